@@ -1,0 +1,116 @@
+"""Whole products, from building the graph to a result in memory."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import scipy.sparse as sp
+import sparse
+from distributed import Client, wait
+
+import dask_distspmm as dsp
+from benchmarks.timing import Times, operand, race, report
+
+COLUMNS = 128
+WORKERS = 2
+
+
+def _row_chunks(
+    x: Any, parts: int, convert: Callable[[Any], Any], client: Client | None
+) -> da.Array:
+    """Equal row chunks in memory, under keys of their own, shared evenly by workers."""
+    name = f"operand-{uuid.uuid4().hex}"
+    bounds = np.linspace(0, x.shape[0], parts + 1).astype(int)
+    chunks = [convert(x[bounds[i] : bounds[i + 1]]) for i in range(parts)]
+    meta = chunks[0]
+    if client:
+        workers = sorted(client.nthreads())
+        chunks = [
+            client.scatter([c], workers=[workers[i * WORKERS // parts]], hash=False)[0]
+            for i, c in enumerate(chunks)
+        ]
+    layer = {(name, i, 0): chunk for i, chunk in enumerate(chunks)}
+    lengths = tuple(np.diff(bounds).tolist())
+    return da.Array(layer, name, (lengths, x.shape[1:]), meta=meta)
+
+
+def _on_cluster(
+    multiply: Callable[..., da.Array], A: Any, B: Any, rewrite: bool
+) -> da.Array:
+    with dask.config.set({"distspmm.rewrite": rewrite}):
+        C = multiply(A, B).persist()
+    wait(C)
+    return C
+
+
+def _race_on_cluster(client: Client, M: Any, parts: int, repeats: int) -> Times:
+    X = operand(M.shape[1], COLUMNS)
+    cut = partial(_row_chunks, client=client)
+    A = cut(M, parts, sp.csr_matrix)
+    ours, stock = cut(X, parts, np.array), cut(X, parts, np.array)
+    ours_with = partial(_on_cluster, da.matmul, rewrite=True)
+    stock_with = partial(_on_cluster, rewrite=False)
+    contenders = {
+        "prepared": partial(ours_with, dsp.prepare(A), ours),
+        "unprepared": partial(ours_with, cut(M, parts, sp.csr_matrix), ours),
+        "stock dot": partial(stock_with, da.dot, A, stock),
+        "stock COO": partial(
+            stock_with, da.matmul, cut(M, parts, sparse.COO.from_scipy_sparse), stock
+        ),
+        "stock dot, whole B": partial(stock_with, da.dot, A, cut(X, 1, np.array)),
+    }
+
+    def settle() -> None:
+        # Let the workers free the last result, which is no part of the next product.
+        time.sleep(0.03)
+        client.run(int)
+
+    return race(contenders, M @ X, repeats, settle)
+
+
+def on_cluster(matrices: Mapping[str, Any], repeats: int, parts: int) -> None:
+    times = {}
+    for name, M in matrices.items():
+        with Client(
+            n_workers=WORKERS,
+            threads_per_worker=1,
+            dashboard_address=None,
+            silence_logs=50,
+        ) as client:
+            times[name] = _race_on_cluster(client, M, parts, repeats)
+    report(
+        f"{WORKERS} worker processes, {COLUMNS} columns, operands in {parts} row chunks",
+        times,
+        [
+            ("prepared", "stock dot"),
+            ("prepared", "stock COO"),
+            ("unprepared", "stock dot"),
+            ("prepared", "stock dot, whole B"),
+        ],
+    )
+
+
+def _on_threads(finish: Callable[..., Any], A: da.Array, B: da.Array) -> Any:
+    return finish(da.matmul(A, B), scheduler="threads", num_workers=WORKERS)
+
+
+def on_threads(matrices: Mapping[str, Any], repeats: int, parts: int) -> None:
+    times = {}
+    for name, M in matrices.items():
+        X = operand(M.shape[1], COLUMNS)
+        A, B = dsp.from_scipy(M), _row_chunks(X, parts, np.array, None)
+        contenders = {
+            "persist": partial(_on_threads, da.Array.persist, A, B),
+            "compute": partial(_on_threads, da.Array.compute, A, B),
+            "SciPy": partial(M.dot, X),
+        }
+        times[name] = race(contenders, M @ X, repeats)
+    title = f"Threaded scheduler, {WORKERS} threads, {COLUMNS} columns"
+    report(title, times, [("persist", "SciPy"), ("compute", "SciPy")])

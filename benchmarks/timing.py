@@ -1,0 +1,78 @@
+"""Time contenders side by side, check what they return, and print the ratios."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+Times = dict[str, float]
+
+
+def operand(rows: int, columns: int, dtype: str = "f4") -> np.ndarray:
+    return np.random.default_rng(4).random((rows, columns), np.dtype(dtype))
+
+
+def check(name: str, result: Any, expected: np.ndarray) -> None:
+    """Compare with SciPy's result, allowing for SciPy's own rounding."""
+    blocks = result.blocks.ravel() if isinstance(result, da.Array) else [result]
+    tolerance = 1e3 * np.finfo(expected.dtype).eps * np.abs(expected).max(initial=0)
+    end = 0
+    for block in map(np.asarray, blocks):
+        start, end = end, end + len(block)
+        if not np.abs(block - expected[start:end]).max(initial=0) <= tolerance:
+            raise AssertionError(
+                f"{name} disagrees with SciPy in rows {start} to {end}"
+            )
+    if end != len(expected):
+        raise AssertionError(f"{name} gave {end} rows, not {len(expected)}")
+
+
+def race(
+    contenders: Mapping[str, Callable[[], Any]],
+    expected: np.ndarray,
+    repeats: int,
+    settle: Callable[[], None] = lambda: None,
+) -> Times:
+    """Median seconds. A first round warms up and is checked; then they take turns.
+
+    Quick contenders get more rounds, up to five times ``repeats`` within two seconds.
+    ``settle`` runs untimed after each result is dropped.
+    """
+    for name, run in contenders.items():
+        check(name, run(), expected)
+        settle()
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    began = time.perf_counter()
+    for turn in range(5 * repeats):
+        if turn >= repeats and time.perf_counter() - began > 2:
+            break
+        for name, run in contenders.items():
+            start = time.perf_counter()
+            result = run()
+            times[name].append(time.perf_counter() - start)
+            del result
+            settle()
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def report(
+    title: str, times: Mapping[str, Times], ratios: Sequence[tuple[str, str]]
+) -> None:
+    """A table of milliseconds, then for each (ours, other) how much faster ours is."""
+    names = list(next(iter(times.values())))
+    first = max(map(len, times)) + 2
+    print(f"\n{title}\n{'ms':<{first}}" + "".join(f"{n:>{len(n) + 7}}" for n in names))
+    for matrix, row in times.items():
+        cells = (f"{1e3 * row[n]:>{len(n) + 7}.1f}" for n in names)
+        print(f"{matrix:<{first}}" + "".join(cells))
+    for ours, other in ratios:
+        if other in names:
+            each = [row[other] / row[ours] for row in times.values()]
+            mean = statistics.geometric_mean(each)
+            spread = f"{min(each):.2f} to {max(each):.2f}"
+            print(f"  {ours} against {other}: {mean:.2f}x ({spread})", flush=True)

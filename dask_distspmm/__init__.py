@@ -1,0 +1,21 @@
+"""Fast, distributed sparse-times-dense products for Dask arrays.
+
+Once this package is imported, ``da.matmul``, ``@``, ``da.dot`` and ``da.tensordot``
+handle arrays of sparse chunks.
+"""
+
+from dask_distspmm import options as _options
+from dask_distspmm import product as _product
+from dask_distspmm.cluster import sizes as _sizes
+from dask_distspmm.creation import from_scipy
+from dask_distspmm.graph import internals as _internals
+from dask_distspmm.optimization import optimize
+from dask_distspmm.preparation import prepare
+from dask_distspmm.product import matmul
+
+__all__ = ["from_scipy", "matmul", "optimize", "prepare"]
+__version__ = "0.1.0"
+
+_options.register_defaults()
+_sizes.register_sizes()
+_internals.divert(_product.on_matmul, _product.on_tensordot)

@@ -1,0 +1,1 @@
+"""What a product needs from a `distributed` cluster."""

@@ -1,0 +1,171 @@
+"""Keep tasks on chosen workers.
+
+Dask's ``workers=`` annotations are lost when it optimizes a graph. So a pin rides on
+the task's function, and a scheduler plugin turns it into a restriction. Restrictions
+are strict, because work stealing ignores loose ones, and so the plugin must move them
+when their worker leaves. All of its state lives on the scheduler's tasks, and goes
+with them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dask.task_spec import Task
+from dask.typing import Key
+from distributed import SchedulerPlugin
+
+if TYPE_CHECKING:
+    from distributed.scheduler import Scheduler, TaskState
+
+_HOME = "distspmm-home"
+
+
+class Pin(NamedTuple):
+    address: str
+    #: The worker's number, which picks a stand-in if that address is gone.
+    rank: int
+    #: Whether the tasks that only serve to make this one's input run there too.
+    pull: bool = False
+
+
+@dataclass(frozen=True)
+class PinnedCall:
+    function: Callable[..., Any]
+    pin: Pin
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+    @property
+    def __name__(self) -> str:
+        return self.function.__name__
+
+
+class _UnfusedTask(Task):
+    __slots__ = ()
+
+    @property
+    def block_fusion(self) -> bool:
+        return True
+
+
+def pinned_task(
+    key: Key, pin: Pin | None, function: Callable[..., Any], *args: Any
+) -> Task:
+    if pin is None:
+        return Task(key, function, *args)
+    return _UnfusedTask(key, PinnedCall(function, pin), *args)
+
+
+def pin_of(task: Any) -> Pin | None:
+    if not isinstance(task, Task):
+        return None
+    if isinstance(task.func, PinnedCall):
+        return task.func.pin
+    # Under `delayed`, Dask wraps a task in another.
+    first = task.args[0] if task.args else None
+    if isinstance(first, _UnfusedTask) and first.key == task.key:
+        return pin_of(first)
+    return None
+
+
+class _Restriction(set[str]):
+    """A worker restriction that came from a pin and not from the user."""
+
+    pin: Pin
+
+
+class PinningPlugin(SchedulerPlugin):
+    name = "distspmm-pinning"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        scheduler.handlers["distspmm_survey"] = self.survey
+
+    def survey(self, keys: Sequence[Key]) -> dict[str, Any]:
+        """The running workers with their thread counts, and the home of each key."""
+        threads = {worker.address: worker.nthreads for worker in self.scheduler.running}
+        homes = [_home(self.scheduler.tasks.get(key)) for key in keys]
+        return {"threads": threads, "homes": homes}
+
+    def update_graph(
+        self, scheduler: Scheduler, *, tasks: list[Key], **kwargs: Any
+    ) -> None:
+        pinned = []
+        for task in map(scheduler.tasks.__getitem__, tasks):
+            if task.state == "released" and (pin := pin_of(task.run_spec)):
+                pinned.append((task, pin))
+                if pin.pull:
+                    pinned += [(source, pin) for source in _sources(task)]
+        _restrict(scheduler, pinned)
+
+    def remove_worker(
+        self, scheduler: Scheduler, worker: str, *, stimulus_id: str, **kwargs: Any
+    ) -> None:
+        orphans = [
+            (task, task.worker_restrictions.pin)
+            for task in scheduler.tasks.values()
+            if isinstance(task.worker_restrictions, _Restriction)
+            and worker in task.worker_restrictions
+        ]
+        _restrict(scheduler, orphans)
+        stuck = {
+            task.key: "processing" for task, _ in orphans if task.state == "no-worker"
+        }
+        scheduler.transitions(stuck, stimulus_id)  # type: ignore[arg-type]
+
+
+def _restrict(scheduler: Scheduler, pinned: Iterable[tuple[TaskState, Pin]]) -> None:
+    standins = sorted(worker.address for worker in scheduler.running)
+    for task, pin in pinned:
+        if isinstance(task.worker_restrictions, _Restriction):
+            task.worker_restrictions = None
+        if (
+            task.worker_restrictions
+            or task.host_restrictions
+            or task.resource_restrictions
+        ):
+            continue  # the user's word stands
+        if pin.address in scheduler.workers:
+            restriction = _Restriction([pin.address])
+        elif standins:
+            restriction = _Restriction([standins[pin.rank % len(standins)]])
+        else:
+            continue
+        restriction.pin = pin
+        task.worker_restrictions = restriction
+
+
+def _sources(task: TaskState) -> Iterator[TaskState]:
+    """The chain of tasks, yet to run, that leads only to ``task``."""
+    while len(task.dependencies) == 1:
+        (task,) = task.dependencies
+        if (
+            task.state != "released"
+            or len(task.dependents) > 1
+            or pin_of(task.run_spec)
+        ):
+            return
+        yield task
+
+
+def _home(task: TaskState | None) -> str | None:
+    """The worker that holds or is making a chunk, steady while copies come and go."""
+    if task is None:
+        return None
+    if not task.who_has:
+        if isinstance(task.worker_restrictions, _Restriction):
+            return min(task.worker_restrictions)
+        return task.processing_on.address if task.processing_on else None
+    holders = {worker.address for worker in task.who_has}
+    task.metadata = task.metadata or {}
+    if task.metadata.get(_HOME) not in holders:
+        choices = sorted(holders & (task.worker_restrictions or holders) or holders)
+        # Where every worker has a copy of every tile, don't name one owner for all.
+        turn = sum(n for n in task.key if isinstance(n, int))
+        task.metadata[_HOME] = choices[turn % len(choices)]
+    return str(task.metadata[_HOME])

@@ -1,0 +1,125 @@
+"""`from_scipy`: a sparse matrix in memory as a Dask array."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from numbers import Integral
+from typing import Any
+
+import dask.array as da
+import dask.config
+import numpy as np
+import scipy.sparse
+from dask.array.core import normalize_chunks
+from dask.highlevelgraph import HighLevelGraph
+from dask.system import CPU_COUNT
+from dask.tokenize import tokenize
+from dask.utils import parse_bytes
+
+from dask_distspmm.cluster.survey import Survey, survey
+from dask_distspmm.graph.operands import KnownLayer
+from dask_distspmm.kernels.blocks import Block, to_block
+from dask_distspmm.kernels.checks import is_sparse
+from dask_distspmm.planning.statistics import Footprint, balanced_lengths
+
+#: Fewer nonzeros than this aren't worth a task of their own.
+_LEAST_NONZEROS = 1 << 16
+#: What a row of the result is taken to weigh: 32 columns of float32.
+_ROW_BYTES = 128
+
+
+def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
+    """A Dask array of a sparse matrix that is in memory.
+
+    The matrix is checked and copied now, and the columns that each chunk uses are
+    noted, so that products leave out the chunks of the dense operand that it never uses.
+
+    Parameters
+    ----------
+    M : SciPy or pydata sparse matrix
+        Two-dimensional, in any format.
+    chunks : "auto", str, int or tuple
+        ``"auto"`` cuts whole rows into blocks of about equal nonzeros: enough for every
+        worker, and each within Dask's ``array.chunk-size``. A size such as ``"32MiB"``
+        replaces that limit. An integer is the number of rows per block, -1 for all. A
+        tuple gives both axes, as in `dask.array.from_array`.
+
+    Returns
+    -------
+    dask.array.Array
+        Of ``csr_array`` chunks, or of ``csr_matrix`` if ``M`` is a ``*_matrix``.
+
+    Examples
+    --------
+    >>> import scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> dsp.from_scipy(scipy.sparse.eye_array(5), chunks=2).chunks
+    ((2, 2, 1), (5,))
+    """
+    if not is_sparse(M):
+        raise TypeError(f"from_scipy takes a sparse matrix, not {type(M).__name__}")
+    if M.ndim != 2:
+        raise ValueError(f"from_scipy takes a matrix, but this has shape {M.shape}")
+    whole = to_block(M)
+    chunks = _chunks(whole, chunks)
+    kind = csr_kind(M)
+    token = tokenize(whole.indptr, whole.indices, whole.data, chunks, kind.__name__)
+    name = f"from-scipy-{token}"
+    rows, columns = (
+        list(itertools.pairwise([0, *itertools.accumulate(c)])) for c in chunks
+    )
+    layer, footprints = {}, {}
+    for i, row_span in enumerate(rows):
+        strip = whole.rows(*row_span)
+        for j, column_span in enumerate(columns):
+            block = strip.columns(*column_span)
+            layer[name, i, j] = block.to_scipy(kind, copy=True)
+            footprints[i, j] = Footprint.of(block.indices, block.shape[1])
+    graph = HighLevelGraph({name: KnownLayer(layer, footprints)}, {name: set()})
+    return da.Array(graph, name, chunks, meta=kind((0, 0), dtype=whole.data.dtype))
+
+
+def csr_kind(like: Any) -> Any:
+    """The CSR class for which ``*`` means what it does for ``like``."""
+    is_matrix = isinstance(like, scipy.sparse.spmatrix)
+    return scipy.sparse.csr_matrix if is_matrix else scipy.sparse.csr_array
+
+
+def block_count(
+    rows: int, nnz: int, itemsize: int, cluster: Survey, limit: str = "auto"
+) -> int:
+    """How many row blocks fit the size limit and can be shared out evenly."""
+    most = parse_bytes(
+        dask.config.get("array.chunk-size") if limit == "auto" else limit
+    )
+    if most <= 0:
+        raise ValueError(f"the chunk size must be positive, not {limit!r}")
+    takers = len(cluster.addresses) or CPU_COUNT
+    weight = nnz * (4 + itemsize) + rows * _ROW_BYTES
+    return min(takers * max(1, math.ceil(weight / most / takers)), max(rows, 1))
+
+
+def _chunks(whole: Block, chunks: Any) -> tuple[tuple[int, ...], ...]:
+    if isinstance(chunks, str | Integral):
+        chunks = (chunks, -1)
+    if (
+        not isinstance(chunks, tuple | list)
+        or len(chunks) != 2
+        or isinstance(chunks[1], str)
+    ):
+        raise ValueError(
+            "chunks must be 'auto', a size such as '32MiB', a number of rows, "
+            f"or a pair (rows, columns), not {chunks!r}"
+        )
+    rows, columns = chunks
+    if isinstance(rows, str):
+        height = whole.shape[0]
+        parts = block_count(height, whole.nnz, whole.data.itemsize, survey(), rows)
+        if rows == "auto":
+            parts = min(parts, max(1, (whole.nnz + height) // _LEAST_NONZEROS))
+        rows = balanced_lengths(np.arange(height + 1), whole.indptr, parts)
+    for size, length in zip((rows, columns), whole.shape, strict=True):
+        if isinstance(size, Integral) and size != -1 and size < min(length, 1):
+            raise ValueError(f"chunk lengths must be positive or -1, not {size}")
+    return normalize_chunks((rows, columns), whole.shape)  # type: ignore[no-any-return]

@@ -1,0 +1,175 @@
+"""An operand as the graph builder needs it, and what its graph tells of its chunks."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.core import slices_from_chunks
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import Alias, DataNode, Task, TaskRef
+from dask.typing import Key
+from distributed import Future
+
+from dask_distspmm.graph import internals, tasks
+from dask_distspmm.kernels.blocks import to_block
+from dask_distspmm.kernels.checks import check_values, is_sparse
+from dask_distspmm.planning.problem import Index
+from dask_distspmm.planning.statistics import Footprint
+
+Chunks = tuple[tuple[float, ...], ...]
+_TRUSTED = ("dask", "numpy", "operator", "_operator")
+
+
+class KnownLayer(MaterializedLayer):
+    """The chunks of `from_scipy` or `prepare`: valid CSR, with known statistics."""
+
+    def __init__(
+        self,
+        mapping: Mapping[Key, Any],
+        footprints: Mapping[Index, Footprint],
+        needs: Mapping[tuple[Index, ...], Future] | None = None,
+    ) -> None:
+        super().__init__(mapping)
+        self.footprints = footprints
+        #: The rows of B that each worker's blocks use, kept on the cluster.
+        self.needs = needs or {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only the builder reads the statistics: don't send them with every graph.
+        return MaterializedLayer, (
+            self.mapping,
+            self.annotations,
+            self.collection_annotations,
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Operand:
+    graph: HighLevelGraph
+    name: str
+    chunks: Chunks
+    dtype: np.dtype[Any]
+
+    @classmethod
+    def of(cls, array: da.Array) -> Operand:
+        return cls(array.dask, array.name, array.chunks, array.dtype)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.chunks)
+
+    @property
+    def shape(self) -> tuple[float, ...]:
+        return tuple(sum(lengths) for lengths in self.chunks)
+
+    @property
+    def known(self) -> KnownLayer | None:
+        layer = self.graph.layers.get(self.name)
+        return layer if isinstance(layer, KnownLayer) else None
+
+    def keys(self) -> Iterator[Key]:
+        grid = (range(len(lengths)) for lengths in self.chunks)
+        return itertools.product([self.name], *grid)
+
+    def peek(self, key: Any) -> Any:
+        """A chunk's value, future or task, through aliases; None if not made yet."""
+        while True:
+            layer = self.graph.layers.get(key[0] if isinstance(key, tuple) else key)
+            value = layer.get(key) if isinstance(layer, MaterializedLayer) else None
+            target = value.target if isinstance(value, Alias) else value
+            is_key = isinstance(target, str) or (
+                type(target) is tuple and target and isinstance(target[0], str)
+            )
+            if not is_key or target == key:
+                return value.value if isinstance(value, DataNode) else value
+            key = target
+
+    def chunk_type(self) -> type | None:
+        """The type of the first chunk, where the graph shows it without computing."""
+        value = self.peek(next(self.keys()))
+        if isinstance(value, Future):
+            return value.type  # type: ignore[no-any-return]
+        if is_sparse(value) or isinstance(value, np.ndarray):
+            return type(value)
+        if source := internals.sliced_from(self.graph, self.name):
+            return type(source[1])
+        if (plain := self.untransposed()[0]) is not self:
+            return plain.chunk_type()
+        layer = self.graph.layers.get(self.name)
+        function = (
+            internals.layer_function(layer) if isinstance(layer, Blockwise) else None
+        )
+        return function if isinstance(function, type) else None
+
+    def shows_sparse_chunks(self) -> bool:
+        """For arrays under a dense meta, as ``coo_matrix`` chunks always are."""
+        kind = self.chunk_type()
+        return kind is not None and kind.__module__.startswith(
+            ("scipy.sparse.", "sparse.")
+        )
+
+    def may_hide_sparse_chunks(self) -> bool:
+        """Whether a user's function or future has a hand in the chunks."""
+        names, seen = [self.name], set()
+        while names:
+            name = names.pop()
+            layer = self.graph.layers.get(name)
+            if name in seen or not layer or name.startswith(tasks.RESULT_NAMES):
+                continue
+            seen.add(name)
+            if (function := internals.layer_function(layer)) is not None:
+                function = getattr(function, "func", function)
+                module = (
+                    getattr(function, "__module__", None) or type(function).__module__
+                )
+                if module.partition(".")[0] not in _TRUSTED or name.startswith(
+                    "from-value"
+                ):
+                    return True
+            else:
+                value = next(iter(layer.values()))
+                if isinstance(value, Future) and value.type is not np.ndarray:
+                    return True
+                if is_sparse(value.value if isinstance(value, DataNode) else value):
+                    return True
+            names += self.graph.dependencies[name]
+        return False
+
+    def untransposed(self) -> tuple[Operand, bool]:
+        """The matrix under any ``.T``, and whether this is its transpose."""
+        source = internals.transposed_from(self.graph.layers.get(self.name))
+        if source is None or source not in self.graph.layers:
+            return self, False
+        inner = dataclasses.replace(self, name=source, chunks=self.chunks[::-1])
+        plain, transposed = inner.untransposed()
+        return plain, not transposed
+
+    def safely_cut(self) -> Operand:
+        """Replace the slicing that `da.from_array` does on a sparse matrix.
+
+        SciPy can't slice every format, and it drops an index that is out of range.
+        """
+        source = internals.sliced_from(self.graph, self.name)
+        if source is None or self.ndim != 2:
+            return self
+        original, matrix = source
+        check_values(matrix)
+        whole, name = f"spmm-whole-{self.name}", f"spmm-cut-{self.name}"
+        layer: dict[Key, Any] = {whole: Task(whole, to_block, TaskRef(original))}
+        for old, slices in zip(
+            self.keys(), slices_from_chunks(self.chunks), strict=True
+        ):
+            key = (name, *old[1:])  # type: ignore[index]
+            layer[key] = Task(key, tasks.cut, TaskRef(whole), *slices)
+        graph = HighLevelGraph(
+            {original: self.graph.layers[original], name: layer},
+            {original: set(), name: {original}},
+        )
+        return dataclasses.replace(self, graph=graph, name=name)

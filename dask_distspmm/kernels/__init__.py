@@ -1,0 +1,1 @@
+"""Work on single chunks. Nothing here knows about Dask."""

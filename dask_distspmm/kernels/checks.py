@@ -1,0 +1,64 @@
+"""What an operand may be. The same checks run on metas when building, and on chunks."""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+
+def is_pydata(x: Any) -> bool:
+    # Importing `sparse` takes a second, and its arrays can't exist before that.
+    kind = getattr(sys.modules.get("sparse"), "SparseArray", ())
+    return isinstance(x, kind)
+
+
+def is_sparse(x: Any) -> bool:
+    return bool(scipy.sparse.issparse(x)) or is_pydata(x)
+
+
+def check_values(x: Any) -> None:
+    """Refuse a mask or a fill value, which the product would silently ignore."""
+    if isinstance(x, np.ma.MaskedArray):
+        raise TypeError(
+            "a masked array can't be multiplied by a sparse one: fill it first, for "
+            "example with da.ma.filled(x, 0) or da.ma.filled(x, np.nan)"
+        )
+    if is_pydata(x) and x.fill_value != 0:
+        raise ValueError(
+            f"the sparse operand has fill value {x.fill_value}, but a product needs "
+            "absent entries to be 0: subtract the fill value or make the array dense"
+        )
+
+
+def check_chunk(
+    chunk: Any, shape: tuple[float, ...], dtype: np.dtype[Any], operand: str
+) -> None:
+    """Refuse a chunk that isn't what its array declares. NaN matches any length."""
+    check_values(chunk)
+    if len(chunk.shape) != len(shape) or any(
+        declared == declared and declared != actual  # noqa: PLR0124
+        for declared, actual in zip(shape, chunk.shape, strict=True)
+    ):
+        raise ValueError(
+            f"a chunk of the {operand} operand has shape {chunk.shape}, "
+            f"but the array's chunks say {shape}"
+        )
+    if not np.can_cast(chunk.dtype, dtype, "same_kind"):
+        raise TypeError(
+            f"a chunk of the {operand} operand holds {chunk.dtype}, "
+            f"but the array's dtype is {dtype}"
+        )
+
+
+def computing_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in which the kernels read and add numbers of ``dtype``."""
+    if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):
+        raise TypeError(
+            f"a sparse product can't use dtype {dtype}: convert with .astype() to bool, "
+            "an integer, float32, float64, complex64 or complex128"
+        )
+    name = f"{dtype.kind}{dtype.itemsize}"
+    return np.dtype("f4" if name == "f2" else name)

@@ -1,0 +1,69 @@
+"""Compile Numba functions into a disk cache that several processes can fill at once.
+
+Numba numbers the cached variants of a function by reading its index file and adding
+one, with no lock. Two workers that compile different variants at the same moment pick
+the same number, and one later loads the other's machine code. Here every variant gets
+a name of its own, and so an index of its own with one entry: racing writers then write
+the same thing, and Numba replaces files atomically.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import types
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core.registry import cpu_target
+from numpy.typing import DTypeLike
+
+
+def target_features() -> str:
+    """LLVM's feature string for the CPU that Numba compiles for."""
+    return str(cpu_target.target_context.codegen().magic_tuple()[2])
+
+
+def vector_of(dtype: DTypeLike) -> Any:
+    """Numba's type for an input, which off the wire may be read-only and misaligned."""
+    item = numba.from_dtype(np.dtype(dtype))
+    return numba.types.Array(item, 1, "C", readonly=True, aligned=False)
+
+
+@functools.cache
+def _fingerprint() -> str:
+    # Numba watches only the file that defines a function, not its intrinsics' file.
+    # The CPU is included for mixed clusters that share one installation.
+    machine = cpu_target.target_context.codegen().magic_tuple()
+    digest = hashlib.sha256(repr((numba.__version__, machine)).encode())
+    for source in sorted(Path(__file__).parent.glob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def compile_variant(
+    decorator: Callable[..., Any],
+    function: Callable[..., Any],
+    signature: Any,
+    variant: str,
+    **options: Any,
+) -> Any:
+    """Compile ``function`` with ``numba.njit`` or ``numba.cfunc``, or load it.
+
+    ``variant`` must differ whenever the signature or the function's closure does.
+    """
+    name = f"{function.__name__}_{variant}_{_fingerprint()}"
+    renamed = types.FunctionType(
+        function.__code__, function.__globals__, name, None, function.__closure__
+    )
+    renamed.__qualname__ = name
+    options["error_model"] = "numpy"
+    try:
+        return decorator(signature, cache=True, **options)(renamed)
+    except Exception:
+        # No writable folder, a full disk or a damaged file. A real compilation error
+        # is raised again by this second attempt.
+        return decorator(signature, **options)(renamed)

@@ -1,0 +1,193 @@
+"""Find rows of B where they lie, so that tiles and messages need no joining.
+
+A few thousand nonzeros at a time, column numbers become addresses in a buffer that
+stays in cache, and `sums` runs on that. Nonzeros whose rows are not at hand are dropped
+from the buffer. That is how one block is multiplied first by local rows and then by
+received ones, without being split or renumbered.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import numba
+import numpy as np
+from numba.core import types
+
+from dask_distspmm.kernels.cpu import vectors as simd
+from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
+from dask_distspmm.kernels.rows import Rows
+
+BATCH = 4096
+#: Up to this many stretches, a vectorized sweep for each beats one lookup per nonzero.
+_SWEEPS = 6
+_SLOTS = 4096
+
+
+class Directory(NamedTuple):
+    """The addresses of `Rows`, valid in this process only.
+
+    Rows ``starts[s]`` to ``stops[s]`` are a stretch: the one at position ``p`` (see
+    `Rows.position`) lies at ``origins[s] + p * strides[s]``. A last, empty stretch
+    lies beyond every row.
+    """
+
+    starts: np.ndarray
+    stops: np.ndarray
+    origins: np.ndarray
+    strides: np.ndarray
+    #: The first stretch to try for row ``j`` is ``slots[j >> shift]``.
+    slots: np.ndarray
+    shift: int
+    #: What the addresses point into, kept alive.
+    arrays: list[np.ndarray]
+
+    @classmethod
+    def of(cls, rows: Rows) -> Directory:
+        arrays = [rows.layout.converted(view) for view in rows.views]
+        stretches: list[tuple[int, int, int, int]] = []
+        for (start, stop), array in zip(rows.spans, arrays, strict=True):
+            if not len(array):
+                continue
+            stride = array.strides[0]
+            origin = array.ctypes.data - rows.position(start) * stride
+            # Tiles cut from one array in memory are still that array.
+            if stretches and stretches[-1][1:] == (start, origin, stride):
+                start = stretches.pop()[0]
+            stretches.append((start, stop, origin, stride))
+        stretches.append((rows.total, rows.total, 0, 0))
+        starts, stops, origins, strides = np.array(stretches, "i8").T.copy()
+        shift = (rows.total // (_SLOTS if len(stretches) > _SWEEPS else 1)).bit_length()
+        slots = stops.searchsorted(np.arange(0, rows.total, 1 << shift), "right")
+        return cls(starts, stops, origins, strides, slots, shift, arrays)
+
+    def strided(self, start: int, stop: int) -> tuple[int, int] | None:
+        """Row ``start``'s address and the stride, if one stretch reaches ``stop``."""
+        s = self.starts.searchsorted(start, "right") - 1
+        if s < 0 or self.stops[s] < stop:
+            return None
+        return int(self.origins[s] + start * self.strides[s]), int(self.strides[s])
+
+
+@functools.cache
+def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any], packed: bool) -> Any:
+    """The loop that feeds a `sums.row_sums` of int64 indices, given by its address.
+
+    It returns how many nonzeros found their row.
+    """
+    value_type = numba.from_dtype(dtype)
+    size = dtype.itemsize
+
+    # Subscripts are cast to unsigned to spare them Numba's test for a negative index.
+    def looked_up_sums(
+        indptr: Any,
+        indices: Any,
+        values: Any,
+        offset: int,
+        starts: Any,
+        stops: Any,
+        origins: Any,
+        strides: Any,
+        slots: Any,
+        shift: int,
+        words: Any,
+        before: Any,
+        row_sums: int,
+        out: int,
+        width: int,
+        accumulate: bool,
+    ) -> int:
+        def rank(columns: Any, positions: Any) -> int:
+            unwanted = 0
+            for q in range(len(columns)):
+                j = np.uint64(columns[q] + offset)
+                word, bit = j >> np.uint64(6), np.uint64(1) << (j & np.uint64(63))
+                below = words[word] & (bit - np.uint64(1))
+                positions[q] = before[word] + simd.count_bits(below)
+                unwanted += (words[word] & bit) == 0
+            return unwanted
+
+        def sweep(columns: Any, positions: Any, found: Any, s: int) -> None:
+            start, stop, origin, stride = starts[s], stops[s], origins[s], strides[s]
+            for q in range(len(columns)):
+                j = columns[q] + offset
+                address = origin + (positions[q] if packed else j) * stride
+                found[q] |= address * ((start <= j) & (j < stop))
+
+        def look_up(columns: Any, positions: Any, found: Any) -> None:
+            for q in range(len(columns)):
+                j = columns[q] + offset
+                s = np.uint64(slots[np.uint64(j >> shift)])
+                while j >= stops[s]:
+                    s += np.uint64(1)
+                address = origins[s] + (positions[q] if packed else j) * strides[s]
+                found[q] = address * (j >= starts[s])
+
+        def drop_absent(found: Any, weights: Any, kept: Any, counts: Any) -> None:
+            n = np.uint64(0)
+            for q in range(len(found)):
+                address = found[q]
+                found[n], kept[n] = address, weights[q]
+                n += np.uint64(address != 0)
+                counts[np.uint64(q + 1)] = n
+
+        longest = BATCH
+        for i in range(len(indptr) - 1):
+            longest = max(longest, indptr[i + 1] - indptr[i])
+        addresses, positions = np.empty(longest, np.int64), np.empty(longest, np.int64)
+        kept, counts = np.empty(longest, value_type), np.zeros(longest + 1, np.int64)
+        pointers = np.empty(BATCH + 1, np.int64)
+
+        last = used = 0
+        while last < len(indptr) - 1:
+            first, start = last, np.int64(indptr[last])
+            window = indptr[first + 1 : first + 1 + BATCH]
+            last += max(1, np.searchsorted(window, start + BATCH, side="right"))
+            columns, weights = (
+                indices[start : indptr[last]],
+                values[start : indptr[last]],
+            )
+            found = addresses[: len(columns)]
+
+            low, high = stops[-1], -1
+            for q in range(len(columns)):
+                low, high = min(low, columns[q]), max(high, columns[q])
+            s0 = np.searchsorted(stops, low + offset, side="right")
+            s1 = np.searchsorted(starts, high + offset, side="right")
+            if s0 >= s1 and accumulate:
+                continue
+            if packed and rank(columns, positions):
+                break  # these rows were packed for some other block
+            if s1 - s0 <= _SWEEPS:
+                found[:] = 0
+                for s in range(s0, s1):
+                    sweep(columns, positions, found, s)
+            else:
+                look_up(columns, positions, found)
+
+            bounds = indptr[first : last + 1]
+            for r in range(len(bounds)):
+                pointers[r] = bounds[r] - start
+            absent = 0
+            for q in range(len(found)):
+                absent += found[q] == 0
+            used += len(found) - absent
+            numbers = (last - first, 0, 1, out + first * width * size, width)
+            if absent:
+                drop_absent(found, weights, kept, counts)
+                for r in range(len(bounds)):
+                    pointers[r] = counts[np.uint64(pointers[r])]
+                simd.call(row_sums, (pointers, found, kept), numbers)
+            else:
+                simd.call(row_sums, (pointers, found, weights), numbers)
+        return used
+
+    integers, integer = vector_of("i8"), types.int64
+    signature = integer(
+        *(vector_of(index), vector_of(index), vector_of(dtype), integer),
+        *(integers, integers, integers, integers, integers, integer),
+        *(vector_of("u8"), integers, integer, integer, integer, types.boolean),
+    )
+    variant = f"{index}_{dtype}_{packed:d}"
+    return compile_variant(numba.njit, looked_up_sums, signature, variant, nogil=True)

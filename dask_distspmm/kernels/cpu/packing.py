@@ -1,0 +1,66 @@
+"""Which rows of B some blocks need, and those rows copied into a message."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import types
+
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.cpu import vectors as simd
+from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
+from dask_distspmm.kernels.cpu.memory import empty
+from dask_distspmm.kernels.cpu.sums import AHEAD
+from dask_distspmm.kernels.rows import Rows, RowSet, has_contiguous_rows
+
+
+def rows_needed_by(blocks: Sequence[tuple[Block, int]], total: int) -> RowSet:
+    """The columns that blocks use, each block given with its first column."""
+    words = np.zeros(total // 64 + 1, dtype="u8")
+    for block, offset in blocks:
+        _marker(block.indices.dtype)(block.indices, offset, words)
+    return RowSet(words)
+
+
+def pack(tiles: Rows, wanted: RowSet) -> np.ndarray:
+    """The wanted rows of whole tiles, in order, as one array."""
+    chosen = [wanted.between(start, stop) for start, stop in tiles.spans]
+    message = empty((sum(map(len, chosen)), *tiles.panel), tiles.layout.dtype)
+    end = 0
+    for tile, rows in zip(tiles.views, chosen, strict=True):
+        start, end = end, end + len(rows)
+        part = message[start:end]
+        if tile.dtype == part.dtype and has_contiguous_rows(tile):
+            size = tiles.width * part.itemsize
+            _copier()(rows, tile.ctypes.data, tile.strides[0], size, part.ctypes.data)
+        else:
+            part[...] = tile[rows]
+    return message
+
+
+@functools.cache
+def _marker(index: np.dtype[Any]) -> Any:
+    def mark(indices: Any, offset: int, words: Any) -> None:
+        for p in range(len(indices)):
+            j = np.uint64(indices[p] + offset)
+            words[j >> np.uint64(6)] |= np.uint64(1) << (j & np.uint64(63))
+
+    signature = types.void(vector_of(index), types.int64, types.uint64[::1])
+    return compile_variant(numba.njit, mark, signature, str(index), nogil=True)
+
+
+@functools.cache
+def _copier() -> Any:
+    def copy_rows(rows: Any, base: int, stride: int, size: int, out: int) -> None:
+        for i in range(len(rows)):
+            ahead = base + rows[min(i + AHEAD, len(rows) - 1)] * stride
+            for byte in range(0, min(size + 1, 1024), simd.CACHE_LINE):
+                simd.prefetch(ahead + byte, 2)
+            simd.copy_bytes(out + i * size, base + rows[i] * stride, size)
+
+    signature = types.void(vector_of("i8"), *[types.int64] * 4)
+    return compile_variant(numba.njit, copy_rows, signature, "bytes", nogil=True)

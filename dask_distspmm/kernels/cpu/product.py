@@ -1,0 +1,112 @@
+"""One block of A times rows of B, on one thread or several."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from concurrent.futures import Executor, wait
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.cpu.lookup import Directory, looked_up_sums
+from dask_distspmm.kernels.cpu.sums import row_sums
+from dask_distspmm.kernels.rows import Rows, RowSet
+
+#: Bytes of rows to read and write before handing them to another thread pays.
+_BYTES_PER_SLICE = 4 << 20
+_SLICES_PER_THREAD = 4
+
+
+class Team(NamedTuple):
+    """The threads that may share a product."""
+
+    pool: Executor
+    size: int
+
+
+def multiply(
+    block: Block,
+    offset: int,
+    rows: Rows,
+    out: np.ndarray,
+    *,
+    accumulate: bool,
+    team: Team | None = None,
+) -> int:
+    """Set or add to ``out`` the product of ``block`` and those rows that are at hand.
+
+    Column ``j`` of the block meets row ``offset + j`` of B. ``out`` is C-ordered, and
+    its dtype is that of the arithmetic. The bits don't depend on ``team``.
+    Returns how many nonzeros found their row.
+    """
+    n_rows, n_columns = block.shape
+    if out.shape != (n_rows, *rows.panel) or not out.flags.c_contiguous:
+        raise ValueError(
+            f"chunks don't line up: a block of {n_rows} rows times a panel of shape "
+            f"{rows.panel} can't be added to a result of shape {out.shape}"
+        )
+    if not 0 <= offset <= rows.total - n_columns:
+        raise ValueError(
+            f"the sparse operand has {offset + n_columns} columns "
+            f"but the dense one has {rows.total} rows"
+        )
+    if out.size == 0:
+        return 0
+    run = _slice_multiplier(block, offset, rows, out, accumulate)
+    work = (block.nnz + n_rows) * max(rows.width * out.itemsize, 32)
+    slices = (
+        min(work // _BYTES_PER_SLICE, _SLICES_PER_THREAD * team.size) if team else 1
+    )
+    if team is None or slices < 2:
+        return run(0, n_rows)
+    futures = []
+    try:
+        for first, last in itertools.pairwise(_cuts(block, slices)):
+            futures.append(team.pool.submit(run, first, last))
+    finally:
+        wait(futures)
+    return sum(future.result() for future in futures)
+
+
+def _cuts(block: Block, slices: int) -> list[int]:
+    """Row numbers between which neither many nonzeros nor many rows lie."""
+    shares = np.linspace(0, block.nnz, slices + 1).astype(block.indptr.dtype)
+    by_rows = np.linspace(0, block.shape[0], slices + 1).astype(int)
+    return np.union1d(np.searchsorted(block.indptr, shares), by_rows).tolist()
+
+
+def _slice_multiplier(
+    block: Block, offset: int, rows: Rows, out: np.ndarray, accumulate: bool
+) -> Callable[[int, int], int]:
+    directory = rows.derived(Directory.of)
+    indptr, indices = block.indptr, block.indices
+    values = block.data.astype(out.dtype, copy=False)
+    source, width = rows.layout.dtype, rows.width
+    kind = (source, out.dtype, width)
+
+    whole = rows.wanted is None
+    if whole and (strided := directory.strided(offset, offset + block.shape[1])):
+        sums = row_sums(indices.dtype, *kind, strided[1], rows.nbytes, accumulate)
+
+        def direct(first: int, last: int) -> int:
+            arrays = (x.ctypes.data for x in (indptr[first:], indices, values))
+            sums.ctypes(*arrays, last - first, *strided, out[first:].ctypes.data, width)
+            return int(indptr[last] - indptr[first])
+
+        return direct
+
+    sums = row_sums(np.dtype("i8"), *kind, 1, rows.nbytes, accumulate)
+    loop = looked_up_sums(indices.dtype, out.dtype, not whole)
+    wanted = rows.wanted or RowSet(np.empty(0, "u8"))
+    where = (*directory[:-1], wanted.words, wanted.before)
+
+    def looked_up(first: int, last: int) -> int:
+        arrays = (indptr[first : last + 1], indices, values)
+        target = out[first:].ctypes.data
+        return int(
+            loop(*arrays, offset, *where, sums.address, target, width, accumulate)
+        )
+
+    return looked_up

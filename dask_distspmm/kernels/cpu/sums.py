@@ -1,0 +1,169 @@
+"""The inner loop: each row of C as a weighted sum of rows of B.
+
+A row of C stays in registers while its nonzeros are walked, so C is written once and
+B is only read. The loop is compiled for each strip shape (see `vectors`) and takes
+plain addresses: the row of B for index ``j`` lies at ``base + j * stride``.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import types
+
+from dask_distspmm.kernels.cpu import vectors as simd
+from dask_distspmm.kernels.cpu.compiling import compile_variant, target_features
+
+#: Nonzeros between prefetching a row of B and using it.
+AHEAD = 32
+#: Longer rows are summed in segments of this many nonzeros, and the segments in double
+#: precision, so that rounding error does not grow with the length of a row.
+SEGMENT = 128
+#: Prefetching costs more than it saves while B fits in cache. A vector's rows are so
+#: cheap that even the last level's latency shows.
+_CACHED_BYTES, _CACHED_VECTOR_BYTES = 8 << 20, 2 << 20
+
+_SIGNATURE = types.void(*[types.int64] * 8)
+
+
+@functools.cache
+def _vectors_per_strip() -> int:
+    # Leave half of the registers free: AVX-512 has 2048 bytes of them, AVX2 and NEON 512.
+    return 8 if "+avx512f" in target_features() else 4
+
+
+def row_sums(
+    index: np.dtype[Any],
+    source: np.dtype[Any],
+    dtype: np.dtype[Any],
+    width: int,
+    stride: int,
+    b_bytes: int,
+    accumulate: bool,
+) -> Any:
+    """The C function that sums rows of ``width`` numbers of ``source`` in ``dtype``.
+
+    Its arguments are ``indptr, indices, values, n_rows, base, stride, out, width``,
+    with arrays given by address. ``b_bytes`` is the size of all the rows.
+    """
+    lanes = min(simd.CACHE_LINE // dtype.itemsize, 1 << width.bit_length() - 1)
+    vectors = -(-width // lanes)
+    strips = -(-vectors // _vectors_per_strip())
+    strip = simd.Strip(source, dtype, lanes, -(-vectors // strips))
+    # A constant stride folds into the load's addressing, which only a vector notices.
+    fixed_stride = stride if width == 1 and stride in (1, source.itemsize) else 0
+    prefetching = b_bytes > (_CACHED_VECTOR_BYTES if width == 1 else _CACHED_BYTES)
+    return _compile(index, strip, strips > 1, fixed_stride, prefetching, accumulate)
+
+
+@functools.cache
+def _compile(
+    index: np.dtype[Any],
+    strip: simd.Strip,
+    wide: bool,
+    fixed_stride: int,
+    prefetching: bool,
+    accumulate: bool,
+) -> Any:
+    index_type, value_type = numba.from_dtype(index), numba.from_dtype(strip.dtype)
+    precise = strip.widened()
+    source_size, size = strip.source.itemsize, strip.dtype.itemsize
+    lanes, most = strip.lanes, strip.lanes * strip.count
+    lines = -(-most * source_size // simd.CACHE_LINE)
+    single = most == 1
+    # Whole rows go to the second level, which allows more misses in flight.
+    level = 1 if single else 2
+
+    def row_sums(
+        indptr: int,
+        indices: int,
+        values: int,
+        n_rows: int,
+        base: int,
+        any_stride: int,
+        out: int,
+        any_width: int,
+    ) -> None:
+        width = 1 if single else any_width
+        stride = fixed_stride if fixed_stride else any_stride
+        last = simd.read(index_type, indptr, n_rows) - 1
+        strips = (width + most - 1) // most if wide else 1
+        narrowest, wider = width // strips, width % strips
+
+        def look_ahead(p: int, origin: int, columns: int) -> None:
+            row = origin + simd.read(index_type, indices, min(p + AHEAD, last)) * stride
+            for line in range(lines):
+                simd.prefetch(row + line * simd.CACHE_LINE, level)
+            if lanes > 1:  # rows seldom start on a line
+                simd.prefetch(row + columns * source_size - 1, level)
+
+        def term(total: Any, p: int, origin: int, columns: int) -> Any:
+            row = origin + simd.read(index_type, indices, p) * stride
+            value = simd.read(value_type, values, p)
+            return simd.multiply_add(total, value, row, columns)
+
+        def alone(p: int, origin: int) -> Any:
+            return term(simd.zeros(strip), p, origin, 1)
+
+        def by_fours(p: int, stop: int, origin: int) -> Any:
+            # For a vector, the costs are additions that wait for each other and the
+            # mispredicted end of each row. A last group that always has three terms,
+            # some of them discarded, ends most short rows at the same point.
+            total = simd.zeros(strip)
+            while p < stop:
+                if prefetching:
+                    for q in range(4):
+                        look_ahead(p + q, origin, 1)
+                a = alone(p, origin)
+                if p + 4 <= stop:
+                    b = alone(p + 1, origin)
+                    c = alone(p + 2, origin)
+                    d = alone(p + 3, origin)
+                    total = simd.add(total, simd.add(simd.add(a, b), simd.add(c, d)))
+                    p += 4
+                else:
+                    b = simd.only_if(p + 1 < stop, alone(min(p + 1, stop - 1), origin))
+                    c = simd.only_if(p + 2 < stop, alone(stop - 1, origin))
+                    total = simd.add(total, simd.add(simd.add(a, b), c))
+                    break
+            return total
+
+        def segment(p: int, stop: int, origin: int, columns: int) -> Any:
+            if single:
+                return by_fours(p, stop, origin)
+            total = simd.zeros(strip)
+            while p < stop:
+                if prefetching:
+                    look_ahead(p, origin, columns)
+                total = term(total, p, origin, columns)
+                p += 1
+            return total
+
+        stop = np.int64(simd.read(index_type, indptr, 0))
+        for i in range(n_rows):
+            start, stop = stop, np.int64(simd.read(index_type, indptr, i + 1))
+            if accumulate and start == stop:
+                continue
+            column = 0
+            for s in range(strips):
+                columns = narrowest + (s < wider)
+                origin = base + column * source_size
+                target = out + (i * width + column) * size
+                if stop - start <= SEGMENT:
+                    total = segment(start, stop, origin, columns)
+                else:
+                    long = simd.zeros(precise)
+                    for p in range(start, stop, SEGMENT):
+                        part = segment(p, min(p + SEGMENT, stop), origin, columns)
+                        long = simd.add(long, part)
+                    total = simd.add(simd.zeros(strip), long)
+                if accumulate:
+                    total = simd.add(total, simd.load(strip, target, columns))
+                simd.store(total, target, columns)
+                column += columns
+
+    variant = f"{index}_{strip}_{wide:d}_{fixed_stride}_{prefetching:d}{accumulate:d}"
+    return compile_variant(numba.cfunc, row_sums, _SIGNATURE, variant)

@@ -1,0 +1,275 @@
+"""Explicit SIMD for Numba: a piece of one row of C, held in registers.
+
+A `Strip` is ``count`` LLVM vectors of ``lanes`` columns each. The vectors sit side by
+side, except that the last is moved left to end at the strip's last column. Seven
+columns in vectors of four are columns 0-3 and 3-6: column 3 is computed twice, to the
+same bits. So any width needs neither masks nor a scalar remainder, and nothing here is
+specific to one instruction set.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, types
+from numba.extending import intrinsic, models, register_model
+
+CACHE_LINE = 64
+
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+
+def _scalar(dtype: np.dtype[Any]) -> ir.Type:
+    """LLVM's type for one number, or for one half of a complex number."""
+    if dtype.kind in "fc":
+        return ir.FloatType() if np.finfo(dtype).bits == 32 else ir.DoubleType()
+    return ir.IntType(8 * dtype.itemsize)
+
+
+def _vector(dtype: np.dtype[Any], lanes: int) -> ir.VectorType:
+    return ir.VectorType(_scalar(dtype), lanes * (2 if dtype.kind == "c" else 1))
+
+
+class Strip(types.Type):
+    """Numba's type for sums of ``dtype`` over rows of B that hold ``source``."""
+
+    def __init__(
+        self, source: np.dtype[Any], dtype: np.dtype[Any], lanes: int, count: int
+    ) -> None:
+        self.source, self.dtype, self.lanes, self.count = source, dtype, lanes, count
+        self.vector = _vector(dtype, lanes)
+        super().__init__(f"Strip_{source}_{dtype}_{count}x{lanes}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Strip, (self.source, self.dtype, self.lanes, self.count)
+
+    def pointers(
+        self, builder: Any, dtype: np.dtype[Any], address: Any, width: Any
+    ) -> Iterator[Any]:
+        """Where each vector lies in ``width`` numbers of ``dtype`` at ``address``."""
+        start = builder.inttoptr(address, _I8.as_pointer())
+        for i in range(self.count):
+            column = _I64(i * self.lanes)
+            if i and i == self.count - 1:
+                column = builder.sub(width, _I64(self.lanes))
+            byte = builder.gep(start, [builder.mul(column, _I64(dtype.itemsize))])
+            yield builder.bitcast(byte, _vector(dtype, self.lanes).as_pointer())
+
+    def parts(self, builder: Any, value: Any) -> list[Any]:
+        return [builder.extract_value(value, i) for i in range(self.count)]
+
+    def add(self, builder: Any, x: Any, y: Any) -> Any:
+        if self.dtype.kind in "fc":
+            return builder.fadd(x, y)
+        return builder.or_(x, y) if self.dtype.kind == "b" else builder.add(x, y)
+
+    def widened(self) -> Strip:
+        """The same columns in double precision."""
+        wide = {"f": np.dtype("f8"), "c": np.dtype("c16")}.get(self.dtype.kind)
+        return Strip(self.source, wide or self.dtype, self.lanes, self.count)
+
+
+@register_model(Strip)
+class _StripModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, strip: Strip) -> None:
+        super().__init__(manager, strip, ir.ArrayType(strip.vector, strip.count))
+
+
+def _shuffle(builder: Any, x: Any, y: Any, order: list[int]) -> Any:
+    mask = ir.Constant(ir.VectorType(_I32, len(order)), order)
+    return builder.shuffle_vector(x, y, mask)
+
+
+def _broadcast(builder: Any, scalar: Any, vector: ir.VectorType) -> Any:
+    first = builder.insert_element(vector(ir.Undefined), scalar, _I32(0))
+    return _shuffle(builder, first, first, [0] * vector.count)
+
+
+def _convert(builder: Any, x: Any, old: np.dtype[Any], new: np.dtype[Any]) -> Any:
+    """NumPy's cast of a vector from ``old`` to ``new``."""
+    n = x.type.count
+    target = ir.VectorType(_scalar(new), n)
+    if old.kind == "b":  # NumPy reads any nonzero byte as True
+        x = builder.icmp_unsigned("!=", x, x.type(None))
+    if x.type != target:
+        if old.kind in "fc":
+            grows = np.finfo(new).bits > np.finfo(old).bits
+            cast = builder.fpext if grows else builder.fptrunc
+        elif new.kind in "fc":
+            cast = builder.sitofp if old.kind == "i" else builder.uitofp
+        else:
+            cast = builder.sext if old.kind == "i" else builder.zext
+        x = cast(x, target)
+    if new.kind == "c" and old.kind != "c":
+        x = _shuffle(builder, x, target(None), [j for i in range(n) for j in (i, n)])
+    return x
+
+
+def _fused(builder: Any, x: Any, y: Any, total: Any) -> Any:
+    vector = total.type
+    name = f"llvm.fmuladd.v{vector.count}{vector.element.intrinsic_name}"
+    function = cgutils.get_or_insert_function(
+        builder.module, ir.FunctionType(vector, [vector] * 3), name
+    )
+    return builder.call(function, [x, y, total])
+
+
+def _multiply_add(builder: Any, strip: Strip, total: Any, value: Any, row: Any) -> Any:
+    vector, kind = strip.vector, strip.dtype.kind
+    if kind == "c":
+        real = _broadcast(builder, builder.extract_value(value, 0), vector)
+        imag = _broadcast(builder, builder.extract_value(value, 1), vector)
+        signs = ir.Constant(vector, [-1.0, 1.0] * strip.lanes)
+        swapped = _shuffle(builder, row, row, [i ^ 1 for i in range(vector.count)])
+        cross = builder.fmul(builder.fmul(imag, signs), swapped)
+        return builder.fadd(total, _fused(builder, real, row, cross))
+    if kind == "b":
+        value = builder.zext(value, _I8)
+    value = _broadcast(builder, value, vector)
+    if kind != "f":
+        return strip.add(builder, total, builder.mul(value, row))
+    return _fused(builder, value, row, total)
+
+
+@intrinsic
+def zeros(_: Any, reference: Any) -> Any:
+    """A strip of zeros, of the `Strip` type given."""
+    strip = reference.instance_type
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return context.get_constant_null(strip)
+
+    return strip(reference), generate
+
+
+@intrinsic
+def multiply_add(_: Any, strip: Any, value: Any, address: Any, width: Any) -> Any:
+    """``strip + value * row``, for the row of B at ``address``."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointers = strip.pointers(builder, strip.source, args[2], args[3])
+        sums = []
+        for total, pointer in zip(strip.parts(builder, args[0]), pointers, strict=True):
+            row = builder.load(pointer, align=1)
+            row = _convert(builder, row, strip.source, strip.dtype)
+            sums.append(_multiply_add(builder, strip, total, args[1], row))
+        return cgutils.pack_array(builder, sums)
+
+    return strip(strip, value, types.int64, types.int64), generate
+
+
+@intrinsic
+def add(_: Any, left: Any, right: Any) -> Any:
+    """``left + right``, in the precision of ``left``."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        xs, ys = left.parts(builder, args[0]), right.parts(builder, args[1])
+        ys = [_convert(builder, y, right.dtype, left.dtype) for y in ys]
+        sums = [left.add(builder, x, y) for x, y in zip(xs, ys, strict=True)]
+        return cgutils.pack_array(builder, sums)
+
+    return left(left, right), generate
+
+
+@intrinsic
+def only_if(_: Any, condition: Any, strip: Any) -> Any:
+    """``strip``, or else zeros, with no branch to mispredict."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits = ir.IntType(8 * strip.dtype.itemsize * strip.lanes)
+        mask = builder.sext(args[0], bits)
+        parts = [builder.bitcast(x, bits) for x in strip.parts(builder, args[1])]
+        parts = [builder.bitcast(builder.and_(x, mask), strip.vector) for x in parts]
+        return cgutils.pack_array(builder, parts)
+
+    return strip(types.boolean, strip), generate
+
+
+@intrinsic
+def load(_: Any, reference: Any, address: Any, width: Any) -> Any:
+    """The strip of C at ``address``."""
+    strip = reference.instance_type
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointers = strip.pointers(builder, strip.dtype, args[1], args[2])
+        return cgutils.pack_array(builder, [builder.load(p, align=1) for p in pointers])
+
+    return strip(reference, types.int64, types.int64), generate
+
+
+@intrinsic
+def store(_: Any, strip: Any, address: Any, width: Any) -> Any:
+    """Write a strip of C to ``address``."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointers = strip.pointers(builder, strip.dtype, args[1], args[2])
+        for part, pointer in zip(strip.parts(builder, args[0]), pointers, strict=True):
+            builder.store(part, pointer, align=1)
+
+    return types.void(strip, types.int64, types.int64), generate
+
+
+@intrinsic(prefer_literal=True)
+def prefetch(_: Any, address: Any, level: Any) -> Any:
+    """Start loading the line at ``address``, valid or not, into cache ``level``."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = _I8.as_pointer()
+        kind = ir.FunctionType(ir.VoidType(), [pointer, _I32, _I32, _I32])
+        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        read, locality, data = _I32(0), _I32(4 - level.literal_value), _I32(1)
+        builder.call(hint, [builder.inttoptr(args[0], pointer), read, locality, data])
+
+    return types.void(types.int64, level), generate
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointers = [builder.inttoptr(x, _I8.as_pointer()) for x in args[:2]]
+        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
+
+    return types.void(types.int64, types.int64, types.int64), generate
+
+
+@intrinsic
+def read(_: Any, reference: Any, address: Any, index: Any) -> Any:
+    """Element ``index`` of an array at ``address``, which need not be aligned."""
+    scalar = reference.instance_type
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        start = builder.inttoptr(args[1], context.get_data_type(scalar).as_pointer())
+        pointer = builder.gep(start, [args[2]])
+        return context.unpack_value(builder, scalar, pointer, align=1)
+
+    return scalar(reference, types.int64, types.int64), generate
+
+
+@intrinsic
+def count_bits(_: Any, word: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ctpop(args[0])
+
+    return types.int64(types.uint64), generate
+
+
+@intrinsic
+def call(_: Any, address: Any, arrays: Any, numbers: Any) -> Any:
+    """Call the C function at ``address`` with the arrays' addresses, then the numbers."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        values = [
+            builder.ptrtoint(context.make_array(kind)(context, builder, x).data, _I64)
+            for kind, x in zip(
+                arrays, cgutils.unpack_tuple(builder, args[1]), strict=True
+            )
+        ]
+        values += cgutils.unpack_tuple(builder, args[2])
+        kind = ir.FunctionType(ir.VoidType(), [_I64] * len(values))
+        builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+
+    integers = types.UniTuple(types.int64, len(numbers))
+    return types.void(types.int64, arrays, integers), generate

@@ -1,0 +1,178 @@
+"""Rows of B: tiles and messages, seen as parts of one tall matrix.
+
+Whatever its dimensions, the dense operand is a matrix to the kernels. Its contracted
+axis numbers the rows, and the other axes of one chunk, flattened, are a panel's columns.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dask_distspmm.kernels.checks import check_chunk, is_sparse
+
+T = TypeVar("T")
+Span = tuple[int, int]
+
+
+class RowSet:
+    """A set of row numbers, as one bit for every row of B."""
+
+    def __init__(self, words: np.ndarray) -> None:
+        self.words = words
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RowSet, (self.words,)
+
+    @property
+    def nbytes(self) -> int:
+        return self.words.nbytes
+
+    @cached_property
+    def before(self) -> np.ndarray:
+        """How many members come before each word."""
+        counts = np.bitwise_count(self.words)
+        return counts.cumsum(dtype="i8") - counts
+
+    def rank(self, row: int) -> int:
+        """How many members are less than ``row``."""
+        word, bit = divmod(row, 64)
+        below = int(self.words[word]) & ((1 << bit) - 1)
+        return int(self.before[word]) + below.bit_count()
+
+    def between(self, start: int, stop: int) -> np.ndarray:
+        """The members in ``range(start, stop)``, counted from ``start``."""
+        words = self.words[start // 64 : stop // 64 + 1].astype("<u8")
+        bits = np.unpackbits(words.view("u1"), bitorder="little").view(bool)
+        return np.flatnonzero(bits[start % 64 :][: stop - start])
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the tiles of one panel look like."""
+
+    #: The contracted axis.
+    axis: int
+    #: The lengths of the other axes; NaN where unknown.
+    panel: tuple[float, ...]
+    #: The type in which the kernels read them.
+    dtype: np.dtype[Any]
+
+    def view(self, tile: Any, rows: float) -> np.ndarray:
+        """Check a tile, and give it with its contracted axis first."""
+        if is_sparse(tile):
+            raise TypeError(
+                "the operand taken to be dense has sparse chunks: give its array a "
+                "sparse meta, such as meta=scipy.sparse.csr_array((0, 0), dtype=...)"
+            )
+        tile = np.asanyarray(tile)
+        shape = (*self.panel[: self.axis], rows, *self.panel[self.axis :])
+        check_chunk(tile, shape, self.dtype, "dense")
+        tile = np.asarray(tile)
+        return np.moveaxis(tile, self.axis, 0) if self.axis else tile
+
+    def converted(self, view: np.ndarray) -> np.ndarray:
+        """A `view` whose rows a kernel can read: itself, or else a copy."""
+        if view.dtype == self.dtype and has_contiguous_rows(view):
+            return view
+        return np.ascontiguousarray(view, self.dtype)
+
+    def after_conversion(self) -> Layout:
+        return Layout(0, self.panel, self.dtype)
+
+
+def has_contiguous_rows(view: np.ndarray) -> bool:
+    return view.size == 0 or view[:1].flags.c_contiguous
+
+
+class Rows:
+    """Some rows of one panel of B, left in the arrays where they lie.
+
+    ``tiles[i]`` holds the rows in ``spans[i]``: all of them, or only the ``wanted``
+    ones. Spans ascend and don't overlap. B has ``total`` rows.
+    """
+
+    def __init__(
+        self,
+        tiles: Sequence[Any],
+        spans: Sequence[Span],
+        total: int,
+        layout: Layout,
+        wanted: RowSet | None = None,
+    ) -> None:
+        self.tiles, self.spans, self.total = tiles, spans, total
+        self.layout, self.wanted = layout, wanted
+        self._derived: dict[Any, Any] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # What was derived may hold addresses, which mean nothing in another process.
+        return Rows, (self.tiles, self.spans, self.total, self.layout, self.wanted)
+
+    @classmethod
+    def stacked(cls, tiles: Sequence[Any], layout: Layout) -> Rows:
+        """Consecutive tiles whose lengths weren't known beforehand."""
+        lengths = (len(layout.view(tile, math.nan)) for tile in tiles)
+        bounds = [0, *itertools.accumulate(lengths)]
+        return cls(tiles, list(itertools.pairwise(bounds)), bounds[-1], layout)
+
+    @classmethod
+    def unpacked(
+        cls,
+        messages: Sequence[np.ndarray],
+        spans: Sequence[Sequence[Span]],
+        total: int,
+        layout: Layout,
+        wanted: RowSet,
+    ) -> Rows:
+        """Messages, each packed from the tiles with the given spans."""
+        parts = {}
+        for message, packed in zip(messages, spans, strict=True):
+            end = 0
+            for span in packed:
+                count = wanted.rank(span[1]) - wanted.rank(span[0])
+                parts[span] = message[end : end + count]
+                end += count
+        order = sorted(parts)
+        tiles = [parts[span] for span in order]
+        return cls(tiles, order, total, layout.after_conversion(), wanted)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(getattr(tile, "nbytes", 0) for tile in self.tiles)
+
+    @cached_property
+    def panel(self) -> tuple[int, ...]:
+        shapes = {view.shape[1:] for view in self.views}
+        if len(shapes) > 1:
+            raise ValueError(
+                f"chunks of the dense operand don't line up: {sorted(shapes)} differ"
+            )
+        return shapes.pop() if shapes else tuple(map(int, self.layout.panel))
+
+    @property
+    def width(self) -> int:
+        return math.prod(self.panel)
+
+    def position(self, row: int) -> int:
+        """A row's number, counting only those that were packed."""
+        return row if self.wanted is None else self.wanted.rank(row)
+
+    @cached_property
+    def views(self) -> list[np.ndarray]:
+        return [
+            self.layout.view(tile, self.position(stop) - self.position(start))
+            for tile, (start, stop) in zip(self.tiles, self.spans, strict=True)
+        ]
+
+    def derived(self, function: Callable[[Rows], T]) -> T:
+        """``function(self)``, worked out once for all the blocks that use these rows."""
+        if function not in self._derived:
+            self._derived.setdefault(function, function(self))
+        result: T = self._derived[function]
+        return result

@@ -1,0 +1,1 @@
+"""Who multiplies what, and which rows travel: pure functions, with no Dask."""

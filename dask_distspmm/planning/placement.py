@@ -1,0 +1,44 @@
+"""Where blocks of A and tiles of B live.
+
+What is already on a worker stays there. Other blocks are dealt out in consecutive
+runs, since neighbouring rows tend to use the same rows of B. Other tiles go where A
+will most likely want them.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dask_distspmm.planning.problem import Index, Problem
+
+
+def place_blocks(problem: Problem, run: int | None = None) -> dict[Index, int]:
+    """A worker for each block: equal shares, or ``run`` blocks at a time in turn."""
+    blocks = problem.blocks
+    if len(problem.row_lengths) < problem.workers:
+        blocks = sorted(blocks, key=lambda index: index[::-1])
+    dealt = {
+        index: n // run % problem.workers if run else n * problem.workers // len(blocks)
+        for n, index in enumerate(blocks)
+    }
+    return dealt | dict(problem.block_homes)
+
+
+def place_tiles(problem: Problem, blocks: dict[Index, int]) -> list[int]:
+    """An owner for each tile along B's contracted axis, for panels that have none.
+
+    A tile goes to the owner of the block that its middle meets on A's diagonal. The
+    result of a square A is laid out in just this way, so ``A @ (A @ X)`` finds its
+    tiles in place.
+    """
+    bounds = problem.tile_bounds
+    middles = (bounds[:-1] + bounds[1:]) / 2
+    columns = problem.column_bounds[1:-1].searchsorted(middles, "right")
+    heights = np.array(problem.row_lengths, float)
+    if np.isnan(heights).any():
+        heights[:] = 1
+    ends = heights.cumsum()
+    strips = ends[:-1].searchsorted(middles * ends[-1] / max(bounds[-1], 1), "right")
+    return [
+        blocks[index] for index in zip(strips.tolist(), columns.tolist(), strict=True)
+    ]

@@ -1,0 +1,201 @@
+"""`prepare`: do once what every product with a matrix would otherwise do again."""
+
+from __future__ import annotations
+
+import itertools
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+from dask.typing import Key
+from distributed import futures_of, wait
+
+from dask_distspmm.cluster.pinning import pinned_task
+from dask_distspmm.cluster.survey import Survey, survey
+from dask_distspmm.creation import block_count, csr_kind, from_scipy
+from dask_distspmm.graph import internals, tasks
+from dask_distspmm.graph.operands import KnownLayer, Operand
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
+from dask_distspmm.planning.statistics import (
+    Footprint,
+    balanced_lengths,
+    sample_profile,
+)
+
+#: A strip's shape, some of its row boundaries, and the nonzeros above each.
+_Profile = tuple[tuple[int, int], np.ndarray, np.ndarray]
+
+
+def prepare(A: Any) -> da.Array:
+    """Persist a sparse matrix in the form that repeated products are fastest on.
+
+    The matrix is checked, converted to CSR and cut into row blocks of about equal
+    nonzeros. Each worker gets a consecutive share, and notes which rows of a dense
+    operand that share needs. Blocks until all of this is done.
+
+    Parameters
+    ----------
+    A : Dask array of sparse chunks, or a sparse matrix in memory
+        In any chunks, whose sizes may be unknown.
+
+    Returns
+    -------
+    dask.array.Array
+        The same values in new chunks. An array made from it, by ``persist()`` too, is
+        an ordinary one again.
+
+    Examples
+    --------
+    >>> import numpy as np, scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> A = dsp.prepare(2 * scipy.sparse.eye_array(3))
+    >>> (A @ (A @ np.ones(3))).compute()
+    array([4., 4., 4.])
+    """
+    if is_sparse(A):
+        A = from_scipy(A)
+    if not isinstance(A, da.Array):
+        raise TypeError(f"prepare takes a sparse matrix, not {type(A).__name__}")
+    if A.ndim != 2:
+        raise ValueError(f"prepare takes a matrix, but this has shape {A.shape}")
+    check_values(internals.meta_of(A))
+    dtype, kind = computing_dtype(A.dtype), csr_kind(internals.meta_of(A))
+    cluster = survey(futures_of(A))
+
+    strips = _strips(Operand.of(A)).persist()
+    profiles = _for_each_block(strips, _profile)
+    blocks, workers = _rebalanced(strips, profiles, cluster, kind((0, 0), dtype=dtype))
+    blocks = blocks.persist()
+    footprints = {(i, 0): f for i, f in enumerate(_for_each_block(blocks, _footprint))}
+    layer = KnownLayer(dict(blocks.dask), footprints, _needs(blocks, workers, cluster))
+    graph = HighLevelGraph({blocks.name: layer}, {blocks.name: set()})
+    return da.Array(graph, blocks.name, blocks.chunks, meta=internals.meta_of(blocks))
+
+
+def _new_name(step: str) -> str:
+    return f"spmm-{step}-{uuid.uuid4().hex}"
+
+
+def _on_top(source: Operand, name: str, layer: Mapping[Key, Any]) -> HighLevelGraph:
+    return HighLevelGraph(
+        {**source.graph.layers, name: layer},
+        {**source.graph.dependencies, name: {source.name}},
+    )
+
+
+def _strips(operand: Operand) -> da.Array:
+    """The matrix in its own row chunks, checked, as CSR of full width."""
+    plain, transposed = operand.untransposed()
+    plain = plain.safely_cut()
+    name, layer = _new_name("strip"), {}
+    for i in range(len(operand.chunks[0])):
+        blocks = []
+        for j in range(len(operand.chunks[1])):
+            row, column = (j, i) if transposed else (i, j)
+            shape = (plain.chunks[0][row], plain.chunks[1][column])
+            chunk = TaskRef((plain.name, row, column))
+            blocks.append(
+                Task(None, tasks.check, chunk, shape, plain.dtype, transposed)
+            )
+        layer[name, i, 0] = Task((name, i, 0), _side_by_side, List(*blocks))
+    chunks = (operand.chunks[0], (operand.shape[1],))
+    meta = scipy.sparse.csr_array((0, 0), dtype=computing_dtype(operand.dtype))
+    return da.Array(_on_top(plain, name, layer), name, chunks, meta=meta)
+
+
+def _for_each_block(array: da.Array, function: Callable[[Any], Any]) -> list[Any]:
+    name = _new_name("statistics")
+    keys = [(name, i) for i in range(array.numblocks[0])]
+    layer: dict[Key, Any] = {
+        key: Task(key, function, TaskRef((array.name, key[1], 0))) for key in keys
+    }
+    layer[name] = Task(name, list, List(*map(TaskRef, keys)))
+    return list(Delayed(name, _on_top(Operand.of(array), name, layer)).compute())
+
+
+def _rebalanced(
+    strips: da.Array, profiles: Sequence[_Profile], cluster: Survey, meta: Any
+) -> tuple[da.Array, list[int]]:
+    """Row blocks of equal nonzeros, and the worker of each."""
+    shapes, rows, before = zip(*profiles, strict=True)
+    if len(widths := {width for _, width in shapes}) > 1:
+        raise ValueError(f"chunks don't line up: rows have {sorted(widths)} columns")
+    tops = np.cumsum([0, *(height for height, _ in shapes)])
+    above = np.cumsum([0, *(counts[-1] for counts in before)])
+    lengths = balanced_lengths(
+        np.concatenate([r + top for r, top in zip(rows, tops, strict=False)]),
+        np.concatenate([b + n for b, n in zip(before, above, strict=False)]),
+        block_count(int(tops[-1]), int(above[-1]), meta.dtype.itemsize, cluster),
+    )
+    workers = [i * len(cluster.addresses) // len(lengths) for i in range(len(lengths))]
+    name, cut_name, layer = _new_name("prepare"), _new_name("cut"), {}
+    for i, (start, stop) in enumerate(itertools.pairwise(np.cumsum([0, *lengths]))):
+        first = min(tops.searchsorted(start, "right") - 1, len(shapes) - 1)
+        parts = []
+        for s in range(first, max(tops.searchsorted(stop), first + 1)):
+            span = (
+                int(max(start, tops[s]) - tops[s]),
+                int(min(stop, tops[s + 1]) - tops[s]),
+            )
+            key = (cut_name, i, s)
+            layer[key] = Task(key, _rows, TaskRef((strips.name, s, 0)), *span)
+            parts.append(TaskRef(key))
+        pin = cluster.pin(workers[i])
+        layer[name, i, 0] = pinned_task((name, i, 0), pin, _stacked, List(*parts), meta)
+    graph = _on_top(Operand.of(strips), name, layer)
+    return da.Array(graph, name, (lengths, tuple(widths)), meta=meta), workers
+
+
+def _needs(blocks: da.Array, workers: Sequence[int], cluster: Survey) -> dict[Any, Any]:
+    """For each worker's share of the blocks, the future of the rows that it needs."""
+    if len(cluster.addresses) < 2:
+        return {}
+    shares = defaultdict(list)
+    for i, worker in enumerate(workers):
+        shares[worker].append((i, 0))
+    name, layer = _new_name("needs"), {}
+    for worker, share in shares.items():
+        own = List(
+            *(Task(None, Block.of_valid_csr, TaskRef((blocks.name, *i))) for i in share)
+        )
+        arguments = (own, [0] * len(share), blocks.shape[1])
+        key = (name, worker)
+        layer[key] = pinned_task(key, cluster.pin(worker), tasks.needs, *arguments)
+    graph = _on_top(Operand.of(blocks), name, layer)
+    persisted = dask.persist(*(Delayed(key, graph, layer=name) for key in layer))
+    futures = [futures_of(needs)[0] for needs in persisted]
+    wait(futures)
+    return dict(zip(map(tuple, shares.values()), futures, strict=True))
+
+
+def _side_by_side(blocks: Sequence[Block]) -> Any:
+    matrices = [block.to_scipy() for block in blocks]
+    return matrices[0] if len(blocks) == 1 else scipy.sparse.hstack(matrices, "csr")
+
+
+def _profile(strip: Any) -> _Profile:
+    return strip.shape, *sample_profile(strip.indptr.astype("i8"))
+
+
+def _rows(strip: Any, start: int, stop: int) -> Block:
+    return Block.of_valid_csr(strip).rows(start, stop)
+
+
+def _stacked(parts: Sequence[Block], meta: Any) -> Any:
+    # Always a copy: it owns its memory, aligned, whatever the parts were views of.
+    rows = scipy.sparse.vstack([part.to_scipy() for part in parts], "csr")
+    data = rows.data.astype(meta.dtype, copy=False)
+    return Block.of(rows.indptr, rows.indices, data, rows.shape).to_scipy(type(meta))
+
+
+def _footprint(block: Any) -> Footprint:
+    return Footprint.of(block.indices, block.shape[1])

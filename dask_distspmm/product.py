@@ -1,0 +1,127 @@
+"""`matmul`, and what Dask's own `matmul` and `tensordot` do once they are diverted."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from dask_distspmm.creation import from_scipy
+from dask_distspmm.graph import internals
+from dask_distspmm.graph.builder import build
+from dask_distspmm.graph.contraction import Contraction
+from dask_distspmm.graph.operands import Operand
+from dask_distspmm.kernels.checks import check_values, is_sparse
+from dask_distspmm.options import Options, rewrite_is_on
+
+
+def matmul(a: Any, b: Any, **options: Any) -> da.Array:
+    """Multiply a sparse operand by a dense one, in either order.
+
+    ``a @ b`` does the same. This function also takes options, works with
+    ``distspmm.rewrite`` off, and finds sparse chunks under a dense meta, as
+    `dask.array.from_delayed` makes them.
+
+    Parameters
+    ----------
+    a, b : Dask array, NumPy array, or SciPy or pydata sparse array
+        The sparse one has one or two dimensions, and the dense one any number. If
+        neither meta is sparse, the sparse one is that whose chunks come from your own
+        code: ``a``, if both do. Other pairs get Dask's own product.
+    granularity : {"auto", "coarse", "fine"}, optional
+        Whether whole tiles or only needed rows travel between workers. The default is
+        ``distspmm.granularity`` in Dask's configuration.
+
+    Returns
+    -------
+    dask.array.Array
+        Lazy and dense, in the chunks that `dask.array.matmul` would give.
+
+    Examples
+    --------
+    >>> import numpy as np, scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> A = scipy.sparse.csr_array([[0, 2], [3, 0]])
+    >>> dsp.matmul(A, np.array([10, 1])).compute()
+    array([ 2, 30])
+    """
+    chosen = Options.resolve(options)
+    arrays = [_as_array(a), _as_array(b)]
+    sparse = [_holds_sparse(x) for x in arrays]
+    if not any(sparse):
+        hiding = [
+            x.ndim == 2 and Operand.of(x).may_hide_sparse_chunks() for x in arrays
+        ]
+        sparse = [hiding[0], hiding[1] and not hiding[0]]
+    if (side := _sparse_side(arrays, sparse)) is None:
+        return internals.stock_matmul(a, b)
+    return build(Contraction.of_matmul(_operands(arrays), side), chosen)
+
+
+def on_matmul(a: Any, b: Any) -> Any:
+    if (found := _claim(a, b)) is None:
+        return internals.stock_matmul(a, b)
+    return build(Contraction.of_matmul(*found), Options.resolve({}))
+
+
+def on_tensordot(lhs: Any, rhs: Any, axes: Any) -> Any:
+    pair = _one_axis_each(axes)
+    if pair is None or (found := _claim(lhs, rhs)) is None:
+        return internals.stock_tensordot(lhs, rhs, axes)
+    operands, side = found
+    pair = [
+        np.lib.array_utils.normalize_axis_index(axis, operand.ndim)
+        for axis, operand in zip(pair, operands, strict=True)
+    ]
+    return build(Contraction.of_tensordot(operands, pair, side), Options.resolve({}))
+
+
+def _one_axis_each(axes: Any) -> list[int] | None:
+    if not isinstance(axes, Iterable):
+        return [-1, 0] if axes == 1 else None
+    if not isinstance(axes, Sequence | np.ndarray) or len(axes) != 2:
+        return None
+    sides = [[side] if isinstance(side, Integral) else list(side) for side in axes]
+    return (
+        [side[0] for side in sides] if all(len(side) == 1 for side in sides) else None
+    )
+
+
+def _claim(a: Any, b: Any) -> tuple[list[Operand], int] | None:
+    """The operands and the sparse one's side, if this product is ours to build."""
+    sparse = [_holds_sparse(a), _holds_sparse(b)]
+    if sum(sparse) != 1 or not rewrite_is_on():
+        return None
+    arrays = [_as_array(a), _as_array(b)]
+    side = _sparse_side(arrays, [_holds_sparse(x) for x in arrays])
+    return None if side is None else (_operands(arrays), side)
+
+
+def _holds_sparse(x: Any) -> bool:
+    if not isinstance(x, da.Array):
+        return is_sparse(x)
+    return is_sparse(internals.meta_of(x)) or Operand.of(x).shows_sparse_chunks()
+
+
+def _as_array(x: Any) -> da.Array:
+    if is_sparse(x) and x.ndim == 2:
+        return from_scipy(x, chunks=-1)
+    return da.asanyarray(x)
+
+
+def _sparse_side(arrays: Sequence[da.Array], sparse: Sequence[bool]) -> int | None:
+    if sum(sparse) != 1:
+        return None
+    side = sparse.index(True)
+    dense = arrays[1 - side]
+    on_host = isinstance(internals.meta_of(dense), np.ndarray)
+    return side if arrays[side].ndim in (1, 2) and dense.ndim and on_host else None
+
+
+def _operands(arrays: Sequence[da.Array]) -> list[Operand]:
+    for array in arrays:
+        check_values(internals.meta_of(array))
+    return [Operand.of(array) for array in arrays]

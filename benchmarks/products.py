@@ -33,7 +33,9 @@ def _row_chunks(
     if client:
         workers = sorted(client.nthreads())
         chunks = [
-            client.scatter([c], workers=[workers[i * WORKERS // parts]], hash=False)[0]
+            client.scatter({(name, i, 0): c}, [workers[i * WORKERS // parts]])[
+                name, i, 0
+            ]
             for i, c in enumerate(chunks)
         ]
     layer = {(name, i, 0): chunk for i, chunk in enumerate(chunks)}
@@ -81,7 +83,7 @@ def on_cluster(matrices: Mapping[str, Any], repeats: int, parts: int) -> None:
         with Client(
             n_workers=WORKERS,
             threads_per_worker=1,
-            dashboard_address=None,
+            dashboard_address="127.0.0.1:0",
             silence_logs=50,
         ) as client:
             times[name] = _race_on_cluster(client, M, parts, repeats)

@@ -57,5 +57,5 @@ def building() -> None:
             print(f"  {where}, A {name}: {seconds:.2f} s, {len(C.dask):,} tasks")
 
     measure("no cluster")
-    with Client(n_workers=2, threads_per_worker=1, dashboard_address=None):
+    with Client(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"):
         measure("2 workers")

@@ -58,6 +58,12 @@ def chunked(M, chunks, form="csr_array"):
     return from_blocks(blocks, chunks, blocks[0, 0])
 
 
+def unknown_rows(array):
+    chunks = ((np.nan,) * array.numblocks[0], *array.chunks[1:])
+    blocks = {i: array.dask[array.name, *i] for i in np.ndindex(array.numblocks)}
+    return from_blocks(blocks, chunks, array._meta)
+
+
 def placed(client, array, workers):
     """Persist an array with its chunks, in order, on the workers of those numbers."""
     addresses = sorted(client.nthreads())

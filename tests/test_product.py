@@ -17,6 +17,7 @@ from tests.helpers import (
     dense,
     from_blocks,
     matrix,
+    unknown_rows,
 )
 
 pytestmark = pytest.mark.usefixtures("scheduler")
@@ -200,12 +201,6 @@ def test_nan_reaches_only_rows_that_store_an_entry_for_it():
     A = dsp.from_scipy(S, chunks=2)
     assert_product(A @ da.from_array(Y, chunks=(1, -1)), expected)
     assert_product(A @ Y[:, 0], expected[:, 0])
-
-
-def unknown_rows(array):
-    chunks = ((np.nan,) * array.numblocks[0], *array.chunks[1:])
-    blocks = {i: array.dask[array.name, *i] for i in np.ndindex(array.numblocks)}
-    return from_blocks(blocks, chunks, array._meta)
 
 
 @pytest.mark.parametrize("columns", [-1, 9])

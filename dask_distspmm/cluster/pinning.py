@@ -67,9 +67,7 @@ def pin_of(task: Any) -> Pin | None:
         return task.func.pin
     # Under `delayed`, Dask wraps a task in another.
     first = task.args[0] if task.args else None
-    if isinstance(first, _UnfusedTask) and first.key == task.key:
-        return pin_of(first)
-    return None
+    return pin_of(first) if isinstance(first, _UnfusedTask) else None
 
 
 class _Restriction(set[str]):

@@ -33,6 +33,8 @@ from dask_distspmm.planning.schedule import Job, Wave, batched, make_schedule
 
 #: Partial results added by one task.
 _FAN_IN = 4
+#: Up to this many readers, or things read, each reader may refer to each thing.
+_FEW = 4
 
 
 def build(product: Contraction, options: Options) -> da.Array:
@@ -57,6 +59,8 @@ class _Builder:
         summed = any(len(jobs) > 1 for jobs in self.strips.values())
         self.name = f"{tasks.RESULT_NAMES[summed]}-{self.token}"
         self.layer: dict[Key, Any] = {}
+        self.readers = self.schedule.readers()
+        self.gathered: dict[tuple[Any, ...], Task | TaskRef] = {}
 
     def array(self) -> da.Array:
         waves = self.schedule.waves
@@ -94,6 +98,34 @@ class _Builder:
         self.layer[key] = pinned_task(key, self.cluster.pin(worker), function, *args)
         return TaskRef(key)
 
+    def _shared(
+        self,
+        key: Key,
+        worker: int | None,
+        readers: int,
+        function: Callable[..., Rows],
+        arrays: List,
+        *args: Any,
+    ) -> Task | TaskRef:
+        """Rows for several tasks: in a task of their own, if that saves many edges."""
+        if min(readers, len(arrays.args)) > _FEW:
+            return self._add(key, worker, function, arrays, *args)
+        return Task(None, function, arrays, *args)
+
+    def _gather(
+        self, panel: int, tiles: tuple[int, ...], worker: int | None
+    ) -> Task | TaskRef:
+        which = (panel, tiles, worker)
+        if which not in self.gathered:
+            self.gathered[which] = self._shared(
+                self._key("gather", len(self.gathered)),
+                worker,
+                self.readers[which],
+                tasks.gather,
+                *self.inputs.tiles(panel, tiles),
+            )
+        return self.gathered[which]
+
     def _needs(self, n: int, wave: Wave) -> TaskRef | None:
         if not any(supply.routes for supply in wave.supplies):
             return None
@@ -113,7 +145,7 @@ class _Builder:
                     self._key("pack", panel, route.owner, n),
                     route.owner,
                     tasks.pack,
-                    Task(None, tasks.gather, *self.inputs.tiles(panel, route.tiles)),
+                    self._gather(panel, route.tiles, route.owner),
                     needs[n],
                 )
                 for route in wave.supplies[panel].routes
@@ -132,23 +164,14 @@ class _Builder:
         wave = self.schedule.waves[n]
         supply = wave.supplies[panel]
 
-        def source(step: str, function: Callable[..., Rows], *args: Any) -> Any:
-            # A task of its own only where that saves edges from every job to every tile.
-            if min(len(wave.jobs), len(args[0].args)) > 4:
-                return self._add(
-                    self._key(step, panel, n), wave.worker, function, *args
-                )
-            return Task(None, function, *args)
-
         sources = []
         if supply.whole or not received:
-            sources.append(
-                source("gather", tasks.gather, *self.inputs.tiles(panel, supply.whole))
-            )
+            sources.append(self._gather(panel, supply.whole, wave.worker))
         if received:
             spans = [self.inputs.spans(route.tiles) for route in supply.routes]
             where = (spans, self.inputs.total, self.product.layout(panel), needs)
-            sources.append(source("unpack", Rows.unpacked, List(*received), *where))
+            task = (self._key("unpack", panel, n), wave.worker, len(wave.jobs))
+            sources.append(self._shared(*task, Rows.unpacked, List(*received), *where))
         overlaps = len(sources) == 2
         if overlaps:
             arrival = self._add(

@@ -60,6 +60,7 @@ class Inputs:
         self.checks: dict[Key, Any] = {}
         self.conversions: dict[Key, Any] = {}
         self.futures: dict[Key, Any] = {}
+        self._spans: dict[tuple[int, ...], list[Span]] = {}
         self.token = tokenize(
             self.check_name,
             self.tile_name,
@@ -83,11 +84,13 @@ class Inputs:
         self.futures[future.key] = future
         return TaskRef(future.key)
 
-    def spans(self, tiles: Sequence[int]) -> list[Span]:
-        bounds = self.problem.tile_bounds
-        return [(int(bounds[t]), int(bounds[t + 1])) for t in tiles]
+    def spans(self, tiles: tuple[int, ...]) -> list[Span]:
+        if tiles not in self._spans:
+            bounds = self.problem.tile_bounds
+            self._spans[tiles] = [(int(bounds[t]), int(bounds[t + 1])) for t in tiles]
+        return self._spans[tiles]
 
-    def tiles(self, panel: int, tiles: Sequence[int]) -> tuple[Any, ...]:
+    def tiles(self, panel: int, tiles: tuple[int, ...]) -> tuple[Any, ...]:
         """The arguments of `tasks.gather`."""
         layout = self.product.layout(panel)
         return (

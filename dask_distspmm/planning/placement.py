@@ -24,13 +24,17 @@ def place_blocks(problem: Problem, run: int | None = None) -> dict[Index, int]:
     return dealt | dict(problem.block_homes)
 
 
-def place_tiles(problem: Problem, blocks: dict[Index, int]) -> list[int]:
+def place_tiles(problem: Problem, blocks: dict[Index, int], in_turn: bool) -> list[int]:
     """An owner for each tile along B's contracted axis, for panels that have none.
 
     A tile goes to the owner of the block that its middle meets on A's diagonal. The
     result of a square A is laid out in just this way, so ``A @ (A @ X)`` finds its
-    tiles in place.
+    tiles in place. But if blocks were dealt ``in_turn``, a tile that spans several has
+    no such owner, and following the diagonal could put every tile on one worker.
     """
+    tiles = len(problem.tile_lengths)
+    if in_turn and tiles < max(len(problem.row_lengths), len(problem.column_lengths)):
+        return [tile % problem.workers for tile in range(tiles)]
     bounds = problem.tile_bounds
     middles = (bounds[:-1] + bounds[1:]) / 2
     columns = problem.column_bounds[1:-1].searchsorted(middles, "right")

@@ -21,7 +21,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
@@ -89,6 +89,17 @@ class Schedule:
     waves: tuple[Wave, ...]
     #: By panel, then tile. Empty where tiles are read whole, wherever they are.
     owners: tuple[tuple[int, ...], ...] = ()
+
+    def readers(self) -> Counter[tuple[int, tuple[int, ...], int | None]]:
+        """How many jobs and routes read each (panel, tiles, worker)."""
+        counts: Counter[tuple[int, tuple[int, ...], int | None]] = Counter()
+        for wave in self.waves:
+            for panel, supply in enumerate(wave.supplies):
+                counts[panel, supply.whole, wave.worker] += len(wave.jobs)
+                counts.update(
+                    (panel, route.tiles, route.owner) for route in supply.routes
+                )
+        return counts
 
 
 def make_schedule(problem: Problem, granularity: str = "auto") -> Schedule:
@@ -161,7 +172,7 @@ def _whole(problem: Problem, homes: Mapping[Index, int]) -> Schedule:
 
 def _packed(problem: Problem, wave_size: int | None) -> Schedule:
     workers = place_blocks(problem, wave_size)
-    placed = place_tiles(problem, workers)
+    placed = place_tiles(problem, workers, in_turn=wave_size is not None)
     owners = tuple(
         tuple(problem.tile_homes.get((p, t), owner) for t, owner in enumerate(placed))
         for p in range(problem.panels)

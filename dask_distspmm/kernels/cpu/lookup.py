@@ -71,7 +71,7 @@ class Directory(NamedTuple):
 
 
 @functools.cache
-def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any], packed: bool) -> Any:
+def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
     """The loop that feeds a `sums.row_sums` of int64 indices, given by its address.
 
     It returns how many nonzeros found their row.
@@ -98,6 +98,19 @@ def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any], packed: bool) -> 
         width: int,
         accumulate: bool,
     ) -> int:
+        packed = len(words) > 0
+
+        # np.searchsorted(side="right"), which would take a second longer to compile.
+        def at_most(ascending: Any, value: int) -> int:
+            left, right = 0, len(ascending)
+            while left < right:
+                middle = (left + right) >> 1
+                if ascending[middle] <= value:
+                    left = middle + 1
+                else:
+                    right = middle
+            return left
+
         def rank(columns: Any, positions: Any) -> int:
             unwanted = 0
             for q in range(len(columns)):
@@ -143,7 +156,7 @@ def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any], packed: bool) -> 
         while last < len(indptr) - 1:
             first, start = last, np.int64(indptr[last])
             window = indptr[first + 1 : first + 1 + BATCH]
-            last += max(1, np.searchsorted(window, start + BATCH, side="right"))
+            last += max(1, at_most(window, start + BATCH))
             columns, weights = (
                 indices[start : indptr[last]],
                 values[start : indptr[last]],
@@ -153,8 +166,8 @@ def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any], packed: bool) -> 
             low, high = stops[-1], -1
             for q in range(len(columns)):
                 low, high = min(low, columns[q]), max(high, columns[q])
-            s0 = np.searchsorted(stops, low + offset, side="right")
-            s1 = np.searchsorted(starts, high + offset, side="right")
+            s0 = at_most(stops, low + offset)
+            s1 = at_most(starts, high + offset)
             if s0 >= s1 and accumulate:
                 continue
             if packed and rank(columns, positions):
@@ -189,5 +202,5 @@ def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any], packed: bool) -> 
         *(integers, integers, integers, integers, integers, integer),
         *(vector_of("u8"), integers, integer, integer, integer, types.boolean),
     )
-    variant = f"{index}_{dtype}_{packed:d}"
+    variant = f"{index}_{dtype}"
     return compile_variant(numba.njit, looked_up_sums, signature, variant, nogil=True)

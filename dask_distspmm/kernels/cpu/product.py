@@ -98,7 +98,7 @@ def _slice_multiplier(
         return direct
 
     sums = row_sums(np.dtype("i8"), *kind, 1, rows.nbytes, accumulate)
-    loop = looked_up_sums(indices.dtype, out.dtype, not whole)
+    loop = looked_up_sums(indices.dtype, out.dtype)
     wanted = rows.wanted or RowSet(np.empty(0, "u8"))
     where = (*directory[:-1], wanted.words, wanted.before)
 

@@ -122,4 +122,4 @@ def _chunks(whole: Block, chunks: Any) -> tuple[tuple[int, ...], ...]:
     for size, length in zip((rows, columns), whole.shape, strict=True):
         if isinstance(size, Integral) and size != -1 and size < min(length, 1):
             raise ValueError(f"chunk lengths must be positive or -1, not {size}")
-    return normalize_chunks((rows, columns), whole.shape)  # type: ignore[no-any-return]
+    return normalize_chunks((rows, columns), whole.shape)

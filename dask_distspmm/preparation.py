@@ -85,7 +85,7 @@ def _new_name(step: str) -> str:
     return f"spmm-{step}-{uuid.uuid4().hex}"
 
 
-def _on_top(source: Operand, name: str, layer: Mapping[Key, Any]) -> HighLevelGraph:
+def _on_top(source: Operand, name: str, layer: Mapping[Any, Any]) -> HighLevelGraph:
     return HighLevelGraph(
         {**source.graph.layers, name: layer},
         {**source.graph.dependencies, name: {source.name}},

@@ -86,7 +86,9 @@ def _one_axis_each(axes: Any) -> list[int] | None:
         return None
     sides = [[side] if isinstance(side, Integral) else list(side) for side in axes]
     return (
-        [side[0] for side in sides] if all(len(side) == 1 for side in sides) else None
+        [int(side[0]) for side in sides]
+        if all(len(side) == 1 for side in sides)
+        else None
     )
 
 

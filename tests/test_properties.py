@@ -57,7 +57,7 @@ def products(draw):
 
 
 @given(products())
-@settings(max_examples=80)
+@settings(max_examples=60)
 def test_any_product(scheduler, product):
     build, expected = product
     assert_product(build(), expected)

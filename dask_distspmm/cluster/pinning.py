@@ -164,6 +164,7 @@ def _home(task: TaskState | None) -> str | None:
     if task.metadata.get(_HOME) not in holders:
         choices = sorted(holders & (task.worker_restrictions or holders) or holders)
         # Where every worker has a copy of every tile, don't name one owner for all.
-        turn = sum(n for n in task.key if isinstance(n, int))
+        parts = task.key if isinstance(task.key, tuple) else ()
+        turn = sum([n for n in parts if isinstance(n, int)])
         task.metadata[_HOME] = choices[turn % len(choices)]
     return str(task.metadata[_HOME])

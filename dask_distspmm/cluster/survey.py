@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import dask.config
 from dask.typing import Key
@@ -30,7 +31,7 @@ class Survey:
         return Pin(self.addresses[worker], worker, pull)
 
 
-def current_client(futures: Sequence[Future] = ()) -> Client | None:
+def current_client(futures: Sequence[Future[Any]] = ()) -> Client | None:
     """The client that will compute, if there is one and it can be waited on."""
     client = next((future.client for future in futures), None)
     if client is None:
@@ -50,7 +51,7 @@ def current_client(futures: Sequence[Future] = ()) -> Client | None:
     return None
 
 
-def survey(futures: Sequence[Future] = ()) -> Survey:
+def survey(futures: Sequence[Future[Any]] = ()) -> Survey:
     """One round trip to the scheduler, and another the first time."""
     client = current_client(futures)
     if client is None:
@@ -60,7 +61,8 @@ def survey(futures: Sequence[Future] = ()) -> Survey:
         client.register_plugin(PinningPlugin())
         _installed[client] = stream
     keys = [future.key for future in futures]
-    answer = client.sync(client.scheduler.distspmm_survey, keys=keys)
+    scheduler: Any = client.scheduler
+    answer = client.sync(scheduler.distspmm_survey, keys=keys)
     threads = answer["threads"]
     homes = zip(keys, answer["homes"], strict=True)
     return Survey(

@@ -67,7 +67,7 @@ class _Builder:
         needs = [self._needs(n, wave) for n, wave in enumerate(waves)]
         for panel in range(len(self.product.panels)):
             messages = self._pack(panel, needs)
-            sent = defaultdict(list)
+            sent: dict[tuple[int | None, int], list[TaskRef]] = defaultdict(list)
             for wave, inbox in zip(waves, messages, strict=True):
                 for route, message in zip(
                     wave.supplies[panel].routes, inbox, strict=True

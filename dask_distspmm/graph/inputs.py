@@ -106,7 +106,7 @@ class Inputs:
 
     def graph(self) -> HighLevelGraph:
         a, b = self.product.sparse, self.product.dense
-        layers = {**a.graph.layers, **b.graph.layers}
+        layers: dict[str, Any] = {**a.graph.layers, **b.graph.layers}
         dependencies = {**a.graph.dependencies, **b.graph.dependencies}
         for name, (layer, sources) in self._layers().items():
             # An earlier product of a chain may have made some of the same tasks.

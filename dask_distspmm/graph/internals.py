@@ -16,7 +16,6 @@ from dask.array import chunk, core, routines
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task
-from dask.typing import Key
 
 from dask_distspmm.kernels.checks import is_sparse
 
@@ -84,12 +83,17 @@ def transposed_from(layer: Layer | None) -> str | None:
     """The name of the matrix that this layer transposes."""
     if isinstance(layer, Blockwise) and layer.task.func in (np.transpose, np.swapaxes):
         (name, index), *others = layer.indices
-        if not others and len(index) == 2 and index[::-1] == layer.output_indices:
+        if (
+            not others
+            and index
+            and len(index) == 2
+            and index[::-1] == layer.output_indices
+        ):
             return str(name)
     return None
 
 
-def sliced_from(graph: HighLevelGraph, name: str) -> tuple[Key, Any] | None:
+def sliced_from(graph: HighLevelGraph, name: str) -> tuple[str, Any] | None:
     """The key and value of the sparse matrix that `da.from_array` cut into ``name``."""
     key = f"original-{name}"
     original = graph.layers.get(key)

@@ -32,9 +32,9 @@ class KnownLayer(MaterializedLayer):
 
     def __init__(
         self,
-        mapping: Mapping[Key, Any],
+        mapping: Mapping[Any, Any],
         footprints: Mapping[Index, Footprint],
-        needs: Mapping[tuple[Index, ...], Future] | None = None,
+        needs: Mapping[tuple[Index, ...], Future[Any]] | None = None,
     ) -> None:
         super().__init__(mapping)
         self.footprints = footprints
@@ -95,7 +95,7 @@ class Operand:
         """The type of the first chunk, where the graph shows it without computing."""
         value = self.peek(next(self.keys()))
         if isinstance(value, Future):
-            return value.type  # type: ignore[no-any-return]
+            return value.type
         if is_sparse(value) or isinstance(value, np.ndarray):
             return type(value)
         if source := internals.sliced_from(self.graph, self.name):

@@ -25,6 +25,7 @@ if hasattr(os, "register_at_fork"):
 
 def current_team() -> Team | None:
     """The team for the running task; None if it is to use only its own thread."""
+    owner: object
     try:
         worker = get_worker()
         owner, size = worker, worker.state.nthreads

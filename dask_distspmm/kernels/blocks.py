@@ -95,7 +95,7 @@ def to_block(chunk: Any, transposed: bool = False) -> Block:
         _check_range(index, length, "row" if axis < chunk.ndim - 1 else "column")
     if chunk.ndim == 1:
         return Block.of(
-            np.array([0, len(data)]), coordinates[0], data, (1, *chunk.shape)
+            np.array([0, len(data)]), coordinates[0], data, (1, chunk.shape[0])
         )
     order = slice(None, None, -1 if transposed else 1)
     row, column = coordinates[order]

@@ -39,7 +39,7 @@ def check_chunk(
     """Refuse a chunk that isn't what its array declares. NaN matches any length."""
     check_values(chunk)
     if len(chunk.shape) != len(shape) or any(
-        declared == declared and declared != actual  # noqa: PLR0124
+        declared == declared and declared != actual
         for declared, actual in zip(shape, chunk.shape, strict=True)
     ):
         raise ValueError(

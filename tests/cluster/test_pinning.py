@@ -68,7 +68,9 @@ def held_back(tile, block_id):
 
 
 def test_a_worker_killed_during_a_product():
-    with Client(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0") as client:
+    with Client(
+        n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"
+    ) as client:
         A, B = dsp.prepare(M), da.from_array(X, chunks=(6, -1))
         built_before = A @ (B + 1)
         victim = max(client.nthreads())
@@ -85,7 +87,11 @@ def test_a_worker_killed_during_a_product():
 
 def test_an_asynchronous_client():
     async def main():
-        settings = {"processes": False, "n_workers": 2, "dashboard_address": "127.0.0.1:0"}
+        settings = {
+            "processes": False,
+            "n_workers": 2,
+            "dashboard_address": "127.0.0.1:0",
+        }
         async with Client(asynchronous=True, **settings) as client:
             return await client.compute(dsp.from_scipy(M, 6) @ X)
 

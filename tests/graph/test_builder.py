@@ -179,7 +179,10 @@ def test_one_block_uses_all_threads(monkeypatch, where, expected):
     S, Y = matrix(1000, 1000, 0.2), dense((1000, 32))
     if where == "worker":
         with Client(
-            processes=False, n_workers=1, threads_per_worker=3, dashboard_address="127.0.0.1:0"
+            processes=False,
+            n_workers=1,
+            threads_per_worker=3,
+            dashboard_address="127.0.0.1:0",
         ):
             result = dsp.matmul(S, Y).compute()
     else:

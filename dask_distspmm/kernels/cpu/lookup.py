@@ -8,6 +8,7 @@ received ones, without being split or renumbered.
 
 from __future__ import annotations
 
+import bisect
 import functools
 from typing import Any, NamedTuple
 
@@ -25,49 +26,52 @@ _SWEEPS = 6
 _SLOTS = 4096
 
 
-class Directory(NamedTuple):
-    """The addresses of `Rows`, valid in this process only.
+class Stretch(NamedTuple):
+    """Rows of B, of which that at `Rows.position` p is at ``origin + p * stride``."""
 
-    Rows ``starts[s]`` to ``stops[s]`` are a stretch: the one at position ``p`` (see
-    `Rows.position`) lies at ``origins[s] + p * strides[s]``. A last, empty stretch
-    lies beyond every row.
-    """
+    start: int
+    stop: int
+    origin: int
+    stride: int
 
-    starts: np.ndarray
-    stops: np.ndarray
-    origins: np.ndarray
-    strides: np.ndarray
-    #: The first stretch to try for row ``j`` is ``slots[j >> shift]``.
-    slots: np.ndarray
-    shift: int
-    #: What the addresses point into, kept alive.
-    arrays: list[np.ndarray]
 
-    @classmethod
-    def of(cls, rows: Rows) -> Directory:
-        arrays = [rows.layout.converted(view) for view in rows.views]
-        stretches: list[tuple[int, int, int, int]] = []
-        for (start, stop), array in zip(rows.spans, arrays, strict=True):
+class Directory:
+    """The addresses of `Rows`, valid in this process only."""
+
+    def __init__(self, rows: Rows) -> None:
+        self.total = rows.total
+        #: What the addresses point into, kept alive.
+        self.arrays = [rows.layout.converted(view) for view in rows.views]
+        self.stretches: list[Stretch] = []
+        for (start, stop), array in zip(rows.spans, self.arrays, strict=True):
             if not len(array):
                 continue
             stride = array.strides[0]
             origin = array.ctypes.data - rows.position(start) * stride
             # Tiles cut from one array in memory are still that array.
-            if stretches and stretches[-1][1:] == (start, origin, stride):
-                start = stretches.pop()[0]
-            stretches.append((start, stop, origin, stride))
-        stretches.append((rows.total, rows.total, 0, 0))
-        starts, stops, origins, strides = np.array(stretches, "i8").T.copy()
-        shift = (rows.total // (_SLOTS if len(stretches) > _SWEEPS else 1)).bit_length()
-        slots = stops.searchsorted(np.arange(0, rows.total, 1 << shift), "right")
-        return cls(starts, stops, origins, strides, slots, shift, arrays)
+            if self.stretches and self.stretches[-1][1:] == (start, origin, stride):
+                start = self.stretches.pop().start
+            self.stretches.append(Stretch(start, stop, origin, stride))
 
     def strided(self, start: int, stop: int) -> tuple[int, int] | None:
         """Row ``start``'s address and the stride, if one stretch reaches ``stop``."""
-        s = self.starts.searchsorted(start, "right") - 1
-        if s < 0 or self.stops[s] < stop:
+        s = bisect.bisect(self.stretches, start, key=lambda stretch: stretch.start) - 1
+        if s < 0 or (stretch := self.stretches[s]).stop < stop:
             return None
-        return int(self.origins[s] + start * self.strides[s]), int(self.strides[s])
+        return stretch.origin + start * stretch.stride, stretch.stride
+
+    @functools.cached_property
+    def tables(self) -> tuple[Any, ...]:
+        """The stretches' four fields as arrays, then ``slots`` and ``shift``.
+
+        The first stretch to try for row ``j`` is ``slots[j >> shift]``. A last, empty
+        stretch lies beyond every row and ends that search.
+        """
+        beyond = Stretch(self.total, self.total, 0, 0)
+        fields = np.array([*self.stretches, beyond], "i8").T.copy()
+        shift = (self.total // _SLOTS).bit_length()
+        slots = fields[1].searchsorted(np.arange(0, self.total, 1 << shift), "right")
+        return (*fields, slots, shift)
 
 
 @functools.cache
@@ -101,7 +105,7 @@ def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
         packed = len(words) > 0
 
         # np.searchsorted(side="right"), which would take a second longer to compile.
-        def at_most(ascending: Any, value: int) -> int:
+        def at_most(ascending: Any, value: Any) -> int:
             left, right = 0, len(ascending)
             while left < right:
                 middle = (left + right) >> 1

@@ -80,7 +80,7 @@ def _cuts(block: Block, slices: int) -> list[int]:
 def _slice_multiplier(
     block: Block, offset: int, rows: Rows, out: np.ndarray, accumulate: bool
 ) -> Callable[[int, int], int]:
-    directory = rows.derived(Directory.of)
+    directory = rows.derived(Directory)
     indptr, indices = block.indptr, block.indices
     values = block.data.astype(out.dtype, copy=False)
     source, width = rows.layout.dtype, rows.width
@@ -100,7 +100,7 @@ def _slice_multiplier(
     sums = row_sums(np.dtype("i8"), *kind, 1, rows.nbytes, accumulate)
     loop = looked_up_sums(indices.dtype, out.dtype)
     wanted = rows.wanted or RowSet(np.empty(0, "u8"))
-    where = (*directory[:-1], wanted.words, wanted.before)
+    where = (*directory.tables, wanted.words, wanted.before)
 
     def looked_up(first: int, last: int) -> int:
         arrays = (indptr[first : last + 1], indices, values)

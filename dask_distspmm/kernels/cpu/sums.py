@@ -19,12 +19,14 @@ from dask_distspmm.kernels.cpu.compiling import compile_variant, target_features
 
 #: Nonzeros between prefetching a row of B and using it.
 AHEAD = 32
+#: A vector's product is bound by reading A itself, so that is prefetched too.
+_STREAM_AHEAD = 512
 #: Longer rows are summed in segments of this many nonzeros, and the segments in double
 #: precision, so that rounding error does not grow with the length of a row.
 SEGMENT = 128
 #: Prefetching costs more than it saves while B fits in cache. A vector's rows are so
 #: cheap that even the last level's latency shows.
-_CACHED_BYTES, _CACHED_VECTOR_BYTES = 8 << 20, 2 << 20
+_CACHED_BYTES, _CACHED_VECTOR_BYTES = 4 << 20, 2 << 20
 
 _SIGNATURE = types.void(*[types.int64] * 8)
 
@@ -71,6 +73,7 @@ def _compile(
     index_type, value_type = numba.from_dtype(index), numba.from_dtype(strip.dtype)
     precise = strip.widened()
     source_size, size = strip.source.itemsize, strip.dtype.itemsize
+    index_size = index.itemsize
     lanes, most = strip.lanes, strip.lanes * strip.count
     lines = -(-most * source_size // simd.CACHE_LINE)
     single = most == 1
@@ -114,6 +117,8 @@ def _compile(
             # some of them discarded, ends most short rows at the same point.
             total = simd.zeros(strip)
             while p < stop:
+                simd.prefetch(indices + (p + _STREAM_AHEAD) * index_size, 1)
+                simd.prefetch(values + (p + _STREAM_AHEAD) * size, 1)
                 if prefetching:
                     for q in range(4):
                         look_ahead(p + q, origin, 1)
@@ -131,7 +136,7 @@ def _compile(
                     break
             return total
 
-        def segment(p: int, stop: int, origin: int, columns: int) -> Any:
+        def segment(p: Any, stop: Any, origin: int, columns: int) -> Any:
             if single:
                 return by_fours(p, stop, origin)
             total = simd.zeros(strip)
@@ -142,7 +147,7 @@ def _compile(
                 p += 1
             return total
 
-        stop = np.int64(simd.read(index_type, indptr, 0))
+        stop: Any = np.int64(simd.read(index_type, indptr, 0))
         for i in range(n_rows):
             start, stop = stop, np.int64(simd.read(index_type, indptr, i + 1))
             if accumulate and start == stop:

@@ -1,0 +1,58 @@
+"""Multiply on a local cluster, check against SciPy, and time it beside stock Dask."""
+
+import statistics
+import time
+
+import dask
+import dask.array as da
+import numpy as np
+import scipy.sparse as sp
+from distributed import Client, wait
+
+import dask_distspmm as dsp
+
+NODES, NEIGHBOURS, FEATURES = 200_000, 15, 128
+
+
+def graph():
+    """A weighted graph whose nodes link to others of similar number."""
+    rng = np.random.default_rng(0)
+    rows = np.arange(NODES).repeat(NEIGHBOURS)
+    columns = (rows + rng.integers(-5000, 5000, len(rows))) % NODES
+    return sp.csr_matrix((rng.random(len(rows), "f4"), (rows, columns)), (NODES, NODES))
+
+
+def timed(product, expected):
+    """Median seconds to build and persist, after a first run that is checked."""
+    np.testing.assert_allclose(product().compute(), expected, rtol=1e-5)
+    seconds = []
+    for _ in range(3):
+        time.sleep(0.2)  # for the workers to forget the last result
+        start = time.perf_counter()
+        wait(product().persist())
+        seconds.append(time.perf_counter() - start)
+    return statistics.median(seconds)
+
+
+def main():
+    dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
+    with Client(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"):
+        M = graph()
+        A = dsp.prepare(M)
+        rng = da.random.default_rng(0)
+        B = rng.random((NODES, FEATURES), np.float32, chunks=(NODES // 4, -1)).persist()
+        expected = M @ B.compute()
+        print(f"{M.nnz:,} nonzeros times {FEATURES} columns, on 2 worker processes")
+
+        ours = timed(lambda: da.matmul(A, B), expected)
+        # Stock da.matmul fails on SciPy chunks; this is the form that works.
+        with dask.config.set({"distspmm.rewrite": False}):
+            stock = timed(lambda: A.dot(B), expected)
+
+    print(f"stock Dask, A.dot(B):           {stock * 1e3:6.0f} ms")
+    print(f"dask_distspmm, da.matmul(A, B): {ours * 1e3:6.0f} ms ({stock / ours:.1f}x)")
+    print("Both match SciPy.")
+
+
+if __name__ == "__main__":
+    main()

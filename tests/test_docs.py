@@ -1,0 +1,49 @@
+"""The examples, the manual's code and the benchmarks all run."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.timing import race
+
+ROOT = Path(__file__).parents[1]
+PAGES = [
+    p
+    for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    if "```python" in p.read_text()
+]
+
+
+def python(*args):
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, cwd=ROOT, check=True, stdout=-1, text=True).stdout
+
+
+@pytest.mark.parametrize(
+    "script", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.name
+)
+def test_example(script):
+    assert "match SciPy" in python(script)
+
+
+@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda p: p.name)
+def test_code_in_the_manual(page):
+    python(
+        "-c", "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
+    )
+
+
+def test_the_benchmark_prints_ratios():
+    output = python("-m", "benchmarks", "--scale", 8, "--parts", "threads")
+    assert "persist against SciPy: " in output
+
+
+def test_the_benchmark_refuses_a_wrong_result():
+    right = np.ones((4, 2), "f4")
+    for wrong in (right * 1.001, right * np.nan, right[:3]):
+        with pytest.raises(AssertionError, match="wrong"):
+            race({"wrong": wrong.copy}, right, 1)

@@ -1,4 +1,4 @@
-"""The kernel on one thread, beside SciPy and Intel MKL. All allocate their result."""
+"""The kernel on one thread, beside SciPy and Intel MKL. Each gets new memory for C."""
 
 from __future__ import annotations
 

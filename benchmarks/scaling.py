@@ -32,6 +32,7 @@ def growth(rows: int, repeats: int) -> None:
             _product, A, da.from_array(X, chunks=(A.chunks[0], -1), name=False)
         )
         seconds = race({"ours": run}, M @ X, repeats)["ours"]
+        time.sleep(2.5)  # until no freed buffer is kept, which would go uncounted
         tracemalloc.start()
         run()
         peak = tracemalloc.get_traced_memory()[1]

@@ -175,7 +175,11 @@ class _Builder:
         overlaps = len(sources) == 2
         if overlaps:
             arrival = self._add(
-                self._key("receive", panel, n), wave.worker, tasks.receive, *received
+                self._key("receive", panel, n),
+                wave.worker,
+                tasks.receive,
+                needs,
+                *received,
             )
 
         for job in wave.jobs:

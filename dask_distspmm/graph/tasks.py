@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.graph.threads import current_team
+from dask_distspmm.graph.resources import current_team, spare_bytes
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block, to_block
 from dask_distspmm.kernels.checks import check_chunk, computing_dtype, is_sparse
@@ -102,10 +102,10 @@ def needs(blocks: Sequence[Block], offsets: Sequence[int], total: int) -> RowSet
 
 
 def pack(tiles: Rows, wanted: RowSet) -> np.ndarray:
-    return cpu.pack(tiles, wanted)
+    return cpu.pack(tiles, wanted, spare_bytes())
 
 
-def receive(*messages: np.ndarray) -> None:
+def receive(wanted: RowSet, *messages: np.ndarray) -> None:
     """Make the worker fetch messages now, rather than when its local sums are done."""
 
 
@@ -173,7 +173,10 @@ def _accumulate(
     output: Output,
 ) -> tuple[np.ndarray, int]:
     shape = (blocks[0].shape[0], *rows.panel)
-    sums, used = state or (cpu.empty(shape, computing_dtype(output.dtype)), 0)
+    sums, used = state or (
+        cpu.empty(shape, computing_dtype(output.dtype), spare_bytes()),
+        0,
+    )
     team = current_team()
     for n, (block, offset) in enumerate(zip(blocks, offsets, strict=True)):
         used += cpu.multiply(

@@ -69,13 +69,18 @@ def test_true_is_any_nonzero_byte():
     assert_close(multiply(uneven("f8"), tiled(X)), uneven("f8") @ np.ones((300, 5)))
 
 
-@pytest.mark.parametrize("width", [1, 32])
-def test_prefetching_changes_no_bit(monkeypatch, width):
+@pytest.mark.parametrize("width", [1, 16, 32, 50, 256, 272])
+def test_prefetching_and_streaming_change_no_bit(monkeypatch, width):
     M, rows = uneven(), tiled(dense((300, width), "f4"))
     plain = multiply(M, rows)
     monkeypatch.setattr(sums, "_CACHED_BYTES", 0)
     monkeypatch.setattr(sums, "_CACHED_VECTOR_BYTES", 0)
-    np.testing.assert_array_equal(multiply(M, rows), plain)
+    monkeypatch.setattr(sums, "_CACHED_RESULT_BYTES", 0)
+    aligned = cpu.empty(plain.shape, plain.dtype)
+    shifted = cpu.empty((plain.size + 1,), plain.dtype)[1:].reshape(plain.shape)
+    for out in (aligned, shifted):
+        cpu.multiply(to_block(M), 0, rows, out, accumulate=False)
+        np.testing.assert_array_equal(out, plain)
 
 
 @pytest.mark.parametrize("parts", [2, 6, 7, 300, 9000])
@@ -199,7 +204,7 @@ def test_the_loop_compiles_to_neon(monkeypatch):
 
     monkeypatch.setattr(sums, "compile_variant", lambda jit, f, types, _: jit(types)(f))
     strip = sums.simd.Strip(np.dtype("f4"), np.dtype("f4"), 16, 4)
-    loop = sums._compile.__wrapped__(np.dtype("i4"), strip, True, 0, True, True)
+    loop = sums._compile.__wrapped__(np.dtype("i4"), strip, True, 0, True, False, True)
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     module = llvm.parse_assembly(loop.inspect_llvm())

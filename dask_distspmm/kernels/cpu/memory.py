@@ -1,18 +1,99 @@
-"""Allocation of results and messages."""
+"""Memory for results and messages.
+
+The operating system zeroes every new page, which for a matrix of short rows costs as
+much as the product, and far more in a virtual machine. So a large buffer that has just
+been dropped is kept for a moment, in case another of its size is asked for: the next
+block of a stream, or the next step of an iteration.
+"""
 
 from __future__ import annotations
 
+import itertools
 import math
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from dask_distspmm.kernels.cpu.vectors import CACHE_LINE
 
+#: The C library does well enough below this size.
+_LEAST_BYTES = 1 << 20
+_KEEP_SECONDS = 2.0
 
-def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-    """Like `numpy.empty`, but starting on a cache line, so that no store spans two."""
-    count = math.prod(shape)
-    room = np.empty(count + CACHE_LINE // dtype.itemsize, dtype)
-    skip = -room.ctypes.data % CACHE_LINE // dtype.itemsize
-    return room[skip : skip + count].reshape(shape)
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> np.ndarray:
+    """Like `numpy.empty`, but starting on a cache line, so that no store spans two.
+
+    Once dropped, its memory is kept for reuse if all that is kept fits ``spare`` bytes.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if _LEAST_BYTES <= size < spare:
+        room = np.asarray(_Lease(_shelf, size + CACHE_LINE, spare))
+    else:
+        room = np.empty(size + CACHE_LINE, "u1")
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % CACHE_LINE)
+
+
+class _Lease:
+    """The base of every view of a buffer, and so the last to let go of it."""
+
+    buffer: np.ndarray | None = None
+
+    def __init__(self, shelf: _Shelf, size: int, spare: int) -> None:
+        self.shelf, self.spare = shelf, spare
+        self.buffer = shelf.take(size)
+        self.__array_interface__ = self.buffer.__array_interface__
+
+    # Bound early, since at exit this module's names may be gone.
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if self.buffer is not None and not finalizing():
+            self.shelf.put(self.buffer, self.spare)
+
+
+class _Shelf:
+    """Idle buffers. The garbage collector may call `put` anywhere, so it takes no lock."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self.idle: dict[int, np.ndarray] = {}
+        self.deadlines: queue.SimpleQueue[tuple[float, int]] = queue.SimpleQueue()
+        self.tickets = itertools.count()
+        self.first_use = threading.Lock()
+
+    def take(self, size: int) -> np.ndarray:
+        if self.first_use.acquire(blocking=False):
+            threading.Thread(
+                target=self._expire, name="distspmm-memory", daemon=True
+            ).start()
+        for ticket, buffer in self.idle.copy().items():
+            if (
+                size <= len(buffer) <= size * 1.1
+                and self.idle.pop(ticket, None) is not None
+            ):
+                return buffer
+        return np.empty(size, "u1")
+
+    def put(self, buffer: np.ndarray, spare: int) -> None:
+        if len(buffer) + sum(map(len, self.idle.copy().values())) <= spare:
+            ticket = next(self.tickets)
+            self.idle[ticket] = buffer
+            self.deadlines.put((time.monotonic() + _KEEP_SECONDS, ticket))
+
+    def _expire(self) -> None:
+        while True:
+            deadline, ticket = self.deadlines.get()
+            time.sleep(max(0, deadline - time.monotonic()))
+            self.idle.pop(ticket, None)
+
+
+_shelf = _Shelf()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_shelf.reset)

@@ -26,10 +26,10 @@ def rows_needed_by(blocks: Sequence[tuple[Block, int]], total: int) -> RowSet:
     return RowSet(words)
 
 
-def pack(tiles: Rows, wanted: RowSet) -> np.ndarray:
-    """The wanted rows of whole tiles, in order, as one array."""
+def pack(tiles: Rows, wanted: RowSet, spare: int = 0) -> np.ndarray:
+    """The wanted rows of whole tiles, in order, as one array. See `empty` for ``spare``."""
     chosen = [wanted.between(start, stop) for start, stop in tiles.spans]
-    message = empty((sum(map(len, chosen)), *tiles.panel), tiles.layout.dtype)
+    message = empty((sum(map(len, chosen)), *tiles.panel), tiles.layout.dtype, spare)
     end = 0
     for tile, rows in zip(tiles.views, chosen, strict=True):
         start, end = end, end + len(rows)

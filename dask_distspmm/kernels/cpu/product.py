@@ -83,8 +83,7 @@ def _slice_multiplier(
     directory = rows.derived(Directory)
     indptr, indices = block.indptr, block.indices
     values = block.data.astype(out.dtype, copy=False)
-    source, width = rows.layout.dtype, rows.width
-    kind = (source, out.dtype, width)
+    width, kind = rows.width, (rows.layout.dtype, out)
 
     whole = rows.wanted is None
     if whole and (strided := directory.strided(offset, offset + block.shape[1])):

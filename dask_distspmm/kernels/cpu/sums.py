@@ -27,6 +27,7 @@ SEGMENT = 128
 #: Prefetching costs more than it saves while B fits in cache. A vector's rows are so
 #: cheap that even the last level's latency shows.
 _CACHED_BYTES, _CACHED_VECTOR_BYTES = 4 << 20, 2 << 20
+_CACHED_RESULT_BYTES = 8 << 20
 
 _SIGNATURE = types.void(*[types.int64] * 8)
 
@@ -40,17 +41,17 @@ def _vectors_per_strip() -> int:
 def row_sums(
     index: np.dtype[Any],
     source: np.dtype[Any],
-    dtype: np.dtype[Any],
-    width: int,
+    out: np.ndarray,
     stride: int,
     b_bytes: int,
     accumulate: bool,
 ) -> Any:
-    """The C function that sums rows of ``width`` numbers of ``source`` in ``dtype``.
+    """The C function that sums rows of ``source`` numbers into rows of ``out``.
 
     Its arguments are ``indptr, indices, values, n_rows, base, stride, out, width``,
     with arrays given by address. ``b_bytes`` is the size of all the rows.
     """
+    dtype, width = out.dtype, out[0].size
     lanes = min(simd.CACHE_LINE // dtype.itemsize, 1 << width.bit_length() - 1)
     vectors = -(-width // lanes)
     strips = -(-vectors // _vectors_per_strip())
@@ -58,7 +59,17 @@ def row_sums(
     # A constant stride folds into the load's addressing, which only a vector notices.
     fixed_stride = stride if width == 1 and stride in (1, source.itemsize) else 0
     prefetching = b_bytes > (_CACHED_VECTOR_BYTES if width == 1 else _CACHED_BYTES)
-    return _compile(index, strip, strips > 1, fixed_stride, prefetching, accumulate)
+    # Streaming saves reading memory that is about to be overwritten, by whole lines.
+    streaming = (
+        not accumulate
+        and out.nbytes > _CACHED_RESULT_BYTES
+        and lanes * dtype.itemsize == simd.CACHE_LINE
+        and width == strips * strip.count * lanes
+        and out.ctypes.data % simd.CACHE_LINE == 0
+    )
+    return _compile(
+        index, strip, strips > 1, fixed_stride, prefetching, accumulate, streaming
+    )
 
 
 @functools.cache
@@ -69,6 +80,7 @@ def _compile(
     fixed_stride: int,
     prefetching: bool,
     accumulate: bool,
+    streaming: bool,
 ) -> Any:
     index_type, value_type = numba.from_dtype(index), numba.from_dtype(strip.dtype)
     precise = strip.widened()
@@ -167,8 +179,14 @@ def _compile(
                     total = simd.add(simd.zeros(strip), long)
                 if accumulate:
                     total = simd.add(total, simd.load(strip, target, columns))
-                simd.store(total, target, columns)
+                if streaming:
+                    simd.stream(total, target, columns)
+                else:
+                    simd.store(total, target, columns)
                 column += columns
+        if streaming:
+            simd.fence()
 
-    variant = f"{index}_{strip}_{wide:d}_{fixed_stride}_{prefetching:d}{accumulate:d}"
+    flags = f"{wide:d}{prefetching:d}{accumulate:d}{streaming:d}"
+    variant = f"{index}_{strip}_{fixed_stride}_{flags}"
     return compile_variant(numba.cfunc, row_sums, _SIGNATURE, variant)

@@ -212,6 +212,29 @@ def store(_: Any, strip: Any, address: Any, width: Any) -> Any:
     return types.void(strip, types.int64, types.int64), generate
 
 
+@intrinsic
+def stream(_: Any, strip: Any, address: Any, width: Any) -> Any:
+    """`store` whole, aligned cache lines without reading them first. See `fence`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointers = strip.pointers(builder, strip.dtype, args[1], args[2])
+        hint = builder.module.add_metadata([_I32(1)])
+        for part, pointer in zip(strip.parts(builder, args[0]), pointers, strict=True):
+            builder.store(part, pointer, CACHE_LINE).set_metadata("nontemporal", hint)
+
+    return types.void(strip, types.int64, types.int64), generate
+
+
+@intrinsic
+def fence(_: Any) -> Any:
+    """Make what was streamed visible to other threads."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.fence("seq_cst")
+
+    return types.void(), generate
+
+
 @intrinsic(prefer_literal=True)
 def prefetch(_: Any, address: Any, level: Any) -> Any:
     """Start loading the line at ``address``, valid or not, into cache ``level``."""

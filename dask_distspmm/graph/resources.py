@@ -1,4 +1,4 @@
-"""Let a task use as many threads as its worker, or the threaded scheduler, was given.
+"""The threads and memory that the running task may use.
 
 Dask runs a task on one thread, which would leave cores idle whenever blocks are few or
 uneven. So tasks hand slices of rows to one pool per worker and wait for them: however
@@ -13,6 +13,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 from distributed import get_worker
+from distributed.system import MEMORY_LIMIT
 
 from dask_distspmm.graph.internals import local_pool_of_this_thread
 from dask_distspmm.kernels.cpu import Team
@@ -37,3 +38,15 @@ def current_team() -> Team | None:
         if owner not in _teams:
             _teams[owner] = Team(ThreadPoolExecutor(size, "distspmm"), size)
         return _teams[owner]
+
+
+def spare_bytes() -> int:
+    """How much freed memory may be kept for reuse: a tenth of the limit.
+
+    Dask can't spill it, but by default has a fifth between spilling and pausing.
+    """
+    try:
+        limit = get_worker().memory_manager.memory_limit
+    except ValueError:
+        limit = None
+    return (limit or MEMORY_LIMIT) // 10

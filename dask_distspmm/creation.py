@@ -39,11 +39,11 @@ def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
     ----------
     M : SciPy or pydata sparse matrix
         Two-dimensional, in any format.
-    chunks : "auto", str, int or tuple
+    chunks : "auto", str, int, tuple or dict
         ``"auto"`` cuts whole rows into blocks of about equal nonzeros: enough for every
         worker, and each within Dask's ``array.chunk-size``. A size such as ``"32MiB"``
         replaces that limit. An integer is the number of rows per block, -1 for all. A
-        tuple gives both axes, as in `dask.array.from_array`.
+        tuple or dict gives both axes, as in `dask.array.from_array`.
 
     Returns
     -------
@@ -103,16 +103,16 @@ def block_count(
 def _chunks(whole: Block, chunks: Any) -> tuple[tuple[int, ...], ...]:
     if isinstance(chunks, str | Integral):
         chunks = (chunks, -1)
-    if (
-        not isinstance(chunks, tuple | list)
-        or len(chunks) != 2
-        or isinstance(chunks[1], str)
-    ):
+    if isinstance(chunks, dict) and set(chunks) <= {0, 1}:
+        chunks = (chunks.get(0, -1), chunks.get(1, -1))
+    if not isinstance(chunks, tuple | list) or len(chunks) != 2:
         raise ValueError(
             "chunks must be 'auto', a size such as '32MiB', a number of rows, "
             f"or a pair (rows, columns), not {chunks!r}"
         )
     rows, columns = chunks
+    if isinstance(columns, str):
+        columns = -1  # sizes are met by cutting rows
     if isinstance(rows, str):
         height = whole.shape[0]
         parts = block_count(height, whole.nnz, whole.data.itemsize, survey(), rows)

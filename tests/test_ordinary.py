@@ -12,6 +12,7 @@ import scipy.sparse as sp
 import sparse
 import xarray as xr
 from dask.callbacks import Callback
+from dask.graph_manipulation import bind, clone
 
 import dask_distspmm as dsp
 from tests.helpers import assert_close, assert_product, chunked, dense, matrix, steps
@@ -51,6 +52,34 @@ def test_results_are_ordinary(scheduler, tmp_path):
     assert_close(xr.DataArray(C, dims=["x", "y"]).sum("y").values, expected.sum(1))
     C.to_zarr(tmp_path / "c.zarr")
     assert_close(da.from_zarr(tmp_path / "c.zarr").compute(), expected)
+
+
+def test_products_that_use_different_chunks_of_one_operand(scheduler):
+    eye, B = sp.eye_array(20, format="csr"), da.from_array(X, chunks=(5, -1))
+    top, bottom = dsp.from_scipy(eye[:10], 5), dsp.from_scipy(eye[10:], 5)
+    assert_product(top @ B + bottom @ B, X[:10] + X[10:])
+    assert_product((top @ B).T @ (bottom @ B), X[:10].T @ X[10:])
+    assert_product(top @ B - top @ (2 * B), -X[:10])
+    assert_close(np.vstack(dask.compute(top @ B, bottom @ B)), X)
+    (top @ B).dask.validate()
+
+
+def test_clone_and_bind():
+    events = []
+
+    def note(event):
+        return lambda chunk: events.append(event) or chunk
+
+    A, meta = chunked(M, 7), X[:0, :0]
+    B = da.ones((20, 4), chunks=5).map_blocks(note("tile"), meta=meta)
+    C, expected = A @ B, M @ np.ones((20, 4))
+    assert not set(clone(C).dask) & set(C.dask)
+    assert_close(clone(C).compute(), expected)
+    events.clear()
+    first = da.ones((1, 1)).map_blocks(note("first"), meta=meta)
+    assert_close(bind(C, first).compute(), expected)
+    assert events[0] == "first"
+    assert_close(bind(C, first, omit=(A, B)).compute(), expected)
 
 
 def test_the_multiprocessing_scheduler():

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask.task_spec import Task
 from dask.typing import Key
-from distributed import SchedulerPlugin
+from distributed import SchedulerPlugin, Status
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, TaskState
@@ -55,9 +55,12 @@ class _UnfusedTask(Task):
 def pinned_task(
     key: Key, pin: Pin | None, function: Callable[..., Any], *args: Any
 ) -> Task:
-    if pin is None:
-        return Task(key, function, *args)
-    return _UnfusedTask(key, PinnedCall(function, pin), *args)
+    """A task that is never fused, with or without a pin.
+
+    Fusing would lose the pin, and would give a key that products share different
+    dependencies in different graphs.
+    """
+    return _UnfusedTask(key, PinnedCall(function, pin) if pin else function, *args)
 
 
 def pin_of(task: Any) -> Pin | None:
@@ -95,7 +98,12 @@ class PinningPlugin(SchedulerPlugin):
     ) -> None:
         pinned = []
         for task in map(scheduler.tasks.__getitem__, tasks):
-            if task.state == "released" and (pin := pin_of(task.run_spec)):
+            if task.state != "released":
+                continue
+            if isinstance(task.worker_restrictions, _Restriction):
+                # Known from an earlier graph: its worker may have retired since.
+                pinned.append((task, task.worker_restrictions.pin))
+            if pin := pin_of(task.run_spec):
                 pinned.append((task, pin))
                 if pin.pull:
                     pinned += [(source, pin) for source in _sources(task)]
@@ -128,7 +136,8 @@ def _restrict(scheduler: Scheduler, pinned: Iterable[tuple[TaskState, Pin]]) -> 
             or task.resource_restrictions
         ):
             continue  # the user's word stands
-        if pin.address in scheduler.workers:
+        worker = scheduler.workers.get(pin.address)
+        if worker and worker.status != Status.closing_gracefully:
             restriction = _Restriction([pin.address])
         elif standins:
             restriction = _Restriction([standins[pin.rank % len(standins)]])

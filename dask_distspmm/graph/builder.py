@@ -17,7 +17,6 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
@@ -80,11 +79,7 @@ class _Builder:
             for strip, jobs in self.strips.items():
                 if len(jobs) > 1:
                     self._sum(panel, strip, jobs)
-        inputs = self.inputs.graph()
-        graph = HighLevelGraph(
-            {**inputs.layers, self.name: self.layer},
-            {**inputs.dependencies, self.name: self.inputs.layer_names()},
-        )
+        graph = self.inputs.graph_with(self.name, self.layer)
         chunks = self.product.out_chunks
         meta = np.empty((0,) * len(chunks), self.product.dtype)
         return da.Array(graph, self.name, chunks, meta=meta)

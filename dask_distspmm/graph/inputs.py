@@ -7,7 +7,7 @@ chunk to the worker that the schedule chose for it.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph
@@ -19,6 +19,7 @@ from dask_distspmm.cluster.pinning import pinned_task
 from dask_distspmm.cluster.survey import Survey
 from dask_distspmm.graph import tasks
 from dask_distspmm.graph.contraction import Contraction
+from dask_distspmm.graph.layer import ProductLayer
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.rows import Span
 from dask_distspmm.planning.problem import Index, Problem
@@ -68,7 +69,6 @@ class Inputs:
             self.known
             and (sorted(self.known.needs), sorted(problem.block_homes.items())),
         )
-        self.needs_name = f"spmm-prepared-{self.token}"
 
     def blocks(self, indices: Sequence[Index]) -> tuple[List, list[int] | None]:
         """Blocks, and the column at which each starts if that is known."""
@@ -100,29 +100,22 @@ class Inputs:
             layout.after_conversion() if self.convert_tiles else layout,
         )
 
-    def layer_names(self) -> set[str]:
-        """The layers that the product's own tasks refer to."""
-        return {self.product.sparse.name, self.product.dense.name, *self._layers()}
+    def graph_with(self, name: str, own: Mapping[Key, Task]) -> HighLevelGraph:
+        """The whole graph, given the rest of the product's tasks.
 
-    def graph(self) -> HighLevelGraph:
+        Products may share these tasks' keys, but not a layer of them: Dask merges
+        layers by name, and each product has only the tasks that it needs.
+        """
         a, b = self.product.sparse, self.product.dense
         layers: dict[str, Any] = {**a.graph.layers, **b.graph.layers}
         dependencies = {**a.graph.dependencies, **b.graph.dependencies}
-        for name, (layer, sources) in self._layers().items():
-            # An earlier product of a chain may have made some of the same tasks.
-            layers[name], dependencies[name] = (
-                {**layers.get(name, {}), **layer},
-                sources,
-            )
+        layers[name] = ProductLayer({**self.checks, **self.conversions, **own})
+        dependencies[name] = {a.name, b.name}
+        if self.futures:
+            needs = f"prepared-{name}"
+            layers[needs], dependencies[needs] = self.futures, set()
+            dependencies[name].add(needs)
         return HighLevelGraph(layers, dependencies)
-
-    def _layers(self) -> dict[str, tuple[dict[Key, Any], set[str]]]:
-        layers = {
-            self.check_name: (self.checks, {self.product.sparse.name}),
-            self.tile_name: (self.conversions, {self.product.dense.name}),
-            self.needs_name: (self.futures, set()),
-        }
-        return {name: entry for name, entry in layers.items() if entry[0]}
 
     def _block(self, index: Index) -> Task | TaskRef:
         chunk, worker = TaskRef(self.product.block_key(index)), self.workers[index]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import types
+import warnings
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -60,6 +61,12 @@ def divert(on_matmul: Callable[..., Any], on_tensordot: Callable[..., Any]) -> N
 
         return handlers["tensordot"](lhs, rhs, axes)
 
+    if dask.config.get("array.query-planning", False):
+        warnings.warn(
+            "dask_distspmm doesn't work with Dask's experimental array backend: "
+            "turn array.query-planning off",
+            stacklevel=2,
+        )
     handlers.update(matmul=on_matmul, tensordot=on_tensordot)
     routines.matmul.__code__ = matmul.__code__
     routines.tensordot.__code__ = tensordot.__code__

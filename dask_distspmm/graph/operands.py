@@ -13,10 +13,11 @@ import numpy as np
 from dask.array.core import slices_from_chunks
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import Alias, DataNode, Task, TaskRef
+from dask.task_spec import Alias, DataNode, TaskRef
 from dask.typing import Key
 from distributed import Future
 
+from dask_distspmm.cluster.pinning import pinned_task
 from dask_distspmm.graph import internals, tasks
 from dask_distspmm.kernels.blocks import to_block
 from dask_distspmm.kernels.checks import check_values, is_sparse
@@ -162,12 +163,14 @@ class Operand:
         original, matrix = source
         check_values(matrix)
         whole, name = f"spmm-whole-{self.name}", f"spmm-cut-{self.name}"
-        layer: dict[Key, Any] = {whole: Task(whole, to_block, TaskRef(original))}
+        layer: dict[Key, Any] = {
+            whole: pinned_task(whole, None, to_block, TaskRef(original))
+        }
         for old, slices in zip(
             self.keys(), slices_from_chunks(self.chunks), strict=True
         ):
             key = (name, *old[1:])  # type: ignore[index]
-            layer[key] = Task(key, tasks.cut, TaskRef(whole), *slices)
+            layer[key] = pinned_task(key, None, tasks.cut, TaskRef(whole), *slices)
         graph = HighLevelGraph(
             {original: self.graph.layers[original], name: layer},
             {original: set(), name: {original}},

@@ -85,6 +85,18 @@ def test_a_worker_killed_during_a_product():
         assert_close(client.compute(A @ B).result(120), M @ X)
 
 
+def test_a_retired_worker_that_stays_connected():
+    with Client(
+        n_workers=2, processes=False, dashboard_address="127.0.0.1:0"
+    ) as client:
+        A, B = dsp.prepare(M), da.from_array(X, chunks=(6, -1))
+        C = A @ (B + 1)
+        client.retire_workers(
+            [max(client.nthreads())], close_workers=False, remove=False
+        )
+        assert_close(client.compute(C).result(60), M @ (X + 1))
+
+
 def test_an_asynchronous_client():
     async def main():
         settings = {

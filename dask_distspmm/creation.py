@@ -75,7 +75,7 @@ def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
         for j, column_span in enumerate(columns):
             block = strip.columns(*column_span)
             layer[name, i, j] = block.to_scipy(kind, copy=True)
-            footprints[i, j] = Footprint.of(block.indices, block.shape[1])
+            footprints[i, j] = Footprint.of(block.indptr, block.indices, block.shape[1])
     graph = HighLevelGraph({name: KnownLayer(layer, footprints)}, {name: set()})
     return da.Array(graph, name, chunks, meta=kind((0, 0), dtype=whole.data.dtype))
 

@@ -104,7 +104,7 @@ def _strips(operand: Operand) -> da.Array:
             shape = (plain.chunks[0][row], plain.chunks[1][column])
             chunk = TaskRef((plain.name, row, column))
             blocks.append(
-                Task(None, tasks.check, chunk, shape, plain.dtype, transposed)
+                Task(None, tasks.check, chunk, shape, plain.dtype, transposed, False)
             )
         layer[name, i, 0] = Task((name, i, 0), _side_by_side, List(*blocks))
     chunks = (operand.chunks[0], (operand.shape[1],))
@@ -167,7 +167,7 @@ def _needs(blocks: da.Array, workers: Sequence[int], cluster: Survey) -> dict[An
         own = List(
             *(Task(None, Block.of_valid_csr, TaskRef((blocks.name, *i))) for i in share)
         )
-        arguments = (own, [0] * len(share), blocks.shape[1])
+        arguments = (own, [0] * len(share), blocks.shape[1], False)
         key = (name, worker)
         layer[key] = pinned_task(key, cluster.pin(worker), tasks.needs, *arguments)
     graph = _on_top(Operand.of(blocks), name, layer)
@@ -198,4 +198,4 @@ def _stacked(parts: Sequence[Block], meta: Any) -> Any:
 
 
 def _footprint(block: Any) -> Footprint:
-    return Footprint.of(block.indices, block.shape[1])
+    return Footprint.of(block.indptr, block.indices, block.shape[1])

@@ -14,6 +14,7 @@ from dask_distspmm.graph import internals
 from dask_distspmm.graph.builder import build
 from dask_distspmm.graph.contraction import Contraction
 from dask_distspmm.graph.operands import Operand
+from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.checks import check_values, is_sparse
 from dask_distspmm.options import Options, rewrite_is_on
 
@@ -119,8 +120,9 @@ def _sparse_side(arrays: Sequence[da.Array], sparse: Sequence[bool]) -> int | No
         return None
     side = sparse.index(True)
     dense = arrays[1 - side]
-    on_host = isinstance(internals.meta_of(dense), np.ndarray)
-    return side if arrays[side].ndim in (1, 2) and dense.ndim and on_host else None
+    meta = internals.meta_of(dense)
+    readable = isinstance(meta, np.ndarray) or is_on_device(meta)
+    return side if arrays[side].ndim in (1, 2) and dense.ndim and readable else None
 
 
 def _operands(arrays: Sequence[da.Array]) -> list[Operand]:

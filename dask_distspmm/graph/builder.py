@@ -16,7 +16,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import dask.array as da
-import numpy as np
 from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
@@ -26,6 +25,7 @@ from dask_distspmm.graph import tasks
 from dask_distspmm.graph.contraction import Contraction
 from dask_distspmm.graph.inputs import Inputs
 from dask_distspmm.graph.situation import assess
+from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.options import Options
 from dask_distspmm.planning.schedule import Job, Wave, batched, make_schedule
@@ -44,8 +44,10 @@ def build(product: Contraction, options: Options) -> da.Array:
 class _Builder:
     def __init__(self, product: Contraction, options: Options) -> None:
         self.product = product
-        self.final = tasks.Output(product.dtype, product.out_axis)
-        self.partial = tasks.Output(product.dtype, product.out_axis, final=False)
+        self.final = tasks.Output(product.dtype, product.out_axis, product.on_device)
+        self.partial = tasks.Output(
+            product.dtype, product.out_axis, product.on_device, final=False
+        )
         problem, self.cluster = assess(product)
         self.schedule = make_schedule(problem, options.granularity)
         self.inputs = Inputs(product, problem, self.schedule, self.cluster)
@@ -81,7 +83,7 @@ class _Builder:
                     self._sum(panel, strip, jobs)
         graph = self.inputs.graph_with(self.name, self.layer)
         chunks = self.product.out_chunks
-        meta = np.empty((0,) * len(chunks), self.product.dtype)
+        meta = backend(self.product.on_device).meta(len(chunks), self.product.dtype)
         return da.Array(graph, self.name, chunks, meta=meta)
 
     def _key(self, step: str, *index: int) -> Key:
@@ -130,6 +132,7 @@ class _Builder:
             tasks.needs,
             *self.inputs.blocks(wave.blocks),
             self.inputs.total,
+            self.product.on_device,
         )
 
     def _pack(self, panel: int, needs: Sequence[TaskRef | None]) -> list[list[TaskRef]]:

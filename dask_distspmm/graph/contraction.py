@@ -65,6 +65,11 @@ class Contraction:
             computing_dtype(operand.dtype)
         return np.result_type(self.sparse.dtype, self.dense.dtype)
 
+    @property
+    def on_device(self) -> bool:
+        """Whether the product runs on GPUs, as it does if either operand is there."""
+        return self.sparse.on_device or self.dense.on_device
+
     @cached_property
     def a_chunks(self) -> Chunks:
         chunks = self.sparse.chunks
@@ -95,7 +100,8 @@ class Contraction:
         shape = (
             c[n] for c, n in zip(self.panel_chunks, self.panels[panel], strict=True)
         )
-        return Layout(self.dense_axis, tuple(shape), computing_dtype(self.dense.dtype))
+        dtype = computing_dtype(self.dense.dtype)
+        return Layout(self.dense_axis, tuple(shape), dtype, self.on_device)
 
     def stored_index(self, index: Index) -> tuple[int, ...]:
         """Which chunk of ``sparse`` a block of A is."""

@@ -48,13 +48,19 @@ class Inputs:
         self.convert_tiles = not (
             len(problem.tile_homes) == problem.panels * len(problem.tile_lengths)
             and product.dense_axis == 0
+            and b.on_device == product.on_device
             and max(Counter(job.worker for job in jobs).values()) <= LAZY_BLOCKS
         )
         self.total = int(problem.tile_bounds[-1]) if problem.sizes_known else 0
 
-        where = (cluster.addresses, repr(self.workers), self.pull_blocks)
+        where = (
+            cluster.addresses,
+            repr(self.workers),
+            self.pull_blocks,
+            product.on_device,
+        )
         self.check_name = "spmm-check-" + tokenize(a.name, product.transposed, where)
-        where_tiles = (cluster.addresses, repr(self.owners))
+        where_tiles = (cluster.addresses, repr(self.owners), product.on_device)
         self.tile_name = "spmm-tile-" + tokenize(
             b.name, product.dense_axis, where_tiles
         )
@@ -119,17 +125,26 @@ class Inputs:
 
     def _block(self, index: Index) -> Task | TaskRef:
         chunk, worker = TaskRef(self.product.block_key(index)), self.workers[index]
-        if self.known and worker == self.problem.block_homes.get(index):
+        a, on_device = self.product.sparse, self.product.on_device
+        at_home = worker == self.problem.block_homes.get(index)
+        if self.known and at_home and a.on_device == on_device:
             return Task(None, Block.of_valid_csr, chunk)
         key = (self.check_name, *index)
         if key not in self.checks:
-            a, stored = self.product.sparse, self.product.stored_index(index)
+            stored = self.product.stored_index(index)
             shape = tuple(
                 lengths[n] for lengths, n in zip(a.chunks, stored, strict=True)
             )
             pin = self.cluster.pin(worker, self.pull_blocks)
             self.checks[key] = pinned_task(
-                key, pin, tasks.check, chunk, shape, a.dtype, self.product.transposed
+                key,
+                pin,
+                tasks.check,
+                chunk,
+                shape,
+                a.dtype,
+                self.product.transposed,
+                on_device,
             )
         return TaskRef(key)
 

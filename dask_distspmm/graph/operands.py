@@ -19,6 +19,7 @@ from distributed import Future
 
 from dask_distspmm.cluster.pinning import pinned_task
 from dask_distspmm.graph import internals, tasks
+from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import to_block
 from dask_distspmm.kernels.checks import check_values, is_sparse
 from dask_distspmm.planning.problem import Index
@@ -57,10 +58,12 @@ class Operand:
     name: str
     chunks: Chunks
     dtype: np.dtype[Any]
+    on_device: bool = False
 
     @classmethod
     def of(cls, array: da.Array) -> Operand:
-        return cls(array.dask, array.name, array.chunks, array.dtype)
+        on_device = is_on_device(internals.meta_of(array))
+        return cls(array.dask, array.name, array.chunks, array.dtype, on_device)
 
     @property
     def ndim(self) -> int:

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.graph.resources import current_team, spare_bytes
-from dask_distspmm.kernels import cpu
-from dask_distspmm.kernels.blocks import Block, to_block
+from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import check_chunk, computing_dtype, is_sparse
 from dask_distspmm.kernels.rows import Layout, Rows, RowSet, Span
 
@@ -26,13 +26,16 @@ class Output:
     dtype: np.dtype[Any]
     #: Where A's rows go among the result's axes; None if A is a vector.
     axis: int | None
+    on_device: bool = False
     #: False for a partial result, which stays as the kernels left it.
     final: bool = True
 
     def shaped(self, sums: np.ndarray) -> np.ndarray:
+        if self.final:
+            sums = sums.astype(self.dtype, copy=False)
+        backend(self.on_device).synchronize()
         if not self.final:
             return sums
-        sums = sums.astype(self.dtype, copy=False)
         return sums[0, ...] if self.axis is None else np.moveaxis(sums, 0, self.axis)
 
 
@@ -62,7 +65,9 @@ class Accumulator:
         """The sums and the number of nonzeros in them; None if already taken."""
         with self._lock:
             state, self._state = self._state, None
-            if state and (self._serialized or not state[0].flags.writeable):
+            if state and (
+                self._serialized or not getattr(state[0].flags, "writeable", True)
+            ):
                 return state[0].copy(), state[1]
             return state
 
@@ -76,15 +81,23 @@ def cut(whole: Block, rows: slice, columns: slice) -> Any:
 
 
 def check(
-    chunk: Any, shape: tuple[float, ...], dtype: np.dtype[Any], transposed: bool
+    chunk: Any,
+    shape: tuple[float, ...],
+    dtype: np.dtype[Any],
+    transposed: bool,
+    on_device: bool,
 ) -> Block:
     if is_sparse(chunk) or isinstance(chunk, np.ndarray):
         check_chunk(chunk, shape, dtype, "sparse")
-    return to_block(chunk, transposed)
+    block = backend(on_device).to_block(chunk, transposed)
+    backend(on_device).synchronize()
+    return block
 
 
 def convert(tile: Any, rows: float, layout: Layout) -> np.ndarray:
-    return layout.converted(layout.view(tile, rows))
+    tile = layout.converted(layout.view(tile, rows))
+    backend(layout.on_device).synchronize()
+    return tile
 
 
 def gather(
@@ -97,12 +110,19 @@ def gather(
     )
 
 
-def needs(blocks: Sequence[Block], offsets: Sequence[int], total: int) -> RowSet:
-    return cpu.rows_needed_by(list(zip(blocks, offsets, strict=True)), total)
+def needs(
+    blocks: Sequence[Block], offsets: Sequence[int], total: int, on_device: bool
+) -> RowSet:
+    return backend(on_device).rows_needed_by(
+        list(zip(blocks, offsets, strict=True)), total
+    )
 
 
 def pack(tiles: Rows, wanted: RowSet) -> np.ndarray:
-    return cpu.pack(tiles, wanted, spare_bytes())
+    kernels = backend(tiles.layout.on_device)
+    message = kernels.pack(tiles, wanted, spare_bytes())
+    kernels.synchronize()
+    return message
 
 
 def receive(wanted: RowSet, *messages: np.ndarray) -> None:
@@ -172,14 +192,14 @@ def _accumulate(
     rows: Rows,
     output: Output,
 ) -> tuple[np.ndarray, int]:
-    shape = (blocks[0].shape[0], *rows.panel)
+    shape, kernels = (blocks[0].shape[0], *rows.panel), backend(output.on_device)
     sums, used = state or (
-        cpu.empty(shape, computing_dtype(output.dtype), spare_bytes()),
+        kernels.empty(shape, computing_dtype(output.dtype), spare_bytes()),
         0,
     )
     team = current_team()
     for n, (block, offset) in enumerate(zip(blocks, offsets, strict=True)):
-        used += cpu.multiply(
+        used += kernels.multiply(
             block, offset, rows, sums, accumulate=bool(state or n), team=team
         )
     return sums, used

@@ -67,6 +67,11 @@ class Block:
         shape = (stop - start, self.shape[1])
         return Block(indptr, self.indices[entries], self.data[entries], shape)
 
+    def only_rows(self, rows: np.ndarray) -> Block:
+        """A view without the other rows, which must be empty."""
+        indptr = self.indptr[np.concatenate([[0], rows + 1])]
+        return Block(indptr, self.indices, self.data, (len(rows), self.shape[1]))
+
     def columns(self, start: int, stop: int) -> Block:
         if stop - start == self.shape[1]:
             return self

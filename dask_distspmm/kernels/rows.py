@@ -6,6 +6,7 @@ axis numbers the rows, and the other axes of one chunk, flattened, are a panel's
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -52,6 +53,20 @@ class RowSet:
         bits = np.unpackbits(words.view("u1"), bitorder="little").view(bool)
         return np.flatnonzero(bits[start % 64 :][: stop - start])
 
+    @classmethod
+    def spliced(cls, parts: Sequence[tuple[Span, RowSet | None]], total: int) -> RowSet:
+        """In each span, the members of the set given with it; every row for None."""
+        words = np.zeros(total // 64 + 1, "u8")
+        for (start, stop), members in parts:
+            where = slice(start // 64, stop // 64 + 1)
+            part = ~np.zeros_like(words[where])
+            if members is not None:
+                part &= members.words[where]
+            part[0] &= np.uint64(2**64 - (1 << start % 64))
+            part[-1] &= np.uint64((1 << stop % 64) - 1)
+            words[where] |= part
+        return cls(words)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -63,6 +78,8 @@ class Layout:
     panel: tuple[float, ...]
     #: The type in which the kernels read them.
     dtype: np.dtype[Any]
+    #: Whether the kernels read them in a GPU's memory.
+    on_device: bool = False
 
     def view(self, tile: Any, rows: float) -> np.ndarray:
         """Check a tile, and give it with its contracted axis first."""
@@ -84,7 +101,7 @@ class Layout:
         return np.ascontiguousarray(view, self.dtype)
 
     def after_conversion(self) -> Layout:
-        return Layout(0, self.panel, self.dtype)
+        return Layout(0, self.panel, self.dtype, self.on_device)
 
 
 def has_contiguous_rows(view: np.ndarray) -> bool:
@@ -141,6 +158,46 @@ class Rows:
         order = sorted(parts)
         tiles = [parts[span] for span in order]
         return cls(tiles, order, total, layout.after_conversion(), wanted)
+
+    @classmethod
+    def joined(cls, parts: Sequence[Rows]) -> Rows:
+        """Sets of rows whose spans don't overlap, as one."""
+        if len(parts) == 1:
+            return parts[0]
+        found = sorted(
+            (
+                (span, view, part.wanted)
+                for part in parts
+                for span, view in zip(part.spans, part.views, strict=True)
+            ),
+            key=lambda entry: entry[0],
+        )
+        total, wanted = parts[0].total, parts[0].wanted
+        if any(part.wanted is not wanted for part in parts):
+            wanted = RowSet.spliced([(span, rows) for span, _, rows in found], total)
+        spans, views = [entry[0] for entry in found], [entry[1] for entry in found]
+        return cls(views, spans, total, parts[0].layout.after_conversion(), wanted)
+
+    def within(self, spans: Sequence[Span]) -> Rows:
+        """Only some ascending spans, each of which lies inside one of these rows'."""
+        views = []
+        for start, stop in spans:
+            n = bisect.bisect(self.spans, start, key=lambda span: span[0]) - 1
+            top = self.position(self.spans[n][0])
+            rows = slice(self.position(start) - top, self.position(stop) - top)
+            views.append(self.views[n][rows])
+        layout = self.layout.after_conversion()
+        return Rows(views, spans, self.total, layout, self.wanted)
+
+    def positions_of(self, wanted: RowSet) -> list[np.ndarray]:
+        """Where in each view the wanted rows are, of those that are at hand."""
+        chosen = [wanted.between(*span) for span in self.spans]
+        if self.wanted is None:
+            return chosen
+        return [
+            np.flatnonzero(np.isin(self.wanted.between(*span), rows, kind="table"))
+            for span, rows in zip(self.spans, chosen, strict=True)
+        ]
 
     @property
     def nbytes(self) -> int:

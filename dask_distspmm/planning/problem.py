@@ -59,8 +59,8 @@ class Problem:
     def demand(self, index: Index) -> np.ndarray:
         """The tiles that a block may use, as a mask."""
         j = index[1]
-        if self.footprints is None:
-            footprint = Footprint.full(int(self.column_lengths[j]))
-        else:
-            footprint = self.footprints[index]
-        return footprint.tiles(self.column_bounds[j], self.tile_bounds)
+        start, bounds = self.column_bounds[j], self.tile_bounds
+        if self.footprints is not None:
+            return self.footprints[index].tiles(start, bounds)
+        stop = self.column_bounds[j + 1]
+        return np.minimum(bounds[1:], stop) > np.maximum(bounds[:-1], start)

@@ -8,33 +8,61 @@ import numpy as np
 
 _BINS = 256
 _SAMPLES = 1024
+#: A block this wide has all of its columns noted; a wider one, a sample of this many.
+_EXACT_COLUMNS = 1 << 22
+_LEAST_PROBES, _MOST_PROBES, _NONZEROS_PER_PROBE = 64, 4096, 128
+_NEIGHBOURS = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Footprint:
-    """Ranges of columns, ``firsts[i]`` to ``lasts[i]``, that cover a block's nonzeros.
+    """Which columns a block uses, in far less memory than the block.
 
-    There is one range for each occupied 256th of the block's width, so a footprint is
-    small, and is wrong only about a tile that lies wholly inside one range.
+    Only the ranges decide what is fetched. The rest feeds the selector's estimates.
     """
 
+    #: Ranges of columns, ``firsts[i]`` to ``lasts[i]``, that cover the nonzeros: one for
+    #: each occupied 256th of the width. They mislead only about a tile inside a range.
     firsts: np.ndarray
     lasts: np.ndarray
+    nnz: int
+    #: One column in each run of this many is sampled, the same one for every block.
+    stride: int
+    #: The runs whose sampled column is used: as numbers (int32), or as bits (uint8,
+    #: `numpy.packbits`) if that is smaller.
+    runs: np.ndarray
+    #: A row for each of some random nonzeros: its column, the nonzeros in that column
+    #: and in its row, then eight evenly spaced columns of its row.
+    probes: np.ndarray
 
     @classmethod
-    def of(cls, indices: np.ndarray, width: int) -> Footprint:
-        bins = indices // (width // _BINS + 1)
-        firsts = np.full(_BINS, width, indices.dtype)
-        lasts = np.full(_BINS, -1, indices.dtype)
-        np.minimum.at(firsts, bins, indices)
-        np.maximum.at(lasts, bins, indices)
-        return cls(firsts[lasts >= 0].astype("i8"), lasts[lasts >= 0].astype("i8"))
+    def of(cls, indptr: np.ndarray, indices: np.ndarray, width: int) -> Footprint:
+        if width > 16 * len(indices):
+            used, counts = np.unique(indices.astype("i8"), return_counts=True)
+        else:
+            counts = np.bincount(indices)
+            used = np.flatnonzero(counts)
+            counts = counts[used]
+        changes = (
+            np.diff(used // (width // _BINS + 1), prepend=-1, append=_BINS + 1) > 0
+        )
+        stride = max(1, -(-width // _EXACT_COLUMNS))
+        runs = used // stride
+        runs = runs[used == _sampled(runs, stride)].astype("i4")
+        if 32 * len(runs) > width // stride:
+            bits = np.zeros(runs[-1] + 1, bool)
+            bits[runs] = True
+            runs = np.packbits(bits)
+        probes = _probes(indptr, indices, used, counts)
+        firsts, lasts = used[changes[:-1]], used[changes[1:]]
+        return cls(firsts, lasts, len(indices), stride, runs, probes)
 
-    @classmethod
-    def full(cls, width: int) -> Footprint:
-        """All that can be said of a block that hasn't been read."""
-        firsts = np.zeros(min(width, 1), "i8")
-        return cls(firsts, firsts + width - 1)
+    def columns(self) -> np.ndarray:
+        """The sampled columns that are used, ascending. Each stands for ``stride``."""
+        runs = self.runs
+        if runs.dtype == np.uint8:
+            runs = np.flatnonzero(np.unpackbits(runs).view(bool))
+        return _sampled(runs.astype("i8", copy=False), self.stride)
 
     def tiles(self, offset: int, bounds: np.ndarray) -> np.ndarray:
         """Which tiles a block that starts at column ``offset`` may use, as a mask.
@@ -44,6 +72,26 @@ class Footprint:
         begun = self.firsts.searchsorted(bounds[1:] - offset)
         ended = self.lasts.searchsorted(bounds[:-1] - offset)
         return np.asarray((begun > ended) & (bounds[1:] > bounds[:-1]))
+
+
+def _sampled(runs: np.ndarray, stride: int) -> np.ndarray:
+    # Scrambled, so that a matrix with a period isn't sampled in step with it.
+    return runs if stride == 1 else runs * stride + (runs * 2654435761 >> 16) % stride
+
+
+def _probes(
+    indptr: np.ndarray, indices: np.ndarray, used: np.ndarray, counts: np.ndarray
+) -> np.ndarray:
+    nnz = len(indices)
+    size = min(max(nnz // _NONZEROS_PER_PROBE, _LEAST_PROBES), _MOST_PROBES, nnz)
+    chosen = np.sort(np.random.default_rng(0).choice(nnz, size, replace=False))
+    rows = indptr.searchsorted(chosen.astype(indptr.dtype), "right") - 1
+    starts, lengths = indptr[rows], indptr[rows + 1] - indptr[rows]
+    spaced = np.outer(lengths, (np.arange(_NEIGHBOURS) + 0.5) / _NEIGHBOURS)
+    columns = indices[chosen]
+    heights = counts[used.searchsorted(columns)]
+    neighbours = indices[starts[:, None] + spaced.astype("i8")]
+    return np.column_stack([columns, heights, lengths, neighbours]).astype("i8")
 
 
 def sample_profile(cumulative: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -8,7 +8,7 @@ from dask_distspmm.planning.statistics import Footprint, balanced_lengths
 
 
 def footprint(*columns, width=4):
-    return Footprint.of(np.array(columns, "i4"), width)
+    return Footprint.of(np.array([0, len(columns)]), np.array(columns, "i4"), width)
 
 
 def test_the_example_in_the_docstring():

@@ -1,7 +1,24 @@
 """The kernels for NumPy chunks, in Numba."""
 
+from dask_distspmm.kernels.blocks import to_block
+from dask_distspmm.kernels.cpu.arrays import meta, occupied_rows, synchronize, to_host
+from dask_distspmm.kernels.cpu.bfloat16 import narrow, widen
 from dask_distspmm.kernels.cpu.memory import empty
-from dask_distspmm.kernels.cpu.packing import pack, rows_needed_by
+from dask_distspmm.kernels.cpu.packing import add_rows, pack, rows_needed_by
 from dask_distspmm.kernels.cpu.product import Team, multiply
 
-__all__ = ["Team", "empty", "multiply", "pack", "rows_needed_by"]
+__all__ = [
+    "Team",
+    "add_rows",
+    "empty",
+    "meta",
+    "multiply",
+    "narrow",
+    "occupied_rows",
+    "pack",
+    "rows_needed_by",
+    "synchronize",
+    "to_block",
+    "to_host",
+    "widen",
+]

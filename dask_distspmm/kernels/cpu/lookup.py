@@ -115,22 +115,22 @@ def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
                     right = middle
             return left
 
-        def rank(columns: Any, positions: Any) -> int:
-            unwanted = 0
+        # A row that wasn't packed gets position -1.
+        def rank(columns: Any, positions: Any) -> None:
             for q in range(len(columns)):
                 j = np.uint64(columns[q] + offset)
                 word, bit = j >> np.uint64(6), np.uint64(1) << (j & np.uint64(63))
                 below = words[word] & (bit - np.uint64(1))
-                positions[q] = before[word] + simd.count_bits(below)
-                unwanted += (words[word] & bit) == 0
-            return unwanted
+                position = np.int64(before[word] + simd.count_bits(below))
+                positions[q] = position | -np.int64((words[word] & bit) == 0)
 
         def sweep(columns: Any, positions: Any, found: Any, s: int) -> None:
             start, stop, origin, stride = starts[s], stops[s], origins[s], strides[s]
             for q in range(len(columns)):
                 j = columns[q] + offset
-                address = origin + (positions[q] if packed else j) * stride
-                found[q] |= address * ((start <= j) & (j < stop))
+                position = positions[q] if packed else j
+                address = origin + position * stride
+                found[q] |= address * ((start <= j) & (j < stop) & (position >= 0))
 
         def look_up(columns: Any, positions: Any, found: Any) -> None:
             for q in range(len(columns)):
@@ -138,8 +138,9 @@ def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
                 s = np.uint64(slots[np.uint64(j >> shift)])
                 while j >= stops[s]:
                     s += np.uint64(1)
-                address = origins[s] + (positions[q] if packed else j) * strides[s]
-                found[q] = address * (j >= starts[s])
+                position = positions[q] if packed else j
+                address = origins[s] + position * strides[s]
+                found[q] = address * ((j >= starts[s]) & (position >= 0))
 
         def drop_absent(found: Any, weights: Any, kept: Any, counts: Any) -> None:
             n = np.uint64(0)
@@ -174,8 +175,8 @@ def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
             s1 = at_most(starts, high + offset)
             if s0 >= s1 and accumulate:
                 continue
-            if packed and rank(columns, positions):
-                break  # these rows were packed for some other block
+            if packed:
+                rank(columns, positions)
             if s1 - s0 <= _SWEEPS:
                 found[:] = 0
                 for s in range(s0, s1):

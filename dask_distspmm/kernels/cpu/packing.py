@@ -1,4 +1,4 @@
-"""Which rows of B some blocks need, and those rows copied into a message."""
+"""Which rows of B some blocks need; rows copied into a message, and added from one."""
 
 from __future__ import annotations
 
@@ -27,8 +27,8 @@ def rows_needed_by(blocks: Sequence[tuple[Block, int]], total: int) -> RowSet:
 
 
 def pack(tiles: Rows, wanted: RowSet, spare: int = 0) -> np.ndarray:
-    """The wanted rows of whole tiles, in order, as one array. See `empty` for ``spare``."""
-    chosen = [wanted.between(start, stop) for start, stop in tiles.spans]
+    """The wanted rows, in order, as one array. See `empty` for ``spare``."""
+    chosen = tiles.positions_of(wanted)
     message = empty((sum(map(len, chosen)), *tiles.panel), tiles.layout.dtype, spare)
     end = 0
     for tile, rows in zip(tiles.views, chosen, strict=True):
@@ -40,6 +40,33 @@ def pack(tiles: Rows, wanted: RowSet, spare: int = 0) -> np.ndarray:
         else:
             part[...] = tile[rows]
     return message
+
+
+def add_rows(out: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
+    """``out[rows] += values``, for distinct rows and C-ordered arrays of one dtype."""
+    if values.shape != (len(rows), *out.shape[1:]) or (
+        len(rows) and not 0 <= rows.min() <= rows.max() < len(out)
+    ):
+        raise ValueError(
+            f"chunks don't line up: partial sums of shape {values.shape} "
+            f"don't fit a result of shape {out.shape}"
+        )
+    if values.size:
+        flat = (out.reshape(-1), np.ascontiguousarray(rows, "i8"), values.reshape(-1))
+        _adder(out.dtype)(*flat, values[0].size)
+
+
+@functools.cache
+def _adder(dtype: np.dtype[Any]) -> Any:
+    def add_rows(out: Any, rows: Any, values: Any, width: int) -> None:
+        for i in range(len(rows)):
+            target, source = out[rows[i] * width :], values[i * width :]
+            for j in range(width):
+                target[j] += source[j]
+
+    inputs = (vector_of("i8"), vector_of(dtype), types.int64)
+    signature = types.void(numba.from_dtype(dtype)[::1], *inputs)
+    return compile_variant(numba.njit, add_rows, signature, str(dtype), nogil=True)
 
 
 @functools.cache

@@ -1,0 +1,32 @@
+"""What is trivial on the host, but that a device does in its own way."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_distspmm.kernels.blocks import Block
+
+
+def meta(ndim: int, dtype: np.dtype[Any]) -> np.ndarray:
+    """The meta of a result."""
+    return np.empty((0,) * ndim, dtype)
+
+
+def to_host(block: Block) -> Block:
+    """A block in NumPy arrays."""
+    return block
+
+
+def occupied_rows(blocks: Sequence[Block]) -> np.ndarray:
+    """The rows in which any of some blocks, side by side, has an entry."""
+    occupied = np.zeros(blocks[0].shape[0], bool)
+    for block in blocks:
+        occupied |= block.indptr[1:] > block.indptr[:-1]
+    return np.flatnonzero(occupied)
+
+
+def synchronize() -> None:
+    """Wait until what this thread has started is finished, so that it can be sent."""

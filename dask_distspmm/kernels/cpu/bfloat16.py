@@ -1,0 +1,42 @@
+"""float32 as bfloat16, which is its upper half, held in uint16."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import types
+
+from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
+from dask_distspmm.kernels.cpu.memory import empty
+
+
+def narrow(values: np.ndarray, spare: int = 0) -> np.ndarray:
+    """Round C-ordered float32 to nearest, ties to even.
+
+    NaN stays NaN, infinity stays infinite, and finite numbers stay finite.
+    """
+    halves = empty(values.shape, np.dtype("u2"), spare)
+    _rounder()(values.reshape(-1).view("u4"), halves.reshape(-1))
+    return halves
+
+
+def widen(halves: np.ndarray, spare: int = 0) -> np.ndarray:
+    bits = empty(halves.shape, np.dtype("u4"), spare)
+    return np.left_shift(halves, 16, out=bits, dtype="u4").view("f4")
+
+
+@functools.cache
+def _rounder() -> Any:
+    def round_to_halves(bits: Any, halves: Any) -> None:
+        for i in range(len(bits)):
+            upper = bits[i] >> 16
+            magnitude = bits[i] & 0x7FFFFFFF
+            rounded = (bits[i] + 0x7FFF + (upper & 1)) >> 16
+            kept = upper | 0x40 * (magnitude > 0x7F800000)
+            halves[i] = kept if magnitude >= 0x7F7F8000 else rounded
+
+    signature = types.void(vector_of("u4"), types.uint16[::1])
+    return compile_variant(numba.njit, round_to_halves, signature, "f4", nogil=True)

@@ -22,7 +22,7 @@ COLUMNS = 128
 WORKERS = 2
 
 
-def _row_chunks(
+def row_chunks(
     x: Any, parts: int, convert: Callable[[Any], Any], client: Client | None
 ) -> da.Array:
     """Equal row chunks in memory, under keys of their own, shared evenly by workers."""
@@ -33,7 +33,7 @@ def _row_chunks(
     if client:
         workers = sorted(client.nthreads())
         chunks = [
-            client.scatter({(name, i, 0): c}, [workers[i * WORKERS // parts]])[
+            client.scatter({(name, i, 0): c}, [workers[i * len(workers) // parts]])[
                 name, i, 0
             ]
             for i, c in enumerate(chunks)
@@ -43,7 +43,7 @@ def _row_chunks(
     return da.Array(layer, name, (lengths, x.shape[1:]), meta=meta)
 
 
-def _on_cluster(
+def persisted(
     multiply: Callable[..., da.Array], A: Any, B: Any, rewrite: bool
 ) -> da.Array:
     with dask.config.set({"distspmm.rewrite": rewrite}):
@@ -52,13 +52,33 @@ def _on_cluster(
     return C
 
 
+def settle(client: Client) -> None:
+    """Let workers free the last result, and any copy of a tile that they fetched for it."""
+
+    def drop_copies(dask_scheduler: Any) -> None:
+        for task in dask_scheduler.tasks.values():
+            if task.prefix.name in ("operand", "spmm-place") and task.who_has:
+                first = min(task.who_has, key=lambda worker: worker.address)
+                task.metadata = task.metadata or {}
+                home = task.metadata.setdefault("benchmark-home", first.address)
+                for worker in [w for w in task.who_has if w.address != home]:
+                    dask_scheduler.request_remove_replicas(
+                        worker.address, [task.key], stimulus_id="benchmark"
+                    )
+
+    time.sleep(0.03)
+    client.run_on_scheduler(drop_copies)
+    time.sleep(0.01)
+    client.run(int)
+
+
 def _race_on_cluster(client: Client, M: Any, parts: int, repeats: int) -> Times:
     X = operand(M.shape[1], COLUMNS)
-    cut = partial(_row_chunks, client=client)
+    cut = partial(row_chunks, client=client)
     A = cut(M, parts, sp.csr_matrix)
     ours, stock = cut(X, parts, np.array), cut(X, parts, np.array)
-    ours_with = partial(_on_cluster, da.matmul, rewrite=True)
-    stock_with = partial(_on_cluster, rewrite=False)
+    ours_with = partial(persisted, da.matmul, rewrite=True)
+    stock_with = partial(persisted, rewrite=False)
     contenders = {
         "prepared": partial(ours_with, dsp.prepare(A), ours),
         "unprepared": partial(ours_with, cut(M, parts, sp.csr_matrix), ours),
@@ -69,12 +89,8 @@ def _race_on_cluster(client: Client, M: Any, parts: int, repeats: int) -> Times:
         "stock dot, whole B": partial(stock_with, da.dot, A, cut(X, 1, np.array)),
     }
 
-    def settle() -> None:
-        # Let the workers free the last result, which is no part of the next product.
-        time.sleep(0.03)
-        client.run(int)
-
-    return race(contenders, M @ X, repeats, settle)
+    settle(client)
+    return race(contenders, M @ X, repeats, partial(settle, client))
 
 
 def on_cluster(matrices: Mapping[str, Any], repeats: int, parts: int) -> None:
@@ -107,7 +123,7 @@ def on_threads(matrices: Mapping[str, Any], repeats: int, parts: int) -> None:
     times = {}
     for name, M in matrices.items():
         X = operand(M.shape[1], COLUMNS)
-        A, B = dsp.from_scipy(M), _row_chunks(X, parts, np.array, None)
+        A, B = dsp.from_scipy(M), row_chunks(X, parts, np.array, None)
         contenders = {
             "persist": partial(_on_threads, da.Array.persist, A, B),
             "compute": partial(_on_threads, da.Array.compute, A, B),

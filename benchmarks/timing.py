@@ -37,15 +37,17 @@ def race(
     expected: np.ndarray,
     repeats: int,
     settle: Callable[[], None] = lambda: None,
+    warmed_up: Callable[[], None] = lambda: None,
 ) -> Times:
     """Median seconds. A first round warms up and is checked; then they take turns.
 
     Quick contenders get more rounds, up to five times ``repeats`` within two seconds.
-    ``settle`` runs untimed after each result is dropped.
+    ``settle`` runs untimed after each result is dropped, and ``warmed_up`` once.
     """
     for name, run in contenders.items():
         check(name, run(), expected)
         settle()
+    warmed_up()
     times: dict[str, list[float]] = {name: [] for name in contenders}
     began = time.perf_counter()
     for turn in range(5 * repeats):

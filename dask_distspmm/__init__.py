@@ -7,13 +7,33 @@ handle arrays of sparse chunks.
 from dask_distspmm import options as _options
 from dask_distspmm import product as _product
 from dask_distspmm.cluster import sizes as _sizes
+from dask_distspmm.cluster.calibration import calibrate
+from dask_distspmm.cluster.measuring import Report
+from dask_distspmm.cluster.topology import Topology
 from dask_distspmm.creation import from_scipy
 from dask_distspmm.graph import internals as _internals
+from dask_distspmm.inspection import plan, reports
 from dask_distspmm.optimization import optimize
+from dask_distspmm.placing import place
+from dask_distspmm.planning.plan import Plan
 from dask_distspmm.preparation import prepare
 from dask_distspmm.product import matmul
+from dask_distspmm.reordering import reorder
 
-__all__ = ["from_scipy", "matmul", "optimize", "prepare"]
+__all__ = [
+    "Plan",
+    "Report",
+    "Topology",
+    "calibrate",
+    "from_scipy",
+    "matmul",
+    "optimize",
+    "place",
+    "plan",
+    "prepare",
+    "reorder",
+    "reports",
+]
 __version__ = "0.1.0"
 
 _options.register_defaults()

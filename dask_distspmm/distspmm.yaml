@@ -1,5 +1,18 @@
 distspmm:
   # Whether da.matmul, @, da.dot and da.tensordot take over sparse products.
   rewrite: true
+  # Where B's tiles live: where they are ("keep"), or where they are needed ("hsdma").
+  placement: auto
   # What travels between workers: whole tiles ("coarse") or needed rows ("fine").
   granularity: auto
+  # Whether rows go straight to each worker (1), or once to each node and then on (2).
+  stages: auto
+  # Whether "rows" of B travel, partial "sums" of C, or the fewest of "both".
+  move: auto
+  # Whether float32 crosses between nodes "exact", or rounded to "bfloat16".
+  wire: exact
+  # Passes over each block of A, and ranges into which B's columns are cut.
+  steps: auto
+  panels: auto
+  # Which workers share a node, if not those that share a host.
+  topology: null

@@ -81,6 +81,23 @@ def prepare(A: Any) -> da.Array:
     return da.Array(graph, blocks.name, blocks.chunks, meta=internals.meta_of(blocks))
 
 
+def recut(operand: Operand, cluster: Survey) -> Operand:
+    """In the blocks that `prepare` would make for ``cluster``, on the host."""
+    strips = _strips(operand).persist()
+    meta = internals.meta_of(strips)
+    blocks, _ = _rebalanced(strips, _for_each_block(strips, _profile), cluster, meta)
+    return Operand.of(blocks.persist())
+
+
+def collected(operand: Operand) -> Any:
+    """The whole matrix, as SciPy's CSR on the client."""
+    return scipy.sparse.vstack(_for_each_block(_strips(operand), _same), "csr")
+
+
+def _same(strip: Any) -> Any:
+    return strip
+
+
 def _new_name(step: str) -> str:
     return f"spmm-{step}-{uuid.uuid4().hex}"
 

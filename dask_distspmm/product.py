@@ -32,9 +32,22 @@ def matmul(a: Any, b: Any, **options: Any) -> da.Array:
         The sparse one has one or two dimensions, and the dense one any number. If
         neither meta is sparse, the sparse one is that whose chunks come from your own
         code: ``a``, if both do. Other pairs get Dask's own product.
+    placement : {"auto", "keep", "hsdma"}, optional
+        Whether B's tiles stay where they are, or go where they are needed most.
     granularity : {"auto", "coarse", "fine"}, optional
-        Whether whole tiles or only needed rows travel between workers. The default is
-        ``distspmm.granularity`` in Dask's configuration.
+        Whether whole tiles or only needed rows travel between workers.
+    stages : {"auto", 1, 2}, optional
+        Whether rows go straight to each worker, or once to each node and then on.
+    move : {"auto", "rows", "sums", "both"}, optional
+        Whether rows of B travel, partial rows of the result, or whichever are fewer.
+    wire : {"exact", "bfloat16"}, optional
+        Whether float32 is rounded to half its size between nodes.
+    steps, panels : "auto" or int, optional
+        Passes over each block, and ranges of columns, into which the pipeline is cut.
+    topology : Topology, optional
+        Which workers share a node, if not those that share a host.
+
+        Each option's default is under ``distspmm.`` in Dask's configuration.
 
     Returns
     -------
@@ -50,6 +63,18 @@ def matmul(a: Any, b: Any, **options: Any) -> da.Array:
     array([ 2, 30])
     """
     chosen = Options.resolve(options)
+    product = _explicit(a, b)
+    return internals.stock_matmul(a, b) if product is None else build(product, chosen)
+
+
+def contraction_of(a: Any, b: Any) -> Contraction:
+    """What `matmul` would build."""
+    if (product := _explicit(a, b)) is None:
+        raise TypeError("one operand must be a sparse matrix, and the other dense")
+    return product
+
+
+def _explicit(a: Any, b: Any) -> Contraction | None:
     arrays = [_as_array(a), _as_array(b)]
     sparse = [_holds_sparse(x) for x in arrays]
     if not any(sparse):
@@ -58,8 +83,8 @@ def matmul(a: Any, b: Any, **options: Any) -> da.Array:
         ]
         sparse = [hiding[0], hiding[1] and not hiding[0]]
     if (side := _sparse_side(arrays, sparse)) is None:
-        return internals.stock_matmul(a, b)
-    return build(Contraction.of_matmul(_operands(arrays), side), chosen)
+        return None
+    return Contraction.of_matmul(_operands(arrays), side)
 
 
 def on_matmul(a: Any, b: Any) -> Any:

@@ -9,8 +9,9 @@ with them.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask.task_spec import Task
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, TaskState
 
 _HOME = "distspmm-home"
+#: The topic on which a task says that the sums it was to go on with are gone.
+SPENT = "distspmm-spent"
+_ACCUMULATORS = ("spmm-local", "spmm-accumulate")
 
 
 class Pin(NamedTuple):
@@ -29,12 +33,18 @@ class Pin(NamedTuple):
     rank: int
     #: Whether the tasks that only serve to make this one's input run there too.
     pull: bool = False
+    #: Whether other workers wait for it, so that it goes before multiplying.
+    urgent: bool = False
+    #: A key: the result stays in memory for as long as a client wants that one.
+    anchor: Key | None = None
 
 
 @dataclass(frozen=True)
 class PinnedCall:
     function: Callable[..., Any]
-    pin: Pin
+    pin: Pin | None
+    #: What the tasks of a product's result tell the scheduler about it.
+    note: Any = field(default=None, compare=False, repr=False)
 
     def __call__(self, *args: Any) -> Any:
         return self.function(*args)
@@ -64,13 +74,17 @@ def pinned_task(
 
 
 def pin_of(task: Any) -> Pin | None:
+    return call.pin if (call := call_of(task)) else None
+
+
+def call_of(task: Any) -> PinnedCall | None:
     if not isinstance(task, Task):
         return None
     if isinstance(task.func, PinnedCall):
-        return task.func.pin
+        return task.func
     # Under `delayed`, Dask wraps a task in another.
     first = task.args[0] if task.args else None
-    return pin_of(first) if isinstance(first, _UnfusedTask) else None
+    return call_of(first) if isinstance(first, _UnfusedTask) else None
 
 
 class _Restriction(set[str]):
@@ -85,13 +99,6 @@ class PinningPlugin(SchedulerPlugin):
 
     async def start(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        scheduler.handlers["distspmm_survey"] = self.survey
-
-    def survey(self, keys: Sequence[Key]) -> dict[str, Any]:
-        """The running workers with their thread counts, and the home of each key."""
-        threads = {worker.address: worker.nthreads for worker in self.scheduler.running}
-        homes = [_home(self.scheduler.tasks.get(key)) for key in keys]
-        return {"threads": threads, "homes": homes}
 
     def update_graph(
         self, scheduler: Scheduler, *, tasks: list[Key], **kwargs: Any
@@ -107,7 +114,19 @@ class PinningPlugin(SchedulerPlugin):
                 pinned.append((task, pin))
                 if pin.pull:
                     pinned += [(source, pin) for source in _sources(task)]
+                if pin.urgent and task.priority:
+                    task.priority = (*task.priority[:-1], task.priority[-1] - 2**31)
         _restrict(scheduler, pinned)
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic != SPENT or not (task := self.scheduler.tasks.get(msg["key"])):
+            return
+        spent = {
+            source.key: "released"
+            for source in task.dependencies
+            if source.prefix.name in _ACCUMULATORS and source.state == "memory"
+        }
+        self.scheduler.transitions(spent, f"{SPENT}-{time.time()}")  # type: ignore[arg-type]
 
     def remove_worker(
         self, scheduler: Scheduler, worker: str, *, stimulus_id: str, **kwargs: Any
@@ -160,7 +179,7 @@ def _sources(task: TaskState) -> Iterator[TaskState]:
         yield task
 
 
-def _home(task: TaskState | None) -> str | None:
+def home_of(task: TaskState | None) -> str | None:
     """The worker that holds or is making a chunk, steady while copies come and go."""
     if task is None:
         return None

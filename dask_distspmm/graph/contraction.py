@@ -111,6 +111,10 @@ class Contraction:
             else index[:: -1 if self.transposed else 1]
         )
 
+    def stored_shape(self, index: Index) -> tuple[float, ...]:
+        stored = zip(self.sparse.chunks, self.stored_index(index), strict=True)
+        return tuple(lengths[n] for lengths, n in stored)
+
     def block_key(self, index: Index) -> Key:
         return (self.sparse.name, *self.stored_index(index))
 

@@ -7,7 +7,7 @@ chunk to the worker that the schedule chose for it.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph
@@ -15,66 +15,60 @@ from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
 
-from dask_distspmm.cluster.pinning import pinned_task
-from dask_distspmm.cluster.survey import Survey
 from dask_distspmm.graph import tasks
 from dask_distspmm.graph.contraction import Contraction
-from dask_distspmm.graph.layer import ProductLayer
+from dask_distspmm.graph.layer import ProductLayer, Tasks
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.rows import Span
 from dask_distspmm.planning.problem import Index, Problem
 from dask_distspmm.planning.schedule import LAZY_BLOCKS, Schedule
 
+#: Up to this many readers, or things read, each reader may refer to each thing.
+FEW = 4
+
 
 class Inputs:
     def __init__(
-        self,
-        product: Contraction,
-        problem: Problem,
-        schedule: Schedule,
-        cluster: Survey,
+        self, product: Contraction, problem: Problem, schedule: Schedule, layer: Tasks
     ) -> None:
-        self.product, self.problem = product, problem
-        self.owners, self.cluster = schedule.owners, cluster
-        a, b = product.sparse, product.dense
+        self.product, self.problem, self.layer = product, problem, layer
+        self.owner, cluster = schedule.owner, layer.cluster
+        a, b, on_device = product.sparse, product.dense, product.on_device
         self.known = None if product.transposed else a.known
-        jobs = [job for wave in schedule.waves for job in wave.jobs]
+        jobs = [job for strip in schedule.strips.values() for job in strip]
         self.workers = {index: job.worker for job in jobs for index in job.blocks}
         # Pinned tasks skip the scheduler's queue, so they mustn't start a long stream.
-        self.pull_blocks = not any(wave.turn for wave in schedule.waves)
+        self.pull_blocks = len(schedule.rounds) == 1 or not schedule.placements
         self.pull_tiles = problem.panels <= LAZY_BLOCKS
         # Another task costs a cluster a round trip, so tiles that are in place, and that
         # few jobs read, are left for those jobs to check.
         self.convert_tiles = not (
             len(problem.tile_homes) == problem.panels * len(problem.tile_lengths)
+            and all(self.owner(*i) in (None, w) for i, w in problem.tile_homes.items())
             and product.dense_axis == 0
-            and b.on_device == product.on_device
+            and b.on_device == on_device
             and max(Counter(job.worker for job in jobs).values()) <= LAZY_BLOCKS
         )
         self.total = int(problem.tile_bounds[-1]) if problem.sizes_known else 0
+        #: A key that is wanted for as long as routes are worth keeping.
+        self.anchor = product.block_key((0, 0)) if problem.prepared else None
 
-        where = (
-            cluster.addresses,
-            repr(self.workers),
-            self.pull_blocks,
-            product.on_device,
-        )
+        where = (cluster.addresses, repr(self.workers), self.pull_blocks, on_device)
         self.check_name = "spmm-check-" + tokenize(a.name, product.transposed, where)
-        where_tiles = (cluster.addresses, repr(self.owners), product.on_device)
+        placements = repr((schedule.placements, schedule.placement_of))
         self.tile_name = "spmm-tile-" + tokenize(
-            b.name, product.dense_axis, where_tiles
+            b.name, product.dense_axis, cluster.addresses, placements, on_device
         )
-        self.checks: dict[Key, Any] = {}
-        self.conversions: dict[Key, Any] = {}
-        self.futures: dict[Key, Any] = {}
-        self._spans: dict[tuple[int, ...], list[Span]] = {}
-        self.token = tokenize(
+        self.blocks_token = tokenize(
             self.check_name,
-            self.tile_name,
-            self.convert_tiles,
             self.known
             and (sorted(self.known.needs), sorted(problem.block_homes.items())),
         )
+        self.token = tokenize(self.blocks_token, self.tile_name, self.convert_tiles)
+        self.futures: dict[Key, Any] = {}
+        self._tiles: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self._readers: Counter[tuple[Any, ...]] = Counter()
+        self._gathered: dict[tuple[Any, ...], TaskRef] = {}
 
     def blocks(self, indices: Sequence[Index]) -> tuple[List, list[int] | None]:
         """Blocks, and the column at which each starts if that is known."""
@@ -90,24 +84,39 @@ class Inputs:
         self.futures[future.key] = future
         return TaskRef(future.key)
 
-    def spans(self, tiles: tuple[int, ...]) -> list[Span]:
-        if tiles not in self._spans:
-            bounds = self.problem.tile_bounds
-            self._spans[tiles] = [(int(bounds[t]), int(bounds[t + 1])) for t in tiles]
-        return self._spans[tiles]
-
     def tiles(self, panel: int, tiles: tuple[int, ...]) -> tuple[Any, ...]:
         """The arguments of `tasks.gather`."""
-        layout = self.product.layout(panel)
-        return (
-            List(*(TaskRef(self._tile(panel, t)) for t in tiles)),
-            self.spans(tiles) if self.problem.sizes_known else None,
-            self.total,
-            layout.after_conversion() if self.convert_tiles else layout,
-        )
+        if (panel, tiles) not in self._tiles:
+            layout, problem = self.product.layout(panel), self.problem
+            self._tiles[panel, tiles] = (
+                List(*(TaskRef(self._tile(panel, t)) for t in tiles)),
+                [problem.tile_spans[t] for t in tiles] if problem.sizes_known else None,
+                self.total,
+                layout.after_conversion() if self.convert_tiles else layout,
+            )
+        return self._tiles[panel, tiles]
 
-    def graph_with(self, name: str, own: Mapping[Key, Task]) -> HighLevelGraph:
-        """The whole graph, given the rest of the product's tasks.
+    def gathered(
+        self,
+        panel: int,
+        columns: Span | None,
+        tiles: tuple[int, ...],
+        worker: int | None,
+        readers: int,
+    ) -> Task | TaskRef:
+        """Tiles for more readers: from a task of their own, once that saves many edges."""
+        which = (panel, columns, tiles, worker)
+        if which in self._gathered:
+            return self._gathered[which]
+        self._readers[which] += readers
+        call = (tasks.gather, *self.tiles(panel, tiles), columns)
+        if min(self._readers[which], len(tiles)) <= FEW:
+            return Task(None, *call)
+        self._gathered[which] = self.layer.add(self.layer.key("gather"), worker, *call)
+        return self._gathered[which]
+
+    def graph_with(self, name: str) -> HighLevelGraph:
+        """The whole graph, once all of the product's tasks are made.
 
         Products may share these tasks' keys, but not a layer of them: Dask merges
         layers by name, and each product has only the tasks that it needs.
@@ -115,7 +124,7 @@ class Inputs:
         a, b = self.product.sparse, self.product.dense
         layers: dict[str, Any] = {**a.graph.layers, **b.graph.layers}
         dependencies = {**a.graph.dependencies, **b.graph.dependencies}
-        layers[name] = ProductLayer({**self.checks, **self.conversions, **own})
+        layers[name] = ProductLayer(dict(self.layer))
         dependencies[name] = {a.name, b.name}
         if self.futures:
             needs = f"prepared-{name}"
@@ -130,22 +139,10 @@ class Inputs:
         if self.known and at_home and a.on_device == on_device:
             return Task(None, Block.of_valid_csr, chunk)
         key = (self.check_name, *index)
-        if key not in self.checks:
-            stored = self.product.stored_index(index)
-            shape = tuple(
-                lengths[n] for lengths, n in zip(a.chunks, stored, strict=True)
-            )
-            pin = self.cluster.pin(worker, self.pull_blocks)
-            self.checks[key] = pinned_task(
-                key,
-                pin,
-                tasks.check,
-                chunk,
-                shape,
-                a.dtype,
-                self.product.transposed,
-                on_device,
-            )
+        if key not in self.layer:
+            shape = self.product.stored_shape(index)
+            call = (chunk, shape, a.dtype, self.product.transposed, on_device)
+            self.layer.add(key, worker, tasks.check, *call, pull=self.pull_blocks)
         return TaskRef(key)
 
     def _tile(self, panel: int, tile: int) -> Key:
@@ -153,14 +150,14 @@ class Inputs:
         if not self.convert_tiles:
             return chunk
         key = (self.tile_name, panel, tile)
-        if key not in self.conversions:
-            owner = self.owners[panel][tile] if self.owners else None
-            self.conversions[key] = pinned_task(
+        if key not in self.layer:
+            self.layer.add(
                 key,
-                self.cluster.pin(owner, self.pull_tiles),
+                self.owner(panel, tile),
                 tasks.convert,
                 TaskRef(chunk),
                 self.product.tile_lengths[tile],
                 self.product.layout(panel),
+                pull=self.pull_tiles,
             )
         return key

@@ -2,24 +2,43 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
+import threading
+from collections import OrderedDict
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
+from dask.highlevelgraph import MaterializedLayer
+from dask.tokenize import tokenize
 from distributed import Future
 
 from dask_distspmm.cluster.pinning import pin_of
 from dask_distspmm.cluster.survey import Survey, survey
 from dask_distspmm.graph.contraction import Contraction
-from dask_distspmm.kernels.checks import is_sparse
+from dask_distspmm.graph.operands import Operand
+from dask_distspmm.kernels.checks import computing_dtype, is_sparse
+from dask_distspmm.options import Options
+from dask_distspmm.planning.plan import Plan
 from dask_distspmm.planning.problem import Problem
+from dask_distspmm.planning.schedule import Schedule
+from dask_distspmm.planning.selector import select
 
 K = TypeVar("K")
 
+#: Recent decisions, since an iteration asks the same question at every step.
+_decisions: OrderedDict[str, tuple[Schedule, Plan, str]] = OrderedDict()
+_MOST_DECISIONS = 16
+_lock = threading.Lock()
 
-def assess(product: Contraction) -> tuple[Problem, Survey]:
+
+def assess(
+    product: Contraction, options: Options, cluster: Survey | None = None
+) -> tuple[Problem, Survey]:
+    """On ``cluster`` if one is imagined, else on the one that is running."""
     product.check_pairing()
+    options.check_wire(product.dense.dtype, product.dtype)
     a, b = product.sparse, product.dense
     rows, columns = product.a_chunks
     blocks = {
@@ -32,23 +51,60 @@ def assess(product: Contraction) -> tuple[Problem, Survey]:
             range(len(product.panels)), range(len(product.tile_lengths))
         )
     }
-    chunks = itertools.chain(blocks.values(), tiles.values())
-    cluster = survey([chunk for chunk in chunks if isinstance(chunk, Future)])
-    known = None if product.transposed else a.known
+    imagined = cluster is not None
+    if cluster is None:
+        chunks = itertools.chain(blocks.values(), tiles.values())
+        futures = [chunk for chunk in chunks if isinstance(chunk, Future)]
+        cluster = survey(futures, options.topology, product.on_device)
+    prints = a.known.footprints if a.known else None
+    flipped = {(j, i): footprint for (i, j), footprint in (prints or {}).items()}
+    persisted = {i: x.key for i, x in blocks.items() if isinstance(x, Future)}
+    widths = product.panel_chunks[0] if product.panel_chunks else (1,)
     problem = Problem(
         row_lengths=rows,
         column_lengths=columns,
         tile_lengths=product.tile_lengths,
+        b_columns=math.prod(map(sum, product.panel_chunks)),
         panels=len(product.panels),
-        b_bytes=math.prod(b.shape) * b.dtype.itemsize,
-        workers=max(len(cluster.addresses), 1),
+        narrowest_panel=1 if math.isnan(sum(widths)) else int(min(widths)),
+        b_itemsize=computing_dtype(b.dtype).itemsize,
+        c_itemsize=computing_dtype(product.dtype).itemsize,
+        network=cluster.network,
         threads_per_worker=cluster.threads_per_worker,
-        a_is_held=all(isinstance(x, Future) or is_sparse(x) for x in blocks.values()),
+        a_is_held=imagined
+        or all(isinstance(x, Future) or is_sparse(x) for x in blocks.values()),
+        prepared=bool(prints) and (imagined or len(persisted) == len(blocks)),
+        b_follows_workers=not imagined and _follows_workers(b),
         block_homes=_homes(blocks, cluster),
         tile_homes=_homes(tiles, cluster),
-        footprints=known.footprints if known else None,
+        block_bytes={
+            i: cluster.sizes[k] for i, k in persisted.items() if k in cluster.sizes
+        },
+        footprints=None if product.transposed else prints,
+        row_prints=flipped if prints and product.transposed else None,
     )
     return problem, cluster
+
+
+def decide(
+    product: Contraction, problem: Problem, options: Options
+) -> tuple[Schedule, Plan, str]:
+    """The schedule, its plan, and a token that differs whenever the schedule does."""
+    facts = {f.name: getattr(problem, f.name) for f in dataclasses.fields(problem)}
+    for name in ("footprints", "row_prints"):
+        facts[name] = facts[name] and product.sparse.name
+    question = tokenize(repr((facts, options.wishes)))
+    with _lock:
+        decision = _decisions.get(question)
+    if decision is None:
+        schedule, plan = select(problem, options.wishes)
+        decision = schedule, plan, schedule.digest()
+    with _lock:
+        _decisions[question] = decision
+        _decisions.move_to_end(question)
+        if len(_decisions) > _MOST_DECISIONS:
+            _decisions.popitem(last=False)
+    return decision
 
 
 def _homes(chunks: Mapping[K, Any], cluster: Survey) -> dict[K, int]:
@@ -63,3 +119,13 @@ def _homes(chunks: Mapping[K, Any], cluster: Survey) -> dict[K, int]:
         if address in numbers:
             homes[index] = numbers[address]
     return homes
+
+
+def _follows_workers(operand: Operand) -> bool:
+    """Whether any of what an array is made from lies on workers, or is pinned to them."""
+    for layer in operand.graph.layers.values():
+        if isinstance(layer, MaterializedLayer):
+            value = next(iter(layer.values()), None)
+            if isinstance(value, Future) or pin_of(value):
+                return True
+    return False

@@ -15,10 +15,12 @@ from dask_distspmm.planning.problem import Index, Problem
 def place_blocks(problem: Problem, run: int | None = None) -> dict[Index, int]:
     """A worker for each block: equal shares, or ``run`` blocks at a time in turn."""
     blocks = problem.blocks
-    if len(problem.row_lengths) < problem.workers:
+    if len(problem.row_lengths) < problem.network.workers:
         blocks = sorted(blocks, key=lambda index: index[::-1])
     dealt = {
-        index: n // run % problem.workers if run else n * problem.workers // len(blocks)
+        index: n // run % problem.network.workers
+        if run
+        else n * problem.network.workers // len(blocks)
         for n, index in enumerate(blocks)
     }
     return dealt | dict(problem.block_homes)
@@ -34,7 +36,7 @@ def place_tiles(problem: Problem, blocks: dict[Index, int], in_turn: bool) -> li
     """
     tiles = len(problem.tile_lengths)
     if in_turn and tiles < max(len(problem.row_lengths), len(problem.column_lengths)):
-        return [tile % problem.workers for tile in range(tiles)]
+        return [tile % problem.network.workers for tile in range(tiles)]
     bounds = problem.tile_bounds
     middles = (bounds[:-1] + bounds[1:]) / 2
     columns = problem.column_bounds[1:-1].searchsorted(middles, "right")

@@ -4,16 +4,35 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from dask_distspmm.planning.statistics import Footprint
+from dask_distspmm.planning.network import Network
+from dask_distspmm.planning.statistics import Footprint, distinct
 
 #: A block's place in A: its strip of rows, then its position along the strip.
 Index = tuple[int, int]
+
+#: Guesses, for estimates only, where nothing is known.
+_NONZEROS_PER_ROW, _ROWS_PER_STRIP, _BYTES_PER_NONZERO = 16, 100_000, 10
+
+
+@dataclass(frozen=True)
+class Job:
+    """Blocks of one strip that one task multiplies."""
+
+    strip: int
+    #: The blocks' positions along the strip.
+    columns: tuple[int, ...]
+    #: None leaves the choice to Dask.
+    worker: int | None
+
+    @property
+    def blocks(self) -> list[Index]:
+        return [(self.strip, j) for j in self.columns]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,28 +44,58 @@ class Problem:
     column_lengths: tuple[float, ...]
     #: B's chunks along the contracted axis.
     tile_lengths: tuple[float, ...]
-    #: How many chunks B has across its other axes.
+    #: Across its other axes: B's entries, its chunks, and the shortest chunk of the first.
+    b_columns: float = 1
     panels: int = 1
-    b_bytes: float = 0
-    #: 1 where all threads share memory.
-    workers: int = 1
+    narrowest_panel: int = 1
+    #: Bytes of an entry of B and of C.
+    b_itemsize: int = 4
+    c_itemsize: int = 4
+    #: One worker where all threads share memory.
+    network: Network = field(default_factory=Network)
     threads_per_worker: int = 1
     #: Whether A is in memory anyway, so that waiting for all of it costs none.
     a_is_held: bool = False
+    #: Whether routes, once worked out, are kept for later products.
+    prepared: bool = False
+    #: Whether B is made from chunks on workers, so that placing a tile means moving it.
+    b_follows_workers: bool = False
     block_homes: Mapping[Index, int] = field(default_factory=dict)
     #: By panel, then tile.
     tile_homes: Mapping[tuple[int, int], int] = field(default_factory=dict)
+    #: Of blocks that are on workers.
+    block_bytes: Mapping[Index, int] = field(default_factory=dict)
+    #: Of the blocks, and of their transposes.
     footprints: Mapping[Index, Footprint] | None = None
+    row_prints: Mapping[Index, Footprint] | None = None
 
     @cached_property
     def blocks(self) -> list[Index]:
         grid = range(len(self.row_lengths)), range(len(self.column_lengths))
         return list(itertools.product(*grid))
 
+    @property
+    def summed(self) -> bool:
+        """Whether a strip has several blocks, and so may have several jobs."""
+        return len(self.column_lengths) > 1
+
     @cached_property
     def sizes_known(self) -> bool:
         """Whether it is known, before computing, which rows each tile holds."""
         return not math.isnan(sum(self.column_lengths) + sum(self.tile_lengths))
+
+    @cached_property
+    def b_bytes(self) -> float:
+        return sum(self.tile_lengths) * self.b_columns * self.b_itemsize
+
+    @property
+    def row_bytes(self) -> float:
+        """Of an average panel of B."""
+        return self.b_columns * self.b_itemsize / self.panels
+
+    @property
+    def result_row_bytes(self) -> float:
+        return self.b_columns * self.c_itemsize / self.panels
 
     @cached_property
     def column_bounds(self) -> np.ndarray:
@@ -56,11 +105,44 @@ class Problem:
     def tile_bounds(self) -> np.ndarray:
         return np.cumsum([0, *self.tile_lengths], dtype="i8")
 
-    def demand(self, index: Index) -> np.ndarray:
-        """The tiles that a block may use, as a mask."""
-        j = index[1]
-        start, bounds = self.column_bounds[j], self.tile_bounds
+    @cached_property
+    def tile_spans(self) -> list[tuple[int, int]]:
+        return list(itertools.pairwise(self.tile_bounds.tolist()))
+
+    def reach(self, blocks: Iterable[Index]) -> np.ndarray:
+        """The tiles that some blocks may use, as a mask."""
+        bounds = self.tile_bounds
+        mask = np.zeros(len(bounds) - 1, bool)
         if self.footprints is not None:
-            return self.footprints[index].tiles(start, bounds)
-        stop = self.column_bounds[j + 1]
-        return np.minimum(bounds[1:], stop) > np.maximum(bounds[:-1], start)
+            for i, j in blocks:
+                mask |= self.footprints[i, j].tiles(self.column_bounds[j], bounds)
+            return mask
+        for j in {j for _, j in blocks}:
+            start, stop = self.column_bounds[j : j + 2]
+            mask |= np.minimum(bounds[1:], stop) > np.maximum(bounds[:-1], start)
+        return mask
+
+    def columns(self, index: Index) -> np.ndarray:
+        """The sampled rows of B that a block uses."""
+        assert self.footprints is not None
+        return self.footprints[index].columns() + self.column_bounds[index[1]]
+
+    def height(self, strip: int) -> float:
+        """A strip's rows, or a guess."""
+        rows = self.row_lengths[strip]
+        return _ROWS_PER_STRIP if math.isnan(rows) else rows
+
+    def nnz(self, index: Index) -> float:
+        """A block's nonzeros, or a guess."""
+        if prints := self.footprints or self.row_prints:
+            return prints[index].nnz
+        if index in self.block_bytes:
+            return self.block_bytes[index] / _BYTES_PER_NONZERO
+        return _NONZEROS_PER_ROW * self.height(index[0]) / len(self.column_lengths)
+
+    def occupied(self, job: Job) -> np.ndarray:
+        """The rows in which a job has nonzeros, or all that it may have."""
+        prints = [self.row_prints[i] for i in job.blocks] if self.row_prints else []
+        if not prints or prints[0].stride > 1:
+            return np.arange(int(self.height(job.strip)))
+        return distinct([footprint.columns() for footprint in prints])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -18,7 +19,8 @@ _NEIGHBOURS = 8
 class Footprint:
     """Which columns a block uses, in far less memory than the block.
 
-    Only the ranges decide what is fetched. The rest feeds the selector's estimates.
+    The ranges, and the runs if every column is sampled, decide which tiles are fetched.
+    The rest only feeds the selector's estimates.
     """
 
     #: Ranges of columns, ``firsts[i]`` to ``lasts[i]``, that cover the nonzeros: one for
@@ -72,6 +74,18 @@ class Footprint:
         begun = self.firsts.searchsorted(bounds[1:] - offset)
         ended = self.lasts.searchsorted(bounds[:-1] - offset)
         return np.asarray((begun > ended) & (bounds[1:] > bounds[:-1]))
+
+
+def distinct(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """The numbers, none negative, that are in any of some arrays, ascending."""
+    top = max((int(part.max()) for part in parts if len(part)), default=-1)
+    if top > 16 * sum(map(len, parts)):
+        numbers = np.sort(np.concatenate(parts)).astype("i8", copy=False)
+        return numbers[np.diff(numbers, prepend=-1) > 0]
+    seen = np.zeros(top + 1, bool)
+    for part in parts:
+        seen[part] = True
+    return np.flatnonzero(seen)
 
 
 def _sampled(runs: np.ndarray, stride: int) -> np.ndarray:

@@ -1,0 +1,37 @@
+"""The arguments and the heading that benchmarks on matrices share."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from dask.system import CPU_COUNT
+
+from benchmarks import matrices
+
+
+def start(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, dict[str, Any]]:
+    """The parsed arguments, and the matrices that they choose."""
+    option = parser.add_argument
+    option(
+        "--matrices", type=Path, metavar="FOLDER", help="scipy.sparse.save_npz files"
+    )
+    option("--only", nargs="+", default=[], metavar="NAME", help="some of those files")
+    option("--scale", type=int, default=20, help="log2 of the R-MAT graph's vertices")
+    option("--repeats", type=int, default=5, help="the least number of timed rounds")
+    args = parser.parse_args()
+    if args.only and args.matrices is None:
+        parser.error("--only chooses among the files of --matrices")
+    if args.scale < 8 or args.repeats < 1:
+        parser.error("--scale must be at least 8, and --repeats at least 1")
+    try:
+        chosen = matrices.load(args.matrices, args.only, args.scale)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+    names = ", ".join(f"{name} {version(name)}" for name in ("dask", "scipy", "numba"))
+    print(f"{CPU_COUNT} cores ({platform.machine()}), {names}")
+    print("Ratios are geometric means over the matrices, with their range.")
+    return args, chosen

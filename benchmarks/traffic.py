@@ -1,0 +1,54 @@
+"""Dense rows that cross between nodes in one product, counted by `plan`. Nothing is timed."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from typing import Any
+
+import dask.array as da
+
+import dask_distspmm as dsp
+from benchmarks import command
+
+
+def plan(
+    A: Any, topology: dsp.Topology, columns: int = 128, **options: Any
+) -> dsp.Plan:
+    B = da.empty((A.shape[1], columns), dtype="f4", chunks=-1)
+    return dsp.plan(A, B, topology, **options)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        "python -m benchmarks.traffic", description=__doc__
+    )
+    _, matrices = command.start(parser)
+    topology, row = dsp.Topology(4, 4), 128 * 4
+    print(f"\nRows between 4 nodes of 4 workers\n{'':<22}", end="")
+    print("".join(f"{h:>12}" for h in ("all-gather", "rows", "both", "reordered")))
+    for name, M in matrices.items():
+        options = {"stages": 2, "granularity": "fine"}
+        plans = [plan(M, topology, move=move, **options) for move in ("rows", "both")]
+        if M.shape[0] == M.shape[1] and M.nnz < 10**7:
+            plans.append(
+                plan(dsp.reorder(M, topology)[0], topology, move="both", **options)
+            )
+        counts = [plans[0].bytes_of_all_gather, *(p.bytes_between_nodes for p in plans)]
+        print(f"{name:<22}" + "".join(f"{n // row:>12,}" for n in counts), flush=True)
+
+    print(f"\nPredictions for {name} on dgx-h100 nodes")
+    for nodes in (1, 8, 64):
+        start = time.perf_counter()
+        p = plan(M, dsp.Topology.preset("dgx-h100", nodes))
+        chose = ", ".join(f"{k} {c.value}" for k, c in p.choices.items())
+        print(
+            f"  {8 * nodes} GPUs: {p.bytes_between_nodes / 1e6:,.0f} MB between nodes, "
+            f"{p.bytes_within_nodes / 1e6:,.0f} within, {p.n_tasks:,} tasks, "
+            f"{p.seconds:.2f} s; {chose}; planned in {time.perf_counter() - start:.1f} s",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

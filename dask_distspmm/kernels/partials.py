@@ -1,0 +1,106 @@
+"""Partial results: some rows of C, which are added to others on the way to their owner."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.blocks import Block
+
+
+class Partial(NamedTuple):
+    #: The strip's rows.
+    height: int
+    #: Those that ``values`` holds, ascending; None for all.
+    rows: np.ndarray | None
+    #: As the kernels left them, or narrowed to bfloat16.
+    values: Any
+    #: How many nonzeros went into them.
+    used: Any = 0
+
+    def numbers(self) -> np.ndarray:
+        return np.arange(self.height) if self.rows is None else self.rows
+
+    def part(self, i: int, n: int) -> Partial:
+        """The i-th of n equal ranges of the strip's rows."""
+        rows = self.numbers()
+        bounds = [self.height * i // n, self.height * (i + 1) // n]
+        chosen = slice(*rows.searchsorted(bounds).tolist())
+        return Partial(self.height, compact(rows[chosen]), self.values[chosen])
+
+
+class Piece(NamedTuple):
+    """Some nonzeros of a job, without the rows that have none. Columns are B's rows."""
+
+    height: int
+    rows: np.ndarray
+    block: Block
+
+    @classmethod
+    def of(cls, height: int, rows: np.ndarray, block: Block) -> Piece:
+        """``block`` is on the host, and its rows are ``rows`` of the job."""
+        occupied = np.flatnonzero(np.diff(block.indptr))
+        return cls(height, compact(rows[occupied]), block.only_rows(occupied))
+
+    def select(self, entries: np.ndarray) -> Piece:
+        """Only the nonzeros at some ascending positions."""
+        block = self.block
+        indptr = entries.searchsorted(block.indptr)
+        chosen = (block.indices[entries], block.data[entries])
+        return Piece.of(self.height, self.rows, Block.of(indptr, *chosen, block.shape))
+
+
+def compact(rows: np.ndarray) -> np.ndarray:
+    """Ascending row numbers, in as few bytes as they can travel in."""
+    return rows.astype("i4" if not len(rows) or rows[-1] < 2**31 else "i8", copy=False)
+
+
+def add_to(out: Any, partial: Partial, on_device: bool) -> None:
+    """Add a partial result, or what was narrowed from it, to all of a strip's rows."""
+    _add(out, partial.rows, partial.values, on_device)
+
+
+def merged(
+    partials: Sequence[Partial],
+    dtype: np.dtype[Any],
+    on_device: bool,
+    spare: int,
+    every_row: bool = False,
+) -> Partial:
+    """The sum, in the order given, in new memory."""
+    shapes = {(partial.height, *partial.values.shape[1:]) for partial in partials}
+    if len(shapes) > 1:
+        raise ValueError(
+            f"chunks don't line up: partial results have shapes {sorted(shapes)}"
+        )
+    height, *panel = shapes.pop()
+    rows, places = None, [partial.rows for partial in partials]
+    if not every_row and all(place is not None for place in places):
+        seen = np.zeros(height, bool)
+        for place in places:
+            seen[place] = True
+        if not seen.all():
+            rows, ranks = compact(np.flatnonzero(seen)), seen.cumsum() - 1
+            places = [ranks[place] for place in places]
+    shape = (height if rows is None else len(rows), *panel)
+    total = backend(on_device).empty(shape, dtype, spare)
+    first = partials[0].values
+    copied = first.shape == shape and first.dtype == dtype
+    total[...] = first if copied else 0
+    for place, partial in list(zip(places, partials, strict=True))[copied:]:
+        _add(total, place, partial.values, on_device)
+    return Partial(height, rows, total, sum(partial.used for partial in partials))
+
+
+def _add(out: Any, rows: np.ndarray | None, values: Any, on_device: bool) -> None:
+    kernels = backend(on_device)
+    if values.dtype != out.dtype:
+        values = kernels.widen(values)
+    if rows is None:
+        with np.errstate(invalid="ignore", over="ignore"):
+            out += values
+    else:
+        kernels.add_rows(out, rows, values)

@@ -1,0 +1,337 @@
+"""The adaptive selector: price each way to run a product, and take the cheapest.
+
+The ways are the combinations of whatever the user left on ``"auto"``: where B's tiles
+live, one stage or two, rows or partial sums too, and how finely the pipeline is cut.
+Within each, `flow` chooses coarse or fine for every tile and tier, and `costs` predicts
+the time. A product that moves a kilobyte gets whole tiles and one task for each block,
+since any saving is less than a task; one that moves a gigabyte over a slow link gets
+everything that shortens or hides the transfer. The reason given for a choice is the
+predicted time of the best way that chose otherwise.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.utils import format_time
+
+from dask_distspmm.planning.costs import Costs, Pieces, link_seconds, traffic
+from dask_distspmm.planning.demand import Demand, demand_of
+from dask_distspmm.planning.flow import Flow, Method, flow_of
+from dask_distspmm.planning.hsdma import hsdma
+from dask_distspmm.planning.pipeline import Exchange, exchange_of
+from dask_distspmm.planning.placement import place_blocks, place_tiles
+from dask_distspmm.planning.plan import Choice, Plan
+from dask_distspmm.planning.problem import Index, Problem
+from dask_distspmm.planning.reduction import count_sums, reduction
+from dask_distspmm.planning.schedule import (
+    LAZY_BLOCKS,
+    Round,
+    Schedule,
+    Wave,
+    unrouted,
+    waves_by_round,
+)
+
+#: A dense operand this small is cheaper to send once than to pack for every round.
+SMALL_B_BYTES = 32 << 20
+#: A panel's rows are at least two cache lines.
+_LEAST_PANEL_BYTES = 128
+_STEPS, _PANELS = (1, 2, 3, 5), (1, 2, 4)
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The options that the selector obeys."""
+
+    placement: str = "auto"
+    granularity: str = "auto"
+    stages: int | str = "auto"
+    move: str = "auto"
+    wire: str = "exact"
+    steps: int | str = "auto"
+    panels: int | str = "auto"
+
+
+class _Way(NamedTuple):
+    seconds: float
+    placement: str
+    flow: Flow
+    pieces: Pieces
+
+    def values(self) -> dict[str, Any]:
+        flow = self.flow
+        whole = flow.direct_whole.sum() + flow.crossing_whole.sum()
+        sent = flow.direct.sum() + flow.crossing.sum()
+        granularity = "coarse" if whole == sent else "mixed" if whole else "fine"
+        return {
+            "placement": self.placement,
+            "granularity": granularity,
+            "stages": flow.method.stages,
+            "move": flow.method.move,
+            **self.pieces._asdict(),
+        }
+
+
+def select(problem: Problem, wishes: Wishes) -> tuple[Schedule, Plan]:
+    """The plan's ``n_tasks`` is left for whoever builds the tasks."""
+    workers = problem.network.workers
+    size = max(LAZY_BLOCKS, problem.threads_per_worker)
+    streams = not problem.a_is_held and len(problem.blocks) > size * workers
+    free = wishes == Wishes()
+    if workers == 1:
+        return _unrouted(problem, problem.block_homes, "all threads share one memory")
+    if not problem.sizes_known or math.isnan(problem.b_bytes):
+        return _unrouted(problem, problem.block_homes, "B's chunk sizes are unknown")
+    if free and len(problem.blocks) < min(workers, problem.panels):
+        why = "A has too few blocks to share out, so Dask takes them to B's panels"
+        return _unrouted(problem, None, why)
+    if free and streams and problem.b_bytes <= SMALL_B_BYTES and not problem.summed:
+        why = "B is small enough to send once, rather than packed for every round"
+        return _unrouted(problem, problem.block_homes, why)
+    return _Selector(problem, wishes, size if streams else None).decide()
+
+
+class _Selector:
+    def __init__(self, problem: Problem, wishes: Wishes, size: int | None) -> None:
+        self.problem, self.wishes, self.network = problem, wishes, problem.network
+        blocks = place_blocks(problem, size)
+        self.rounds = waves_by_round(problem, blocks, size)
+        self.total = self._demand([wave for waves in self.rounds for wave in waves])
+        self.first = self._demand(self.rounds[0]) if size else self.total
+
+        # Where each panel's tiles are, or will be made if they are left alone.
+        diagonal = place_tiles(problem, blocks, in_turn=size is not None)
+        self.found = np.tile(diagonal, (problem.panels, 1))
+        self.settled = np.full(self.found.shape, problem.b_follows_workers)
+        for index, worker in problem.tile_homes.items():
+            self.found[index], self.settled[index] = worker, True
+
+    def decide(self) -> tuple[Schedule, Plan]:
+        problem, placements = self.problem, dict(self._placements())
+        ways = sorted(self._ways(placements), key=lambda way: way.seconds)
+        best = ways[0]
+        method, owners = best.flow.method, placements[best.placement]
+        numbers: dict[tuple[int, ...], int] = {}
+        which = [numbers.setdefault(tuple(p), len(numbers)) for p in owners.tolist()]
+
+        sent, rounds = self._moves(owners), []
+        known: dict[Any, tuple[Exchange, np.ndarray]] = {}
+        for turn, waves in enumerate(self.rounds):
+            demand = self._demand(waves) if turn else self.first
+            workers = [wave.worker for wave in waves if wave.worker is not None]
+            alike = (tuple(workers), demand.reach.tobytes(), demand.by_worker.tobytes())
+            for placement, n in numbers.items():
+                if (n, alike) not in known:
+                    flow = flow_of(problem, demand, np.array(placement), method)
+                    exchange = exchange_of(problem, flow, workers, best.pieces)
+                    known[n, alike] = exchange, traffic(problem, flow)
+                sent += known[n, alike][1] * which.count(n)
+            exchanges = tuple(known[n, alike][0] for n in numbers.values())
+            rounds.append(Round(waves, exchanges))
+        schedule = Schedule(
+            *(tuple(rounds), tuple(numbers), tuple(which)),
+            *(method.stages, best.pieces.panels, method.narrow),
+        )
+        summed = summing_traffic(problem, schedule)
+        seconds = best.seconds + max(link_seconds(problem, summed))
+        exact = self.total.exact and not best.flow.trades and not problem.summed
+        choices = self._choices(ways)
+        plan = _plan(
+            problem, self.total, owners, sent + summed, seconds, choices, exact
+        )
+        return schedule, replace(plan, relocation=self._moves(owners))
+
+    def _demand(self, waves: Sequence[Wave]) -> Demand:
+        shares: dict[int, list[Index]] = {}
+        for wave in waves:
+            shares.setdefault(wave.worker or 0, []).extend(wave.blocks)
+        return demand_of(self.problem, shares)
+
+    def _placements(self) -> Iterator[tuple[str, np.ndarray]]:
+        wish, informed = self.wishes.placement, self.total.probes is not None
+        if wish != "hsdma" or not informed:
+            yield "keep", self.found
+        if wish != "keep" and informed:
+            owners = hsdma(self.total.by_worker, self.total.by_node, self.network)
+            yield "hsdma", np.tile(owners, (self.problem.panels, 1))
+
+    def _moves(self, owners: np.ndarray) -> np.ndarray:
+        """Bytes, by sender and receiver, to bring the tiles that are used to ``owners``."""
+        moving = self.settled & (self.found != owners) & self.total.reach.any(0)
+        sizes = np.diff(self.problem.tile_bounds) * self.problem.row_bytes * moving
+        sent = np.zeros((self.network.workers,) * 2)
+        np.add.at(sent, (self.found, owners), sizes)
+        return sent
+
+    def _methods(self) -> Iterator[Method]:
+        wishes, network = self.wishes, self.network
+        relayable = 1 < network.nodes < network.workers
+        stages = {"auto": [1, 2][: 1 + relayable]}.get(
+            str(wishes.stages), [wishes.stages]
+        )
+        if wishes.stages == "auto" and relayable and self.problem.summed:
+            stages = [2]  # adding inside a node first never sends more
+        granularities = [wishes.granularity]
+        if wishes.granularity == "auto" and self.total.probes is not None:
+            granularities += ["coarse", "fine"]
+        moves = [(wishes.move, True)]
+        if wishes.granularity == "coarse" and wishes.move != "sums":
+            moves = [("rows", True)]
+        elif wishes.move == "auto":
+            moves = [("rows", True), ("both", True), ("both", False)]
+        for n, granularity, (move, within) in itertools.product(
+            stages, granularities, moves
+        ):
+            if move == "rows" or (
+                granularity == granularities[0] and (within or network.nodes > 1)
+            ):
+                yield Method(granularity, int(n), move, within, wishes.wire != "exact")
+
+    def _pieces(self) -> list[Pieces]:
+        problem, wishes = self.problem, self.wishes
+        widest = max(problem.row_bytes // _LEAST_PANEL_BYTES, 1)
+        steps = _STEPS if wishes.steps == "auto" else [wishes.steps]
+        panels = [n for n in _PANELS if n <= widest]
+        panels = panels if wishes.panels == "auto" else [int(wishes.panels)]
+        most = 1 if problem.summed else max(problem.narrowest_panel, 1)
+        return sorted({Pieces(int(s), min(p, most)) for s in steps for p in panels})
+
+    def _ways(self, placements: dict[str, np.ndarray]) -> Iterator[_Way]:
+        problem, speeds = self.problem, self.network.speeds
+        jobs = sum(len(wave.jobs) for wave in self.rounds[0])
+        repeats = len(self.rounds) * problem.panels
+        for name, owners in placements.items():
+            moving = sum(link_seconds(problem, self._moves(owners)))
+            ((commonest, _),) = Counter(map(tuple, owners.tolist())).most_common(1)
+            for method in self._methods():
+                flow = flow_of(problem, self.first, np.array(commonest), method)
+                costs = Costs(problem, flow, jobs)
+                for pieces in self._pieces():
+                    each = costs.seconds(pieces) + costs.tasks(pieces) * speeds.task
+                    waits = speeds.submit + costs.hops(pieces) * speeds.hop
+                    yield _Way(moving + waits + each * repeats, name, flow, pieces)
+
+    def _choices(self, ways: Sequence[_Way]) -> dict[str, Choice]:
+        values = {id(way): way.values() for way in ways}
+        best, choices = ways[0], {}
+        for name, value in values[id(best)].items():
+            wish = getattr(self.wishes, name)
+            rival = next((w for w in ways if values[id(w)][name] != value), None)
+            if wish == value:
+                reason = "as asked"
+            elif rival and wish == "auto":
+                reason = (
+                    f"{_MEANINGS.get((name, value), _MEANINGS[name, None])}: "
+                    f"{format_time(best.seconds)}, against {format_time(rival.seconds)} "
+                    f"with {values[id(rival)][name]}"
+                )
+            else:
+                reason = _NO_CHOICE[name]
+            choices[name] = Choice(value, reason)
+        asked = self.wishes.wire != "exact"
+        choices["wire"] = Choice(self.wishes.wire, "as asked" if asked else _EXACT)
+        return choices
+
+
+_MEANINGS: dict[tuple[str, Any], str] = {
+    ("placement", None): "tiles stay where they are, or are made on A's diagonal",
+    ("placement", "hsdma"): "tiles go where most of their rows are needed",
+    ("granularity", None): "tiles that are mostly needed go whole, others packed",
+    ("granularity", "coarse"): "packing would cost more than it saves",
+    ("granularity", "fine"): "only needed rows travel",
+    ("stages", None): "rows go straight to each worker",
+    ("stages", 2): "a row crosses to a node once, and is relayed",
+    ("move", None): "only rows of B travel",
+    ("move", "both"): "partial sums travel where they are fewer",
+    ("steps", None): "rows are multiplied while later ones travel",
+    ("steps", 1): "there is too little transfer to hide",
+    ("panels", None): "some columns are multiplied while others travel",
+    ("panels", 1): "all columns travel together",
+}
+_NO_CHOICE = {
+    "placement": "A's columns aren't known: prepare(A) notes them",
+    "granularity": "A's columns aren't known, or no tile travels",
+    "stages": "no node has a neighbour to relay to",
+    "move": "whole tiles leave nothing for partial sums to save",
+    "steps": "no other number is possible",
+    "panels": "B is too narrow to cut, or A is cut by columns",
+}
+_EXACT = "values are never rounded unasked"
+
+
+def summing_traffic(
+    problem: Problem, schedule: Schedule, occupied: Any = None
+) -> np.ndarray:
+    """Bytes of the partial results of strips with several jobs.
+
+    ``occupied(job)`` gives a job's rows; by default, as far as statistics tell.
+    """
+    network = problem.network
+    rows = np.zeros((network.workers,) * 2)
+    for strip, jobs in schedule.strips.items():
+        if len({job.worker for job in jobs}) > 1:
+            height = int(problem.height(strip))
+            teams = len({job.worker for job in jobs})
+            turns = Counter((strip + panel) % teams for panel in range(problem.panels))
+            for turn, count in turns.items():
+                once = np.zeros_like(rows)
+                total = reduction(jobs, turn, network, schedule.stages)
+                count_sums(total, height, occupied or problem.occupied, once)
+                rows += once * count
+    halved = schedule.narrow & ~network.same_node
+    return np.asarray(rows * problem.result_row_bytes / (1 + halved))
+
+
+def _unrouted(problem: Problem, homes: Any, reason: str) -> tuple[Schedule, Plan]:
+    """With no ``homes``, A goes to B. Otherwise each worker is taken to fetch all of B."""
+    workers = problem.network.workers
+    values = {"placement": "keep", "granularity": "coarse", "stages": 1, "move": "rows"}
+    choices = {name: Choice(value, reason) for name, value in values.items()}
+    choices |= {"steps": Choice(1, reason), "panels": Choice(1, reason)}
+    choices["wire"] = Choice("exact", reason)
+    schedule = unrouted(problem, homes or {})
+    each = 0 if homes is None or math.isnan(problem.b_bytes) else problem.b_bytes
+    sent = (1 - np.eye(workers)) * each / workers
+    speeds, nnz = problem.network.speeds, sum(map(problem.nnz, problem.blocks))
+    rows = sum(map(problem.height, range(len(problem.row_lengths))))
+    work = nnz * (speeds.nonzero + problem.row_bytes * speeds.nonzero_byte)
+    work += rows * problem.row_bytes / speeds.copy
+    seconds = work * problem.panels / (workers * problem.threads_per_worker)
+    seconds += speeds.task * len(problem.blocks) * problem.panels
+    seconds += max(link_seconds(problem, sent)) + speeds.submit * (workers > 1)
+    return schedule, _plan(problem, None, None, sent, seconds, choices, workers == 1)
+
+
+def _plan(
+    problem: Problem,
+    demand: Demand | None,
+    owners: np.ndarray | None,
+    sent: np.ndarray,
+    seconds: float,
+    choices: dict[str, Choice],
+    exact: bool,
+) -> Plan:
+    workers, prints = problem.network.workers, problem.footprints or problem.row_prints
+    holdings = np.full(workers, np.nan_to_num(problem.b_bytes) / workers)
+    if owners is not None:
+        sizes = np.tile(np.diff(problem.tile_bounds) * problem.row_bytes, len(owners))
+        holdings = np.bincount(owners.ravel(), sizes, workers)
+    return Plan(
+        *(problem.network, sent, 0, float(seconds)),
+        shape=(sum(problem.row_lengths), sum(problem.tile_lengths), problem.b_columns),
+        nnz=sum(footprint.nnz for footprint in prints.values()) if prints else None,
+        choices=choices,
+        exact=bool(exact),
+        relocation=np.zeros_like(sent),
+        holdings=holdings,
+        density=demand.nonzeros if demand else np.zeros((workers, 0)),
+        tile_bounds=problem.tile_bounds if demand else np.zeros(1, int),
+        owners=() if owners is None else tuple(owners[0].tolist()),
+    )

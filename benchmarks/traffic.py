@@ -1,4 +1,4 @@
-"""Dense rows that cross between nodes in one product, counted by `plan`. Nothing is timed."""
+"""Dense rows that cross between nodes in one product, as `plan` counts them."""
 
 from __future__ import annotations
 

@@ -33,10 +33,9 @@ def plan(A: Any, B: Any, topology: Any = None, **options: Any) -> Plan:
     A, B : as for `matmul`
         The sparse one is read, unless its statistics already tell all.
     topology : Topology, optional
-        By default, that of the running cluster. For any other number of workers, the
-        sparse operand is taken to be prepared there and the dense one to be lazy.
-        Either is cut anew, as `prepare` and `place` would, if it has fewer chunks than
-        there are workers.
+        By default, that of the running cluster. For any other number of workers, this
+        is the plan after `prepare` and `place` there. A keeps its chunks if there is one
+        for each worker, and B keeps its own if ``placement`` is given.
     **options
         As for `matmul`.
 
@@ -84,12 +83,10 @@ def _imagined(product: Contraction, options: Options, cluster: Survey) -> Builde
         problem = dataclasses.replace(
             problem, footprints=footprints_of(product), prepared=True
         )
-    if (
-        len(problem.tile_lengths) < workers
-        and problem.sizes_known
-        and options.wishes.placement != "keep"
-    ):
-        lengths, owners = best_tiling(problem)
+    wish = options.wishes.placement
+    too_few = wish == "hsdma" and len(problem.tile_lengths) < workers
+    if problem.sizes_known and (wish == "auto" or too_few):
+        lengths, owners = best_tiling(problem, options.wishes.move)
         b = product.dense
         chunks = (
             *b.chunks[: product.dense_axis],
@@ -100,7 +97,9 @@ def _imagined(product: Contraction, options: Options, cluster: Survey) -> Builde
         dense = dataclasses.replace(Operand.of(tiles), on_device=b.on_device)
         product = dataclasses.replace(product, dense=dense)
         homes = {(p, t): w for p in range(problem.panels) for t, w in enumerate(owners)}
-        problem = dataclasses.replace(problem, tile_lengths=lengths, tile_homes=homes)
+        problem = dataclasses.replace(
+            problem, tile_lengths=lengths, tile_homes=homes, placed=True
+        )
     return Builder(product, problem, cluster, options)
 
 

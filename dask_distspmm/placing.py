@@ -18,7 +18,7 @@ from dask_distspmm.cluster.survey import Survey
 from dask_distspmm.graph import internals
 from dask_distspmm.graph.contraction import Contraction
 from dask_distspmm.graph.counting import footprints_of
-from dask_distspmm.graph.situation import assess
+from dask_distspmm.graph.situation import PLACED, assess
 from dask_distspmm.options import Options
 from dask_distspmm.planning.tiling import best_tiling
 from dask_distspmm.product import contraction_of
@@ -54,7 +54,8 @@ def place(B: Any, A: Any) -> da.Array:
     product = contraction_of(A, B)
     if product.dense.name != B.name:
         raise TypeError("place takes the dense operand first, and then the sparse one")
-    problem, cluster = assess(product, Options.resolve({"wire": "exact"}))
+    options = Options.resolve({"wire": "exact"})
+    problem, cluster = assess(product, options)
     if len(cluster.addresses) < 2:
         return B
     if not problem.sizes_known:
@@ -63,7 +64,7 @@ def place(B: Any, A: Any) -> da.Array:
         )
     if problem.footprints is None:
         problem = dataclasses.replace(problem, footprints=footprints_of(product))
-    lengths, owners = best_tiling(problem)
+    lengths, owners = best_tiling(problem, options.wishes.move)
     placed = _pinned(B, product, lengths, owners, cluster)
     tiles = map(product.dense.peek, product.dense.keys())
     persisted = all(isinstance(tile, Future) for tile in tiles)
@@ -79,7 +80,7 @@ def _pinned(
 ) -> da.Array:
     axis = product.dense_axis
     cut = B.rechunk({axis: lengths}, method="tasks")
-    name = "spmm-place-" + tokenize(cut.name, owners, cluster.addresses)
+    name = f"{PLACED}-" + tokenize(cut.name, owners, cluster.addresses)
     # A tile is made on its owner only if that doesn't draw a larger chunk there.
     pull = cut.name == B.name
     layer = {}

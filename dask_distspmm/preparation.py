@@ -148,11 +148,15 @@ def _rebalanced(
         raise ValueError(f"chunks don't line up: rows have {sorted(widths)} columns")
     tops = np.cumsum([0, *(height for height, _ in shapes)])
     above = np.cumsum([0, *(counts[-1] for counts in before)])
+    count = block_count(int(tops[-1]), int(above[-1]), meta.dtype.itemsize, cluster)
     lengths = balanced_lengths(
         np.concatenate([r + top for r, top in zip(rows, tops, strict=False)]),
         np.concatenate([b + n for b, n in zip(before, above, strict=False)]),
-        block_count(int(tops[-1]), int(above[-1]), meta.dtype.itemsize, cluster),
+        count,
     )
+    # Cuts that are good enough stay: they may follow the graph, as `reorder`'s do.
+    if len(shapes) == count and np.diff(above).max() < 1.05 * above[-1] / count:
+        lengths = tuple(np.diff(tops).tolist())
     workers = [i * len(cluster.addresses) // len(lengths) for i in range(len(lengths))]
     name, cut_name, layer = _new_name("prepare"), _new_name("cut"), {}
     for i, (start, stop) in enumerate(itertools.pairwise(np.cumsum([0, *lengths]))):

@@ -19,6 +19,7 @@ from dask_distspmm.options import Options
 from dask_distspmm.product import contraction_of
 from tests.helpers import assert_close, chunked, dense, matrix, placed
 from tests.test_properties import lengths
+from tests.waiting import until
 
 CHOICES = {
     "placement": ["auto", "keep", "hsdma"],
@@ -222,15 +223,6 @@ def test_nonzeros_move_once_and_their_routes_go_with_the_matrix(nodes):
     assert not nodes.run_on_scheduler(
         lambda dask_scheduler: dask_scheduler.plugins["distspmm-keeping"].kept
     )
-
-
-def until(condition, seconds=30):
-    import time
-
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
 
 
 def test_place_moves_b_once_to_where_it_is_needed(nodes):

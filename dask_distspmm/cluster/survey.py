@@ -90,6 +90,16 @@ class SurveyPlugin(SchedulerPlugin):
         }
 
 
+#: What the first product installs on a cluster, in order.
+PLUGINS: list[Any] = [
+    PinningPlugin,
+    KeepingPlugin,
+    SurveyPlugin,
+    ReportsPlugin,
+    TransfersPlugin,
+]
+
+
 def current_client(futures: Sequence[Future[Any]] = ()) -> Client | None:
     """The client that will compute, if there is one and it can be waited on."""
     client = next((future.client for future in futures), None)
@@ -173,13 +183,7 @@ def ask(client: Client, question: str, **arguments: Any) -> Any:
         raise ValueError("the client must be running, and not asynchronous")
     # A client that reconnects, perhaps to a new scheduler, gets a new stream.
     if _installed.get(client) != (stream := id(client.scheduler_comm)):
-        for plugin in (
-            PinningPlugin,
-            KeepingPlugin,
-            SurveyPlugin,
-            ReportsPlugin,
-            TransfersPlugin,
-        ):
+        for plugin in PLUGINS:
             client.register_plugin(plugin())
         _installed[client] = stream
     return client.sync(getattr(client.scheduler, f"distspmm_{question}"), **arguments)

@@ -26,6 +26,8 @@ from dask_distspmm.planning.schedule import Schedule
 from dask_distspmm.planning.selector import select
 
 K = TypeVar("K")
+#: How the name of a result of `place` begins.
+PLACED = "spmm-place"
 
 #: Recent decisions, since an iteration asks the same question at every step.
 _decisions: OrderedDict[str, tuple[Schedule, Plan, str]] = OrderedDict()
@@ -75,6 +77,7 @@ def assess(
         or all(isinstance(x, Future) or is_sparse(x) for x in blocks.values()),
         prepared=bool(prints) and (imagined or len(persisted) == len(blocks)),
         b_follows_workers=not imagined and _follows_workers(b),
+        placed=not imagined and b.name.startswith(PLACED),
         block_homes=_homes(blocks, cluster),
         tile_homes=_homes(tiles, cluster),
         block_bytes={

@@ -61,10 +61,11 @@ class Costs:
         self.row = problem.row_bytes / speeds.copy
         sent = traffic(problem, flow) + flow.sums * _NUMBER_BYTES
         self.slow, self.fast = link_seconds(problem, sent)
-        self.busy = 0.0
+        # Each peer costs a worker a request of its own.
+        self.busy = float((sent > 0).sum(0).max() * network.within.latency)
         if speeds.copies_transfers:
-            self.busy = self._busiest((sent.sum(0) + sent.sum(1)) / 2, crowded=False)
-            self.busy /= network.within.bandwidth
+            copied = self._busiest((sent.sum(0) + sent.sum(1)) / 2, crowded=False)
+            self.busy += copied / network.within.bandwidth
 
         self.nonzeros = demand.nonzeros.sum(1)
         # What isn't multiplied in the first step.

@@ -12,8 +12,7 @@ import numpy as np
 from dask_distspmm.planning.problem import Index, Problem
 from dask_distspmm.planning.statistics import distinct
 
-#: A fractional matching counts a little less than real matrices' covers turn out to have.
-_COVER_EXCESS = 1.15
+_CHANCES = (0, 0.001, 0.01, 0.05, 0.2, 0.5, 0.8, 0.999)
 
 
 class Probes(NamedTuple):
@@ -57,8 +56,9 @@ class Demand:
     def covers(self, owners: np.ndarray, groups: np.ndarray, all_sums: bool) -> Covers:
         """What partial sums would do between ``groups``: nodes, or single workers.
 
-        Giving each nonzero one over the larger of its row's and its column's count is a
-        fractional matching, which is close to the minimum cover.
+        The cover is taken to be that of a random graph with the same degrees. There a
+        nonzero's row is outside the cover with some chance x. A column is in it if two of
+        its rows are outside, and the rows of all other nonzeros are; the best x is taken.
         """
         count = groups[-1] + 1
         needs = self.by_worker if count == len(groups) else self.by_node
@@ -81,14 +81,27 @@ class Demand:
         # A column that several blocks use has more nonzeros than any one of them knows.
         shared = np.maximum(total(1 / p.in_column) / np.maximum(rows, 1), 1)
         in_column = p.in_column * shared.ravel()[pair]
-        moves = all_sums | (in_row > in_column)
         if all_sums:
-            return Covers(0 * rows, total(1 / in_row), total(moves))
-        sampled = total(1 / in_column)
-        saved = total(moves * (1 / in_column - 1 / in_row)) / np.maximum(sampled, 1e-9)
-        left = np.minimum((1 - saved) * _COVER_EXCESS, 1)
-        by_sums = total(moves / in_row) / np.maximum(sampled * (1 - saved), 1e-9)
-        return Covers(left * (1 - by_sums), left * by_sums * rows, total(moves))
+            return Covers(0 * rows, total(1 / in_row), total(np.ones(len(pair))))
+
+        edges, columns = total(np.ones(len(pair))), total(1 / in_column)
+        best = Covers(columns, 0 * rows, 0 * rows)
+        for x in _CHANCES:
+            avoided = np.exp(np.log1p(-x) * (in_column - 1))
+            y = total(avoided) / np.maximum(edges, 1e-9)
+            kept = total((1 - (1 - x) * avoided) / in_column) - x * edges * y
+            sums = total(
+                -np.expm1(np.log1p(-y.clip(max=1 - 1e-9)).ravel()[pair] * in_row)
+                / in_row
+            )
+            better = kept + sums < best.kept + best.sums
+            found = (np.maximum(kept, 0), sums, edges * y)
+            best = Covers(
+                *(np.where(better, *pair) for pair in zip(found, best, strict=True))
+            )
+        scale = 1 / np.maximum(columns, 1e-9)
+        kept = np.where(edges > 0, best.kept * scale, 1)
+        return Covers(kept, best.sums * scale * rows, best.nonzeros)
 
 
 def one_hot(numbers: np.ndarray, count: int) -> np.ndarray:

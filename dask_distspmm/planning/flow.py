@@ -111,6 +111,9 @@ def flow_of(
     trading = method.move != "rows"
     crossing_whole = goes_whole(saving(lengths, by_node, slow) * crossing, owned)
     crossing_whole &= crossing & (not trading)
+    if problem.cautious and method.granularity == "auto":
+        direct_whole &= nearby | (by_worker >= lengths) & demand.exact
+        crossing_whole &= (by_node >= lengths) & demand.exact
 
     rows = (np.where(direct_whole, lengths, by_worker * direct) @ owned).T
     to_pack = direct & (~direct_whole | (method.narrow & ~nearby))

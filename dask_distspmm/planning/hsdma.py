@@ -19,7 +19,7 @@ from scipy.optimize import linear_sum_assignment
 
 from dask_distspmm.planning.network import Network
 
-_TILES_PER_WORKER = 16
+_TILES_PER_WORKER = 32
 _FEW_TILES, _MOST_TILES = 256, 2048
 
 

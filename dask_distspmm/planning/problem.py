@@ -10,7 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
-from dask_distspmm.planning.network import Network
+from dask_distspmm.planning.network import ETHERNET, Network
 from dask_distspmm.planning.statistics import Footprint, distinct
 
 #: A block's place in A: its strip of rows, then its position along the strip.
@@ -18,6 +18,7 @@ Index = tuple[int, int]
 
 #: Guesses, for estimates only, where nothing is known.
 _NONZEROS_PER_ROW, _ROWS_PER_STRIP, _BYTES_PER_NONZERO = 16, 100_000, 10
+_HARMLESS_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,8 @@ class Problem:
     prepared: bool = False
     #: Whether B is made from chunks on workers, so that placing a tile means moving it.
     b_follows_workers: bool = False
+    #: Whether `place` has chosen the homes of B's tiles already.
+    placed: bool = False
     block_homes: Mapping[Index, int] = field(default_factory=dict)
     #: By panel, then tile.
     tile_homes: Mapping[tuple[int, int], int] = field(default_factory=dict)
@@ -83,6 +86,12 @@ class Problem:
     def sizes_known(self) -> bool:
         """Whether it is known, before computing, which rows each tile holds."""
         return not math.isnan(sum(self.column_lengths) + sum(self.tile_lengths))
+
+    @property
+    def cautious(self) -> bool:
+        """Whether to send the fewest rows between nodes, since nobody knows that link."""
+        unmeasured = self.network.nodes > 1 and self.network.between == ETHERNET
+        return unmeasured and self.b_bytes > _HARMLESS_BYTES
 
     @cached_property
     def b_bytes(self) -> float:

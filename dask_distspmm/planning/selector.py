@@ -156,6 +156,9 @@ class _Selector:
 
     def _placements(self) -> Iterator[tuple[str, np.ndarray]]:
         wish, informed = self.wishes.placement, self.total.probes is not None
+        if self.problem.placed and wish != "keep":
+            yield "hsdma", self.found
+            return
         if wish != "hsdma" or not informed:
             yield "keep", self.found
         if wish != "keep" and informed:
@@ -172,14 +175,19 @@ class _Selector:
 
     def _methods(self) -> Iterator[Method]:
         wishes, network = self.wishes, self.network
+        cautious = self.problem.cautious
         relayable = 1 < network.nodes < network.workers
         stages = {"auto": [1, 2][: 1 + relayable]}.get(
             str(wishes.stages), [wishes.stages]
         )
-        if wishes.stages == "auto" and relayable and self.problem.summed:
-            stages = [2]  # adding inside a node first never sends more
+        if wishes.stages == "auto" and relayable and (self.problem.summed or cautious):
+            stages = [2]  # which never sends more between nodes
         granularities = [wishes.granularity]
-        if wishes.granularity == "auto" and self.total.probes is not None:
+        if (
+            wishes.granularity == "auto"
+            and self.total.probes is not None
+            and not cautious
+        ):
             granularities += ["coarse", "fine"]
         moves = [(wishes.move, True)]
         if wishes.granularity == "coarse" and wishes.move != "sums":
@@ -207,12 +215,23 @@ class _Selector:
         problem, speeds = self.problem, self.network.speeds
         jobs = sum(len(wave.jobs) for wave in self.rounds[0])
         repeats = len(self.rounds) * problem.panels
+        # Estimating covers takes time too: not where it couldn't pay for their tasks.
+        least = 8 * self.network.workers * speeds.task
         for name, owners in placements.items():
             moving = sum(link_seconds(problem, self._moves(owners)))
             ((commonest, _),) = Counter(map(tuple, owners.tolist())).most_common(1)
+            transfer = math.inf
             for method in self._methods():
+                if (
+                    self.wishes.move == "auto"
+                    and method.move != "rows"
+                    and transfer < least
+                ):
+                    continue
                 flow = flow_of(problem, self.first, np.array(commonest), method)
                 costs = Costs(problem, flow, jobs)
+                if method.move == "rows":
+                    transfer = (costs.slow + costs.fast) * repeats
                 for pieces in self._pieces():
                     each = costs.seconds(pieces) + costs.tasks(pieces) * speeds.task
                     waits = speeds.submit + costs.hops(pieces) * speeds.hop
@@ -232,8 +251,14 @@ class _Selector:
                     f"{format_time(best.seconds)}, against {format_time(rival.seconds)} "
                     f"with {values[id(rival)][name]}"
                 )
+            elif self.problem.cautious and (name, value) in _CAUTIOUS:
+                reason = "the least crosses between nodes until calibrate measures them"
+            elif (name, value) == ("stages", 2):
+                reason = "partial results are added inside each node first"
             else:
                 reason = _NO_CHOICE[name]
+            if name == "placement" and self.problem.placed:
+                reason = "tiles lie where place(B, A) puts them"
             choices[name] = Choice(value, reason)
         asked = self.wishes.wire != "exact"
         choices["wire"] = Choice(self.wishes.wire, "as asked" if asked else _EXACT)
@@ -259,10 +284,11 @@ _NO_CHOICE = {
     "placement": "A's columns aren't known: prepare(A) notes them",
     "granularity": "A's columns aren't known, or no tile travels",
     "stages": "no node has a neighbour to relay to",
-    "move": "whole tiles leave nothing for partial sums to save",
+    "move": "tiles go whole, or too little travels for partial sums to pay",
     "steps": "no other number is possible",
     "panels": "B is too narrow to cut, or A is cut by columns",
 }
+_CAUTIOUS = [("stages", 2), ("granularity", "fine"), ("granularity", "mixed")]
 _EXACT = "values are never rounded unasked"
 
 

@@ -45,6 +45,14 @@ def moved(client, array):
     )
 
 
+@pytest.fixture
+def packing():
+    """These products are so small that the selector would send whole tiles at once."""
+    with dask.config.set({"distspmm.granularity": "fine", "distspmm.steps": 2}):
+        yield
+
+
+@pytest.mark.usefixtures("packing")
 @pytest.mark.parametrize("state", ["persisted", "lazy", "from_scipy"])
 def test_only_needed_rows_move_in_one_message_per_pair(client, state):
     A, B = chunked(M, (1, -1)), da.from_array(X, chunks=(2, -1))
@@ -69,7 +77,8 @@ def test_coarse_moves_whole_tiles(client):
 def test_column_blocks_stay_and_one_partial_sum_moves(client):
     A = placed(client, chunked(M, (-1, 2)), [0, 0, 1, 1])
     C, fetched = moved(client, A @ da.from_array(X, chunks=(2, -1)))
-    assert fetched == [("spmm-multiply", 4 * ROW)]
+    assert [kind for kind, _ in fetched] == ["spmm-multiply"]
+    assert dsp.reports(client)[-1].measured.bytes_within_nodes == 4 * ROW
     assert_close(C.compute(), M @ X)
 
 
@@ -80,6 +89,7 @@ def test_a_chain_finds_its_tiles_in_place(client):
     assert_close(C.compute(), 2 * X)
 
 
+@pytest.mark.usefixtures("packing")
 def test_rows_travel_while_local_ones_are_multiplied(client):
     def slow_down():
         original = tasks._accumulate

@@ -1,80 +1,179 @@
+import dataclasses
+
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_distspmm.planning.problem import Problem
-from dask_distspmm.planning.schedule import Job, Route, Supply, make_schedule
-from dask_distspmm.planning.statistics import Footprint, balanced_lengths
+from dask_distspmm.planning.network import Link, Network
+from dask_distspmm.planning.pipeline import Step
+from dask_distspmm.planning.problem import Job, Problem
+from dask_distspmm.planning.selector import Wishes, select
+from dask_distspmm.planning.statistics import Footprint
+
+TWO = Network((2,))
+WIDE = {"b_columns": 10**8, "network": TWO}
 
 
-def footprint(*columns, width=4):
-    return Footprint.of(np.array([0, len(columns)]), np.array(columns, "i4"), width)
+def footprint(columns, width):
+    columns = np.asarray(columns, "i4")
+    return Footprint.of(np.arange(len(columns) + 1), columns, width)
 
 
-def test_the_example_in_the_docstring():
-    shape = {"row_lengths": (1, 1), "column_lengths": (4,), "tile_lengths": (2, 2)}
-    known = {(0, 0): footprint(0, 1, 3), (1, 0): footprint(2, 3)}
-    first, second = make_schedule(Problem(**shape, workers=2, footprints=known)).waves
-    assert first.jobs == (Job(0, (0,), 0),)
-    assert first.supplies == (Supply((0,), (Route(1, (1,)),)),)
-    assert second.supplies == (Supply((1,)),)
-    unknown = make_schedule(Problem(**shape, workers=2)).waves[1]
-    assert unknown.supplies == (Supply((1,), (Route(0, (0,)),)),)
+def known(columns, tiles, network, **facts):
+    """A block for each worker, which uses these columns, and tiles that lie in turn."""
+    total = sum(tiles)
+    return Problem(
+        tuple(max(len(c), 1) for c in columns),
+        (total,),
+        tiles,
+        network=network,
+        a_is_held=True,
+        prepared=True,
+        footprints={(i, 0): footprint(c, total) for i, c in enumerate(columns)},
+        tile_homes={(0, t): t % network.workers for t in range(len(tiles))},
+        **facts,
+    )
+
+
+def values(problem, **wishes):
+    return {k: c.value for k, c in select(problem, Wishes(**wishes))[1].choices.items()}
+
+
+def test_a_worker_gets_only_the_routes_that_it_needs():
+    problem = known([[0, 1, 3], [2, 3]], (2, 2), TWO)
+    wishes = Wishes(granularity="fine", steps=2, move="rows")
+    (round,) = select(problem, wishes)[0].rounds
+    assert [wave.jobs for wave in round.waves] == [
+        (Job(0, (0,), 0),),
+        (Job(1, (0,), 1),),
+    ]
+    (local, late), second = round.exchanges[0].steps
+    assert local == Step((0,))
+    assert [(r.sender, r.audience, r.spans) for r in late.routes] == [
+        (1, (0,), ((2, 4),))
+    ]
+    assert second == (Step((1,)), Step())
 
 
 def test_a_worker_has_one_wave_only_if_a_is_held():
     def sizes(held):
-        problem = Problem(
-            (1,) * 16, (4,), (2, 2), b_bytes=1e9, workers=2, a_is_held=held
-        )
-        return [len(wave.blocks) for wave in make_schedule(problem).waves]
+        problem = Problem((1,) * 16, (4,), (2, 2), a_is_held=held, **WIDE)
+        rounds = select(problem, Wishes())[0].rounds
+        return [[len(wave.blocks) for wave in round.waves] for round in rounds]
 
-    assert sizes(held=True) == [8, 8]
-    assert sizes(held=False) == [4, 4, 4, 4]
+    assert sizes(held=True) == [[8, 8]]
+    assert sizes(held=False) == [[4, 4], [4, 4]]
 
 
-def test_when_whole_tiles_are_read():
-    def packs(granularity, rows, **facts):
-        problem = Problem((1,) * rows, (4,), (2, 2), **{"workers": 2, **facts})
-        return bool(make_schedule(problem, granularity).owners)
+def test_when_tiles_are_left_to_dask():
+    def routed(rows, granularity="auto", **facts):
+        problem = Problem((1,) * rows, (4,), (2, 2), **{"network": TWO, **facts})
+        return bool(select(problem, Wishes(granularity=granularity))[0].placements)
 
-    assert packs("auto", 2)
-    assert not packs("coarse", 2)
-    assert not packs("fine", 2, workers=1)
-    for facts in [{"rows": 16, "b_bytes": 1e6}, {"rows": 1, "panels": 8}]:
-        assert not packs("auto", **facts)
-        assert packs("fine", **facts)
+    assert routed(2)
+    assert not routed(2, "fine", network=Network())
+    for facts in [{"rows": 16}, {"rows": 1, "panels": 8}]:
+        assert not routed(**facts)
+        assert routed(granularity="fine", **facts)
 
 
 def test_lazy_tiles_go_to_the_owner_of_the_diagonal():
     homes = {(0, 0): 1, (1, 0): 0}
-    problem = Problem((1, 3), (4,), (1, 1, 2), workers=2, block_homes=homes)
-    assert make_schedule(problem).owners == ((1, 0, 0),)
+    problem = Problem((1, 3), (4,), (1, 1, 2), network=TWO, block_homes=homes)
+    assert select(problem, Wishes())[0].placements == ((1, 0, 0),)
 
 
 def test_a_stream_of_blocks_leaves_tiles_spread_out():
-    problem = Problem((1,) * 64, (8,), (4, 4), b_bytes=1e9, workers=2)
-    assert make_schedule(problem).owners == ((0, 1),)
+    problem = Problem((1,) * 64, (8,), (4, 4), **WIDE)
+    assert select(problem, Wishes())[0].placements == ((0, 1),)
+
+
+def test_each_tile_goes_coarse_or_fine_by_how_much_of_it_is_needed():
+    n = 10_000
+    wanted = [*range(n, 2 * n - 10), *range(3 * n, 3 * n + 10)]
+    problem = known([wanted, [n]], (n,) * 4, TWO, b_columns=256)
+    schedule, plan = select(
+        problem, Wishes(placement="keep", move="rows", steps=1, panels=1)
+    )
+    ((step,), _) = schedule.rounds[0].exchanges[0].steps
+    assert step.whole == (1,)
+    assert [route.source.whole for route in step.routes] == [(3,)]
+    assert plan.choices["granularity"].value == "mixed"
+    assert plan.bytes_within_nodes == (n + 10) * 1024
+
+
+def test_the_choices_follow_the_size_and_the_link():
+    n = 100_000
+    shared = [range(0, 4 * n, 2)] * 4
+
+    def on(bandwidth, columns, tiles=(n,) * 4, used=shared):
+        network = Network((2, 2), Link("given", bandwidth, 1e-3))
+        return values(known(used, tiles, network, b_columns=columns), move="rows")
+
+    slow, fast = on(1e7, 128), on(1e12, 128)
+    assert (slow["stages"], slow["granularity"]) == (2, "fine")
+    assert slow["steps"] > 1
+    assert fast["stages"] == 1
+    tiny = on(1e7, 1, (4,) * 4, [range(0, 16, 2)] * 4)
+    assert [tiny[k] for k in ("granularity", "stages", "steps")] == ["coarse", 1, 1]
+
+
+def test_b_is_moved_only_if_that_pays():
+    n = 100_000
+    problem = known([range(n, n + 99), range(99)], (n, n), TWO, b_columns=128)
+    assert values(problem)["placement"] == "keep"
+    lazy = dataclasses.replace(problem, tile_homes={})
+    assert values(lazy)["placement"] == "hsdma"
+    derived = dataclasses.replace(lazy, b_follows_workers=True)
+    assert values(derived)["placement"] == "keep"
 
 
 @given(
-    st.lists(st.integers(0, 4999), max_size=20),
-    st.lists(st.integers(0, 5007), max_size=12),
+    st.lists(st.integers(1, 3), min_size=2, max_size=4),
+    st.sampled_from(["auto", "coarse", "fine"]),
+    st.integers(1, 7),
+    st.randoms(use_true_random=False),
 )
-def test_a_footprint_misses_no_tile_and_adds_only_narrow_ones(columns, cuts):
-    bounds = np.array([0, *sorted(cuts), 5007])
-    mask = footprint(*columns, width=5000).tiles(7, bounds)
-    used = np.zeros(len(mask), bool)
-    used[bounds.searchsorted(np.array(columns, int) + 7, "right") - 1] = True
-    assert (mask >= used).all()
-    assert (np.diff(bounds)[mask > used] < 20).all()
+def test_with_two_stages_no_row_enters_a_node_twice(sizes, granularity, steps, random):
+    network = Network(tuple(sizes))
+    columns = [random.sample(range(60), random.randrange(60)) for _ in network.node_of]
+    problem = known(columns, (6,) * 10, network, b_columns=10**6)
+    wishes = Wishes("keep", granularity, 2, "rows", steps=steps)
+    schedule, plan = select(problem, wishes)
+    entered, routes = np.zeros((network.nodes, 60), int), {}
+    for worker, own in enumerate(schedule.rounds[0].exchanges[0].steps):
+        for step in own:
+            assert all(
+                network.same_node[worker, t % network.workers] for t in step.whole
+            )
+            for route in step.routes:
+                routes |= {id(r): r for r in (route, *route.source.routes)}
+    for route in routes.values():
+        if not network.same_node[route.sender, route.receiver]:
+            spans = route.spans or [problem.tile_spans[t] for t in route.source.whole]
+            rows = {row for span in spans for row in range(*span)}
+            if route.audience:
+                rows &= {row for worker in route.audience for row in columns[worker]}
+            entered[network.node_of[route.receiver], sorted(rows)] += 1
+    assert entered.max() <= 1
+    assert plan.bytes_between_nodes == entered.sum() * problem.row_bytes
 
 
-@given(st.lists(st.integers(0, 50), min_size=1, max_size=40), st.integers(1, 6))
-def test_balanced_blocks_are_within_a_row_of_their_share(counts, parts):
-    before = np.cumsum([0, *counts])
-    lengths = balanced_lengths(np.arange(len(before)), before, parts)
-    assert sum(lengths) == len(counts)
-    assert len(lengths) <= parts
-    heaviest = np.diff(before[np.cumsum([0, *lengths])]).max()
-    assert heaviest <= before[-1] / parts + max(counts)
+def test_nodes_are_visited_in_ring_order_and_relays_are_spread():
+    network = Network((2,) * 4)
+    problem = known([range(80)] * 8, (10,) * 8, network, b_columns=10**6)
+    schedule, _ = select(problem, Wishes("keep", "fine", 2, "rows", steps=4))
+    for worker, steps in enumerate(schedule.rounds[0].exchanges[0].steps):
+        for turn, step in enumerate(steps[1:], 1):
+            senders = sorted(route.sender for route in step.routes)
+            assert senders == sorted([(worker + 2 * turn) % 8, worker ^ 1])
+
+
+@pytest.mark.parametrize("sizes", [(4, 2), (1, 3), (3, 3)])
+def test_counterparts_share_the_work(sizes):
+    network = Network(sizes)
+    for node, other in [(0, 1), (1, 0)]:
+        taken = [network.counterpart(w, other) for w in network.members(node)]
+        assert set(taken) <= set(network.members(other))
+        assert len(set(taken)) == min(sizes)

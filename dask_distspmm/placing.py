@@ -83,9 +83,10 @@ def _pinned(
     name = f"{PLACED}-" + tokenize(cut.name, owners, cluster.addresses)
     # A tile is made on its owner only if that doesn't draw a larger chunk there.
     pull = cut.name == B.name
-    layer = {}
+    layer: dict[Any, Any] = {}
     for index in itertools.product(*map(range, cut.numblocks)):
-        key, pin = (name, *index), cluster.pin(owners[index[axis]], pull)
+        key: Any = (name, *index)
+        pin = cluster.pin(owners[index[axis]], pull)
         layer[key] = pinned_task(key, pin, _own, TaskRef((cut.name, *index)))
     graph = HighLevelGraph.from_collections(name, layer, [cut])
     return da.Array(graph, name, cut.chunks, meta=internals.meta_of(B))

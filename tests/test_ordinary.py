@@ -88,7 +88,8 @@ def test_the_multiprocessing_scheduler():
 
 
 def test_a_product_built_for_a_cluster_runs_without_it(client):
-    C = chunked(M, (5, -1)) @ da.from_array(X, chunks=(5, -1))
+    B = da.from_array(X, chunks=(5, -1))
+    C = dsp.matmul(chunked(M, (5, -1)), B, granularity="fine", steps=2)
     assert "spmm-pack" in steps(C)
     assert_close(C.compute(scheduler="threads"), M @ X)
 

@@ -182,14 +182,16 @@ def described(
 ) -> Topology:
     """What the user gave, over what is ``known`` of the cluster, over the defaults."""
     defaults = {"between": ETHERNET, "within": LOOPBACK, "speeds": Speeds()}
-    values = {name: type(d)(*known.get(name, d)) for name, d in defaults.items()}
+    values: dict[str, Any] = {
+        name: type(d)(*known.get(name, d)) for name, d in defaults.items()
+    }
     if on_device:  # the scheduler's speeds were measured, but the CPU's arithmetic
         submit, hop, task, *_ = values["speeds"]
         values["speeds"] = GPU_SPEEDS._replace(submit=submit, hop=hop, task=task)
     if isinstance(setting, Topology):
         given = {name: getattr(setting, name) for name in defaults}
         values |= {name: v for name, v in given.items() if v != defaults[name]}
-    return Topology._of(Network(tuple(sizes) or (1,), **values))  # type: ignore[arg-type]
+    return Topology._of(Network(tuple(sizes) or (1,), **values))
 
 
 def _check_count(name: str, value: Any) -> None:

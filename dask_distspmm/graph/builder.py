@@ -154,7 +154,7 @@ class Builder:
     ) -> list[TaskRef]:
         panel = messages.panel
         far = tuple(t for t in step.whole if self.inputs.owner(panel, t) != wave.worker)
-        inputs = [*messages.send(step, list), *self.inputs.tiles(panel, far)[0].args]
+        inputs = [*messages.made_for(step), *self.inputs.tiles(panel, far)[0].args]
         return [self._receive(wave, *inputs, *gate)] if inputs else []
 
     def _multiply(
@@ -173,7 +173,7 @@ class Builder:
             alone = len(self.schedule.strips[job.strip]) == 1
             output = self.final if alone else self.partial
             output = dataclasses.replace(output, axis=0) if self.joins else output
-            call = (
+            call: tuple[Any, ...] = (
                 *self.inputs.blocks(job.blocks),
                 rows,
                 output,
@@ -215,8 +215,8 @@ class Builder:
                 self.schedule.narrow
                 and not network.same_node[term.worker, total.worker]
             ):
-                call = (tasks.for_the_wire, partial, self.partial)
-                partial = self.layer.add(self.layer.key("add"), term.worker, *call)
+                narrow = (tasks.for_the_wire, partial, self.partial)
+                partial = self.layer.add(self.layer.key("add"), term.worker, *narrow)
             terms.append(partial)
         call = (
             tasks.add,

@@ -84,7 +84,8 @@ def footprints_of(product: Contraction) -> dict[Index, Footprint]:
     """Read A, a few blocks at a time, for its statistics."""
     a, name = product.sparse, f"spmm-statistics-{uuid.uuid4().hex}"
     layer: dict[Any, Any] = {}
-    indices = list(itertools.product(*(range(len(c)) for c in product.a_chunks)))
+    rows, columns = product.a_chunks
+    indices = list(itertools.product(range(len(rows)), range(len(columns))))
     for index in indices:
         chunk = TaskRef(product.block_key(index))
         how = (product.stored_shape(index), a.dtype, product.transposed, a.on_device)

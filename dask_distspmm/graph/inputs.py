@@ -109,7 +109,7 @@ class Inputs:
         if which in self._gathered:
             return self._gathered[which]
         self._readers[which] += readers
-        call = (tasks.gather, *self.tiles(panel, tiles), columns)
+        call: tuple[Any, ...] = (tasks.gather, *self.tiles(panel, tiles), columns)
         if min(self._readers[which], len(tiles)) <= FEW:
             return Task(None, *call)
         self._gathered[which] = self.layer.add(self.layer.key("gather"), worker, *call)

@@ -44,6 +44,9 @@ class Messages:
         """Make a step's messages, and give the keys that its worker has to fetch."""
         return [self._message(route, gate) for route in step.routes]
 
+    def made_for(self, step: Step) -> list[TaskRef]:
+        return [self.made[id(route)] for route in step.routes]
+
     def rows(self, step: Step, worker: int | None, readers: int) -> Node:
         """A step's rows, once `send` has made its messages."""
         parts: list[Node] = []

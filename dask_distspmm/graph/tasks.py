@@ -156,7 +156,7 @@ def multiply(
     rows: Rows,
     output: Output,
     started: Accumulator | None = None,
-    job: JobId | None = None,
+    job: JobId = (0, 0),
     returned: Sequence[Mapping[JobId, Partial]] = (),
     *after: Any,
 ) -> Any:

@@ -117,7 +117,7 @@ class Costs:
         sources = (self.problem.network.nodes - 1) or workers - 1
         cuts = max((steps - 1) // max(sources, 1), 1)
         each = flow.messages * cuts + steps * self.jobs + (steps - 1) * workers
-        each += np.count_nonzero(flow.sums) + workers * (panels > 1)
+        each += int(np.count_nonzero(flow.sums)) + workers * (panels > 1)
         # Routes that a prepared matrix already has still pass through the scheduler.
         routing = (4 * flow.trades + 3 * workers) * bool(flow.trades)
         routing += workers * bool(flow.messages)

@@ -100,7 +100,9 @@ def flow_of(
         worthwhile = np.maximum(saved, 0) @ routes > 2 * network.speeds.task
         return np.asarray((saved <= 0) | (worthwhile @ routes.T == 0))
 
-    def saving(have: np.ndarray, need: np.ndarray, send: np.ndarray) -> np.ndarray:
+    def saving(
+        have: np.ndarray, need: np.ndarray, send: np.ndarray | float
+    ) -> np.ndarray:
         # Without statistics, all but tiny tiles are packed: it can gain far more than lose.
         need = need * (demand.probes is not None)
         return np.asarray((have - need) * send - need * packing)
@@ -122,8 +124,8 @@ def flow_of(
 
     relays = np.zeros((network.nodes, workers), int)
     forwards = np.zeros((workers, workers), bool)
-    for node in np.flatnonzero(crossing.any(1)):
-        team = np.array(network.members(node))
+    for node in np.flatnonzero(crossing.any(1)).tolist():
+        team = np.flatnonzero(node_of == node)
         users = relayed[team] @ owned > 0
         # An owner's rows that only one worker uses go straight to that worker.
         relays[node] = np.where(

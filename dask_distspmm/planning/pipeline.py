@@ -85,8 +85,8 @@ def exchange_of(
     only_sums = flow.method.move == "sums"
     for worker in workers:
         own = np.flatnonzero(flow.demand.reach[worker] & (flow.owners == worker))
-        for step, tiles in draft.whole_steps(own, worker, worker):
-            draft.whole[worker, step] += tiles
+        for step, some in draft.whole_steps(own, worker, worker):
+            draft.whole[worker, step] += some
         wanted = flow.direct[worker] & ~(flow.traded[worker] & only_sums)
         for owner, tiles in _by_owner(flow, wanted):
             whole = flow.direct_whole[worker, tiles]
@@ -214,9 +214,9 @@ class _Draft(_Inbox):
             source = arrived.step(relay, n)
             held: list[tuple[int, Span]] = []
             for route in source.routes:
-                tiles = route.source.whole
-                spans = route.spans or tuple(self.problem.tile_spans[t] for t in tiles)
-                held += zip(tiles, spans, strict=True)
+                sent = route.source.whole
+                spans = route.spans or tuple(self.problem.tile_spans[t] for t in sent)
+                held += zip(sent, spans, strict=True)
             for worker in team:
                 spans = tuple(
                     sorted(s for t, s in held if flow.demand.reach[worker, t])

@@ -43,7 +43,7 @@ def reduction(jobs: Sequence[Job], turn: int, network: Network, stages: int) -> 
         by_worker[job.worker].append(job)
     owner = list(by_worker)[turn % len(by_worker)]
     terms = _folded(by_worker.pop(owner), owner, _FAN_IN if not by_worker else 1)
-    by_node = defaultdict(list)
+    by_node: dict[int | None, list[Sum | Job]] = defaultdict(list)
     for worker, own in by_worker.items():
         node = None if worker is None or stages == 1 else network.node_of[worker]
         by_node[node] += _folded(own, worker, 1)

@@ -3,12 +3,13 @@
 Dask's ``workers=`` annotations are lost when it optimizes a graph. So a pin rides on
 the task's function, and a scheduler plugin turns it into a restriction. Restrictions
 are strict, because work stealing ignores loose ones, and so the plugin must move them
-when their worker leaves. All of its state lives on the scheduler's tasks, and goes
-with them.
+when their worker leaves.
 """
 
 from __future__ import annotations
 
+import asyncio
+import math
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -18,10 +19,14 @@ from dask.task_spec import Task
 from dask.typing import Key
 from distributed import SchedulerPlugin, Status
 
+from dask_distspmm.cluster.gates import Gate, Gates
+
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, TaskState
 
 _HOME = "distspmm-home"
+#: No worker has this address, so a task that is restricted to it waits.
+_HELD = "distspmm-held"
 #: The topic on which a task says that the sums it was to go on with are gone.
 SPENT = "distspmm-spent"
 _ACCUMULATORS = ("spmm-local", "spmm-accumulate")
@@ -35,6 +40,8 @@ class Pin(NamedTuple):
     pull: bool = False
     #: Whether other workers wait for it, so that it goes before multiplying.
     urgent: bool = False
+    #: Keys of tasks that must end first, if they run at all.
+    after: Gate = ()
     #: A key: the result stays in memory for as long as a client wants that one.
     anchor: Key | None = None
 
@@ -99,6 +106,7 @@ class PinningPlugin(SchedulerPlugin):
 
     async def start(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
+        self.gates = Gates(scheduler, self._admit)
 
     def update_graph(
         self, scheduler: Scheduler, *, tasks: list[Key], **kwargs: Any
@@ -109,14 +117,52 @@ class PinningPlugin(SchedulerPlugin):
                 continue
             if isinstance(task.worker_restrictions, _Restriction):
                 # Known from an earlier graph: its worker may have retired since.
-                pinned.append((task, task.worker_restrictions.pin))
-            if pin := pin_of(task.run_spec):
+                pinned.append((task, task.worker_restrictions.pin._replace(after=())))
+        for task in map(scheduler.tasks.__getitem__, tasks):
+            if task.state == "released" and (pin := pin_of(task.run_spec)):
                 pinned.append((task, pin))
                 if pin.pull:
                     pinned += [(source, pin) for source in _sources(task)]
                 if pin.urgent and task.priority:
                     task.priority = (*task.priority[:-1], task.priority[-1] - 2**31)
         _restrict(scheduler, pinned)
+        for task, pin in pinned:
+            if pin.after and isinstance(task.worker_restrictions, _Restriction):
+                task.worker_restrictions.clear()
+                task.worker_restrictions.add(_HELD)
+                self.gates.hold(task.key, pin.after)
+
+    def transition(
+        self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any
+    ) -> None:
+        self.gates.changed(key, finish)
+        if finish != "no-worker":
+            return
+        task = self.scheduler.tasks[key]
+        if not isinstance(restriction := task.worker_restrictions, _Restriction):
+            return
+        worker = self.scheduler.workers.get(min(restriction))
+        if _HELD in restriction:
+            # It doesn't lack a worker, so ``no-workers-timeout`` mustn't fail it.
+            self.scheduler.unrunnable[task] = math.inf
+        elif not worker or worker.status == Status.closing_gracefully:
+            asyncio.get_running_loop().call_soon(self._admit, {key})
+
+    def restart(self, scheduler: Scheduler) -> None:
+        self.gates.clear()
+
+    def _admit(self, keys: Iterable[Key]) -> None:
+        """Restrict tasks afresh, and start those that were waiting for that."""
+        pinned = [
+            (task, task.worker_restrictions.pin)
+            for task in map(self.scheduler.tasks.get, keys)
+            if task and isinstance(task.worker_restrictions, _Restriction)
+        ]
+        _restrict(self.scheduler, pinned)
+        stuck = [task for task, _ in pinned if task.state == "no-worker"]
+        stuck.sort(key=lambda task: task.priority or (), reverse=True)
+        starts: Any = {task.key: "processing" for task in stuck}
+        self.scheduler.transitions(starts, f"distspmm-admit-{time.time()}")
 
     def log_event(self, topic: str, msg: Any) -> None:
         if topic != SPENT or not (task := self.scheduler.tasks.get(msg["key"])):
@@ -131,17 +177,14 @@ class PinningPlugin(SchedulerPlugin):
     def remove_worker(
         self, scheduler: Scheduler, worker: str, *, stimulus_id: str, **kwargs: Any
     ) -> None:
-        orphans = [
-            (task, task.worker_restrictions.pin)
-            for task in scheduler.tasks.values()
-            if isinstance(task.worker_restrictions, _Restriction)
-            and worker in task.worker_restrictions
-        ]
-        _restrict(scheduler, orphans)
-        stuck = {
-            task.key: "processing" for task, _ in orphans if task.state == "no-worker"
-        }
-        scheduler.transitions(stuck, stimulus_id)  # type: ignore[arg-type]
+        self._admit(
+            [
+                task.key
+                for task in scheduler.tasks.values()
+                if isinstance(task.worker_restrictions, _Restriction)
+                and worker in task.worker_restrictions
+            ]
+        )
 
 
 def _restrict(scheduler: Scheduler, pinned: Iterable[tuple[TaskState, Pin]]) -> None:
@@ -184,8 +227,8 @@ def home_of(task: TaskState | None) -> str | None:
     if task is None:
         return None
     if not task.who_has:
-        if isinstance(task.worker_restrictions, _Restriction):
-            return min(task.worker_restrictions)
+        if isinstance(restriction := task.worker_restrictions, _Restriction):
+            return restriction.pin.address if _HELD in restriction else min(restriction)
         return task.processing_on.address if task.processing_on else None
     holders = {worker.address for worker in task.who_has}
     task.metadata = task.metadata or {}

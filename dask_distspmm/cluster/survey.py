@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 import time
 import weakref
 from collections.abc import Mapping, Sequence
@@ -28,7 +29,7 @@ from dask_distspmm.cluster.topology import (
 )
 
 if TYPE_CHECKING:
-    from distributed.scheduler import Scheduler
+    from distributed.scheduler import Scheduler, WorkerState
 
 _PATIENCE = 1.0
 #: The identity of the scheduler on which each client has installed the plugins.
@@ -45,6 +46,8 @@ class Survey:
     network: Topology = field(default_factory=lambda: Topology(1, 1))
     homes: Mapping[Key, str] = field(default_factory=dict)
     sizes: Mapping[Key, int] = field(default_factory=dict)
+    #: Each worker's limit in bytes, on the host or the device; infinite if it has none.
+    memory: tuple[float, ...] = (math.inf,)
     #: Whether these workers are only imagined, so that nothing can be pinned to them.
     imagined: bool = False
 
@@ -81,7 +84,14 @@ class SurveyPlugin(SchedulerPlugin):
         tasks = [self.scheduler.tasks.get(key) for key in keys]
         return {
             "workers": [
-                (w.address, w.host, str(w.name), w.nthreads, w.memory_limit or 0)
+                (
+                    w.address,
+                    w.host,
+                    str(w.name),
+                    w.nthreads,
+                    w.memory_limit or 0,
+                    _device_memory(w),
+                )
                 for w in self.scheduler.running
             ],
             "homes": [home_of(task) for task in tasks],
@@ -98,6 +108,11 @@ PLUGINS: list[Any] = [
     ReportsPlugin,
     TransfersPlugin,
 ]
+
+
+def _device_memory(worker: WorkerState) -> int:
+    """As the worker found it through NVML when it started; 0 if unknown."""
+    return int((worker.extra.get("gpu") or {}).get("memory-total") or 0)
 
 
 def current_client(futures: Sequence[Future[Any]] = ()) -> Client | None:
@@ -163,6 +178,8 @@ def survey_of(
             if home in running
         },
         {k: size for k, size in zip(keys, answer["sizes"], strict=True) if size >= 0},
+        tuple((w.device_memory if on_device else w.memory) or math.inf for w in workers)
+        or (math.inf,),
     )
 
 

@@ -130,7 +130,9 @@ class Worker(NamedTuple):
     host: str
     name: str
     threads: int
+    #: Limits in bytes; 0 for none.
     memory: int
+    device_memory: int = 0
 
 
 #: A topology, or for each node the addresses, names or hosts of its workers.

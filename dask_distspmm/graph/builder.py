@@ -11,7 +11,6 @@ follow if a strip of A has several jobs, and ``join`` if the panel's columns wer
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,10 +18,10 @@ from typing import Any
 
 import dask.array as da
 from dask.task_spec import List, TaskRef
-from dask.tokenize import tokenize
+from dask.typing import Key
 
 from dask_distspmm.cluster.survey import Survey
-from dask_distspmm.graph import tasks
+from dask_distspmm.graph import tasks, transposing
 from dask_distspmm.graph.contraction import Contraction
 from dask_distspmm.graph.inputs import Inputs
 from dask_distspmm.graph.layer import Tasks
@@ -37,9 +36,6 @@ from dask_distspmm.planning.problem import Job, Problem
 from dask_distspmm.planning.reduction import Sum, reduction
 from dask_distspmm.planning.schedule import Wave
 
-#: Steps whose rows may be packed or on their way: one in use, and two behind it.
-WINDOW = 3
-
 
 def build(product: Contraction, options: Options) -> da.Array:
     """The lazy result. Reads no chunk."""
@@ -50,12 +46,13 @@ class Builder:
     def __init__(
         self, product: Contraction, problem: Problem, cluster: Survey, options: Options
     ) -> None:
+        if transposing.is_needed(product, problem):
+            product, problem = transposing.in_strips(product, problem)
         self.product, self.problem = product, problem
         self.schedule, plan, signature = decide(product, problem, options)
         self.layer = Tasks(cluster)
-        self.inputs = Inputs(product, problem, self.schedule, self.layer)
-        # Keys name tasks, so they must differ whenever the schedule does.
-        self.layer.token = tokenize(self.inputs.token, product.out_axis, signature)
+        self.inputs = Inputs(product, problem, self.schedule, self.layer, signature)
+        self.layer.token = self.inputs.token
         self.final = tasks.Output(product.dtype, product.out_axis, product.on_device)
         self.partial = dataclasses.replace(self.final, final=False)
         summed = any(len(jobs) > 1 for jobs in self.schedule.strips.values())
@@ -66,13 +63,20 @@ class Builder:
             [Routing(self.layer, self.inputs, r.waves, e) for e in r.exchanges]
             for r in self.schedule.rounds
         ]
-        #: Each job's results, for each range of the current panel's columns.
-        self.results: dict[Job, list[TaskRef]] = {}
+        #: Each job's results, by B's panel and then for each range of its columns.
+        self.results: dict[tuple[int, Job], list[TaskRef]] = defaultdict(list)
         self.sums: dict[Sum, TaskRef] = {}
+        #: For each step of each panel of each round, the tasks that multiply in it.
+        self.turns: list[tuple[Key, ...]] = []
+        begun = 0
+        for n, round in enumerate(self.schedule.rounds):
+            # A round's blocks load while the round before it is multiplied.
+            self._gate(min(len(self.turns), begun + self.schedule.window - 1))
+            self.inputs.begin_round(round.waves)
+            begun = len(self.turns)
+            for panel in range(problem.panels):
+                self._exchange(n, panel)
         for panel in range(problem.panels):
-            self.results = defaultdict(list)
-            for n in range(len(self.schedule.rounds)):
-                self._round(n, panel)
             for strip, jobs in self.schedule.strips.items():
                 self._finish(panel, strip, jobs)
         self.plan = dataclasses.replace(plan, n_tasks=len(self.layer))
@@ -89,77 +93,68 @@ class Builder:
         width, count = int(self.product.layout(panel).panel[0]), self.schedule.panels
         return list(itertools.pairwise(width * n // count for n in range(count + 1)))
 
-    def _round(self, n: int, panel: int) -> None:
-        """Messages are made `WINDOW` steps ahead: each waits for the step that far back."""
+    def _gate(self, turn: int) -> None:
+        """Have what is made from now on wait for the step a window before ``turn``."""
+        earlier = turn - self.schedule.window
+        routed = bool(self.schedule.placements)
+        self.layer.gate = self.turns[earlier] if routed and earlier >= 0 else ()
+
+    def _exchange(self, n: int, panel: int) -> None:
         which, round = self.schedule.placement_of[panel], self.schedule.rounds[n]
         exchange, routing = round.exchanges[which], self.routings[n][which]
         ranges = [
             Messages(self.layer, self.inputs, routing, panel, c, self.schedule.narrow)
             for c in self._column_ranges(panel)
         ]
-        turns = list(itertools.product(ranges, range(len(exchange.steps[0]))))
-        progress = _Progress(self.layer)
+        count, base, window = (
+            len(exchange.steps[0]),
+            len(self.turns),
+            self.schedule.window,
+        )
+        turns = list(itertools.product(ranges, range(count)))
         returned: dict[Messages, dict[Any, list[TaskRef]]] = {}
 
         def send(turn: int) -> None:
             messages, step = turns[turn]
-            gate = functools.partial(progress.after, turn - WINDOW)
+            self._gate(base + turn)
             for steps in exchange.steps:
-                messages.send(steps[step], gate)
-            if step == min(WINDOW, len(exchange.steps[0])) - 1:
-                returned[messages] = messages.returned(self.partial, gate)
+                messages.send(steps[step])
+            if step == min(window, count) - 1:
+                returned[messages] = messages.returned(self.partial)
 
-        for turn in range(min(WINDOW, len(turns))):
+        for turn in range(min(window, len(turns))):
             send(turn)
+        # A worker packs what others wait for before it begins to multiply.
         first = {
-            w.worker: [t for m in ranges for t in m.sent[w.worker]] for w in round.waves
+            w.worker: [t for m in ranges[:1] for t in m.sent[w.worker]]
+            for w in round.waves
         }
         started: dict[Job, TaskRef] = {}
         ends = {
-            wave.worker: len(steps) - 1
+            wave.worker: count - 1
             if wave.worker in routing.needing
             else max((n for n, step in enumerate(steps) if step != Step()), default=0)
             for wave, steps in zip(round.waves, exchange.steps, strict=True)
         }
         for turn, (messages, step) in enumerate(turns):
+            self._gate(base + turn)
+            made: list[TaskRef] = []
             for wave, steps in zip(round.waves, exchange.steps, strict=True):
-                sums = returned.get(messages, {}).get(wave.worker, [])
                 last = step == ends[wave.worker]
                 if not last and steps[step] == Step():
                     continue
+                sums = returned[messages].get(wave.worker, []) if last else None
                 waits = first.pop(wave.worker, [])
-                if progress.has_begun(wave.worker):
-                    gate = progress.after(turn - WINDOW, [wave.worker])
-                    waits = self._prefetches(messages, wave, steps[step], gate)
-                    if last and sums:
-                        waits.append(self._receive(wave, *sums))
-                call = (
-                    messages,
-                    wave,
-                    steps[step],
-                    started,
-                    sums if last else None,
-                    waits,
+                made += self._multiply(
+                    messages, wave, steps[step], started, sums, waits
                 )
-                progress.note(turn, wave.worker, self._multiply(panel, *call))
-            if turn + WINDOW < len(turns):
-                send(turn + WINDOW)
-
-    def _receive(self, wave: Wave, *inputs: Any) -> TaskRef:
-        key = self.layer.key("receive")
-        return self.layer.add(key, wave.worker, tasks.wait_for, *inputs, urgent=True)
-
-    def _prefetches(
-        self, messages: Messages, wave: Wave, step: Step, gate: Sequence[TaskRef]
-    ) -> list[TaskRef]:
-        panel = messages.panel
-        far = tuple(t for t in step.whole if self.inputs.owner(panel, t) != wave.worker)
-        inputs = [*messages.made_for(step), *self.inputs.tiles(panel, far)[0].args]
-        return [self._receive(wave, *inputs, *gate)] if inputs else []
+            keys = tuple(task.key for task in made)
+            self.turns.append(keys or (self.turns[-1] if self.turns else ()))
+            if turn + window < len(turns):
+                send(turn + window)
 
     def _multiply(
         self,
-        panel: int,
         messages: Messages,
         wave: Wave,
         step: Step,
@@ -168,7 +163,13 @@ class Builder:
         waits: Sequence[TaskRef],
     ) -> list[TaskRef]:
         """One step of a wave's jobs; the last, unless ``sums`` is None."""
-        rows, made = messages.rows(step, wave.worker, len(wave.jobs)), []
+        panel, begun, made = messages.panel, wave.jobs[0] in started, []
+        rows = messages.rows(step, wave.worker, len(wave.jobs), ahead=begun)
+        returned = (
+            messages.receive(wave.worker, sums) if begun and sums else List(*sums or ())
+        )
+        # A first step has no earlier one to keep it from running ahead.
+        after = () if begun else self.layer.gate
         for job in wave.jobs:
             alone = len(self.schedule.strips[job.strip]) == 1
             output = self.final if alone else self.partial
@@ -182,35 +183,39 @@ class Builder:
             if sums is None:
                 key = self.layer.key("accumulate" if call[-1] else "local")
                 started[job] = self.layer.add(
-                    key, job.worker, tasks.accumulate, *call, *waits
+                    key, job.worker, tasks.accumulate, *call, *waits, after=after
                 )
                 made.append(started[job])
                 continue
             key = self.layer.key("multiply")
             if alone and not self.joins:
                 key = self.product.out_key(self.name, panel, job.strip)
-            call += ((job.strip, job.columns[0]), List(*sums), *waits)
-            made.append(self.layer.add(key, job.worker, tasks.multiply, *call))
-            self.results[job].append(made[-1])
+            call += ((job.strip, job.columns[0]), returned, *waits)
+            made.append(
+                self.layer.add(key, job.worker, tasks.multiply, *call, after=after)
+            )
+            self.results[panel, job].append(made[-1])
         return made
 
     def _finish(self, panel: int, strip: int, jobs: Sequence[Job]) -> None:
         key = self.product.out_key(self.name, panel, strip)
         if len(jobs) > 1:
             network, stages = self.problem.network, self.schedule.stages
-            self._sum(reduction(jobs, strip + panel, network, stages), key)
+            self._sum(reduction(jobs, strip + panel, network, stages), panel, key)
         elif self.joins:
-            panels = List(*self.results[jobs[0]])
-            self.layer.add(key, jobs[0].worker, tasks.join, panels, self.final)
+            panels = List(*self.results[panel, jobs[0]])
+            self.layer.add(
+                key, jobs[0].worker, tasks.join, panels, self.final, urgent=True
+            )
 
-    def _sum(self, total: Sum | Job, key: Any = None) -> TaskRef:
+    def _sum(self, total: Sum | Job, panel: int, key: Any = None) -> TaskRef:
         if isinstance(total, Job):
-            return self.results[total][0]
+            return self.results[panel, total][0]
         if total in self.sums:
             return self.sums[total]
         terms, network = [], self.problem.network
         for term in total.terms:
-            partial = self._sum(term)
+            partial = self._sum(term, panel)
             if (
                 self.schedule.narrow
                 and not network.same_node[term.worker, total.worker]
@@ -225,38 +230,6 @@ class Builder:
             total.part,
         )
         self.sums[total] = self.layer.add(
-            key or self.layer.key("add"), total.worker, *call
+            key or self.layer.key("add"), total.worker, *call, urgent=True
         )
         return self.sums[total]
-
-
-class _Progress:
-    """How far each worker has got, as tasks that are cheap to wait for from afar."""
-
-    def __init__(self, layer: Tasks) -> None:
-        self.layer = layer
-        self.steps: dict[Any, list[tuple[int, list[TaskRef]]]] = defaultdict(list)
-        self.tokens: dict[tuple[int | None, int], TaskRef] = {}
-
-    def note(self, turn: int, worker: int | None, made: list[TaskRef]) -> None:
-        self.steps[worker].append((turn, made))
-
-    def has_begun(self, worker: int | None) -> bool:
-        return bool(self.steps[worker])
-
-    def after(self, turn: int, workers: Sequence[int | None]) -> list[TaskRef]:
-        """Tasks that end when these workers have finished all turns up to ``turn``."""
-        tokens = []
-        for worker in workers:
-            past = (step for step in reversed(self.steps[worker]) if step[0] <= turn)
-            if step := next(past, None):
-                if (worker, step[0]) not in self.tokens:
-                    self.tokens[worker, step[0]] = self.layer.add(
-                        self.layer.key("done"),
-                        worker,
-                        tasks.wait_for,
-                        *step[1],
-                        urgent=True,
-                    )
-                tokens.append(self.tokens[worker, step[0]])
-        return tokens

@@ -15,13 +15,13 @@ from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
 
-from dask_distspmm.graph import tasks
+from dask_distspmm.graph import internals, tasks
 from dask_distspmm.graph.contraction import Contraction
 from dask_distspmm.graph.layer import ProductLayer, Tasks
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.rows import Span
 from dask_distspmm.planning.problem import Index, Problem
-from dask_distspmm.planning.schedule import LAZY_BLOCKS, Schedule
+from dask_distspmm.planning.schedule import LAZY_BLOCKS, Schedule, Wave
 
 #: Up to this many readers, or things read, each reader may refer to each thing.
 FEW = 4
@@ -29,7 +29,12 @@ FEW = 4
 
 class Inputs:
     def __init__(
-        self, product: Contraction, problem: Problem, schedule: Schedule, layer: Tasks
+        self,
+        product: Contraction,
+        problem: Problem,
+        schedule: Schedule,
+        layer: Tasks,
+        signature: str,
     ) -> None:
         self.product, self.problem, self.layer = product, problem, layer
         self.owner, cluster = schedule.owner, layer.cluster
@@ -37,9 +42,11 @@ class Inputs:
         self.known = None if product.transposed else a.known
         jobs = [job for strip in schedule.strips.values() for job in strip]
         self.workers = {index: job.worker for job in jobs for index in job.blocks}
-        # Pinned tasks skip the scheduler's queue, so they mustn't start a long stream.
-        self.pull_blocks = len(schedule.rounds) == 1 or not schedule.placements
-        self.pull_tiles = problem.panels <= LAZY_BLOCKS
+        routed = bool(schedule.placements)
+        self.streams = routed and len(schedule.rounds) > 1
+        #: Whether each round reads its own tiles from B's storage.
+        self.rereads = schedule.rereads and internals.reads_storage(b.graph, b.name)
+        self.forgets, self.round = schedule.rereads, 0
         # Another task costs a cluster a round trip, so tiles that are in place, and that
         # few jobs read, are left for those jobs to check.
         self.convert_tiles = not (
@@ -47,28 +54,63 @@ class Inputs:
             and all(self.owner(*i) in (None, w) for i, w in problem.tile_homes.items())
             and product.dense_axis == 0
             and b.on_device == on_device
-            and max(Counter(job.worker for job in jobs).values()) <= LAZY_BLOCKS
+            and (
+                self.streams
+                or max(Counter(job.worker for job in jobs).values()) <= LAZY_BLOCKS
+            )
         )
         self.total = int(problem.tile_bounds[-1]) if problem.sizes_known else 0
         #: A key that is wanted for as long as routes are worth keeping.
-        self.anchor = product.block_key((0, 0)) if problem.prepared else None
+        self.anchor = (
+            product.block_key((0, 0)) if problem.prepared and not self.streams else None
+        )
 
-        where = (cluster.addresses, repr(self.workers), self.pull_blocks, on_device)
-        self.check_name = "spmm-check-" + tokenize(a.name, product.transposed, where)
+        # Keys name tasks, so they must differ whenever the schedule does. A load that
+        # waits for one product's steps can't be shared with another, which may feed it.
+        own = (
+            a.name,
+            b.name,
+            product.transposed,
+            product.dense_axis,
+            product.out_axis,
+            signature,
+        )
+        turns = (
+            problem.panels
+            * schedule.panels
+            * len(schedule.rounds[0].exchanges[0].steps[0])
+        )
+        waits = self.streams or (
+            routed and (turns > schedule.window or len(schedule.placements) > 1)
+        )
+        where = (cluster.addresses, on_device)
+        self.check_name = "spmm-check-" + tokenize(
+            a.name, product.transposed, where, repr(self.workers), self.streams and own
+        )
         placements = repr((schedule.placements, schedule.placement_of))
         self.tile_name = "spmm-tile-" + tokenize(
-            b.name, product.dense_axis, cluster.addresses, placements, on_device
+            b.name, product.dense_axis, where, placements, waits and own
         )
         self.blocks_token = tokenize(
             self.check_name,
             self.known
             and (sorted(self.known.needs), sorted(problem.block_homes.items())),
         )
-        self.token = tokenize(self.blocks_token, self.tile_name, self.convert_tiles)
+        self.token = tokenize(
+            self.blocks_token, self.tile_name, self.convert_tiles, own
+        )
         self.futures: dict[Key, Any] = {}
         self._tiles: dict[tuple[Any, ...], tuple[Any, ...]] = {}
         self._readers: Counter[tuple[Any, ...]] = Counter()
         self._gathered: dict[tuple[Any, ...], TaskRef] = {}
+
+    def begin_round(self, waves: Sequence[Wave]) -> None:
+        for wave in waves:
+            self.blocks(wave.blocks)
+        if self.forgets:
+            self.round += self.rereads
+            for memo in (self._tiles, self._readers, self._gathered):
+                memo.clear()
 
     def blocks(self, indices: Sequence[Index]) -> tuple[List, list[int] | None]:
         """Blocks, and the column at which each starts if that is known."""
@@ -112,7 +154,8 @@ class Inputs:
         call: tuple[Any, ...] = (tasks.gather, *self.tiles(panel, tiles), columns)
         if min(self._readers[which], len(tiles)) <= FEW:
             return Task(None, *call)
-        self._gathered[which] = self.layer.add(self.layer.key("gather"), worker, *call)
+        key, gate = self.layer.key("gather"), self.layer.gate
+        self._gathered[which] = self.layer.add(key, worker, *call, after=gate)
         return self._gathered[which]
 
     def graph_with(self, name: str) -> HighLevelGraph:
@@ -126,6 +169,8 @@ class Inputs:
         dependencies = {**a.graph.dependencies, **b.graph.dependencies}
         layers[name] = ProductLayer(dict(self.layer))
         dependencies[name] = {a.name, b.name}
+        if self.rereads:
+            dependencies[name] |= dependencies[b.name]
         if self.futures:
             needs = f"prepared-{name}"
             layers[needs], dependencies[needs] = self.futures, set()
@@ -136,28 +181,35 @@ class Inputs:
         chunk, worker = TaskRef(self.product.block_key(index)), self.workers[index]
         a, on_device = self.product.sparse, self.product.on_device
         at_home = worker == self.problem.block_homes.get(index)
-        if self.known and at_home and a.on_device == on_device:
+        stored = a.peek(chunk.key) if a.known and self.streams else None
+        loads = isinstance(stored, Task) and not stored.dependencies
+        if self.known and at_home and a.on_device == on_device and not loads:
             return Task(None, Block.of_valid_csr, chunk)
         key = (self.check_name, *index)
         if key not in self.layer:
             shape = self.product.stored_shape(index)
-            call = (chunk, shape, a.dtype, self.product.transposed, on_device)
-            self.layer.add(key, worker, tasks.check, *call, pull=self.pull_blocks)
+            # A stream reads a stored block for itself: shared, all would stay in memory.
+            source = stored if loads else chunk
+            call = (source, shape, a.dtype, self.product.transposed, on_device)
+            self.layer.add(
+                key, worker, tasks.check, *call, pull=True, after=self.layer.gate
+            )
         return TaskRef(key)
 
     def _tile(self, panel: int, tile: int) -> Key:
-        chunk = self.product.tile_key(panel, tile)
+        b, chunk = self.product.dense, self.product.tile_key(panel, tile)
         if not self.convert_tiles:
             return chunk
-        key = (self.tile_name, panel, tile)
+        key = (self.tile_name, self.round, panel, tile)
         if key not in self.layer:
             self.layer.add(
                 key,
                 self.owner(panel, tile),
                 tasks.convert,
-                TaskRef(chunk),
+                b.graph.layers[b.name][chunk] if self.rereads else TaskRef(chunk),
                 self.product.tile_lengths[tile],
                 self.product.layout(panel),
-                pull=self.pull_tiles,
+                pull=True,
+                after=self.layer.gate,
             )
         return key

@@ -132,6 +132,17 @@ def stock_product(layer: Layer) -> StockProduct | None:
     return None
 
 
+def reads_storage(graph: HighLevelGraph, name: str) -> bool:
+    """Whether an array's tasks only slice something, as `from_zarr`'s do."""
+    layer = graph.layers.get(name)
+    getters = (core.getter, core.getter_nofancy, core.getter_inline)
+    return (
+        isinstance(layer, Blockwise)
+        and layer.task.func in getters
+        and graph.dependencies[name] <= {f"original-{name}"}
+    )
+
+
 def has_fixed_keys(name: str) -> bool:
     """Whether a layer's keys are spelled out elsewhere, as a P2P shuffle's are."""
     return name.startswith("rechunk-p2p-")

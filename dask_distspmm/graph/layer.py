@@ -12,7 +12,7 @@ from dask.highlevelgraph import Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
-from dask_distspmm.cluster.pinning import PinnedCall, pinned_task
+from dask_distspmm.cluster.pinning import Pin, PinnedCall, pinned_task
 from dask_distspmm.cluster.survey import Survey
 from dask_distspmm.planning.plan import Plan
 
@@ -20,6 +20,8 @@ from dask_distspmm.planning.plan import Plan
 class Tasks(dict[Key, Any]):
     #: Ends the names of the tasks that are this product's alone.
     token = ""
+    #: What the loads and messages that are being made now have to wait for.
+    gate: tuple[Key, ...] = ()
 
     def __init__(self, cluster: Survey) -> None:
         self.cluster = cluster
@@ -38,6 +40,8 @@ class Tasks(dict[Key, Any]):
     ) -> TaskRef:
         """``manner`` has the fields of a `Pin`, after the worker."""
         pin = self.cluster.pin(worker)
+        if manner.get("after") and not pin and len(self.cluster.addresses) == 1:
+            pin = Pin(self.cluster.addresses[0], 0)
         self[key] = pinned_task(key, pin and pin._replace(**manner), function, *args)
         return TaskRef(key)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from dask.task_spec import List, Task, TaskRef
@@ -17,8 +17,6 @@ from dask_distspmm.kernels.rows import Rows, Span
 from dask_distspmm.planning.pipeline import Route, Step
 
 Node = Task | TaskRef
-#: What a task that only waits for some workers must wait for.
-Gate = Callable[[Sequence[int]], list[TaskRef]]
 
 
 class Messages:
@@ -40,20 +38,38 @@ class Messages:
         #: The messages that each worker makes from its own tiles.
         self.sent: dict[int | None, list[TaskRef]] = defaultdict(list)
 
-    def send(self, step: Step, gate: Gate) -> list[TaskRef]:
-        """Make a step's messages, and give the keys that its worker has to fetch."""
-        return [self._message(route, gate) for route in step.routes]
+    def send(self, step: Step) -> list[TaskRef]:
+        """Make a step's tiles and messages, if need be, and give the messages."""
+        self.inputs.tiles(self.panel, step.whole)
+        return [self._message(route) for route in step.routes]
 
-    def made_for(self, step: Step) -> list[TaskRef]:
-        return [self.made[id(route)] for route in step.routes]
+    def receive(self, worker: int | None, inputs: Sequence[Any]) -> TaskRef:
+        """Fetch some keys ahead of their use.
 
-    def rows(self, step: Step, worker: int | None, readers: int) -> Node:
-        """A step's rows, once `send` has made its messages."""
+        Dask fetches a task's inputs only once all exist, and may drop a copy that no
+        running task needs. So they get a key of their own, and the sender lets go.
+        """
+        key, gate = self.layer.key("receive"), self.layer.gate
+        return self.layer.add(
+            key, worker, tasks.forward, List(*inputs), urgent=True, after=gate
+        )
+
+    def rows(
+        self, step: Step, worker: int | None, readers: int, ahead: bool = False
+    ) -> Node:
+        """A step's rows; fetched ``ahead``, while an earlier step is at work."""
         parts: list[Node] = []
-        if not step.routes or step.whole:
-            parts.append(self._tiles(step.whole, worker, readers))
+        own, received = step.whole, None
+        if ahead:
+            own = tuple(t for t in own if self.inputs.owner(self.panel, t) == worker)
+            step = Step(tuple(t for t in step.whole if t not in own), step.routes)
+            tiles = self.inputs.tiles(self.panel, step.whole)[0].args
+            if step != Step():
+                received = self.receive(worker, [*self.send(step), *tiles])
+        if own or not (step.routes or received):
+            parts.append(self._tiles(own, worker, readers))
         packed = defaultdict(list)
-        for route, message in self._parcels(step, None, parts):
+        for route, message in self._parcels(step, received, parts):
             packed[route.audience].append((message, route.spans))
         for audience, parcels in packed.items():
             messages, spans = zip(*parcels, strict=True)
@@ -64,24 +80,21 @@ class Messages:
                 self.routing.needs(audience),
             )
             parts.append(Task(None, Rows.unpacked, List(*messages), *where))
-        if not step.routes:
+        if len(parts) == 1 and not packed:
             return parts[0]
-        if min(readers, len(step.routes)) > FEW:
+        if min(readers, len(step.routes) + len(step.whole)) > FEW:
             return self.layer.add(
                 self.layer.key("unpack"), worker, Rows.joined, List(*parts)
             )
         return Task(None, Rows.joined, List(*parts))
 
-    def returned(self, output: tasks.Output, gate: Gate) -> dict[int, list[TaskRef]]:
+    def returned(self, output: tasks.Output) -> dict[int, list[TaskRef]]:
         """For each worker, the messages of partial rows that others make for it."""
         routing, partials = self.routing, {}
         found: dict[int, list[TaskRef]] = defaultdict(list)
-        needers = defaultdict(list)
-        for (collector, needer), owners in routing.senders.items():
-            for owner in owners:
-                needers[owner, collector].append(needer)
+        pairs = {(o, c) for (c, _), owners in routing.senders.items() for o in owners}
         packs = {worker: list(sent) for worker, sent in self.sent.items()}
-        for (owner, collector), audience in needers.items():
+        for owner, collector in sorted(pairs):
             tiles = {
                 tile
                 for n in routing.owning[owner]
@@ -97,7 +110,7 @@ class Messages:
                 tasks.Output(output.dtype, 0, output.on_device),
                 self._narrows(owner, collector),
                 *packs.get(owner, ()),
-                *gate(audience),
+                after=self.layer.gate,
                 urgent=True,
             )
             self.sent[owner].append(partials[owner, collector])
@@ -142,14 +155,13 @@ class Messages:
             else:
                 yield route, message
 
-    def _message(self, route: Route, gate: Gate) -> TaskRef:
+    def _message(self, route: Route) -> TaskRef:
         if id(route) in self.made:
             return self.made[id(route)]
         layer, sender, source = self.layer, route.sender, route.source
-        received = self.send(source, gate)
+        received = self.send(source)
         relays = bool(received)
         key = layer.key("relay" if relays else "pack")
-        waits = [] if relays else gate(route.audience or (route.receiver,))
         narrow = self._narrows(sender, route.receiver)
         call: tuple[Any, ...]
         if route.spans is None:
@@ -164,7 +176,9 @@ class Messages:
                 wanted,
                 narrow,
             )
-        message = layer.add(key, sender, *call, *waits, urgent=relays or bool(waits))
+        message = layer.add(
+            key, sender, *call, urgent=True, after=() if relays else layer.gate
+        )
         if not relays:
             self.sent[sender].append(message)
         if narrow:

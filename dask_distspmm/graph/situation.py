@@ -73,6 +73,8 @@ def assess(
         c_itemsize=computing_dtype(product.dtype).itemsize,
         network=cluster.network,
         threads_per_worker=cluster.threads_per_worker,
+        memory=min(cluster.memory),
+        most_memory=max(cluster.memory),
         a_is_held=imagined
         or all(isinstance(x, Future) or is_sparse(x) for x in blocks.values()),
         prepared=bool(prints) and (imagined or len(persisted) == len(blocks)),

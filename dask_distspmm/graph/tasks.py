@@ -113,9 +113,7 @@ def every_row(total: int) -> RowSet:
     return RowSet.spliced([((0, total), None)], total)
 
 
-def pack(
-    rows: Rows, spans: Sequence[Span], wanted: RowSet, narrow: bool, *after: Any
-) -> Any:
+def pack(rows: Rows, spans: Sequence[Span], wanted: RowSet, narrow: bool) -> Any:
     kernels = backend(rows.layout.on_device)
     rows = rows if list(spans) == list(rows.spans) else rows.within(spans)
     message = kernels.pack(rows, wanted, spare_bytes())
@@ -124,17 +122,13 @@ def pack(
     return _ready(message, rows.layout.on_device)
 
 
-def forward(arrays: Sequence[Any], *after: Any) -> tuple[Any, ...]:
-    """The same arrays under another key, so that nobody fetches them from afar."""
+def forward(arrays: Sequence[Any]) -> tuple[Any, ...]:
+    """The same arrays under another key, of which this worker has the only copy."""
     return tuple(arrays)
 
 
 def widen(message: Any, on_device: bool) -> Any:
     return _ready(backend(on_device).widen(message, spare_bytes()), on_device)
-
-
-def wait_for(*inputs: Any) -> None:
-    """Dask fetches a task's inputs only once all exist: this has some fetched earlier."""
 
 
 def accumulate(

@@ -36,8 +36,8 @@ def hsdma(by_worker: np.ndarray, by_node: np.ndarray, network: Network) -> np.nd
     tiles = by_worker.shape[1]
     if tiles > (most := max(tile_count(network.workers), _FEW_TILES)):
         starts = np.arange(most) * tiles // most
-        first, second = (np.add.reduceat(d, starts, 1) for d in (by_worker, by_node))
-        return hsdma(first, second, network).repeat(np.diff(starts, append=tiles))
+        workers, nodes = (np.add.reduceat(d, starts, 1) for d in (by_worker, by_node))
+        return hsdma(workers, nodes, network).repeat(np.diff(starts, append=tiles))
     least, most = tiles // network.workers, -(-tiles // network.workers)
     nodes = _assign(by_node, np.array(network.sizes), least, most)
     owners = np.empty(tiles, int)

@@ -55,6 +55,9 @@ class Problem:
     #: One worker where all threads share memory.
     network: Network = field(default_factory=Network)
     threads_per_worker: int = 1
+    #: The least and the most of the workers' limits, in bytes.
+    memory: float = math.inf
+    most_memory: float = math.inf
     #: Whether A is in memory anyway, so that waiting for all of it costs none.
     a_is_held: bool = False
     #: Whether routes, once worked out, are kept for later products.
@@ -71,6 +74,8 @@ class Problem:
     #: Of the blocks, and of their transposes.
     footprints: Mapping[Index, Footprint] | None = None
     row_prints: Mapping[Index, Footprint] | None = None
+    #: Without footprints: ranges of B's rows outside which a block uses none.
+    reaches: Mapping[Index, tuple[tuple[int, int], ...]] | None = None
 
     @cached_property
     def blocks(self) -> list[Index]:
@@ -126,8 +131,11 @@ class Problem:
             for i, j in blocks:
                 mask |= self.footprints[i, j].tiles(self.column_bounds[j], bounds)
             return mask
-        for j in {j for _, j in blocks}:
-            start, stop = self.column_bounds[j : j + 2]
+        if self.reaches is not None:
+            spans = {span for index in blocks for span in self.reaches[index]}
+        else:
+            spans = {tuple(self.column_bounds[j : j + 2]) for _, j in blocks}
+        for start, stop in spans:
             mask |= np.minimum(bounds[1:], stop) > np.maximum(bounds[:-1], start)
         return mask
 

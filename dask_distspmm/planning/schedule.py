@@ -60,6 +60,10 @@ class Schedule:
     panels: int = 1
     #: Whether values cross between nodes as bfloat16.
     narrow: bool = False
+    #: How many steps ahead rows are loaded and sent.
+    window: int = 1
+    #: Whether B is too large to keep from round to round.
+    rereads: bool = False
 
     @cached_property
     def strips(self) -> dict[int, list[Job]]:

@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from dask.utils import format_time
 
+from dask_distspmm.planning import memory
 from dask_distspmm.planning.costs import Costs, Pieces, link_seconds, traffic
 from dask_distspmm.planning.demand import Demand, demand_of
 from dask_distspmm.planning.flow import Flow, Method, flow_of
@@ -81,21 +82,23 @@ class _Way(NamedTuple):
 
 def select(problem: Problem, wishes: Wishes) -> tuple[Schedule, Plan]:
     """The plan's ``n_tasks`` is left for whoever builds the tasks."""
-    workers = problem.network.workers
-    size = max(LAZY_BLOCKS, problem.threads_per_worker)
-    streams = not problem.a_is_held and len(problem.blocks) > size * workers
-    free = wishes == Wishes()
-    if workers == 1:
-        return _unrouted(problem, problem.block_homes, "all threads share one memory")
+    memory.check_chunks(problem)
+    workers, homes = problem.network.workers, problem.block_homes
     if not problem.sizes_known or math.isnan(problem.b_bytes):
-        return _unrouted(problem, problem.block_homes, "B's chunk sizes are unknown")
-    if free and len(problem.blocks) < min(workers, problem.panels):
-        why = "A has too few blocks to share out, so Dask takes them to B's panels"
-        return _unrouted(problem, None, why)
-    if free and streams and problem.b_bytes <= SMALL_B_BYTES and not problem.summed:
-        why = "B is small enough to send once, rather than packed for every round"
-        return _unrouted(problem, problem.block_homes, why)
-    return _Selector(problem, wishes, size if streams else None).decide()
+        return _unrouted(problem, homes, "B's chunk sizes are unknown")
+    if memory.b_fits(problem):
+        few = max(LAZY_BLOCKS, problem.threads_per_worker) * workers
+        streams = not problem.a_is_held and len(problem.blocks) > few
+        free = wishes == Wishes()
+        if workers == 1:
+            return _unrouted(problem, homes, "all threads share one memory")
+        if free and len(problem.blocks) < min(workers, problem.panels):
+            why = "A has too few blocks to share out, so Dask takes them to B's panels"
+            return _unrouted(problem, None, why)
+        if free and streams and problem.b_bytes <= SMALL_B_BYTES and not problem.summed:
+            why = "B is small enough to send once, rather than packed for every round"
+            return _unrouted(problem, homes, why)
+    return _Selector(problem, wishes, memory.wave_size(problem)).decide()
 
 
 class _Selector:
@@ -103,8 +106,12 @@ class _Selector:
         self.problem, self.wishes, self.network = problem, wishes, problem.network
         blocks = place_blocks(problem, size)
         self.rounds = waves_by_round(problem, blocks, size)
+        self.size = max(len(wave.blocks) for wave in self.rounds[0])
         self.total = self._demand([wave for waves in self.rounds for wave in waves])
         self.first = self._demand(self.rounds[0]) if size else self.total
+
+        #: Joining panels and moving nonzeros both make copies.
+        self.tight = not memory.b_fits(problem, self.network.workers)
 
         # Where each panel's tiles are, or will be made if they are left alone.
         diagonal = place_tiles(problem, blocks, in_turn=size is not None)
@@ -121,7 +128,7 @@ class _Selector:
         numbers: dict[tuple[int, ...], int] = {}
         which = [numbers.setdefault(tuple(p), len(numbers)) for p in owners.tolist()]
 
-        sent, rounds = self._moves(owners), []
+        sent, rounds, swept = self._moves(owners), [], 0
         known: dict[Any, tuple[Exchange, np.ndarray]] = {}
         for turn, waves in enumerate(self.rounds):
             demand = self._demand(waves) if turn else self.first
@@ -130,7 +137,11 @@ class _Selector:
             for placement, n in numbers.items():
                 if (n, alike) not in known:
                     flow = flow_of(problem, demand, np.array(placement), method)
-                    exchange = exchange_of(problem, flow, workers, best.pieces)
+                    sweep, pieces = memory.sweep(problem, flow, self.size), best.pieces
+                    if sweep is not None:
+                        pieces = pieces._replace(steps=int(sweep.max()) + 1)
+                        swept = max(swept, pieces.steps)
+                    exchange = exchange_of(problem, flow, workers, pieces, sweep)
                     known[n, alike] = exchange, traffic(problem, flow)
                 sent += known[n, alike][1] * which.count(n)
             exchanges = tuple(known[n, alike][0] for n in numbers.values())
@@ -138,11 +149,24 @@ class _Selector:
         schedule = Schedule(
             *(tuple(rounds), tuple(numbers), tuple(which)),
             *(method.stages, best.pieces.panels, method.narrow),
+            window=memory.SWEEP_WINDOW
+            if swept
+            else memory.window(problem, best.flow, math.prod(best.pieces), self.size),
+            rereads=len(rounds) > 1
+            and not memory.b_fits(problem, self.network.workers / problem.panels),
         )
         summed = summing_traffic(problem, schedule)
         seconds = best.seconds + max(link_seconds(problem, summed))
         exact = self.total.exact and not best.flow.trades and not problem.summed
         choices = self._choices(ways)
+        if swept:
+            choices["steps"] = Choice(swept, "as many as keep B's rows within memory")
+        why = (
+            "a wave has as many blocks as memory allows"
+            if len(rounds) > 1
+            else "all of A fits at once"
+        )
+        choices["rounds"] = Choice(len(rounds), why)
         plan = _plan(
             problem, self.total, owners, sent + summed, seconds, choices, exact
         )
@@ -188,9 +212,11 @@ class _Selector:
             and self.total.probes is not None
             and not cautious
         ):
-            granularities += ["coarse", "fine"]
+            granularities += ["coarse"]  # which also spares the tasks that find needs
         moves = [(wishes.move, True)]
-        if wishes.granularity == "coarse" and wishes.move != "sums":
+        if (wishes.granularity == "coarse" and wishes.move != "sums") or (
+            wishes.move == "auto" and self.tight
+        ):
             moves = [("rows", True)]
         elif wishes.move == "auto":
             moves = [("rows", True), ("both", True), ("both", False)]
@@ -209,6 +235,8 @@ class _Selector:
         panels = [n for n in _PANELS if n <= widest]
         panels = panels if wishes.panels == "auto" else [int(wishes.panels)]
         most = 1 if problem.summed else max(problem.narrowest_panel, 1)
+        if wishes.panels == "auto" and self.tight:
+            most = 1
         return sorted({Pieces(int(s), min(p, most)) for s in steps for p in panels})
 
     def _ways(self, placements: dict[str, np.ndarray]) -> Iterator[_Way]:
@@ -253,6 +281,12 @@ class _Selector:
                 )
             elif self.problem.cautious and (name, value) in _CAUTIOUS:
                 reason = "the least crosses between nodes until calibrate measures them"
+            elif name == "granularity" and self.total.probes is not None:
+                reason = (
+                    _MEANINGS[name, value]
+                    if value != "mixed"
+                    else _MEANINGS[name, None]
+                )
             elif (name, value) == ("stages", 2):
                 reason = "partial results are added inside each node first"
             else:
@@ -282,11 +316,11 @@ _MEANINGS: dict[tuple[str, Any], str] = {
 }
 _NO_CHOICE = {
     "placement": "A's columns aren't known: prepare(A) notes them",
-    "granularity": "A's columns aren't known, or no tile travels",
+    "granularity": "without A's statistics, all but tiny tiles are packed",
     "stages": "no node has a neighbour to relay to",
-    "move": "tiles go whole, or too little travels for partial sums to pay",
+    "move": "tiles go whole, too little travels, or memory is short",
     "steps": "no other number is possible",
-    "panels": "B is too narrow to cut, or A is cut by columns",
+    "panels": "B is too narrow to cut, A is cut by columns, or memory is short",
 }
 _CAUTIOUS = [("stages", 2), ("granularity", "fine"), ("granularity", "mixed")]
 _EXACT = "values are never rounded unasked"
@@ -321,7 +355,7 @@ def _unrouted(problem: Problem, homes: Any, reason: str) -> tuple[Schedule, Plan
     values = {"placement": "keep", "granularity": "coarse", "stages": 1, "move": "rows"}
     choices = {name: Choice(value, reason) for name, value in values.items()}
     choices |= {"steps": Choice(1, reason), "panels": Choice(1, reason)}
-    choices["wire"] = Choice("exact", reason)
+    choices |= {"wire": Choice("exact", reason), "rounds": Choice(1, reason)}
     schedule = unrouted(problem, homes or {})
     each = 0 if homes is None or math.isnan(problem.b_bytes) else problem.b_bytes
     sent = (1 - np.eye(workers)) * each / workers

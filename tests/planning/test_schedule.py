@@ -12,7 +12,7 @@ from dask_distspmm.planning.selector import Wishes, select
 from dask_distspmm.planning.statistics import Footprint
 
 TWO = Network((2,))
-WIDE = {"b_columns": 10**8, "network": TWO}
+WIDE = {"b_columns": 10**7, "network": TWO}
 
 
 def footprint(columns, width):

@@ -1,0 +1,181 @@
+"""Worker processes that die, leave and join, and products that are cancelled."""
+
+import os
+import signal
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import dask
+import dask.array as da
+import pytest
+from dask.utils import key_split
+from distributed import Client, Event, LocalCluster, WorkerPlugin, wait
+
+import dask_distspmm as dsp
+from tests.helpers import assert_close, dense
+from tests.test_options import hubs
+from tests.waiting import until
+
+M, X = hubs(80, 80), dense((80, 4))
+EVERYTHING = {
+    "granularity": "fine",
+    "stages": 2,
+    "move": "both",
+    "steps": 5,
+    "panels": 2,
+}
+LOCAL = {
+    "threads_per_worker": 1,
+    "dashboard_address": "127.0.0.1:0",
+    "silence_logs": 50,
+}
+
+
+@pytest.fixture(scope="module")
+def four_workers():
+    with LocalCluster(n_workers=4, **LOCAL) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def client(four_workers):
+    with (
+        Client(four_workers) as client,
+        dask.config.set({"distspmm.topology": dsp.Topology(2, 2)}),
+    ):
+        client.wait_for_workers(4, timeout=120)
+        yield client
+        until(lambda: not leftovers(client))
+
+
+def leftovers(client):
+    def look(dask_scheduler):
+        plugins = dask_scheduler.plugins
+        gates = plugins["distspmm-pinning"].gates
+        kept = plugins["distspmm-keeping"].kept
+        pending = plugins["distspmm-reports"].pending
+        return sum(
+            map(len, [dask_scheduler.tasks, gates.held, gates.watchers, kept, pending])
+        )
+
+    return client.run_on_scheduler(look) + sum(
+        client.run(lambda dask_worker: len(dask_worker.data)).values()
+    )
+
+
+def tiles(values=X):
+    return da.from_array(values, chunks=(10, -1))
+
+
+class Fatal(WorkerPlugin):
+    """Kills the first worker that starts a certain kind of task."""
+
+    name = "fatal"
+
+    def __init__(self, step, marker):
+        self.step, self.marker = step, marker
+
+    def transition(self, key, start, finish, **kwargs):
+        if finish == "executing" and key_split(key) == f"spmm-{self.step}":
+            try:
+                self.marker.touch(exist_ok=False)
+            except FileExistsError:
+                return
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize(
+    "step", ["deal", "pack", "relay", "partial", "reduce", "accumulate", "join"]
+)
+def test_a_worker_killed_in_any_stage(client, tmp_path, step):
+    A = dsp.prepare(M)
+    client.register_plugin(Fatal(step, tmp_path / "killed"))
+    result = client.compute(dsp.matmul(A, tiles(), **EVERYTHING)).result(120)
+    client.unregister_worker_plugin("fatal")
+    assert (tmp_path / "killed").exists()
+    assert_close(result, M @ X)
+    assert_close(client.compute(A @ tiles(2 * X)).result(120), M @ (2 * X))
+
+
+def slow_product(client, A, name):
+    """A running product, held in the middle until the event ``name`` is set."""
+
+    def held_back(tile, block_id):
+        if block_id[0] == 7:
+            Event(f"{name}-reached").set()
+            Event(name).wait(120)
+        return tile
+
+    B = tiles()
+    future = client.compute(
+        dsp.matmul(A, B.map_blocks(held_back, meta=B._meta), **EVERYTHING)
+    )
+    assert Event(f"{name}-reached").wait(120)
+    return future
+
+
+def test_a_whole_node_lost(client):
+    pids = sorted(client.run(os.getpid).items())
+    future = slow_product(client, dsp.prepare(M), "node")
+    for _, pid in pids[2:]:
+        os.kill(pid, signal.SIGKILL)
+    Event("node").set()
+    assert_close(future.result(120), M @ X)
+
+
+def test_a_cancelled_product_can_run_again(client):
+    A = dsp.prepare(M)
+    slow_product(client, A, "cancel").cancel()
+    again = slow_product(client, A, "cancel")
+    Event("cancel").set()
+    assert_close(again.result(120), M @ X)
+
+
+def test_two_clients_and_several_products_at_once(client):
+    A, together = dsp.prepare(M), threading.Barrier(4)
+    with Client(client.scheduler.address, set_as_default=False) as other:
+        products = [dsp.matmul(A, tiles(X + n // 2), **EVERYTHING) for n in range(3)]
+        products.append(
+            dsp.matmul(
+                dsp.from_scipy(M, 4).map_blocks(lambda x: x, meta=A._meta), tiles(X + 1)
+            )
+        )
+
+        def run(n):
+            together.wait()
+            return (other if n % 2 else client).compute(products[n]).result(120)
+
+        with ThreadPoolExecutor(4) as pool:
+            for n, result in enumerate(pool.map(run, range(4))):
+                assert_close(result, M @ (X + n // 2))
+
+
+def test_a_restart_cancels_clearly_and_later_products_work(client):
+    built_before = dsp.matmul(dsp.from_scipy(M, 20), tiles(), **EVERYTHING)
+    future = slow_product(client, dsp.prepare(M), "restart")
+    client.restart(timeout=120)
+    with pytest.raises(Exception, match="cancelled|restart"):  # noqa: RUF043
+        future.result(120)
+    assert_close(client.compute(built_before).result(120), M @ X)
+    assert_close((dsp.prepare(M) @ tiles()).compute(), M @ X)
+
+
+def test_workers_retired_and_added_during_a_product(client, four_workers):
+    A, leaving = dsp.prepare(M), min(client.nthreads())
+    future = slow_product(client, A, "retire")
+    four_workers.scale(5)
+    client.wait_for_workers(5, timeout=120)
+    client.retire_workers([leaving], close_workers=False, remove=False)
+    Event("retire").set()
+    assert_close(future.result(120), M @ X)
+    assert_close(client.compute(A @ tiles(2 * X)).result(120), M @ (2 * X))
+
+
+def test_an_adaptive_cluster_that_starts_with_no_workers():
+    with LocalCluster(n_workers=0, **LOCAL) as cluster, Client(cluster) as client:
+        cluster.adapt(minimum=0, maximum=1, interval="100ms", wait_count=100)
+        C = dsp.from_scipy(M, 20) @ tiles()
+        assert not client.nthreads()
+        C = C.persist()
+        wait(C, timeout=120)
+        assert_close((dsp.prepare(M) @ C).compute(), M @ (M @ X))

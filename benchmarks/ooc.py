@@ -177,7 +177,8 @@ def stock(folder: Path, seconds: float = 90) -> None:
             outcome = type(error).__name__
         lost = len(workers - set(client.nthreads()))
         print(
-            f"  stock Dask: {outcome} after {time.perf_counter() - start:.0f} s, {lost} workers killed"
+            f"  stock Dask: {outcome} after {time.perf_counter() - start:.0f} s, "
+            f"{lost} workers killed"
         )
     shutil.rmtree(folder / "S.zarr", ignore_errors=True)
 
@@ -191,9 +192,8 @@ def square(folder: Path, kind: str, scale: int) -> None:
     check(folder, False)
     sizes = ", ".join(f"{n} {stored(folder / f'{n}.zarr') / GIB:.2f}" for n in "ABC")
     print(f"  GiB on disk: {sizes}")
-    print(
-        f"  {limited / job(folder, lambda A, B: A @ B, None, 'A @ B'):.2f} times as long with the limit"
-    )
+    free = job(folder, lambda A, B: A @ B, None, "A @ B")
+    print(f"  {limited / free:.2f} times as long with the limit")
     job(folder, lambda A, B: A.T @ B, LIMIT, "A.T @ Y")
     check(folder, True)
     stock(folder)

@@ -97,13 +97,13 @@ def test_a_worker_killed_in_any_stage(client, tmp_path, step):
     assert_close(client.compute(A @ tiles(2 * X)).result(120), M @ (2 * X))
 
 
-def slow_product(client, A, name):
+def slow_product(client, A, name, seconds=120):
     """A running product, held in the middle until the event ``name`` is set."""
 
     def held_back(tile, block_id):
         if block_id[0] == 7:
             Event(f"{name}-reached").set()
-            Event(name).wait(120)
+            Event(name).wait(seconds)
         return tile
 
     B = tiles()
@@ -152,7 +152,7 @@ def test_two_clients_and_several_products_at_once(client):
 
 def test_a_restart_cancels_clearly_and_later_products_work(client):
     built_before = dsp.matmul(dsp.from_scipy(M, 20), tiles(), **EVERYTHING)
-    future = slow_product(client, dsp.prepare(M), "restart")
+    future = slow_product(client, dsp.prepare(M), "restart", seconds=2)
     client.restart(timeout=120)
     with pytest.raises(Exception, match="cancelled|restart"):  # noqa: RUF043
         future.result(120)

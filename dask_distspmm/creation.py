@@ -18,9 +18,11 @@ from dask.tokenize import tokenize
 from dask.utils import parse_bytes
 
 from dask_distspmm.cluster.survey import Survey, survey
+from dask_distspmm.devices import to_gpu
 from dask_distspmm.graph.operands import KnownLayer
-from dask_distspmm.kernels.blocks import Block, to_block
-from dask_distspmm.kernels.checks import is_sparse
+from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.blocks import Block, host_block
+from dask_distspmm.kernels.checks import is_matrix, is_sparse
 from dask_distspmm.planning.statistics import Footprint, balanced_lengths
 
 #: Fewer nonzeros than this aren't worth a task of their own.
@@ -37,8 +39,9 @@ def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
 
     Parameters
     ----------
-    M : SciPy or pydata sparse matrix
-        Two-dimensional, in any format.
+    M : SciPy, pydata or cupyx sparse matrix
+        Two-dimensional, in any format. A cupyx matrix is cut on the host, and its
+        chunks go back to a GPU when they are computed.
     chunks : "auto", str, int, tuple or dict
         ``"auto"`` cuts whole rows into blocks of about equal nonzeros: enough for every
         worker, and each within Dask's ``array.chunk-size``. A size such as ``"32MiB"``
@@ -61,7 +64,7 @@ def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
         raise TypeError(f"from_scipy takes a sparse matrix, not {type(M).__name__}")
     if M.ndim != 2:
         raise ValueError(f"from_scipy takes a matrix, but this has shape {M.shape}")
-    whole = to_block(M)
+    whole = host_block(M)
     chunks = _chunks(whole, chunks)
     kind = csr_kind(M)
     token = tokenize(whole.indptr, whole.indices, whole.data, chunks, kind.__name__)
@@ -77,13 +80,13 @@ def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
             layer[name, i, j] = block.to_scipy(kind, copy=True)
             footprints[i, j] = Footprint.of(block.indptr, block.indices, block.shape[1])
     graph = HighLevelGraph({name: KnownLayer(layer, footprints)}, {name: set()})
-    return da.Array(graph, name, chunks, meta=kind((0, 0), dtype=whole.data.dtype))
+    array = da.Array(graph, name, chunks, meta=kind((0, 0), dtype=whole.data.dtype))
+    return to_gpu(array) if is_on_device(M) else array
 
 
 def csr_kind(like: Any) -> Any:
     """The CSR class for which ``*`` means what it does for ``like``."""
-    is_matrix = isinstance(like, scipy.sparse.spmatrix)
-    return scipy.sparse.csr_matrix if is_matrix else scipy.sparse.csr_array
+    return scipy.sparse.csr_matrix if is_matrix(like) else scipy.sparse.csr_array
 
 
 def block_count(

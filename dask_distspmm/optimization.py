@@ -22,8 +22,9 @@ from dask.utils import key_split
 from dask_distspmm.graph import internals
 from dask_distspmm.graph.builder import build
 from dask_distspmm.graph.contraction import Contraction
-from dask_distspmm.graph.operands import Operand
-from dask_distspmm.kernels.checks import check_values
+from dask_distspmm.graph.operands import MOVE_NAMES, Operand
+from dask_distspmm.kernels.backends import backend, is_device_module
+from dask_distspmm.kernels.checks import SPARSE_MODULES, check_values
 from dask_distspmm.options import Options
 
 
@@ -61,7 +62,9 @@ def optimize(x: da.Array) -> da.Array:
     if x.name not in rewrite.names:
         return x
     meta = internals.meta_of(x)
-    if x.name in rewrite.dense:
+    if x.name in rewrite.on_device:
+        meta = backend(True).to_device(np.empty((0,) * x.ndim, x.dtype))
+    elif x.name in rewrite.dense:
         meta = np.empty((0,) * x.ndim, x.dtype)
     name = rewrite.names[x.name]
     return da.Array(rewrite.graph_of(name), name, x.chunks, meta=meta)
@@ -79,6 +82,8 @@ class _Rewrite:
         self.products: dict[str, da.Array] = {}
         #: Old layers that are dense although a product gave them a sparse meta.
         self.dense: set[str] = set()
+        #: Old layers that come of a product on a GPU, whatever meta Dask gave them.
+        self.on_device: set[str] = set()
 
     def visit(self, name: str) -> None:
         if name not in self.products and (found := self._product(name)):
@@ -90,6 +95,10 @@ class _Rewrite:
             self._rename(name)
             if sources & self.dense and not any(map(self._has_sparse_meta, sources)):
                 self.dense.add(name)
+            if sources & self.on_device and not (
+                name.startswith(MOVE_NAMES) or any(map(self._has_sparse_meta, sources))
+            ):
+                self.on_device.add(name)
         else:
             self.layers[name], self.dependencies[name] = (
                 self.old.layers[name],
@@ -114,12 +123,15 @@ class _Rewrite:
 
     def _has_sparse_meta(self, name: str) -> bool:
         kind = self._facts(name).get("chunk_type", "")
-        return name not in self.dense and kind.startswith(("scipy.sparse.", "sparse."))
+        return name not in self.dense and kind.startswith(SPARSE_MODULES)
 
     def _operand(self, name: str) -> Operand:
         new = self.names.get(name, name)
         dtype = self._facts(name)["dtype"]
-        return Operand(self.graph_of(new), new, self._chunks(name), dtype)
+        kind = self._facts(name).get("chunk_type", "")
+        on_device = name in self.on_device or is_device_module(kind)
+        graph = self.graph_of(new)
+        return Operand(graph, new, self._chunks(name), dtype, on_device).located()
 
     def _is_sparse(self, name: str) -> bool:
         return self._has_sparse_meta(name) or self._operand(name).shows_sparse_chunks()
@@ -170,7 +182,7 @@ class _Rewrite:
         kind = self._facts(dense)["chunk_type"]
         if kind.startswith("numpy.ma."):
             check_values(np.ma.empty(0))
-        if not kind.startswith("numpy.") and dense not in self.dense:
+        if not kind.startswith(("numpy.", "cupy.")) and dense not in self.dense:
             return None
         if not stock.is_matmul and ndims[side] > 2:
             return None
@@ -196,6 +208,8 @@ class _Rewrite:
             self.keys[name, *index] = (array.name, *index)
         if self._has_sparse_meta(name):
             self.dense.add(name)
+        if Operand.of(array).on_device:
+            self.on_device.add(name)
 
     def _rename(self, name: str) -> None:
         layer = self.old.layers[name]

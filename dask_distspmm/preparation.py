@@ -21,8 +21,10 @@ from distributed import futures_of, wait
 from dask_distspmm.cluster.pinning import pinned_task
 from dask_distspmm.cluster.survey import Survey, survey
 from dask_distspmm.creation import block_count, csr_kind, from_scipy
+from dask_distspmm.devices import chunk_to_gpu
 from dask_distspmm.graph import internals, tasks
 from dask_distspmm.graph.operands import KnownLayer, Operand
+from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
 from dask_distspmm.planning.statistics import (
@@ -40,7 +42,8 @@ def prepare(A: Any) -> da.Array:
 
     The matrix is checked, converted to CSR and cut into row blocks of about equal
     nonzeros. Each worker gets a consecutive share, and notes which rows of a dense
-    operand that share needs. Blocks until all of this is done.
+    operand that share needs. Blocks until all of this is done. Chunks on a GPU
+    are recut in host memory, so that the device never holds a third copy, and go back.
 
     Parameters
     ----------
@@ -71,9 +74,13 @@ def prepare(A: Any) -> da.Array:
     dtype, kind = computing_dtype(A.dtype), csr_kind(internals.meta_of(A))
     cluster = survey(futures_of(A))
 
-    strips = _strips(Operand.of(A)).persist()
+    operand, meta = Operand.of(A), kind((0, 0), dtype=dtype)
+    if operand.on_device:
+        meta = chunk_to_gpu(meta)
+
+    strips = _strips(operand).persist()
     profiles = _for_each_block(strips, _profile)
-    blocks, workers = _rebalanced(strips, profiles, cluster, kind((0, 0), dtype=dtype))
+    blocks, workers = _rebalanced(strips, profiles, cluster, meta)
     blocks = blocks.persist()
     footprints = {(i, 0): f for i, f in enumerate(_for_each_block(blocks, _footprint))}
     layer = KnownLayer(dict(blocks.dask), footprints, _needs(blocks, workers, cluster))
@@ -120,9 +127,8 @@ def _strips(operand: Operand) -> da.Array:
             row, column = (j, i) if transposed else (i, j)
             shape = (plain.chunks[0][row], plain.chunks[1][column])
             chunk = TaskRef((plain.name, row, column))
-            blocks.append(
-                Task(None, tasks.check, chunk, shape, plain.dtype, transposed, False)
-            )
+            how = (plain.dtype, transposed, operand.on_device)
+            blocks.append(Task(None, tasks.check, chunk, shape, *how))
         layer[name, i, 0] = Task((name, i, 0), _side_by_side, List(*blocks))
     chunks = (operand.chunks[0], (operand.shape[1],))
     meta = scipy.sparse.csr_array((0, 0), dtype=computing_dtype(operand.dtype))
@@ -171,7 +177,8 @@ def _rebalanced(
             layer[key] = Task(key, _rows, TaskRef((strips.name, s, 0)), *span)
             parts.append(TaskRef(key))
         pin = cluster.pin(workers[i])
-        layer[name, i, 0] = pinned_task((name, i, 0), pin, _stacked, List(*parts), meta)
+        stack = (List(*parts), csr_kind(meta), meta.dtype, is_on_device(meta))
+        layer[name, i, 0] = pinned_task((name, i, 0), pin, _stacked, *stack)
     graph = _on_top(Operand.of(strips), name, layer)
     return da.Array(graph, name, (lengths, tuple(widths)), meta=meta), workers
 
@@ -184,11 +191,12 @@ def _needs(blocks: da.Array, workers: Sequence[int], cluster: Survey) -> dict[An
     for i, worker in enumerate(workers):
         shares[worker].append((i, 0))
     name, layer = _new_name("needs"), {}
+    on_device = is_on_device(internals.meta_of(blocks))
     for worker, share in shares.items():
         own = List(
             *(Task(None, Block.of_valid_csr, TaskRef((blocks.name, *i))) for i in share)
         )
-        arguments = (own, [0] * len(share), blocks.shape[1], False)
+        arguments = (own, [0] * len(share), blocks.shape[1], on_device)
         key = (name, worker)
         layer[key] = pinned_task(key, cluster.pin(worker), tasks.needs, *arguments)
     graph = _on_top(Operand.of(blocks), name, layer)
@@ -211,12 +219,16 @@ def _rows(strip: Any, start: int, stop: int) -> Block:
     return Block.of_valid_csr(strip).rows(start, stop)
 
 
-def _stacked(parts: Sequence[Block], meta: Any) -> Any:
+def _stacked(
+    parts: Sequence[Block], kind: Any, dtype: np.dtype[Any], on_device: bool
+) -> Any:
     # Always a copy: it owns its memory, aligned, whatever the parts were views of.
     rows = scipy.sparse.vstack([part.to_scipy() for part in parts], "csr")
-    data = rows.data.astype(meta.dtype, copy=False)
-    return Block.of(rows.indptr, rows.indices, data, rows.shape).to_scipy(type(meta))
+    data = rows.data.astype(dtype, copy=False)
+    chunk = Block.of(rows.indptr, rows.indices, data, rows.shape).to_scipy(kind)
+    return chunk_to_gpu(chunk) if on_device else chunk
 
 
-def _footprint(block: Any) -> Footprint:
+def _footprint(chunk: Any) -> Footprint:
+    block = Block.of_valid_csr(chunk).to_host()
     return Footprint.of(block.indptr, block.indices, block.shape[1])

@@ -1,6 +1,7 @@
 """True sizes for sparse chunks, so that Dask spills them and counts their transfer.
 
-Dask takes GCXS, and in 2026.7.1 SciPy's sparse arrays, for a few dozen bytes.
+Dask takes GCXS, cupyx's matrices, and in 2026.7.1 SciPy's sparse arrays, for a few
+dozen bytes.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ from typing import Any
 import scipy.sparse
 from dask.sizeof import sizeof
 
+from dask_distspmm.cluster.serialization import cupyx_classes
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.rows import Rows, RowSet
 
@@ -26,7 +28,7 @@ def register_sizes() -> None:
     sizeof.register((Block, Rows, RowSet), _nbytes)
     # Dask remembers its choice for each class, so a base class would come too late.
     arrays = (scipy.sparse.csr_array, scipy.sparse.csc_array, scipy.sparse.coo_array)
-    sizeof.register(arrays, _attributes)
+    sizeof.register((*arrays, *cupyx_classes()), _attributes)
 
     @sizeof.register_lazy("sparse")
     def register_pydata() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -13,20 +14,23 @@ import numpy as np
 from dask.array.core import slices_from_chunks
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import Alias, DataNode, TaskRef
+from dask.task_spec import Alias, DataNode, Task, TaskRef
 from dask.typing import Key
+from dask.utils import key_split, typename
 from distributed import Future
 
 from dask_distspmm.cluster.pinning import pinned_task
 from dask_distspmm.graph import internals, tasks
-from dask_distspmm.kernels.backends import is_on_device
-from dask_distspmm.kernels.blocks import to_block
-from dask_distspmm.kernels.checks import check_values, is_sparse
+from dask_distspmm.kernels.backends import is_device_module, is_on_device
+from dask_distspmm.kernels.blocks import host_block
+from dask_distspmm.kernels.checks import SPARSE_MODULES, check_values, is_sparse
 from dask_distspmm.planning.problem import Index
 from dask_distspmm.planning.statistics import Footprint
 
 Chunks = tuple[tuple[float, ...], ...]
-_TRUSTED = ("dask", "numpy", "operator", "_operator")
+_TRUSTED = ("dask", "numpy", "cupy", "operator", "_operator")
+#: How the names of `to_gpu`'s and `to_cpu`'s results begin.
+MOVE_NAMES = ("to-gpu", "to-cpu")
 
 
 class KnownLayer(MaterializedLayer):
@@ -42,6 +46,13 @@ class KnownLayer(MaterializedLayer):
         self.footprints = footprints
         #: The rows of B that each worker's blocks use, kept on the cluster.
         self.needs = needs or {}
+
+    def with_chunks(self, mapping: Mapping[Any, Any]) -> KnownLayer:
+        """The same statistics, for the same matrix under other keys."""
+        layer = KnownLayer.__new__(KnownLayer)
+        vars(layer).update(vars(self))
+        MaterializedLayer.__init__(layer, mapping)
+        return layer
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Only the builder reads the statistics: don't send them with every graph.
@@ -63,7 +74,15 @@ class Operand:
     @classmethod
     def of(cls, array: da.Array) -> Operand:
         on_device = is_on_device(internals.meta_of(array))
-        return cls(array.dask, array.name, array.chunks, array.dtype, on_device)
+        return cls(
+            array.dask, array.name, array.chunks, array.dtype, on_device
+        ).located()
+
+    def located(self) -> Operand:
+        """With ``on_device`` set if the graph shows chunks there, whatever the meta."""
+        if self.on_device or "cupy" not in sys.modules:
+            return self
+        return dataclasses.replace(self, on_device=is_device_module(self.chunk_type()))
 
     @property
     def ndim(self) -> int:
@@ -83,7 +102,18 @@ class Operand:
         return itertools.product([self.name], *grid)
 
     def peek(self, key: Any) -> Any:
-        """A chunk's value, future or task, through aliases; None if not made yet."""
+        """A chunk's value, future or task, through aliases; None if not made yet.
+
+        For a chunk that is moved to or from a GPU, that of the chunk that it comes from,
+        which tells on which worker it will be.
+        """
+        value = self._stored(key)
+        while isinstance(value, Task) and key_split(value.key) in MOVE_NAMES:
+            (source,) = value.dependencies
+            value = self._stored(source)
+        return value
+
+    def _stored(self, key: Any) -> Any:
         while True:
             layer = self.graph.layers.get(key[0] if isinstance(key, tuple) else key)
             value = layer.get(key) if isinstance(layer, MaterializedLayer) else None
@@ -95,29 +125,32 @@ class Operand:
                 return value.value if isinstance(value, DataNode) else value
             key = target
 
-    def chunk_type(self) -> type | None:
-        """The type of the first chunk, where the graph shows it without computing."""
-        value = self.peek(next(self.keys()))
-        if isinstance(value, Future):
-            return value.type
-        if is_sparse(value) or isinstance(value, np.ndarray):
-            return type(value)
+    def chunk_type(self) -> str:
+        """The full name of the first chunk's class, as far as the graph shows it."""
+        value = self._stored(next(self.keys()))
+        if isinstance(value, Future) and value.type:
+            return typename(value.type)
+        if is_sparse(value) or is_on_device(value) or isinstance(value, np.ndarray):
+            return typename(type(value))
         if source := internals.sliced_from(self.graph, self.name):
-            return type(source[1])
+            return typename(type(source[1]))
         if (plain := self.untransposed()[0]) is not self:
             return plain.chunk_type()
         layer = self.graph.layers.get(self.name)
         function = (
             internals.layer_function(layer) if isinstance(layer, Blockwise) else None
         )
-        return function if isinstance(function, type) else None
+        if isinstance(function, type):
+            return typename(function)
+        # Dask's transpose gives cupyx chunks a NumPy meta, but the layer under it knows.
+        declared = (getattr(layer, "collection_annotations", None) or {}).get(
+            "chunk_type", ""
+        )
+        return declared if is_device_module(declared) else ""
 
     def shows_sparse_chunks(self) -> bool:
         """For arrays under a dense meta, as ``coo_matrix`` chunks always are."""
-        kind = self.chunk_type()
-        return kind is not None and kind.__module__.startswith(
-            ("scipy.sparse.", "sparse.")
-        )
+        return self.chunk_type().startswith(SPARSE_MODULES)
 
     def may_hide_sparse_chunks(self) -> bool:
         """Whether a user's function or future has a hand in the chunks."""
@@ -128,6 +161,8 @@ class Operand:
             if name in seen or not layer or name.startswith(tasks.RESULT_NAMES):
                 continue
             seen.add(name)
+            if name.startswith(MOVE_NAMES):
+                continue  # a move's meta is truthful
             if (function := internals.layer_function(layer)) is not None:
                 function = getattr(function, "func", function)
                 module = (
@@ -139,7 +174,7 @@ class Operand:
                     return True
             else:
                 value = next(iter(layer.values()))
-                if isinstance(value, Future) and value.type is not np.ndarray:
+                if isinstance(value, Future) and not _is_dense(value.type):
                     return True
                 if is_sparse(value.value if isinstance(value, DataNode) else value):
                     return True
@@ -167,7 +202,7 @@ class Operand:
         check_values(matrix)
         whole, name = f"spmm-whole-{self.name}", f"spmm-cut-{self.name}"
         layer: dict[Key, Any] = {
-            whole: pinned_task(whole, None, to_block, TaskRef(original))
+            whole: pinned_task(whole, None, host_block, TaskRef(original))
         }
         for old, slices in zip(
             self.keys(), slices_from_chunks(self.chunks), strict=True
@@ -179,3 +214,7 @@ class Operand:
             {original: set(), name: {original}},
         )
         return dataclasses.replace(self, graph=graph, name=name)
+
+
+def _is_dense(kind: type | None) -> bool:
+    return kind is not None and typename(kind) in ("numpy.ndarray", "cupy.ndarray")

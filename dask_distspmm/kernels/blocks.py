@@ -2,6 +2,7 @@
 
 Indices are checked before anything follows them, SciPy's converters included.
 Duplicates are kept, so that they add up in the result's type as they do in SciPy.
+A chunk on a GPU is checked and converted there.
 """
 
 from __future__ import annotations
@@ -12,7 +13,9 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.checks import (
+    check_on_host,
     check_values,
     computing_dtype,
     is_pydata,
@@ -33,11 +36,11 @@ class Block:
     def of(cls, indptr: Any, indices: Any, data: Any, shape: tuple[int, int]) -> Block:
         """Wrap arrays that are known to be valid, in the types that kernels take."""
         narrow = indices.dtype.itemsize <= 4 and max(*shape, len(data)) < 2**31
-        index = np.dtype("i4" if narrow else "i8")
+        index, xp = np.dtype("i4" if narrow else "i8"), namespace(data)
         return cls(
-            np.ascontiguousarray(indptr, index),
-            np.ascontiguousarray(indices, index),
-            np.ascontiguousarray(data, computing_dtype(data.dtype)),
+            xp.ascontiguousarray(indptr, index),
+            xp.ascontiguousarray(indices, index),
+            xp.ascontiguousarray(data, computing_dtype(data.dtype)),
             (int(shape[0]), int(shape[1])),
         )
 
@@ -53,40 +56,72 @@ class Block:
     def nbytes(self) -> int:
         return self.indptr.nbytes + self.indices.nbytes + self.data.nbytes
 
+    @property
+    def on_device(self) -> bool:
+        return is_on_device(self.data)
+
+    def to_host(self) -> Block:
+        if not self.on_device:
+            return self
+        arrays = (self.indptr, self.indices, self.data)
+        indptr, indices, data = map(namespace(self.data).asnumpy, arrays)
+        return Block(indptr, indices, data, self.shape)
+
     def to_scipy(self, kind: Any = scipy.sparse.csr_array, copy: bool = False) -> Any:
-        return kind((self.data, self.indices, self.indptr), shape=self.shape, copy=copy)
+        host = self.to_host()
+        return kind((host.data, host.indices, host.indptr), shape=self.shape, copy=copy)
 
     def transposed(self) -> Block:
+        if self.on_device:
+            xp = namespace(self.data)
+            entries = xp.arange(self.nnz, dtype=self.indptr.dtype)
+            row = xp.searchsorted(self.indptr[1:], entries, "right")
+            row = row.astype(self.indices.dtype)
+            return _sorted_on_device(self.indices, row, self.data, self.shape[::-1])
         columns = self.to_scipy().tocsc()
         return Block.of(columns.indptr, columns.indices, columns.data, self.shape[::-1])
 
     def rows(self, start: int, stop: int) -> Block:
         """A view of some rows."""
-        entries = slice(self.indptr[start], self.indptr[stop])
+        entries = slice(int(self.indptr[start]), int(self.indptr[stop]))
         indptr = self.indptr[start : stop + 1] - self.indptr[start]
         shape = (stop - start, self.shape[1])
         return Block(indptr, self.indices[entries], self.data[entries], shape)
 
     def only_rows(self, rows: np.ndarray) -> Block:
         """A view without the other rows, which must be empty."""
-        indptr = self.indptr[np.concatenate([[0], rows + 1])]
+        bounds = np.concatenate([[0], rows + 1])
+        indptr = self.indptr[namespace(self.indptr).asarray(bounds)]
         return Block(indptr, self.indices, self.data, (len(rows), self.shape[1]))
 
     def columns(self, start: int, stop: int) -> Block:
+        """Some columns. If they aren't all, the result is on the host."""
         if stop - start == self.shape[1]:
             return self
         return Block.of_valid_csr(self.to_scipy()[:, start:stop])
 
 
 def to_block(chunk: Any, transposed: bool = False) -> Block:
+    """`checked_block`, for a chunk that has to be on the host."""
+    check_on_host(chunk, "sparse")
+    return checked_block(chunk, transposed)
+
+
+def host_block(chunk: Any) -> Block:
+    """`checked_block` on the host, wherever the chunk is."""
+    return checked_block(chunk).to_host()
+
+
+def checked_block(chunk: Any, transposed: bool = False) -> Block:
     """Check a sparse chunk and give it, or its transpose, as CSR. A vector is a row."""
     check_values(chunk)
-    if isinstance(chunk, np.ndarray):
-        return _from_dense(np.atleast_2d(np.asarray(chunk.T if transposed else chunk)))
+    xp = namespace(chunk)
+    if isinstance(chunk, xp.ndarray):
+        return _from_dense(xp.atleast_2d(xp.asarray(chunk.T if transposed else chunk)))
     if not is_sparse(chunk):
         raise TypeError(
             f"the sparse operand has a chunk of type {type(chunk).__name__}: "
-            "use SciPy or pydata sparse chunks"
+            "use SciPy, pydata or cupyx sparse chunks"
         )
     if (by_columns := _compressed_by_columns(chunk)) is not None:
         block = _from_compressed(chunk, by_columns)
@@ -99,9 +134,8 @@ def to_block(chunk: Any, transposed: bool = False) -> Block:
             )
         _check_range(index, length, "row" if axis < chunk.ndim - 1 else "column")
     if chunk.ndim == 1:
-        return Block.of(
-            np.array([0, len(data)]), coordinates[0], data, (1, chunk.shape[0])
-        )
+        indptr = xp.asarray([0, len(data)])
+        return Block.of(indptr, coordinates[0], data, (1, chunk.shape[0]))
     order = slice(None, None, -1 if transposed else 1)
     row, column = coordinates[order]
     return _from_coordinates(row, column, data, chunk.shape[order])
@@ -119,6 +153,8 @@ def _compressed_by_columns(chunk: Any) -> bool | None:
 
 def _coordinates(chunk: Any) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
     coo = chunk.asformat("coo")
+    if is_on_device(coo):  # older CuPy has no coords
+        return (coo.row, coo.col)[-coo.ndim :], coo.data
     return tuple(coo.coords), coo.data
 
 
@@ -127,7 +163,7 @@ def _check_range(index: np.ndarray, length: int, axis: str) -> None:
         raise TypeError(
             f"a sparse chunk has {index.dtype} indices: they must be integers"
         )
-    for extreme in (index.min(), index.max()) if len(index) else ():
+    for extreme in (int(index.min()), int(index.max())) if len(index) else ():
         if not 0 <= extreme < length:
             raise ValueError(
                 f"a sparse chunk has {axis} index {extreme}, "
@@ -138,7 +174,7 @@ def _check_range(index: np.ndarray, length: int, axis: str) -> None:
 def _from_compressed(chunk: Any, by_columns: bool) -> Block:
     """CSR as it is, or CSC as the CSR of its transpose."""
     major, minor = chunk.shape[::-1] if by_columns else chunk.shape
-    indptr = np.asarray(chunk.indptr)
+    indptr = namespace(chunk).asarray(chunk.indptr)
     stored = min(len(chunk.indices), len(chunk.data))
     if (
         indptr.shape != (major + 1,)
@@ -151,7 +187,10 @@ def _from_compressed(chunk: Any, by_columns: bool) -> Block:
             f"a sparse chunk's index pointer is damaged: indptr must be {major + 1} "
             f"integers that rise from 0 to at most {stored}, the number of entries"
         )
-    indices, data = chunk.indices[: indptr[-1]], chunk.data[: indptr[-1]]
+    indices, data, nnz = chunk.indices, chunk.data, int(indptr[-1])
+    # If they can, the arrays stay themselves: a GPU's memo goes by their identity.
+    if not len(indices) == len(data) == nnz:
+        indices, data = indices[:nnz], data[:nnz]
     _check_range(indices, minor, "row" if by_columns else "column")
     return Block.of(indptr, indices, data, (major, minor))
 
@@ -159,6 +198,8 @@ def _from_compressed(chunk: Any, by_columns: bool) -> Block:
 def _from_coordinates(
     row: np.ndarray, column: np.ndarray, data: np.ndarray, shape: tuple[int, int]
 ) -> Block:
+    if is_on_device(data):
+        return _sorted_on_device(row, column, data, shape)
     if (row[1:] < row[:-1]).any():
         # SciPy's COO to CSR adds duplicates up. Its transposition is a counting sort
         # that doesn't, so give every entry a line of its own and transpose that.
@@ -169,8 +210,20 @@ def _from_coordinates(
     return Block.of(np.concatenate([[0], counts.cumsum()]), column, data, shape)
 
 
+def _sorted_on_device(
+    row: Any, column: Any, data: Any, shape: tuple[int, int]
+) -> Block:
+    """CuPy's own converters add duplicates up, in place."""
+    xp = namespace(data)
+    if not len(data):
+        return Block.of(xp.zeros(shape[0] + 1, "i8"), column, data, shape)
+    order = xp.argsort(row, kind="stable")
+    indptr = xp.searchsorted(row[order].astype("i8"), xp.arange(shape[0] + 1))
+    return Block.of(indptr, column[order], data[order], shape)
+
+
 def _from_dense(chunk: np.ndarray) -> Block:
     """Every entry stored, zeros too, so that it meets NaN as a dense chunk would."""
-    rows, columns = chunk.shape
-    indptr, indices = np.arange(rows + 1) * columns, np.tile(np.arange(columns), rows)
+    (rows, columns), xp = chunk.shape, namespace(chunk)
+    indptr, indices = xp.arange(rows + 1) * columns, xp.tile(xp.arange(columns), rows)
     return Block.of(indptr, indices, chunk.ravel(), (rows, columns))

@@ -8,6 +8,11 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from dask_distspmm.kernels.backends import is_on_device
+
+#: How the full name of a sparse chunk's class begins.
+SPARSE_MODULES = ("scipy.sparse.", "sparse.", "cupyx.scipy.sparse.")
+
 
 def is_pydata(x: Any) -> bool:
     # Importing `sparse` takes a second, and its arrays can't exist before that.
@@ -16,7 +21,23 @@ def is_pydata(x: Any) -> bool:
 
 
 def is_sparse(x: Any) -> bool:
+    if is_on_device(x):
+        return type(x).__module__.startswith(SPARSE_MODULES)
     return bool(scipy.sparse.issparse(x)) or is_pydata(x)
+
+
+def is_matrix(x: Any) -> bool:
+    """Whether ``*`` multiplies matrices for this sparse chunk, and not elements."""
+    module = sys.modules["cupyx.scipy.sparse"] if is_on_device(x) else scipy.sparse
+    return isinstance(x, module.spmatrix)
+
+
+def check_on_host(chunk: Any, operand: str) -> None:
+    if is_on_device(chunk):
+        raise TypeError(
+            f"the {operand} operand has chunks on a GPU, but its meta says that they "
+            "are on the host: give its array a CuPy or cupyx meta"
+        )
 
 
 def check_values(x: Any) -> None:

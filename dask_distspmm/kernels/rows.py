@@ -16,7 +16,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dask_distspmm.kernels.checks import check_chunk, is_sparse
+from dask_distspmm.kernels.backends import backend, is_on_device, namespace
+from dask_distspmm.kernels.checks import check_chunk, check_on_host, is_sparse
 
 T = TypeVar("T")
 Span = tuple[int, int]
@@ -88,16 +89,22 @@ class Layout:
                 "the operand taken to be dense has sparse chunks: give its array a "
                 "sparse meta, such as meta=scipy.sparse.csr_array((0, 0), dtype=...)"
             )
-        tile = np.asanyarray(tile)
+        if not self.on_device:
+            check_on_host(tile, "dense")
+        xp = namespace(tile)
+        tile = xp.asanyarray(tile)
         shape = (*self.panel[: self.axis], rows, *self.panel[self.axis :])
         check_chunk(tile, shape, self.dtype, "dense")
-        tile = np.asarray(tile)
-        return np.moveaxis(tile, self.axis, 0) if self.axis else tile
+        tile = xp.asarray(tile)
+        return xp.moveaxis(tile, self.axis, 0) if self.axis else tile
 
     def converted(self, view: np.ndarray) -> np.ndarray:
         """A `view` whose rows a kernel can read: itself, or else a copy."""
-        if view.dtype == self.dtype and has_contiguous_rows(view):
+        in_place = is_on_device(view) == self.on_device
+        if in_place and view.dtype == self.dtype and has_contiguous_rows(view):
             return view
+        if self.on_device:
+            return backend(True).to_device(view, self.dtype)
         return np.ascontiguousarray(view, self.dtype)
 
     def after_conversion(self) -> Layout:

@@ -1,0 +1,36 @@
+"""The kernels for CuPy chunks. `cpu` documents what each function means.
+
+Work goes to CuPy's current stream, and `synchronize` waits for it. `to_device` and
+`to_matrix` make CuPy's own chunks, and have no counterpart in `cpu`.
+"""
+
+from dask_distspmm.kernels.cuda.arrays import (
+    empty,
+    meta,
+    occupied_rows,
+    synchronize,
+    to_block,
+    to_device,
+    to_host,
+    to_matrix,
+)
+from dask_distspmm.kernels.cuda.bfloat16 import narrow, widen
+from dask_distspmm.kernels.cuda.packing import add_rows, pack, rows_needed_by
+from dask_distspmm.kernels.cuda.product import multiply
+
+__all__ = [
+    "add_rows",
+    "empty",
+    "meta",
+    "multiply",
+    "narrow",
+    "occupied_rows",
+    "pack",
+    "rows_needed_by",
+    "synchronize",
+    "to_block",
+    "to_device",
+    "to_host",
+    "to_matrix",
+    "widen",
+]

@@ -1,0 +1,22 @@
+"""float32 as bfloat16, which is its upper half, held in uint16."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import cupy
+
+from dask_distspmm.kernels.cuda.launching import kernel, launch
+
+
+def narrow(values: Any, spare: int = 0) -> Any:
+    halves = cupy.empty(values.shape, "u2")
+    rounder = kernel("bfloat16.cu", "round_to_halves")
+    launch(rounder, values.size, 1, cupy.ascontiguousarray(values), halves, values.size)
+    return halves
+
+
+def widen(halves: Any, spare: int = 0) -> Any:
+    bits = halves.astype("u4", order="C")
+    bits <<= 16
+    return bits.view("f4")

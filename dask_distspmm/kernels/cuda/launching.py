@@ -1,0 +1,38 @@
+"""Compile this folder's CUDA C on first use, and launch its kernels."""
+
+from __future__ import annotations
+
+import functools
+from importlib import resources
+from typing import Any
+
+import cupy
+import numpy as np
+
+#: Threads in a block; `spmm.cu` is compiled for at most as many.
+THREADS = 128
+
+
+def source(file: str) -> str:
+    return resources.files(__package__).joinpath(file).read_text()
+
+
+def kernel(file: str, name: str, options: tuple[str, ...] = ()) -> Any:
+    return _kernel(file, name, options, cupy.cuda.runtime.getDevice())
+
+
+@functools.cache
+def _kernel(file: str, name: str, options: tuple[str, ...], device: int) -> Any:
+    return cupy.RawModule(code=source(file), options=options).get_function(name)
+
+
+def launch(function: Any, threads: int, strips: int, *arguments: Any) -> None:
+    """Run at least ``threads`` threads, ``strips`` times over.
+
+    An argument is a contiguous device array, an integer, or None for a null pointer.
+    """
+    if threads:
+        words = tuple(
+            x if isinstance(x, cupy.ndarray) else np.int64(x or 0) for x in arguments
+        )
+        function((-(-threads // THREADS), strips), (THREADS,), words)

@@ -1,0 +1,96 @@
+"""Launch our own kernel, which `spmm.cu` explains."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import cupy
+import numpy as np
+
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.cuda.arrays import to_device
+from dask_distspmm.kernels.cuda.launching import THREADS, kernel, launch
+from dask_distspmm.kernels.cuda.memo import remembered
+from dask_distspmm.kernels.cuda.tiles import Tiles, tiles_in
+from dask_distspmm.kernels.rows import Rows, RowSet
+
+SEGMENT = 128
+_WARP = 32
+#: The most that a grid's second axis may hold.
+_MOST_STRIPS = 65535
+#: Columns are taken in turns if the sums of segments would need more than this.
+_PARTIAL_BYTES = 256 << 20
+_LOCATING_THREADS = 2048 * THREADS
+
+
+@functools.cache
+def macros(dtype: np.dtype[Any], index: np.dtype[Any], size: int) -> tuple[str, ...]:
+    """The compiler's options for the variant that loads ``size`` bytes at a time."""
+    return (
+        f"-DREAL={'float' if dtype.char in 'fF' else 'double'}",
+        f"-DPARTS={2 if dtype.kind == 'c' else 1}",
+        f"-DLANE={size // dtype.itemsize}",
+        f"-DINDEX={'int' if index.itemsize == 4 else 'i64'}",
+        f"-DSEGMENT={SEGMENT}",
+    )
+
+
+def multiply(block: Block, offset: int, rows: Rows, out: Any, accumulate: bool) -> Any:
+    """``out`` is a matrix with at least one element."""
+    tiles, (height, columns) = tiles_in(rows, out.dtype), block.shape
+    row_bytes = out.shape[1] * out.itemsize
+    # A vector's address must be a multiple of its size.
+    size = math.gcd(16, row_bytes, out.data.ptr, tiles.alignment)
+    options = macros(out.dtype, block.indices.dtype, size)
+
+    if whole := tiles.holding(offset, offset + columns):
+        stride = whole.stride
+        addresses, origin, used = None, whole.origin + offset * stride, block.nnz
+    else:
+        addresses, used = _locate(block, offset, tiles, rows.wanted, options)
+        origin, stride = 0, 1
+
+    values = block.data.astype(out.dtype, copy=False)
+    vectors, segments = row_bytes // size, -(-block.nnz // SEGMENT)
+    shift = (min(vectors, _WARP) - 1).bit_length()
+    most = _PARTIAL_BYTES // (max(segments, 1) * size << shift)
+    step = min(max(most, 1), _MOST_STRIPS) << shift
+    partials = cupy.empty(segments * min(step, vectors) * size, "u1")
+    for first in range(0, vectors, step):
+        count, byte = min(step, vectors - first), first * size
+        strips = -(-count >> shift)
+        operands = (block.indptr, block.indices, values, addresses, height)
+        where = (origin + byte, stride, count, shift, partials)
+        if segments > 1:
+            function = kernel("spmm.cu", "sum_segments", options)
+            launch(function, segments << shift, strips, *operands, *where, segments)
+        target = (out.data.ptr + byte, row_bytes, accumulate)
+        function = kernel("spmm.cu", "sum_rows", options)
+        launch(function, height << shift, strips, *operands, *where, *target)
+    return used
+
+
+def _locate(
+    block: Block,
+    offset: int,
+    tiles: Tiles,
+    wanted: RowSet | None,
+    options: tuple[str, ...],
+) -> tuple[Any, Any]:
+    """The address of each nonzero's row, and how many have one."""
+    bits: tuple[Any, Any] = (None, None)
+    if wanted is not None:
+        bits = remembered(
+            [wanted],
+            "bits",
+            lambda: (to_device(wanted.words), to_device(wanted.before)),
+        )
+    threads = min(-(-block.nnz // THREADS) * THREADS, _LOCATING_THREADS)
+    addresses, counts = cupy.empty(block.nnz, "i8"), cupy.empty(threads, "i8")
+    nonzeros = (block.indices, block.nnz, offset)
+    stretches = (tiles.table, len(tiles.stretches))
+    function = kernel("spmm.cu", "locate", options)
+    launch(function, threads, 1, *nonzeros, *stretches, *bits, addresses, counts)
+    return addresses, counts.sum()

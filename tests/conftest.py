@@ -1,9 +1,11 @@
-import dask
+import contextlib
+
 import pytest
-from distributed import Client, LocalCluster
 from hypothesis import HealthCheck, settings
 
-import dask_distspmm  # noqa: F401
+from tests import backends
+
+collect_ignore = ["double"]
 
 settings.register_profile(
     "seeded",
@@ -15,20 +17,75 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--backend",
+        choices=backends.NAMES,
+        help="where chunks are; with double or gpu, only tests that depend on it run",
+    )
+    parser.addoption(
+        "--cluster", help="the address of a scheduler to use, with two or more workers"
+    )
+    parser.addoption(
+        "--no-missing-tools",
+        action="store_true",
+        help="fail, rather than skip, a check of the GPU path that lacks a tool",
+    )
+
+
+def pytest_configure(config):
+    implied = "gpu" if config.getoption("markexpr") == "gpu" else "cpu"
+    backends.use(config.getoption("backend") or implied)
+    import dask_distspmm  # noqa: F401
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        marks = [pytest.mark.gpu] * (backends.current == "gpu")
+        only = [pytest.param(backends.current, marks=marks)]
+        metafunc.parametrize("backend", only, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    def runs(item):
+        if backends.current == "cpu":
+            return not item.get_closest_marker("device_only")
+        return "backend" in getattr(item, "fixturenames", ())
+
+    config.hook.pytest_deselected(items=[item for item in items if not runs(item)])
+    items[:] = filter(runs, items)
+
+
+@pytest.fixture
+def backend(request):
+    """Run a test on the backend that ``--backend`` names. `helpers` follows it."""
+    return request.param
+
+
+@pytest.fixture
+def missing(request):
+    """What to call, with the reason, when a tool isn't there."""
+    return pytest.fail if request.config.getoption("no_missing_tools") else pytest.skip
+
+
 @pytest.fixture(scope="session")
-def two_workers():
+def two_workers(request):
     """A client of two worker processes, which is the default only where asked for."""
-    with (
-        LocalCluster(
-            n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"
-        ) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
-        yield client
+    from distributed import Client, LocalCluster
+
+    with contextlib.ExitStack() as stack:
+        cluster = request.config.getoption("cluster") or stack.enter_context(
+            LocalCluster(
+                n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"
+            )
+        )
+        yield stack.enter_context(Client(cluster, set_as_default=False))
 
 
 @pytest.fixture
 def client(two_workers):
+    from distributed import Client
+
     workers = set(two_workers.nthreads())
     with Client(two_workers.scheduler.address) as client:
         yield client
@@ -38,6 +95,8 @@ def client(two_workers):
 @pytest.fixture(params=["sync", "threads", "distributed"])
 def scheduler(request):
     """Run a test on each of Dask's schedulers."""
+    import dask
+
     if request.param == "distributed":
         request.getfixturevalue("client")
         yield request.param

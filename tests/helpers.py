@@ -5,9 +5,13 @@ import dask.array as da
 import numpy as np
 import scipy.sparse as sp
 import sparse
-from dask.array.core import normalize_chunks
+from dask.array.core import normalize_chunks, slices_from_chunks
 from dask.utils import key_split
 from distributed import wait
+
+import dask_distspmm as dsp
+from dask_distspmm.kernels.backends import is_on_device
+from tests import backends
 
 FORMATS = {
     "csr_array": sp.csr_array,
@@ -40,11 +44,51 @@ def matrix(rows, columns, density=0.3, dtype="f8", seed=1):
     return sp.csr_array(dense((rows, columns), dtype, seed + 1) * keep)
 
 
+def on_device():
+    return backends.current != "cpu"
+
+
+def put(x):
+    """A chunk or a Dask array on the backend. What cupyx can't hold stays on the host."""
+    if not on_device():
+        return x
+    import cupy
+    import cupyx.scipy.sparse
+
+    if isinstance(x, da.Array):
+        return dsp.to_gpu(x)
+    if type(x) is np.ndarray:
+        return cupy.asarray(x)
+    kind = sp.issparse(x) and getattr(cupyx.scipy.sparse, type(x).__name__, None)
+    if not (kind and x.ndim == 2 and x.dtype.char in "?fdFD"):
+        return x
+    # From its arrays, since a conversion might add duplicates up.
+    if x.format == "coo":
+        return kind((put(x.data), (put(x.row), put(x.col))), shape=x.shape)
+    return kind((put(x.data), put(x.indices), put(x.indptr)), shape=x.shape)
+
+
+def get(x):
+    return x.get() if is_on_device(x) else x
+
+
+def tiled(X, chunks="auto"):
+    """`da.from_array`, on the backend."""
+    array = da.from_array(X, chunks=chunks)
+    if not on_device():
+        return array
+    whole, slices = put(X), slices_from_chunks(array.chunks)
+    views = {
+        i: whole[s] for i, s in zip(np.ndindex(array.numblocks), slices, strict=True)
+    }
+    return from_blocks(views, array.chunks, whole)
+
+
 def from_blocks(blocks, chunks, meta):
     """An array of the given chunks, of which the package knows nothing beforehand."""
     name = f"given-{uuid.uuid4().hex}"
-    layer = {(name, *index): block for index, block in blocks.items()}
-    return da.Array(layer, name, chunks, meta=meta)
+    layer = {(name, *index): put(block) for index, block in blocks.items()}
+    return da.Array(layer, name, chunks, meta=put(meta))
 
 
 def chunked(M, chunks, form="csr_array"):
@@ -88,6 +132,7 @@ def steps(array):
 
 def assert_close(actual, expected, scale=None):
     """Exact for integers; else within the documented error of the largest entry."""
+    actual = get(actual)
     assert isinstance(actual, np.ndarray | np.generic)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if expected.dtype.kind in "biu":
@@ -102,15 +147,16 @@ def assert_close(actual, expected, scale=None):
 def assert_product(array, expected):
     """The array is ours, and its values, meta and chunks all tell the truth."""
     assert any(step.startswith("spmm-") for step in steps(array))
-    assert type(array._meta) is np.ndarray
+    assert type(array._meta) is type(put(np.empty(0)))
     assert (array.dtype, array.ndim) == (expected.dtype, expected.ndim)
     if not np.isnan(array.shape).any() and array.ndim:
-        array = array.map_blocks(_as_declared, meta=array._meta, dtype=array.dtype)
+        declared = {"meta": array._meta, "dtype": array.dtype}
+        array = array.map_blocks(_as_declared, kind=type(array._meta), **declared)
     assert_close(array.compute(), expected)
 
 
-def _as_declared(chunk, block_info=None):
-    assert type(chunk) is np.ndarray
+def _as_declared(chunk, kind, block_info=None):
+    assert type(chunk) is kind
     declared = block_info[None]
     assert (chunk.shape, chunk.dtype) == (declared["chunk-shape"], declared["dtype"])
     return chunk

@@ -4,7 +4,15 @@ import numpy as np
 import pytest
 
 import dask_distspmm as dsp
-from tests.helpers import assert_close, assert_product, chunked, dense, matrix, steps
+from tests.helpers import (
+    assert_close,
+    assert_product,
+    chunked,
+    dense,
+    matrix,
+    steps,
+    tiled,
+)
 
 M, X = matrix(12, 12), dense((12, 12))
 EXPRESSIONS = {
@@ -35,8 +43,8 @@ def without_rewrite(expression, A, B):
     "form", ["csr_array", "csc_matrix", "coo_matrix", "COO", "GCXS"]
 )
 @pytest.mark.parametrize("name", EXPRESSIONS)
-def test_products_built_by_stock_dask(name, form, chunks):
-    A, B = chunked(M, chunks[0], form), da.from_array(X, chunks=chunks[1])
+def test_products_built_by_stock_dask(backend, name, form, chunks):
+    A, B = chunked(M, chunks[0], form), tiled(X, chunks=chunks[1])
     stock = without_rewrite(EXPRESSIONS[name], A, B)
     optimized = dsp.optimize(stock)
     assert optimized.chunks == stock.chunks

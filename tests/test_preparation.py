@@ -10,38 +10,41 @@ from tests.helpers import (
     assert_product,
     chunked,
     dense,
+    get,
     matrix,
     placed,
+    put,
     steps,
+    tiled,
     unknown_rows,
 )
 
 M = matrix(30, 20)
 SOURCES = {
-    "in-memory": lambda: M,
+    "in-memory": lambda: put(M),
     "grid": lambda: chunked(M, (7, 6), "coo_matrix"),
     "columns": lambda: chunked(M, (-1, 6), "GCXS"),
     "empty-chunks": lambda: chunked(M, ((0, 11, 0, 19, 0), (20,))),
     "transposed": lambda: chunked(M.T, 7).T,
-    "from_array": lambda: da.from_array(sp.coo_matrix(M), chunks=7),
+    "from_array": lambda: da.from_array(put(sp.coo_matrix(M)), chunks=7),
     "unknown-rows": lambda: unknown_rows(chunked(M, (7, -1))),
-    "prepared": lambda: dsp.prepare(M),
+    "prepared": lambda: dsp.prepare(put(M)),
 }
 
 
 @pytest.mark.parametrize("source", SOURCES)
-def test_the_same_matrix(scheduler, source):
+def test_the_same_matrix(scheduler, backend, source):
     A = dsp.prepare(SOURCES[source]())
     assert (A.shape, A.numblocks[1]) == (M.shape, 1)
-    assert_close(A.compute().toarray(), M.toarray())
+    assert_close(get(A.compute()).toarray(), M.toarray())
     X, Y = dense((20, 3)), dense((30, 3))
-    assert_product(A @ da.from_array(X, chunks=(6, 2)), M @ X)
-    assert_product(A.T @ Y, M.T @ Y)
+    assert_product(A @ tiled(X, chunks=(6, 2)), M @ X)
+    assert_product(A.T @ put(Y), M.T @ Y)
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (4, 0), (1, 4), (5, 4)])
-def test_matrices_with_nothing_to_balance(scheduler, shape):
-    A = dsp.prepare(sp.csr_array(shape))
+def test_matrices_with_nothing_to_balance(scheduler, backend, shape):
+    A = dsp.prepare(put(sp.csr_array(shape)))
     assert_product(A @ np.ones((shape[1], 2)), np.zeros((shape[0], 2)))
 
 
@@ -58,8 +61,8 @@ def test_balanced_by_nonzeros_across_workers(client):
     assert A.chunks[0] == (141, 59)  # 10,011 and 10,089 nonzeros
 
 
-def test_products_repeat_none_of_the_work(client):
-    A = dsp.prepare(M)
+def test_products_repeat_none_of_the_work(client, backend):
+    A = dsp.prepare(put(M))
     C = A @ placed(client, da.from_array(dense((20, 3)), chunks=(10, -1)), [0, 1])
     assert "spmm-check" not in steps(C)
     needs = [task for key, task in C.dask.items() if key[0].startswith("spmm-needs")]

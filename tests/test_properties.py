@@ -1,14 +1,22 @@
 """Random shapes, chunkings, formats, types and forms, against dense NumPy."""
 
-import dask.array as da
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_distspmm as dsp
-from tests.helpers import FORMATS, assert_product, chunked, dense, matrix
+from tests.helpers import (
+    FORMATS,
+    assert_product,
+    chunked,
+    dense,
+    matrix,
+    on_device,
+    tiled,
+)
 
 # Each pair compiles its own kernels; tests/kernels covers every pair at one width.
+# A GPU multiplies only the first four.
 DTYPES = [
     ("f4", "f4"),
     ("f8", "f4"),
@@ -30,7 +38,7 @@ def lengths(draw, total):
 def products(draw):
     """A function that builds a product, and what it must give."""
     rows, inner = draw(st.integers(0, 30)), draw(st.integers(0, 150))
-    a_type, b_type = draw(st.sampled_from(DTYPES))
+    a_type, b_type = draw(st.sampled_from(DTYPES[:4] if on_device() else DTYPES))
     density = draw(st.sampled_from([0, 0.03, 0.3, 1]))
     M = matrix(rows, inner, density, a_type, draw(st.integers(0, 99)))
     on_left, transposed = draw(st.booleans()), draw(st.booleans())
@@ -50,7 +58,7 @@ def products(draw):
         else:
             A = dsp.from_scipy(stored, a_chunks)
             A = A.map_blocks(lambda x: x, meta=A._meta) if form == "lazy" else A
-        operands = (A.T if transposed else A, da.from_array(X, chunks=b_chunks))
+        operands = (A.T if transposed else A, tiled(X, chunks=b_chunks))
         return dsp.matmul(*operands[:: 1 if on_left else -1], granularity=granularity)
 
     return build, M.toarray() @ X if on_left else X @ M.toarray().T
@@ -58,6 +66,6 @@ def products(draw):
 
 @given(products())
 @settings(max_examples=60)
-def test_any_product(scheduler, product):
+def test_any_product(scheduler, backend, product):
     build, expected = product
     assert_product(build(), expected)

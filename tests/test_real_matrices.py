@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse as sp
 
 import dask_distspmm as dsp
-from tests.helpers import assert_close, chunked
+from tests.helpers import assert_close, chunked, get, tiled
 
 BESIDE_THE_CHECKOUT = Path(__file__).parents[2] / "shared" / "matrices"
 FOLDER = Path(os.environ.get("DISTSPMM_MATRICES", BESIDE_THE_CHECKOUT))
@@ -21,15 +21,15 @@ FILES = sorted(FOLDER.glob("*.npz"))
 )
 @pytest.mark.filterwarnings("ignore:Sending large graph")
 @pytest.mark.parametrize("path", FILES or [None], ids=lambda path: path and path.stem)
-def test_real_matrix(client, path):
+def test_real_matrix(client, backend, path):
     M = sp.csr_array(sp.load_npz(path))
     X = np.random.default_rng(0).random((M.shape[1], 7), "f4")
-    B = da.from_array(X, chunks=(M.shape[1] // 3 + 1, -1)).persist()
+    B = tiled(X, chunks=(M.shape[1] // 3 + 1, -1)).persist()
     exact = M.astype("f8") @ X
     # Each entry against the sum of its own terms' sizes: large rows hide nothing.
     sizes = (abs(M).astype("f8") @ X).clip(np.finfo("f4").tiny)
     A = chunked(M, (M.shape[0] // 4 + 1, -1))
     for operand in (A, dsp.prepare(A)):
-        C = da.matmul(operand, B).compute()
+        C = get(da.matmul(operand, B).compute())
         assert C.dtype == np.result_type(M.dtype, X.dtype)
         assert_close(((C - exact) / sizes).astype("f4"), np.zeros(C.shape, "f4"))

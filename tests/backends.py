@@ -1,0 +1,23 @@
+"""Where the suite's chunks are: on the host, on the strict double of a GPU, or on a GPU.
+
+One process has one backend, since the double is imported under CuPy's name.
+"""
+
+import os
+import sys
+from pathlib import Path
+
+NAMES = ("cpu", "double", "gpu")
+DOUBLE = Path(__file__).parent / "double"
+current = "cpu"
+
+
+def use(name):
+    """Must come before Dask is imported, which imports CuPy if it can."""
+    global current
+    current = name
+    if name == "double":
+        assert "cupy" not in sys.modules
+        sys.path.insert(0, str(DOUBLE))
+        paths = [str(DOUBLE), os.environ.get("PYTHONPATH")]
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

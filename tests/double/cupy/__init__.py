@@ -1,0 +1,35 @@
+"""A strict stand-in for CuPy, in host memory. `pytest --backend double` imports it.
+
+Its arrays refuse every implicit conversion to or from NumPy, and explicit ones are
+noted. CUDA C is compiled by g++ and run on the CPU. It has only what the package, Dask
+and the tests use, and ``tests/cuda/test_names.py`` checks that CuPy has all of that too.
+"""
+
+import numpy as _np
+
+from cupy import cuda
+from cupy._array import _lifted, array, asanyarray, asarray, asnumpy, ndarray
+from cupy._compiler import RawModule
+
+__all__ = ["RawModule", "array", "asanyarray", "asarray", "asnumpy", "cuda", "ndarray"]
+__version__ = "14.2.0"
+dtype, newaxis = _np.dtype, None
+
+
+def _garbage(shape, dtype=float):
+    """Fresh memory is not zero: these bytes are NaN as floats."""
+    values = _np.empty(shape, dtype)
+    values.reshape(-1).view("u1")[:] = 255
+    return values
+
+
+def take(a, indices, axis=None, out=None):
+    return _lifted(_np.take)(a, asarray(indices), axis=axis, out=out)
+
+
+empty = _lifted(_garbage)
+for _name in (
+    *("arange", "argsort", "ascontiguousarray", "atleast_2d", "concatenate", "einsum"),
+    *("full", "matmul", "moveaxis", "searchsorted", "tensordot", "tile", "zeros"),
+):
+    globals()[_name] = _lifted(getattr(_np, _name))

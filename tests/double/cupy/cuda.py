@@ -1,0 +1,38 @@
+"""One device and one stream. Work is done as it is launched."""
+
+import time
+from types import SimpleNamespace
+
+from cupy import _cusparse as cusparse
+
+__all__ = ["cusparse"]
+
+runtime = SimpleNamespace(
+    CUDA_R_32F=0,
+    CUDA_R_64F=1,
+    CUDA_C_32F=4,
+    CUDA_C_64F=5,
+    CUDARuntimeError=RuntimeError,
+    getDevice=lambda: 0,
+    getDeviceCount=lambda: 1,
+    getDeviceProperties=lambda device: {"name": b"no GPU: the test double"},
+)
+device = SimpleNamespace(get_cusparse_handle=lambda: cusparse._HANDLE)
+
+
+class Stream:
+    def synchronize(self):
+        pass
+
+
+def get_current_stream():
+    return Stream()
+
+
+class Event(Stream):
+    def record(self):
+        self._seconds = time.perf_counter()
+
+
+def get_elapsed_time(start_event, end_event):
+    return 1e3 * (end_event._seconds - start_event._seconds)

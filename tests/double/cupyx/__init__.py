@@ -1,0 +1,1 @@
+"""The stand-in for cupyx. See ``cupy/__init__.py``."""

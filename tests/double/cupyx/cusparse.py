@@ -1,0 +1,6 @@
+class MatDescriptor:
+    """Dask's serializers import this."""
+
+    @classmethod
+    def create(cls):
+        return cls()

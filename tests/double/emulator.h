@@ -1,0 +1,51 @@
+// Enough of CUDA C to run our kernels, unchanged, on the CPU. They use no barrier and no
+// shuffle, so their threads may run one after another, in any order.
+#include <string.h>
+#include <utility>
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(...)
+#define __popcll __builtin_popcountll
+
+struct int2 { int x, y; };
+struct int4 { int x, y, z, w; };
+struct Dimensions { unsigned x, y; };
+static thread_local Dimensions threadIdx, blockIdx, blockDim, gridDim;
+
+enum Status { FINE, MISALIGNED, WRONG_ARGUMENT_COUNT };
+static thread_local Status status;
+
+// A GPU faults on a vector whose address is no multiple of its size.
+template <class T> inline T* aligned(T* address) {
+    if ((unsigned long long)address % sizeof(T)) status = MISALIGNED;
+    return address;
+}
+template <class T> inline T __ldg(const T* address) { return *aligned(address); }
+template <class T> inline T __ldcs(const T* address) { return *aligned(address); }
+template <class T> inline void __stcs(T* address, T value) { *aligned(address) = value; }
+
+template <class... A, size_t... N>
+inline void call(void (*kernel)(A...), const long long* words, std::index_sequence<N...>) {
+    static_assert(((sizeof(A) == 8) && ...), "the launcher passes 64-bit words");
+    kernel((A)words[N]...);
+}
+
+// `shape` is the grid's two lengths, the block's, the number of words, and whether the
+// threads run last to first.
+template <class... A>
+int run(void (*kernel)(A...), const long long* shape, const long long* words) {
+    if (shape[3] != sizeof...(A)) return WRONG_ARGUMENT_COUNT;
+    status = FINE;
+    gridDim = {(unsigned)shape[0], (unsigned)shape[1]};
+    blockDim = {(unsigned)shape[2], 1};
+    long long threads = shape[0] * shape[1] * shape[2];
+    for (long long n = 0; n < threads; ++n) {
+        long long t = shape[4] ? threads - 1 - n : n, block = t / blockDim.x;
+        threadIdx = {(unsigned)(t % blockDim.x), 0};
+        blockIdx = {(unsigned)(block % gridDim.x), (unsigned)(block / gridDim.x)};
+        call(kernel, words, std::index_sequence_for<A...>());
+    }
+    return status;
+}

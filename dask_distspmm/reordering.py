@@ -12,7 +12,7 @@ from dask_distspmm.cluster.topology import Topology
 from dask_distspmm.creation import csr_kind, from_scipy
 from dask_distspmm.graph import internals
 from dask_distspmm.graph.operands import Operand
-from dask_distspmm.kernels.blocks import to_block
+from dask_distspmm.kernels.blocks import host_block
 from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.planning.partition import partition
 from dask_distspmm.preparation import collected
@@ -59,7 +59,7 @@ def reorder(A: Any, topology: Topology | None = None) -> tuple[da.Array, np.ndar
     if isinstance(A, da.Array):
         kind, M = csr_kind(internals.meta_of(A)), collected(Operand.of(A))
     else:
-        kind, M = csr_kind(A), to_block(A).to_scipy()
+        kind, M = csr_kind(A), host_block(A).to_scipy()
     _check_square(M.shape)
     network = topology or survey().network
     anywhere = topology is None and network.workers == 1

@@ -17,7 +17,7 @@ def use(name):
     global current
     current = name
     if name == "double":
-        assert "cupy" not in sys.modules
+        assert "cupy" not in sys.modules, "a pytest plugin has imported CuPy"
         sys.path.insert(0, str(DOUBLE))
         paths = [str(DOUBLE), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

@@ -17,7 +17,7 @@ from dask_distspmm.graph.builder import Builder
 from dask_distspmm.graph.situation import assess
 from dask_distspmm.options import Options
 from dask_distspmm.product import contraction_of
-from tests.helpers import assert_close, chunked, dense, matrix, placed
+from tests.helpers import assert_close, chunked, dense, get, matrix, placed, tiled
 from tests.test_properties import lengths
 from tests.waiting import until
 
@@ -46,9 +46,9 @@ def imagined(a, b, topology, **options):
 
 @pytest.mark.parametrize("move", CHOICES["move"])
 @pytest.mark.parametrize("stages", CHOICES["stages"])
-def test_every_combination(stages, move):
+def test_every_combination(backend, stages, move):
     M, X = hubs(50, 70), dense((70, 4))
-    A, B = dsp.from_scipy(M, 9), da.from_array(X, chunks=(8, -1))
+    A, B = dsp.from_scipy(M, 9), tiled(X, chunks=(8, -1))
     for placement, granularity in itertools.product(*list(CHOICES.values())[:2]):
         options = {"placement": placement, "granularity": granularity}
         C = imagined(A, B, dsp.Topology(2, [3, 2]), stages=stages, move=move, **options)
@@ -79,17 +79,17 @@ def cases(draw):
         else:
             A = (dsp.from_scipy if kind == "known" else chunked)(M, a_chunks)
         A = A.map_blocks(sp.csr_array) if kind == "lazy" else A
-        return A, da.from_array(X, chunks=b_chunks)
+        return A, tiled(X, chunks=b_chunks)
 
     return operands, options, M @ X
 
 
 @given(cases(), st.lists(st.integers(1, 3), min_size=1, max_size=4))
 @settings(max_examples=120)
-def test_any_options_on_any_topology(case, sizes):
+def test_any_options_on_any_topology(backend, case, sizes):
     operands, options, expected = case
     C = imagined(*operands(), dsp.Topology(len(sizes), sizes), **options)
-    first, second = (C.compute(scheduler=name) for name in ("sync", "threads"))
+    first, second = (get(C.compute(scheduler=name)) for name in ("sync", "threads"))
     assert_close(first, expected)
     assert first.tobytes() == second.tobytes()
 
@@ -122,7 +122,7 @@ def run(client, array):
 
 @given(cases())
 @settings(max_examples=25)
-def test_any_options_on_worker_processes(nodes, case):
+def test_any_options_on_worker_processes(nodes, backend, case):
     operands, options, expected = case
     assert_close(dsp.matmul(*operands(), **options).compute(), expected)
 

@@ -29,6 +29,7 @@ from distributed.protocol import (
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import is_sparse
+from dask_distspmm.kernels.partials import Partial, Piece
 from dask_distspmm.kernels.rows import Rows
 
 
@@ -44,10 +45,10 @@ def cupyx_classes() -> tuple[type, ...]:
 
 
 def register_device_types(*carriers: type) -> None:
-    """Register cupyx's matrices, `Block`, `Rows`, and other ``carriers`` of arrays."""
+    """Register cupyx's matrices, the kernels' classes, and other ``carriers`` of arrays."""
     if not cupyx_classes():
         return
-    carriers = (Block, Rows, *carriers)
+    carriers = (Block, Partial, Piece, Rows, *carriers)
     cuda_serialize.register(carriers, functools.partial(_dumps, "cuda"))
     dask_serialize.register(carriers, functools.partial(_dumps, "dask"))
     cuda_deserialize.register(carriers, _loads)

@@ -118,9 +118,7 @@ def test_products_with_a_prepared_matrix_move_only_addresses(copies):
 
     S, Y = matrix(600, 600, 0.02), dense((600, 8))
     options = {"processes": False, "dashboard_address": "127.0.0.1:0"}
-    with Client(
-        n_workers=2, threads_per_worker=1, host="127.0.0.1", **options
-    ) as client:
+    with Client(n_workers=2, threads_per_worker=1, **options) as client:
         A, B = dsp.prepare(put(S)), placed(client, tiled(Y, (300, -1)), [0, 1])
         for _ in range(2):
             for sizes in copies:

@@ -7,10 +7,11 @@ from distributed import Client, LocalCluster, wait
 from distributed.protocol import dumps, loads, serialize, to_serialize
 
 import dask_distspmm as dsp
-from dask_distspmm.graph.tasks import Accumulator
+from dask_distspmm.graph.accumulator import Accumulator
 from dask_distspmm.kernels.backends import backend as kernels
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import to_block
+from dask_distspmm.kernels.partials import Partial
 from dask_distspmm.kernels.rows import Layout, Rows, RowSet
 from tests.helpers import FORMATS, assert_close, dense, get, matrix, put, tiled
 
@@ -25,6 +26,10 @@ def rows():
     return Rows(tiles, [(0, 30), (30, 100)], 100, layout, every)
 
 
+def partial():
+    return Partial(200, np.arange(100), put(X), put(np.array(7)))
+
+
 def cupyx(form):
     return lambda: put(FORMATS[form](M)), lambda x: x.data, M.data
 
@@ -33,7 +38,8 @@ def cupyx(form):
 CARRIERS = {
     "Block": (lambda: kernels(True).to_block(M), lambda x: x.data, M.data),
     "Rows": (rows, lambda x: x.views[1], X[30:]),
-    "Accumulator": (lambda: Accumulator((put(X), 7)), lambda x: x.take()[0], X),
+    "Accumulator": (lambda: Accumulator(partial()), lambda x: x.take().values, X),
+    "partials": (lambda: {(0, 1): partial()}, lambda x: x[0, 1].values, X),
     "nested": (lambda: {"a": [rows()]}, lambda x: x["a"][0].views[0], X[:30]),
     **{f: cupyx(f) for f in ("csr_array", "csr_matrix", "coo_array", "coo_matrix")},
 }
@@ -71,7 +77,8 @@ def test_spilling_to_the_host_and_on_to_disk(spilling, tmp_path, name):
         store["x"] = make()
         assert "x" in store.device_keys
         assert list(getattr(store, place)) == ["x"]
-        assert is_on_device(array := read(store["x"]))
+        array = read(store["x"])
+        assert is_on_device(array)
         assert_close(array, expected)
 
 
@@ -85,10 +92,10 @@ def test_host_blocks_are_not_taken_for_device_ones(spilling, tmp_path):
 
 
 def test_sums_that_were_sent_are_not_added_to_in_place():
-    sums = put(X)
-    sent = Accumulator((sums, 7))
+    sums = partial()
+    sent = Accumulator(sums)
     serialize(sent, ("cuda",), on_error="raise")
-    assert sent.take()[0].data.ptr != sums.data.ptr
+    assert sent.take().values.data.ptr != sums.values.data.ptr
 
 
 def spilled(dask_worker):

@@ -12,6 +12,14 @@ from cupyx.scipy.sparse._classes import (
 )
 
 __all__ = [
-    *("coo_array", "coo_matrix", "csc_array", "csc_matrix", "csr_array", "csr_matrix"),
-    *("hstack", "sparray", "spmatrix", "vstack"),
+    "coo_array",
+    "coo_matrix",
+    "csc_array",
+    "csc_matrix",
+    "csr_array",
+    "csr_matrix",
+    "hstack",
+    "sparray",
+    "spmatrix",
+    "vstack",
 ]

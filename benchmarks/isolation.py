@@ -1,0 +1,38 @@
+"""Run a command where only loopback exists: UCX listens on every interface there is."""
+
+from __future__ import annotations
+
+import fcntl
+import functools
+import os
+import shutil
+import socket
+import struct
+import subprocess
+import sys
+
+#: What makes UCX reliable between processes on one machine.
+UCX_ENVIRONMENT = {
+    "UCX_MM_ERROR_HANDLING": "y",
+    "UCX_TCP_CM_REUSEADDR": "y",
+    "UCXPY_PROGRESS_MODE": "thread",
+    "UCXPY_ENABLE_PYTHON_FUTURE": "1",
+}
+_SET_FLAGS, _UP = 0x8914, 1  # SIOCSIFFLAGS, IFF_UP
+
+
+@functools.cache
+def isolator() -> tuple[str, ...] | None:
+    """What to put before a command; None if no network namespace can be made."""
+    flags = "-n" if os.geteuid() == 0 else "-rn"
+    prefix = ("unshare", flags, sys.executable, __file__)
+    if not shutil.which("unshare"):
+        return None
+    trial = subprocess.run([*prefix, "true"], capture_output=True)
+    return None if trial.returncode else prefix
+
+
+if __name__ == "__main__":
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, _SET_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    os.execvp(sys.argv[1], sys.argv[1:])

@@ -1,0 +1,154 @@
+"""What can be checked of the GPU path on any machine, each in a process of its own."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from benchmarks.isolation import UCX_ENVIRONMENT, isolator
+from tests.backends import DOUBLE
+
+ROOT = Path(__file__).parents[2]
+
+
+def python(*args, prefix=(), **environment):
+    command = [*prefix, sys.executable, *map(str, args)]
+    environment = {**os.environ, **environment}
+    done = subprocess.run(
+        command, cwd=ROOT, env=environment, stdout=-1, stderr=-2, text=True, timeout=550
+    )
+    assert done.returncode == 0, done.stdout[-6000:]
+    return done.stdout
+
+
+@pytest.fixture
+def needs(missing):
+    def check(*tools):
+        for tool in tools:
+            if not (
+                shutil.which(tool) if tool == "g++" else importlib.util.find_spec(tool)
+            ):
+                missing(f"{tool} isn't installed: see `make test-gpuless`")
+
+    return check
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_the_cuda_source_compiles(needs, missing, architecture):
+    needs("cupy")
+    from cupy.cuda import nvrtc
+
+    from dask_distspmm.kernels.cuda.launching import source
+    from dask_distspmm.kernels.cuda.own import macros
+
+    try:
+        nvrtc.getVersion()
+    except Exception as error:
+        missing(f"NVRTC isn't installed: {error}")
+    variants = [("bfloat16.cu", ())] + [
+        ("spmm.cu", macros(np.dtype(dtype), np.dtype(index), size))
+        for dtype, index, size in [
+            *[("f4", "i4", 4), ("f4", "i8", 8), ("f4", "i4", 16)],
+            *[("f8", "i4", 8), ("f8", "i8", 16), ("c8", "i8", 8)],
+            *[("c8", "i4", 16), ("c16", "i4", 16)],
+        ]
+    ]
+    for file, options in variants:
+        program = nvrtc.createProgram(source(file), file, (), ())
+        try:
+            nvrtc.compileProgram(program, [f"-arch={architecture}", *options])
+        finally:
+            assert nvrtc.getProgramLog(program) == ""
+        assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
+        nvrtc.destroyProgram(program)
+
+
+def test_the_suite_passes_on_the_double(needs, request):
+    """Products on a cluster, which runs the whole schedule, and the kernels' source."""
+    needs("g++")
+    strict = ["--no-missing-tools"] * request.config.getoption("no_missing_tools")
+    # Formats differ only in `to_block`, and a GPU has only cupyx's.
+    repeats = "sync or threads or GCXS or real_matrix or any_options_on_any"
+    repeats += " or (chunkings or stock_dask) and not (csr_array or coo_matrix)"
+    arguments = ["-q", "-p", "no:cacheprovider", "--backend=double", *strict, "tests"]
+    assert " passed" in python("-m", "pytest", *arguments, "-k", f"not ({repeats})")
+
+
+def test_the_double_refuses_implicit_conversions():
+    program = """
+import cupy, numpy as np, pytest, scipy.sparse
+x = cupy.zeros(3)
+for convert in (np.asarray, np.ascontiguousarray, memoryview, scipy.sparse.csr_array,
+                lambda x: x + np.ones(3), lambda x: np.concatenate([np.ones(3), x])):
+    with pytest.raises((TypeError, ValueError)):
+        convert(x)
+"""
+    python("-c", program, PYTHONPATH=str(DOUBLE))
+
+
+PRODUCT = """
+import dask.array as da, numpy as np, dask_distspmm as dsp
+from distributed import Client
+from tests.helpers import assert_product, dense, matrix, placed, steps
+
+def multiply(cluster):
+    with cluster, Client(cluster) as client:
+        M, X = matrix(300, 300, 0.02), dense((300, 16))
+        B = placed(client, da.from_array(X, chunks=(150, -1)), [0, 1])
+        C = dsp.matmul(dsp.prepare(M), B, granularity="fine", move="rows")
+        assert "spmm-pack" in steps(C)
+        assert_product(C, M @ X)
+        print(*client.nthreads())
+
+local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+"""
+
+
+def test_a_product_over_ucx(needs, missing):
+    needs("distributed_ucxx")
+    if isolator() is None:
+        missing("no network namespace can be made with unshare")
+    start = "LocalCluster(n_workers=2, threads_per_worker=1, protocol='ucx', **local)"
+    program = f"{PRODUCT}\nfrom distributed import LocalCluster\nmultiply({start})"
+    ucx = {**UCX_ENVIRONMENT, "UCX_TLS": "tcp,sm"}
+    assert python("-c", program, prefix=isolator(), **ucx).count("ucx://127.0.0.1") >= 2
+
+
+def test_a_product_on_a_local_cuda_cluster(needs):
+    needs("dask_cuda")
+    options = "device_memory_limit=None, pre_import='dask_distspmm', **local"
+    start = f"LocalCUDACluster(CUDA_VISIBLE_DEVICES='0,1', {options})"
+    program = f"{PRODUCT}\nfrom dask_cuda import LocalCUDACluster\nmultiply({start})"
+    output = python("-c", program, DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC="1")
+    assert output.count("tcp://127.0.0.1") >= 2
+
+
+def test_the_example_and_the_timing_run_on_the_double(needs):
+    needs("g++", "dask_cuda")
+    program = """
+import runpy, sys
+runpy.run_path("examples/gpu/workstation.py")["propagate"](800, 8)
+sys.argv[1:] = ["--scale=8"]
+runpy.run_module("benchmarks.gpu_kernels", run_name="__main__")
+"""
+    output = python("-c", program, PYTHONPATH=str(DOUBLE))
+    assert "match SciPy" in output
+    assert output.count('"cusparse": ') == 3
+    assert "null" not in output
+
+
+def test_asking_for_a_gpu_says_what_to_install():
+    program = """
+import sys
+sys.modules["cupy"] = sys.modules["cupyx"] = None
+import dask_distspmm as dsp, numpy as np, pytest
+assert "dask_cuda" not in sys.modules
+with pytest.raises(ImportError, match=r"needs CuPy.*cuda12.*cuda13"):
+    dsp.to_gpu(np.ones(3))
+"""
+    python("-c", program)

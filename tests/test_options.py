@@ -193,13 +193,13 @@ def test_bfloat16_halves_the_bytes_between_nodes(nodes, stages, granularity, mov
     assert errors.max() > 1e-4
 
 
-def test_bfloat16_of_partial_results(nodes):
+def test_bfloat16_of_partial_results(nodes, backend):
     M, Y = matrix(100, 30, dtype="f4"), dense((100, 4), "f4")
     A = dsp.prepare(M)
-    B = da.from_array(Y, chunks=(A.chunks[0], -1))
+    B = tiled(Y, chunks=(A.chunks[0], -1))
     result, report = run(nodes, dsp.matmul(A.T, B, wire="bfloat16"))
     assert report.measured.bytes_between_nodes == 30 * 4 * 2
-    assert (np.abs(result - M.T @ Y) <= 2.0**-8 * (abs(M.T) @ abs(Y))).all()
+    assert (np.abs(get(result) - M.T @ Y) <= 2.0**-8 * (abs(M.T) @ abs(Y))).all()
 
 
 def test_nonzeros_move_once_and_their_routes_go_with_the_matrix(nodes):

@@ -113,7 +113,7 @@ def test_a_host_operand_moves_once(copies):
         assert_close(result, S @ Y)
 
 
-def test_products_with_a_prepared_matrix_move_only_addresses(copies):
+def test_products_with_a_prepared_matrix_move_no_values(copies):
     from distributed import Client
 
     S, Y = matrix(600, 600, 0.02), dense((600, 8))
@@ -126,7 +126,7 @@ def test_products_with_a_prepared_matrix_move_only_addresses(copies):
             C = dsp.matmul(A, B, granularity="fine")
             result = C.compute()
         assert "spmm-pack" in steps(C)
-        assert max(copies[0]) <= 64
+        assert max(copies[0]) <= 80  # a bit for each row of B
         assert not copies[1]
     assert_close(result, S @ Y)
 

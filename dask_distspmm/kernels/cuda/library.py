@@ -118,9 +118,10 @@ class _Descriptors:
         }[out.dtype.char]
         narrow = block.indices.itemsize == 4
         index = api.CUSPARSE_INDEX_32I if narrow else api.CUSPARSE_INDEX_64I
-        arrays = (x.data.ptr for x in (block.indptr, block.indices, block.data))
+        arrays: Any = (block.indptr, block.indices, block.data)
+        pointers = (array.data.ptr for array in arrays)
         types = (index, index, api.CUSPARSE_INDEX_BASE_ZERO, self.kind)
-        self.a = api.createCsr(*block.shape, block.nnz, *arrays, *types)
+        self.a = api.createCsr(*block.shape, block.nnz, *pointers, *types)
         weakref.finalize(self, api.destroySpMat, self.a).atexit = False
         self.b, self.c = self._describe(dense), self._describe(out)
 

@@ -36,7 +36,7 @@ class Tiles:
         for (start, stop), view in zip(rows.spans, rows.views, strict=True):
             if not len(view):
                 continue
-            array = rows.layout.converted(view)
+            array: Any = rows.layout.converted(view)
             if array.dtype != dtype:
                 array = to_device(array, dtype)
             # The stride of a single row is arbitrary.

@@ -1,7 +1,7 @@
 import contextlib
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 from tests import backends
 
@@ -36,6 +36,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     implied = "gpu" if config.getoption("markexpr") == "gpu" else "cpu"
     backends.use(config.getoption("backend") or implied)
+    if backends.current != "cpu":  # shrinking a failure would outlast gpu-check's limit
+        unshrunk = settings(settings.get_profile("seeded"), phases=[Phase.generate])
+        settings.register_profile("unshrunk", unshrunk)
+        settings.load_profile("unshrunk")
     import dask_distspmm  # noqa: F401
 
 

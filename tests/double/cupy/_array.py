@@ -105,7 +105,7 @@ for _name in ("T", "dtype", "itemsize", "nbytes", "ndim", "shape", "size", "stri
     setattr(ndarray, _name, property(_lifted(operator.attrgetter(_name))))
 for _name in (
     *("any", "astype", "copy", "cumsum", "fill", "max", "min", "ravel", "reshape"),
-    *("sum", "transpose", "view"),
+    *("squeeze", "sum", "transpose", "view"),
     *(f"__{n}__" for n in ("bool", "int", "len", "setitem", "neg", "invert")),
     *(f"__{n}__" for n in ("eq", "ne", "lt", "le", "gt", "ge")),
     *(

@@ -78,7 +78,7 @@ def cases(draw):
             A = dsp.from_scipy(M.T, a_chunks[::-1]).T
         else:
             A = (dsp.from_scipy if kind == "known" else chunked)(M, a_chunks)
-        A = A.map_blocks(sp.csr_array) if kind == "lazy" else A
+        A = A.map_blocks(lambda x: x, meta=A._meta) if kind == "lazy" else A
         return A, tiled(X, chunks=b_chunks)
 
     return operands, options, M @ X

@@ -63,7 +63,8 @@ def test_balanced_by_nonzeros_across_workers(client):
 
 def test_products_repeat_none_of_the_work(client, backend):
     A = dsp.prepare(put(M))
-    C = A @ placed(client, da.from_array(dense((20, 3)), chunks=(10, -1)), [0, 1])
+    B = placed(client, da.from_array(dense((20, 3)), chunks=(10, -1)), [0, 1])
+    C = dsp.matmul(A, B, granularity="fine", move="rows")
     assert "spmm-check" not in steps(C)
     needs = [task for key, task in C.dask.items() if key[0].startswith("spmm-needs")]
     assert [future.status for future in needs] == ["finished"] * 2

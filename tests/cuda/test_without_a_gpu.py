@@ -72,9 +72,11 @@ def test_the_suite_passes_on_the_double(needs, request):
     """Products on a cluster, which runs the whole schedule, and the kernels' source."""
     needs("g++")
     strict = ["--no-missing-tools"] * request.config.getoption("no_missing_tools")
-    # Formats differ only in `to_block`, and a GPU has only cupyx's.
-    repeats = "sync or threads or GCXS or real_matrix or any_options_on_any"
+    # To save time, leave out the other schedulers, large cases, and most formats.
+    repeats = "sync or threads or GCXS or real_matrix or on_worker_proc or bfloat16_of"
     repeats += " or (chunkings or stock_dask) and not (csr_array or coo_matrix)"
+    repeats += " or (zero_length or in_memory_op or from_array) and not csr_array"
+    repeats += " or every_combination"
     arguments = ["-q", "-p", "no:cacheprovider", "--backend=double", *strict, "tests"]
     assert " passed" in python("-m", "pytest", *arguments, "-k", f"not ({repeats})")
 

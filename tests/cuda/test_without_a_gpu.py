@@ -72,13 +72,18 @@ def test_the_suite_passes_on_the_double(needs, request):
     """Products on a cluster, which runs the whole schedule, and the kernels' source."""
     needs("g++")
     strict = ["--no-missing-tools"] * request.config.getoption("no_missing_tools")
-    # To save time, leave out the other schedulers, large cases, and most formats.
-    repeats = "sync or threads or GCXS or real_matrix or on_worker_proc or bfloat16_of"
-    repeats += " or (chunkings or stock_dask) and not (csr_array or coo_matrix)"
-    repeats += " or (zero_length or in_memory_op or from_array) and not csr_array"
-    repeats += " or every_combination"
+    # A sample, to save time. `pytest --backend double` runs them all.
+    sample = [
+        "(test_cuda or test_devices or test_serialization) and not (GCXS or double-COO])",
+        "every_combination and not auto",
+        "stock_dask and csr_array-many",
+        "distributed and (chunkings and csr_array or transposes and coo_matrix)",
+        "distributed and (chains or nan or many_blocks and fine or same_matrix and grid)",
+        "sync and (dtypes or duplicate or unknown or memory_layout or dense_vectors)",
+        "sync and csr_array and (nd_dense or in_memory or from_array or zero_length)",
+    ]
     arguments = ["-q", "-p", "no:cacheprovider", "--backend=double", *strict, "tests"]
-    assert " passed" in python("-m", "pytest", *arguments, "-k", f"not ({repeats})")
+    assert " passed" in python("-m", "pytest", *arguments, "-k", " or ".join(sample))
 
 
 def test_the_double_refuses_implicit_conversions():

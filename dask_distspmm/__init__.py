@@ -16,6 +16,8 @@ from dask_distspmm.devices import to_cpu, to_gpu
 from dask_distspmm.graph import accumulator as _accumulator
 from dask_distspmm.graph import internals as _internals
 from dask_distspmm.inspection import plan, reports
+from dask_distspmm.io.reading import read
+from dask_distspmm.io.writing import to_zarr
 from dask_distspmm.optimization import optimize
 from dask_distspmm.placing import place
 from dask_distspmm.planning.plan import Plan
@@ -34,10 +36,12 @@ __all__ = [
     "place",
     "plan",
     "prepare",
+    "read",
     "reorder",
     "reports",
     "to_cpu",
     "to_gpu",
+    "to_zarr",
 ]
 __version__ = "0.1.0"
 

@@ -1,0 +1,76 @@
+"""Apply a function to every block of a sparse Dask array, whatever its chunks' format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+
+from dask_distspmm.creation import from_scipy
+from dask_distspmm.graph import internals
+from dask_distspmm.graph.operands import Operand
+from dask_distspmm.kernels.backends import backend, is_on_device
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import check_chunk, check_values, is_sparse
+
+
+def as_matrix(A: Any, function: str) -> da.Array:
+    """The argument of a public function, as a Dask array of two dimensions."""
+    if is_sparse(A) and A.ndim == 2:
+        return from_scipy(A)
+    if not isinstance(A, da.Array) and not is_sparse(A):
+        raise TypeError(f"{function} takes a sparse matrix, not {type(A).__name__}")
+    if A.ndim != 2:
+        raise ValueError(f"{function} takes a matrix, but this has shape {A.shape}")
+    check_values(internals.meta_of(A))
+    return A
+
+
+def checked_blocks(A: da.Array) -> tuple[Operand, dict[tuple[int, int], Task]]:
+    """For each chunk, a task to nest that gives it as a `Block`; and what they read."""
+    plain, transposed = Operand.of(A).untransposed()
+    plain = plain.safely_cut()
+    tasks = {}
+    for i, j in np.ndindex(A.numblocks):
+        row, column = (j, i) if transposed else (i, j)
+        shape = (plain.chunks[0][row], plain.chunks[1][column])
+        chunk = TaskRef((plain.name, row, column))
+        tasks[i, j] = Task(None, _checked, chunk, shape, plain.dtype, transposed)
+    return plain, tasks
+
+
+def _checked(
+    chunk: Any, shape: tuple[float, float], dtype: np.dtype[Any], transposed: bool
+) -> Block:
+    if not is_sparse(chunk):
+        raise TypeError(
+            f"this takes a sparse matrix, but a chunk is of type {type(chunk).__name__}: "
+            "use Dask's own functions for a dense array"
+        )
+    check_chunk(chunk, shape, dtype, "sparse")
+    return backend(is_on_device(chunk)).to_block(chunk, transposed)
+
+
+def on_top(name: str, layer: Mapping[Any, Any], *sources: Operand) -> HighLevelGraph:
+    """A graph with one more layer, which reads the chunks of ``sources``."""
+    layers: dict[str, Any] = {name: layer}
+    dependencies = {name: {source.name for source in sources}}
+    for source in sources:
+        layers.update(source.graph.layers)
+        dependencies.update(source.graph.dependencies)
+    return HighLevelGraph(layers, dependencies)
+
+
+def run_all(name: str, tasks: list[Task], *sources: Operand) -> list[Any]:
+    """Compute some tasks on the current scheduler, and return their small results."""
+    layer: dict[Any, Any] = {
+        (name, n): Task((name, n), task.func, *task.args)
+        for n, task in enumerate(tasks)
+    }
+    layer[name] = Task(name, list, List(*map(TaskRef, layer)))
+    return list(Delayed(name, on_top(name, layer, *sources)).compute())

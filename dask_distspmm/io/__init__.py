@@ -1,0 +1,1 @@
+"""Getting sparse matrices in and out: one module for each format."""

@@ -1,0 +1,117 @@
+"""What a store says of itself: its cuts, and each block's footprint and checksum.
+
+docs/formats.md describes the layout. Every later release must read it as it is.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.planning.statistics import Footprint
+
+#: The name of the attribute, and of the group of statistics.
+NAME = "distspmm"
+VERSION = 1
+_ARRAYS = ("row_lengths", "column_lengths", "blocks", "ranges", "runs", "probes")
+_ROWS_PER_CHUNK = 1 << 18
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    chunks: tuple[tuple[int, ...], tuple[int, ...]]
+    dtype: np.dtype[Any]
+    #: In row-major order.
+    footprints: Mapping[tuple[int, int], Footprint]
+    checksums: Mapping[tuple[int, int], int]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return sum(self.chunks[0]), sum(self.chunks[1])
+
+    def entry_bounds(self) -> np.ndarray:
+        """The number of entries above each strip, and in all."""
+        counts = np.array([f.nnz for f in self.footprints.values()], "i8")
+        return np.cumsum([0, *counts.reshape(len(self.chunks[0]), -1).sum(axis=1)])
+
+    def write(self, root: Any) -> None:
+        arrays = self._arrays()
+        group = root.create_group(NAME)
+        for name, values in arrays.items():
+            chunks = (max(1, min(len(values), _ROWS_PER_CHUNK)), *values.shape[1:])
+            group.create_array(name, data=values, chunks=chunks)
+        root.attrs[NAME] = {"version": VERSION, "sha256": _digest(arrays, self.dtype)}
+
+    @classmethod
+    def read(cls, root: Any) -> Manifest:
+        """Raises `ValueError` with the damage alone, for the caller to add the path."""
+        arrays = {}
+        for name in _ARRAYS:
+            try:
+                arrays[name] = root[NAME][name][...]
+            except Exception as error:  # each codec has errors of its own
+                raise ValueError(
+                    f"its statistics {NAME}/{name} are missing or unreadable"
+                ) from error
+        dtype = np.dtype(root["data"].dtype).newbyteorder("=")
+        if _digest(arrays, dtype) != root.attrs[NAME].get("sha256"):
+            raise ValueError(
+                "its statistics, or the type of its data, don't match their checksum"
+            )
+        rows, columns, blocks, ranges, runs, probes = (arrays[n] for n in _ARRAYS)
+        parts = (
+            np.split(values, blocks[:-1, column].cumsum())
+            for column, values in enumerate((ranges, runs, probes), start=4)
+        )
+        footprints, checksums = {}, {}
+        for index, block, spans, used, probed in zip(
+            np.ndindex(len(rows), len(columns)), blocks.tolist(), *parts, strict=True
+        ):
+            nnz, checksums[index], stride, as_bits = block[:4]
+            used = used if as_bits else used.view("<i4").astype("i4")
+            firsts, lasts = np.ascontiguousarray(spans.T)
+            footprints[index] = Footprint(firsts, lasts, nnz, stride, used, probed)
+        chunks = (tuple(rows.tolist()), tuple(columns.tolist()))
+        return cls(chunks, dtype, footprints, checksums)
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        blocks, ranges, runs, probes = [], [], [], []
+        for index, f in self.footprints.items():
+            ranges.append(np.column_stack([f.firsts, f.lasts]).astype("i8"))
+            runs.append(_little(f.runs).view("u1"))
+            probes.append(f.probes)
+            facts = (f.nnz, self.checksums[index], f.stride, f.runs.dtype == np.uint8)
+            blocks.append([*facts, len(ranges[-1]), len(runs[-1]), len(probes[-1])])
+        tables = [np.array(table, "i8") for table in (*self.chunks, blocks)]
+        tables += map(np.concatenate, (ranges, runs, probes))
+        return dict(zip(_ARRAYS, tables, strict=True))
+
+
+def index_dtype(width: int) -> np.dtype[Any]:
+    return np.dtype("i4" if width < 2**31 else "i8")
+
+
+def checksum(block: Block) -> int:
+    total = zlib.crc32(_little(block.indptr.astype("i8", copy=False)).data)
+    indices = block.indices.astype(index_dtype(block.shape[1]), copy=False)
+    for values in (indices, block.data):
+        total = zlib.crc32(_little(values).view("u1").data, total)
+    return total
+
+
+def _little(values: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(values, values.dtype.newbyteorder("<"))
+
+
+def _digest(arrays: Mapping[str, np.ndarray], dtype: np.dtype[Any]) -> str:
+    digest = hashlib.sha256(dtype.name.encode())
+    for name in _ARRAYS:
+        digest.update(np.array(arrays[name].shape, "<i8").data)
+        digest.update(_little(arrays[name]).ravel().view("u1").data)
+    return digest.hexdigest()

@@ -1,0 +1,164 @@
+"""Open a store that `to_zarr` wrote, without reading the matrix.
+
+Products trust the store's statistics, so a block is compared with the checksum that
+was noted beside them whenever it is loaded.
+"""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.task_spec import Task
+from dask.tokenize import tokenize
+
+from dask_distspmm.blockwise import on_top
+from dask_distspmm.graph.operands import KnownLayer
+from dask_distspmm.io.manifest import NAME, VERSION, Manifest, checksum
+from dask_distspmm.io.optional import require
+from dask_distspmm.kernels.blocks import Block
+
+#: Entries read at a time for a block that shares its rows with others.
+_WINDOW = 1 << 22
+
+
+def damaged(path: Path, damage: object) -> ValueError:
+    return ValueError(f"{path} is truncated or inconsistent: {damage}")
+
+
+def is_store(group: Any) -> bool:
+    return NAME in group.attrs
+
+
+def open_store(path: Path, root: Any) -> da.Array:
+    manifest = _checked_manifest(path, root)
+    name = "read-zarr-" + tokenize(str(path), root.attrs[NAME]["sha256"])
+    tops, lefts, entries = (
+        list(itertools.pairwise(np.cumsum([0, *lengths]).tolist()))
+        for lengths in (*manifest.chunks, np.diff(manifest.entry_bounds()))
+    )
+    layer = {}
+    for (i, j), footprint in manifest.footprints.items():
+        place = _Place(
+            path,
+            manifest.dtype,
+            tops[i],
+            lefts[j],
+            entries[i],
+            footprint.nnz,
+            manifest.checksums[i, j],
+        )
+        layer[name, i, j] = Task((name, i, j), _load, place)
+    graph = on_top(name, KnownLayer(layer, manifest.footprints))
+    meta = scipy.sparse.csr_array((0, 0), dtype=manifest.dtype)
+    return da.Array(graph, name, manifest.chunks, meta=meta)
+
+
+def _checked_manifest(path: Path, root: Any) -> Manifest:
+    note = root.attrs[NAME]
+    version = note.get("version") if isinstance(note, dict) else None
+    if isinstance(version, int) and version > VERSION:
+        raise ValueError(
+            f"{path} is in version {version} of the store's format, and this release "
+            f"reads up to version {VERSION}: upgrade dask_distspmm"
+        )
+    if version != VERSION:
+        raise damaged(path, f"its attribute {NAME} has no valid format version")
+    arrays = {}
+    for name in ("indptr", "indices", "data"):
+        try:
+            arrays[name] = root[name]
+        except (KeyError, ValueError, TypeError) as error:
+            raise damaged(path, f"its array {name} is missing or unreadable") from error
+    try:
+        manifest = Manifest.read(root)
+    except ValueError as error:
+        raise damaged(path, error) from error
+    found = (root.attrs.get("encoding-type"), root.attrs.get("shape"))
+    if found != (written := ("csr_matrix", list(manifest.shape))):
+        raise damaged(path, f"its encoding and shape are {found}, but were {written}")
+    nnz = int(manifest.entry_bounds()[-1])
+    for name, array in arrays.items():
+        length = manifest.shape[0] + 1 if name == "indptr" else nnz
+        if array.shape != (length,):
+            raise damaged(path, f"{name} has shape {array.shape}, but had {(length,)}")
+        if length and (lost := array.nchunks - array.nchunks_initialized):
+            raise damaged(path, f"{name} lacks {lost} of its {array.nchunks} chunks")
+    return manifest
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where a block lies in a store, and what should be found there."""
+
+    path: Path
+    dtype: np.dtype[Any]
+    rows: tuple[int, int]
+    columns: tuple[int, int]
+    #: Of the whole strip.
+    entries: tuple[int, int]
+    nnz: int
+    checksum: int
+
+    def error(self, damage: str) -> ValueError:
+        rows = f"rows {self.rows[0]} to {self.rows[1] - 1}"
+        return damaged(self.path, f"in {rows}, {damage}")
+
+    def read(self, name: str, start: int, stop: int) -> np.ndarray:
+        zarr = require("zarr", "reading a store")
+        try:
+            values = zarr.open_array(self.path / name, mode="r")[start:stop]
+        except MemoryError:
+            raise
+        except Exception as error:  # each codec has errors of its own
+            raise self.error(f"{name} can't be read ({error})") from error
+        if values.shape != (stop - start,):
+            raise self.error(f"{name} ends early")
+        return np.asarray(values)
+
+
+def _load(place: _Place) -> Any:
+    (top, bottom), (left, right) = place.rows, place.columns
+    shape, total = (bottom - top, right - left), place.entries[1] - place.entries[0]
+    if total and not place.nnz:
+        return scipy.sparse.csr_array(shape, dtype=place.dtype)
+    indptr = place.read("indptr", top, bottom + 1) - place.entries[0]
+    if indptr[0] != 0 or indptr[-1] != total or (indptr[1:] < indptr[:-1]).any():
+        raise place.error("indptr has changed since the store was written")
+    if place.nnz == total:
+        indices, data = _entries(place, *place.entries)
+        if total and not left <= indices.min() <= indices.max() < right:
+            raise place.error("indices holds a column outside the block")
+        block = Block.of(indptr, indices - left if left else indices, data, shape)
+    else:
+        block = Block.of(*_sifted(place, indptr), shape)
+    if checksum(block) != place.checksum:
+        raise place.error(
+            "the entries don't match their checksum: they have changed since the store "
+            "was written, or it was replaced after it was opened"
+        )
+    return block.to_scipy()
+
+
+def _entries(place: _Place, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+    return place.read("indices", start, stop), place.read("data", start, stop)
+
+
+def _sifted(
+    place: _Place, indptr: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """One block's share of a strip, which may be too large to hold."""
+    (first, last), (left, right) = place.entries, place.columns
+    pointers, columns, values = np.zeros(len(indptr), "i8"), [], []
+    for start in range(first, last, _WINDOW):
+        indices, data = _entries(place, start, min(start + _WINDOW, last))
+        kept = np.flatnonzero((indices >= left) & (indices < right))
+        pointers += kept.searchsorted(indptr - (start - first))
+        columns.append(indices[kept] - left)
+        values.append(data[kept])
+    return pointers, np.concatenate(columns), np.concatenate(values)

@@ -1,0 +1,230 @@
+"""`to_zarr`: a sparse matrix into a store, in parallel and in bounded memory.
+
+Where a block's entries go depends on how many lie above it, which a lazy matrix doesn't
+tell. So each block is first set down in files of its own, as soon as it is computed.
+Then each task fills whole chunks of the store from those files: no chunk has two
+writers, no block waits in memory for another, and the matrix is computed once.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+from dask.task_spec import Task
+
+from dask_distspmm.blockwise import as_matrix, checked_blocks, run_all
+from dask_distspmm.io.destination import local_path, replacing
+from dask_distspmm.io.manifest import Manifest, checksum, index_dtype
+from dask_distspmm.io.optional import require
+from dask_distspmm.kernels.backends import backend, is_on_device
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.planning.statistics import Footprint
+
+#: A zarr chunk is a sixteenth of a strip, so that little is read twice, within these.
+_SHORTEST_CHUNK, _LONGEST_CHUNK = 1 << 14, 1 << 20
+#: Entries, or rows, that one task copies into the store.
+_SPAN = 1 << 22
+
+
+def to_zarr(A: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+    """Store a sparse matrix, so that `read` opens it at once and in the same chunks.
+
+    The store is a zarr group in AnnData's CSR encoding, with the statistics that a
+    product is planned by. It appears at ``path`` only once it is complete. Blocks until
+    then; the matrix is computed once, a few blocks at a time.
+
+    Parameters
+    ----------
+    A : Dask array of sparse chunks, or a sparse matrix in memory
+        In any chunks, whose sizes may be unknown. Blocks of whole rows read fastest.
+    path : str or path
+        On a file system that the workers share.
+    overwrite : bool
+        Whether to replace a store that is there, even the one that ``A`` is read from.
+
+    Examples
+    --------
+    >>> import scipy.sparse, tempfile
+    >>> import dask_distspmm as dsp
+    >>> A = dsp.from_scipy(scipy.sparse.eye_array(5), chunks=2)
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     dsp.to_zarr(A, f"{folder}/A.zarr")
+    ...     dsp.read(f"{folder}/A.zarr").chunks
+    ((2, 2, 1), (5,))
+    """
+    zarr = require("zarr", "to_zarr")
+    A = as_matrix(A, "to_zarr")
+    dtype, token = computing_dtype(A.dtype), uuid.uuid4().hex
+    source, blocks = checked_blocks(A)
+    with replacing(local_path(path), overwrite) as store:
+        folder = store.with_name("blocks")
+        folder.mkdir()
+        tasks = [
+            Task(None, _set_down, block, dtype, folder, index)
+            for index, block in blocks.items()
+        ]
+        notes = run_all(f"to-zarr-block-{token}", tasks, source)
+        manifest = _manifest(dict(zip(blocks, notes, strict=True)), dtype)
+        root = zarr.create_group(store, zarr_format=3)
+        _create_arrays(root, manifest)
+        run_all(f"to-zarr-copy-{token}", list(_copies(manifest, folder, store)))
+        manifest.write(root)
+        # Last, so that not even AnnData takes what a killed process left for a matrix.
+        encoding = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0"}
+        root.attrs.update({**encoding, "shape": list(manifest.shape)})
+
+
+def _file(folder: Path, index: tuple[int, int], name: str) -> Path:
+    return folder / f"{index[0]}-{index[1]}-{name}.npy"
+
+
+def _set_down(
+    block: Block, dtype: np.dtype[Any], folder: Path, index: tuple[int, int]
+) -> tuple[tuple[int, int], Footprint, int]:
+    if not folder.is_dir():
+        raise FileNotFoundError(
+            f"a worker can't see {folder.parent}: to_zarr needs a path on a file "
+            "system that the client and the workers share"
+        )
+    block = backend(is_on_device(block.data)).to_host(block)
+    data = block.data.astype(dtype, copy=False)
+    block = Block.of(block.indptr, block.indices, data, block.shape)
+    for name in ("indptr", "indices", "data") if block.nnz else ():
+        # Dask may run a task twice, and at the same time.
+        draft = folder / f"{uuid.uuid4().hex}.npy"
+        np.save(draft, getattr(block, name))
+        draft.replace(_file(folder, index, name))
+    footprint = Footprint.of(block.indptr, block.indices, block.shape[1])
+    return block.shape, footprint, checksum(block)
+
+
+def _manifest(notes: dict[tuple[int, int], Any], dtype: np.dtype[Any]) -> Manifest:
+    rows = tuple(shape[0] for (_, j), (shape, *_) in notes.items() if j == 0)
+    columns = tuple(shape[1] for (i, _), (shape, *_) in notes.items() if i == 0)
+    for (i, j), (shape, *_) in notes.items():
+        if shape != (rows[i], columns[j]):
+            raise ValueError(
+                f"chunks don't line up: chunk {i, j} has shape {shape}, "
+                f"but its neighbours make it {rows[i], columns[j]}"
+            )
+    footprints = {index: note[1] for index, note in notes.items()}
+    checksums = {index: note[2] for index, note in notes.items()}
+    return Manifest((rows, columns), dtype, footprints, checksums)
+
+
+def _create_arrays(root: Any, manifest: Manifest) -> None:
+    from zarr.codecs import BloscCodec, Crc32cCodec
+
+    (height, width), nnz = manifest.shape, int(manifest.entry_bounds()[-1])
+    for name, length, dtype in (
+        ("indptr", height + 1, np.dtype("i8")),
+        ("indices", nnz, index_dtype(width)),
+        ("data", nnz, manifest.dtype),
+    ):
+        chunk = 1 << (length // len(manifest.chunks[0]) // 32).bit_length()
+        chunk = min(max(chunk, _SHORTEST_CHUNK), _LONGEST_CHUNK, max(length, 1))
+        # The checksum keeps a damaged chunk from Blosc, which trusts its header.
+        codecs = [BloscCodec(cname="lz4", shuffle="shuffle"), Crc32cCodec()]
+        root.create_array(
+            name, shape=(length,), dtype=dtype, chunks=(chunk,), compressors=codecs
+        )
+
+
+@dataclass(frozen=True)
+class _Strip:
+    """A row of blocks that have been set down."""
+
+    folder: Path
+    number: int
+    height: int
+    width: int
+    #: Entries in the strips above.
+    above: int
+    #: The number and first column of each block that has entries.
+    blocks: tuple[tuple[int, int], ...]
+
+    def _array(self, j: int, name: str) -> np.ndarray:
+        return np.load(_file(self.folder, (self.number, j), name), mmap_mode="r")
+
+    def pointers(self, start: int, stop: int) -> np.ndarray:
+        total = np.zeros(stop - start, "i8")
+        for j, _ in self.blocks:
+            total += self._array(j, "indptr")[start:stop]
+        return total
+
+    def entries(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The columns and values of some of the strip's entries, in row order."""
+        if len(self.blocks) == 1:
+            ((j, left),) = self.blocks
+            columns = self._array(j, "indices")[start:stop]
+            columns = columns.astype(index_dtype(self.width)) + left
+            return columns, self._array(j, "data")[start:stop]
+        pointers = self.pointers(0, self.height + 1)
+        top, bottom = (
+            pointers.searchsorted(start, "right") - 1,
+            pointers.searchsorted(stop),
+        )
+        parts = []
+        ends = [left for _, left in self.blocks[1:]] + [self.width]
+        for (j, left), end in zip(self.blocks, ends, strict=True):
+            arrays = [self._array(j, name) for name in ("indptr", "indices", "data")]
+            block = Block(arrays[0], arrays[1], arrays[2], (self.height, end - left))
+            parts.append(block.rows(int(top), int(bottom)).to_scipy())
+        rows = scipy.sparse.hstack(parts, "csr")
+        wanted = slice(start - pointers[top], stop - pointers[top])
+        columns = rows.indices[wanted].astype(index_dtype(self.width))
+        return columns + self.blocks[0][1], rows.data[wanted]
+
+
+def _copies(manifest: Manifest, folder: Path, store: Path) -> Iterator[Task]:
+    rows, columns = manifest.chunks
+    lefts, above = [0, *itertools.accumulate(columns)], manifest.entry_bounds()
+    strips = []
+    for i, height in enumerate(rows):
+        used = [j for j in range(len(columns)) if manifest.footprints[i, j].nnz]
+        blocks = tuple((j, lefts[j]) for j in used)
+        strips.append(_Strip(folder, i, height, lefts[-1], int(above[i]), blocks))
+    tops = np.cumsum([0, *rows])
+    tops[-1] += 1  # the last strip also gives the pointer to its end
+    for function, bounds in ((_copy_entries, above), (_copy_pointers, tops)):
+        for start in range(0, bounds[-1], _SPAN):
+            stop = min(start + _SPAN, bounds[-1])
+            spans = np.clip([[start], [stop]], bounds[:-1], bounds[1:]) - bounds[:-1]
+            parts = [
+                (strips[i], *spans[:, i].tolist())
+                for i in np.flatnonzero(spans[1] > spans[0])
+            ]
+            yield Task(None, function, store, start, parts)
+
+
+def _copy_pointers(
+    store: Path, start: int, parts: Sequence[tuple[_Strip, int, int]]
+) -> None:
+    pointers = [strip.above + strip.pointers(*span) for strip, *span in parts]
+    _write(store / "indptr", start, pointers)
+
+
+def _copy_entries(
+    store: Path, start: int, parts: Sequence[tuple[_Strip, int, int]]
+) -> None:
+    columns, values = zip(*(s.entries(*span) for s, *span in parts), strict=True)
+    _write(store / "indices", start, columns)
+    _write(store / "data", start, values)
+
+
+def _write(path: Path, start: int, parts: Sequence[np.ndarray]) -> None:
+    # Chunks of zeros are written too, so that a missing one is known to be lost.
+    array = require("zarr", "to_zarr").open_array(path, mode="r+")
+    values = np.concatenate(parts)
+    array.with_config({"write_empty_chunks": True})[start : start + len(values)] = (
+        values
+    )

@@ -1,0 +1,174 @@
+import dataclasses
+import json
+import shutil
+import weakref
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+import scipy.sparse as sp
+import zarr
+
+import dask_distspmm as dsp
+from dask_distspmm.graph.operands import Operand
+from dask_distspmm.io import store, writing
+from tests.helpers import assert_product, chunked, dense, matrix, unknown_rows
+from tests.io.helpers import assert_same, gathered
+
+M = matrix(23, 17)
+
+
+@pytest.fixture(autouse=True)
+def tiny_chunks(monkeypatch):
+    monkeypatch.setattr(writing, "_SHORTEST_CHUNK", 16)
+    monkeypatch.setattr(writing, "_SPAN", 32)
+    monkeypatch.setattr(store, "_WINDOW", 25)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "A.zarr"
+
+
+@pytest.mark.parametrize(
+    "A",
+    [
+        chunked(M, ((5, 0, 18, 0), (17,))),
+        chunked(M, ((12, 11), (6, 0, 1, 10)), "coo_matrix"),
+        chunked(M.T, (9, -1), "csc_array").T,
+        dsp.from_scipy(sp.block_diag([M[:6] * 1j, M[:4]]), ((6, 4), (17, 9, 8))),
+        dsp.from_scipy(M > 0, 12),
+        dsp.from_scipy(sp.csr_array((4, 3), dtype="i2"), 2),
+        dsp.from_scipy(sp.csr_array((0, 3))),
+    ],
+)
+def test_round_trip_keeps_cuts_and_statistics_and_anndata_reads_it(A, path):
+    import anndata
+
+    dsp.to_zarr(A, path)
+    stored, expected = dsp.read(path), sp.csr_array(A.compute())
+    assert stored.chunks == A.chunks
+    assert_same(stored, expected)
+    theirs = anndata.io.read_elem(zarr.open_group(path, mode="r"))
+    np.testing.assert_array_equal(theirs.toarray(), expected.toarray())
+    fresh = Operand.of(dsp.from_scipy(expected, A.chunks)).known.footprints
+    for index, footprint in Operand.of(stored).known.footprints.items():
+        for field in dataclasses.fields(footprint):
+            pair = (getattr(f, field.name) for f in (footprint, fresh[index]))
+            np.testing.assert_array_equal(*pair, strict=True)
+    assert [p.name for p in path.parent.iterdir()] == ["A.zarr"]
+
+
+def test_on_workers_from_unknown_sizes_to_a_product(client, path):
+    dsp.to_zarr(unknown_rows(chunked(M, (8, -1))), path)
+    B = dense((17, 3))
+    assert_product(dsp.read(path) @ da.from_array(B, (6, -1)), M @ B)
+
+
+def test_columns_and_entries_past_32_bits(path, monkeypatch):
+    wide = sp.csr_array(([1.0, 2.0], ([0, 1], [2**33, 5])), (2, 2**33 + 1))
+    dsp.to_zarr(dsp.from_scipy(wide, (-1, (2**33 - 3, 4))), path)
+    assert gathered(dsp.read(path)).indices.tolist() == [2**33, 5]
+
+    # A strip that lies below 2**32 entries, whose chunks are simply not there.
+    strip = writing._Strip(path, 0, 1, 1, 2**32, ())
+    writing._copy_pointers(path, 0, [(strip, 0, 2)])
+    root = zarr.open_group(path)
+    root["indptr"][2] = 2**32 + 1
+    for name, value in (("indices", 5), ("data", 2)):
+        dtype = root[name].dtype
+        root.create_array(
+            name, shape=(2**32 + 1,), chunks=(4,), dtype=dtype, overwrite=True
+        )[-1] = value
+    block = sp.csr_array(([2.0], ([1], [5])), (2, 9))
+    entries, total = (2**32, 2**32 + 1), store.checksum(store.Block.of_valid_csr(block))
+    place = store._Place(path, block.dtype, (0, 2), (0, 9), entries, 1, total)
+    assert (store._load(place) != block).nnz == 0
+
+
+def test_a_lazy_matrix_is_computed_once_and_never_held(path):
+    made, most = [], []
+
+    def block(i):
+        made.append(weakref.ref(part := M[i : i + 1].copy()))
+        most.append(sum(ref() is not None for ref in made))
+        return part
+
+    layer = {("lazy", i, 0): (block, i) for i in range(23)}
+    with dask.config.set(scheduler="sync"):
+        dsp.to_zarr(da.Array(layer, "lazy", ((1,) * 23, (17,)), meta=M), path)
+    assert len(made) == 23
+    assert max(most) <= 2
+
+
+def test_opening_reads_no_entry_and_a_block_only_its_own(path):
+    dsp.to_zarr(chunked(M, (4, -1)), path)
+    for chunk in (path / "data" / "c").iterdir():
+        if int(chunk.name) * 16 >= M[:4].nnz:
+            chunk.write_bytes(b"?")
+    assert_same(dsp.read(path).blocks[0], M[:4])
+
+
+def test_overwriting_is_asked_for_and_a_failure_destroys_nothing(path):
+    dsp.to_zarr(M, path)
+    with pytest.raises(FileExistsError, match="overwrite=True"):
+        dsp.to_zarr(2 * M, path)
+    failing = chunked(M, 9).map_blocks(lambda x: 1 / 0, meta=M)
+    with pytest.raises(ZeroDivisionError):
+        dsp.to_zarr(failing, path, overwrite=True)
+    assert [p.name for p in path.parent.iterdir()] == ["A.zarr"]
+    assert_same(old := dsp.read(path), M)
+    dsp.to_zarr(2 * old, path, overwrite=True)
+    assert_same(dsp.read(path), 2 * M)
+    with pytest.raises(ValueError, match="replaced after it was opened"):
+        old.compute()
+    with pytest.raises(FileExistsError, match="not a zarr store"):
+        dsp.to_zarr(M, path.parent, overwrite=True)
+    with pytest.raises(TypeError, match="sparse matrix"):
+        dsp.to_zarr(da.ones((2, 2)), path, overwrite=True)
+
+
+def assign(name, index, value):
+    return lambda path: zarr.open_array(path / name).__setitem__(index, value)
+
+
+def attribute(name, value):
+    return lambda path: zarr.open_group(path).attrs.update({name: value})
+
+
+def retype(path):
+    file = path / "data/zarr.json"
+    described = {**json.loads(file.read_text()), "data_type": "int64", "fill_value": 0}
+    file.write_text(json.dumps(described))
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    path = tmp_path_factory.mktemp("whole") / "A.zarr"
+    dsp.to_zarr(chunked(M, (12, -1)), path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda p: (p / "data/c/0").unlink(), "data lacks 1 of its"),
+        (lambda p: (p / "indices/c/0").write_bytes(b"short"), "indices can't be read"),
+        (lambda p: shutil.rmtree(p / "indptr"), "array indptr is missing"),
+        (lambda p: shutil.rmtree(p / "distspmm/runs"), "distspmm/runs are missing"),
+        (lambda p: (p / "distspmm/ranges/c/0/0").unlink(), "statistics.* checksum"),
+        (lambda p: zarr.open_array(p / "data").resize(5), r"data has shape \(5,\)"),
+        (assign("distspmm/ranges", (0, 0), 3), "statistics.* checksum"),
+        (assign("data", 3, 7.0), "rows 0 to 11, the entries don't match"),
+        (assign("indices", 3, 17), "a column outside"),
+        (assign("indptr", 3, 1000), "indptr has changed"),
+        (attribute("shape", [23, 18]), "shape"),
+        (attribute("distspmm", {"version": 2}), "version 2 .* upgrade"),
+        (retype, "type of its data"),
+    ],
+)
+def test_damage_is_named(whole, path, damage, message):
+    damage(shutil.copytree(whole, path))
+    with pytest.raises(ValueError, match=message):
+        dsp.read(path).compute()

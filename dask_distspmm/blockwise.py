@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -74,3 +75,11 @@ def run_all(name: str, tasks: list[Task], *sources: Operand) -> list[Any]:
     }
     layer[name] = Task(name, list, List(*map(TaskRef, layer)))
     return list(Delayed(name, on_top(name, layer, *sources)).compute())
+
+
+def namespace(array: Any) -> Any:
+    return sys.modules["cupy"] if is_on_device(array) else np
+
+
+def is_matrix(chunk: Any) -> bool:
+    return type(chunk).__name__.endswith("_matrix")

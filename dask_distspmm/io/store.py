@@ -6,7 +6,6 @@ was noted beside them whenever it is loaded.
 
 from __future__ import annotations
 
-import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,16 +18,14 @@ from dask.tokenize import tokenize
 
 from dask_distspmm.blockwise import on_top
 from dask_distspmm.graph.operands import KnownLayer
+from dask_distspmm.io.compressed import damaged
 from dask_distspmm.io.manifest import NAME, VERSION, Manifest, checksum
 from dask_distspmm.io.optional import require
+from dask_distspmm.io.sizes import spans
 from dask_distspmm.kernels.blocks import Block
 
 #: Entries read at a time for a block that shares its rows with others.
 _WINDOW = 1 << 22
-
-
-def damaged(path: Path, damage: object) -> ValueError:
-    return ValueError(f"{path} is truncated or inconsistent: {damage}")
 
 
 def is_store(group: Any) -> bool:
@@ -39,8 +36,8 @@ def open_store(path: Path, root: Any) -> da.Array:
     manifest = _checked_manifest(path, root)
     name = "read-zarr-" + tokenize(str(path), root.attrs[NAME]["sha256"])
     tops, lefts, entries = (
-        list(itertools.pairwise(np.cumsum([0, *lengths]).tolist()))
-        for lengths in (*manifest.chunks, np.diff(manifest.entry_bounds()))
+        spans(lengths)
+        for lengths in (*manifest.chunks, np.diff(manifest.entry_bounds()).tolist())
     )
     layer = {}
     for (i, j), footprint in manifest.footprints.items():

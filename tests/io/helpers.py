@@ -18,3 +18,9 @@ def gathered(A):
 def assert_same(A, M):
     assert (A.shape, A.dtype) == (M.shape, M.dtype)
     np.testing.assert_array_equal(gathered(A).toarray(), M.toarray())
+
+
+def saved(folder, content, name="A.txt"):
+    path = folder / name
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return path

@@ -17,7 +17,12 @@ from dask_distspmm.graph import accumulator as _accumulator
 from dask_distspmm.graph import internals as _internals
 from dask_distspmm.inspection import plan, reports
 from dask_distspmm.io.reading import read
+from dask_distspmm.io.tables import from_edges
 from dask_distspmm.io.writing import to_zarr
+from dask_distspmm.linalg.decomposition import svd
+from dask_distspmm.linalg.operators import aslinearoperator
+from dask_distspmm.linalg.reductions import mean, sum
+from dask_distspmm.linalg.scaling import scale
 from dask_distspmm.optimization import optimize
 from dask_distspmm.placing import place
 from dask_distspmm.planning.plan import Plan
@@ -29,9 +34,12 @@ __all__ = [
     "Plan",
     "Report",
     "Topology",
+    "aslinearoperator",
     "calibrate",
+    "from_edges",
     "from_scipy",
     "matmul",
+    "mean",
     "optimize",
     "place",
     "plan",
@@ -41,6 +49,9 @@ __all__ = [
     "reports",
     "to_cpu",
     "to_gpu",
+    "scale",
+    "sum",
+    "svd",
     "to_zarr",
 ]
 __version__ = "0.1.0"
@@ -49,3 +60,4 @@ _options.register_defaults()
 _sizes.register_sizes()
 _serialization.register_device_types(_accumulator.Accumulator)
 _internals.divert(_product.on_matmul, _product.on_tensordot)
+_internals.divert(_product.on_matmul, _product.on_tensordot, _product.on_einsum)

@@ -1,4 +1,4 @@
-"""`matmul`, and what Dask's own `matmul` and `tensordot` do once they are diverted."""
+"""`matmul`, and what Dask's `matmul`, `tensordot` and `einsum` do once diverted."""
 
 from __future__ import annotations
 
@@ -103,6 +103,56 @@ def on_tensordot(lhs: Any, rhs: Any, axes: Any) -> Any:
         for axis, operand in zip(pair, operands, strict=True)
     ]
     return build(Contraction.of_tensordot(operands, pair, side), Options.resolve({}))
+
+
+def on_einsum(*arguments: Any, **keywords: Any) -> Any:
+    product = _plain_einsum(list(arguments), keywords)
+    return (
+        internals.stock_einsum(*arguments, **keywords) if product is None else product
+    )
+
+
+def _plain_einsum(arguments: list[Any], keywords: dict[str, Any]) -> da.Array | None:
+    """The product, if one axis of each of two operands is contracted, and no more."""
+    if len(arguments) == 3 and isinstance(arguments[0], str):
+        places = [1, 2]
+    elif len(arguments) in (4, 5) and not isinstance(arguments[0], str):
+        places = [0, 2]
+    else:
+        return None
+    if sum(_holds_sparse(arguments[n]) for n in places) != 1 or not rewrite_is_on():
+        return None
+    arrays = [_as_array(arguments[n]) for n in places]
+    for n, array in zip(places, arrays, strict=True):
+        arguments[n] = array
+    (left, right), output = internals.einsum_labels(arguments)
+    shared = set(left) & set(right)
+    free = [label for label in left + right if label not in shared]
+    side = _sparse_side(arrays, [_holds_sparse(x) for x in arrays])
+    if (
+        side is None
+        or len(shared) != 1
+        or len(free) != len(left + right) - 2
+        or sorted(free) != sorted(set(output))
+        or len(output) != len(free)
+        or set(keywords) - {"dtype", "optimize", "split_every", "order", "casting"}
+    ):
+        return None
+    axes = [labels.index(min(shared)) for labels in (left, right)]
+    lengths = [array.shape[axis] for array, axis in zip(arrays, axes, strict=True)]
+    if lengths.count(1) == 1:
+        return None  # einsum broadcasts an axis of length one
+    if (dtype := keywords["dtype"]) is not None:
+        for array in arrays:
+            if not np.can_cast(array.dtype, dtype, keywords.get("casting", "safe")):
+                raise TypeError(f"einsum can't cast {array.dtype} to {np.dtype(dtype)}")
+        for n, array in enumerate(arrays):
+            if n != side or not np.can_cast(array.dtype, dtype):
+                arrays[n] = array.astype(dtype)
+    contraction = Contraction.of_tensordot(_operands(arrays), axes, side)
+    product = build(contraction, Options.resolve({}))
+    order = [free.index(label) for label in output]
+    return product if order == sorted(order) else product.transpose(order)
 
 
 def _one_axis_each(axes: Any) -> list[int] | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ import dask.config
 import dask.threaded
 import numpy as np
 from dask._task_spec import convert_legacy_graph
-from dask.array import chunk, core, routines
+from dask.array import chunk, core, einsumfuncs, routines
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task
@@ -22,7 +22,7 @@ from dask_distspmm.kernels.checks import is_sparse
 
 __all__ = ["convert_legacy_graph"]
 
-#: What Dask's `matmul` and `tensordot` call once they are diverted.
+#: What Dask's `matmul`, `tensordot` and `einsum` call once they are diverted.
 handlers: dict[str, Callable[..., Any]] = {}
 
 
@@ -32,16 +32,22 @@ def _undiverted(function: Any) -> Callable[..., Any]:
         function.distspmm_original = types.FunctionType(
             function.__code__, function.__globals__, None, function.__defaults__
         )
+        function.distspmm_original.__kwdefaults__ = function.__kwdefaults__
     original: Callable[..., Any] = function.distspmm_original
     return original
 
 
 stock_matmul = _undiverted(routines.matmul)
 stock_tensordot = _undiverted(routines.tensordot)
+stock_einsum = _undiverted(einsumfuncs.einsum)
 
 
-def divert(on_matmul: Callable[..., Any], on_tensordot: Callable[..., Any]) -> None:
-    """Route `da.matmul` and `da.tensordot`, and so ``@`` and `dot`, to our handlers.
+def divert(
+    on_matmul: Callable[..., Any],
+    on_tensordot: Callable[..., Any],
+    on_einsum: Callable[..., Any],
+) -> None:
+    """Route `da.matmul`, `tensordot` and `einsum`, and so ``@`` and `dot`, to handlers.
 
     The functions' code is replaced, and not their names, so that a name imported
     earlier is diverted too. Dask's own hooks don't serve: ``array_optimize`` runs where
@@ -61,15 +67,34 @@ def divert(on_matmul: Callable[..., Any], on_tensordot: Callable[..., Any]) -> N
 
         return handlers["tensordot"](lhs, rhs, axes)
 
+    def einsum(
+        *operands: Any,
+        dtype: Any = None,
+        optimize: Any = False,
+        split_every: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        from dask_distspmm.graph.internals import handlers
+
+        kwargs.update(dtype=dtype, optimize=optimize, split_every=split_every)
+        return handlers["einsum"](*operands, **kwargs)
+
     if dask.config.get("array.query-planning", False):
         warnings.warn(
             "dask_distspmm doesn't work with Dask's experimental array backend: "
             "turn array.query-planning off",
             stacklevel=2,
         )
-    handlers.update(matmul=on_matmul, tensordot=on_tensordot)
+    handlers.update(matmul=on_matmul, tensordot=on_tensordot, einsum=on_einsum)
     routines.matmul.__code__ = matmul.__code__
     routines.tensordot.__code__ = tensordot.__code__
+    einsumfuncs.einsum.__code__ = einsum.__code__
+
+
+def einsum_labels(arguments: Sequence[Any]) -> tuple[list[str], str]:
+    """The letters of each operand and of the result, from either form of `einsum`."""
+    inputs, output, _ = einsumfuncs.parse_einsum_input(arguments)
+    return inputs.split(","), output
 
 
 def meta_of(array: Any) -> Any:

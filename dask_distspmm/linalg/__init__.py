@@ -1,0 +1,1 @@
+"""What workflows do around the product: sums, scaling, operators and the SVD."""

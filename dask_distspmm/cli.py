@@ -1,0 +1,199 @@
+"""The ``dask distspmm`` command."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import click
+import dask.array as da
+import dask.config
+from dask.system import CPU_COUNT
+from dask.task_spec import Task
+from distributed import Client, LocalCluster, progress
+
+import dask_distspmm as dsp
+from dask_distspmm.blockwise import checked_blocks, run_all
+from dask_distspmm.graph.operands import Operand
+from dask_distspmm.io.dense import read_dense, storing
+from dask_distspmm.io.destination import check_free, local_path, replacing
+from dask_distspmm.io.reading import identify
+
+_COUNT = click.IntRange(min=1)
+#: How long a cluster may take to get its first worker, in seconds.
+_PATIENCE = 600
+
+
+class _OneLineErrors(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (click.exceptions.Exit, click.Abort, BrokenPipeError):
+            raise
+        except click.UsageError as error:
+            raise click.UsageError(error.format_message()) from error
+        except Exception as error:
+            if ctx.params["traceback"]:
+                raise
+            message = " ".join(str(error).split())
+            if not isinstance(error, ValueError | TypeError | OSError | ImportError):
+                message = f"{type(error).__name__}: {message}"
+            # The readers speak of keywords, which are options here.
+            for keyword in ("key", "shape", "source", "target", "weight", "decimal"):
+                for word in ("pass", "and", "with", "without", "or", "but"):
+                    message = message.replace(
+                        f"{word} {keyword}=", f"{word} --{keyword}="
+                    )
+            raise click.ClickException(message) from error
+
+
+@click.group(cls=_OneLineErrors)
+@click.option("--traceback", is_flag=True, help="Show where an error came from.")
+def distspmm(traceback: bool) -> None:
+    """Multiply sparse matrices by dense ones."""
+
+
+def _column(ctx: click.Context, option: click.Parameter, value: str | None) -> Any:
+    if value is not None and value.isdecimal():
+        return int(value)
+    return None if value in ("none", "None") else value
+
+
+def _sparse_argument(command: Callable[..., None]) -> Callable[..., None]:
+    """A, and the keywords of `read`."""
+    column = {"metavar": "COLUMN", "callback": _column}
+    options: list[tuple[str, str, dict[str, Any]]] = [
+        ("key", "Which of AnnData's matrices, such as raw/X.", {}),
+        ("shape", "For a file that lacks it.", {"type": (int, int), "metavar": "M N"}),
+        ("source", "Of an edge list: a name, or a number from 0.", column),
+        ("target", "Likewise.", column),
+        ("weight", "Likewise, or none.", {**column, "default": "auto"}),
+        ("symmetric", "Each edge also leads back.", {"is_flag": True}),
+        (
+            "duplicates",
+            "What becomes of repeated edges.",
+            {"type": click.Choice(["sum", "max"]), "default": "sum"},
+        ),
+        ("decimal", "The decimal mark of text.", {"type": click.Choice([".", ","])}),
+    ]
+    for name, text, how in reversed(options):
+        command = click.option(f"--{name}", help=text, **how)(command)
+    return click.argument("a", metavar="A")(command)
+
+
+_as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+@distspmm.command()
+@_sparse_argument
+@click.argument("b", metavar="B")
+@click.option(
+    "-o", "--output", required=True, metavar="C", help="A .npy or .zarr path."
+)
+@click.option("--overwrite", is_flag=True, help="Replace C if it exists.")
+@click.option("--transpose", is_flag=True, help="Multiply by the transpose of A.")
+@click.option("--scheduler", metavar="ADDRESS", help="Of a running cluster.")
+@click.option(
+    "--workers", type=_COUNT, help="For a local cluster.  [default: by cores]"
+)
+@click.option(
+    "--progress/--no-progress",
+    "show_progress",
+    default=None,
+    help="Show a progress bar.  [default: on a terminal]",
+)
+def multiply(
+    a: str,
+    b: str,
+    output: str,
+    overwrite: bool,
+    transpose: bool,
+    scheduler: str | None,
+    workers: int | None,
+    show_progress: bool | None,
+    **reading: Any,
+) -> None:
+    """Write C = A @ B, for a sparse A and a .npy file or zarr array B."""
+    path, suffix = local_path(output), Path(output).suffix.lower()
+    if suffix not in (".npy", ".zarr"):
+        raise ValueError(f"the output {output} must end in .npy or .zarr")
+    if scheduler and workers:
+        raise ValueError(
+            "--workers is for a local cluster: leave it or --scheduler out"
+        )
+    # What can be found wrong without a cluster is, before waiting for one.
+    check_free(path, overwrite, "--overwrite")
+    identify(a)
+    read_dense(b)
+    with _client(scheduler, workers) as client:
+        A = dsp.read(a, **reading)
+        B = read_dense(b, len(client.nthreads()))
+        C = dsp.matmul(A.T if transpose else A, B)
+        with replacing(path, overwrite) as draft:
+            stored = storing(C, draft, suffix == ".npy").persist()
+            if sys.stderr.isatty() if show_progress is None else show_progress:
+                with contextlib.redirect_stdout(sys.stderr):
+                    progress(stored, notebook=False)
+            stored.compute()
+    click.echo(f"Wrote {output}: {' x '.join(map(str, C.shape))}, {C.dtype}")
+
+
+@contextlib.contextmanager
+def _client(address: str | None, workers: int | None) -> Iterator[Client]:
+    with contextlib.ExitStack() as stack:
+        # A small file is read here and sent, which is no cause for a warning.
+        limit = {"distributed.admin.large-graph-warning-threshold": "1GB"}
+        stack.enter_context(dask.config.set(limit))
+        cluster = address or stack.enter_context(
+            LocalCluster(
+                n_workers=workers,
+                threads_per_worker=workers and max(1, CPU_COUNT // workers),
+                dashboard_address="127.0.0.1:0",
+                silence_logs=logging.CRITICAL,
+            )
+        )
+        client = stack.enter_context(Client(cluster))
+        if not client.nthreads():
+            click.echo("Waiting for the cluster to get a worker...", err=True)
+            client.wait_for_workers(1, _PATIENCE)
+        yield client
+
+
+@distspmm.command()
+@_sparse_argument
+@_as_json
+def info(a: str, as_json: bool, **reading: Any) -> None:
+    """Describe a sparse matrix. Any but a store of to_zarr is read, and so checked."""
+    A = dsp.read(a, **reading)
+    counts = _nonzeros(A)
+    rows, columns = A.shape
+    facts = {
+        "format": identify(a)[1],
+        "shape": [rows, columns],
+        "dtype": str(A.dtype),
+        "nonzeros": sum(counts),
+        "density": sum(counts) / max(rows * columns, 1),
+        "blocks": list(A.numblocks),
+        "most_nonzeros_in_a_block": max(counts),
+    }
+    if as_json:
+        click.echo(json.dumps(facts))
+        return
+    for name, value in facts.items():
+        if isinstance(value, list):
+            value = " x ".join(f"{length:,}" for length in value)
+        spelling = {int: ",", float: ".3g"}.get(type(value), "")
+        click.echo(f"{name.replace('_', ' '):<26}{value:{spelling}}")
+
+
+def _nonzeros(A: da.Array) -> list[int]:
+    if known := Operand.of(A).known:
+        return [footprint.nnz for footprint in known.footprints.values()]
+    source, blocks = checked_blocks(A)
+    tasks = [Task(None, getattr, block, "nnz") for block in blocks.values()]
+    return run_all(f"nonzeros-{A.name}", tasks, source)

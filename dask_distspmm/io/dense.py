@@ -1,0 +1,92 @@
+"""Dense operands and results of the command: ``.npy`` files and zarr arrays."""
+
+from __future__ import annotations
+
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import dask.array as da
+import dask.config
+import numpy as np
+from dask.array.core import normalize_chunks
+from dask.tokenize import tokenize
+from dask.utils import parse_bytes
+
+from dask_distspmm.io.destination import is_zarr, local_path
+from dask_distspmm.io.hierarchy import Element
+from dask_distspmm.io.optional import require
+from dask_distspmm.io.stamps import Stamp
+
+
+def read_dense(given: str | os.PathLike[str], least_tiles: int = 1) -> da.Array:
+    """A vector or a matrix, lazily, in at least so many tiles if it is a ``.npy`` file."""
+    path = local_path(given)
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist")
+    array: Any = None
+    if is_zarr(path):
+        array = require("zarr", "reading a zarr array").open(path, mode="r")
+    elif path.is_file():
+        try:
+            array = np.lib.format.open_memmap(path, "r")
+        except (ValueError, OverflowError) as error:
+            raise ValueError(
+                f"{path} is truncated, or is not a .npy file of numbers: {error}"
+            ) from error
+    if not hasattr(array, "dtype"):
+        raise ValueError(f"{path} is neither a .npy file nor a zarr array")
+    if array.ndim not in (1, 2) or array.dtype.kind not in "biufc":
+        raise ValueError(
+            f"{path} holds {array.dtype} in shape {array.shape}, but a vector or a "
+            "matrix of numbers is needed"
+        )
+    if path.is_dir():
+        name = f"read-dense-{tokenize(repr(Element.of(path, '')))}"
+        return da.from_array(array, "auto", name=name)
+    height, dtype = len(array), array.dtype.newbyteorder("=")
+    tiles = max(least_tiles, math.ceil(array.nbytes / _chunk_bytes()))
+    chunks = normalize_chunks((-(-height // tiles) or 1, -1)[: array.ndim], array.shape)
+    meta = np.empty((0,) * array.ndim, dtype)
+    return da.map_blocks(_tile, Stamp.of(path), chunks=chunks, dtype=dtype, meta=meta)
+
+
+def _chunk_bytes() -> int:
+    return parse_bytes(dask.config.get("array.chunk-size"))
+
+
+def _tile(stamp: Stamp, block_info: Any = None) -> np.ndarray:
+    stamp.check()
+    own = block_info[None]
+    rows = np.lib.format.open_memmap(stamp.path, "r")[slice(*own["array-location"][0])]
+    return np.array(rows, own["dtype"], order="C")
+
+
+def storing(x: da.Array, path: Path, as_npy: bool) -> Any:
+    """Create an empty file or store, and return the lazy work of filling it."""
+    if as_npy:
+        offset = np.lib.format.open_memmap(path, "w+", x.dtype, x.shape).offset
+        x = x.rechunk(dict.fromkeys(range(1, x.ndim), -1), method="tasks")
+        rows: Any = _NpyRows(path, offset)
+        return da.store(x, rows, lock=False, compute=False)
+    chunks = [max(length, 1) for length in x.chunksize]
+    row_bytes = x.itemsize * math.prod(chunks[1:])
+    chunks[0] = max(1, min(chunks[0], _chunk_bytes() // row_bytes))
+    target = require("zarr", "writing a zarr array").create_array(
+        path, shape=x.shape, dtype=x.dtype, chunks=tuple(chunks)
+    )
+    x = x.rechunk(tuple(chunks), method="tasks")
+    return da.store(x, target, lock=False, compute=False)
+
+
+class _NpyRows:
+    """Written and not mapped, since two machines would each write back a whole page."""
+
+    def __init__(self, path: Path, offset: int) -> None:
+        self.path, self.offset = path, offset
+
+    def __setitem__(self, index: tuple[slice, ...], rows: np.ndarray) -> None:
+        with self.path.open("r+b") as file:
+            file.seek(self.offset + index[0].start * rows[:1].nbytes)
+            file.write(np.ascontiguousarray(rows).data)

@@ -197,3 +197,41 @@ def _nonzeros(A: da.Array) -> list[int]:
     source, blocks = checked_blocks(A)
     tasks = [Task(None, getattr, block, "nnz") for block in blocks.values()]
     return run_all(f"nonzeros-{A.name}", tasks, source)
+
+
+@distspmm.command()
+@_sparse_argument
+@click.option("--columns", type=_COUNT, required=True, help="Of the dense operand.")
+@click.option("--nodes", type=_COUNT, default=1, show_default=True)
+@click.option("--workers-per-node", type=_COUNT, help="[default: 1, or the preset's]")
+@click.option("--preset", help="The hardware: dgx-h100 or sxm-a800.")
+@click.option(
+    "--dtype",
+    type=click.Choice(["float32", "float64", "complex64", "complex128"]),
+    default="float32",
+    show_default=True,
+    help="Of the dense operand.",
+)
+@_as_json
+def plan(
+    a: str,
+    columns: int,
+    nodes: int,
+    workers_per_node: int | None,
+    preset: str | None,
+    dtype: str,
+    as_json: bool,
+    **reading: Any,
+) -> None:
+    """Predict what A @ B would move and take on a cluster, without one."""
+    if preset and workers_per_node:
+        raise ValueError("a preset has its own workers: leave --workers-per-node out")
+    if preset:
+        topology = dsp.Topology.preset(preset, nodes)
+    else:
+        topology = dsp.Topology(nodes, workers_per_node or 1)
+    A = dsp.read(a, **reading)
+    # In one chunk, so that the planner cuts it as `place` would.
+    B = da.empty((A.shape[1], columns), dtype=dtype, chunks=-1)
+    result = dsp.plan(A, B, topology)
+    click.echo(json.dumps(result.to_dict()) if as_json else str(result))

@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pytest
 import scipy.io
+import scipy.sparse as sp
 import zarr
 from click.testing import CliRunner
 
@@ -84,3 +85,12 @@ def test_info(run, tmp_path):
         "info edges.csv --source a --target 1 --weight none --symmetric --json"
     )
     assert json.loads(result.output)["nonzeros"] == 2
+
+
+def test_plan(run):
+    scipy.io.mmwrite("band.mtx", sp.eye_array(1000) + sp.eye_array(1000, k=1))
+    line = "plan band.mtx --columns 16 --nodes 2 --workers-per-node 2"
+    planned = json.loads(run(f"{line} --json").output)
+    assert (planned["shape"], planned["workers_per_node"]) == ([1000, 1000, 16], [2, 2])
+    assert 0 < planned["bytes_between_nodes"] < planned["bytes_of_all_gather"]
+    assert "between nodes" in run(line).output

@@ -87,7 +87,10 @@ def _resolved(path: Path, root: Any, key: str | None) -> str:
         )
     if key is None and "indptr" in root:
         raise damaged(path, "it lacks the attributes that are written last")
-    names = [*_TOP, *(f"{g}/{n}" for g in _GROUPS if g in root for n in sorted(root[g]))]
+    names = [
+        *_TOP,
+        *(f"{g}/{n}" for g in _GROUPS if g in root for n in sorted(root[g])),
+    ]
     choices = list(filter(is_matrix, dict.fromkeys([*names, *root])))
     raise ValueError(
         f"{path} has no matrix {wanted[0]!r}: "

@@ -108,7 +108,7 @@ def named_ends(names: Sequence[Any]) -> list[int] | None:
 
 
 def _first_two(names: Sequence[Any]) -> list[int]:
-    first = int(len(names) > 2 and _plain(names[0]) in ("", "unnamed0"))
+    first = int(len(names) > 2 and names[0] in ("", "Unnamed: 0"))
     if len(names) - first > 2 and not isinstance(names[0], int):
         is_weighted = len(names) - first == 3 and _plain(names[-1]) in _WEIGHTS
         if not is_weighted or _plain(names[first]) in _ROW_NUMBERS:

@@ -18,6 +18,8 @@ from dask_distspmm.io.sizes import MOST_CLAIMED, Shape
 from dask_distspmm.io.text import Text
 
 _LINES_LOOKED_AT = 200
+#: A title or a row of units may have as many fields as the header.
+_HEADER_LINES = 2
 #: How the SNAP collection's files begin.
 _EDGE_COUNT = re.compile(r"#\s*Nodes:\s*\d+\s+Edges:\s*(\d{1,18})\b", re.I)
 _NUMBER_THEM = "ids must be numbers that count from 0"
@@ -127,23 +129,21 @@ def _names(
     width: int,
 ) -> list[Any]:
     """From a header, or a comment that is plainly one; else the columns' numbers."""
+    marks = dict.fromkeys((delimiter, "\t", ",", ";", None))
     for line in [*above[::-1], *comments[::-1]]:
-        header = line.text.lstrip("#%/ ")
-        for mark in dict.fromkeys((delimiter, "\t", ",", ";", None)):
-            names = records.split(header, mark)
-            is_last = above and line is above[-1]
-            if len(names) == width and (is_last or named_ends(names)):
-                return names
-            if line in above and named_ends(names):
-                if len(names) == width - 1:
-                    return ["", *names]  # R gives its row names no heading
-                if len(names) > width and delimiter:
-                    return names  # the last columns are empty so far
-                cause = (
-                    f"the header has {len(names)} columns but the edges have {width}"
-                )
-                raise text.error(line.position, cause)
-    return list(range(width))
+        for mark in marks:
+            names = records.split(line.text.lstrip("#%/ "), mark)
+            if not named_ends(names) or (len(names) != width and line not in above):
+                continue
+            if len(names) == width - 1:
+                return ["", *names]  # R gives its row names no heading
+            if len(names) == width or (len(names) > width and delimiter):
+                return names  # any further columns are empty so far
+            cause = f"the header has {len(names)} columns but the edges have {width}"
+            raise text.error(line.position, cause)
+    headers = (records.split(line.text, mark) for line in above[-1:] for mark in marks)
+    numbers: list[Any] = list(range(width))
+    return next((h for h in headers if len(h) == width), numbers)
 
 
 def _check_preamble(
@@ -154,9 +154,11 @@ def _check_preamble(
     width: int,
 ) -> None:
     """A title or a header is passed over, but not what may be a broken edge."""
-    alike = [(x, row) for x, row in zip(lines, rows, strict=True) if len(row) == width]
-    for n, (line, row) in enumerate(alike):
-        if n > 1 or any(is_numeric(row[position]) for position in positions):
+    alike = 0
+    for line, row in zip(lines, rows, strict=True):
+        alike += len(row) == width
+        suspects = [row[n] for n in positions] if len(row) == width else row[:1]
+        if alike > _HEADER_LINES or any(map(is_numeric, suspects)):
             raise text.error(
                 line.position,
                 f"{line.text[:60]!r} has ids that are not numbers: {_NUMBER_THEM}, "

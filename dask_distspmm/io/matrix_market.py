@@ -116,7 +116,8 @@ def _qualifiers(text: Text) -> tuple[int, str, str, str]:
     at, words = banner
     if words[:1] == ["vector"]:
         raise text.error(at, "this file holds a vector object, and a matrix is needed")
-    if len(words) != len(_QUALIFIERS):
+    words = words[: len(_QUALIFIERS)]
+    if len(words) < len(_QUALIFIERS):
         raise text.error(at, f"the banner must name the {', '.join(_QUALIFIERS)}")
     for word, (name, choices) in zip(words, _QUALIFIERS.items(), strict=True):
         if word not in choices:

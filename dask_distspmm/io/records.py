@@ -19,13 +19,14 @@ from dask_distspmm.io.text import Text, decoded
 
 #: Fewer bytes than this aren't worth compiling the scanner for.
 SCANNED_BYTES = 1 << 18
-COMMENTS = ("#", "%", "//")
+COMMENTS = ("#", "%", "//", "```")
 _NUMBER = re.compile(
     r"[+-]?((\d+\.?\d*|\.\d+)([ed][+-]?\d{1,6})?|inf(inity)?|nan)", re.I | re.ASCII
 )
 #: Fortran leaves the letter out before an exponent of three digits.
 _BARE_EXPONENT = re.compile(r"([+-]?\d*\.\d+)([+-]\d{3})")
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
+_OPENING_QUOTE = re.compile(r'(^|[\s,;|])"[^"]*$')
 _TRAILING_COMMENT = re.compile(r"\s+[#%]\s.*|\s+#.*")
 
 
@@ -134,6 +135,12 @@ class Layout:
             len(found) != self.count or needed == self.count
         ):
             found = split(without_comment(line), delimiter)
+        if line.count('"') % 2 and _OPENING_QUOTE.search(without_comment(line)):
+            raise ValueError(
+                f"{_shown(line)} has a quote that isn't closed on its line"
+            )
+        if delimiter and line.count(delimiter) + 1 >= self.count:
+            found += [""] * (self.count - len(found))
         if not (needed if delimiter else self.count) <= len(found) <= self.count:
             cause = (
                 "is it truncated?" if len(found) < self.count else "remove the others"

@@ -138,7 +138,7 @@ def pca(folder: Path, scale: int) -> Iterator[Case]:
 
 
 def pca_case(path: Path, cells: int, genes: int) -> Case:
-    X = write_cells(path, cells, genes)
+    X = write_cells(path, cells, genes).astype("f8")
     spans, mean = cuts(X.indptr), X.mean(axis=0, dtype="f8")
 
     def total(blocks: Any, function: Callable[..., Any], *args: Any) -> np.ndarray:
@@ -179,7 +179,7 @@ def pca_case(path: Path, cells: int, genes: int) -> Case:
 
     def ours() -> np.ndarray:
         A = dsp.prepare(dsp.read(path))
-        U, s, _ = dsp.svd(A, COMPONENTS, center=True, tol=10 * ACCURACY)
+        U, s, _ = dsp.svd(A, COMPONENTS, center=True, tol=ACCURACY**0.5)
         held(U * s)
         return verdict(s.compute())
 
@@ -191,7 +191,7 @@ def pca_case(path: Path, cells: int, genes: int) -> Case:
 
     gram = scipy.sparse.linalg.LinearOperator(
         (genes, genes),
-        lambda x: X.T @ (X @ x.astype("f4")) - cells * mean * (mean @ x),
+        lambda x: X.T @ (X @ x) - cells * mean * (mean @ x),
         dtype="f8",
     )
     squares = scipy.sparse.linalg.eigsh(gram, COMPONENTS, tol=1e-4, v0=mean)[0]

@@ -13,6 +13,7 @@ which rows it touches, so that a source in row order streams, block by block.
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -38,6 +39,8 @@ from dask_distspmm.io.sizes import (
 )
 
 _SAMPLES = 1 << 12
+#: For up to so many blocks, a pass over a piece for each is quicker than sorting it.
+_FEW_BLOCKS = 8
 
 
 class Entries(NamedTuple):
@@ -59,6 +62,9 @@ class Entries(NamedTuple):
         if len(parts) == 1:
             return parts[0]
         return cls(*map(np.concatenate, zip(*parts, strict=True)))
+
+    def take(self, positions: np.ndarray) -> Entries:
+        return Entries(*(array.take(positions) for array in self))
 
     def mirrored(self, symmetry: str) -> Entries:
         """With each entry off the diagonal on its other side too."""
@@ -243,36 +249,75 @@ def _split(piece: Piece, bounds: np.ndarray, source: str) -> list[Any]:
         raise ValueError(f"{source} has changed since it was opened: read it again")
     if len(bounds) == 2:
         return [entries, piece.tally]
+    if len(bounds) <= _FEW_BLOCKS + 1:
+        inside = (
+            (rows >= a) & (rows < b) for a, b in itertools.pairwise(bounds.tolist())
+        )
+        return [*(entries.take(np.flatnonzero(mask)) for mask in inside), piece.tally]
     cuts = bounds[1:-1].clip(max=np.iinfo(rows.dtype).max).astype(rows.dtype)
     blocks = cuts.searchsorted(rows, "right")
     ends = spans(np.bincount(blocks, minlength=len(bounds) - 1).tolist())
     # NumPy sorts numbers of up to 16 bits by counting.
     order = blocks.astype(np.min_scalar_type(len(cuts))).argsort(kind="stable")
-    shares = [Entries(*(x.take(order[a:b]) for x in entries)) for a, b in ends]
+    shares = [entries.take(order[a:b]) for a, b in ends]
     return [*shares, piece.tally]
 
 
 def _block(
     shares: Sequence[Entries], top: int, shape: Shape, rules: Rules, duplicates: str
 ) -> Any:
-    rows, columns, values = Entries.joined(shares, rules.dtype)
-    index = index_dtype(max(*shape, len(rows)))
-    rows = (rows - top if len(rows) and top else rows).astype(index, copy=False)
+    entries = Entries.joined(shares, rules.dtype)
+    indptr, columns, values = _sorted(entries, top, shape)
     values = values.astype(rules.dtype, copy=False)
-    if duplicates == "max":
-        order = np.lexsort((values, columns, rows))
-        rows, columns, values = rows[order], columns[order], values[order]
-        last = (np.diff(rows, append=-1) != 0) | (np.diff(columns, append=-1) != 0)
-        rows, columns, values = rows[last], columns[last], values[last]
-    block = scipy.sparse.coo_array((values, (rows, columns)), shape).tocsr()
-    if duplicates == "refuse" and block.nnz < len(values):
-        counts = scipy.sparse.coo_array((np.ones(len(rows)), (rows, columns)), shape)
-        counts.sum_duplicates()
-        n = counts.data.argmax()
-        raise ValueError(
-            f"{rules.source} is ambiguous: it has a symmetry, so it should list one "
-            f"triangle, but it lists both and gives row {top + int(counts.row[n]) + 1}, "
-            f"column {counts.col[n] + 1} twice. If it is the whole matrix, make its "
-            "first line say 'general'"
-        )
+    if duplicates != "sum":
+        is_first = np.append(np.diff(columns, prepend=-1) != 0, True)
+        is_first[indptr] = True
+        if duplicates == "refuse" and not is_first.all():
+            n = is_first.argmin()
+            raise ValueError(
+                f"{rules.source} is ambiguous: it has a symmetry, so it should list one "
+                "triangle, but it lists both and gives row "
+                f"{top + indptr.searchsorted(n, 'right')}, column {columns[n] + 1} twice. "
+                "If it is the whole matrix, make its first line say 'general'"
+            )
+        firsts = np.flatnonzero(is_first[:-1])
+        if len(firsts) < len(values):
+            indptr, columns = firsts.searchsorted(indptr), columns[firsts]
+            values = np.maximum.reduceat(values, firsts)
+    index = index_dtype(max(*shape, len(values)))
+    arrays = (values, columns.astype(index, copy=False), indptr.astype(index))
+    block = scipy.sparse.csr_array(arrays, shape)
+    block.sum_duplicates()
     return block
+
+
+def _sorted(
+    entries: Entries, top: int, shape: Shape
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """CSR arrays of their own, in order within each row, duplicates and all."""
+    rows, columns, values = entries
+    starts = np.arange(shape[0] + 1)
+    high, wide, long = (n.bit_length() for n in (*shape, len(rows)))
+    if high + wide + long > 63:
+        keys = rows.astype("i8") - top
+        if high + wide > 63:
+            order = np.lexsort((columns, keys))
+        else:
+            order = (keys << wide | columns).argsort(kind="stable")
+        return keys[order].searchsorted(starts), columns[order], values[order]
+    # NumPy sorts plain numbers several times faster than SciPy converts to CSR, so
+    # each entry becomes one number: its row, its column and its position.
+    keys = np.subtract(rows, top, dtype="i8")
+    keys <<= wide
+    keys |= columns
+    keys <<= long
+    keys |= np.arange(len(keys), dtype=index_dtype(len(keys)))
+    if not (keys[1:] > keys[:-1]).all():
+        keys.sort()
+    indptr = keys.searchsorted(starts << wide + long)
+    columns = np.empty(len(keys), index_dtype(1 << wide))
+    # The row's bits that don't fit are dropped here, and the others just below.
+    np.right_shift(keys, long, out=columns, casting="unsafe")
+    columns &= (1 << wide) - 1
+    keys &= (1 << long) - 1
+    return indptr, columns, values.take(keys)

@@ -25,7 +25,7 @@ _LARGEST_POWER = 270
 #: Splits a double into halves whose products are exact.
 _SPLITTER = 2.0**27 + 1
 _IGNORED, _REAL, _WHOLE = range(3)
-_TAB, _NEWLINE, _RETURN, _SPACE, _QUOTE, _PERCENT, _SLASH = b'\t\n\r "%/'
+_TAB, _NEWLINE, _RETURN, _SPACE, _QUOTE, _PERCENT, _SLASH, _TICK = b'\t\n\r "%/`'
 _PLUS, _MINUS, _ZERO, _D, _E = b"+-0de"
 
 
@@ -127,9 +127,9 @@ def _scan(
                         break
                     c = _byte(data, at := at + 1)
                 lead = _byte(data, first)
-                if (by_blanks and at == first) or (
-                    not field and not _SLASH < lead < 128
-                ):
+                if by_blanks and at == first:
+                    return start, count
+                if field == 0 and (lead <= _SLASH or lead == _TICK or lead >= 128):
                     return start, count
             else:
                 negative = c == _MINUS

@@ -7,22 +7,57 @@ With ``m`` the row of means, ``(A - m) X = A X - m X`` and
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
+from distributed import Future, futures_of, wait
 
 from dask_distspmm.blockwise import as_matrix, namespace
 from dask_distspmm.graph import internals
+from dask_distspmm.graph.operands import Operand
 from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.linalg.reductions import check_sizes, floating, mean
+from dask_distspmm.linalg.scaling import scale
 from dask_distspmm.product import matmul
 
 
 @dataclass(frozen=True, eq=False)
+class _Stored:
+    """A matrix, and each way round the form of it that products are quickest on."""
+
+    array: da.Array
+
+    @cached_property
+    def plain(self) -> da.Array:
+        return self._by_rows(self.array)
+
+    @cached_property
+    def flipped(self) -> da.Array:
+        return self._by_rows(self.array.T)
+
+    @staticmethod
+    def _by_rows(A: da.Array) -> da.Array:
+        # Transposing a block costs more than multiplying by it. So if the blocks are in
+        # memory, their transposes are kept too. A lazy matrix may not fit, and streams.
+        source, transposed = Operand.of(A).untransposed()
+        chunks = [source.peek(key) for key in source.keys()]  # noqa: SIM118
+        is_held = all(isinstance(chunk, Future) or is_sparse(chunk) for chunk in chunks)
+        by_columns = getattr(internals.meta_of(A), "format", None) == "csc"
+        if not is_held or not (by_columns or (transposed and source.known)):
+            return A
+        A = scale(A).persist()
+        if futures := futures_of(A):
+            wait(futures)
+        return A
+
+
+@dataclass(frozen=True, eq=False)
 class Centred:
-    matrix: da.Array
+    stored: _Stored
     #: Those of the columns, before any transposing; None if the matrix is taken as it is.
     means: np.ndarray | None
     #: If so, it is the rows that are centred, which is done by centring X or the result.
@@ -32,14 +67,23 @@ class Centred:
     def of(cls, A: Any, center: bool, function: str) -> Centred:
         A = as_matrix(A, function)
         check_sizes(A)
-        return cls(A, on_host(mean(A, axis=0))[0] if center else None)
+        stored = _Stored(A)
+        return cls(stored, on_host(mean(stored.flipped, axis=1))[0] if center else None)
+
+    @property
+    def matrix(self) -> da.Array:
+        return self.stored.flipped if self.is_transposed else self.stored.plain
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.stored.array.shape[:: -1 if self.is_transposed else 1]
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return floating(self.matrix.dtype)
+        return floating(self.stored.array.dtype)
 
     def transposed(self) -> Centred:
-        return Centred(self.matrix.T, self.means, not self.is_transposed)
+        return Centred(self.stored, self.means, not self.is_transposed)
 
     def times(self, X: np.ndarray) -> da.Array:
         """Lazily, for some columns on the host."""
@@ -55,7 +99,7 @@ class Centred:
     def adjoint_times(self, Y: da.Array) -> np.ndarray:
         """Now, to the host, with Y computed once."""
         Y = Y.conj() if Y.dtype.kind == "c" else Y
-        Z = matmul(self.matrix.T, Y)
+        Z = matmul(self.transposed().matrix, Y)
         if self.means is not None and not self.is_transposed:
             result, sums = on_host(Z, Y.sum(axis=0, dtype=precise(Y.dtype)))
             return np.conj(result - np.outer(self.means, sums))

@@ -70,7 +70,7 @@ def svd(
     array([5., 3.])
     """
     matrix, k = Centred.of(A, center, "svd"), operator.index(k)
-    height, width = matrix.matrix.shape
+    height, width = matrix.shape
     if not 1 <= k <= min(height, width):
         raise ValueError(
             f"k must be from 1 to {min(height, width)} for a matrix of shape "
@@ -94,7 +94,7 @@ def _leading_vectors(
     tall: Centred, k: int, rng: np.random.Generator, tol: float, max_passes: int
 ) -> np.ndarray:
     """The leading eigenvectors of ``A' A``."""
-    height, length = tall.matrix.shape
+    height, length = tall.shape
     width = min(-(-(k + _LEAST_SPARE) // _WIDTH_STEP) * _WIDTH_STEP, length)
     shift = 0.0  # the norm of what centring takes away
     if tall.means is not None:
@@ -102,8 +102,8 @@ def _leading_vectors(
         shift = float(np.linalg.norm(tall.means)) * rows**0.5
     room = min(_MOST_BLOCKS * width, length)
     # Vectors are rows here, so that the filled part of each array is contiguous.
-    basis, images = np.empty((2, room, length), precise(tall.dtype))
-    projected = np.zeros((room, room), basis.dtype)
+    basis, images = np.empty((2, room, length), tall.dtype)
+    projected = np.zeros((room, room), precise(tall.dtype))
     block, size = rng.standard_normal((width, length)), 0
     for _ in range(max_passes):
         block = _orthonormal(block[: length - size], basis[:size], rng)
@@ -117,12 +117,15 @@ def _leading_vectors(
             )
         projected[:size, new] = basis[:size].conj() @ images[new].T
         squares, mixes = np.linalg.eigh(projected[:size, :size], "U")
-        squares, mixes = squares[::-1].clip(0), mixes[:, ::-1].T.copy()
+        squares, mixes = squares[::-1].clip(0), mixes[:, ::-1].T.astype(tall.dtype, "C")
         best = mixes[:width] @ basis[:size]
-        block = mixes[:width] @ images[:size] - squares[:width, None] * best
+        block = (
+            mixes[:width] @ images[:size]
+            - squares[:width, None].astype(best.dtype) * best
+        )
         noise = 4 * np.finfo(tall.dtype).eps * (squares[0] ** 0.5 + shift)
         floor = noise * (squares[0] ** 0.5 + noise)
-        errors = np.linalg.norm(block[:k], axis=1)
+        errors = np.linalg.norm(block[:k].astype(projected.dtype), axis=1)
         if size == length or (errors <= tol * squares[:k] + floor).all():
             break
         if size + width > room and room < length:
@@ -137,7 +140,7 @@ def _leading_vectors(
             RuntimeWarning,
             stacklevel=3,
         )
-    return best[:k].T
+    return best[:k].T.astype(projected.dtype)
 
 
 def _orthonormal(
@@ -146,12 +149,13 @@ def _orthonormal(
     """As many rows, orthonormal, that add to ``basis`` what ``block`` would."""
     # A trace of noise stands in for rows that are zero, or repeat each other.
     largest = np.abs(block).max(axis=1, keepdims=True)
-    noise = 1e-6 * rng.standard_normal(block.shape)
+    noise = 1e-6 * (rng.random(block.shape, np.float32) - 0.5)
     block = block / np.where(largest > 0, largest, 1) + noise
     # Through the Gram matrix, which is many times faster than QR. Each round takes out
     # the rounding of the one before, and the last finds nothing left to do.
     for turn in range(5):
-        block = block - (block @ basis.conj().T) @ basis
+        block = block.astype(basis.dtype, copy=False)
+        block = (block - (block @ basis.conj().T) @ basis).astype(precise(basis.dtype))
         weights, axes = np.linalg.eigh(block @ block.conj().T)
         block = (axes / np.sqrt(weights.clip(1e-15 * weights[-1]))).conj().T @ block
         if turn and weights[0] > 0.5:

@@ -47,7 +47,7 @@ def aslinearoperator(A: Any, center: bool = False) -> LinearOperator:
     forward = functools.partial(_times, matrix)
     backward = functools.partial(_adjoint_times, matrix.transposed())
     return LinearOperator(
-        matrix.matrix.shape,
+        matrix.shape,
         matvec=forward,
         rmatvec=backward,
         matmat=forward,

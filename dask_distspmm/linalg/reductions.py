@@ -65,7 +65,7 @@ def mean(A: Any, axis: Any = None, *, keepdims: bool = False) -> da.Array:
     """
     A, axes = as_matrix(A, "mean"), _axes(axis)
     total = _total(A, axes, floating(A.dtype), keepdims)
-    return total / math.prod(A.shape[axis] for axis in axes)
+    return da.true_divide(total, math.prod(A.shape[axis] for axis in axes))
 
 
 def floating(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -5,6 +5,7 @@ import pytest
 import scipy.sparse as sp
 
 import dask_distspmm as dsp
+from dask_distspmm.io import entries
 from tests.helpers import assert_product, dense
 from tests.io.helpers import assert_same
 
@@ -19,7 +20,7 @@ M = sp.csr_array((EDGES.weight, (EDGES.src, EDGES.dst)), (20, 20))
     "table", [EDGES, dd.from_pandas(EDGES, 4)], ids=["pandas", "dask"]
 )
 def test_weights_shape_and_symmetry(table):
-    assert_same(dsp.from_edges(table, chunks=6), M)
+    assert_same(dsp.from_edges(table, chunks=2), M)
     assert_same(dsp.from_edges(table, "dst", "src", shape=(20, 15)), M.T[:, :15])
     both = M + M.T - sp.diags_array(M.diagonal())
     assert_same(dsp.from_edges(table, symmetric=True, chunks=7), both)
@@ -45,6 +46,19 @@ def test_parquet_files_and_folders(tmp_path):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(ValueError, match="truncated"):
         dsp.read(path)
+
+
+@pytest.mark.parametrize("width", [2**31 - 1, 2**40])
+@pytest.mark.parametrize("height", [2, 2**20, 2**23])
+def test_ids_too_long_to_sort_as_one_number(height, width):
+    table = pd.DataFrame(
+        {"u": [height - 1, 0, 0, 0], "v": [5, width - 1, 7, width - 1]}
+    )
+    rules = entries.Rules("the table", np.dtype("f8"))
+    share = entries.Entries.of(table.u.to_numpy(), table.v.to_numpy(), np.arange(4.0))
+    block = entries._block([share], 0, (height, width), rules, "sum").tocoo()
+    found = (block.row.tolist(), block.col.tolist(), block.data.tolist())
+    assert found == ([0, 0, height - 1], [7, width - 1, 5], [2, 4, 0])
 
 
 def test_column_types():

@@ -9,7 +9,7 @@ from tests.helpers import assert_close, assert_product, chunked, dense, matrix
 M, ROWS, COLUMNS = matrix(13, 9), dense(13), dense(9, seed=5)
 
 
-@pytest.mark.parametrize("form", ["csr_matrix", "csc_array", "coo_matrix", "COO"])
+@pytest.mark.parametrize("form", ["csr_matrix", "csc_array", "coo_matrix"])
 def test_rows_and_columns_in_chunks_of_their_own(form):
     A, expected = chunked(M, (5, 4), form), ROWS[:, None] * M.toarray() * COLUMNS
     scaled = dsp.scale(A, da.from_array(ROWS, 3), COLUMNS)

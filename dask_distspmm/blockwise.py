@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +14,7 @@ from dask.task_spec import List, Task, TaskRef
 from dask_distspmm.creation import from_scipy
 from dask_distspmm.graph import internals
 from dask_distspmm.graph.operands import Operand
-from dask_distspmm.kernels.backends import backend, is_on_device
-from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.blocks import Block, checked_block
 from dask_distspmm.kernels.checks import check_chunk, check_values, is_sparse
 
 
@@ -54,7 +52,7 @@ def _checked(
             "use Dask's own functions for a dense array"
         )
     check_chunk(chunk, shape, dtype, "sparse")
-    return backend(is_on_device(chunk)).to_block(chunk, transposed)
+    return checked_block(chunk, transposed)
 
 
 def on_top(name: str, layer: Mapping[Any, Any], *sources: Operand) -> HighLevelGraph:
@@ -75,11 +73,3 @@ def run_all(name: str, tasks: list[Task], *sources: Operand) -> list[Any]:
     }
     layer[name] = Task(name, list, List(*map(TaskRef, layer)))
     return list(Delayed(name, on_top(name, layer, *sources)).compute())
-
-
-def namespace(array: Any) -> Any:
-    return sys.modules["cupy"] if is_on_device(array) else np
-
-
-def is_matrix(chunk: Any) -> bool:
-    return type(chunk).__name__.endswith("_matrix")

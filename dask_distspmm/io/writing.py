@@ -24,7 +24,6 @@ from dask_distspmm.blockwise import as_matrix, checked_blocks, run_all
 from dask_distspmm.io.destination import local_path, replacing
 from dask_distspmm.io.manifest import Manifest, checksum, index_dtype
 from dask_distspmm.io.optional import require
-from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.planning.statistics import Footprint
@@ -95,7 +94,7 @@ def _set_down(
             f"a worker can't see {folder.parent}: to_zarr needs a path on a file "
             "system that the client and the workers share"
         )
-    block = backend(is_on_device(block.data)).to_host(block)
+    block = block.to_host()
     data = block.data.astype(dtype, copy=False)
     block = Block.of(block.indptr, block.indices, data, block.shape)
     for name in ("indptr", "indices", "data") if block.nnz else ():

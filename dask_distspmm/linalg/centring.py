@@ -15,10 +15,10 @@ import dask.array as da
 import numpy as np
 from distributed import Future, futures_of, wait
 
-from dask_distspmm.blockwise import as_matrix, namespace
+from dask_distspmm.blockwise import as_matrix
 from dask_distspmm.graph import internals
 from dask_distspmm.graph.operands import Operand
-from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.linalg.reductions import check_sizes, floating, mean
 from dask_distspmm.linalg.scaling import scale

@@ -10,18 +10,12 @@ import scipy.sparse
 from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 
-from dask_distspmm.blockwise import (
-    as_matrix,
-    checked_blocks,
-    is_matrix,
-    namespace,
-    on_top,
-)
+from dask_distspmm.blockwise import as_matrix, checked_blocks, on_top
 from dask_distspmm.graph import internals
-from dask_distspmm.graph.operands import KnownLayer, Operand
-from dask_distspmm.kernels.backends import backend, is_on_device
+from dask_distspmm.graph.operands import Operand
+from dask_distspmm.kernels.backends import backend, is_on_device, namespace
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.checks import check_values, computing_dtype
+from dask_distspmm.kernels.checks import check_values, computing_dtype, is_matrix
 from dask_distspmm.linalg.reductions import check_sizes
 
 
@@ -66,7 +60,7 @@ def scale(A: Any, rows: Any = None, cols: Any = None) -> da.Array:
             for f, n in zip(factors, index, strict=True)
         )
         tasks[name, *index] = Task((name, *index), _scaled, block, *own, *how)
-    layer = KnownLayer(tasks, operand.known.footprints) if operand.known else tasks
+    layer = operand.known.with_chunks(tasks) if operand.known else tasks
     vectors = [Operand.of(f) for f in factors if isinstance(f, da.Array)]
     empty = Block.of_valid_csr(scipy.sparse.csr_array((0, 0), dtype=dtype))
     meta = _chunk(empty, *how[1:])

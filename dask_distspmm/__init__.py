@@ -8,12 +8,14 @@ from dask_distspmm import options as _options
 from dask_distspmm import product as _product
 from dask_distspmm.cluster import serialization as _serialization
 from dask_distspmm.cluster import sizes as _sizes
+from dask_distspmm.cluster import survey as _survey
 from dask_distspmm.cluster.calibration import calibrate
 from dask_distspmm.cluster.measuring import Report
 from dask_distspmm.cluster.topology import Topology
 from dask_distspmm.creation import from_scipy
 from dask_distspmm.devices import to_cpu, to_gpu
 from dask_distspmm.graph import accumulator as _accumulator
+from dask_distspmm.dashboard import plugin as _dashboard
 from dask_distspmm.graph import internals as _internals
 from dask_distspmm.inspection import plan, reports
 from dask_distspmm.io.reading import read
@@ -59,5 +61,6 @@ __version__ = "0.1.0"
 _options.register_defaults()
 _sizes.register_sizes()
 _serialization.register_device_types(_accumulator.Accumulator)
+_survey.PLUGINS.append(_dashboard.DashboardPlugin)
 _internals.divert(_product.on_matmul, _product.on_tensordot)
 _internals.divert(_product.on_matmul, _product.on_tensordot, _product.on_einsum)

@@ -1,7 +1,12 @@
-"""Multiply on a local cluster, check against SciPy, and time it beside stock Dask."""
+"""Multiply on a local cluster, check against SciPy, and time it beside stock Dask.
+
+With ``--wait``, the cluster and its dashboard stay up until Enter is pressed.
+"""
 
 import statistics
+import sys
 import time
+from urllib.parse import urljoin
 
 import dask
 import dask.array as da
@@ -36,22 +41,30 @@ def timed(product, expected):
 
 def main():
     dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
-    with Client(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"):
+    settings = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
+    with Client(n_workers=2, **settings) as client:
         M = graph()
         A = dsp.prepare(M)
         rng = da.random.default_rng(0)
         B = rng.random((NODES, FEATURES), np.float32, chunks=(NODES // 4, -1)).persist()
         expected = M @ B.compute()
         print(f"{M.nnz:,} nonzeros times {FEATURES} columns, on 2 worker processes")
+        page = urljoin(client.dashboard_link, "distspmm")
+        print(f"Dashboard: {page}", flush=True)
 
         ours = timed(lambda: da.matmul(A, B), expected)
         # Stock da.matmul fails on SciPy chunks; this is the form that works.
         with dask.config.set({"distspmm.rewrite": False}):
             stock = timed(lambda: A.dot(B), expected)
 
-    print(f"stock Dask, A.dot(B):           {stock * 1e3:6.0f} ms")
-    print(f"dask_distspmm, da.matmul(A, B): {ours * 1e3:6.0f} ms ({stock / ours:.1f}x)")
-    print("Both match SciPy.")
+        print(f"stock Dask, A.dot(B):           {stock * 1e3:6.0f} ms")
+        ratio = f"({stock / ours:.1f}x)"
+        print(f"dask_distspmm, da.matmul(A, B): {ours * 1e3:6.0f} ms {ratio}")
+        print("Both match SciPy.")
+        if "--wait" in sys.argv:
+            input(f"See {page}, then press Enter to stop the cluster. ")
+        else:
+            print("To keep the dashboard open afterwards, run this with --wait.")
 
 
 if __name__ == "__main__":

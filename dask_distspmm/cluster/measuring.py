@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import pickle
 import time
-from collections import deque
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Container, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -18,17 +19,21 @@ from dask.task_spec import Alias
 from dask.typing import Key
 from dask.utils import key_split
 from distributed import SchedulerPlugin, WorkerPlugin
+from distributed.comm import get_address_host
 
 from dask_distspmm.cluster.pinning import call_of
 from dask_distspmm.kernels.partials import Partial
+from dask_distspmm.planning.network import Network
 from dask_distspmm.planning.plan import Figures, Plan
 
 if TYPE_CHECKING:
     from distributed import Worker
-    from distributed.scheduler import Scheduler
+    from distributed.scheduler import Scheduler, TaskState
 
 _TOPIC = "distspmm-transfer"
-MOST_REPORTS, _MOST_SPANS = 50, 4000
+MOST_REPORTS, MOST_SPANS = 50, 4000
+#: Tasks from a tile to its use: tile, pack, widen, relay, multiply.
+_LONGEST_ROUTE = 5
 #: Keys of ours that hold rows of B or of C, and those that hold them in a container.
 _DENSE = ("spmm-tile", "spmm-gather", "spmm-place")
 _WRAPPED = (
@@ -68,7 +73,16 @@ class Report:
         ``bytes_between_nodes``, ``bytes_within_nodes``, ``traffic``, ``n_tasks`` and
         ``seconds`` so far.
     workers : tuple of str
-        The addresses by which ``traffic`` is numbered.
+        The addresses by which the measured ``traffic`` is numbered: the plan's, and at
+        the end of its node any other worker that took part.
+    started : float
+        When it was submitted, in seconds since 1970.
+    progress : float
+        The fraction of its tasks that is done.
+    spans : tuple
+        ``(worker, step, start, stop)`` of its last 4,000 tasks and transfers.
+    busy : tuple of float
+        The seconds that each worker spent in its tasks.
     """
 
     name: str
@@ -76,10 +90,10 @@ class Report:
     planned: Plan
     measured: Figures
     workers: tuple[str, ...]
-    #: When it was submitted, the fraction of its tasks that is done, and their times.
     started: float
     progress: float
     spans: tuple[Span, ...]
+    busy: tuple[float, ...]
 
     def __repr__(self) -> str:
         planned, measured = self.planned, self.measured
@@ -91,49 +105,106 @@ class Report:
         )
 
 
-@dataclass(eq=False)
 class _Run:
-    name: str
-    workers: Sequence[str]
-    plan: Plan
-    #: The chunks of the result that are yet to be made.
-    outputs: set[Key] = field(default_factory=set)
-    keys: set[Key] = field(default_factory=set)
-    state: str = "running"
-    done: int = 0
-    total: int = 1
-    started: float = field(default_factory=time.time)
-    ended: float | None = None
-    spans: deque[Span] = field(default_factory=lambda: deque(maxlen=_MOST_SPANS))
+    """A product on the scheduler. All is kept by address, and numbered when asked for."""
 
-    def __post_init__(self) -> None:
-        self.numbers = {address: n for n, address in enumerate(self.workers)}
-        self.traffic = np.zeros((len(self.workers),) * 2, "i8")
+    def __init__(self, name: str, workers: Sequence[str], plan: Plan) -> None:
+        self.name, self.plan, network = name, plan, plan.topology
+        self.nodes = [
+            list(workers[first : first + size])
+            for first, size in zip(network.firsts, network.sizes, strict=True)
+        ]
+        self.known = set(workers)
+        self.keys: set[Key] = set()
+        self.outputs: set[Key] = set()
+        #: The tasks, and of those the chunks of the result, that are yet to be made.
+        self.left: set[Key] = set()
+        self.outputs_left: set[Key] = set()
+        self.state, self.done, self.progress = "running", 0, 0.0
+        self.started = time.time()
+        self.ended: float | None = None
+        self.traffic: Counter[tuple[str, str]] = Counter()
+        self.busy: defaultdict[str, float] = defaultdict(float)
+        self.spans: deque[tuple[str, str, float, float]] = deque(maxlen=MOST_SPANS)
+        self.final: Report | None = None
+
+    def expect(self, key: Key) -> None:
+        self.left.add(key)
+        if key in self.outputs:
+            self.outputs_left.add(key)
+
+    def admit(self, address: str, alive: Container[str]) -> None:
+        """A worker that the plan doesn't know joins its host's most depleted node."""
+        if address in self.known:
+            return
+        host, sizes = get_address_host(address), self.plan.topology.sizes
+        vacancies = {
+            n: sum(sizes[n : n + 1]) - sum(member in alive for member in node)
+            for n, node in enumerate(self.nodes)
+            if host in map(get_address_host, node)
+        }
+        if vacancies:
+            self.nodes[max(vacancies, key=vacancies.__getitem__)].append(address)
+        else:
+            self.nodes.append([address])
+        self.known.add(address)
+
+    def end(self, state: str) -> None:
+        self.progress = 1.0 if state == "finished" else self._progress()
+        self.state, self.ended = state, time.time()
+        for keys in (self.keys, self.outputs, self.left, self.outputs_left):
+            keys.clear()
 
     def report(self) -> Report:
+        if self.final:
+            return self.final
+        workers = tuple(address for node in self.nodes for address in node)
+        numbers = {address: n for n, address in enumerate(workers)}
+        traffic = np.zeros((len(workers),) * 2, "i8")
+        for (sender, receiver), size in self.traffic.items():
+            traffic[numbers[sender], numbers[receiver]] = size
+        network, sizes = self.plan.topology, tuple(map(len, self.nodes))
+        if sizes != network.sizes:
+            network = Network(sizes, network.between, network.within, network.speeds)
         seconds = (self.ended or time.time()) - self.started
-        measured = Figures(self.plan.topology, self.traffic.copy(), self.done, seconds)
-        progress = (
-            1 if self.state == "finished" else self.done / max(self.total, self.done)
+        report = Report(
+            name=self.name,
+            state=self.state,
+            planned=self.plan,
+            measured=Figures(network, traffic, self.done, seconds),
+            workers=workers,
+            started=self.started,
+            progress=self.progress if self.ended else self._progress(),
+            spans=tuple(Span(numbers[span[0]], *span[1:]) for span in self.spans),
+            busy=tuple(self.busy[worker] for worker in workers),
         )
-        return Report(
-            *(self.name, self.state, self.plan, measured, tuple(self.workers)),
-            *(self.started, progress, tuple(self.spans)),
-        )
+        if self.ended:
+            self.final = report
+            self.spans.clear()
+            self.traffic.clear()
+        return report
+
+    def _progress(self) -> float:
+        return 1 - len(self.left) / len(self.keys)
 
 
 class ReportsPlugin(SchedulerPlugin):
+    """A task that products share, and what is fetched for it, counts for one of them."""
+
     name = "distspmm-reports"
     idempotent = True
 
     async def start(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.runs: deque[_Run] = deque(maxlen=MOST_REPORTS)
-        #: The run of each task that is yet to finish.
+        #: The run of each task, until that run ends: a lost task is run again.
         self.pending: dict[Key, _Run] = {}
+        #: Each is told of a product's plan and tasks, before any of them runs.
+        self.listeners: list[Callable[[Plan, Iterable[Key]], None]] = []
         scheduler.handlers["distspmm_reports"] = lambda: pickle.dumps(self.reports())
 
     def reports(self) -> list[Report]:
+        """A product that has ended gives the same object every time."""
         return [run.report() for run in self.runs]
 
     def update_graph(
@@ -144,9 +215,11 @@ class ReportsPlugin(SchedulerPlugin):
         ):
             return
         runs: dict[str, _Run] = {}
-        # From the keys asked for, down to what is in memory: only that will run.
-        unvisited = [(scheduler.tasks[key], None) for key in keys]
-        seen = set(self.pending)
+        # From the keys asked for, down to what is made or under way: only that will run.
+        unvisited: list[tuple[TaskState, _Run | None]] = [
+            (scheduler.tasks[key], None) for key in keys
+        ]
+        seen = set()
         while unvisited:
             task, run = unvisited.pop()
             if task.key in seen or task.state != "released":
@@ -158,66 +231,84 @@ class ReportsPlugin(SchedulerPlugin):
                 run.outputs.add(task.key)
             if run and task.prefix.name.startswith("spmm-"):
                 run.keys.add(task.key)
+                run.expect(task.key)
                 self.pending[task.key] = run
-            unvisited += [(source, run) for source in task.dependencies]
-        for run in reversed(runs.values()):  # a chain was met from its end
-            run.total = len(run.keys)
-            self.runs.append(run)
+            if not task.exception_blame:
+                unvisited += [(source, run) for source in task.dependencies]
+        self.runs.extend(reversed(runs.values()))  # a chain was met from its end
+        for run, listener in product(reversed(runs.values()), self.listeners):
+            listener(run.plan, run.keys)
 
     def transition(
         self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any
     ) -> None:
         if (run := self.pending.get(key)) is None:
             return
-        if finish == "memory":
+        if finish == "waiting":
+            run.expect(key)
+        elif finish == "memory":
             run.done += 1
-            run.outputs.discard(key)
-            del self.pending[key]
-            worker = run.numbers.get(kwargs.get("worker", ""))
             for span in kwargs.get("startstops", ()):
-                if span["action"] == "compute" and worker is not None:
-                    step = key_split(key).removeprefix("spmm-")
-                    run.spans.append(Span(worker, step, span["start"], span["stop"]))
-            if not run.outputs:
-                self._end(run, "finished")
+                if span["action"] == "compute":
+                    worker, step = kwargs["worker"], key_split(key)[len("spmm-") :]
+                    run.admit(worker, self.scheduler.workers)
+                    run.spans.append((worker, step, span["start"], span["stop"]))
+                    run.busy[worker] += span["stop"] - span["start"]
+            run.left.discard(key)
+            self._settle(run, key, "finished")
         elif finish == "erred":
             self._end(run, "failed")
-        elif key in run.outputs and finish in ("released", "forgotten"):
+        elif finish == "forgotten":
+            self._settle(run, key, "cancelled")
+        elif finish == "released" and key in run.outputs_left:
             task = self.scheduler.tasks[key]
             if not task.who_wants and not any(
                 user.state == "waiting" for user in task.dependents
             ):
-                self._end(run, "cancelled")
+                self._settle(run, key, "cancelled")
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic != _TOPIC:
+        if topic != _TOPIC or not (run := self._run_waiting_for(msg["for"])):
             return
-        users = [self.scheduler.tasks.get(key) for key in msg["for"]]
-        keys = [
-            task.key
-            for user in users
-            if user
-            for task in (
-                user.dependents if isinstance(user.run_spec, Alias) else [user]
-            )
-        ]
-        run = next((self.pending[key] for key in keys if key in self.pending), None)
-        if run and {msg["from"], msg["worker"]} <= run.numbers.keys():
-            receiver = run.numbers[msg["worker"]]
-            run.traffic[run.numbers[msg["from"]], receiver] += msg["bytes"]
-            run.spans.append(Span(receiver, "transfer", msg["start"], msg["stop"]))
+        sender, receiver = msg["from"], msg["worker"]
+        run.admit(sender, self.scheduler.workers)
+        run.admit(receiver, self.scheduler.workers)
+        run.traffic[sender, receiver] += msg["bytes"]
+        run.spans.append((receiver, "transfer", msg["start"], msg["stop"]))
 
     def restart(self, scheduler: Scheduler) -> None:
         for run in set(self.pending.values()):
             self._end(run, "cancelled")
 
+    def _run_waiting_for(self, keys: Iterable[Key]) -> _Run | None:
+        """Looks past aliases, and past shared tasks whose first product was cancelled."""
+        tasks = {task for key in keys if (task := self.scheduler.tasks.get(key))}
+        for _ in range(_LONGEST_ROUTE):
+            for task in tasks:
+                if (run := self.pending.get(task.key)) and task.key in run.left:
+                    return run
+            tasks = {
+                user
+                for task in tasks
+                if isinstance(task.run_spec, Alias)
+                or task.prefix.name.startswith("spmm-")
+                for user in task.dependents
+                if user.state == "waiting"
+            }
+        return None
+
+    def _settle(self, run: _Run, key: Key, state: str) -> None:
+        """A run ends as the last chunk that was still wanted of it does."""
+        if key in run.outputs_left:
+            run.outputs_left.remove(key)
+            if not run.outputs_left:
+                self._end(run, state)
+
     def _end(self, run: _Run, state: str) -> None:
-        run.state, run.ended = state, time.time()
         for key in run.keys:
             if self.pending.get(key) is run:
                 del self.pending[key]
-        run.keys.clear()
-        run.outputs.clear()
+        run.end(state)
 
 
 class TransfersPlugin(WorkerPlugin):

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import html
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from dask.utils import format_bytes, format_time
 
 from dask_distspmm.planning.network import Network
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Choice(NamedTuple):
@@ -59,6 +63,15 @@ class Figures:
     def __repr__(self) -> str:
         lines = (f"{a:<15}{b:>11}  {c}".rstrip() for a, b, c in self._lines())
         return "\n".join(lines)
+
+    def _repr_html_(self) -> str:
+        cell = 'style="padding: 2px 8px; text-align: {}"'.format
+        rows = "".join(
+            f"<tr><th {cell('left')}>{name}</th><td {cell('right')}>{value}</td>"
+            f"<td {cell('left')}>{note}</td></tr>"
+            for name, value, note in (map(html.escape, line) for line in self._lines())
+        )
+        return f"<table>{rows}</table>"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -114,16 +127,32 @@ class Plan(Figures):
             "choices": {name: c._asdict() for name, c in self.choices.items()},
         }
 
-    def _title(self) -> str:
-        rows, inner, columns = (
-            "?" if math.isnan(n) else f"{n:,.0f}" for n in self.shape
-        )
-        nonzeros = "" if self.nnz is None else f", {self.nnz:,} nonzeros"
-        workers, nodes = self.topology.workers, self.topology.nodes
-        return (
-            f"({rows} x {inner}{nonzeros}) @ ({inner} x {columns}) on {workers} "
-            f"worker{'s' * (workers > 1)} in {nodes} node{'s' * (nodes > 1)}"
-        )
+    def plot(self) -> Figure:
+        """Draw A's nonzeros by worker and tile, the tiles' owners, and the traffic.
+
+        It needs Matplotlib.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+            A notebook shows it; elsewhere, call its ``savefig``.
+
+        Examples
+        --------
+        >>> import dask.array as da, scipy.sparse
+        >>> import dask_distspmm as dsp
+        >>> A, B = scipy.sparse.eye_array(1000), da.empty((1000, 16))
+        >>> dsp.plan(A, B, dsp.Topology(2, 2)).plot().savefig("a.png")  # doctest: +SKIP
+        """
+        try:
+            from dask_distspmm.dashboard.picture import picture_of
+        except ModuleNotFoundError as error:
+            if not str(error.name).startswith("matplotlib"):
+                raise
+            raise ImportError(
+                "Plan.plot needs Matplotlib: run `pip install matplotlib`"
+            ) from error
+        return picture_of(self)
 
     def _lines(self) -> list[tuple[str, str, str]]:
         *figures, (name, seconds, _) = super()._lines()
@@ -131,4 +160,21 @@ class Plan(Figures):
         return [*figures, (name, seconds, "predicted"), *choices]
 
     def __repr__(self) -> str:
-        return f"{self._title()}\n{super().__repr__()}"
+        return f"{title_of(self)}\n{super().__repr__()}"
+
+    def _repr_html_(self) -> str:
+        return f"<div><b>{html.escape(title_of(self))}</b>{super()._repr_html_()}</div>"
+
+
+def shapes_of(plan: Plan, nonzeros: str = "") -> str:
+    rows, inner, columns = ("?" if math.isnan(n) else f"{n:,.0f}" for n in plan.shape)
+    return f"({rows} x {inner}{nonzeros}) @ ({inner} x {columns})"
+
+
+def title_of(plan: Plan) -> str:
+    nonzeros = "" if plan.nnz is None else f", {plan.nnz:,} nonzeros"
+    workers, nodes = plan.topology.workers, plan.topology.nodes
+    return (
+        f"{shapes_of(plan, nonzeros)} on {workers} "
+        f"worker{'s' * (workers > 1)} in {nodes} node{'s' * (nodes > 1)}"
+    )

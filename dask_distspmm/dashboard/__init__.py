@@ -1,0 +1,1 @@
+"""Products made visible: the page and JSON on Dask's dashboard, and a plan's picture."""

@@ -1,0 +1,96 @@
+"""Mount ``/distspmm`` and ``/distspmm.json`` on a scheduler that is already running.
+
+Neither does any work until it is asked for, and only the page needs Bokeh.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import json
+import logging
+import re
+from typing import TYPE_CHECKING, Any
+
+from distributed import SchedulerPlugin
+from tornado import web
+
+from dask_distspmm.dashboard.records import record_of, reports_plugin
+from dask_distspmm.dashboard.spans import open_span
+
+if TYPE_CHECKING:
+    from distributed.scheduler import Scheduler
+
+logger = logging.getLogger(__name__)
+PAGE = "distspmm"
+
+
+class DashboardPlugin(SchedulerPlugin):
+    name = "distspmm-dashboard"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        reports_plugin(scheduler).listeners.append(
+            functools.partial(open_span, scheduler)
+        )
+        application, prefix = scheduler.http_application, _prefix(scheduler)
+        path = re.escape(f"{prefix}/{PAGE}")
+        routes: list[Any] = [(rf"{path}\.json", _Json, {"scheduler": scheduler})]
+        if not _mount_page(scheduler, prefix):
+            routes.append((path, _NoPage))
+        application.add_handlers(".*", routes)
+
+
+def _prefix(scheduler: Scheduler) -> str:
+    """The scheduler's ``http_prefix``, which it keeps only in its routes."""
+    for rule in scheduler.http_application.wildcard_router.rules:
+        pattern = getattr(getattr(rule.matcher, "regex", None), "pattern", "")
+        if found := re.fullmatch(r"(.*)/(health|statics/\(\.\*\))\$", pattern):
+            return found[1]
+    return ""
+
+
+def _mount_page(scheduler: Scheduler, prefix: str) -> bool:
+    """Only beside Dask's own Bokeh pages. No product fails for the sake of a page."""
+    if not any(
+        hasattr(a, "app_paths") for a in scheduler.http_application.applications
+    ):
+        return False
+    try:
+        from dask_distspmm.dashboard.page import mount
+
+        mount(scheduler, prefix, PAGE)
+    except Exception:
+        logger.exception("The dashboard's page of sparse products is not available")
+        return False
+    return True
+
+
+class _Json(web.RequestHandler):
+    def initialize(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+
+    async def get(self) -> None:
+        reports = reports_plugin(self.scheduler).reports()
+        if (last := self.get_query_argument("last", None)) is not None:
+            if not re.fullmatch("[0-9]{1,9}", last):
+                raise web.HTTPError(400, reason="last must be a number of products")
+            reports = reports[max(len(reports) - int(last), 0) :]
+        self.set_header("Content-Type", "application/json")
+        self.set_header("X-Content-Type-Options", "nosniff")
+        self.write('{"products": [')
+        # One at a time, so that the scheduler gets on with its work in between.
+        for n, report in enumerate(reports):
+            self.write(", " * bool(n) + json.dumps(record_of(report, self.scheduler)))
+            await self.flush()
+            await asyncio.sleep(0)
+        self.write("]}")
+
+
+class _NoPage(web.RequestHandler):
+    def get(self) -> None:
+        self.write(
+            "<p>This page needs Dask's dashboard: run <code>pip install bokeh</code> "
+            "where the scheduler runs, and start it with the dashboard on.</p>"
+            f'<p>The figures are in <a href="{PAGE}.json">{PAGE}.json</a>.</p>'
+        )

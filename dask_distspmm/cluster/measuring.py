@@ -32,8 +32,6 @@ if TYPE_CHECKING:
 
 _TOPIC = "distspmm-transfer"
 MOST_REPORTS, MOST_SPANS = 50, 4000
-#: Tasks from a tile to its use: tile, pack, widen, relay, multiply.
-_LONGEST_ROUTE = 5
 #: Keys of ours that hold rows of B or of C, and those that hold them in a container.
 _DENSE = ("spmm-tile", "spmm-gather", "spmm-place")
 _WRAPPED = (
@@ -46,6 +44,8 @@ _WRAPPED = (
 )
 #: Tasks for which any chunk that isn't ours is a tile of B.
 _READERS = ("spmm-tile", "spmm-gather", "spmm-receive", "spmm-relay", "spmm-pack")
+#: Tasks that runs may share, on the way from a tile to its use.
+_ON_ROUTE = (*_READERS, "spmm-widen", "spmm-partial", "spmm-reduce", "spmm-add")
 
 
 class Span(NamedTuple):
@@ -283,15 +283,14 @@ class ReportsPlugin(SchedulerPlugin):
     def _run_waiting_for(self, keys: Iterable[Key]) -> _Run | None:
         """Looks past aliases, and past shared tasks whose first product was cancelled."""
         tasks = {task for key in keys if (task := self.scheduler.tasks.get(key))}
-        for _ in range(_LONGEST_ROUTE):
+        while tasks:
             for task in tasks:
                 if (run := self.pending.get(task.key)) and task.key in run.left:
                     return run
             tasks = {
                 user
                 for task in tasks
-                if isinstance(task.run_spec, Alias)
-                or task.prefix.name.startswith("spmm-")
+                if isinstance(task.run_spec, Alias) or task.prefix.name in _ON_ROUTE
                 for user in task.dependents
                 if user.state == "waiting"
             }

@@ -64,7 +64,8 @@ class _WorkerAxis:
 
     def __init__(self, chart: Any, vertical: bool, label: str = "worker") -> None:
         self.range, self.ticker, self.vertical = Range1d(0, 1), FixedTicker(), vertical
-        self.borders, self.sizes = ColumnDataSource({"at": []}), ()
+        self.borders = ColumnDataSource({"at": []})
+        self.sizes: tuple[int, ...] = ()
         style = {"source": self.borders, "line_color": "#555555", "level": "overlay"}
         if vertical:
             chart.y_range = self.range
@@ -210,7 +211,7 @@ class Timeline:
         self.figure = _chart(
             "timeline",
             self._TITLE,
-            x_range=DataRange1d(range_padding=0.02),
+            x_range=DataRange1d(start=0, range_padding=0.02),
             x_axis_label="seconds since the product was submitted",
             tools="xpan,xwheel_zoom,xbox_zoom,reset",
             toolbar_location="above",
@@ -226,8 +227,10 @@ class Timeline:
             )
             for phase, (color, _) in _PHASES.items()
         }
-        items = [LegendItem(label=p, renderers=[box]) for p, box in boxes.items()]
-        legend = Legend(items=items, click_policy="hide", border_line_color=None)
+        self.keys = {
+            p: LegendItem(label=p, renderers=[box]) for p, box in boxes.items()
+        }
+        legend = Legend(items=list(self.keys.values()), click_policy="hide")
         self.figure.add_layout(legend, "right")
         tips = [
             ("step", "@step"),
@@ -244,6 +247,7 @@ class Timeline:
             spans = [
                 s for s in report.spans if _PHASE_OF.get(s.step, "prepare") == phase
             ]
+            self.keys[phase].visible = bool(spans)
             lanes = np.array([span.worker for span in spans], float)
             top, bottom = (0.18, 0.38) if phase == "transfer" else (-0.38, 0.1)
             source.data = {

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from distributed import SchedulerPlugin
 from tornado import web
+from tornado.iostream import StreamClosedError
 
 from dask_distspmm.dashboard.records import record_of, reports_plugin
 from dask_distspmm.dashboard.spans import open_span
@@ -82,7 +83,10 @@ class _Json(web.RequestHandler):
         # One at a time, so that the scheduler gets on with its work in between.
         for n, report in enumerate(reports):
             self.write(", " * bool(n) + json.dumps(record_of(report, self.scheduler)))
-            await self.flush()
+            try:
+                await self.flush()
+            except StreamClosedError:
+                return
             await asyncio.sleep(0)
         self.write("]}")
 

@@ -136,7 +136,7 @@ class Page:
             f"<b>{html.escape(report.name)}</b>: {report.state}, "
             f"{measured.n_tasks:,} tasks in {format_time(measured.seconds)}"
         )
-        self.plan.text = report.planned._repr_html_()
+        self.plan.text = f"As planned: {report.planned._repr_html_()}"
         workers = workers_of(report, self.scheduler)
         for chart in self.charts:
             chart.show(report, workers)

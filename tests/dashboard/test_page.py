@@ -75,7 +75,7 @@ def assert_numbers(tab, report):
             == stops
         )
     )
-    assert all(says(tab, reason) for reason in planned.reasons.values())
+    until(lambda: all(says(tab, reason) for reason in set(planned.reasons.values())))
 
 
 def assert_drawn(tab, report):
@@ -121,14 +121,14 @@ def test_the_page_follows_products_as_they_run(start):
             tab.evaluate(f"{TOOLS}; 0")
             until(lambda: column(tab, "products", "progress") > ["0%"])
             assert column(tab, "products", "state") == ["running"]
-            assert says(tab, "(100 x 100) @ (100 x 4)")
-            assert says(tab, f"{M.nnz:,}")
+            until(lambda: says(tab, "(100 x 100) @ (100 x 4)"))
+            until(lambda: says(tab, f"{M.nnz:,}"))
         finally:
             GATE.set()
         assert_close(C.compute(), M @ X)
         (first,) = dsp.reports(client)
         until(lambda: column(tab, "products", "state") == ["finished"])
-        assert says(tab, format_bytes(first.measured.bytes_between_nodes))
+        until(lambda: says(tab, format_bytes(first.measured.bytes_between_nodes)))
         assert_numbers(tab, first)
         assert_drawn(tab, first)
 

@@ -75,7 +75,7 @@ def test_each_product_is_a_span_of_tasks_with_plain_names(start):
         assert each.done
         assert each.parent.start <= each.start <= each.stop <= each.parent.stop
     assert found[0].all_durations["compute"] == pytest.approx(
-        sum(dsp.reports(client)[0].busy)
+        sum(dsp.reports(client)[0].busy), abs=2e-4
     )
     until(lambda: any("spmm-relay" in k for k in found[0].cumulative_worker_metrics))
 

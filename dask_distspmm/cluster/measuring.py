@@ -37,6 +37,7 @@ _DENSE = ("spmm-tile", "spmm-gather", "spmm-place")
 _WRAPPED = (
     "spmm-pack",
     "spmm-relay",
+    "spmm-receive",
     "spmm-partial",
     "spmm-reduce",
     "spmm-multiply",

@@ -29,8 +29,6 @@ def start():
     settings = {
         routes: list(dask.config.get(routes)),
         "distributed.worker.profile.enabled": False,
-        # It may drop a message that was fetched early, which then travels again.
-        "distributed.scheduler.active-memory-manager.start": False,
         "distspmm.topology": dsp.Topology(2, 2),
     }
     with dask.config.set(settings):

@@ -132,7 +132,8 @@ def test_the_page_follows_products_as_they_run(start):
         assert_numbers(tab, first)
         assert_drawn(tab, first)
 
-        assert sorted(names := column(tab, "load-data", "name")) == sorted(NAMES)
+        names = column(tab, "load-data", "name")
+        assert sorted(names) == sorted(NAMES)
         for n, name in enumerate(names):
             tab.mouse(*tab.evaluate(f"spot('load', {first.busy[n] / 2}, {n})"))
             until(lambda name=name: says(tab, name))

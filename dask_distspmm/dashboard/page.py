@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from bokeh.document import Document
 from bokeh.layouts import column, row
-from bokeh.models import Button, ColumnDataSource, DataTable, Div, TableColumn
+from bokeh.models import Button, ColumnDataSource, CustomJS, DataTable, Div, TableColumn
 from dask.utils import format_bytes, format_time
 from distributed.dashboard.components import add_periodic_callback
 from distributed.dashboard.components.scheduler import BOKEH_THEME, env
@@ -85,6 +85,9 @@ class Page:
             height=135,
             sizing_mode="stretch_width",
         )
+        # Bokeh redraws a table only when the number of its rows has changed.
+        redraw = CustomJS(args={"view": table.view}, code="view.change.emit()")
+        self.products.js_on_change("data", redraw)
         self.follow = Button(label="Follow the newest", disabled=True, name="follow")
         self.follow.on_click(lambda: self.products.selected.update(indices=[]))
         self.heading, self.plan = (

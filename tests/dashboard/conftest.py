@@ -1,3 +1,5 @@
+import logging
+
 import dask
 import pytest
 from distributed import Client, Scheduler, SpecCluster, Worker
@@ -18,6 +20,7 @@ def start():
         cluster = SpecCluster(
             scheduler={"cls": Scheduler, "options": local | settings},
             workers={name: {"cls": Worker, "options": local | each} for name in names},
+            silence_logs=logging.WARNING,
         )
         started.append(cluster)
         started.append(client := Client(cluster))

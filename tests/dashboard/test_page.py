@@ -128,7 +128,8 @@ def test_the_page_follows_products_as_they_run(start):
         assert_close(C.compute(), M @ X)
         (first,) = dsp.reports(client)
         until(lambda: column(tab, "products", "state") == ["finished"])
-        until(lambda: says(tab, format_bytes(first.measured.bytes_between_nodes)))
+        cells = {"finished", "100%", format_bytes(first.measured.bytes_between_nodes)}
+        until(lambda: cells <= set(tab.evaluate("texts()")))
         assert_numbers(tab, first)
         assert_drawn(tab, first)
 

@@ -5,11 +5,13 @@ VENV ?= .venv
 DASK ?=
 BIN = $(VENV)/bin
 PINS = $(if $(DASK),dask==$(DASK) distributed==$(DASK))
+FOLDER = $(if $(MATRICES),--matrices "$(MATRICES)")
 
-.PHONY: demo test test-gpuless gpu-check lint bench wheel-check
+.PHONY: demo test test-gpuless gpu-check lint wheel-check
+.PHONY: bench bench-nodes bench-traffic bench-ooc bench-reading bench-workflows chaos
 
 demo: $(VENV)/.base$(DASK)
-	$(BIN)/python examples/demo.py
+	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(VENV)/.test$(DASK)
 	$(BIN)/python -m pytest -q $(ARGS)
@@ -20,7 +22,7 @@ test-gpuless: $(VENV)/.test$(DASK) $(VENV)/.gpuless$(DASK)
 
 # Uses the Python that has your CuPy, and installs nothing.
 gpu-check:
-	$(PYTHON) -m benchmarks.gpu_check $(if $(MATRICES),--matrices "$(MATRICES)") $(ARGS)
+	$(PYTHON) -m benchmarks.gpu_check $(FOLDER) $(ARGS)
 
 lint: $(VENV)/.lint$(DASK)
 	$(BIN)/ruff check .
@@ -28,7 +30,16 @@ lint: $(VENV)/.lint$(DASK)
 	$(BIN)/mypy
 
 bench: $(VENV)/.bench$(DASK)
-	$(BIN)/python -m benchmarks $(if $(MATRICES),--matrices "$(MATRICES)") $(ARGS)
+	$(BIN)/python -m benchmarks $(FOLDER) $(ARGS)
+
+bench-nodes bench-traffic: bench-%: $(VENV)/.bench$(DASK)
+	$(BIN)/python -m benchmarks.$* $(FOLDER) $(ARGS)
+
+bench-ooc bench-reading bench-workflows: bench-%: $(VENV)/.bench$(DASK)
+	$(BIN)/python -m benchmarks.$* $(ARGS)
+
+chaos: $(VENV)/.base$(DASK)
+	$(BIN)/python -m benchmarks.chaos $(ARGS)
 
 wheel-check: $(VENV)/.base$(DASK)
 	$(BIN)/python .ci/check_wheel.py
@@ -37,7 +48,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.base$(DASK): pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e . $(PINS)
+	$(BIN)/python -m pip install -q -e ".[dashboard]" $(PINS)
 	touch $@
 
 $(addsuffix $(DASK),$(VENV)/.test $(VENV)/.gpuless $(VENV)/.lint $(VENV)/.bench): $(VENV)/.%$(DASK): pyproject.toml | $(BIN)/python

@@ -1,7 +1,7 @@
 """Fast, distributed sparse-times-dense products for Dask arrays.
 
-Once this package is imported, ``da.matmul``, ``@``, ``da.dot`` and ``da.tensordot``
-handle arrays of sparse chunks.
+Once this package is imported, ``da.matmul``, ``@``, ``da.dot``, ``da.tensordot`` and
+``da.einsum`` handle arrays of sparse chunks.
 """
 
 from dask_distspmm import options as _options
@@ -13,9 +13,9 @@ from dask_distspmm.cluster.calibration import calibrate
 from dask_distspmm.cluster.measuring import Report
 from dask_distspmm.cluster.topology import Topology
 from dask_distspmm.creation import from_scipy
+from dask_distspmm.dashboard import plugin as _dashboard
 from dask_distspmm.devices import to_cpu, to_gpu
 from dask_distspmm.graph import accumulator as _accumulator
-from dask_distspmm.dashboard import plugin as _dashboard
 from dask_distspmm.graph import internals as _internals
 from dask_distspmm.inspection import plan, reports
 from dask_distspmm.io.reading import read
@@ -49,11 +49,11 @@ __all__ = [
     "read",
     "reorder",
     "reports",
-    "to_cpu",
-    "to_gpu",
     "scale",
     "sum",
     "svd",
+    "to_cpu",
+    "to_gpu",
     "to_zarr",
 ]
 __version__ = "0.1.0"
@@ -62,5 +62,4 @@ _options.register_defaults()
 _sizes.register_sizes()
 _serialization.register_device_types(_accumulator.Accumulator)
 _survey.PLUGINS.append(_dashboard.DashboardPlugin)
-_internals.divert(_product.on_matmul, _product.on_tensordot)
 _internals.divert(_product.on_matmul, _product.on_tensordot, _product.on_einsum)

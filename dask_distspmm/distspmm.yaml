@@ -16,3 +16,5 @@ distspmm:
   panels: auto
   # Which workers share a node, if not those that share a host.
   topology: null
+  # What multiplies on a GPU: our own kernel ("distspmm"), "cusparse" or "cupy".
+  gpu-kernel: distspmm

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import itertools
 import statistics
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -83,6 +84,7 @@ def ablation(track: Track, matrices: Mapping[str, Any]) -> None:
             lines.append(
                 f"  {name}, {row}: planned {planned:.2f}, counted {counted:.2f}"
             )
+        print(f"{name} is done", file=sys.stderr)
         ratio = preparing / times[name]["unplaced"]
         lines.append(
             f"  {name}: prepare takes {preparing:.2f} s, or {ratio:.1f} products"

@@ -56,6 +56,7 @@ def settle(client: Client) -> None:
     """Let workers free the last result, and any copy of a tile that they fetched for it."""
 
     def drop_copies(dask_scheduler: Any) -> None:
+        dask_scheduler.extensions["amm"].stop()  # or it may drop the original instead
         for task in dask_scheduler.tasks.values():
             if task.prefix.name in ("operand", "spmm-place") and task.who_has:
                 first = min(task.who_has, key=lambda worker: worker.address)

@@ -7,7 +7,6 @@ import itertools
 from typing import Any
 
 import dask.array as da
-import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import TaskRef
 from dask.tokenize import tokenize
@@ -19,6 +18,7 @@ from dask_distspmm.graph import internals
 from dask_distspmm.graph.contraction import Contraction
 from dask_distspmm.graph.counting import footprints_of
 from dask_distspmm.graph.situation import PLACED, assess
+from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.options import Options
 from dask_distspmm.planning.tiling import best_tiling
 from dask_distspmm.product import contraction_of
@@ -94,8 +94,8 @@ def _pinned(
 
 def _own(tile: Any) -> Any:
     """Not a view, which would keep all of a larger chunk in memory."""
-    base = getattr(tile, "base", None)
-    is_part = getattr(base, "nbytes", 0) > 1.1 * tile.nbytes + 64
-    return (
-        np.copy(tile, subok=True) if is_part and isinstance(tile, np.ndarray) else tile
-    )
+    whole = tile.base.nbytes if hasattr(getattr(tile, "base", None), "nbytes") else 0
+    if whole > 1.1 * tile.nbytes + 64:
+        tile = tile.copy()
+        backend(is_on_device(tile)).synchronize()
+    return tile

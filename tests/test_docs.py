@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from benchmarks import bed
 from benchmarks.timing import race
 
 ROOT = Path(__file__).parents[1]
@@ -40,6 +41,35 @@ def test_code_in_the_manual(page):
 def test_the_benchmark_prints_ratios():
     output = python("-m", "benchmarks", "--scale", 8, "--parts", "threads")
     assert "persist against SciPy: " in output
+
+
+def test_two_nodes_in_namespaces_move_what_was_planned():
+    if reason := bed.unavailable():
+        pytest.skip(reason)
+    nodes, planned, counted = python("-c", TWO_NODES).split()
+    assert nodes == "2"
+    assert int(planned) <= int(counted) < 1.05 * int(planned) + 1e6
+    assert int(planned) > 2e6
+
+
+TWO_NODES = """
+from benchmarks import bed
+bed.enter()
+from benchmarks import matrices, nodes, timing
+import dask_distspmm as dsp
+
+network = bed.Bed(2)
+with network.cluster(2) as client:
+    track = nodes.Track(network, client, 1)
+    M, X = matrices.rmat(14), timing.operand(1 << 14, 128)
+    A, B = dsp.prepare(M), track.cut(X)
+    product = nodes.ours(A, B, move="both")
+    timing.check("the product", product(), M @ X)
+    nodes.settle(client)
+    plan = dsp.plan(A, B, move="both")
+    nodes.settle(client)
+    print(plan.topology.nodes, plan.bytes_between_nodes, track.counted(product))
+"""
 
 
 def test_the_benchmark_refuses_a_wrong_result():

@@ -28,7 +28,7 @@ class Speeds(NamedTuple):
     #: and that each task takes of the scheduler's time.
     submit: float = 12e-3
     hop: float = 4e-3
-    task: float = 0.7e-3
+    task: float = 1.5e-3
     #: Seconds for a nonzero, and on top of that for each byte of the row that it meets.
     nonzero: float = 1.5e-9
     nonzero_byte: float = 1.2e-11

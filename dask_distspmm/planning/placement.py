@@ -23,7 +23,7 @@ def place_blocks(problem: Problem, run: int | None = None) -> dict[Index, int]:
         else n * problem.network.workers // len(blocks)
         for n, index in enumerate(blocks)
     }
-    return dealt | dict(problem.block_homes)
+    return {index: problem.block_homes.get(index, w) for index, w in dealt.items()}
 
 
 def place_tiles(problem: Problem, blocks: dict[Index, int], in_turn: bool) -> list[int]:
@@ -45,6 +45,6 @@ def place_tiles(problem: Problem, blocks: dict[Index, int], in_turn: bool) -> li
         heights[:] = 1
     ends = heights.cumsum()
     strips = ends[:-1].searchsorted(middles * ends[-1] / max(bounds[-1], 1), "right")
-    return [
-        blocks[index] for index in zip(strips.tolist(), columns.tolist(), strict=True)
-    ]
+    by_strip = {i: worker for (i, _), worker in blocks.items()}
+    diagonal = zip(strips.tolist(), columns.tolist(), strict=True)
+    return [blocks.get((i, j), by_strip[i]) for i, j in diagonal]

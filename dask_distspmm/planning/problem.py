@@ -79,8 +79,12 @@ class Problem:
 
     @cached_property
     def blocks(self) -> list[Index]:
-        grid = range(len(self.row_lengths)), range(len(self.column_lengths))
-        return list(itertools.product(*grid))
+        """Without those known to be empty, but for one in a strip that has no other."""
+        prints, blocks = self.footprints or self.row_prints, []
+        for i in range(len(self.row_lengths)):
+            strip = [(i, j) for j in range(len(self.column_lengths))]
+            blocks += [b for b in strip if not prints or prints[b].nnz] or strip[:1]
+        return blocks
 
     @property
     def summed(self) -> bool:

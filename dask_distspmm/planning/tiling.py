@@ -18,6 +18,7 @@ from dask_distspmm.planning.problem import Problem
 
 #: With this many tiles for each worker, B's own chunks are fine enough.
 _ENOUGH_TILES = 8
+_MOST_EXTRA = 0.1
 
 
 def best_tiling(problem: Problem, move: str) -> tuple[tuple[int, ...], list[int]]:
@@ -41,7 +42,7 @@ def best_tiling(problem: Problem, move: str) -> tuple[tuple[int, ...], list[int]
     )
     method = Method("fine", 2, "both" if move == "auto" else move)
 
-    def layouts() -> Iterator[tuple[float, tuple[float, ...], list[int], bool]]:
+    def layouts() -> Iterator[tuple[float, tuple[float, ...], list[int]]]:
         cuts = [problem.tile_lengths if keeps_chunks else equal]
         cuts += [problem.row_lengths] * (sum(problem.row_lengths) == total)
         for n, lengths in reversed(list(enumerate(cuts))):
@@ -56,16 +57,26 @@ def best_tiling(problem: Problem, move: str) -> tuple[tuple[int, ...], list[int]
                 ]
             for owners in choices:
                 sent = traffic(cut, flow_of(cut, demand, owners, method))
+                seconds = (sent * slowness).sum() / network.workers
+                tiles = lengths, owners.tolist()
+                tiles = tiles if n or keeps_chunks else _joined(*tiles)
+                # Many tiles have to earn their bookkeeping.
+                extra = len(tiles[0]) * network.speeds.task / network.workers
                 yield (
-                    (sent * slowness).sum(),
-                    lengths,
-                    owners.tolist(),
-                    bool(n) or keeps_chunks,
+                    seconds
+                    + min(
+                        extra, _MOST_EXTRA * seconds * (len(tiles[0]) > network.workers)
+                    ),
+                    *tiles,
                 )
 
-    _, lengths, owners, as_cut = min(layouts(), key=lambda layout: layout[0])
-    if as_cut:
-        return tuple(map(int, lengths)), owners
+    _, lengths, owners = min(layouts(), key=lambda layout: layout[0])
+    return tuple(map(int, lengths)), owners
+
+
+def _joined(
+    lengths: tuple[float, ...], owners: list[int]
+) -> tuple[tuple[float, ...], list[int]]:
     runs = itertools.groupby(zip(owners, lengths, strict=True), lambda tile: tile[0])
-    joined = [(int(sum(length for _, length in run)), owner) for owner, run in runs]
+    joined = [(sum(length for _, length in run), owner) for owner, run in runs]
     return tuple(length for length, _ in joined), [owner for _, owner in joined]

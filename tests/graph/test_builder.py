@@ -10,6 +10,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from dask.core import flatten
 from dask.utils import key_split
 from distributed import Client, get_task_stream, wait
 
@@ -160,6 +161,15 @@ def test_no_task_on_a_cluster_waits_for_all_of_a_lazy_matrix(client):
     C = dsp.matmul(A, da.from_array(X, chunks=(4, -1)), granularity="fine")
     culled = C.dask.cull({(C.name, 0, 0)})
     assert sum(key[0] == A.name for key in culled) == 8  # one wave on each worker
+
+
+def test_empty_blocks_get_no_tasks(scheduler):
+    W, field = sp.eye_array(64, format="csr")[::2], dense((6, 64))
+    C = da.from_array(field, chunks=(3, 4)) @ dsp.from_scipy(W, (2, 4)).T
+    kinds = [key_split(key) for key in C.dask.cull(set(flatten(C.__dask_keys__())))]
+    assert kinds.count("from-scipy") == 16
+    assert kinds.count("spmm-multiply") == 2 * 16
+    assert_close(C.compute(), field[:, ::2])
 
 
 def test_the_graph_grows_with_blocks_plus_tiles(scheduler):

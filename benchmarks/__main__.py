@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks import command, kernel, products, scaling
+from benchmarks import command, kernel, measuring, products, scaling
 
-PARTS = ("kernel", "cluster", "threads", "scaling")
+PARTS = ("kernel", "cluster", "threads", "scaling", "loop", "measuring")
 
 
 def main() -> None:
@@ -26,6 +26,10 @@ def main() -> None:
     if "scaling" in args.parts:
         scaling.growth(1 << args.scale - 3, args.repeats)
         scaling.building()
+    if "loop" in args.parts:
+        scaling.loop()
+    if "measuring" in args.parts:
+        measuring.run(chosen, args.repeats)
 
 
 if __name__ == "__main__":

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import gc
 import time
 import tracemalloc
 from functools import partial
 
 import dask.array as da
+import psutil
 import scipy.sparse as sp
-from distributed import Client
+from distributed import Client, wait
 
 import dask_distspmm as dsp
 from benchmarks.matrices import banded
@@ -60,3 +62,27 @@ def building() -> None:
     measure("no cluster")
     with Client(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"):
         measure("2 workers")
+
+
+def _resident() -> int:
+    gc.collect()
+    return psutil.Process().memory_info().rss
+
+
+def loop(products: int = 500) -> None:
+    """The first hundred products fill Dask's logs and our reports, which are bounded."""
+    print(f"\nMB resident over {products} products, each with a new B")
+    M = banded(20_000)
+    with Client(
+        n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"
+    ) as client:
+        A = dsp.prepare(M)
+        for n in range(1, products + 1):
+            B = da.full((M.shape[1], 128), n, "f4", chunks=(5000, -1))
+            wait(dsp.matmul(A, B, granularity="fine", move="both").persist())
+            if n % 100 == 0:
+                sizes = [_resident(), *client.run(_resident).values()]
+                here, *workers = (f"{size / 1e6:.0f}" for size in sizes)
+                print(
+                    f"  {n}: client and scheduler {here}, workers {', '.join(workers)}"
+                )

@@ -13,7 +13,7 @@ from distributed import Client, Event, LocalCluster, WorkerPlugin, wait
 
 import dask_distspmm as dsp
 from tests.helpers import assert_close, dense
-from tests.test_options import hubs
+from tests.test_options import hubs, imagined
 from tests.waiting import until
 
 M, X = hubs(80, 80), dense((80, 4))
@@ -33,6 +33,10 @@ LOCAL = {
 
 @pytest.fixture(scope="module")
 def four_workers():
+    # Compile the kernels once here, and not in every worker.
+    operands = dsp.from_scipy(M, 20), tiles(), dsp.Topology(2, 2)
+    for options in (EVERYTHING, {**EVERYTHING, "panels": 1}, {}):
+        imagined(*operands, **options).compute(scheduler="sync")
     with LocalCluster(n_workers=4, **LOCAL) as cluster:
         yield cluster
 

@@ -18,8 +18,9 @@ from dask.task_spec import Task
 from distributed import Client, LocalCluster, progress
 
 import dask_distspmm as dsp
-from dask_distspmm.blockwise import checked_blocks, run_all
+from dask_distspmm.blockwise import checked_blocks
 from dask_distspmm.graph.operands import Operand
+from dask_distspmm.graph.stacking import run_all
 from dask_distspmm.io.dense import read_dense, storing
 from dask_distspmm.io.destination import check_free, local_path, replacing
 from dask_distspmm.io.reading import identify

@@ -8,12 +8,13 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import scipy.sparse
-from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.highlevelgraph import Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 
 from dask_distspmm.graph import internals
 from dask_distspmm.graph.operands import MOVE_NAMES, Operand
+from dask_distspmm.graph.stacking import on_top
 from dask_distspmm.kernels.backends import backend, is_on_device, require_gpu
 from dask_distspmm.kernels.blocks import checked_block
 from dask_distspmm.kernels.checks import (
@@ -141,17 +142,18 @@ def _moved(
     layer: Layer = MaterializedLayer(tasks)
     if source.known and not transposed:
         layer = source.known.with_chunks(tasks)
-    graph = HighLevelGraph(
-        {**source.graph.layers, name: layer},
-        {**source.graph.dependencies, name: {source.name}},
-    )
+    graph = on_top(name, layer, source)
     return da.Array(graph, name, source.chunks[order], meta=meta)
 
 
 def _sparse_chunk(
     chunk: Any, transposed: bool, as_matrix: bool, on_device: bool
 ) -> Any:
-    block = checked_block(chunk, transposed)
+    return chunk_of(checked_block(chunk, transposed), as_matrix, on_device)
+
+
+def chunk_of(block: Block, as_matrix: bool, on_device: bool) -> Any:
+    """A block as SciPy's or cupyx's CSR."""
     if not on_device:
         return block.to_scipy(
             scipy.sparse.csr_matrix if as_matrix else scipy.sparse.csr_array

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import dask
@@ -15,7 +15,6 @@ import scipy.sparse
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
-from dask.typing import Key
 from distributed import futures_of, wait
 
 from dask_distspmm.cluster.pinning import pinned_task
@@ -24,6 +23,7 @@ from dask_distspmm.creation import block_count, csr_kind, from_scipy
 from dask_distspmm.devices import chunk_to_gpu
 from dask_distspmm.graph import internals, tasks
 from dask_distspmm.graph.operands import KnownLayer, Operand
+from dask_distspmm.graph.stacking import on_top, run_all
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
@@ -109,13 +109,6 @@ def _new_name(step: str) -> str:
     return f"spmm-{step}-{uuid.uuid4().hex}"
 
 
-def _on_top(source: Operand, name: str, layer: Mapping[Any, Any]) -> HighLevelGraph:
-    return HighLevelGraph(
-        {**source.graph.layers, name: layer},
-        {**source.graph.dependencies, name: {source.name}},
-    )
-
-
 def _strips(operand: Operand) -> da.Array:
     """The matrix in its own row chunks, checked, as CSR of full width."""
     plain, transposed = operand.untransposed()
@@ -132,17 +125,13 @@ def _strips(operand: Operand) -> da.Array:
         layer[name, i, 0] = Task((name, i, 0), _side_by_side, List(*blocks))
     chunks = (operand.chunks[0], (operand.shape[1],))
     meta = scipy.sparse.csr_array((0, 0), dtype=computing_dtype(operand.dtype))
-    return da.Array(_on_top(plain, name, layer), name, chunks, meta=meta)
+    return da.Array(on_top(name, layer, plain), name, chunks, meta=meta)
 
 
 def _for_each_block(array: da.Array, function: Callable[[Any], Any]) -> list[Any]:
-    name = _new_name("statistics")
-    keys = [(name, i) for i in range(array.numblocks[0])]
-    layer: dict[Key, Any] = {
-        key: Task(key, function, TaskRef((array.name, key[1], 0))) for key in keys
-    }
-    layer[name] = Task(name, list, List(*map(TaskRef, keys)))
-    return list(Delayed(name, _on_top(Operand.of(array), name, layer)).compute())
+    chunks = (TaskRef((array.name, i, 0)) for i in range(array.numblocks[0]))
+    work = [Task(None, function, chunk) for chunk in chunks]
+    return run_all(_new_name("statistics"), work, Operand.of(array))
 
 
 def _rebalanced(
@@ -179,7 +168,7 @@ def _rebalanced(
         pin = cluster.pin(workers[i])
         stack = (List(*parts), csr_kind(meta), meta.dtype, is_on_device(meta))
         layer[name, i, 0] = pinned_task((name, i, 0), pin, _stacked, *stack)
-    graph = _on_top(Operand.of(strips), name, layer)
+    graph = on_top(name, layer, Operand.of(strips))
     return da.Array(graph, name, (lengths, tuple(widths)), meta=meta), workers
 
 
@@ -199,7 +188,7 @@ def _needs(blocks: da.Array, workers: Sequence[int], cluster: Survey) -> dict[An
         arguments = (own, [0] * len(share), blocks.shape[1], on_device)
         key = (name, worker)
         layer[key] = pinned_task(key, cluster.pin(worker), tasks.needs, *arguments)
-    graph = _on_top(Operand.of(blocks), name, layer)
+    graph = on_top(name, layer, Operand.of(blocks))
     persisted = dask.persist(*(Delayed(key, graph, layer=name) for key in layer))
     futures = [futures_of(needs)[0] for needs in persisted]
     wait(futures)

@@ -10,21 +10,21 @@ from typing import Any
 
 import numpy as np
 from dask.delayed import Delayed
-from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 
 from dask_distspmm.graph import tasks
 from dask_distspmm.graph.builder import Builder
 from dask_distspmm.graph.contraction import Contraction
 from dask_distspmm.graph.routing import Routing
+from dask_distspmm.graph.stacking import run_all
 from dask_distspmm.graph.tasks import JobId
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.partials import Piece
 from dask_distspmm.kernels.rows import RowSet, Span
+from dask_distspmm.planning.accounts import summing_traffic
 from dask_distspmm.planning.pipeline import Exchange, Route
 from dask_distspmm.planning.problem import Index
-from dask_distspmm.planning.selector import summing_traffic
 from dask_distspmm.planning.statistics import Footprint, distinct
 
 
@@ -83,19 +83,15 @@ def count(builder: Builder) -> np.ndarray:
 def footprints_of(product: Contraction) -> dict[Index, Footprint]:
     """Read A, a few blocks at a time, for its statistics."""
     a, name = product.sparse, f"spmm-statistics-{uuid.uuid4().hex}"
-    layer: dict[Any, Any] = {}
+    work = []
     rows, columns = product.a_chunks
     indices = list(itertools.product(range(len(rows)), range(len(columns))))
     for index in indices:
         chunk = TaskRef(product.block_key(index))
         how = (product.stored_shape(index), a.dtype, product.transposed, a.on_device)
         block = Task(None, tasks.check, chunk, *how)
-        layer[name, *index] = Task((name, *index), _footprint, block, a.on_device)
-    layer[name] = Task(name, list, List(*map(TaskRef, layer)))
-    graph = HighLevelGraph(
-        {**a.graph.layers, name: layer}, {**a.graph.dependencies, name: {a.name}}
-    )
-    return dict(zip(indices, Delayed(name, graph).compute(), strict=True))
+        work.append(Task(None, _footprint, block, a.on_device))
+    return dict(zip(indices, run_all(name, work, a), strict=True))
 
 
 def _footprint(block: Block, on_device: bool) -> Footprint:

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 
@@ -23,6 +22,7 @@ from dask_distspmm.cluster.pinning import pinned_task
 from dask_distspmm.graph import tasks
 from dask_distspmm.graph.contraction import Contraction
 from dask_distspmm.graph.operands import Operand
+from dask_distspmm.graph.stacking import on_top
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
@@ -77,10 +77,7 @@ def in_strips(product: Contraction, problem: Problem) -> tuple[Contraction, Prob
             (name, s, 0), None, _strip, parts, (lengths[s], total), dtype
         )
 
-    graph = HighLevelGraph(
-        {**a.graph.layers, name: layer}, {**a.graph.dependencies, name: {a.name}}
-    )
-    strips = Operand(graph, name, (lengths, (total,)), a.dtype)
+    strips = Operand(on_top(name, layer, a), name, (lengths, (total,)), a.dtype)
     spans = list(itertools.pairwise(problem.column_bounds.tolist()))
     return (
         dataclasses.replace(product, sparse=strips, transposed=False),

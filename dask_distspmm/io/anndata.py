@@ -11,7 +11,7 @@ import scipy.sparse
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
-from dask_distspmm.blockwise import on_top
+from dask_distspmm.graph.stacking import on_top
 from dask_distspmm.io.compressed import damaged, read_compressed
 from dask_distspmm.io.hierarchy import Element
 from dask_distspmm.io.sizes import Shape, block_lengths, settled_shape, spans

@@ -11,7 +11,7 @@ import scipy.sparse
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
-from dask_distspmm.blockwise import on_top
+from dask_distspmm.graph.stacking import on_top
 from dask_distspmm.io.sizes import Profile, Shape, block_lengths, spans
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype

@@ -25,9 +25,9 @@ import scipy.sparse
 from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 
-from dask_distspmm.blockwise import on_top, run_all
 from dask_distspmm.creation import from_scipy
 from dask_distspmm.graph.operands import Operand
+from dask_distspmm.graph.stacking import on_top, run_all
 from dask_distspmm.io.manifest import index_dtype
 from dask_distspmm.io.sizes import (
     TALLEST_BLOCK,

@@ -16,8 +16,8 @@ import scipy.sparse
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
-from dask_distspmm.blockwise import on_top
 from dask_distspmm.graph.operands import KnownLayer
+from dask_distspmm.graph.stacking import on_top
 from dask_distspmm.io.compressed import damaged
 from dask_distspmm.io.manifest import NAME, VERSION, Manifest, checksum
 from dask_distspmm.io.optional import require

@@ -20,7 +20,8 @@ import numpy as np
 import scipy.sparse
 from dask.task_spec import Task
 
-from dask_distspmm.blockwise import as_matrix, checked_blocks, run_all
+from dask_distspmm.blockwise import as_matrix, checked_blocks
+from dask_distspmm.graph.stacking import run_all
 from dask_distspmm.io.destination import local_path, replacing
 from dask_distspmm.io.manifest import Manifest, checksum, index_dtype
 from dask_distspmm.io.optional import require

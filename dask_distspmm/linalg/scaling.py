@@ -10,10 +10,12 @@ import scipy.sparse
 from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 
-from dask_distspmm.blockwise import as_matrix, checked_blocks, on_top
+from dask_distspmm.blockwise import as_matrix, checked_blocks
+from dask_distspmm.devices import chunk_of
 from dask_distspmm.graph import internals
 from dask_distspmm.graph.operands import Operand
-from dask_distspmm.kernels.backends import backend, is_on_device, namespace
+from dask_distspmm.graph.stacking import on_top
+from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import check_values, computing_dtype, is_matrix
 from dask_distspmm.linalg.reductions import check_sizes
@@ -63,7 +65,7 @@ def scale(A: Any, rows: Any = None, cols: Any = None) -> da.Array:
     layer = operand.known.with_chunks(tasks) if operand.known else tasks
     vectors = [Operand.of(f) for f in factors if isinstance(f, da.Array)]
     empty = Block.of_valid_csr(scipy.sparse.csr_array((0, 0), dtype=dtype))
-    meta = _chunk(empty, *how[1:])
+    meta = chunk_of(empty, *how[1:])
     return da.Array(on_top(name, layer, source, *vectors), name, A.chunks, meta=meta)
 
 
@@ -117,14 +119,4 @@ def _scaled(
         data *= factors
     # With indices of its own, since SciPy and CuPy sort them in place.
     scaled = Block(block.indptr.copy(), block.indices.copy(), data, block.shape)
-    return _chunk(scaled, as_matrix, on_device)
-
-
-def _chunk(block: Block, as_matrix: bool, on_device: bool) -> Any:
-    if not on_device:
-        return block.to_scipy(
-            scipy.sparse.csr_matrix if as_matrix else scipy.sparse.csr_array
-        )
-    matrix = backend(True).to_matrix(block, as_matrix)
-    backend(True).synchronize()
-    return matrix
+    return chunk_of(scaled, as_matrix, on_device)

@@ -19,6 +19,8 @@ from dask_distspmm.planning.problem import Problem
 _COVER_COST = 250
 #: Products over which a prepared matrix is taken to spread the cost of its routes.
 _REUSES = 200
+#: What a transfer takes of the scheduler's time, in tasks.
+_TRANSFER_COST = 0.2
 #: Bytes of the row number that travels with a partial row.
 _NUMBER_BYTES = 4
 
@@ -116,8 +118,9 @@ class Costs:
         steps, panels = pieces
         sources = (self.problem.network.nodes - 1) or workers - 1
         cuts = max((steps - 1) // max(sources, 1), 1)
-        each = flow.messages * cuts + steps * self.jobs + (steps - 1) * workers
+        each: float = flow.messages * cuts + steps * self.jobs + (steps - 1) * workers
         each += int(np.count_nonzero(flow.sums)) + workers * (panels > 1)
+        each += _TRANSFER_COST * int(np.count_nonzero(flow.rows + flow.sums))
         # Routes that a prepared matrix already has still pass through the scheduler.
         routing = (4 * flow.trades + 3 * workers) * bool(flow.trades)
         routing += workers * bool(flow.messages)

@@ -5,8 +5,7 @@ live, one stage or two, rows or partial sums too, and how finely the pipeline is
 Within each, `flow` chooses coarse or fine for every tile and tier, and `costs` predicts
 the time. A product that moves a kilobyte gets whole tiles and one task for each block,
 since any saving is less than a task; one that moves a gigabyte over a slow link gets
-everything that shortens or hides the transfer. The reason given for a choice is the
-predicted time of the best way that chose otherwise.
+everything that shortens or hides the transfer.
 """
 
 from __future__ import annotations
@@ -15,28 +14,27 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.utils import format_time
 
 from dask_distspmm.planning import memory
+from dask_distspmm.planning.accounts import left_to_dask, plan_of, summing_traffic
 from dask_distspmm.planning.costs import Costs, Pieces, link_seconds, traffic
 from dask_distspmm.planning.demand import Demand, demand_of
 from dask_distspmm.planning.flow import Flow, Method, flow_of
 from dask_distspmm.planning.hsdma import hsdma
 from dask_distspmm.planning.pipeline import Exchange, exchange_of
 from dask_distspmm.planning.placement import place_blocks, place_tiles
-from dask_distspmm.planning.plan import Choice, Plan
+from dask_distspmm.planning.plan import Plan
 from dask_distspmm.planning.problem import Index, Problem
-from dask_distspmm.planning.reduction import count_sums, reduction
+from dask_distspmm.planning.reasons import explain
 from dask_distspmm.planning.schedule import (
     LAZY_BLOCKS,
     Round,
     Schedule,
     Wave,
-    unrouted,
     waves_by_round,
 )
 
@@ -85,19 +83,19 @@ def select(problem: Problem, wishes: Wishes) -> tuple[Schedule, Plan]:
     memory.check_chunks(problem)
     workers, homes = problem.network.workers, problem.block_homes
     if not problem.sizes_known or math.isnan(problem.b_bytes):
-        return _unrouted(problem, homes, "B's chunk sizes are unknown")
+        return left_to_dask(problem, homes, "B's chunk sizes are unknown")
     if memory.b_fits(problem):
         few = max(LAZY_BLOCKS, problem.threads_per_worker) * workers
         streams = not problem.a_is_held and len(problem.blocks) > few
         free = wishes == Wishes()
         if workers == 1:
-            return _unrouted(problem, homes, "all threads share one memory")
+            return left_to_dask(problem, homes, "all threads share one memory")
         if free and len(problem.blocks) < min(workers, problem.panels):
             why = "A has too few blocks to share out, so Dask takes them to B's panels"
-            return _unrouted(problem, None, why)
+            return left_to_dask(problem, None, why)
         if free and streams and problem.b_bytes <= SMALL_B_BYTES and not problem.summed:
             why = "B is small enough to send once, rather than packed for every round"
-            return _unrouted(problem, homes, why)
+            return left_to_dask(problem, homes, why)
     return _Selector(problem, wishes, memory.wave_size(problem)).decide()
 
 
@@ -158,16 +156,9 @@ class _Selector:
         summed = summing_traffic(problem, schedule)
         seconds = best.seconds + max(link_seconds(problem, summed))
         exact = self.total.exact and not best.flow.trades and not problem.summed
-        choices = self._choices(ways)
-        if swept:
-            choices["steps"] = Choice(swept, "as many as keep B's rows within memory")
-        why = (
-            "a wave has as many blocks as memory allows"
-            if len(rounds) > 1
-            else "all of A fits at once"
-        )
-        choices["rounds"] = Choice(len(rounds), why)
-        plan = _plan(
+        priced = [(way.seconds, way.values()) for way in ways]
+        choices = explain(problem, asdict(self.wishes), priced, len(rounds), swept)
+        plan = plan_of(
             problem, self.total, owners, sent + summed, seconds, choices, exact
         )
         return schedule, replace(plan, relocation=self._moves(owners))
@@ -201,9 +192,7 @@ class _Selector:
         wishes, network = self.wishes, self.network
         cautious = self.problem.cautious
         relayable = 1 < network.nodes < network.workers
-        stages = {"auto": [1, 2][: 1 + relayable]}.get(
-            str(wishes.stages), [wishes.stages]
-        )
+        stages = [1, 2][: 1 + relayable] if wishes.stages == "auto" else [wishes.stages]
         if wishes.stages == "auto" and relayable and (self.problem.summed or cautious):
             stages = [2]  # which never sends more between nodes
         granularities = [wishes.granularity]
@@ -264,134 +253,3 @@ class _Selector:
                     each = costs.seconds(pieces) + costs.tasks(pieces) * speeds.task
                     waits = speeds.submit + costs.hops(pieces) * speeds.hop
                     yield _Way(moving + waits + each * repeats, name, flow, pieces)
-
-    def _choices(self, ways: Sequence[_Way]) -> dict[str, Choice]:
-        values = {id(way): way.values() for way in ways}
-        best, choices = ways[0], {}
-        for name, value in values[id(best)].items():
-            wish = getattr(self.wishes, name)
-            rival = next((w for w in ways if values[id(w)][name] != value), None)
-            if wish == value:
-                reason = "as asked"
-            elif rival and wish == "auto":
-                reason = (
-                    f"{_MEANINGS.get((name, value), _MEANINGS[name, None])}: "
-                    f"{format_time(best.seconds)}, against {format_time(rival.seconds)} "
-                    f"with {values[id(rival)][name]}"
-                )
-            elif self.problem.cautious and (name, value) in _CAUTIOUS:
-                reason = "the least crosses between nodes until calibrate measures them"
-            elif name == "granularity" and self.total.probes is not None:
-                reason = (
-                    _MEANINGS[name, value]
-                    if value != "mixed"
-                    else _MEANINGS[name, None]
-                )
-            elif (name, value) == ("stages", 2):
-                reason = "partial results are added inside each node first"
-            else:
-                reason = _NO_CHOICE[name]
-            if name == "placement" and self.problem.placed:
-                reason = "tiles lie where place(B, A) puts them"
-            choices[name] = Choice(value, reason)
-        asked = self.wishes.wire != "exact"
-        choices["wire"] = Choice(self.wishes.wire, "as asked" if asked else _EXACT)
-        return choices
-
-
-_MEANINGS: dict[tuple[str, Any], str] = {
-    ("placement", None): "tiles stay where they are, or are made on A's diagonal",
-    ("placement", "hsdma"): "tiles go where most of their rows are needed",
-    ("granularity", None): "tiles that are mostly needed go whole, others packed",
-    ("granularity", "coarse"): "packing would cost more than it saves",
-    ("granularity", "fine"): "only needed rows travel",
-    ("stages", None): "rows go straight to each worker",
-    ("stages", 2): "a row crosses to a node once, and is relayed",
-    ("move", None): "only rows of B travel",
-    ("move", "both"): "partial sums travel where they are fewer",
-    ("steps", None): "rows are multiplied while later ones travel",
-    ("steps", 1): "there is too little transfer to hide",
-    ("panels", None): "some columns are multiplied while others travel",
-    ("panels", 1): "all columns travel together",
-}
-_NO_CHOICE = {
-    "placement": "A's columns aren't known: prepare(A) notes them",
-    "granularity": "without A's statistics, all but tiny tiles are packed",
-    "stages": "no node has a neighbour to relay to",
-    "move": "tiles go whole, too little travels, or memory is short",
-    "steps": "no other number is possible",
-    "panels": "B is too narrow to cut, A is cut by columns, or memory is short",
-}
-_CAUTIOUS = [("stages", 2), ("granularity", "fine"), ("granularity", "mixed")]
-_EXACT = "values are never rounded unasked"
-
-
-def summing_traffic(
-    problem: Problem, schedule: Schedule, occupied: Any = None
-) -> np.ndarray:
-    """Bytes of the partial results of strips with several jobs.
-
-    ``occupied(job)`` gives a job's rows; by default, as far as statistics tell.
-    """
-    network = problem.network
-    rows = np.zeros((network.workers,) * 2)
-    for strip, jobs in schedule.strips.items():
-        if len({job.worker for job in jobs}) > 1:
-            height = int(problem.height(strip))
-            teams = len({job.worker for job in jobs})
-            turns = Counter((strip + panel) % teams for panel in range(problem.panels))
-            for turn, count in turns.items():
-                once = np.zeros_like(rows)
-                total = reduction(jobs, turn, network, schedule.stages)
-                count_sums(total, height, occupied or problem.occupied, once)
-                rows += once * count
-    halved = schedule.narrow & ~network.same_node
-    return np.asarray(rows * problem.result_row_bytes / (1 + halved))
-
-
-def _unrouted(problem: Problem, homes: Any, reason: str) -> tuple[Schedule, Plan]:
-    """With no ``homes``, A goes to B. Otherwise each worker is taken to fetch all of B."""
-    workers = problem.network.workers
-    values = {"placement": "keep", "granularity": "coarse", "stages": 1, "move": "rows"}
-    choices = {name: Choice(value, reason) for name, value in values.items()}
-    choices |= {"steps": Choice(1, reason), "panels": Choice(1, reason)}
-    choices |= {"wire": Choice("exact", reason), "rounds": Choice(1, reason)}
-    schedule = unrouted(problem, homes or {})
-    each = 0 if homes is None or math.isnan(problem.b_bytes) else problem.b_bytes
-    sent = (1 - np.eye(workers)) * each / workers
-    speeds, nnz = problem.network.speeds, sum(map(problem.nnz, problem.blocks))
-    rows = sum(map(problem.height, range(len(problem.row_lengths))))
-    work = nnz * (speeds.nonzero + problem.row_bytes * speeds.nonzero_byte)
-    work += rows * problem.row_bytes / speeds.copy
-    seconds = work * problem.panels / (workers * problem.threads_per_worker)
-    seconds += speeds.task * len(problem.blocks) * problem.panels
-    seconds += max(link_seconds(problem, sent)) + speeds.submit * (workers > 1)
-    return schedule, _plan(problem, None, None, sent, seconds, choices, workers == 1)
-
-
-def _plan(
-    problem: Problem,
-    demand: Demand | None,
-    owners: np.ndarray | None,
-    sent: np.ndarray,
-    seconds: float,
-    choices: dict[str, Choice],
-    exact: bool,
-) -> Plan:
-    workers, prints = problem.network.workers, problem.footprints or problem.row_prints
-    holdings = np.full(workers, np.nan_to_num(problem.b_bytes) / workers)
-    if owners is not None:
-        sizes = np.tile(np.diff(problem.tile_bounds) * problem.row_bytes, len(owners))
-        holdings = np.bincount(owners.ravel(), sizes, workers)
-    return Plan(
-        *(problem.network, sent, 0, float(seconds)),
-        shape=(sum(problem.row_lengths), sum(problem.tile_lengths), problem.b_columns),
-        nnz=sum(footprint.nnz for footprint in prints.values()) if prints else None,
-        choices=choices,
-        exact=bool(exact),
-        relocation=np.zeros_like(sent),
-        holdings=holdings,
-        density=demand.nonzeros if demand else np.zeros((workers, 0)),
-        tile_bounds=problem.tile_bounds if demand else np.zeros(1, int),
-        owners=() if owners is None else tuple(owners[0].tolist()),
-    )

@@ -16,7 +16,7 @@ from dask_distspmm.graph import internals
 from dask_distspmm.graph.operands import MOVE_NAMES, Operand
 from dask_distspmm.graph.stacking import on_top
 from dask_distspmm.kernels.backends import backend, is_on_device, require_gpu
-from dask_distspmm.kernels.blocks import checked_block
+from dask_distspmm.kernels.blocks import Block, checked_block
 from dask_distspmm.kernels.checks import (
     check_values,
     computing_dtype,

@@ -75,6 +75,8 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=50)
     parser.add_argument("--first-seed", type=int, default=0)
     args = parser.parse_args()
+    # LocalCluster would otherwise give up on a worker that is killed a second time.
+    dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
     M = rmat(14)
     X = operand(M.shape[1], 64)
     settings = {"dashboard_address": "127.0.0.1:0", "silence_logs": 50}

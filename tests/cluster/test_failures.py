@@ -37,7 +37,11 @@ def four_workers():
     operands = dsp.from_scipy(M, 20), tiles(), dsp.Topology(2, 2)
     for options in (EVERYTHING, {**EVERYTHING, "panels": 1}, {}):
         imagined(*operands, **options).compute(scheduler="sync")
-    with LocalCluster(n_workers=4, **LOCAL) as cluster:
+    # LocalCluster would otherwise give up on a worker that is killed a second time.
+    with (
+        dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"}),
+        LocalCluster(n_workers=4, **LOCAL) as cluster,
+    ):
         yield cluster
 
 

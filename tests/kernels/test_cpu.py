@@ -107,7 +107,8 @@ def test_local_rows_and_then_packed_ones(parts):
     assert used + cpu.multiply(block, 0, received, out, accumulate=True) == M.nnz
     assert_close(out, M @ X)
     other = to_block(matrix(40, 5000, 0.01, seed=7))
-    assert cpu.multiply(other, 0, received, out, accumulate=True) == 0
+    at_hand = np.isin(other.indices, needed).sum()
+    assert cpu.multiply(other, 0, received, out, accumulate=True) == at_hand
 
 
 @pytest.mark.parametrize("width", [1, 4])

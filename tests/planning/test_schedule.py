@@ -111,7 +111,8 @@ def test_the_choices_follow_the_size_and_the_link():
         network = Network((2, 2), Link("given", bandwidth, 1e-3))
         return values(known(used, tiles, network, b_columns=columns), move="rows")
 
-    slow, fast = on(1e7, 128), on(1e12, 128)
+    slow = on(1e7, 128)
+    fast = on(1e12, 128, used=[range(w, 4 * n, 4) for w in range(4)])
     assert (slow["stages"], slow["granularity"]) == (2, "fine")
     assert slow["steps"] > 1
     assert fast["stages"] == 1

@@ -21,7 +21,6 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
-from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from dask_distspmm.planning.statistics import distinct
 
@@ -57,9 +56,11 @@ def exact_cover(pattern: Any) -> np.ndarray:
     # A nonzero has room to spare, so that the cut passes through vertices only.
     room = np.repeat(np.array([1, 2, 1], "i4"), [columns, edges.nnz, rows])
     graph = sp.csr_array((room, ends), (sink + 1, sink + 1))
-    residual = graph - maximum_flow(graph, source, sink, method="dinic").flow
+    residual = graph - sp.csgraph.maximum_flow(graph, source, sink, method="dinic").flow
     residual.eliminate_zeros()
-    reached = breadth_first_order(residual, source, return_predecessors=False)
+    reached = sp.csgraph.breadth_first_order(
+        residual, source, return_predecessors=False
+    )
     chosen = np.ones(columns, bool)
     chosen[reached[reached < columns]] = False
     return chosen

@@ -91,6 +91,8 @@ def flow_of(
     # Seconds to send a row, where a node's workers all share its slow link.
     fast = problem.row_bytes / network.within.bandwidth
     slow = problem.row_bytes * max(network.sizes) / network.between.bandwidth
+    if network.speeds.copies_transfers:
+        slow = max(slow, fast)
     packing = problem.row_bytes / network.speeds.copy
 
     def goes_whole(saved: np.ndarray, routes: np.ndarray) -> np.ndarray:

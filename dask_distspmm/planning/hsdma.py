@@ -15,7 +15,7 @@ slots, and is solved exactly.
 from __future__ import annotations
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
+import scipy  # which imports its optimize module, a slow one, only when it is used
 
 from dask_distspmm.planning.network import Network
 
@@ -59,4 +59,6 @@ def _assign(demand: np.ndarray, sizes: np.ndarray, least: int, most: int) -> np.
     distance = np.abs((numbers[:, None] + 0.5) / parts - np.arange(0.5, tiles) / tiles)
     gains = (demand - distance**2 / (2 * tiles)).T[:, slots]
     gains[:, : sizes.sum() * least] += demand.max() + 1  # these slots must be filled
-    return np.asarray(slots[linear_sum_assignment(gains, maximize=True)[1]])
+    return np.asarray(
+        slots[scipy.optimize.linear_sum_assignment(gains, maximize=True)[1]]
+    )

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import scipy
 import scipy.sparse as sp
-from scipy.optimize import linear_sum_assignment
 
 #: The imbalance that each bisection may leave, in thousandths.
 _SLACK = 2
@@ -75,7 +75,7 @@ def _split(
         staying = np.zeros((count, count))
         np.add.at(staying, (labels[near], homes[busy][near]), 1)
         staying[np.not_equal.outer(shares, shares)] = -np.inf
-        labels = linear_sum_assignment(staying, maximize=True)[1][labels]
+        labels = scipy.optimize.linear_sum_assignment(staying, maximize=True)[1][labels]
     parts[busy] = labels
     return np.asarray(parts)
 

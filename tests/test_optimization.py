@@ -56,7 +56,8 @@ def test_on_a_cluster_with_rechunks_before_and_after(client, method):
     A, B = chunked(M, (5, 4)), da.from_array(X, chunks=(3, 7))
     with dask.config.set({"array.rechunk.method": method}):
         stock = without_rewrite(lambda A, B: (A @ B).rechunk((12, 1)) + 1, A, B)
-    optimized = dsp.optimize(stock)
+    with dask.config.set({"distspmm.granularity": "fine"}):
+        optimized = dsp.optimize(stock)
     assert "spmm-pack" in steps(optimized)
     assert_product(optimized, M @ X + 1)
 

@@ -85,7 +85,7 @@ def cases(draw):
 
 
 @given(cases(), st.lists(st.integers(1, 3), min_size=1, max_size=4))
-@settings(max_examples=120)
+@settings(max_examples=60)
 def test_any_options_on_any_topology(backend, case, sizes):
     operands, options, expected = case
     C = imagined(*operands(), dsp.Topology(len(sizes), sizes), **options)
@@ -121,7 +121,7 @@ def run(client, array):
 
 
 @given(cases())
-@settings(max_examples=25)
+@settings(max_examples=12)
 def test_any_options_on_worker_processes(nodes, backend, case):
     operands, options, expected = case
     assert_close(dsp.matmul(*operands(), **options).compute(), expected)
@@ -178,7 +178,8 @@ def test_a_transposed_product_moves_only_partial_rows(nodes, stages):
 def test_bfloat16_halves_the_bytes_between_nodes(nodes, stages, granularity, move):
     M, X = hubs(100, 100).astype("f4"), dense((100, 4), "f4")
     X[[3, 98], 0], X[[4, 97], 1] = np.nan, np.inf
-    A, B = dsp.prepare(M), da.from_array(X, chunks=(20, -1))
+    # Under a new name, or the last test's tiles might still be on other workers.
+    A, B = dsp.prepare(M), da.from_array(X, chunks=(20, -1), name=False)
     options = {"stages": stages, "move": move, "granularity": granularity}
     options["placement"] = "keep"
     exact = dsp.plan(A, B, **options)

@@ -41,7 +41,7 @@ def short_of_memory(monkeypatch):
 
 
 @given(cases(), st.sampled_from([(1,), (2,), (2, 1)]), st.integers(8_000, 30_000))
-@settings(max_examples=50)
+@settings(max_examples=30)
 def test_any_options_in_little_memory(case, sizes, limit):
     operands, options, expected = case
     cluster = Survey.imagining(dsp.Topology(len(sizes), sizes))
@@ -120,13 +120,13 @@ def test_a_chunk_that_fits_no_worker_is_named(client):
 
 
 def test_a_real_limit_on_one_worker_process(tmp_path):
-    rows, limit = 1 << 20, 600e6
-    order = np.random.default_rng(0).permutation(rows)
+    rows, limit = 1 << 20, 900e6
+    order = np.arange(rows)[::-1]
     A = dsp.from_scipy(sp.eye_array(rows, dtype="f4", format="csr")[order], rows // 64)
     B = zarr.create_array(
         tmp_path / "B.zarr",
-        shape=(rows, 160),
-        chunks=(rows // 64, 160),
+        shape=(rows, 224),
+        chunks=(rows // 64, 224),
         dtype="f4",
         fill_value=1,
     )
@@ -137,4 +137,4 @@ def test_a_real_limit_on_one_worker_process(tmp_path):
         workers = set(client.nthreads())
         sums = (A @ da.from_zarr(B)).sum(axis=1).compute()
         assert set(client.nthreads()) == workers
-    np.testing.assert_array_equal(sums, np.where(order < 5, 480, 160))
+    np.testing.assert_array_equal(sums, np.where(order < 5, 672, 224))

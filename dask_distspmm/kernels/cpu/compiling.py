@@ -9,10 +9,12 @@ the same thing, and Numba replaces files atomically.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
+import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +22,8 @@ import numba
 import numpy as np
 from numba.core.registry import cpu_target
 from numpy.typing import DTypeLike
+
+_PATIENCE = 15
 
 
 def target_features() -> str:
@@ -44,6 +48,27 @@ def _fingerprint() -> str:
     return digest.hexdigest()[:12]
 
 
+@contextlib.contextmanager
+def _turn(name: str) -> Iterator[None]:
+    """Wait a while for a process that is compiling the same, and so load its work.
+
+    This only saves effort, so it does nothing where files can't be locked.
+    """
+    folder = Path(numba.config.CACHE_DIR or Path(__file__).with_name("__pycache__"))
+    deadline = time.monotonic() + _PATIENCE
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            file = stack.enter_context((folder / f"{name}.lock").open("a"))
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.02)
+        yield
+
+
 def compile_variant(
     decorator: Callable[..., Any],
     function: Callable[..., Any],
@@ -62,7 +87,8 @@ def compile_variant(
     renamed.__qualname__ = name
     options["error_model"] = "numpy"
     try:
-        return decorator(signature, cache=True, **options)(renamed)
+        with _turn(name):
+            return decorator(signature, cache=True, **options)(renamed)
     except Exception:
         # No writable folder, a full disk or a damaged file. A real compilation error
         # is raised again by this second attempt.

@@ -178,8 +178,7 @@ def test_a_transposed_product_moves_only_partial_rows(nodes, stages):
 def test_bfloat16_halves_the_bytes_between_nodes(nodes, stages, granularity, move):
     M, X = hubs(100, 100).astype("f4"), dense((100, 4), "f4")
     X[[3, 98], 0], X[[4, 97], 1] = np.nan, np.inf
-    # Under a new name, or the last test's tiles might still be on other workers.
-    A, B = dsp.prepare(M), da.from_array(X, chunks=(20, -1), name=False)
+    A, B = dsp.prepare(M), placed(nodes, da.from_array(X, chunks=(20, -1)), range(5))
     options = {"stages": stages, "move": move, "granularity": granularity}
     options["placement"] = "keep"
     exact = dsp.plan(A, B, **options)

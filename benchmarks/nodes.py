@@ -97,20 +97,14 @@ def ablation(track: Track, matrices: Mapping[str, Any]) -> None:
 
 def overlap(track: Track, matrices: Mapping[str, Any]) -> None:
     """Arithmetic is the same product with B already on every worker."""
+    track.client.amm.stop()  # which would drop those copies
     print("\nOverlap, at the rate where transfer takes as long as arithmetic")
     for name, M in matrices.items():
         X = operand(M.shape[1], COLUMNS)
         A, B = dsp.prepare(track.cut(M, sp.csr_matrix)), track.cut(X)
-        everywhere = track.client.scatter({"everywhere": X}, broadcast=True)[
-            "everywhere"
-        ]
-        whole = da.Array(
-            {("everywhere-" + name, 0, 0): everywhere},
-            "everywhere-" + name,
-            tuple((n,) for n in X.shape),
-            meta=X,
-        )
-        track.client.amm.stop()
+        key = (f"everywhere-{name}", 0, 0)
+        everywhere = track.client.scatter({key: X}, broadcast=True)
+        whole = da.Array(everywhere, key[0], tuple((n,) for n in X.shape), meta=X)
         alone = {
             "local": ours(
                 A,
@@ -130,8 +124,8 @@ def overlap(track: Track, matrices: Mapping[str, Any]) -> None:
         )
         rate = round(8 * sent / arithmetic / 1e6, 1)
         track.bed.limit(rate)
-        topology = dsp.calibrate(track.client)
-        transfer = sent / topology.bandwidth_between_nodes
+        dsp.calibrate(track.client)
+        transfer = 8 * sent / (rate * 1e6)
         together = track.race({"ours": ours(A, B, move="rows")}, M @ X, rate)["ours"]
         print(
             f"  {name} at {rate:.0f} Mbit/s: arithmetic {arithmetic:.3f} s, transfer "

@@ -80,7 +80,7 @@ class Messages:
                 self.routing.needs(audience),
             )
             parts.append(Task(None, Rows.unpacked, List(*messages), *where))
-        if len(parts) == 1 and not packed:
+        if not (step.routes or received):
             return parts[0]
         if min(readers, len(step.routes) + len(step.whole)) > FEW:
             return self.layer.add(

@@ -57,7 +57,17 @@ def _assign(demand: np.ndarray, sizes: np.ndarray, least: int, most: int) -> np.
     slots = np.concatenate([numbers.repeat(sizes * n) for n in (least, most - least)])
     # Less than one row in all, to settle ties in favour of consecutive tiles.
     distance = np.abs((numbers[:, None] + 0.5) / parts - np.arange(0.5, tiles) / tiles)
-    gains = (demand - distance**2 / (2 * tiles)).T[:, slots]
+    gains = demand - distance**2 / (2 * tiles)
+    if (
+        parts == 2
+    ):  # the first takes the tiles that it gains most by: no solver is needed
+        leads = gains[0] - gains[1]
+        fewest = max(sizes[0] * least, tiles - sizes[1] * most)
+        taken = np.clip(
+            (leads > 0).sum(), fewest, min(sizes[0] * most, tiles - sizes[1] * least)
+        )
+        return np.asarray((-leads).argsort(kind="stable").argsort() >= taken, int)
+    gains = gains.T[:, slots]
     gains[:, : sizes.sum() * least] += demand.max() + 1  # these slots must be filled
     return np.asarray(
         slots[scipy.optimize.linear_sum_assignment(gains, maximize=True)[1]]

@@ -60,7 +60,12 @@ def building() -> None:
             print(f"  {where}, A {name}: {seconds:.2f} s, {len(C.dask):,} tasks")
 
     measure("no cluster")
-    with Client(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"):
+    with Client(
+        n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"
+    ) as client:
+        start = time.perf_counter()
+        dsp.reports(client)
+        print(f"  installing the plugins, once: {time.perf_counter() - start:.2f} s")
         measure("2 workers")
 
 

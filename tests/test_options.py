@@ -98,6 +98,7 @@ def test_any_options_on_any_topology(backend, case, sizes):
 def five_workers():
     settings = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
     with Client(n_workers=5, set_as_default=False, **settings) as client:
+        client.amm.stop()  # it may drop a message, which is then fetched again
         yield client
 
 

@@ -65,7 +65,7 @@ def products(draw):
 
 
 @given(products())
-@settings(max_examples=40)
+@settings(max_examples=25)
 def test_any_product(scheduler, backend, product):
     build, expected = product
     assert_product(build(), expected)

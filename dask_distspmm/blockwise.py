@@ -27,26 +27,33 @@ def as_matrix(A: Any, function: str) -> da.Array:
     return A
 
 
-def checked_blocks(A: da.Array) -> tuple[Operand, dict[tuple[int, int], Task]]:
+def checked_blocks(
+    A: Operand, dense_too: bool = False
+) -> tuple[Operand, dict[tuple[int, int], Task]]:
     """For each chunk, a task to nest that gives it as a `Block`; and what they read."""
-    plain, transposed = Operand.of(A).untransposed()
+    plain, transposed = A.untransposed()
     plain = plain.safely_cut()
     tasks = {}
-    for i, j in np.ndindex(A.numblocks):
+    for i, j in np.ndindex(*map(len, A.chunks)):
         row, column = (j, i) if transposed else (i, j)
         shape = (plain.chunks[0][row], plain.chunks[1][column])
-        chunk = TaskRef((plain.name, row, column))
-        tasks[i, j] = Task(None, _checked, chunk, shape, plain.dtype, transposed)
+        chunk, how = TaskRef((plain.name, row, column)), (transposed, dense_too)
+        tasks[i, j] = Task(None, _checked, chunk, shape, plain.dtype, *how)
     return plain, tasks
 
 
 def _checked(
-    chunk: Any, shape: tuple[float, float], dtype: np.dtype[Any], transposed: bool
+    chunk: Any,
+    shape: tuple[float, float],
+    dtype: np.dtype[Any],
+    transposed: bool,
+    dense_too: bool,
 ) -> Block:
-    if not is_sparse(chunk):
+    if not is_sparse(chunk) and not dense_too:
         raise TypeError(
             f"this takes a sparse matrix, but a chunk is of type {type(chunk).__name__}: "
             "use Dask's own functions for a dense array"
         )
-    check_chunk(chunk, shape, dtype, "sparse")
+    if hasattr(chunk, "dtype"):
+        check_chunk(chunk, shape, dtype, "sparse")
     return checked_block(chunk, transposed)

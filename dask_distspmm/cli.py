@@ -195,7 +195,7 @@ def info(a: str, as_json: bool, **reading: Any) -> None:
 def _nonzeros(A: da.Array) -> list[int]:
     if known := Operand.of(A).known:
         return [footprint.nnz for footprint in known.footprints.values()]
-    source, blocks = checked_blocks(A)
+    source, blocks = checked_blocks(Operand.of(A))
     tasks = [Task(None, getattr, block, "nnz") for block in blocks.values()]
     return run_all(f"nonzeros-{A.name}", tasks, source)
 

@@ -17,16 +17,17 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 from distributed import futures_of, wait
 
+from dask_distspmm.blockwise import as_matrix, checked_blocks
 from dask_distspmm.cluster.pinning import pinned_task
 from dask_distspmm.cluster.survey import Survey, survey
-from dask_distspmm.creation import block_count, csr_kind, from_scipy
+from dask_distspmm.creation import block_count, csr_kind
 from dask_distspmm.devices import chunk_to_gpu
 from dask_distspmm.graph import internals, tasks
 from dask_distspmm.graph.operands import KnownLayer, Operand
 from dask_distspmm.graph.stacking import on_top, run_all
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
+from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.planning.statistics import (
     Footprint,
     balanced_lengths,
@@ -64,13 +65,7 @@ def prepare(A: Any) -> da.Array:
     >>> (A @ (A @ np.ones(3))).compute()
     array([4., 4., 4.])
     """
-    if is_sparse(A):
-        A = from_scipy(A)
-    if not isinstance(A, da.Array):
-        raise TypeError(f"prepare takes a sparse matrix, not {type(A).__name__}")
-    if A.ndim != 2:
-        raise ValueError(f"prepare takes a matrix, but this has shape {A.shape}")
-    check_values(internals.meta_of(A))
+    A = as_matrix(A, "prepare")
     dtype, kind = computing_dtype(A.dtype), csr_kind(internals.meta_of(A))
     cluster = survey(futures_of(A))
 
@@ -78,10 +73,7 @@ def prepare(A: Any) -> da.Array:
     if operand.on_device:
         meta = chunk_to_gpu(meta)
 
-    strips = _strips(operand).persist()
-    profiles = _for_each_block(strips, _profile)
-    blocks, workers = _rebalanced(strips, profiles, cluster, meta)
-    blocks = blocks.persist()
+    blocks, workers = _rebalanced(operand, cluster, meta)
     footprints = {(i, 0): f for i, f in enumerate(_for_each_block(blocks, _footprint))}
     layer = KnownLayer(dict(blocks.dask), footprints, _needs(blocks, workers, cluster))
     graph = HighLevelGraph({blocks.name: layer}, {blocks.name: set()})
@@ -90,10 +82,7 @@ def prepare(A: Any) -> da.Array:
 
 def recut(operand: Operand, cluster: Survey) -> Operand:
     """In the blocks that `prepare` would make for ``cluster``, on the host."""
-    strips = _strips(operand).persist()
-    meta = internals.meta_of(strips)
-    blocks, _ = _rebalanced(strips, _for_each_block(strips, _profile), cluster, meta)
-    return Operand.of(blocks.persist())
+    return Operand.of(_rebalanced(operand, cluster, _host_meta(operand))[0])
 
 
 def collected(operand: Operand) -> Any:
@@ -111,21 +100,17 @@ def _new_name(step: str) -> str:
 
 def _strips(operand: Operand) -> da.Array:
     """The matrix in its own row chunks, checked, as CSR of full width."""
-    plain, transposed = operand.untransposed()
-    plain = plain.safely_cut()
+    source, blocks = checked_blocks(operand, dense_too=True)
     name, layer = _new_name("strip"), {}
     for i in range(len(operand.chunks[0])):
-        blocks = []
-        for j in range(len(operand.chunks[1])):
-            row, column = (j, i) if transposed else (i, j)
-            shape = (plain.chunks[0][row], plain.chunks[1][column])
-            chunk = TaskRef((plain.name, row, column))
-            how = (plain.dtype, transposed, operand.on_device)
-            blocks.append(Task(None, tasks.check, chunk, shape, *how))
-        layer[name, i, 0] = Task((name, i, 0), _side_by_side, List(*blocks))
+        strip = List(*(blocks[i, j] for j in range(len(operand.chunks[1]))))
+        layer[name, i, 0] = Task((name, i, 0), _side_by_side, strip)
     chunks = (operand.chunks[0], (operand.shape[1],))
-    meta = scipy.sparse.csr_array((0, 0), dtype=computing_dtype(operand.dtype))
-    return da.Array(on_top(name, layer, plain), name, chunks, meta=meta)
+    return da.Array(on_top(name, layer, source), name, chunks, meta=_host_meta(operand))
+
+
+def _host_meta(operand: Operand) -> Any:
+    return scipy.sparse.csr_array((0, 0), dtype=computing_dtype(operand.dtype))
 
 
 def _for_each_block(array: da.Array, function: Callable[[Any], Any]) -> list[Any]:
@@ -135,10 +120,11 @@ def _for_each_block(array: da.Array, function: Callable[[Any], Any]) -> list[Any
 
 
 def _rebalanced(
-    strips: da.Array, profiles: Sequence[_Profile], cluster: Survey, meta: Any
+    operand: Operand, cluster: Survey, meta: Any
 ) -> tuple[da.Array, list[int]]:
-    """Row blocks of equal nonzeros, and the worker of each."""
-    shapes, rows, before = zip(*profiles, strict=True)
+    """Persisted row blocks of equal nonzeros, and the worker of each."""
+    strips = _strips(operand).persist()
+    shapes, rows, before = zip(*_for_each_block(strips, _profile), strict=True)
     if len(widths := {width for _, width in shapes}) > 1:
         raise ValueError(f"chunks don't line up: rows have {sorted(widths)} columns")
     tops = np.cumsum([0, *(height for height, _ in shapes)])
@@ -169,7 +155,7 @@ def _rebalanced(
         stack = (List(*parts), csr_kind(meta), meta.dtype, is_on_device(meta))
         layer[name, i, 0] = pinned_task((name, i, 0), pin, _stacked, *stack)
     graph = on_top(name, layer, Operand.of(strips))
-    return da.Array(graph, name, (lengths, tuple(widths)), meta=meta), workers
+    return da.Array(graph, name, (lengths, tuple(widths)), meta=meta).persist(), workers
 
 
 def _needs(blocks: da.Array, workers: Sequence[int], cluster: Survey) -> dict[Any, Any]:

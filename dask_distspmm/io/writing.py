@@ -21,6 +21,7 @@ import scipy.sparse
 from dask.task_spec import Task
 
 from dask_distspmm.blockwise import as_matrix, checked_blocks
+from dask_distspmm.graph.operands import Operand
 from dask_distspmm.graph.stacking import run_all
 from dask_distspmm.io.destination import local_path, replacing
 from dask_distspmm.io.manifest import Manifest, checksum, index_dtype
@@ -64,7 +65,7 @@ def to_zarr(A: Any, path: str | os.PathLike[str], *, overwrite: bool = False) ->
     zarr = require("zarr", "to_zarr")
     A = as_matrix(A, "to_zarr")
     dtype, token = computing_dtype(A.dtype), uuid.uuid4().hex
-    source, blocks = checked_blocks(A)
+    source, blocks = checked_blocks(Operand.of(A))
     with replacing(local_path(path), overwrite) as store:
         folder = store.with_name("blocks")
         folder.mkdir()

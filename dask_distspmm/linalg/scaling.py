@@ -54,7 +54,7 @@ def scale(A: Any, rows: Any = None, cols: Any = None) -> da.Array:
     operand = Operand.of(A)
     how = (dtype, is_matrix(internals.meta_of(A)), operand.on_device)
     name = f"scale-{tokenize(A.name, *factors, how)}"
-    source, blocks = checked_blocks(A)
+    source, blocks = checked_blocks(operand)
     tasks = {}
     for index, block in blocks.items():
         own = (

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from dask_distspmm.io.compressed import damaged
-from dask_distspmm.io.optional import require
+from dask_distspmm.io.optional import ImportsOnArrival, require
 from dask_distspmm.io.stamps import Stamp
 
 
 @dataclass(frozen=True)
-class Element:
+class Element(ImportsOnArrival):
     path: Path
     key: str
     #: Of the file, or of the newest file of the element in a store.
@@ -32,6 +32,9 @@ class Element:
             for name in names
         )
         return cls(path, key, max(files, key=lambda s: s.modified, default=None))
+
+    def library(self) -> str:
+        return "zarr" if self.path.is_dir() else "h5py"
 
     def __str__(self) -> str:
         return f"{self.key} in {self.path}" if self.key else str(self.path)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 from typing import Any
 
@@ -14,3 +15,19 @@ def require(module: str, purpose: str) -> Any:
             f"{purpose} needs {module}: install it with `pip install {module}`, "
             "on the workers too"
         ) from error
+
+
+class ImportsOnArrival:
+    """For a task's argument: unpickling it imports the library that the task will use.
+
+    Otherwise the task's thread might be importing a package while the worker unpickles
+    another task that names one of its modules, and then both imports can fail.
+    """
+
+    def library(self) -> str:
+        return "zarr"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        with contextlib.suppress(ImportError):  # the task will say what to install
+            importlib.import_module(self.library())

@@ -20,7 +20,7 @@ from dask_distspmm.graph.operands import KnownLayer
 from dask_distspmm.graph.stacking import on_top
 from dask_distspmm.io.compressed import damaged
 from dask_distspmm.io.manifest import NAME, VERSION, Manifest, checksum
-from dask_distspmm.io.optional import require
+from dask_distspmm.io.optional import ImportsOnArrival, require
 from dask_distspmm.io.sizes import spans
 from dask_distspmm.kernels.blocks import Block
 
@@ -90,7 +90,7 @@ def _checked_manifest(path: Path, root: Any) -> Manifest:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Place(ImportsOnArrival):
     """Where a block lies in a store, and what should be found there."""
 
     path: Path

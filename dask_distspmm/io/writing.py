@@ -25,7 +25,7 @@ from dask_distspmm.graph.operands import Operand
 from dask_distspmm.graph.stacking import run_all
 from dask_distspmm.io.destination import local_path, replacing
 from dask_distspmm.io.manifest import Manifest, checksum, index_dtype
-from dask_distspmm.io.optional import require
+from dask_distspmm.io.optional import ImportsOnArrival, require
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.planning.statistics import Footprint
@@ -141,7 +141,7 @@ def _create_arrays(root: Any, manifest: Manifest) -> None:
 
 
 @dataclass(frozen=True)
-class _Strip:
+class _Strip(ImportsOnArrival):
     """A row of blocks that have been set down."""
 
     folder: Path

@@ -1,6 +1,9 @@
 import dataclasses
 import json
+import pickle
 import shutil
+import subprocess
+import sys
 import weakref
 
 import dask
@@ -172,3 +175,15 @@ def test_damage_is_named(whole, path, damage, message):
     damage(shutil.copytree(whole, path))
     with pytest.raises(ValueError, match=message):
         dsp.read(path).compute()
+
+
+def test_a_task_that_reads_a_store_imports_zarr_as_it_is_unpickled(tmp_path):
+    dsp.to_zarr(sp.eye_array(3), tmp_path / "A.zarr")
+    (task,) = dsp.read(tmp_path / "A.zarr").dask.values()
+    program = (
+        "import pickle, sys, dask_distspmm; assert 'zarr' not in sys.modules;"
+        "pickle.load(sys.stdin.buffer); assert 'zarr' in sys.modules"
+    )
+    subprocess.run(
+        [sys.executable, "-c", program], input=pickle.dumps(task), check=True
+    )

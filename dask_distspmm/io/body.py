@@ -70,7 +70,8 @@ class Body:
     def _entries(self, fields: list[np.ndarray]) -> Entries:
         rows, columns, *parts = fields
         if self.base:
-            rows, columns = rows - self.base, columns - self.base
+            rows -= self.base
+            columns -= self.base
         return Entries.of(rows, columns, values_of(parts, len(rows), self.rules.dtype))
 
     def _guesses(self, pieces: int) -> list[Summary] | None:

@@ -25,6 +25,8 @@ import scipy.sparse
 from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 
+from dask_distspmm.cluster.pinning import pinned_task
+from dask_distspmm.cluster.survey import Survey, survey
 from dask_distspmm.creation import from_scipy
 from dask_distspmm.graph.operands import Operand
 from dask_distspmm.graph.stacking import on_top, run_all
@@ -199,9 +201,15 @@ class Source:
         name, tops = f"read-block-{token}", np.cumsum([0, *lengths])
         layer: dict[Any, Task] = {}
 
+        # Where every block waits for every piece, Dask's queue only deals them unevenly.
+        cluster = Survey() if any(s.extent for s in summaries) else survey()
+
         def add(step: str, index: tuple[int, ...], *call: Any) -> TaskRef:
             key: Any = (f"read-{step}-{token}", *index)
-            layer[key] = Task(key, *call)
+            pin = None
+            if cluster.addresses and step == "split":
+                pin = cluster.pin(index[0] % len(cluster.addresses))
+            layer[key] = pinned_task(key, pin, *call) if pin else Task(key, *call)
             return TaskRef(key)
 
         shares: list[list[TaskRef]] = [[] for _ in lengths]

@@ -19,6 +19,8 @@ from dask_distspmm.io.text import Text, decoded
 
 #: Fewer bytes than this aren't worth compiling the scanner for.
 SCANNED_BYTES = 1 << 18
+#: Lines are counted in slices whose masks need no new pages.
+_COUNTED_BYTES = 60_000
 COMMENTS = ("#", "%", "//", "```")
 _NUMBER = re.compile(
     r"[+-]?((\d+\.?\d*|\.\d+)([ed][+-]?\d{1,6})?|inf(inity)?|nan)", re.I | re.ASCII
@@ -183,7 +185,9 @@ def _shown(text: str) -> str:
 
 def parse(text: Text, layout: Layout, position: int, lot: bytes) -> list[np.ndarray]:
     """An array for each field of some whole lines: int64, or float64 if it is real."""
-    lines = np.count_nonzero(np.frombuffer(lot, "u1") == ord("\n")) + 1
+    data = np.frombuffer(lot, "u1")
+    slices = (data[n : n + _COUNTED_BYTES] for n in range(0, len(lot), _COUNTED_BYTES))
+    lines = 1 + sum(np.count_nonzero(part == ord("\n")) for part in slices)
     table = np.empty((len(layout.fields), lines), "i8")
     columns = [
         row.view("f8") if field.least is None else row

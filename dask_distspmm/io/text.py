@@ -94,10 +94,15 @@ class Text:
                 position = start - 1 + len(file.readline(_LONGEST_LINE))
             while stop is None or position < stop:
                 # Up to the byte before the end, so that the line being read is ours.
-                lot = file.read(
-                    size if stop is None else min(size, stop - position - 1)
-                )
-                lot += (rest := file.readline(_LONGEST_LINE))
+                length = size if stop is None else min(size, stop - position - 1)
+                if self.is_seekable:  # find the line's end first, which spares a copy
+                    file.seek(position + length)
+                    rest = file.readline(_LONGEST_LINE)
+                    file.seek(position)
+                    lot = file.read(length + len(rest))
+                else:
+                    lot = file.read(length)
+                    lot += (rest := file.readline(_LONGEST_LINE))
                 if not lot:
                     return
                 lot = lot if isinstance(lot, bytes) else lot.encode()

@@ -34,7 +34,10 @@ MOVE_NAMES = ("to-gpu", "to-cpu")
 
 
 class KnownLayer(MaterializedLayer):
-    """The chunks of `from_scipy` or `prepare`: valid CSR, with known statistics."""
+    """The chunks of `from_scipy` or `prepare`: valid CSR, with known statistics.
+
+    There are none in the transposes that `linalg` keeps to itself.
+    """
 
     def __init__(
         self,

@@ -13,15 +13,12 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
-from distributed import Future, futures_of, wait
 
 from dask_distspmm.blockwise import as_matrix
 from dask_distspmm.graph import internals
-from dask_distspmm.graph.operands import Operand
 from dask_distspmm.kernels.backends import is_on_device, namespace
-from dask_distspmm.kernels.checks import is_sparse
-from dask_distspmm.linalg.reductions import check_sizes, floating, mean
-from dask_distspmm.linalg.scaling import scale
+from dask_distspmm.linalg.flipping import by_rows
+from dask_distspmm.linalg.reductions import check_sizes, floating
 from dask_distspmm.product import matmul
 
 
@@ -33,26 +30,11 @@ class _Stored:
 
     @cached_property
     def plain(self) -> da.Array:
-        return self._by_rows(self.array)
+        return by_rows(self.array)
 
     @cached_property
     def flipped(self) -> da.Array:
-        return self._by_rows(self.array.T)
-
-    @staticmethod
-    def _by_rows(A: da.Array) -> da.Array:
-        # Transposing a block costs more than multiplying by it. So if the blocks are in
-        # memory, their transposes are kept too. A lazy matrix may not fit, and streams.
-        source, transposed = Operand.of(A).untransposed()
-        chunks = [source.peek(key) for key in source.keys()]  # noqa: SIM118
-        is_held = all(isinstance(chunk, Future) or is_sparse(chunk) for chunk in chunks)
-        by_columns = getattr(internals.meta_of(A), "format", None) == "csc"
-        if not is_held or not (by_columns or (transposed and source.known)):
-            return A
-        A = scale(A).persist()
-        if futures := futures_of(A):
-            wait(futures)
-        return A
+        return by_rows(self.array.T)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,7 +50,10 @@ class Centred:
         A = as_matrix(A, function)
         check_sizes(A)
         stored = _Stored(A)
-        return cls(stored, on_host(mean(stored.flipped, axis=1))[0] if center else None)
+        if not center:
+            return cls(stored, None)
+        ones = da.ones(A.shape[0], chunks=(A.chunks[0],), dtype=floating(A.dtype))
+        return cls(stored, on_host(matmul(stored.flipped, ones))[0] / A.shape[0])
 
     @property
     def matrix(self) -> da.Array:
@@ -89,7 +74,8 @@ class Centred:
         """Lazily, for some columns on the host."""
         if self.means is not None and self.is_transposed:
             X = X - X.mean(axis=0, dtype=precise(X.dtype)).astype(X.dtype)
-        tiles = da.from_array(X, (self.matrix.chunks[1], -1), name=False)
+        lengths = self.stored.array.chunks[not self.is_transposed]
+        tiles = da.from_array(X, (lengths, -1), name=False)
         Y = matmul(self.matrix, tiles)
         if self.means is None or self.is_transposed:
             return Y

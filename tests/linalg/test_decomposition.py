@@ -4,6 +4,7 @@ import pytest
 import scipy.sparse as sp
 
 import dask_distspmm as dsp
+from dask_distspmm.linalg.flipping import by_rows
 from tests.helpers import chunked, matrix
 
 M = abs(matrix(300, 150))
@@ -36,6 +37,14 @@ def test_on_workers_with_the_same_bits_for_a_seed(client):
     first, again = (dsp.svd(A, 3, center=True, seed=7) for _ in range(2))
     assert_svd(first, M[:, :32], True)
     np.testing.assert_array_equal(first[0], again[0])
+
+
+@pytest.mark.parametrize("shape", [(16_500, 24), (24, 16_500)], ids=["tall", "wide"])
+def test_a_transpose_of_long_rows_is_kept_in_slabs(shape):
+    D = abs(matrix(*shape, density=0.3))
+    A = dsp.from_scipy(D, chunks=(8300, 20 if shape[0] > 24 else 9000))
+    assert by_rows(A.T).numblocks[1] == (4 if shape[0] > 24 else 1)
+    assert_svd(dsp.svd(A, 3, center=True), D, True)
 
 
 @pytest.mark.parametrize("shape", [(9, 3), (3, 9)])

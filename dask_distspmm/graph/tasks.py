@@ -70,7 +70,8 @@ def check(
 
 
 def convert(tile: Any, rows: float, layout: Layout) -> Any:
-    return _ready(layout.converted(layout.view(tile, rows)), layout.on_device)
+    view = layout.view(tile, rows)
+    return _ready(layout.converted(view, spare_bytes()), layout.on_device)
 
 
 def gather(

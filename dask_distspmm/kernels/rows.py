@@ -98,14 +98,16 @@ class Layout:
         tile = xp.asarray(tile)
         return xp.moveaxis(tile, self.axis, 0) if self.axis else tile
 
-    def converted(self, view: np.ndarray) -> np.ndarray:
+    def converted(self, view: np.ndarray, spare: int = 0) -> np.ndarray:
         """A `view` whose rows a kernel can read: itself, or else a copy."""
         in_place = is_on_device(view) == self.on_device
         if in_place and view.dtype == self.dtype and has_contiguous_rows(view):
             return view
         if self.on_device:
             return backend(True).to_device(view, self.dtype)
-        return np.ascontiguousarray(view, self.dtype)
+        copy: np.ndarray = backend(False).empty(view.shape, self.dtype, spare)
+        copy[...] = view
+        return copy
 
     def after_conversion(self) -> Layout:
         return Layout(0, self.panel, self.dtype, self.on_device)

@@ -12,7 +12,7 @@ import scipy.sparse as sp
 
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block, to_block
-from dask_distspmm.kernels.cpu import sums
+from dask_distspmm.kernels.cpu import sifting, sums
 from dask_distspmm.kernels.rows import Layout, Rows
 from tests.helpers import assert_close, dense, matrix
 
@@ -218,3 +218,28 @@ def test_the_loop_compiles_to_neon(monkeypatch):
     assembly = machine.emit_assembly(module)
     assert "fmla" in assembly
     assert "prfm" in assembly
+
+
+@pytest.mark.parametrize("index", ["i4", "i8"])
+@pytest.mark.parametrize("keep", [np.s_[:1], np.s_[-1:], np.s_[3:90:10], np.s_[5:8]])
+def test_a_step_of_a_sweep_takes_only_its_own_nonzeros(index, keep):
+    M = sp.random_array((900, 4000), density=0.03, format="lil", dtype="f4", rng=0)
+    M[[0, 1, 500, 899]] = 0
+    M, X = M.tocsr(), dense((6000, 5), "f4")
+    block = Block(M.indptr.astype(index), M.indices.astype(index), M.data, M.shape)
+    rows, offset = tiled(X, 600, keep), 25
+    held = np.zeros(len(X), bool)
+    for span in rows.spans:
+        held[slice(*span)] = True
+    held, X = held[offset:][:4000], X[offset:][:4000]
+    assert sifting.sifted(block, offset, rows.spans).nnz < M.nnz / 8
+    out = np.full((900, 5), np.nan, "f4")
+    assert cpu.multiply(block, offset, rows, out, accumulate=False) == M[:, held].nnz
+    assert_close(out, M[:, held] @ X[held])
+
+
+def test_sifting_gives_up_when_its_sample_misleads():
+    indices = np.zeros(sifting.LEAST_NONZEROS, "i4")
+    indices[::256] = 1
+    block = Block.of(np.array([0, len(indices)]), indices, indices + 1.0, (1, 2))
+    assert sifting.sifted(block, 0, [(0, 1)]) is block

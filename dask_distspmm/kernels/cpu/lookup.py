@@ -18,12 +18,15 @@ from numba.core import types
 
 from dask_distspmm.kernels.cpu import vectors as simd
 from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
+from dask_distspmm.kernels.cpu.memory import empty
 from dask_distspmm.kernels.rows import Rows
 
 BATCH = 4096
 #: Up to this many stretches, a vectorized sweep for each beats one lookup per nonzero.
 _SWEEPS = 6
 _SLOTS = 4096
+#: A load that straddles two cache lines takes a quarter longer.
+_USES_PER_COPY, _MOST_COPIED_BYTES = 128, 16 << 20
 
 
 class Stretch(NamedTuple):
@@ -38,10 +41,12 @@ class Stretch(NamedTuple):
 class Directory:
     """The addresses of `Rows`, valid in this process only."""
 
-    def __init__(self, rows: Rows) -> None:
+    def __init__(self, rows: Rows, aligned: bool = False) -> None:
         self.total = rows.total
         #: What the addresses point into, kept alive.
         self.arrays = [rows.layout.converted(view) for view in rows.views]
+        if aligned:
+            self.arrays = list(map(_on_cache_lines, self.arrays))
         self.stretches: list[Stretch] = []
         for (start, stop), array in zip(rows.spans, self.arrays, strict=True):
             if not len(array):
@@ -72,6 +77,29 @@ class Directory:
         shift = (self.total // _SLOTS).bit_length()
         slots = fields[1].searchsorted(np.arange(0, self.total, 1 << shift), "right")
         return (*fields, slots, shift)
+
+
+def _on_cache_lines(array: np.ndarray) -> np.ndarray:
+    if not (array.ctypes.data | array.strides[0]) % simd.CACHE_LINE:
+        return array
+    copy = empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+_aligned_directory = functools.partial(Directory, aligned=True)
+
+
+def directory_for(rows: Rows, nnz: int) -> Directory:
+    """Of copies that start on cache lines, if the rows are few and much used."""
+    row_bytes = rows.width * rows.layout.dtype.itemsize
+    count = sum(map(len, rows.views))
+    pays = (
+        row_bytes % simd.CACHE_LINE == 0
+        and count * row_bytes <= _MOST_COPIED_BYTES
+        and nnz >= _USES_PER_COPY * count
+    )
+    return rows.derived(_aligned_directory if pays else Directory)
 
 
 @functools.cache

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.lookup import Directory, looked_up_sums
+from dask_distspmm.kernels.cpu.lookup import directory_for, looked_up_sums
+from dask_distspmm.kernels.cpu.sifting import sifted
 from dask_distspmm.kernels.cpu.sums import row_sums
 from dask_distspmm.kernels.rows import Rows, RowSet
 
@@ -54,6 +55,7 @@ def multiply(
         )
     if out.size == 0:
         return 0
+    block = sifted(block, offset, rows.spans)
     run = _slice_multiplier(block, offset, rows, out, accumulate)
     work = (block.nnz + n_rows) * max(rows.width * out.itemsize, 32)
     slices = (
@@ -80,7 +82,7 @@ def _cuts(block: Block, slices: int) -> list[int]:
 def _slice_multiplier(
     block: Block, offset: int, rows: Rows, out: np.ndarray, accumulate: bool
 ) -> Callable[[int, int], int]:
-    directory = rows.derived(Directory)
+    directory = directory_for(rows, block.nnz)
     indptr, indices = block.indptr, block.indices
     values = block.data.astype(out.dtype, copy=False)
     width, kind = rows.width, (rows.layout.dtype, out)

@@ -16,6 +16,7 @@ from dask_distspmm.cluster.survey import Survey
 from dask_distspmm.graph import situation
 from dask_distspmm.graph.builder import Builder
 from dask_distspmm.options import Options
+from dask_distspmm.planning.memory import wave_size
 from dask_distspmm.product import contraction_of
 from tests.helpers import assert_close, dense, steps
 from tests.test_options import cases
@@ -79,6 +80,17 @@ def test_from_zarr_to_zarr_no_operand_is_ever_held(client, tmp_path, M):
     assert_close(zarr.open_array(tmp_path / "C.zarr")[:], M @ X)
     assert max(peaks.values()) < X.nbytes / 2
     assert dsp.reports(client)[-1].planned.choices["rounds"].value > 1
+
+
+@pytest.mark.parametrize(("M", "packed"), [(SCATTERED, True), (BANDED, False)])
+def test_waves_are_packed_only_where_that_spares_readings_of_b(tmp_path, M, packed):
+    cluster, options = Survey.imagining(dsp.Topology(1, 2)), Options.resolve({})
+    product = contraction_of(*stores(tmp_path, M))
+    problem, _ = situation.assess(product, options, cluster)
+    problem = dataclasses.replace(problem, memory=LIMIT, a_is_held=False)
+    schedule = Builder(product, problem, cluster, options).schedule
+    assert schedule.packed == packed
+    assert (len(schedule.rounds[0].waves[0].jobs) > wave_size(problem)) == packed
 
 
 @pytest.mark.usefixtures("short_of_memory")

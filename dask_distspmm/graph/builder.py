@@ -70,8 +70,11 @@ class Builder:
         self.turns: list[tuple[Key, ...]] = []
         begun = 0
         for n, round in enumerate(self.schedule.rounds):
-            # A round's blocks load while the round before it is multiplied.
-            self._gate(min(len(self.turns), begun + self.schedule.window - 1))
+            # Given room, a round's blocks load while the round before it is multiplied.
+            if self.schedule.packed:
+                self._gate(len(self.turns) + self.schedule.window - 1)
+            else:
+                self._gate(min(len(self.turns), begun + self.schedule.window - 1))
             self.inputs.begin_round(round.waves)
             begun = len(self.turns)
             for panel in range(problem.panels):

@@ -18,7 +18,7 @@ from dask_distspmm.planning.problem import Problem
 #: A nonzero's part in finding a cover and moving, in nonzeros multiplied by a vector.
 _COVER_COST = 250
 #: Products over which a prepared matrix is taken to spread the cost of its routes.
-_REUSES = 200
+_REUSES = 20
 #: What a transfer takes of the scheduler's time, in tasks.
 _TRANSFER_COST = 0.2
 #: Bytes of the row number that travels with a partial row.

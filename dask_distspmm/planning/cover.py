@@ -36,7 +36,14 @@ def columns_to_send(indptr: np.ndarray, indices: np.ndarray) -> np.ndarray:
     columns = distinct([indices])
     shape = (len(indptr) - 1, len(columns))
     ones = np.ones(len(indices), "f4")
-    pattern = sp.csr_array((ones, columns.searchsorted(indices), indptr), shape)
+    if columns[-1] > 16 * len(indices):
+        ranks = columns.searchsorted(indices)
+    else:
+        table = np.empty(columns[-1] + 1, indices.dtype)
+        table[columns] = np.arange(len(columns))
+        ranks = table[indices]
+    narrow = indptr.astype(ranks.dtype) if len(indices) < 2**31 else indptr
+    pattern = sp.csr_array((ones, ranks, narrow), shape)
     solve = exact_cover if len(indices) <= EXACT_NONZEROS else cheap_cover
     return np.asarray(columns[solve(pattern)])
 

@@ -12,6 +12,8 @@ import numpy as np
 from dask_distspmm.planning.problem import Index, Problem
 from dask_distspmm.planning.statistics import distinct
 
+#: For each worker; more would only slow the estimates down.
+_AMPLE_PROBES = 1 << 14
 _CHANCES = (0, 0.001, 0.01, 0.05, 0.2, 0.5, 0.8, 0.999)
 
 
@@ -135,7 +137,7 @@ def demand_of(problem: Problem, shares: Mapping[int, Sequence[Index]]) -> Demand
     for node in range(network.nodes):
         used = []
         for worker in set(network.members(node)) & set(shares):
-            used.append(distinct([problem.columns(index) for index in shares[worker]]))
+            used.append(distinct(map(problem.columns, shares[worker])))
             by_worker[worker] = stride * np.diff(used[-1].searchsorted(bounds))
         by_node[node] = stride * np.diff(distinct(used).searchsorted(bounds))
     if stride == 1:
@@ -149,11 +151,13 @@ def _probes(problem: Problem, shares: Mapping[int, Sequence[Index]]) -> Probes:
     assert problem.footprints is not None
     indices = [(worker, index) for worker, blocks in shares.items() for index in blocks]
     prints = [problem.footprints[index] for _, index in indices]
-    counts = [len(footprint.probes) for footprint in prints]
+    step = sum(len(f.probes) for f in prints) // (_AMPLE_PROBES * len(shares)) + 1
+    probes = [footprint.probes[::step] for footprint in prints]
+    counts = list(map(len, probes))
     weights = [
         f.nnz / n if n else math.nan for f, n in zip(prints, counts, strict=True)
     ]
-    table = np.concatenate([footprint.probes for footprint in prints])
+    table = np.concatenate(probes)
     offsets = problem.column_bounds[[j for _, (_, j) in indices]].repeat(counts)
     tiles = problem.tile_bounds[1:].searchsorted(table + offsets[:, None], "right")
     return Probes(

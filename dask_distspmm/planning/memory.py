@@ -4,6 +4,10 @@ A worker holds one wave's sums and blocks, the next wave's blocks, and a few ste
 of B. So waves get as many blocks as fit in a part of its memory, and if a round's rows
 don't fit in the rest, B is *swept*: taken a few tiles at a time. With 500 MB to spare,
 blocks of 30 MB and result chunks of 40 MB, a wave has 3 blocks and a step 100 MB.
+
+Where every round has to read B again, what counts is how few rounds there are. Then
+waves are *packed*: they get more of the memory, and load only when the last has ended.
+Here that makes 5 blocks.
 """
 
 from __future__ import annotations
@@ -19,7 +23,7 @@ from dask_distspmm.planning.schedule import HELD_BLOCKS, LAZY_BLOCKS
 
 #: Dask starts to spill at this fraction of a limit, and a worker needs this much idle.
 _SPILLS_AT, _IDLE_BYTES = 0.7, 250e6
-_FOR_WAVES = 0.6
+_FOR_WAVES, _FOR_PACKED_WAVES = 0.6, 0.75
 #: More than this in a wave, or on its way, gains little.
 _AMPLE_WAVE, _AMPLE_WINDOW = 1 << 30, 256 << 20
 #: Steps whose rows exist at once: the one in use, and those that load or travel.
@@ -79,18 +83,29 @@ def wave_size(problem: Problem) -> int | None:
     return None if fits else max(int(size), 1)
 
 
+def packed_wave_size(problem: Problem) -> int:
+    """Blocks in a packed wave; 0 if two steps of the fewest tiles would not fit too."""
+    block, tile, chunk = chunk_bytes(problem)
+    memory = usable(problem.memory)
+    room = min(_FOR_PACKED_WAVES * memory, memory - 2 * SWEEP_WINDOW * tile)
+    size = max(room, 0) / max(chunk + block * (not problem.a_is_held), 1)
+    sized = problem.a_is_held or problem.footprints or problem.reaches
+    return int(size) if sized and not problem.summed else 0
+
+
 def b_fits(problem: Problem, sharers: float = 1) -> bool:
     """Whether one panel of B can stay in the memory of so many workers."""
     room = (1 - _FOR_WAVES) * usable(problem.memory)
     return not problem.b_bytes / problem.panels / sharers > room
 
 
-def sweep(problem: Problem, flow: Flow, blocks: int) -> np.ndarray | None:
+def sweep(problem: Problem, flow: Flow, blocks: int, packed: bool) -> np.ndarray | None:
     """Each tile's step, for waves of ``blocks``; None if all fit at once."""
     block, _, chunk = chunk_bytes(problem)
     memory = usable(problem.memory)
-    waves = blocks * (chunk + 2 * block * (not problem.a_is_held))
-    room, loads = max(memory - waves, (1 - _FOR_WAVES) * memory), _loads(problem, flow)
+    waves = blocks * (chunk + (2 - packed) * block * (not problem.a_is_held))
+    least = (1 - (_FOR_PACKED_WAVES if packed else _FOR_WAVES)) * memory
+    room, loads = max(memory - waves, least), _loads(problem, flow)
     if loads.sum(1).max() <= room:
         return None
     # Owners take turns, so that all of them load and pack in every step.

@@ -166,4 +166,4 @@ class Problem:
         prints = [self.row_prints[i] for i in job.blocks] if self.row_prints else []
         if not prints or prints[0].stride > 1:
             return np.arange(int(self.height(job.strip)))
-        return distinct([footprint.columns() for footprint in prints])
+        return distinct(footprint.columns() for footprint in prints)

@@ -64,6 +64,8 @@ class Schedule:
     window: int = 1
     #: Whether B is too large to keep from round to round.
     rereads: bool = False
+    #: Whether a wave leaves no room to load the next one's blocks meanwhile.
+    packed: bool = False
 
     @cached_property
     def strips(self) -> dict[int, list[Job]]:

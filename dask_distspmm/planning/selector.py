@@ -93,14 +93,34 @@ def select(problem: Problem, wishes: Wishes) -> tuple[Schedule, Plan]:
         if free and len(problem.blocks) < min(workers, problem.panels):
             why = "A has too few blocks to share out, so Dask takes them to B's panels"
             return left_to_dask(problem, None, why)
+        if free and _goes_to_panels(problem):
+            why = "A is smaller than a panel of B, so Dask takes it to B's panels"
+            return left_to_dask(problem, None, why)
         if free and streams and problem.b_bytes <= SMALL_B_BYTES and not problem.summed:
             why = "B is small enough to send once, rather than packed for every round"
             return left_to_dask(problem, homes, why)
-    return _Selector(problem, wishes, memory.wave_size(problem)).decide()
+    selector = _Selector(problem, wishes, memory.wave_size(problem))
+    if selector.rereads and selector.reaches_much():
+        size = memory.packed_wave_size(problem)
+        if size > selector.size:
+            selector = _Selector(problem, wishes, size, packed=True)
+    return selector.decide()
+
+
+def _goes_to_panels(problem: Problem) -> bool:
+    """Whether every worker can have whole panels, and a copy of A for less than one."""
+    if len(problem.tile_lengths) > 1 or problem.panels < problem.network.workers:
+        return False
+    if not (problem.footprints or problem.row_prints):
+        return False
+    a_bytes = sum(map(problem.nnz, problem.blocks)) * (4 + problem.c_itemsize)
+    return a_bytes < problem.b_bytes / problem.panels
 
 
 class _Selector:
-    def __init__(self, problem: Problem, wishes: Wishes, size: int | None) -> None:
+    def __init__(
+        self, problem: Problem, wishes: Wishes, size: int | None, packed: bool = False
+    ) -> None:
         self.problem, self.wishes, self.network = problem, wishes, problem.network
         blocks = place_blocks(problem, size)
         self.rounds = waves_by_round(problem, blocks, size)
@@ -108,6 +128,10 @@ class _Selector:
         self.total = self._demand([wave for waves in self.rounds for wave in waves])
         self.first = self._demand(self.rounds[0]) if size else self.total
 
+        self.packed = packed
+        self.rereads = len(self.rounds) > 1 and not memory.b_fits(
+            problem, self.network.workers / problem.panels
+        )
         #: Joining panels and moving nonzeros both make copies.
         self.tight = not memory.b_fits(problem, self.network.workers)
 
@@ -117,6 +141,15 @@ class _Selector:
         self.settled = np.full(self.found.shape, problem.b_follows_workers)
         for index, worker in problem.tile_homes.items():
             self.found[index], self.settled[index] = worker, True
+
+    def reaches_much(self) -> bool:
+        """Whether the rounds, between them, would read B more than twice."""
+        problem = self.problem
+        read = sum(
+            np.count_nonzero(problem.reach([i for w in waves for i in w.blocks]))
+            for waves in self.rounds
+        )
+        return bool(read > 2 * len(problem.tile_lengths))
 
     def decide(self) -> tuple[Schedule, Plan]:
         problem, placements = self.problem, dict(self._placements())
@@ -135,7 +168,8 @@ class _Selector:
             for placement, n in numbers.items():
                 if (n, alike) not in known:
                     flow = flow_of(problem, demand, np.array(placement), method)
-                    sweep, pieces = memory.sweep(problem, flow, self.size), best.pieces
+                    sweep = memory.sweep(problem, flow, self.size, self.packed)
+                    pieces = best.pieces
                     if sweep is not None:
                         pieces = pieces._replace(steps=int(sweep.max()) + 1)
                         swept = max(swept, pieces.steps)
@@ -150,8 +184,8 @@ class _Selector:
             window=memory.SWEEP_WINDOW
             if swept
             else memory.window(problem, best.flow, math.prod(best.pieces), self.size),
-            rereads=len(rounds) > 1
-            and not memory.b_fits(problem, self.network.workers / problem.panels),
+            rereads=self.rereads,
+            packed=self.packed,
         )
         summed = summing_traffic(problem, schedule)
         seconds = best.seconds + max(link_seconds(problem, summed))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,6 +13,7 @@ _SAMPLES = 1024
 _EXACT_COLUMNS = 1 << 22
 _LEAST_PROBES, _MOST_PROBES, _NONZEROS_PER_PROBE = 64, 4096, 128
 _NEIGHBOURS = 8
+_HELD_NUMBERS = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,8 +77,22 @@ class Footprint:
         return np.asarray((begun > ended) & (bounds[1:] > bounds[:-1]))
 
 
-def distinct(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """The numbers, none negative, that are in any of some arrays, ascending."""
+def distinct(parts: Iterable[np.ndarray]) -> np.ndarray:
+    """The numbers, none negative, that are in any of some arrays, ascending.
+
+    The arrays are taken a few at a time, so a generator of them is never held whole.
+    """
+    held, count = [], 0
+    for part in parts:
+        held.append(part)
+        count += len(part)
+        if count > _HELD_NUMBERS + 1.5 * len(held[0]):
+            held = [_union(held)]
+            count = len(held[0])
+    return _union(held)
+
+
+def _union(parts: Sequence[np.ndarray]) -> np.ndarray:
     top = max((int(part.max()) for part in parts if len(part)), default=-1)
     if top > 16 * sum(map(len, parts)):
         numbers = np.sort(np.concatenate(parts)).astype("i8", copy=False)

@@ -56,6 +56,12 @@ def test_a_worker_gets_only_the_routes_that_it_needs():
     assert second == (Step((1,)), Step())
 
 
+@pytest.mark.parametrize(("columns", "routed"), [(4, True), (400, False)])
+def test_a_matrix_smaller_than_a_panel_goes_to_the_panels(columns, routed):
+    problem = known([range(50), range(50)], (50,), TWO, panels=4, b_columns=columns)
+    assert bool(select(problem, Wishes())[0].placements) == routed
+
+
 def test_a_worker_has_one_wave_only_if_a_is_held():
     def sizes(held):
         problem = Problem((1,) * 16, (4,), (2, 2), a_is_held=held, **WIDE)

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
-import resource
+import importlib
+import logging
 import shutil
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +21,10 @@ import numpy as np
 import psutil
 import scipy.sparse as sp
 from distributed import Client, KilledWorker
+from distributed.deploy.subprocess import SubprocessCluster
 
 import dask_distspmm as dsp
+from benchmarks.timing import apart
 
 WORKERS, COLUMNS, PER_ROW, CHUNK_ROWS, SAMPLES = 2, 192, 128, 1 << 15, 24
 LIMIT, GIB = "1GiB", 1 << 30
@@ -82,11 +86,22 @@ def generate(folder: Path, kind: str, rows: int, scale: int) -> None:
             B.to_zarr(folder / "B.zarr")
 
 
-def cluster(limit: str | None) -> Client:
-    settings = {"dashboard_address": "127.0.0.1:0", "silence_logs": 50}
-    return Client(
-        n_workers=WORKERS, threads_per_worker=1, memory_limit=limit, **settings
-    )
+@contextlib.contextmanager
+def cluster(limit: str | None) -> Iterator[Client]:
+    """With the scheduler in a process of its own, so that each one's memory is known."""
+    with (
+        SubprocessCluster(
+            host="127.0.0.1",
+            dashboard_address="127.0.0.1:0",
+            n_workers=WORKERS,
+            threads_per_worker=1,
+            worker_kwargs={"memory_limit": limit},
+            silence_logs=logging.CRITICAL,
+        ) as processes,
+        Client(processes) as client,
+    ):
+        client.wait_for_workers(WORKERS)
+        yield client
 
 
 def stored(path: Path) -> int:
@@ -100,9 +115,8 @@ def _usage() -> tuple[int, int]:
     return psutil.Process().io_counters().read_chars, peak
 
 
-def job(
-    folder: Path, product: Callable[..., da.Array], limit: str | None, label: str
-) -> float:
+def job(folder: Path, transposed: bool, limit: str | None, label: str) -> float:
+    """To be run apart, so that the peak of this process is this job's alone."""
     shutil.rmtree(folder / "C.zarr", ignore_errors=True)
     with cluster(limit) as client:
         A, B = dsp.read(folder / "A.zarr"), da.from_zarr(folder / "B.zarr")
@@ -110,8 +124,9 @@ def job(
         small = dsp.from_scipy(sp.eye_array(CHUNK_ROWS, dtype="f4"), CHUNK_ROWS // 2)
         dsp.matmul(small, B[:CHUNK_ROWS], granularity="fine", steps=2).sum().compute()
         before, start = client.run(_usage), time.perf_counter()
-        product(A, B).to_zarr(folder / "C.zarr")
+        ((A.T if transposed else A) @ B).to_zarr(folder / "C.zarr")
         seconds, after = time.perf_counter() - start, client.run(_usage)
+        scheduler = client.run_on_scheduler(_usage)[1]
     if set(after) != set(before):
         raise AssertionError(f"{label}: a worker was restarted")
     read = sum(after[worker][0] - before[worker][0] for worker in after)
@@ -119,6 +134,7 @@ def job(
     print(
         f"  {label}, limit {limit}: {seconds:.0f} s, workers' peak "
         f"{max(peak for _, peak in after.values()) / 1e6:.0f} MB, "
+        f"client's {_usage()[1] / 1e6:.0f}, scheduler's {scheduler / 1e6:.0f}, "
         f"read {read / inputs:.2f} times what is stored",
         flush=True,
     )
@@ -170,7 +186,8 @@ def stock(folder: Path, seconds: float = 90) -> None:
             folder / "S.zarr", compute=False
         )
         start, workers = time.perf_counter(), set(client.nthreads())
-        future, outcome = client.compute(writing.sum()), "finished"
+        chunks = dask.delayed(len)(list(writing.to_delayed().ravel()))
+        future, outcome = client.compute(chunks), "finished"
         try:
             future.result(seconds)
         except (KilledWorker, TimeoutError, MemoryError) as error:
@@ -188,13 +205,13 @@ def square(folder: Path, kind: str, scale: int) -> None:
     print(
         f"\n{kind}: 2^{scale} rows of {PER_ROW} nonzeros, {COLUMNS} columns", flush=True
     )
-    limited = job(folder, lambda A, B: A @ B, LIMIT, "A @ B")
+    limited = apart(job, folder, False, LIMIT, "A @ B")
     check(folder, False)
     sizes = ", ".join(f"{n} {stored(folder / f'{n}.zarr') / GIB:.2f}" for n in "ABC")
     print(f"  GiB on disk: {sizes}")
-    free = job(folder, lambda A, B: A @ B, None, "A @ B")
+    free = apart(job, folder, False, None, "A @ B")
     print(f"  {limited / free:.2f} times as long with the limit")
-    job(folder, lambda A, B: A.T @ B, LIMIT, "A.T @ Y")
+    apart(job, folder, True, LIMIT, "A.T @ Y")
     check(folder, True)
     stock(folder)
 
@@ -205,9 +222,10 @@ def tall(folder: Path, scale: int) -> None:
     for factor in (1, 10):
         rows = factor * max(CHUNK_ROWS, 1 << scale - 4)
         generate(folder, "banded", rows, CHUNK_ROWS.bit_length() - 1)
-        job(
+        apart(
+            job,
             folder,
-            lambda A, B: A @ B,
+            False,
             LIMIT,
             f"{stored(folder / 'A.zarr') / GIB:.2f} GiB",
         )
@@ -229,11 +247,9 @@ def main() -> None:
                 tall(Path(name), args.scale)
             else:
                 square(Path(name), part, args.scale)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    print(
-        f"\nSampled rows match SciPy. Client and scheduler together: peak {peak:.0f} MB."
-    )
+    print("\nSampled rows match SciPy.")
 
 
 if __name__ == "__main__":
-    main()
+    # Under its own name, by which the cluster's processes can find its functions.
+    importlib.import_module("benchmarks.ooc").main()

@@ -7,14 +7,12 @@ nothing else, so that its peak memory is the reader's.
 from __future__ import annotations
 
 import argparse
-import multiprocessing
 import resource
 import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +22,7 @@ import scipy.sparse as sp
 from distributed import Client, wait
 
 import dask_distspmm as dsp
-from benchmarks.timing import check, operand, report
+from benchmarks.timing import apart, check, operand, report
 
 ORDERS = ("by column", "by row", "shuffled")
 
@@ -75,11 +73,6 @@ def with_workers(path: Path, repeats: int) -> tuple[float, np.ndarray, float]:
         seconds = median_seconds(run, repeats)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return seconds, result, peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-
-
-def apart(function: Callable[..., Any], *args: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(function, *args).result()
 
 
 def main() -> None:

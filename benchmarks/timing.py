@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any
 
 import dask.array as da
@@ -30,6 +32,12 @@ def check(name: str, result: Any, expected: np.ndarray) -> None:
             )
     if end != len(expected):
         raise AssertionError(f"{name} gave {end} rows, not {len(expected)}")
+
+
+def apart(function: Callable[..., Any], *args: Any) -> Any:
+    """Call it in a new process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
 
 
 def race(

@@ -79,13 +79,8 @@ def svd(
     if not tol >= 0 or max_passes < 1:
         raise ValueError("tol must be at least 0, and max_passes at least 1")
     tall = matrix if height >= width else matrix.transposed()
-    rng = np.random.default_rng(seed)
-    squares, V, rounding = _leading_vectors(tall, k, rng, tol, max_passes)
-    values = np.sqrt(squares)
-    if rounding >= tol**2 * squares[-1]:
-        values, V = _refined(tall, V)
-    largest = V[np.abs(V).argmax(axis=0), np.arange(k)]
-    V = V * (np.abs(largest) / largest)
+    V = _leading_vectors(tall, k, np.random.default_rng(seed), tol, max_passes)
+    values, V = _refined(tall, V)
     inverses = np.divide(1, values, out=np.zeros(k), where=values > 0)
     U = tall.times((V * inverses).astype(tall.dtype))
     small = [values.astype(np.finfo(tall.dtype).dtype), V.conj().T.astype(tall.dtype)]
@@ -97,8 +92,8 @@ def svd(
 
 def _leading_vectors(
     tall: Centred, k: int, rng: np.random.Generator, tol: float, max_passes: int
-) -> tuple[np.ndarray, np.ndarray, float]:
-    """The leading eigenvalues and vectors of ``A' A``, and the values' rounding error."""
+) -> np.ndarray:
+    """The leading eigenvectors of ``A' A``."""
     height, length = tall.shape
     width = min(-(-(k + _LEAST_SPARE) // _WIDTH_STEP) * _WIDTH_STEP, length)
     shift = 0.0  # the norm of what centring takes away
@@ -145,7 +140,7 @@ def _leading_vectors(
             RuntimeWarning,
             stacklevel=3,
         )
-    return squares[:k], best[:k].T.astype(projected.dtype), float(floor)
+    return best[:k].T.astype(projected.dtype)
 
 
 def _orthonormal(
@@ -184,7 +179,9 @@ def _refined(tall: Centred, V: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     factor = np.sqrt(weights.clip(0))[:, None] * axes.conj().T * norms
     _, values, turn = np.linalg.svd(factor)
     values[values <= 4 * np.finfo(tall.dtype).eps * values[0]] = 0
-    return values, V @ turn.conj().T
+    V = V @ turn.conj().T
+    largest = V[np.abs(V).argmax(axis=0), np.arange(k)]
+    return values, V * (np.abs(largest) / largest)
 
 
 def _gram(chunk: Any) -> Any:

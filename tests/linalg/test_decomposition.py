@@ -58,6 +58,13 @@ def test_float32_under_large_means():
     assert_svd(dsp.svd(shifted, 3, center=True), shifted, True, 1e-3)
 
 
+def test_small_values_keep_the_digits_that_squaring_would_lose():
+    rng, values = np.random.default_rng(0), np.geomspace(1, 5e-5, 6)
+    left, right = (np.linalg.qr(rng.normal(size=(n, 6)))[0] for n in (60, 6))
+    A = sp.csr_array(left * values @ right)
+    np.testing.assert_allclose(dsp.svd(A, 6)[1], values, rtol=1e-10)
+
+
 def test_values_past_the_rank_are_zero():
     for A, largest in (
         (sp.csr_array(np.ones((64, 64))), 64),

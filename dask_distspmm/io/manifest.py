@@ -65,8 +65,6 @@ class Manifest:
                 "its statistics, or the type of its data, don't match their checksum"
             )
         rows, columns, blocks, ranges, runs, probes = (arrays[n] for n in _ARRAYS)
-        if probes.max(initial=0) < 2**31:
-            probes = probes.astype("i4")  # they are half of what the client holds
         parts = (
             np.split(values, blocks[:-1, column].cumsum())
             for column, values in enumerate((ranges, runs, probes), start=4)

@@ -14,7 +14,7 @@ from distributed import Client, wait
 
 import dask_distspmm as dsp
 from benchmarks.matrices import banded
-from benchmarks.timing import operand, race
+from benchmarks.timing import apart, operand, race
 
 BLOCKS = 1000
 
@@ -75,16 +75,23 @@ def _resident() -> int:
 
 
 def loop(products: int = 500) -> None:
-    """The first hundred products fill Dask's logs and our reports, which are bounded."""
-    print(f"\nMB resident over {products} products, each with a new B")
+    """Dask keeps a span and metrics of every computation, so its own is shown too."""
+    for ours in (True, False):
+        kind = "our" if ours else "stock Dask's dense"
+        print(f"\nMB resident over {products} of {kind} products, each with a new B")
+        apart(_loop, products, ours)
+
+
+def _loop(products: int, ours: bool) -> None:
     M = banded(20_000)
     with Client(
         n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"
     ) as client:
-        A = dsp.prepare(M)
+        A = dsp.prepare(M) if ours else da.ones((8, M.shape[1]), chunks=(4, 5000))
+        multiply = partial(dsp.matmul, granularity="fine", move="both")
         for n in range(1, products + 1):
             B = da.full((M.shape[1], 128), n, "f4", chunks=(5000, -1))
-            wait(dsp.matmul(A, B, granularity="fine", move="both").persist())
+            wait((multiply(A, B) if ours else A @ B).persist())
             if n % 100 == 0:
                 sizes = [_resident(), *client.run(_resident).values()]
                 here, *workers = (f"{size / 1e6:.0f}" for size in sizes)

@@ -7,6 +7,8 @@ many tasks do so at once, no more threads compute than the worker has.
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import os
 import threading
 import weakref
@@ -38,6 +40,12 @@ def current_team() -> Team | None:
         if owner not in _teams:
             _teams[owner] = Team(ThreadPoolExecutor(size, "distspmm"), size)
         return _teams[owner]
+
+
+def release_freed_memory() -> None:
+    """Have glibc give back the holes in its heap. Other C libraries have no such call."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
 
 
 def spare_bytes() -> int:

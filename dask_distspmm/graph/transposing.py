@@ -22,6 +22,7 @@ from dask_distspmm.cluster.pinning import pinned_task
 from dask_distspmm.graph import tasks
 from dask_distspmm.graph.contraction import Contraction
 from dask_distspmm.graph.operands import Operand
+from dask_distspmm.graph.resources import release_freed_memory
 from dask_distspmm.graph.stacking import on_top
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
@@ -31,6 +32,8 @@ from dask_distspmm.planning.problem import Problem
 
 #: Partial results alive at once in a tree of additions, and strips that fill a worker.
 _PARTIALS, _STRIPS = 6, 5
+#: Of a worker's memory. Keeping track of the pieces takes the rest.
+_FOR_THE_PRODUCT = 0.85
 
 
 def is_needed(product: Contraction, problem: Problem) -> bool:
@@ -85,6 +88,7 @@ def in_strips(product: Contraction, problem: Problem) -> tuple[Contraction, Prob
             problem,
             row_lengths=lengths,
             column_lengths=(total,),
+            memory=problem.memory * _FOR_THE_PRODUCT,
             a_is_held=False,
             prepared=False,
             block_homes={},
@@ -104,19 +108,30 @@ def _hosted(block: Block, on_device: bool) -> Block:
     return hosted
 
 
-def _piece(
-    block: Block, start: int, stop: int, left: int, total: int
-) -> tuple[Any, ...]:
-    """The rows of a strip that a block has, as coordinates in the strip."""
+def _piece(block: Block, start: int, stop: int, left: int, total: int) -> np.ndarray:
+    """The rows of a strip that a block has, as coordinates in the strip.
+
+    In one array, which is likelier than three to be kept out of the C library's heap.
+    """
     part = block.rows(max(start, 0), min(stop, block.shape[0]))
     index = np.dtype("i4" if max(total, stop - start) < 2**31 else "i8")
     rows = np.arange(part.shape[0], dtype=index) - min(start, 0)
-    columns = part.indices.astype(index) + left
-    return rows.repeat(np.diff(part.indptr)), columns, part.data.copy()
+    fields = [("row", index), ("column", index), ("value", part.data.dtype)]
+    entries = np.empty(part.nnz, fields)
+    entries["row"] = rows.repeat(np.diff(part.indptr))
+    entries["column"] = part.indices.astype(index) + left
+    entries["value"] = part.data
+    return entries
 
 
 def _strip(pieces: Sequence[Any], shape: tuple[int, int], dtype: np.dtype[Any]) -> Any:
+    # Thousands of spilled pieces leave holes that Dask counts as memory in use, so that
+    # it would spill a wave's blocks and sums in every step.
+    release_freed_memory()
     if not pieces:
         return scipy.sparse.csr_array(shape, dtype=dtype)
-    rows, columns, data = (np.concatenate(part) for part in zip(*pieces, strict=True))
+    rows, columns, data = (
+        np.concatenate([piece[field] for piece in pieces])
+        for field in ("row", "column", "value")
+    )
     return scipy.sparse.coo_array((data, (rows, columns)), shape)

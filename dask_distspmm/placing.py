@@ -12,12 +12,13 @@ from dask.task_spec import TaskRef
 from dask.tokenize import tokenize
 from distributed import Future
 
+from dask_distspmm.cluster.names import PLACED
 from dask_distspmm.cluster.pinning import pinned_task
 from dask_distspmm.cluster.survey import Survey
 from dask_distspmm.graph import internals
 from dask_distspmm.graph.contraction import Contraction
 from dask_distspmm.graph.counting import footprints_of
-from dask_distspmm.graph.situation import PLACED, assess
+from dask_distspmm.graph.situation import assess
 from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.options import Options
 from dask_distspmm.planning.tiling import best_tiling

@@ -1,7 +1,6 @@
-"""Count what really moves, at the workers, and keep a record of recent products.
+"""Keep a record of recent products on the scheduler.
 
-A worker tells the scheduler of each thing that it has fetched for one of our tasks. The
-scheduler files that, and the times of the tasks themselves, under their product.
+It files the workers' transfers, and the times of the tasks themselves, under their product.
 """
 
 from __future__ import annotations
@@ -18,35 +17,19 @@ import numpy as np
 from dask.task_spec import Alias
 from dask.typing import Key
 from dask.utils import key_split
-from distributed import SchedulerPlugin, WorkerPlugin
+from distributed import SchedulerPlugin
 from distributed.comm import get_address_host
 
+from dask_distspmm.cluster.names import ON_ROUTE
 from dask_distspmm.cluster.pinning import call_of
-from dask_distspmm.kernels.partials import Partial
+from dask_distspmm.cluster.transfers import TOPIC
 from dask_distspmm.planning.network import Network
 from dask_distspmm.planning.plan import Figures, Plan
 
 if TYPE_CHECKING:
-    from distributed import Worker
     from distributed.scheduler import Scheduler, TaskState
 
-_TOPIC = "distspmm-transfer"
 MOST_REPORTS, MOST_SPANS = 50, 4000
-#: Keys of ours that hold rows of B or of C, and those that hold them in a container.
-_DENSE = ("spmm-tile", "spmm-gather", "spmm-place")
-_WRAPPED = (
-    "spmm-pack",
-    "spmm-relay",
-    "spmm-receive",
-    "spmm-partial",
-    "spmm-reduce",
-    "spmm-multiply",
-    "spmm-add",
-)
-#: Tasks for which any chunk that isn't ours is a tile of B.
-_READERS = ("spmm-tile", "spmm-gather", "spmm-receive", "spmm-relay", "spmm-pack")
-#: Tasks that runs may share, on the way from a tile to its use.
-_ON_ROUTE = (*_READERS, "spmm-widen", "spmm-partial", "spmm-reduce", "spmm-add")
 
 
 class Span(NamedTuple):
@@ -269,7 +252,7 @@ class ReportsPlugin(SchedulerPlugin):
                 self._settle(run, key, "cancelled")
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic != _TOPIC or not (run := self._run_waiting_for(msg["for"])):
+        if topic != TOPIC or not (run := self._run_waiting_for(msg["for"])):
             return
         sender, receiver = msg["from"], msg["worker"]
         run.admit(sender, self.scheduler.workers)
@@ -291,7 +274,7 @@ class ReportsPlugin(SchedulerPlugin):
             tasks = {
                 user
                 for task in tasks
-                if isinstance(task.run_spec, Alias) or task.prefix.name in _ON_ROUTE
+                if isinstance(task.run_spec, Alias) or task.prefix.name in ON_ROUTE
                 for user in task.dependents
                 if user.state == "waiting"
             }
@@ -309,52 +292,3 @@ class ReportsPlugin(SchedulerPlugin):
             if self.pending.get(key) is run:
                 del self.pending[key]
         run.end(state)
-
-
-class TransfersPlugin(WorkerPlugin):
-    name = "distspmm-transfers"
-    idempotent = True
-
-    def setup(self, worker: Worker) -> None:
-        self.worker = worker
-
-    def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
-        if start != "flight" or finish != "memory":
-            return
-        worker, kind = self.worker, key_split(key)
-        task = worker.state.tasks[key]
-        users = [
-            user.key
-            for user in task.dependents
-            if key_split(user.key).startswith("spmm-")
-            or isinstance(user.run_spec, Alias)
-        ]
-        if not users or not (size := self._dense_bytes(task, kind, users)):
-            return
-        for entry in reversed(worker.transfer_incoming_log):
-            if key in entry["keys"]:
-                times = {"start": entry["start"], "stop": entry["stop"]}
-                event = {"for": users, "from": entry["who"], "bytes": size, **times}
-                worker.log_event(_TOPIC, event)
-                return
-
-    def _dense_bytes(self, task: Any, kind: str, users: Sequence[Key]) -> int:
-        """Routes and blocks of A aren't counted, nor the numbers of partial rows."""
-        if kind in _WRAPPED:
-            return _values(self.worker.data[task.key])
-        if kind in _DENSE:
-            return int(task.nbytes)
-        if kind.startswith("spmm-") and kind not in ("spmm-sum", "spmm-join"):
-            return 0
-        if any(key_split(user) in _READERS for user in users):
-            return int(task.nbytes)
-        return _values(self.worker.data[task.key])
-
-
-def _values(message: Any) -> int:
-    if isinstance(message, Partial):
-        return int(message.values.nbytes)
-    if isinstance(message, dict | tuple | list):
-        parts = message.values() if isinstance(message, dict) else message
-        return sum(map(_values, parts))
-    return int(message.nbytes) if hasattr(message, "strides") else 0

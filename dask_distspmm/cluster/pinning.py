@@ -20,6 +20,7 @@ from dask.typing import Key
 from distributed import SchedulerPlugin, Status
 
 from dask_distspmm.cluster.gates import Gate, Gates
+from dask_distspmm.cluster.names import ACCUMULATORS
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, TaskState
@@ -29,7 +30,6 @@ _HOME = "distspmm-home"
 _HELD = "distspmm-held"
 #: The topic on which a task says that the sums it was to go on with are gone.
 SPENT = "distspmm-spent"
-_ACCUMULATORS = ("spmm-local", "spmm-accumulate")
 
 
 class Pin(NamedTuple):
@@ -170,7 +170,7 @@ class PinningPlugin(SchedulerPlugin):
         spent = {
             source.key: "released"
             for source in task.dependencies
-            if source.prefix.name in _ACCUMULATORS and source.state == "memory"
+            if source.prefix.name in ACCUMULATORS and source.state == "memory"
         }
         self.scheduler.transitions(spent, f"{SPENT}-{time.time()}")  # type: ignore[arg-type]
 

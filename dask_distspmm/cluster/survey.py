@@ -17,7 +17,7 @@ from distributed import Client, Future, SchedulerPlugin
 
 from dask_distspmm.cluster import hardware
 from dask_distspmm.cluster.keeping import KeepingPlugin
-from dask_distspmm.cluster.measuring import ReportsPlugin, TransfersPlugin
+from dask_distspmm.cluster.measuring import ReportsPlugin
 from dask_distspmm.cluster.pinning import Pin, PinningPlugin, home_of
 from dask_distspmm.cluster.topology import (
     Setting,
@@ -27,6 +27,7 @@ from dask_distspmm.cluster.topology import (
     group,
     parse,
 )
+from dask_distspmm.cluster.transfers import TransfersPlugin
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, WorkerState

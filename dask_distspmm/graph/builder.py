@@ -20,6 +20,7 @@ import dask.array as da
 from dask.task_spec import List, TaskRef
 from dask.typing import Key
 
+from dask_distspmm.cluster.names import JOINED, RESULT_NAMES
 from dask_distspmm.cluster.survey import Survey
 from dask_distspmm.graph import tasks, transposing
 from dask_distspmm.graph.contraction import Contraction
@@ -57,7 +58,7 @@ class Builder:
         self.partial = dataclasses.replace(self.final, final=False)
         summed = any(len(jobs) > 1 for jobs in self.schedule.strips.values())
         self.joins = self.schedule.panels > 1
-        kind = tasks.JOINED if self.joins else tasks.RESULT_NAMES[summed]
+        kind = JOINED if self.joins else RESULT_NAMES[summed]
         self.name = f"{kind}-{self.layer.token}"
         self.routings = [
             [Routing(self.layer, self.inputs, r.waves, e) for e in r.exchanges]

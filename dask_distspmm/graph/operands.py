@@ -19,6 +19,7 @@ from dask.typing import Key
 from dask.utils import key_split, typename
 from distributed import Future
 
+from dask_distspmm.cluster.names import RESULT_NAMES
 from dask_distspmm.cluster.pinning import pinned_task
 from dask_distspmm.graph import internals, tasks
 from dask_distspmm.kernels.backends import is_device_module, is_on_device
@@ -161,7 +162,7 @@ class Operand:
         while names:
             name = names.pop()
             layer = self.graph.layers.get(name)
-            if name in seen or not layer or name.startswith(tasks.RESULT_NAMES):
+            if name in seen or not layer or name.startswith(RESULT_NAMES):
                 continue
             seen.add(name)
             if name.startswith(MOVE_NAMES):

@@ -14,6 +14,7 @@ from dask.highlevelgraph import MaterializedLayer
 from dask.tokenize import tokenize
 from distributed import Future
 
+from dask_distspmm.cluster.names import PLACED
 from dask_distspmm.cluster.pinning import pin_of
 from dask_distspmm.cluster.survey import Survey, survey
 from dask_distspmm.graph.contraction import Contraction
@@ -26,8 +27,6 @@ from dask_distspmm.planning.schedule import Schedule
 from dask_distspmm.planning.selector import select
 
 K = TypeVar("K")
-#: How the name of a result of `place` begins.
-PLACED = "spmm-place"
 
 #: Recent decisions, since an iteration asks the same question at every step.
 _decisions: OrderedDict[str, tuple[Schedule, Plan, str]] = OrderedDict()

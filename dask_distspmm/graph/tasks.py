@@ -16,9 +16,6 @@ from dask_distspmm.kernels.checks import check_chunk, computing_dtype, is_sparse
 from dask_distspmm.kernels.partials import Partial, Piece, add_to, compact, merged
 from dask_distspmm.kernels.rows import Layout, Rows, RowSet, Span
 
-#: How the name of a product's result begins, by the kind of its last tasks.
-MULTIPLIED, SUMMED, JOINED = RESULT_NAMES = ("spmm-multiply", "spmm-sum", "spmm-join")
-
 #: A job's strip and first block along it.
 JobId = tuple[int, int]
 

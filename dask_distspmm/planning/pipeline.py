@@ -22,11 +22,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from dask_distspmm.kernels.rows import Span
 from dask_distspmm.planning.costs import Pieces
 from dask_distspmm.planning.flow import Flow
 from dask_distspmm.planning.problem import Problem
-
-Span = tuple[int, int]
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,23 @@
+"""How the names begin of tasks that both the graph and the cluster's plugins know."""
+
+#: A product's result, by the kind of its last tasks.
+MULTIPLIED, SUMMED, JOINED = RESULT_NAMES = ("spmm-multiply", "spmm-sum", "spmm-join")
+#: A result of `place`.
+PLACED = "spmm-place"
+#: Tasks that hand their sums on to a later step.
+ACCUMULATORS = ("spmm-local", "spmm-accumulate")
+#: Keys that hold rows of B or of C, and those that hold them in a container.
+DENSE = ("spmm-tile", "spmm-gather", PLACED)
+WRAPPED = (
+    "spmm-pack",
+    "spmm-relay",
+    "spmm-receive",
+    "spmm-partial",
+    "spmm-reduce",
+    "spmm-add",
+    MULTIPLIED,
+)
+#: Tasks for which any chunk that isn't ours is a tile of B.
+READERS = ("spmm-tile", "spmm-gather", "spmm-receive", "spmm-relay", "spmm-pack")
+#: Tasks that runs may share, on the way from a tile to its use.
+ON_ROUTE = (*READERS, "spmm-widen", "spmm-partial", "spmm-reduce", "spmm-add")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from bokeh.document import Document
@@ -60,6 +61,26 @@ def _fill(scheduler: Scheduler, variables: dict[str, Any], document: Document) -
     document.theme = BOKEH_THEME
 
 
+class Pace:
+    """Has a page wait for its browser, which would else fall ever further behind.
+
+    Each tick's number follows that tick's changes, and the browser sends it back.
+    """
+
+    def __init__(self) -> None:
+        self.sent, self.seen = (ColumnDataSource(tags=[0]) for _ in range(2))
+        echo = CustomJS(args={"seen": self.seen}, code="seen.tags = [...cb_obj.tags]")
+        self.sent.js_on_change("tags", echo)
+        self.awaited = 0
+
+    def tick(self, refresh: Callable[[], None]) -> None:
+        number = self.sent.tags[0] + 1
+        if self.seen.tags[0] >= self.awaited:
+            refresh()
+            self.awaited = number
+        self.sent.tags = [number]
+
+
 class Page:
     """What one browser tab sees. Only what has changed is sent again."""
 
@@ -98,6 +119,7 @@ class Page:
             text="No product has run yet.", styles={"font-size": "15px"}
         )
         self.charts = (Traffic(), Tiers(), Load(), Timeline())
+        self.pace = Pace()
         *upper, timeline = (chart.figure for chart in self.charts)
         self.root = column(
             table,
@@ -106,9 +128,13 @@ class Page:
             timeline,
             self.plan,
             sizing_mode="stretch_width",
+            tags=[self.pace.sent],  # which puts it in the document
         )
 
     def update(self) -> None:
+        self.pace.tick(self._refresh)
+
+    def _refresh(self) -> None:
         reports = reports_plugin(self.scheduler).reports()[::-1]
         if list(map(id, reports)) != list(self.rows):
             self.rows = {id(r): self.rows.get(id(r)) or _row(r) for r in reports}
@@ -134,15 +160,23 @@ class Page:
         report = self.chosen or next(iter(self.reports), None)
         if report is None or report is self.shown:
             return
-        self.shown, measured = report, report.measured
+        before, self.shown, measured = self.shown, report, report.measured
         self.heading.text = (
             f"<b>{html.escape(report.name)}</b>: {report.state}, "
             f"{measured.n_tasks:,} tasks in {format_time(measured.seconds)}"
         )
+        if before and _stage(before) == _stage(report):
+            return
         self.plan.text = f"As planned: {report.planned._repr_html_()}"
         workers = workers_of(report, self.scheduler)
         for chart in self.charts:
             chart.show(report, workers)
+
+
+def _stage(report: Report) -> tuple[Any, ...]:
+    """What differs whenever the charts would."""
+    measured = report.measured
+    return report.name, report.started, measured.n_tasks, int(measured.traffic.sum())
 
 
 def _row(report: Report) -> tuple[str, ...]:

@@ -92,3 +92,15 @@ with distributed.Client(processes=False, dashboard_address="127.0.0.1:0") as cli
         dsp.plan(*operands).plot()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_a_page_sends_nothing_new_until_its_browser_has_caught_up():
+    pytest.importorskip("bokeh", reason="the page needs Bokeh")
+    from dask_distspmm.dashboard.page import Pace
+
+    pace, refreshed = Pace(), []
+    for tick, seen in enumerate([0, 0, 0, 1, 3, 4], 1):
+        pace.seen.tags = [seen]
+        pace.tick(lambda tick=tick: refreshed.append(tick))
+        assert pace.sent.tags == [tick]
+    assert refreshed == [1, 4, 6]

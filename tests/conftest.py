@@ -1,5 +1,6 @@
 import contextlib
 
+import dask
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
@@ -15,6 +16,13 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
+# Idle clusters would otherwise take much of a small machine.
+dask.config.set(
+    {
+        "distributed.worker.profile.enabled": False,
+        "distributed.admin.tick.interval": "500ms",
+    }
+)
 
 
 def pytest_addoption(parser):
@@ -99,8 +107,6 @@ def client(two_workers):
 @pytest.fixture(params=["sync", "threads", "distributed"])
 def scheduler(request):
     """Run a test on each of Dask's schedulers."""
-    import dask
-
     if request.param == "distributed":
         request.getfixturevalue("client")
         yield request.param

@@ -31,7 +31,6 @@ def start():
     routes = "distributed.scheduler.http.routes"
     settings = {
         routes: list(dask.config.get(routes)),
-        "distributed.worker.profile.enabled": False,
         "distspmm.topology": dsp.Topology(2, 2),
     }
     with dask.config.set(settings):

@@ -17,13 +17,14 @@ from dask.system import CPU_COUNT
 from dask.tokenize import tokenize
 from dask.utils import parse_bytes
 
-from dask_distspmm.cluster.survey import Survey, survey
-from dask_distspmm.devices import to_gpu
-from dask_distspmm.graph.operands import KnownLayer
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block, host_block
 from dask_distspmm.kernels.checks import is_matrix, is_sparse
-from dask_distspmm.planning.statistics import Footprint, balanced_lengths
+from dask_distspmm.matrix import Matrix, MatrixLayer
+from dask_distspmm.plan.statistics import Footprint, balanced_lengths
+from dask_distspmm.run.cluster.survey import Survey, survey
+from dask_distspmm.run.moving import moved_sparse
+from dask_distspmm.run.operands import Operand
 
 #: Fewer nonzeros than this aren't worth a task of their own.
 _LEAST_NONZEROS = 1 << 16
@@ -79,9 +80,12 @@ def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
             block = strip.columns(*column_span)
             layer[name, i, j] = block.to_scipy(kind, copy=True)
             footprints[i, j] = Footprint.of(block.indptr, block.indices, block.shape[1])
-    graph = HighLevelGraph({name: KnownLayer(layer, footprints)}, {name: set()})
-    array = da.Array(graph, name, chunks, meta=kind((0, 0), dtype=whole.data.dtype))
-    return to_gpu(array) if is_on_device(M) else array
+    graph = HighLevelGraph(
+        {name: MatrixLayer(layer, Matrix(footprints))}, {name: set()}
+    )
+    meta = kind((0, 0), dtype=whole.data.dtype)
+    array = da.Array(graph, name, chunks, meta=meta)
+    return moved_sparse(Operand.of(array), meta, True) if is_on_device(M) else array
 
 
 def csr_kind(like: Any) -> Any:

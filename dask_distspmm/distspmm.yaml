@@ -11,9 +11,12 @@ distspmm:
   move: auto
   # Whether float32 crosses between nodes "exact", or rounded to "bfloat16".
   wire: exact
-  # Passes over each block of A, and ranges into which B's columns are cut.
+  # Passes over each block of A, each with the rows that have arrived.
   steps: auto
+  # Has no effect.
   panels: auto
+  # Whether workers on one host read each other's rows in shared memory.
+  shared-memory: true
   # Which workers share a node, if not those that share a host.
   topology: null
   # What multiplies on a GPU: our own kernel ("distspmm"), "cusparse" or "cupy".

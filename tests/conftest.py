@@ -16,9 +16,11 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.too_slow, HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("seeded")
-# Idle clusters would otherwise take much of a small machine.
 dask.config.set(
     {
+        "distributed.scheduler.validate": True,
+        "distributed.worker.validate": True,
+        # Idle clusters would otherwise take much of a small machine.
         "distributed.worker.profile.enabled": False,
         "distributed.admin.tick.interval": "500ms",
     }

@@ -10,8 +10,8 @@ import scipy.sparse as sp
 from distributed import Event
 
 import dask_distspmm as dsp
-from dask_distspmm.cluster import hardware
-from dask_distspmm.cluster.topology import Worker, group, parse
+from dask_distspmm.run.cluster import hardware
+from dask_distspmm.run.cluster.topology import Worker, group, parse
 from tests.helpers import chunked, dense, matrix
 from tests.waiting import until
 

@@ -12,11 +12,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_distspmm as dsp
-from dask_distspmm.cluster.survey import Survey
-from dask_distspmm.graph.builder import Builder
-from dask_distspmm.graph.situation import assess
-from dask_distspmm.options import Options
-from dask_distspmm.product import contraction_of
+from dask_distspmm.run.cluster.survey import Survey
+from dask_distspmm.run.graph import Builder
+from dask_distspmm.run.situation import assess
+from dask_distspmm.run.options import Options
+from dask_distspmm.api import contraction_of
 from tests.helpers import assert_close, chunked, dense, get, matrix, placed, tiled
 from tests.test_properties import lengths
 from tests.waiting import until
@@ -98,7 +98,6 @@ def test_any_options_on_any_topology(backend, case, sizes):
 def five_workers():
     settings = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
     with Client(n_workers=5, set_as_default=False, **settings) as client:
-        client.amm.stop()  # it may drop a message, which is then fetched again
         yield client
 
 

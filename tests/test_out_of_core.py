@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_distspmm as dsp
-from dask_distspmm.cluster.survey import Survey
-from dask_distspmm.graph import situation
-from dask_distspmm.graph.builder import Builder
-from dask_distspmm.options import Options
-from dask_distspmm.planning.memory import wave_size
-from dask_distspmm.product import contraction_of
+from dask_distspmm.run.cluster.survey import Survey
+from dask_distspmm.run import situation
+from dask_distspmm.run.graph import Builder
+from dask_distspmm.run.options import Options
+from dask_distspmm.plan.memory import wave_size
+from dask_distspmm.api import contraction_of
 from tests.helpers import assert_close, dense, steps
 from tests.test_options import cases
 

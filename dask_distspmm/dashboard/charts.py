@@ -26,9 +26,9 @@ from bokeh.palettes import Blues256
 from bokeh.plotting import figure
 from dask.utils import format_bytes, format_time
 
-from dask_distspmm.cluster.measuring import MOST_SPANS, Report
 from dask_distspmm.dashboard.records import all_gather
-from dask_distspmm.planning.network import Network
+from dask_distspmm.plan.network import Network
+from dask_distspmm.run.cluster.measuring import MOST_SPANS, Report
 
 Workers = Sequence[Mapping[str, Any]]
 
@@ -38,7 +38,7 @@ _PHASES = {
     "transfer": ("#d55e00", ("transfer",)),
     "relay": ("#cc79a7", ("relay",)),
     "multiply": ("#0072b2", ("local", "accumulate", "multiply", "partial")),
-    "reduce": ("#009e73", ("reduce", "add", "sum", "join")),
+    "reduce": ("#009e73", ("reduce", "add", "sum")),
     "prepare": ("#aaaaaa", ()),
 }
 _PHASE_OF = {step: phase for phase, (_, steps) in _PHASES.items() for step in steps}

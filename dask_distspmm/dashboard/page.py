@@ -17,10 +17,10 @@ from distributed.dashboard.core import BokehApplication
 from distributed.dashboard.scheduler import template_variables
 from tornado.ioloop import IOLoop
 
-from dask_distspmm.cluster.measuring import Report
 from dask_distspmm.dashboard.charts import Load, Tiers, Timeline, Traffic
 from dask_distspmm.dashboard.records import reports_plugin, workers_of
-from dask_distspmm.planning.plan import shapes_of
+from dask_distspmm.plan.plan import shapes_of
+from dask_distspmm.run.cluster.measuring import Report
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler

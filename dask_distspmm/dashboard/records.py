@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, cast
 
-from dask_distspmm.cluster.measuring import Report, ReportsPlugin
-from dask_distspmm.planning.plan import Plan
+from dask_distspmm.plan.plan import Plan
+from dask_distspmm.run.cluster.measuring import Report, ReportsPlugin
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler

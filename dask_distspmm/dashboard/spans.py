@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from dask.typing import Key
 
-from dask_distspmm.planning.plan import Plan, shapes_of
+from dask_distspmm.plan.plan import Plan, shapes_of
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler

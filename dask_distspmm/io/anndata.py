@@ -11,12 +11,12 @@ import scipy.sparse
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
-from dask_distspmm.graph.stacking import on_top
 from dask_distspmm.io.compressed import damaged, read_compressed
 from dask_distspmm.io.hierarchy import Element
 from dask_distspmm.io.sizes import Shape, block_lengths, settled_shape, spans
 from dask_distspmm.io.store import is_store, open_store
 from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.run.stacking import on_top
 
 _TOP = ("X", "raw/X", "raw.X", "matrix")
 _GROUPS = ("layers", "obsp", "varp", "obsm", "varm")

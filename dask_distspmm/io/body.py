@@ -12,11 +12,11 @@ from dask.system import CPU_COUNT
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
-from dask_distspmm.cluster.survey import survey
 from dask_distspmm.io.entries import Entries, Piece, Rules, Source, Summary
 from dask_distspmm.io.records import Layout, parse
 from dask_distspmm.io.sizes import Shape
 from dask_distspmm.io.text import Text
+from dask_distspmm.run.cluster.survey import survey
 
 #: A text shorter than this is read at once.
 SMALL_BYTES = 4 << 20

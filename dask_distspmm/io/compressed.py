@@ -11,11 +11,11 @@ import scipy.sparse
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
-from dask_distspmm.graph.stacking import on_top
 from dask_distspmm.io.sizes import Profile, Shape, block_lengths, spans
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.planning.statistics import sample_profile
+from dask_distspmm.plan.statistics import sample_profile
+from dask_distspmm.run.stacking import on_top
 
 _POINTERS_AT_A_TIME = 1 << 22
 #: More zeros than this in a block are taken for lost chunks, if the store lacks any.

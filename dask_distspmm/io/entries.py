@@ -25,11 +25,7 @@ import scipy.sparse
 from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 
-from dask_distspmm.cluster.pinning import pinned_task
-from dask_distspmm.cluster.survey import Survey, survey
 from dask_distspmm.creation import from_scipy
-from dask_distspmm.graph.operands import Operand
-from dask_distspmm.graph.stacking import on_top, run_all
 from dask_distspmm.io.manifest import index_dtype
 from dask_distspmm.io.sizes import (
     TALLEST_BLOCK,
@@ -39,6 +35,10 @@ from dask_distspmm.io.sizes import (
     settled_shape,
     spans,
 )
+from dask_distspmm.run.cluster.pinning import pinned_task
+from dask_distspmm.run.cluster.survey import Survey, survey
+from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.stacking import on_top, run_all
 
 _SAMPLES = 1 << 12
 #: For up to so many blocks, a pass over a piece for each is quicker than sorting it.

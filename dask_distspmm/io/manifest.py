@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.planning.statistics import Footprint
+from dask_distspmm.plan.statistics import Footprint
 
 #: The name of the attribute, and of the group of statistics.
 NAME = "distspmm"

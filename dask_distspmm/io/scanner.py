@@ -11,15 +11,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from fractions import Fraction
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numba
 import numpy as np
 
 from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
-
-if TYPE_CHECKING:
-    from dask_distspmm.io.records import Layout
 
 _LARGEST_POWER = 270
 #: Splits a double into halves whose products are exact.
@@ -30,7 +27,7 @@ _PLUS, _MINUS, _ZERO, _D, _E = b"+-0de"
 
 
 def scanner(
-    layout: Layout, lot: bytes, table: np.ndarray
+    layout: Any, lot: bytes, table: np.ndarray
 ) -> Callable[[int, int], tuple[int, int]]:
     """A function from a position and the lines in ``table`` so far, to the next such."""
     plan = np.zeros((layout.count, 4), "i8")

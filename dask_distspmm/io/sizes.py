@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.cluster.survey import survey
 from dask_distspmm.creation import block_count
-from dask_distspmm.planning.statistics import balanced_lengths
+from dask_distspmm.plan.statistics import balanced_lengths
+from dask_distspmm.run.cluster.survey import survey
 
 Shape = tuple[int, int]
 #: Some row boundaries, from 0 to the number of rows, and the entries above each.

@@ -16,13 +16,13 @@ import scipy.sparse
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
-from dask_distspmm.graph.operands import KnownLayer
-from dask_distspmm.graph.stacking import on_top
 from dask_distspmm.io.compressed import damaged
 from dask_distspmm.io.manifest import NAME, VERSION, Manifest, checksum
 from dask_distspmm.io.optional import ImportsOnArrival, require
 from dask_distspmm.io.sizes import spans
 from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.matrix import Matrix, MatrixLayer
+from dask_distspmm.run.stacking import on_top
 
 #: Entries read at a time for a block that shares its rows with others.
 _WINDOW = 1 << 22
@@ -51,7 +51,7 @@ def open_store(path: Path, root: Any) -> da.Array:
             manifest.checksums[i, j],
         )
         layer[name, i, j] = Task((name, i, j), _load, place)
-    graph = on_top(name, KnownLayer(layer, manifest.footprints))
+    graph = on_top(name, MatrixLayer(layer, Matrix(manifest.footprints)))
     meta = scipy.sparse.csr_array((0, 0), dtype=manifest.dtype)
     return da.Array(graph, name, manifest.chunks, meta=meta)
 

@@ -13,12 +13,12 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 
-from dask_distspmm.graph.operands import Operand
 from dask_distspmm.io.columns import EdgeOptions
 from dask_distspmm.io.entries import Entries, Piece, Rules, Source
 from dask_distspmm.io.optional import require
 from dask_distspmm.io.sizes import MOST_GIVEN, Shape, check_chunks, given_shape
 from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.run.operands import Operand
 
 
 def from_edges(

@@ -45,6 +45,14 @@ class Piece(NamedTuple):
         occupied = np.flatnonzero(np.diff(block.indptr))
         return cls(height, compact(rows[occupied]), block.only_rows(occupied))
 
+    def part(self, i: int, n: int) -> Piece:
+        """The i-th of n equal ranges of the job's rows."""
+        if n == 1:
+            return self
+        bounds = [self.height * i // n, self.height * (i + 1) // n]
+        start, stop = self.rows.searchsorted(bounds).tolist()
+        return Piece(self.height, self.rows[start:stop], self.block.rows(start, stop))
+
     def select(self, entries: np.ndarray) -> Piece:
         """Only the nonzeros at some ascending positions."""
         block = self.block

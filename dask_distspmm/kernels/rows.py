@@ -6,7 +6,6 @@ axis numbers the rows, and the other axes of one chunk, flattened, are a panel's
 
 from __future__ import annotations
 
-import bisect
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -18,55 +17,9 @@ import numpy as np
 
 from dask_distspmm.kernels.backends import backend, is_on_device, namespace
 from dask_distspmm.kernels.checks import check_chunk, check_on_host, is_sparse
+from dask_distspmm.kernels.rowsets import RowSet, Span
 
 T = TypeVar("T")
-Span = tuple[int, int]
-
-
-class RowSet:
-    """A set of row numbers, as one bit for every row of B."""
-
-    def __init__(self, words: np.ndarray) -> None:
-        self.words = words
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return RowSet, (self.words,)
-
-    @property
-    def nbytes(self) -> int:
-        return self.words.nbytes
-
-    @cached_property
-    def before(self) -> np.ndarray:
-        """How many members come before each word."""
-        counts = np.bitwise_count(self.words)
-        return counts.cumsum(dtype="i8") - counts
-
-    def rank(self, row: int) -> int:
-        """How many members are less than ``row``."""
-        word, bit = divmod(row, 64)
-        below = int(self.words[word]) & ((1 << bit) - 1)
-        return int(self.before[word]) + below.bit_count()
-
-    def between(self, start: int, stop: int) -> np.ndarray:
-        """The members in ``range(start, stop)``, counted from ``start``."""
-        words = self.words[start // 64 : stop // 64 + 1].astype("<u8")
-        bits = np.unpackbits(words.view("u1"), bitorder="little").view(bool)
-        return np.flatnonzero(bits[start % 64 :][: stop - start])
-
-    @classmethod
-    def spliced(cls, parts: Sequence[tuple[Span, RowSet | None]], total: int) -> RowSet:
-        """In each span, the members of the set given with it; every row for None."""
-        words = np.zeros(total // 64 + 1, "u8")
-        for (start, stop), members in parts:
-            where = slice(start // 64, stop // 64 + 1)
-            part = ~np.zeros_like(words[where])
-            if members is not None:
-                part &= members.words[where]
-            part[0] &= np.uint64(2**64 - (1 << start % 64))
-            part[-1] &= np.uint64((1 << stop % 64) - 1)
-            words[where] |= part
-        return cls(words)
 
 
 @dataclass(frozen=True)
@@ -154,14 +107,15 @@ class Rows:
         spans: Sequence[Sequence[Span]],
         total: int,
         layout: Layout,
-        wanted: RowSet,
+        wanted: RowSet | None,
     ) -> Rows:
-        """Messages, each packed from the tiles with the given spans."""
+        """Messages, each with the ``wanted`` rows of the given spans, or all of them."""
         parts = {}
         for message, packed in zip(messages, spans, strict=True):
             end = 0
             for span in packed:
-                count = wanted.rank(span[1]) - wanted.rank(span[0])
+                start, stop = map(wanted.rank, span) if wanted else span
+                count = stop - start
                 parts[span] = message[end : end + count]
                 end += count
         order = sorted(parts)
@@ -187,26 +141,24 @@ class Rows:
         spans, views = [entry[0] for entry in found], [entry[1] for entry in found]
         return cls(views, spans, total, parts[0].layout.after_conversion(), wanted)
 
-    def within(self, spans: Sequence[Span]) -> Rows:
-        """Only some ascending spans, each of which lies inside one of these rows'."""
-        views = []
-        for start, stop in spans:
-            n = bisect.bisect(self.spans, start, key=lambda span: span[0]) - 1
-            top = self.position(self.spans[n][0])
-            rows = slice(self.position(start) - top, self.position(stop) - top)
-            views.append(self.views[n][rows])
-        layout = self.layout.after_conversion()
-        return Rows(views, spans, self.total, layout, self.wanted)
-
     def positions_of(self, wanted: RowSet) -> list[np.ndarray]:
         """Where in each view the wanted rows are, of those that are at hand."""
         chosen = [wanted.between(*span) for span in self.spans]
         if self.wanted is None:
             return chosen
         return [
-            np.flatnonzero(np.isin(self.wanted.between(*span), rows, kind="table"))
+            self.wanted.locate(*span, rows)[1]
             for span, rows in zip(self.spans, chosen, strict=True)
         ]
+
+    def at_hand(self, wanted: RowSet) -> np.ndarray:
+        """The numbers of the rows that `positions_of` finds."""
+        found = [np.zeros(0, "i8")]
+        for span in self.spans:
+            rows = wanted.between(*span)
+            rows = rows if self.wanted is None else self.wanted.locate(*span, rows)[0]
+            found.append(rows + span[0])
+        return np.concatenate(found)
 
     @property
     def nbytes(self) -> int:

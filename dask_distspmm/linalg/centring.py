@@ -14,12 +14,12 @@ import dask
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.blockwise import as_matrix
-from dask_distspmm.graph import internals
+from dask_distspmm import _dask
+from dask_distspmm.api import matmul
 from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.linalg.flipping import by_rows
 from dask_distspmm.linalg.reductions import check_sizes, floating
-from dask_distspmm.product import matmul
+from dask_distspmm.ops.blockwise import as_matrix
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +80,7 @@ class Centred:
         if self.means is None or self.is_transposed:
             return Y
         shift = (self.means @ X.astype(precise(X.dtype))).astype(Y.dtype)
-        return Y.map_blocks(_less, shift, meta=internals.meta_of(Y))
+        return Y.map_blocks(_less, shift, meta=_dask.meta_of(Y))
 
     def adjoint_times(self, Y: da.Array) -> np.ndarray:
         """Now, to the host, with Y computed once."""

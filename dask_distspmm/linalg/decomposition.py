@@ -15,7 +15,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.graph import internals
+from dask_distspmm import _dask
 from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.linalg.centring import Centred, on_host, precise
 
@@ -84,7 +84,7 @@ def svd(
     inverses = np.divide(1, values, out=np.zeros(k), where=values > 0)
     U = tall.times((V * inverses).astype(tall.dtype))
     small = [values.astype(np.finfo(tall.dtype).dtype), V.conj().T.astype(tall.dtype)]
-    if is_on_device(internals.meta_of(U)):
+    if is_on_device(_dask.meta_of(U)):
         small = [backend(True).to_device(x) for x in small]
     s, Vt = (da.from_array(x, chunks=-1, asarray=False) for x in small)
     return (U, s, Vt) if tall is matrix else (Vt.T, s, U.T)
@@ -170,7 +170,7 @@ def _refined(tall: Centred, V: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     ``A V``, whose columns are nearly orthogonal, so that its Gram matrix loses none.
     """
     Y = tall.times(V.astype(tall.dtype, "C"))
-    k, meta = V.shape[1], internals.meta_of(Y).astype(V.dtype)[None]
+    k, meta = V.shape[1], _dask.meta_of(Y).astype(V.dtype)[None]
     grams = Y.map_blocks(_gram, chunks=(1, k, k), new_axis=2, meta=meta)
     (gram,) = on_host(grams.sum(axis=0))
     norms = np.sqrt(gram.diagonal().real)

@@ -16,15 +16,16 @@ from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 from distributed import Future, futures_of, wait
 
-from dask_distspmm.blockwise import checked_blocks
-from dask_distspmm.cluster.pinning import pinned_task
-from dask_distspmm.cluster.survey import survey
-from dask_distspmm.devices import chunk_of
-from dask_distspmm.graph import internals
-from dask_distspmm.graph.operands import KnownLayer, Operand
-from dask_distspmm.graph.stacking import on_top
+from dask_distspmm import _dask
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype, is_sparse
+from dask_distspmm.matrix import Matrix, MatrixLayer
+from dask_distspmm.ops.blockwise import checked_blocks
+from dask_distspmm.run.cluster.pinning import pinned_task
+from dask_distspmm.run.cluster.survey import survey
+from dask_distspmm.run.moving import chunk_of
+from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.stacking import on_top
 
 #: A slab has at least so many columns, and so many nonzeros in its average row.
 _SLAB_COLUMNS, _SLAB_NONZEROS_PER_ROW = 4096, 32
@@ -37,13 +38,13 @@ def by_rows(A: da.Array) -> da.Array:
     held = [source.peek(key) for key in source.keys()]  # noqa: SIM118
     if not all(isinstance(chunk, Future) or is_sparse(chunk) for chunk in held):
         return A
-    if transposed and source.known:
+    if transposed and source.known and source.known.footprints:
         chunks, blocks = _slabs(source)
-    elif getattr(internals.meta_of(A), "format", None) == "csc":
+    elif getattr(_dask.meta_of(A), "format", None) == "csc":
         chunks, (source, blocks) = A.chunks, checked_blocks(Operand.of(A))
     else:
         return A
-    name, how = f"spmm-flip-{tokenize(A.name)}", (False, source.on_device)
+    name, how = f"spmm-flip-{tokenize(A.name, chunks)}", (False, source.on_device)
     cluster = survey([chunk for chunk in held if isinstance(chunk, Future)])
     pins = {address: cluster.pin(n) for n, address in enumerate(cluster.addresses)}
     layer = {}
@@ -56,7 +57,7 @@ def by_rows(A: da.Array) -> da.Array:
     flipped = da.Array(on_top(name, layer, source), name, chunks, meta=meta).persist()
     if futures := futures_of(flipped):
         wait(futures)
-    checked = on_top(name, KnownLayer(dict(flipped.dask), {}))
+    checked = on_top(name, MatrixLayer(dict(flipped.dask), Matrix({})))
     return da.Array(checked, name, chunks, meta=meta)
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.blockwise import as_matrix
-from dask_distspmm.graph.operands import Operand
-from dask_distspmm.product import matmul
+from dask_distspmm.api import matmul
+from dask_distspmm.ops.blockwise import as_matrix
+from dask_distspmm.run.operands import Operand
 
 
 def sum(A: Any, axis: Any = None, *, keepdims: bool = False) -> da.Array:

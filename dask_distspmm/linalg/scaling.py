@@ -10,15 +10,16 @@ import scipy.sparse
 from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 
-from dask_distspmm.blockwise import as_matrix, checked_blocks
-from dask_distspmm.devices import chunk_of
-from dask_distspmm.graph import internals
-from dask_distspmm.graph.operands import Operand
-from dask_distspmm.graph.stacking import on_top
+from dask_distspmm import _dask
 from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import check_values, computing_dtype, is_matrix
 from dask_distspmm.linalg.reductions import check_sizes
+from dask_distspmm.matrix import MatrixLayer
+from dask_distspmm.ops.blockwise import as_matrix, checked_blocks
+from dask_distspmm.run.moving import chunk_of
+from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.stacking import on_top
 
 
 def scale(A: Any, rows: Any = None, cols: Any = None) -> da.Array:
@@ -52,7 +53,7 @@ def scale(A: Any, rows: Any = None, cols: Any = None) -> da.Array:
     types = [getattr(f, "dtype", f) for f in factors if f is not None]
     dtype = computing_dtype(np.result_type(A.dtype, *types))
     operand = Operand.of(A)
-    how = (dtype, is_matrix(internals.meta_of(A)), operand.on_device)
+    how = (dtype, is_matrix(_dask.meta_of(A)), operand.on_device)
     name = f"scale-{tokenize(A.name, *factors, how)}"
     source, blocks = checked_blocks(operand)
     tasks = {}
@@ -62,7 +63,7 @@ def scale(A: Any, rows: Any = None, cols: Any = None) -> da.Array:
             for f, n in zip(factors, index, strict=True)
         )
         tasks[name, *index] = Task((name, *index), _scaled, block, *own, *how)
-    layer = operand.known.with_chunks(tasks) if operand.known else tasks
+    layer = MatrixLayer(tasks, operand.known) if operand.known else tasks
     vectors = [Operand.of(f) for f in factors if isinstance(f, da.Array)]
     empty = Block.of_valid_csr(scipy.sparse.csr_array((0, 0), dtype=dtype))
     meta = chunk_of(empty, *how[1:])
@@ -73,7 +74,7 @@ def _factors(A: da.Array, axis: int, given: Any) -> Any:
     """None, a number, or a Dask array that is one or is cut as A's axis is."""
     if given is None or isinstance(given, int | float | complex | np.number):
         return given
-    check_values(internals.meta_of(given) if isinstance(given, da.Array) else given)
+    check_values(_dask.meta_of(given) if isinstance(given, da.Array) else given)
     if not isinstance(given, da.Array) and not is_on_device(given):
         given = np.array(given)
     name, unit = (("rows", "rows"), ("cols", "columns"))[axis]

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse as sp
 
 import dask_distspmm as dsp
-from dask_distspmm.planning.plan import Choice
+from dask_distspmm.plan.plan import Choice
 
 A, B = sp.csr_array(np.eye(128)[::-1]), da.empty((128, 4), chunks=(32, -1))
 

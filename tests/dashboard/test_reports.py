@@ -6,7 +6,7 @@ import pytest
 from distributed import futures_of, wait
 
 import dask_distspmm as dsp
-from dask_distspmm.cluster import measuring
+from dask_distspmm.run.cluster import measuring
 from tests.dashboard.helpers import EVERY_STEP, GATE, M, X, operands
 from tests.helpers import assert_close
 from tests.waiting import until

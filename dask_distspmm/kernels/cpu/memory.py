@@ -4,10 +4,13 @@ The operating system zeroes every new page, which for a matrix of short rows cos
 much as the product, and far more in a virtual machine. So a large buffer that has just
 been dropped is kept for a moment, in case another of its size is asked for: the next
 block of a stream, or the next step of an iteration.
+
+What is made under `sharing` lies in a `Segment`, where the host's other workers can read it.
 """
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import math
 import os
@@ -15,16 +18,39 @@ import queue
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
 
+from dask_distspmm.kernels.cpu.segments import Segment
 from dask_distspmm.kernels.cpu.vectors import CACHE_LINE
 
 #: The C library does well enough below this size.
 _LEAST_BYTES = 1 << 20
 _KEEP_SECONDS = 2.0
+#: Fewer bytes than this are quicker to send than to map.
+LEAST_SHARED_BYTES = 128 << 10
+
+_sharing = ContextVar("sharing", default=False)
+
+
+@contextlib.contextmanager
+def sharing(on: bool = True) -> Iterator[None]:
+    token = _sharing.set(on)
+    try:
+        yield
+    finally:
+        _sharing.reset(token)
+
+
+def segment_of(array: Any) -> Segment | None:
+    """The one in which an array lies."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    buffer = array.buffer if isinstance(array, _Lease) else None
+    return buffer if isinstance(buffer, Segment) else None
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> np.ndarray:
@@ -33,8 +59,11 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> np.nd
     Once dropped, its memory is kept for reuse if all that is kept fits ``spare`` bytes.
     """
     size = math.prod(shape) * dtype.itemsize
+    if _sharing.get() and size >= LEAST_SHARED_BYTES:
+        with contextlib.suppress(OSError):  # then it is private, and has to be sent
+            return np.ndarray(shape, dtype, np.asarray(_Lease(size, spare, True)))
     if _LEAST_BYTES <= size < spare:
-        room = np.asarray(_Lease(_shelf, size + CACHE_LINE, spare))
+        room = np.asarray(_Lease(size + CACHE_LINE, spare, False))
     else:
         room = np.empty(size + CACHE_LINE, "u1")
     return np.ndarray(shape, dtype, room, -room.ctypes.data % CACHE_LINE)
@@ -43,11 +72,11 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> np.nd
 class _Lease:
     """The base of every view of a buffer, and so the last to let go of it."""
 
-    buffer: np.ndarray | None = None
+    buffer: np.ndarray | Segment | None = None
 
-    def __init__(self, shelf: _Shelf, size: int, spare: int) -> None:
-        self.shelf, self.spare = shelf, spare
-        self.buffer = shelf.take(size)
+    def __init__(self, size: int, spare: int, shared: bool) -> None:
+        self.shelf, self.spare = _shelf, spare
+        self.buffer = _shelf.take(size, shared)
         self.__array_interface__ = self.buffer.__array_interface__
 
     # Bound early, since at exit this module's names may be gone.
@@ -63,12 +92,12 @@ class _Shelf:
         self.reset()
 
     def reset(self) -> None:
-        self.idle: dict[int, np.ndarray] = {}
+        self.idle: dict[int, np.ndarray | Segment] = {}
         self.deadlines: queue.SimpleQueue[tuple[float, int]] = queue.SimpleQueue()
         self.tickets = itertools.count()
         self.first_use = threading.Lock()
 
-    def take(self, size: int) -> np.ndarray:
+    def take(self, size: int, shared: bool) -> np.ndarray | Segment:
         if self.first_use.acquire(blocking=False):
             threading.Thread(
                 target=self._expire, name="distspmm-memory", daemon=True
@@ -76,12 +105,14 @@ class _Shelf:
         for ticket, buffer in self.idle.copy().items():
             if (
                 size <= len(buffer) <= size * 1.1
+                and isinstance(buffer, Segment) == shared
+                and not (isinstance(buffer, Segment) and buffer.is_read())
                 and self.idle.pop(ticket, None) is not None
             ):
                 return buffer
-        return np.empty(size, "u1")
+        return Segment(size) if shared else np.empty(size, "u1")
 
-    def put(self, buffer: np.ndarray, spare: int) -> None:
+    def put(self, buffer: np.ndarray | Segment, spare: int) -> None:
         if len(buffer) + sum(map(len, self.idle.copy().values())) <= spare:
             ticket = next(self.tickets)
             self.idle[ticket] = buffer

@@ -15,11 +15,14 @@ from dask_distspmm.kernels.cpu import vectors as simd
 from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
 from dask_distspmm.kernels.cpu.memory import empty
 from dask_distspmm.kernels.cpu.sums import AHEAD
-from dask_distspmm.kernels.rows import Rows, RowSet, has_contiguous_rows
+from dask_distspmm.kernels.rows import Rows, has_contiguous_rows
+from dask_distspmm.kernels.rowsets import RowSet, is_thin
 
 
 def rows_needed_by(blocks: Sequence[tuple[Block, int]], total: int) -> RowSet:
     """The columns that blocks use, each block given with its first column."""
+    if is_thin(total, sum(block.nnz for block, _ in blocks)):
+        return RowSet.used_by(blocks, total)
     words = np.zeros(total // 64 + 1, dtype="u8")
     for block, offset in blocks:
         _marker(block.indices.dtype)(block.indices, offset, words)

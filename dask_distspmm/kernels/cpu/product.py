@@ -13,7 +13,8 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.lookup import directory_for, looked_up_sums
 from dask_distspmm.kernels.cpu.sifting import sifted
 from dask_distspmm.kernels.cpu.sums import row_sums
-from dask_distspmm.kernels.rows import Rows, RowSet
+from dask_distspmm.kernels.rows import Rows
+from dask_distspmm.kernels.rowsets import RowSet
 
 #: Bytes of rows to read and write before handing them to another thread pays.
 _BYTES_PER_SLICE = 4 << 20

@@ -17,7 +17,7 @@ from numba.core import types
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu import vectors as simd
 from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
-from dask_distspmm.kernels.rows import Span
+from dask_distspmm.kernels.rowsets import Span
 
 LEAST_NONZEROS = 1 << 16
 _MOST_RANGES, _MOST_SHARE, _SAMPLES = 8, 0.125, 256

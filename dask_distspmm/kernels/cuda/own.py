@@ -14,7 +14,8 @@ from dask_distspmm.kernels.cuda.arrays import to_device
 from dask_distspmm.kernels.cuda.launching import THREADS, kernel, launch
 from dask_distspmm.kernels.cuda.memo import remembered
 from dask_distspmm.kernels.cuda.tiles import Tiles, tiles_in
-from dask_distspmm.kernels.rows import Rows, RowSet
+from dask_distspmm.kernels.rows import Rows
+from dask_distspmm.kernels.rowsets import RowSet
 
 SEGMENT = 128
 _WARP = 32

@@ -11,11 +11,14 @@ import numpy as np
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda.arrays import to_device
 from dask_distspmm.kernels.cuda.memo import remembered
-from dask_distspmm.kernels.rows import Rows, RowSet
+from dask_distspmm.kernels.rows import Rows
+from dask_distspmm.kernels.rowsets import RowSet, is_thin
 
 
 def rows_needed_by(blocks: Sequence[tuple[Block, int]], total: int) -> RowSet:
     def mark() -> RowSet:
+        if is_thin(total, sum(block.nnz for block, _ in blocks)):
+            return RowSet.used_by(blocks, total)
         used = cupy.zeros((total // 64 + 1) * 64, bool)
         for block, offset in blocks:
             if block.nnz:

@@ -1,0 +1,226 @@
+"""Everything that relies on Dask's private names. Its tests fail when they change."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import threading
+import types
+import warnings
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import dask.config
+import dask.threaded
+import numpy as np
+from dask._task_spec import convert_legacy_graph
+from dask.array import chunk, core, einsumfuncs, routines
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from dask.task_spec import Task
+
+from dask_distspmm.kernels.checks import is_sparse
+
+__all__ = ["convert_legacy_graph"]
+
+#: What Dask's `matmul`, `tensordot` and `einsum` call once they are diverted.
+_distspmm_handlers: dict[str, Callable[..., Any]] = {}
+
+
+def _undiverted(function: Any) -> Callable[..., Any]:
+    # Kept on the function, so that importing this module again finds the original.
+    if not hasattr(function, "distspmm_original"):
+        function.distspmm_original = types.FunctionType(
+            function.__code__, function.__globals__, None, function.__defaults__
+        )
+        function.distspmm_original.__kwdefaults__ = function.__kwdefaults__
+    original: Callable[..., Any] = function.distspmm_original
+    return original
+
+
+stock_matmul = _undiverted(routines.matmul)
+stock_tensordot = _undiverted(routines.tensordot)
+stock_einsum = _undiverted(einsumfuncs.einsum)
+
+
+def divert(
+    on_matmul: Callable[..., Any],
+    on_tensordot: Callable[..., Any],
+    on_einsum: Callable[..., Any],
+) -> None:
+    """Route `da.matmul`, `tensordot` and `einsum`, and so ``@`` and `dot`, to handlers.
+
+    The functions' code is replaced, and not their names, so that a name imported
+    earlier is diverted too. Dask's own hooks don't serve: ``array_optimize`` runs where
+    there is no client, and ``array_plugins`` only after Dask has cut A to match every
+    tile of B (a million tasks for a thousand of each); a function there also stops
+    the configuration from being serialized, which ``SSHCluster`` does.
+    """
+
+    # These run with the globals of Dask's modules, which are given this name too.
+    def matmul(a: Any, b: Any) -> Any:
+        return _distspmm_handlers["matmul"](a, b)
+
+    def tensordot(lhs: Any, rhs: Any, axes: Any = 2) -> Any:
+        return _distspmm_handlers["tensordot"](lhs, rhs, axes)
+
+    def einsum(
+        *operands: Any,
+        dtype: Any = None,
+        optimize: Any = False,
+        split_every: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        kwargs.update(dtype=dtype, optimize=optimize, split_every=split_every)
+        return _distspmm_handlers["einsum"](*operands, **kwargs)
+
+    if dask.config.get("array.query-planning", False):
+        warnings.warn(
+            "dask_distspmm doesn't work with Dask's experimental array backend: "
+            "turn array.query-planning off",
+            stacklevel=2,
+        )
+    _distspmm_handlers.update(
+        matmul=on_matmul, tensordot=on_tensordot, einsum=on_einsum
+    )
+    for module in (routines, einsumfuncs):
+        vars(module)["_distspmm_handlers"] = _distspmm_handlers
+    routines.matmul.__code__ = matmul.__code__
+    routines.tensordot.__code__ = tensordot.__code__
+    einsumfuncs.einsum.__code__ = einsum.__code__
+
+
+def watch_persist(on_persist: Callable[[Any, Any], Any]) -> None:
+    """Have ``on_persist(array, chunks)`` give the graph of each persisted array."""
+    original = getattr(core.Array._rebuild, "__wrapped__", core.Array._rebuild)
+
+    @functools.wraps(original)
+    def rebuild(self: Any, dsk: Any, *, rename: Any = None) -> Any:
+        return original(self, dsk if rename else on_persist(self, dsk), rename=rename)
+
+    core.Array._rebuild = rebuild  # type: ignore[method-assign]
+
+
+def einsum_labels(arguments: Sequence[Any]) -> tuple[list[str], str]:
+    """The letters of each operand and of the result, from either form of `einsum`."""
+    inputs, output, _ = einsumfuncs.parse_einsum_input(arguments)
+    return inputs.split(","), output
+
+
+def meta_of(array: Any) -> Any:
+    return array._meta
+
+
+def layer_function(layer: Layer) -> Any:
+    """The function that a layer calls, judging by one of its tasks; None for data."""
+    task = (
+        layer.task if isinstance(layer, Blockwise) else next(iter(layer.values()), None)
+    )
+    if isinstance(task, Task):
+        return task.func
+    return task[0] if type(task) is tuple and task and callable(task[0]) else None
+
+
+def transposed_from(layer: Layer | None) -> str | None:
+    """The name of the matrix that this layer transposes."""
+    if isinstance(layer, Blockwise) and layer.task.func in (np.transpose, np.swapaxes):
+        (name, index), *others = layer.indices
+        if (
+            not others
+            and index
+            and len(index) == 2
+            and index[::-1] == layer.output_indices
+        ):
+            return str(name)
+    return None
+
+
+def rescaled_from(layer: Layer | None) -> str | None:
+    """The name of the array that this layer casts, negates, or scales by a number."""
+    if not isinstance(layer, Blockwise):
+        return None
+    function, (name, index), *others = layer.task.func, *layer.indices
+    if function is operator.mul and index is None and len(others) == 1:
+        (name, index), others = others[0], [(name, index)]
+    if function in (operator.mul, operator.truediv):
+        keeps = len(others) == 1 and others[0][1] is None and np.isscalar(others[0][0])
+    else:
+        keeps = not others and function in (chunk.astype, operator.neg, operator.abs)
+    return str(name) if keeps and index == layer.output_indices else None
+
+
+def sliced_from(graph: HighLevelGraph, name: str) -> tuple[str, Any] | None:
+    """The key and value of the sparse matrix that `da.from_array` cut into ``name``."""
+    key = f"original-{name}"
+    original = graph.layers.get(key)
+    if isinstance(original, MaterializedLayer) and is_sparse(original.get(key)):
+        getters = (core.getter, core.getter_nofancy, core.getter_inline)
+        if layer_function(graph.layers[name]) in getters:
+            return key, original[key]
+    return None
+
+
+class StockProduct(NamedTuple):
+    """The first layer of Dask's own `matmul`, or `tensordot` over one axis."""
+
+    is_matmul: bool
+    inputs: tuple[str, ...]
+    axes: tuple[int, ...]
+
+
+def stock_product(layer: Layer) -> StockProduct | None:
+    if not isinstance(layer, Blockwise):
+        return None
+    inputs = tuple(str(name) for name, index in layer.indices if index is not None)
+    if layer.task.func is routines._matmul:
+        return StockProduct(True, inputs, (-1, -2))
+    if layer.task.func is routines._tensordot:
+        left, right = layer.task.kwargs["axes"]
+        if len(left) == len(right) == 1:
+            return StockProduct(False, inputs, (left[0], right[0]))
+    return None
+
+
+def reads_storage(graph: HighLevelGraph, name: str) -> bool:
+    """Whether an array's tasks only slice something, as `from_zarr`'s do."""
+    layer = graph.layers.get(name)
+    getters = (core.getter, core.getter_nofancy, core.getter_inline)
+    return (
+        isinstance(layer, Blockwise)
+        and layer.task.func in getters
+        and graph.dependencies[name] <= {f"original-{name}"}
+    )
+
+
+def has_fixed_keys(name: str) -> bool:
+    """Whether a layer's keys are spelled out elsewhere, as a P2P shuffle's are."""
+    return name.startswith("rechunk-p2p-")
+
+
+def is_rechunk(name: str) -> bool:
+    return name.startswith(("rechunk-merge-", "rechunk-p2p-"))
+
+
+def adds_leading_axes(layer: Layer) -> bool:
+    """Whether a layer is ``x[None, ...]``, as `matmul` does to align dimensions."""
+    task = next(iter(layer.values()), None) if layer.is_materialized() else None
+    if not isinstance(task, Task) or task.func is not chunk.getitem:
+        return False
+    index = task.args[1]
+    return bool(index[0] is None and all(i in (None, slice(None)) for i in index))
+
+
+def local_pool_of_this_thread() -> tuple[object, int] | None:
+    """The threaded scheduler's pool that runs this task, and its size."""
+    pools = [dask.threaded.default_pool, dask.config.get("pool", None)]
+    with dask.threaded.pools_lock:
+        for by_size in dask.threaded.pools.values():
+            pools += by_size.values()
+    for pool in pools:
+        if (
+            isinstance(pool, ThreadPoolExecutor)
+            and threading.current_thread() in pool._threads
+        ):
+            return pool, pool._max_workers
+    return None

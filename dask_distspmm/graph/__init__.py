@@ -1,1 +1,0 @@
-"""Products as Dask graphs."""

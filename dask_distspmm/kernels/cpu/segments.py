@@ -1,0 +1,133 @@
+"""Memory that another process of the same user, on the same Linux host, can map.
+
+A segment is a ``memfd``: it has no name, so no other user can open it, the size of
+``/dev/shm`` doesn't limit it, and it vanishes with the last process that holds it, however
+that ends. A reader opens it through ``/proc``, and holds a shared lock for as long as
+it has it mapped. The owner looks at that lock before it writes there again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import mmap
+import os
+import sys
+import weakref
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+if sys.platform == "linux":
+    import fcntl
+    import resource
+
+_HUGE_PAGE = 2 << 20
+_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_alive: weakref.WeakSet[Segment] = weakref.WeakSet()
+
+
+@functools.cache
+def host() -> str | None:
+    """Equal for processes that can open each other's segments; None if there are none."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
+    except OSError:
+        return None
+
+
+class Segment:
+    def __init__(self, size: int) -> None:
+        # Each takes a file descriptor, and sockets need those more.
+        if (
+            not host()
+            or len(_alive) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] / 4
+        ):
+            raise OSError("no more shared memory is to be had")
+        self.fd = os.memfd_create("distspmm")
+        weakref.finalize(self, os.close, self.fd).atexit = False
+        os.fchmod(self.fd, 0o600)
+        os.ftruncate(self.fd, size)
+        region, skip, self.bytes = _mapped(self.fd, size, mmap.PROT_WRITE)
+        # Small pages cost several times as much to fill and to map. Linux before 6.1
+        # refuses this, and any version wants a page in each range.
+        if huge := size // _HUGE_PAGE * _HUGE_PAGE:
+            self.bytes[:huge:_HUGE_PAGE] = 0
+            with contextlib.suppress(OSError):
+                region.madvise(_MADV_COLLAPSE, skip, huge)
+        self.__array_interface__ = self.bytes.__array_interface__
+        #: Whether a reader has been told of it, and has not said that it holds the lock.
+        self.unsettled = 0
+        _alive.add(self)
+
+    def __len__(self) -> int:
+        return len(self.bytes)
+
+    def is_read(self) -> bool:
+        try:
+            fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return True
+        fcntl.flock(self.fd, fcntl.LOCK_UN)
+        return self.unsettled > 0
+
+    def loan(self, array: np.ndarray) -> Loan:
+        """Of an array that lies in this segment."""
+        offset = array.ctypes.data - self.bytes.ctypes.data
+        where = (f"/proc/{os.getpid()}/fd/{self.fd}", os.fstat(self.fd).st_ino)
+        return Loan(*where, offset, array.shape, array.strides, array.dtype)
+
+
+class Loan(NamedTuple):
+    """Where another process can find an array."""
+
+    path: str
+    inode: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+    def open(self) -> np.ndarray:
+        """The array, read-only. Its owner leaves it alone while any view of it lives."""
+        fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+        try:
+            if (found := os.fstat(fd)).st_ino != self.inode:
+                raise FileNotFoundError(f"{self.path} is no longer that segment")
+            fcntl.flock(fd, fcntl.LOCK_SH)  # which the mapping keeps when fd is closed
+            room = _mapped(fd, found.st_size, 0)[2]
+        finally:
+            os.close(fd)
+        room.flags.writeable = False
+        return np.ndarray(self.shape, self.dtype, room, self.offset, self.strides)
+
+
+def _mapped(fd: int, size: int, writing: int) -> tuple[mmap.mmap, int, np.ndarray]:
+    """A file laid over a region of addresses, so that it starts on a huge page.
+
+    Gives the region, where in it the file starts, and the file's bytes.
+    """
+    region = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    room = np.frombuffer(region, "u1")
+    skip = -room.ctypes.data % _HUGE_PAGE
+    how = (mmap.PROT_READ | writing, mmap.MAP_SHARED | _MAP_FIXED)
+    if _mmap()(room.ctypes.data + skip, size, *how, fd, 0) != room.ctypes.data + skip:
+        raise OSError(ctypes.get_errno(), "a segment of shared memory can't be mapped")
+    return region, skip, room[skip : skip + size]
+
+
+@functools.cache
+def _mmap() -> Any:
+    """The C library's, since Python's can't be given an address."""
+    function = ctypes.CDLL(None, use_errno=True).mmap
+    function.restype = ctypes.c_void_p
+    function.argtypes = [
+        ctypes.c_void_p,
+        ctypes.c_size_t,
+        *[ctypes.c_int] * 3,
+        ctypes.c_long,
+    ]
+    return function

@@ -1,0 +1,1 @@
+"""The public functions around the product: preparing, placing, moving, inspecting."""

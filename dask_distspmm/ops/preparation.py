@@ -1,0 +1,212 @@
+"""`prepare`: do once what every product with a matrix would otherwise do again."""
+
+from __future__ import annotations
+
+import itertools
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+from distributed import futures_of, wait
+
+from dask_distspmm import _dask
+from dask_distspmm.creation import block_count, csr_kind
+from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.matrix import Matrix, MatrixLayer
+from dask_distspmm.ops.blockwise import as_matrix, checked_blocks
+from dask_distspmm.plan.statistics import (
+    Footprint,
+    balanced_lengths,
+    sample_profile,
+)
+from dask_distspmm.run import steps
+from dask_distspmm.run.cluster.pinning import pinned_task
+from dask_distspmm.run.cluster.survey import Survey, survey
+from dask_distspmm.run.moving import chunk_to_gpu
+from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.stacking import on_top, run_all
+
+#: A strip's shape, some of its row boundaries, and the nonzeros above each.
+_Profile = tuple[tuple[int, int], np.ndarray, np.ndarray]
+
+
+def prepare(A: Any) -> da.Array:
+    """Persist a sparse matrix in the form that repeated products are fastest on.
+
+    The matrix is checked, converted to CSR and cut into row blocks of about equal
+    nonzeros. Each worker gets a consecutive share, and notes which rows of a dense
+    operand that share needs. Blocks until all of this is done. Chunks on a GPU
+    are recut in host memory, so that the device never holds a third copy, and go back.
+
+    Parameters
+    ----------
+    A : Dask array of sparse chunks, or a sparse matrix in memory
+        In any chunks, whose sizes may be unknown.
+
+    Returns
+    -------
+    dask.array.Array
+        The same values in new chunks. What was noted stays known through ``persist()``,
+        ``astype``, and scaling by a number or by `scale`.
+
+    Examples
+    --------
+    >>> import numpy as np, scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> A = dsp.prepare(2 * scipy.sparse.eye_array(3))
+    >>> (A @ (A @ np.ones(3))).compute()
+    array([4., 4., 4.])
+    """
+    A = as_matrix(A, "prepare")
+    dtype, kind = computing_dtype(A.dtype), csr_kind(_dask.meta_of(A))
+    cluster = survey(futures_of(A))
+
+    operand, meta = Operand.of(A), kind((0, 0), dtype=dtype)
+    if operand.on_device:
+        meta = chunk_to_gpu(meta)
+
+    blocks, workers = _rebalanced(operand, cluster, meta)
+    footprints = {(i, 0): f for i, f in enumerate(_for_each_block(blocks, _footprint))}
+    matrix = Matrix(footprints, _needs(blocks, workers, cluster))
+    layer = MatrixLayer(dict(blocks.dask), matrix)
+    graph = HighLevelGraph({blocks.name: layer}, {blocks.name: set()})
+    return da.Array(graph, blocks.name, blocks.chunks, meta=_dask.meta_of(blocks))
+
+
+def recut(operand: Operand, cluster: Survey) -> Operand:
+    """In the blocks that `prepare` would make for ``cluster``, on the host."""
+    return Operand.of(_rebalanced(operand, cluster, _host_meta(operand))[0])
+
+
+def collected(operand: Operand) -> Any:
+    """The whole matrix, as SciPy's CSR on the client."""
+    return scipy.sparse.vstack(_for_each_block(_strips(operand), _same), "csr")
+
+
+def _same(strip: Any) -> Any:
+    return strip
+
+
+def _new_name(step: str) -> str:
+    return f"spmm-{step}-{uuid.uuid4().hex}"
+
+
+def _strips(operand: Operand) -> da.Array:
+    """The matrix in its own row chunks, checked, as CSR of full width."""
+    source, blocks = checked_blocks(operand, dense_too=True)
+    name, layer = _new_name("strip"), {}
+    for i in range(len(operand.chunks[0])):
+        strip = List(*(blocks[i, j] for j in range(len(operand.chunks[1]))))
+        layer[name, i, 0] = Task((name, i, 0), _side_by_side, strip)
+    chunks = (operand.chunks[0], (operand.shape[1],))
+    return da.Array(on_top(name, layer, source), name, chunks, meta=_host_meta(operand))
+
+
+def _host_meta(operand: Operand) -> Any:
+    return scipy.sparse.csr_array((0, 0), dtype=computing_dtype(operand.dtype))
+
+
+def _for_each_block(array: da.Array, function: Callable[[Any], Any]) -> list[Any]:
+    chunks = (TaskRef((array.name, i, 0)) for i in range(array.numblocks[0]))
+    work = [Task(None, function, chunk) for chunk in chunks]
+    return run_all(_new_name("statistics"), work, Operand.of(array))
+
+
+def _rebalanced(
+    operand: Operand, cluster: Survey, meta: Any
+) -> tuple[da.Array, list[int]]:
+    """Persisted row blocks of equal nonzeros, and the worker of each."""
+    strips = _strips(operand).persist()
+    shapes, rows, before = zip(*_for_each_block(strips, _profile), strict=True)
+    if len(widths := {width for _, width in shapes}) > 1:
+        raise ValueError(f"chunks don't line up: rows have {sorted(widths)} columns")
+    tops = np.cumsum([0, *(height for height, _ in shapes)])
+    above = np.cumsum([0, *(counts[-1] for counts in before)])
+    count = block_count(int(tops[-1]), int(above[-1]), meta.dtype.itemsize, cluster)
+    lengths = balanced_lengths(
+        np.concatenate([r + top for r, top in zip(rows, tops, strict=False)]),
+        np.concatenate([b + n for b, n in zip(before, above, strict=False)]),
+        count,
+    )
+    # Cuts that are good enough stay: they may follow the graph, as `reorder`'s do.
+    if len(shapes) == count and np.diff(above).max() < 1.05 * above[-1] / count:
+        lengths = tuple(np.diff(tops).tolist())
+    workers = [i * len(cluster.addresses) // len(lengths) for i in range(len(lengths))]
+    name, cut_name, layer = _new_name("prepare"), _new_name("cut"), {}
+    for i, (start, stop) in enumerate(itertools.pairwise(np.cumsum([0, *lengths]))):
+        first = min(tops.searchsorted(start, "right") - 1, len(shapes) - 1)
+        parts = []
+        for s in range(first, max(tops.searchsorted(stop), first + 1)):
+            span = (
+                int(max(start, tops[s]) - tops[s]),
+                int(min(stop, tops[s + 1]) - tops[s]),
+            )
+            key = (cut_name, i, s)
+            layer[key] = Task(key, _rows, TaskRef((strips.name, s, 0)), *span)
+            parts.append(TaskRef(key))
+        pin = cluster.pin(workers[i])
+        stack = (List(*parts), csr_kind(meta), meta.dtype, is_on_device(meta))
+        layer[name, i, 0] = pinned_task((name, i, 0), pin, _stacked, *stack)
+    graph = on_top(name, layer, Operand.of(strips))
+    return da.Array(graph, name, (lengths, tuple(widths)), meta=meta).persist(), workers
+
+
+def _needs(blocks: da.Array, workers: Sequence[int], cluster: Survey) -> dict[Any, Any]:
+    """For each worker's share of the blocks, the future of the rows that it needs."""
+    if len(cluster.addresses) < 2:
+        return {}
+    shares = defaultdict(list)
+    for i, worker in enumerate(workers):
+        shares[worker].append((i, 0))
+    name, layer = _new_name("needs"), {}
+    on_device = is_on_device(_dask.meta_of(blocks))
+    for worker, share in shares.items():
+        own = List(
+            *(Task(None, Block.of_valid_csr, TaskRef((blocks.name, *i))) for i in share)
+        )
+        arguments = (own, [0] * len(share), blocks.shape[1], on_device)
+        key = (name, worker)
+        layer[key] = pinned_task(key, cluster.pin(worker), steps.needs, *arguments)
+    graph = on_top(name, layer, Operand.of(blocks))
+    persisted = dask.persist(*(Delayed(key, graph, layer=name) for key in layer))
+    futures = [futures_of(needs)[0] for needs in persisted]
+    wait(futures)
+    return dict(zip(map(tuple, shares.values()), futures, strict=True))
+
+
+def _side_by_side(blocks: Sequence[Block]) -> Any:
+    matrices = [block.to_scipy() for block in blocks]
+    return matrices[0] if len(blocks) == 1 else scipy.sparse.hstack(matrices, "csr")
+
+
+def _profile(strip: Any) -> _Profile:
+    return strip.shape, *sample_profile(strip.indptr.astype("i8"))
+
+
+def _rows(strip: Any, start: int, stop: int) -> Block:
+    return Block.of_valid_csr(strip).rows(start, stop)
+
+
+def _stacked(
+    parts: Sequence[Block], kind: Any, dtype: np.dtype[Any], on_device: bool
+) -> Any:
+    # Always a copy: it owns its memory, aligned, whatever the parts were views of.
+    rows = scipy.sparse.vstack([part.to_scipy() for part in parts], "csr")
+    data = rows.data.astype(dtype, copy=False)
+    chunk = Block.of(rows.indptr, rows.indices, data, rows.shape).to_scipy(kind)
+    return chunk_to_gpu(chunk) if on_device else chunk
+
+
+def _footprint(chunk: Any) -> Footprint:
+    block = Block.of_valid_csr(chunk).to_host()
+    return Footprint.of(block.indptr, block.indices, block.shape[1])

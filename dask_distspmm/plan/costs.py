@@ -1,0 +1,122 @@
+"""The cost model: how long one round of one panel takes.
+
+Workers multiply while rows travel. What can't overlap is making the first message and
+multiplying by the last, so the time is that of the busiest worker or that of the busiest
+link with those two ends, whichever is longer. More steps shorten the ends, and cost
+messages and passes over A.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dask_distspmm.plan.flow import Flow
+from dask_distspmm.plan.problem import Problem
+from dask_distspmm.plan.program import bytes_sent
+
+#: Seconds of a nonzero's part in finding a cover and moving, which is done on the host.
+_COVER_SECONDS = 4e-7
+#: Products over which a prepared matrix is taken to spread the cost of its routes.
+_REUSES = 20
+#: Bytes of the row number that travels with a partial row.
+_NUMBER_BYTES = 4
+
+
+def traffic(problem: Problem, flow: Flow) -> np.ndarray:
+    """Bytes of values for one panel, by sender and receiver, to price a flow by."""
+    return bytes_sent(problem, flow.rows, flow.sums, flow.method.narrow)
+
+
+def link_seconds(problem: Problem, sent: np.ndarray) -> tuple[float, float]:
+    """How long the busiest link of the slow tier is busy, and that of the fast one."""
+    network = problem.network
+    inside = sent * network.same_node
+    across = network.by_node(network.by_node(sent - inside).T)
+    slow, fast = (
+        max(amounts.sum(0).max(), amounts.sum(1).max()) / link.bandwidth
+        + link.latency * amounts.any()
+        for amounts, link in [(across, network.between), (inside, network.within)]
+    )
+    return float(slow), float(fast)
+
+
+class Costs:
+    """One flow's costs, ready to be priced for any number of steps."""
+
+    def __init__(self, problem: Problem, flow: Flow, jobs: int, streams: bool) -> None:
+        self.problem, self.flow, self.jobs, self.streams = problem, flow, jobs, streams
+        network, demand, speeds = problem.network, flow.demand, problem.network.speeds
+        self.row = problem.row_bytes / speeds.copy
+        sent = traffic(problem, flow) + flow.sums * _NUMBER_BYTES
+        #: By worker, the messages that it asks for if each comes in one piece.
+        self.peers = (flow.rows > 0).sum(0) + (flow.sums > 0).sum(0)
+        self.packing = (flow.packed + flow.sums.sum(1)) * self.row
+        if problem.shares_memory:
+            sent = sent * ~network.same_node
+            self.packing = self.packing + flow.lent * problem.lending * self.row
+        self.slow, self.fast = link_seconds(problem, sent)
+        self.copying = (sent.sum(0) + sent.sum(1)) / speeds.socket
+
+        self.nonzeros = demand.nonzeros.sum(1)
+        # What isn't multiplied in the first step.
+        late = flow.direct if network.nodes == 1 else ~network.same_node[:, flow.owners]
+        self.late = np.maximum((demand.nonzeros * late).sum(1) - flow.given_up, 0)
+        self.per_nonzero = speeds.nonzero + problem.row_bytes * speeds.nonzero_byte
+        multiplied = np.maximum(self.nonzeros - flow.given_up, 0) + flow.taken_on
+        # Each row of B is read from memory about once, which is half of a copy.
+        rows = demand.by_worker.sum(1) / 2 + demand.heights
+        self.multiplying = multiplied * self.per_nonzero + rows * self.row
+        self.making = flow.taken_on * self.per_nonzero
+        self.adding = 1.5 * flow.sums.sum(0) * self.row
+        self.covering = self._busiest((demand.nonzeros * flow.traded).sum(1))
+        self.covering *= _COVER_SECONDS / problem.panels
+        self.covering /= _REUSES if problem.prepared else 1
+
+    def seconds(self, steps: int) -> float:
+        """Without the scheduler's part."""
+        network, heights = self.problem.network, self.flow.demand.heights
+        later, threads = max(steps - 1, 1), self.problem.threads_per_worker
+        per_step = self.late / later
+        touched = heights * -np.expm1(-per_step / np.maximum(heights, 1))
+        passes = (steps - 1) * (
+            self.nonzeros * network.speeds.nonzero + touched * self.row
+        )
+        work = (self.packing + self.multiplying + self.adding + passes) / threads
+        asking = self.peers * self._pieces(steps) * network.within.latency
+        last = self.multiplying
+        if steps > 1:
+            last = per_step * self.per_nonzero + touched * self.row
+        ends = (self.packing + self.making + self.adding) / later + last
+        relaying = self.fast / later if self.flow.crossing.any() else 0
+        return self.covering + max(
+            self._busiest(work + asking + self.copying),
+            self._busiest(ends) / threads + max(self.slow + relaying, self.fast),
+        )
+
+    def tasks(self, steps: int) -> float:
+        workers, each = self.problem.network.workers, float(self.jobs)
+        if self.streams:  # where messages and steps are tasks
+            each = steps * self.jobs + (steps - 1) * workers
+            each += self.peers.sum() * self._pieces(steps)
+        # Routes that a prepared matrix already has still pass through the scheduler.
+        return each + self._routing() * workers / (3 if self.problem.prepared else 1)
+
+    def hops(self, steps: int) -> int:
+        """The longest chain of tasks."""
+        routing = 0 if self.problem.prepared else self._routing()
+        return routing + (1 + steps + self.flow.crossing.any() if self.streams else 1)
+
+    def _routing(self) -> int:
+        """Each worker's tasks that work out routes."""
+        return 3 if self.flow.trades else 2 * bool(self.flow.crossing.any())
+
+    def _pieces(self, steps: int) -> int:
+        """Into which a message is cut."""
+        network = self.problem.network
+        sources = (network.nodes - 1) or network.workers - 1
+        return max((steps - 1) // max(sources, 1), 1)
+
+    def _busiest(self, seconds: np.ndarray) -> float:
+        """Workers that share cores are as slow as their total, not as their slowest."""
+        crowding = self.problem.network.speeds.crowding
+        return float(max(seconds.max(), seconds.mean() * crowding))

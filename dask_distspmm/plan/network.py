@@ -1,0 +1,112 @@
+"""Workers by node, the two tiers of links between them, and how fast they work.
+
+Workers are numbered node by node.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Link(NamedTuple):
+    name: str
+    #: Bytes a second in one direction: for a whole node on the slow tier, and for each
+    #: worker on the fast one.
+    bandwidth: float
+    #: Seconds for each message.
+    latency: float
+
+
+class Speeds(NamedTuple):
+    """The defaults are those of one core of a recent x86 server."""
+
+    #: Seconds to submit a graph and hear of its end, to hand on to a dependent task,
+    #: and that each task takes of the scheduler's time.
+    submit: float = 12e-3
+    hop: float = 4e-3
+    task: float = 1.5e-3
+    #: Seconds for a nonzero, and on top of that for each byte of the row that it meets.
+    nonzero: float = 1.5e-9
+    nonzero_byte: float = 1.2e-11
+    #: Bytes a second that a worker copies into new memory.
+    copy: float = 4e9
+    #: How much slower each worker is when all of them work.
+    crowding: float = 1.0
+    #: Whether a transfer takes the worker's own time, as TCP does and RDMA doesn't.
+    copies_transfers: bool = True
+
+    @property
+    def socket(self) -> float:
+        """Bytes a second of its own time that a worker sends or receives."""
+        return self.copy / 2 if self.copies_transfers else math.inf
+
+
+#: The name of a link whose rate the user gave.
+GIVEN = "as given"
+#: An unmeasured link between nodes is taken to be slow: moving too little costs less
+#: than moving too much.
+ETHERNET = Link("Ethernet", 125e6, 1e-3)
+LOOPBACK = Link("loopback", 1e9, 0.7e-3)
+#: Predicted from an H100's memory bandwidth, not measured.
+GPU_SPEEDS = Speeds(
+    nonzero=1e-11, nonzero_byte=4e-13, copy=1e12, copies_transfers=False
+)
+
+
+def rated(name: str, nominal: float) -> Link:
+    """A link by its data sheet. Dask over UCX has been reported at about half of that."""
+    return Link(name, nominal / 2, 0.5e-3)
+
+
+@dataclass(frozen=True)
+class Network:
+    #: The number of workers on each node.
+    sizes: tuple[int, ...] = (1,)
+    between: Link = ETHERNET
+    within: Link = LOOPBACK
+    speeds: Speeds = Speeds()  # noqa: RUF009
+
+    @property
+    def nodes(self) -> int:
+        return len(self.sizes)
+
+    @property
+    def workers(self) -> int:
+        return sum(self.sizes)
+
+    @cached_property
+    def node_of(self) -> np.ndarray:
+        return np.arange(self.nodes).repeat(self.sizes)
+
+    @cached_property
+    def same_node(self) -> np.ndarray:
+        """By pair of workers."""
+        return np.asarray(self.node_of[:, None] == self.node_of)
+
+    @cached_property
+    def firsts(self) -> list[int]:
+        """The first worker of each node."""
+        return np.cumsum([0, *self.sizes[:-1]]).tolist()
+
+    def members(self, node: int) -> range:
+        return range(self.firsts[node], self.firsts[node] + self.sizes[node])
+
+    def counterpart(self, worker: int, node: int) -> int:
+        """The worker of ``node`` that deals with this one: that of the same rank.
+
+        A node with more workers than the other takes them in turn, node after node.
+        """
+        home = self.node_of[worker]
+        rank = worker - self.firsts[home]
+        if self.sizes[home] != self.sizes[node]:
+            rank = worker
+        return self.firsts[node] + int(rank) % self.sizes[node]
+
+    def by_node(self, by_worker: np.ndarray) -> np.ndarray:
+        """Sums along the first axis."""
+        return np.add.reduceat(by_worker, self.firsts)

@@ -1,0 +1,291 @@
+"""The two-stage pipeline: a flow as messages, in the order in which they are used.
+
+With two stages, an owner packs the rows that a whole node needs and sends them once, to
+its counterpart there. That *relay* packs from them what each of its neighbours needs.
+Nodes are visited in ring order, a few in each *step*, and a worker multiplies by one
+step's rows while the next step's travel. On two nodes of two workers::
+
+    node 0          node 1
+    worker 0 ══════ worker 2     step 0: own tiles, and those of the neighbour
+       │               │         step 1: the other node's rows, half of them
+    worker 1 ══════ worker 3             from the neighbour that relays them
+
+Partial sums run the other way: they are added at a counterpart, then cross once.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dask_distspmm.kernels.rowsets import Span
+from dask_distspmm.plan.flow import Flow
+from dask_distspmm.plan.network import Network
+from dask_distspmm.plan.problem import Problem
+
+
+class Route(NamedTuple):
+    """One message of rows of B."""
+
+    #: Its own among the routes of an exchange.
+    number: int
+    sender: int
+    receiver: int
+    #: What the sender takes the rows from: its own tiles or, if it is a relay, messages.
+    tiles: tuple[int, ...]
+    sources: tuple[Route, ...]
+    #: The workers whose needs choose the rows. None stands for every row.
+    audience: tuple[int, ...] | None
+    #: The rows of B to choose among. None passes tiles or messages on as they are.
+    spans: tuple[Span, ...] | None
+    #: How many rows that makes, as far as A's statistics tell.
+    rows: float
+    #: How many workers ask the receiver for them, itself included.
+    readers: int = 1
+
+
+class Return(NamedTuple):
+    """One message of partial rows of C, which owners make and a collector adds up."""
+
+    collector: int
+    receiver: int
+    #: Each owner with its tiles.
+    owners: tuple[tuple[int, tuple[int, ...]], ...]
+    #: ``(i, n)``: only the i-th of n equal ranges of each block's rows.
+    part: tuple[int, int]
+    #: An estimate.
+    rows: float
+
+
+class Step(NamedTuple):
+    """What a worker uses together: its own tiles, and messages."""
+
+    tiles: tuple[int, ...] = ()
+    routes: tuple[Route, ...] = ()
+    returns: tuple[Return, ...] = ()
+
+
+class Trade(NamedTuple):
+    """The nonzeros of some workers in some others' tiles, which share one cover."""
+
+    needers: tuple[int, ...]
+    #: Each owner with its tiles.
+    owners: tuple[tuple[int, tuple[int, ...]], ...]
+
+
+class Exchange(NamedTuple):
+    """How the waves of one round get one panel."""
+
+    #: For each wave, the same number of steps, of which some may be empty.
+    steps: tuple[tuple[Step, ...], ...]
+    trades: tuple[Trade, ...] = ()
+    #: Whether the trades send no rows of B at all.
+    only_sums: bool = False
+
+
+def exchange_of(
+    problem: Problem,
+    flow: Flow,
+    workers: Sequence[int],
+    steps: int,
+    sweep: np.ndarray | None = None,
+) -> Exchange:
+    """For waves on ``workers``. A ``sweep`` has each tile's step, to replace the ring."""
+    draft, only_sums = _Draft(problem, flow, steps, sweep), flow.method.move == "sums"
+    for worker in workers:
+        own = np.flatnonzero(flow.demand.reach[worker] & (flow.owners == worker))
+        for step, some in draft.whole_steps(own.tolist(), worker, worker):
+            draft.tiles[worker, step] += some
+        wanted = flow.direct[worker] & ~(flow.traded[worker] & only_sums)
+        whole, needed = flow.direct_whole[worker].tolist(), flow.needed[worker].tolist()
+        for owner, tiles in draft.by_owner(wanted):
+            for step, route in draft.send(
+                owner, worker, (worker,), tiles, whole, needed
+            ):
+                draft.routes[worker, step].append(route)
+    if not only_sums:
+        for node in range(problem.network.nodes):
+            team = tuple(w for w in workers if w in problem.network.members(node))
+            draft.relay(node, team)
+    trades = tuple(draft.trades())
+    return Exchange(
+        tuple(tuple(draft.step(w, n) for n in range(steps)) for w in workers),
+        trades,
+        only_sums,
+    )
+
+
+def _turn(network: Network, steps: int, owner: int, receiver: int) -> tuple[int, int]:
+    """The first step of an owner's rows, and over how many they are spread."""
+    ring = network.workers
+    if network.nodes > 1:
+        ring = network.nodes
+        owner, receiver = int(network.node_of[owner]), int(network.node_of[receiver])
+    if owner == receiver or steps == 1:
+        return 0, 1
+    place, slots = (owner - receiver) % ring - 1, steps - 1
+    if slots <= ring - 1:
+        return 1 + place * slots // (ring - 1), 1
+    return 1 + place * (slots // (ring - 1)), slots // (ring - 1)
+
+
+class _Draft:
+    def __init__(
+        self, problem: Problem, flow: Flow, steps: int, sweep: np.ndarray | None
+    ) -> None:
+        self.network, self.spans, self.flow = problem.network, problem.tile_spans, flow
+        self.steps, self.sweep = steps, sweep
+        self.lengths = [stop - start for start, stop in self.spans]
+        self.owners: list[int] = flow.owners.tolist()
+        self.numbers = itertools.count()
+        #: By worker and step.
+        self.tiles: dict[tuple[int, int], list[int]] = defaultdict(list)
+        self.routes: dict[tuple[int, int], list[Route]] = defaultdict(list)
+        self.returns: dict[tuple[int, int], list[Return]] = defaultdict(list)
+
+    def step(self, worker: int, n: int) -> Step:
+        return Step(
+            tuple(self.tiles.get((worker, n), ())),
+            tuple(self.routes.get((worker, n), ())),
+            tuple(self.returns.get((worker, n), ())),
+        )
+
+    def by_owner(self, chosen: np.ndarray) -> list[tuple[int, tuple[int, ...]]]:
+        found = defaultdict(list)
+        for tile in np.flatnonzero(chosen).tolist():
+            found[self.owners[tile]].append(tile)
+        return [(owner, tuple(found[owner])) for owner in sorted(found)]
+
+    def whole_steps(
+        self, tiles: Sequence[int], owner: int, receiver: int
+    ) -> list[tuple[int, list[int]]]:
+        first, count = _turn(self.network, self.steps, owner, receiver)
+        found = defaultdict(list)
+        for n, tile in enumerate(tiles):
+            step = first + n * count // len(tiles)
+            found[step if self.sweep is None else int(self.sweep[tile])].append(tile)
+        return sorted(found.items())
+
+    def packed_steps(
+        self, tiles: Sequence[int], owner: int, receiver: int
+    ) -> Iterator[tuple[int, dict[int, Span]]]:
+        """Like `whole_steps`, but a packed tile can be cut."""
+        first, count = _turn(self.network, self.steps, owner, receiver)
+        if count == 1 or self.sweep is not None:
+            for step, some in self.whole_steps(tiles, owner, receiver):
+                yield step, {tile: self.spans[tile] for tile in some}
+            return
+        *tops, total = itertools.accumulate((self.lengths[t] for t in tiles), initial=0)
+        for n in range(count):
+            low, high, piece = total * n // count, total * (n + 1) // count, {}
+            for tile, top in zip(tiles, tops, strict=True):
+                start, stop = self.spans[tile]
+                span = max(start, start + low - top), min(stop, start + high - top)
+                if span[0] < span[1]:
+                    piece[tile] = span
+            if piece:
+                yield first + n, piece
+
+    def rows(self, piece: dict[int, Span], by_tile: Sequence[float]) -> float:
+        """Supposing that a tile's needed rows are spread evenly over it."""
+        return sum(
+            by_tile[t] * (b - a) / self.lengths[t] for t, (a, b) in piece.items()
+        )
+
+    def send(
+        self,
+        owner: int,
+        receiver: int,
+        audience: tuple[int, ...],
+        tiles: Sequence[int],
+        whole: Sequence[bool],
+        needed: Sequence[float],
+    ) -> Iterator[tuple[int, Route]]:
+        """The messages that bring an owner's tiles, each with its step."""
+        packs: list[tuple[tuple[int, ...] | None, list[int], Sequence[float]]]
+        packs = [(audience, [t for t in tiles if not whole[t]], needed)]
+        entire, ends = [t for t in tiles if whole[t]], (owner, receiver)
+        if self.flow.method.narrow and not self.network.same_node[ends]:
+            packs.append((None, entire, self.lengths))
+        elif entire:
+            for step, some in self.whole_steps(entire, *ends):
+                count = sum(self.lengths[tile] for tile in some)
+                number = next(self.numbers)
+                yield step, Route(number, *ends, tuple(some), (), None, None, count)
+        for chooser, chosen, by_tile in packs:
+            for step, piece in self.packed_steps(chosen, *ends) if chosen else ():
+                what = (chooser, tuple(piece.values()), self.rows(piece, by_tile))
+                yield step, Route(next(self.numbers), *ends, tuple(piece), (), *what)
+
+    def relay(self, node: int, team: tuple[int, ...]) -> None:
+        flow, arrived = self.flow, defaultdict(list)
+        whole, needed = flow.crossing_whole[node].tolist(), flow.crossed[node].tolist()
+        for owner, tiles in self.by_owner(flow.crossing[node]):
+            relay = int(flow.relays[node, owner])
+            for step, route in self.send(owner, relay, team, tiles, whole, needed):
+                arrived[relay, step].append(route)
+        reach = {worker: flow.demand.reach[worker].tolist() for worker in team}
+        needs = {worker: flow.needed[worker].tolist() for worker in team}
+        for (relay, step), routes in sorted(arrived.items()):
+            held = {
+                tile: route.spans[n] if route.spans else self.spans[tile]
+                for route in routes
+                for n, tile in enumerate(route.tiles)
+            }
+            pieces = {w: {t: held[t] for t in held if reach[w][t]} for w in team}
+            readers = [w for w in team if pieces[w] or flow.forwards[relay, w]]
+            sources = tuple(route._replace(readers=len(readers)) for route in routes)
+            for worker in readers:
+                if worker == relay:
+                    self.routes[worker, step] += sources
+                    continue
+                ends, piece = (next(self.numbers), relay, worker), pieces[worker]
+                if flow.forwards[relay, worker]:
+                    count = sum(source.rows for source in sources)
+                    route = Route(*ends, (), sources, None, None, count)
+                else:
+                    what = (tuple(piece.values()), self.rows(piece, needs[worker]))
+                    route = Route(*ends, (), sources, (worker,), *what)
+                self.routes[worker, step].append(route)
+
+    def trades(self) -> Iterator[Trade]:
+        """Each trade, whose returns are added to the steps as it is found."""
+        flow, network = self.flow, self.network
+        if not flow.trades:
+            return
+        for worker in range(network.workers):
+            for share in self.by_owner(flow.traded[worker] & flow.direct[worker]):
+                trade = Trade((worker,), (share,))
+                self.give_back(
+                    trade, worker, worker, flow.direct_sums[share[0], worker]
+                )
+                yield trade
+        tile_nodes = network.node_of[flow.owners]
+        for node, other in itertools.permutations(range(network.nodes), 2):
+            chosen = flow.crossing[node] & (tile_nodes == other)
+            if not chosen.any():
+                continue
+            members = network.members(node)
+            needing = flow.traded[members][:, chosen].any(1)
+            needers = tuple(itertools.compress(members, needing))
+            trade = Trade(needers, tuple(self.by_owner(chosen)))
+            for needer in needers:
+                alone = len(trade.owners) == 1
+                collector = needer if alone else network.counterpart(needer, other)
+                rows = flow.crossing_sums[other, node] / len(needers)
+                self.give_back(trade, needer, collector, rows)
+            yield trade
+
+    def give_back(self, trade: Trade, needer: int, collector: int, rows: float) -> None:
+        first, count = _turn(self.network, self.steps, trade.owners[0][0], needer)
+        if self.sweep is not None:
+            first, count = self.steps - 1, 1
+        for n in range(count):
+            back = Return(
+                collector, needer, trade.owners, (n, count), float(rows) / count
+            )
+            self.returns[needer, first + n].append(back)

@@ -1,0 +1,50 @@
+"""Where blocks of A and tiles of B live.
+
+What is already on a worker stays there. Other blocks are dealt out in consecutive
+runs, since neighbouring rows tend to use the same rows of B. Other tiles go where A
+will most likely want them.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from dask_distspmm.plan.problem import Index, Problem
+
+
+def place_blocks(problem: Problem, run: int | None = None) -> dict[Index, int]:
+    """A worker for each block: equal shares, or ``run`` blocks at a time in turn."""
+    blocks = problem.blocks
+    if len(problem.row_lengths) < problem.network.workers:
+        blocks = sorted(blocks, key=lambda index: index[::-1])
+    dealt = {
+        index: n // run % problem.network.workers
+        if run
+        else n * problem.network.workers // len(blocks)
+        for n, index in enumerate(blocks)
+    }
+    return {index: problem.block_homes.get(index, w) for index, w in dealt.items()}
+
+
+def place_tiles(problem: Problem, blocks: dict[Index, int], in_turn: bool) -> list[int]:
+    """An owner for each tile along B's contracted axis, for panels that have none.
+
+    A tile goes to the owner of the block that its middle meets on A's diagonal. The
+    result of a square A is laid out in just this way, so ``A @ (A @ X)`` finds its
+    tiles in place. But if blocks were dealt ``in_turn``, a tile that spans several has
+    no such owner, and following the diagonal could put every tile on one worker.
+    """
+    tiles = len(problem.tile_lengths)
+    if in_turn and tiles < max(len(problem.row_lengths), len(problem.column_lengths)):
+        return [tile % problem.network.workers for tile in range(tiles)]
+    bounds = problem.tile_bounds
+    middles = (bounds[:-1] + bounds[1:]) / 2
+    columns = problem.column_bounds[1:-1].searchsorted(middles, "right")
+    heights = np.array(problem.row_lengths, float)
+    if np.isnan(heights).any():
+        heights[:] = 1
+    ends = heights.cumsum()
+    strips = ends[:-1].searchsorted(middles * ends[-1] / max(bounds[-1], 1), "right")
+    by_strip = {i: worker for (i, _), worker in blocks.items()}
+    diagonal = zip(strips.tolist(), columns.tolist(), strict=True)
+    return [blocks.get((i, j), by_strip[i]) for i, j in diagonal]

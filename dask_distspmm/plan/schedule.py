@@ -1,0 +1,180 @@
+"""The schedule: which blocks are multiplied together, where, and by which rows.
+
+A *job* is some blocks from one strip of A's rows; it makes one partial result, and
+usually the strip's only one. A *wave* is jobs on one worker that share their rows of B.
+A *round* is waves, on different workers, that exchange rows at the same time.
+
+A wave waits for all of its blocks, to learn their columns. So there is a single round if
+A is in memory anyway, and otherwise a new one for every few blocks.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from hashlib import sha256
+from typing import Any
+
+import numpy as np
+
+from dask_distspmm.plan.pipeline import Exchange, Step
+from dask_distspmm.plan.problem import Index, Job, Problem
+from dask_distspmm.plan.program import Program
+from dask_distspmm.plan.reduction import batched
+
+#: The most blocks that one task waits for, if they are being loaded and if they are not.
+LAZY_BLOCKS, HELD_BLOCKS = 4, 32
+#: Jobs that read more tiles than this share one list of them, to keep the graph small.
+MANY_TILES = 32
+
+
+@dataclass(frozen=True)
+class Wave:
+    jobs: tuple[Job, ...]
+    #: None leaves the choice to Dask.
+    worker: int | None
+
+    @property
+    def blocks(self) -> tuple[Index, ...]:
+        return tuple(index for job in self.jobs for index in job.blocks)
+
+
+@dataclass(frozen=True)
+class Round:
+    waves: tuple[Wave, ...]
+    #: One for each of the schedule's placements.
+    exchanges: tuple[Exchange, ...]
+
+    @cached_property
+    def programs(self) -> tuple[tuple[Program, ...], ...]:
+        """By placement, and then by wave."""
+        return tuple(
+            tuple(
+                Program(wave.worker or 0, wave.jobs, steps)
+                for wave, steps in zip(self.waves, exchange.steps, strict=True)
+            )
+            for exchange in self.exchanges
+        )
+
+
+@dataclass(frozen=True)
+class Schedule:
+    rounds: tuple[Round, ...]
+    #: The distinct lists of tiles' owners; empty where tiles are read wherever they are.
+    placements: tuple[tuple[int, ...], ...]
+    #: Which of them each of B's panels has.
+    placement_of: tuple[int, ...]
+    stages: int = 1
+    #: Whether values cross between nodes as bfloat16.
+    narrow: bool = False
+    #: Whether memory is short, or A is lazy, so that loads have to wait their turn.
+    streams: bool = False
+    #: If so, how many steps ahead rows are loaded and sent.
+    window: int = 1
+    #: Whether B is too large to keep from round to round.
+    rereads: bool = False
+    #: Whether a wave leaves no room to load the next one's blocks meanwhile.
+    packed: bool = False
+
+    @cached_property
+    def strips(self) -> dict[int, list[Job]]:
+        strips = defaultdict(list)
+        for wave in (wave for round in self.rounds for wave in round.waves):
+            for job in wave.jobs:
+                strips[job.strip].append(job)
+        return dict(strips)
+
+    @cached_property
+    def settles(self) -> bool:
+        return any(p.settles for r in self.rounds for each in r.programs for p in each)
+
+    def digest(self) -> str:
+        """Equal for equal schedules. Rounds often share an exchange, which is read once."""
+        exchanges = {id(e): e for round in self.rounds for e in round.exchanges}
+        hashes = {n: _digest(exchange) for n, exchange in exchanges.items()}
+        rounds = [(r.waves, [hashes[id(e)] for e in r.exchanges]) for r in self.rounds]
+        return sha256(repr(replace(self, rounds=rounds)).encode()).hexdigest()  # type: ignore[arg-type]
+
+    def owner(self, panel: int, tile: int) -> int | None:
+        return (
+            self.placements[self.placement_of[panel]][tile] if self.placements else None
+        )
+
+
+def waves_by_round(
+    problem: Problem, workers: Mapping[Index, int], size: int | None
+) -> list[tuple[Wave, ...]]:
+    """Each worker's blocks, ``size`` at a time or all at once."""
+    shares, rounds = defaultdict(list), defaultdict(list)
+    for index in problem.blocks:
+        shares[workers[index]].append(index)
+    for worker, share in sorted(shares.items()):
+        for turn, blocks in enumerate(batched(share, size or len(share))):
+            rounds[turn].append(
+                Wave(tuple(_jobs(blocks, workers, HELD_BLOCKS)), worker)
+            )
+    return [tuple(rounds[turn]) for turn in sorted(rounds)]
+
+
+def unrouted(problem: Problem, homes: Mapping[Index, int]) -> Schedule:
+    """Jobs read whole tiles, which Dask brings to them if need be."""
+    size = HELD_BLOCKS if problem.a_is_held else LAZY_BLOCKS
+    jobs = _jobs(problem.blocks, homes, size if problem.sizes_known else 1)
+    if problem.sizes_known:
+        demands = [_tiles(problem, job) for job in jobs]
+        if problem.footprints is not None:
+            many = {tiles for tiles in demands if len(tiles) > MANY_TILES}
+            union = tuple(sorted(set(itertools.chain(*many))))
+            demands = [union if len(tiles) > MANY_TILES else tiles for tiles in demands]
+    elif len(problem.column_lengths) == 1:
+        demands = [tuple(range(len(problem.tile_lengths)))] * len(jobs)
+    else:
+        demands = [job.columns for job in jobs]
+    sharing = defaultdict(list)
+    for job, tiles in zip(jobs, demands, strict=True):
+        sharing[tiles, job.worker].append(job)
+    rounds = tuple(
+        Round((Wave(tuple(group), worker),), (Exchange(((Step(tiles),),)),))
+        for (tiles, worker), group in sharing.items()
+    )
+    return Schedule(rounds, (), (0,) * problem.panels)
+
+
+def _jobs(
+    blocks: Sequence[Index], workers: Mapping[Index, int], size: int
+) -> list[Job]:
+    groups = defaultdict(list)
+    for i, j in blocks:
+        groups[i, workers.get((i, j))].append(j)
+    return [
+        Job(i, batch, worker)
+        for (i, worker), columns in groups.items()
+        for batch in batched(columns, size)
+    ]
+
+
+def _tiles(problem: Problem, job: Job) -> tuple[int, ...]:
+    mask = problem.reach(job.blocks)
+    if math.isnan(problem.b_bytes) and not mask.any():
+        return (0,)  # only a tile can tell the result's shape
+    return tuple(np.flatnonzero(mask).tolist())
+
+
+def _digest(exchange: Exchange) -> str:
+    """Of what is done, whatever the estimates. Shared messages are read once."""
+    routes: dict[int, Any] = {}
+    steps = []
+    for step in itertools.chain(*exchange.steps):
+        for route in step.routes:
+            for r in (route, *route.sources):
+                if r.number not in routes:
+                    sources = [source.number for source in r.sources]
+                    routes[r.number] = (*r[:4], sources, r.audience, r.spans)
+        returns = [(b.collector, b.owners[0][0], b.part) for b in step.returns]
+        steps.append((step.tiles, [route.number for route in step.routes], returns))
+    facts = (steps, routes, exchange.trades, exchange.only_sums)
+    return sha256(repr(facts).encode()).hexdigest()

@@ -1,0 +1,296 @@
+"""The adaptive selector: price each way to run a product, and take the cheapest.
+
+The ways are the combinations of whatever the user left on ``"auto"``: where B's tiles
+live, one stage or two, rows or partial sums too, and in how many steps.
+Within each, `flow` chooses coarse or fine for every tile and tier, and `costs` predicts
+the time. A product that moves a kilobyte gets whole tiles in one step,
+since any saving is less than a message; one that moves a gigabyte over a slow link gets
+everything that shortens or hides the transfer.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_distspmm.plan import memory
+from dask_distspmm.plan.accounts import left_to_dask, plan_of, summing_traffic
+from dask_distspmm.plan.costs import Costs, link_seconds, traffic
+from dask_distspmm.plan.demand import Demand, demand_of
+from dask_distspmm.plan.flow import Flow, Method, flow_of
+from dask_distspmm.plan.hsdma import hsdma
+from dask_distspmm.plan.pipeline import exchange_of
+from dask_distspmm.plan.placement import place_blocks, place_tiles
+from dask_distspmm.plan.plan import Plan
+from dask_distspmm.plan.problem import Index, Problem
+from dask_distspmm.plan.program import bytes_sent, rows_sent
+from dask_distspmm.plan.reasons import explain
+from dask_distspmm.plan.schedule import (
+    LAZY_BLOCKS,
+    Round,
+    Schedule,
+    Wave,
+    waves_by_round,
+)
+
+#: A dense operand this small is cheaper to send once than to pack for every round.
+SMALL_B_BYTES = 32 << 20
+_STEPS = (1, 2, 3, 5, 9, 17)
+
+
+@dataclass(frozen=True)
+class Wishes:
+    """The options that the selector obeys."""
+
+    placement: str = "auto"
+    granularity: str = "auto"
+    stages: int | str = "auto"
+    move: str = "auto"
+    wire: str = "exact"
+    steps: int | str = "auto"
+
+
+class _Way(NamedTuple):
+    seconds: float
+    placement: str
+    flow: Flow
+    steps: int
+
+    def values(self) -> dict[str, Any]:
+        flow = self.flow
+        whole = flow.direct_whole.sum() + flow.crossing_whole.sum()
+        sent = flow.direct.sum() + flow.crossing.sum()
+        granularity = "coarse" if whole == sent else "mixed" if whole else "fine"
+        return {
+            "placement": self.placement,
+            "granularity": granularity,
+            "stages": flow.method.stages,
+            "move": flow.method.move,
+            "steps": self.steps,
+        }
+
+
+def select(problem: Problem, wishes: Wishes) -> tuple[Schedule, Plan]:
+    """The plan's ``n_tasks`` is left for whoever builds the tasks."""
+    memory.check_chunks(problem)
+    workers, homes = problem.network.workers, problem.block_homes
+    if not problem.sizes_known or math.isnan(problem.b_bytes):
+        return left_to_dask(problem, homes, "B's chunk sizes are unknown")
+    if memory.b_fits(problem):
+        few = max(LAZY_BLOCKS, problem.threads_per_worker) * workers
+        streams = not problem.a_is_held and len(problem.blocks) > few
+        free = wishes == Wishes()
+        if workers == 1:
+            return left_to_dask(problem, homes, "all threads share one memory")
+        if free and len(problem.blocks) < min(workers, problem.panels):
+            why = "A has too few blocks to share out, so Dask takes them to B's panels"
+            return left_to_dask(problem, None, why)
+        if free and _goes_to_panels(problem):
+            why = "A is smaller than a panel of B, so Dask takes it to B's panels"
+            return left_to_dask(problem, None, why)
+        if free and streams and problem.b_bytes <= SMALL_B_BYTES and not problem.summed:
+            why = "B is small enough to send once, rather than packed for every round"
+            return left_to_dask(problem, homes, why)
+    selector = _Selector(problem, wishes, memory.wave_size(problem))
+    if selector.rereads and selector.reaches_much():
+        size = memory.packed_wave_size(problem)
+        if size > selector.size:
+            selector = _Selector(problem, wishes, size, packed=True)
+    return selector.decide()
+
+
+def _goes_to_panels(problem: Problem) -> bool:
+    """Whether every worker can have whole panels, and a copy of A for less than one."""
+    if len(problem.tile_lengths) > 1 or problem.panels < problem.network.workers:
+        return False
+    if not (problem.footprints or problem.row_prints):
+        return False
+    a_bytes = sum(map(problem.nnz, problem.blocks)) * (4 + problem.c_itemsize)
+    return a_bytes < problem.b_bytes / problem.panels
+
+
+class _Selector:
+    def __init__(
+        self, problem: Problem, wishes: Wishes, size: int | None, packed: bool = False
+    ) -> None:
+        self.problem, self.wishes, self.network = problem, wishes, problem.network
+        blocks = place_blocks(problem, size)
+        self.rounds = waves_by_round(problem, blocks, size)
+        self.size = max(len(wave.blocks) for wave in self.rounds[0])
+        self.total = self._demand([wave for waves in self.rounds for wave in waves])
+        self.first = self._demand(self.rounds[0]) if size else self.total
+
+        self.packed = packed
+        self.rereads = len(self.rounds) > 1 and not memory.b_fits(
+            problem, self.network.workers / problem.panels
+        )
+        #: Moving nonzeros makes copies.
+        self.tight = not memory.b_fits(problem, self.network.workers)
+
+        # Where each panel's tiles are, or will be made if they are left alone.
+        diagonal = place_tiles(problem, blocks, in_turn=size is not None)
+        self.found = np.tile(diagonal, (problem.panels, 1))
+        self.settled = np.full(self.found.shape, problem.b_follows_workers)
+        for index, worker in problem.tile_homes.items():
+            self.found[index], self.settled[index] = worker, True
+
+    def reaches_much(self) -> bool:
+        """Whether the rounds, between them, would read B more than twice."""
+        problem = self.problem
+        read = sum(
+            np.count_nonzero(problem.reach([i for w in waves for i in w.blocks]))
+            for waves in self.rounds
+        )
+        return bool(read > 2 * len(problem.tile_lengths))
+
+    def decide(self) -> tuple[Schedule, Plan]:
+        problem, placements = self.problem, dict(self._placements())
+        ways = sorted(self._ways(placements), key=lambda way: way.seconds)
+        best = ways[0]
+        method, owners = best.flow.method, placements[best.placement]
+        numbers: dict[tuple[int, ...], int] = {}
+        which = [numbers.setdefault(tuple(p), len(numbers)) for p in owners.tolist()]
+
+        sent, rounds, swept = self._moves(owners), [], 0
+        known: dict[Any, tuple[Round, np.ndarray]] = {}
+        for turn, waves in enumerate(self.rounds):
+            demand = self._demand(waves) if turn else self.first
+            workers = [wave.worker for wave in waves if wave.worker is not None]
+            alike = (tuple(workers), demand.reach.tobytes(), demand.by_worker.tobytes())
+            if alike not in known:
+                exchanges = []
+                for placement in numbers:
+                    flow = flow_of(problem, demand, np.array(placement), method)
+                    sweep = memory.sweep(problem, flow, self.size, self.packed)
+                    steps = best.steps if sweep is None else int(sweep.max()) + 1
+                    swept = swept if sweep is None else max(swept, steps)
+                    exchanges.append(exchange_of(problem, flow, workers, steps, sweep))
+                round = Round(waves, tuple(exchanges))
+                known[alike] = round, self._sent(round, which, method.narrow)
+            round, amounts = known[alike]
+            rounds.append(
+                round if round.waves is waves else Round(waves, round.exchanges)
+            )
+            sent += amounts
+        crowded = problem.panels > memory.window(problem, best.flow, 1, self.size)
+        schedule = Schedule(
+            *(
+                tuple(rounds),
+                tuple(numbers),
+                tuple(which),
+                method.stages,
+                method.narrow,
+            ),
+            streams=len(rounds) > 1 or bool(swept) or crowded,
+            window=memory.SWEEP_WINDOW
+            if swept
+            else memory.window(problem, best.flow, best.steps, self.size),
+            rereads=self.rereads,
+            packed=self.packed,
+        )
+        summed = summing_traffic(problem, schedule)
+        seconds = best.seconds + max(link_seconds(problem, summed))
+        exact = self.total.exact and not best.flow.trades and not problem.summed
+        priced = [(way.seconds, way.values()) for way in ways]
+        choices = explain(problem, asdict(self.wishes), priced, len(rounds), swept)
+        plan = plan_of(
+            problem, self.total, owners, sent + summed, seconds, choices, exact
+        )
+        return schedule, replace(plan, relocation=self._moves(owners))
+
+    def _sent(self, round: Round, which: list[int], narrow: bool) -> np.ndarray:
+        """Bytes by sender and receiver, for panels of ``which`` placements."""
+        problem, sent = self.problem, np.zeros((self.network.workers,) * 2)
+        for n, programs in enumerate(round.programs):
+            rows = rows_sent(programs, self.network.workers)
+            sent += bytes_sent(problem, *rows, narrow) * which.count(n)
+        return sent
+
+    def _demand(self, waves: Sequence[Wave]) -> Demand:
+        shares: dict[int, list[Index]] = {}
+        for wave in waves:
+            shares.setdefault(wave.worker or 0, []).extend(wave.blocks)
+        return demand_of(self.problem, shares)
+
+    def _placements(self) -> Iterator[tuple[str, np.ndarray]]:
+        wish, informed = self.wishes.placement, self.total.probes is not None
+        if self.problem.placed and wish != "keep":
+            yield "hsdma", self.found
+            return
+        if wish != "hsdma" or not informed:
+            yield "keep", self.found
+        if wish != "keep" and informed:
+            owners = hsdma(self.total.by_worker, self.total.by_node, self.network)
+            yield "hsdma", np.tile(owners, (self.problem.panels, 1))
+
+    def _moves(self, owners: np.ndarray) -> np.ndarray:
+        """Bytes, by sender and receiver, to bring the tiles that are used to ``owners``."""
+        moving = self.settled & (self.found != owners) & self.total.reach.any(0)
+        sizes = np.diff(self.problem.tile_bounds) * self.problem.row_bytes * moving
+        sent = np.zeros((self.network.workers,) * 2)
+        np.add.at(sent, (self.found, owners), sizes)
+        return sent
+
+    def _methods(self) -> Iterator[Method]:
+        wishes, network = self.wishes, self.network
+        cautious = self.problem.cautious
+        relayable = 1 < network.nodes < network.workers
+        stages = [1, 2][: 1 + relayable] if wishes.stages == "auto" else [wishes.stages]
+        if wishes.stages == "auto" and relayable and (self.problem.summed or cautious):
+            stages = [2]  # which never sends more between nodes
+        granularities = [wishes.granularity]
+        if (
+            wishes.granularity == "auto"
+            and self.total.probes is not None
+            and not cautious
+        ):
+            granularities += ["coarse"]
+        moves = [(wishes.move, True)]
+        if (wishes.granularity == "coarse" and wishes.move != "sums") or (
+            wishes.move == "auto" and self.tight
+        ):
+            moves = [("rows", True)]
+        elif wishes.move == "auto":
+            moves = [("rows", True), ("both", True), ("both", False)]
+        for n, granularity, (move, within) in itertools.product(
+            stages, granularities, moves
+        ):
+            if move == "rows" or (
+                granularity == granularities[0] and (within or network.nodes > 1)
+            ):
+                yield Method(granularity, int(n), move, within, wishes.wire != "exact")
+
+    def _ways(self, placements: dict[str, np.ndarray]) -> Iterator[_Way]:
+        problem, speeds = self.problem, self.network.speeds
+        jobs = sum(len(wave.jobs) for wave in self.rounds[0])
+        repeats = len(self.rounds) * problem.panels
+        # Estimating covers takes time too: not where it couldn't pay for their tasks.
+        least = 8 * self.network.workers * speeds.task
+        for name, owners in placements.items():
+            moving = sum(link_seconds(problem, self._moves(owners)))
+            ((commonest, _),) = Counter(map(tuple, owners.tolist())).most_common(1)
+            transfer = math.inf
+            for method in self._methods():
+                if (
+                    self.wishes.move == "auto"
+                    and method.move != "rows"
+                    and transfer < least
+                ):
+                    continue
+                flow = flow_of(problem, self.first, np.array(commonest), method)
+                costs = Costs(problem, flow, jobs, streams=len(self.rounds) > 1)
+                if method.move == "rows":
+                    transfer = (
+                        sum(link_seconds(problem, traffic(problem, flow))) * repeats
+                    )
+                wish = self.wishes.steps
+                for steps in _STEPS if wish == "auto" else [int(wish)]:
+                    each = costs.seconds(steps) + costs.tasks(steps) * speeds.task
+                    waits = speeds.submit + costs.hops(steps) * speeds.hop
+                    yield _Way(moving + waits + each * repeats, name, flow, steps)

@@ -1,0 +1,1 @@
+"""Run a plan: its tasks, and the exchange of rows between workers."""

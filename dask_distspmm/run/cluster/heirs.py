@@ -1,0 +1,37 @@
+"""Which worker has taken the place of one that left, so that it gets that one's work."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Container
+
+from distributed.comm import get_address_host
+
+_MOST = 10_000
+
+
+class Heirs:
+    def __init__(self) -> None:
+        #: By the address that left, oldest first; None until a worker joins.
+        self.heirs: OrderedDict[str, str | None] = OrderedDict()
+
+    def left(self, address: str) -> None:
+        self.heirs[address] = None
+        if len(self.heirs) > _MOST:
+            self.heirs.popitem(last=False)
+
+    def joined(self, address: str) -> bool:
+        """Whether it fills a vacancy: the latest on its own host, or else the latest."""
+        if self.heirs.pop(address, "") is None:
+            return True
+        vacant = [old for old, heir in self.heirs.items() if heir is None]
+        near = [a for a in vacant if get_address_host(a) == get_address_host(address)]
+        if vacant:
+            self.heirs[(near or vacant)[-1]] = address
+        return bool(vacant)
+
+    def now(self, address: str | None, present: Container[str]) -> str | None:
+        """The worker itself while it is present, then its heir, if it has one."""
+        while address is not None and address not in present:
+            address = self.heirs.get(address)
+        return address

@@ -1,0 +1,295 @@
+"""Keep tasks on chosen workers.
+
+Dask's ``workers=`` annotations are lost when it optimizes a graph. So a pin rides on
+the task's function, and a scheduler plugin turns it into a restriction. Restrictions
+are strict, because work stealing ignores loose ones, and so the plugin must move them
+when their worker leaves.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from dask.task_spec import Task
+from dask.typing import Key
+from distributed import SchedulerPlugin, Status
+from distributed.metrics import monotonic
+
+from dask_distspmm.run.cluster.gates import Gate, Gates
+from dask_distspmm.run.cluster.heirs import Heirs
+from dask_distspmm.run.cluster.names import ACCUMULATORS, DIRECTORIES, STALE, STAMP
+
+if TYPE_CHECKING:
+    from distributed.scheduler import Scheduler, TaskState
+
+_HOME, _FIRST = "distspmm-home", "distspmm-first-home"
+#: No worker has this address, so a task that is restricted to it waits.
+_HELD = "distspmm-held"
+
+
+class Pin(NamedTuple):
+    address: str
+    #: The worker's number, which picks a stand-in if that address is gone.
+    rank: int
+    #: Whether the tasks that only serve to make this one's input run there too.
+    pull: bool = False
+    #: Whether other workers wait for it, so that it goes before multiplying.
+    urgent: bool = False
+    #: Keys of tasks that must end first, if they run at all.
+    after: Gate = ()
+    #: A key: the result stays in memory for as long as a client wants that one.
+    anchor: Key | None = None
+    #: Whether the inputs in the task's last argument stay where they are.
+    far: bool = False
+
+
+@dataclass(frozen=True)
+class PinnedCall:
+    function: Callable[..., Any]
+    pin: Pin | None
+    #: In the tasks of a product's result, the name under which the scheduler has its plan.
+    note: str | None = field(default=None, compare=False, repr=False)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+    @property
+    def __name__(self) -> str:
+        return self.function.__name__
+
+
+class _UnfusedTask(Task):
+    __slots__ = ()
+
+    @property
+    def block_fusion(self) -> bool:
+        return True
+
+
+def pinned_task(
+    key: Key, pin: Pin | None, function: Callable[..., Any], *args: Any
+) -> Task:
+    """A task that is never fused, with or without a pin.
+
+    Fusing would lose the pin, and would give a key that products share different
+    dependencies in different graphs.
+    """
+    return _UnfusedTask(key, PinnedCall(function, pin) if pin else function, *args)
+
+
+def pin_of(task: Any) -> Pin | None:
+    return call.pin if (call := call_of(task)) else None
+
+
+def call_of(task: Any) -> PinnedCall | None:
+    if not isinstance(task, Task):
+        return None
+    if isinstance(task.func, PinnedCall):
+        return task.func
+    # Under `delayed`, Dask wraps a task in another.
+    first = task.args[0] if task.args else None
+    return call_of(first) if isinstance(first, _UnfusedTask) else None
+
+
+def with_far_inputs(task: Any, stand_in: Callable[[Key], Any]) -> Task | None:
+    """A task with a stand-in for each of its far inputs; None if it has none."""
+    if not (pin := pin_of(task)) or not pin.far:
+        return None
+    if not isinstance(task.func, PinnedCall):
+        inner = with_far_inputs(task.args[0], stand_in)
+        return inner and Task(task.key, task.func, inner, *task.args[1:], **task.kwargs)
+    *near, far = task.args
+    if not isinstance(far, Task):  # a directory has the stand-ins
+        return None
+    values = far({key: stand_in(key) for key in far.dependencies})
+    return Task(task.key, task.func, *near, values)
+
+
+class _Restriction(set[str]):
+    """A worker restriction that came from a pin and not from the user."""
+
+    pin: Pin
+
+
+class PinningPlugin(SchedulerPlugin):
+    name = "distspmm-pinning"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.gates, self.heirs = Gates(scheduler, self._admit), Heirs()
+        self.renewing = False
+
+    def update_graph(
+        self, scheduler: Scheduler, *, tasks: list[Key], stimulus_id: str, **kwargs: Any
+    ) -> None:
+        pinned = []
+        for task in map(scheduler.tasks.__getitem__, tasks):
+            if task.state != "released":
+                continue
+            if isinstance(task.worker_restrictions, _Restriction):
+                # Known from an earlier graph: its worker may have retired since.
+                pinned.append((task, task.worker_restrictions.pin._replace(after=())))
+        for task in map(scheduler.tasks.__getitem__, tasks):
+            if task.state == "released" and (pin := pin_of(task.run_spec)):
+                pinned.append((task, pin))
+                if pin.far:
+                    task.annotations = {**(task.annotations or {}), STAMP: stimulus_id}
+                if pin.pull:
+                    pinned += [(source, pin) for source in _sources(task)]
+                if pin.urgent and task.priority:
+                    task.priority = (*task.priority[:-1], task.priority[-1] - 2**31)
+        self._restrict(pinned)
+        for task, pin in pinned:
+            if pin.after and isinstance(task.worker_restrictions, _Restriction):
+                task.worker_restrictions.clear()
+                task.worker_restrictions.add(_HELD)
+                self.gates.hold(task.key, pin.after)
+
+    def transition(
+        self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any
+    ) -> None:
+        self.gates.changed(key, finish)
+        if finish != "no-worker":
+            return
+        task = self.scheduler.tasks[key]
+        if not isinstance(restriction := task.worker_restrictions, _Restriction):
+            return
+        worker = self.scheduler.workers.get(min(restriction))
+        if _HELD in restriction:
+            if self.scheduler.no_workers_timeout and not self.renewing:
+                self.renewing = True
+                asyncio.get_running_loop().call_soon(self._renew)
+        elif not worker or worker.status == Status.closing_gracefully:
+            asyncio.get_running_loop().call_soon(self._admit, {key})
+
+    def _renew(self) -> None:
+        """A held task doesn't lack a worker, so ``no-workers-timeout`` mustn't fail it."""
+        waiting = self.scheduler.unrunnable
+        held = [task for task in waiting if _HELD in (task.worker_restrictions or ())]
+        for task in held:
+            del waiting[task]  # they have to stay in the order of their times
+            waiting[task] = monotonic()
+        self.renewing = bool(held)
+        if held:
+            delay = (self.scheduler.no_workers_timeout or 0) / 4
+            asyncio.get_running_loop().call_later(delay, self._renew)
+
+    def restart(self, scheduler: Scheduler) -> None:
+        self.gates.clear()
+
+    def _admit(self, keys: Iterable[Key]) -> None:
+        """Restrict tasks afresh, and start those that were waiting for that."""
+        pinned = [
+            (task, task.worker_restrictions.pin)
+            for task in map(self.scheduler.tasks.get, keys)
+            if task and isinstance(task.worker_restrictions, _Restriction)
+        ]
+        self._restrict(pinned)
+        stuck = [task for task, _ in pinned if task.state == "no-worker"]
+        stuck.sort(key=lambda task: task.priority or (), reverse=True)
+        starts: Any = {task.key: "processing" for task in stuck}
+        self.scheduler.transitions(starts, f"distspmm-admit-{time.time()}")
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic != STALE or not (task := self.scheduler.tasks.get(msg["key"])):
+            return
+        spent = {
+            source.key: "released"
+            for source in task.dependencies
+            if source.prefix.name in (*ACCUMULATORS, *DIRECTORIES)
+            and source.state == "memory"
+        }
+        self.scheduler.transitions(spent, f"{STALE}-{time.time()}")  # type: ignore[arg-type]
+
+    def remove_worker(
+        self, scheduler: Scheduler, worker: str, *, stimulus_id: str, **kwargs: Any
+    ) -> None:
+        self.heirs.left(worker)
+        self._readmit(lambda restriction: worker in restriction)
+
+    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+        if self.heirs.joined(worker):
+            self._readmit(
+                lambda r: _HELD not in r and self._now(r.pin.address) == worker
+            )
+
+    def _now(self, address: str | None) -> str | None:
+        return self.heirs.now(address, self.scheduler.workers)
+
+    def _readmit(self, concerned: Callable[[_Restriction], bool]) -> None:
+        self._admit(
+            [
+                task.key
+                for task in self.scheduler.tasks.values()
+                if isinstance(task.worker_restrictions, _Restriction)
+                and concerned(task.worker_restrictions)
+            ]
+        )
+
+    def _restrict(self, pinned: Iterable[tuple[TaskState, Pin]]) -> None:
+        standins = sorted(worker.address for worker in self.scheduler.running)
+        for task, pin in pinned:
+            if isinstance(task.worker_restrictions, _Restriction):
+                task.worker_restrictions = None
+            if (
+                task.worker_restrictions
+                or task.host_restrictions
+                or task.resource_restrictions
+            ):
+                continue  # the user's word stands
+            worker = self.scheduler.workers.get(self._now(pin.address))
+            if worker and worker.status != Status.closing_gracefully:
+                restriction = _Restriction([worker.address])
+            elif standins:
+                restriction = _Restriction([standins[pin.rank % len(standins)]])
+            else:
+                continue
+            restriction.pin = pin
+            task.worker_restrictions = restriction
+
+    def home_of(self, task: TaskState | None) -> str | None:
+        """The worker that holds or is making a chunk, steady while copies come and go.
+
+        Once the worker that had it first has left, and has an heir, it is that heir.
+        """
+        if task is None:
+            return None
+        notes = task.metadata = task.metadata or {}
+        restriction = task.worker_restrictions
+        pinned = (
+            restriction.pin.address if isinstance(restriction, _Restriction) else None
+        )
+        first = pinned or notes.get(_FIRST)
+        if first not in self.scheduler.workers and (heir := self._now(first)):
+            return heir
+        if not task.who_has:
+            if pinned and restriction:
+                return pinned if _HELD in restriction else min(restriction)
+            return task.processing_on.address if task.processing_on else None
+        holders = {worker.address for worker in task.who_has}
+        if notes.get(_HOME) not in holders:
+            choices = sorted(holders & (restriction or holders) or holders)
+            # Where every worker has a copy of every tile, don't name one owner for all.
+            parts = task.key if isinstance(task.key, tuple) else ()
+            turn = sum([n for n in parts if isinstance(n, int)])
+            notes[_HOME] = choices[turn % len(choices)]
+        notes.setdefault(_FIRST, notes[_HOME])
+        return str(notes[_HOME])
+
+
+def _sources(task: TaskState) -> Iterator[TaskState]:
+    """The chain of tasks, yet to run, that leads only to ``task``."""
+    while len(task.dependencies) == 1:
+        (task,) = task.dependencies
+        if (
+            task.state != "released"
+            or len(task.dependents) > 1
+            or pin_of(task.run_spec)
+        ):
+            return
+        yield task

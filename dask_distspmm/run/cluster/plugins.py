@@ -1,0 +1,123 @@
+"""The plugins that the first product installs on a cluster, and how to ask them."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from dask.typing import Key
+from distributed import Client, SchedulerPlugin
+
+from dask_distspmm.plan.plan import Plan
+from dask_distspmm.run.cluster.directories import DirectoriesPlugin
+from dask_distspmm.run.cluster.keeping import KeepingPlugin
+from dask_distspmm.run.cluster.measuring import ReportsPlugin
+from dask_distspmm.run.cluster.pinning import PinningPlugin
+from dask_distspmm.run.cluster.transfers import TransfersPlugin
+from dask_distspmm.run.exchange import Exchange
+
+if TYPE_CHECKING:
+    from distributed.scheduler import Scheduler, WorkerState
+
+_PATIENCE = 1.0
+#: Seconds for which the scheduler is taken to remember a plan that it was given.
+_REMEMBERED = 30.0
+#: The identity of the scheduler on which each client has installed the plugins.
+_installed: weakref.WeakKeyDictionary[Client, object] = weakref.WeakKeyDictionary()
+#: When each client last gave it each plan.
+_announced: weakref.WeakKeyDictionary[Client, dict[str, float]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+class SurveyPlugin(SchedulerPlugin):
+    name = "distspmm-survey"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        #: The links and speeds that were found or measured, for every client.
+        self.known: dict[str, Any] = {}
+        scheduler.handlers["distspmm_survey"] = self.survey
+
+    async def survey(
+        self, keys: Sequence[Key], learned: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        self.known |= learned
+        # The graph of something persisted a moment ago may still be on its way.
+        deadline = time.monotonic() + _PATIENCE
+        for key in keys:
+            while key not in self.scheduler.tasks and time.monotonic() < deadline:
+                await asyncio.sleep(0.001)
+        tasks = [self.scheduler.tasks.get(key) for key in keys]
+        pinning: Any = self.scheduler.plugins[PinningPlugin.name]
+        return {
+            "workers": [
+                (
+                    w.address,
+                    w.host,
+                    str(w.name),
+                    w.nthreads,
+                    w.memory_limit or 0,
+                    _device_memory(w),
+                )
+                for w in self.scheduler.running
+            ],
+            "homes": [pinning.home_of(task) for task in tasks],
+            "sizes": [task.nbytes if task else -1 for task in tasks],
+            "known": self.known,
+        }
+
+
+#: What the first product installs on a cluster, in order.
+PLUGINS: list[Any] = [
+    PinningPlugin,
+    KeepingPlugin,
+    DirectoriesPlugin,
+    SurveyPlugin,
+    ReportsPlugin,
+    TransfersPlugin,
+    Exchange,
+]
+
+
+def _device_memory(worker: WorkerState) -> int:
+    """As the worker found it through NVML when it started; 0 if unknown."""
+    return int((worker.extra.get("gpu") or {}).get("memory-total") or 0)
+
+
+def announce(client: Client, name: str, workers: Sequence[str], plan: Plan) -> None:
+    """Have the scheduler know a plan by ``name``, for the reports of products."""
+    now, recent = time.monotonic(), _announced.get(client, {})
+    if now - recent.get(name, -_REMEMBERED) >= _REMEMBERED:
+        ask(client, "announce", name=name, note=pickle.dumps((workers, plan)))
+        recent = {k: then for k, then in recent.items() if now - then < _REMEMBERED}
+        _announced[client] = recent | {name: now}
+
+
+def teach(
+    client: Client, facts: Mapping[str, Sequence[Any]], keys: Sequence[Key] = ()
+) -> Any:
+    """Have the scheduler remember links and speeds."""
+    return ask(
+        client, "survey", keys=keys, learned={k: list(v) for k, v in facts.items()}
+    )
+
+
+def ask(client: Client, question: str, **arguments: Any) -> Any:
+    """Call one of our plugins on the scheduler, installing them all if need be."""
+    if not isinstance(client, Client):
+        raise TypeError(f"a distributed.Client is needed, not {type(client).__name__}")
+    if client.asynchronous or client.status != "running":
+        raise ValueError("the client must be running, and not asynchronous")
+    # A client that reconnects, perhaps to a new scheduler, gets a new stream.
+    if _installed.get(client) != (stream := id(client.scheduler_comm)):
+        for plugin in PLUGINS:
+            client.register_plugin(plugin())
+        _installed[client] = stream
+        _announced.pop(client, None)
+    return client.sync(getattr(client.scheduler, f"distspmm_{question}"), **arguments)

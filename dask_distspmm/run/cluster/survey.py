@@ -1,0 +1,114 @@
+"""Ask the cluster, as a graph is built, which workers it has and where chunks lie."""
+
+from __future__ import annotations
+
+import math
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import dask.config
+from dask.typing import Key
+from distributed import Client, Future
+
+from dask_distspmm.run.cluster.pinning import Pin
+from dask_distspmm.run.cluster.topology import Setting, Topology, configured, look_at
+
+#: Each client's last question, its time, and the answer, which is good for so many seconds.
+_last: weakref.WeakKeyDictionary[Client, tuple[Any, float, Survey]] = (
+    weakref.WeakKeyDictionary()
+)
+_FRESH = 0.2
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Empty where there is no cluster to ask."""
+
+    #: Node by node.
+    addresses: tuple[str, ...] = ()
+    threads_per_worker: int = 1
+    network: Topology = field(default_factory=lambda: Topology(1, 1))
+    homes: Mapping[Key, str] = field(default_factory=dict)
+    sizes: Mapping[Key, int] = field(default_factory=dict)
+    #: Each worker's limit in bytes, on the host or the device; infinite if it has none.
+    memory: tuple[float, ...] = (math.inf,)
+    #: Whether these workers are only imagined, so that nothing can be pinned to them.
+    imagined: bool = False
+    client: Client | None = None
+
+    @classmethod
+    def imagining(cls, topology: Topology) -> Survey:
+        addresses = tuple(f"imagined-{n}" for n in range(topology.workers))
+        return cls(addresses, network=topology, imagined=True)
+
+    def pin(self, worker: int | None, pull: bool = False) -> Pin | None:
+        if worker is None or len(self.addresses) < 2 or self.imagined:
+            return None
+        return Pin(self.addresses[worker], worker, pull)
+
+
+def current_client(futures: Sequence[Future[Any]] = ()) -> Client | None:
+    """The client that will compute, if there is one and it can be waited on."""
+    client = next((future.client for future in futures), None)
+    if client is None:
+        chosen = dask.config.get("scheduler", None)
+        client = getattr(chosen, "__self__", chosen)
+        if chosen in (None, "dask.distributed", "distributed"):
+            try:
+                client = Client.current()
+            except ValueError:
+                return None
+    if (
+        isinstance(client, Client)
+        and client.status == "running"
+        and not client.asynchronous
+    ):
+        return client
+    return None
+
+
+def survey(
+    futures: Sequence[Future[Any]] = (),
+    topology: Setting = None,
+    on_device: bool = False,
+    again: bool = False,
+) -> Survey:
+    """For a chain's next product, which asks ``again``, a moment-old answer will do."""
+    client = current_client(futures)
+    if client is None:
+        return Survey()
+    topology = topology or configured()
+    question = ([future.key for future in futures], topology, on_device)
+    asked, then, answer = _last.get(client, (None, 0.0, Survey()))
+    if not (again and asked == question and time.monotonic() - then < _FRESH):
+        answer = survey_of(client, *question)
+        _last[client] = (question, time.monotonic(), replace(answer, client=None))
+    return replace(answer, client=client)
+
+
+def survey_of(
+    client: Client,
+    keys: Sequence[Key] = (),
+    topology: Setting = None,
+    on_device: bool = False,
+) -> Survey:
+    """One round trip to the scheduler, and a few more the first time."""
+    network, workers, answer = look_at(client, keys, topology, on_device)
+    running = {worker.address for worker in workers}
+    return Survey(
+        tuple(worker.address for worker in workers),
+        max((worker.threads for worker in workers), default=1),
+        network,
+        {
+            k: home
+            for k, home in zip(keys, answer["homes"], strict=True)
+            if home in running
+        },
+        {k: size for k, size in zip(keys, answer["sizes"], strict=True) if size >= 0},
+        tuple((w.device_memory if on_device else w.memory) or math.inf for w in workers)
+        or (math.inf,),
+        client=client,
+    )

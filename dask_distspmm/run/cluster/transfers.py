@@ -1,0 +1,59 @@
+"""Count the rows that Dask itself moves for our tasks: a worker tells the scheduler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from dask.task_spec import Alias
+from dask.typing import Key
+from dask.utils import key_split
+from distributed import WorkerPlugin
+
+from dask_distspmm.run.calls import row_bytes
+from dask_distspmm.run.cluster import names
+
+if TYPE_CHECKING:
+    from distributed import Worker
+
+TOPIC = "distspmm-transfer"
+
+
+class TransfersPlugin(WorkerPlugin):
+    name = "distspmm-transfers"
+    idempotent = True
+
+    def setup(self, worker: Worker) -> None:
+        self.worker = worker
+
+    def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
+        if start != "flight" or finish != "memory":
+            return
+        worker, kind = self.worker, key_split(key)
+        task = worker.state.tasks[key]
+        users = [
+            user.key
+            for user in task.dependents
+            if key_split(user.key).startswith("spmm-")
+            or isinstance(user.run_spec, Alias)
+        ]
+        if not users or not (size := self._dense_bytes(task, kind, users)):
+            return
+        for entry in reversed(worker.transfer_incoming_log):
+            if key in entry["keys"]:
+                times = {"start": entry["start"], "stop": entry["stop"]}
+                event = {"for": users, "from": entry["who"], "bytes": size, **times}
+                worker.log_event(TOPIC, event)
+                return
+
+    def _dense_bytes(self, task: Any, kind: str, users: Sequence[Key]) -> int:
+        """Routes and blocks of A aren't counted, nor the numbers of partial rows."""
+        if kind in names.WRAPPED:
+            return row_bytes(self.worker.data[task.key])
+        if kind in names.DENSE:
+            return int(task.nbytes)
+        if kind.startswith("spmm-") and kind not in names.RESULT_NAMES:
+            return 0
+        if any(key_split(user) in names.READERS for user in users):
+            return int(task.nbytes)
+        return row_bytes(self.worker.data[task.key])

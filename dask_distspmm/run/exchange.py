@@ -1,0 +1,351 @@
+"""The exchange: workers make calls for each other, over Dask's comms or shared memory.
+
+A task's last argument may be marked *far*. The scheduler treats its keys as any other
+dependencies: it starts the task when they exist, keeps them until it ends, and makes them
+again if they are lost. But the worker doesn't fetch them. It gives the task an `Elsewhere`
+for each, and the task sends `Call` trees to their holders: "pack these rows of that tile".
+
+A holder answers from its event loop and a few threads of its own, so the answer waits for
+no task, and nothing can deadlock. A neighbour on the same host is told where the rows lie
+in shared memory; others get them through the comm, as Dask would send a chunk. If a
+holder or a key is gone, the task is rescheduled. Nothing else has to be undone.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from distributed import Reschedule, Status, WorkerPlugin, get_worker
+from distributed.comm import Comm
+from distributed.core import clean_exception, error_message, send_recv
+from distributed.metrics import time as clock
+from distributed.protocol import to_serialize
+from distributed.protocol.serialize import ToPickle
+from distributed.utils import thread_state
+
+from dask_distspmm.kernels.cpu import segments
+from dask_distspmm.kernels.cpu.memory import sharing
+from dask_distspmm.run import lending
+from dask_distspmm.run.calls import Call, Elsewhere, made_here, row_bytes
+from dask_distspmm.run.cluster.names import RECORDS, STALE, STAMP
+from dask_distspmm.run.cluster.pinning import with_far_inputs
+
+if TYPE_CHECKING:
+    from distributed import Worker
+
+logger = logging.getLogger(__name__)
+
+#: Steps whose messages are on their way at once.
+_WINDOW = 2
+#: Seconds: to connect to a peer, that a relay keeps rows for a neighbour who may never
+#: ask, and between looks at whether the worker is closing.
+_PATIENCE, _KEEP, _POLL = 5.0, 5.0, 0.2
+
+
+class Lost(Exception):
+    """A peer can't be reached, or no longer has a key."""
+
+
+@dataclass
+class _Errand:
+    """What is known while one request is served."""
+
+    #: Differs from one submitted graph to the next.
+    stamp: str
+    #: ``(worker, step, start, stop, sender, bytes)``, for the product's report.
+    records: list[tuple[Any, ...]] = field(default_factory=list)
+
+
+@dataclass
+class _Shared:
+    task: asyncio.Task[Any]
+    readers: int
+    expiry: asyncio.TimerHandle | None = None
+
+
+class Exchange(WorkerPlugin):
+    name = "distspmm-exchange"
+    idempotent = True
+
+    def setup(self, worker: Worker) -> None:
+        self.worker = worker
+        self.shared: dict[Hashable, _Shared] = {}
+        #: Peers that seem to share this host, but whose memory can't be opened.
+        self.walled: set[str] = set()
+        self.helpers = ThreadPoolExecutor(
+            worker.state.nthreads, "distspmm-exchange", self._enlist
+        )
+        self.compute_task = worker.stream_handlers["compute-task"]
+        worker.stream_handlers["compute-task"] = self._compute_task
+        worker.handlers["distspmm_call"] = self._serve
+
+    def teardown(self, worker: Worker) -> None:
+        worker.stream_handlers["compute-task"] = self.compute_task
+        self.helpers.shutdown(wait=False, cancel_futures=True)
+        self.shared.clear()
+
+    def _enlist(self) -> None:
+        thread_state.execution_state = self.worker.execution_state  # for `get_worker`
+
+    def _compute_task(self, **message: Any) -> None:
+        holders = message["who_has"]
+        task = with_far_inputs(
+            message["run_spec"], lambda key: Elsewhere(key, tuple(sorted(holders[key])))
+        )
+        if task is not None:
+            message["run_spec"] = task
+            for name in ("who_has", "nbytes"):
+                message[name] = {key: message[name][key] for key in task.dependencies}
+        self.compute_task(**message)
+
+    def now(self) -> float:
+        return float(clock() + self.worker.scheduler_delay)
+
+    async def value(self, x: Any, node: int | None, errand: _Errand) -> Any:
+        """Of an argument, for a call that is made here, in ``node``."""
+        if type(x) is list:
+            values = list(x)
+            # Sums that are added here are fetched in turn, or all would be held at once.
+            calls = [n for n, item in enumerate(x) if self._waits(item)]
+            calls = calls if len(calls) > 1 else []
+            found = await asyncio.gather(
+                *(self.value(x[n], node, errand) for n in calls)
+            )
+            for n, value in zip(calls, found, strict=True):
+                values[n] = value
+            for n in sorted(set(range(len(x))) - set(calls)):
+                values[n] = await self.value(x[n], node, errand)
+            return values
+        if isinstance(x, Elsewhere):
+            if x.key in self.worker.data:
+                return self.worker.data[x.key]
+            if self.worker.address in x.holders:
+                raise Lost(f"{x.key} has left {self.worker.address}")
+            x = Call("", _itself, (x,), (x,), node=-1)
+        if not isinstance(x, Call):
+            return x
+        if address := self._peer(x):
+            return await self._ask(address, x, node, errand)
+        return await (self._once(x, errand) if x.name else self._make(x, errand))
+
+    def _waits(self, x: Any) -> bool:
+        if isinstance(x, Call):
+            return x.step != "add" or bool(self._peer(x))
+        return type(x) is list and bool(x)
+
+    def _peer(self, call: Call) -> str | None:
+        """Where a call is to be made, unless that is here."""
+        if all(self.worker.address in x.holders for x in call.at):
+            return None
+        holders = call.at[0].holders
+        address = call.address if call.address in holders else holders[0]
+        return None if address == self.worker.address else address
+
+    async def _make(self, call: Call, errand: _Errand, shares: bool = False) -> Any:
+        if shares and call.step == "lend":
+            await lending.adopt(self.worker, call.at, self._offload)
+        args = await self.value(list(call.args), call.node, errand)
+        if call.step in ("", "lend"):
+            return call.function(*args)
+
+        def make() -> Any:
+            start = self.now()
+            with sharing(shares):
+                value = call.function(*args)
+            errand.records.append(
+                (self.worker.address, call.step, start, self.now(), "", 0)
+            )
+            return value
+
+        return await self._offload(make)
+
+    def _offload(self, function: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+        if self.worker.status in (Status.closing, Status.closed):
+            raise Lost(f"{self.worker.address} is closing")
+        return asyncio.get_running_loop().run_in_executor(self.helpers, function, *args)
+
+    async def _once(self, call: Call, errand: _Errand) -> Any:
+        """Forgetting a result early is always safe: it is only made again."""
+        name = (errand.stamp, call.name)
+        if (shared := self.shared.get(name)) is None:
+            task = asyncio.ensure_future(self._make(call, errand))
+            shared = self.shared[name] = _Shared(task, call.readers)
+
+            def forget() -> None:
+                if getattr(self.shared.get(name), "task", None) is task:
+                    del self.shared[name]
+
+            def ended(task: asyncio.Task[Any]) -> None:
+                if task.cancelled() or task.exception():
+                    forget()
+                elif (kept := self.shared.get(name)) and kept.task is task:
+                    kept.expiry = task.get_loop().call_later(_KEEP, forget)
+
+            task.add_done_callback(ended)
+        shared.readers -= 1
+        if shared.readers <= 0:
+            del self.shared[name]
+            if shared.expiry:
+                shared.expiry.cancel()
+        return await asyncio.shield(shared.task)
+
+    async def _ask(
+        self, address: str, call: Call, node: int | None, errand: _Errand
+    ) -> Any:
+        worker, near = self.worker, node is not None and call.node == node
+        maps = near and address not in self.walled and not address.startswith("inproc")
+        request = {"call": ToPickle(call), "stamp": errand.stamp}
+        request["host"] = segments.host() if maps and lending.is_on() else None
+        try:
+            comm = await asyncio.wait_for(worker.rpc.connect(address), _PATIENCE)
+            try:
+                how = (worker.rpc.serializers, worker.rpc.deserializers)
+                reply = await send_recv(
+                    comm,
+                    op="distspmm_call",
+                    serializers=how[0],
+                    deserializers=how[1],
+                    **request,
+                )
+                value = (
+                    await self._borrowed(reply, comm)
+                    if reply.get("lent")
+                    else reply.get("value")
+                )
+            except BaseException:
+                comm.abort()  # the peer may be waiting to hear from it
+                raise
+            finally:
+                worker.rpc.reuse(address, comm)
+        except lending.Walled as error:
+            logger.info("Rows from %s will be sent, and not mapped: %s", address, error)
+            self.walled.add(address)
+            return await self._ask(address, call, node, errand)
+        except OSError as error:
+            raise Lost(f"{address} doesn't answer: {error!r}") from None
+        if reply["status"] == "lost":
+            raise Lost(reply["why"])
+        if reply["status"] == "error":
+            _, exception, traceback = clean_exception(**reply)
+            assert exception
+            raise exception.with_traceback(traceback)
+        errand.records += reply["records"]
+        if call.node is not None and (size := row_bytes(value)):
+            times = (min(reply["made"], self.now()), self.now())
+            errand.records.append((worker.address, "transfer", *times, address, size))
+        return value
+
+    async def _borrowed(self, reply: dict[str, Any], comm: Comm) -> Any:
+        value = lending.borrowed(reply["value"])
+        await comm.write("OK")
+        return value
+
+    async def _serve(
+        self,
+        comm: Comm,
+        call: Call,
+        stamp: str,
+        host: str | None,
+        serializers: list[str] | None = None,
+    ) -> Any:
+        errand, shares = _Errand(stamp), host is not None and host == segments.host()
+        try:
+            made = (
+                self._once(call, errand)
+                if call.name
+                else self._make(call, errand, shares)
+            )
+            value = await made
+            if shares and lending.has_to_copy(value):
+                value = await self._offload(lending.copied, value)
+        except Lost as error:
+            return {"status": "lost", "why": str(error)}
+        except Exception as error:
+            return error_message(error)
+        reply = {"status": "OK", "records": errand.records, "made": self.now()}
+        if not (shares and (loans := lending.Loans(value)).segments):
+            return reply | {"value": to_serialize(value)}
+        await comm.write(
+            reply | {"value": ToPickle(loans.message), "lent": True}, serializers
+        )
+        await comm.read()
+        loans.settle()
+        return Status.dont_reply
+
+
+def _itself(x: Any) -> Any:
+    return x
+
+
+class Visit:
+    """A task's use of the exchange. Without a worker it makes every call itself."""
+
+    def __init__(self, node: int | None = None) -> None:
+        self.node, self.exchange, self.pending = node, None, deque[Future[Any]]()
+        with contextlib.suppress(ValueError):
+            worker = get_worker()
+            self.exchange = worker.plugins.get(Exchange.name)
+            self.key = worker.get_current_task()
+            self.task = worker.state.tasks.get(self.key)
+        notes = self.exchange and self.task and self.task.annotations
+        self.errand = _Errand((notes or {}).get(STAMP, ""))
+
+    def __enter__(self) -> Visit:
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        for future in self.pending:
+            future.cancel()
+        if self.exchange and self.task:
+            self.task.metadata[RECORDS] = self.errand.records
+        if self.exchange and isinstance(error, Lost | CancelledError):
+            logger.info("%s has to run again: %s", self.key, error)
+            self.exchange.worker.log_event(STALE, {"key": self.key})
+            time.sleep(_POLL)  # for the scheduler to hear of the loss
+            raise Reschedule() from None
+
+    @contextlib.contextmanager
+    def timed(self, step: str) -> Iterator[None]:
+        start = self.exchange.now() if self.exchange else 0
+        yield
+        if self.exchange:
+            times = (start, self.exchange.now())
+            self.errand.records.append(
+                (self.exchange.worker.address, step, *times, "", 0)
+            )
+
+    def fetch(self, steps: Sequence[list[Any]]) -> Iterator[Any]:
+        """The values of each list of calls. They start to travel now, a few at a time."""
+        if not (exchange := self.exchange):
+            named: dict[Hashable, Any] = {}
+            return (made_here(calls, named) for calls in steps)
+        window = asyncio.Semaphore(_WINDOW)
+
+        async def arrive(calls: list[Any]) -> Any:
+            async with window:
+                return await exchange.value(calls, self.node, self.errand)
+
+        loop = exchange.worker.loop.asyncio_loop
+        for calls in steps:
+            if any(call != [] for call in calls):
+                self.pending.append(
+                    asyncio.run_coroutine_threadsafe(arrive(calls), loop)
+                )
+            else:
+                self.pending.append(Future())
+                self.pending[-1].set_result(calls)
+        return (self._next(exchange.worker) for _ in steps)
+
+    def _next(self, worker: Worker) -> Any:
+        while not self.pending[0].done() and not wait([self.pending[0]], _POLL).done:
+            if worker.status in (Status.closing, Status.closed, Status.failed):
+                raise Lost("its worker is closing")
+        return self.pending.popleft().result()

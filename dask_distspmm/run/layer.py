@@ -1,0 +1,114 @@
+"""A product's tasks as they are made, and the layer that then holds them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from dask.base import clone_key
+from dask.graph_manipulation import chunks
+from dask.highlevelgraph import Layer, MaterializedLayer
+from dask.task_spec import Task, TaskRef
+from dask.tokenize import tokenize
+from dask.typing import Key
+
+from dask_distspmm.plan.plan import Plan
+from dask_distspmm.run.cluster.pinning import Pin, PinnedCall, pinned_task
+from dask_distspmm.run.cluster.plugins import announce
+from dask_distspmm.run.cluster.survey import Survey
+
+#: A kind of input, and the number of its tile or worker.
+Label = tuple[str, int]
+Reader = TypeVar("Reader")
+#: For each reader and each input, before a directory takes fewer.
+_EDGES = 16
+
+
+class Tasks(dict[Key, Any]):
+    #: Ends the names of the tasks that are this product's alone.
+    token = ""
+    #: What the loads and messages that are being made now have to wait for.
+    gate: tuple[Key, ...] = ()
+
+    def __init__(self, cluster: Survey) -> None:
+        self.cluster = cluster
+        self.numbers = itertools.count()
+
+    def key(self, step: str) -> Key:
+        return (f"spmm-{step}-{self.token}", next(self.numbers))
+
+    def add(
+        self,
+        key: Key,
+        worker: int | None,
+        function: Callable[..., Any],
+        *args: Any,
+        **manner: Any,
+    ) -> TaskRef:
+        """``manner`` has the fields of a `Pin`, after the worker."""
+        pin = self.cluster.pin(worker)
+        if manner.get("after") and not pin and len(self.cluster.addresses) == 1:
+            pin = Pin(self.cluster.addresses[0], 0)
+        self[key] = pinned_task(key, pin and pin._replace(**manner), function, *args)
+        return TaskRef(key)
+
+    def far(
+        self,
+        key: Key,
+        labels: Mapping[Reader, Sequence[Label]],
+        find: Callable[[Label], Any],
+    ) -> dict[Reader, Task | TaskRef]:
+        """For each reader, the last argument of its task: its far inputs, by label.
+
+        If that takes many edges, they all read one directory, which gets ``key``.
+        """
+        every = dict.fromkeys(itertools.chain(*labels.values()))
+        found = {label: find(label) for label in every}
+
+        def argument(own: Iterable[Label]) -> Task:
+            own = tuple(dict.fromkeys(own))
+            return Task(None, _by_label, own, *(found[label] for label in own))
+
+        if sum(map(len, labels.values())) <= _EDGES * (len(labels) + len(every)):
+            return {reader: argument(own) for reader, own in labels.items()}
+        directory = self.add(key, 0, dict, argument(every), far=True, urgent=True)
+        return dict.fromkeys(labels, directory)
+
+    def announce(self, name: str, plan: Plan, digest: str) -> None:
+        """Give the scheduler the plan for its report, and the result's tasks its name."""
+        if self.cluster.client is None or not self.cluster.addresses:
+            return
+        note = tokenize(digest, plan.n_tasks, self.cluster.addresses)
+        announce(self.cluster.client, note, self.cluster.addresses, plan)
+        for key, task in self.items():
+            if key[0] == name:  # type: ignore[index]
+                call = task.func
+                function, pin = (
+                    (call.function, call.pin)
+                    if isinstance(call, PinnedCall)
+                    else (call, None)
+                )
+                self[key] = type(task)(key, PinnedCall(function, pin, note), *task.args)
+
+
+def _by_label(labels: Sequence[Label], *values: Any) -> dict[Label, Any]:
+    return dict(zip(labels, values, strict=True))
+
+
+class ProductLayer(MaterializedLayer):
+    def clone(
+        self, keys: set[Key], seed: Hashable, bind_to: Key | None = None
+    ) -> tuple[Layer, bool]:
+        """For `dask.graph_manipulation`. Dask's own misses references inside a `Task`."""
+        cloned: dict[Key, Any] = {}
+        bound = False
+        for key, task in self.items():
+            if key in keys:
+                key = clone_key(key, seed)
+                renamed = {k: clone_key(k, seed) for k in task.dependencies & keys}
+                task = task.substitute(renamed, key=key)
+                if bind_to is not None and not renamed:
+                    task, bound = Task(key, chunks.bind, task, TaskRef(bind_to)), True
+            cloned[key] = task
+        return ProductLayer(cloned), bound

@@ -1,0 +1,109 @@
+"""Hand a message to a worker on the same host by telling it where the rows lie."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import dask.config
+import numpy as np
+
+from dask_distspmm.kernels.cpu import memory
+from dask_distspmm.kernels.cpu.segments import Loan, Segment
+from dask_distspmm.run.calls import Elsewhere, map_rows
+from dask_distspmm.run.resources import spare_bytes
+
+if TYPE_CHECKING:
+    from distributed import Worker
+
+
+class Walled(Exception):
+    """A peer's memory can't be opened, though it seems to be on this host."""
+
+
+def is_on() -> bool:
+    value = dask.config.get("distspmm.shared-memory", True)
+    if value not in (True, False):
+        raise ValueError(f"distspmm.shared-memory must be True or False, not {value!r}")
+    return bool(value)
+
+
+def _is_private(array: Any) -> bool:
+    """Whether it is worth sharing, and isn't shared yet."""
+    large = type(array) is np.ndarray and array.nbytes >= memory.LEAST_SHARED_BYTES
+    return large and not array.dtype.hasobject and not memory.segment_of(array)
+
+
+def has_to_copy(message: Any) -> bool:
+    found: list[bool] = []
+    map_rows(lambda array: found.append(_is_private(array)), message)
+    return any(found)
+
+
+def copied(message: Any) -> Any:
+    """With its large arrays in shared memory, as far as there is any."""
+
+    def copy(array: Any) -> Any:
+        if not _is_private(array):
+            return array
+        with memory.sharing():
+            room = memory.empty(array.shape, array.dtype, spare_bytes())
+        if not memory.segment_of(room):
+            return array
+        room[...] = array
+        return room
+
+    return map_rows(copy, message)
+
+
+async def adopt(
+    worker: Worker, tiles: Sequence[Elsewhere], offload: Callable[..., Awaitable[Any]]
+) -> None:
+    """Replace a worker's tiles by copies in shared memory, which later products find."""
+
+    def holds(tile: Elsewhere, array: Any) -> bool:
+        return tile.key in worker.data and worker.data[tile.key] is array
+
+    for tile in tiles:
+        array = worker.data.get(tile.key)
+        if _is_private(array) and array.flags.c_contiguous:  # type: ignore[union-attr]
+            # Neighbours ask at the same time, and only the first needs a copy made.
+            copies = vars(worker).setdefault("distspmm_copies", {})
+            if first := id(array) not in copies:
+                copies[id(array)] = offload(copied, array)
+            try:
+                copy = await copies[id(array)]
+                if holds(tile, array):
+                    worker.data[tile.key] = copy
+            finally:
+                if first:
+                    del copies[id(array)]
+
+
+class Loans:
+    """A message with a `Loan` in the place of each array that lies in shared memory.
+
+    None of that memory is used again until `settle` says that the reader has locked it.
+    """
+
+    def __init__(self, message: Any) -> None:
+        self.segments: list[Segment] = []
+        self.message = map_rows(self._lent, message)
+
+    def _lent(self, array: Any) -> Any:
+        if not (segment := memory.segment_of(array)) or not array.size:
+            return array
+        segment.unsettled += 1
+        self.segments.append(segment)
+        return segment.loan(array)
+
+    def settle(self) -> None:
+        for segment in self.segments:
+            segment.unsettled -= 1
+
+
+def borrowed(message: Any) -> Any:
+    try:
+        return map_rows(lambda x: x.open() if isinstance(x, Loan) else x, message)
+    except OSError as error:
+        raise Walled(error) from None

@@ -1,0 +1,60 @@
+"""The threads and memory that the running task may use.
+
+Dask runs a task on one thread, which would leave cores idle whenever blocks are few or
+uneven. So tasks hand slices of rows to one pool per worker and wait for them: however
+many tasks do so at once, no more threads compute than the worker has.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+from distributed import get_worker
+from distributed.system import MEMORY_LIMIT
+
+from dask_distspmm._dask import local_pool_of_this_thread
+from dask_distspmm.kernels.cpu import Team
+
+_teams: weakref.WeakKeyDictionary[object, Team] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_teams.clear)
+
+
+def current_team() -> Team | None:
+    """The team for the running task; None if it is to use only its own thread."""
+    owner: object
+    try:
+        worker = get_worker()
+        owner, size = worker, worker.state.nthreads
+    except ValueError:
+        owner, size = local_pool_of_this_thread() or (None, 1)
+    if size < 2:
+        return None
+    with _lock:
+        if owner not in _teams:
+            _teams[owner] = Team(ThreadPoolExecutor(size, "distspmm"), size)
+        return _teams[owner]
+
+
+def release_freed_memory() -> None:
+    """Have glibc give back the holes in its heap. Other C libraries have no such call."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+def spare_bytes() -> int:
+    """How much freed memory may be kept for reuse: a tenth of the limit.
+
+    Dask can't spill it, but by default has a fifth between spilling and pausing.
+    """
+    try:
+        limit = get_worker().memory_manager.memory_limit
+    except ValueError:
+        limit = None
+    return (limit or MEMORY_LIMIT) // 10

@@ -1,0 +1,149 @@
+"""The tasks of `routes` for one exchange. A prepared matrix keeps the last of them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from dask.task_spec import List, Task, TaskRef
+from dask.tokenize import tokenize
+
+from dask_distspmm.plan.pipeline import Exchange
+from dask_distspmm.plan.program import Program
+from dask_distspmm.run import routes, steps
+from dask_distspmm.run.inputs import Inputs
+from dask_distspmm.run.layer import Label, Tasks
+
+
+class Routing:
+    def __init__(
+        self,
+        layer: Tasks,
+        inputs: Inputs,
+        programs: Sequence[Program],
+        exchange: Exchange,
+    ) -> None:
+        self.layer, self.inputs, self.exchange = layer, inputs, exchange
+        self.programs = {program.worker: program for program in programs}
+        #: Whether workers have to settle anything among themselves.
+        self.settles = any(program.settles for program in programs)
+        self.held: dict[int, TaskRef] = {}
+
+    @cached_property
+    def token(self) -> str:
+        """Not the product's: products with other dense operands share these tasks."""
+        shares = [
+            (p.worker, p.jobs, p.audiences, p.helpers) for p in self.programs.values()
+        ]
+        problem, (_, trades, only_sums) = self.inputs.problem, self.exchange
+        where = (problem.tile_lengths, problem.network.sizes) if trades else None
+        return tokenize(
+            self.inputs.blocks_token, repr((shares, trades, only_sums, where))
+        )
+
+    def routes(self, worker: int, inline: bool = False) -> Any:
+        """A worker's `Routes`; ``inline`` if only one task is going to read them."""
+        if self.settles:
+            if not self.held:
+                self._settle()
+            return self.held.get(worker, routes.NO_ROUTES)
+        if not self.programs[worker].audiences:
+            return routes.NO_ROUTES
+        return Task(None, routes.direct, worker, self._needs(worker, inline))
+
+    def needs(self, audience: tuple[int, ...]) -> Task | TaskRef:
+        """The rows of B that are sent to some workers, as a key that Dask can move."""
+        if not self.settles:
+            return self._needs(audience[0])
+        worker = next(w for w in audience if audience in self.programs[w].audiences)
+        key = (*self._key("needs", worker), len(audience))
+        return self.layer.add(
+            key, worker, routes.needs_of, self.routes(worker), audience
+        )
+
+    def _key(self, step: str, worker: int) -> Any:
+        return (f"spmm-{step}-{self.token}", worker)
+
+    def _needs(self, worker: int, inline: bool = False) -> Task | TaskRef:
+        inputs, blocks = self.inputs, self.programs[worker].blocks
+        if prepared := inputs.prepared_needs(blocks):
+            return prepared
+        call = (
+            steps.needs,
+            *inputs.blocks(blocks),
+            inputs.total,
+            inputs.product.on_device,
+        )
+        if inline and inputs.anchor is None:
+            return Task(None, *call)
+        return self.layer.add(
+            self._key("needs", worker), worker, *call, anchor=inputs.anchor
+        )
+
+    def _settle(self) -> None:
+        inputs, layer, (_, trades, only_sums) = self.inputs, self.layer, self.exchange
+        bounds, on_device = inputs.problem.tile_bounds, inputs.product.on_device
+        nodes = inputs.problem.network.node_of.tolist()
+        needing, dealing = defaultdict(dict), defaultdict(dict)  # type: ignore[var-annotated]
+        sparing, owning = defaultdict(list), defaultdict(list)
+        teams = {
+            w: a for w, p in self.programs.items() for a in p.audiences if len(a) > 1
+        }
+        for n, trade in enumerate(trades):
+            dealer = trade.needers[n % len(trade.needers)]
+            dealing[dealer][n] = trade
+            for needer in trade.needers:
+                needing[needer][n] = trade
+            for owner, _ in trade.owners:
+                owning[owner].append((n, dealer))
+            crosses = nodes[dealer] != nodes[trade.owners[0][0]]
+            team = teams.get(dealer, ()) if crosses else ()
+            for worker in {*trade.needers, *team}:
+                sparing[worker].append((n, dealer))
+
+        made: dict[Label, Any] = {}
+        for worker, own in needing.items():
+            jobs = (
+                List(j.id, *inputs.blocks(j.blocks)) for j in self.programs[worker].jobs
+            )
+            call = (routes.cut, List(*jobs), bounds, own, on_device)
+            made["cut", worker] = layer.add(self._key("cut", worker), worker, *call)
+        cuts = layer.far(
+            self._key("cuts", 0),
+            {
+                w: [("cut", n) for t in own.values() for n in t.needers]
+                for w, own in dealing.items()
+            },
+            made.__getitem__,
+        )
+        for worker, own in dealing.items():
+            call = (routes.deal, own, bounds, only_sums, cuts[worker])
+            made["deal", worker] = layer.add(
+                self._key("deal", worker), worker, *call, far=True
+            )
+
+        audiences = {w: p.audiences for w, p in self.programs.items()}
+        read: dict[int, list[Label]] = {}
+        for worker in sorted(
+            set(audiences).union(*(p.helpers for p in self.programs.values()))
+        ):
+            team = sorted(set().union(*audiences.setdefault(worker, ())))
+            sparing[worker] = sparing[worker] if team else []
+            read[worker] = [("cut" if w in needing else "needs", w) for w in team]
+            read[worker] += [("deal", d) for _, d in sparing[worker] + owning[worker]]
+        far = layer.far(
+            self._key("deals", 0),
+            read,
+            lambda label: made.get(label) or self._needs(label[1]),
+        )
+        for worker in read:
+            what = (worker, audiences[worker], sparing[worker], owning[worker])
+            self.held[worker] = layer.add(
+                self._key("hold", worker),
+                worker,
+                *(routes.hold, *what, inputs.total, on_device, far[worker]),
+                far=True,
+                anchor=inputs.anchor,
+            )

@@ -1,0 +1,62 @@
+"""Imports point one way."""
+
+import ast
+from graphlib import TopologicalSorter
+from pathlib import Path
+
+import dask_distspmm
+
+ROOT = Path(dask_distspmm.__file__).parent
+#: A module may import only from its own level, and from those before it.
+LEVELS = [
+    {"kernels"},
+    {"plan"},
+    {"_dask", "matrix"},
+    {"run"},
+    {"api", "creation"},
+    {"ops", "io", "linalg", "dashboard"},
+    {"__init__"},
+    {"cli"},
+]
+
+
+def imports():
+    """Each module's imports from the package, wherever in it they stand."""
+    paths = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(
+            ".__init__"
+        ): path
+        for path in ROOT.rglob("*.py")
+    }
+
+    def module(name):
+        name = name.removeprefix("dask_distspmm").lstrip(".")
+        return name if name in paths else name.rpartition(".")[0] or "__init__"
+
+    found = {}
+    for name, path in paths.items():
+        names = []
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.ImportFrom):
+                names += [f"{node.module}.{alias.name}" for alias in node.names]
+            elif isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+        found[name] = {module(n) for n in names if n.startswith("dask_distspmm")}
+    return found
+
+
+def test_there_is_no_cycle():
+    graph = imports()
+    assert "run.graph" in graph["api"]
+    TopologicalSorter(graph).prepare()
+
+
+def test_no_module_imports_from_a_higher_level():
+    levels = {name: n for n, names in enumerate(LEVELS) for name in names}
+    upwards = [
+        (name, other)
+        for name, others in imports().items()
+        for other in others
+        if levels[other.partition(".")[0]] > levels[name.partition(".")[0]]
+    ]
+    assert upwards == []

@@ -174,7 +174,9 @@ def _claim(a: Any, b: Any) -> tuple[list[Operand], int] | None:
     if sum(sparse) != 1 or not rewrite_is_on():
         return None
     arrays = [_as_array(a), _as_array(b)]
-    side = _sparse_side(arrays, [_holds_sparse(x) for x in arrays])
+    if arrays[0] is not a or arrays[1] is not b:
+        sparse = [_holds_sparse(x) for x in arrays]
+    side = _sparse_side(arrays, sparse)
     return None if side is None else (_operands(arrays), side)
 
 

@@ -1,4 +1,4 @@
-"""`Matrix`: what is known of A without reading it, and how an array's graph carries that."""
+"""`Matrix`: what is known of A without reading it, and how a graph carries that."""
 
 from __future__ import annotations
 

@@ -103,6 +103,7 @@ def client(two_workers):
     workers = set(two_workers.nthreads())
     with Client(two_workers.scheduler.address) as client:
         yield client
+        client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.validate_state())
     assert set(two_workers.nthreads()) == workers, "a worker has crashed"
 
 

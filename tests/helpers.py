@@ -11,6 +11,7 @@ from distributed import wait
 
 import dask_distspmm as dsp
 from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.run.cluster.pinning import pin_of
 from tests import backends
 
 FORMATS = {
@@ -108,7 +109,7 @@ def unknown_rows(array):
     return from_blocks(blocks, chunks, array._meta)
 
 
-def placed(client, array, workers):
+def placed(client, array, workers, restricted=True):
     """Persist an array with its chunks, in order, on the workers of those numbers."""
     addresses = sorted(client.nthreads())
     futures = {
@@ -116,7 +117,7 @@ def placed(client, array, workers):
             lambda x: x,
             array.blocks[index].to_delayed().item().compute(scheduler="sync"),
             workers=[addresses[worker]],
-            allow_other_workers=False,
+            allow_other_workers=not restricted,
             pure=False,
         )
         for index, worker in zip(np.ndindex(array.numblocks), workers, strict=True)
@@ -131,20 +132,34 @@ def steps(array):
 
 
 def assert_close(actual, expected, scale=None):
-    """Exact for integers; else within the documented error of the largest entry."""
+    """Exact for integers; else each entry within the documented error of its own size.
+
+    That is the sum of its terms' sizes, which ``scale`` may give. Without it, it is the
+    entry itself and one term of `dense`'s size, which is less than the truth.
+    """
     actual = get(actual)
     assert isinstance(actual, np.ndarray | np.generic)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     if expected.dtype.kind in "biu":
         np.testing.assert_array_equal(actual, expected)
         return
-    if scale is None:
-        scale = np.abs(expected[np.isfinite(expected)]).max(initial=1)
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(actual[~finite], expected[~finite])
+    scale = np.broadcast_to(abs(expected) + 1 if scale is None else scale, finite.shape)
     tolerance = {16: 2e-3, 32: 1e-5, 64: 1e-13}[np.finfo(expected.dtype).bits]
-    np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * scale)
+    errors, bounds = abs(actual[finite] - expected[finite]), tolerance * scale[finite]
+    wrong = ~(errors <= bounds)
+    assert not wrong.any(), f"errors of {errors[wrong]} exceed {bounds[wrong]}"
 
 
-def assert_product(array, expected):
+def uneven(M, seed=0):
+    """With rows that differ in size by up to twenty powers of ten."""
+    factors = 10.0 ** np.random.default_rng(seed).integers(-10, 11, M.shape[0])
+    return sp.csr_array(sp.diags_array(factors) @ M, dtype=M.dtype)
+
+
+def assert_product(array, expected, scale=None):
     """The array is ours, and its values, meta and chunks all tell the truth."""
     assert any(step.startswith("spmm-") for step in steps(array))
     assert type(array._meta) is type(put(np.empty(0)))
@@ -152,7 +167,7 @@ def assert_product(array, expected):
     if not np.isnan(array.shape).any() and array.ndim:
         declared = {"meta": array._meta, "dtype": array.dtype}
         array = array.map_blocks(_as_declared, kind=type(array._meta), **declared)
-    assert_close(array.compute(), expected)
+    assert_close(array.compute(), expected, scale)
 
 
 def _as_declared(chunk, kind, block_info=None):
@@ -160,3 +175,13 @@ def _as_declared(chunk, kind, block_info=None):
     declared = block_info[None]
     assert (chunk.shape, chunk.dtype) == (declared["chunk-shape"], declared["dtype"])
     return chunk
+
+
+def reported_steps(client):
+    """What the workers did for the last product, transfers too."""
+    return [span.step for span in dsp.reports(client)[-1].spans]
+
+
+def exchanges(array):
+    """Whether an array's graph has workers exchange rows among themselves."""
+    return any(pin.far for task in array.dask.values() if (pin := pin_of(task)))

@@ -217,3 +217,27 @@ def test_links_between_gpus_are_read_from_nvml(monkeypatch, links, expected):
     for name, answer in answers.items():
         monkeypatch.setattr(nvml, name, answer)  # which fails if NVML has no such name
     assert hardware.between_gpus()[:2] == expected
+
+
+def test_a_plan_that_was_changed_does_not_change_the_next():
+    first = dsp.plan(M, B, dsp.Topology(2, 2), move="rows")
+    before = first.to_dict()
+    first.traffic[:], first.choices["stages"] = 0, None
+    assert dsp.plan(M, B, dsp.Topology(2, 2), move="rows").to_dict() == before
+
+
+def test_topologies_that_print_alike_get_their_own_plans():
+    rates = (1e6, 1.004e6)
+    topologies = [dsp.Topology(2, 2, bandwidth_between_nodes=rate) for rate in rates]
+    A = dsp.from_scipy(M, 2)
+    assert (
+        tuple(dsp.plan(A, B, t).topology.between.bandwidth for t in topologies) == rates
+    )
+
+
+@pytest.mark.parametrize("move", ["rows", "both"])
+def test_a_plan_has_at_most_three_tasks_for_each_worker_and_one_for_each_chunk(move):
+    options = {"granularity": "fine", "stages": 2, "move": move}
+    A = matrix(720, 720, 0.05)
+    plan = dsp.plan(A, da.empty((720, 4)), dsp.Topology(6, 6), **options)
+    assert 36 < plan.n_tasks <= 3 * 36 + 36 + 4

@@ -9,8 +9,8 @@ from tests.helpers import (
     assert_product,
     chunked,
     dense,
+    exchanges,
     matrix,
-    steps,
     tiled,
 )
 
@@ -58,7 +58,7 @@ def test_on_a_cluster_with_rechunks_before_and_after(client, method):
         stock = without_rewrite(lambda A, B: (A @ B).rechunk((12, 1)) + 1, A, B)
     with dask.config.set({"distspmm.granularity": "fine"}):
         optimized = dsp.optimize(stock)
-    assert "spmm-pack" in steps(optimized)
+    assert exchanges(optimized)
     assert_product(optimized, M @ X + 1)
 
 

@@ -12,14 +12,25 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_distspmm as dsp
+from dask_distspmm.api import contraction_of
 from dask_distspmm.run.cluster.survey import Survey
 from dask_distspmm.run.graph import Builder
-from dask_distspmm.run.situation import assess
 from dask_distspmm.run.options import Options
-from dask_distspmm.api import contraction_of
-from tests.helpers import assert_close, chunked, dense, get, matrix, placed, tiled
+from dask_distspmm.run.situation import assess
+from tests.helpers import (
+    assert_close,
+    chunked,
+    dense,
+    get,
+    matrix,
+    placed,
+    tiled,
+    uneven,
+)
 from tests.test_properties import lengths
 from tests.waiting import until
+
+pytestmark = pytest.mark.filterwarnings("ignore:placement=.hsdma. needs")
 
 CHOICES = {
     "placement": ["auto", "keep", "hsdma"],
@@ -61,7 +72,7 @@ def cases(draw):
     M = draw(st.sampled_from([hubs, matrix]))(rows, inner, seed=draw(st.integers(0, 9)))
     if draw(st.booleans()):  # so that some workers need nothing of some others
         M = sp.csr_array(sp.triu(M, -3) - sp.triu(M, 20))
-    X = dense((inner, 4))
+    M, X = uneven(M), dense((inner, 4))
     options = {name: draw(st.sampled_from(values)) for name, values in CHOICES.items()}
     options["steps"] = draw(st.sampled_from(["auto", 1, 2, 3, 7]))
     options["panels"] = draw(st.sampled_from(["auto", 1, 2]))
@@ -81,7 +92,7 @@ def cases(draw):
         A = A.map_blocks(lambda x: x, meta=A._meta) if kind == "lazy" else A
         return A, tiled(X, chunks=b_chunks)
 
-    return operands, options, M @ X
+    return operands, options, (M @ X, abs(M) @ abs(X))
 
 
 @given(cases(), st.lists(st.integers(1, 3), min_size=1, max_size=4))
@@ -90,7 +101,7 @@ def test_any_options_on_any_topology(backend, case, sizes):
     operands, options, expected = case
     C = imagined(*operands(), dsp.Topology(len(sizes), sizes), **options)
     first, second = (get(C.compute(scheduler=name)) for name in ("sync", "threads"))
-    assert_close(first, expected)
+    assert_close(first, *expected)
     assert first.tobytes() == second.tobytes()
 
 
@@ -124,7 +135,7 @@ def run(client, array):
 @settings(max_examples=12)
 def test_any_options_on_worker_processes(nodes, backend, case):
     operands, options, expected = case
-    assert_close(dsp.matmul(*operands(), **options).compute(), expected)
+    assert_close(dsp.matmul(*operands(), **options).compute(), *expected)
 
 
 @pytest.mark.parametrize("granularity", ["coarse", "fine"])
@@ -139,11 +150,8 @@ def test_what_moves_is_what_was_planned(nodes, stages, move, granularity):
     result, report = run(nodes, dsp.matmul(A, B, **options))
     assert_close(result, M @ X)
     assert plan.bytes_between_nodes > 0
-    if granularity == "fine" or stages == 2:
-        assert report.measured.bytes_between_nodes == plan.bytes_between_nodes
-        assert report.measured.bytes_within_nodes == plan.bytes_within_nodes
-    else:  # Dask may take a whole tile from any worker that has a copy
-        assert report.measured.traffic.sum() == plan.traffic.sum()
+    assert report.measured.bytes_between_nodes == plan.bytes_between_nodes
+    assert report.measured.bytes_within_nodes == plan.bytes_within_nodes
     if move == "rows":
         np.testing.assert_array_equal(report.planned.traffic, plan.traffic)
 

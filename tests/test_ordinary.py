@@ -15,7 +15,15 @@ from dask.callbacks import Callback
 from dask.graph_manipulation import bind, clone
 
 import dask_distspmm as dsp
-from tests.helpers import assert_close, assert_product, chunked, dense, matrix, steps
+from tests.helpers import (
+    assert_close,
+    assert_product,
+    chunked,
+    dense,
+    exchanges,
+    matrix,
+    steps,
+)
 
 M, X = matrix(20, 20), dense((20, 4))
 
@@ -90,13 +98,13 @@ def test_the_multiprocessing_scheduler():
 def test_a_product_built_for_a_cluster_runs_without_it(client):
     B = da.from_array(X, chunks=(5, -1))
     C = dsp.matmul(chunked(M, (5, -1)), B, granularity="fine", steps=2)
-    assert "spmm-pack" in steps(C)
+    assert exchanges(C)
     assert_close(C.compute(scheduler="threads"), M @ X)
 
 
 def test_a_product_built_without_a_cluster_runs_on_one(two_workers):
     C = dsp.from_scipy(M, 3) @ da.from_array(X, chunks=(3, -1))
-    assert "spmm-pack" not in steps(C)
+    assert not exchanges(C)
     assert_close(two_workers.compute(C).result(), M @ X)
 
 

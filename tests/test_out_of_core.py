@@ -12,12 +12,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_distspmm as dsp
-from dask_distspmm.run.cluster.survey import Survey
+from dask_distspmm.api import contraction_of
+from dask_distspmm.plan.memory import wave_size
 from dask_distspmm.run import situation
+from dask_distspmm.run.cluster.survey import Survey
 from dask_distspmm.run.graph import Builder
 from dask_distspmm.run.options import Options
-from dask_distspmm.plan.memory import wave_size
-from dask_distspmm.api import contraction_of
 from tests.helpers import assert_close, dense, steps
 from tests.test_options import cases
 
@@ -41,6 +41,7 @@ def short_of_memory(monkeypatch):
     monkeypatch.setattr(situation, "survey", survey)
 
 
+@pytest.mark.filterwarnings("ignore:placement=.hsdma. needs")
 @given(cases(), st.sampled_from([(1,), (2,), (2, 1)]), st.integers(8_000, 30_000))
 @settings(max_examples=30)
 def test_any_options_in_little_memory(case, sizes, limit):
@@ -50,7 +51,7 @@ def test_any_options_in_little_memory(case, sizes, limit):
     problem, _ = situation.assess(product, chosen, cluster)
     problem = dataclasses.replace(problem, memory=limit, a_is_held=limit % 2 == 0)
     C = Builder(product, problem, cluster, chosen).array()
-    assert_close(C.compute(scheduler="sync"), expected)
+    assert_close(C.compute(scheduler="sync"), *expected)
 
 
 class Peak(WorkerPlugin):

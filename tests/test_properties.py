@@ -13,6 +13,7 @@ from tests.helpers import (
     matrix,
     on_device,
     tiled,
+    uneven,
 )
 
 # Each pair compiles its own kernels; tests/kernels covers every pair at one width.
@@ -41,6 +42,7 @@ def products(draw):
     a_type, b_type = draw(st.sampled_from(DTYPES[:4] if on_device() else DTYPES))
     density = draw(st.sampled_from([0, 0.03, 0.3, 1]))
     M = matrix(rows, inner, density, a_type, draw(st.integers(0, 99)))
+    M = uneven(M) if M.dtype.kind in "fc" else M
     on_left, transposed = draw(st.booleans()), draw(st.booleans())
     stored = M if on_left != transposed else M.T
     a_chunks = tuple(draw(lengths(n)) for n in stored.shape)
@@ -61,11 +63,14 @@ def products(draw):
         operands = (A.T if transposed else A, tiled(X, chunks=b_chunks))
         return dsp.matmul(*operands[:: 1 if on_left else -1], granularity=granularity)
 
-    return build, M.toarray() @ X if on_left else X @ M.toarray().T
+    def times(D, Y):
+        return D @ Y if on_left else Y @ D.T
+
+    return build, times(M.toarray(), X), times(abs(M.toarray()), abs(X))
 
 
 @given(products())
 @settings(max_examples=25)
 def test_any_product(scheduler, backend, product):
-    build, expected = product
-    assert_product(build(), expected)
+    build, expected, sizes = product
+    assert_product(build(), expected, sizes)

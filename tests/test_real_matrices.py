@@ -32,4 +32,4 @@ def test_real_matrix(client, backend, path):
     for operand in (A, dsp.prepare(A)):
         C = get(da.matmul(operand, B).compute())
         assert C.dtype == np.result_type(M.dtype, X.dtype)
-        assert_close(((C - exact) / sizes).astype("f4"), np.zeros(C.shape, "f4"))
+        assert_close(C, exact.astype(C.dtype), sizes)

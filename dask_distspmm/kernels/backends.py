@@ -6,6 +6,7 @@ Both packages export the same functions, which `cpu` documents. Row numbers and
 
 from __future__ import annotations
 
+import functools
 import importlib
 import sys
 from typing import Any
@@ -33,6 +34,7 @@ def namespace(array: Any) -> Any:
     return sys.modules["cupy"] if is_on_device(array) else np
 
 
+@functools.cache
 def backend(on_device: bool) -> Any:
     if on_device and "dask_distspmm.kernels.cuda" not in sys.modules:
         _import_cupy()

@@ -61,8 +61,12 @@ def map_rows(function: Callable[[Any], Any], message: Any) -> Any:
     return function(message)
 
 
+def arrays_of(message: Any) -> list[Any]:
+    arrays: list[Any] = []
+    map_rows(arrays.append, message)
+    return arrays
+
+
 def row_bytes(message: Any) -> int:
     """Blocks of A and routes have none, and the numbers of partial rows don't count."""
-    sizes: list[int] = []
-    map_rows(lambda x: sizes.append(x.nbytes if hasattr(x, "strides") else 0), message)
-    return sum(sizes)
+    return sum(x.nbytes for x in arrays_of(message) if hasattr(x, "strides"))

@@ -9,8 +9,11 @@ this thread multiplies by the rows of the step before.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import operator
+import pickle
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from dask_distspmm.kernels.blocks import Block
@@ -39,37 +42,61 @@ class Results(dict[steps.JobId, Any]):
         return sum(r.values.nbytes for r in self.values() if isinstance(r, Partial))
 
 
+@dataclass(frozen=True, eq=False)
+class Order:
+    """All of a worker's task that is the same for every product of one plan."""
+
+    program: Program
+    setting: Setting
+    #: For each job, whether it makes a chunk of C rather than partial rows.
+    finals: tuple[bool, ...]
+    #: Whether that lies in shared memory, for the next product to read it there.
+    lends: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _order, (self.pickled,)
+
+    @functools.cached_property
+    def pickled(self) -> bytes:
+        return pickle.dumps((self.program, self.setting, self.finals, self.lends))
+
+
+@functools.lru_cache(64)
+def _order(pickled: bytes) -> Order:
+    order = Order(*pickle.loads(pickled))
+    vars(order)["pickled"] = pickled
+    return order
+
+
 def run(
     name: str,
-    program: Program,
-    setting: Setting,
-    finals: Sequence[bool],
-    lends: bool,
+    order: Order,
     blocks: Sequence[tuple[Sequence[Block], Sequence[int]]],
     tiles: Sequence[Any],
     routes: Routes,
     far: Far,
 ) -> Results:
-    """Each job's chunk of C if it is among the ``finals``, and else its partial rows.
-
-    If it ``lends``, they are made in shared memory, for the next product to read there.
-    """
+    """Given each job's blocks with their first columns, and the worker's own tiles."""
+    program, setting = order.program, order.setting
     messages = _Requests(name, setting, program.worker, routes, far)
     own = dict(zip(program.own_tiles, tiles, strict=True))
     plan = [step for step in program.steps if any(step)] or program.steps[:1]
-    outputs = [setting.output if final else setting.partial for final in finals]
+    outputs = [setting.output if final else setting.partial for final in order.finals]
     sums: list[Any] = [None] * len(blocks)
     with Visit(setting.nodes[program.worker]) as visit:
         arrivals = visit.fetch(
             [
-                [[*map(messages.rows, s.routes)], [*map(messages.sums, s.returns)]]
-                for s in plan
+                [
+                    [*map(messages.rows, step.routes)],
+                    [*map(messages.sums, step.returns)],
+                ]
+                for step in plan
             ]
         )
         for n, step in enumerate(plan):
             received, returned = next(arrivals)
             phase = "multiply" if step is plan[-1] else "accumulate" if n else "local"
-            with visit.timed(phase), sharing(lends):
+            with visit.timed(phase), sharing(order.lends):
                 where = (setting.spans(step.tiles), setting.bounds[-1], setting.layout)
                 local = Rows([own[tile] for tile in step.tiles], *where)
                 contents = [setting.contents(route) for route in step.routes]

@@ -16,19 +16,19 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import pickle
 import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from distributed import Reschedule, Status, WorkerPlugin, get_worker
 from distributed.comm import Comm
 from distributed.core import clean_exception, error_message, send_recv
 from distributed.metrics import time as clock
 from distributed.protocol import to_serialize
-from distributed.protocol.serialize import ToPickle
 from distributed.utils import thread_state
 
 from dask_distspmm.kernels.cpu import segments
@@ -62,6 +62,17 @@ class _Errand:
     stamp: str
     #: ``(worker, step, start, stop, sender, bytes)``, for the product's report.
     records: list[tuple[Any, ...]] = field(default_factory=list)
+
+
+class _Reply(NamedTuple):
+    """It is pickled here, since Dask takes far longer to size and encode as much."""
+
+    #: Unless it is large or on a device. Then Dask sends it, without a copy.
+    value: Any = None
+    records: Sequence[tuple[Any, ...]] = ()
+    made: float = 0
+    lent: bool = False
+    error: Any = None
 
 
 @dataclass
@@ -112,18 +123,16 @@ class Exchange(WorkerPlugin):
     async def value(self, x: Any, node: int | None, errand: _Errand) -> Any:
         """Of an argument, for a call that is made here, in ``node``."""
         if type(x) is list:
-            values = list(x)
             # Sums that are added here are fetched in turn, or all would be held at once.
-            calls = [n for n, item in enumerate(x) if self._waits(item)]
-            calls = calls if len(calls) > 1 else []
-            found = await asyncio.gather(
-                *(self.value(x[n], node, errand) for n in calls)
-            )
-            for n, value in zip(calls, found, strict=True):
-                values[n] = value
-            for n in sorted(set(range(len(x))) - set(calls)):
-                values[n] = await self.value(x[n], node, errand)
-            return values
+            at_once = [n for n, item in enumerate(x) if self._waits(item)]
+            found = {}
+            if len(at_once) > 1:
+                values = (self.value(x[n], node, errand) for n in at_once)
+                found = dict(zip(at_once, await asyncio.gather(*values), strict=True))
+            return [
+                found[n] if n in found else await self.value(item, node, errand)
+                for n, item in enumerate(x)
+            ]
         if isinstance(x, Elsewhere):
             if x.key in self.worker.data:
                 return self.worker.data[x.key]
@@ -200,85 +209,79 @@ class Exchange(WorkerPlugin):
     async def _ask(
         self, address: str, call: Call, node: int | None, errand: _Errand
     ) -> Any:
-        worker, near = self.worker, node is not None and call.node == node
-        maps = near and address not in self.walled and not address.startswith("inproc")
-        request = {"call": ToPickle(call), "stamp": errand.stamp}
-        request["host"] = segments.host() if maps and lending.is_on() else None
+        near = node is not None and call.node == node and address not in self.walled
+        maps = near and not address.startswith("inproc") and lending.is_on()
+        request = (call, errand.stamp, segments.host() if maps else None)
         try:
-            comm = await asyncio.wait_for(worker.rpc.connect(address), _PATIENCE)
-            try:
-                how = (worker.rpc.serializers, worker.rpc.deserializers)
-                reply = await send_recv(
-                    comm,
-                    op="distspmm_call",
-                    serializers=how[0],
-                    deserializers=how[1],
-                    **request,
-                )
-                value = (
-                    await self._borrowed(reply, comm)
-                    if reply.get("lent")
-                    else reply.get("value")
-                )
-            except BaseException:
-                comm.abort()  # the peer may be waiting to hear from it
-                raise
-            finally:
-                worker.rpc.reuse(address, comm)
+            reply = await self._request(address, pickle.dumps(request))
         except lending.Walled as error:
             logger.info("Rows from %s will be sent, and not mapped: %s", address, error)
             self.walled.add(address)
             return await self._ask(address, call, node, errand)
         except OSError as error:
             raise Lost(f"{address} doesn't answer: {error!r}") from None
-        if reply["status"] == "lost":
-            raise Lost(reply["why"])
-        if reply["status"] == "error":
-            _, exception, traceback = clean_exception(**reply)
+        if reply.error:
+            _, exception, traceback = clean_exception(**reply.error)
             assert exception
             raise exception.with_traceback(traceback)
-        errand.records += reply["records"]
-        if call.node is not None and (size := row_bytes(value)):
-            times = (min(reply["made"], self.now()), self.now())
-            errand.records.append((worker.address, "transfer", *times, address, size))
-        return value
+        errand.records += reply.records
+        if call.node is not None and (size := row_bytes(reply.value)):
+            times = (min(reply.made, self.now()), self.now())
+            errand.records.append(
+                (self.worker.address, "transfer", *times, address, size)
+            )
+        return reply.value
 
-    async def _borrowed(self, reply: dict[str, Any], comm: Comm) -> Any:
-        value = lending.borrowed(reply["value"])
-        await comm.write("OK")
-        return value
+    async def _request(self, address: str, request: bytes) -> _Reply:
+        pool = self.worker.rpc
+        async with asyncio.timeout(_PATIENCE):
+            comm = await pool.connect(address)
+        try:
+            answer = await send_recv(
+                comm,
+                op="distspmm_call",
+                request=request,
+                serializers=pool.serializers,
+                deserializers=pool.deserializers,
+            )
+            if "reply" not in answer:
+                return _Reply(error=answer)
+            reply: _Reply = pickle.loads(answer["reply"])
+            if reply.lent:
+                reply = reply._replace(value=lending.borrowed(reply.value))
+                await comm.write("OK")
+            return reply._replace(value=answer.get("value", reply.value))
+        except BaseException:
+            comm.abort()  # the peer may be waiting to hear from it
+            raise
+        finally:
+            pool.reuse(address, comm)
 
     async def _serve(
-        self,
-        comm: Comm,
-        call: Call,
-        stamp: str,
-        host: str | None,
-        serializers: list[str] | None = None,
+        self, comm: Comm, request: bytes, serializers: list[str] | None = None
     ) -> Any:
+        call, stamp, host = pickle.loads(request)
         errand, shares = _Errand(stamp), host is not None and host == segments.host()
         try:
-            made = (
+            value = await (
                 self._once(call, errand)
                 if call.name
                 else self._make(call, errand, shares)
             )
-            value = await made
             if shares and lending.has_to_copy(value):
                 value = await self._offload(lending.copied, value)
-        except Lost as error:
-            return {"status": "lost", "why": str(error)}
         except Exception as error:
             return error_message(error)
-        reply = {"status": "OK", "records": errand.records, "made": self.now()}
-        if not (shares and (loans := lending.Loans(value)).segments):
-            return reply | {"value": to_serialize(value)}
-        await comm.write(
-            reply | {"value": ToPickle(loans.message), "lent": True}, serializers
-        )
-        await comm.read()
-        loans.settle()
-        return Status.dont_reply
+        reply = _Reply(None, errand.records, self.now())
+        if shares and (loans := lending.Loans(value)).segments:
+            reply = reply._replace(value=loans.message, lent=True)
+            await comm.write({"reply": pickle.dumps(reply)}, serializers)
+            await comm.read()
+            loans.settle()
+            return Status.dont_reply
+        if call.node is not None and lending.is_small(value):
+            return {"reply": pickle.dumps(reply._replace(value=value))}
+        return {"reply": pickle.dumps(reply), "value": to_serialize(value)}
 
 
 def _itself(x: Any) -> Any:
@@ -305,7 +308,7 @@ class Visit:
         for future in self.pending:
             future.cancel()
         if self.exchange and self.task:
-            self.task.metadata[RECORDS] = self.errand.records
+            self.task.metadata[RECORDS] = pickle.dumps(self.errand.records)
         if self.exchange and isinstance(error, Lost | CancelledError):
             logger.info("%s has to run again: %s", self.key, error)
             self.exchange.worker.log_event(STALE, {"key": self.key})

@@ -40,6 +40,8 @@ from dask_distspmm.run.stream import transposing
 from dask_distspmm.run.stream.builder import Stream
 from dask_distspmm.run.stream.messages import TaskMessages
 
+_MOST_ORDERS = 8
+
 
 def build(product: Contraction, options: Options) -> da.Array:
     """The lazy result. Reads no chunk."""
@@ -110,11 +112,12 @@ class Builder:
             ),
         )
         results = {}
-        for program in programs:
+        for order in self._orders(which, setting):
+            program, finals = order.program, order.finals
             worker, jobs = program.worker, program.jobs
-            finals = tuple(map(self._is_alone, jobs))
             arguments = (
-                *(name, program, setting, finals, self._lends(programs)),
+                name,
+                order,
                 List(*(List(*inputs.blocks(job.blocks)) for job in jobs)),
                 List(*(inputs.tile(panel, tile) for tile in program.own_tiles)),
                 routing.routes(worker, inline=self.problem.panels == 1),
@@ -145,6 +148,20 @@ class Builder:
             key = self.product.out_key(self.name, panel, strip)
             call = (engine.add_up, f"{name}-{strip}", total, setting, far[strip])
             layer.add(key, total.worker, *call, far=True, urgent=True)
+
+    def _orders(self, which: int, setting: Setting) -> list[engine.Order]:
+        """Kept with the decision, so that an iteration pickles them once."""
+        orders, programs = self.decision.orders, self.schedule.rounds[0].programs[which]
+        if (found := orders.get((which, setting))) is None:
+            lends = self._lends(programs)
+            found = [
+                engine.Order(p, setting, tuple(map(self._is_alone, p.jobs)), lends)
+                for p in programs
+            ]
+            if len(orders) >= _MOST_ORDERS:
+                orders.clear()
+            orders[which, setting] = found
+        return found
 
     def _lends(self, programs: Sequence[Program]) -> bool:
         """Whether a product with this result as B would read whole tiles of a neighbour."""

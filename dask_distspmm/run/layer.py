@@ -5,12 +5,12 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
+from zlib import crc32
 
 from dask.base import clone_key
 from dask.graph_manipulation import chunks
 from dask.highlevelgraph import Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
-from dask.tokenize import tokenize
 from dask.typing import Key
 
 from dask_distspmm.plan.plan import Plan
@@ -79,7 +79,7 @@ class Tasks(dict[Key, Any]):
         """Give the scheduler the plan for its report, and the result's tasks its name."""
         if self.cluster.client is None or not self.cluster.addresses:
             return
-        note = tokenize(digest, plan.n_tasks, self.cluster.addresses)
+        note = f"{digest}-{plan.n_tasks}-{crc32(repr(self.cluster.addresses).encode())}"
         announce(self.cluster.client, note, self.cluster.addresses, plan)
         for key, task in self.items():
             if key[0] == name:  # type: ignore[index]

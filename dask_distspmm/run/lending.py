@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_distspmm.kernels.cpu import memory
 from dask_distspmm.kernels.cpu.segments import Loan, Segment
-from dask_distspmm.run.calls import Elsewhere, map_rows
+from dask_distspmm.run.calls import Elsewhere, arrays_of, map_rows, row_bytes
 from dask_distspmm.run.resources import spare_bytes
 
 if TYPE_CHECKING:
@@ -35,9 +35,13 @@ def _is_private(array: Any) -> bool:
 
 
 def has_to_copy(message: Any) -> bool:
-    found: list[bool] = []
-    map_rows(lambda array: found.append(_is_private(array)), message)
-    return any(found)
+    return any(map(_is_private, arrays_of(message)))
+
+
+def is_small(message: Any) -> bool:
+    """Whether it is in host memory, and a copy of it costs next to nothing."""
+    on_host = all(type(array) is np.ndarray for array in arrays_of(message))
+    return on_host and row_bytes(message) < memory.LEAST_SHARED_BYTES
 
 
 def copied(message: Any) -> Any:

@@ -122,10 +122,7 @@ def hold(
     """``sparing`` and ``owning`` have the number of each trade concerned, and its dealer."""
     team = sorted(set().union(*audiences))
     asked = [
-        [
-            _part(far["cut", w], _ROWS) if ("cut", w) in far else far["needs", w]
-            for w in team
-        ],
+        [far.get(("needs", w)) or _part(far["cut", w], _ROWS) for w in team],
         [_part(far["deal", dealer], (n, _ROWS)) for n, dealer in sparing],
         [_part(far["deal", dealer], (n, worker)) for n, dealer in owning],
     ]

@@ -41,6 +41,8 @@ class Decision(NamedTuple):
     #: They differ whenever the schedule does, and whenever the plan does.
     signature: str
     digest: str
+    #: What the graph's builder has made of it.
+    orders: dict[Any, Any]
 
 
 #: Recent decisions, since an iteration asks the same question at every step.
@@ -130,7 +132,7 @@ def decide(product: Contraction, problem: Problem, options: Options) -> Decision
     if decision is None:
         schedule, plan = select(problem, options.wishes)
         digest = sha256(pickle.dumps(plan)).hexdigest()
-        decision = Decision(schedule, plan, schedule.digest(), digest)
+        decision = Decision(schedule, plan, schedule.digest(), digest, {})
     with _lock:
         _decisions[question] = decision
         _decisions.move_to_end(question)

@@ -19,6 +19,7 @@ from tests.helpers import (
     matrix,
     placed,
     put,
+    reported_steps,
     steps,
     tiled,
 )
@@ -125,7 +126,7 @@ def test_products_with_a_prepared_matrix_move_no_values(copies):
                 sizes.clear()
             C = dsp.matmul(A, B, granularity="fine")
             result = C.compute()
-        assert "spmm-pack" in steps(C)
+        assert "pack" in reported_steps(client)
         assert max(copies[0]) <= 80  # a bit for each row of B
         assert not copies[1]
     assert_close(result, S @ Y)

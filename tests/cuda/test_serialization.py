@@ -7,13 +7,13 @@ from distributed import Client, LocalCluster, wait
 from distributed.protocol import dumps, loads, serialize, to_serialize
 
 import dask_distspmm as dsp
-from dask_distspmm.run.stream.accumulator import Accumulator
 from dask_distspmm.kernels.backends import backend as kernels
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import to_block
 from dask_distspmm.kernels.partials import Partial
 from dask_distspmm.kernels.rows import Layout, Rows
 from dask_distspmm.kernels.rowsets import RowSet
+from dask_distspmm.run.stream.accumulator import Accumulator
 from tests.helpers import FORMATS, assert_close, dense, get, matrix, put, tiled
 
 pytestmark = [pytest.mark.device_only, pytest.mark.usefixtures("backend")]

@@ -101,15 +101,20 @@ for convert in (np.asarray, np.ascontiguousarray, memoryview, scipy.sparse.csr_a
 PRODUCT = """
 import dask.array as da, numpy as np, dask_distspmm as dsp
 from distributed import Client
-from tests.helpers import assert_product, dense, matrix, placed, steps
+from tests.helpers import assert_product, dense, matrix, placed, reported_steps
 
 def multiply(cluster):
     with cluster, Client(cluster) as client:
         M, X = matrix(300, 300, 0.02), dense((300, 16))
         B = placed(client, da.from_array(X, chunks=(150, -1)), [0, 1])
         C = dsp.matmul(dsp.prepare(M), B, granularity="fine", move="rows")
-        assert "spmm-pack" in steps(C)
         assert_product(C, M @ X)
+        assert {"pack", "transfer"} <= set(reported_steps(client))
+        # Large enough to be sent apart from the reply, and to be mapped on one host.
+        Y = dense((300, 400))
+        B = placed(client, da.from_array(Y, chunks=(150, -1)), [0, 1])
+        for nodes in (dsp.Topology(2, 1), dsp.Topology(1, 2)):
+            assert_product(dsp.matmul(dsp.prepare(M), B, topology=nodes), M @ Y)
         print(*client.nthreads())
 
 local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}

@@ -63,7 +63,9 @@ def test_each_product_is_a_span_of_tasks_with_plain_names(start):
     with get_task_stream() as stream:
         dsp.matmul(A, B, **EVERY_STEP).compute()
     names = {dask.utils.key_split(task["key"]) for task in stream.data}
-    assert {f"spmm-{s}" for s in ("pack", "relay", "multiply", "reduce")} <= names
+    assert {f"spmm-{s}" for s in ("cut", "deal", "hold", "multiply")} <= names
+    steps = {span.step for span in dsp.reports(client)[0].spans}
+    assert {"pack", "relay", "multiply", "reduce"} <= steps
     with span("mine"):
         wait((A @ (A @ B)).persist())
 
@@ -77,7 +79,7 @@ def test_each_product_is_a_span_of_tasks_with_plain_names(start):
     assert found[0].all_durations["compute"] == pytest.approx(
         sum(dsp.reports(client)[0].busy), abs=2e-4
     )
-    until(lambda: any("spmm-relay" in k for k in found[0].cumulative_worker_metrics))
+    until(lambda: any("spmm-multiply" in k for k in found[0].cumulative_worker_metrics))
 
 
 def test_the_plugins_and_plans_need_neither_bokeh_nor_matplotlib():

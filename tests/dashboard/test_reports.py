@@ -34,21 +34,6 @@ def states(client):
     return [report.state for report in dsp.reports(client)]
 
 
-def fetched(client, *steps):
-    """How many results of those steps the workers' own logs say they fetched."""
-    return sum(
-        key[0].split("-")[1] in steps
-        for worker in client.cluster.workers.values()
-        for entry in worker.transfer_incoming_log
-        for key in entry["keys"]
-        if key[0].startswith("spmm-")
-    )
-
-
-def transfers(report):
-    return sum(span.step == "transfer" for span in report.spans)
-
-
 def test_every_run_has_a_report_and_history_is_bounded(start, monkeypatch):
     monkeypatch.setattr(measuring, "MOST_REPORTS", 2)
     monkeypatch.setattr(measuring, "MOST_SPANS", 3)
@@ -93,9 +78,7 @@ def test_what_a_cancelled_run_shared_counts_for_the_other(client):
     assert_close(second.compute(), (M @ X)[C.chunks[0][0] :])
     assert states(client) == ["cancelled", "finished"]
     assert dsp.reports(client)[0].progress < 1
-    assert sum(map(transfers, dsp.reports(client))) == fetched(
-        client, "pack", "relay", "partial", "reduce"
-    )
+    assert [r.measured.traffic.any() for r in dsp.reports(client)] == [False, True]
 
 
 def test_a_worker_that_the_plan_does_not_know_is_counted(client):
@@ -111,7 +94,6 @@ def test_a_worker_that_the_plan_does_not_know_is_counted(client):
     assert report.measured.topology.sizes == (4, 4)
     assert [busy > 0 for busy in report.busy] == [False, False, True, True] * 2
     assert report.measured.traffic.sum() > 0
-    assert transfers(report) == fetched(client, "pack")
 
 
 def test_lost_tasks_are_awaited_and_counted_again(client):

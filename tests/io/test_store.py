@@ -14,8 +14,8 @@ import scipy.sparse as sp
 import zarr
 
 import dask_distspmm as dsp
-from dask_distspmm.run.operands import Operand
 from dask_distspmm.io import store, writing
+from dask_distspmm.run.operands import Operand
 from tests.helpers import assert_product, chunked, dense, matrix, unknown_rows
 from tests.io.helpers import assert_same, gathered
 

@@ -1,4 +1,5 @@
 import dask
+import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -82,3 +83,17 @@ def test_what_cannot_be_answered():
         dsp.svd(M * np.nan, 3)
     with pytest.warns(RuntimeWarning, match="not converged"):
         dsp.svd(M, 3, max_passes=1)
+
+
+def test_forms_of_one_matrix_in_one_graph():
+    """They are transposed in other chunks, which once had the same keys."""
+    S = sp.random_array((9000, 40), density=0.5, format="csr", rng=0).T.tocsr()
+    A = dsp.from_scipy(S.T, -1)
+    plain = da.Array(dict(A.dask), A.name, A.chunks, meta=A._meta)
+    flipped = [by_rows(x.T) for x in (A, A.persist(), plain)]
+    assert flipped[0].chunks != flipped[2].chunks
+    assert flipped[0].name != flipped[2].name
+    results = dask.compute(*(dsp.svd(x.T, 4) for x in (A, A.persist(), plain)))
+    for U, s, Vt in results:
+        np.testing.assert_allclose(S @ Vt.T, U * s, atol=1e-1)
+        np.testing.assert_allclose(Vt, results[0][2], atol=1e-6)

@@ -99,12 +99,12 @@ def test_each_tile_goes_coarse_or_fine_by_how_much_of_it_is_needed():
     n = 10_000
     wanted = [*range(n, 2 * n - 10), *range(3 * n, 3 * n + 10)]
     problem = known([wanted, [n]], (n,) * 4, TWO, b_columns=256)
-    schedule, plan = select(
-        problem, Wishes(placement="keep", move="rows", steps=1, panels=1)
-    )
+    schedule, plan = select(problem, Wishes(placement="keep", move="rows", steps=1))
     ((step,), _) = schedule.rounds[0].exchanges[0].steps
-    assert step.whole == (1,)
-    assert [route.source.whole for route in step.routes] == [(3,)]
+    assert {route.tiles: route.audience for route in step.routes} == {
+        (1,): None,
+        (3,): (0,),
+    }
     assert plan.choices["granularity"].value == "mixed"
     assert plan.bytes_within_nodes == (n + 10) * 1024
 
@@ -152,13 +152,13 @@ def test_with_two_stages_no_row_enters_a_node_twice(sizes, granularity, steps, r
     for worker, own in enumerate(schedule.rounds[0].exchanges[0].steps):
         for step in own:
             assert all(
-                network.same_node[worker, t % network.workers] for t in step.whole
+                network.same_node[worker, t % network.workers] for t in step.tiles
             )
             for route in step.routes:
-                routes |= {id(r): r for r in (route, *route.source.routes)}
+                routes |= {r.number: r for r in (route, *route.sources)}
     for route in routes.values():
         if not network.same_node[route.sender, route.receiver]:
-            spans = route.spans or [problem.tile_spans[t] for t in route.source.whole]
+            spans = route.spans or [problem.tile_spans[t] for t in route.tiles]
             rows = {row for span in spans for row in range(*span)}
             if route.audience:
                 rows &= {row for worker in route.audience for row in columns[worker]}

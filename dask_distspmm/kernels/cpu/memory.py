@@ -5,7 +5,7 @@ much as the product, and far more in a virtual machine. So a large buffer that h
 been dropped is kept for a moment, in case another of its size is asked for: the next
 block of a stream, or the next step of an iteration.
 
-What is made under `sharing` lies in a `Segment`, where the host's other workers can read it.
+What is made under `sharing` lies in a `Segment`, for the host's other workers to read.
 """
 
 from __future__ import annotations

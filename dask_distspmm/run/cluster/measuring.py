@@ -245,6 +245,7 @@ class ReportsPlugin(SchedulerPlugin):
     ) -> None:
         records = (kwargs.get("metadata") or {}).get(RECORDS, ())
         if records:
+            records = pickle.loads(records)
             (self.scheduler.tasks[key].metadata or {}).pop(RECORDS, None)
         if (run := self.pending.get(key)) is None:
             return

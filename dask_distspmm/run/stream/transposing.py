@@ -37,10 +37,12 @@ _FOR_THE_PRODUCT = 0.85
 
 
 def is_needed(product: Contraction, problem: Problem) -> bool:
+    if not product.transposed:
+        return False
     known = problem.sizes_known and not math.isnan(sum(problem.row_lengths))
     copies = _PARTIALS if problem.summed else 1
     too_large = memory.chunk_bytes(problem)[2] * copies > problem.most_memory
-    return product.transposed and known and too_large
+    return known and too_large
 
 
 def in_strips(product: Contraction, problem: Problem) -> tuple[Contraction, Problem]:

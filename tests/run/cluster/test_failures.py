@@ -1,28 +1,31 @@
 """Worker processes that die, leave and join, and products that are cancelled."""
 
+import contextlib
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import dask
 import dask.array as da
 import pytest
-from dask.utils import key_split
-from distributed import Client, Event, LocalCluster, WorkerPlugin, wait
+from distributed import Client, Event, LocalCluster, WorkerPlugin, get_task_stream, wait
 
 import dask_distspmm as dsp
-from tests.helpers import assert_close, dense
+from dask_distspmm.run import layer
+from tests.helpers import assert_close, chunked, dense, placed, steps
 from tests.test_options import hubs, imagined
 from tests.waiting import until
 
-M, X = hubs(80, 80), dense((80, 4))
+# Wide enough for neighbours to use shared memory.
+M, X = hubs(80, 80), dense((80, 4096))
 EVERYTHING = {
     "granularity": "fine",
     "stages": 2,
     "move": "both",
     "steps": 5,
-    "panels": 2,
 }
 LOCAL = {
     "threads_per_worker": 1,
@@ -35,7 +38,7 @@ LOCAL = {
 def four_workers():
     # Compile the kernels once here, and not in every worker.
     operands = dsp.from_scipy(M, 20), tiles(), dsp.Topology(2, 2)
-    for options in (EVERYTHING, {**EVERYTHING, "panels": 1}, {}):
+    for options in (EVERYTHING, {}):
         imagined(*operands, **options).compute(scheduler="sync")
     # LocalCluster would otherwise give up on a worker that is killed a second time.
     with (
@@ -62,13 +65,16 @@ def leftovers(client):
         gates = plugins["distspmm-pinning"].gates
         kept = plugins["distspmm-keeping"].kept
         pending = plugins["distspmm-reports"].pending
-        return sum(
-            map(len, [dask_scheduler.tasks, gates.held, gates.watchers, kept, pending])
-        )
+        listed = plugins["distspmm-directories"].wanted
+        left = [dask_scheduler.tasks, gates.held, gates.watchers, kept, pending, listed]
+        return sum(map(len, left))
 
-    return client.run_on_scheduler(look) + sum(
-        client.run(lambda dask_worker: len(dask_worker.data)).values()
-    )
+    def look_at_worker(dask_worker):
+        shared = dask_worker.plugins["distspmm-exchange"].shared
+        mapped = Path("/proc/self/maps").read_text().count("memfd:distspmm")
+        return len(dask_worker.data) + len(shared) + mapped
+
+    return client.run_on_scheduler(look) + sum(client.run(look_at_worker).values())
 
 
 def tiles(values=X):
@@ -76,24 +82,41 @@ def tiles(values=X):
 
 
 class Fatal(WorkerPlugin):
-    """Kills the first worker that starts a certain kind of task."""
+    """Kills the first worker that calls a certain function."""
 
     name = "fatal"
 
-    def __init__(self, step, marker):
-        self.step, self.marker = step, marker
+    def __init__(self, function, marker):
+        self.function, self.marker = function, marker
 
-    def transition(self, key, start, finish, **kwargs):
-        if finish == "executing" and key_split(key) == f"spmm-{self.step}":
-            try:
-                self.marker.touch(exist_ok=False)
-            except FileExistsError:
-                return
-            os.kill(os.getpid(), signal.SIGKILL)
+    def setup(self, worker):
+        def watch(frame, event, argument):
+            code = frame.f_code
+            if code.co_name == self.function and "dask_distspmm" in code.co_filename:
+                with contextlib.suppress(FileExistsError):
+                    self.marker.touch(exist_ok=False)
+                    os.kill(os.getpid(), signal.SIGKILL)
+
+        self.pools = worker.executor, worker.plugins["distspmm-exchange"].helpers
+        for pool in self.pools:
+            pool.submit(sys.settrace, watch)
+
+    def teardown(self, worker):
+        for pool in self.pools:
+            pool.submit(sys.settrace, None)
 
 
 @pytest.mark.parametrize(
-    "step", ["deal", "pack", "relay", "partial", "reduce", "accumulate", "join"]
+    "step",
+    [
+        "deal",
+        "pack",
+        "relay",
+        "multiply_for_other",
+        "collect",
+        "add_returned",
+        "finish",
+    ],
 )
 def test_a_worker_killed_in_any_stage(client, tmp_path, step):
     A = dsp.prepare(M)
@@ -129,6 +152,41 @@ def test_a_whole_node_lost(client):
         os.kill(pid, signal.SIGKILL)
     Event("node").set()
     assert_close(future.result(120), M @ X)
+
+
+@pytest.mark.parametrize("operand", ["prepared", "persisted"])
+def test_a_worker_that_replaces_a_lost_one_gets_its_work(client, operand):
+    A = dsp.prepare(M)
+    if operand == "persisted":
+        A = placed(client, chunked(M, (20, -1)), range(4), restricted=False)
+    (A @ tiles()).compute()
+    victim, pid = max(client.run(os.getpid).items())
+    before = set(client.nthreads())
+    os.kill(pid, signal.SIGKILL)
+    until(lambda: victim not in client.nthreads())
+    client.wait_for_workers(4, timeout=120)
+    wait(A)
+    (heir,) = set(client.nthreads()) - before
+    until(lambda: dsp.Topology.from_client(client).workers == 4)
+    with get_task_stream() as stream:
+        assert_close((A @ tiles(2 * X)).compute(), M @ (2 * X))
+    made = [t["worker"] for t in stream.data if t["key"][0].startswith("spmm-multiply")]
+    assert sorted(made) == sorted(client.nthreads())
+    assert heir in made
+
+
+def test_a_worker_killed_while_a_directory_lists_its_tiles(
+    client, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(layer, "_EDGES", 0)
+    A = dsp.prepare(M)
+    C = dsp.matmul(A, A @ tiles(), **EVERYTHING)
+    assert "spmm-tiles" in steps(C)
+    client.register_plugin(Fatal("collect", tmp_path / "killed"))
+    result = client.compute(C).result(120)
+    client.unregister_worker_plugin("fatal")
+    assert (tmp_path / "killed").exists()
+    assert_close(result, M @ (M @ X), abs(M) @ abs(M) @ abs(X))
 
 
 def test_a_cancelled_product_can_run_again(client):

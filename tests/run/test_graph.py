@@ -1,8 +1,8 @@
 """What a product's tasks move, hold and compute."""
 
 import gc
+import pickle
 import threading
-import time
 import weakref
 
 import dask
@@ -12,12 +12,19 @@ import pytest
 import scipy.sparse as sp
 from dask.core import flatten
 from dask.utils import key_split
-from distributed import Client, get_task_stream, wait
+from distributed import Client, wait
 
 import dask_distspmm as dsp
-from dask_distspmm.run import tasks
 from dask_distspmm.kernels.cpu import product
-from tests.helpers import assert_close, chunked, dense, matrix, placed, steps
+from tests.helpers import (
+    assert_close,
+    chunked,
+    dense,
+    matrix,
+    placed,
+    reported_steps,
+    steps,
+)
 
 # Rows 0-1 use rows 4 and 7 of the other half of B; rows 2-3 use its row 1, twice.
 M = sp.csr_array(
@@ -33,17 +40,15 @@ ROW = X[0].nbytes
 
 
 def moved(client, array):
-    """Persist an array, and list the kind and size of everything that workers fetch."""
+    """Persist an array; give the bytes that went to each worker, and what Dask fetched."""
     client.run(lambda dask_worker: dask_worker.transfer_incoming_log.clear())
     array = array.persist()
     wait(array)
     logs = client.run(
         lambda dask_worker: [t["keys"] for t in dask_worker.transfer_incoming_log]
     )
-    fetched = [item for log in logs.values() for keys in log for item in keys.items()]
-    return array, sorted(
-        (key_split(k), n) for k, n in fetched if key_split(k) != "spmm-needs"
-    )
+    fetched = [key_split(key) for log in logs.values() for keys in log for key in keys]
+    return array, sorted(dsp.reports(client)[-1].measured.traffic.sum(0)), fetched
 
 
 @pytest.fixture
@@ -63,8 +68,9 @@ def test_only_needed_rows_move_in_one_message_per_pair(client, state):
         A, B = A.map_blocks(sp.csr_array), B + 0
     else:
         A = dsp.from_scipy(M, 1)
-    C, fetched = moved(client, A @ B)
-    assert fetched == [("spmm-pack", ROW), ("spmm-pack", 2 * ROW)]
+    C, received, fetched = moved(client, A @ B)
+    assert (received, fetched) == ([ROW, 2 * ROW], [])
+    assert reported_steps(client).count("transfer") == 2
     assert_close(C.compute(), M @ X)
 
 
@@ -72,52 +78,41 @@ def test_coarse_moves_whole_tiles(client):
     A = placed(client, chunked(M, (2, -1)), [0, 1])
     B = placed(client, da.from_array(X, chunks=(4, -1)), [0, 1])
     with dask.config.set({"distspmm.granularity": "coarse"}):
-        assert [size for _, size in moved(client, A @ B)[1]] == [4 * ROW] * 2
+        assert moved(client, A @ B)[1] == [4 * ROW] * 2
 
 
 def test_column_blocks_stay_and_one_partial_sum_moves(client):
     A = placed(client, chunked(M, (-1, 2)), [0, 0, 1, 1])
-    C, fetched = moved(client, A @ da.from_array(X, chunks=(2, -1)))
-    assert [kind for kind, _ in fetched] == ["spmm-multiply"]
+    C, received, fetched = moved(client, A @ da.from_array(X, chunks=(2, -1)))
+    assert (received, fetched) == ([0, 4 * ROW], [])
     assert dsp.reports(client)[-1].measured.bytes_within_nodes == 4 * ROW
     assert_close(C.compute(), M @ X)
 
 
 def test_a_chain_finds_its_tiles_in_place(client):
     A = dsp.prepare(sp.eye_array(8))
-    C, fetched = moved(client, A @ (2 * (A @ (A @ da.from_array(X, chunks=(4, -1))))))
-    assert fetched == []
+    C, *moves = moved(client, A @ (2 * (A @ (A @ da.from_array(X, chunks=(4, -1))))))
+    assert moves == [[0, 0], []]
     assert_close(C.compute(), 2 * X)
 
 
-@pytest.mark.usefixtures("packing")
-def test_rows_travel_while_local_ones_are_multiplied(client):
-    def slow_down():
-        original = tasks._accumulate
-        tasks._accumulate = lambda *args: time.sleep(0.5) or original(*args)
-        tasks._accumulate.original = original
-
-    def restore():
-        tasks._accumulate = tasks._accumulate.original
-
+def test_a_product_is_one_task_for_each_worker(client):
     A = placed(client, chunked(M, (2, -1)), [0, 1])
-    B = placed(client, da.from_array(X, chunks=(4, -1)), [0, 1])
-    client.run(slow_down)
-    try:
-        with get_task_stream() as stream:
-            (A @ B).compute()
-    finally:
-        client.run(restore)
-    for worker in client.nthreads():
-        ends = {
-            (key_split(task["key"]), span["action"]): span["stop"]
-            for task in stream.data
-            for span in task["startstops"]
-            if task["worker"] == worker
-        }
-        local = ends["spmm-local", "compute"]
-        assert ends["spmm-pack", "compute"] < local
-        assert ends["spmm-receive", "transfer"] < local
+    B = placed(client, da.from_array(X, chunks=(2, -1)), [0, 0, 1, 1])
+    for operand in (A, dsp.prepare(A)):
+        C = dsp.matmul(operand, B, granularity="fine", move="rows", steps=3)
+        assert len(C.dask.layers[C.name]) == 2
+        assert_close(C.compute(), M @ X)
+
+
+def test_a_result_task_does_not_carry_the_plan(client):
+    A = dsp.prepare(matrix(50, 4000))
+    B = da.ones((4000, 2), chunks=(8, -1))
+    C, plan = A @ B, dsp.plan(A, B)
+    call = C.dask[C.name, 0, 0].func
+    assert len(pickle.dumps(call)) < 1000 < len(pickle.dumps(plan)) / 10
+    C.compute()
+    assert dsp.reports(client)[-1].planned.owners == plan.owners
 
 
 def test_without_a_cluster_nothing_is_packed():

@@ -5,26 +5,27 @@ from dask.sizeof import sizeof
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_distspmm.run.cluster.survey import survey
-from dask_distspmm.run import tasks
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import to_block
 from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.run import steps
+from dask_distspmm.run.cluster.survey import survey
+from dask_distspmm.run.stream.builder import _step
 from tests.helpers import assert_close, dense, matrix
 
 M, X = matrix(50, 8), dense((8, 3))
-BLOCKS, OUTPUT = [to_block(M)], tasks.Output(X.dtype, 0)
+BLOCKS, OUTPUT = [to_block(M)], steps.Output(X.dtype, 0)
 HALVES = [
     Rows([X[a:b]], [(a, b)], 8, Layout(0, (3,), X.dtype)) for a, b in [(0, 4), (4, 8)]
 ]
 
 
 def start():
-    return tasks.accumulate(BLOCKS, [0], HALVES[0], OUTPUT, None)
+    return _step((0, 0), BLOCKS, [0], HALVES[0], [], OUTPUT, False, None)
 
 
 def finish(started, *after):
-    return tasks.multiply(BLOCKS, [0], HALVES[1], OUTPUT, started)
+    return _step((0, 0), BLOCKS, [0], HALVES[1], [], OUTPUT, True, started)
 
 
 def test_sums_are_finished_in_place():

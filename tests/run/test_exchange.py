@@ -1,0 +1,227 @@
+"""Rows between worker processes: through shared memory or comms, and nothing left over."""
+
+import os
+import stat
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import dask
+import dask.array as da
+import numpy as np
+import pytest
+from distributed import Client, Security, wait
+
+import dask_distspmm as dsp
+from dask_distspmm.kernels.cpu import memory, segments
+from dask_distspmm.run import layer, steps
+from tests.helpers import assert_close, dense, matrix, placed
+from tests.helpers import steps as kinds
+from tests.test_options import hubs
+from tests.waiting import until
+
+M, X = matrix(200, 200, 0.02), dense((200, 1024))
+needs_segments = pytest.mark.skipif(not segments.host(), reason="needs Linux's /proc")
+
+
+def operands(client, values=X):
+    return dsp.prepare(M), placed(client, da.from_array(values, (100, -1)), [0, 1])
+
+
+def segments_mapped():
+    return Path("/proc/self/maps").read_text().count("memfd:distspmm")
+
+
+def socket_bytes():
+    """That this process has read or received, but for files."""
+    return vars(sys.modules["distributed.comm.tcp"]).get("received", 0)
+
+
+@pytest.fixture
+def received(client):
+    """A function that gives the bytes that the workers have read from sockets."""
+
+    def watch():
+        from distributed.comm import tcp
+
+        async def read(stream, n, original=tcp.read_bytes_rw):
+            tcp.received += n
+            return await original(stream, n)
+
+        tcp.received, read.original, tcp.read_bytes_rw = 0, tcp.read_bytes_rw, read
+
+    def restore():
+        from distributed.comm import tcp
+
+        tcp.read_bytes_rw = tcp.read_bytes_rw.original
+
+    client.run(watch)
+    yield lambda: sum(client.run(socket_bytes).values())
+    client.run(restore)
+
+
+@needs_segments
+@pytest.mark.parametrize("granularity", ["coarse", "fine"])
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_one_node_shares_memory_and_two_do_not(client, received, nodes, granularity):
+    A, B = operands(client)
+    topology, before = dsp.Topology(nodes, 2 // nodes), received()
+    C = dsp.matmul(A, B, granularity=granularity, move="rows", topology=topology)
+    assert_close(C.compute(), M @ X)
+    moved = dsp.reports(client)[-1].measured.traffic.sum()
+    assert moved > 500_000
+    assert (received() - before > moved) == (nodes == 2)
+    assert (received() - before < 50_000) == (nodes == 1)
+    np.testing.assert_array_equal(B.compute(), X)
+    del A, B, C
+    until(lambda: not any(client.run(segments_mapped).values()))
+
+
+@needs_segments
+def test_comms_serve_where_a_peers_memory_cannot_be_opened(client, received):
+    def wall_off(on, dask_worker):
+        def refuse(self):
+            raise PermissionError("another container")
+
+        loan = segments.Loan
+        loan.open, loan.kept = (refuse, loan.open) if on else (loan.kept, None)
+        dask_worker.plugins["distspmm-exchange"].walled.clear()
+
+    (A, B), before = operands(client), received()
+    client.run(wall_off, True)
+    try:
+        assert_close((A @ B).compute(), M @ X)
+    finally:
+        client.run(wall_off, False)
+    assert received() - before > 500_000
+
+
+@needs_segments
+def test_a_segment_is_private_and_is_not_reused_while_it_is_read(monkeypatch):
+    monkeypatch.setattr(memory, "_shelf", memory._Shelf())
+
+    def filled(value):
+        with memory.sharing():
+            array = memory.empty((3 << 20,), np.dtype("u1"), 1 << 30)
+        array[:] = value
+        return array
+
+    first = filled(1)
+    loan = memory.segment_of(first).loan(first[5:])
+    assert stat.S_IMODE(os.stat(loan.path).st_mode) == 0o600
+    view = loan.open()[7:]
+    assert not view.flags.writeable
+    del first
+    second = filled(2)
+    assert view.max() == 1
+    del view
+    third = filled(3)
+    assert os.fstat(memory.segment_of(third).fd).st_ino == loan.inode
+    assert second.min() == second.max() == 2
+
+
+@needs_segments
+def test_a_segment_vanishes_with_its_killed_owner():
+    program = (
+        "from dask_distspmm.kernels.cpu.segments import Segment\n"
+        "s = Segment(1000); print(*s.loan(s.bytes)[:2], flush=True); input()"
+    )
+    command = [sys.executable, "-c", program]
+    with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as owner:
+        path, inode = owner.stdout.readline().split()
+        loan = segments.Loan(path, int(inode), 0, (1000,), (1,), np.dtype("u1"))
+        assert not loan.open().any()
+        owner.kill()
+    with pytest.raises(FileNotFoundError):
+        loan.open()
+
+
+def test_rows_travel_while_own_ones_are_multiplied(client):
+    def slow_down():
+        original = steps.multiply
+        steps.multiply = lambda *args: time.sleep(0.5) or original(*args)
+        steps.multiply.original = original
+
+    def restore():
+        steps.multiply = steps.multiply.original
+
+    A, B = operands(client)
+    client.run(slow_down)
+    try:
+        dsp.matmul(A, B, granularity="fine", move="rows", steps=2).compute()
+    finally:
+        client.run(restore)
+    ends = {(s.worker, s.step): s.stop for s in dsp.reports(client)[-1].spans}
+    assert all(ends[worker, "transfer"] < ends[worker, "local"] for worker in (0, 1))
+
+
+@pytest.mark.parametrize("granularity", ["coarse", "fine"])
+def test_a_bad_tile_of_a_peer_is_the_products_error(client, granularity):
+    A, B = operands(client)
+    wrong = placed(client, da.from_array(X[:, :5], (100, -1)), [0, 1])
+    chunks = {(0, 0): B.dask[B.name, 0, 0], (1, 0): wrong.dask[wrong.name, 1, 0]}
+    mixed = da.Array(
+        {("mixed", *i): c for i, c in chunks.items()}, "mixed", B.chunks, "f8"
+    )
+    with pytest.raises(ValueError, match=r"has shape \(100, 5\)"):
+        dsp.matmul(A, mixed, granularity=granularity).blocks[0].compute()
+    assert_close((A @ B).compute(), M @ X)
+
+
+def test_a_slice_reads_tiles_that_only_the_product_keeps(client):
+    A, B = operands(client, 2 * X)
+    first = (A @ B).blocks[0].persist()
+    del B
+    assert_close(first.compute(), (M @ (2 * X))[: len(first)])
+
+
+def test_a_tile_that_has_left_its_holder_is_found_again(client):
+    A, B = operands(client)
+    C = dsp.matmul(A, B, granularity="fine")
+    client.replicate(B)
+    client.replicate(B, n=1)
+    assert_close(C.compute(), M @ X)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_many_readers_share_a_directory(client, monkeypatch, transposed):
+    monkeypatch.setattr(layer, "_EDGES", 0)
+    S, Y = hubs(60, 60), dense((60, 4))
+    A, B = dsp.prepare(S), da.from_array(Y, (10, -1)) + 0
+    C = dsp.matmul(A.T if transposed else A, B, move="both", granularity="fine")
+    assert ("spmm-results" if transposed else "spmm-tiles") in kinds(C)
+    assert_close(C.compute(), (S.T if transposed else S) @ Y)
+    assert_close(C.compute(scheduler="sync"), (S.T if transposed else S) @ Y)
+    del A, B, C
+    count = lambda dask_scheduler: len(dask_scheduler.tasks)  # noqa: E731
+    until(lambda: not client.run_on_scheduler(count))
+
+
+def test_a_chain_reads_each_hop_in_place_and_never_a_reused_buffer(client):
+    S = matrix(200, 200, 0.3) / 8
+    A, expected = dsp.prepare(S), X
+    x = placed(client, da.from_array(X, (A.chunks[0], -1)), [0, 1])
+    for _ in range(25):
+        x, expected = A @ x, S @ expected
+    wait(x := x.persist())
+    np.testing.assert_allclose(x.compute(), expected, atol=1e-11 * abs(expected).max())
+
+
+def test_over_tls():
+    pytest.importorskip("cryptography", reason="it makes the certificates")
+    settings = {
+        "protocol": "tls",
+        "host": "127.0.0.1",
+        "dashboard_address": "127.0.0.1:0",
+    }
+    with (
+        dask.config.set({"distspmm.topology": dsp.Topology(2, 1)}),
+        Client(
+            n_workers=2, processes=False, security=Security.temporary(), **settings
+        ) as client,
+    ):
+        A, B = operands(client)
+        assert_close((A @ B).compute(), M @ X)
+        assert dsp.reports(client)[-1].measured.bytes_between_nodes > 0
+        assert min(client.nthreads()).startswith("tls://")

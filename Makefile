@@ -8,7 +8,8 @@ PINS = $(if $(DASK),dask==$(DASK) distributed==$(DASK))
 FOLDER = $(if $(MATRICES),--matrices "$(MATRICES)")
 
 .PHONY: demo test test-gpuless gpu-check lint wheel-check
-.PHONY: bench bench-nodes bench-traffic bench-ooc bench-reading bench-workflows chaos
+.PHONY: bench bench-nodes bench-release bench-traffic
+.PHONY: bench-ooc bench-reading bench-workflows chaos
 
 demo: $(VENV)/.base$(DASK)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -32,7 +33,7 @@ lint: $(VENV)/.lint$(DASK)
 bench: $(VENV)/.bench$(DASK)
 	$(BIN)/python -m benchmarks $(FOLDER) $(ARGS)
 
-bench-nodes bench-traffic: bench-%: $(VENV)/.bench$(DASK)
+bench-nodes bench-release bench-traffic: bench-%: $(VENV)/.bench$(DASK)
 	$(BIN)/python -m benchmarks.$* $(FOLDER) $(ARGS)
 
 bench-ooc bench-reading bench-workflows: bench-%: $(VENV)/.bench$(DASK)

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks import command, kernel, measuring, products, scaling
+from benchmarks import command, kernel, measuring, overhead, products, scaling
 
-PARTS = ("kernel", "cluster", "threads", "scaling", "loop", "measuring")
+PARTS = ("kernel", "cluster", "threads", "overhead", "scaling", "loop", "measuring")
 
 
 def main() -> None:
@@ -23,6 +23,8 @@ def main() -> None:
         products.on_cluster(chosen, args.repeats, args.chunks)
     if "threads" in args.parts:
         products.on_threads(chosen, args.repeats, args.chunks)
+    if "overhead" in args.parts:
+        overhead.run(args.repeats)
     if "scaling" in args.parts:
         scaling.growth(1 << args.scale - 3, args.repeats)
         scaling.building()

@@ -18,7 +18,7 @@ from distributed import Client
 
 import dask_distspmm as dsp
 from benchmarks.matrices import rmat
-from benchmarks.timing import check, operand
+from benchmarks.timing import by_scipy, check, operand
 
 WORKERS, PATIENCE = 4, 120
 OPTIONS: dict[str, list[Any]] = {
@@ -27,7 +27,6 @@ OPTIONS: dict[str, list[Any]] = {
     "stages": ["auto", 1, 2],
     "move": ["auto", "rows", "sums", "both"],
     "steps": ["auto", 1, 2, 5],
-    "panels": ["auto", 1, 2],
 }
 
 
@@ -59,9 +58,8 @@ def trial(client: Client, M: Any, X: np.ndarray, seed: int) -> str:
     for victim in victims:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pids[victim][1], signal.SIGKILL)
-    check(
-        f"seed {seed}", future.result(PATIENCE), (M.T if transposed else M) @ (X + seed)
-    )
+    expected = by_scipy(M.T if transposed else M, X + seed)
+    check(f"seed {seed}", future.result(PATIENCE), expected)
     dead = {pids[victim][0] for victim in victims}
     while dead & set(client.nthreads()):
         time.sleep(0.01)
@@ -72,13 +70,13 @@ def trial(client: Client, M: Any, X: np.ndarray, seed: int) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.chaos", description=__doc__)
-    parser.add_argument("--trials", type=int, default=50)
+    parser.add_argument("--trials", type=int, default=200)
     parser.add_argument("--first-seed", type=int, default=0)
     args = parser.parse_args()
     # LocalCluster would otherwise give up on a worker that is killed a second time.
     dask.config.set({"distributed.deploy.lost-worker-timeout": "1h"})
     M = rmat(14)
-    X = operand(M.shape[1], 64)
+    X = operand(M.shape[1], 128)
     settings = {"dashboard_address": "127.0.0.1:0", "silence_logs": 50}
     with Client(n_workers=WORKERS, threads_per_worker=1, **settings) as client:
         for seed in range(args.first_seed, args.first_seed + args.trials):

@@ -15,7 +15,7 @@ import numpy as np
 import scipy.sparse as sp
 
 from benchmarks.matrices import load
-from benchmarks.timing import check, operand
+from benchmarks.timing import by_scipy, check, operand
 from dask_distspmm.kernels import cuda
 from dask_distspmm.kernels.cuda.choice import KERNELS, chosen_kernel
 from dask_distspmm.kernels.rows import Layout, Rows
@@ -85,10 +85,10 @@ def main() -> None:
     for name, M in load(options.matrices, TIMED_SET, options.scale).items():
         M.sum_duplicates()
         X = operand(M.shape[1], 128)
-        expected = M @ X
+        expected = by_scipy(M, X)
         # Every byte once: A, the rows of B that it uses, and C.
         used = np.count_nonzero(np.bincount(M.indices)) * X[0].nbytes
-        least = 8 * M.nnz + 4 * M.shape[0] + used + expected.nbytes
+        least = 8 * M.nnz + 4 * M.shape[0] + used + expected.values.nbytes
         row: dict[str, Any] = {"floor": least / bandwidth}
         for contender, run in contenders(M, X).items():
             try:

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.timing import operand, race, report
+from benchmarks.timing import by_scipy, operand, race, report
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block, to_block
 from dask_distspmm.kernels.rows import Layout, Rows
@@ -39,7 +39,7 @@ def _mkl() -> Callable[..., Any] | None:
     return dot_product_mkl
 
 
-def _ours(block: Block, B: np.ndarray) -> np.ndarray:
+def product(block: Block, B: np.ndarray) -> np.ndarray:
     rows = Rows([B], [(0, len(B))], len(B), Layout(0, B.shape[1:], B.dtype))
     out = cpu.empty((block.shape[0], B.shape[1]), B.dtype)
     cpu.multiply(block, 0, rows, out, accumulate=False)
@@ -53,11 +53,11 @@ def run(matrices: Mapping[str, Any], repeats: int) -> None:
         for name, M in matrices.items():
             A, B = M.astype(dtype), operand(M.shape[1], columns, dtype)
             contenders = {
-                "ours": partial(_ours, to_block(A), B),
+                "ours": partial(product, to_block(A), B),
                 "SciPy": partial(A.dot, B),
             }
             if mkl:
                 contenders["MKL"] = partial(mkl, A, B)
-            times[name] = race(contenders, A @ B, repeats)
+            times[name] = race(contenders, by_scipy(A, B), repeats)
         title = f"Kernel, one thread, {columns} columns of {np.dtype(dtype)}"
         report(title, times, [("ours", "SciPy"), ("ours", "MKL")])

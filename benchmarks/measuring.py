@@ -16,10 +16,17 @@ import scipy.sparse as sp
 from distributed import Client
 
 import dask_distspmm as dsp
-from benchmarks.products import COLUMNS, WORKERS, persisted, row_chunks, settle
+from benchmarks.products import (
+    COLUMNS,
+    WORKERS,
+    persisted,
+    row_chunks,
+    settle,
+    two_workers,
+)
 from benchmarks.timing import operand
 
-_WORKING = ("distspmm-pinning", "distspmm-keeping", "distspmm-survey")
+_WORKING = ("pinning", "keeping", "survey", "directories", "exchange")
 
 
 def _time_hooks(server: Any) -> None:
@@ -33,7 +40,7 @@ def _time_hooks(server: Any) -> None:
 
     server.hook_seconds = 0.0
     for name, plugin in server.plugins.items():
-        if name.startswith("distspmm-") and name not in _WORKING:
+        if name.startswith("distspmm-") and not name.endswith(_WORKING):
             for hook in vars(type(plugin)).keys() & {
                 "update_graph",
                 "transition",
@@ -49,9 +56,7 @@ def _spent(client: Client) -> float:
 
 def run(matrices: Mapping[str, Any], repeats: int) -> None:
     print(f"\nMeasuring, as a share of a product on {WORKERS} workers")
-    with Client(
-        n_workers=WORKERS, threads_per_worker=1, dashboard_address="127.0.0.1:0"
-    ) as client:
+    with two_workers() as client:
         dsp.reports(client)
         client.run(lambda dask_worker: _time_hooks(dask_worker))
         _time_hooks(client.cluster.scheduler)

@@ -14,17 +14,33 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import scipy.sparse as sp
-from distributed import Client, wait
+from distributed import Client, Variable, futures_of, wait
 
 import dask_distspmm as dsp
-from benchmarks import bed, command
-from benchmarks.products import COLUMNS, persisted, row_chunks, settle
-from benchmarks.timing import Times, operand, race, report
+from benchmarks import bed, command, kernel
+from benchmarks.products import (
+    BEST,
+    COLUMNS,
+    persisted,
+    row_chunks,
+    settle,
+    stock_forms,
+    with_best_stock,
+)
+from benchmarks.timing import (
+    Contenders,
+    Expected,
+    Times,
+    by_scipy,
+    operand,
+    race,
+    report,
+)
+from dask_distspmm.kernels.blocks import to_block
 
 NODES, WORKERS_PER_NODE, GIGABIT, HOPS = 2, 2, 1000, 10
 WORKERS = NODES * WORKERS_PER_NODE
-PARTS = ("ablation", "overlap", "selector", "hops")
-Contenders = Mapping[str, Callable[[], Any]]
+PARTS = ("bound", "ablation", "selector", "hops")
 
 
 class Track:
@@ -33,9 +49,11 @@ class Track:
     def __init__(self, network: bed.Bed, client: Client, repeats: int) -> None:
         self.bed, self.client, self.repeats = network, client, repeats
 
-    def cut(self, x: Any, convert: Callable[[Any], Any] = np.array) -> da.Array:
+    def cut(
+        self, x: Any, convert: Callable[[Any], Any] = np.array, parts: int = WORKERS
+    ) -> da.Array:
         self.bed.limit(None)
-        return row_chunks(x, WORKERS, convert, self.client)
+        return row_chunks(x, parts, convert, self.client)
 
     def race(self, contenders: Contenders, expected: Any, rate: float | None) -> Times:
         self.bed.limit(None)
@@ -65,10 +83,10 @@ def ablation(track: Track, matrices: Mapping[str, Any]) -> None:
         preparing = time.perf_counter() - start
         placed = dsp.place(B, A)
         wait(placed)
-        plain = {"granularity": "fine", "move": "rows", "steps": 2, "panels": 1}
+        plain = {"granularity": "fine", "move": "rows", "steps": 2}
         plain["placement"] = "keep"
         contenders = {
-            "stock": partial(persisted, da.dot, stored, B, False),
+            **stock_forms(M, X, track.cut),
             "rows": ours(A, B, stages=1, **plain),
             "+stages": ours(A, B, stages=2, **plain),
             "+HSDMA": ours(A, placed, stages=2, **plain),
@@ -77,7 +95,7 @@ def ablation(track: Track, matrices: Mapping[str, Any]) -> None:
             "unplaced": ours(A, B),
             "unplaced rows": ours(A, B, move="rows"),
         }
-        times[name] = track.race(contenders, M @ X, GIGABIT)
+        times[name] = with_best_stock(track.race(contenders, by_scipy(M, X), GIGABIT))
         for row, options in [("+selector", {"move": "rows"}), ("+sums", {})]:
             planned = dsp.plan(A, placed, **options).bytes_between_nodes / 1e6
             counted = track.counted(contenders[row]) / 1e6
@@ -89,50 +107,58 @@ def ablation(track: Track, matrices: Mapping[str, Any]) -> None:
         lines.append(
             f"  {name}: prepare takes {preparing:.2f} s, or {ratio:.1f} products"
         )
-    ratios = [(row, "stock") for row in contenders if row != "stock"]
+    ratios = [(row, BEST) for row in contenders if "stock" not in row]
     ratios += [("+sums", "+selector"), ("unplaced", "unplaced rows")]
     report(f"Ablation at 1 Gbit/s, {COLUMNS} columns", times, ratios)
     print("MB between nodes, beside the interfaces' counters", *lines, sep="\n")
 
 
-def overlap(track: Track, matrices: Mapping[str, Any]) -> None:
-    """Arithmetic is the same product with B already on every worker."""
-    track.client.amm.stop()  # which would drop those copies
-    print("\nOverlap, at the rate where transfer takes as long as arithmetic")
+def _kernel_seconds(client: Client, A: da.Array, X: np.ndarray, repeats: int) -> float:
+    """Until the last worker has multiplied its blocks by a B that it has already."""
+
+    def multiply(block: Any, B: np.ndarray, turn: str) -> float:
+        block, start = to_block(block), Variable(turn).get()
+        time.sleep(max(start - time.time(), 0))
+        kernel.product(block, B)
+        return time.time() - start
+
+    blocks, whole = futures_of(A), client.scatter(X, broadcast=True, hash=False)
+    homes, seconds = client.who_has(blocks), []
+    for _ in range(repeats + 1):
+        turn = Variable()
+        ends = [
+            client.submit(multiply, b, whole, turn.name, workers=homes[b.key][:1])
+            for b in blocks
+        ]
+        turn.set(time.time() + 0.2)
+        seconds.append(max(client.gather(ends)))
+    return statistics.median(seconds[1:])
+
+
+def bound(track: Track, matrices: Mapping[str, Any]) -> None:
+    """The default product, beside the longer of its wire time and its kernel time."""
+    track.bed.limit(GIGABIT)
+    rate = dsp.calibrate(track.client).bandwidth_between_nodes
+    print(f"\nAt {rate / 1e6:.0f} MB/s as measured, {COLUMNS} columns, in ms")
+    print(f"{'':<14}{'wire':>8}{'kernel':>8}{'product':>9}{'ratio':>7}")
+    ratios = []
     for name, M in matrices.items():
         X = operand(M.shape[1], COLUMNS)
         A, B = dsp.prepare(track.cut(M, sp.csr_matrix)), track.cut(X)
-        key = (f"everywhere-{name}", 0, 0)
-        everywhere = track.client.scatter({key: X}, broadcast=True)
-        whole = da.Array(everywhere, key[0], tuple((n,) for n in X.shape), meta=X)
-        alone = {
-            "local": ours(
-                A,
-                whole,
-                granularity="coarse",
-                stages=1,
-                steps=1,
-                panels=1,
-                placement="keep",
-            )
-        }
-        arithmetic = track.race(alone, M @ X, None)["local"]
-        del everywhere, whole, alone
-        plan = dsp.plan(A, B, move="rows", stages=2, granularity="fine")
-        sent = (
-            plan.topology.by_node(plan.traffic * ~plan.topology.same_node).sum(1).max()
-        )
-        rate = round(8 * sent / arithmetic / 1e6, 1)
-        track.bed.limit(rate)
-        dsp.calibrate(track.client)
-        transfer = 8 * sent / (rate * 1e6)
-        together = track.race({"ours": ours(A, B, move="rows")}, M @ X, rate)["ours"]
+        arithmetic = _kernel_seconds(track.client, A, X, track.repeats)
+        taken = track.race({"ours": ours(A, B)}, by_scipy(M, X), GIGABIT)["ours"]
+        last = dsp.reports(track.client)[-1]
+        nodes = last.measured.topology
+        across = last.measured.traffic * ~nodes.same_node
+        busiest = max(nodes.by_node(t).sum(1).max() for t in (across, across.T))
+        ratios.append(taken / max(busiest / rate, arithmetic))
+        chose = "/".join(str(c.value) for c in list(last.planned.choices.values())[:5])
         print(
-            f"  {name} at {rate:.0f} Mbit/s: arithmetic {arithmetic:.3f} s, transfer "
-            f"{transfer:.3f} s, product {together:.3f} s, "
-            f"{together / (arithmetic + transfer):.0%} of their sum",
+            f"{name:<14}{1e3 * busiest / rate:>8.0f}{1e3 * arithmetic:>8.0f}"
+            f"{1e3 * taken:>9.0f}{ratios[-1]:>7.2f}  {chose}",
             flush=True,
         )
+    print(f"  product over the longer: {statistics.geometric_mean(ratios):.2f}")
 
 
 def _forced() -> Iterator[dict[str, Any]]:
@@ -165,14 +191,14 @@ def selector(track: Track, matrices: Mapping[str, Any]) -> None:
                     for label, options in forced.items()
                     if options["granularity"] == "fine" or floor < 3 * auto
                 }
-                times = track.race({**contenders, "auto": ours(A, B)}, M @ X, rate)
+                times = track.race(
+                    {**contenders, "auto": ours(A, B)}, by_scipy(M, X), rate
+                )
                 plan = dsp.reports(track.client)[-1].planned
                 taken, best = times.pop("auto"), min(times, key=times.__getitem__)
                 regrets.append(taken / times[best])
                 errors.append(abs(plan.seconds / taken - 1))
-                chose = "/".join(
-                    str(c.value) for c in list(plan.choices.values())[1:-1]
-                )
+                chose = "/".join(str(c.value) for c in list(plan.choices.values())[1:5])
                 print(
                     f"  {name} x {columns}: {taken * 1e3:.0f} ({chose}), predicted "
                     f"{plan.seconds * 1e3:.0f}; "
@@ -220,7 +246,7 @@ def hops(track: Track, matrices: Mapping[str, Any]) -> None:
             persisted, lambda A, X: back @ chain(A, into @ X), A2, B, True
         ),
     }
-    times = {name: track.race(contenders, expected, GIGABIT)}
+    times = {name: track.race(contenders, Expected(expected, expected), GIGABIT)}
     ratios = [("prepared", "stock"), ("reordered", "stock")]
     report(
         f"{HOPS} hops at 1 Gbit/s, with the moves into the order and back",
@@ -233,7 +259,7 @@ def hops(track: Track, matrices: Mapping[str, Any]) -> None:
 def main() -> None:
     bed.enter()
     parser = argparse.ArgumentParser("python -m benchmarks.nodes", description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=PARTS[:1], choices=PARTS)
+    parser.add_argument("--parts", nargs="+", default=PARTS[:2], choices=PARTS)
     args, matrices = command.start(parser)
     network = bed.Bed(NODES)
     for part in args.parts:

@@ -16,10 +16,12 @@ import sparse
 from distributed import Client, wait
 
 import dask_distspmm as dsp
-from benchmarks.timing import Times, operand, race, report
+from benchmarks.timing import Contenders, Times, by_scipy, operand, race, report
 
-COLUMNS = 128
-WORKERS = 2
+COLUMNS, WORKERS = 128, 2
+WIDTHS = (16, COLUMNS)
+#: For each matrix, whichever of stock Dask's forms is fastest.
+BEST = "best stock"
 
 
 def row_chunks(
@@ -73,47 +75,54 @@ def settle(client: Client) -> None:
     client.run(int)
 
 
-def _race_on_cluster(client: Client, M: Any, parts: int, repeats: int) -> Times:
-    X = operand(M.shape[1], COLUMNS)
-    cut = partial(row_chunks, client=client)
-    A = cut(M, parts, sp.csr_matrix)
-    ours, stock = cut(X, parts, np.array), cut(X, parts, np.array)
-    ours_with = partial(persisted, da.matmul, rewrite=True)
-    stock_with = partial(persisted, rewrite=False)
-    contenders = {
-        "prepared": partial(ours_with, dsp.prepare(A), ours),
-        "unprepared": partial(ours_with, cut(M, parts, sp.csr_matrix), ours),
-        "stock dot": partial(stock_with, da.dot, A, stock),
-        "stock COO": partial(
-            stock_with, da.matmul, cut(M, parts, sparse.COO.from_scipy_sparse), stock
-        ),
-        "stock dot, whole B": partial(stock_with, da.dot, A, cut(X, 1, np.array)),
+def two_workers() -> Client:
+    settings = {"dashboard_address": "127.0.0.1:0", "silence_logs": 50}
+    return Client(n_workers=WORKERS, threads_per_worker=1, **settings)
+
+
+def stock_forms(M: Any, X: np.ndarray, cut: Callable[..., da.Array]) -> Contenders:
+    """``csr_matrix`` row chunks with ``.dot``, and B in row chunks or in one."""
+    A, tiles = cut(M, convert=sp.csr_matrix), cut(X, convert=np.array)
+    whole = cut(X, convert=np.array, parts=1)
+    return {
+        "stock, B in rows": partial(persisted, da.dot, A, tiles, False),
+        "stock, B whole": partial(persisted, da.dot, A, whole, False),
     }
 
+
+def with_best_stock(times: Times) -> Times:
+    return times | {BEST: min(t for name, t in times.items() if "stock" in name)}
+
+
+def _race_on_cluster(
+    client: Client, M: Any, columns: int, parts: int, repeats: int
+) -> Times:
+    X, cut = operand(M.shape[1], columns), partial(row_chunks, client=client)
+    B, A = cut(X, parts, np.array), cut(M, parts, sp.csr_matrix)
+    coo = cut(M, parts, sparse.COO.from_scipy_sparse)
+    contenders = {
+        "prepared": partial(persisted, da.matmul, dsp.prepare(A), B, True),
+        "unprepared": partial(persisted, da.matmul, A, B, True),
+        **stock_forms(M, X, partial(cut, parts=parts)),
+        "stock COO": partial(persisted, da.matmul, coo, cut(X, parts, np.array), False),
+    }
     settle(client)
-    return race(contenders, M @ X, repeats, partial(settle, client))
+    times = race(contenders, by_scipy(M, X), repeats, partial(settle, client))
+    return with_best_stock(times)
 
 
 def on_cluster(matrices: Mapping[str, Any], repeats: int, parts: int) -> None:
-    times = {}
-    for name, M in matrices.items():
-        with Client(
-            n_workers=WORKERS,
-            threads_per_worker=1,
-            dashboard_address="127.0.0.1:0",
-            silence_logs=50,
-        ) as client:
-            times[name] = _race_on_cluster(client, M, parts, repeats)
-    report(
-        f"{WORKERS} worker processes, {COLUMNS} columns, operands in {parts} row chunks",
-        times,
-        [
-            ("prepared", "stock dot"),
-            ("prepared", "stock COO"),
-            ("unprepared", "stock dot"),
-            ("prepared", "stock dot, whole B"),
-        ],
-    )
+    for columns in WIDTHS:
+        times = {}
+        for name, M in matrices.items():
+            with two_workers() as client:
+                times[name] = _race_on_cluster(client, M, columns, parts, repeats)
+        ratios = [("prepared", other) for other in times[name] if "stock" in other]
+        report(
+            f"{WORKERS} worker processes, {columns} columns, {parts} row chunks",
+            times,
+            [*ratios, ("unprepared", BEST)],
+        )
 
 
 def _on_threads(finish: Callable[..., Any], A: da.Array, B: da.Array) -> Any:
@@ -130,6 +139,6 @@ def on_threads(matrices: Mapping[str, Any], repeats: int, parts: int) -> None:
             "compute": partial(_on_threads, da.Array.compute, A, B),
             "SciPy": partial(M.dot, X),
         }
-        times[name] = race(contenders, M @ X, repeats)
+        times[name] = race(contenders, by_scipy(M, X), repeats)
     title = f"Threaded scheduler, {WORKERS} threads, {COLUMNS} columns"
     report(title, times, [("persist", "SciPy"), ("compute", "SciPy")])

@@ -14,7 +14,7 @@ from distributed import Client, wait
 
 import dask_distspmm as dsp
 from benchmarks.matrices import banded
-from benchmarks.timing import apart, operand, race
+from benchmarks.timing import apart, by_scipy, operand, race
 
 BLOCKS = 1000
 
@@ -33,7 +33,7 @@ def growth(rows: int, repeats: int) -> None:
         run = partial(
             _product, A, da.from_array(X, chunks=(A.chunks[0], -1), name=False)
         )
-        seconds = race({"ours": run}, M @ X, repeats)["ours"]
+        seconds = race({"ours": run}, by_scipy(M, X), repeats)["ours"]
         time.sleep(2.5)  # until no freed buffer is kept, which would go uncounted
         tracemalloc.start()
         run()

@@ -7,31 +7,47 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
 
 Times = dict[str, float]
+Contenders = Mapping[str, Callable[[], Any]]
 
 
 def operand(rows: int, columns: int, dtype: str = "f4") -> np.ndarray:
     return np.random.default_rng(4).random((rows, columns), np.dtype(dtype))
 
 
-def check(name: str, result: Any, expected: np.ndarray) -> None:
-    """Compare with SciPy's result, allowing for SciPy's own rounding."""
+class Expected(NamedTuple):
+    values: np.ndarray
+    #: Each entry's error is relative to the sum of the sizes of its terms.
+    sizes: np.ndarray
+
+
+def by_scipy(M: Any, X: np.ndarray) -> Expected:
+    values = M @ X
+    signed = M.data.min(initial=0) < 0 or X.min(initial=0) < 0
+    return Expected(values, abs(M) @ abs(X) if signed else values)
+
+
+def check(name: str, result: Any, expected: Expected | np.ndarray) -> None:
+    """Allowing for SciPy's own rounding. Without sizes, the largest entry serves."""
+    if not isinstance(expected, Expected):
+        largest = np.abs(expected).max(initial=0)
+        expected = Expected(expected, np.broadcast_to(largest, expected.shape))
+    values, sizes = expected
     blocks = result.blocks.ravel() if isinstance(result, da.Array) else [result]
-    tolerance = 1e3 * np.finfo(expected.dtype).eps * np.abs(expected).max(initial=0)
-    end = 0
+    tolerance, end = 1e3 * np.finfo(values.dtype).eps, 0
     for block in map(np.asarray, blocks):
         start, end = end, end + len(block)
-        if not np.abs(block - expected[start:end]).max(initial=0) <= tolerance:
+        if not (abs(block - values[start:end]) <= tolerance * sizes[start:end]).all():
             raise AssertionError(
                 f"{name} disagrees with SciPy in rows {start} to {end}"
             )
-    if end != len(expected):
-        raise AssertionError(f"{name} gave {end} rows, not {len(expected)}")
+    if end != len(values):
+        raise AssertionError(f"{name} gave {end} rows, not {len(values)}")
 
 
 def apart(function: Callable[..., Any], *args: Any) -> Any:
@@ -41,8 +57,8 @@ def apart(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def race(
-    contenders: Mapping[str, Callable[[], Any]],
-    expected: np.ndarray,
+    contenders: Contenders,
+    expected: Expected | np.ndarray,
     repeats: int,
     settle: Callable[[], None] = lambda: None,
     warmed_up: Callable[[], None] = lambda: None,

@@ -136,17 +136,21 @@ def transposed_from(layer: Layer | None) -> str | None:
     return None
 
 
+_TIMES, _OVER = (operator.mul, np.multiply), (operator.truediv, np.true_divide)
+_ALONE = (chunk.astype, operator.neg, operator.abs)
+
+
 def rescaled_from(layer: Layer | None) -> str | None:
     """The name of the array that this layer casts, negates, or scales by a number."""
-    if not isinstance(layer, Blockwise):
+    if not isinstance(layer, Blockwise) or not layer.indices:
         return None
     function, (name, index), *others = layer.task.func, *layer.indices
-    if function is operator.mul and index is None and len(others) == 1:
+    if function in _TIMES and index is None and len(others) == 1:
         (name, index), others = others[0], [(name, index)]
-    if function in (operator.mul, operator.truediv):
+    if function in _TIMES + _OVER:
         keeps = len(others) == 1 and others[0][1] is None and np.isscalar(others[0][0])
     else:
-        keeps = not others and function in (chunk.astype, operator.neg, operator.abs)
+        keeps = not others and function in _ALONE
     return str(name) if keeps and index == layer.output_indices else None
 
 

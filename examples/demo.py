@@ -6,6 +6,7 @@ With ``--wait``, the cluster and its dashboard stay up until Enter is pressed.
 import statistics
 import sys
 import time
+from functools import partial
 from urllib.parse import urljoin
 
 import dask
@@ -53,11 +54,12 @@ def main():
         print(f"Dashboard: {page}", flush=True)
 
         ours = timed(lambda: da.matmul(A, B), expected)
-        # Stock da.matmul fails on SciPy chunks; this is the form that works.
+        # Stock da.matmul fails on SciPy chunks. `dot` works, and may prefer a whole B.
+        forms = [B, B.rechunk(-1).persist()]
         with dask.config.set({"distspmm.rewrite": False}):
-            stock = timed(lambda: A.dot(B), expected)
+            stock = min(timed(partial(A.dot, form), expected) for form in forms)
 
-        print(f"stock Dask, A.dot(B):           {stock * 1e3:6.0f} ms")
+        print(f"stock Dask's fastest A.dot(B):  {stock * 1e3:6.0f} ms")
         ratio = f"({stock / ours:.1f}x)"
         print(f"dask_distspmm, da.matmul(A, B): {ours * 1e3:6.0f} ms {ratio}")
         print("Both match SciPy.")

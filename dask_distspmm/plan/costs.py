@@ -103,8 +103,9 @@ class Costs:
 
     def hops(self, steps: int) -> int:
         """The longest chain of tasks."""
+        relays = bool(self.flow.crossing.any())
         routing = 0 if self.problem.prepared else self._routing()
-        return routing + (1 + steps + self.flow.crossing.any() if self.streams else 1)
+        return routing + (1 + steps + relays if self.streams else 1)
 
     def _routing(self) -> int:
         """Each worker's tasks that work out routes."""

@@ -218,8 +218,9 @@ class _Draft:
                 yield step, Route(number, *ends, tuple(some), (), None, None, count)
         for chooser, chosen, by_tile in packs:
             for step, piece in self.packed_steps(chosen, *ends) if chosen else ():
-                what = (chooser, tuple(piece.values()), self.rows(piece, by_tile))
-                yield step, Route(next(self.numbers), *ends, tuple(piece), (), *what)
+                rows = (chooser, tuple(piece.values()), self.rows(piece, by_tile))
+                head = (next(self.numbers), *ends, tuple(piece))
+                yield step, Route(*head, (), *rows)
 
     def relay(self, node: int, team: tuple[int, ...]) -> None:
         flow, arrived = self.flow, defaultdict(list)
@@ -270,8 +271,7 @@ class _Draft:
             if not chosen.any():
                 continue
             members = network.members(node)
-            needing = flow.traded[members][:, chosen].any(1)
-            needers = tuple(itertools.compress(members, needing))
+            needers = tuple(w for w in members if flow.traded[w, chosen].any())
             trade = Trade(needers, tuple(self.by_owner(chosen)))
             for needer in needers:
                 alone = len(trade.owners) == 1

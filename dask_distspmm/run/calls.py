@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from dask.typing import Key
 
 from dask_distspmm.kernels.partials import Partial
+
+#: A kind of input, and the number of its tile or worker, such as ``("tile", 3)``.
+Label = tuple[str, int]
+#: A task's far inputs, each a value or an `Elsewhere`.
+Far = Mapping[Label, Any]
 
 
 @dataclass(frozen=True)
@@ -36,6 +41,10 @@ class Call:
     #: If it has one, it is made once for so many readers.
     name: Hashable = None
     readers: int = 1
+
+
+def itself(x: Any) -> Any:
+    return x
 
 
 def made_here(x: Any, named: dict[Hashable, Any]) -> Any:

@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import operator
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,14 +25,10 @@ from dask_distspmm.plan.problem import Job
 from dask_distspmm.plan.program import Program
 from dask_distspmm.plan.reduction import Sum
 from dask_distspmm.run import steps
-from dask_distspmm.run.calls import Call, Elsewhere
+from dask_distspmm.run.calls import Call, Elsewhere, Far, itself
 from dask_distspmm.run.exchange import Visit
 from dask_distspmm.run.messages import Messages, Setting, picks_of, rows_of
 from dask_distspmm.run.routes import NO_ROUTES, Routes
-
-#: Far inputs, each a value or an `Elsewhere`, by ``("tile", number)``, ``("routes",
-#: worker)`` or ``("results", worker)``.
-Far = Mapping[tuple[str, int], Any]
 
 
 class Results(dict[steps.JobId, Any]):
@@ -154,7 +150,7 @@ class _Requests(Messages):
     def shared(self, route: Route, message: Call) -> Call:
         if route.readers == 1 and route.receiver == self.worker:
             return message
-        arrived = self.call("", route.receiver, _itself, message)
+        arrived = self.call("", route.receiver, itself, message)
         name = (self.name, route.number)
         return dataclasses.replace(arrived, name=name, readers=route.readers)
 
@@ -182,7 +178,3 @@ class _Requests(Messages):
             whole = dataclasses.replace(whole, name=name, readers=total.part[1])
             call = dataclasses.replace(call, args=([whole], *rest))
         return call
-
-
-def _itself(x: Any) -> Any:
-    return x

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import gc
 import logging
 import pickle
 import time
@@ -22,7 +23,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from distributed import Reschedule, Status, WorkerPlugin, get_worker
 from distributed.comm import Comm
@@ -34,7 +35,7 @@ from distributed.utils import thread_state
 from dask_distspmm.kernels.cpu import segments
 from dask_distspmm.kernels.cpu.memory import sharing
 from dask_distspmm.run import lending
-from dask_distspmm.run.calls import Call, Elsewhere, made_here, row_bytes
+from dask_distspmm.run.calls import Call, Elsewhere, itself, made_here, row_bytes
 from dask_distspmm.run.cluster.names import RECORDS, STALE, STAMP
 from dask_distspmm.run.cluster.pinning import with_far_inputs
 
@@ -87,10 +88,11 @@ class Exchange(WorkerPlugin):
     idempotent = True
 
     def setup(self, worker: Worker) -> None:
-        self.worker = worker
+        self.worker, self.loop = worker, asyncio.get_running_loop()
         self.shared: dict[Hashable, _Shared] = {}
         #: Peers that seem to share this host, but whose memory can't be opened.
         self.walled: set[str] = set()
+        self.collecting = False
         self.helpers = ThreadPoolExecutor(
             worker.state.nthreads, "distspmm-exchange", self._enlist
         )
@@ -120,6 +122,17 @@ class Exchange(WorkerPlugin):
     def now(self) -> float:
         return float(clock() + self.worker.scheduler_delay)
 
+    def collect_soon(self) -> None:
+        """After a failure, whose tracebacks hold buffers in cycles. For any thread."""
+
+        def collect() -> None:
+            self.collecting = False
+            gc.collect()
+
+        if not self.collecting and not self.loop.is_closed():
+            self.collecting = True
+            self.loop.call_soon_threadsafe(self.loop.call_later, _KEEP, collect)
+
     async def value(self, x: Any, node: int | None, errand: _Errand) -> Any:
         """Of an argument, for a call that is made here, in ``node``."""
         if type(x) is list:
@@ -138,7 +151,7 @@ class Exchange(WorkerPlugin):
                 return self.worker.data[x.key]
             if self.worker.address in x.holders:
                 raise Lost(f"{x.key} has left {self.worker.address}")
-            x = Call("", _itself, (x,), (x,), node=-1)
+            x = Call("", itself, (x,), (x,), node=-1)
         if not isinstance(x, Call):
             return x
         if address := self._peer(x):
@@ -271,31 +284,31 @@ class Exchange(WorkerPlugin):
             if shares and lending.has_to_copy(value):
                 value = await self._offload(lending.copied, value)
         except Exception as error:
+            self.collect_soon()
             return error_message(error)
         reply = _Reply(None, errand.records, self.now())
         if shares and (loans := lending.Loans(value)).segments:
             reply = reply._replace(value=loans.message, lent=True)
-            await comm.write({"reply": pickle.dumps(reply)}, serializers)
-            await comm.read()
-            loans.settle()
+            # Dask would log the error, and its log would keep the rows.
+            with contextlib.suppress(OSError):
+                await comm.write({"reply": pickle.dumps(reply)}, serializers)
+                await comm.read()
+                loans.settle()
             return Status.dont_reply
         if call.node is not None and lending.is_small(value):
             return {"reply": pickle.dumps(reply._replace(value=value))}
         return {"reply": pickle.dumps(reply), "value": to_serialize(value)}
 
 
-def _itself(x: Any) -> Any:
-    return x
-
-
 class Visit:
     """A task's use of the exchange. Without a worker it makes every call itself."""
 
     def __init__(self, node: int | None = None) -> None:
-        self.node, self.exchange, self.pending = node, None, deque[Future[Any]]()
+        self.node, self.pending = node, deque[Future[Any]]()
+        self.exchange: Exchange | None = None
         with contextlib.suppress(ValueError):
             worker = get_worker()
-            self.exchange = worker.plugins.get(Exchange.name)
+            self.exchange = cast(Exchange | None, worker.plugins.get(Exchange.name))
             self.key = worker.get_current_task()
             self.task = worker.state.tasks.get(self.key)
         notes = self.exchange and self.task and self.task.annotations
@@ -309,6 +322,8 @@ class Visit:
             future.cancel()
         if self.exchange and self.task:
             self.task.metadata[RECORDS] = pickle.dumps(self.errand.records)
+        if self.exchange and error:
+            self.exchange.collect_soon()
         if self.exchange and isinstance(error, Lost | CancelledError):
             logger.info("%s has to run again: %s", self.key, error)
             self.exchange.worker.log_event(STALE, {"key": self.key})
@@ -336,7 +351,7 @@ class Visit:
             async with window:
                 return await exchange.value(calls, self.node, self.errand)
 
-        loop = exchange.worker.loop.asyncio_loop
+        loop = exchange.loop
         for calls in steps:
             if any(call != [] for call in calls):
                 self.pending.append(

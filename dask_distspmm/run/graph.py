@@ -27,11 +27,12 @@ from dask_distspmm.plan.problem import Job, Problem
 from dask_distspmm.plan.program import Program
 from dask_distspmm.plan.reduction import Sum, reduction
 from dask_distspmm.run import engine, steps
+from dask_distspmm.run.calls import Label
 from dask_distspmm.run.cluster.names import MULTIPLIED, SUMMED
 from dask_distspmm.run.cluster.survey import Survey
 from dask_distspmm.run.contraction import Contraction
 from dask_distspmm.run.inputs import Inputs
-from dask_distspmm.run.layer import Label, Tasks
+from dask_distspmm.run.layer import Tasks
 from dask_distspmm.run.messages import Setting
 from dask_distspmm.run.options import Options
 from dask_distspmm.run.routing import Routing
@@ -146,8 +147,8 @@ class Builder:
         )
         for strip, total in totals.items():
             key = self.product.out_key(self.name, panel, strip)
-            call = (engine.add_up, f"{name}-{strip}", total, setting, far[strip])
-            layer.add(key, total.worker, *call, far=True, urgent=True)
+            terms = (f"{name}-{strip}", total, setting, far[strip])
+            layer.add(key, total.worker, engine.add_up, *terms, far=True, urgent=True)
 
     def _orders(self, which: int, setting: Setting) -> list[engine.Order]:
         """Kept with the decision, so that an iteration pickles them once."""

@@ -84,9 +84,8 @@ class Inputs:
             b.name, product.dense_axis, where, placements, schedule.streams and own
         )
         homes = sorted(problem.block_homes.items())
-        self.blocks_token = _token(
-            self.check_name, a.chunks, homes, self.known and sorted(self.known.needs)
-        )
+        known = (self.known and sorted(self.known.needs), self.anchor, self.read_once)
+        self.blocks_token = _token(self.check_name, a.chunks, homes, known)
         self.token = _token(self.blocks_token, self.tile_name, self.convert_tiles, own)
         self.futures: dict[Key, Any] = {}
         self._readers: Counter[tuple[Any, ...]] = Counter()

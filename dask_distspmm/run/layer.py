@@ -14,12 +14,11 @@ from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
 from dask_distspmm.plan.plan import Plan
+from dask_distspmm.run.calls import Label
 from dask_distspmm.run.cluster.pinning import Pin, PinnedCall, pinned_task
 from dask_distspmm.run.cluster.plugins import announce
 from dask_distspmm.run.cluster.survey import Survey
 
-#: A kind of input, and the number of its tile or worker.
-Label = tuple[str, int]
 Reader = TypeVar("Reader")
 #: For each reader and each input, before a directory takes fewer.
 _EDGES = 16

@@ -69,8 +69,8 @@ async def adopt(
         return tile.key in worker.data and worker.data[tile.key] is array
 
     for tile in tiles:
-        array = worker.data.get(tile.key)
-        if _is_private(array) and array.flags.c_contiguous:  # type: ignore[union-attr]
+        array: Any = worker.data.get(tile.key)
+        if _is_private(array) and array.flags.c_contiguous:
             # Neighbours ask at the same time, and only the first needs a copy made.
             copies = vars(worker).setdefault("distspmm_copies", {})
             if first := id(array) not in copies:

@@ -78,7 +78,8 @@ class Messages(abc.ABC):
         """A message at its receiver, where it arrives once for all who read it."""
 
     @abc.abstractmethod
-    def tiles(self, tiles: Sequence[int]) -> list[Any]: ...
+    def tiles(self, tiles: Sequence[int]) -> Any:
+        """A list of some tiles of one owner."""
 
     @abc.abstractmethod
     def picks(self, route: Route) -> Any:

@@ -24,12 +24,11 @@ from dask_distspmm.plan.cover import columns_to_send
 from dask_distspmm.plan.pipeline import Trade
 from dask_distspmm.plan.statistics import distinct
 from dask_distspmm.run import steps
-from dask_distspmm.run.calls import Call, Elsewhere
+from dask_distspmm.run.calls import Call, Elsewhere, Far
 from dask_distspmm.run.exchange import Visit
 from dask_distspmm.run.steps import JobId
 
 Pieces = dict[JobId, Piece]
-Far = Mapping[tuple[str, int], Any]
 #: In a cut, the key of the worker's needs; in a deal, of the rows that no longer travel.
 _ROWS = -1
 
@@ -64,7 +63,8 @@ def cut(
     """A wave's nonzeros by trade, and the rows of B that all of them use."""
     by_tile = _by_tile(bounds, [(n, t) for n in trades for _, t in trades[n].owners])
     found: dict[int, Any] = {n: {} for n in trades}
-    blocks, offsets = [], []
+    blocks: list[Block] = []
+    offsets: list[int] = []
     for job, own, at in jobs:
         hosted = [backend(on_device).to_host(block) for block in own]
         whole = _side_by_side(hosted, at, int(bounds[-1]))
@@ -79,7 +79,7 @@ def deal(
     trades: Mapping[int, Trade], bounds: np.ndarray, only_sums: bool, far: Far
 ) -> dict[tuple[int, int], Any]:
     """By trade and owner, the nonzeros that move there; and the rows that this spares."""
-    dealt = {}
+    dealt: dict[tuple[int, int], Any] = {}
     with Visit() as visit:
         cuts = [[_part(far["cut", w], n) for w in t.needers] for n, t in trades.items()]
         for (n, trade), own in zip(trades.items(), visit.fetch(cuts), strict=True):
@@ -119,7 +119,7 @@ def hold(
     on_device: bool,
     far: Far,
 ) -> Routes:
-    """``sparing`` and ``owning`` have the number of each trade concerned, and its dealer."""
+    """``sparing`` and ``owning`` have each trade concerned, by number, and its dealer."""
     team = sorted(set().union(*audiences))
     asked = [
         [far.get(("needs", w)) or _part(far["cut", w], _ROWS) for w in team],

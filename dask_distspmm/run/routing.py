@@ -13,8 +13,9 @@ from dask.tokenize import tokenize
 from dask_distspmm.plan.pipeline import Exchange
 from dask_distspmm.plan.program import Program
 from dask_distspmm.run import routes, steps
+from dask_distspmm.run.calls import Label
 from dask_distspmm.run.inputs import Inputs
-from dask_distspmm.run.layer import Label, Tasks
+from dask_distspmm.run.layer import Tasks
 
 
 class Routing:
@@ -99,8 +100,7 @@ class Routing:
             for owner, _ in trade.owners:
                 owning[owner].append((n, dealer))
             crosses = nodes[dealer] != nodes[trade.owners[0][0]]
-            team = teams.get(dealer, ()) if crosses else ()
-            for worker in {*trade.needers, *team}:
+            for worker in {*trade.needers, *teams.get(dealer, ()) * crosses}:
                 sparing[worker].append((n, dealer))
 
         made: dict[Label, Any] = {}
@@ -108,7 +108,7 @@ class Routing:
             jobs = (
                 List(j.id, *inputs.blocks(j.blocks)) for j in self.programs[worker].jobs
             )
-            call = (routes.cut, List(*jobs), bounds, own, on_device)
+            call: tuple[Any, ...] = (routes.cut, List(*jobs), bounds, own, on_device)
             made["cut", worker] = layer.add(self._key("cut", worker), worker, *call)
         cuts = layer.far(
             self._key("cuts", 0),

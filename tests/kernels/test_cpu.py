@@ -44,7 +44,7 @@ def test_every_width():
     M = uneven()
     for width in [*range(1, 140), 255, 256, 257, 300, 385, 1000]:
         X = dense((300, width), "f4")
-        assert_close(multiply(M, tiled(X)), M @ X)
+        assert_close(multiply(M, tiled(X)), M @ X, abs(M) @ abs(X))
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_distspmm.plan.statistics import Footprint, balanced_lengths, distinct
-from tests.planning.test_schedule import footprint
+from tests.plan.test_schedule import footprint
 
 
 @given(

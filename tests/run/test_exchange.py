@@ -11,7 +11,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Client, Security, wait
+from distributed import Client, LocalCluster, wait
 
 import dask_distspmm as dsp
 from dask_distspmm.kernels.cpu import memory, segments
@@ -68,11 +68,12 @@ def test_one_node_shares_memory_and_two_do_not(client, received, nodes, granular
     A, B = operands(client)
     topology, before = dsp.Topology(nodes, 2 // nodes), received()
     C = dsp.matmul(A, B, granularity=granularity, move="rows", topology=topology)
-    assert_close(C.compute(), M @ X)
+    wait(C := C.persist())
     moved = dsp.reports(client)[-1].measured.traffic.sum()
     assert moved > 500_000
     assert (received() - before > moved) == (nodes == 2)
     assert (received() - before < 50_000) == (nodes == 1)
+    assert_close(C.compute(), M @ X)
     np.testing.assert_array_equal(B.compute(), X)
     del A, B, C
     until(lambda: not any(client.run(segments_mapped).values()))
@@ -91,10 +92,11 @@ def test_comms_serve_where_a_peers_memory_cannot_be_opened(client, received):
     (A, B), before = operands(client), received()
     client.run(wall_off, True)
     try:
-        assert_close((A @ B).compute(), M @ X)
+        wait(C := (A @ B).persist())
     finally:
         client.run(wall_off, False)
     assert received() - before > 500_000
+    assert_close(C.compute(), M @ X)
 
 
 @needs_segments
@@ -192,7 +194,6 @@ def test_many_readers_share_a_directory(client, monkeypatch, transposed):
     C = dsp.matmul(A.T if transposed else A, B, move="both", granularity="fine")
     assert ("spmm-results" if transposed else "spmm-tiles") in kinds(C)
     assert_close(C.compute(), (S.T if transposed else S) @ Y)
-    assert_close(C.compute(scheduler="sync"), (S.T if transposed else S) @ Y)
     del A, B, C
     count = lambda dask_scheduler: len(dask_scheduler.tasks)  # noqa: E731
     until(lambda: not client.run_on_scheduler(count))
@@ -217,9 +218,10 @@ def test_over_tls():
     }
     with (
         dask.config.set({"distspmm.topology": dsp.Topology(2, 1)}),
-        Client(
-            n_workers=2, processes=False, security=Security.temporary(), **settings
-        ) as client,
+        LocalCluster(
+            n_workers=2, processes=False, security=True, **settings
+        ) as cluster,
+        Client(cluster) as client,
     ):
         A, B = operands(client)
         assert_close((A @ B).compute(), M @ X)

@@ -242,7 +242,7 @@ class PinningPlugin(SchedulerPlugin):
                 or task.resource_restrictions
             ):
                 continue  # the user's word stands
-            worker = self.scheduler.workers.get(self._now(pin.address))
+            worker = self.scheduler.workers.get(self._now(pin.address) or "")
             if worker and worker.status != Status.closing_gracefully:
                 restriction = _Restriction([worker.address])
             elif standins:

@@ -75,7 +75,8 @@ class Stream:
         def send(n: int) -> None:
             self._gate(base + n)
             for program in programs:
-                messages.tiles(program.steps[n].tiles)
+                for tile in program.steps[n].tiles:
+                    self.inputs.tile(panel, tile)
                 _arrivals(messages, program.steps[n])
 
         for n in range(min(window, count)):
@@ -134,7 +135,12 @@ class Stream:
             call = (job.id, *inputs.blocks(job.blocks), rows, returned, output, last)
             # A first step has no earlier one to keep it from running ahead.
             started[job] = layer.add(
-                *(key, worker, _step, *call, started.get(job), *waits),
+                key,
+                worker,
+                _step,
+                *call,
+                started.get(job),
+                *waits,
                 after=() if begun else layer.gate,
             )
             made.append(started[job])
@@ -159,7 +165,8 @@ def _step(
     started: Accumulator | None,
     *after: Any,
 ) -> Any:
-    sums = steps.multiply(blocks, offsets, rows, output, started and started.take())
+    begun = started.take() if started else None
+    sums = steps.multiply(blocks, offsets, rows, output, begun)
     sums = steps.add_returned(sums, job, returned, output.on_device)
     if last:
         return steps.finish(sums, blocks, output)

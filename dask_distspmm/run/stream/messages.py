@@ -60,8 +60,10 @@ class TaskMessages(Messages):
         key, gate = self.layer.key("receive"), self.layer.gate
         return self.layer.add(key, worker, list, message, urgent=True, after=gate)
 
-    def tiles(self, tiles: Sequence[int]) -> list[Any]:
-        return [self.inputs.tile(self.panel, tile) for tile in tiles]
+    def tiles(self, tiles: Sequence[int]) -> Task:
+        owner = self.inputs.owner(self.panel, tiles[0])
+        rows = self.inputs.gathered(self.panel, tuple(tiles), owner, 1)
+        return Task(None, getattr, rows, "tiles")
 
     def needs(self, audiences: Sequence[Audience]) -> Task:
         """By audience, each under a key without the nonzeros that its worker holds."""

@@ -39,9 +39,9 @@ def _mkl() -> Callable[..., Any] | None:
     return dot_product_mkl
 
 
-def product(block: Block, B: np.ndarray) -> np.ndarray:
+def product(block: Block, B: np.ndarray, spare: int = 0) -> np.ndarray:
     rows = Rows([B], [(0, len(B))], len(B), Layout(0, B.shape[1:], B.dtype))
-    out = cpu.empty((block.shape[0], B.shape[1]), B.dtype)
+    out = cpu.empty((block.shape[0], B.shape[1]), B.dtype, spare)
     cpu.multiply(block, 0, rows, out, accumulate=False)
     return out
 

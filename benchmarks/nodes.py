@@ -119,7 +119,7 @@ def _kernel_seconds(client: Client, A: da.Array, X: np.ndarray, repeats: int) ->
     def multiply(block: Any, B: np.ndarray, turn: str) -> float:
         block, start = to_block(block), Variable(turn).get()
         time.sleep(max(start - time.time(), 0))
-        kernel.product(block, B)
+        kernel.product(block, B, spare=1 << 40)  # into the last round's memory
         return time.time() - start
 
     blocks, whole = futures_of(A), client.scatter(X, broadcast=True, hash=False)

@@ -175,7 +175,7 @@ def _link(
         ]
         return float(max(client.gather(fetches)))
 
-    latency, size = min(seconds(8) for _ in range(4)), _FIRST_BYTES
+    latency, size = min(seconds(8) for _ in range(8)), _FIRST_BYTES
     while (taken := seconds(size)) < latency + _LONG_ENOUGH and size < _MOST_BYTES:
         size *= 4
     taken = statistics.median([taken, seconds(size), seconds(size)])

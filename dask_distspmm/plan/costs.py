@@ -82,7 +82,9 @@ class Costs:
             self.nonzeros * network.speeds.nonzero + touched * self.row
         )
         work = (self.packing + self.multiplying + self.adding + passes) / threads
+        # A latency is measured while all workers ask at once, so it is crowded already.
         asking = self.peers * self._pieces(steps) * network.within.latency
+        asking = asking / network.speeds.crowding
         last = self.multiplying
         if steps > 1:
             last = per_step * self.per_nonzero + touched * self.row

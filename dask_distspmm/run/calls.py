@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from dask.typing import Key
@@ -22,6 +22,8 @@ class Elsewhere:
 
     key: Key
     holders: tuple[str, ...]
+    #: Where it lies in shared memory, if its maker has said: see `lending.post`.
+    posted: bytes | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,13 @@ def made_here(x: Any, named: dict[Hashable, Any]) -> Any:
         return named[x.name]
     value = x.function(*made_here(list(x.args), named))
     return value if x.name is None else named.setdefault(x.name, value)
+
+
+def has_calls(x: Any) -> bool:
+    """Whether an argument has anything to be made or fetched."""
+    return (
+        any(map(has_calls, x)) if type(x) is list else isinstance(x, Call | Elsewhere)
+    )
 
 
 def map_rows(function: Callable[[Any], Any], message: Any) -> Any:

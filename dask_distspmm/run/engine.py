@@ -16,8 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.memory import sharing
+from dask_distspmm.kernels.cpu.memory import LEAST_SHARED_BYTES, sharing
 from dask_distspmm.kernels.partials import Partial
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.plan.pipeline import Route
@@ -44,6 +43,8 @@ class Order:
 
     program: Program
     setting: Setting
+    #: For each job, the first column of each of its blocks.
+    offsets: tuple[Sequence[int], ...]
     #: For each job, whether it makes a chunk of C rather than partial rows.
     finals: tuple[bool, ...]
     #: Whether that lies in shared memory, for the next product to read it there.
@@ -54,7 +55,7 @@ class Order:
 
     @functools.cached_property
     def pickled(self) -> bytes:
-        return pickle.dumps((self.program, self.setting, self.finals, self.lends))
+        return pickle.dumps([getattr(self, f.name) for f in dataclasses.fields(self)])
 
 
 @functools.lru_cache(64)
@@ -64,21 +65,20 @@ def _order(pickled: bytes) -> Order:
     return order
 
 
-def run(
-    name: str,
-    order: Order,
-    blocks: Sequence[tuple[Sequence[Block], Sequence[int]]],
-    tiles: Sequence[Any],
-    routes: Routes,
-    far: Far,
-) -> Results:
-    """Given each job's blocks with their first columns, and the worker's own tiles."""
-    program, setting = order.program, order.setting
-    messages = _Requests(name, setting, program.worker, routes, far)
-    own = dict(zip(program.own_tiles, tiles, strict=True))
+def run(name: str, order: Order, routes: Routes, *inputs: Any) -> Results:
+    """``inputs`` are each job's blocks, then the worker's own tiles, and then `Far`.
+
+    Dask would take longer over nested lists than a small product takes.
+    """
+    program, setting, given = order.program, order.setting, iter(inputs)
+    blocks = [([next(given) for _ in at], at) for at in order.offsets]
+    own = {tile: next(given) for tile in program.own_tiles}
+    messages = _Requests(name, setting, program.worker, routes, next(given))
     plan = [step for step in program.steps if any(step)] or program.steps[:1]
     outputs = [setting.output if final else setting.partial for final in order.finals]
     sums: list[Any] = [None] * len(blocks)
+    # A worker's only chunk can be posted, which is worth a segment however small it is.
+    least = 1 if order.finals == (True,) else LEAST_SHARED_BYTES
     with Visit(setting.nodes[program.worker]) as visit:
         arrivals = visit.fetch(
             [
@@ -92,7 +92,7 @@ def run(
         for n, step in enumerate(plan):
             received, returned = next(arrivals)
             phase = "multiply" if step is plan[-1] else "accumulate" if n else "local"
-            with visit.timed(phase), sharing(order.lends):
+            with visit.timed(phase), sharing(order.lends, least):
                 where = (setting.spans(step.tiles), setting.bounds[-1], setting.layout)
                 local = Rows([own[tile] for tile in step.tiles], *where)
                 contents = [setting.contents(route) for route in step.routes]
@@ -114,6 +114,7 @@ def run(
 def run_one(*arguments: Any) -> Any:
     """`run`, for a worker whose only job makes a chunk of C."""
     (chunk,) = run(*arguments).values()
+    Visit().post(chunk)
     return chunk
 
 

@@ -23,8 +23,10 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
+from dask.typing import Key
 from distributed import Reschedule, Status, WorkerPlugin, get_worker
 from distributed.comm import Comm
 from distributed.core import clean_exception, error_message, send_recv
@@ -35,8 +37,15 @@ from distributed.utils import thread_state
 from dask_distspmm.kernels.cpu import segments
 from dask_distspmm.kernels.cpu.memory import sharing
 from dask_distspmm.run import lending
-from dask_distspmm.run.calls import Call, Elsewhere, itself, made_here, row_bytes
-from dask_distspmm.run.cluster.names import RECORDS, STALE, STAMP
+from dask_distspmm.run.calls import (
+    Call,
+    Elsewhere,
+    has_calls,
+    itself,
+    made_here,
+    row_bytes,
+)
+from dask_distspmm.run.cluster.names import POSTED, RECORDS, STALE, STAMP
 from dask_distspmm.run.cluster.pinning import with_far_inputs
 
 if TYPE_CHECKING:
@@ -109,10 +118,11 @@ class Exchange(WorkerPlugin):
         thread_state.execution_state = self.worker.execution_state  # for `get_worker`
 
     def _compute_task(self, **message: Any) -> None:
-        holders = message["who_has"]
-        task = with_far_inputs(
-            message["run_spec"], lambda key: Elsewhere(key, tuple(sorted(holders[key])))
-        )
+        def stand_in(key: Key) -> Elsewhere:
+            posted = message["annotations"].get(POSTED, {}).get(key)
+            return Elsewhere(key, tuple(sorted(message["who_has"][key])), posted)
+
+        task = with_far_inputs(message["run_spec"], stand_in)
         if task is not None:
             message["run_spec"] = task
             for name in ("who_has", "nbytes"):
@@ -154,16 +164,16 @@ class Exchange(WorkerPlugin):
             x = Call("", itself, (x,), (x,), node=-1)
         if not isinstance(x, Call):
             return x
-        if address := self._peer(x):
+        if address := self.peer(x):
             return await self._ask(address, x, node, errand)
         return await (self._once(x, errand) if x.name else self._make(x, errand))
 
     def _waits(self, x: Any) -> bool:
         if isinstance(x, Call):
-            return x.step != "add" or bool(self._peer(x))
+            return x.step != "add" or bool(self.peer(x))
         return type(x) is list and bool(x)
 
-    def _peer(self, call: Call) -> str | None:
+    def peer(self, call: Call) -> str | None:
         """Where a call is to be made, unless that is here."""
         if all(self.worker.address in x.holders for x in call.at):
             return None
@@ -352,8 +362,8 @@ class Visit:
                 return await exchange.value(calls, self.node, self.errand)
 
         loop = exchange.loop
-        for calls in steps:
-            if any(call != [] for call in calls):
+        for calls in map(partial(self._mapped, exchange), steps):
+            if has_calls(calls):
                 self.pending.append(
                     asyncio.run_coroutine_threadsafe(arrive(calls), loop)
                 )
@@ -361,6 +371,27 @@ class Visit:
                 self.pending.append(Future())
                 self.pending[-1].set_result(calls)
         return (self._next(exchange.worker) for _ in steps)
+
+    def post(self, chunk: Any) -> None:
+        if self.exchange and self.task and (posted := lending.post(chunk)):
+            self.task.metadata[POSTED] = posted
+
+    def _mapped(self, exchange: Exchange, x: Any) -> Any:
+        """With the values of those calls that only ask a neighbour for posted tiles."""
+        if type(x) is list:
+            return [self._mapped(exchange, item) for item in x]
+        if not (isinstance(x, Call) and x.step == "lend" and x.node == self.node):
+            return x
+        start, (tiles, *others) = exchange.now(), x.args
+        if not (sender := exchange.peer(x)) or not lending.is_on():
+            return x
+        try:
+            value = x.function([*map(lending.opened, tiles)], *others)
+        except lending.Walled:
+            return x
+        what = ("transfer", start, exchange.now(), sender, row_bytes(value))
+        self.errand.records.append((exchange.worker.address, *what))
+        return value
 
     def _next(self, worker: Worker) -> Any:
         while not self.pending[0].done() and not wait([self.pending[0]], _POLL).done:

@@ -119,9 +119,9 @@ class Builder:
             arguments = (
                 name,
                 order,
-                List(*(List(*inputs.blocks(job.blocks)) for job in jobs)),
-                List(*(inputs.tile(panel, tile) for tile in program.own_tiles)),
                 routing.routes(worker, inline=self.problem.panels == 1),
+                *map(inputs.block, program.blocks),
+                *(inputs.tile(panel, tile) for tile in program.own_tiles),
                 far[worker],
             )
             keys = [self.product.out_key(self.name, panel, job.strip) for job in jobs]
@@ -156,7 +156,13 @@ class Builder:
         if (found := orders.get((which, setting))) is None:
             lends = self._lends(programs)
             found = [
-                engine.Order(p, setting, tuple(map(self._is_alone, p.jobs)), lends)
+                engine.Order(
+                    p,
+                    setting,
+                    tuple(self.inputs.offsets(job.blocks) for job in p.jobs),
+                    tuple(map(self._is_alone, p.jobs)),
+                    lends,
+                )
                 for p in programs
             ]
             if len(orders) >= _MOST_ORDERS:

@@ -127,10 +127,11 @@ class Inputs:
 
     def blocks(self, indices: Sequence[Index]) -> tuple[List, list[int] | None]:
         """Blocks, and the column at which each starts if that is known."""
-        blocks = List(*map(self._block, indices))
-        if not self.problem.sizes_known:
-            return blocks, None
-        return blocks, [int(self.problem.column_bounds[j]) for _, j in indices]
+        offsets = self.offsets(indices) if self.problem.sizes_known else None
+        return List(*map(self.block, indices)), offsets
+
+    def offsets(self, indices: Sequence[Index]) -> list[int]:
+        return [int(self.problem.column_bounds[j]) for _, j in indices]
 
     def prepared_needs(self, indices: tuple[Index, ...]) -> TaskRef | None:
         future = self.known.needs.get(indices) if self.known else None
@@ -176,7 +177,7 @@ class Inputs:
             dependencies[name].add(needs)
         return HighLevelGraph(layers, dependencies)
 
-    def _block(self, index: Index) -> Task | TaskRef:
+    def block(self, index: Index) -> Task | TaskRef:
         chunk, worker = TaskRef(self.product.block_key(index)), self.workers[index]
         a, on_device = self.product.sparse, self.product.on_device
         at_home = worker == self.problem.block_homes.get(index)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import dask.config
 import numpy as np
 
-from dask_distspmm.kernels.cpu import memory
+from dask_distspmm.kernels.cpu import memory, segments
 from dask_distspmm.kernels.cpu.segments import Loan, Segment
 from dask_distspmm.run.calls import Elsewhere, arrays_of, map_rows, row_bytes
 from dask_distspmm.run.resources import spare_bytes
 
 if TYPE_CHECKING:
     from distributed import Worker
+
+_MOST_POSTED_BYTES = 1 << 20
 
 
 class Walled(Exception):
@@ -111,3 +114,25 @@ def borrowed(message: Any) -> Any:
         return map_rows(lambda x: x.open() if isinstance(x, Loan) else x, message)
     except OSError as error:
         raise Walled(error) from None
+
+
+def post(chunk: Any) -> bytes | None:
+    """Where a small result lies, for the scheduler to tell the tasks that will read it.
+
+    That spares each a request, which costs more than a small product. They find the
+    segment as it is now, or not at all. A large one is worth more if it can be reused.
+    """
+    if not (segment := memory.segment_of(chunk)) or len(segment) > _MOST_POSTED_BYTES:
+        return None
+    segment.posted = True
+    return pickle.dumps((segments.host(), segment.loan(chunk)))
+
+
+def opened(tile: Any) -> Any:
+    """A tile that is at hand or has been posted. Raises `Walled` for any other."""
+    if not isinstance(tile, Elsewhere):
+        return tile
+    host, loan = pickle.loads(tile.posted) if tile.posted else (None, None)
+    if not host or host != segments.host():
+        raise Walled(f"{tile.key} isn't posted on this host")
+    return borrowed(loan)

@@ -24,7 +24,7 @@ from dask_distspmm.plan.problem import Problem
 from dask_distspmm.plan.schedule import Schedule
 from dask_distspmm.plan.selector import select
 from dask_distspmm.run import lending
-from dask_distspmm.run.cluster.names import PLACED, RESULT_NAMES
+from dask_distspmm.run.cluster.names import PLACED
 from dask_distspmm.run.cluster.pinning import pin_of
 from dask_distspmm.run.cluster.survey import Survey, survey
 from dask_distspmm.run.contraction import Contraction
@@ -72,10 +72,7 @@ def assess(
     if cluster is None:
         chunks = itertools.chain(origins.values(), tiles.values())
         futures = [chunk for chunk in chunks if isinstance(chunk, Future)]
-        chained = b.name.startswith(RESULT_NAMES) and not any(
-            isinstance(tile, Future) for tile in tiles.values()
-        )
-        cluster = survey(futures, options.topology, product.on_device, chained)
+        cluster = survey(futures, options.topology, product.on_device)
     prints = (a.known.footprints or None) if a.known else None
     flipped = {(j, i): footprint for (i, j), footprint in (prints or {}).items()}
     persisted = {i: x.key for i, x in blocks.items() if isinstance(x, Future)}

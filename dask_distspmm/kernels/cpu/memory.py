@@ -33,16 +33,16 @@ _KEEP_SECONDS = 2.0
 #: Fewer bytes than this are quicker to send than to map.
 LEAST_SHARED_BYTES = 128 << 10
 
-_sharing = ContextVar("sharing", default=False)
+_least_shared = ContextVar("least_shared", default=math.inf)
 
 
 @contextlib.contextmanager
-def sharing(on: bool = True) -> Iterator[None]:
-    token = _sharing.set(on)
+def sharing(on: bool = True, least: int = LEAST_SHARED_BYTES) -> Iterator[None]:
+    token = _least_shared.set(least if on else math.inf)
     try:
         yield
     finally:
-        _sharing.reset(token)
+        _least_shared.reset(token)
 
 
 def segment_of(array: Any) -> Segment | None:
@@ -59,7 +59,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> np.nd
     Once dropped, its memory is kept for reuse if all that is kept fits ``spare`` bytes.
     """
     size = math.prod(shape) * dtype.itemsize
-    if _sharing.get() and size >= LEAST_SHARED_BYTES:
+    if size >= _least_shared.get():
         with contextlib.suppress(OSError):  # then it is private, and has to be sent
             return np.ndarray(shape, dtype, np.asarray(_Lease(size, spare, True)))
     if _LEAST_BYTES <= size < spare:
@@ -113,6 +113,8 @@ class _Shelf:
         return Segment(size) if shared else np.empty(size, "u1")
 
     def put(self, buffer: np.ndarray | Segment, spare: int) -> None:
+        if isinstance(buffer, Segment) and buffer.posted:
+            return
         if len(buffer) + sum(map(len, self.idle.copy().values())) <= spare:
             ticket = next(self.tickets)
             self.idle[ticket] = buffer

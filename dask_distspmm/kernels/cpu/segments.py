@@ -24,7 +24,7 @@ if sys.platform == "linux":
     import fcntl
     import resource
 
-_HUGE_PAGE = 2 << 20
+_NAME, _HUGE_PAGE = "distspmm", 2 << 20
 _MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
 _alive: weakref.WeakSet[Segment] = weakref.WeakSet()
 
@@ -47,7 +47,7 @@ class Segment:
             or len(_alive) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] / 4
         ):
             raise OSError("no more shared memory is to be had")
-        self.fd = os.memfd_create("distspmm")
+        self.fd = os.memfd_create(_NAME)
         weakref.finalize(self, os.close, self.fd).atexit = False
         os.fchmod(self.fd, 0o600)
         os.ftruncate(self.fd, size)
@@ -61,6 +61,8 @@ class Segment:
         self.__array_interface__ = self.bytes.__array_interface__
         #: Whether a reader has been told of it, and has not said that it holds the lock.
         self.unsettled = 0
+        #: Whether readers may come at any time, so that it must never be written again.
+        self.posted = False
         _alive.add(self)
 
     def __len__(self) -> int:
@@ -95,7 +97,8 @@ class Loan(NamedTuple):
         """The array, read-only. Its owner leaves it alone while any view of it lives."""
         fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
         try:
-            if (found := os.fstat(fd)).st_ino != self.inode:
+            found, name = os.fstat(fd), os.readlink(f"/proc/self/fd/{fd}")
+            if found.st_ino != self.inode or not name.startswith(f"/memfd:{_NAME}"):
                 raise FileNotFoundError(f"{self.path} is no longer that segment")
             fcntl.flock(fd, fcntl.LOCK_SH)  # which the mapping keeps when fd is closed
             room = _mapped(fd, found.st_size, 0)[2]

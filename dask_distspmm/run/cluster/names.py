@@ -28,5 +28,7 @@ ON_ROUTE = (*READERS, "spmm-widen", "spmm-partial", "spmm-reduce", "spmm-add")
 STALE = "distspmm-stale"
 #: The annotation that tells one submitted graph's tasks from another's.
 STAMP = "distspmm-stamp"
+#: The metadata, and then its readers' annotation, that says where a small result lies.
+POSTED = "distspmm-posted"
 #: The metadata in which a task reports its steps and transfers.
 RECORDS = "distspmm-records"

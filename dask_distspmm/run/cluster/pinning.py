@@ -21,7 +21,13 @@ from distributed.metrics import monotonic
 
 from dask_distspmm.run.cluster.gates import Gate, Gates
 from dask_distspmm.run.cluster.heirs import Heirs
-from dask_distspmm.run.cluster.names import ACCUMULATORS, DIRECTORIES, STALE, STAMP
+from dask_distspmm.run.cluster.names import (
+    ACCUMULATORS,
+    DIRECTORIES,
+    POSTED,
+    STALE,
+    STAMP,
+)
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, TaskState
@@ -154,6 +160,10 @@ class PinningPlugin(SchedulerPlugin):
         self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any
     ) -> None:
         self.gates.changed(key, finish)
+        if posted := (kwargs.get("metadata") or {}).get(POSTED):
+            for reader in self.scheduler.tasks[key].dependents:
+                if reader.annotations and STAMP in reader.annotations:
+                    reader.annotations.setdefault(POSTED, {})[key] = posted
         if finish != "no-worker":
             return
         task = self.scheduler.tasks[key]

@@ -74,18 +74,18 @@ def survey(
     futures: Sequence[Future[Any]] = (),
     topology: Setting = None,
     on_device: bool = False,
-    again: bool = False,
 ) -> Survey:
-    """For a chain's next product, which asks ``again``, a moment-old answer will do."""
+    """A moment-old answer will do, as pins to a worker that has just left are moved."""
     client = current_client(futures)
     if client is None:
         return Survey()
     topology = topology or configured()
     question = ([future.key for future in futures], topology, on_device)
     asked, then, answer = _last.get(client, (None, 0.0, Survey()))
-    if not (again and asked == question and time.monotonic() - then < _FRESH):
+    if asked != question or time.monotonic() - then >= _FRESH:
         answer = survey_of(client, *question)
-        _last[client] = (question, time.monotonic(), replace(answer, client=None))
+        if answer.addresses and all(future.key in answer.homes for future in futures):
+            _last[client] = (question, time.monotonic(), replace(answer, client=None))
     return replace(answer, client=client)
 
 
@@ -96,6 +96,7 @@ def survey_of(
     on_device: bool = False,
 ) -> Survey:
     """One round trip to the scheduler, and a few more the first time."""
+    _last.pop(client, None)
     network, workers, answer = look_at(client, keys, topology, on_device)
     running = {worker.address for worker in workers}
     return Survey(

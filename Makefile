@@ -6,8 +6,10 @@ DASK ?=
 BIN = $(VENV)/bin
 PINS = $(if $(DASK),dask==$(DASK) distributed==$(DASK))
 FOLDER = $(if $(MATRICES),--matrices "$(MATRICES)")
+# Each process of tests has clusters of its own, so more than a few gain nothing.
+PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-gpuless gpu-check lint wheel-check
+.PHONY: demo test test-slow test-gpuless gpu-check lint wheel-check
 .PHONY: bench bench-nodes bench-release bench-traffic
 .PHONY: bench-ooc bench-reading bench-workflows chaos
 
@@ -15,11 +17,14 @@ demo: $(VENV)/.base$(DASK)
 	$(BIN)/python examples/demo.py $(ARGS)
 
 test: $(VENV)/.test$(DASK)
-	$(BIN)/python -m pytest -q $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
-# The same, with the tools that check the GPU path without a GPU. These pin Dask.
+test-slow: $(VENV)/.test$(DASK)
+	$(PYTEST) -m slow $(ARGS)
+
+# Both tiers, with the tools that check the GPU path without a GPU. These pin Dask.
 test-gpuless: $(VENV)/.test$(DASK) $(VENV)/.gpuless$(DASK)
-	$(BIN)/python -m pytest -q --no-missing-tools $(ARGS)
+	$(PYTEST) --no-missing-tools $(ARGS)
 
 # Uses the Python that has your CuPy, and installs nothing.
 gpu-check:

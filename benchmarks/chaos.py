@@ -13,6 +13,7 @@ from typing import Any
 import dask
 import dask.array as da
 import numpy as np
+import psutil
 import scipy.sparse as sp
 from distributed import Client
 
@@ -21,6 +22,7 @@ from benchmarks.matrices import rmat
 from benchmarks.timing import by_scipy, check, operand
 
 WORKERS, PATIENCE = 4, 120
+EXCHANGING = ("spmm-run", "spmm-multiply", "spmm-sum")
 OPTIONS: dict[str, list[Any]] = {
     "placement": ["auto", "keep", "hsdma"],
     "granularity": ["auto", "coarse", "fine"],
@@ -28,6 +30,11 @@ OPTIONS: dict[str, list[Any]] = {
     "move": ["auto", "rows", "sums", "both"],
     "steps": ["auto", 1, 2, 5],
 }
+
+
+def exchanging(dask_scheduler: Any) -> bool:
+    running = (task for w in dask_scheduler.workers.values() for task in w.processing)
+    return any(task.prefix.name in EXCHANGING for task in running)
 
 
 def trial(client: Client, M: Any, X: np.ndarray, seed: int) -> str:
@@ -51,10 +58,16 @@ def trial(client: Client, M: Any, X: np.ndarray, seed: int) -> str:
     )  # or its whole node
     future = client.compute(C)
     deadline, progress = time.monotonic() + PATIENCE, 0.0
-    while progress < 0.9 * moment and not future.done() and time.monotonic() < deadline:
+    # Most tasks only load chunks. Half of the kills wait for the last, which exchange rows.
+    late = rng.random() < 0.5
+    while not future.done() and time.monotonic() < deadline:
         progress = next(
             (r.progress for r in dsp.reports(client)[-1:] if r.name == C.name), 0
         )
+        if client.run_on_scheduler(exchanging) if late else progress >= 0.9 * moment:
+            break
+    time.sleep(0.03 * moment * late)
+    when = f"at {progress:.0%}" + ", exchanging" * client.run_on_scheduler(exchanging)
     for victim in victims:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pids[victim][1], signal.SIGKILL)
@@ -63,9 +76,15 @@ def trial(client: Client, M: Any, X: np.ndarray, seed: int) -> str:
     dead = {pids[victim][0] for victim in victims}
     while dead & set(client.nthreads()):
         time.sleep(0.01)
-    return (
-        f"{form}{'.T' * transposed}, {len(victims)} killed at {progress:.0%}, {options}"
-    )
+    return f"{form}{'.T' * transposed}, {len(victims)} killed {when}, {options}"
+
+
+def leftovers(dask_worker: Any) -> int:
+    """A worker's keys, relayed messages and mapped segments."""
+    relayed = dask_worker.plugins["distspmm-exchange"].shared
+    maps = psutil.Process().memory_maps(grouped=False) if psutil.LINUX else []
+    mapped = sum("memfd:distspmm" in region.path for region in maps)
+    return len(dask_worker.data) + len(relayed) + mapped
 
 
 def main() -> None:
@@ -81,7 +100,13 @@ def main() -> None:
     with Client(n_workers=WORKERS, threads_per_worker=1, **settings) as client:
         for seed in range(args.first_seed, args.first_seed + args.trials):
             print(f"{seed:>3} right: {trial(client, M, X, seed)}", flush=True)
-    print(f"{args.trials} results match SciPy, and none hung.")
+        client.wait_for_workers(WORKERS, timeout=PATIENCE)
+        deadline = time.monotonic() + 30
+        while any((left := client.run(leftovers)).values()):
+            if time.monotonic() > deadline:
+                raise AssertionError(f"buffers are left behind: {left}")
+            time.sleep(0.2)
+    print(f"{args.trials} results match SciPy. None hung, and no buffer is left.")
 
 
 if __name__ == "__main__":

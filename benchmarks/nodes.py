@@ -159,6 +159,11 @@ def bound(track: Track, matrices: Mapping[str, Any]) -> None:
             flush=True,
         )
     print(f"  product over the longer: {statistics.geometric_mean(ratios):.2f}")
+    b = track.cut(tiny := operand(WORKERS, 1))
+    floor = track.race(
+        {"b + 1": partial(persisted, da.add, b, 1, False)}, tiny + 1, None
+    )
+    print(f"  Dask's own b + 1, of a row on each worker: {1e3 * floor['b + 1']:.0f}")
 
 
 def _forced() -> Iterator[dict[str, Any]]:

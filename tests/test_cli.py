@@ -32,6 +32,7 @@ def run(two_workers):
     return run
 
 
+@pytest.mark.slow
 def test_dask_finds_the_command_and_it_starts_a_cluster():
     line = "-m dask distspmm multiply A.mtx B.npy -o C.npy --workers 1 --progress"
     done = subprocess.run(

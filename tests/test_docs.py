@@ -11,6 +11,7 @@ import pytest
 from benchmarks import bed
 from benchmarks.timing import race
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
 PAGES = [
     p
@@ -64,7 +65,7 @@ with network.cluster(2) as client:
     M, X = matrices.rmat(14), timing.operand(1 << 14, 128)
     A, B = dsp.prepare(M), track.cut(X)
     product = nodes.ours(A, B, move="both")
-    timing.check("the product", product(), M @ X)
+    timing.check("the product", product(), timing.by_scipy(M, X))
     nodes.settle(client)
     plan = dsp.plan(A, B, move="both")
     nodes.settle(client)

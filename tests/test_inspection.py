@@ -241,3 +241,12 @@ def test_a_plan_has_at_most_three_tasks_for_each_worker_and_one_for_each_chunk(m
     A = matrix(720, 720, 0.05)
     plan = dsp.plan(A, da.empty((720, 4)), dsp.Topology(6, 6), **options)
     assert 36 < plan.n_tasks <= 3 * 36 + 36 + 4
+
+
+@pytest.mark.parametrize("move", ["auto", "both"])
+def test_many_workers_get_a_few_tasks_each_and_rows_cross_to_a_node_once(move):
+    A = sp.random_array((4096, 4096), density=0.02, dtype="f4", rng=0)
+    B, nodes = da.empty((4096, 4096), dtype="f4"), dsp.Topology.preset("dgx-h100", 4)
+    plan = dsp.plan(A, B, nodes, move=move)
+    assert plan.n_tasks <= 3 * 32 + 32 + 4
+    assert 0 < plan.bytes_between_nodes <= 3 * B.nbytes

@@ -43,6 +43,7 @@ def without_rewrite(expression, A, B):
     "form", ["csr_array", "csc_matrix", "coo_matrix", "COO", "GCXS"]
 )
 @pytest.mark.parametrize("name", EXPRESSIONS)
+@pytest.mark.slow
 def test_products_built_by_stock_dask(backend, name, form, chunks):
     A, B = chunked(M, chunks[0], form), tiled(X, chunks=chunks[1])
     stock = without_rewrite(EXPRESSIONS[name], A, B)

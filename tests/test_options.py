@@ -264,6 +264,7 @@ def test_forced_hsdma_counts_the_tiles_that_it_moves(nodes):
     assert report.measured.traffic.sum() == report.planned.traffic.sum() == 80 * 32
 
 
+@pytest.mark.slow
 def test_calibration_is_remembered_for_every_client(nodes, five_workers):
     before = dsp.Topology.from_client(nodes)
     try:

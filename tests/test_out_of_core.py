@@ -103,6 +103,7 @@ def test_a_slice_of_a_stream_computes_only_its_own_round(client, tmp_path):
 
 
 @pytest.mark.usefixtures("short_of_memory")
+@pytest.mark.slow
 def test_a_chain_of_streams_does_not_wait_for_itself(client, tmp_path):
     A, B = stores(tmp_path, BANDED)
     for operand in (A, A.map_blocks(sp.csr_array)):
@@ -112,6 +113,7 @@ def test_a_chain_of_streams_does_not_wait_for_itself(client, tmp_path):
 
 @pytest.mark.usefixtures("short_of_memory")
 @pytest.mark.parametrize("known", [True, False])
+@pytest.mark.slow
 def test_a_transposed_product_too_large_for_one_chunk_gets_several(client, known):
     A = dsp.from_scipy(BANDED, 250)
     A = A if known else A.map_blocks(sp.csr_array)
@@ -132,6 +134,7 @@ def test_a_chunk_that_fits_no_worker_is_named(client):
         dsp.from_scipy(SCATTERED, -1) @ da.ones((N, 64), chunks=(10, -1))
 
 
+@pytest.mark.slow
 def test_a_real_limit_on_one_worker_process(tmp_path):
     rows, limit = 1 << 20, 900e6
     order = np.arange(rows)[::-1]

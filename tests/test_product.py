@@ -50,6 +50,7 @@ CALLS = {
 
 @pytest.mark.parametrize("chunking", CHUNKINGS)
 @pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.slow
 def test_formats_and_chunkings(form, chunking):
     a_chunks, b_chunks = CHUNKINGS[chunking]
     A, B = chunked(M, a_chunks, form), tiled(X, chunks=b_chunks)
@@ -97,6 +98,7 @@ def test_sparse_vectors(kind):
 
 @pytest.mark.parametrize("call", ["@", "da.dot"])
 @pytest.mark.parametrize("form", ["csr_array", "COO"])
+@pytest.mark.slow
 def test_nd_dense_operands(call, form):
     A, reference = chunked(M, (9, 8), form), {"@": np.matmul, "da.dot": np.dot}[call]
     right, left = dense((2, 3, 17, 4)), dense((3, 4, 23))
@@ -107,6 +109,7 @@ def test_nd_dense_operands(call, form):
 
 
 @pytest.mark.parametrize("axes", [(0, 0), (1, 2), ([-1], [-1]), ((-2,), (0,))])
+@pytest.mark.slow
 def test_tensordot_along_any_axis(axes):
     Y = dense((23, 3, 17))
     A, B = chunked(M, (9, 8)), tiled(Y, chunks=(12, 2, 9))
@@ -156,6 +159,7 @@ def test_chains(make):
     ["f4 f4", "f4 f8", "f8 f4", "c8 c8", "c16 f4", "f8 c8", "i8 i8", "i1 u1", "u8 i4",
      "? ?", "? f4", "i4 ?", "i1 f2"],
 )  # fmt: skip
+@pytest.mark.slow
 def test_dtypes(types):
     a, b = types.split()
     S, Y = matrix(23, 17, dtype=a), dense((17, 5), b)

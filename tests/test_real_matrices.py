@@ -21,6 +21,7 @@ FILES = sorted(FOLDER.glob("*.npz"))
 )
 @pytest.mark.filterwarnings("ignore:Sending large graph")
 @pytest.mark.parametrize("path", FILES or [None], ids=lambda path: path and path.stem)
+@pytest.mark.slow
 def test_real_matrix(client, backend, path):
     M = sp.csr_array(sp.load_npz(path))
     X = np.random.default_rng(0).random((M.shape[1], 7), "f4")

@@ -111,7 +111,8 @@ class Costs:
 
     def _routing(self) -> int:
         """Each worker's tasks that work out routes."""
-        return 3 if self.flow.trades else 2 * bool(self.flow.crossing.any())
+        relays, packs = self.flow.crossing.any(), self.flow.packed.any()
+        return 3 if self.flow.trades else int(relays) * (1 + int(packs))
 
     def _pieces(self, steps: int) -> int:
         """Into which a message is cut."""

@@ -42,6 +42,8 @@ from dask_distspmm.plan.schedule import (
 #: A dense operand this small is cheaper to send once than to pack for every round.
 SMALL_B_BYTES = 32 << 20
 _STEPS = (1, 2, 3, 5, 9, 17)
+#: About the error of a prediction.
+_CLEARLY = 1.1
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ class _Way(NamedTuple):
     placement: str
     flow: Flow
     steps: int
+
+    def rank(self) -> float:
+        """Others use the slow link too: to send a row over it twice must clearly pay."""
+        return self.seconds * (1 if self.flow.method.stages == 2 else _CLEARLY)
 
     def values(self) -> dict[str, Any]:
         flow = self.flow
@@ -151,7 +157,7 @@ class _Selector:
 
     def decide(self) -> tuple[Schedule, Plan]:
         problem, placements = self.problem, dict(self._placements())
-        ways = sorted(self._ways(placements), key=lambda way: way.seconds)
+        ways = sorted(self._ways(placements), key=_Way.rank)
         best = ways[0]
         method, owners = best.flow.method, placements[best.placement]
         numbers: dict[tuple[int, ...], int] = {}

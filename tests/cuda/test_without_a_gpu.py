@@ -13,6 +13,7 @@ import pytest
 from benchmarks.isolation import UCX_ENVIRONMENT, isolator
 from tests.backends import DOUBLE
 
+pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 
 

@@ -25,7 +25,10 @@ from tests.waiting import until
 
 pytest.importorskip("bokeh", reason="the page needs Bokeh")
 Image = pytest.importorskip("PIL.Image", reason="Pillow comes with Bokeh")
-pytestmark = pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not CHROMIUM, reason="there is no chromium on PATH"),
+]
 
 #: Bokeh keeps its elements in shadow trees.
 TOOLS = """

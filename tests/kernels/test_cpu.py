@@ -57,6 +57,7 @@ def test_every_width():
         ("i8", "u1"),
     ],
 )
+@pytest.mark.slow
 def test_types(a, b):
     M = uneven(a)
     for width in (1, 5) if a == b else (5,):
@@ -70,6 +71,7 @@ def test_true_is_any_nonzero_byte():
 
 
 @pytest.mark.parametrize("width", [1, 16, 32, 50, 256, 272])
+@pytest.mark.slow
 def test_prefetching_and_streaming_change_no_bit(monkeypatch, width):
     M, rows = uneven(), tiled(dense((300, width), "f4"))
     plain = multiply(M, rows)
@@ -171,6 +173,7 @@ for width in map(int, sys.argv[1:]):
 """
 
 
+@pytest.mark.slow
 def test_processes_that_start_together_share_one_cache(tmp_path):
     cache = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
     racers = [run_python(CHECK_WIDTHS, *w, **cache) for w in ("23", "32", "4")]
@@ -191,6 +194,7 @@ def test_processes_that_start_together_share_one_cache(tmp_path):
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
+@pytest.mark.slow
 def test_a_processor_with_only_16_byte_vectors(tmp_path):
     old = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}
     process = run_python(

@@ -1,6 +1,7 @@
 """Rows between worker processes: through shared memory or comms, and nothing left over."""
 
 import os
+import pickle
 import stat
 import subprocess
 import sys
@@ -15,7 +16,8 @@ from distributed import Client, LocalCluster, wait
 
 import dask_distspmm as dsp
 from dask_distspmm.kernels.cpu import memory, segments
-from dask_distspmm.run import layer, steps
+from dask_distspmm.run import layer, lending, steps
+from dask_distspmm.run.calls import Elsewhere
 from tests.helpers import assert_close, dense, matrix, placed
 from tests.helpers import steps as kinds
 from tests.test_options import hubs
@@ -207,6 +209,58 @@ def test_a_chain_reads_each_hop_in_place_and_never_a_reused_buffer(client):
         x, expected = A @ x, S @ expected
     wait(x := x.persist())
     np.testing.assert_allclose(x.compute(), expected, atol=1e-11 * abs(expected).max())
+
+
+@needs_segments
+@pytest.mark.parametrize("reachable", [True, False])
+def test_the_hops_of_a_small_chain_ask_for_nothing(client, reachable):
+    def watch(on, dask_worker):
+        handlers, serve = dask_worker.handlers, dask_worker.handlers["distspmm_call"]
+        if not on:
+            handlers["distspmm_call"], lending.post = serve.originals
+            return serve.count
+
+        async def counted(comm, **arguments):
+            counted.count += 1
+            return await serve(comm, **arguments)
+
+        def post(chunk, original=lending.post):
+            """As if the result had been spilled, and its segment closed."""
+            host, loan = pickle.loads(original(chunk))
+            return pickle.dumps((host, loan._replace(inode=0)))
+
+        counted.count, counted.originals = 0, (serve, lending.post)
+        handlers["distspmm_call"] = counted
+        if not reachable:
+            lending.post = post
+
+    S, expected = matrix(200, 200, 0.3) / 8, X[:, :4]
+    A = dsp.prepare(S)
+    x = placed(client, da.from_array(expected, (A.chunks[0], -1)), [0, 1])
+    for _ in range(10):
+        x, expected = A @ x, S @ expected
+    client.run(watch, True)
+    try:
+        wait(x := x.persist())
+    finally:
+        requests = sum(client.run(watch, False).values())
+    assert requests == (2 if reachable else 20)
+    assert_close(x.compute(), expected)
+    last = dsp.reports(client)[-1]
+    np.testing.assert_array_equal(last.measured.traffic, last.planned.traffic)
+
+
+@needs_segments
+def test_a_posted_segment_is_never_written_again(monkeypatch):
+    monkeypatch.setattr(memory, "_shelf", memory._Shelf())
+    with memory.sharing(least=1):
+        first = memory.empty((10,), np.dtype("u1"), 1 << 30)
+        tile = Elsewhere("tile", (), lending.post(first))
+        del first
+        second = memory.empty((10,), np.dtype("u1"), 1 << 30)
+    assert memory.segment_of(second)
+    with pytest.raises(lending.Walled):
+        lending.opened(tile)
 
 
 def test_over_tls():

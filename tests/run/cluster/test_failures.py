@@ -19,6 +19,7 @@ from tests.helpers import assert_close, chunked, dense, placed, steps
 from tests.test_options import hubs, imagined
 from tests.waiting import until
 
+pytestmark = pytest.mark.slow
 # Wide enough for neighbours to use shared memory.
 M, X = hubs(80, 80), dense((80, 4096))
 EVERYTHING = {

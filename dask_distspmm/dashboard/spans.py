@@ -29,6 +29,8 @@ def open_span(scheduler: Scheduler, plan: Plan, keys: Iterable[Key]) -> None:
         if group.start or not group.done or group.span_id is None:
             continue  # an earlier product's
         parent = extension.spans[group.span_id]
+        if parent.name[-1].startswith("spmm ("):
+            continue  # shared with another product of this graph
         if parent.id not in annotations:
             ids = parent.annotation["ids"] if parent.annotation else (parent.id,)
             annotations[parent.id] = {

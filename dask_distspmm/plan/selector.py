@@ -42,7 +42,8 @@ from dask_distspmm.plan.schedule import (
 #: A dense operand this small is cheaper to send once than to pack for every round.
 SMALL_B_BYTES = 32 << 20
 _STEPS = (1, 2, 3, 5, 9, 17)
-#: About the error of a prediction.
+#: Others use the slow link too, so sending much over it in one stage has to pay by more
+#: than the error of a prediction.
 _CLEARLY = 1.1
 
 
@@ -63,10 +64,7 @@ class _Way(NamedTuple):
     placement: str
     flow: Flow
     steps: int
-
-    def rank(self) -> float:
-        """Others use the slow link too: to send a row over it twice must clearly pay."""
-        return self.seconds * (1 if self.flow.method.stages == 2 else _CLEARLY)
+    handicap: float
 
     def values(self) -> dict[str, Any]:
         flow = self.flow
@@ -157,7 +155,9 @@ class _Selector:
 
     def decide(self) -> tuple[Schedule, Plan]:
         problem, placements = self.problem, dict(self._placements())
-        ways = sorted(self._ways(placements), key=_Way.rank)
+        ways = sorted(
+            self._ways(placements), key=lambda way: way.seconds * way.handicap
+        )
         best = ways[0]
         method, owners = best.flow.method, placements[best.placement]
         numbers: dict[tuple[int, ...], int] = {}
@@ -279,7 +279,8 @@ class _Selector:
         # Estimating covers takes time too: not where it couldn't pay for their tasks.
         least = 8 * self.network.workers * speeds.task
         for name, owners in placements.items():
-            moving = sum(link_seconds(problem, self._moves(owners)))
+            if moving := sum(link_seconds(problem, self._moves(owners))):
+                moving += speeds.hop + owners.size * speeds.task  # each tile's own task
             ((commonest, _),) = Counter(map(tuple, owners.tolist())).most_common(1)
             transfer = math.inf
             for method in self._methods():
@@ -291,12 +292,14 @@ class _Selector:
                     continue
                 flow = flow_of(problem, self.first, np.array(commonest), method)
                 costs = Costs(problem, flow, jobs, streams=len(self.rounds) > 1)
+                sent = traffic(problem, flow)
                 if method.move == "rows":
-                    transfer = (
-                        sum(link_seconds(problem, traffic(problem, flow))) * repeats
-                    )
+                    transfer = sum(link_seconds(problem, sent)) * repeats
+                much = sent[~self.network.same_node].sum() * repeats > SMALL_B_BYTES
+                handicap = _CLEARLY if much and method.stages == 1 else 1
                 wish = self.wishes.steps
                 for steps in _STEPS if wish == "auto" else [int(wish)]:
                     each = costs.seconds(steps) + costs.tasks(steps) * speeds.task
                     waits = speeds.submit + costs.hops(steps) * speeds.hop
-                    yield _Way(moving + waits + each * repeats, name, flow, steps)
+                    seconds = moving + waits + each * repeats
+                    yield _Way(seconds, name, flow, steps, handicap)

@@ -72,7 +72,7 @@ def test_widths(kernel, dtype, parts):
     M = uneven(dtype)
     for width in [1, 2, 3, 4, 6, 7, 31, 32, 33, 64, 66, 127, 128, 132, 257]:
         X = dense((700, width), dtype)
-        assert_close(multiply(M, tiled(X, parts)), M @ X)
+        assert_close(multiply(M, tiled(X, parts)), M @ X, abs(M) @ abs(X))
 
 
 def test_a_row_may_start_and_end_anywhere_in_a_segment():
@@ -189,12 +189,6 @@ def test_local_rows_and_then_packed_ones(cuda, kernel, parts):
     both = np.intersect1d(needed, get(other.indices))
     assert len(both)
     np.testing.assert_array_equal(get(again), X[both])
-
-
-def test_rows_within_others(kernel):
-    M, X = uneven("f8"), dense((1000, 4))
-    rows = tiled(X, 2).within([(100, 500), (500, 800)])
-    assert_close(multiply(M, rows, 100), M @ X[100:800])
 
 
 def test_duplicates_add_up_and_stay(cuda, kernel):

@@ -16,6 +16,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from dask.typing import Key
+
 from dask_distspmm.kernels.cpu.memory import LEAST_SHARED_BYTES, sharing
 from dask_distspmm.kernels.partials import Partial
 from dask_distspmm.kernels.rows import Rows
@@ -111,10 +113,10 @@ def run(name: str, order: Order, routes: Routes, *inputs: Any) -> Results:
     )
 
 
-def run_one(*arguments: Any) -> Any:
-    """`run`, for a worker whose only job makes a chunk of C."""
+def run_one(key: Key, *arguments: Any) -> Any:
+    """`run`, for a worker whose only job makes the chunk of C that has this key."""
     (chunk,) = run(*arguments).values()
-    Visit().post(chunk)
+    Visit().post(key, chunk)
     return chunk
 
 

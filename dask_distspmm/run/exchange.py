@@ -55,8 +55,8 @@ logger = logging.getLogger(__name__)
 
 #: Steps whose messages are on their way at once.
 _WINDOW = 2
-#: Seconds: to connect to a peer, that a relay keeps rows for a neighbour who may never
-#: ask, and between looks at whether the worker is closing.
+#: Seconds: for a first try to connect to a peer, which may have died, that a relay keeps
+#: rows for a neighbour who may never ask, and between looks at whether to go on waiting.
 _PATIENCE, _KEEP, _POLL = 5.0, 5.0, 0.2
 
 
@@ -101,6 +101,8 @@ class Exchange(WorkerPlugin):
         self.shared: dict[Hashable, _Shared] = {}
         #: Peers that seem to share this host, but whose memory can't be opened.
         self.walled: set[str] = set()
+        #: Peers that have taken long to connect to, and now get Dask's own timeout.
+        self.slow: set[str] = set()
         self.collecting = False
         self.helpers = ThreadPoolExecutor(
             worker.state.nthreads, "distspmm-exchange", self._enlist
@@ -255,10 +257,20 @@ class Exchange(WorkerPlugin):
             )
         return reply.value
 
+    async def _connect(self, address: str) -> Comm:
+        try:
+            async with asyncio.timeout(None if address in self.slow else _PATIENCE):
+                return await self.worker.rpc.connect(address)
+        except OSError as error:
+            if address in self.slow:
+                logger.warning("A product waits for rows from %s: %s", address, error)
+            elif isinstance(error, TimeoutError):
+                self.slow.add(address)
+            raise
+
     async def _request(self, address: str, request: bytes) -> _Reply:
         pool = self.worker.rpc
-        async with asyncio.timeout(_PATIENCE):
-            comm = await pool.connect(address)
+        comm = await self._connect(address)
         try:
             answer = await send_recv(
                 comm,
@@ -372,8 +384,10 @@ class Visit:
                 self.pending[-1].set_result(calls)
         return (self._next(exchange.worker) for _ in steps)
 
-    def post(self, chunk: Any) -> None:
-        if self.exchange and self.task and (posted := lending.post(chunk)):
+    def post(self, key: Key, chunk: Any) -> None:
+        """Unless a user's task is computing a product inside itself, under its own key."""
+        is_result = self.exchange and self.key == key
+        if is_result and self.task and (posted := lending.post(chunk)):
             self.task.metadata[POSTED] = posted
 
     def _mapped(self, exchange: Exchange, x: Any) -> Any:
@@ -397,4 +411,6 @@ class Visit:
         while not self.pending[0].done() and not wait([self.pending[0]], _POLL).done:
             if worker.status in (Status.closing, Status.closed, Status.failed):
                 raise Lost("its worker is closing")
+            if self.task and self.task.state in ("cancelled", "resumed"):
+                raise Lost("it has been cancelled")
         return self.pending.popleft().result()

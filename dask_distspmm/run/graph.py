@@ -126,7 +126,7 @@ class Builder:
             )
             keys = [self.product.out_key(self.name, panel, job.strip) for job in jobs]
             if finals == (True,):
-                layer.add(keys[0], worker, engine.run_one, *arguments, far=True)
+                layer.add(keys[0], worker, engine.run_one, *keys, *arguments, far=True)
                 continue
             key = layer.key("multiply" if self.summed else "run")
             results[worker] = layer.add(key, worker, engine.run, *arguments, far=True)

@@ -1,5 +1,6 @@
 """Rows between worker processes: through shared memory or comms, and nothing left over."""
 
+import asyncio
 import os
 import pickle
 import stat
@@ -12,11 +13,11 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
-from distributed import Client, LocalCluster, wait
+from distributed import Client, Event, LocalCluster, wait
 
 import dask_distspmm as dsp
 from dask_distspmm.kernels.cpu import memory, segments
-from dask_distspmm.run import layer, lending, steps
+from dask_distspmm.run import exchange, layer, lending, steps
 from dask_distspmm.run.calls import Elsewhere
 from tests.helpers import assert_close, dense, matrix, placed
 from tests.helpers import steps as kinds
@@ -261,6 +262,82 @@ def test_a_posted_segment_is_never_written_again(monkeypatch):
     assert memory.segment_of(second)
     with pytest.raises(lending.Walled):
         lending.opened(tile)
+
+
+@needs_segments
+def test_a_product_inside_a_users_task_is_not_taken_for_its_result(client):
+    def reversed_chunk(pickled):
+        Event("submitted").wait(30)
+        return pickle.loads(pickled).compute(scheduler="sync")[::-1]
+
+    def is_submitted(key, dask_scheduler):
+        return key in dask_scheduler.tasks
+
+    S, Y = matrix(200, 200, 0.3), X[:, :4]
+    A, B = dsp.from_scipy(S, 100), da.from_array(Y, (100, -1))
+    inner = dsp.matmul(A, B, granularity="coarse").to_delayed()[:, 0]
+    A, tiles = dsp.prepare(A), {}
+    for n, worker in enumerate(sorted(client.nthreads())):
+        key, chunk = ("reversed", n, 0), pickle.dumps(inner[n])
+        tiles[key] = client.submit(reversed_chunk, chunk, key=key, workers=[worker])
+    until(lambda: all(client.processing().values()))
+    Z = da.Array(tiles, "reversed", B.chunks, "f8")
+    C = dsp.matmul(A, Z, granularity="coarse").persist()
+    until(lambda: client.run_on_scheduler(is_submitted, (C.name, 0, 0)))
+    Event("submitted").set()
+    flipped = np.vstack([half[::-1] for half in np.split(S @ Y, 2)])
+    assert_close(C.compute(), S @ flipped)
+
+
+def test_a_cancelled_product_stops_waiting_for_a_silent_peer(client):
+    def silence(on, dask_worker):
+        async def mute(comm, **arguments):
+            mute.asked = True
+            await comm.read()
+
+        plugin = dask_worker.plugins["distspmm-exchange"]
+        dask_worker.handlers["distspmm_call"] = mute if on else plugin._serve
+
+    def is_asked(dask_worker):
+        return hasattr(dask_worker.handlers["distspmm_call"], "asked")
+
+    def is_executing(dask_worker):
+        return bool(dask_worker.state.executing)
+
+    A, B = operands(client)
+    C = A @ B
+    client.run(silence, True)
+    try:
+        future = client.compute(C)
+        until(lambda: all(client.run(is_asked).values()))
+        future.cancel()
+        until(lambda: not any(client.run(is_executing).values()))
+    finally:
+        client.run(silence, False)
+    assert_close(C.compute(), M @ X)
+
+
+def test_a_peer_that_is_slow_to_connect_to_is_given_longer(client):
+    def slow_down(on, dask_worker):
+        async def connect(address, *args, original=dask_worker.rpc.connect):
+            await asyncio.sleep(0.2)
+            return await original(address, *args)
+
+        if on:
+            connect.patience, exchange._PATIENCE = exchange._PATIENCE, 0.01
+            dask_worker.rpc.connect = connect
+        else:
+            exchange._PATIENCE = vars(dask_worker.rpc).pop("connect").patience
+            dask_worker.plugins["distspmm-exchange"].slow.clear()
+
+    A, B = operands(client)
+    C = A @ B
+    client.run(slow_down, True)
+    try:
+        wait(C := C.persist(), timeout=30)
+    finally:
+        client.run(slow_down, False)
+    assert_close(C.compute(), M @ X)
 
 
 def test_over_tls():

@@ -39,13 +39,14 @@ def host() -> str | None:
         return None
 
 
+def _most_segments() -> int:
+    """Each takes a file descriptor, and three of the 65,530 mappings that Linux allows."""
+    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 4096)
+
+
 class Segment:
     def __init__(self, size: int) -> None:
-        # Each takes a file descriptor, and sockets need those more.
-        if (
-            not host()
-            or len(_alive) > resource.getrlimit(resource.RLIMIT_NOFILE)[0] / 4
-        ):
+        if not host() or len(_alive) >= _most_segments():
             raise OSError("no more shared memory is to be had")
         self.fd = os.memfd_create(_NAME)
         weakref.finalize(self, os.close, self.fd).atexit = False

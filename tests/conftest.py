@@ -1,10 +1,16 @@
 import contextlib
+from unittest import mock
 
 import dask
+import numba
 import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from tests import backends
+
+# pydata/sparse keeps no compiled code, and would take 30 s a process over tiny arrays.
+with mock.patch.object(numba.config, "DISABLE_JIT", True):
+    import sparse  # noqa: F401
 
 collect_ignore = ["double"]
 

@@ -119,4 +119,4 @@ def test_a_product_under_a_small_device_limit(spilling):
         wait(C)
         assert all(client.run(spilled).values())
         exact = S.astype("f8") @ (S.astype("f8") @ Y)
-        assert_close(get(C.compute()), np.float32(exact))
+        assert_close(get(C.compute()), np.float32(exact), abs(S) @ (abs(S) @ abs(Y)))

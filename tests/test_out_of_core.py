@@ -103,6 +103,15 @@ def test_a_slice_of_a_stream_computes_only_its_own_round(client, tmp_path):
 
 
 @pytest.mark.usefixtures("short_of_memory")
+def test_a_stream_spends_no_task_on_packing_a_tiny_tile(client, tmp_path):
+    A, B = stores(tmp_path, BANDED)
+    for operand in (A, A.map_blocks(sp.csr_array)):
+        tasks = steps(operand @ B)
+        assert "spmm-receive" in tasks
+        assert "spmm-pack" not in tasks
+
+
+@pytest.mark.usefixtures("short_of_memory")
 @pytest.mark.slow
 def test_a_chain_of_streams_does_not_wait_for_itself(client, tmp_path):
     A, B = stores(tmp_path, BANDED)

@@ -43,8 +43,8 @@ def link_seconds(problem: Problem, sent: np.ndarray) -> tuple[float, float]:
 class Costs:
     """One flow's costs, ready to be priced for any number of steps."""
 
-    def __init__(self, problem: Problem, flow: Flow, jobs: int, streams: bool) -> None:
-        self.problem, self.flow, self.jobs, self.streams = problem, flow, jobs, streams
+    def __init__(self, problem: Problem, flow: Flow, jobs: int) -> None:
+        self.problem, self.flow, self.jobs = problem, flow, jobs
         network, demand, speeds = problem.network, flow.demand, problem.network.speeds
         self.row = problem.row_bytes / speeds.copy
         sent = traffic(problem, flow) + flow.sums * _NUMBER_BYTES
@@ -97,7 +97,7 @@ class Costs:
 
     def tasks(self, steps: int) -> float:
         workers, each = self.problem.network.workers, float(self.jobs)
-        if self.streams:  # where messages and steps are tasks
+        if self.problem.streams:  # where messages and steps are tasks
             each = steps * self.jobs + (steps - 1) * workers
             each += self.peers.sum() * self._pieces(steps)
         # Routes that a prepared matrix already has still pass through the scheduler.
@@ -107,7 +107,7 @@ class Costs:
         """The longest chain of tasks."""
         relays = bool(self.flow.crossing.any())
         routing = 0 if self.problem.prepared else self._routing()
-        return routing + (1 + steps + relays if self.streams else 1)
+        return routing + (1 + steps + relays if self.problem.streams else 1)
 
     def _routing(self) -> int:
         """Each worker's tasks that work out routes."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -60,6 +60,8 @@ class Problem:
     threads_per_worker: int = 1
     #: Whether a node's workers read each other's rows in shared memory.
     shares_memory: bool = False
+    #: Whether it runs as a stream, where each message and step is a task of Dask's.
+    streams: bool = False
     #: The least and the most of the workers' limits, in bytes.
     memory: float = math.inf
     most_memory: float = math.inf
@@ -81,6 +83,9 @@ class Problem:
     row_prints: Mapping[Index, Footprint] | None = None
     #: Without footprints: ranges of B's rows outside which a block uses none.
     reaches: Mapping[Index, tuple[tuple[int, int], ...]] | None = None
+
+    def as_stream(self) -> Problem:
+        return replace(self, streams=True, shares_memory=False)
 
     @cached_property
     def blocks(self) -> list[Index]:

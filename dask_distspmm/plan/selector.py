@@ -126,6 +126,8 @@ class _Selector:
         self.problem, self.wishes, self.network = problem, wishes, problem.network
         blocks = place_blocks(problem, size)
         self.rounds = waves_by_round(problem, blocks, size)
+        if len(self.rounds) > 1:
+            self.problem = problem.as_stream()
         self.size = max(len(wave.blocks) for wave in self.rounds[0])
         self.total = self._demand([wave for waves in self.rounds for wave in waves])
         self.first = self._demand(self.rounds[0]) if size else self.total
@@ -185,6 +187,9 @@ class _Selector:
             )
             sent += amounts
         crowded = problem.panels > memory.window(problem, best.flow, 1, self.size)
+        if (swept or crowded) and not problem.streams:
+            self.problem = problem.as_stream()
+            return self.decide()
         schedule = Schedule(
             *(
                 tuple(rounds),
@@ -193,7 +198,7 @@ class _Selector:
                 method.stages,
                 method.narrow,
             ),
-            streams=len(rounds) > 1 or bool(swept) or crowded,
+            streams=problem.streams,
             window=memory.SWEEP_WINDOW
             if swept
             else memory.window(problem, best.flow, best.steps, self.size),
@@ -291,7 +296,7 @@ class _Selector:
                 ):
                     continue
                 flow = flow_of(problem, self.first, np.array(commonest), method)
-                costs = Costs(problem, flow, jobs, streams=len(self.rounds) > 1)
+                costs = Costs(problem, flow, jobs)
                 sent = traffic(problem, flow)
                 if method.move == "rows":
                     transfer = sum(link_seconds(problem, sent)) * repeats

@@ -3,7 +3,8 @@
 Workers multiply while rows travel. What can't overlap is making the first message and
 multiplying by the last, so the time is that of the busiest worker or that of the busiest
 link with those two ends, whichever is longer. More steps shorten the ends, and cost
-messages and passes over A.
+messages and passes over A. These count for the link too, which idles while a worker is
+slow to ask or to answer.
 """
 
 from __future__ import annotations
@@ -81,18 +82,19 @@ class Costs:
         passes = (steps - 1) * (
             self.nonzeros * network.speeds.nonzero + touched * self.row
         )
-        work = (self.packing + self.multiplying + self.adding + passes) / threads
+        work = (self.packing + self.multiplying + self.adding) / threads
         # A latency is measured while all workers ask at once, so it is crowded already.
         asking = self.peers * self._pieces(steps) * network.within.latency
-        asking = asking / network.speeds.crowding
+        stepping = passes / threads + asking / network.speeds.crowding
         last = self.multiplying
         if steps > 1:
             last = per_step * self.per_nonzero + touched * self.row
         ends = (self.packing + self.making + self.adding) / later + last
         relaying = self.fast / later if self.flow.crossing.any() else 0
         return self.covering + max(
-            self._busiest(work + asking + self.copying),
-            self._busiest(ends) / threads + max(self.slow + relaying, self.fast),
+            self._busiest(work + stepping + self.copying),
+            self._busiest(ends / threads + stepping)
+            + max(self.slow + relaying, self.fast),
         )
 
     def tasks(self, steps: int) -> float:

@@ -81,6 +81,7 @@ def ablation(track: Track, matrices: Mapping[str, Any]) -> None:
         start = time.perf_counter()
         A = dsp.prepare(stored)
         preparing = time.perf_counter() - start
+        settle(track.client)  # which notes B's homes before `place` makes copies
         placed = dsp.place(B, A)
         wait(placed)
         plain = {"granularity": "fine", "move": "rows", "steps": 2}
@@ -108,6 +109,7 @@ def ablation(track: Track, matrices: Mapping[str, Any]) -> None:
             f"  {name}: prepare takes {preparing:.2f} s, or {ratio:.1f} products"
         )
     ratios = [(row, BEST) for row in contenders if "stock" not in row]
+    ratios += [(row, "stock, B in rows") for row in contenders if "stock" not in row]
     ratios += [("+sums", "+selector"), ("unplaced", "unplaced rows")]
     report(f"Ablation at 1 Gbit/s, {COLUMNS} columns", times, ratios)
     print("MB between nodes, beside the interfaces' counters", *lines, sep="\n")

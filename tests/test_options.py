@@ -1,6 +1,7 @@
 """Every way to run a product gives SciPy's result, and moves what its plan says."""
 
 import itertools
+import time
 
 import dask
 import dask.array as da
@@ -208,6 +209,24 @@ def test_bfloat16_of_partial_results(nodes, backend):
     result, report = run(nodes, dsp.matmul(A.T, B, wire="bfloat16"))
     assert report.measured.bytes_between_nodes == 30 * 4 * 2
     assert (np.abs(get(result) - M.T @ Y) <= 2.0**-8 * (abs(M.T) @ abs(Y))).all()
+
+
+def test_routes_without_nonzeros_do_not_push_out_those_with_them(nodes):
+    M, X = hubs(100, 100), dense((100, 4))
+    A = dsp.prepare(M)
+
+    def steps_of(A, rows, **options):
+        C = dsp.matmul(A, da.from_array(X, (rows, -1)), granularity="fine", **options)
+        return {span.step for span in run(nodes, C)[1].spans}
+
+    assert "hold" in steps_of(A, 20, move="both")
+    relayed = [
+        steps_of(A, rows, move="rows", stages=2, placement="keep")
+        for rows in (100, 50, 34, 25, 20, 10)
+    ]
+    assert sum("hold" in steps for steps in relayed) >= 4
+    time.sleep(0.3)  # for the scheduler to drop any that are too many
+    assert "hold" not in steps_of(A, 20, move="both")
 
 
 def test_nonzeros_move_once_and_their_routes_go_with_the_matrix(nodes):

@@ -146,4 +146,5 @@ class Routing:
                 *(routes.hold, *what, inputs.total, on_device, far[worker]),
                 far=True,
                 anchor=inputs.anchor,
+                bulky=bool(trades),
             )

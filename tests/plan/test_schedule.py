@@ -109,6 +109,13 @@ def test_each_tile_goes_coarse_or_fine_by_how_much_of_it_is_needed():
     assert plan.bytes_within_nodes == (n + 10) * 1024
 
 
+def test_a_short_transfer_is_not_cut_into_many_steps():
+    n = 40_000
+    used = [[*range(w * n, (w + 1) * n), *range(0, 4 * n, 20)] for w in range(4)]
+    problem = known(used, (n,) * 4, Network((2, 2)), b_columns=128, shares_memory=True)
+    assert values(problem, move="rows")["steps"] == 2
+
+
 def test_the_choices_follow_the_size_and_the_link():
     n = 100_000
     shared = [range(0, 4 * n, 2)] * 4

@@ -18,8 +18,8 @@ from dask_distspmm.run.cluster.pinning import pin_of
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler
 
-#: Sets of routes kept for one matrix, each for some layout of B.
-_MOST_LAYOUTS = 4
+#: Sets of routes kept for one matrix, each for some layout of B: bulky ones, and others.
+_MOST_BULKY, _MOST_SLIGHT = 4, 16
 _POLL_SECONDS = 0.2
 
 
@@ -29,22 +29,22 @@ class KeepingPlugin(SchedulerPlugin):
 
     async def start(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        #: By anchor, then by the token of the routes, least recently used first.
-        self.kept: dict[Key, dict[str, set[Key]]] = {}
+        #: By anchor and bulk, then by the routes' token, least recently used first.
+        self.kept: dict[tuple[Key, bool], dict[str, set[Key]]] = {}
         self.watching = False
 
     def update_graph(
         self, scheduler: Scheduler, *, client: str, tasks: list[Key], **kwargs: Any
     ) -> None:
-        used: dict[tuple[Key, str], set[Key]] = {}
+        used: dict[tuple[Key, bool, str], set[Key]] = {}
         for key in tasks:
             task = scheduler.tasks[key]
             pin = pin_of(task.run_spec)
             if pin and pin.anchor is not None and self._is_wanted(pin.anchor):
                 token = task.group.name.rpartition("-")[2]
-                used.setdefault((pin.anchor, token), set()).add(key)
-        for (anchor, token), keys in used.items():
-            layouts = self.kept.setdefault(anchor, {})
+                used.setdefault((pin.anchor, pin.bulky, token), set()).add(key)
+        for (anchor, bulky, token), keys in used.items():
+            layouts = self.kept.setdefault((anchor, bulky), {})
             layouts[token] = layouts.pop(token, set()) | keys
             scheduler.client_desires_keys(keys, client)
         if used and not self.watching:
@@ -57,12 +57,12 @@ class KeepingPlugin(SchedulerPlugin):
 
     def _tidy(self) -> None:
         """No hook tells a plugin that a client has let go of a key."""
-        for anchor, layouts in list(self.kept.items()):
-            most = _MOST_LAYOUTS if self._is_wanted(anchor) else 0
+        for (anchor, bulky), layouts in list(self.kept.items()):
+            most = (_MOST_BULKY if bulky else _MOST_SLIGHT) * self._is_wanted(anchor)
             while len(layouts) > most:
                 self._release(layouts.pop(next(iter(layouts))))
             if not layouts:
-                del self.kept[anchor]
+                del self.kept[anchor, bulky]
         self.watching = bool(self.kept)
         if self.watching:
             asyncio.get_running_loop().call_later(_POLL_SECONDS, self._tidy)

@@ -49,6 +49,8 @@ class Pin(NamedTuple):
     after: Gate = ()
     #: A key: the result stays in memory for as long as a client wants that one.
     anchor: Key | None = None
+    #: Whether what is kept so has copies of nonzeros, and not just numbers of rows.
+    bulky: bool = False
     #: Whether the inputs in the task's last argument stay where they are.
     far: bool = False
 

@@ -20,6 +20,7 @@ from dask_distspmm.linalg.scaling import scale
 from dask_distspmm.ops.calibration import calibrate
 from dask_distspmm.ops.devices import to_cpu, to_gpu
 from dask_distspmm.ops.inspection import plan, reports
+from dask_distspmm.ops.looping import spmd
 from dask_distspmm.ops.optimization import optimize
 from dask_distspmm.ops.placing import place
 from dask_distspmm.ops.preparation import prepare
@@ -51,6 +52,7 @@ __all__ = [
     "reorder",
     "reports",
     "scale",
+    "spmd",
     "sum",
     "svd",
     "to_cpu",

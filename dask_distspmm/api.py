@@ -16,7 +16,8 @@ from dask_distspmm.kernels.checks import check_values, is_sparse
 from dask_distspmm.run.contraction import Contraction
 from dask_distspmm.run.graph import build
 from dask_distspmm.run.operands import Operand
-from dask_distspmm.run.options import Options, rewrite_is_on
+from dask_distspmm.run.options import Options
+from dask_distspmm.run.resources import is_on
 
 
 def matmul(a: Any, b: Any, **options: Any) -> da.Array:
@@ -120,7 +121,7 @@ def _plain_einsum(arguments: list[Any], keywords: dict[str, Any]) -> da.Array | 
         places = [0, 2]
     else:
         return None
-    if sum(_holds_sparse(arguments[n]) for n in places) != 1 or not rewrite_is_on():
+    if sum(_holds_sparse(arguments[n]) for n in places) != 1 or not is_on("rewrite"):
         return None
     arrays = [_as_array(arguments[n]) for n in places]
     for n, array in zip(places, arrays, strict=True):
@@ -171,7 +172,7 @@ def _one_axis_each(axes: Any) -> list[int] | None:
 def _claim(a: Any, b: Any) -> tuple[list[Operand], int] | None:
     """The operands and the sparse one's side, if this product is ours to build."""
     sparse = [_holds_sparse(a), _holds_sparse(b)]
-    if sum(sparse) != 1 or not rewrite_is_on():
+    if sum(sparse) != 1 or not is_on("rewrite"):
         return None
     arrays = [_as_array(a), _as_array(b)]
     if arrays[0] is not a or arrays[1] is not b:

@@ -17,6 +17,8 @@ distspmm:
   panels: auto
   # Whether workers on one host read each other's rows in shared memory.
   shared-memory: true
+  # Whether a long spmd call or solve shows its progress on standard error.
+  progress: true
   # Which workers share a node, if not those that share a host.
   topology: null
   # What multiplies on a GPU: our own kernel ("distspmm"), "cusparse" or "cupy".

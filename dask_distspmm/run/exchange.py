@@ -47,6 +47,7 @@ from dask_distspmm.run.calls import (
 )
 from dask_distspmm.run.cluster.names import POSTED, RECORDS, STALE, STAMP
 from dask_distspmm.run.cluster.pinning import with_far_inputs
+from dask_distspmm.run.resources import is_on
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -235,7 +236,7 @@ class Exchange(WorkerPlugin):
         self, address: str, call: Call, node: int | None, errand: _Errand
     ) -> Any:
         near = node is not None and call.node == node and address not in self.walled
-        maps = near and not address.startswith("inproc") and lending.is_on()
+        maps = near and not address.startswith("inproc") and is_on("shared-memory")
         request = (call, errand.stamp, segments.host() if maps else None)
         try:
             reply = await self._request(address, pickle.dumps(request))
@@ -397,7 +398,7 @@ class Visit:
         if not (isinstance(x, Call) and x.step == "lend" and x.node == self.node):
             return x
         start, (tiles, *others) = exchange.now(), x.args
-        if not (sender := exchange.peer(x)) or not lending.is_on():
+        if not (sender := exchange.peer(x)) or not is_on("shared-memory"):
             return x
         try:
             value = x.function([*map(lending.opened, tiles)], *others)

@@ -6,7 +6,6 @@ import pickle
 from collections.abc import Awaitable, Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-import dask.config
 import numpy as np
 
 from dask_distspmm.kernels.cpu import memory, segments
@@ -22,13 +21,6 @@ _MOST_POSTED_BYTES = 1 << 20
 
 class Walled(Exception):
     """A peer's memory can't be opened, though it seems to be on this host."""
-
-
-def is_on() -> bool:
-    value = dask.config.get("distspmm.shared-memory", True)
-    if value not in (True, False):
-        raise ValueError(f"distspmm.shared-memory must be True or False, not {value!r}")
-    return bool(value)
 
 
 def _is_private(array: Any) -> bool:

@@ -24,19 +24,12 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 _COUNTS, _MOST = ("steps", "panels"), 1024
 _KEYWORDS = (*_CHOICES, *_COUNTS, "topology")
-_CONFIG_ONLY = ("rewrite", "shared-memory", "gpu-kernel")
+_CONFIG_ONLY = ("rewrite", "shared-memory", "gpu-kernel", "progress")
 
 
 def register_defaults() -> None:
     text = resources.files("dask_distspmm").joinpath("distspmm.yaml").read_text()
     dask.config.update_defaults(yaml.safe_load(text))
-
-
-def rewrite_is_on() -> bool:
-    value = dask.config.get("distspmm.rewrite", True)
-    if value not in (True, False):
-        raise ValueError(f"distspmm.rewrite must be True or False, not {value!r}")
-    return bool(value)
 
 
 @dataclass(frozen=True)

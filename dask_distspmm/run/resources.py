@@ -12,8 +12,10 @@ import ctypes
 import os
 import threading
 import weakref
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
+import dask.config
 from distributed import get_worker
 from distributed.system import MEMORY_LIMIT
 
@@ -22,8 +24,18 @@ from dask_distspmm.kernels.cpu import Team
 
 _teams: weakref.WeakKeyDictionary[object, Team] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
+_loops: set[object] = set()
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_teams.clear)
+
+
+def is_on(name: str) -> bool:
+    """Of a switch under ``distspmm.`` in the configuration."""
+    value = dask.config.get(f"distspmm.{name}", True)
+    if value not in (True, False):
+        raise ValueError(f"distspmm.{name} must be True or False, not {value!r}")
+    return bool(value)
 
 
 def current_team() -> Team | None:
@@ -46,6 +58,37 @@ def release_freed_memory() -> None:
     """Have glibc give back the holes in its heap. Other C libraries have no such call."""
     with contextlib.suppress(OSError, AttributeError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+@contextlib.contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Let glibc reuse a loop's temporary arrays, as it does outside Dask.
+
+    A nanny has it unmap each freed block of over 128 KiB, so that every step of a loop
+    would fault in new pages. These are the limits that glibc itself would rise to.
+    """
+    if not (trim := os.environ.get("MALLOC_TRIM_THRESHOLD_", "")).isdigit():
+        yield
+        return
+    with _lock:
+        _loops.add(token := object())
+        _set_thresholds(64 << 20, 32 << 20)
+    try:
+        yield
+    finally:
+        with _lock:
+            _loops.remove(token)
+            if not _loops:
+                least = os.environ.get("MALLOC_MMAP_THRESHOLD_", 128 << 10)
+                _set_thresholds(int(trim), int(least))
+                release_freed_memory()
+
+
+def _set_thresholds(trim: int, mapped: int) -> None:
+    with contextlib.suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL("libc.so.6").mallopt
+        mallopt(_M_TRIM_THRESHOLD, trim)
+        mallopt(_M_MMAP_THRESHOLD, mapped)
 
 
 def spare_bytes() -> int:

@@ -23,13 +23,13 @@ from dask_distspmm.plan.plan import Plan
 from dask_distspmm.plan.problem import Problem
 from dask_distspmm.plan.schedule import Schedule
 from dask_distspmm.plan.selector import select
-from dask_distspmm.run import lending
 from dask_distspmm.run.cluster.names import PLACED
 from dask_distspmm.run.cluster.pinning import pin_of
 from dask_distspmm.run.cluster.survey import Survey, survey
 from dask_distspmm.run.contraction import Contraction
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.options import Options
+from dask_distspmm.run.resources import is_on
 
 K = TypeVar("K")
 
@@ -109,7 +109,7 @@ def _shares_memory(network: Network, on_device: bool) -> bool:
     """Judging by this machine. A link that the user has described is believed."""
     on_host = not on_device and network.speeds.copies_transfers
     described = network.within.name == GIVEN
-    return on_host and not described and lending.is_on() and bool(segments.host())
+    return on_host and not described and is_on("shared-memory") and bool(segments.host())
 
 
 def decide(product: Contraction, problem: Problem, options: Options) -> Decision:

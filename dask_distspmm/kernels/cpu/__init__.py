@@ -4,10 +4,12 @@ from dask_distspmm.kernels.blocks import to_block
 from dask_distspmm.kernels.cpu.arrays import meta, occupied_rows, synchronize, to_host
 from dask_distspmm.kernels.cpu.bfloat16 import narrow, widen
 from dask_distspmm.kernels.cpu.memory import empty
-from dask_distspmm.kernels.cpu.packing import add_rows, pack, rows_needed_by
+from dask_distspmm.kernels.cpu.packing import add_rows, pack, rows_needed_by, take_rows
 from dask_distspmm.kernels.cpu.product import Team, multiply
+from dask_distspmm.kernels.cpu.repeated import Repeated
 
 __all__ = [
+    "Repeated",
     "Team",
     "add_rows",
     "empty",
@@ -18,6 +20,7 @@ __all__ = [
     "pack",
     "rows_needed_by",
     "synchronize",
+    "take_rows",
     "to_block",
     "to_host",
     "widen",

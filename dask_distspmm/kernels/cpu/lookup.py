@@ -219,7 +219,7 @@ def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
             for q in range(len(found)):
                 absent += found[q] == 0
             used += len(found) - absent
-            numbers = (last - first, 0, 1, out + first * width * size, width)
+            numbers = (last - first, 0, 1, out + first * width * size, width, 0, 0)
             if absent:
                 drop_absent(found, weights, kept, counts)
                 for r in range(len(bounds)):

@@ -45,6 +45,11 @@ def pack(tiles: Rows, wanted: RowSet, spare: int = 0) -> np.ndarray:
     return message
 
 
+def take_rows(source: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
+    """``out[:] = source[rows]``, for rows that are known to be in range."""
+    source.take(rows, 0, out, "clip")  # the default mode would go through a buffer
+
+
 def add_rows(out: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
     """``out[rows] += values``, for distinct rows and C-ordered arrays of one dtype."""
     if values.shape != (len(rows), *out.shape[1:]) or (

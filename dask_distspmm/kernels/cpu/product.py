@@ -58,23 +58,28 @@ def multiply(
         return 0
     block = sifted(block, offset, rows.spans)
     run = _slice_multiplier(block, offset, rows, out, accumulate)
-    work = (block.nnz + n_rows) * max(rows.width * out.itemsize, 32)
-    slices = (
-        min(work // _BYTES_PER_SLICE, _SLICES_PER_THREAD * team.size) if team else 1
-    )
-    if team is None or slices < 2:
-        return run(0, n_rows)
+    return in_slices(run, cuts_for(block, rows.width * out.itemsize, team), team)
+
+
+def in_slices(run: Callable[[int, int], Any], cuts: list[int], team: Team | None) -> Any:
+    """The sum of what ``run`` gives between each cut and the next."""
+    if team is None or len(cuts) == 2:
+        return run(cuts[0], cuts[-1])
     futures = []
     try:
-        for first, last in itertools.pairwise(_cuts(block, slices)):
+        for first, last in itertools.pairwise(cuts):
             futures.append(team.pool.submit(run, first, last))
     finally:
         wait(futures)
-    return sum(future.result() for future in futures)
+    return sum(future.result() or 0 for future in futures)
 
 
-def _cuts(block: Block, slices: int) -> list[int]:
+def cuts_for(block: Block, row_bytes: int, team: Team | None) -> list[int]:
     """Row numbers between which neither many nonzeros nor many rows lie."""
+    work = (block.nnz + block.shape[0]) * max(row_bytes, 32)
+    most = _SLICES_PER_THREAD * team.size if team else 1
+    if (slices := min(work // _BYTES_PER_SLICE, most)) < 2:
+        return [0, block.shape[0]]
     shares = np.linspace(0, block.nnz, slices + 1).astype(block.indptr.dtype)
     by_rows = np.linspace(0, block.shape[0], slices + 1).astype(int)
     return np.union1d(np.searchsorted(block.indptr, shares), by_rows).tolist()
@@ -94,7 +99,8 @@ def _slice_multiplier(
 
         def direct(first: int, last: int) -> int:
             arrays = (x.ctypes.data for x in (indptr[first:], indices, values))
-            sums.ctypes(*arrays, last - first, *strided, out[first:].ctypes.data, width)
+            target = (out[first:].ctypes.data, width)
+            sums.ctypes(*arrays, last - first, *strided, *target, 0, 0)
             return int(indptr[last] - indptr[first])
 
         return direct

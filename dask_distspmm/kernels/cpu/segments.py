@@ -94,18 +94,19 @@ class Loan(NamedTuple):
     strides: tuple[int, ...]
     dtype: np.dtype[Any]
 
-    def open(self) -> np.ndarray:
-        """The array, read-only. Its owner leaves it alone while any view of it lives."""
-        fd = os.open(self.path, os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY)
+    def open(self, writable: bool = False) -> np.ndarray:
+        """The array. Its owner doesn't reuse the memory while any view of it lives."""
+        access = os.O_RDWR if writable else os.O_RDONLY
+        fd = os.open(self.path, access | os.O_NONBLOCK | os.O_NOCTTY)
         try:
             found, name = os.fstat(fd), os.readlink(f"/proc/self/fd/{fd}")
             if found.st_ino != self.inode or not name.startswith(f"/memfd:{_NAME}"):
                 raise FileNotFoundError(f"{self.path} is no longer that segment")
             fcntl.flock(fd, fcntl.LOCK_SH)  # which the mapping keeps when fd is closed
-            room = _mapped(fd, found.st_size, 0)[2]
+            room = _mapped(fd, found.st_size, mmap.PROT_WRITE * writable)[2]
         finally:
             os.close(fd)
-        room.flags.writeable = False
+        room.flags.writeable = writable
         return np.ndarray(self.shape, self.dtype, room, self.offset, self.strides)
 
 

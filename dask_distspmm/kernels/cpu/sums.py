@@ -2,7 +2,8 @@
 
 A row of C stays in registers while its nonzeros are walked, so C is written once and
 B is only read. The loop is compiled for each strip shape (see `vectors`) and takes
-plain addresses: the row of B for index ``j`` lies at ``base + j * stride``.
+plain addresses: the row of B for index ``j`` lies at ``base + j * stride``, or where
+there is a halo, from ``j = split`` on, at ``halo + j * stride``.
 """
 
 from __future__ import annotations
@@ -29,7 +30,7 @@ SEGMENT = 128
 _CACHED_BYTES, _CACHED_VECTOR_BYTES = 4 << 20, 2 << 20
 _CACHED_RESULT_BYTES = 8 << 20
 
-_SIGNATURE = types.void(*[types.int64] * 8)
+_SIGNATURE = types.void(*[types.int64] * 10)
 
 
 @functools.cache
@@ -45,11 +46,12 @@ def row_sums(
     stride: int,
     b_bytes: int,
     accumulate: bool,
+    has_halo: bool = False,
 ) -> Any:
     """The C function that sums rows of ``source`` numbers into rows of ``out``.
 
-    Its arguments are ``indptr, indices, values, n_rows, base, stride, out, width``,
-    with arrays given by address. ``b_bytes`` is the size of all the rows.
+    Its arguments are ``indptr, indices, values, n_rows, base, stride, out, width, halo,
+    split``, with arrays given by address. ``b_bytes`` is the size of all the rows.
     """
     dtype, width = out.dtype, out[0].size
     lanes = min(simd.CACHE_LINE // dtype.itemsize, 1 << width.bit_length() - 1)
@@ -58,7 +60,6 @@ def row_sums(
     strip = simd.Strip(source, dtype, lanes, -(-vectors // strips))
     # A constant stride folds into the load's addressing, which only a vector notices.
     fixed_stride = stride if width == 1 and stride in (1, source.itemsize) else 0
-    prefetching = b_bytes > (_CACHED_VECTOR_BYTES if width == 1 else _CACHED_BYTES)
     # Streaming saves reading memory that is about to be overwritten, by whole lines.
     streaming = (
         not accumulate
@@ -67,9 +68,12 @@ def row_sums(
         and width == strips * strip.count * lanes
         and out.ctypes.data % simd.CACHE_LINE == 0
     )
-    return _compile(
-        index, strip, strips > 1, fixed_stride, prefetching, accumulate, streaming
-    )
+    how = (outgrows_cache(b_bytes, width), accumulate, streaming, has_halo)
+    return _compile(index, strip, strips > 1, fixed_stride, *how)
+
+
+def outgrows_cache(b_bytes: int, width: int) -> bool:
+    return b_bytes > (_CACHED_VECTOR_BYTES if width == 1 else _CACHED_BYTES)
 
 
 @functools.cache
@@ -81,6 +85,7 @@ def _compile(
     prefetching: bool,
     accumulate: bool,
     streaming: bool,
+    has_halo: bool,
 ) -> Any:
     index_type, value_type = numba.from_dtype(index), numba.from_dtype(strip.dtype)
     precise = strip.widened()
@@ -101,22 +106,25 @@ def _compile(
         any_stride: int,
         out: int,
         any_width: int,
+        halo: int,
+        split: int,
     ) -> None:
         width = 1 if single else any_width
         stride = fixed_stride if fixed_stride else any_stride
+        rows = (indices, base, halo if has_halo else base, split, stride)
         last = simd.read(index_type, indptr, n_rows) - 1
         strips = (width + most - 1) // most if wide else 1
         narrowest, wider = width // strips, width % strips
 
         def look_ahead(p: int, origin: int, columns: int) -> None:
-            row = origin + simd.read(index_type, indices, min(p + AHEAD, last)) * stride
+            row = simd.row_at(index_type, rows, min(p + AHEAD, last)) + origin
             for line in range(lines):
                 simd.prefetch(row + line * simd.CACHE_LINE, level)
             if lanes > 1:  # rows seldom start on a line
                 simd.prefetch(row + columns * source_size - 1, level)
 
         def term(total: Any, p: int, origin: int, columns: int) -> Any:
-            row = origin + simd.read(index_type, indices, p) * stride
+            row = simd.row_at(index_type, rows, p) + origin
             value = simd.read(value_type, values, p)
             return simd.multiply_add(total, value, row, columns)
 
@@ -167,7 +175,7 @@ def _compile(
             column = 0
             for s in range(strips):
                 columns = narrowest + (s < wider)
-                origin = base + column * source_size
+                origin = column * source_size
                 target = out + (i * width + column) * size
                 if stop - start <= SEGMENT:
                     total = segment(start, stop, origin, columns)
@@ -187,6 +195,6 @@ def _compile(
         if streaming:
             simd.fence()
 
-    flags = f"{wide:d}{prefetching:d}{accumulate:d}{streaming:d}"
+    flags = f"{wide:d}{prefetching:d}{accumulate:d}{streaming:d}{has_halo:d}"
     variant = f"{index}_{strip}_{fixed_stride}_{flags}"
     return compile_variant(numba.cfunc, row_sums, _SIGNATURE, variant)

@@ -189,6 +189,26 @@ def only_if(_: Any, condition: Any, strip: Any) -> Any:
 
 
 @intrinsic
+def row_at(_: Any, reference: Any, rows: Any, p: Any) -> Any:
+    """The address of the row of B that nonzero ``p`` meets, with no branch to mispredict.
+
+    ``rows`` is ``(indices, base, halo, split, stride)``: see `sums`.
+    """
+    index = reference.instance_type
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        indices, base, halo, split, stride = cgutils.unpack_tuple(builder, args[1])
+        start = builder.inttoptr(indices, context.get_data_type(index).as_pointer())
+        j = builder.load(builder.gep(start, [args[2]]), align=1)
+        j = context.cast(builder, j, index, types.int64)
+        origin = builder.select(builder.icmp_signed("<", j, split), base, halo)
+        origin.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return builder.add(origin, builder.mul(j, stride))
+
+    return types.int64(reference, types.UniTuple(types.int64, 5), types.int64), generate
+
+
+@intrinsic
 def load(_: Any, reference: Any, address: Any, width: Any) -> Any:
     """The strip of C at ``address``."""
     strip = reference.instance_type
@@ -296,3 +316,25 @@ def call(_: Any, address: Any, arrays: Any, numbers: Any) -> Any:
 
     integers = types.UniTuple(types.int64, len(numbers))
     return types.void(types.int64, arrays, integers), generate
+
+
+@intrinsic
+def acquire(_: Any, address: Any) -> Any:
+    """The int64 at ``address``, after which all that its writer did before is visible."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = builder.inttoptr(args[0], _I64.as_pointer())
+        return builder.load_atomic(pointer, "acquire", 8)
+
+    return types.int64(types.int64), generate
+
+
+@intrinsic
+def release(_: Any, address: Any, value: Any) -> Any:
+    """Write an int64 for `acquire` to read."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = builder.inttoptr(args[0], _I64.as_pointer())
+        builder.store_atomic(args[1], pointer, "release", 8)
+
+    return types.void(types.int64, types.int64), generate

@@ -15,10 +15,11 @@ from dask_distspmm.kernels.cuda.arrays import (
     to_matrix,
 )
 from dask_distspmm.kernels.cuda.bfloat16 import narrow, widen
-from dask_distspmm.kernels.cuda.packing import add_rows, pack, rows_needed_by
-from dask_distspmm.kernels.cuda.product import multiply
+from dask_distspmm.kernels.cuda.packing import add_rows, pack, rows_needed_by, take_rows
+from dask_distspmm.kernels.cuda.product import Repeated, multiply
 
 __all__ = [
+    "Repeated",
     "add_rows",
     "empty",
     "meta",
@@ -28,6 +29,7 @@ __all__ = [
     "pack",
     "rows_needed_by",
     "synchronize",
+    "take_rows",
     "to_block",
     "to_device",
     "to_host",

@@ -44,6 +44,12 @@ def pack(tiles: Rows, wanted: RowSet, spare: int = 0) -> Any:
     return message
 
 
+def take_rows(source: Any, rows: np.ndarray, out: Any) -> None:
+    if out.size:
+        chosen = remembered([rows], "rows", lambda: to_device(rows))
+        cupy.take(source, chosen, axis=0, out=out)
+
+
 def add_rows(out: Any, rows: np.ndarray, values: Any) -> None:
     fits = len(rows) == 0 or (rows.min() >= 0 and rows.max() < len(out))
     if not fits or values.shape != (len(rows), *out.shape[1:]):

@@ -7,7 +7,7 @@ from typing import Any
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda.arrays import check_arithmetic, to_block
 from dask_distspmm.kernels.cuda.choice import chosen_kernel
-from dask_distspmm.kernels.rows import Rows
+from dask_distspmm.kernels.rows import Layout, Rows
 
 
 def multiply(
@@ -40,3 +40,15 @@ def multiply(
     if out.size and not accumulate:
         out.fill(0)
     return 0
+
+
+class Repeated:
+    """It takes no halo: devices share no memory, so a halo has a block of its own."""
+
+    def __init__(self, block: Block, team: Any = None) -> None:
+        self.block = to_block(block)
+
+    def times(self, own: Any, out: Any, accumulate: bool = False) -> None:
+        layout = Layout(0, own.shape[1:], own.dtype, True)
+        rows = Rows([own], [(0, len(own))], len(own), layout)
+        multiply(self.block, 0, rows, out, accumulate=accumulate)

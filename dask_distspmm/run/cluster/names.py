@@ -32,3 +32,5 @@ STAMP = "distspmm-stamp"
 POSTED = "distspmm-posted"
 #: The metadata in which a task reports its steps and transfers.
 RECORDS = "distspmm-records"
+#: The tasks of `spmd`, one for each rank, and the topic on which they show progress.
+RANK, PROGRESS = "spmd-rank", "distspmm-progress"

@@ -19,6 +19,8 @@ from dask_distspmm.run.cluster.measuring import ReportsPlugin
 from dask_distspmm.run.cluster.pinning import PinningPlugin
 from dask_distspmm.run.cluster.transfers import TransfersPlugin
 from dask_distspmm.run.exchange import Exchange
+from dask_distspmm.run.loop.rendezvous import RendezvousPlugin
+from dask_distspmm.run.loop.seats import Seats
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, WorkerState
@@ -81,7 +83,9 @@ PLUGINS: list[Any] = [
     SurveyPlugin,
     ReportsPlugin,
     TransfersPlugin,
+    RendezvousPlugin,
     Exchange,
+    Seats,
 ]
 
 

@@ -1,0 +1,77 @@
+"""A block that is multiplied many times, with all that can be worked out once."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dask_distspmm.kernels.blocks import Block
+
+from dask_distspmm.kernels.cpu.product import Team, cuts_for, in_slices
+from dask_distspmm.kernels.cpu.runs import MOST_COLUMNS, WINDOW, Runs, is_scattered, run_sums
+from dask_distspmm.kernels.cpu.sums import outgrows_cache, row_sums
+
+#: Of the addresses of own rows, the halo and the result, then a range of the work.
+_Kernel = Callable[[int, int, int, int, int], None]
+
+
+class Repeated:
+    """The block is on the host. Its columns number a rank's own rows, then its halo."""
+
+    def __init__(self, block: Block, team: Team | None = None) -> None:
+        self.block, self.team = block, team
+        self.runs = functools.cache(functools.partial(Runs.of, block))
+        self.values = functools.cache(functools.partial(block.data.astype, copy=False))
+        self.kernels: dict[Any, tuple[_Kernel, list[int]]] = {}
+
+    def times(
+        self,
+        own: np.ndarray,
+        out: np.ndarray,
+        accumulate: bool = False,
+        halo: np.ndarray | None = None,
+    ) -> None:
+        """Set or add to ``out``. All are in C order, of one dtype, and of fitting shapes."""
+        if not out.size:
+            return
+        target = out.ctypes.data
+        form = (own.shape, own.dtype, accumulate, target % 64)
+        if (found := self.kernels.get(form)) is None:
+            found = self.kernels[form] = self._kernel(len(own), out, accumulate)
+        kernel, cuts = found
+        beyond = 0 if halo is None else halo.ctypes.data - own.nbytes
+        if len(cuts) == 2:
+            kernel(own.ctypes.data, beyond, target, *cuts)
+        else:
+            run = functools.partial(kernel, own.ctypes.data, beyond, target)
+            in_slices(run, cuts, self.team)
+
+    def _kernel(
+        self, split: int, out: np.ndarray, accumulate: bool
+    ) -> tuple[_Kernel, list[int]]:
+        block, width, dtype = self.block, out[0].size, out.dtype
+        stride, index = width * dtype.itemsize, block.indices.dtype
+        size, has_halo = block.shape[1] * stride, split < block.shape[1]
+        cuts = cuts_for(block, stride, self.team)
+        if width <= MOST_COLUMNS:
+            prefetching = outgrows_cache(size, width) and is_scattered(block)
+            sums = run_sums(index, dtype, width, prefetching, accumulate, has_halo).ctypes
+            runs = [array.ctypes.data for array in self.runs(dtype)]
+
+            def by_runs(own: int, halo: int, out: int, first: int, last: int) -> None:
+                sums(*runs, first, last, own, halo, split, out)
+
+            return by_runs, sorted({-(-cut // WINDOW) for cut in cuts})
+
+        sums = row_sums(index, dtype, out, stride, size, accumulate, has_halo).ctypes
+        indptr = block.indptr.ctypes.data
+        entries = (block.indices.ctypes.data, self.values(dtype).ctypes.data)
+
+        def by_rows(own: int, halo: int, out: int, first: int, last: int) -> None:
+            rows = (indptr + first * index.itemsize, *entries, last - first)
+            sums(*rows, own, stride, out + first * stride, width, halo, split)
+
+        return by_rows, cuts

@@ -1,0 +1,171 @@
+"""`spmd`: run a function on every worker, on that worker's rows."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.task_spec import Task, TaskRef
+from dask.utils import format_bytes
+from distributed import Future
+
+from dask_distspmm import _dask
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import is_sparse
+from dask_distspmm.ops.blockwise import as_matrix, checked_blocks
+from dask_distspmm.ops.preparation import prepare
+from dask_distspmm.run.cluster.survey import Survey, survey
+from dask_distspmm.run.loop.launch import Shared
+from dask_distspmm.run.loop.share import Cuts
+from dask_distspmm.run.loop.task import Body
+from dask_distspmm.run.operands import Operand
+
+#: A rank holds its blocks, and a copy in the kernels' form for each way round.
+_COPIES = 3
+
+
+def spmd(func: Callable[..., Any], A: Any, *args: Any) -> Any:
+    """Run ``func(A, *args)`` once on each worker, on that worker's rows, and wait for it.
+
+    Inside, a product takes no Dask task, so a loop runs as it would under MPI. Each
+    worker is a *rank*; with no client there is one. The function's first argument has:
+
+    ``A @ X``, ``A.T @ Y``
+        This rank's rows of the product, given its rows of the dense operand.
+    ``A.allreduce(x, op="sum")``
+        The sum, ``"max"`` or ``"min"`` of a number or an array over all ranks. Each gets
+        the same bits, so it can decide when to stop.
+    ``A.rows``, ``A.columns``
+        Slices: which rows of A and of ``A @ X`` this rank has, and which rows of X. They
+        are equal if A is square.
+    ``A.shape``, ``A.dtype``, ``A.rank``, ``A.ranks``
+        The shape is this rank's rows by all columns.
+    ``A.progress(text)``
+        Shows the first rank's text to the caller, if the call takes long.
+
+    All ranks must make the same products and reductions in the same order. If a worker
+    is lost, the function starts again on every rank.
+
+    Parameters
+    ----------
+    func : callable
+    A : Dask array of sparse chunks, or a sparse matrix in memory
+        It has to fit the workers' memory. Unless it is prepared, each call prepares it.
+    *args
+        A Dask array with as many rows as A has rows, or columns, arrives as a NumPy or
+        CuPy array of this rank's rows, which the function may change. Anything else
+        arrives whole.
+
+    Returns
+    -------
+    What ``func`` returns. Arrays, alone or in a tuple, are joined by rows into persisted
+    Dask arrays. Anything else, such as a list of arrays, is the first rank's.
+
+    Examples
+    --------
+    >>> import dask.array as da, scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> def halve(A, x, least):
+    ...     steps = 0
+    ...     while A.allreduce(x.sum()) > least:
+    ...         x, steps = A @ x, steps + 1
+    ...     return x, steps
+    >>> x, steps = dsp.spmd(halve, scipy.sparse.eye_array(4) / 2, da.ones(4), 1)
+    >>> x.compute(), steps
+    (array([0.25, 0.25, 0.25, 0.25]), 2)
+    """
+    if not callable(func):
+        raise TypeError(f"spmd takes a function first, not {type(func).__name__}")
+    A = as_matrix(A, "spmd")
+    places = [n for n, arg in enumerate(args) if isinstance(arg, da.Array)]
+    for place in places:
+        _check_dense(args[place], place, A.shape)
+    shared = shared_out(A, any(Operand.of(args[n]).on_device for n in places))
+    whole = [None if n in places else arg for n, arg in enumerate(args)]
+    arrays = [_cut(args[n], n, shared.cuts) for n in places]
+    return shared.call(Body(func, whole, places), arrays)
+
+
+def shared_out(A: da.Array, on_device: bool = False) -> Shared:
+    """Consecutive blocks for each worker, as `prepare` deals them."""
+    dtype, operand = A.dtype, Operand.of(A)
+    cluster = _survey(operand)
+    if not _fits(operand, cluster):
+        raise ValueError(
+            f"a loop holds A up to {_COPIES} times, and {format_bytes(_bytes(operand, cluster))} "
+            "of it is too much for the workers' memory: add workers, or use A @ X, which "
+            "streams"
+        )
+    count = max(len(cluster.addresses), 1)
+    prepared = operand.known and len(operand.known.needs) == count
+    if A.numblocks[1] > 1 or math.isnan(sum(A.shape)) or not (prepared or count == 1):
+        operand = Operand.of(A := prepare(A))
+    source, blocks = checked_blocks(operand)
+    shares: list[list[Task]] = [[] for _ in range(count)]
+    heights = [0] * count
+    for i, height in enumerate(A.chunks[0]):
+        rank, chunk = i * count // A.numblocks[0], TaskRef((A.name, i, 0))
+        heights[rank] += height
+        valid = Task(None, Block.of_valid_csr, chunk)
+        shares[rank].append(valid if operand.known else blocks[i, 0])
+    rows = columns = tuple(itertools.accumulate(heights, initial=0))
+    if A.shape[0] != A.shape[1]:
+        columns = tuple(A.shape[1] * rank // count for rank in range(count + 1))
+    cuts = Cuts(rows, columns, dtype, on_device or operand.on_device)
+    return Shared(source, shares, cuts, cluster)
+
+
+def suits_a_loop(A: da.Array) -> bool:
+    """Whether a matrix is in memory already, with room for a loop's copies of it."""
+    operand = Operand.of(A).untransposed()[0]
+    chunks = map(operand.origin, operand.keys())
+    held = all(isinstance(chunk, Future) or is_sparse(chunk) for chunk in chunks)
+    return held and _fits(operand, _survey(operand))
+
+
+def _futures(operand: Operand) -> list[Future[Any]]:
+    operand = operand.untransposed()[0]
+    return [x for x in map(operand.origin, operand.keys()) if isinstance(x, Future)]
+
+
+def _survey(operand: Operand) -> Survey:
+    return survey(_futures(operand), on_device=operand.on_device)
+
+
+def _bytes(operand: Operand, cluster: Survey) -> int:
+    """As far as is known without reading it."""
+    if operand.known and (footprints := operand.known.footprints):
+        return sum(f.nnz for f in footprints.values()) * (4 + operand.dtype.itemsize)
+    return sum(cluster.sizes.get(future.key, 0) for future in _futures(operand))
+
+
+def _fits(operand: Operand, cluster: Survey) -> bool:
+    room = min(cluster.memory) * len(cluster.memory)
+    return _COPIES * _bytes(operand, cluster) <= 0.8 * room  # where Dask pauses a worker
+
+
+def _check_dense(x: da.Array, place: int, shape: Sequence[float]) -> None:
+    name = f"argument {place + 1} after A"
+    if is_sparse(_dask.meta_of(x)):
+        raise TypeError(f"only A may be a sparse Dask array, but {name} is one too")
+    if math.isnan(sum(x.shape)):
+        raise ValueError(f"{name} has unknown sizes: call .compute_chunk_sizes() first")
+    if not x.ndim or not (x.shape[0] in shape or math.isnan(sum(shape))):
+        raise ValueError(
+            f"{name} is a Dask array of shape {x.shape}, which can't be cut by rows as a "
+            f"matrix of shape {tuple(shape)} is: to give every rank all of it, "
+            "call .compute() first"
+        )
+
+
+def _cut(x: da.Array, place: int, cuts: Cuts) -> da.Array:
+    _check_dense(x, place, (cuts.rows[-1], cuts.columns[-1]))
+    bounds = cuts.rows if len(x) == cuts.rows[-1] else cuts.columns
+    chunks = (tuple(np.diff(bounds).tolist()), *((n,) for n in x.shape[1:]))
+    if x.size:
+        return x.rechunk(chunks, method="tasks")
+    return da.zeros(x.shape, chunks=chunks, dtype=x.dtype)  # Dask wouldn't rechunk it

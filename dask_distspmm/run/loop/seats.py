@@ -1,0 +1,196 @@
+"""A worker's part in a loop. A `Seat` is one rank's mailbox, for one attempt.
+
+Mail goes over Dask's comms, on the worker's event loop. The rank's own thread leaves the
+worker's pool, so that other tasks, and other loops, run meanwhile: nothing can deadlock.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import pickle
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Coroutine, Hashable, Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, cast
+
+from distributed import Reschedule, Status, WorkerPlugin, get_worker, secede
+from distributed.protocol import to_serialize
+
+from dask_distspmm.run.cluster.names import PROGRESS
+
+if TYPE_CHECKING:
+    from distributed import Worker
+
+logger = logging.getLogger(__name__)
+
+#: Seconds between looks at whether to go on waiting, and between words of progress.
+_POLL, _REPORT = 0.2, 0.25
+#: How often a loop starts again because one peer, which is still there, gets no mail.
+_MOST_FAILURES = 3
+CLIENT = "client"
+
+
+class Stopped(BaseException):
+    """The attempt is over. It isn't an `Exception`, so that a user's code lets it pass."""
+
+
+class Seats(WorkerPlugin):
+    name = "distspmm-seats"
+    idempotent = True
+
+    def setup(self, worker: Worker) -> None:
+        self.worker, self.loop = worker, asyncio.get_running_loop()
+        self.taken: dict[str, Seat] = {}
+        #: Of mail, by the loop's name and the peer's address.
+        self.failures: Counter[tuple[str, str]] = Counter()
+        worker.handlers["distspmm_mail"] = self._mail
+        worker.handlers["distspmm_request"] = self._request
+        worker.stream_handlers["distspmm-stop"] = self._stop
+
+    def teardown(self, worker: Worker) -> None:
+        for seat in list(self.taken.values()):
+            seat.stop("its worker is closing")
+
+    def _stop(self, ticket: str) -> None:
+        if seat := self.taken.get(ticket):
+            seat.stop("another rank has failed, or the call has been cancelled")
+
+    def _mail(self, ticket: str, turn: int, sender: int, what: str, rows: Any) -> None:
+        if seat := self.taken.get(ticket):
+            seat.deliver((turn, sender), (what, rows))
+
+    async def _request(self, ticket: str, what: str, rows: Any) -> dict[str, Any]:
+        """From the client. The answer has no rows if the rank has gone."""
+        if not (seat := self.taken.get(ticket)):
+            return {"rows": None}
+        answer: Future[Any] = Future()
+        waiting = asyncio.wrap_future(answer)
+        seat.deliver(CLIENT, (what, rows, answer))
+        while not waiting.done() and ticket in self.taken:
+            await asyncio.wait([waiting], timeout=_POLL)
+        return {"rows": to_serialize(waiting.result()) if waiting.done() else None}
+
+
+@contextlib.contextmanager
+def seated(name: str, rank: int, ranks: int) -> Iterator[Seat]:
+    """For the running task, which is rescheduled if its attempt is stopped."""
+    seats = cast(Seats, get_worker().plugins[Seats.name])
+    seat = Seat(seats, name, rank)
+    seats.taken[seat.ticket] = seat
+    secede()
+    try:
+        where = (seat.address, seat.ticket)
+        seat.ask_scheduler("join", ranks=ranks, seat=where)
+        yield seat
+        seat.flush()
+    except Stopped as error:
+        logger.info("Rank %d of %s stops: %s", rank, name, error)
+        time.sleep(_POLL)  # for the scheduler to hear of the cause
+        raise Reschedule() from None
+    finally:
+        del seats.taken[seat.ticket]
+        seat.box.clear()
+        for future in list(seat.posted):
+            future.cancel()
+
+
+class Seat:
+    def __init__(self, seats: Seats, name: str, rank: int) -> None:
+        self.seats, self.worker, self.name, self.rank = seats, seats.worker, name, rank
+        self.address, self.ticket = self.worker.address, uuid.uuid4().hex
+        self.box: dict[Hashable, Any] = {}
+        self.changed = threading.Condition()
+        #: What every collective raises from now on.
+        self.ending: BaseException | None = None
+        self.posted: set[Future[Any]] = set()
+        self.rounds, self.reported = 0, 0.0
+
+    def stop(self, why: str | BaseException) -> None:
+        with self.changed:
+            self.ending = self.ending or (Stopped(why) if isinstance(why, str) else why)
+            self.changed.notify()
+
+    def check(self) -> None:
+        if self.worker.status in (Status.closing, Status.closed, Status.failed):
+            self.stop("its worker is closing")
+        if self.ending:
+            raise type(self.ending)(*self.ending.args)
+
+    def _start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
+        future = asyncio.run_coroutine_threadsafe(work, self.seats.loop)
+        self.posted.add(future)
+        future.add_done_callback(self._ended)
+        return future
+
+    def _ended(self, future: Future[Any]) -> None:
+        with self.changed:
+            self.posted.discard(future)
+            self.changed.notify()
+
+    def flush(self) -> None:
+        """Wait until all mail has arrived."""
+        with self.changed:
+            while self.posted:
+                self.check()
+                self.changed.wait(_POLL)
+            self.check()
+
+    def ask_scheduler(self, question: str, **arguments: Any) -> Any:
+        async def ask() -> Any:
+            method = getattr(self.worker.scheduler, f"distspmm_{question}")
+            with contextlib.suppress(OSError):
+                return await method(name=self.name, rank=self.rank, **arguments)
+
+        self.check()
+        future = self._start(ask())
+        self.flush()
+        if future.cancelled() or not (answer := future.result()):
+            raise Stopped("the scheduler has ended the attempt")
+        return answer
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's ``value``, by way of the scheduler."""
+        self.rounds += 1
+        said = {"ticket": self.ticket, "round": self.rounds, "value": pickle.dumps(value)}
+        return [pickle.loads(each) for each in self.ask_scheduler("gather", **said)]
+
+    def send(self, peer: tuple[str, str], turn: int, what: str, rows: Any) -> None:
+        """``rows`` must not be changed afterwards."""
+        (address, ticket), failures = peer, self.seats.failures
+
+        async def send() -> None:
+            mail = self.worker.rpc(address).distspmm_mail
+            head = {"ticket": ticket, "turn": turn, "sender": self.rank, "what": what}
+            try:
+                await mail(**head, rows=None if rows is None else to_serialize(rows))
+            except OSError as error:
+                failures[self.name, address] += 1
+                why = f"{self.address} can't reach {address}: {error}"
+                lasts = failures[self.name, address] >= _MOST_FAILURES
+                self.stop(ConnectionError(why) if lasts else why)
+            except Exception as error:
+                self.stop(RuntimeError(f"rows can't be sent to {address}: {error!r}"))
+
+        self._start(send())
+
+    def deliver(self, label: Hashable, mail: Any) -> None:
+        with self.changed:
+            self.box[label] = mail
+            self.changed.notify()
+
+    def receive(self, label: Hashable) -> Any:
+        with self.changed:
+            while label not in self.box:
+                self.check()
+                self.changed.wait(_POLL)
+            return self.box.pop(label)
+
+    def show(self, text: str) -> None:
+        if (now := time.monotonic()) - self.reported >= _REPORT:
+            self.reported = now
+            self.worker.log_event(PROGRESS, {"name": self.name, "text": text})

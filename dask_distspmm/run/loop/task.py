@@ -1,0 +1,121 @@
+"""What one rank does from start to end, in a task on a worker or in the caller's thread."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import dask.config
+import numpy as np
+import scipy.sparse
+from dask.system import CPU_COUNT
+
+from dask_distspmm.kernels.backends import backend, is_on_device
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import computing_dtype, is_sparse
+from dask_distspmm.kernels.cpu import Team
+from dask_distspmm.run.loop.progress import Progress
+from dask_distspmm.run.loop.ranks import Ranks
+from dask_distspmm.run.loop.seats import seated
+from dask_distspmm.run.loop.share import Context, Cuts, Share
+from dask_distspmm.run.resources import current_team, keeping_freed_memory
+
+
+class Body(NamedTuple):
+    function: Callable[..., Any]
+    #: With None in the ``places`` of those that are cut to each rank's rows.
+    args: Sequence[Any]
+    places: Sequence[int]
+
+
+class Rows(NamedTuple):
+    """Stands for an array that a rank has returned."""
+
+    length: int
+    meta: Any
+
+
+def on_worker(
+    name: str,
+    rank: int,
+    node: int | None,
+    cuts: Cuts,
+    body: bytes,
+    blocks: Sequence[Block],
+    *tiles: Any,
+) -> Any:
+    """``body`` is unpickled afresh for each attempt, since the function may change it."""
+    count = len(cuts.rows) - 1
+    with seated(name, rank, count) as seat, keeping_freed_memory():
+        ranks = Ranks.gathered(seat, count, node)
+        block = _stacked(blocks, cuts)
+        try:
+            context = Context(ranks, cuts, block, current_team(), seat.show)
+            return _run(pickle.loads(body), context, tiles)
+        except Exception as error:
+            error.add_note(f"Raised on rank {rank} of {count}, {seat.address}.")
+            raise
+
+
+def here(cuts: Cuts, body: Body, blocks: Sequence[Block], *tiles: Any) -> Any:
+    with contextlib.ExitStack() as stack:
+        context = alone(cuts, blocks, stack.enter_context(Progress()).show, stack)
+        return _run(body, context, tiles)
+
+
+def alone(
+    cuts: Cuts,
+    blocks: Sequence[Block],
+    show: Callable[[str], None],
+    stack: contextlib.ExitStack,
+) -> Context:
+    """The only rank, with as many threads as Dask's scheduler would use."""
+    size, team = dask.config.get("num_workers", None) or CPU_COUNT, None
+    if dask.config.get("scheduler", None) not in ("sync", "synchronous", "single-threaded"):
+        team = Team(stack.enter_context(ThreadPoolExecutor(size, "distspmm")), size)
+    return Context(Ranks(), cuts, _stacked(blocks, cuts), team, show)
+
+
+def _stacked(blocks: Sequence[Block], cuts: Cuts) -> Block:
+    """On the host."""
+    if len(blocks) == 1:
+        return blocks[0].to_host()
+    dtype = computing_dtype(cuts.dtype)
+    none = scipy.sparse.csr_array((0, cuts.columns[-1]), dtype=dtype)
+    rows = [none, *(block.to_scipy() for block in blocks)]
+    return Block.of_valid_csr(scipy.sparse.vstack(rows, "csr"))
+
+
+def _run(body: Body, context: Context, tiles: Sequence[Any]) -> Any:
+    args, ranks = list(body.args), context.ranks
+    for place, tile in zip(body.places, tiles, strict=True):
+        args[place] = tile.copy()  # Dask's own must stay as it is
+    result = body.function(Share(context), *args)
+    backend(context.cuts.on_device).synchronize()
+    ranks.allgather(ranks.to_all("has returned", (0,), np.dtype("u1")), 0)
+    return result
+
+
+def items(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def item(result: Any, n: int, _: Any) -> Any:
+    """The last argument keeps all ranks' tasks known, for any of them to run again."""
+    return items(result)[n]
+
+
+def outline(result: Any, rank: int) -> tuple[type | None, list[Any]]:
+    """The type of tuple, if it is one, and each item: `Rows`, or the first rank's value."""
+
+    def outlined(x: Any) -> Any:
+        dense = isinstance(x, np.ndarray) or (is_on_device(x) and not is_sparse(x))
+        if dense and getattr(x, "ndim", 0):
+            return Rows(len(x), x[:0].copy())
+        return x if rank == 0 else None
+
+    kind = type(result) if isinstance(result, tuple) else None
+    return kind, [outlined(x) for x in items(result)]

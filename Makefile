@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # A version of Dask to use in place of the newest.
 DASK ?=
+# An environment with petsc4py, SciPy and mpiexec, which micromamba makes if need be.
+PETSC ?= .venv-petsc
 BIN = $(VENV)/bin
 PINS = $(if $(DASK),dask==$(DASK) distributed==$(DASK))
 FOLDER = $(if $(MATRICES),--matrices "$(MATRICES)")
@@ -10,7 +12,7 @@ FOLDER = $(if $(MATRICES),--matrices "$(MATRICES)")
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-slow test-gpuless gpu-check lint wheel-check
-.PHONY: bench bench-nodes bench-release bench-traffic
+.PHONY: bench bench-loops bench-solvers bench-nodes bench-release bench-traffic
 .PHONY: bench-ooc bench-reading bench-workflows chaos
 
 demo: $(VENV)/.base$(DASK)
@@ -38,8 +40,15 @@ lint: $(VENV)/.lint$(DASK)
 bench: $(VENV)/.bench$(DASK)
 	$(BIN)/python -m benchmarks $(FOLDER) $(ARGS)
 
-bench-nodes bench-release bench-traffic: bench-%: $(VENV)/.bench$(DASK)
+bench-nodes bench-release bench-solvers bench-traffic: bench-%: $(VENV)/.bench$(DASK)
 	$(BIN)/python -m benchmarks.$* $(FOLDER) $(ARGS)
+
+bench-loops: $(VENV)/.bench$(DASK) $(PETSC)/bin/mpiexec
+	$(BIN)/python -m benchmarks.loops --petsc "$(PETSC)" $(FOLDER) $(ARGS)
+
+$(PETSC)/bin/mpiexec:
+	micromamba create -qy -p "$(abspath $(PETSC))" -c conda-forge \
+		python=3.11 petsc4py "petsc=*=real*" mpich scipy
 
 bench-ooc bench-reading bench-workflows: bench-%: $(VENV)/.bench$(DASK)
 	$(BIN)/python -m benchmarks.$* $(ARGS)

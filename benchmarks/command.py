@@ -13,14 +13,18 @@ from dask.system import CPU_COUNT
 from benchmarks import matrices
 
 
-def start(parser: argparse.ArgumentParser) -> tuple[argparse.Namespace, dict[str, Any]]:
+def start(
+    parser: argparse.ArgumentParser, scale: int = 20
+) -> tuple[argparse.Namespace, dict[str, Any]]:
     """The parsed arguments, and the matrices that they choose."""
     option = parser.add_argument
     option(
         "--matrices", type=Path, metavar="FOLDER", help="scipy.sparse.save_npz files"
     )
     option("--only", nargs="+", default=[], metavar="NAME", help="some of those files")
-    option("--scale", type=int, default=20, help="log2 of the R-MAT graph's vertices")
+    option(
+        "--scale", type=int, default=scale, help="log2 of the R-MAT graph's vertices"
+    )
     option("--repeats", type=int, default=5, help="the least number of timed rounds")
     args = parser.parse_args()
     if args.only and args.matrices is None:

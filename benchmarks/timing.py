@@ -72,6 +72,12 @@ def race(
         check(name, run(), expected)
         settle()
     warmed_up()
+    return medians(contenders, repeats, settle)
+
+
+def medians(
+    contenders: Contenders, repeats: int, settle: Callable[[], None] = lambda: None
+) -> Times:
     times: dict[str, list[float]] = {name: [] for name in contenders}
     began = time.perf_counter()
     for turn in range(5 * repeats):
@@ -87,14 +93,17 @@ def race(
 
 
 def report(
-    title: str, times: Mapping[str, Times], ratios: Sequence[tuple[str, str]]
+    title: str,
+    times: Mapping[str, Times],
+    ratios: Sequence[tuple[str, str]],
+    digits: int = 1,
 ) -> None:
     """A table of milliseconds, then for each (ours, other) how much faster ours is."""
     names = list(next(iter(times.values())))
     first = max(map(len, times)) + 2
     print(f"\n{title}\n{'ms':<{first}}" + "".join(f"{n:>{len(n) + 7}}" for n in names))
     for matrix, row in times.items():
-        cells = (f"{1e3 * row[n]:>{len(n) + 7}.1f}" for n in names)
+        cells = (f"{1e3 * row[n]:>{len(n) + 7}.{digits}f}" for n in names)
         print(f"{matrix:<{first}}" + "".join(cells))
     for ours, other in ratios:
         if other in names:

@@ -13,7 +13,9 @@ from dask_distspmm.dashboard import plugin as _dashboard
 from dask_distspmm.io.reading import read
 from dask_distspmm.io.tables import from_edges
 from dask_distspmm.io.writing import to_zarr
+from dask_distspmm.linalg.conjugate import cg
 from dask_distspmm.linalg.decomposition import svd
+from dask_distspmm.linalg.eigen import eigsh
 from dask_distspmm.linalg.operators import aslinearoperator
 from dask_distspmm.linalg.reductions import mean, sum
 from dask_distspmm.linalg.scaling import scale
@@ -40,6 +42,8 @@ __all__ = [
     "Topology",
     "aslinearoperator",
     "calibrate",
+    "cg",
+    "eigsh",
     "from_edges",
     "from_scipy",
     "matmul",

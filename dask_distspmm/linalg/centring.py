@@ -2,12 +2,12 @@
 
 With ``m`` the row of means, ``(A - m) X = A X - m X`` and
 ``(A - m)' Y = A' Y - m' sum(Y)``. Each is one sparse product and a small correction.
+`Centred` builds them as Dask graphs, and `CentredShare` makes them on a rank.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask
@@ -17,64 +17,39 @@ import numpy as np
 from dask_distspmm import _dask
 from dask_distspmm.api import matmul
 from dask_distspmm.kernels.backends import is_on_device, namespace
-from dask_distspmm.linalg.flipping import by_rows
-from dask_distspmm.linalg.reductions import check_sizes, floating
-from dask_distspmm.ops.blockwise import as_matrix
-
-
-@dataclass(frozen=True, eq=False)
-class _Stored:
-    """A matrix, and each way round the form of it that products are quickest on."""
-
-    array: da.Array
-
-    @cached_property
-    def plain(self) -> da.Array:
-        return by_rows(self.array)
-
-    @cached_property
-    def flipped(self) -> da.Array:
-        return by_rows(self.array.T)
+from dask_distspmm.linalg.reductions import floating
+from dask_distspmm.linalg.spaces import precise
+from dask_distspmm.run.loop.share import Share
 
 
 @dataclass(frozen=True, eq=False)
 class Centred:
-    stored: _Stored
+    stored: da.Array
     #: Those of the columns, before any transposing; None if the matrix is taken as it is.
     means: np.ndarray | None
     #: If so, it is the rows that are centred, which is done by centring X or the result.
     is_transposed: bool = False
 
     @classmethod
-    def of(cls, A: Any, center: bool, function: str) -> Centred:
-        A = as_matrix(A, function)
-        check_sizes(A)
-        stored = _Stored(A)
+    def of(cls, A: da.Array, center: bool) -> Centred:
         if not center:
-            return cls(stored, None)
+            return cls(A, None)
         ones = da.ones(A.shape[0], chunks=(A.chunks[0],), dtype=floating(A.dtype))
-        return cls(stored, on_host(matmul(stored.flipped, ones))[0] / A.shape[0])
+        return cls(A, on_host(matmul(A.T, ones))[0] / A.shape[0])
 
     @property
     def matrix(self) -> da.Array:
-        return self.stored.flipped if self.is_transposed else self.stored.plain
+        return self.stored.T if self.is_transposed else self.stored
 
     @property
-    def shape(self) -> tuple[int, int]:
-        return self.stored.array.shape[:: -1 if self.is_transposed else 1]
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        return floating(self.stored.array.dtype)
-
-    def transposed(self) -> Centred:
-        return Centred(self.stored, self.means, not self.is_transposed)
+    def T(self) -> Centred:
+        return replace(self, is_transposed=not self.is_transposed)
 
     def times(self, X: np.ndarray) -> da.Array:
         """Lazily, for some columns on the host."""
         if self.means is not None and self.is_transposed:
             X = X - X.mean(axis=0, dtype=precise(X.dtype)).astype(X.dtype)
-        lengths = self.stored.array.chunks[not self.is_transposed]
+        lengths = self.stored.chunks[not self.is_transposed]
         tiles = da.from_array(X, (lengths, -1), name=False)
         Y = matmul(self.matrix, tiles)
         if self.means is None or self.is_transposed:
@@ -82,10 +57,11 @@ class Centred:
         shift = (self.means @ X.astype(precise(X.dtype))).astype(Y.dtype)
         return Y.map_blocks(_less, shift, meta=_dask.meta_of(Y))
 
-    def adjoint_times(self, Y: da.Array) -> np.ndarray:
-        """Now, to the host, with Y computed once."""
+    def normal(self, X: np.ndarray) -> np.ndarray:
+        """``A' A X``, now, in one pass over A."""
+        Y = self.times(X)
         Y = Y.conj() if Y.dtype.kind == "c" else Y
-        Z = matmul(self.transposed().matrix, Y)
+        Z = matmul(self.T.matrix, Y)
         if self.means is not None and not self.is_transposed:
             result, sums = on_host(Z, Y.sum(axis=0, dtype=precise(Y.dtype)))
             return np.conj(result - np.outer(self.means, sums))
@@ -94,9 +70,53 @@ class Centred:
             result = result - result.mean(axis=0, dtype=precise(result.dtype))
         return np.conj(result)
 
+    def gram(self, X: np.ndarray) -> np.ndarray:
+        """``(A X)' (A X)``, now, in double precision."""
+        Y, k = self.times(X), X.shape[1]
+        meta = _dask.meta_of(Y).astype(precise(Y.dtype))[None]
+        grams = Y.map_blocks(_gram, chunks=(1, k, k), new_axis=2, meta=meta)
+        return on_host(grams.sum(axis=0))[0]
 
-def precise(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.result_type(dtype, "f8")
+
+@dataclass(frozen=True, eq=False)
+class CentredShare:
+    """`Centred` under `spmd`, where each array has this rank's rows."""
+
+    stored: Share
+    means: Any
+    is_transposed: bool = False
+
+    @classmethod
+    def of(cls, A: Share, center: bool) -> CentredShare:
+        if not center:
+            return cls(A, None)
+        ones = np.ones(A.shape[0], floating(A.dtype))
+        return cls(A, (A.T @ ones) * (1 / max(A.T.shape[1], 1)))
+
+    @property
+    def T(self) -> CentredShare:
+        return replace(self, is_transposed=not self.is_transposed)
+
+    def times(self, X: Any) -> Any:
+        A, means, wide = self.stored, self.means, precise(X.dtype)
+        if means is None:
+            return (A.T if self.is_transposed else A) @ X
+        if self.is_transposed:
+            mean = A.allreduce(X.sum(axis=0, dtype=wide)) * (1 / max(A.T.shape[1], 1))
+            return A.T @ (X - mean.astype(X.dtype))
+        Y = A @ X
+        Y -= A.allreduce(means @ X.astype(wide, copy=False)).astype(Y.dtype)
+        return Y
+
+    def normal(self, X: Any) -> Any:
+        Y = self.times(X)
+        if Y.dtype.kind == "c":
+            return self.T.times(Y.conj()).conj()
+        return self.T.times(Y)
+
+    def gram(self, X: Any) -> np.ndarray:
+        gram = _gram(self.times(X))[0]
+        return self.stored.allreduce(gram.get() if is_on_device(gram) else gram)
 
 
 def on_host(*arrays: Any) -> list[np.ndarray]:
@@ -105,3 +125,8 @@ def on_host(*arrays: Any) -> list[np.ndarray]:
 
 def _less(chunk: Any, row: np.ndarray) -> Any:
     return chunk - namespace(chunk).asarray(row)
+
+
+def _gram(chunk: Any) -> Any:
+    chunk = chunk.astype(precise(chunk.dtype), copy=False)
+    return ((np.conj(chunk) if chunk.dtype.kind == "c" else chunk).T @ chunk)[None]

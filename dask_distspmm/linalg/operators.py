@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import dask.array as da
 import numpy as np
 
-from dask_distspmm.linalg.centring import Centred, on_host
-from dask_distspmm.linalg.reductions import floating
+from dask_distspmm.linalg.centring import Centred, CentredShare, on_host
+from dask_distspmm.linalg.reductions import check_sizes, floating
+from dask_distspmm.ops.blockwise import as_matrix
+from dask_distspmm.ops.looping import shared_out, suits_a_loop
+from dask_distspmm.run.loop.serving import OpenLoop
+from dask_distspmm.run.loop.share import Share
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
@@ -17,15 +23,15 @@ if TYPE_CHECKING:
 def aslinearoperator(A: Any, center: bool = False) -> LinearOperator:
     """Wrap a sparse matrix for `scipy.sparse.linalg`'s ``svds``, ``lobpcg``, ``cg``...
 
-    The solver's vectors are NumPy arrays on the client, also if A is on GPUs. Each
-    product is one Dask computation, so `prepare` A first, and prefer solvers that
-    multiply many vectors at a time.
+    The solver's vectors are NumPy arrays on the client, also if A is on GPUs. For an A in
+    memory, a loop stays open on the workers, and a product is one request to each. A lazy
+    A is read again by a Dask computation for each product, so `prepare` it if it fits.
 
     Parameters
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
     center : bool
-        Whether the operator is A less each column's mean. The means are computed now.
+        Whether the operator is A less each column's mean.
 
     Returns
     -------
@@ -43,23 +49,49 @@ def aslinearoperator(A: Any, center: bool = False) -> LinearOperator:
     """
     from scipy.sparse.linalg import LinearOperator
 
-    matrix = Centred.of(A, center, "aslinearoperator")
-    forward = functools.partial(_times, matrix)
-    backward = functools.partial(_adjoint_times, matrix.transposed())
+    A = as_matrix(A, "aslinearoperator")
+    check_sizes(A)
+    product: Callable[[np.ndarray, bool], np.ndarray]
+    if suits_a_loop(A):
+        service = functools.partial(_service, center)
+        product = functools.partial(
+            _by_loop, OpenLoop(functools.partial(shared_out, A), service)
+        )
+    else:
+        product = functools.partial(_by_graph, Centred.of(A, center))
+    forward = functools.partial(_times, product, A, False)
+    backward = functools.partial(_times, product, A, True)
     return LinearOperator(
-        matrix.shape,
+        A.shape,
         matvec=forward,
         rmatvec=backward,
         matmat=forward,
         rmatmat=backward,
-        dtype=matrix.dtype,
+        dtype=floating(A.dtype),
     )
 
 
-def _times(matrix: Centred, x: Any) -> np.ndarray:
-    X = np.asarray(x, floating(np.result_type(matrix.dtype, x.dtype)))
-    return on_host(matrix.times(X[:, None] if X.ndim == 1 else X))[0]
+def _times(
+    product: Callable[[np.ndarray, bool], np.ndarray],
+    A: da.Array,
+    adjoint: bool,
+    x: Any,
+) -> np.ndarray:
+    X = np.asarray(x, floating(np.result_type(floating(A.dtype), x.dtype)), "C")
+    X = X[:, None] if X.ndim == 1 else X
+    if adjoint and A.dtype.kind == "c":
+        return product(X.conj(), True).conj()
+    return product(X, adjoint)
 
 
-def _adjoint_times(transposed: Centred, y: Any) -> np.ndarray:
-    return _times(transposed, y.conj()).conj()
+def _by_graph(matrix: Centred, X: np.ndarray, transposed: bool) -> np.ndarray:
+    return on_host((matrix.T if transposed else matrix).times(X))[0]
+
+
+def _by_loop(loop: OpenLoop, X: np.ndarray, transposed: bool) -> np.ndarray:
+    return loop.request("A.T" if transposed else "A", X, not transposed)
+
+
+def _service(center: bool, A: Share) -> Callable[[str, Any], Any]:
+    matrix = CentredShare.of(A, center)
+    return lambda which, X: (matrix.T if which == "A.T" else matrix).times(X)

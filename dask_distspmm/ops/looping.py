@@ -96,9 +96,9 @@ def shared_out(A: da.Array, on_device: bool = False) -> Shared:
     cluster = _survey(operand)
     if not _fits(operand, cluster):
         raise ValueError(
-            f"a loop holds A up to {_COPIES} times, and {format_bytes(_bytes(operand, cluster))} "
-            "of it is too much for the workers' memory: add workers, or use A @ X, which "
-            "streams"
+            f"A takes {format_bytes(_bytes(operand, cluster))}, and the workers' memory "
+            f"can't hold it {_COPIES} times, as a loop may: add workers, or use A @ X, "
+            "which streams"
         )
     count = max(len(cluster.addresses), 1)
     prepared = operand.known and len(operand.known.needs) == count
@@ -145,7 +145,9 @@ def _bytes(operand: Operand, cluster: Survey) -> int:
 
 def _fits(operand: Operand, cluster: Survey) -> bool:
     room = min(cluster.memory) * len(cluster.memory)
-    return _COPIES * _bytes(operand, cluster) <= 0.8 * room  # where Dask pauses a worker
+    return (
+        _COPIES * _bytes(operand, cluster) <= 0.8 * room
+    )  # where Dask pauses a worker
 
 
 def _check_dense(x: da.Array, place: int, shape: Sequence[float]) -> None:

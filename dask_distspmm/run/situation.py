@@ -109,7 +109,9 @@ def _shares_memory(network: Network, on_device: bool) -> bool:
     """Judging by this machine. A link that the user has described is believed."""
     on_host = not on_device and network.speeds.copies_transfers
     described = network.within.name == GIVEN
-    return on_host and not described and is_on("shared-memory") and bool(segments.host())
+    return (
+        on_host and not described and is_on("shared-memory") and bool(segments.host())
+    )
 
 
 def decide(product: Contraction, problem: Problem, options: Options) -> Decision:

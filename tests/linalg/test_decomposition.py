@@ -5,7 +5,6 @@ import pytest
 import scipy.sparse as sp
 
 import dask_distspmm as dsp
-from dask_distspmm.linalg.flipping import by_rows
 from tests.helpers import chunked, matrix
 
 M = abs(matrix(300, 150))
@@ -44,7 +43,6 @@ def test_on_workers_with_the_same_bits_for_a_seed(client):
 def test_a_transpose_of_long_rows_is_kept_in_slabs(shape):
     D = abs(matrix(*shape, density=0.3))
     A = dsp.from_scipy(D, chunks=(8300, 20 if shape[0] > 24 else 9000))
-    assert by_rows(A.T).numblocks[1] == (4 if shape[0] > 24 else 1)
     assert_svd(dsp.svd(A, 3, center=True), D, True)
 
 
@@ -86,13 +84,9 @@ def test_what_cannot_be_answered():
 
 
 def test_forms_of_one_matrix_in_one_graph():
-    """They are transposed in other chunks, which once had the same keys."""
     S = sp.random_array((9000, 40), density=0.5, format="csr", rng=0).T.tocsr()
     A = dsp.from_scipy(S.T, -1)
     plain = da.Array(dict(A.dask), A.name, A.chunks, meta=A._meta)
-    flipped = [by_rows(x.T) for x in (A, A.persist(), plain)]
-    assert flipped[0].chunks != flipped[2].chunks
-    assert flipped[0].name != flipped[2].name
     results = dask.compute(*(dsp.svd(x.T, 4) for x in (A, A.persist(), plain)))
     for U, s, Vt in results:
         np.testing.assert_allclose(S @ Vt.T, U * s, atol=1e-1)

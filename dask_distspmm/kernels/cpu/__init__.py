@@ -3,6 +3,7 @@
 from dask_distspmm.kernels.blocks import to_block
 from dask_distspmm.kernels.cpu.arrays import meta, occupied_rows, synchronize, to_host
 from dask_distspmm.kernels.cpu.bfloat16 import narrow, widen
+from dask_distspmm.kernels.cpu.descent import column_dots, step_direction, step_residual
 from dask_distspmm.kernels.cpu.memory import empty
 from dask_distspmm.kernels.cpu.packing import add_rows, pack, rows_needed_by, take_rows
 from dask_distspmm.kernels.cpu.product import Team, multiply
@@ -12,6 +13,7 @@ __all__ = [
     "Repeated",
     "Team",
     "add_rows",
+    "column_dots",
     "empty",
     "meta",
     "multiply",
@@ -19,6 +21,8 @@ __all__ = [
     "occupied_rows",
     "pack",
     "rows_needed_by",
+    "step_direction",
+    "step_residual",
     "synchronize",
     "take_rows",
     "to_block",

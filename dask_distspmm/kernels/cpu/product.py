@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable
 from concurrent.futures import Executor, wait
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -61,7 +61,9 @@ def multiply(
     return in_slices(run, cuts_for(block, rows.width * out.itemsize, team), team)
 
 
-def in_slices(run: Callable[[int, int], Any], cuts: list[int], team: Team | None) -> Any:
+def in_slices(
+    run: Callable[[int, int], Any], cuts: list[int], team: Team | None
+) -> Any:
     """The sum of what ``run`` gives between each cut and the next."""
     if team is None or len(cuts) == 2:
         return run(cuts[0], cuts[-1])

@@ -9,9 +9,14 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-
 from dask_distspmm.kernels.cpu.product import Team, cuts_for, in_slices
-from dask_distspmm.kernels.cpu.runs import MOST_COLUMNS, WINDOW, Runs, is_scattered, run_sums
+from dask_distspmm.kernels.cpu.runs import (
+    MOST_COLUMNS,
+    WINDOW,
+    Runs,
+    is_scattered,
+    run_sums,
+)
 from dask_distspmm.kernels.cpu.sums import outgrows_cache, row_sums
 
 #: Of the addresses of own rows, the halo and the result, then a range of the work.
@@ -34,7 +39,7 @@ class Repeated:
         accumulate: bool = False,
         halo: np.ndarray | None = None,
     ) -> None:
-        """Set or add to ``out``. All are in C order, of one dtype, and of fitting shapes."""
+        """Set or add to ``out``. All are in C order, of one dtype, and they fit."""
         if not out.size:
             return
         target = out.ctypes.data
@@ -58,7 +63,9 @@ class Repeated:
         cuts = cuts_for(block, stride, self.team)
         if width <= MOST_COLUMNS:
             prefetching = outgrows_cache(size, width) and is_scattered(block)
-            sums = run_sums(index, dtype, width, prefetching, accumulate, has_halo).ctypes
+            sums = run_sums(
+                index, dtype, width, prefetching, accumulate, has_halo
+            ).ctypes
             runs = [array.ctypes.data for array in self.runs(dtype)]
 
             def by_runs(own: int, halo: int, out: int, first: int, last: int) -> None:

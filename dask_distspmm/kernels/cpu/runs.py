@@ -49,7 +49,10 @@ class Runs(NamedTuple):
         height, index = block.shape[0], block.indices.dtype
         windows = np.empty(2 * -(-height // WINDOW) + 2, "i8")
         runs, order = np.empty(2 * height, index), np.empty(height, "u1")
-        indices, values = np.zeros(block.nnz + AHEAD + 3, index), np.empty(block.nnz, dtype)
+        indices, values = (
+            np.zeros(block.nnz + AHEAD + 3, index),
+            np.empty(block.nnz, dtype),
+        )
         given = (block.indptr, block.indices, block.data.astype(dtype, copy=False))
         _sorter(index, dtype)(*given, windows, runs, order, indices, values)
         return cls(windows, runs[: 2 * windows[-2]].copy(), order, indices, values)
@@ -154,7 +157,9 @@ def run_sums(
 
         def term(total: Any, p: int) -> Any:
             row = simd.row_at(index_type, rows, p)
-            return simd.multiply_add(total, simd.read(value_type, values, p), row, width)
+            return simd.multiply_add(
+                total, simd.read(value_type, values, p), row, width
+            )
 
         def four_terms(a: Any, b: Any, c: Any, d: Any, p: int) -> Any:
             simd.prefetch(indices + (p + _STREAM_AHEAD) * index_size, 1)

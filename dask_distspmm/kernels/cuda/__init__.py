@@ -15,12 +15,18 @@ from dask_distspmm.kernels.cuda.arrays import (
     to_matrix,
 )
 from dask_distspmm.kernels.cuda.bfloat16 import narrow, widen
+from dask_distspmm.kernels.cuda.descent import (
+    column_dots,
+    step_direction,
+    step_residual,
+)
 from dask_distspmm.kernels.cuda.packing import add_rows, pack, rows_needed_by, take_rows
 from dask_distspmm.kernels.cuda.product import Repeated, multiply
 
 __all__ = [
     "Repeated",
     "add_rows",
+    "column_dots",
     "empty",
     "meta",
     "multiply",
@@ -28,6 +34,8 @@ __all__ = [
     "occupied_rows",
     "pack",
     "rows_needed_by",
+    "step_direction",
+    "step_residual",
     "synchronize",
     "take_rows",
     "to_block",

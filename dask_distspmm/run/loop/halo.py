@@ -60,7 +60,9 @@ class Halo:
             returns += [(slice(low, high), asked[-1])] * bool(high > low)
         sent = [distinct(asked[n] for n in node).astype(_INDEX) for node in ranks.nodes]
         sending, arriving = _swapped(ranks, [rows + start for rows in sent])
-        return cls(range(start, stop), needed, sent, needing, sending, arriving, returns)
+        return cls(
+            range(start, stop), needed, sent, needing, sending, arriving, returns
+        )
 
     def for_product(self, block: Block) -> Block:
         """With columns that number this rank's own rows of X, then the board's."""

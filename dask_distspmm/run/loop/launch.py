@@ -47,7 +47,12 @@ class Shared:
         cluster: Survey,
     ) -> None:
         """``blocks`` has, for each rank, tasks to nest that read ``source``."""
-        self.source, self.blocks, self.cuts, self.cluster = source, blocks, cuts, cluster
+        self.source, self.blocks, self.cuts, self.cluster = (
+            source,
+            blocks,
+            cuts,
+            cluster,
+        )
 
     def call(self, body: Body, arrays: Sequence[da.Array]) -> Any:
         """Each array has one chunk for each rank."""

@@ -89,13 +89,17 @@ class TransposedProduct:
         for span in itertools.pairwise(height * n // count for n in range(count + 1)):
             slab = block.rows(*span).transposed()
             for part, rows in zip(self.parts, itertools.pairwise(tops), strict=True):
-                part.append((slice(*span), self.kernels.Repeated(slab.rows(*rows), team)))
+                part.append(
+                    (slice(*span), self.kernels.Repeated(slab.rows(*rows), team))
+                )
 
     def run(self, kind: Collective, Y: Any, out: Any) -> None:
         def multiply(node: int, sums: Any) -> None:
             for n, (rows, slab) in enumerate(self.parts[node + 1]):
                 slab.times(Y[rows], sums, n > 0)
 
-        board = self.ranks.exchange(kind, multiply, functools.partial(multiply, -1, out))
+        board = self.ranks.exchange(
+            kind, multiply, functools.partial(multiply, -1, out)
+        )
         for place, rows in self.halo.returns:
             self.kernels.add_rows(out, rows, board[place])

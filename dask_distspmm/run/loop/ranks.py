@@ -48,7 +48,7 @@ class Collective:
         dtype: np.dtype[Any],
         on_device: bool = False,
     ) -> None:
-        """``sending`` has this rank's rows for each node; ``arriving``, each rank's here."""
+        """It is ``sending`` rows to each node, and has rows ``arriving`` from each rank."""
         self.what, self.sending, self.row, self.dtype = name, sending, row, dtype
         self.tag = int.from_bytes(blake2b(name.encode(), digest_size=7).digest())
         self.tops = list(itertools.accumulate(arriving, initial=0))
@@ -174,7 +174,9 @@ class Ranks:
         )
         return RuntimeError(self.failure)
 
-    def to_all(self, what: str, row: tuple[int, ...], dtype: np.dtype[Any]) -> Collective:
+    def to_all(
+        self, what: str, row: tuple[int, ...], dtype: np.dtype[Any]
+    ) -> Collective:
         """In which every rank has one row, for every node."""
         return Collective(what, [1] * len(self.nodes), [1] * self.count, row, dtype)
 

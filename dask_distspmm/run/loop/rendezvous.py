@@ -99,7 +99,10 @@ class RendezvousPlugin(SchedulerPlugin):
         name, rank = str(key[0]), key[1]
         attempt = self.attempts[name]
         if rank not in attempt.seats:
-            if finish in ("memory", "released"):  # it still belonged to the last attempt
+            if finish in (
+                "memory",
+                "released",
+            ):  # it still belonged to the last attempt
                 asyncio.get_running_loop().call_soon(self._summon, name)
             elif finish in ("erred", "forgotten"):
                 self._stop(name)

@@ -156,7 +156,11 @@ class Seat:
     def gather(self, value: Any) -> list[Any]:
         """Every rank's ``value``, by way of the scheduler."""
         self.rounds += 1
-        said = {"ticket": self.ticket, "round": self.rounds, "value": pickle.dumps(value)}
+        said = {
+            "ticket": self.ticket,
+            "round": self.rounds,
+            "value": pickle.dumps(value),
+        }
         return [pickle.loads(each) for each in self.ask_scheduler("gather", **said)]
 
     def send(self, peer: tuple[str, str], turn: int, what: str, rows: Any) -> None:

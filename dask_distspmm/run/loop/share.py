@@ -53,7 +53,9 @@ class Context:
         )
         self.to_all = functools.lru_cache(256)(
             lambda op, shape, dtype: ranks.to_all(
-                f"is at A.allreduce, for the {op} of {dtype} of shape {shape}", shape, dtype
+                f"is at A.allreduce, for the {op} of {dtype} of shape {shape}",
+                shape,
+                dtype,
             )
         )
         #: By whether it is transposed, and the dense operand's type, shape and dtype.
@@ -67,18 +69,27 @@ class Share:
 
     def __init__(self, context: Context, transposed: bool = False) -> None:
         self._context, self._transposed = context, transposed
-        cuts, self.rank, self.ranks = context.cuts, context.ranks.rank, context.ranks.count
+        cuts, self.rank, self.ranks = (
+            context.cuts,
+            context.ranks.rank,
+            context.ranks.count,
+        )
         rows, columns = (cuts.rows, cuts.columns)[:: -1 if transposed else 1]
         self.rows = slice(*rows[self.rank : self.rank + 2])
         self.columns = slice(*columns[self.rank : self.rank + 2])
-        self.shape, self.dtype = (self.rows.stop - self.rows.start, columns[-1]), cuts.dtype
+        self.shape, self.dtype = (
+            (self.rows.stop - self.rows.start, columns[-1]),
+            cuts.dtype,
+        )
 
     def __repr__(self) -> str:
         name, rows = "A.T" if self._transposed else "A", self.rows
         return f"<rows {rows.start} to {rows.stop} of {name}, on rank {self.rank}>"
 
     def __reduce__(self) -> Any:
-        raise TypeError("A is one rank's share of a running spmd call, and can't leave it")
+        raise TypeError(
+            "A is one rank's share of a running spmd call, and can't leave it"
+        )
 
     @property
     def T(self) -> Share:
@@ -103,7 +114,9 @@ class Share:
         computing_dtype(X.dtype)
         dtype, row, kernels = computing_dtype(result), X.shape[1:], backend(on_device)
         what = f"is at {product.name}, in {dtype} with rows of shape {row}"
-        kind = Collective(what, product.sending, product.arriving, row, dtype, on_device)
+        kind = Collective(
+            what, product.sending, product.arriving, row, dtype, on_device
+        )
         size = max(height, len(X)) * math.prod(row) * dtype.itemsize
         spare, shape = max(spare_bytes(), _SPARE_RESULTS * size), (height, *row)
         convert = kernels.to_device if on_device else np.ascontiguousarray

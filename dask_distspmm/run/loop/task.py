@@ -74,7 +74,11 @@ def alone(
 ) -> Context:
     """The only rank, with as many threads as Dask's scheduler would use."""
     size, team = dask.config.get("num_workers", None) or CPU_COUNT, None
-    if dask.config.get("scheduler", None) not in ("sync", "synchronous", "single-threaded"):
+    if dask.config.get("scheduler", None) not in (
+        "sync",
+        "synchronous",
+        "single-threaded",
+    ):
         team = Team(stack.enter_context(ThreadPoolExecutor(size, "distspmm")), size)
     return Context(Ranks(), cuts, _stacked(blocks, cuts), team, show)
 

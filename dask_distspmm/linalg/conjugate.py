@@ -1,0 +1,223 @@
+"""`cg`: conjugate gradients under `spmd`, for many right-hand sides at once.
+
+Each column has its own coefficients, and rests once it has converged. They share each pass
+over A, and each of an iteration's two reductions.
+"""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+
+from dask_distspmm import _dask
+from dask_distspmm.kernels.backends import backend, namespace
+from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
+from dask_distspmm.linalg.reductions import floating
+from dask_distspmm.linalg.spaces import Space, check_symmetric, square
+from dask_distspmm.ops.looping import spmd
+from dask_distspmm.run.loop.share import Share, context_of
+
+
+class _Outcome(NamedTuple):
+    iterations: int
+    #: Of each column that hasn't converged, relative to its right-hand side.
+    residuals: list[float]
+
+
+def cg(
+    A: Any,
+    B: Any,
+    x0: Any = None,
+    *,
+    rtol: float = 1e-5,
+    atol: float = 0.0,
+    maxiter: int | None = None,
+    preconditioner: str | None = "jacobi",
+) -> da.Array:
+    """Solve ``A X = B`` for a symmetric, or Hermitian, positive definite A.
+
+    It iterates now, under `spmd`, until ``|b - A x| <= max(rtol * |b|, atol)`` for each
+    column. That residual is computed afresh at the end, so it can be relied on.
+
+    Parameters
+    ----------
+    A : Dask array of sparse chunks, or a sparse matrix in memory
+        A semidefinite one will do if there is a solution.
+    B : Dask or NumPy array
+        A vector, or one right-hand side in each column.
+    x0 : Dask or NumPy array, optional
+        A first guess, of B's shape.
+    rtol, atol : float
+    maxiter : int, optional
+        Ten times A's size by default.
+    preconditioner : "jacobi" or None
+        Whether to scale by A's diagonal.
+
+    Returns
+    -------
+    dask.array.Array
+        Persisted, and of B's shape. It comes with a `RuntimeWarning` if the tolerance
+        was not met in ``maxiter`` iterations, or if rounding doesn't allow it.
+
+    Raises
+    ------
+    ValueError
+        If A isn't symmetric or turns out not to be definite, or a number isn't finite.
+
+    Examples
+    --------
+    >>> import numpy as np, scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> A = scipy.sparse.csr_array([[2.0, 1], [1, 3]])
+    >>> dsp.cg(A, np.array([4.0, 7])).compute().round(6)
+    array([1., 2.])
+    """
+    A = square(A, "cg")
+    B = _dense(B, "B")
+    if B.ndim not in (1, 2) or len(B) != A.shape[0]:
+        raise ValueError(
+            f"B must be a vector or a matrix of {A.shape[0]} rows, as A has, but its "
+            f"shape is {B.shape}"
+        )
+    if x0 is not None and (x0 := _dense(x0, "x0")).shape != B.shape:
+        raise ValueError(f"x0 has shape {x0.shape}, but B has {B.shape}")
+    most = 10 * A.shape[0] + 1 if maxiter is None else operator.index(maxiter)
+    if not (rtol >= 0 and atol >= 0 and most >= 1):
+        raise ValueError("rtol and atol must be at least 0, and maxiter at least 1")
+    if preconditioner not in ("jacobi", None):
+        raise ValueError(
+            f'preconditioner must be "jacobi" or None, not {preconditioner!r}'
+        )
+    dtype = np.result_type(A.dtype, B.dtype, *([] if x0 is None else [x0.dtype]))
+    how = (computing_dtype(floating(dtype)), rtol, atol, most, bool(preconditioner))
+    X, [outcome] = spmd(_solve, A, B, x0, *how)
+    if outcome.residuals:
+        cure = "raise maxiter"
+        if outcome.iterations < most:
+            cure = f"rounding in {X.dtype} allows no better, so raise rtol"
+        warnings.warn(
+            f"cg has not converged to rtol={rtol} in {outcome.iterations} iterations, for "
+            f"{len(outcome.residuals)} of the right-hand sides, whose relative residual "
+            f"is up to {max(outcome.residuals):.1e}: {cure}",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return X
+
+
+def _dense(x: Any, name: str) -> da.Array:
+    x = x if is_sparse(x) else da.asanyarray(x)
+    if is_sparse(x) or is_sparse(_dask.meta_of(x)):
+        raise TypeError(f"{name} must be dense, but it is sparse")
+    if np.isnan(x.shape).any():
+        raise ValueError(f"{name} has unknown sizes: call .compute_chunk_sizes() first")
+    check_values(_dask.meta_of(x))
+    computing_dtype(x.dtype)
+    return x
+
+
+def _solve(
+    A: Share,
+    B: Any,
+    x0: Any,
+    dtype: np.dtype[Any],
+    rtol: float,
+    atol: float,
+    most: int,
+    jacobi: bool,
+) -> tuple[Any, list[_Outcome]]:
+    space, shape = Space.of(A, dtype), B.shape
+    check_symmetric(A, space, "cg")
+    matrix = (shape[0], shape[1] if B.ndim == 2 else 1)
+    B = space.put(B).reshape(matrix)
+    # In units of each column's largest entry, whose square might be out of range.
+    largest = space.host(abs(B).max(axis=0)) if len(B) else np.zeros(matrix[1])
+    largest = A.allreduce(largest.astype("f8"), "max")
+    units = np.ldexp(1.0, np.frexp(largest)[1].clip(np.finfo(dtype).minexp + 2) - 1)
+    B = B * space.put(1 / units)
+    X = namespace(B).zeros(matrix, dtype)
+    if x0 is not None:
+        X += space.put(x0).reshape(matrix) * space.put((largest > 0) / units)
+    weights = np.ones(len(B))
+    if jacobi and len(B):
+        diagonal = abs(
+            context_of(A).block.to_scipy().diagonal(A.rows.start).astype("c16")
+        )
+        np.divide(1, diagonal, out=weights, where=diagonal > 0)
+    descent = _Descent(A, B, X, space.put(weights, np.dtype("f8")), rtol, atol / units)
+    outcome = descent.run(most)
+    return (X * space.put(units)).reshape(shape), [outcome]
+
+
+class _Descent:
+    def __init__(
+        self, A: Share, B: Any, X: Any, weights: Any, rtol: float, atol: np.ndarray
+    ) -> None:
+        self.A, self.B, self.X, self.weights = A, B, X, weights
+        self.kernels = backend(context_of(A).cuts.on_device)
+        norms = np.sqrt(A.allreduce(self.kernels.column_dots(B, B)))
+        self.norms, self.goals = (
+            np.where(norms, norms, 1),
+            np.maximum(rtol * norms, atol),
+        )
+        self.eps, self.iterations = float(np.finfo(X.dtype).eps), 0
+        #: The columns that have met a direction in which A curves the wrong way.
+        self.broken = np.zeros(len(norms), bool)
+
+    def run(self, most: int) -> _Outcome:
+        """Rounding makes the residual drift, so it starts over from the true one."""
+        before = np.full(len(self.norms), np.inf)
+        while True:
+            R, zeros = self.B - self.A @ self.X, np.zeros(len(before))
+            residuals, rho = self._step_residual(R, self.B, zeros)
+            unmet = residuals > self.goals
+            if (self.broken & unmet & (residuals > self.eps**0.5 * self.norms)).any():
+                raise np.linalg.LinAlgError(
+                    "cg needs a positive definite matrix, but this one is indefinite, or "
+                    "singular with no solution: try scipy.sparse.linalg.minres on "
+                    "dsp.aslinearoperator(A)"
+                )
+            active = unmet & ~self.broken & (residuals < before / 2)
+            if self.iterations == most or not active.any():
+                return _Outcome(
+                    self.iterations, (residuals / self.norms)[unmet].tolist()
+                )
+            before = residuals
+            self._descend(
+                R, rho, np.maximum(self.goals, self.eps * residuals), active, most
+            )
+
+    def _step_residual(self, R: Any, Q: Any, alpha: np.ndarray) -> tuple[Any, Any]:
+        sums = self.A.allreduce(self.kernels.step_residual(R, Q, alpha, self.weights))
+        if not np.isfinite(sums).all():
+            raise ValueError(
+                "B or x0 holds NaN or infinity"
+                if not self.iterations
+                else "cg has overflowed: the matrix is singular, with no solution"
+            )
+        return np.sqrt(sums[0]), sums[1]
+
+    def _descend(
+        self, R: Any, rho: np.ndarray, goals: np.ndarray, active: np.ndarray, most: int
+    ) -> None:
+        A, kernels, signs, zeros = self.A, self.kernels, None, np.zeros(len(rho))
+        P = namespace(R).zeros(R.shape, R.dtype)
+        kernels.step_direction(self.X, P, R, zeros, zeros, self.weights)
+        while active.any() and self.iterations < most:
+            Q = A @ P
+            curvatures = A.allreduce(kernels.column_dots(P, Q))
+            signs = np.sign(curvatures) if signs is None else signs  # -A will do too
+            self.broken |= active & ~(curvatures * signs > 0)
+            active = active & ~self.broken
+            alpha = np.divide(rho, curvatures, out=zeros.copy(), where=active)
+            self.iterations += 1
+            residuals, new = self._step_residual(R, Q, alpha)
+            active &= residuals > goals
+            beta, rho = np.divide(new, rho, out=zeros.copy(), where=active), new
+            kernels.step_direction(self.X, P, R, alpha, beta, self.weights)
+            worst = (residuals / self.norms).max()
+            A.progress(f"cg: iteration {self.iterations}, residual {worst:.1e}")

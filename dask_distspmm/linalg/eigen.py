@@ -1,0 +1,164 @@
+"""`eigsh`: some eigenvalues of a symmetric matrix, by `lanczos` under `spmd`.
+
+Narrow blocks take the fewest products, but a block of b vectors finds at most b copies of
+a repeated eigenvalue. So it starts with two, and starts again with more whenever it has
+found as many copies as it could.
+"""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.linalg.lanczos import Lanczos
+from dask_distspmm.linalg.reductions import floating
+from dask_distspmm.linalg.spaces import Space, check_symmetric, square
+from dask_distspmm.ops.looping import spmd
+from dask_distspmm.run.loop.share import Share
+
+#: For ascending values, a number for each that is the lower, the more it is wanted.
+_RANKINGS = {
+    "LM": lambda values: -abs(values),
+    "SM": abs,
+    "LA": operator.neg,
+    "SA": operator.pos,
+    "BE": lambda values: np.minimum(n := np.arange(len(values)), n[::-1] - 0.5),
+}
+_FIRST_WIDTH, _WIDENING = 2, 4
+
+
+class _Wanted(NamedTuple):
+    k: int
+    which: str
+    tol: float
+    restarts: int
+
+
+def eigsh(
+    A: Any,
+    k: int = 6,
+    which: str = "LM",
+    *,
+    tol: float = 0,
+    maxiter: int | None = None,
+    return_eigenvectors: bool = True,
+    seed: int | np.random.Generator | None = 0,
+) -> Any:
+    """``k`` eigenvalues of a symmetric, or Hermitian, matrix, and their vectors.
+
+    It iterates now, under `spmd`. A repeated eigenvalue is given as often as it occurs.
+
+    Parameters
+    ----------
+    A : Dask array of sparse chunks, or a sparse matrix in memory
+    k : int
+        From 1 to A's size.
+    which : {"LM", "SM", "LA", "SA", "BE"}
+        The largest or smallest in magnitude; the largest or smallest; or half from each
+        end, and an odd one from the top. Values inside the spectrum converge slowly.
+    tol : float
+        It stops once ``|A v - w v| <= tol * |w|`` for each pair, or rounding allows no
+        better.
+    maxiter : int, optional
+        Restarts, ten times A's size by default. After so many it gives what it has, with
+        a `RuntimeWarning`.
+    return_eigenvectors : bool
+    seed : int, numpy.random.Generator or None
+        Of the random start. None draws another at each call.
+
+    Returns
+    -------
+    values : numpy.ndarray
+        Ascending.
+    vectors : dask.array.Array
+        Persisted, with one in each column.
+
+    Examples
+    --------
+    >>> import scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> A = scipy.sparse.diags_array([1.0, -4, 3, 3, 2])
+    >>> values, vectors = dsp.eigsh(A, 3)
+    >>> values.round(6), vectors.shape
+    (array([-4.,  3.,  3.]), (5, 3))
+    """
+    A, k = square(A, "eigsh"), operator.index(k)
+    size = A.shape[0]
+    if not 1 <= k <= size:
+        raise ValueError(f"k must be from 1 to {size}, the matrix's size, not {k}")
+    if which not in _RANKINGS:
+        raise ValueError(f"which must be one of {tuple(_RANKINGS)}, not {which!r}")
+    most = 10 * size if maxiter is None else operator.index(maxiter)
+    if not tol >= 0 or most < 1:
+        raise ValueError("tol must be at least 0, and maxiter at least 1")
+    entropy = int(np.random.default_rng(seed).integers(2**63))
+    wanted = _Wanted(k, which, tol, most)
+    vectors, [values, unmet] = spmd(_solve, A, wanted, entropy, return_eigenvectors)
+    if unmet:
+        warnings.warn(
+            f"eigsh has not converged to tol={tol} in {most} restarts, for {unmet} of the "
+            f"{k} eigenvalues: raise maxiter, or tol",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return (values, vectors) if return_eigenvectors else values
+
+
+def _solve(A: Share, wanted: _Wanted, seed: int, with_vectors: bool) -> tuple[Any, Any]:
+    space = Space.of(A, computing_dtype(floating(A.dtype)), seed)
+    check_symmetric(A, space, "eigsh")
+    width = min(_FIRST_WIDTH, space.length)
+    while not (found := _iterate(A, space, wanted, width)):
+        width = min(_WIDENING * width, wanted.k)
+    values, vectors, unmet = found
+    values = values.astype(np.finfo(space.dtype).dtype)
+    return space.put(vectors.T) if with_vectors else None, [values, unmet]
+
+
+def _iterate(
+    A: Share, space: Space, wanted: _Wanted, width: int
+) -> tuple[np.ndarray, Any, int] | None:
+    """Values, vectors and how many haven't converged; None if the block is too narrow."""
+    k, eps = wanted.k, np.finfo(space.dtype).eps
+    kept = k + max(k // 2, 2 * width, 8)
+    room = kept + max(k, 6 * width, 24)
+    lanczos = Lanczos(space, A.__matmul__, space.random(width), room)
+    for restart in range(1, wanted.restarts + 1):
+        while not lanczos.is_full:
+            if not lanczos.extend():
+                raise ValueError(f"the matrix's products overflow {space.dtype}")
+        values, mixes, errors = lanczos.ritz()
+        order = _RANKINGS[wanted.which](values).argsort(kind="stable")
+        best, norm = order[:k], abs(values).max()
+        limits = np.maximum(wanted.tol * abs(values[best]), eps * norm)
+        met = errors[best] <= limits
+        if lanczos.size == space.length:
+            break
+        if width < k and _may_hide_copies(
+            values[best], met, limits + 256 * eps * norm, width
+        ):
+            return None
+        if met.all() or restart == wanted.restarts:
+            break
+        A.progress(
+            f"eigsh: restart {restart}, {met.sum()} of {k} found, "
+            f"residual {errors[best].max() / norm:.1e}"
+        )
+        lanczos.restart(values[order[:kept]], mixes[order[:kept]])
+    best = np.sort(best)
+    return values[best], lanczos.vectors(mixes[best]), int((~met).sum())
+
+
+def _may_hide_copies(
+    values: np.ndarray, met: np.ndarray, doubts: np.ndarray, width: int
+) -> bool:
+    """Whether a further copy of some value would push out a later, different one."""
+    for n in np.flatnonzero(met):
+        same = abs(values[n:] - values[n]) <= 2 * doubts[n]
+        if (same & met[n:]).sum() >= width and not same.all():
+            return True
+    return False

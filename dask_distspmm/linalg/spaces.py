@@ -1,0 +1,109 @@
+"""Vectors that are shared out among ranks, and what solvers ask of their matrix."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from dask_distspmm.kernels.backends import backend, is_on_device
+from dask_distspmm.linalg.reductions import check_sizes
+from dask_distspmm.ops.blockwise import as_matrix
+from dask_distspmm.run.loop.share import Share, context_of
+
+#: Of A's norm. A matrix that was scaled in float32 is about a hundredth of this.
+_MOST_ASYMMETRY = 1e-5
+
+
+def precise(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.result_type(dtype, "f8")
+
+
+@dataclass(frozen=True)
+class Space:
+    """A *block* has a vector in each row. Small matrices are on the host, on every rank."""
+
+    #: Which entries this rank has, of how many.
+    own: slice
+    length: int
+    dtype: np.dtype[Any]
+    rng: np.random.Generator
+    on_device: bool = False
+    rank: int = 0
+    allreduce: Callable[..., Any] = lambda x, op="sum": x
+
+    @classmethod
+    def of(cls, A: Share, dtype: np.dtype[Any], seed: int = 0) -> Space:
+        """That of X in ``A @ X``."""
+        rng, on_device = (
+            np.random.default_rng([seed, A.rank]),
+            context_of(A).cuts.on_device,
+        )
+        return cls(A.columns, A.shape[1], dtype, rng, on_device, A.rank, A.allreduce)
+
+    def put(self, x: Any, dtype: np.dtype[Any] | None = None) -> Any:
+        """Where the vectors are, in C order and their dtype."""
+        convert = backend(True).to_device if self.on_device else np.ascontiguousarray
+        return convert(x, dtype or self.dtype)
+
+    def host(self, x: Any) -> np.ndarray:
+        return x.get() if is_on_device(x) else x
+
+    def empty(self, count: int) -> Any:
+        shape = (count, self.own.stop - self.own.start)
+        return backend(self.on_device).empty(shape, self.dtype)
+
+    def random(self, count: int) -> Any:
+        return self.put(
+            self.rng.standard_normal((count, self.own.stop - self.own.start))
+        )
+
+    def dots(self, left: Any, right: Any) -> np.ndarray:
+        """The inner product of each vector of one block with each of another."""
+        if self.dtype.kind == "c":  # the right one is the smaller
+            return self.allreduce(self.host(left @ right.conj().T).conj())
+        return self.allreduce(self.host(left @ right.T))
+
+    def gram(self, block: Any) -> np.ndarray:
+        block = block.astype(precise(self.dtype), copy=False)
+        return self.dots(block, block)
+
+    def eigh(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """By its upper triangle. One rank's, since another CPU might choose other axes."""
+        both = np.zeros((len(matrix) + 1, len(matrix)), matrix.dtype)
+        if self.rank == 0:
+            both[0], both[1:] = np.linalg.eigh(matrix, "U")
+        both = self.allreduce(both)
+        return both[0].real, both[1:]
+
+
+def square(A: Any, function: str) -> da.Array:
+    A = as_matrix(A, function)
+    check_sizes(A)
+    if A.shape[0] != A.shape[1]:
+        raise ValueError(
+            f"{function} takes a square matrix, but this has shape {A.shape}"
+        )
+    return A
+
+
+def check_symmetric(A: Share, space: Space, function: str) -> None:
+    """By ``x' (A y) == (A x)' y``, for a few random vectors. A collective."""
+    if not space.length:
+        return
+    X = space.random(2).astype(precise(space.dtype))
+    Y = space.put((A @ space.put(X.T)).T, X.dtype)
+    largest = A.allreduce(float(abs(Y).max()) if Y.size else 0.0, "max")
+    if not np.isfinite(largest):
+        raise ValueError(f"{function} can't use a matrix that holds NaN or infinity")
+    Y *= 1 / max(largest, 1e-300)
+    forms, norm = space.dots(X, Y), np.sqrt(space.gram(Y).trace().real)
+    if abs(forms - forms.conj().T).max() > _MOST_ASYMMETRY * norm:
+        kind = "Hermitian" if A.dtype.kind == "c" else "symmetric"
+        raise ValueError(
+            f"{function} needs a {kind} matrix, and this one isn't: use one of SciPy's "
+            "general solvers on dsp.aslinearoperator(A)"
+        )

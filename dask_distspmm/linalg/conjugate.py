@@ -18,8 +18,12 @@ from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
 from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.linalg.spaces import Space, check_symmetric, square
-from dask_distspmm.ops.looping import spmd
+from dask_distspmm.ops.looping import run_loop
 from dask_distspmm.run.loop.share import Share, context_of
+
+
+#: An iteration's passes over a row of the vectors take about as long as so many nonzeros.
+_ROW_COST = 8
 
 
 class _Outcome(NamedTuple):
@@ -94,7 +98,7 @@ def cg(
         )
     dtype = np.result_type(A.dtype, B.dtype, *([] if x0 is None else [x0.dtype]))
     how = (computing_dtype(floating(dtype)), rtol, atol, most, bool(preconditioner))
-    X, [outcome] = spmd(_solve, A, B, x0, *how)
+    X, [outcome] = run_loop(_solve, A, (B, x0, *how), _ROW_COST)
     if outcome.residuals:
         cure = "raise maxiter"
         if outcome.iterations < most:

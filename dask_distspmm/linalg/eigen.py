@@ -17,7 +17,7 @@ from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.linalg.lanczos import Lanczos
 from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.linalg.spaces import Space, check_symmetric, square
-from dask_distspmm.ops.looping import spmd
+from dask_distspmm.ops.looping import run_loop
 from dask_distspmm.run.loop.share import Share
 
 #: For ascending values, a number for each that is the lower, the more it is wanted.
@@ -97,7 +97,10 @@ def eigsh(
         raise ValueError("tol must be at least 0, and maxiter at least 1")
     entropy = int(np.random.default_rng(seed).integers(2**63))
     wanted = _Wanted(k, which, tol, most)
-    vectors, [values, unmet] = spmd(_solve, A, wanted, entropy, return_eigenvectors)
+    # A row's entry in each vector of the basis takes about half as long as a nonzero.
+    row_cost = _sizes(k, _FIRST_WIDTH)[1] / 2
+    how = (wanted, entropy, return_eigenvectors)
+    vectors, [values, unmet] = run_loop(_solve, A, how, row_cost)
     if unmet:
         warnings.warn(
             f"eigsh has not converged to tol={tol} in {most} restarts, for {unmet} of the "
@@ -119,36 +122,45 @@ def _solve(A: Share, wanted: _Wanted, seed: int, with_vectors: bool) -> tuple[An
     return space.put(vectors.T) if with_vectors else None, [values, unmet]
 
 
+def _sizes(k: int, width: int) -> tuple[int, int]:
+    """The vectors that a restart keeps, and those that the basis has room for."""
+    kept = k + max(3 * k // 4, 2 * width, 12)
+    return kept, kept + max(5 * k // 4, 6 * width, 20)
+
+
 def _iterate(
     A: Share, space: Space, wanted: _Wanted, width: int
 ) -> tuple[np.ndarray, Any, int] | None:
     """Values, vectors and how many haven't converged; None if the block is too narrow."""
     k, eps = wanted.k, np.finfo(space.dtype).eps
-    kept = k + max(k // 2, 2 * width, 8)
-    room = kept + max(k, 6 * width, 24)
+    kept, room = _sizes(k, width)
     lanczos = Lanczos(space, A.__matmul__, space.random(width), room)
-    for restart in range(1, wanted.restarts + 1):
-        while not lanczos.is_full:
-            if not lanczos.extend():
+    restarts, steps = 0, room
+    while True:
+        for _ in range(steps):
+            if not (lanczos.is_full or lanczos.extend()):
                 raise ValueError(f"the matrix's products overflow {space.dtype}")
         values, mixes, errors = lanczos.ritz()
         order = _RANKINGS[wanted.which](values).argsort(kind="stable")
         best, norm = order[:k], abs(values).max()
         limits = np.maximum(wanted.tol * abs(values[best]), eps * norm)
-        met = errors[best] <= limits
+        met, doubts = errors[best] <= limits, limits + 256 * eps * norm
         if lanczos.size == space.length:
             break
-        if width < k and _may_hide_copies(
-            values[best], met, limits + 256 * eps * norm, width
-        ):
+        if width < k and _may_hide_copies(values[best], met, doubts, width):
             return None
-        if met.all() or restart == wanted.restarts:
+        restarts += lanczos.is_full
+        if met.all() or restarts == wanted.restarts:
             break
         A.progress(
-            f"eigsh: restart {restart}, {met.sum()} of {k} found, "
+            f"eigsh: restart {restarts}, {met.sum()} of {k} found, "
             f"residual {errors[best].max() / norm:.1e}"
         )
-        lanczos.restart(values[order[:kept]], mixes[order[:kept]])
+        if lanczos.is_full:
+            lanczos.restart(values[order[:kept]], mixes[order[:kept]])
+        steps = (
+            3 if (errors[best] < 1e3 * limits).all() else room
+        )  # the end may be near
     best = np.sort(best)
     return values[best], lanczos.vectors(mixes[best]), int((~met).sum())
 

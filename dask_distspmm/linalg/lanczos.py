@@ -43,22 +43,23 @@ class Lanczos:
         space, new = self.space, slice(self.size, self.size + len(self.next))
         recent = slice(self.recent, new.stop)
         self.basis[new], self.size, self.recent = self.next, new.stop, new.start
-        block = space.put(self.operator(space.put(self.next.T)).T)
-        parts = space.dots(self.basis[recent], block)
+        block = space.put(self.operator(space.columns(self.next)).T)
+        parts = space.remove(self.basis[recent], block)
         if not np.isfinite(parts).all():
             return False
         self.scale = max(self.scale, abs(parts).max(), np.finfo(space.dtype).tiny)
-        block = block - space.put(parts.T) @ self.basis[recent]
         block *= 1 / float(self.scale)
         basis, left = self.basis[: self.size], space.length - self.size
         if left < len(block):  # any vectors will do that complete the space
-            rest = space.dots(basis, block)
-            self.gram = space.gram(block - space.put(rest.T) @ basis) * bool(left)
+            rest = space.remove(basis, block)
+            self.gram = space.gram(block) * bool(left)
             self.next = orthonormal(space, space.random(left), basis)[0]
         else:
-            self.next, rest, self.gram = orthonormal(space, block, basis)
-        self.projection[: self.size, new] = rest * float(self.scale)
-        self.projection[recent, new] += parts
+            expected = self.gram.diagonal().real.min() ** 0.5 if self.gram.size else 0
+            self.next, rest, self.gram = orthonormal(space, block, basis, expected)
+        # Parts along older vectors are rounding, and would put a floor under the residuals.
+        self.projection[: self.size, new] = 0
+        self.projection[recent, new] = parts + rest[recent] * float(self.scale)
         return True
 
     def ritz(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -80,17 +81,22 @@ class Lanczos:
         self.projection[: self.size, : self.size] = np.diag(values)
 
 
-def orthonormal(space: Space, block: Any, basis: Any) -> tuple[Any, Any, Any]:
+def orthonormal(
+    space: Space, block: Any, basis: Any, expected: float = 0
+) -> tuple[Any, Any, Any]:
     """As many vectors, orthonormal, that add to ``basis`` all that ``block`` would.
 
-    Also gives the block's parts along the basis, and the Gram matrix of the rest. Going
-    through that matrix is many times faster than QR. Each round takes out the rounding of
-    the one before, and random vectors stand in for any that turn out to be nothing else.
+    The block is overwritten. Also gives its parts along the basis, and the Gram matrix of
+    the rest. Going through that matrix is many times faster than QR. Each round takes out
+    the rounding of the one before, and random vectors stand in for any that are only that.
+
+    Most parts are too small to matter, given the length that the rest is ``expected`` to
+    have. Leaving them in spares reading most of the basis again.
     """
     found: list[np.ndarray] = []
+    eps = float(np.finfo(space.dtype).eps)
     for turn in range(64 if len(block) else 0):
-        parts = space.dots(basis, block)
-        block = block - space.put(parts.T) @ basis
+        parts = space.remove(basis, block, _HARMLESS * eps * expected)
         gram = space.gram(block)
         found = found or [parts, gram]
         weights, axes = space.eigh(gram)
@@ -98,10 +104,12 @@ def orthonormal(space: Space, block: Any, basis: Any) -> tuple[Any, Any, Any]:
         lost = lost if weights[-1] > 1e-50 else len(block)
         factors = np.sqrt(weights.clip(max(1e-14 * weights[-1], 1e-64)))
         block = space.put((axes / factors).T) @ block
+        largest = max(weights[-1] + (abs(parts) ** 2).sum(axis=0).max(), expected**2)
         if lost:
             block[:lost] = space.random(lost)
-        elif weights[-1] + (abs(parts) ** 2).sum(axis=0).max() < _HARMLESS * weights[0]:
+        elif largest < _HARMLESS * weights[0]:
             return block, *found  # type: ignore[return-value]
+        expected = 0
     if len(block):
         raise np.linalg.LinAlgError("rounding has kept the basis from being orthogonal")
     return block, None, None

@@ -63,9 +63,24 @@ class Space:
 
     def dots(self, left: Any, right: Any) -> np.ndarray:
         """The inner product of each vector of one block with each of another."""
-        if self.dtype.kind == "c":  # the right one is the smaller
-            return self.allreduce(self.host(left @ right.conj().T).conj())
-        return self.allreduce(self.host(left @ right.T))
+        return self.allreduce(backend(self.on_device).inner_products(left, right))
+
+    def remove(self, basis: Any, block: Any, least: float = 0) -> np.ndarray:
+        """Take out, and give, a block's parts along a basis, if over ``least``."""
+        parts = self.dots(basis, block)
+        parts[abs(parts) < least] = 0
+        if np.isfinite(parts).all():
+            backend(self.on_device).subtract_parts(basis, block, parts)
+        return parts
+
+    def columns(self, block: Any) -> Any:
+        """Its transpose, in C order."""
+        if len(block) > 4:
+            return self.put(block.T)
+        out = backend(self.on_device).empty(block.shape[::-1], self.dtype)
+        for n in range(len(block)):  # a copy's inner loop would be over these few
+            out[:, n] = block[n]
+        return out
 
     def gram(self, block: Any) -> np.ndarray:
         block = block.astype(precise(self.dtype), copy=False)
@@ -95,7 +110,7 @@ def check_symmetric(A: Share, space: Space, function: str) -> None:
     if not space.length:
         return
     X = space.random(2).astype(precise(space.dtype))
-    Y = space.put((A @ space.put(X.T)).T, X.dtype)
+    Y = space.put((A @ space.columns(X)).T, X.dtype)
     largest = A.allreduce(float(abs(Y).max()) if Y.size else 0.0, "max")
     if not np.isfinite(largest):
         raise ValueError(f"{function} can't use a matrix that holds NaN or infinity")

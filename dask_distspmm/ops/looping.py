@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import bisect
+import dataclasses
 import itertools
 import math
+import uuid
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -18,14 +21,18 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.ops.blockwise import as_matrix, checked_blocks
 from dask_distspmm.ops.preparation import prepare
+from dask_distspmm.run.cluster.pinning import pinned_task
 from dask_distspmm.run.cluster.survey import Survey, survey
 from dask_distspmm.run.loop.launch import Shared
 from dask_distspmm.run.loop.share import Cuts
 from dask_distspmm.run.loop.task import Body
 from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.stacking import on_top
 
 #: A rank holds its blocks, and a copy in the kernels' form for each way round.
 _COPIES = 3
+#: A solver has rows moved if some rank would have this much of an even share of its work.
+_UNEVEN = 1.15
 
 
 def spmd(func: Callable[..., Any], A: Any, *args: Any) -> Any:
@@ -80,17 +87,24 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any) -> Any:
     """
     if not callable(func):
         raise TypeError(f"spmd takes a function first, not {type(func).__name__}")
-    A = as_matrix(A, "spmd")
+    return run_loop(func, as_matrix(A, "spmd"), args)
+
+
+def run_loop(
+    func: Callable[..., Any], A: da.Array, args: Sequence[Any], row_cost: float = 0
+) -> Any:
+    """`spmd`, for a function in which a row takes as long as ``row_cost`` nonzeros."""
     places = [n for n, arg in enumerate(args) if isinstance(arg, da.Array)]
     for place in places:
         _check_dense(args[place], place, A.shape)
-    shared = shared_out(A, any(Operand.of(args[n]).on_device for n in places))
+    on_device = any(Operand.of(args[n]).on_device for n in places)
+    shared = shared_out(A, on_device, row_cost)
     whole = [None if n in places else arg for n, arg in enumerate(args)]
     arrays = [_cut(args[n], n, shared.cuts) for n in places]
     return shared.call(Body(func, whole, places), arrays)
 
 
-def shared_out(A: da.Array, on_device: bool = False) -> Shared:
+def shared_out(A: da.Array, on_device: bool = False, row_cost: float = 0) -> Shared:
     """Consecutive blocks for each worker, as `prepare` deals them."""
     dtype, operand = A.dtype, Operand.of(A)
     cluster = _survey(operand)
@@ -104,19 +118,58 @@ def shared_out(A: da.Array, on_device: bool = False) -> Shared:
     prepared = operand.known and len(operand.known.needs) == count
     if A.numblocks[1] > 1 or math.isnan(sum(A.shape)) or not (prepared or count == 1):
         operand = Operand.of(A := prepare(A))
-    source, blocks = checked_blocks(operand)
-    shares: list[list[Task]] = [[] for _ in range(count)]
-    heights = [0] * count
-    for i, height in enumerate(A.chunks[0]):
-        rank, chunk = i * count // A.numblocks[0], TaskRef((A.name, i, 0))
-        heights[rank] += height
-        valid = Task(None, Block.of_valid_csr, chunk)
-        shares[rank].append(valid if operand.known else blocks[i, 0])
-    rows = columns = tuple(itertools.accumulate(heights, initial=0))
+    tops, blocks = np.cumsum([0, *A.chunks[0]]), A.numblocks[0]
+    firsts = [-(-rank * blocks // count) for rank in range(count + 1)]
+    rows = columns = tuple(tops[firsts].tolist())
+    if row_cost and operand.known and count > 1:
+        nonzeros = [operand.known.footprints[i, 0].nnz for i in range(blocks)]
+        rows = columns = _evened(
+            rows, tops, np.cumsum([0, *nonzeros]) + row_cost * tops
+        )
+    source, shares = _shares(operand, tops.tolist(), rows, cluster)
     if A.shape[0] != A.shape[1]:
         columns = tuple(A.shape[1] * rank // count for rank in range(count + 1))
     cuts = Cuts(rows, columns, dtype, on_device or operand.on_device)
     return Shared(source, shares, cuts, cluster)
+
+
+def _evened(
+    rows: tuple[int, ...], tops: np.ndarray, costs: np.ndarray
+) -> tuple[int, ...]:
+    """Other bounds, if that pays. ``costs`` are of the rows above each of the ``tops``."""
+    count = len(rows) - 1
+    if np.diff(np.interp(rows, tops, costs)).max() <= _UNEVEN * costs[-1] / count:
+        return rows
+    inner = np.interp(costs[-1] * np.arange(1, count) / count, costs, tops)
+    return (0, *inner.round().astype(int).tolist(), rows[-1])
+
+
+def _shares(
+    A: Operand, tops: Sequence[int], rows: Sequence[int], cluster: Survey
+) -> tuple[Operand, list[list[Any]]]:
+    """For each rank, tasks to nest that give its blocks; and what they read."""
+    source, checked = checked_blocks(A)
+    name, layer = f"spmd-part-{uuid.uuid4().hex}", dict[Any, Any]()
+    shares: list[list[Any]] = [[] for _ in rows[1:]]
+    for i, (top, bottom) in enumerate(itertools.pairwise(tops)):
+        valid = Task(None, Block.of_valid_csr, TaskRef((A.name, i, 0)))
+        block = valid if A.known else checked[i, 0]
+        for rank in range(
+            bisect.bisect(rows, top) - 1, bisect.bisect_left(rows, bottom)
+        ):
+            span = (max(rows[rank], top) - top, min(rows[rank + 1], bottom) - top)
+            if span == (0, bottom - top):
+                shares[rank].append(block)
+                continue
+            pin = cluster.pin(i * len(shares) // (len(tops) - 1))
+            key = (name, i, rank)
+            layer[key] = pinned_task(key, pin, Block.rows, block, *span)
+            shares[rank].append(TaskRef(key))
+    if layer:
+        source = dataclasses.replace(
+            source, graph=on_top(name, layer, source), name=name
+        )
+    return source, shares
 
 
 def suits_a_loop(A: da.Array) -> bool:

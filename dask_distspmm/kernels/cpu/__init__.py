@@ -2,6 +2,7 @@
 
 from dask_distspmm.kernels.blocks import to_block
 from dask_distspmm.kernels.cpu.arrays import meta, occupied_rows, synchronize, to_host
+from dask_distspmm.kernels.cpu.bases import inner_products, subtract_parts
 from dask_distspmm.kernels.cpu.bfloat16 import narrow, widen
 from dask_distspmm.kernels.cpu.descent import column_dots, step_direction, step_residual
 from dask_distspmm.kernels.cpu.memory import empty
@@ -15,6 +16,7 @@ __all__ = [
     "add_rows",
     "column_dots",
     "empty",
+    "inner_products",
     "meta",
     "multiply",
     "narrow",
@@ -23,6 +25,7 @@ __all__ = [
     "rows_needed_by",
     "step_direction",
     "step_residual",
+    "subtract_parts",
     "synchronize",
     "take_rows",
     "to_block",

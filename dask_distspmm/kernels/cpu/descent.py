@@ -1,7 +1,8 @@
 """The vector arithmetic of conjugate gradients, each column for itself, in few passes.
 
-NumPy would make a temporary for each term, and is slow along rows of a few numbers.
-Arrays are matrices in C order, of one dtype. Sums are in double precision.
+NumPy would make a temporary for each term, and is slow along rows of a few numbers. Here
+a matrix is walked flat, a stretch of whole rows at a time, against coefficients and sums
+that are repeated to that length. Matrices are in C order, and sums in double precision.
 """
 
 from __future__ import annotations
@@ -15,21 +16,23 @@ from numba.core import types
 
 from dask_distspmm.kernels.cpu.compiling import compile_variant
 
+_STRETCH = 256
+
 
 def column_dots(P: np.ndarray, Q: np.ndarray) -> np.ndarray:
     """The real part of each column's inner product."""
-    sums = np.zeros(P.shape[1])
-    _compiled(_dots, P.dtype)(P, Q, sums)
-    return sums
+    sums = np.zeros((_rows(P), P.shape[1]))
+    _call(_dots, (P, Q), sums)
+    return sums.sum(axis=0)
 
 
 def step_residual(
     R: np.ndarray, Q: np.ndarray, alpha: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
     """``R -= alpha * Q``. Gives each column's sum of squares, then with rows weighted."""
-    sums = np.zeros((2, R.shape[1]))
-    _compiled(_residual, R.dtype)(R, Q, alpha, weights, *sums)
-    return sums
+    sums = np.zeros((2, _rows(R), R.shape[1]))
+    _call(_residual, (R, Q), np.tile(alpha, _rows(R)), weights, *sums)
+    return sums.sum(axis=1)
 
 
 def step_direction(
@@ -41,44 +44,66 @@ def step_direction(
     weights: np.ndarray,
 ) -> None:
     """``X += alpha * P``, then ``P = weights * R + beta * P``, with weights by row."""
-    _compiled(_direction, X.dtype)(X, P, R, alpha, beta, weights)
+    _call(_direction, (X, P, R), *np.tile([alpha, beta], _rows(X)), weights)
 
 
-def _dots(P: Any, Q: Any, sums: Any) -> None:
-    for i in range(P.shape[0]):
-        for j in range(P.shape[1]):
-            sums[j] += _dot(P[i, j], Q[i, j])
+def _rows(matrix: np.ndarray) -> int:
+    return int(_STRETCH // max(matrix.shape[1], 1) or 1)
+
+
+def _dots(width: int, P: Any, Q: Any, sums: Any) -> None:
+    for start in range(0, len(P), len(sums)):
+        p, q = P[start : start + len(sums)], Q[start : start + len(sums)]
+        for n in range(len(p)):
+            sums[n] += np.float64(p[n].real) * q[n].real + p[n].imag * q[n].imag
 
 
 def _residual(
-    R: Any, Q: Any, alpha: Any, weights: Any, plain: Any, weighted: Any
+    width: int, R: Any, Q: Any, alpha: Any, weights: Any, plain: Any, weighted: Any
 ) -> None:
-    for i in range(R.shape[0]):
-        weight = weights[i]
-        for j in range(R.shape[1]):
-            R[i, j] = r = R[i, j] - alpha[j] * Q[i, j]
-            plain[j] += (square := _dot(r, r))
-            weighted[j] += weight * square
+    size = len(alpha)
+    rows, spread = np.empty(size, np.uint32), np.empty(size)
+    for n in range(size):
+        rows[n] = n // width
+    for start in range(0, len(R), size):
+        r, q, w = R[start : start + size], Q[start:], weights[start // width :]
+        for n in range(len(r)):
+            spread[n] = w[rows[n]]
+        for n in range(len(r)):
+            r[n] = new = r[n] - alpha[n] * q[n]
+            square = new.real * new.real + new.imag * new.imag
+            plain[n] += square
+            weighted[n] += spread[n] * square
 
 
-def _direction(X: Any, P: Any, R: Any, alpha: Any, beta: Any, weights: Any) -> None:
-    for i in range(X.shape[0]):
-        weight = weights[i]
-        for j in range(X.shape[1]):
-            p = P[i, j]
-            X[i, j] += alpha[j] * p
-            P[i, j] = weight * R[i, j] + beta[j] * p
+def _direction(
+    width: int, X: Any, P: Any, R: Any, alpha: Any, beta: Any, weights: Any
+) -> None:
+    size = len(alpha)
+    rows, spread = np.empty(size, np.uint32), np.empty(size)
+    for n in range(size):
+        rows[n] = n // width
+    for start in range(0, len(X), size):
+        x, p, r = X[start : start + size], P[start:], R[start:]
+        w = weights[start // width :]
+        for n in range(len(x)):
+            spread[n] = w[rows[n]]
+        for n in range(len(x)):
+            old = p[n]
+            x[n] += alpha[n] * old
+            p[n] = spread[n] * r[n] + beta[n] * old
 
 
-@numba.extending.register_jitable
-def _dot(x: Any, y: Any) -> Any:
-    return np.float64(x.real) * y.real + np.float64(x.imag) * y.imag
+def _call(function: Any, matrices: tuple[np.ndarray, ...], *reals: np.ndarray) -> None:
+    if (first := matrices[0]).size:
+        flat = (array.reshape(-1) for array in (*matrices, *reals))
+        _compiled(function, first.dtype, len(matrices), len(reals))(
+            first.shape[1], *flat
+        )
 
 
 @functools.cache
-def _compiled(function: Any, dtype: np.dtype[Any]) -> Any:
-    matrices = 3 if function is _direction else 2
-    vectors = function.__code__.co_argcount - matrices
-    arguments = [numba.from_dtype(dtype)[:, ::1]] * matrices + [types.f8[::1]] * vectors
-    signature = types.void(*arguments)
+def _compiled(function: Any, dtype: np.dtype[Any], matrices: int, reals: int) -> Any:
+    arrays = [numba.from_dtype(dtype)[::1]] * matrices + [types.f8[::1]] * reals
+    signature = types.void(types.int64, *arrays)
     return compile_variant(numba.njit, function, signature, str(dtype), nogil=True)

@@ -14,6 +14,7 @@ from dask_distspmm.kernels.cuda.arrays import (
     to_host,
     to_matrix,
 )
+from dask_distspmm.kernels.cuda.bases import inner_products, subtract_parts
 from dask_distspmm.kernels.cuda.bfloat16 import narrow, widen
 from dask_distspmm.kernels.cuda.descent import (
     column_dots,
@@ -28,6 +29,7 @@ __all__ = [
     "add_rows",
     "column_dots",
     "empty",
+    "inner_products",
     "meta",
     "multiply",
     "narrow",
@@ -36,6 +38,7 @@ __all__ = [
     "rows_needed_by",
     "step_direction",
     "step_residual",
+    "subtract_parts",
     "synchronize",
     "take_rows",
     "to_block",

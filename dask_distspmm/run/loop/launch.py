@@ -42,7 +42,7 @@ class Shared:
     def __init__(
         self,
         source: Operand,
-        blocks: Sequence[Sequence[Task]],
+        blocks: Sequence[Sequence[Any]],
         cuts: Cuts,
         cluster: Survey,
     ) -> None:

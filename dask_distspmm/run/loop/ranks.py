@@ -92,9 +92,9 @@ class Ranks:
         self.boards: dict[Collective, list[tuple[np.ndarray, np.ndarray]]] = {}
 
     @classmethod
-    def gathered(cls, seat: Seat, ranks: int, node: int | None) -> Ranks:
+    def gathered(cls, seat: Seat, node: int | None) -> Ranks:
         """Those of an attempt. They share memory only within ``node``, if it is given."""
-        segment = loan = memory = None
+        ranks, segment, loan, memory = seat.ranks, None, None, None
         if node is not None and ranks > 1 and is_on("shared-memory"):
             with contextlib.suppress(OSError):
                 segment, loan = founded(ranks)

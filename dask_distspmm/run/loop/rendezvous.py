@@ -43,11 +43,10 @@ class RendezvousPlugin(SchedulerPlugin):
         self.scheduler = scheduler
         #: By the name of the ranks' tasks.
         self.attempts: dict[str, _Attempt] = {}
-        scheduler.handlers["distspmm_join"] = self.join
         scheduler.handlers["distspmm_gather"] = self.gather
         scheduler.handlers["distspmm_loop"] = self.describe
 
-    def join(self, name: str, rank: int, ranks: int, seat: Sequence[str]) -> bool:
+    def _join(self, name: str, rank: int, ranks: int, seat: Sequence[str]) -> bool:
         """Whether the rank may take part. If not, it should be rescheduled."""
         tasks, (address, ticket) = self._tasks(name, ranks), seat
         worker = tasks[rank].processing_on if tasks else None
@@ -62,11 +61,19 @@ class RendezvousPlugin(SchedulerPlugin):
         return True
 
     async def gather(
-        self, name: str, rank: int, ticket: str, round: int, value: bytes
+        self,
+        name: str,
+        rank: int,
+        ranks: int,
+        seat: Sequence[str],
+        round: int,
+        value: bytes,
     ) -> list[bytes] | None:
         """What every rank has said in this round; None if the attempt has been stopped."""
+        if round == 0 and not self._join(name, rank, ranks, seat):
+            return None
         attempt = self.attempts.get(name)
-        if not attempt or ticket not in attempt.seats.get(rank, ()):
+        if not attempt or seat[1] not in attempt.seats.get(rank, ()):
             return None
         said = attempt.said[round]
         said[rank] = value

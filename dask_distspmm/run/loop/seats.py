@@ -21,7 +21,8 @@ from typing import TYPE_CHECKING, Any, cast
 from distributed import Reschedule, Status, WorkerPlugin, get_worker, secede
 from distributed.protocol import to_serialize
 
-from dask_distspmm.run.cluster.names import PROGRESS
+from dask_distspmm.run.cluster.names import PROGRESS, RANK
+from dask_distspmm.run.lending import is_small
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -39,6 +40,21 @@ class Stopped(BaseException):
     """The attempt is over. It isn't an `Exception`, so that a user's code lets it pass."""
 
 
+def for_the_wire(rows: Any) -> Any:
+    """Small arrays are pickled here, since Dask takes far longer to size and encode them."""
+    return pickle.dumps(rows) if is_small(rows) else to_serialize(rows)
+
+
+def off_the_wire(rows: Any) -> Any:
+    return pickle.loads(rows) if isinstance(rows, bytes) else rows
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Closing a cluster while an idle loop is open is no cause for Dask's warning."""
+    text = record.getMessage()
+    return not (RANK in text and text.endswith("ended with CancelledError"))
+
+
 class Seats(WorkerPlugin):
     name = "distspmm-seats"
     idempotent = True
@@ -51,6 +67,7 @@ class Seats(WorkerPlugin):
         worker.handlers["distspmm_mail"] = self._mail
         worker.handlers["distspmm_request"] = self._request
         worker.stream_handlers["distspmm-stop"] = self._stop
+        logging.getLogger("distributed.worker.state_machine").addFilter(_is_news)
 
     def teardown(self, worker: Worker) -> None:
         for seat in list(self.taken.values()):
@@ -58,11 +75,12 @@ class Seats(WorkerPlugin):
 
     def _stop(self, ticket: str) -> None:
         if seat := self.taken.get(ticket):
+            seat.was_told = True
             seat.stop("another rank has failed, or the call has been cancelled")
 
     def _mail(self, ticket: str, turn: int, sender: int, what: str, rows: Any) -> None:
         if seat := self.taken.get(ticket):
-            seat.deliver((turn, sender), (what, rows))
+            seat.deliver((turn, sender), (what, off_the_wire(rows)))
 
     async def _request(self, ticket: str, what: str, rows: Any) -> dict[str, Any]:
         """From the client. The answer has no rows if the rank has gone."""
@@ -70,27 +88,26 @@ class Seats(WorkerPlugin):
             return {"rows": None}
         answer: Future[Any] = Future()
         waiting = asyncio.wrap_future(answer)
-        seat.deliver(CLIENT, (what, rows, answer))
+        seat.deliver(CLIENT, (what, off_the_wire(rows), answer))
         while not waiting.done() and ticket in self.taken:
             await asyncio.wait([waiting], timeout=_POLL)
-        return {"rows": to_serialize(waiting.result()) if waiting.done() else None}
+        return {"rows": for_the_wire(waiting.result()) if waiting.done() else None}
 
 
 @contextlib.contextmanager
 def seated(name: str, rank: int, ranks: int) -> Iterator[Seat]:
     """For the running task, which is rescheduled if its attempt is stopped."""
     seats = cast(Seats, get_worker().plugins[Seats.name])
-    seat = Seat(seats, name, rank)
+    seat = Seat(seats, name, rank, ranks)
     seats.taken[seat.ticket] = seat
     secede()
     try:
-        where = (seat.address, seat.ticket)
-        seat.ask_scheduler("join", ranks=ranks, seat=where)
         yield seat
         seat.flush()
     except Stopped as error:
         logger.info("Rank %d of %s stops: %s", rank, name, error)
-        time.sleep(_POLL)  # for the scheduler to hear of the cause
+        if not seat.was_told:
+            time.sleep(_POLL)  # for the scheduler to hear of the cause
         raise Reschedule() from None
     finally:
         del seats.taken[seat.ticket]
@@ -100,13 +117,15 @@ def seated(name: str, rank: int, ranks: int) -> Iterator[Seat]:
 
 
 class Seat:
-    def __init__(self, seats: Seats, name: str, rank: int) -> None:
+    def __init__(self, seats: Seats, name: str, rank: int, ranks: int) -> None:
         self.seats, self.worker, self.name, self.rank = seats, seats.worker, name, rank
         self.address, self.ticket = self.worker.address, uuid.uuid4().hex
+        self.ranks = ranks
         self.box: dict[Hashable, Any] = {}
         self.changed = threading.Condition()
         #: What every collective raises from now on.
         self.ending: BaseException | None = None
+        self.was_told = False
         self.posted: set[Future[Any]] = set()
         self.rounds, self.reported = 0, 0.0
 
@@ -140,28 +159,26 @@ class Seat:
                 self.changed.wait(_POLL)
             self.check()
 
-    def ask_scheduler(self, question: str, **arguments: Any) -> Any:
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's ``value``, by way of the scheduler. The first call joins them."""
+        who = {
+            "name": self.name,
+            "rank": self.rank,
+            "seat": (self.address, self.ticket),
+        }
+        what = {"ranks": self.ranks, "round": self.rounds, "value": pickle.dumps(value)}
+
         async def ask() -> Any:
-            method = getattr(self.worker.scheduler, f"distspmm_{question}")
             with contextlib.suppress(OSError):
-                return await method(name=self.name, rank=self.rank, **arguments)
+                return await self.worker.scheduler.distspmm_gather(**who, **what)
 
         self.check()
+        self.rounds += 1
         future = self._start(ask())
         self.flush()
-        if future.cancelled() or not (answer := future.result()):
+        if future.cancelled() or not (answers := future.result()):
             raise Stopped("the scheduler has ended the attempt")
-        return answer
-
-    def gather(self, value: Any) -> list[Any]:
-        """Every rank's ``value``, by way of the scheduler."""
-        self.rounds += 1
-        said = {
-            "ticket": self.ticket,
-            "round": self.rounds,
-            "value": pickle.dumps(value),
-        }
-        return [pickle.loads(each) for each in self.ask_scheduler("gather", **said)]
+        return [pickle.loads(answer) for answer in answers]
 
     def send(self, peer: tuple[str, str], turn: int, what: str, rows: Any) -> None:
         """``rows`` must not be changed afterwards."""
@@ -171,7 +188,7 @@ class Seat:
             mail = self.worker.rpc(address).distspmm_mail
             head = {"ticket": ticket, "turn": turn, "sender": self.rank, "what": what}
             try:
-                await mail(**head, rows=None if rows is None else to_serialize(rows))
+                await mail(**head, rows=None if rows is None else for_the_wire(rows))
             except OSError as error:
                 failures[self.name, address] += 1
                 why = f"{self.address} can't reach {address}: {error}"

@@ -18,14 +18,13 @@ from typing import Any
 import numpy as np
 from distributed import Client
 from distributed.comm import get_address_host
-from distributed.protocol import to_serialize
 
 from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.kernels.cpu import segments
 from dask_distspmm.run.cluster.plugins import ask
 from dask_distspmm.run.loop import task
 from dask_distspmm.run.loop.launch import Launch, Shared
-from dask_distspmm.run.loop.seats import CLIENT
+from dask_distspmm.run.loop.seats import CLIENT, for_the_wire, off_the_wire
 from dask_distspmm.run.loop.share import Share, context_of
 
 IDLE_SECONDS = 30.0
@@ -152,7 +151,7 @@ class _Remote:
         self, what: str, tiles: Sequence[np.ndarray]
     ) -> list[Any] | None:
         asks = [
-            asyncio.ensure_future(self._ask(*seat, what=what, rows=to_serialize(tile)))
+            asyncio.ensure_future(self._ask(*seat, what=what, rows=for_the_wire(tile)))
             for seat, tile in zip(self.seats, tiles, strict=True)
         ]
         try:
@@ -173,7 +172,7 @@ class _Remote:
             answer = await self.client.scheduler.proxy(msg=message, worker=address)
         if answer["rows"] is None:
             raise LookupError(f"{address} has no such rank")
-        return answer["rows"]
+        return off_the_wire(answer["rows"])
 
 
 def _reaches_workers(client: Client, addresses: Sequence[str]) -> bool:

@@ -50,7 +50,7 @@ def on_worker(
     """``body`` is unpickled afresh for each attempt, since the function may change it."""
     count = len(cuts.rows) - 1
     with seated(name, rank, count) as seat, keeping_freed_memory():
-        ranks = Ranks.gathered(seat, count, node)
+        ranks = Ranks.gathered(seat, node)
         block = _stacked(blocks, cuts)
         try:
             context = Context(ranks, cuts, block, current_team(), seat.show)

@@ -1,0 +1,65 @@
+"""A few long vectors against a basis of many. Each vector is a row of a C-ordered array.
+
+BLAS repacks the basis for each product, which for so few vectors takes four times as long
+as reading it. Here the basis is read once, while a stretch of the vectors stays in cache.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numba
+import numpy as np
+from numba.core import types
+
+from dask_distspmm.kernels.cpu.compiling import compile_variant
+
+_FEW, _STRETCH = 4, 1024
+
+
+def inner_products(basis: np.ndarray, block: np.ndarray) -> np.ndarray:
+    """``basis.conj() @ block.T``, on the host."""
+    if block.dtype.kind == "c":
+        return (basis @ block.conj().T).conj()
+    if len(block) > _FEW:
+        return basis @ block.T
+    parts = np.zeros((len(basis), len(block)), block.dtype)
+    _compiled(_project, block.dtype)(basis, block, parts)
+    return parts
+
+
+def subtract_parts(basis: np.ndarray, block: np.ndarray, parts: np.ndarray) -> None:
+    """``block -= parts.T @ basis``, with ``parts`` on the host. Zeros may save time."""
+    if block.dtype.kind == "c" or len(block) > _FEW:
+        block -= parts.T @ basis
+    else:
+        _compiled(_subtract, block.dtype)(basis, block, np.ascontiguousarray(parts))
+
+
+def _project(basis: Any, block: Any, parts: Any) -> None:
+    for start in range(0, block.shape[1], _STRETCH):
+        for i in range(len(basis)):
+            v = basis[i, start : start + _STRETCH]
+            for j in range(len(block)):
+                w, total = block[j, start : start + _STRETCH], parts.dtype.type(0)
+                for n in range(len(w)):
+                    total += v[n] * w[n]
+                parts[i, j] += total
+
+
+def _subtract(basis: Any, block: Any, parts: Any) -> None:
+    for start in range(0, block.shape[1], _STRETCH):
+        for i in range(len(basis)):
+            v = basis[i, start : start + _STRETCH]
+            for j in range(len(block)):
+                w, part = block[j, start : start + _STRETCH], parts[i, j]
+                for n in range(len(w) if part else 0):
+                    w[n] -= part * v[n]
+
+
+@functools.cache
+def _compiled(function: Any, dtype: np.dtype[Any]) -> Any:
+    signature = types.void(*[numba.from_dtype(dtype)[:, ::1]] * 3)
+    options = {"nogil": True, "fastmath": {"reassoc", "contract"}}
+    return compile_variant(numba.njit, function, signature, str(dtype), **options)

@@ -90,21 +90,26 @@ def _race(M: Any, A: Any, path: str, columns: int, ask: Ask, repeats: int) -> Ti
         expected = M @ expected
     ours = np.cumsum([0, *dsp.spmd(_hops, A, columns, 1)[0].chunks[0]]).tolist()
     cuts = [[n * rank // WORKERS for rank in range(WORKERS + 1)], ours]
-    ask("load", path, cuts, columns)
-    times: dict[Any, list[float]] = {name: [] for name in (OURS, CALL, 0, 1)}
+
+    def petsc_turn() -> float:
+        answers = ask("turn", hops)
+        check(PETSC, np.frombuffer(b"".join(x for _, x in answers)), expected)
+        return answers[0][0]
+
+    def trial(bounds: list[int]) -> float:
+        ask("load", path, bounds, columns)
+        return min(petsc_turn(), petsc_turn())
+
+    ask("load", path, min(cuts, key=trial), columns)
+    times: dict[str, list[float]] = {name: [] for name in (OURS, CALL, PETSC)}
     for _ in range(repeats):
         start = time.perf_counter()
         x, seconds = dsp.spmd(_hops, A, columns, hops)
         times[CALL].append((time.perf_counter() - start) / (hops + 3))
         times[OURS].append(seconds)
         check(OURS, x, expected)
-        for way in range(len(cuts)):
-            answers = ask("turn", way, hops)
-            times[way].append(answers[0][0])
-            check(PETSC, np.frombuffer(b"".join(x for _, x in answers)), expected)
-    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
-    best = min(medians.pop(0), medians.pop(1))
-    return medians | {PETSC: best}
+        times[PETSC].append(petsc_turn())
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
 def main() -> None:

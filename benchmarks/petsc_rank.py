@@ -20,7 +20,7 @@ class Walk:
         rows, size = sp.load_npz(path)[start:stop], (stop - start, bounds[-1])
         csr = (rows.indptr, rows.indices, rows.data)
         self.A = A = PETSc.Mat().createAIJ((size, size), csr=csr)
-        self.first = np.arange(start, stop)[:, None] % 7 + np.arange(columns)
+        self.first = np.arange(start, stop)[:, None] % 7, np.arange(columns)
         if columns == 1:
             (self.x, self.y), self.multiply = A.createVecs(), A.mult
         else:
@@ -28,6 +28,7 @@ class Walk:
             self.x.assemble()
             self.y, self.multiply = A.matMult(self.x), A.matMult
             # Both become results of a product, so that either can be reused as one.
+            self.x.destroy()
             self.x = A.matMult(self.y)
 
     def values(self):
@@ -36,7 +37,7 @@ class Walk:
 
     def turn(self, hops):
         """Seconds for a hop, and the last column after all of them."""
-        self.values()[:] = self.first
+        np.add(*self.first, out=self.values())
         WORLD.barrier()
         start = time.perf_counter()
         for _ in range(hops):
@@ -51,16 +52,16 @@ class Walk:
 
 
 def main():
-    walks = []
+    walk = None
     with Client(sys.argv[1]) as parent:
         parent.send(WORLD.rank)
         while request := parent.recv():
             if request[0] == "turn":
-                parent.send(walks[request[1]].turn(request[2]))
+                parent.send(walk.turn(*request[1:]))
                 continue
-            while walks:
-                walks.pop().destroy()
-            walks = [Walk(request[1], bounds, request[3]) for bounds in request[2]]
+            if walk:
+                walk.destroy()
+            walk = Walk(*request[1:])
             parent.send(None)
 
 

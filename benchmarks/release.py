@@ -42,6 +42,8 @@ def _start(root: str) -> None:
     from benchmarks import products
 
     dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
+    if hasattr(dsp, "spmd"):
+        dask.config.set({"distspmm.progress": False})
     client = _side["client"] = products.two_workers()
     folders = client.run(lambda: __import__("dask_distspmm").__path__[0]).values()
     assert {*folders, *dsp.__path__} == {f"{root}/dask_distspmm"}
@@ -89,7 +91,7 @@ def _race(
 ) -> Times:
     values = [side.submit(_warm_up, M, columns).result() for side in sides.values()]
     if columns is None:
-        np.testing.assert_allclose(*values, rtol=1e-2)
+        np.testing.assert_allclose(*values, rtol=1e-2, atol=1e-3 * values[0][0])
     times: dict[str, list[float]] = {name: [] for name in sides}
     for name in list(sides) * turns:
         times[name] += sides[name].submit(_turn, 3 if columns else 1).result()

@@ -45,6 +45,18 @@ def matrix(rows, columns, density=0.3, dtype="f8", seed=1):
     return sp.csr_array(dense((rows, columns), dtype, seed + 1) * keep)
 
 
+def laplacian(size):
+    """Of a connected graph: a path, and some random edges."""
+    edges = sp.eye_array(size, k=1) + abs(matrix(size, size, 2 / size, seed=size))
+    edges = edges + edges.T
+    return sp.csr_array(sp.diags_array(edges.sum(axis=1)) - edges)
+
+
+def lazily(array):
+    """The same chunks, as the results of tasks."""
+    return array.map_blocks(lambda chunk: chunk, meta=array._meta)
+
+
 def on_device():
     return backends.current != "cpu"
 

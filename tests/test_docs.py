@@ -70,6 +70,8 @@ with network.cluster(2) as client:
     plan = dsp.plan(A, B, move="both")
     nodes.settle(client)
     print(plan.topology.nodes, plan.bytes_between_nodes, track.counted(product))
+    C = dsp.spmd(lambda A, X: A @ X, A, B)
+    timing.check("the loop", C, timing.by_scipy(M, X))
 """
 
 

@@ -21,7 +21,6 @@ from dask_distspmm.linalg.spaces import Space, check_symmetric, square
 from dask_distspmm.ops.looping import run_loop
 from dask_distspmm.run.loop.share import Share, context_of
 
-
 #: An iteration's passes over a row of the vectors take about as long as so many nonzeros.
 _ROW_COST = 8
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import operator
 import warnings
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +22,7 @@ from dask_distspmm.ops.looping import run_loop
 from dask_distspmm.run.loop.share import Share
 
 #: For ascending values, a number for each that is the lower, the more it is wanted.
-_RANKINGS = {
+_RANKINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "LM": lambda values: -abs(values),
     "SM": abs,
     "LA": operator.neg,

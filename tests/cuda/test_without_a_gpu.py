@@ -76,6 +76,8 @@ def test_the_suite_passes_on_the_double(needs, request):
     # A sample, to save time. `pytest --backend double` runs them all.
     sample = [
         "(test_cuda or test_devices or test_serialization) and not (GCXS or double-COO])",
+        "distributed and (test_solvers or test_spmd and 45)",
+        "svd_and_operator and True",
         "every_combination and not auto",
         "stock_dask and csr_array-many",
         "distributed and (chunkings and csr_array or transposes and coo_matrix)",
@@ -100,9 +102,10 @@ for convert in (np.asarray, np.ascontiguousarray, memoryview, scipy.sparse.csr_a
 
 
 PRODUCT = """
-import dask.array as da, numpy as np, dask_distspmm as dsp
+import dask, dask.array as da, numpy as np, dask_distspmm as dsp
 from distributed import Client
-from tests.helpers import assert_product, dense, matrix, placed, reported_steps
+from tests.helpers import assert_close, assert_product, dense, matrix, placed
+from tests.helpers import reported_steps
 
 def multiply(cluster):
     with cluster, Client(cluster) as client:
@@ -116,6 +119,8 @@ def multiply(cluster):
         B = placed(client, da.from_array(Y, chunks=(150, -1)), [0, 1])
         for nodes in (dsp.Topology(2, 1), dsp.Topology(1, 2)):
             assert_product(dsp.matmul(dsp.prepare(M), B, topology=nodes), M @ Y)
+            with dask.config.set({"distspmm.topology": nodes}):
+                assert_close(dsp.spmd(lambda A, Y: A @ Y, M, B).compute(), M @ Y)
         print(*client.nthreads())
 
 local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}

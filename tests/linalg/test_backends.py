@@ -49,6 +49,16 @@ def test_svd_and_operator(wide):
     assert_close(dsp.aslinearoperator(A, center=True).H @ Y, X.T @ Y)
 
 
+def test_solvers(scheduler):
+    S, B = M.T @ M, dense((16, 2))
+    A = chunked(S, (9, -1))
+    values, vectors = dsp.eigsh(A, 2)
+    X, V = computed(dsp.cg(A, B, x0=B, rtol=1e-12), vectors)
+    assert_close(X, np.linalg.solve(S.toarray(), B), scale=1000)
+    assert_close(S @ V, V * np.linalg.eigvalsh(S.toarray())[-2:], scale=1000)
+    assert_close(S @ V, V * values, scale=1000)
+
+
 def test_storing(tmp_path):
     dsp.to_zarr(chunked(M, (25, 9), "csc_matrix").T, tmp_path / "A.zarr")
     assert_close(dsp.read(tmp_path / "A.zarr").compute().toarray(), D.T)

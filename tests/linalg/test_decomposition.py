@@ -1,11 +1,10 @@
 import dask
-import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
 
 import dask_distspmm as dsp
-from tests.helpers import chunked, matrix
+from tests.helpers import chunked, lazily, matrix
 
 M = abs(matrix(300, 150))
 
@@ -30,6 +29,17 @@ def assert_svd(result, M, center, rtol=1e-5):
 def test_scipy_chunks(matrix, form, chunks, center):
     """dask/dask#5202 and scverse/scanpy#3644. The spectrum is flat, so it restarts."""
     assert_svd(dsp.svd(chunked(matrix, chunks, form), 3, center), matrix, center)
+
+
+@pytest.mark.parametrize("matrix", [M, M.T], ids=["tall", "wide"])
+def test_a_lazy_matrix_and_one_on_workers_give_the_same(client, matrix):
+    A, rng = chunked(matrix, (100, -1)), np.random.default_rng(0)
+    results = [dsp.svd(x, 3, True, seed=rng, tol=0.1) for x in (A, A)]
+    results.append(dsp.svd(lazily(A), 3, True, tol=0.1))
+    first, next_draw, lazy = dask.compute(*results)
+    for ours, theirs in zip(first, lazy, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-9)
+    assert abs(first[1] - next_draw[1]).max() > 1e-9
 
 
 def test_on_workers_with_the_same_bits_for_a_seed(client):
@@ -83,11 +93,6 @@ def test_what_cannot_be_answered():
         dsp.svd(M, 3, max_passes=1)
 
 
-def test_forms_of_one_matrix_in_one_graph():
-    S = sp.random_array((9000, 40), density=0.5, format="csr", rng=0).T.tocsr()
-    A = dsp.from_scipy(S.T, -1)
-    plain = da.Array(dict(A.dask), A.name, A.chunks, meta=A._meta)
-    results = dask.compute(*(dsp.svd(x.T, 4) for x in (A, A.persist(), plain)))
-    for U, s, Vt in results:
-        np.testing.assert_allclose(S @ Vt.T, U * s, atol=1e-1)
-        np.testing.assert_allclose(Vt, results[0][2], atol=1e-6)
+def test_a_worker_with_no_rows(client):
+    A = sp.csr_array([[3.0, 0, 4]])
+    assert_svd(dsp.svd(A, 1), A, False)

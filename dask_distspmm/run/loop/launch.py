@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 import uuid
 from collections.abc import Sequence
 from typing import Any
@@ -93,7 +94,15 @@ class Launch:
         for rank, blocks in enumerate(shared.blocks):
             node = None if cuts.on_device else int(cluster.network.node_of[rank])
             inputs = (List(*blocks), *(_tile(x, rank) for x in arrays))
-            call = (task.on_worker, name, rank, node, cuts, pickled, *inputs)
+            call: tuple[Any, ...] = (
+                task.on_worker,
+                name,
+                rank,
+                node,
+                cuts,
+                pickled,
+                *inputs,
+            )
             layer[name, rank] = pinned_task((name, rank), cluster.pin(rank), *call)
             key = (f"spmd-outline-{token}", rank)
             call = (task.outline, TaskRef((name, rank)), rank)
@@ -111,10 +120,11 @@ class Launch:
             future.release()
 
     def results(self) -> Any:
+        # Not `wait` with a timeout, whose tracebacks would keep the results in a cycle.
+        ended = threading.Event()
+        self.futures[0].add_done_callback(lambda _: ended.set())
         with Progress() as progress:
-            while not self.futures[0].done():
-                with contextlib.suppress(TimeoutError):
-                    wait(self.futures[0], _POLL)
+            while not (ended.wait(_POLL) or self.futures[0].done()):
                 if progress.is_due():
                     progress.show(ask(self.client, "loop", name=self.name)["progress"])
         kind, columns = _compared(self.futures[0].result())
@@ -132,7 +142,7 @@ class Launch:
     def _joined(self, n: int, parts: Sequence[Rows]) -> da.Array:
         name, layer = f"spmd-result-{n}{self.token[1:]}", dict[Any, Any]()
         for rank in range(len(parts)):
-            key = (name, *_index(parts[0].meta, rank))
+            key: Any = (name, *_index(parts[0].meta, rank))
             call = (task.item, TaskRef((self.name, rank)), n, TaskRef(self.last))
             layer[key] = pinned_task(key, self.cluster.pin(rank), *call)
         futures = {future.key: future for future in self.futures}

@@ -168,6 +168,7 @@ class _Remote:
                 ticket=ticket, **request
             )
         else:
+            assert self.client.scheduler
             message = {"op": "distspmm_request", "ticket": ticket, **request}
             answer = await self.client.scheduler.proxy(msg=message, worker=address)
         if answer["rows"] is None:

@@ -117,7 +117,7 @@ def outline(result: Any, rank: int) -> tuple[type | None, list[Any]]:
 
     def outlined(x: Any) -> Any:
         dense = isinstance(x, np.ndarray) or (is_on_device(x) and not is_sparse(x))
-        if dense and getattr(x, "ndim", 0):
+        if dense and hasattr(x, "ndim") and x.ndim:
             return Rows(len(x), x[:0].copy())
         return x if rank == 0 else None
 

@@ -101,12 +101,25 @@ class _Flags:
         return getattr(self, name.lower())
 
 
-for _name in ("T", "dtype", "itemsize", "nbytes", "ndim", "shape", "size", "strides"):
+for _name in (
+    "T",
+    "dtype",
+    "itemsize",
+    "nbytes",
+    "ndim",
+    "shape",
+    "size",
+    "strides",
+    "real",
+):
     setattr(ndarray, _name, property(_lifted(operator.attrgetter(_name))))
 for _name in (
     *("any", "astype", "copy", "cumsum", "fill", "max", "min", "ravel", "reshape"),
-    *("squeeze", "sum", "transpose", "view"),
-    *(f"__{n}__" for n in ("bool", "int", "len", "setitem", "neg", "invert")),
+    *("squeeze", "sum", "transpose", "view", "conj"),
+    *(
+        f"__{n}__"
+        for n in ("bool", "int", "len", "setitem", "neg", "invert", "abs", "float")
+    ),
     *(f"__{n}__" for n in ("eq", "ne", "lt", "le", "gt", "ge")),
     *(
         f"__{side}{n}__"

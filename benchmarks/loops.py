@@ -31,7 +31,6 @@ WIDTHS = (1, 16, 128)
 OURS, CALL, PETSC = "spmd", "whole call", "PETSc"
 #: Multiply-adds in a turn, which has from 2 to 200 hops.
 _WORK = 3e8
-Ask = Callable[..., list[Any]]
 
 
 def walk(M: Any) -> sp.csr_array:
@@ -55,35 +54,35 @@ def _hops(A: Any, columns: int, hops: int) -> tuple[np.ndarray, float]:
 
 
 @contextlib.contextmanager
-def petsc(environment: Path, folder: str) -> Iterator[Ask]:
-    """Gives a function that sends a request to all ranks, and returns their answers."""
-    tools, address = environment.absolute() / "bin", f"{folder}/ranks"
-    script = Path(__file__).with_name("petsc_rank.py")
-    run = [tools / "mpiexec", "-n", str(WORKERS), tools / "python", script, address]
-    if subprocess.run(
-        [tools / "python", "-c", "import petsc4py.PETSc, scipy"]
-    ).returncode:
-        raise SystemExit(f"{environment} has no working petsc4py and SciPy")
+def petsc(
+    tools: Path, path: str, columns: int, bounds: list[int]
+) -> Iterator[Callable[[int], tuple[float, np.ndarray]]]:
+    """New ranks for each walk, since PETSc never frees results that refer to each other."""
+    script, address = Path(__file__).with_name("petsc_rank.py"), f"{path}.socket"
+    run = [tools / "mpiexec", "-n", WORKERS, tools / "python", script, address, path]
     settings = {"OMP_NUM_THREADS": "1", "PATH": f"{tools}:{os.environ['PATH']}"}
     with Listener(address, backlog=WORKERS) as listener:
-        process = subprocess.Popen(run, env=os.environ | settings)
+        arguments = [str(word) for word in (*run, columns, *bounds)]
+        process = subprocess.Popen(arguments, env=os.environ | settings)
         ranks = [listener.accept() for _ in range(WORKERS)]
-    ranks.sort(key=lambda rank: rank.recv())
 
-    def ask(*request: Any) -> list[Any]:
+    def turn(hops: int) -> tuple[float, np.ndarray]:
         for rank in ranks:
-            rank.send(request)
-        return [rank.recv() for rank in ranks if request]
+            rank.send(hops)
+        seconds, parts = zip(*(rank.recv() for rank in ranks), strict=True)
+        return seconds[0], np.frombuffer(b"".join(parts))
 
     try:
-        yield ask
-        ask()
-        process.wait(30)
+        ranks = sorted(ranks, key=lambda rank: rank.recv())
+        yield turn
+        for rank in ranks:
+            rank.send(0)
+        process.wait(60)
     finally:
         process.terminate()
 
 
-def _race(M: Any, A: Any, path: str, columns: int, ask: Ask, repeats: int) -> Times:
+def _race(M: Any, A: Any, tools: Path, path: str, columns: int, repeats: int) -> Times:
     n, hops = M.shape[0], int(np.clip(_WORK / M.nnz / max(columns, 4), 2, 200))
     expected = np.arange(n) % 7 + (columns - 1.0)
     for _ in range(hops):
@@ -91,24 +90,21 @@ def _race(M: Any, A: Any, path: str, columns: int, ask: Ask, repeats: int) -> Ti
     ours = np.cumsum([0, *dsp.spmd(_hops, A, columns, 1)[0].chunks[0]]).tolist()
     cuts = [[n * rank // WORKERS for rank in range(WORKERS + 1)], ours]
 
-    def petsc_turn() -> float:
-        answers = ask("turn", hops)
-        check(PETSC, np.frombuffer(b"".join(x for _, x in answers)), expected)
-        return answers[0][0]
-
     def trial(bounds: list[int]) -> float:
-        ask("load", path, bounds, columns)
-        return min(petsc_turn(), petsc_turn())
+        with petsc(tools, path, columns, bounds) as turn:
+            return min(turn(hops)[0], turn(hops)[0])
 
-    ask("load", path, min(cuts, key=trial), columns)
     times: dict[str, list[float]] = {name: [] for name in (OURS, CALL, PETSC)}
-    for _ in range(repeats):
-        start = time.perf_counter()
-        x, seconds = dsp.spmd(_hops, A, columns, hops)
-        times[CALL].append((time.perf_counter() - start) / (hops + 3))
-        times[OURS].append(seconds)
-        check(OURS, x, expected)
-        times[PETSC].append(petsc_turn())
+    with petsc(tools, path, columns, min(cuts, key=trial)) as turn:
+        for _ in range(repeats):
+            start = time.perf_counter()
+            x, seconds = dsp.spmd(_hops, A, columns, hops)
+            times[CALL].append((time.perf_counter() - start) / (hops + 3))
+            times[OURS].append(seconds)
+            check(OURS, x, expected)
+            seconds, x = turn(hops)
+            times[PETSC].append(seconds)
+            check(PETSC, x, expected)
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
@@ -119,11 +115,9 @@ def main() -> None:
     args, matrices = command.start(parser, scale=17)
     dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
     times: dict[int, dict[str, Times]] = {columns: {} for columns in args.columns}
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        petsc(args.petsc, folder) as ask,
-        two_workers(),
-    ):
+    tools = args.petsc.absolute() / "bin"
+    subprocess.run([tools / "python", "-c", "import petsc4py.PETSc, scipy"], check=True)
+    with tempfile.TemporaryDirectory() as folder, two_workers():
         for name, M in matrices.items():
             if M.shape[0] != M.shape[1] or (
                 args.matrices and name == f"rmat{args.scale}"
@@ -132,7 +126,7 @@ def main() -> None:
             sp.save_npz(path := f"{folder}/walk.npz", M := walk(M), compressed=False)
             A = dsp.prepare(M)
             for columns in args.columns:
-                times[columns][name] = _race(M, A, path, columns, ask, args.repeats)
+                times[columns][name] = _race(M, A, tools, path, columns, args.repeats)
     for columns, rows in times.items():
         report(f"A hop, {columns} columns", rows, [(OURS, PETSC), (CALL, PETSC)], 2)
     ratios = [t[PETSC] / t[OURS] for rows in times.values() for t in rows.values()]

@@ -46,23 +46,14 @@ class Walk:
         WORLD.barrier()
         return (time.perf_counter() - start) / hops, self.values()[:, -1].tobytes()
 
-    def destroy(self):
-        for each in (self.x, self.y, self.A):
-            each.destroy()
-
 
 def main():
-    walk = None
-    with Client(sys.argv[1]) as parent:
+    address, path, columns, *bounds = sys.argv[1:]
+    with Client(address) as parent:
+        walk = Walk(path, [int(bound) for bound in bounds], int(columns))
         parent.send(WORLD.rank)
-        while request := parent.recv():
-            if request[0] == "turn":
-                parent.send(walk.turn(*request[1:]))
-                continue
-            if walk:
-                walk.destroy()
-            walk = Walk(*request[1:])
-            parent.send(None)
+        while hops := parent.recv():
+            parent.send(walk.turn(hops))
 
 
 if __name__ == "__main__":

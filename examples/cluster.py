@@ -35,7 +35,7 @@ def k_means(A, points):
 
 def cluster(edges, k):
     """Adding the mean degree keeps small components from taking the clusters."""
-    A = dsp.read(edges, symmetric=True, duplicates="max", dtype="f8").persist()
+    A = dsp.read(edges, symmetric=True, duplicates="max").persist()
     degrees = dsp.sum(A, axis=1)
     d = (degrees + degrees.mean()) ** -0.5
     S = dsp.prepare(dsp.scale(A, rows=d, cols=d))

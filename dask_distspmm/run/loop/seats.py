@@ -41,7 +41,7 @@ class Stopped(BaseException):
 
 
 def for_the_wire(rows: Any) -> Any:
-    """Small arrays are pickled here, since Dask takes far longer to size and encode them."""
+    """Small arrays are pickled here, since Dask takes far longer to encode them."""
     return pickle.dumps(rows) if is_small(rows) else to_serialize(rows)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import operator
 import os
 import statistics
 import subprocess
@@ -19,13 +20,15 @@ from pathlib import Path
 from typing import Any
 
 import dask
+import dask.array as da
 import numpy as np
 import scipy.sparse as sp
+from distributed import wait
 
 import dask_distspmm as dsp
 from benchmarks import command
 from benchmarks.products import WORKERS, two_workers
-from benchmarks.timing import Times, check, report
+from benchmarks.timing import Times, check, medians, report
 
 WIDTHS = (1, 16, 128)
 OURS, CALL, PETSC = "spmd", "whole call", "PETSc"
@@ -108,6 +111,18 @@ def _race(M: Any, A: Any, tools: Path, path: str, columns: int, repeats: int) ->
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
+def overhead(repeats: int) -> Times:
+    """Seconds, on a matrix so small that its arithmetic takes none."""
+    A = dsp.prepare(walk(sp.random_array((100, 100), density=0.05, rng=0)))
+    x = da.ones(100, chunks=A.chunks[:1]).persist()
+    contenders = {
+        "lazy product": lambda: wait((A @ x).persist()),
+        "call of one hop": lambda: dsp.spmd(operator.matmul, A, x),
+    }
+    medians(contenders, 1)
+    return medians(contenders, 5 * repeats) | {"hop": dsp.spmd(_hops, A, 1, 10_000)[1]}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.loops", description=__doc__)
     parser.add_argument("--petsc", type=Path, required=True, help="its environment")
@@ -118,6 +133,7 @@ def main() -> None:
     tools = args.petsc.absolute() / "bin"
     subprocess.run([tools / "python", "-c", "import petsc4py.PETSc, scipy"], check=True)
     with tempfile.TemporaryDirectory() as folder, two_workers():
+        report("Overhead", {"100 rows": overhead(args.repeats)}, [], 3)
         for name, M in matrices.items():
             if M.shape[0] != M.shape[1] or (
                 args.matrices and name == f"rmat{args.scale}"

@@ -17,7 +17,6 @@ from dask_distspmm.plan.statistics import Footprint
 class Matrix:
     """Of blocks that are valid CSR. It holds for any values in the same pattern."""
 
-    #: Empty for the transposes that `linalg` keeps to itself.
     footprints: Mapping[Index, Footprint]
     #: For each worker's share of the blocks, the future of the rows of B that it uses.
     needs: Mapping[tuple[Index, ...], Any] = field(default_factory=dict)

@@ -69,7 +69,8 @@ def cg(
     Raises
     ------
     ValueError
-        If A isn't symmetric or turns out not to be definite, or a number isn't finite.
+        If A isn't symmetric, turns out indefinite or singular with no solution, or a
+        number isn't finite.
 
     Examples
     --------
@@ -101,7 +102,7 @@ def cg(
     if outcome.residuals:
         cure = "raise maxiter"
         if outcome.iterations < most:
-            cure = f"rounding in {X.dtype} allows no better, so raise rtol"
+            cure = f"rounding in {X.dtype}, or in A, allows no better, so raise rtol"
         warnings.warn(
             f"cg has not converged to rtol={rtol} in {outcome.iterations} iterations, for "
             f"{len(outcome.residuals)} of the right-hand sides, whose relative residual "
@@ -168,7 +169,9 @@ class _Descent:
             np.maximum(rtol * norms, atol),
         )
         self.eps, self.iterations = float(np.finfo(X.dtype).eps), 0
-        #: The columns that have met a direction in which A curves the wrong way.
+        #: A column that breaks down below this has only met A's own rounding.
+        self.near = max(self.eps, np.finfo(floating(A.dtype)).eps) ** (1 / 3) * norms
+        #: The columns that have run away, or met a direction that curves the wrong way.
         self.broken = np.zeros(len(norms), bool)
 
     def run(self, most: int) -> _Outcome:
@@ -177,8 +180,12 @@ class _Descent:
         while True:
             R, zeros = self.B - self.A @ self.X, np.zeros(len(before))
             residuals, rho = self._step_residual(R, self.B, zeros)
+            if not np.isfinite(residuals).all():
+                raise ValueError(
+                    "B or x0 holds NaN or infinity, or x0 is far too large"
+                )
             unmet = residuals > self.goals
-            if (self.broken & unmet & (residuals > self.eps**0.5 * self.norms)).any():
+            if (self.broken & unmet & (residuals > self.near)).any():
                 raise np.linalg.LinAlgError(
                     "cg needs a positive definite matrix, but this one is indefinite, or "
                     "singular with no solution: try scipy.sparse.linalg.minres on "
@@ -189,38 +196,57 @@ class _Descent:
                 return _Outcome(
                     self.iterations, (residuals / self.norms)[unmet].tolist()
                 )
-            before = residuals
-            self._descend(
-                R, rho, np.maximum(self.goals, self.eps * residuals), active, most
-            )
+            self._descend(R, before := residuals, rho, active, most)
 
     def _step_residual(self, R: Any, Q: Any, alpha: np.ndarray) -> tuple[Any, Any]:
         sums = self.A.allreduce(self.kernels.step_residual(R, Q, alpha, self.weights))
-        if not np.isfinite(sums).all():
-            raise ValueError(
-                "B or x0 holds NaN or infinity"
-                if not self.iterations
-                else "cg has overflowed: the matrix is singular, with no solution"
-            )
         return np.sqrt(sums[0]), sums[1]
 
     def _descend(
-        self, R: Any, rho: np.ndarray, goals: np.ndarray, active: np.ndarray, most: int
+        self,
+        R: Any,
+        residuals: np.ndarray,
+        rho: np.ndarray,
+        active: np.ndarray,
+        most: int,
     ) -> None:
-        A, kernels, signs, zeros = self.A, self.kernels, None, np.zeros(len(rho))
-        P = namespace(R).zeros(R.shape, R.dtype)
-        kernels.step_direction(self.X, P, R, zeros, zeros, self.weights)
+        A, X, kernels, signs, zeros = (
+            self.A,
+            self.X,
+            self.kernels,
+            None,
+            np.zeros(len(rho)),
+        )
+        goals, P = (
+            np.maximum(self.goals, self.eps * residuals),
+            namespace(R).zeros(R.shape, R.dtype),
+        )
+        # Past its best, a singular system's iterate runs away. So columns are kept, when
+        # their residuals are about to rise from a new low.
+        kept, lows = {}, np.full(len(rho), np.inf)
+        kernels.step_direction(X, P, R, zeros, zeros, self.weights)
         while active.any() and self.iterations < most:
             Q = A @ P
             curvatures = A.allreduce(kernels.column_dots(P, Q))
             signs = np.sign(curvatures) if signs is None else signs  # -A will do too
-            self.broken |= active & ~(curvatures * signs > 0)
+            is_near = np.minimum(lows, residuals) <= self.near
+            goes_on = (curvatures * signs > 0) | (is_near & (abs(curvatures) > 0))
+            self.broken |= active & ~(goes_on & (residuals * self.eps**0.5 <= lows))
             active = active & ~self.broken
             alpha = np.divide(rho, curvatures, out=zeros.copy(), where=active)
             self.iterations += 1
-            residuals, new = self._step_residual(R, Q, alpha)
-            active &= residuals > goals
+            before, (residuals, new) = residuals, self._step_residual(R, Q, alpha)
+            for n in np.flatnonzero(
+                ~(residuals <= before) & (before < lows / 2)
+            ).tolist():
+                kept[n], lows[n] = X[:, n].copy(), before[n]
+            active &= ~(residuals <= goals)
             beta, rho = np.divide(new, rho, out=zeros.copy(), where=active), new
-            kernels.step_direction(self.X, P, R, alpha, beta, self.weights)
+            kernels.step_direction(X, P, R, alpha, beta, self.weights)
             worst = (residuals / self.norms).max()
             A.progress(f"cg: iteration {self.iterations}, residual {worst:.1e}")
+        for n, column in kept.items():
+            if not residuals[n] <= lows[n] and (
+                self.broken[n] or lows[n] <= self.near[n]
+            ):
+                X[:, n] = column

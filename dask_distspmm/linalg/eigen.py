@@ -51,7 +51,8 @@ def eigsh(
 ) -> Any:
     """``k`` eigenvalues of a symmetric, or Hermitian, matrix, and their vectors.
 
-    It iterates now, under `spmd`. A repeated eigenvalue is given as often as it occurs.
+    It iterates now, under `spmd`. A repeated eigenvalue is given as often as it occurs,
+    unless ``tol`` can't tell it from a neighbour.
 
     Parameters
     ----------

@@ -27,6 +27,7 @@ from dask_distspmm.run.loop.launch import Shared
 from dask_distspmm.run.loop.share import Cuts
 from dask_distspmm.run.loop.task import Body
 from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.resources import off_the_pool
 from dask_distspmm.run.stacking import on_top
 
 #: A rank holds its blocks, and a copy in the kernels' form for each way round.
@@ -69,8 +70,8 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any) -> Any:
 
     Returns
     -------
-    What ``func`` returns. Arrays, alone or in a tuple, are joined by rows into persisted
-    Dask arrays. Anything else, such as a list of arrays, is the first rank's.
+    What ``func`` returns. Dense arrays, alone or in a tuple, are joined by rows into
+    persisted Dask arrays. Anything else, such as a list of them, is the first rank's.
 
     Examples
     --------
@@ -90,6 +91,7 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any) -> Any:
     return run_loop(func, as_matrix(A, "spmd"), args)
 
 
+@off_the_pool()
 def run_loop(
     func: Callable[..., Any], A: da.Array, args: Sequence[Any], row_cost: float = 0
 ) -> Any:
@@ -148,7 +150,7 @@ def _shares(
     A: Operand, tops: Sequence[int], rows: Sequence[int], cluster: Survey
 ) -> tuple[Operand, list[list[Any]]]:
     """For each rank, tasks to nest that give its blocks; and what they read."""
-    source, checked = checked_blocks(A)
+    source, checked = checked_blocks(A, dense_too=True)
     name, layer = f"spmd-part-{uuid.uuid4().hex}", dict[Any, Any]()
     shares: list[list[Any]] = [[] for _ in rows[1:]]
     for i, (top, bottom) in enumerate(itertools.pairwise(tops)):
@@ -191,8 +193,10 @@ def _survey(operand: Operand) -> Survey:
 
 def _bytes(operand: Operand, cluster: Survey) -> int:
     """As far as is known without reading it."""
-    if operand.known and (footprints := operand.known.footprints):
-        return sum(f.nnz for f in footprints.values()) * (4 + operand.dtype.itemsize)
+    if operand.known:
+        return sum(f.nnz for f in operand.known.footprints.values()) * (
+            4 + operand.dtype.itemsize
+        )
     return sum(cluster.sizes.get(future.key, 0) for future in _futures(operand))
 
 

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import dask.config
-from distributed import get_worker
+from distributed import get_worker, rejoin, secede
 from distributed.system import MEMORY_LIMIT
 
 from dask_distspmm._dask import local_pool_of_this_thread
@@ -52,6 +52,18 @@ def current_team() -> Team | None:
         if owner not in _teams:
             _teams[owner] = Team(ThreadPoolExecutor(size, "distspmm"), size)
         return _teams[owner]
+
+
+@contextlib.contextmanager
+def off_the_pool() -> Iterator[None]:
+    """If this is a task, let its worker run those that it is about to wait for."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(
+            ValueError, KeyError, AttributeError
+        ):  # no pool has it
+            secede()
+            stack.callback(rejoin)
+        yield
 
 
 def release_freed_memory() -> None:

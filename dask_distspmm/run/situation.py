@@ -73,7 +73,7 @@ def assess(
         chunks = itertools.chain(origins.values(), tiles.values())
         futures = [chunk for chunk in chunks if isinstance(chunk, Future)]
         cluster = survey(futures, options.topology, product.on_device)
-    prints = (a.known.footprints or None) if a.known else None
+    prints = a.known.footprints if a.known else None
     flipped = {(j, i): footprint for (i, j), footprint in (prints or {}).items()}
     persisted = {i: x.key for i, x in blocks.items() if isinstance(x, Future)}
     problem = Problem(

@@ -66,6 +66,21 @@ def test_jacobi_and_a_first_guess_save_iterations():
         dsp.cg(A, b, maxiter=1, preconditioner=None)
 
 
+@pytest.mark.slow
+def test_a_singular_system_keeps_its_best_iterate():
+    path = sp.diags_array([-1.0, -1], offsets=[-1, 1], shape=(400, 400))
+    path = sp.csr_array(path - sp.diags_array(path.sum(axis=1)))
+    for b in np.ones(400), dense(400):
+        with pytest.raises(ValueError, match="singular with no solution"):
+            dsp.cg(path, b)
+    for A, bound in (path, 1e-3), (laplacian(400), 2e-6):
+        A, b = A.astype("f4"), (b - b.mean()).astype("f4")
+        with pytest.warns(RuntimeWarning, match="rounding"):
+            assert residuals(A, dsp.cg(A, b, rtol=1e-8).compute(), b) < bound
+    b = dense(400) - dense(400).mean()
+    assert residuals(A, dsp.cg(A, b, rtol=1e-9).compute(), b) <= 1e-9
+
+
 def test_what_cannot_be_solved():
     with pytest.warns(RuntimeWarning, match="rounding in float64"):
         assert (residuals(L, dsp.cg(L, B, rtol=0).compute(), B) < 1e-13).all()

@@ -33,6 +33,17 @@ def test_a_disconnected_graph_has_a_zero_for_each_component(client):
     assert_pairs(L, dsp.eigsh(L, 12, "SA"), expected)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("which", ["LM", "SA"])
+def test_close_values_converge_to_rounding(which):
+    path = sp.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(20, 20))
+    for A in sp.kronsum(path, path), sp.diags_array(np.cos(np.arange(300) / 96)):
+        A = sp.csr_array(A + 2 * sp.eye_array(A.shape[0]))
+        values = np.linalg.eigvalsh(A.toarray())
+        expected = values[-4:] if which == "LM" else values[:4]
+        assert_pairs(A, dsp.eigsh(A, 4, which, maxiter=150), expected)
+
+
 def test_a_hub_has_its_rows_moved(client):
     A = sp.lil_array((400, 400))
     A[:20, :20] = 1

@@ -26,9 +26,10 @@ from dask_distspmm.run.loop import task
 from dask_distspmm.run.loop.launch import Launch, Shared
 from dask_distspmm.run.loop.seats import CLIENT, for_the_wire, off_the_wire
 from dask_distspmm.run.loop.share import Share, context_of
+from dask_distspmm.run.resources import off_the_pool
 
 IDLE_SECONDS = 30.0
-_MOST_TRIES = 4
+_MOST_TRIES, _POLL = 4, 0.5
 
 #: On each rank: makes, from its share, the function of a request's word and rows.
 Service = Callable[[Share], Callable[[str, Any], Any]]
@@ -47,7 +48,7 @@ class OpenLoop:
 
     def request(self, what: str, X: np.ndarray, by_columns: bool) -> np.ndarray:
         """X is cut as A's columns are, or as its rows."""
-        with self.lock:
+        with off_the_pool(), self.lock:
             for _ in range(_MOST_TRIES):
                 # After Ctrl-C only some ranks may have the request: then they are dropped.
                 session, self.session = self.session or self._opened(), None
@@ -129,23 +130,25 @@ class _Remote:
 
     def request(self, what: str, X: np.ndarray, by_columns: bool) -> np.ndarray | None:
         """None if a rank has gone, though not by an error."""
-        while not self.seats:
-            self._raise_its_error()
-            self.seats = ask(self.client, "loop", name=self.launch.name, patience=0.2)[
-                "seats"
-            ]
+        while not self._has_ended() and not self.seats:
+            found = ask(self.client, "loop", name=self.launch.name, patience=_POLL)
+            self.seats = found["seats"]
+        if self._has_ended():
+            return None
         bounds = self.cuts.columns if by_columns else self.cuts.rows
         tiles = [X[start:stop] for start, stop in itertools.pairwise(bounds)]
         parts = self.client.sync(self._ask_all, what, tiles)
         if parts is not None:
             return np.concatenate(parts)
-        time.sleep(0.5)  # for the scheduler to hear why
-        self._raise_its_error()
+        time.sleep(_POLL)  # for the scheduler to hear why
+        self._has_ended()
         return None
 
-    def _raise_its_error(self) -> None:
-        if (future := self.launch.futures[0]).done():
+    def _has_ended(self) -> bool:
+        """With its client, or by a restart. A rank's own error is raised."""
+        if (future := self.launch.futures[0]).status == "error":
             future.result()
+        return bool(self.client.status != "running" or future.done())
 
     async def _ask_all(
         self, what: str, tiles: Sequence[np.ndarray]
@@ -154,11 +157,19 @@ class _Remote:
             asyncio.ensure_future(self._ask(*seat, what=what, rows=for_the_wire(tile)))
             for seat, tile in zip(self.seats, tiles, strict=True)
         ]
+        answers = asyncio.gather(*asks)
         try:
-            return await asyncio.gather(*asks)
+            # Dask would go on dialling a worker that has gone.
+            while not (await asyncio.wait([answers], timeout=_POLL))[0]:
+                assert self.client.scheduler
+                found = await self.client.scheduler.distspmm_loop(name=self.launch.name)
+                if found["seats"] != self.seats:
+                    return None
+            return answers.result()
         except (OSError, LookupError):
             return None
         finally:
+            answers.add_done_callback(lambda done: done.cancelled() or done.exception())
             for each in asks:
                 each.cancel()
 

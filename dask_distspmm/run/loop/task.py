@@ -55,6 +55,10 @@ def on_worker(
         try:
             context = Context(ranks, cuts, block, current_team(), seat.show)
             return _run(pickle.loads(body), context, tiles)
+        except SystemExit as error:  # which would end the worker
+            raise RuntimeError(
+                f"rank {rank} called sys.exit({error.code!r})"
+            ) from error
         except Exception as error:
             error.add_note(f"Raised on rank {rank} of {count}, {seat.address}.")
             raise
@@ -63,7 +67,8 @@ def on_worker(
 def here(cuts: Cuts, body: Body, blocks: Sequence[Block], *tiles: Any) -> Any:
     with contextlib.ExitStack() as stack:
         context = alone(cuts, blocks, stack.enter_context(Progress()).show, stack)
-        return _run(body, context, tiles)
+        args = [x.copy() if isinstance(x, np.ndarray) else x for x in body.args]
+        return _run(body._replace(args=args), context, tiles)
 
 
 def alone(

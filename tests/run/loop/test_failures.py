@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -80,6 +81,26 @@ def test_an_exception_reaches_the_caller_and_stops_the_others(A, culprit):
 def test_ranks_that_disagree(A, other, message):
     with pytest.raises(RuntimeError, match=f"ranks disagree.*{message}"):
         dsp.spmd(lambda A, x: other(A, x) if A.rank else A @ x, A, tiled(x))
+
+
+def test_sys_exit_ends_no_worker(client):
+    with pytest.raises(RuntimeError, match=r"called sys.exit\(3\)"):
+        dsp.spmd(lambda A: sys.exit(3), M)
+
+
+def test_calls_from_inside_tasks_of_one_thread_workers(client):
+    def inside(operator):
+        return operator @ x, dsp.svd(M, 1)[1].compute()
+
+    y, (largest,) = client.submit(inside, dsp.aslinearoperator(M)).result()
+    assert_close(y, M @ x)
+    assert largest == pytest.approx(np.linalg.norm(M.toarray(), 2), 1e-5)
+
+
+def test_an_operator_outlives_its_client(two_workers):
+    with Client(two_workers.scheduler.address):
+        (operator := dsp.aslinearoperator(M)) @ x
+    assert_close(operator @ x, M @ x)
 
 
 def test_an_input_that_fails(A):
@@ -204,3 +225,8 @@ class TestLostWorkers:
         assert_close(operator @ x, M @ x)
         os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
         assert_close(operator.T @ x, M.T @ x)
+
+    def test_an_operator_after_a_restart(self, client):
+        (operator := dsp.aslinearoperator(M)) @ x
+        client.restart()
+        assert_close(operator @ x, M @ x)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.linalg.lanczos import Lanczos
 from dask_distspmm.linalg.reductions import floating
@@ -30,6 +31,8 @@ _RANKINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "BE": lambda values: np.minimum(n := np.arange(len(values)), n[::-1] - 0.5),
 }
 _FIRST_WIDTH, _WIDENING = 2, 4
+#: Of the values: the residual that is put down to the rounding of A's own entries.
+_SLACK = 1e-5
 
 
 class _Wanted(NamedTuple):
@@ -102,14 +105,9 @@ def eigsh(
     # A row's entry in each vector of the basis takes about half as long as a nonzero.
     row_cost = _sizes(k, _FIRST_WIDTH)[1] / 2
     how = (wanted, entropy, return_eigenvectors)
-    vectors, [values, unmet] = run_loop(_solve, A, how, row_cost)
-    if unmet:
-        warnings.warn(
-            f"eigsh has not converged to tol={tol} in {most} restarts, for {unmet} of the "
-            f"{k} eigenvalues: raise maxiter, or tol",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    vectors, [values, doubt] = run_loop(_solve, A, how, row_cost)
+    if doubt:
+        warnings.warn(doubt, RuntimeWarning, stacklevel=2)
     return (values, vectors) if return_eigenvectors else values
 
 
@@ -119,9 +117,9 @@ def _solve(A: Share, wanted: _Wanted, seed: int, with_vectors: bool) -> tuple[An
     width = min(_FIRST_WIDTH, space.length)
     while not (found := _iterate(A, space, wanted, width)):
         width = min(_WIDENING * width, wanted.k)
-    values, vectors, unmet = found
+    values, vectors, doubt = found
     values = values.astype(np.finfo(space.dtype).dtype)
-    return space.put(vectors.T) if with_vectors else None, [values, unmet]
+    return space.put(vectors.T) if with_vectors else None, [values, doubt]
 
 
 def _sizes(k: int, width: int) -> tuple[int, int]:
@@ -132,8 +130,8 @@ def _sizes(k: int, width: int) -> tuple[int, int]:
 
 def _iterate(
     A: Share, space: Space, wanted: _Wanted, width: int
-) -> tuple[np.ndarray, Any, int] | None:
-    """Values, vectors and how many haven't converged; None if the block is too narrow."""
+) -> tuple[np.ndarray, Any, str] | None:
+    """Values, vectors and any warning; None if the block is too narrow."""
     k, eps = wanted.k, np.finfo(space.dtype).eps
     kept, room = _sizes(k, width)
     lanczos = Lanczos(space, A.__matmul__, space.random(width), room)
@@ -164,7 +162,39 @@ def _iterate(
             3 if (errors[best] < 1e3 * limits).all() else room
         )  # the end may be near
     best = np.sort(best)
-    return values[best], lanczos.vectors(mixes[best]), int((~met).sum())
+    vectors = lanczos.vectors(mixes[best])
+    if not met.all():
+        return (
+            values[best],
+            vectors,
+            (
+                f"eigsh has not converged to tol={wanted.tol} in {restarts} restarts, for "
+                f"{(~met).sum()} of the {k} eigenvalues: raise maxiter, or tol"
+            ),
+        )
+    return (
+        values[best],
+        vectors,
+        _doubt(A, space, values[best], vectors, wanted.tol, norm),
+    )
+
+
+def _doubt(
+    A: Share, space: Space, values: np.ndarray, vectors: Any, tol: float, norm: float
+) -> str:
+    """Lanczos's own residuals take A to be symmetric, and large entries may hide that."""
+    V, unit = space.columns(vectors), float(norm or 1)
+    R = A @ V
+    R -= V * space.put(values)
+    R *= 1 / unit
+    worst = A.allreduce(backend(space.on_device).column_dots(R, R)).max() ** 0.5 * unit
+    rounding = 4096 * np.finfo(space.dtype).eps * norm
+    if worst <= (2 * tol + _SLACK) * abs(values).max() + rounding:
+        return ""
+    return (
+        f"the matrix isn't quite symmetric, so eigsh's residuals are up to {worst:.1e}: "
+        "if that is by rounding, give it (A + A.T) / 2"
+    )
 
 
 def _may_hide_copies(

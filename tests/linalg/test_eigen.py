@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import dask_distspmm as dsp
 from tests.helpers import laplacian, matrix
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
 G = matrix(150, 150, 0.05)
 S = sp.csr_array(G + G.T)
 
@@ -33,7 +34,6 @@ def test_a_disconnected_graph_has_a_zero_for_each_component(client):
     assert_pairs(L, dsp.eigsh(L, 12, "SA"), expected)
 
 
-@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("which", ["LM", "SA"])
 def test_close_values_converge_to_rounding(which):
     path = sp.diags_array([-1.0, 2, -1], offsets=[-1, 0, 1], shape=(20, 20))
@@ -95,6 +95,8 @@ def test_tol_bounds_the_residuals():
 def test_what_cannot_be_answered():
     with pytest.warns(RuntimeWarning, match="not converged .* in 1 restarts"):
         dsp.eigsh(S, maxiter=1)
+    with pytest.warns(RuntimeWarning, match="isn't quite symmetric"):
+        dsp.eigsh(S + 1e-2 * G + sp.diags_array([1e6] + [0.0] * 149), 2, "SA")
     for message, *arguments in [
         ("symmetric", G),
         ("NaN", S * np.nan),

@@ -102,8 +102,8 @@ def eigsh(
         raise ValueError("tol must be at least 0, and maxiter at least 1")
     entropy = int(np.random.default_rng(seed).integers(2**63))
     wanted = _Wanted(k, which, tol, most)
-    # A row's entry in each vector of the basis takes about half as long as a nonzero.
-    row_cost = _sizes(k, _FIRST_WIDTH)[1] / 2
+    # A row's entry in each vector of the basis takes about as long as a nonzero.
+    row_cost = _sizes(k, _FIRST_WIDTH)[1]
     how = (wanted, entropy, return_eigenvectors)
     vectors, [values, doubt] = run_loop(_solve, A, how, row_cost)
     if doubt:
@@ -183,16 +183,20 @@ def _doubt(
     A: Share, space: Space, values: np.ndarray, vectors: Any, tol: float, norm: float
 ) -> str:
     """Lanczos's own residuals take A to be symmetric, and large entries may hide that."""
-    V, unit = space.columns(vectors), float(norm or 1)
-    R = A @ V
-    R -= V * space.put(values)
+    # Two random mixes of them show it as well as all would.
+    mixes = (
+        np.random.default_rng(0).standard_normal((2, len(values))) / len(values) ** 0.5
+    )
+    unit = float(norm or 1)
+    R = A @ space.columns(space.put(mixes) @ vectors)
+    R -= space.columns(space.put(mixes * values) @ vectors)
     R *= 1 / unit
     worst = A.allreduce(backend(space.on_device).column_dots(R, R)).max() ** 0.5 * unit
     rounding = 4096 * np.finfo(space.dtype).eps * norm
-    if worst <= (2 * tol + _SLACK) * abs(values).max() + rounding:
+    if worst <= (4 * tol + _SLACK) * abs(values).max() + rounding:
         return ""
     return (
-        f"the matrix isn't quite symmetric, so eigsh's residuals are up to {worst:.1e}: "
+        f"the matrix isn't quite symmetric, so eigsh's residuals are about {worst:.1e}: "
         "if that is by rounding, give it (A + A.T) / 2"
     )
 

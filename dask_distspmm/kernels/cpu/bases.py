@@ -38,14 +38,26 @@ def subtract_parts(basis: np.ndarray, block: np.ndarray, parts: np.ndarray) -> N
 
 
 def _project(basis: Any, block: Any, parts: Any) -> None:
+    # Two by two, so that each load serves twice. An odd last one is taken twice.
     for start in range(0, block.shape[1], _STRETCH):
-        for i in range(len(basis)):
-            v = basis[i, start : start + _STRETCH]
-            for j in range(len(block)):
-                w, total = block[j, start : start + _STRETCH], parts.dtype.type(0)
-                for n in range(len(w)):
-                    total += v[n] * w[n]
-                parts[i, j] += total
+        for i in range(0, len(basis), 2):
+            i2, stretch = min(i + 1, len(basis) - 1), slice(start, start + _STRETCH)
+            for j in range(0, len(block), 2):
+                j2 = min(j + 1, len(block) - 1)
+                u, v, x, y = (
+                    basis[i][stretch],
+                    basis[i2][stretch],
+                    block[j][stretch],
+                    block[j2][stretch],
+                )
+                ux = uy = vx = vy = parts.dtype.type(0)
+                for n in range(len(u)):
+                    ux, uy = ux + u[n] * x[n], uy + u[n] * y[n]
+                    vx, vy = vx + v[n] * x[n], vy + v[n] * y[n]
+                parts[i, j] += ux
+                parts[i, j2] += uy * (j2 > j)
+                parts[i2, j] += vx * (i2 > i)
+                parts[i2, j2] += vy * (i2 > i and j2 > j)
 
 
 def _subtract(basis: Any, block: Any, parts: Any) -> None:

@@ -209,7 +209,9 @@ def test_the_loop_compiles_to_neon(monkeypatch):
 
     monkeypatch.setattr(sums, "compile_variant", lambda jit, f, types, _: jit(types)(f))
     strip = sums.simd.Strip(np.dtype("f4"), np.dtype("f4"), 16, 4)
-    loop = sums._compile.__wrapped__(np.dtype("i4"), strip, True, 0, True, False, True)
+    loop = sums._compile.__wrapped__(
+        np.dtype("i4"), strip, True, 0, True, False, True, has_halo=True
+    )
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     module = llvm.parse_assembly(loop.inspect_llvm())

@@ -76,8 +76,8 @@ class Ranks:
         self.node = int(self.node_of[self.rank])
         own = nodes[self.node]
         self.hall = None
-        if memory is not None:
-            self.hall = Hall(memory, own.index(self.rank), len(own), self.check)
+        if seat and memory is not None:
+            self.hall = Hall(memory, own.index(self.rank), len(own), seat.check)
         self.counterparts = [
             (node, members[self.rank % len(members)])
             for node, members in enumerate(nodes)

@@ -121,12 +121,13 @@ class Share:
         spare, shape = max(spare_bytes(), _SPARE_RESULTS * size), (height, *row)
         convert = kernels.to_device if on_device else np.ascontiguousarray
 
-        def multiply(X: Any) -> Any:
+        # It doesn't close over the product, which a traceback would then keep.
+        def multiply(product: Product | TransposedProduct, X: Any) -> Any:
             out = kernels.empty(shape, dtype, spare)
             product.run(kind, convert(X, dtype), out)
             return out if dtype == result else out.astype(result)
 
-        return multiply
+        return functools.partial(multiply, product)
 
     def _check(self, X: Any, name: str) -> None:
         check_values(X)

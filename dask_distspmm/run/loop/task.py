@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -19,7 +20,7 @@ from dask_distspmm.kernels.checks import computing_dtype, is_sparse
 from dask_distspmm.kernels.cpu import Team
 from dask_distspmm.run.loop.progress import Progress
 from dask_distspmm.run.loop.ranks import Ranks
-from dask_distspmm.run.loop.seats import seated
+from dask_distspmm.run.loop.seats import Seat, seated
 from dask_distspmm.run.loop.share import Context, Cuts, Share
 from dask_distspmm.run.resources import current_team, keeping_freed_memory
 
@@ -49,12 +50,15 @@ def on_worker(
 ) -> Any:
     """``body`` is unpickled afresh for each attempt, since the function may change it."""
     count = len(cuts.rows) - 1
-    with seated(name, rank, count) as seat, keeping_freed_memory():
-        ranks = Ranks.gathered(seat, node)
-        block = _stacked(blocks, cuts)
+
+    def attempt(seat: Seat) -> Any:
+        ranks, block = Ranks.gathered(seat, node), _stacked(blocks, cuts)
+        context = Context(ranks, cuts, block, current_team(), seat.show)
+        return _run(pickle.loads(body), context, tiles)
+
+    with seated(name, rank, count) as seat, keeping_freed_memory(), _freeing_locals():
         try:
-            context = Context(ranks, cuts, block, current_team(), seat.show)
-            return _run(pickle.loads(body), context, tiles)
+            return attempt(seat)
         except SystemExit as error:  # which would end the worker
             raise RuntimeError(
                 f"rank {rank} called sys.exit({error.code!r})"
@@ -62,6 +66,19 @@ def on_worker(
         except Exception as error:
             error.add_note(f"Raised on rank {rank} of {count}, {seat.address}.")
             raise
+
+
+@contextlib.contextmanager
+def _freeing_locals() -> Iterator[None]:
+    """A traceback would hold a failed attempt's arrays until garbage is collected."""
+    try:
+        yield
+    except BaseException as error:
+        link: BaseException | None = error
+        while link is not None:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        raise
 
 
 def here(cuts: Cuts, body: Body, blocks: Sequence[Block], *tiles: Any) -> Any:

@@ -1,11 +1,14 @@
 """Nothing hangs. All on worker processes, in shared memory and by mail."""
 
+import contextlib
+import gc
 import os
 import signal
 import sys
 import threading
 import time
 import traceback
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -15,6 +18,7 @@ import pytest
 from distributed import Client, LocalCluster, wait
 
 import dask_distspmm as dsp
+from dask_distspmm.kernels.cpu import segments
 from tests.helpers import assert_close, dense, matrix, tiled
 from tests.waiting import until
 
@@ -81,6 +85,31 @@ def test_an_exception_reaches_the_caller_and_stops_the_others(A, culprit):
 def test_ranks_that_disagree(A, other, message):
     with pytest.raises(RuntimeError, match=f"ranks disagree.*{message}"):
         dsp.spmd(lambda A, x: other(A, x) if A.rank else A @ x, A, tiled(x))
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [lambda A: None, lambda A: 1 / A.rank, lambda A: A.rank and A.allreduce(1)],
+    ids=["returned", "raised", "disagreed"],
+)
+def test_memory_is_freed_with_no_garbage_collection(client, ending):
+    def loop(A):
+        sys.kept_by_loop = weakref.ref(kept := A @ np.ones((A.shape[0], 9000)))
+        ending(A)
+        return len(A @ kept)
+
+    def is_held():
+        mapped = Path("/proc/self/maps").read_text() if segments.host() else ""
+        return sys.kept_by_loop() is not None or "memfd:distspmm" in mapped
+
+    client.run(gc.collect)
+    client.run(gc.disable)
+    try:
+        with contextlib.suppress(ZeroDivisionError, RuntimeError):
+            dsp.spmd(loop, M)
+        until(lambda: not any(client.run(is_held).values()))
+    finally:
+        client.run(gc.enable)
 
 
 def test_sys_exit_ends_no_worker(client):

@@ -42,6 +42,12 @@ _PHASES = {
     "prepare": ("#aaaaaa", ()),
 }
 _PHASE_OF = {step: phase for phase, (_, steps) in _PHASES.items() for step in steps}
+#: The top and bottom of a step's box, from the middle of its worker's row. Threads
+#: beside the task's make and combine messages while it multiplies, so each has a lane.
+_OWN_LANE = (-0.42, -0.08)
+_LANES = {"transfer": (0.24, 0.42)} | dict.fromkeys(
+    ("pack", "relay", "widen", "partial", "reduce", "add"), (-0.04, 0.2)
+)
 _BARS = {"predicted": "#56b4e9", "measured": "#0072b2", "all-gather": "#aaaaaa"}
 _TIERS = {"between nodes": "bytes_between_nodes", "within nodes": "bytes_within_nodes"}
 #: With more workers than this, there is room only for the first of each node.
@@ -203,9 +209,9 @@ class Load:
 
 
 class Timeline:
-    """Each worker's tasks, and under them what it fetched meanwhile."""
+    """Each worker's tasks, over the messages that it made and fetched meanwhile."""
 
-    _TITLE = "Timeline: each worker's tasks, and under them what it fetches"
+    _TITLE = "Timeline: each worker's tasks, over its messages and transfers"
 
     def __init__(self) -> None:
         self.figure = _chart(
@@ -248,13 +254,14 @@ class Timeline:
                 s for s in report.spans if _PHASE_OF.get(s.step, "prepare") == phase
             ]
             self.keys[phase].visible = bool(spans)
-            lanes = np.array([span.worker for span in spans], float)
-            top, bottom = (0.18, 0.38) if phase == "transfer" else (-0.38, 0.1)
+            rows = np.array([span.worker for span in spans], float)
+            lanes = [_LANES.get(span.step, _OWN_LANE) for span in spans]
+            top, bottom = np.reshape(lanes, (-1, 2)).T
             source.data = {
                 "start": np.array([span.start for span in spans]) - report.started,
                 "stop": np.array([span.stop for span in spans]) - report.started,
-                "top": lanes + top,
-                "bottom": lanes + bottom,
+                "top": rows + top,
+                "bottom": rows + bottom,
                 "step": [span.step for span in spans],
                 "name": [workers[span.worker]["name"] for span in spans],
             }

@@ -1,5 +1,6 @@
 """The page in a real browser, during a product and after it."""
 
+import contextlib
 import io
 
 import numpy as np
@@ -100,7 +101,7 @@ def assert_drawn(tab, report):
         "'traffic', 0, 0": "f7fbff",
         f"'tiers', {half}, ['between nodes', 'measured']": "0072b2",
         f"'load', {report.busy[busiest] / 2}, {busiest}": "0072b2",
-        f"'timeline', {during}, {relay.worker - 0.15}": "cc79a7",
+        f"'timeline', {during}, {relay.worker + 0.08}": "cc79a7",
     }
 
     def drawn():
@@ -108,7 +109,9 @@ def assert_drawn(tab, report):
         spots = {where: tab.evaluate(f"spot({where})") for where in expected}
         return {k: bytes(image.getpixel(tuple(xy))).hex() for k, xy in spots.items()}
 
-    until(lambda: drawn() == expected)
+    with contextlib.suppress(AssertionError):
+        until(lambda: drawn() == expected)
+    assert drawn() == expected
 
 
 def test_the_page_follows_products_as_they_run(start):

@@ -104,7 +104,8 @@ class Exchange(WorkerPlugin):
         self.walled: set[str] = set()
         #: Peers that have taken long to connect to, and now get Dask's own timeout.
         self.slow: set[str] = set()
-        self.collecting = False
+        #: Whether a collection is due, and whether a failure came after it was set.
+        self.collecting = self.collects_again = False
         self.helpers = ThreadPoolExecutor(
             worker.state.nthreads, "distspmm-exchange", self._enlist
         )
@@ -136,15 +137,30 @@ class Exchange(WorkerPlugin):
         return float(clock() + self.worker.scheduler_delay)
 
     def collect_soon(self) -> None:
-        """After a failure, whose tracebacks hold buffers in cycles. For any thread."""
+        """After a failure, whose tracebacks hold buffers in cycles. For any thread.
+
+        A collection that is already due may come while the failure is being handled.
+        """
+
+        def schedule() -> None:
+            if self.collecting:
+                self.collects_again = True
+            else:
+                self.collecting = True
+                self.loop.call_later(_KEEP, collect)
 
         def collect() -> None:
-            self.collecting = False
             gc.collect()
+            again, self.collecting, self.collects_again = (
+                self.collects_again,
+                False,
+                False,
+            )
+            if again:
+                schedule()
 
-        if not self.collecting and not self.loop.is_closed():
-            self.collecting = True
-            self.loop.call_soon_threadsafe(self.loop.call_later, _KEEP, collect)
+        if not self.loop.is_closed():
+            self.loop.call_soon_threadsafe(schedule)
 
     async def value(self, x: Any, node: int | None, errand: _Errand) -> Any:
         """Of an argument, for a call that is made here, in ``node``."""
@@ -245,8 +261,10 @@ class Exchange(WorkerPlugin):
             self.walled.add(address)
             return await self._ask(address, call, node, errand)
         except OSError as error:
+            self.collect_soon()  # the task that asked may have failed long ago
             raise Lost(f"{address} doesn't answer: {error!r}") from None
         if reply.error:
+            self.collect_soon()
             _, exception, traceback = clean_exception(**reply.error)
             assert exception
             raise exception.with_traceback(traceback)
@@ -259,11 +277,16 @@ class Exchange(WorkerPlugin):
         return reply.value
 
     async def _connect(self, address: str) -> Comm:
+        patient = address in self.slow
+        # A slow peer may be a dead one. A connection that is open needs no asking.
+        doubtful = patient and not self.worker.rpc.available.get(address)
+        if doubtful and not await self.worker.scheduler.ncores(workers=[address]):
+            raise ConnectionError("it has left the cluster")
         try:
-            async with asyncio.timeout(None if address in self.slow else _PATIENCE):
+            async with asyncio.timeout(None if patient else _PATIENCE):
                 return await self.worker.rpc.connect(address)
         except OSError as error:
-            if address in self.slow:
+            if patient:
                 logger.warning("A product waits for rows from %s: %s", address, error)
             elif isinstance(error, TimeoutError):
                 self.slow.add(address)

@@ -3,11 +3,13 @@
 import asyncio
 import os
 import pickle
+import socket
 import stat
 import subprocess
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import dask
 import dask.array as da
@@ -338,6 +340,39 @@ def test_a_peer_that_is_slow_to_connect_to_is_given_longer(client):
     finally:
         client.run(slow_down, False)
     assert_close(C.compute(), M @ X)
+
+
+def test_a_peer_that_has_left_is_not_given_longer(client):
+    async def connect(dask_worker):
+        plugin = dask_worker.plugins["distspmm-exchange"]
+        with socket.socket() as deaf:
+            deaf.bind(("127.0.0.1", 0))
+            address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
+            plugin.slow.add(address)
+            with pytest.raises(ConnectionError, match="has left the cluster"):
+                await plugin._connect(address)
+            plugin.slow.remove(address)
+
+    dsp.prepare(M)
+    client.run(connect)
+
+
+def test_a_failure_just_before_a_collection_gets_another(monkeypatch):
+    timers, collections = [], []
+    plugin = exchange.Exchange()
+    plugin.collecting = plugin.collects_again = False
+    plugin.loop = SimpleNamespace(
+        is_closed=lambda: False,
+        call_soon_threadsafe=lambda function: function(),
+        call_later=lambda seconds, function: timers.append(function),
+    )
+    collector = SimpleNamespace(collect=lambda: collections.append(1))
+    monkeypatch.setattr(exchange, "gc", collector)
+    for _ in range(10):
+        plugin.collect_soon()
+    while timers:
+        timers.pop()()
+    assert len(collections) == 2
 
 
 def test_over_tls():

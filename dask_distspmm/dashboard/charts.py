@@ -42,8 +42,8 @@ _PHASES = {
     "prepare": ("#aaaaaa", ()),
 }
 _PHASE_OF = {step: phase for phase, (_, steps) in _PHASES.items() for step in steps}
-#: The top and bottom of a step's box, from the middle of its worker's row. Threads
-#: beside the task's make and combine messages while it multiplies, so each has a lane.
+#: The top and bottom of a step's box, from the middle of its worker's row. Other
+#: threads make messages while a task multiplies, so those steps have a lane apart.
 _OWN_LANE = (-0.42, -0.08)
 _LANES = {"transfer": (0.24, 0.42)} | dict.fromkeys(
     ("pack", "relay", "widen", "partial", "reduce", "add"), (-0.04, 0.2)

@@ -20,7 +20,7 @@ import logging
 import pickle
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import partial
@@ -139,7 +139,8 @@ class Exchange(WorkerPlugin):
     def collect_soon(self) -> None:
         """After a failure, whose tracebacks hold buffers in cycles. For any thread.
 
-        A collection that is already due may come while the failure is being handled.
+        A collection that is already due may come while the failure is being handled,
+        so another follows it.
         """
 
         def schedule() -> None:
@@ -170,7 +171,7 @@ class Exchange(WorkerPlugin):
             found = {}
             if len(at_once) > 1:
                 values = (self.value(x[n], node, errand) for n in at_once)
-                found = dict(zip(at_once, await asyncio.gather(*values), strict=True))
+                found = dict(zip(at_once, await self._all(values), strict=True))
             return [
                 found[n] if n in found else await self.value(item, node, errand)
                 for n, item in enumerate(x)
@@ -186,6 +187,16 @@ class Exchange(WorkerPlugin):
         if address := self.peer(x):
             return await self._ask(address, x, node, errand)
         return await (self._once(x, errand) if x.name else self._make(x, errand))
+
+    async def _all(self, values: Iterable[Awaitable[Any]]) -> list[Any]:
+        """If one fails the others go on, and keep its traceback until they end."""
+        tasks = [*map(asyncio.ensure_future, values)]
+        try:
+            return await asyncio.gather(*tasks)
+        except Exception:
+            rest = asyncio.gather(*tasks, return_exceptions=True)
+            rest.add_done_callback(lambda _: self.collect_soon())
+            raise
 
     def _waits(self, x: Any) -> bool:
         if isinstance(x, Call):
@@ -278,7 +289,7 @@ class Exchange(WorkerPlugin):
 
     async def _connect(self, address: str) -> Comm:
         patient = address in self.slow
-        # A slow peer may be a dead one. A connection that is open needs no asking.
+        # A slow peer may be a dead one: before a new connection, ask the scheduler.
         doubtful = patient and not self.worker.rpc.available.get(address)
         if doubtful and not await self.worker.scheduler.ncores(workers=[address]):
             raise ConnectionError("it has left the cluster")

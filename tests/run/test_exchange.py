@@ -342,8 +342,8 @@ def test_a_peer_that_is_slow_to_connect_to_is_given_longer(client):
     assert_close(C.compute(), M @ X)
 
 
-def test_a_peer_that_has_left_is_not_given_longer(client):
-    async def connect(dask_worker):
+def test_only_a_peer_that_is_still_in_the_cluster_is_given_longer(client):
+    async def connect(workers, dask_worker):
         plugin = dask_worker.plugins["distspmm-exchange"]
         with socket.socket() as deaf:
             deaf.bind(("127.0.0.1", 0))
@@ -351,13 +351,38 @@ def test_a_peer_that_has_left_is_not_given_longer(client):
             plugin.slow.add(address)
             with pytest.raises(ConnectionError, match="has left the cluster"):
                 await plugin._connect(address)
-            plugin.slow.remove(address)
+        peer = min(set(workers) - {dask_worker.address})
+        plugin.slow.add(peer)
+        dask_worker.rpc.remove(peer)
+        dask_worker.rpc.reuse(peer, await plugin._connect(peer))
+        plugin.slow.clear()
 
     dsp.prepare(M)
-    client.run(connect)
+    workers = list(client.nthreads())
+    client.run(connect, workers, workers=workers[:1])
 
 
-def test_a_failure_just_before_a_collection_gets_another(monkeypatch):
+def test_a_collection_follows_the_last_of_several_requests_if_one_failed():
+    async def story():
+        plugin, events = exchange.Exchange(), []
+        plugin.collect_soon = lambda: events.append("collection")
+        failing, late = asyncio.Future(), asyncio.Future()
+        failing.set_exception(exchange.Lost())
+        with pytest.raises(exchange.Lost):
+            await plugin._all([failing, late])
+        await asyncio.sleep(0.01)
+        events.append("answer")
+        late.set_result(0)
+        await asyncio.sleep(0.01)
+        return events
+
+    assert asyncio.run(story()) == ["answer", "collection"]
+
+
+@pytest.mark.parametrize(("failures", "expected"), [(1, 1), (10, 2)])
+def test_a_failure_just_before_a_collection_gets_another(
+    monkeypatch, failures, expected
+):
     timers, collections = [], []
     plugin = exchange.Exchange()
     plugin.collecting = plugin.collects_again = False
@@ -368,11 +393,11 @@ def test_a_failure_just_before_a_collection_gets_another(monkeypatch):
     )
     collector = SimpleNamespace(collect=lambda: collections.append(1))
     monkeypatch.setattr(exchange, "gc", collector)
-    for _ in range(10):
+    for _ in range(failures):
         plugin.collect_soon()
     while timers:
         timers.pop()()
-    assert len(collections) == 2
+    assert len(collections) == expected
 
 
 def test_over_tls():

@@ -7,6 +7,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from distributed import futures_of, wait
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -36,7 +37,13 @@ def test_statistics_survive(client, make, change):
     A, B = KEEPING[change](make(M)), da.from_array(X, chunks=(10, -1))
     plan = dsp.plan(A, B, placement="hsdma")
     assert (plan.nnz, plan.choices["placement"].value) == (40, "hsdma")
-    assert plan.traffic.sum() == 0
+    # Dask chooses where persisted blocks lie. If on one worker, half of B goes to it.
+    wait(blocks := futures_of(A))
+    together = (
+        len(blocks) > 1 and len({*map(tuple, client.who_has(blocks).values())}) == 1
+    )
+    traffic = dsp.plan(A, B, placement="hsdma").traffic.sum()
+    assert traffic == (X.nbytes / 2 if together else 0)
     assert_close(dsp.matmul(A, B, placement="hsdma").compute(), KEEPING[change](M) @ X)
 
 

@@ -99,7 +99,9 @@ def two_workers(request):
                 n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"
             )
         )
-        yield stack.enter_context(Client(cluster, set_as_default=False))
+        client = stack.enter_context(Client(cluster, set_as_default=False))
+        client.amm.stop()  # on its timer it drops copies, which changes bytes moved
+        yield client
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from distributed import Client, wait
+from distributed import Client, futures_of, wait
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -110,6 +110,7 @@ def test_any_options_on_any_topology(backend, case, sizes):
 def five_workers():
     settings = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
     with Client(n_workers=5, set_as_default=False, **settings) as client:
+        client.amm.stop()  # on its timer it drops copies, which changes bytes moved
         yield client
 
 
@@ -264,6 +265,18 @@ def test_place_moves_b_once_to_where_it_is_needed(nodes):
         assert_close(result, M @ X)
         assert report.planned.traffic.sum() == 0
     assert run(nodes, A @ dsp.place(B, A))[1].measured.traffic.sum() == 0
+
+
+def test_tiles_whose_owners_lost_their_copies_are_counted_where_they_lie(nodes):
+    M, X = sp.csr_array(np.eye(160)[::-1]), dense((160, 4))
+    A = dsp.prepare(M)
+    B = dsp.place(placed(nodes, da.from_array(X, chunks=(32, -1)), range(5)), A)
+    B.compute()  # which copies every tile to one worker
+    nodes.amm.run_once()
+    until(lambda: {*map(len, nodes.who_has(futures_of(B)).values())} == {1})
+    result, report = run(nodes, A @ B)
+    assert_close(result, M @ X)
+    assert report.measured.traffic.sum() == report.planned.traffic.sum() > 0
 
 
 def test_a_lazy_b_is_made_on_its_owners(nodes):

@@ -40,7 +40,9 @@ def place(B: Any, A: Any) -> da.Array:
     -------
     dask.array.Array
         The same values, in new chunks along the contracted axis. With fewer than two
-        workers there is nothing to gain, and the chunks stay.
+        workers there is nothing to gain, and the chunks stay. If other tasks copy its
+        tiles, Dask's active memory manager may keep the copies and drop the originals.
+        ``client.amm.stop()`` prevents that.
 
     Examples
     --------

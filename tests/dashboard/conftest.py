@@ -25,6 +25,7 @@ def start():
         started.append(cluster)
         started.append(client := Client(cluster))
         client.wait_for_workers(len(names))
+        client.amm.stop()  # on its timer it drops copies, which changes bytes moved
         return client
 
     # Without Bokeh, a scheduler appends to this list.

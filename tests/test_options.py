@@ -271,8 +271,20 @@ def test_tiles_whose_owners_lost_their_copies_are_counted_where_they_lie(nodes):
     M, X = sp.csr_array(np.eye(160)[::-1]), dense((160, 4))
     A = dsp.prepare(M)
     B = dsp.place(placed(nodes, da.from_array(X, chunks=(32, -1)), range(5)), A)
-    B.compute()  # which copies every tile to one worker
-    nodes.amm.run_once()
+    wait(B)
+    keeper, *others = sorted(nodes.nthreads())
+    wait(nodes.submit(len, futures_of(B), workers=[keeper], pure=False))
+
+    def drop(keys, dask_scheduler):
+        """As the active memory manager may, once another worker has copies."""
+        for worker in others:
+            held = {task.key for task in dask_scheduler.workers[worker].has_what}
+            dask_scheduler.request_remove_replicas(
+                worker, [*held & keys], stimulus_id=""
+            )
+
+    until(lambda: all(keeper in at for at in nodes.who_has(futures_of(B)).values()))
+    nodes.run_on_scheduler(drop, {future.key for future in futures_of(B)})
     until(lambda: {*map(len, nodes.who_has(futures_of(B)).values())} == {1})
     result, report = run(nodes, A @ B)
     assert_close(result, M @ X)

@@ -152,12 +152,9 @@ class Exchange(WorkerPlugin):
 
         def collect() -> None:
             gc.collect()
-            again, self.collecting, self.collects_again = (
-                self.collects_again,
-                False,
-                False,
-            )
-            if again:
+            self.collecting = False
+            if self.collects_again:
+                self.collects_again = False
                 schedule()
 
         if not self.loop.is_closed():

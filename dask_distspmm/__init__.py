@@ -34,7 +34,6 @@ from dask_distspmm.run.cluster import serialization as _serialization
 from dask_distspmm.run.cluster import sizes as _sizes
 from dask_distspmm.run.cluster.measuring import Report
 from dask_distspmm.run.cluster.topology import Topology
-from dask_distspmm.run.stream import accumulator as _accumulator
 
 __all__ = [
     "Plan",
@@ -67,7 +66,7 @@ __version__ = "0.1.0"
 
 _options.register_defaults()
 _sizes.register_sizes()
-_serialization.register_device_types(_accumulator.Accumulator)
+_serialization.register_device_types()
 _plugins.PLUGINS.append(_dashboard.DashboardPlugin)
 _dask.divert(_api.on_matmul, _api.on_tensordot, _api.on_einsum)
 _dask.watch_persist(_matrix.on_persist)

@@ -21,15 +21,28 @@ from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block, host_block
 from dask_distspmm.kernels.checks import is_matrix, is_sparse
 from dask_distspmm.matrix import Matrix, MatrixLayer
-from dask_distspmm.plan.statistics import Footprint, balanced_lengths
+from dask_distspmm.plan.cuts import (
+    LEAST_NONZEROS,
+    Bounds,
+    bounded_lengths,
+    equal_lengths,
+)
+from dask_distspmm.plan.memory import usable
+from dask_distspmm.plan.statistics import Footprint
 from dask_distspmm.run.cluster.survey import Survey, survey
 from dask_distspmm.run.moving import moved_sparse
 from dask_distspmm.run.operands import Operand
 
-#: Fewer nonzeros than this aren't worth a task of their own.
-_LEAST_NONZEROS = 1 << 16
-#: What a row of the result is taken to weigh: 32 columns of float32.
-_ROW_BYTES = 128
+#: Some row boundaries, from 0 to the number of rows, and the entries above each.
+Profile = tuple[np.ndarray, np.ndarray]
+#: What a row of the result is taken to weigh: usually 32 columns of float32, at worst 256.
+_ROW_BYTES, _WIDE_ROW_BYTES = 128, 1024
+#: An empty row costs memory too, so this holds whatever the limit.
+TALLEST_BLOCK = 1 << 24
+#: Without a cluster, blocks have to suit any that they may be stored for.
+_PORTABLE_ROWS = 1 << 17
+#: The bound on rows gives way before it makes more blocks than this.
+_MANY_BLOCKS = 4096
 
 
 def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
@@ -45,9 +58,10 @@ def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
         chunks go back to a GPU when they are computed.
     chunks : "auto", str, int, tuple or dict
         ``"auto"`` cuts whole rows into blocks of about equal nonzeros: enough for every
-        worker, and each within Dask's ``array.chunk-size``. A size such as ``"32MiB"``
-        replaces that limit. An integer is the number of rows per block, -1 for all. A
-        tuple or dict gives both axes, as in `dask.array.from_array`.
+        worker, each within Dask's ``array.chunk-size``, and none so tall that its chunk of
+        a result would fill a worker. A size such as ``"32MiB"`` replaces Dask's. An
+        integer is the number of rows per block, -1 for all. A tuple or dict gives both
+        axes, as in `dask.array.from_array`.
 
     Returns
     -------
@@ -93,18 +107,50 @@ def csr_kind(like: Any) -> Any:
     return scipy.sparse.csr_matrix if is_matrix(like) else scipy.sparse.csr_array
 
 
-def block_count(
-    rows: int, nnz: int, itemsize: int, cluster: Survey, limit: str = "auto"
-) -> int:
-    """How many row blocks fit the size limit and can be shared out evenly."""
-    most = parse_bytes(
-        dask.config.get("array.chunk-size") if limit == "auto" else limit
+def check_chunks(chunks: Any) -> None:
+    is_count = isinstance(chunks, int | np.integer) and (chunks > 0 or chunks == -1)
+    if not is_count and not isinstance(chunks, str):
+        raise ValueError(
+            "chunks must be 'auto', a size such as '32MiB', or a number of rows "
+            f"(-1 for all), not {chunks!r}"
+        )
+
+
+def block_bounds(
+    height: int, itemsize: int, cluster: Survey, size: str = "auto"
+) -> Bounds:
+    """For blocks of ``size``, such that several fit any worker, with their results."""
+    most: float = parse_bytes(
+        dask.config.get("array.chunk-size") if size == "auto" else size
     )
     if most <= 0:
-        raise ValueError(f"the chunk size must be positive, not {limit!r}")
+        raise ValueError(f"the chunk size must be positive, not {size!r}")
+    room = usable(min(cluster.limits()[0], 2.0**50)) / 6
+    rows = 1 << max(int(room / _WIDE_ROW_BYTES), 1).bit_length() - 1
+    rows = rows if cluster.addresses else min(rows, _PORTABLE_ROWS)
+    rows = min(max(rows, math.ceil(height / _MANY_BLOCKS)), TALLEST_BLOCK)
+    return Bounds(rows, (min(most, room) if size == "auto" else most) / (4 + itemsize))
+
+
+def block_lengths(
+    profile: Profile,
+    itemsize: int,
+    chunks: str | int,
+    cluster: Survey | None = None,
+    least: int = LEAST_NONZEROS,
+) -> tuple[int, ...]:
+    """Row counts for a ``chunks`` argument. On "auto", none has fewer than ``least``."""
+    height, nnz = int(profile[0][-1]), int(profile[1][-1])
+    if not isinstance(chunks, str):
+        return equal_lengths(height, height if chunks == -1 else int(chunks))
+    cluster = cluster or survey()
+    bounds = block_bounds(height, itemsize, cluster, chunks)
     takers = len(cluster.addresses) or CPU_COUNT
-    weight = nnz * (4 + itemsize) + rows * _ROW_BYTES
-    return min(takers * max(1, math.ceil(weight / most / takers)), max(rows, 1))
+    weight = nnz + height * _ROW_BYTES / (4 + itemsize)
+    parts = takers * math.ceil(weight / bounds.nonzeros / takers)
+    if chunks == "auto":
+        parts = min(parts, (nnz + height) // min(least, math.ceil(bounds.nonzeros)))
+    return bounded_lengths(*profile, max(min(parts, height), 1), bounds, takers)
 
 
 def _chunks(whole: Block, chunks: Any) -> tuple[tuple[int, ...], ...]:
@@ -121,11 +167,8 @@ def _chunks(whole: Block, chunks: Any) -> tuple[tuple[int, ...], ...]:
     if isinstance(columns, str):
         columns = -1  # sizes are met by cutting rows
     if isinstance(rows, str):
-        height = whole.shape[0]
-        parts = block_count(height, whole.nnz, whole.data.itemsize, survey(), rows)
-        if rows == "auto":
-            parts = min(parts, max(1, (whole.nnz + height) // _LEAST_NONZEROS))
-        rows = balanced_lengths(np.arange(height + 1), whole.indptr, parts)
+        profile = (np.arange(whole.shape[0] + 1), whole.indptr)
+        rows = block_lengths(profile, whole.data.itemsize, rows)
     for size, length in zip((rows, columns), whole.shape, strict=True):
         if isinstance(size, Integral) and size != -1 and size < min(length, 1):
             raise ValueError(f"chunk lengths must be positive or -1, not {size}")

@@ -15,6 +15,9 @@ distspmm:
   steps: auto
   # Has no effect.
   panels: auto
+  # The most memory for each worker, such as "8GiB". On "auto" it is the worker's own
+  # limit, or without a cluster half of the machine's memory, or all of its GPU's.
+  memory: auto
   # Whether workers on one host read each other's rows in shared memory.
   shared-memory: true
   # Whether a long spmd call or solve shows its progress on standard error.

@@ -34,7 +34,7 @@ Workers = Sequence[Mapping[str, Any]]
 
 #: The timeline's colours, and the steps that have each. Any other step prepares.
 _PHASES = {
-    "pack": ("#e69f00", ("pack", "widen", "unpack")),
+    "pack": ("#e69f00", ("pack", "widen")),
     "transfer": ("#d55e00", ("transfer",)),
     "relay": ("#cc79a7", ("relay",)),
     "multiply": ("#0072b2", ("local", "accumulate", "multiply", "partial")),

@@ -11,9 +11,10 @@ import scipy.sparse
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
+from dask_distspmm.creation import block_lengths
 from dask_distspmm.io.compressed import damaged, read_compressed
 from dask_distspmm.io.hierarchy import Element
-from dask_distspmm.io.sizes import Shape, block_lengths, settled_shape, spans
+from dask_distspmm.io.sizes import Shape, settled_shape, spans
 from dask_distspmm.io.store import is_store, open_store
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.run.stacking import on_top
@@ -31,12 +32,8 @@ def read_element(
         if path.is_dir() and is_store(node):
             stored = open_store(path / key, node)
             settled_shape(path, stored.shape, shape or stored.shape)
-            if chunks != "auto":
-                raise ValueError(
-                    f"{path} keeps the chunks that it was written with, so chunks= "
-                    "doesn't apply: use prepare, or rechunk, on the result"
-                )
-            return stored
+            if chunks == "auto":
+                return stored
         element, encoding = Element.of(path, key), _encoding(node)
         if encoding == "array":
             claimed, dtype = node.shape, computing_dtype(node.dtype)

@@ -11,7 +11,8 @@ import scipy.sparse
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
-from dask_distspmm.io.sizes import Profile, Shape, block_lengths, spans
+from dask_distspmm.creation import Profile, block_lengths
+from dask_distspmm.io.sizes import Shape, spans
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.plan.statistics import sample_profile

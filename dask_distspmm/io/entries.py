@@ -25,16 +25,9 @@ import scipy.sparse
 from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 
-from dask_distspmm.creation import from_scipy
+from dask_distspmm.creation import TALLEST_BLOCK, Profile, block_lengths, from_scipy
 from dask_distspmm.io.manifest import index_dtype
-from dask_distspmm.io.sizes import (
-    TALLEST_BLOCK,
-    Profile,
-    Shape,
-    block_lengths,
-    settled_shape,
-    spans,
-)
+from dask_distspmm.io.sizes import Shape, settled_shape, spans
 from dask_distspmm.run.cluster.pinning import pinned_task
 from dask_distspmm.run.cluster.survey import Survey, survey
 from dask_distspmm.run.operands import Operand

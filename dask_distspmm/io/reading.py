@@ -8,13 +8,14 @@ from pathlib import Path
 
 import dask.array as da
 
+from dask_distspmm.creation import check_chunks
 from dask_distspmm.io import esmf, matrix_market
 from dask_distspmm.io.anndata import read_element
 from dask_distspmm.io.columns import EdgeOptions
 from dask_distspmm.io.destination import is_zarr, local_path
 from dask_distspmm.io.edge_list import read_edge_list
 from dask_distspmm.io.npz import read_npz
-from dask_distspmm.io.sizes import check_chunks, given_shape
+from dask_distspmm.io.sizes import given_shape
 from dask_distspmm.io.tables import read_parquet
 from dask_distspmm.io.text import Text
 

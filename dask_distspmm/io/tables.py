@@ -13,10 +13,11 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 
+from dask_distspmm.creation import check_chunks
 from dask_distspmm.io.columns import EdgeOptions
 from dask_distspmm.io.entries import Entries, Piece, Rules, Source
 from dask_distspmm.io.optional import require
-from dask_distspmm.io.sizes import MOST_GIVEN, Shape, check_chunks, given_shape
+from dask_distspmm.io.sizes import MOST_GIVEN, Shape, given_shape
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.run.operands import Operand
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import uuid
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -14,21 +15,31 @@ import numpy as np
 import scipy.sparse
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
+from dask.system import CPU_COUNT
 from dask.task_spec import List, Task, TaskRef
 from distributed import futures_of, wait
 
 from dask_distspmm import _dask
-from dask_distspmm.creation import block_count, csr_kind
+from dask_distspmm.creation import (
+    Profile,
+    block_bounds,
+    block_lengths,
+    check_chunks,
+    csr_kind,
+)
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.matrix import Matrix, MatrixLayer
 from dask_distspmm.ops.blockwise import as_matrix, checked_blocks
-from dask_distspmm.plan.statistics import (
-    Footprint,
-    balanced_lengths,
-    sample_profile,
+from dask_distspmm.plan.cuts import (
+    LEAST_NONZEROS,
+    UNEVEN,
+    bounded_lengths,
+    dealt,
+    nonzeros_of,
 )
+from dask_distspmm.plan.statistics import Footprint, sample_profile
 from dask_distspmm.run import steps
 from dask_distspmm.run.cluster.pinning import pinned_task
 from dask_distspmm.run.cluster.survey import Survey, survey
@@ -40,11 +51,11 @@ from dask_distspmm.run.stacking import on_top, run_all
 _Profile = tuple[tuple[int, int], np.ndarray, np.ndarray]
 
 
-def prepare(A: Any) -> da.Array:
+def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
     """Persist a sparse matrix in the form that repeated products are fastest on.
 
-    The matrix is checked, converted to CSR and cut into row blocks of about equal
-    nonzeros. Each worker gets a consecutive share, and notes which rows of a dense
+    The matrix is checked, converted to CSR and cut into row blocks. Each worker gets
+    a consecutive share of about equal nonzeros, and notes which rows of a dense
     operand that share needs. Blocks until all of this is done. Chunks on a GPU
     are recut in host memory, so that the device never holds a third copy, and go back.
 
@@ -52,11 +63,14 @@ def prepare(A: Any) -> da.Array:
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
         In any chunks, whose sizes may be unknown.
+    chunks : "auto", str or int
+        As for `from_scipy`. ``"auto"`` keeps A's own row chunks if they are neither tiny
+        nor too large, and can be shared out evenly.
 
     Returns
     -------
     dask.array.Array
-        The same values in new chunks. What was noted stays known through ``persist()``,
+        The same values in row blocks. What was noted stays known through ``persist()``,
         ``astype``, and scaling by a number or by `scale`.
 
     Examples
@@ -67,6 +81,7 @@ def prepare(A: Any) -> da.Array:
     >>> (A @ (A @ np.ones(3))).compute()
     array([4., 4., 4.])
     """
+    check_chunks(chunks)
     A = as_matrix(A, "prepare")
     dtype, kind = computing_dtype(A.dtype), csr_kind(_dask.meta_of(A))
     cluster = survey(futures_of(A))
@@ -75,7 +90,7 @@ def prepare(A: Any) -> da.Array:
     if operand.on_device:
         meta = chunk_to_gpu(meta)
 
-    blocks, workers = _rebalanced(operand, cluster, meta)
+    blocks, workers = _rebalanced(operand, cluster, meta, chunks)
     footprints = {(i, 0): f for i, f in enumerate(_for_each_block(blocks, _footprint))}
     matrix = Matrix(footprints, _needs(blocks, workers, cluster))
     layer = MatrixLayer(dict(blocks.dask), matrix)
@@ -123,25 +138,22 @@ def _for_each_block(array: da.Array, function: Callable[[Any], Any]) -> list[Any
 
 
 def _rebalanced(
-    operand: Operand, cluster: Survey, meta: Any
+    operand: Operand, cluster: Survey, meta: Any, chunks: str | int = "auto"
 ) -> tuple[da.Array, list[int]]:
-    """Persisted row blocks of equal nonzeros, and the worker of each."""
+    """Persisted row blocks, and the worker of each."""
     strips = _strips(operand).persist()
     shapes, rows, before = zip(*_for_each_block(strips, _profile), strict=True)
     if len(widths := {width for _, width in shapes}) > 1:
         raise ValueError(f"chunks don't line up: rows have {sorted(widths)} columns")
     tops = np.cumsum([0, *(height for height, _ in shapes)])
     above = np.cumsum([0, *(counts[-1] for counts in before)])
-    count = block_count(int(tops[-1]), int(above[-1]), meta.dtype.itemsize, cluster)
-    lengths = balanced_lengths(
+    profile = (
         np.concatenate([r + top for r, top in zip(rows, tops, strict=False)]),
         np.concatenate([b + n for b, n in zip(before, above, strict=False)]),
-        count,
     )
-    # Cuts that are good enough stay: they may follow the graph, as `reorder`'s do.
-    if len(shapes) == count and np.diff(above).max() < 1.05 * above[-1] / count:
-        lengths = tuple(np.diff(tops).tolist())
-    workers = [i * len(cluster.addresses) // len(lengths) for i in range(len(lengths))]
+    given = tuple(np.diff(tops).tolist())
+    lengths = _lengths(profile, given, meta.dtype.itemsize, cluster, chunks)
+    workers = dealt(nonzeros_of(lengths, *profile), len(cluster.addresses) or 1)
     name, cut_name, layer = _new_name("prepare"), _new_name("cut"), {}
     for i, (start, stop) in enumerate(itertools.pairwise(np.cumsum([0, *lengths]))):
         first = min(tops.searchsorted(start, "right") - 1, len(shapes) - 1)
@@ -159,6 +171,38 @@ def _rebalanced(
         layer[name, i, 0] = pinned_task((name, i, 0), pin, _stacked, *stack)
     graph = on_top(name, layer, Operand.of(strips))
     return da.Array(graph, name, (lengths, tuple(widths)), meta=meta).persist(), workers
+
+
+def _lengths(
+    profile: Profile,
+    given: tuple[int, ...],
+    itemsize: int,
+    cluster: Survey,
+    chunks: str | int,
+) -> tuple[int, ...]:
+    """Good cuts stay: they may follow the graph, or have been chosen for a wide result."""
+    lengths = block_lengths(profile, itemsize, chunks, cluster, least=1)
+    if chunks != "auto":
+        return lengths
+    height, takers = sum(given), len(cluster.addresses) or CPU_COUNT
+    bounds, sizes = (
+        block_bounds(height, itemsize, cluster),
+        nonzeros_of(given, *profile),
+    )
+    tiny = sizes.sum() + height < len(given) * LEAST_NONZEROS / 4
+    if tiny and len(given) != len(lengths):
+        return lengths
+    even = (
+        np.bincount(dealt(sizes, takers), sizes).max() < UNEVEN * sizes.sum() / takers
+    )
+    if even and max(given) <= bounds.rows and sizes.max() <= bounds.nonzeros:
+        return given
+    if len(given) <= len(lengths):
+        return lengths
+    bounds = bounds._replace(rows=min(bounds.rows, max(given)))
+    return bounded_lengths(
+        *profile, math.ceil(len(lengths) / takers) * takers, bounds, takers
+    )
 
 
 def _needs(blocks: da.Array, workers: Sequence[int], cluster: Survey) -> dict[Any, Any]:

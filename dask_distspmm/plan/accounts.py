@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from dask_distspmm.plan import memory
 from dask_distspmm.plan.costs import link_seconds
 from dask_distspmm.plan.demand import Demand
-from dask_distspmm.plan.plan import Choice, Plan
+from dask_distspmm.plan.plan import USAGE, Choice, Plan
 from dask_distspmm.plan.problem import Problem
 from dask_distspmm.plan.reasons import plainly
 from dask_distspmm.plan.reduction import count_sums, reduction
-from dask_distspmm.plan.schedule import Schedule, unrouted
+from dask_distspmm.plan.schedule import Schedule, rows_by_wave, unrouted
 
 
 def summing_traffic(
@@ -54,7 +56,51 @@ def left_to_dask(problem: Problem, homes: Any, reason: str) -> tuple[Schedule, P
     seconds = work * problem.panels / (workers * problem.threads_per_worker)
     seconds += speeds.task * len(problem.blocks) * problem.panels
     seconds += max(link_seconds(problem, sent)) + speeds.submit * (workers > 1)
-    return schedule, plan_of(problem, None, None, sent, seconds, choices, workers == 1)
+    plan = plan_of(problem, None, None, sent, seconds, choices, workers == 1)
+    used = np.zeros(len(problem.tile_lengths), bool)
+    for round in schedule.rounds:
+        used[list(round.exchanges[0].steps[0][0].tiles)] = True
+    panel = np.array(problem.tile_lengths) @ used * problem.row_bytes
+    usage = usage_of(problem, schedule, used, panel * (not problem.b_is_at_hand))
+    return schedule, replace(plan, **usage)
+
+
+def usage_of(
+    problem: Problem, schedule: Schedule, used: np.ndarray, load: float
+) -> dict[str, Any]:
+    """A plan's memory and reading, if it uses some tiles and a round has ``load`` of B."""
+    budget, threads = schedule.budget, problem.threads_per_worker
+    a_bytes = sum(map(problem.nbytes, problem.blocks))
+    b_bytes = np.array(problem.tile_lengths) @ used * problem.row_bytes * problem.panels
+    block, tile, chunk = memory.chunk_bytes(problem)
+    waves = [
+        memory.wave_bytes(problem, wave.blocks)
+        for round in schedule.rounds
+        for wave in round.waves
+    ]
+    peak, from_disk = max(waves) + load, 0.0
+    if not schedule.placements:
+        peak = load + threads * (block * (not problem.a_is_held) + chunk)
+    elif budget:
+        rows = np.array(list(rows_by_wave(schedule))) * problem.row_bytes
+        if budget.paced:
+            load = min(memory.STEPS_AT_ONCE * budget.step, 2 * rows.max())
+            load += 0 if budget.caches_b else memory.resident_bytes(problem)
+        running = max(waves) * np.clip(budget.running // max(*waves, 1), 1, threads)
+        peak = max(running + load + chunk, 3 * tile) + min(budget.cache, 2 * running)
+        if max(waves) > budget.cache:  # so that what waits for a wave's end is on disk
+            from_disk = rows.sum() * budget.caches_b * problem.panels
+            from_disk += sum(map(problem.height, schedule.strips)) * (
+                problem.result_row_bytes * problem.panels
+            )
+    peak += a_bytes * problem.a_is_held / problem.network.workers
+    peak += b_bytes * problem.b_is_at_hand
+    read = a_bytes * (not problem.a_is_held) + b_bytes * (not problem.b_is_held)
+    figures = (peak + memory.IDLE_BYTES, read, from_disk)
+    return {
+        name: None if math.isnan(figure) else int(figure)
+        for name, figure in zip(USAGE, figures, strict=True)
+    }
 
 
 def plan_of(

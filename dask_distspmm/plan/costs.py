@@ -97,19 +97,14 @@ class Costs:
             + max(self.slow + relaying, self.fast),
         )
 
-    def tasks(self, steps: int) -> float:
-        workers, each = self.problem.network.workers, float(self.jobs)
-        if self.problem.streams:  # where messages and steps are tasks
-            each = steps * self.jobs + (steps - 1) * workers
-            each += self.peers.sum() * self._pieces(steps)
+    def tasks(self) -> float:
         # Routes that a prepared matrix already has still pass through the scheduler.
-        return each + self._routing() * workers / (3 if self.problem.prepared else 1)
+        routing = self._routing() / (3 if self.problem.prepared else 1)
+        return self.jobs + routing * self.problem.network.workers
 
-    def hops(self, steps: int) -> int:
+    def hops(self) -> int:
         """The longest chain of tasks."""
-        relays = bool(self.flow.crossing.any())
-        routing = 0 if self.problem.prepared else self._routing()
-        return routing + (1 + steps + relays if self.problem.streams else 1)
+        return 1 + (0 if self.problem.prepared else self._routing())
 
     def _routing(self) -> int:
         """Each worker's tasks that work out routes."""

@@ -111,8 +111,7 @@ def flow_of(
         """``saved`` is the seconds that packing saves, by receiver and tile."""
         if method.granularity != "auto":
             return np.full(saved.shape, method.granularity == "coarse")
-        message = 2 * network.speeds.task if problem.streams else network.within.latency
-        worthwhile = np.maximum(saved, 0) @ routes > message
+        worthwhile = np.maximum(saved, 0) @ routes > network.within.latency
         return np.asarray((saved <= 0) | (worthwhile @ routes.T == 0))
 
     def saving(

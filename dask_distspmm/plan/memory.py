@@ -1,138 +1,186 @@
 """Fit a product into the workers' memory.
 
-A worker holds one wave's sums and blocks, the next wave's blocks, and a few steps' rows
-of B. So waves get as many blocks as fit in a part of its memory, and if a round's rows
-don't fit in the rest, B is *swept*: taken a few tiles at a time. With 500 MB to spare,
-blocks of 30 MB and result chunks of 40 MB, a wave has 3 blocks and a step 100 MB.
+If a worker's sums, blocks and rows of B fit at once, it has one program. Otherwise the
+product is a *stream*: each worker takes its blocks a *wave* at a time, under a `Budget`.
+If a wave's rows of B don't fit either, they come in steps of so many bytes. If B itself
+doesn't fit, each tile is made once and put in its owner's cache.
 
-Where every round has to read B again, what counts is how few rounds there are. Then
-waves are *packed*: they get more of the memory, and load only when the last has ended.
-Here that makes 5 blocks.
+What a stream reads then depends on the order. A mesh's blocks use different rows of B, so
+small waves leave the memory to the cache, and no tile need touch the disk. A scattered
+matrix's blocks use the same rows, so its waves are as large as can be. With 420 MB to
+share out, that is a wave of 266 MB, four steps of 30 MB, and a cache of 34 MB.
 """
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 from dask.utils import format_bytes
 
 from dask_distspmm.plan.flow import Flow
-from dask_distspmm.plan.problem import Problem
-from dask_distspmm.plan.schedule import HELD_BLOCKS, LAZY_BLOCKS
+from dask_distspmm.plan.problem import Index, Problem
 
-#: Dask starts to spill at this fraction of a limit, and a worker needs this much idle.
-_SPILLS_AT, _IDLE_BYTES = 0.7, 250e6
-_FOR_WAVES, _FOR_PACKED_WAVES = 0.6, 0.75
-#: More than this in a wave, or on its way, gains little.
-_AMPLE_WAVE, _AMPLE_WINDOW = 1 << 30, 256 << 20
-#: Steps whose rows exist at once: the one in use, and those that load or travel.
-SWEEP_WINDOW, _LEAST_WINDOW, _MOST_WINDOW = 2, 3, 64
+#: Dask starts to spill at one fraction of a limit, and kills a worker at the other.
+_SPILLS_AT, _KILLS_AT = 0.7, 0.95
+#: What a worker needs when it does nothing.
+IDLE_BYTES = 250e6
+#: The most blocks that one task waits for, if their sizes are unknown and if they are not.
+LAZY_BLOCKS, HELD_BLOCKS = 4, 32
+#: Of the usable memory.
+_FOR_B, _FOR_NEIGHBOURS = 0.4, 0.3
+#: More than this in a small wave, or in a step, gains little.
+_AMPLE_WAVE, _AMPLE_STEP = 1 << 30, 256 << 20
+#: Steps on a worker at once: one in use, one read ahead, and as many for other workers.
+STEPS_AT_ONCE = 4
+
+
+@dataclass(frozen=True)
+class Budget:
+    """How a stream shares out each worker's memory, in bytes."""
+
+    #: The blocks and sums of one wave, and how many blocks it may have.
+    wave: float
+    blocks: float
+    #: All the waves that run at once, with their rows of B.
+    running: float
+    #: The rows of one step. If this is infinite, steps are the selector's.
+    step: float
+    #: What the cache keeps in memory before it turns to the disk.
+    cache: float
+    #: Whether B's tiles go to the cache, and not only blocks and results.
+    caches_b: bool
+
+    @property
+    def paced(self) -> bool:
+        return math.isfinite(self.step)
 
 
 def usable(limit: float) -> float:
-    return max(_SPILLS_AT * limit - _IDLE_BYTES, 0.15 * limit)
+    return max(_SPILLS_AT * limit - IDLE_BYTES, 0.15 * limit)
 
 
 def chunk_bytes(problem: Problem) -> tuple[float, float, float]:
     """Of the largest block of A, tile of B and chunk of C. The first may be a guess."""
     height = max(map(problem.height, range(len(problem.row_lengths))))
-    block = (
-        max(map(problem.nnz, problem.blocks)) * (4 + problem.c_itemsize) + 4 * height
-    )
     tile = np.nan_to_num(max(problem.tile_lengths) * problem.row_bytes)
-    return block, float(tile), float(np.nan_to_num(height * problem.result_row_bytes))
+    chunk = np.nan_to_num(height * problem.result_row_bytes)
+    return max(map(problem.nbytes, problem.blocks)), float(tile), float(chunk)
+
+
+def wave_bytes(problem: Problem, blocks: Iterable[Index]) -> float:
+    """What multiplying some blocks adds to a worker's memory, apart from rows of B."""
+    blocks = list(blocks)
+    rows = sum(map(problem.height, {strip for strip, _ in blocks}))
+    loaded = 0 if problem.a_is_held else sum(map(problem.nbytes, blocks))
+    return rows * problem.result_row_bytes + loaded
 
 
 def check_chunks(problem: Problem) -> None:
-    """Refuse a product whose smallest task no worker could hold."""
+    """Refuse a product whose smallest task no worker could hold.
+
+    A chunk of the result counts twice: storing, sending or spilling it makes a copy.
+    """
     block, tile, chunk = chunk_bytes(problem)
     block *= bool(problem.footprints or problem.row_prints)
     chunk *= not math.isnan(sum(problem.row_lengths))
-    if block + tile + chunk <= problem.most_memory:
+    limit = problem.most_memory
+    if block + tile + 2 * chunk <= _KILLS_AT * limit - min(IDLE_BYTES, limit / 4):
         return
-    size, what, cure = max(
-        (block, "the sparse operand", "read or make it in smaller chunks"),
-        (tile, "the dense operand", "make or store it in smaller chunks"),
-        (
-            chunk,
-            "the result",
-            "give the sparse operand, or the dense one's other axes, smaller chunks",
-        ),
-    )
-    raise ValueError(
-        f"a chunk of {what} takes {format_bytes(int(size))}, and "
-        f"{format_bytes(int(block + tile + chunk))} with the chunks that it meets, but "
-        f"no worker has more than {format_bytes(int(problem.most_memory))}: {cure}, "
-        "or raise the workers' memory limit"
-    )
 
+    def rows(row_bytes: float) -> int:
+        return 1 << max(int(usable(problem.memory) / 8 / row_bytes), 1).bit_length() - 1
 
-def wave_size(problem: Problem) -> int | None:
-    """Blocks in a wave; None for all of a worker's."""
-    block, _, chunk = chunk_bytes(problem)
-    room = _FOR_WAVES * usable(problem.memory)
-    if problem.a_is_held:
-        size = room / max(chunk, 1)
+    if tile > max(block, chunk):
+        size, what = tile, "the dense operand"
+        cure = (
+            f"make or store it in smaller chunks, of {rows(problem.row_bytes):,} rows"
+        )
     else:
-        most = max(LAZY_BLOCKS, problem.threads_per_worker)
-        if (problem.footprints or problem.reaches) and not problem.summed:
-            most = max(most, HELD_BLOCKS)
-        size = min(min(room, _AMPLE_WAVE) / max(2 * block + chunk, 1), most)
-    fits = len(problem.blocks) / problem.network.workers <= size
-    return None if fits else max(int(size), 1)
-
-
-def packed_wave_size(problem: Problem) -> int:
-    """Blocks in a packed wave; 0 if two steps of the fewest tiles would not fit too."""
-    block, tile, chunk = chunk_bytes(problem)
-    memory = usable(problem.memory)
-    room = min(_FOR_PACKED_WAVES * memory, memory - 2 * SWEEP_WINDOW * tile)
-    size = max(room, 0) / max(chunk + block * (not problem.a_is_held), 1)
-    sized = problem.a_is_held or problem.footprints or problem.reaches
-    return int(size) if sized and not problem.summed else 0
+        size, what = max((block, "the sparse operand"), (chunk, "the result"))
+        height = max(map(problem.height, range(len(problem.row_lengths))))
+        chunks = rows(problem.result_row_bytes)
+        if block > chunk:
+            chunks = f'"{format_bytes(rows(1))}"'  # type: ignore[assignment]
+        cure = f"pass chunks={chunks} to dsp.read, dsp.from_scipy or dsp.prepare"
+        if height == 1 and chunk > block:
+            cure = "give the dense operand's other axes smaller chunks"
+    raise ValueError(
+        f"a chunk of {what} takes {format_bytes(int(size))}, which with the chunks that "
+        f"it meets, and room for a copy, is too much for {format_bytes(int(limit))} of "
+        f"memory: {cure}, or raise the memory limit"
+    )
 
 
 def b_fits(problem: Problem, sharers: float = 1) -> bool:
     """Whether one panel of B can stay in the memory of so many workers."""
-    room = (1 - _FOR_WAVES) * usable(problem.memory)
-    return not problem.b_bytes / problem.panels / sharers > room
+    share = problem.b_bytes / problem.panels / sharers
+    return problem.b_is_at_hand or not share > _FOR_B * usable(problem.memory)
 
 
-def sweep(problem: Problem, flow: Flow, blocks: int, packed: bool) -> np.ndarray | None:
-    """Each tile's step, for waves of ``blocks``; None if all fit at once."""
-    block, _, chunk = chunk_bytes(problem)
+def all_of_b_fits(problem: Problem) -> bool:
+    return b_fits(problem, problem.network.workers / problem.panels)
+
+
+def fits_one_wave(problem: Problem, blocks: list[Index]) -> bool:
+    """Whether a worker can take all of these blocks at once."""
+    room = (1 - _FOR_B) * usable(problem.memory)
+    if problem.a_is_held:
+        return wave_bytes(problem, blocks) <= room
+    # Until it is checked, a block may be there twice.
+    size = wave_bytes(problem, blocks) + sum(map(problem.nbytes, blocks))
+    return len(blocks) <= _most_blocks(problem) and size <= min(room, _AMPLE_WAVE)
+
+
+def _most_blocks(problem: Problem) -> int:
+    most = max(LAZY_BLOCKS, problem.threads_per_worker)
+    sized = problem.footprints or problem.reaches or problem.a_is_held
+    return max(most, HELD_BLOCKS) if sized and not problem.summed else most
+
+
+def budget_of(problem: Problem, paced: bool) -> Budget:
+    caches_b, threads = not all_of_b_fits(problem), problem.threads_per_worker
+    _, tile, chunk = chunk_bytes(problem)
     memory = usable(problem.memory)
-    waves = blocks * (chunk + (2 - packed) * block * (not problem.a_is_held))
-    least = (1 - (_FOR_PACKED_WAVES if packed else _FOR_WAVES)) * memory
-    room, loads = max(memory - waves, least), _loads(problem, flow)
-    if loads.sum(1).max() <= room:
-        return None
-    # Owners take turns, so that all of them load and pack in every step.
-    used = np.flatnonzero(loads.any(0))
-    turns = np.zeros(len(used))
-    for owner in np.unique(flow.owners[used]):
-        own = flow.owners[used] == owner
-        turns[own] = np.arange(0.5, own.sum()) / own.sum()
-    steps, step, held = np.zeros(loads.shape[1], int), 0, np.zeros(len(loads))
-    for tile in used[turns.argsort(kind="stable")]:
-        if held.any() and (held + loads[:, tile]).max() > room / SWEEP_WINDOW:
-            step, held = step + 1, 0 * held
-        steps[tile], held = step, held + loads[:, tile]
-    return steps
+    # A chunk waits to be used, and other threads are at work on three copies of theirs.
+    others = chunk + 3 * (threads - 1) * max(tile, chunk)
+    free = memory - min(others, _FOR_NEIGHBOURS * memory)
+    free -= 0 if caches_b else resident_bytes(problem)
+    wave = min(0.3 * free / threads, _AMPLE_WAVE)
+    if not (paced or caches_b):
+        return Budget(
+            wave, _most_blocks(problem), 0.7 * free, math.inf, 0.3 * free, False
+        )
+    step = min(free / 14, _AMPLE_STEP)
+    most, cache = float(_most_blocks(problem)), 0.4 * free
+    if _is_scattered(problem):
+        most, cache = math.inf, 0.08 * free
+        wave = free - STEPS_AT_ONCE * step - cache
+    return Budget(wave, most, free - cache - 2 * step, step, cache, caches_b)
 
 
-def window(problem: Problem, flow: Flow, turns: int, blocks: int) -> int:
-    """How many of a round's ``turns`` may be loaded and sent ahead, without a sweep."""
-    block, _, chunk = chunk_bytes(problem)
-    each = (_loads(problem, flow).sum(1).max() + blocks * (block + chunk)) / turns
-    room = min(_AMPLE_WINDOW * problem.threads_per_worker, usable(problem.memory) / 4)
-    least = _LEAST_WINDOW if _LEAST_WINDOW * each < usable(problem.memory) else 1
-    return int(np.clip(room / max(each, 1), least, _MOST_WINDOW))
+def resident_bytes(problem: Problem) -> float:
+    """A worker's share of a B that stays in memory."""
+    return problem.b_bytes / problem.network.workers * (not problem.b_is_at_hand)
 
 
-def _loads(problem: Problem, flow: Flow) -> np.ndarray:
-    """Bytes that each tile puts on each worker: itself, and the messages made of it."""
+def _is_scattered(problem: Problem) -> bool:
+    """Whether blocks, taken one at a time, would read B's rows more than twice over."""
+    enough, rows = 2 * sum(problem.tile_lengths), 0.0
+    for index in problem.blocks:
+        if problem.footprints:
+            rows += len(problem.columns(index)) * problem.footprints[index].stride
+        else:
+            rows += np.diff(problem.tile_bounds) @ problem.reach([index])
+        if rows > enough:
+            return True
+    return False
+
+
+def loads(problem: Problem, flow: Flow) -> np.ndarray:
+    """Bytes of B on each worker in one round: its tiles, and the messages made of them."""
     demand, lengths = flow.demand, np.diff(problem.tile_bounds)
     tiles = np.arange(len(lengths))
     needed = demand.by_worker if demand.probes is not None else lengths * demand.reach
@@ -149,4 +197,4 @@ def _loads(problem: Problem, flow: Flow) -> np.ndarray:
     # While a tile moves to shared memory it is there twice.
     copies = 1 + problem.shares_memory * flow.direct_whole.any(0)
     rows[flow.owners, tiles] += copies * lengths * demand.reach.any(0) + packed
-    return np.asarray(rows * problem.row_bytes)
+    return np.asarray(rows.sum(1) * problem.row_bytes)

@@ -88,14 +88,10 @@ class Exchange(NamedTuple):
 
 
 def exchange_of(
-    problem: Problem,
-    flow: Flow,
-    workers: Sequence[int],
-    steps: int,
-    sweep: np.ndarray | None = None,
+    problem: Problem, flow: Flow, workers: Sequence[int], steps: int
 ) -> Exchange:
-    """For waves on ``workers``. A ``sweep`` has each tile's step, to replace the ring."""
-    draft, only_sums = _Draft(problem, flow, steps, sweep), flow.method.move == "sums"
+    """For waves on ``workers``."""
+    draft, only_sums = _Draft(problem, flow, steps), flow.method.move == "sums"
     for worker in workers:
         own = np.flatnonzero(flow.demand.reach[worker] & (flow.owners == worker))
         for step, some in draft.whole_steps(own.tolist(), worker, worker):
@@ -119,6 +115,17 @@ def exchange_of(
     )
 
 
+def packed_exchange(problem: Problem, flow: Flow, workers: Sequence[int]) -> Exchange:
+    """One step of a route from each owner, the worker itself too, for `paced` to cut."""
+    draft, never = _Draft(problem, flow, 1), [False] * len(flow.owners)
+    for worker in workers:
+        needed = flow.needed[worker].tolist()
+        for owner, tiles in draft.by_owner(flow.demand.reach[worker]):
+            sent = draft.send(owner, worker, (worker,), tiles, never, needed)
+            draft.routes[worker, 0] += (route for _, route in sent)
+    return Exchange(tuple((draft.step(worker, 0),) for worker in workers))
+
+
 def _turn(network: Network, steps: int, owner: int, receiver: int) -> tuple[int, int]:
     """The first step of an owner's rows, and over how many they are spread."""
     ring = network.workers
@@ -134,11 +141,9 @@ def _turn(network: Network, steps: int, owner: int, receiver: int) -> tuple[int,
 
 
 class _Draft:
-    def __init__(
-        self, problem: Problem, flow: Flow, steps: int, sweep: np.ndarray | None
-    ) -> None:
+    def __init__(self, problem: Problem, flow: Flow, steps: int) -> None:
         self.network, self.spans, self.flow = problem.network, problem.tile_spans, flow
-        self.steps, self.sweep = steps, sweep
+        self.steps = steps
         self.lengths = [stop - start for start, stop in self.spans]
         self.owners: list[int] = flow.owners.tolist()
         self.numbers = itertools.count()
@@ -166,8 +171,7 @@ class _Draft:
         first, count = _turn(self.network, self.steps, owner, receiver)
         found = defaultdict(list)
         for n, tile in enumerate(tiles):
-            step = first + n * count // len(tiles)
-            found[step if self.sweep is None else int(self.sweep[tile])].append(tile)
+            found[first + n * count // len(tiles)].append(tile)
         return sorted(found.items())
 
     def packed_steps(
@@ -175,7 +179,7 @@ class _Draft:
     ) -> Iterator[tuple[int, dict[int, Span]]]:
         """Like `whole_steps`, but a packed tile can be cut."""
         first, count = _turn(self.network, self.steps, owner, receiver)
-        if count == 1 or self.sweep is not None:
+        if count == 1:
             for step, some in self.whole_steps(tiles, owner, receiver):
                 yield step, {tile: self.spans[tile] for tile in some}
             return
@@ -282,8 +286,6 @@ class _Draft:
 
     def give_back(self, trade: Trade, needer: int, collector: int, rows: float) -> None:
         first, count = _turn(self.network, self.steps, trade.owners[0][0], needer)
-        if self.sweep is not None:
-            first, count = self.steps - 1, 1
         for n in range(count):
             back = Return(
                 collector, needer, trade.owners, (n, count), float(rows) / count

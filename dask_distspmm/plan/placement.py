@@ -9,21 +9,23 @@ from __future__ import annotations
 
 import numpy as np
 
+from dask_distspmm.plan.cuts import dealt
 from dask_distspmm.plan.problem import Index, Problem
 
 
-def place_blocks(problem: Problem, run: int | None = None) -> dict[Index, int]:
-    """A worker for each block: equal shares, or ``run`` blocks at a time in turn."""
-    blocks = problem.blocks
-    if len(problem.row_lengths) < problem.network.workers:
-        blocks = sorted(blocks, key=lambda index: index[::-1])
-    dealt = {
-        index: n // run % problem.network.workers
-        if run
-        else n * problem.network.workers // len(blocks)
-        for n, index in enumerate(blocks)
-    }
-    return {index: problem.block_homes.get(index, w) for index, w in dealt.items()}
+def place_blocks(problem: Problem) -> dict[Index, int]:
+    """A worker for each block, in equal shares."""
+    blocks = in_order(problem)
+    known = bool(problem.footprints or problem.row_prints)
+    work = [problem.nnz(index) * known for index in blocks]
+    shares = zip(blocks, dealt(work, problem.network.workers), strict=True)
+    return {index: problem.block_homes.get(index, w) for index, w in shares}
+
+
+def in_order(problem: Problem) -> list[Index]:
+    """The blocks, by columns if there are too few strips to share out."""
+    by_columns = len(problem.row_lengths) < problem.network.workers
+    return sorted(problem.blocks, key=lambda index: index[:: -1 if by_columns else 1])
 
 
 def place_tiles(problem: Problem, blocks: dict[Index, int], in_turn: bool) -> list[int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -15,6 +15,14 @@ from dask_distspmm.plan.network import Network
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+
+#: The figures of memory and reading, each with its label.
+USAGE = {
+    "peak_memory": "peak memory",
+    "bytes_read": "inputs read",
+    "bytes_from_cache": "cache read",
+}
 
 
 class Choice(NamedTuple):
@@ -31,6 +39,11 @@ class Figures:
     traffic: np.ndarray
     n_tasks: int
     seconds: float
+    _: KW_ONLY
+    #: Each is None where it is unknown. `Plan` says what they mean.
+    peak_memory: int | None = None
+    bytes_read: int | None = None
+    bytes_from_cache: int | None = None
 
     @property
     def bytes_between_nodes(self) -> int:
@@ -48,6 +61,7 @@ class Figures:
             "bytes_within_nodes": self.bytes_within_nodes,
             "n_tasks": self.n_tasks,
             "seconds": None if math.isnan(self.seconds) else self.seconds,
+            **{name: getattr(self, name) for name in USAGE},
         }
 
     def _lines(self) -> list[tuple[str, str, str]]:
@@ -56,6 +70,11 @@ class Figures:
         return [
             ("between nodes", format_bytes(self.bytes_between_nodes), between.name),
             ("within nodes", format_bytes(self.bytes_within_nodes), within.name),
+            *(
+                (label, format_bytes(size), "")
+                for name, label in USAGE.items()
+                if (size := getattr(self, name))
+            ),
             ("tasks", f"{self.n_tasks:,}", ""),
             ("time", seconds, ""),
         ]
@@ -86,6 +105,12 @@ class Plan(Figures):
         What would cross between nodes if every worker fetched all of B.
     traffic : numpy.ndarray
         The same bytes by sending and receiving worker, numbered node by node.
+    peak_memory : int or None
+        Bytes of the fullest worker's process. None if sizes are unknown.
+    bytes_read : int or None
+        Of the operands' chunks that have to be loaded or computed, as they are in memory.
+    bytes_from_cache : int or None
+        What is read back from the cache on the workers' local disks.
     n_tasks : int
     seconds : float
     choices : dict

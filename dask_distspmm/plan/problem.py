@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -60,13 +60,14 @@ class Problem:
     threads_per_worker: int = 1
     #: Whether a node's workers read each other's rows in shared memory.
     shares_memory: bool = False
-    #: Whether it runs as a stream, where each message and step is a task of Dask's.
-    streams: bool = False
     #: The least and the most of the workers' limits, in bytes.
     memory: float = math.inf
     most_memory: float = math.inf
     #: Whether A is in memory anyway, so that waiting for all of it costs none.
     a_is_held: bool = False
+    #: Whether B is too, and whether that is the memory of the one process that computes.
+    b_is_held: bool = False
+    b_is_at_hand: bool = False
     #: Whether routes, once worked out, are kept for later products.
     prepared: bool = False
     #: Whether B is made from chunks on workers, so that placing a tile means moving it.
@@ -78,14 +79,14 @@ class Problem:
     tile_homes: Mapping[tuple[int, int], int] = field(default_factory=dict)
     #: Of blocks that are on workers.
     block_bytes: Mapping[Index, int] = field(default_factory=dict)
+    #: Of blocks that have no footprints, if there is an estimate.
+    block_nonzeros: Mapping[Index, float] = field(default_factory=dict)
     #: Of the blocks, and of their transposes.
     footprints: Mapping[Index, Footprint] | None = None
     row_prints: Mapping[Index, Footprint] | None = None
-    #: Without footprints: ranges of B's rows outside which a block uses none.
+    #: For blocks that are regrouped from those of A's transpose, and so have no footprints:
+    #: ranges of B's rows outside which each uses none.
     reaches: Mapping[Index, tuple[tuple[int, int], ...]] | None = None
-
-    def as_stream(self) -> Problem:
-        return replace(self, streams=True, shares_memory=False)
 
     @cached_property
     def blocks(self) -> list[Index]:
@@ -175,9 +176,15 @@ class Problem:
         """A block's nonzeros, or a guess."""
         if prints := self.footprints or self.row_prints:
             return prints[index].nnz
+        if index in self.block_nonzeros:
+            return self.block_nonzeros[index]
         if index in self.block_bytes:
             return self.block_bytes[index] / _BYTES_PER_NONZERO
         return _NONZEROS_PER_ROW * self.height(index[0]) / len(self.column_lengths)
+
+    def nbytes(self, index: Index) -> float:
+        """Of a block as CSR, or a guess."""
+        return self.nnz(index) * (4 + self.c_itemsize) + 4 * self.height(index[0])
 
     def occupied(self, job: Job) -> np.ndarray:
         """The rows in which a job has nonzeros, or all that it may have."""

@@ -15,12 +15,13 @@ Of two workers with two rows of B each, the first needs one row of the second's 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
+from dask_distspmm.kernels.rowsets import RowSet, Span
 from dask_distspmm.plan.pipeline import Return, Route, Step
 from dask_distspmm.plan.problem import Index, Job, Problem
 
@@ -80,6 +81,59 @@ class Program:
     def settles(self) -> bool:
         """Whether its routes depend on other workers' blocks, or theirs on its own."""
         return bool(self.helpers) or any(len(a) > 1 for a in self.audiences)
+
+
+def paced(
+    step: Step,
+    needs: RowSet,
+    most: int,
+    turn: float,
+    place: Callable[[int], Hashable] = lambda tile: None,
+) -> Iterator[Step]:
+    """A step of packed routes as several, each with ``most`` of the rows that it ``needs``.
+
+    They go down B, so that each meets few of a block's columns. Workers begin a fraction
+    ``turn`` of the way down, so that they don't all ask the same owner. An owner's
+    tiles share a route if they have one ``place``, which a lost worker can change.
+
+    >>> route = Route(0, 1, 0, (0, 1), (), (0,), spans=((0, 4), (4, 8)), rows=3)
+    >>> steps = paced(Step(routes=(route,)), RowSet.of(np.array([1, 2, 7]), 8), 2, 0)
+    >>> [step.routes[0].spans for step in steps]
+    [((0, 4),), ((4, 8),)]
+    """
+    tiles = sorted(
+        (span, tile, route.number)
+        for route in step.routes
+        for tile, span in zip(route.tiles, route.spans or (), strict=True)
+    )
+    steps: list[dict[tuple[int, Hashable], dict[int, Span]]] = []
+    room = 0
+    for (start, stop), tile, number in tiles:
+        left = needs.rank(stop) - needs.rank(start)
+        members = (
+            needs.between(start, stop) + start if left > room else np.zeros(0, int)
+        )
+        while left:
+            if not room:
+                steps, room = [*steps, {}], most
+            taken = min(left, room)
+            left, room = left - taken, room - taken
+            end = int(members[-left]) if left else stop
+            steps[-1].setdefault((number, place(tile)), {})[tile], start = (
+                (start, end),
+                end,
+            )
+    routes, first = (
+        {route.number: route for route in step.routes},
+        int(turn * len(steps)),
+    )
+    for pieces in steps[first:] + steps[:first]:
+        yield Step(
+            routes=tuple(
+                routes[n]._replace(tiles=tuple(spans), spans=tuple(spans.values()))
+                for (n, _), spans in pieces.items()
+            )
+        )
 
 
 def _estimated(back: Return) -> ReturnedRows:

@@ -2,10 +2,9 @@
 
 A *job* is some blocks from one strip of A's rows; it makes one partial result, and
 usually the strip's only one. A *wave* is jobs on one worker that share their rows of B.
-A *round* is waves, on different workers, that exchange rows at the same time.
+A *round* is a wave on each worker, and the exchange that is planned for them together.
 
-A wave waits for all of its blocks, to learn their columns. So there is a single round if
-A is in memory anyway, and otherwise a new one for every few blocks.
+A product that fits in memory has one round. A stream has as many as its `Budget` takes.
 """
 
 from __future__ import annotations
@@ -13,7 +12,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from hashlib import sha256
@@ -21,13 +20,13 @@ from typing import Any
 
 import numpy as np
 
+from dask_distspmm.plan.memory import HELD_BLOCKS, LAZY_BLOCKS, Budget, wave_bytes
 from dask_distspmm.plan.pipeline import Exchange, Step
+from dask_distspmm.plan.placement import in_order
 from dask_distspmm.plan.problem import Index, Job, Problem
 from dask_distspmm.plan.program import Program
 from dask_distspmm.plan.reduction import batched
 
-#: The most blocks that one task waits for, if they are being loaded and if they are not.
-LAZY_BLOCKS, HELD_BLOCKS = 4, 32
 #: Jobs that read more tiles than this share one list of them, to keep the graph small.
 MANY_TILES = 32
 
@@ -71,14 +70,8 @@ class Schedule:
     stages: int = 1
     #: Whether values cross between nodes as bfloat16.
     narrow: bool = False
-    #: Whether memory is short, or A is lazy, so that loads have to wait their turn.
-    streams: bool = False
-    #: If so, how many steps ahead rows are loaded and sent.
-    window: int = 1
-    #: Whether B is too large to keep from round to round.
-    rereads: bool = False
-    #: Whether a wave leaves no room to load the next one's blocks meanwhile.
-    packed: bool = False
+    #: None unless the product is a stream.
+    budget: Budget | None = None
 
     @cached_property
     def strips(self) -> dict[int, list[Job]]:
@@ -105,19 +98,66 @@ class Schedule:
         )
 
 
-def waves_by_round(
-    problem: Problem, workers: Mapping[Index, int], size: int | None
-) -> list[tuple[Wave, ...]]:
-    """Each worker's blocks, ``size`` at a time or all at once."""
-    shares, rounds = defaultdict(list), defaultdict(list)
-    for index in problem.blocks:
+def rows_by_wave(schedule: Schedule) -> Iterator[float]:
+    """The rows of one panel of B that routes bring to each wave."""
+    for round in schedule.rounds:
+        for steps in round.exchanges[0].steps:
+            yield sum(route.rows for step in steps for route in step.routes)
+
+
+def shares_of(workers: Mapping[Index, int]) -> dict[int, list[Index]]:
+    shares = defaultdict(list)
+    for index in sorted(workers):
         shares[workers[index]].append(index)
-    for worker, share in sorted(shares.items()):
-        for turn, blocks in enumerate(batched(share, size or len(share))):
-            rounds[turn].append(
-                Wave(tuple(_jobs(blocks, workers, HELD_BLOCKS)), worker)
-            )
-    return [tuple(rounds[turn]) for turn in sorted(rounds)]
+    return dict(sorted(shares.items()))
+
+
+def wave_of(blocks: Sequence[Index], worker: int) -> Wave:
+    jobs = _jobs(sorted(blocks), dict.fromkeys(blocks, worker), HELD_BLOCKS)
+    return Wave(tuple(jobs), worker)
+
+
+def waves_by_round(problem: Problem, budget: Budget) -> list[tuple[Wave, ...]]:
+    """Runs of blocks that fit the budget. Workers take turns, unless they hold blocks."""
+    workers, homes = problem.network.workers, problem.block_homes
+    runs = _runs(
+        problem, [i for i in in_order(problem) if i not in homes], budget, workers
+    )
+    shares = {worker: runs[worker::workers] for worker in range(workers)}
+    held = {index: homes[index] for index in problem.blocks if index in homes}
+    for worker, blocks in shares_of(held).items():
+        shares[worker] += _runs(problem, blocks, budget, 1)
+    return [
+        tuple(wave_of(run, w) for w, run in zip(shares, round, strict=True) if run)
+        for round in itertools.zip_longest(*shares.values())
+    ]
+
+
+def _runs(
+    problem: Problem, blocks: Sequence[Index], budget: Budget, workers: int
+) -> list[list[Index]]:
+    """As even as they can be in the fewest rounds."""
+    alone = {index: wave_bytes(problem, [index]) for index in blocks}
+
+    def cut(most: float) -> list[list[Index]]:
+        runs: list[list[Index]] = []
+        size, strips = math.inf, set[int]()
+        for index in blocks:
+            sums = problem.height(index[0]) * problem.result_row_bytes
+            size += alone[index] - sums * (index[0] in strips)
+            if size > most or len(runs[-1]) >= budget.blocks:
+                runs.append([])
+                size, strips = alone[index], set()
+            runs[-1].append(index)
+            strips.add(index[0])
+        return runs
+
+    low, high = 0.0, min(budget.wave, sum(alone.values()))
+    count = math.ceil(len(cut(high)) / workers) * workers
+    for _ in range(10):
+        middle = (low + high) / 2
+        low, high = (low, middle) if len(cut(middle)) <= count else (middle, high)
+    return cut(high)
 
 
 def unrouted(problem: Problem, homes: Mapping[Index, int]) -> Schedule:

@@ -20,22 +20,28 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_distspmm.plan import memory
-from dask_distspmm.plan.accounts import left_to_dask, plan_of, summing_traffic
+from dask_distspmm.plan.accounts import (
+    left_to_dask,
+    plan_of,
+    summing_traffic,
+    usage_of,
+)
 from dask_distspmm.plan.costs import Costs, link_seconds, traffic
 from dask_distspmm.plan.demand import Demand, demand_of
 from dask_distspmm.plan.flow import Flow, Method, flow_of
 from dask_distspmm.plan.hsdma import hsdma
-from dask_distspmm.plan.pipeline import exchange_of
+from dask_distspmm.plan.pipeline import exchange_of, packed_exchange
 from dask_distspmm.plan.placement import place_blocks, place_tiles
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.plan.problem import Index, Problem
 from dask_distspmm.plan.program import bytes_sent, rows_sent
-from dask_distspmm.plan.reasons import explain
+from dask_distspmm.plan.reasons import explain, explain_memory
 from dask_distspmm.plan.schedule import (
-    LAZY_BLOCKS,
     Round,
     Schedule,
     Wave,
+    shares_of,
+    wave_of,
     waves_by_round,
 )
 
@@ -86,8 +92,8 @@ def select(problem: Problem, wishes: Wishes) -> tuple[Schedule, Plan]:
     workers, homes = problem.network.workers, problem.block_homes
     if not problem.sizes_known or math.isnan(problem.b_bytes):
         return left_to_dask(problem, homes, "B's chunk sizes are unknown")
-    if memory.b_fits(problem):
-        few = max(LAZY_BLOCKS, problem.threads_per_worker) * workers
+    if memory.b_fits(problem) and not problem.reaches:
+        few = max(memory.LAZY_BLOCKS, problem.threads_per_worker) * workers
         streams = not problem.a_is_held and len(problem.blocks) > few
         free = wishes == Wishes()
         if workers == 1:
@@ -101,12 +107,29 @@ def select(problem: Problem, wishes: Wishes) -> tuple[Schedule, Plan]:
         if free and streams and problem.b_bytes <= SMALL_B_BYTES and not problem.summed:
             why = "B is small enough to send once, rather than packed for every round"
             return left_to_dask(problem, homes, why)
-    selector = _Selector(problem, wishes, memory.wave_size(problem))
-    if selector.rereads and selector.reaches_much():
-        size = memory.packed_wave_size(problem)
-        if size > selector.size:
-            selector = _Selector(problem, wishes, size, packed=True)
-    return selector.decide()
+    return next(
+        decision
+        for rounds, budget in _arrangements(problem)
+        if (decision := _Selector(problem, wishes, rounds, budget).decide())
+    )
+
+
+def _arrangements(
+    problem: Problem,
+) -> Iterator[tuple[list[tuple[Wave, ...]], memory.Budget | None]]:
+    """Rounds and their budget, from that which takes the most memory to the least."""
+    shares = shares_of(place_blocks(problem))
+    # Pinned tasks aren't queued, so every panel of a lazy B may be made at once.
+    piles_up = problem.panels > 1 and not problem.b_is_held
+    if (
+        not problem.reaches
+        and not (piles_up and not memory.all_of_b_fits(problem))
+        and all(memory.fits_one_wave(problem, blocks) for blocks in shares.values())
+    ):
+        yield [tuple(wave_of(blocks, w) for w, blocks in shares.items())], None
+    for paced in (False, True):
+        budget = memory.budget_of(problem, paced)
+        yield waves_by_round(problem, budget), budget
 
 
 def _goes_to_panels(problem: Problem) -> bool:
@@ -121,41 +144,34 @@ def _goes_to_panels(problem: Problem) -> bool:
 
 class _Selector:
     def __init__(
-        self, problem: Problem, wishes: Wishes, size: int | None, packed: bool = False
+        self,
+        problem: Problem,
+        wishes: Wishes,
+        rounds: list[tuple[Wave, ...]],
+        budget: memory.Budget | None,
     ) -> None:
-        self.problem, self.wishes, self.network = problem, wishes, problem.network
-        blocks = place_blocks(problem, size)
-        self.rounds = waves_by_round(problem, blocks, size)
-        if len(self.rounds) > 1:
-            self.problem = problem.as_stream()
-        self.size = max(len(wave.blocks) for wave in self.rounds[0])
-        self.total = self._demand([wave for waves in self.rounds for wave in waves])
-        self.first = self._demand(self.rounds[0]) if size else self.total
-
-        self.packed = packed
-        self.rereads = len(self.rounds) > 1 and not memory.b_fits(
-            problem, self.network.workers / problem.panels
-        )
+        self.problem, self.network = problem, problem.network
+        self.rounds, self.budget, self.asked = rounds, budget, wishes
+        #: A paced wave asks owners for its own rows, at its own time: it has no relays.
+        self.paced = budget is not None and budget.paced
+        only = {"granularity": "fine", "stages": 1, "move": "rows", "steps": 1}
+        self.wishes = replace(wishes, **only) if self.paced else wishes  # type: ignore[arg-type]
+        waves = list(itertools.chain(*rounds))
+        self.total = self._demand(waves)
+        self.first = self._demand(rounds[0]) if len(rounds) > 1 else self.total
         #: Moving nonzeros makes copies.
         self.tight = not memory.b_fits(problem, self.network.workers)
 
         # Where each panel's tiles are, or will be made if they are left alone.
-        diagonal = place_tiles(problem, blocks, in_turn=size is not None)
+        blocks = {index: wave.worker or 0 for wave in waves for index in wave.blocks}
+        diagonal = place_tiles(problem, blocks, in_turn=len(rounds) > 1)
         self.found = np.tile(diagonal, (problem.panels, 1))
         self.settled = np.full(self.found.shape, problem.b_follows_workers)
         for index, worker in problem.tile_homes.items():
             self.found[index], self.settled[index] = worker, True
 
-    def reaches_much(self) -> bool:
-        """Whether the rounds, between them, would read B more than twice."""
-        problem = self.problem
-        read = sum(
-            np.count_nonzero(problem.reach([i for w in waves for i in w.blocks]))
-            for waves in self.rounds
-        )
-        return bool(read > 2 * len(problem.tile_lengths))
-
-    def decide(self) -> tuple[Schedule, Plan]:
+    def decide(self) -> tuple[Schedule, Plan] | None:
+        """None if a round's rows of B don't fit beside its waves."""
         problem, placements = self.problem, dict(self._placements())
         ways = sorted(
             self._ways(placements), key=lambda way: way.seconds * way.handicap
@@ -165,7 +181,7 @@ class _Selector:
         numbers: dict[tuple[int, ...], int] = {}
         which = [numbers.setdefault(tuple(p), len(numbers)) for p in owners.tolist()]
 
-        sent, rounds, swept = self._moves(owners), [], 0
+        sent, rounds, load = self._moves(owners), [], 0.0
         known: dict[Any, tuple[Round, np.ndarray]] = {}
         for turn, waves in enumerate(self.rounds):
             demand = self._demand(waves) if turn else self.first
@@ -175,10 +191,13 @@ class _Selector:
                 exchanges = []
                 for placement in numbers:
                     flow = flow_of(problem, demand, np.array(placement), method)
-                    sweep = memory.sweep(problem, flow, self.size, self.packed)
-                    steps = best.steps if sweep is None else int(sweep.max()) + 1
-                    swept = swept if sweep is None else max(swept, steps)
-                    exchanges.append(exchange_of(problem, flow, workers, steps, sweep))
+                    if self.paced:
+                        exchanges.append(packed_exchange(problem, flow, workers))
+                        continue
+                    load = max(load, memory.loads(problem, flow).max())
+                    if not self._fits(load):
+                        return None
+                    exchanges.append(exchange_of(problem, flow, workers, best.steps))
                 round = Round(waves, tuple(exchanges))
                 known[alike] = round, self._sent(round, which, method.narrow)
             round, amounts = known[alike]
@@ -186,34 +205,29 @@ class _Selector:
                 round if round.waves is waves else Round(waves, round.exchanges)
             )
             sent += amounts
-        crowded = problem.panels > memory.window(problem, best.flow, 1, self.size)
-        if (swept or crowded) and not problem.streams:
-            self.problem = problem.as_stream()
-            return self.decide()
-        schedule = Schedule(
-            *(
-                tuple(rounds),
-                tuple(numbers),
-                tuple(which),
-                method.stages,
-                method.narrow,
-            ),
-            streams=problem.streams,
-            window=memory.SWEEP_WINDOW
-            if swept
-            else memory.window(problem, best.flow, best.steps, self.size),
-            rereads=self.rereads,
-            packed=self.packed,
-        )
+        how = (method.stages, method.narrow, self.budget)
+        schedule = Schedule(tuple(rounds), tuple(numbers), tuple(which), *how)
         summed = summing_traffic(problem, schedule)
         seconds = best.seconds + max(link_seconds(problem, summed))
         exact = self.total.exact and not best.flow.trades and not problem.summed
         priced = [(way.seconds, way.values()) for way in ways]
-        choices = explain(problem, asdict(self.wishes), priced, len(rounds), swept)
+        choices = explain(problem, asdict(self.asked), priced)
+        choices |= explain_memory(problem, schedule)
         plan = plan_of(
             problem, self.total, owners, sent + summed, seconds, choices, exact
         )
-        return schedule, replace(plan, relocation=self._moves(owners))
+        usage = usage_of(problem, schedule, np.asarray(self.total.reach.any(0)), load)
+        return schedule, replace(plan, relocation=self._moves(owners), **usage)
+
+    def _fits(self, load: float) -> bool:
+        problem, budget = self.problem, self.budget
+        taken = max(memory.wave_bytes(problem, w.blocks) for w in self.rounds[0])
+        if budget:
+            return load + min(taken, budget.wave) + budget.cache <= memory.usable(
+                problem.memory
+            )
+        at_once = min(problem.panels, problem.threads_per_worker)
+        return (load + taken) * at_once <= memory.usable(problem.memory)
 
     def _sent(self, round: Round, which: list[int], narrow: bool) -> np.ndarray:
         """Bytes by sender and receiver, for panels of ``which`` placements."""
@@ -304,7 +318,7 @@ class _Selector:
                 handicap = _CLEARLY if much and method.stages == 1 else 1
                 wish = self.wishes.steps
                 for steps in _STEPS if wish == "auto" else [int(wish)]:
-                    each = costs.seconds(steps) + costs.tasks(steps) * speeds.task
-                    waits = speeds.submit + costs.hops(steps) * speeds.hop
+                    each = costs.seconds(steps) + costs.tasks() * speeds.task
+                    waits = speeds.submit + costs.hops() * speeds.hop
                     seconds = moving + waits + each * repeats
                     yield _Way(seconds, name, flow, steps, handicap)

@@ -1,4 +1,4 @@
-"""What is worth knowing about A without holding it, and where to cut it."""
+"""What is worth knowing about A without holding it."""
 
 from __future__ import annotations
 
@@ -134,23 +134,3 @@ def sample_profile(cumulative: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     )
     rows = np.unique(np.concatenate([after, after - 1, [0, last]]).clip(0, last))
     return rows, cumulative[rows]
-
-
-def balanced_lengths(
-    rows: np.ndarray, before: np.ndarray, parts: int
-) -> tuple[int, ...]:
-    """Row counts of at most ``parts`` blocks with about equal nonzeros.
-
-    A cut may fall at any of ``rows``, which have ``before`` nonzeros above them.
-
-    >>> balanced_lengths(np.arange(5), np.array([0, 3, 4, 5, 6]), 2)
-    (1, 3)
-    """
-    if before[-1] == 0:
-        cuts = np.linspace(0, rows[-1], parts + 1).astype("i8")
-    else:
-        shares = before[-1] * (np.arange(1, parts) / parts)
-        above = before.searchsorted(shares)
-        nearer = above - (shares - before[above - 1] < before[above] - shares)
-        cuts = np.concatenate([[0], rows[nearer], rows[-1:]])
-    return tuple(np.diff(np.unique(cuts)).tolist()) or (0,)

@@ -43,6 +43,8 @@ class Call:
     #: If it has one, it is made once for so many readers.
     name: Hashable = None
     readers: int = 1
+    #: Whether its maker is short of memory, and so makes only a few such at a time.
+    bulky: bool = False
 
 
 def itself(x: Any) -> Any:

@@ -17,13 +17,14 @@ import asyncio
 import contextlib
 import gc
 import logging
+import math
 import pickle
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from dask.typing import Key
@@ -56,6 +57,8 @@ logger = logging.getLogger(__name__)
 
 #: Steps whose messages are on their way at once.
 _WINDOW = 2
+#: Bulky answers that a worker has under way at once.
+_BULKY = 2
 #: Seconds: for a first try to connect to a peer, which may have died, that a relay keeps
 #: rows for a neighbour who may never ask, and between looks at whether to go on waiting.
 _PATIENCE, _KEEP, _POLL = 5.0, 5.0, 0.2
@@ -75,6 +78,15 @@ class _Errand:
     records: list[tuple[Any, ...]] = field(default_factory=list)
 
 
+_errand = ContextVar[_Errand | None]("errand", default=None)
+
+
+def note(figure: str, amount: float) -> None:
+    """Tell the report of the running task or call about one of `USAGE`'s figures."""
+    if amount and (errand := _errand.get()):
+        errand.records.append(("", figure, 0, 0, "", int(amount)))
+
+
 class _Reply(NamedTuple):
     """It is pickled here, since Dask takes far longer to size and encode as much."""
 
@@ -83,6 +95,8 @@ class _Reply(NamedTuple):
     records: Sequence[tuple[Any, ...]] = ()
     made: float = 0
     lent: bool = False
+    #: Whether its sender waits to hear that it has arrived.
+    awaited: bool = False
     error: Any = None
 
 
@@ -91,6 +105,7 @@ class _Shared:
     task: asyncio.Task[Any]
     readers: int
     expiry: asyncio.TimerHandle | None = None
+    nbytes: int = 0
 
 
 class Exchange(WorkerPlugin):
@@ -106,6 +121,7 @@ class Exchange(WorkerPlugin):
         self.slow: set[str] = set()
         #: Whether a collection is due, and whether a failure came after it was set.
         self.collecting = self.collects_again = False
+        self.bulky = asyncio.Semaphore(_BULKY)
         self.helpers = ThreadPoolExecutor(
             worker.state.nthreads, "distspmm-exchange", self._enlist
         )
@@ -185,6 +201,10 @@ class Exchange(WorkerPlugin):
             return await self._ask(address, x, node, errand)
         return await (self._once(x, errand) if x.name else self._make(x, errand))
 
+    async def alone(self, call: Call) -> Any:
+        """The value of a call that is no part of a report."""
+        return await self.value(call, None, _Errand(""))
+
     async def _all(self, values: Iterable[Awaitable[Any]]) -> list[Any]:
         """If one fails the others go on, and keep its traceback until they end."""
         tasks = [*map(asyncio.ensure_future, values)]
@@ -217,6 +237,7 @@ class Exchange(WorkerPlugin):
 
         def make() -> Any:
             start = self.now()
+            _errand.set(errand)
             with sharing(shares):
                 value = call.function(*args)
             errand.records.append(
@@ -247,6 +268,8 @@ class Exchange(WorkerPlugin):
                     forget()
                 elif (kept := self.shared.get(name)) and kept.task is task:
                     kept.expiry = task.get_loop().call_later(_KEEP, forget)
+                    kept.nbytes = row_bytes(task.result())
+                    self._forget_oldest()
 
             task.add_done_callback(ended)
         shared.readers -= 1
@@ -255,6 +278,15 @@ class Exchange(WorkerPlugin):
             if shared.expiry:
                 shared.expiry.cancel()
         return await asyncio.shield(shared.task)
+
+    def _forget_oldest(self) -> None:
+        """In a stream a neighbour may be rounds behind, and its rows mustn't pile up."""
+        limit = self.worker.memory_manager.memory_limit or math.inf
+        excess = sum(shared.nbytes for shared in self.shared.values()) - limit / 3
+        for name, shared in list(self.shared.items()):
+            if excess > 0 and shared.expiry:
+                shared.expiry.cancel()
+                excess -= self.shared.pop(name).nbytes
 
     async def _ask(
         self, address: str, call: Call, node: int | None, errand: _Errand
@@ -316,6 +348,7 @@ class Exchange(WorkerPlugin):
             reply: _Reply = pickle.loads(answer["reply"])
             if reply.lent:
                 reply = reply._replace(value=lending.borrowed(reply.value))
+            if reply.awaited:
                 await comm.write("OK")
             return reply._replace(value=answer.get("value", reply.value))
         except BaseException:
@@ -328,7 +361,18 @@ class Exchange(WorkerPlugin):
         self, comm: Comm, request: bytes, serializers: list[str] | None = None
     ) -> Any:
         call, stamp, host = pickle.loads(request)
-        errand, shares = _Errand(stamp), host is not None and host == segments.host()
+        shares = host is not None and host == segments.host()
+        async with self.bulky if call.bulky else contextlib.nullcontext():
+            return await self._answer(comm, call, _Errand(stamp), shares, serializers)
+
+    async def _answer(
+        self,
+        comm: Comm,
+        call: Call,
+        errand: _Errand,
+        shares: bool,
+        serializers: list[str] | None,
+    ) -> Any:
         try:
             value = await (
                 self._once(call, errand)
@@ -340,18 +384,25 @@ class Exchange(WorkerPlugin):
         except Exception as error:
             self.collect_soon()
             return error_message(error)
-        reply = _Reply(None, errand.records, self.now())
-        if shares and (loans := lending.Loans(value)).segments:
+        loans = lending.Loans(value if shares else [])
+        awaited = call.bulky or bool(loans.segments)
+        reply = _Reply(None, errand.records, self.now(), awaited=awaited)
+        answer: dict[str, Any] = {}
+        if loans.segments:
             reply = reply._replace(value=loans.message, lent=True)
-            # Dask would log the error, and its log would keep the rows.
-            with contextlib.suppress(OSError):
-                await comm.write({"reply": pickle.dumps(reply)}, serializers)
-                await comm.read()
-                loans.settle()
-            return Status.dont_reply
-        if call.node is not None and lending.is_small(value):
-            return {"reply": pickle.dumps(reply._replace(value=value))}
-        return {"reply": pickle.dumps(reply), "value": to_serialize(value)}
+        elif call.node is not None and lending.is_small(value):
+            reply = reply._replace(value=value)
+        else:
+            answer = {"value": to_serialize(value)}
+        answer["reply"] = pickle.dumps(reply)
+        if not awaited:
+            return answer
+        # Dask would log the error, and its log would keep the rows.
+        with contextlib.suppress(OSError):
+            await comm.write(answer, serializers)
+            await comm.read()
+            loans.settle()
+        return Status.dont_reply
 
 
 class Visit:
@@ -369,13 +420,18 @@ class Visit:
         self.errand = _Errand((notes or {}).get(STAMP, ""))
 
     def __enter__(self) -> Visit:
+        self.outer = _errand.get()
+        _errand.set(self.errand)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        _errand.set(self.outer)
         for future in self.pending:
             future.cancel()
         if self.exchange and self.task:
-            self.task.metadata[RECORDS] = pickle.dumps(self.errand.records)
+            earlier = self.task.metadata.get(RECORDS)
+            records = (pickle.loads(earlier) if earlier else []) + self.errand.records
+            self.task.metadata[RECORDS] = pickle.dumps(records)
         if self.exchange and error:
             self.exchange.collect_soon()
         if self.exchange and isinstance(error, Lost | CancelledError):
@@ -393,28 +449,48 @@ class Visit:
             self.errand.records.append(
                 (self.exchange.worker.address, step, *times, "", 0)
             )
+            note("peak_memory", self.exchange.worker.monitor.get_process_memory())
 
-    def fetch(self, steps: Sequence[list[Any]]) -> Iterator[Any]:
-        """The values of each list of calls. They start to travel now, a few at a time."""
-        if not (exchange := self.exchange):
-            named: dict[Hashable, Any] = {}
+    def fetch(self, steps: Sequence[list[Any]], paced: bool = False) -> Iterator[Any]:
+        """The values of each list of calls. They start to travel now, a few at a time.
+
+        If ``paced``, each starts only when the one before it is taken.
+        """
+        named: dict[Hashable, Any] = {}
+        if not (exchange := self.exchange) and not paced:
             return (made_here(calls, named) for calls in steps)
-        window = asyncio.Semaphore(_WINDOW)
+        window, waiting = asyncio.Semaphore(_WINDOW), deque(steps)
 
-        async def arrive(calls: list[Any]) -> Any:
+        async def arrive(exchange: Exchange, calls: list[Any]) -> Any:
             async with window:
                 return await exchange.value(calls, self.node, self.errand)
 
-        loop = exchange.loop
-        for calls in map(partial(self._mapped, exchange), steps):
-            if has_calls(calls):
-                self.pending.append(
-                    asyncio.run_coroutine_threadsafe(arrive(calls), loop)
+        def start(calls: list[Any]) -> Future[Any]:
+            if exchange is None:
+                helper = ThreadPoolExecutor(1, "distspmm-ahead")
+                future = helper.submit(made_here, calls, named)
+                helper.shutdown(wait=False)
+            elif has_calls(calls := self._mapped(exchange, calls)):
+                future = asyncio.run_coroutine_threadsafe(
+                    arrive(exchange, calls), exchange.loop
                 )
             else:
-                self.pending.append(Future())
-                self.pending[-1].set_result(calls)
-        return (self._next(exchange.worker) for _ in steps)
+                (future := Future()).set_result(calls)
+            return future
+
+        def take() -> Any:
+            while (
+                not self.pending[0].done() and not wait([self.pending[0]], _POLL).done
+            ):
+                self.check_wanted()
+            value = self.pending.popleft().result()
+            if waiting:
+                self.pending.append(start(waiting.popleft()))
+            return value
+
+        while waiting and not (paced and self.pending):
+            self.pending.append(start(waiting.popleft()))
+        return (take() for _ in steps)
 
     def post(self, key: Key, chunk: Any) -> None:
         """Unless a user's task is computing a product inside itself, under its own key."""
@@ -439,10 +515,14 @@ class Visit:
         self.errand.records.append((exchange.worker.address, *what))
         return value
 
-    def _next(self, worker: Worker) -> Any:
-        while not self.pending[0].done() and not wait([self.pending[0]], _POLL).done:
-            if worker.status in (Status.closing, Status.closed, Status.failed):
-                raise Lost("its worker is closing")
-            if self.task and self.task.state in ("cancelled", "resumed"):
-                raise Lost("it has been cancelled")
-        return self.pending.popleft().result()
+    def check_wanted(self) -> None:
+        if not self.exchange:
+            return
+        if self.exchange.worker.status in (
+            Status.closing,
+            Status.closed,
+            Status.failed,
+        ):
+            raise Lost("its worker is closing")
+        if self.task and self.task.state in ("cancelled", "resumed"):
+            raise Lost("it has been cancelled")

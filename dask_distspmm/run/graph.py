@@ -8,8 +8,8 @@ Each is a worker's whole `Program`, and the crossing lines are rows that the wor
 exchange among themselves. A worker with several chunks has one ``run`` and a ``multiply``
 that takes out each. If a strip of A lies on several workers, a ``sum`` makes its chunk.
 
-Where tiles are left to Dask there is simply a ``multiply`` for each job, and a product
-that doesn't fit in memory is `stream`'s to build.
+A stream has such a program for each of its `waves`. Where tiles are left to Dask there is
+simply a ``multiply`` for each job.
 """
 
 from __future__ import annotations
@@ -17,16 +17,18 @@ from __future__ import annotations
 import dataclasses
 import operator
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import dask.array as da
 from dask.task_spec import List, TaskRef
+from dask.typing import Key
 
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.plan.problem import Job, Problem
 from dask_distspmm.plan.program import Program
 from dask_distspmm.plan.reduction import Sum, reduction
-from dask_distspmm.run import engine, steps
+from dask_distspmm.run import engine, regrouping, steps, waves
 from dask_distspmm.run.calls import Label
 from dask_distspmm.run.cluster.names import MULTIPLIED, SUMMED
 from dask_distspmm.run.cluster.survey import Survey
@@ -37,9 +39,6 @@ from dask_distspmm.run.messages import Setting
 from dask_distspmm.run.options import Options
 from dask_distspmm.run.routing import Routing
 from dask_distspmm.run.situation import assess, decide
-from dask_distspmm.run.stream import transposing
-from dask_distspmm.run.stream.builder import Stream
-from dask_distspmm.run.stream.messages import TaskMessages
 
 _MOST_ORDERS = 8
 
@@ -53,13 +52,16 @@ class Builder:
     def __init__(
         self, product: Contraction, problem: Problem, cluster: Survey, options: Options
     ) -> None:
-        if transposing.is_needed(product, problem):
-            product, problem = transposing.in_strips(product, problem)
+        strips = None
+        if regrouping.is_needed(product, problem):
+            strips = regrouping.Regrouping(product, problem)
+            product, problem = strips.regrouped()
         self.product, self.problem = product, problem
         self.decision = decide(product, problem, options)
         self.schedule = schedule = self.decision.schedule
         self.layer = layer = Tasks(cluster)
-        self.inputs = Inputs(product, problem, schedule, layer, self.decision.signature)
+        layer.always_pins, signature = bool(schedule.budget), self.decision.signature
+        self.inputs = Inputs(product, problem, schedule, layer, signature, strips)
         layer.token = self.inputs.token
         self.summed = any(len(jobs) > 1 for jobs in schedule.strips.values())
         self.name = f"{SUMMED if self.summed else MULTIPLIED}-{layer.token}"
@@ -72,13 +74,11 @@ class Builder:
             ]
             for round in (schedule.rounds if schedule.placements else ())
         ]
-        if schedule.streams:
-            results = Stream(layer, self.inputs, self.routings, self.name).results
         for panel in range(problem.panels):
             if not schedule.placements:
                 self._add_up(panel, self._left_to_dask(panel))
-            elif schedule.streams:
-                self._add_up(panel, results[panel])
+            elif schedule.budget:
+                self._add_up(panel, self._stream(panel))
             else:
                 self._exchange(panel)
         self.plan = dataclasses.replace(self.decision.plan, n_tasks=len(layer))
@@ -106,11 +106,7 @@ class Builder:
         far = layer.far(
             layer.key("tiles"),
             {p.worker: _far_labels(p) for p in programs},
-            lambda label: (
-                inputs.tile(panel, label[1])
-                if label[0] == "tile"
-                else routing.routes(label[1])
-            ),
+            partial(self._far_input, panel, routing),
         )
         results = {}
         for order in self._orders(which, setting):
@@ -150,21 +146,67 @@ class Builder:
             terms = (f"{name}-{strip}", total, setting, far[strip])
             layer.add(key, total.worker, engine.add_up, *terms, far=True, urgent=True)
 
+    def _far_input(self, panel: int, routing: Routing, label: Label) -> Any:
+        if label[0] == "tile":
+            return self.inputs.tile(panel, label[1])
+        return routing.routes(label[1])
+
+    def _stream(self, panel: int) -> dict[Job, TaskRef]:
+        layer, inputs, schedule = self.layer, self.inputs, self.schedule
+        which, setting = schedule.placement_of[panel], inputs.setting(panel)
+        routings = [each[which] for each in self.routings]
+        # Routes are a round's own. Tiles are all rounds', and so is their directory.
+        far: dict[tuple[int, int], Any] = {}
+        for rounds in (
+            [[n] for n in range(len(routings))]
+            if schedule.settles
+            else [range(len(routings))]
+        ):
+            labels = {
+                (n, w): _far_labels(p)
+                for n in rounds
+                for w, p in routings[n].programs.items()
+            }
+            find = partial(self._far_input, panel, routings[rounds[0]])
+            far |= layer.far(layer.key("tiles"), labels, find)
+        results = {}
+        for (n, worker), far_inputs in far.items():
+            routing, program = routings[n], routings[n].programs[worker]
+            call: tuple[Any, ...] = (
+                *(waves.run, f"{layer.token}-{panel}-{n}"),
+                *(self._order(program, setting, False), schedule.budget),
+                routing.routes(worker) if routing.settles else None,
+                *map(inputs.waiting, program.blocks),
+                *(inputs.tile(panel, tile) for tile in program.own_tiles),
+                far_inputs,
+            )
+            keys = {job: self._key_of(panel, job) for job in program.jobs}
+            if len(keys) == 1:
+                ((job, key),) = keys.items()
+                results[job] = layer.add(key, worker, *call, far=True)
+                continue
+            wave = layer.add(layer.key("run"), worker, *call, far=True)
+            for job, key in keys.items():
+                take = (waves.take, wave, job.id, self.product.on_device)
+                results[job] = layer.add(key, worker, *take)
+        return results
+
+    def _key_of(self, panel: int, job: Job) -> Key:
+        if self._is_alone(job):
+            return self.product.out_key(self.name, panel, job.strip)
+        return self.layer.key("multiply")
+
+    def _order(self, program: Program, setting: Setting, lends: bool) -> engine.Order:
+        offsets = tuple(self.inputs.offsets(job.blocks) for job in program.jobs)
+        finals = tuple(map(self._is_alone, program.jobs))
+        return engine.Order(program, setting, offsets, finals, lends)
+
     def _orders(self, which: int, setting: Setting) -> list[engine.Order]:
         """Kept with the decision, so that an iteration pickles them once."""
         orders, programs = self.decision.orders, self.schedule.rounds[0].programs[which]
         if (found := orders.get((which, setting))) is None:
             lends = self._lends(programs)
-            found = [
-                engine.Order(
-                    p,
-                    setting,
-                    tuple(self.inputs.offsets(job.blocks) for job in p.jobs),
-                    tuple(map(self._is_alone, p.jobs)),
-                    lends,
-                )
-                for p in programs
-            ]
+            found = [self._order(program, setting, lends) for program in programs]
             if len(orders) >= _MOST_ORDERS:
                 orders.clear()
             orders[which, setting] = found
@@ -186,10 +228,8 @@ class Builder:
             (wave,), (((step,),), *_) = round.waves, round.exchanges[0]
             rows = inputs.gathered(panel, step.tiles, wave.worker, len(wave.jobs))
             for job in wave.jobs:
-                key, output = self.layer.key("multiply"), setting.partial
-                if self._is_alone(job):
-                    key = self.product.out_key(self.name, panel, job.strip)
-                    output = setting.output
+                key = self._key_of(panel, job)
+                output = setting.output if self._is_alone(job) else setting.partial
                 call = (
                     steps.multiply_at_once,
                     *inputs.blocks(job.blocks),
@@ -210,16 +250,27 @@ class Builder:
 
     def _add_up(self, panel: int, results: dict[Job, TaskRef]) -> None:
         """By a tree of tasks, so that a stream's partial results don't pile up."""
-        setting: Setting = self.inputs.setting(panel)
-        messages = TaskMessages(self.layer, self.inputs, panel, results=results)
+        layer, setting = self.layer, self.inputs.setting(panel)
+
+        def added(total: Sum, output: steps.Output, key: Key) -> TaskRef:
+            terms = List(*(sent(term, total.worker) for term in total.terms))
+            call = (steps.add, terms, output, total.part)
+            return layer.add(key, total.worker, *call, urgent=True)
+
+        def sent(term: Sum | Job, receiver: int | None) -> TaskRef:
+            if not setting.narrows(term.worker, receiver):
+                return made(term)
+            call = (steps.for_the_wire, made(term), setting.partial)
+            return layer.add(layer.key("add"), term.worker, *call, urgent=True)
+
+        @cache
+        def made(term: Sum | Job) -> TaskRef:
+            if isinstance(term, Job):
+                return results[term]
+            return added(term, setting.partial, layer.key("add"))
+
         for strip, total in self._totals(panel).items():
-            call: tuple[Any, ...] = (
-                List(*messages.terms(total)),
-                setting.output,
-                total.part,
-            )
-            key = self.product.out_key(self.name, panel, strip)
-            self.layer.add(key, total.worker, steps.add, *call, urgent=True)
+            added(total, setting.output, self.product.out_key(self.name, panel, strip))
 
 
 def _far_labels(program: Program) -> list[Label]:

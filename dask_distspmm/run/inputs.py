@@ -1,11 +1,12 @@
 """The tasks that make chunks ready for the kernels: A's checked, B's in row order.
 
 Each is done once, however many jobs use the chunk. They are also what draws a lazy
-chunk to the worker that the schedule chose for it.
+chunk to the worker that the schedule chose for it. In a stream they put it in the cache.
 """
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property
@@ -19,13 +20,16 @@ from distributed import Future
 
 from dask_distspmm import _dask
 from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.rows import Layout
 from dask_distspmm.kernels.rowsets import is_thin
+from dask_distspmm.plan.memory import LAZY_BLOCKS
 from dask_distspmm.plan.problem import Index, Problem
-from dask_distspmm.plan.schedule import LAZY_BLOCKS, Schedule, Wave
-from dask_distspmm.run import steps
+from dask_distspmm.plan.schedule import Schedule
+from dask_distspmm.run import steps, waves
 from dask_distspmm.run.contraction import Contraction
 from dask_distspmm.run.layer import ProductLayer, Tasks
 from dask_distspmm.run.messages import Setting
+from dask_distspmm.run.regrouping import Regrouping
 
 #: Up to this many readers, or things read, each reader may refer to each thing.
 FEW = 4
@@ -39,49 +43,55 @@ class Inputs:
         schedule: Schedule,
         layer: Tasks,
         signature: str,
+        regrouping: Regrouping | None = None,
     ) -> None:
         self.product, self.problem, self.layer = product, problem, layer
         self.schedule, self.owner, cluster = schedule, schedule.owner, layer.cluster
         a, b, on_device = product.sparse, product.dense, product.on_device
-        self.known = None if product.transposed else a.known
+        self.known = None if product.transposed or regrouping else a.known
         jobs = [job for strip in schedule.strips.values() for job in strip]
         self.workers = {index: job.worker for job in jobs for index in job.blocks}
-        self.rounds = schedule.streams and len(schedule.rounds) > 1
-        exchanges = bool(schedule.placements) and not schedule.streams
-        #: Whether each round reads its own tiles from B's storage.
-        self.rereads = schedule.rereads and _dask.reads_storage(b.graph, b.name)
-        self.forgets, self.round = schedule.rereads, 0
+        self.budget = budget = schedule.budget
+        self.regrouping, self.caches_b = regrouping, bool(budget and budget.caches_b)
+        exchanges = bool(schedule.placements) and not budget
+        #: Whether tiles' tasks read B's storage themselves, so that no chunk waits.
+        self.loads_b = self.caches_b and _dask.reads_storage(b.graph, b.name)
         # Another task costs a cluster a round trip, so chunks that are in place, and that
         # few tasks read, are left for those tasks to check.
-        self.convert_tiles = not (
+        self.convert_tiles = self.caches_b or not (
             len(problem.tile_homes) == problem.panels * len(problem.tile_lengths)
             and all(self.owner(*i) in (None, w) for i, w in problem.tile_homes.items())
             and product.dense_axis == 0
             and b.on_device == on_device
             and (
-                exchanges
-                or self.rounds
+                bool(schedule.placements)
                 or max(Counter(job.worker for job in jobs).values()) <= LAZY_BLOCKS
             )
         )
-        self.read_once = exchanges and problem.panels == 1 and not schedule.settles
+        self.one_reader = problem.panels == 1 and not schedule.settles
+        self.read_once = exchanges and self.one_reader
         self.total = int(problem.tile_bounds[-1]) if problem.sizes_known else 0
         #: A key that is wanted for as long as routes are worth keeping.
         self.anchor = (
-            product.block_key((0, 0)) if problem.prepared and not self.rounds else None
+            product.block_key((0, 0)) if problem.prepared and not budget else None
         )
 
-        # A key names one value, so these differ whenever the tasks would. A load that
-        # waits for one product's steps can't be shared with another, which may feed it.
+        # A key names one value, so these differ whenever the tasks would.
         form = (product.transposed, product.dense_axis, product.out_axis)
-        own = repr((a.name, a.chunks, b.name, b.chunks, form, signature))
+        before = regrouping and (regrouping.product.sparse.chunks, regrouping.sources)
+        own = repr((a.name, a.chunks, b.name, b.chunks, form, signature, before))
         where = (cluster.addresses, problem.network.sizes, on_device)
+        room = budget and (budget.cache, self.one_reader, regrouping and own)
         self.check_name = "spmm-check-" + _token(
-            a.name, product.transposed, where, self.workers, self.rounds and own
+            a.name, product.transposed, where, self.workers, room
         )
         placements = (schedule.placements, schedule.placement_of)
         self.tile_name = "spmm-tile-" + _token(
-            b.name, product.dense_axis, where, placements, schedule.streams and own
+            b.name,
+            product.dense_axis,
+            where,
+            placements,
+            budget and (room, self.caches_b),
         )
         homes = sorted(problem.block_homes.items())
         known = (self.known and sorted(self.known.needs), self.anchor, self.read_once)
@@ -104,6 +114,7 @@ class Inputs:
             self.layer.cluster.addresses,
             tuple(problem.network.node_of.tolist()),
             self.schedule.narrow,
+            self._step_rows(layout),
         )
 
     @cached_property
@@ -117,13 +128,11 @@ class Inputs:
         """Whether a tile in another layout is worth copying whole."""
         return not is_thin(self.total, sum(map(self.problem.nnz, self.problem.blocks)))
 
-    def begin_round(self, waves: Sequence[Wave]) -> None:
-        for wave in waves:
-            self.blocks(wave.blocks)
-        if self.forgets:
-            self.round += self.rereads
-            for memo in (self._readers, self._gathered):
-                memo.clear()
+    def _step_rows(self, layout: Layout) -> int:
+        if not (self.budget and self.budget.paced):
+            return 0
+        row_bytes = math.prod(layout.panel) * layout.dtype.itemsize
+        return max(int(self.budget.step / max(row_bytes, 1)), 1)
 
     def blocks(self, indices: Sequence[Index]) -> tuple[List, list[int] | None]:
         """Blocks, and the column at which each starts if that is known."""
@@ -154,8 +163,7 @@ class Inputs:
         call = (steps.gather, chunks, spans, self.total, setting.layout)
         if min(self._readers[which], len(tiles)) <= FEW:
             return Task(None, *call)
-        key, gate = self.layer.key("gather"), self.layer.gate
-        self._gathered[which] = self.layer.add(key, worker, *call, after=gate)
+        self._gathered[which] = self.layer.add(self.layer.key("gather"), worker, *call)
         return self._gathered[which]
 
     def graph_with(self, name: str) -> HighLevelGraph:
@@ -169,7 +177,7 @@ class Inputs:
         dependencies = {**a.graph.dependencies, **b.graph.dependencies}
         layers[name] = ProductLayer(dict(self.layer))
         dependencies[name] = {a.name, b.name}
-        if self.rereads:
+        if self.loads_b:
             dependencies[name] |= dependencies[b.name]
         if self.futures:
             needs = f"prepared-{name}"
@@ -178,44 +186,70 @@ class Inputs:
         return HighLevelGraph(layers, dependencies)
 
     def block(self, index: Index) -> Task | TaskRef:
-        chunk, worker = TaskRef(self.product.block_key(index)), self.workers[index]
-        a, on_device = self.product.sparse, self.product.on_device
-        at_home = worker == self.problem.block_homes.get(index)
-        held = isinstance(a.peek(chunk.key), Future) or self.layer.cluster.imagined
-        at_home = (at_home or self.layer.cluster.imagined) and held
-        stored = a.peek(chunk.key) if a.known and self.rounds else None
-        loads = isinstance(stored, Task) and not stored.dependencies
-        if self.known and at_home and a.on_device == on_device and not loads:
-            return Task(None, Block.of_valid_csr, chunk)
-        key, shape = (self.check_name, *index), self.product.stored_shape(index)
-        how = (shape, a.dtype, self.product.transposed, on_device)
-        if at_home and (self.read_once or self.layer.cluster.imagined):
-            return Task(None, steps.check, chunk, *how)
-        if key not in self.layer:
-            # A stream reads a stored block for itself: shared, all would stay in memory.
-            call = (stored if loads else chunk, *how)
-            self.layer.add(
-                key, worker, steps.check, *call, pull=True, after=self.layer.gate
-            )
+        chunk, on_device = (
+            TaskRef(self.product.block_key(index)),
+            self.product.on_device,
+        )
+        if self.budget:
+            return Task(None, waves.block_of, self.waiting(index), on_device)
+        if self._is_at_home(index):
+            if self.known and self.product.sparse.on_device == on_device:
+                return Task(None, Block.of_valid_csr, chunk)
+            if self.read_once or self.layer.cluster.imagined:
+                return Task(None, steps.check, chunk, *self._how(index))
+        return self._checked(index, steps.check, chunk, *self._how(index))
+
+    def waiting(self, index: Index) -> Any:
+        """A stream's block, in a form that takes no memory until its wave wants it."""
+        assert self.budget
+        if self.regrouping:
+            return self._strips[index]
+        product, problem, how = self.product, self.problem, self._how(index)
+        key, shape = product.block_key(index), (problem.height(index[0]),)
+        if self._is_at_home(index) or (
+            problem.a_is_held and not self.layer.cluster.addresses
+        ):
+            return Task(None, waves.Unread, TaskRef(key), how, shape)
+        if (load := product.sparse.loader(key)) and self.one_reader:
+            return waves.Unread(load, how, shape, problem.nbytes(index))
+        return self._checked(
+            index, waves.keep_block, TaskRef(key), how, self.budget.cache
+        )
+
+    @cached_property
+    def _strips(self) -> dict[Index, TaskRef]:
+        assert self.regrouping
+        assert self.budget
+        return self.regrouping.tasks(self.layer, self.workers, self.budget)
+
+    def _is_at_home(self, index: Index) -> bool:
+        held = isinstance(
+            self.product.sparse.peek(self.product.block_key(index)), Future
+        )
+        there = self.workers[index] == self.problem.block_homes.get(index)
+        return self.layer.cluster.imagined or (held and there)
+
+    def _how(self, index: Index) -> tuple[Any, ...]:
+        product = self.product
+        shape, dtype = product.stored_shape(index), product.sparse.dtype
+        return shape, dtype, product.transposed, product.on_device
+
+    def _checked(self, index: Index, *call: Any) -> TaskRef:
+        if (key := (self.check_name, *index)) not in self.layer:
+            self.layer.add(key, self.workers[index], *call, pull=True)
         return TaskRef(key)
 
     def tile(self, panel: int, tile: int) -> TaskRef:
         b, chunk = self.product.dense, self.product.tile_key(panel, tile)
         if not self.convert_tiles:
             return TaskRef(chunk)
-        key = (self.tile_name, self.round, panel, tile)
-        if key not in self.layer:
-            self.layer.add(
-                key,
-                self.owner(panel, tile),
-                steps.convert,
-                b.graph.layers[b.name][chunk] if self.rereads else TaskRef(chunk),
-                self.product.tile_lengths[tile],
-                self.product.layout(panel),
-                self._copies,
-                pull=True,
-                after=self.layer.gate,
-            )
+        if (key := (self.tile_name, panel, tile)) not in self.layer:
+            source = b.graph.layers[b.name][chunk] if self.loads_b else TaskRef(chunk)
+            what = (source, self.product.tile_lengths[tile], self.product.layout(panel))
+            call: tuple[Any, ...] = (steps.convert, *what, self._copies)
+            if self.budget and self.caches_b:
+                call = (waves.keep_tile, *what, self.budget.cache, self.loads_b)
+            self.layer.add(key, self.owner(panel, tile), *call, pull=True)
         return TaskRef(key)
 
 

@@ -27,8 +27,8 @@ _EDGES = 16
 class Tasks(dict[Key, Any]):
     #: Ends the names of the tasks that are this product's alone.
     token = ""
-    #: What the loads and messages that are being made now have to wait for.
-    gate: tuple[Key, ...] = ()
+    #: Whether even a lone worker is named, so that what it caches is its own.
+    always_pins = False
 
     def __init__(self, cluster: Survey) -> None:
         self.cluster = cluster
@@ -47,7 +47,12 @@ class Tasks(dict[Key, Any]):
     ) -> TaskRef:
         """``manner`` has the fields of a `Pin`, after the worker."""
         pin = self.cluster.pin(worker)
-        if manner.get("after") and not pin and len(self.cluster.addresses) == 1:
+        if (
+            self.always_pins
+            and not pin
+            and len(self.cluster.addresses) == 1
+            and not self.cluster.imagined
+        ):
             pin = Pin(self.cluster.addresses[0], 0)
         self[key] = pinned_task(key, pin and pin._replace(**manner), function, *args)
         return TaskRef(key)

@@ -1,13 +1,13 @@
 """Each message of a program as calls of `steps`, each on its worker.
 
 A route through a relay is ``relay(receive(pack(tiles)))`` and a return is
-``collect(multiply_for_other(tiles), ...)``. Subclasses say what a call is: the engine
-has a peer make it on request, and a stream makes it a Dask task.
+``collect(multiply_for_other(tiles), ...)``. A peer makes each on request.
 """
 
 from __future__ import annotations
 
-import abc
+import dataclasses
+import operator
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ from dask_distspmm.plan.pipeline import Return, Route
 from dask_distspmm.plan.problem import Job
 from dask_distspmm.plan.reduction import Sum
 from dask_distspmm.run import steps
+from dask_distspmm.run.calls import Call, Elsewhere, Far, itself
+from dask_distspmm.run.routes import Routes
 from dask_distspmm.run.steps import Output, Picks
 
 Audience = tuple[int, ...] | None
@@ -43,6 +45,8 @@ class Setting:
     nodes: tuple[int, ...]
     #: Whether values cross between nodes as bfloat16.
     narrow: bool
+    #: The most rows of B that a step may bring; 0 if steps are as they were planned.
+    step_rows: int = 0
 
     @property
     def partial(self) -> Output:
@@ -63,35 +67,51 @@ class Setting:
         return sum(map(self.contents, route.sources), tiles)
 
 
-class Messages(abc.ABC):
-    def __init__(self, setting: Setting) -> None:
-        self.setting = setting
+class Messages:
+    """One worker's. ``name`` is that of the product's round and panel."""
 
-    @abc.abstractmethod
+    def __init__(
+        self, name: str, setting: Setting, worker: int, routes: Routes, far: Far
+    ) -> None:
+        self.setting = setting
+        self.name, self.worker, self.own, self.far = name, worker, routes, far
+
     def call(
         self, step: str, worker: Any, function: Callable[..., Any], *args: Any
-    ) -> Any:
+    ) -> Call:
         """``function(*args)`` on a worker. Arguments may be calls, or lists of them."""
+        inputs = [x for arg in args for x in (arg if type(arg) is list else [arg])]
+        at = tuple(x for x in inputs if isinstance(x, Elsewhere))
+        if not at and worker != self.worker:  # anything that lies on that worker
+            anchor = self.far.get(("routes", worker), self.far.get(("results", worker)))
+            at = (anchor,) * isinstance(anchor, Elsewhere)
+        address = self.setting.addresses[worker] if at else ""
+        node, bulky = self.setting.nodes[worker], bool(self.setting.step_rows)
+        return Call(step, function, args, at, address, node, bulky=bulky)
 
-    @abc.abstractmethod
-    def shared(self, route: Route, message: Any) -> Any:
+    def shared(self, route: Route, message: Call) -> Call:
         """A message at its receiver, where it arrives once for all who read it."""
+        if route.readers == 1 and route.receiver == self.worker:
+            return message
+        arrived = self.call("", route.receiver, itself, message)
+        name = (self.name, route.number)
+        return dataclasses.replace(arrived, name=name, readers=route.readers)
 
-    @abc.abstractmethod
-    def tiles(self, tiles: Sequence[int]) -> Any:
-        """A list of some tiles of one owner."""
+    def tiles(self, tiles: Sequence[int]) -> list[Any]:
+        return [self.far["tile", tile] for tile in tiles]
 
-    @abc.abstractmethod
-    def picks(self, route: Route) -> Any:
-        """The result of `picks_of`."""
+    def picks(self, route: Route) -> Picks:
+        assert route.spans
+        source = self.setting.source(route)
+        return picks_of(source, route.spans, route.audience, self.own.needs)
 
-    @abc.abstractmethod
     def routes(self, worker: int) -> Any:
-        """A worker's `Routes`."""
+        return self.far["routes", worker]
 
-    @abc.abstractmethod
-    def result(self, job: Job) -> Any:
-        """A job's `Partial`."""
+    def result(self, job: Job) -> Call:
+        assert job.worker is not None
+        results = self.far["results", job.worker]
+        return self.call("", job.worker, operator.getitem, results, job.id)
 
     def rows(self, route: Route) -> Any:
         setting, sender, layout = self.setting, route.sender, self.setting.layout
@@ -140,8 +160,12 @@ class Messages(abc.ABC):
             terms.append(made)
         return terms
 
-    def added(self, total: Sum) -> Any:
-        call = (steps.add, self.terms(total), self.setting.partial, total.part)
+    def added(self, total: Sum) -> Call:
+        terms = self.terms(total)
+        if (readers := total.part[1]) > 1:  # each of a node asks for a part of one sum
+            name = (self.name, total.terms[0].worker)
+            terms = [dataclasses.replace(terms[0], name=name, readers=readers)]
+        call = (steps.add, terms, self.setting.partial, total.part)
         return self.call("add", total.worker, *call)
 
 

@@ -83,6 +83,11 @@ class Operand:
             value = self._stored(source)
         return value
 
+    def loader(self, key: Any) -> Task | None:
+        """The task that reads a chunk from a store, for another task to run itself."""
+        task = self.peek(key) if self.known else None
+        return task if isinstance(task, Task) and not task.dependencies else None
+
     def origin(self, key: Any) -> Any:
         """`peek` at the chunk of which this one is a cast or a multiple, or at itself."""
         return self.peek((pattern_source(self.graph, self.name), *key[1:]))

@@ -24,7 +24,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 _COUNTS, _MOST = ("steps", "panels"), 1024
 _KEYWORDS = (*_CHOICES, *_COUNTS, "topology")
-_CONFIG_ONLY = ("rewrite", "shared-memory", "gpu-kernel", "progress")
+_CONFIG_ONLY = ("rewrite", "shared-memory", "gpu-kernel", "progress", "memory")
 
 
 def register_defaults() -> None:

@@ -1,4 +1,4 @@
-"""The threads and memory that the running task may use.
+"""The threads, memory and disk that the running task may use.
 
 Dask runs a task on one thread, which would leave cores idle whenever blocks are few or
 uneven. So tasks hand slices of rows to one pool per worker and wait for them: however
@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import errno
+import math
 import os
 import threading
 import weakref
@@ -16,6 +18,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import dask.config
+from dask.utils import parse_bytes
 from distributed import get_worker, rejoin, secede
 from distributed.system import MEMORY_LIMIT
 
@@ -26,6 +29,8 @@ _teams: weakref.WeakKeyDictionary[object, Team] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 _loops: set[object] = set()
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+#: Less than this is a mistake, such as a number of gigabytes.
+_LEAST_MEMORY = 4096
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_teams.clear)
 
@@ -36,6 +41,26 @@ def is_on(name: str) -> bool:
     if value not in (True, False):
         raise ValueError(f"distspmm.{name} must be True or False, not {value!r}")
     return bool(value)
+
+
+def configured_memory() -> float:
+    """``distspmm.memory`` in bytes; infinite on "auto"."""
+    value = dask.config.get("distspmm.memory", "auto")
+    if value in ("auto", None):
+        return math.inf
+    with contextlib.suppress(ValueError, TypeError, AttributeError, OverflowError):
+        if (size := parse_bytes(value)) >= _LEAST_MEMORY:
+            return float(size)
+    raise ValueError(
+        f'distspmm.memory must be "auto" or a size such as "8GiB", not {value!r}'
+    )
+
+
+def host_limit() -> float:
+    """The memory of the running task's worker, or else this process's share."""
+    with contextlib.suppress(ValueError):
+        return float(get_worker().memory_manager.memory_limit or MEMORY_LIMIT)
+    return MEMORY_LIMIT / 2
 
 
 def current_team() -> Team | None:
@@ -108,8 +133,15 @@ def spare_bytes() -> int:
 
     Dask can't spill it, but by default has a fifth between spilling and pausing.
     """
+    return int(min(host_limit(), configured_memory())) // 10
+
+
+@contextlib.contextmanager
+def naming_a_full_disk(path: object, advice: str) -> Iterator[None]:
     try:
-        limit = get_worker().memory_manager.memory_limit
-    except ValueError:
-        limit = None
-    return (limit or MEMORY_LIMIT) // 10
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        cause = os.strerror(error.errno)
+        raise OSError(error.errno, f"{cause} while writing {path}: {advice}") from error

@@ -54,16 +54,6 @@ class Routing:
             return routes.NO_ROUTES
         return Task(None, routes.direct, worker, self._needs(worker, inline))
 
-    def needs(self, audience: tuple[int, ...]) -> Task | TaskRef:
-        """The rows of B that are sent to some workers, as a key that Dask can move."""
-        if not self.settles:
-            return self._needs(audience[0])
-        worker = next(w for w in audience if audience in self.programs[w].audiences)
-        key = (*self._key("needs", worker), len(audience))
-        return self.layer.add(
-            key, worker, routes.needs_of, self.routes(worker), audience
-        )
-
     def _key(self, step: str, worker: int) -> Any:
         return (f"spmm-{step}-{self.token}", worker)
 

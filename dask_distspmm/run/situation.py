@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 from dask.highlevelgraph import MaterializedLayer
 from distributed import Future
 
+from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.checks import computing_dtype, is_sparse
 from dask_distspmm.kernels.cpu import segments
 from dask_distspmm.plan.network import GIVEN, Network
@@ -76,6 +77,10 @@ def assess(
     prints = a.known.footprints if a.known else None
     flipped = {(j, i): footprint for (i, j), footprint in (prints or {}).items()}
     persisted = {i: x.key for i, x in blocks.items() if isinstance(x, Future)}
+    least, most = cluster.limits(product.on_device)
+    b_is_held = all(
+        isinstance(x, Future) or hasattr(x, "strides") for x in tiles.values()
+    )
     problem = Problem(
         row_lengths=rows,
         column_lengths=columns,
@@ -87,10 +92,14 @@ def assess(
         network=cluster.network,
         threads_per_worker=cluster.threads_per_worker,
         shares_memory=_shares_memory(cluster.network, product.on_device),
-        memory=min(cluster.memory),
-        most_memory=max(cluster.memory),
+        memory=least,
+        most_memory=most,
         a_is_held=imagined
         or all(isinstance(x, Future) or is_sparse(x) for x in blocks.values()),
+        b_is_held=b_is_held,
+        b_is_at_hand=b_is_held
+        and not cluster.addresses
+        and all(is_on_device(x) == product.on_device for x in tiles.values()),
         prepared=bool(prints) and (imagined or len(persisted) == len(blocks)),
         b_follows_workers=not imagined and _follows_workers(b),
         placed=not imagined and b.name.startswith(PLACED),

@@ -16,12 +16,15 @@ from dask_distspmm.kernels.checks import check_chunk, computing_dtype, is_sparse
 from dask_distspmm.kernels.partials import Partial, Piece, add_to, compact, merged
 from dask_distspmm.kernels.rows import Layout, Rows
 from dask_distspmm.kernels.rowsets import RowSet, Span, is_thin
+from dask_distspmm.run.cache import Kept, is_on_disk, opened
+from dask_distspmm.run.exchange import note
 from dask_distspmm.run.resources import current_team, spare_bytes
 
 #: A job's strip and first block along it.
 JobId = tuple[int, int]
 #: Partial rows for some of a worker's jobs.
 Partials = dict[JobId, Partial]
+_MAPPED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -116,11 +119,35 @@ def pack(tiles: Sequence[Any], picks: Picks, layout: Layout, narrow: bool) -> li
     if layout.on_device:  # which remembers positions by the identity of their set
         picks = _first_seen(picks.name).setdefault("picks", picks)
     bounds = list(itertools.accumulate(picks.lengths, initial=0))
-    rows = Rows(tiles, list(itertools.pairwise(bounds)), bounds[-1], layout)
-    message = kernels.pack(rows, picks.rows, spare_bytes())
+    spans = list(itertools.pairwise(bounds))
+    if any(isinstance(tile, Kept) for tile in tiles):
+        message = _from_the_cache(tiles, spans, picks.rows, layout)
+    else:
+        message = kernels.pack(
+            Rows(tiles, spans, bounds[-1], layout), picks.rows, spare_bytes()
+        )
     if narrow:
         message = kernels.narrow(message, spare_bytes())
     return ready([message], layout.on_device)
+
+
+def _from_the_cache(
+    tiles: Sequence[Kept], spans: Sequence[Span], wanted: RowSet, layout: Layout
+) -> Any:
+    """A mapped page counts as the worker's memory, so files are mapped a part at a time."""
+    cpu, shape = backend(False), (wanted.rank(spans[-1][1]), *map(int, layout.panel))
+    message = cpu.empty(shape, layout.dtype, spare_bytes())
+    for tile, (start, stop) in zip(tiles, spans, strict=True):
+        rows, part = (
+            wanted.between(start, stop),
+            message[wanted.rank(start) : wanted.rank(stop)],
+        )
+        count = 1 + tile.nbytes // _MAPPED_BYTES if is_on_disk(tile) else 1
+        cuts = rows.searchsorted(np.linspace(0, stop - start, count + 1)).tolist()
+        for low, high in itertools.pairwise(dict.fromkeys(cuts)):
+            cpu.take_rows(opened(tile, mapped=True), rows[low:high], part[low:high])
+        note("bytes_from_cache", part.nbytes * is_on_disk(tile))
+    return backend(True).to_device(message) if layout.on_device else message
 
 
 @functools.lru_cache(1024)

@@ -1,10 +1,11 @@
 """The kernels for CuPy chunks. `cpu` documents what each function means.
 
 Work goes to CuPy's current stream, and `synchronize` waits for it. `to_device` and
-`to_matrix` make CuPy's own chunks, and have no counterpart in `cpu`.
+`to_matrix` make CuPy's own chunks. They and `device_memory` have no counterpart in `cpu`.
 """
 
 from dask_distspmm.kernels.cuda.arrays import (
+    device_memory,
     empty,
     meta,
     occupied_rows,
@@ -28,6 +29,7 @@ __all__ = [
     "Repeated",
     "add_rows",
     "column_dots",
+    "device_memory",
     "empty",
     "inner_products",
     "meta",

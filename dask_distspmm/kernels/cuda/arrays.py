@@ -34,6 +34,11 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> Any:
     return cupy.empty(shape, dtype)
 
 
+def device_memory() -> float:
+    require_gpu()
+    return float(cupy.cuda.runtime.memGetInfo()[1])
+
+
 def synchronize() -> None:
     cupy.cuda.get_current_stream().synchronize()
 

@@ -10,18 +10,19 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from dask.task_spec import Alias
+from dask.task_spec import Alias, DataNode
 from dask.typing import Key
 from dask.utils import key_split
 from distributed import SchedulerPlugin
 from distributed.comm import get_address_host
 
 from dask_distspmm.plan.network import Network
-from dask_distspmm.plan.plan import Figures, Plan
+from dask_distspmm.plan.plan import USAGE, Figures, Plan
 from dask_distspmm.run.cluster.names import ON_ROUTE, RECORDS
 from dask_distspmm.run.cluster.pinning import call_of
 from dask_distspmm.run.cluster.transfers import TOPIC
@@ -58,8 +59,8 @@ class Report:
     planned : Plan
         As the selector estimated it when the product was built.
     measured
-        ``bytes_between_nodes``, ``bytes_within_nodes``, ``traffic``, ``n_tasks`` and
-        ``seconds`` so far.
+        ``bytes_between_nodes``, ``bytes_within_nodes``, ``traffic``, ``n_tasks``,
+        ``seconds``, ``peak_memory``, ``bytes_read`` and ``bytes_from_cache`` so far.
     workers : tuple of str
         The addresses by which the measured ``traffic`` is numbered: the plan's, and at
         the end of its node any other worker that took part.
@@ -105,6 +106,8 @@ class _Run:
         self.known = set(workers)
         self.keys: set[Key] = set()
         self.outputs: set[Key] = set()
+        #: The operands' chunks that are made for it.
+        self.inputs: set[Key] = set()
         #: The tasks, and of those the chunks of the result, that are yet to be made.
         self.left: set[Key] = set()
         self.outputs_left: set[Key] = set()
@@ -112,6 +115,7 @@ class _Run:
         self.started = time.time()
         self.ended: float | None = None
         self.traffic: Counter[tuple[str, str]] = Counter()
+        self.usage = dict.fromkeys(USAGE, 0)
         self.busy: defaultdict[str, float] = defaultdict(float)
         self.spans: deque[tuple[str, str, float, float]] = deque(maxlen=MOST_SPANS)
         self.final: Report | None = None
@@ -137,10 +141,22 @@ class _Run:
             self.nodes.append([address])
         self.known.add(address)
 
+    def note(self, figure: str, amount: int) -> None:
+        now = self.usage[figure]
+        self.usage[figure] = (
+            max(now, amount) if figure == "peak_memory" else now + amount
+        )
+
     def end(self, state: str) -> None:
         self.progress = 1.0 if state == "finished" else self._progress()
         self.state, self.ended = state, time.time()
-        for keys in (self.keys, self.outputs, self.left, self.outputs_left):
+        for keys in (
+            self.keys,
+            self.inputs,
+            self.outputs,
+            self.left,
+            self.outputs_left,
+        ):
             keys.clear()
 
     def report(self) -> Report:
@@ -159,7 +175,7 @@ class _Run:
             name=self.name,
             state=self.state,
             planned=self.plan,
-            measured=Figures(network, traffic, self.done, seconds),
+            measured=Figures(network, traffic, self.done, seconds, **self.usage),
             workers=workers,
             started=self.started,
             progress=self.progress if self.ended else self._progress(),
@@ -187,6 +203,7 @@ class ReportsPlugin(SchedulerPlugin):
         self.runs: deque[_Run] = deque(maxlen=MOST_REPORTS)
         #: The run of each task, until that run ends: a lost task is run again.
         self.pending: dict[Key, _Run] = {}
+        self.readers: dict[Key, _Run] = {}
         #: Each is told of a product's plan and tasks, before any of them runs.
         self.listeners: list[Callable[[Plan, Iterable[Key]], None]] = []
         scheduler.handlers["distspmm_reports"] = lambda: pickle.dumps(self.reports())
@@ -234,6 +251,9 @@ class ReportsPlugin(SchedulerPlugin):
                 run.keys.add(task.key)
                 run.expect(task.key)
                 self.pending[task.key] = run
+                for source in filter(partial(_is_input, run), task.dependencies):
+                    run.inputs.add(source.key)
+                    self.readers[source.key] = run
             if not task.exception_blame:
                 unvisited += [(source, run) for source in task.dependencies]
         self.runs.extend(reversed(runs.values()))  # a chain was met from its end
@@ -247,12 +267,16 @@ class ReportsPlugin(SchedulerPlugin):
         if records:
             records = pickle.loads(records)
             (self.scheduler.tasks[key].metadata or {}).pop(RECORDS, None)
+        if finish == "memory" and (reader := self.readers.get(key)):
+            reader.note("bytes_read", self.scheduler.tasks[key].nbytes)
         if (run := self.pending.get(key)) is None:
             return
         if finish == "waiting":
             run.expect(key)
         elif finish == "memory":
             run.done += 1
+            if state := self.scheduler.workers.get(kwargs.get("worker", "")):
+                run.note("peak_memory", state.metrics.get("memory", 0))
             for span in kwargs.get("startstops", ()):
                 if span["action"] == "compute":
                     worker, step = kwargs["worker"], key_split(key)[len("spmm-") :]
@@ -261,6 +285,9 @@ class ReportsPlugin(SchedulerPlugin):
                         run.spans.append((worker, step, span["start"], span["stop"]))
                     run.busy[worker] += span["stop"] - span["start"]
             for worker, step, begun, ended, sender, size in records:
+                if step in USAGE:
+                    run.note(step, size)
+                    continue
                 run.admit(worker, self.scheduler.workers)
                 run.spans.append((worker, step, begun, ended))
                 if size:
@@ -316,7 +343,17 @@ class ReportsPlugin(SchedulerPlugin):
                 self._end(run, state)
 
     def _end(self, run: _Run, state: str) -> None:
-        for key in run.keys:
-            if self.pending.get(key) is run:
-                del self.pending[key]
+        for keys, runs in ((run.keys, self.pending), (run.inputs, self.readers)):
+            for key in keys:
+                if runs.get(key) is run:
+                    del runs[key]
         run.end(state)
+
+
+def _is_input(run: _Run, source: TaskState) -> bool:
+    """Whether a task that one of a run's reads is yet to make a chunk of an operand."""
+    if source.state != "released" or isinstance(source.run_spec, DataNode):
+        return False
+    call = call_of(source.run_spec)
+    is_result = bool(call and call.note) and source.group.name != run.name
+    return is_result or not source.prefix.name.startswith("spmm-")

@@ -5,27 +5,19 @@ MULTIPLIED, SUMMED = RESULT_NAMES = ("spmm-multiply", "spmm-sum")
 #: A result of `place`.
 PLACED = "spmm-place"
 #: Tasks that say where the far inputs of many others lie.
-DIRECTORIES = ("spmm-tiles", "spmm-results", "spmm-cuts", "spmm-deals")
-#: Tasks of a stream that hand their sums on to a later step.
-ACCUMULATORS = ("spmm-local", "spmm-accumulate")
-#: Keys that hold rows of B or of C, and those that hold them in a container.
+DIRECTORIES = ("spmm-tiles", "spmm-results", "spmm-cuts", "spmm-deals", "spmm-pieces")
+#: Keys that hold rows of B or of C, and those that may hold them in a container.
 DENSE = ("spmm-tile", "spmm-gather", PLACED)
-WRAPPED = (
-    "spmm-pack",
-    "spmm-relay",
-    "spmm-receive",
-    "spmm-partial",
-    "spmm-reduce",
-    "spmm-add",
-    MULTIPLIED,
-)
+WRAPPED = ("spmm-add", MULTIPLIED)
 #: Tasks for which any chunk that isn't ours is a tile of B.
-READERS = ("spmm-tile", "spmm-gather", "spmm-receive", "spmm-relay", "spmm-pack")
+READERS = ("spmm-tile", "spmm-gather")
 #: Tasks that runs may share, on the way from a tile to its use.
-ON_ROUTE = (*READERS, "spmm-widen", "spmm-partial", "spmm-reduce", "spmm-add")
+ON_ROUTE = (*READERS, "spmm-add")
 
-#: The topic on which a task says that a directory or an accumulator is no longer good.
+#: The topic on which a task says that its inputs may no longer be where it was told.
 STALE = "distspmm-stale"
+#: The metadata that names the worker whose cache has a task's result.
+KEEPER = "distspmm-keeper"
 #: The annotation that tells one submitted graph's tasks from another's.
 STAMP = "distspmm-stamp"
 #: The metadata, and then its readers' annotation, that says where a small result lies.

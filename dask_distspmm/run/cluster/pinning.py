@@ -17,13 +17,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from dask.task_spec import Task
 from dask.typing import Key
 from distributed import SchedulerPlugin, Status
-from distributed.metrics import monotonic
 
-from dask_distspmm.run.cluster.gates import Gate, Gates
 from dask_distspmm.run.cluster.heirs import Heirs
 from dask_distspmm.run.cluster.names import (
-    ACCUMULATORS,
     DIRECTORIES,
+    KEEPER,
     POSTED,
     STALE,
     STAMP,
@@ -33,8 +31,6 @@ if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, TaskState
 
 _HOME, _FIRST = "distspmm-home", "distspmm-first-home"
-#: No worker has this address, so a task that is restricted to it waits.
-_HELD = "distspmm-held"
 
 
 class Pin(NamedTuple):
@@ -45,8 +41,6 @@ class Pin(NamedTuple):
     pull: bool = False
     #: Whether other workers wait for it, so that it goes before multiplying.
     urgent: bool = False
-    #: Keys of tasks that must end first, if they run at all.
-    after: Gate = ()
     #: A key: the result stays in memory for as long as a client wants that one.
     anchor: Key | None = None
     #: Whether what is kept so has copies of nonzeros, and not just numbers of rows.
@@ -129,8 +123,7 @@ class PinningPlugin(SchedulerPlugin):
 
     async def start(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self.gates, self.heirs = Gates(scheduler, self._admit), Heirs()
-        self.renewing = False
+        self.heirs = Heirs()
 
     def update_graph(
         self, scheduler: Scheduler, *, tasks: list[Key], stimulus_id: str, **kwargs: Any
@@ -141,7 +134,7 @@ class PinningPlugin(SchedulerPlugin):
                 continue
             if isinstance(task.worker_restrictions, _Restriction):
                 # Known from an earlier graph: its worker may have retired since.
-                pinned.append((task, task.worker_restrictions.pin._replace(after=())))
+                pinned.append((task, task.worker_restrictions.pin))
         for task in map(scheduler.tasks.__getitem__, tasks):
             if task.state == "released" and (pin := pin_of(task.run_spec)):
                 pinned.append((task, pin))
@@ -152,16 +145,10 @@ class PinningPlugin(SchedulerPlugin):
                 if pin.urgent and task.priority:
                     task.priority = (*task.priority[:-1], task.priority[-1] - 2**31)
         self._restrict(pinned)
-        for task, pin in pinned:
-            if pin.after and isinstance(task.worker_restrictions, _Restriction):
-                task.worker_restrictions.clear()
-                task.worker_restrictions.add(_HELD)
-                self.gates.hold(task.key, pin.after)
 
     def transition(
         self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any
     ) -> None:
-        self.gates.changed(key, finish)
         if posted := (kwargs.get("metadata") or {}).get(POSTED):
             for reader in self.scheduler.tasks[key].dependents:
                 if reader.annotations and STAMP in reader.annotations:
@@ -172,27 +159,8 @@ class PinningPlugin(SchedulerPlugin):
         if not isinstance(restriction := task.worker_restrictions, _Restriction):
             return
         worker = self.scheduler.workers.get(min(restriction))
-        if _HELD in restriction:
-            if self.scheduler.no_workers_timeout and not self.renewing:
-                self.renewing = True
-                asyncio.get_running_loop().call_soon(self._renew)
-        elif not worker or worker.status == Status.closing_gracefully:
+        if not worker or worker.status == Status.closing_gracefully:
             asyncio.get_running_loop().call_soon(self._admit, {key})
-
-    def _renew(self) -> None:
-        """A held task doesn't lack a worker, so ``no-workers-timeout`` mustn't fail it."""
-        waiting = self.scheduler.unrunnable
-        held = [task for task in waiting if _HELD in (task.worker_restrictions or ())]
-        for task in held:
-            del waiting[task]  # they have to stay in the order of their times
-            waiting[task] = monotonic()
-        self.renewing = bool(held)
-        if held:
-            delay = (self.scheduler.no_workers_timeout or 0) / 4
-            asyncio.get_running_loop().call_later(delay, self._renew)
-
-    def restart(self, scheduler: Scheduler) -> None:
-        self.gates.clear()
 
     def _admit(self, keys: Iterable[Key]) -> None:
         """Restrict tasks afresh, and start those that were waiting for that."""
@@ -210,13 +178,14 @@ class PinningPlugin(SchedulerPlugin):
     def log_event(self, topic: str, msg: Any) -> None:
         if topic != STALE or not (task := self.scheduler.tasks.get(msg["key"])):
             return
-        spent = {
+        directories = [s for s in task.dependencies if s.prefix.name in DIRECTORIES]
+        sources = task.dependencies.union(*(each.dependencies for each in directories))
+        spent: Any = {
             source.key: "released"
-            for source in task.dependencies
-            if source.prefix.name in (*ACCUMULATORS, *DIRECTORIES)
-            and source.state == "memory"
+            for source in (*directories, *filter(_has_left_its_cache, sources))
+            if source.state == "memory"
         }
-        self.scheduler.transitions(spent, f"{STALE}-{time.time()}")  # type: ignore[arg-type]
+        self.scheduler.transitions(spent, f"{STALE}-{time.time()}")
 
     def remove_worker(
         self, scheduler: Scheduler, worker: str, *, stimulus_id: str, **kwargs: Any
@@ -226,9 +195,7 @@ class PinningPlugin(SchedulerPlugin):
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         if self.heirs.joined(worker):
-            self._readmit(
-                lambda r: _HELD not in r and self._now(r.pin.address) == worker
-            )
+            self._readmit(lambda r: self._now(r.pin.address) == worker)
 
     def _now(self, address: str | None) -> str | None:
         return self.heirs.now(address, self.scheduler.workers)
@@ -281,7 +248,7 @@ class PinningPlugin(SchedulerPlugin):
             return heir
         if not task.who_has:
             if pinned and restriction:
-                return pinned if _HELD in restriction else min(restriction)
+                return min(restriction)
             return task.processing_on.address if task.processing_on else None
         holders = {worker.address for worker in task.who_has}
         if notes.get(_HOME) not in holders:
@@ -292,6 +259,12 @@ class PinningPlugin(SchedulerPlugin):
             notes[_HOME] = choices[turn % len(choices)]
         notes.setdefault(_FIRST, notes[_HOME])
         return str(notes[_HOME])
+
+
+def _has_left_its_cache(task: TaskState) -> bool:
+    """As when a worker retires: Dask saves the `Kept`, but not what it stands for."""
+    keeper = (task.metadata or {}).get(KEEPER)
+    return bool(keeper) and all(w.address != keeper for w in task.who_has or ())
 
 
 def _sources(task: TaskState) -> Iterator[TaskState]:

@@ -10,9 +10,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dask.typing import Key
-from distributed import Client, SchedulerPlugin
+from distributed import Client, SchedulerPlugin, Status
 
 from dask_distspmm.plan.plan import Plan
+from dask_distspmm.run.cache import Cache
 from dask_distspmm.run.cluster.directories import DirectoriesPlugin
 from dask_distspmm.run.cluster.keeping import KeepingPlugin
 from dask_distspmm.run.cluster.measuring import ReportsPlugin
@@ -57,6 +58,10 @@ class SurveyPlugin(SchedulerPlugin):
                 await asyncio.sleep(0.001)
         tasks = [self.scheduler.tasks.get(key) for key in keys]
         pinning: Any = self.scheduler.plugins[PinningPlugin.name]
+        # A pause ends, so if all are paused a product is still to be planned for them.
+        paused = [
+            w for w in self.scheduler.workers.values() if w.status == Status.paused
+        ]
         return {
             "workers": [
                 (
@@ -67,7 +72,7 @@ class SurveyPlugin(SchedulerPlugin):
                     w.memory_limit or 0,
                     _device_memory(w),
                 )
-                for w in self.scheduler.running
+                for w in self.scheduler.running or paused
             ],
             "homes": [pinning.home_of(task) for task in tasks],
             "sizes": [task.nbytes if task else -1 for task in tasks],
@@ -85,6 +90,7 @@ PLUGINS: list[Any] = [
     TransfersPlugin,
     RendezvousPlugin,
     Exchange,
+    Cache,
     Seats,
 ]
 

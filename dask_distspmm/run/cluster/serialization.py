@@ -44,11 +44,11 @@ def cupyx_classes() -> tuple[type, ...]:
     return tuple(getattr(module, name) for name in names if hasattr(module, name))
 
 
-def register_device_types(*carriers: type) -> None:
-    """Register cupyx's matrices, the kernels' classes, and other ``carriers`` of arrays."""
+def register_device_types() -> None:
+    """Register cupyx's matrices, and the kernels' classes."""
     if not cupyx_classes():
         return
-    carriers = (Block, Partial, Piece, Rows, *carriers)
+    carriers = (Block, Partial, Piece, Rows)
     cuda_serialize.register(carriers, functools.partial(_dumps, "cuda"))
     dask_serialize.register(carriers, functools.partial(_dumps, "dask"))
     cuda_deserialize.register(carriers, _loads)

@@ -12,9 +12,12 @@ from typing import Any
 import dask.config
 from dask.typing import Key
 from distributed import Client, Future
+from distributed.system import MEMORY_LIMIT
 
+from dask_distspmm.kernels.backends import backend
 from dask_distspmm.run.cluster.pinning import Pin
 from dask_distspmm.run.cluster.topology import Setting, Topology, configured, look_at
+from dask_distspmm.run.resources import configured_memory
 
 #: Each client's last question, its time, and the answer, which is good for so many seconds.
 _last: weakref.WeakKeyDictionary[Client, tuple[Any, float, Survey]] = (
@@ -43,6 +46,17 @@ class Survey:
     def imagining(cls, topology: Topology) -> Survey:
         addresses = tuple(f"imagined-{n}" for n in range(topology.workers))
         return cls(addresses, network=topology, imagined=True)
+
+    def limits(self, on_device: bool = False) -> tuple[float, float]:
+        """The memory that a product is cut to fit, and that beyond which it is refused."""
+        least, most = min(self.memory), max(self.memory)
+        if (given := configured_memory()) < math.inf:
+            return min(least, given), min(most, given)
+        if self.addresses:
+            return least, most
+        if on_device:
+            return (backend(True).device_memory(),) * 2
+        return MEMORY_LIMIT / 2, math.inf if self.client else MEMORY_LIMIT
 
     def pin(self, worker: int | None, pull: bool = False) -> Pin | None:
         if worker is None or len(self.addresses) < 2 or self.imagined:

@@ -13,6 +13,7 @@ runtime = SimpleNamespace(
     CUDA_C_32F=4,
     CUDA_C_64F=5,
     CUDARuntimeError=RuntimeError,
+    memGetInfo=lambda: (1 << 34, 1 << 34),
     getDevice=lambda: 0,
     getDeviceCount=lambda: 1,
     getDeviceProperties=lambda device: {"name": b"no GPU: the test double"},

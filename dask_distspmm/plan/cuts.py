@@ -1,0 +1,99 @@
+"""Where to cut A into row blocks, and how to share those out.
+
+Nonzeros are the work, so blocks get about equal numbers. But a block's rows are those of a
+chunk of the result, so they are bounded too. Here the last block would have had 7:
+
+>>> rows, before = np.arange(9), np.array([0, 7, 8, 9, 10, 11, 12, 13, 14])
+>>> bounded_lengths(rows, before, 2, Bounds(rows=4, nonzeros=7))
+(1, 4, 3)
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+#: Fewer nonzeros than this aren't worth a task of their own.
+LEAST_NONZEROS = 1 << 16
+#: How much more than an even share a worker may be given.
+UNEVEN = 1.1
+
+
+class Bounds(NamedTuple):
+    """The most that a block should have."""
+
+    rows: int
+    nonzeros: float
+
+
+def balanced_lengths(
+    rows: np.ndarray, before: np.ndarray, parts: int
+) -> tuple[int, ...]:
+    """Row counts of at most ``parts`` blocks with about equal nonzeros.
+
+    A cut may fall at any of ``rows``, which have ``before`` nonzeros above them.
+
+    >>> balanced_lengths(np.arange(5), np.array([0, 3, 4, 5, 6]), 2)
+    (1, 3)
+    """
+    if before[-1] == 0:
+        cuts = np.linspace(0, rows[-1], parts + 1).astype("i8")
+    else:
+        shares = before[-1] * (np.arange(1, parts) / parts)
+        above = before.searchsorted(shares)
+        nearer = above - (shares - before[above - 1] < before[above] - shares)
+        cuts = np.concatenate([[0], rows[nearer], rows[-1:]])
+    return tuple(np.diff(np.unique(cuts)).tolist()) or (0,)
+
+
+def bounded_lengths(
+    rows: np.ndarray, before: np.ndarray, parts: int, bounds: Bounds, takers: int = 1
+) -> tuple[int, ...]:
+    """`balanced_lengths`, within ``bounds``.
+
+    Where there are many blocks anyway they get equal rows if that leaves each light enough
+    to be shared among ``takers``, since Dask's ``to_zarr`` would rechunk any others.
+    """
+    lengths, height = balanced_lengths(rows, before, parts), int(rows[-1])
+    if height and (max(lengths) > bounds.rows or parts > takers):
+        even = equal_lengths(height, min(bounds.rows, math.ceil(height / parts)))
+        heaviest = nonzeros_of(even, rows, before).max()
+        share = before[-1] / takers / (4 if takers > 1 else 1)
+        if heaviest <= min(bounds.nonzeros, max(share, 1.05 * before[-1] / parts)):
+            return even
+    return tuple(
+        piece
+        for length in lengths
+        for piece in equal_lengths(
+            length, -(-length // (-(-length // bounds.rows) or 1))
+        )
+    )
+
+
+def equal_lengths(height: int, most: int) -> tuple[int, ...]:
+    return tuple(min(most, height - top) for top in range(0, height, most or 1)) or (0,)
+
+
+def nonzeros_of(
+    lengths: Sequence[int], rows: np.ndarray, before: np.ndarray
+) -> np.ndarray:
+    return np.diff(np.interp(np.cumsum([0, *lengths]), rows, before))
+
+
+def dealt(nonzeros: Sequence[float] | np.ndarray, workers: int) -> list[int]:
+    """A worker for each block: consecutive runs of equal numbers, or else of equal work.
+
+    >>> dealt([1e6, 1e6, 1e6, 1e6], 2), dealt([3e6, 1e6, 1e6, 1e6], 2)
+    ([0, 0, 1, 1], [0, 1, 1, 1])
+    """
+    weights = np.asarray(nonzeros, float)
+    owners = np.arange(len(weights)) * workers // len(weights)
+    if (total := weights.sum()) >= LEAST_NONZEROS * workers:
+        middles = weights.cumsum() - weights / 2
+        by_work = (middles * workers / total).astype(int).clip(max=workers - 1)
+        now, then = (np.bincount(each, weights).max() for each in (owners, by_work))
+        owners = by_work if now > UNEVEN * then else owners
+    return list(owners.tolist())

@@ -16,6 +16,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
 from dask.tokenize import tokenize
 from dask.utils import parse_bytes
+from distributed.system import MEMORY_LIMIT
 
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block, host_block
@@ -125,7 +126,9 @@ def block_bounds(
     )
     if most <= 0:
         raise ValueError(f"the chunk size must be positive, not {size!r}")
-    room = usable(min(cluster.limits()[0], 2.0**50)) / 6
+    room = (
+        usable(limit if (limit := cluster.limits()[0]) < math.inf else MEMORY_LIMIT) / 6
+    )
     rows = 1 << max(int(room / _WIDE_ROW_BYTES), 1).bit_length() - 1
     rows = rows if cluster.addresses else min(rows, _PORTABLE_ROWS)
     rows = min(max(rows, math.ceil(height / _MANY_BLOCKS)), TALLEST_BLOCK)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from pathlib import Path
@@ -49,17 +50,21 @@ def read_dense(given: str | os.PathLike[str], least_tiles: int = 1) -> da.Array:
     tiles = max(least_tiles, math.ceil(array.nbytes / _chunk_bytes()))
     chunks = normalize_chunks((-(-height // tiles) or 1, -1)[: array.ndim], array.shape)
     meta = np.empty((0,) * array.ndim, dtype)
-    return da.map_blocks(_tile, Stamp.of(path), chunks=chunks, dtype=dtype, meta=meta)
+    # Tasks don't read the header, which Python 3.11 can't safely parse on several threads.
+    order = "C" if array.flags.c_contiguous else "F"
+    mapping = {"dtype": array.dtype, "offset": array.offset, "shape": array.shape}
+    tile = functools.partial(_tile, Stamp.of(path), {**mapping, "order": order})
+    return da.map_blocks(tile, chunks=chunks, dtype=dtype, meta=meta)
 
 
 def _chunk_bytes() -> int:
     return parse_bytes(dask.config.get("array.chunk-size"))
 
 
-def _tile(stamp: Stamp, block_info: Any = None) -> np.ndarray:
+def _tile(stamp: Stamp, mapping: dict[str, Any], block_info: Any = None) -> np.ndarray:
     stamp.check()
     own = block_info[None]
-    rows = np.lib.format.open_memmap(stamp.path, "r")[slice(*own["array-location"][0])]
+    rows = np.memmap(stamp.path, mode="r", **mapping)[slice(*own["array-location"][0])]
     return np.array(rows, own["dtype"], order="C")
 
 

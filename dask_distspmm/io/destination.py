@@ -9,6 +9,8 @@ import uuid
 from collections.abc import Iterator
 from pathlib import Path
 
+from dask_distspmm.run.resources import naming_a_full_disk
+
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 
 
@@ -44,14 +46,16 @@ def replacing(path: Path, overwrite: bool) -> Iterator[Path]:
     """Give a path to write a file or folder at; on success, move that to ``path``."""
     check_free(path, overwrite)
     scratch = path.with_name(f"{path.name[:100]}.partial-{uuid.uuid4().hex[:12]}")
-    scratch.mkdir(parents=True)
     new, old = scratch / "new", scratch / "old"
+    advice = "nothing there has changed. Make room, or choose another disk"
     try:
-        yield new
-        check_free(path, overwrite)
-        if path.exists() and (path.is_dir() or new.is_dir()):
-            path.rename(old)  # only a file can replace a file in one step
-        new.replace(path)
+        with naming_a_full_disk(path, advice):
+            scratch.mkdir(parents=True)
+            yield new
+            check_free(path, overwrite)
+            if path.exists() and (path.is_dir() or new.is_dir()):
+                path.rename(old)  # only a file can replace a file in one step
+            new.replace(path)
     finally:
         if old.exists() and not path.exists():
             old.rename(path)

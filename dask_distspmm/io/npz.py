@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import struct
+import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -27,6 +28,8 @@ from dask_distspmm.kernels.checks import computing_dtype
 
 #: Deflate shrinks nothing by more than this.
 _MOST_COMPRESSION = 1032
+#: Python 3.11 can raise `SystemError` if two threads parse an array's header at once.
+_parsing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,12 @@ class _Archive:
         if lacking := [name for name in names if name not in self.members]:
             raise damaged(self, f"it has no array {lacking[0]}")
         path = self.stamp.path
-        with self.open(), _unzipping(path), np.load(path, allow_pickle=False) as file:
+        with (
+            self.open(),
+            _unzipping(path),
+            _parsing,
+            np.load(path, allow_pickle=False) as file,
+        ):
             return [file[name] for name in names]
 
 
@@ -111,7 +119,7 @@ def _members(stamp: Stamp) -> Iterator[tuple[str, _Member]]:
             name = info.filename.removesuffix(".npy")
             if name == info.filename:
                 continue
-            with archive.open(info) as member:
+            with archive.open(info) as member, _parsing:
                 if np.lib.format.read_magic(member) == (1, 0):
                     shape, _, dtype = np.lib.format.read_array_header_1_0(member)
                 else:

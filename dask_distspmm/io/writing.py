@@ -52,6 +52,11 @@ def to_zarr(A: Any, path: str | os.PathLike[str], *, overwrite: bool = False) ->
     overwrite : bool
         Whether to replace a store that is there, even the one that ``A`` is read from.
 
+    Raises
+    ------
+    OSError
+        If the disk fills up. What was at ``path`` is then as it was.
+
     Examples
     --------
     >>> import scipy.sparse, tempfile
@@ -73,11 +78,12 @@ def to_zarr(A: Any, path: str | os.PathLike[str], *, overwrite: bool = False) ->
             Task(None, _set_down, block, dtype, folder, index)
             for index, block in blocks.items()
         ]
-        notes = run_all(f"to-zarr-block-{token}", tasks, source)
-        manifest = _manifest(dict(zip(blocks, notes, strict=True)), dtype)
+        found = run_all(f"to-zarr-block-{token}", tasks, source)
+        notes = dict(zip(blocks, found, strict=True))
+        manifest = _manifest(notes, dtype)
         root = zarr.create_group(store, zarr_format=3)
         _create_arrays(root, manifest)
-        run_all(f"to-zarr-copy-{token}", list(_copies(manifest, folder, store)))
+        run_all(f"to-zarr-copy-{token}", list(_copies(manifest, notes, folder, store)))
         manifest.write(root)
         # Last, so that not even AnnData takes what a killed process left for a matrix.
         encoding = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0"}
@@ -85,12 +91,12 @@ def to_zarr(A: Any, path: str | os.PathLike[str], *, overwrite: bool = False) ->
 
 
 def _file(folder: Path, index: tuple[int, int], name: str) -> Path:
-    return folder / f"{index[0]}-{index[1]}-{name}.npy"
+    return folder / f"{index[0]}-{index[1]}-{name}"
 
 
 def _set_down(
     block: Block, dtype: np.dtype[Any], folder: Path, index: tuple[int, int]
-) -> tuple[tuple[int, int], Footprint, int]:
+) -> tuple[tuple[int, int], Footprint, int, np.dtype[Any]]:
     if not folder.is_dir():
         raise FileNotFoundError(
             f"a worker can't see {folder.parent}: to_zarr needs a path on a file "
@@ -101,11 +107,12 @@ def _set_down(
     block = Block.of(block.indptr, block.indices, data, block.shape)
     for name in ("indptr", "indices", "data") if block.nnz else ():
         # Dask may run a task twice, and at the same time.
-        draft = folder / f"{uuid.uuid4().hex}.npy"
-        np.save(draft, getattr(block, name))
+        draft = folder / uuid.uuid4().hex
+        # Not as .npy, whose header Python 3.11 can't safely parse on several threads.
+        draft.write_bytes(getattr(block, name).view("u1").data)
         draft.replace(_file(folder, index, name))
     footprint = Footprint.of(block.indptr, block.indices, block.shape[1])
-    return block.shape, footprint, checksum(block)
+    return block.shape, footprint, checksum(block), block.indices.dtype
 
 
 def _manifest(notes: dict[tuple[int, int], Any], dtype: np.dtype[Any]) -> Manifest:
@@ -152,9 +159,13 @@ class _Strip(ImportsOnArrival):
     above: int
     #: The number and first column of each block that has entries.
     blocks: tuple[tuple[int, int], ...]
+    #: Of the values, and by number of those blocks' indices.
+    dtype: np.dtype[Any]
+    index_dtypes: dict[int, np.dtype[Any]]
 
     def _array(self, j: int, name: str) -> np.ndarray:
-        return np.load(_file(self.folder, (self.number, j), name), mmap_mode="r")
+        dtype = self.dtype if name == "data" else self.index_dtypes[j]
+        return np.memmap(_file(self.folder, (self.number, j), name), dtype, "r")
 
     def pointers(self, start: int, stop: int) -> np.ndarray:
         total = np.zeros(stop - start, "i8")
@@ -186,14 +197,27 @@ class _Strip(ImportsOnArrival):
         return columns + self.blocks[0][1], rows.data[wanted]
 
 
-def _copies(manifest: Manifest, folder: Path, store: Path) -> Iterator[Task]:
+def _copies(
+    manifest: Manifest, notes: dict[tuple[int, int], Any], folder: Path, store: Path
+) -> Iterator[Task]:
     rows, columns = manifest.chunks
     lefts, above = [0, *itertools.accumulate(columns)], manifest.entry_bounds()
     strips = []
     for i, height in enumerate(rows):
         used = [j for j in range(len(columns)) if manifest.footprints[i, j].nnz]
         blocks = tuple((j, lefts[j]) for j in used)
-        strips.append(_Strip(folder, i, height, lefts[-1], int(above[i]), blocks))
+        strips.append(
+            _Strip(
+                folder,
+                i,
+                height,
+                lefts[-1],
+                int(above[i]),
+                blocks,
+                manifest.dtype,
+                {j: notes[i, j][3] for j in used},
+            )
+        )
     tops = np.cumsum([0, *rows])
     tops[-1] += 1  # the last strip also gives the pointer to its end
     for function, bounds in ((_copy_entries, above), (_copy_pointers, tops)):

@@ -86,8 +86,10 @@ def usage_of(
         if budget.paced:
             load = min(memory.STEPS_AT_ONCE * budget.step, 2 * rows.max())
             load += 0 if budget.caches_b else memory.resident_bytes(problem)
-        running = max(waves) * np.clip(budget.running // max(*waves, 1), 1, threads)
-        peak = max(running + load + chunk, 3 * tile) + min(budget.cache, 2 * running)
+        running = max(waves) * int(np.clip(budget.running / max(*waves, 1), 1, threads))
+        peak = max(running + load + 2 * chunk, 3 * tile) + min(
+            budget.cache, 2 * running
+        )
         if max(waves) > budget.cache:  # so that what waits for a wave's end is on disk
             from_disk = rows.sum() * budget.caches_b * problem.panels
             from_disk += sum(map(problem.height, schedule.strips)) * (

@@ -61,7 +61,7 @@ def bounded_lengths(
     if height and (max(lengths) > bounds.rows or parts > takers):
         even = equal_lengths(height, min(bounds.rows, math.ceil(height / parts)))
         heaviest = nonzeros_of(even, rows, before).max()
-        share = before[-1] / takers / (4 if takers > 1 else 1)
+        share = before[-1] / takers / (2 if takers > 1 else 1)
         if heaviest <= min(bounds.nonzeros, max(share, 1.05 * before[-1] / parts)):
             return even
     return tuple(

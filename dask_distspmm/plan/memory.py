@@ -25,8 +25,8 @@ from dask_distspmm.plan.problem import Index, Problem
 
 #: Dask starts to spill at one fraction of a limit, and kills a worker at the other.
 _SPILLS_AT, _KILLS_AT = 0.7, 0.95
-#: What a worker needs when it does nothing.
-IDLE_BYTES = 250e6
+#: What a worker needs for its libraries and compiled code.
+IDLE_BYTES = 300e6
 #: The most blocks that one task waits for, if their sizes are unknown and if they are not.
 LAZY_BLOCKS, HELD_BLOCKS = 4, 32
 #: Of the usable memory.
@@ -144,8 +144,8 @@ def budget_of(problem: Problem, paced: bool) -> Budget:
     caches_b, threads = not all_of_b_fits(problem), problem.threads_per_worker
     _, tile, chunk = chunk_bytes(problem)
     memory = usable(problem.memory)
-    # A chunk waits to be used, and other threads are at work on three copies of theirs.
-    others = chunk + 3 * (threads - 1) * max(tile, chunk)
+    # Two chunks wait to be used, and other threads are at work on three copies of theirs.
+    others = 2 * chunk + 3 * (threads - 1) * max(tile, chunk)
     free = memory - min(others, _FOR_NEIGHBOURS * memory)
     free -= 0 if caches_b else resident_bytes(problem)
     wave = min(0.3 * free / threads, _AMPLE_WAVE)

@@ -15,6 +15,7 @@ Of two workers with two rows of B each, the first needs one row of the second's 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -92,46 +93,41 @@ def paced(
 ) -> Iterator[Step]:
     """A step of packed routes as several, each with ``most`` of the rows that it ``needs``.
 
-    They go down B, so that each meets few of a block's columns. Workers begin a fraction
-    ``turn`` of the way down, so that they don't all ask the same owner. An owner's
-    tiles share a route if they have one ``place``, which a lost worker can change.
+    Each asks one owner, so that their buffers are alike and can be used again; after a loss
+    that takes a route for each ``place`` where its tiles now lie. Steps go down B, from a
+    fraction ``turn`` of the way, so that workers ask different owners.
 
     >>> route = Route(0, 1, 0, (0, 1), (), (0,), spans=((0, 4), (4, 8)), rows=3)
-    >>> steps = paced(Step(routes=(route,)), RowSet.of(np.array([1, 2, 7]), 8), 2, 0)
+    >>> steps = paced(Step(routes=(route,)), RowSet.of(np.array([1, 5, 7]), 8), 2, 0)
     >>> [step.routes[0].spans for step in steps]
-    [((0, 4),), ((4, 8),)]
+    [((0, 4), (4, 7)), ((7, 8),)]
     """
-    tiles = sorted(
-        (span, tile, route.number)
-        for route in step.routes
-        for tile, span in zip(route.tiles, route.spans or (), strict=True)
-    )
-    steps: list[dict[tuple[int, Hashable], dict[int, Span]]] = []
-    room = 0
-    for (start, stop), tile, number in tiles:
-        left = needs.rank(stop) - needs.rank(start)
-        members = (
-            needs.between(start, stop) + start if left > room else np.zeros(0, int)
-        )
-        while left:
-            if not room:
-                steps, room = [*steps, {}], most
-            taken = min(left, room)
-            left, room = left - taken, room - taken
-            end = int(members[-left]) if left else stop
-            steps[-1].setdefault((number, place(tile)), {})[tile], start = (
-                (start, end),
-                end,
-            )
-    routes, first = (
-        {route.number: route for route in step.routes},
-        int(turn * len(steps)),
-    )
-    for pieces in steps[first:] + steps[:first]:
+    routes = []
+    for route in step.routes:
+        pieces: list[dict[int, Span]] = []
+        room = 0
+        for tile, (start, stop) in zip(route.tiles, route.spans or (), strict=True):
+            left = needs.rank(stop) - needs.rank(start)
+            members = needs.between(start, stop) + start if left > room else np.zeros(0)
+            while left:
+                if not room:
+                    pieces.append({})
+                    room = most
+                taken = min(left, room)
+                left, room = left - taken, room - taken
+                end = int(members[-left]) if left else stop
+                pieces[-1][tile], start = (start, end), end
+        routes += [(min(piece.values()), route, piece) for piece in pieces]
+    routes.sort(key=lambda each: each[0])
+    first = int(turn * len(routes))
+    for _, route, piece in routes[first:] + routes[:first]:
+        together = defaultdict(list)
+        for tile in piece:
+            together[place(tile)].append(tile)
         yield Step(
             routes=tuple(
-                routes[n]._replace(tiles=tuple(spans), spans=tuple(spans.values()))
-                for (n, _), spans in pieces.items()
+                route._replace(tiles=tuple(own), spans=tuple(piece[t] for t in own))
+                for own in together.values()
             )
         )
 

@@ -34,13 +34,14 @@ from distributed import WorkerPlugin, get_worker
 
 from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.cpu.memory import empty
 from dask_distspmm.kernels.cpu.vectors import CACHE_LINE
 from dask_distspmm.plan.memory import usable
 from dask_distspmm.run.calls import Call, Elsewhere, arrays_of, itself, map_rows
 from dask_distspmm.run.cluster.names import KEEPER
 from dask_distspmm.run.cluster.pinning import pin_of
 from dask_distspmm.run.exchange import Exchange, Lost, note
-from dask_distspmm.run.resources import host_limit, naming_a_full_disk
+from dask_distspmm.run.resources import host_limit, naming_a_full_disk, spare_bytes
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -78,11 +79,12 @@ class _File:
 
     def value(self, mapped: bool) -> Any:
         with Path(self.path).open("rb") as file:
-            whole = memoryview(
-                mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-                if mapped
-                else np.fromfile(file, "u1").data
-            )
+            if mapped:
+                whole = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            else:
+                size = os.fstat(file.fileno()).st_size
+                whole = empty((size,), np.dtype("u1"), spare_bytes()).data
+                file.readinto(whole)
         head, *buffers = (whole[span] for span in self.spans)
         return pickle.loads(head, buffers=buffers)
 

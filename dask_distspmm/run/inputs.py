@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from hashlib import sha256
 from typing import Any
 
@@ -244,11 +244,14 @@ class Inputs:
         if not self.convert_tiles:
             return TaskRef(chunk)
         if (key := (self.tile_name, panel, tile)) not in self.layer:
-            source = b.graph.layers[b.name][chunk] if self.loads_b else TaskRef(chunk)
+            source: Task | TaskRef = TaskRef(chunk)
+            if self.loads_b:
+                read = b.graph.layers[b.name][chunk]
+                source = Task(None, partial, read.func, *read.args, **read.kwargs)
             what = (source, self.product.tile_lengths[tile], self.product.layout(panel))
             call: tuple[Any, ...] = (steps.convert, *what, self._copies)
             if self.budget and self.caches_b:
-                call = (waves.keep_tile, *what, self.budget.cache, self.loads_b)
+                call = (waves.keep_tile, *what, self.budget)
             self.layer.add(key, self.owner(panel, tile), *call, pull=True)
         return TaskRef(key)
 

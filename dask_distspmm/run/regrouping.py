@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from dask.task_spec import TaskRef
+from dask.task_spec import Task, TaskRef
 
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
@@ -26,12 +26,12 @@ from dask_distspmm.plan import memory
 from dask_distspmm.plan.cuts import Bounds, bounded_lengths, nonzeros_of
 from dask_distspmm.plan.memory import Budget
 from dask_distspmm.plan.problem import Index, Problem
-from dask_distspmm.run import steps
 from dask_distspmm.run.cache import Kept, current_cache, is_on_disk, opened
 from dask_distspmm.run.calls import Call, Elsewhere, Far
 from dask_distspmm.run.contraction import Contraction
 from dask_distspmm.run.exchange import Visit, note
 from dask_distspmm.run.layer import Tasks
+from dask_distspmm.run.waves import Unread, blocks_of
 
 #: Partial results alive at once in a tree of additions, beside one for each thread.
 _PARTIALS = 5
@@ -128,18 +128,12 @@ class Regrouping:
         def sort(label: Any) -> TaskRef:
             _, (i, j) = label
             key = product.block_key((i, j))
-            load = a.loader(key)
             how = (product.stored_shape((i, j)), a.dtype, False, a.on_device)
+            load, size = a.loader(key), problem.nnz((i, j)) * (4 + a.dtype.itemsize)
+            block: Any = Task(None, Unread, TaskRef(key), how, ())
+            block = Unread(load, how, (), size) if load else block
             corner = (int(self.tops[i]), int(problem.column_bounds[j]))
-            call = (
-                _sort,
-                load or TaskRef(key),
-                how,
-                corner,
-                self.cuts,
-                budget,
-                bool(load),
-            )
+            call = (_sort, block, size, corner, self.cuts, budget)
             worker = problem.block_homes.get((i, j), next(turns))
             return layer.add(layer.key("sort"), worker, *call, pull=True)
 
@@ -156,17 +150,12 @@ class Regrouping:
 
 
 def _sort(
-    chunk: Any,
-    how: tuple[Any, ...],
-    corner: Index,
-    cuts: np.ndarray,
-    budget: Budget,
-    loaded: bool,
+    unread: Unread, size: float, corner: Index, cuts: np.ndarray, budget: Budget
 ) -> Kept:
     """A stored block's entries in the transpose, by strip, and where each strip's begin."""
-    block, cache = steps.check(chunk, *how).to_host(), current_cache()
-    with Visit(), cache.admitting(_SORTING * block.nbytes, budget.running):
-        note("bytes_read", block.nbytes * loaded)
+    cache = current_cache()
+    with Visit(), cache.admitting(_SORTING * size, budget.running):
+        block = blocks_of([unread], False)[0].to_host()
         (top, left), height = corner, block.shape[0]
         index = np.dtype("i4" if max(cuts[-1], left + height) < 2**31 else "i8")
         rows, starts = block.indices.astype(index) + top, cuts[:-1].astype(index)

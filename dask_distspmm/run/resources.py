@@ -31,6 +31,7 @@ _loops: set[object] = set()
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 #: Less than this is a mistake, such as a number of gigabytes.
 _LEAST_MEMORY = 4096
+_WRITING = "while writing"
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_teams.clear)
 
@@ -141,7 +142,8 @@ def naming_a_full_disk(path: object, advice: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if not is_full or _WRITING in str(error):  # a cache has named its own disk
             raise
         cause = os.strerror(error.errno)
-        raise OSError(error.errno, f"{cause} while writing {path}: {advice}") from error
+        raise OSError(error.errno, f"{cause} {_WRITING} {path}: {advice}") from error

@@ -15,6 +15,7 @@ import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -70,12 +71,19 @@ def keep_block(chunk: Any, how: tuple[Any, ...], room: float) -> Kept:
     return current_cache().keep(block, room, block.on_device)
 
 
-def keep_tile(tile: Any, rows: int, layout: Layout, room: float, loaded: bool) -> Kept:
-    """On the host, where its rows are packed. ``loaded`` if no other task has made it."""
-    with Visit():
+def keep_tile(tile: Any, rows: int, layout: Layout, budget: Budget) -> Kept:
+    """On the host, where its rows are packed. A ``tile`` may be a call that reads it."""
+    cache, size = (
+        current_cache(),
+        rows * math.prod(layout.panel) * layout.dtype.itemsize,
+    )
+    # Reading it from a compressed store takes two more copies.
+    with Visit(), cache.admitting(3 * size, budget.running):
+        if isinstance(tile, partial):
+            tile = tile()
+            note("bytes_read", size)
         view = np.ascontiguousarray(hosted(layout.view(tile, rows)), layout.dtype)
-        note("bytes_read", tile.nbytes * loaded)
-        return current_cache().keep(view, room, layout.on_device)
+        return cache.keep(view, budget.cache, layout.on_device)
 
 
 def run(

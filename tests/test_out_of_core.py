@@ -1,25 +1,35 @@
-"""Products that don't fit. Most tests tell the planner of a limit that isn't enforced."""
+"""Products that don't fit. Most tests configure a limit that nothing enforces."""
 
-import dataclasses
+import collections
+import errno
+import gc
+import re
+import time
+from pathlib import Path
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
 import zarr
-from distributed import Client, WorkerPlugin
+from distributed import Client, Status, WorkerPlugin, wait
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_distspmm as dsp
-from dask_distspmm.api import contraction_of
-from dask_distspmm.plan.memory import wave_size
-from dask_distspmm.run import situation
-from dask_distspmm.run.cluster.survey import Survey
-from dask_distspmm.run.graph import Builder
-from dask_distspmm.run.options import Options
-from tests.helpers import assert_close, dense, steps
+from dask_distspmm.run import cache, layer
+from tests.helpers import (
+    assert_close,
+    assert_product,
+    chunked,
+    dense,
+    lazily,
+    put,
+    steps,
+)
 from tests.test_options import cases
+from tests.waiting import until
 
 N = 4000
 X = dense((N, 32), "f4")  # 512 kB
@@ -27,31 +37,95 @@ SCATTERED = sp.random_array((N, N), density=8 / N, format="csr", dtype="f4", rng
 BANDED = sp.diags_array(
     [1, 2, 3], offsets=[-30, 0, 9], shape=(N, N), dtype="f4"
 ).tocsr()
+BOTH = pytest.mark.parametrize("M", [SCATTERED, BANDED], ids=["scattered", "banded"])
 #: Of which the planner uses 15%.
-LIMIT = 800_000
+LIMIT = 1_600_000
 
 
-@pytest.fixture
-def short_of_memory(monkeypatch):
-    real = situation.survey
+@pytest.fixture(autouse=True)
+def short_of_memory(tmp_path):
+    folder = str(tmp_path / "cache")
+    with dask.config.set({"distspmm.memory": LIMIT, "temporary-directory": folder}):
+        yield
 
-    def survey(*args):
-        return dataclasses.replace(real(*args), memory=(LIMIT,))
 
-    monkeypatch.setattr(situation, "survey", survey)
+def stores(folder, M):
+    dsp.to_zarr(dsp.from_scipy(M, 200), folder / "A.zarr")
+    da.from_array(X, chunks=(200, -1)).to_zarr(folder / "B.zarr")
+    return dsp.read(folder / "A.zarr"), da.from_zarr(folder / "B.zarr")
+
+
+def lazy(values=X, chunks=(200, -1)):
+    return lazily(da.from_array(values, chunks=chunks))
+
+
+def choices(A, B, **options):
+    return {name: c.value for name, c in dsp.plan(A, B, **options).choices.items()}
+
+
+def cached(dask_worker):
+    files = list(Path(dask_worker.local_directory).glob("distspmm-*"))
+    return len(files) + len(dask_worker.plugins["distspmm-cache"].entries)
 
 
 @pytest.mark.filterwarnings("ignore:placement=.hsdma. needs")
-@given(cases(), st.sampled_from([(1,), (2,), (2, 1)]), st.integers(8_000, 30_000))
+@given(cases(), st.integers(4_096, 30_000), st.booleans())
 @settings(max_examples=30)
-def test_any_options_in_little_memory(case, sizes, limit):
+def test_any_options_in_little_memory(scheduler, case, limit, unread):
     operands, options, expected = case
-    cluster = Survey.imagining(dsp.Topology(len(sizes), sizes))
-    product, chosen = contraction_of(*operands()), Options.resolve(options)
-    problem, _ = situation.assess(product, chosen, cluster)
-    problem = dataclasses.replace(problem, memory=limit, a_is_held=limit % 2 == 0)
-    C = Builder(product, problem, cluster, chosen).array()
-    assert_close(C.compute(scheduler="sync"), *expected)
+    with dask.config.set({"distspmm.memory": limit}):
+        left, right = (lazily(x) if unread else x for x in operands())
+        assert_close(dsp.matmul(left, right, **options).compute(), *expected)
+
+
+@BOTH
+@pytest.mark.parametrize("transposed", [False, True])
+def test_streams_on_any_scheduler_and_backend(
+    scheduler, backend, tmp_path, M, transposed
+):
+    A, B = (put(x) for x in stores(tmp_path, M))
+    A, M = (A.T, M.T) if transposed else (A, M)
+    assert choices(A, B)["cache"] == "disk"
+    assert_product(A @ B, M @ X, abs(M) @ abs(X))
+
+
+@pytest.mark.parametrize("axes", ["vector", "panels", "left", "3-d"])
+def test_any_dense_operand_passes_through_the_cache(scheduler, axes):
+    A, Y = dsp.from_scipy(SCATTERED, 500), X.reshape(N, 4, 8).transpose(1, 0, 2)
+    with dask.config.set({"distspmm.memory": 200_000 if axes == "vector" else LIMIT}):
+        C, expected = {
+            "vector": lambda: (
+                A @ lazy(np.float64(X[:, 0]), 500),
+                SCATTERED @ np.float64(X[:, 0]),
+            ),
+            "panels": lambda: (A @ lazy(X, (500, 20)), SCATTERED @ X),
+            "left": lambda: (lazy(X.T, (-1, 500)) @ A.T, X.T @ SCATTERED.T),
+            "3-d": lambda: (
+                A @ lazy(Y, (3, 500, -1)),
+                np.stack([SCATTERED @ y for y in Y]),
+            ),
+        }[axes]()
+    assert_product(C, expected, 20)
+
+
+def test_a_grid_of_blocks_with_repeated_entries(scheduler):
+    A = lazily(chunked(SCATTERED, (500, 1500), "coo_array"))
+    assert_product(A @ lazy(), SCATTERED @ X, 20)
+    # Added up as int8 before the product, these would wrap around.
+    twice = sp.csr_array(
+        (np.full(2 * N, 100, "i1"), np.arange(N).repeat(2), np.arange(N + 1) * 2)
+    )
+    C = dsp.from_scipy(twice, 200).T @ lazy()
+    assert "spmm-strip" in steps(C)
+    assert_product(C, 200 * X, 200 * abs(X))
+
+
+@pytest.mark.slow
+def test_other_processes_and_clusters_get_values_and_not_names(two_workers, tmp_path):
+    A, B = stores(tmp_path, SCATTERED)
+    for where in ("processes", two_workers):
+        for C, M in ((A @ B, SCATTERED), (A.T @ B, SCATTERED.T)):
+            assert_close(C.compute(scheduler=where, num_workers=1), M @ X, 20)
 
 
 class Peak(WorkerPlugin):
@@ -61,93 +135,211 @@ class Peak(WorkerPlugin):
         self.worker, self.bytes = worker, 0
 
     def transition(self, *args, **kwargs):
-        self.bytes = max(self.bytes, self.worker.state.nbytes)
+        kept = sum(self.worker.plugins["distspmm-cache"].sizes[0].copy().values())
+        self.bytes = max(self.bytes, self.worker.state.nbytes + kept)
 
 
-def stores(folder, M):
-    dsp.to_zarr(dsp.from_scipy(M, 100), folder / "A.zarr")
-    da.from_array(X, chunks=(100, -1)).to_zarr(folder / "B.zarr")
-    return dsp.read(folder / "A.zarr"), da.from_zarr(folder / "B.zarr")
-
-
-@pytest.mark.usefixtures("short_of_memory")
-@pytest.mark.parametrize("M", [SCATTERED, BANDED], ids=["scattered", "banded"])
-def test_from_zarr_to_zarr_no_operand_is_ever_held(client, tmp_path, M):
+@BOTH
+def test_from_zarr_to_zarr_no_operand_is_held_and_each_is_read_once(
+    client, tmp_path, M
+):
     A, B = stores(tmp_path, M)
+    C = A @ B
     client.register_plugin(Peak())
-    (A @ B).to_zarr(tmp_path / "C.zarr")
+    C.to_zarr(tmp_path / "C.zarr")
     peaks = client.run(lambda dask_worker: dask_worker.plugins["peak"].bytes)
     client.unregister_worker_plugin("peak")
     assert_close(zarr.open_array(tmp_path / "C.zarr")[:], M @ X)
-    assert max(peaks.values()) < X.nbytes / 2
-    assert dsp.reports(client)[-1].planned.choices["rounds"].value > 1
+    assert max(peaks.values()) < 0.6 * X.nbytes
+    report = dsp.reports(client)[-1]
+    planned, measured = report.planned, report.measured
+    assert planned.choices["rounds"].value > 1
+    assert planned.bytes_read == measured.bytes_read == X.nbytes + 8 * M.nnz + 4 * N
+    assert planned.bytes_within_nodes == measured.bytes_within_nodes
+    assert 1e8 < measured.peak_memory < 4e9
+    if M is SCATTERED:
+        assert 0.7 < measured.bytes_from_cache / planned.bytes_from_cache < 1.1
+    until(lambda: not any(client.run(cached).values()))
 
 
-@pytest.mark.parametrize(("M", "packed"), [(SCATTERED, True), (BANDED, False)])
-def test_waves_are_packed_only_where_that_spares_readings_of_b(tmp_path, M, packed):
-    cluster, options = Survey.imagining(dsp.Topology(1, 2)), Options.resolve({})
-    product = contraction_of(*stores(tmp_path, M))
-    problem, _ = situation.assess(product, options, cluster)
-    problem = dataclasses.replace(problem, memory=LIMIT, a_is_held=False)
-    schedule = Builder(product, problem, cluster, options).schedule
-    assert schedule.packed == packed
-    assert (len(schedule.rounds[0].waves[0].jobs) > wave_size(problem)) == packed
+def test_a_product_in_memory_reports_what_it_reads(client):
+    with dask.config.set({"distspmm.memory": "auto"}):
+        A, B = dsp.prepare(SCATTERED), lazy(X, (2000, -1))
+        (A @ (A @ B)).compute()
+        wait(B := B.persist())
+        (A @ B).compute()
+    for report, size in zip(
+        dsp.reports(client)[-3:], [X.nbytes, X.nbytes, 0], strict=True
+    ):
+        assert report.planned.bytes_read == report.measured.bytes_read == size
+        assert report.planned.bytes_from_cache == report.measured.bytes_from_cache == 0
 
 
-@pytest.mark.usefixtures("short_of_memory")
-def test_a_slice_of_a_stream_computes_only_its_own_round(client, tmp_path):
+def test_each_chunk_is_made_once_and_no_file_is_left(tmp_path):
+    made, files = collections.Counter(), []
+
+    def counted(chunk, name, block_id):
+        made[name, block_id] += 1
+        files.extend((tmp_path / "cache").glob("*"))
+        return chunk
+
+    A, B = (
+        x.map_blocks(counted, name, meta=x._meta)
+        for x, name in ((dsp.from_scipy(SCATTERED, 200), "A"), (lazy(), "B"))
+    )
+    assert_close((A.T @ (A @ B)).compute(), SCATTERED.T @ (SCATTERED @ X), 100)
+    assert (len(made), set(made.values())) == (40, {1})
+    gc.collect()
+    assert files
+    assert not list((tmp_path / "cache").iterdir())
+
+
+def test_waves_are_large_only_where_that_spares_reading(tmp_path):
+    rounds = {}
+    for name, M in {"scattered": SCATTERED, "banded": BANDED}.items():
+        rounds[name] = choices(*stores(tmp_path / name, M))["rounds"]
+    assert rounds["scattered"] < rounds["banded"]
+
+
+def test_the_plan_says_what_memory_has_overruled(client, tmp_path):
+    A, B = stores(tmp_path, SCATTERED)
+    found = dsp.plan(A, B, move="sums", granularity="coarse").choices
+    assert (found["move"].value, found["granularity"].value) == ("rows", "fine")
+    assert "memory is short" in found["move"].reason
+    assert "made once" in found["cache"].reason
+
+
+def test_a_slice_of_a_stream_computes_only_its_own_wave(client, tmp_path):
     A, B = stores(tmp_path, BANDED)
     assert_close((A @ B)[-10:].compute(), (BANDED @ X)[-10:])
     report = dsp.reports(client)[-1]
-    assert report.measured.n_tasks < report.planned.n_tasks / 3
+    assert report.measured.bytes_read < report.planned.bytes_read / 3
 
 
-@pytest.mark.usefixtures("short_of_memory")
-def test_a_stream_spends_no_task_on_packing_a_tiny_tile(client, tmp_path):
-    A, B = stores(tmp_path, BANDED)
-    for operand in (A, A.map_blocks(sp.csr_array)):
-        tasks = steps(operand @ B)
-        assert "spmm-receive" in tasks
-        assert "spmm-pack" not in tasks
-
-
-@pytest.mark.usefixtures("short_of_memory")
+@BOTH
 @pytest.mark.slow
-def test_a_chain_of_streams_does_not_wait_for_itself(client, tmp_path):
-    A, B = stores(tmp_path, BANDED)
-    for operand in (A, A.map_blocks(sp.csr_array)):
-        result = client.compute(operand @ (operand @ (B + 1))).result(120)
-        assert_close(result, BANDED @ (BANDED @ (X + 1)))
+def test_a_chain_of_streams_gives_the_same_bits_each_time(
+    client, tmp_path, monkeypatch, M
+):
+    monkeypatch.setattr(layer, "_EDGES", 0)  # so that there are directories
+    A, B = stores(tmp_path, M)
+    for operand in (A, lazily(A)):
+        C = operand.T @ (operand @ (B + 1))
+        first, second = (client.compute(C).result(120) for _ in range(2))
+        assert_close(first, M.T @ (M @ (X + 1)), 200)
+        np.testing.assert_array_equal(first, second)
 
 
-@pytest.mark.usefixtures("short_of_memory")
-@pytest.mark.parametrize("known", [True, False])
-@pytest.mark.slow
-def test_a_transposed_product_too_large_for_one_chunk_gets_several(client, known):
-    A = dsp.from_scipy(BANDED, 250)
-    A = A if known else A.map_blocks(sp.csr_array)
-    C = A.T @ da.from_array(X, chunks=(250, -1))
-    assert C.numblocks[0] > 1
-    assert (steps(C).count("spmm-piece") < 3 * C.numblocks[0]) == known
-    assert_close(C.compute(), BANDED.T @ X)
+def test_a_transposed_product_too_large_for_one_chunk_gets_several():
+    heavy = sp.csr_array(
+        sp.hstack([sp.csr_array(np.ones((N, 20), "f4")), SCATTERED[:, 20:]])
+    )
+    C = dsp.from_scipy(heavy, 200).T @ lazy()
+    assert C.chunks[0][0] < 20 < C.chunksize[0] < N / 10
+    assert_close(C.compute(), heavy.T @ X, abs(heavy.T) @ abs(X))
 
 
-@pytest.mark.usefixtures("short_of_memory")
-def test_a_chunk_that_fits_no_worker_is_named(client):
+def test_blocks_heavier_than_guessed_are_multiplied_a_few_at_a_time(monkeypatch):
+    admitted, real = [], cache.Cache.admitting
+    monkeypatch.setattr(
+        cache.Cache, "admitting", lambda *a: admitted.append(a[1]) or real(*a)
+    )
+    M = sp.random_array((N, N), density=100 / N, format="csr", dtype="f4", rng=0)
+    C = lazily(dsp.from_scipy(M, 50)) @ lazy()
+    assert steps(C).count("spmm-run") < 20
+    assert_close(C.compute(), M @ X, abs(M) @ abs(X))
+    assert max(admitted) < 0.15 * LIMIT
+
+
+def test_a_chunk_that_fits_no_worker_is_refused_with_advice_that_works(
+    scheduler, tmp_path
+):
     A = dsp.from_scipy(SCATTERED, 100)
-    with pytest.raises(
-        ValueError, match=r"dense operand takes 0.95 MiB.*smaller chunks"
+    with pytest.raises(ValueError, match=r"dense operand takes 1.91 MiB.*of 4 rows"):
+        A @ da.ones((N, 500), "f8", chunks=(500, -1))
+    B = da.ones((N, 64), chunks=(100, -1))
+    dsp.to_zarr(tall := dsp.from_scipy(SCATTERED, -1), tmp_path / "A.zarr")
+    with pytest.raises(ValueError, match=r"the result takes .* 1.53 MiB") as error:
+        tall @ B
+    rows = int(re.search(r"chunks=(\d+)", str(error.value))[1])
+    expected = SCATTERED @ np.ones(B.shape)
+    for cut in (
+        dsp.read(tmp_path / "A.zarr", chunks=rows),
+        dsp.prepare(tall, chunks=rows),
     ):
-        A @ da.ones((N, 250), "f8", chunks=(500, -1))
-    with pytest.raises(ValueError, match=r"the result takes .* than 781.25 kiB"):
-        dsp.from_scipy(SCATTERED, -1) @ da.ones((N, 64), chunks=(10, -1))
+        assert cut.chunksize[0] == rows
+        assert_close((cut @ B)[:rows].compute(), expected[:rows])
+
+
+@pytest.mark.parametrize("value", ["lots", 8, -1, True, [1]])
+def test_a_budget_that_is_no_size(value):
+    with (
+        dask.config.set({"distspmm.memory": value}),
+        pytest.raises(ValueError, match=r'distspmm.memory must be "auto" or a size'),
+    ):
+        dsp.matmul(BANDED, X)
+
+
+def test_without_a_cluster_the_budget_is_a_share_of_the_machine():
+    rows = 1 << 22
+    A = dsp.from_scipy(sp.eye_array(rows, format="csr"), 1 << 12)
+    with dask.config.set({"distspmm.memory": "auto"}):
+        for columns, level in ((1, "memory"), (1 << 15, "disk")):  # 1 TiB
+            B = da.empty((rows, columns), chunks=(1 << 12, -1))
+            assert choices(A, B)["cache"] == level
+
+
+def test_a_full_cache_names_its_disk(tmp_path, monkeypatch):
+    def full(descriptor, mode):
+        open(descriptor, mode).close()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(cache, "open", full, raising=False)
+    with pytest.raises(
+        OSError, match=r"No space .*cache: .*temporary-directory"
+    ) as error:
+        (dsp.from_scipy(SCATTERED, 200) @ lazy()).compute()
+    assert error.value.errno == errno.ENOSPC
+    until(lambda: not list((tmp_path / "cache").iterdir()))
+
+
+def test_paused_workers_still_have_their_limits():
+    def pause(dask_worker):
+        dask_worker.status = Status.paused
+
+    settings = {"processes": False, "dashboard_address": "127.0.0.1:0"}
+    with (
+        dask.config.set(
+            {"distspmm.memory": "auto", "distributed.worker.memory.pause": False}
+        ),
+        Client(n_workers=2, memory_limit="2GB", **settings) as client,
+    ):
+        client.run(pause)
+        until(lambda: not client.cluster.scheduler.running)
+        found = dsp.plan(
+            dsp.from_scipy(BANDED, 10), da.empty((N, 10**5), chunks=(10, -1))
+        )
+    assert (found.topology.workers, found.choices["cache"].value) == (2, "disk")
+
+
+def test_a_cache_outlasts_the_spilling_of_its_names(client, tmp_path):
+    def spill(dask_worker):
+        while dask_worker.data.fast:
+            dask_worker.data.evict()
+
+    A, B = stores(tmp_path, SCATTERED)
+    result = client.compute(A.T @ B)
+    while not result.done():
+        client.run(spill)
+        time.sleep(0.02)
+    assert_close(result.result(), SCATTERED.T @ X, 20)
 
 
 @pytest.mark.slow
-def test_a_real_limit_on_one_worker_process(tmp_path):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_a_real_limit_on_one_worker_process(tmp_path, transposed):
     rows, limit = 1 << 20, 900e6
     order = np.arange(rows)[::-1]
-    A = dsp.from_scipy(sp.eye_array(rows, dtype="f4", format="csr")[order], rows // 64)
     B = zarr.create_array(
         tmp_path / "B.zarr",
         shape=(rows, 224),
@@ -158,8 +350,12 @@ def test_a_real_limit_on_one_worker_process(tmp_path):
     B[:5] = 3
     assert B.nbytes > limit
     settings = {"threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
-    with Client(n_workers=1, memory_limit=limit, **settings) as client:
+    with (
+        dask.config.set({"distspmm.memory": "auto"}),
+        Client(n_workers=1, memory_limit=limit, **settings) as client,
+    ):
         workers = set(client.nthreads())
-        sums = (A @ da.from_zarr(B)).sum(axis=1).compute()
+        A = dsp.from_scipy(sp.eye_array(rows, dtype="f4", format="csr")[order])
+        sums = ((A.T if transposed else A) @ da.from_zarr(B)).sum(axis=1).compute()
         assert set(client.nthreads()) == workers
     np.testing.assert_array_equal(sums, np.where(order < 5, 672, 224))

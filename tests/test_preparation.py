@@ -1,3 +1,6 @@
+import collections
+
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -68,3 +71,37 @@ def test_products_repeat_none_of_the_work(client, backend):
     assert "spmm-check" not in steps(C)
     needs = [task for key, task in C.dask.items() if key[0].startswith("spmm-needs")]
     assert [future.status for future in needs] == ["finished"] * 2
+
+
+def skewed(rows=1 << 17):
+    """Its first 64 rows have half of the nonzeros."""
+    counts = np.where(np.arange(rows) < 64, rows // 64, 1)
+    indptr = np.concatenate([[0], counts.cumsum()])
+    return sp.csr_array((np.ones(indptr[-1]), np.arange(indptr[-1]) % rows, indptr))
+
+
+def test_no_block_is_so_tall_that_its_result_would_fill_a_worker(client):
+    with dask.config.set({"distspmm.memory": "512MiB"}):
+        for A in (dsp.from_scipy(skewed()), dsp.prepare(dsp.from_scipy(skewed(), -1))):
+            assert A.chunksize[0] <= 8192
+            assert (A.compute() != skewed()).nnz == 0
+    nonzeros = collections.Counter()
+    for block in futures_of(A):
+        nonzeros[client.who_has(block)[block.key][0]] += block.result().nnz
+    assert max(nonzeros.values()) < 0.6 * skewed().nnz
+
+
+def test_good_chunks_stay_and_others_get_no_taller(client):
+    even = dsp.from_scipy(sp.eye_array(1 << 17), 1 << 14)
+    assert dsp.prepare(even).chunks == even.chunks
+    heavy = sp.vstack([skewed(), sp.csr_array(np.ones((2, 1 << 17)))])
+    A = dsp.prepare(dsp.from_scipy(heavy, 1 << 15))
+    assert A.chunksize[0] <= 1 << 15
+
+
+def test_chunks_as_asked(scheduler):
+    assert dsp.prepare(chunked(M, 7), chunks=12).chunks == ((12, 12, 6), (20,))
+    assert dsp.prepare(M, -1).chunks == ((30,), (20,))
+    assert dsp.prepare(M, "1kB").numblocks[0] > 4
+    with pytest.raises(ValueError, match="chunks must be 'auto'"):
+        dsp.prepare(M, 0)

@@ -145,5 +145,5 @@ def naming_a_full_disk(path: object, advice: str) -> Iterator[None]:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         if not is_full or _WRITING in str(error):  # a cache has named its own disk
             raise
-        cause = os.strerror(error.errno)
+        cause = os.strerror(error.errno or 0)
         raise OSError(error.errno, f"{cause} {_WRITING} {path}: {advice}") from error

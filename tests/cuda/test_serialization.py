@@ -13,7 +13,6 @@ from dask_distspmm.kernels.blocks import to_block
 from dask_distspmm.kernels.partials import Partial
 from dask_distspmm.kernels.rows import Layout, Rows
 from dask_distspmm.kernels.rowsets import RowSet
-from dask_distspmm.run.stream.accumulator import Accumulator
 from tests.helpers import FORMATS, assert_close, dense, get, matrix, put, tiled
 
 pytestmark = [pytest.mark.device_only, pytest.mark.usefixtures("backend")]
@@ -39,7 +38,6 @@ def cupyx(form):
 CARRIERS = {
     "Block": (lambda: kernels(True).to_block(M), lambda x: x.data, M.data),
     "Rows": (rows, lambda x: x.views[1], X[30:]),
-    "Accumulator": (lambda: Accumulator(partial()), lambda x: x.take().values, X),
     "partials": (lambda: {(0, 1): partial()}, lambda x: x[0, 1].values, X),
     "nested": (lambda: {"a": [rows()]}, lambda x: x["a"][0].views[0], X[:30]),
     **{f: cupyx(f) for f in ("csr_array", "csr_matrix", "coo_array", "coo_matrix")},
@@ -90,13 +88,6 @@ def test_host_blocks_are_not_taken_for_device_ones(spilling, tmp_path):
     assert (
         serialize(to_block(M), ("cuda", "dask", "pickle"))[0]["serializer"] == "pickle"
     )
-
-
-def test_sums_that_were_sent_are_not_added_to_in_place():
-    sums = partial()
-    sent = Accumulator(sums)
-    serialize(sent, ("cuda",), on_error="raise")
-    assert sent.take().values.data.ptr != sums.values.data.ptr
 
 
 def spilled(dask_worker):

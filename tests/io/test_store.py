@@ -1,10 +1,13 @@
+import ast
 import dataclasses
 import json
 import pickle
+import resource
 import shutil
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import dask
 import dask.array as da
@@ -12,9 +15,11 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import zarr
+from distributed import get_client
 
 import dask_distspmm as dsp
 from dask_distspmm.io import store, writing
+from dask_distspmm.io.dense import read_dense
 from dask_distspmm.run.operands import Operand
 from tests.helpers import assert_product, chunked, dense, matrix, unknown_rows
 from tests.io.helpers import assert_same, gathered
@@ -130,6 +135,52 @@ def test_overwriting_is_asked_for_and_a_failure_destroys_nothing(path):
         dsp.to_zarr(M, path.parent, overwrite=True)
     with pytest.raises(TypeError, match="sparse matrix"):
         dsp.to_zarr(da.ones((2, 2)), path, overwrite=True)
+
+
+@pytest.mark.parametrize("stage", ["blocks", "store"])
+def test_a_full_disk_is_named_and_the_old_store_stays(scheduler, path, stage):
+    def limit(size):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, resource.RLIM_INFINITY))
+
+    def limit_everywhere(size):
+        if scheduler == "distributed":
+            get_client().run(limit, size)
+        else:
+            limit(size)
+
+    dsp.to_zarr(M, path)
+    # With one entry in each, blocks' files are smaller than the store's.
+    new = dsp.from_scipy(sp.diags_array(dense(16)), 1 if stage == "store" else -1)
+    limit_everywhere(100)
+    try:
+        with pytest.raises(
+            OSError, match=r"while writing .*A\.zarr: nothing there has"
+        ):
+            dsp.to_zarr(new, path, overwrite=True)
+    finally:
+        limit_everywhere(resource.RLIM_INFINITY)
+    assert_same(dsp.read(path), M)
+
+
+def test_no_task_parses_a_header_of_numpys(path, tmp_path, monkeypatch):
+    """On several threads, Python 3.11 now and then raises SystemError for that."""
+    np.save(tmp_path / "B.npy", X := np.asfortranarray(dense((17, 3))))
+    B = read_dense(tmp_path / "B.npy", 3)
+    monkeypatch.setattr(ast, "literal_eval", lambda text: pytest.fail(text))
+    dsp.to_zarr(chunked(M, (9, 5)), path)
+    assert_product(dsp.read(path) @ B, M @ X)
+
+
+def test_a_store_of_the_first_release_opens_whole(path):
+    shutil.unpack_archive(Path(__file__).with_name("store_version_1.zip"), path)
+    expected = sp.csr_array(
+        np.arange(23 * 17.0).reshape(23, 17) % 5 * (np.arange(17) % 3 > 0)
+    )
+    assert (A := dsp.read(path)).chunks == ((5, 0, 18), (9, 8))
+    assert Operand.of(A).known
+    assert_same(A, expected)
+    assert (A := dsp.read(path, chunks=10)).chunks == ((10, 10, 3), (17,))
+    assert_same(A, expected)
 
 
 def assign(name, index, value):

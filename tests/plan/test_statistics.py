@@ -2,7 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dask_distspmm.plan.statistics import Footprint, balanced_lengths, distinct
+from dask_distspmm.plan.cuts import balanced_lengths
+from dask_distspmm.plan.statistics import Footprint, distinct
 from tests.plan.test_schedule import footprint
 
 

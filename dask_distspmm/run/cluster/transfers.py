@@ -52,7 +52,10 @@ class TransfersPlugin(WorkerPlugin):
             return row_bytes(self.worker.data[task.key])
         if kind in names.DENSE:
             return int(task.nbytes)
-        if kind.startswith("spmm-") and kind not in names.RESULT_NAMES:
+        is_ours = kind.startswith("spmm-") and kind not in names.RESULT_NAMES
+        if is_ours or kind.startswith(
+            "original-"
+        ):  # or the store that tiles are read from
             return 0
         if any(key_split(user) in names.READERS for user in users):
             return int(task.nbytes)

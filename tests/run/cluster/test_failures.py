@@ -63,17 +63,18 @@ def client(four_workers):
 def leftovers(client):
     def look(dask_scheduler):
         plugins = dask_scheduler.plugins
-        gates = plugins["distspmm-pinning"].gates
+        readers = plugins["distspmm-reports"].readers
         kept = plugins["distspmm-keeping"].kept
         pending = plugins["distspmm-reports"].pending
         listed = plugins["distspmm-directories"].wanted
-        left = [dask_scheduler.tasks, gates.held, gates.watchers, kept, pending, listed]
+        left = [dask_scheduler.tasks, readers, kept, pending, listed]
         return sum(map(len, left))
 
     def look_at_worker(dask_worker):
         shared = dask_worker.plugins["distspmm-exchange"].shared
         mapped = Path("/proc/self/maps").read_text().count("memfd:distspmm")
-        return len(dask_worker.data) + len(shared) + mapped
+        cached = dask_worker.plugins["distspmm-cache"].entries
+        return len(dask_worker.data) + len(shared) + len(cached) + mapped
 
     return client.run_on_scheduler(look) + sum(client.run(look_at_worker).values())
 
@@ -127,6 +128,51 @@ def test_a_worker_killed_in_any_stage(client, tmp_path, step):
     assert (tmp_path / "killed").exists()
     assert_close(result, M @ X)
     assert_close(client.compute(A @ tiles(2 * X)).result(120), M @ (2 * X))
+
+
+def stream(transposed=False, tile=lambda tile: tile):
+    """A product whose tiles and results pass through the workers' disks."""
+    A = dsp.from_scipy(M, 2)
+    B = da.from_array(X, chunks=(2, -1)).map_blocks(tile, meta=X[:0])
+    with dask.config.set({"distspmm.memory": "6MB"}):
+        return (A.T if transposed else A) @ B
+
+
+@pytest.mark.parametrize("edges", [0, 1000], ids=["directory", "edges"])
+@pytest.mark.parametrize("step", ["_pieces", "_from_the_cache", "finish", "take"])
+def test_a_worker_killed_in_a_stream(client, tmp_path, monkeypatch, step, edges):
+    monkeypatch.setattr(layer, "_EDGES", edges)
+    C = stream(transposed=True)
+    client.register_plugin(Fatal(step, tmp_path / "killed"))
+    result = client.compute(C).result(120)
+    client.unregister_worker_plugin("fatal")
+    assert (tmp_path / "killed").exists()
+    assert_close(result, M.T @ X)
+
+
+@pytest.mark.parametrize("edges", [0, 1000], ids=["directory", "edges"])
+def test_a_cache_is_filled_again_when_its_worker_has_retired(
+    client, monkeypatch, edges
+):
+    def held_back(tile, block_id=None):
+        if block_id[0] == 39:
+            Event(f"reached-{edges}").set()
+            assert Event(f"retired-{edges}").wait(120)
+        return tile
+
+    def keepers(dask_worker):
+        busy = dask_worker.state.executing
+        return not busy and len(dask_worker.plugins["distspmm-cache"].entries)
+
+    monkeypatch.setattr(layer, "_EDGES", edges)
+    future = client.compute(stream(tile=held_back))
+    assert Event(f"reached-{edges}").wait(120)
+    until(lambda: any(client.run(keepers).values()))
+    leaver = next(w for w, count in client.run(keepers).items() if count)
+    assert client.retire_workers([leaver], close_workers=False, remove=False)
+    client.restart_workers([leaver])
+    Event(f"retired-{edges}").set()
+    assert_close(future.result(120), M @ X)
 
 
 def slow_product(client, A, name, seconds=120):

@@ -1,7 +1,6 @@
 import asyncio
 import os
 import signal
-import time
 
 import dask
 import dask.array as da
@@ -12,9 +11,7 @@ from dask.utils import key_split
 from distributed import Client, Event, get_task_stream, wait
 
 import dask_distspmm as dsp
-from dask_distspmm.run.cluster.pinning import Pin, pinned_task
 from tests.helpers import assert_close, chunked, dense, matrix, placed
-from tests.waiting import until
 
 M, X = matrix(24, 24), dense((24, 3))
 WAYS = {
@@ -111,20 +108,3 @@ def test_an_asynchronous_client():
             return await client.compute(dsp.from_scipy(M, 6) @ X)
 
     assert_close(asyncio.run(main()), M @ X)
-
-
-def test_held_tasks_keep_the_scheduler_valid_and_do_not_time_out():
-    settings = {"processes": False, "dashboard_address": "127.0.0.1:0"}
-    with (
-        dask.config.set({"distributed.scheduler.no-workers-timeout": "400ms"}),
-        Client(n_workers=1, **settings) as client,
-    ):
-        scheduler, (address,) = client.cluster.scheduler, client.nthreads()
-        dsp.reports(client)
-        graph = {"slow": pinned_task("slow", Pin(address, 0), time.sleep, 1.5)}
-        for key in ("a", "b"):
-            graph[key] = pinned_task(key, Pin(address, 0, after=("slow",)), time.time)
-        start, futures = time.time(), client.get(graph, list(graph), sync=False)
-        until(lambda: len(scheduler.unrunnable) == 2)
-        client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.validate_state())
-        assert min(client.gather(futures)[1:]) > start + 1.5

@@ -7,8 +7,13 @@ import contextlib
 import functools
 import importlib
 import logging
+import os
+import re
 import shutil
+import signal
+import sys
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,17 +23,18 @@ import dask
 import dask.array as da
 import numba
 import numpy as np
-import psutil
 import scipy.sparse as sp
-from distributed import Client, KilledWorker
+from dask.utils import parse_bytes
+from distributed import Client, KilledWorker, Status
 from distributed.deploy.subprocess import SubprocessCluster
 
 import dask_distspmm as dsp
+from benchmarks.matrices import rmat
 from benchmarks.timing import apart
 
-WORKERS, COLUMNS, PER_ROW, CHUNK_ROWS, SAMPLES = 2, 192, 128, 1 << 15, 24
+WORKERS, COLUMNS, CHUNK_ROWS, SAMPLES = 2, 192, 1 << 15, 24
 LIMIT, GIB = "1GiB", 1 << 30
-PARTS = ("rmat", "banded", "tall")
+PARTS = ("defaults", "limit", "rmat", "mesh", "tall")
 
 
 @numba.njit(nogil=True)
@@ -55,35 +61,42 @@ def _shuffle(scale: int) -> tuple[np.ndarray, np.ndarray]:
     return order, order.argsort().astype("i4")
 
 
-def _block(kind: str, scale: int, block_id: tuple[int, int]) -> sp.csr_array:
-    rng, width = np.random.default_rng(block_id[0]), 1 << scale
+def _block(
+    kind: str, width: int, per_row: int, block_id: tuple[int, int]
+) -> sp.csr_array:
+    rng = np.random.default_rng(block_id[0])
     rows = np.arange(CHUNK_ROWS) + block_id[0] * CHUNK_ROWS
-    counts = np.full(CHUNK_ROWS, PER_ROW)
-    if kind == "rmat":
+    counts = np.full(CHUNK_ROWS, per_row)
+    if kind == "rmat":  # folded, if the width is no power of two
+        scale = (width - 1).bit_length()
         labels = _shuffle(scale)[0][rows]
         ones = np.bitwise_count(labels)
-        counts = rng.poisson(PER_ROW * width * 0.24**ones * 0.76 ** (scale - ones))
+        counts = rng.poisson(per_row * 2**scale * 0.24**ones * 0.76 ** (scale - ones))
         columns = _shuffle(scale)[1][_rmat_columns(labels, counts, scale, block_id[0])]
+    elif kind == "mesh":  # each point of a cube, with its 26 neighbours
+        steps = np.array([-1, 0, 1]) * round(width ** (1 / 3)) ** np.c_[0:3]
+        columns = np.add.outer(rows, sum(np.meshgrid(*steps)).ravel()).ravel()
     else:
-        steps = rng.integers(-5000, 5000, counts.sum(), "i4")
-        columns = (rows.astype("i4").repeat(PER_ROW) + steps) % width
+        columns = rng.integers(width, size=counts.sum())
     indptr = np.concatenate([[0], counts.cumsum()]).astype("i4")
-    return sp.csr_array(
-        (rng.random(len(columns), "f4"), columns, indptr), (CHUNK_ROWS, width)
-    )
+    entries = (rng.random(len(columns), "f4"), np.int32(columns % width), indptr)
+    return sp.csr_array(entries, (CHUNK_ROWS, width))
 
 
-def generate(folder: Path, kind: str, rows: int, scale: int) -> None:
-    chunks = ((CHUNK_ROWS,) * (rows // CHUNK_ROWS), (1 << scale,))
+def generate(folder: Path, kind: str, rows: int, width: int, per_row: int) -> None:
+    chunks = ((CHUNK_ROWS,) * (rows // CHUNK_ROWS), (width,))
     meta = sp.csr_array((0, 0), dtype="f4")
-    A = da.map_blocks(_block, kind, scale, chunks=chunks, meta=meta)
-    B = da.random.default_rng(1).random(
-        (1 << scale, COLUMNS), "f4", chunks=(CHUNK_ROWS, -1)
-    )
+    A = da.map_blocks(_block, kind, width, per_row, chunks=chunks, meta=meta)
     with cluster(None):
+        shutil.rmtree(folder / "C.zarr", ignore_errors=True)
         dsp.to_zarr(A, folder / "A.zarr", overwrite=True)
-        if not (folder / "B.zarr").exists():
-            B.to_zarr(folder / "B.zarr")
+        generate_b(folder, width, CHUNK_ROWS)
+
+
+def generate_b(folder: Path, rows: int, chunks: Any) -> None:
+    shutil.rmtree(folder / "B.zarr", ignore_errors=True)
+    B = da.random.default_rng(1).random((rows, COLUMNS), "f4", chunks=(chunks, -1))
+    B.to_zarr(folder / "B.zarr")
 
 
 @contextlib.contextmanager
@@ -105,40 +118,96 @@ def cluster(limit: str | None) -> Iterator[Client]:
 
 
 def stored(path: Path) -> int:
-    return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
+    """Without the drafts of chunks that are being written."""
+    files = (file for file in path.rglob("*") if file.suffix != ".partial")
+    return sum(file.stat().st_size for file in files if file.is_file())
 
 
-def _usage() -> tuple[int, int]:
-    """Bytes read from files, spilled ones too, and the peak of memory."""
+def _peak() -> int:
     status = Path("/proc/self/status").read_text()
-    peak = int(status.partition("VmHWM:")[2].split()[0]) * 1024
-    return psutil.Process().io_counters().read_chars, peak
+    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
-def job(folder: Path, transposed: bool, limit: str | None, label: str) -> float:
+def _watch(dask_worker: Any) -> None:
+    """Count, apart from the package's own reports, what is read of the inputs' stores."""
+    seen = dask_worker.seen = {"read": 0, "paused": 0.0}
+
+    def audit(event: str, arguments: tuple[Any, ...]) -> None:
+        if event == "open" and re.search(r"[AB]\.zarr", str(arguments[0])):
+            with contextlib.suppress(OSError):
+                seen["read"] += Path(arguments[0]).stat().st_size
+
+    def time_pauses() -> None:
+        while True:
+            time.sleep(0.05)
+            seen["paused"] += 0.05 * (dask_worker.status == Status.paused)
+
+    sys.addaudithook(audit)
+    threading.Thread(target=time_pauses, daemon=True).start()
+
+
+def _seen(dask_worker: Any) -> tuple[int, float, int]:
+    return dask_worker.seen["read"], dask_worker.seen["paused"], _peak()
+
+
+def product(folder: Path, transposed: bool) -> da.Array:
+    shutil.rmtree(folder / "C.zarr", ignore_errors=True)
+    A, B = dsp.read(folder / "A.zarr"), da.from_zarr(folder / "B.zarr")
+    return (A.T if transposed else A) @ B
+
+
+def job(folder: Path, transposed: bool, limit: str | None) -> float:
     """To be run apart, so that the peak of this process is this job's alone."""
+    label = "A.T @ Y" if transposed else "A @ B"
     shutil.rmtree(folder / "C.zarr", ignore_errors=True)
     with cluster(limit) as client:
-        A, B = dsp.read(folder / "A.zarr"), da.from_zarr(folder / "B.zarr")
-        # Import and compile beforehand, which also reads files.
+        # Import and compile beforehand.
         small = dsp.from_scipy(sp.eye_array(CHUNK_ROWS, dtype="f4"), CHUNK_ROWS // 2)
-        dsp.matmul(small, B[:CHUNK_ROWS], granularity="fine", steps=2).sum().compute()
-        before, start = client.run(_usage), time.perf_counter()
-        ((A.T if transposed else A) @ B).to_zarr(folder / "C.zarr")
-        seconds, after = time.perf_counter() - start, client.run(_usage)
-        scheduler = client.run_on_scheduler(_usage)[1]
-    if set(after) != set(before):
-        raise AssertionError(f"{label}: a worker was restarted")
-    read = sum(after[worker][0] - before[worker][0] for worker in after)
+        B = da.from_zarr(folder / "B.zarr")[:CHUNK_ROWS]
+        dsp.matmul(small, B, granularity="fine", steps=2).sum().compute()
+        workers, start = set(client.run(_watch)), time.perf_counter()
+        product(folder, transposed).to_zarr(folder / "C.zarr")
+        seconds = time.perf_counter() - start
+        if set(client.nthreads()) != workers:
+            raise AssertionError(f"{label}: a worker was restarted")
+        read, paused, peaks = zip(*client.run(_seen).values(), strict=True)
+        scheduler, report = client.run_on_scheduler(_peak), dsp.reports(client)[-1]
     inputs = stored(folder / "A.zarr") + stored(folder / "B.zarr")
     print(
-        f"  {label}, limit {limit}: {seconds:.0f} s, workers' peak "
-        f"{max(peak for _, peak in after.values()) / 1e6:.0f} MB, "
-        f"client's {_usage()[1] / 1e6:.0f}, scheduler's {scheduler / 1e6:.0f}, "
-        f"read {read / inputs:.2f} times what is stored",
+        f"  {label}, limit {limit}: {seconds:.1f} s, paused {max(paused):.1f} s; workers' "
+        f"peak {max(peaks) / 1e6:.0f} MB (planned {report.planned.peak_memory / 1e6:.0f}), "
+        f"client's {_peak() / 1e6:.0f}, scheduler's {scheduler / 1e6:.0f}; read the stores "
+        f"{sum(read) / inputs:.2f} times, and {report.measured.bytes_from_cache / GIB:.1f} "
+        f"GiB of the cache (planned {report.planned.bytes_from_cache / GIB:.1f})",
         flush=True,
     )
     return seconds
+
+
+def checked_job(folder: Path, transposed: bool = False) -> float:
+    seconds = apart(job, folder, transposed, LIMIT)
+    check(folder, transposed)
+    return float(seconds)
+
+
+def show_sizes(folder: Path) -> None:
+    sizes = {name: stored(folder / f"{name}.zarr") / GIB for name in "ABC"}
+    each = ", ".join(f"{name} {size:.2f}" for name, size in sizes.items())
+    times = sum(sizes.values()) * GIB / (WORKERS * parse_bytes(LIMIT))
+    print(f"  GiB on disk: {each}; {times:.1f} times the workers' memory", flush=True)
+
+
+def killed(folder: Path) -> None:
+    with cluster(LIMIT) as client:
+        pid, start = min(client.run(os.getpid).values()), time.perf_counter()
+        writing = product(folder, False).to_zarr(folder / "C.zarr", compute=False)
+        writing = writing.persist()
+        while stored(folder / "C.zarr") < stored(folder / "B.zarr") / 2:
+            time.sleep(0.5)
+        os.kill(pid, signal.SIGKILL)
+        writing.compute()
+        print(f"  a worker killed halfway: {time.perf_counter() - start:.1f} s")
+    check(folder, False)
 
 
 def _scipy_part(
@@ -200,37 +269,49 @@ def stock(folder: Path, seconds: float = 90) -> None:
     shutil.rmtree(folder / "S.zarr", ignore_errors=True)
 
 
-def square(folder: Path, kind: str, scale: int) -> None:
-    generate(folder, kind, 1 << scale, scale)
-    print(
-        f"\n{kind}: 2^{scale} rows of {PER_ROW} nonzeros, {COLUMNS} columns", flush=True
-    )
-    limited = apart(job, folder, False, LIMIT, "A @ B")
-    check(folder, False)
-    sizes = ", ".join(f"{n} {stored(folder / f'{n}.zarr') / GIB:.2f}" for n in "ABC")
-    print(f"  GiB on disk: {sizes}")
-    free = apart(job, folder, False, None, "A @ B")
+def with_and_without_a_limit(folder: Path) -> None:
+    limited = checked_job(folder)
+    show_sizes(folder)
+    free = apart(job, folder, False, None)
     print(f"  {limited / free:.2f} times as long with the limit")
-    apart(job, folder, True, LIMIT, "A.T @ Y")
-    check(folder, True)
+
+
+def defaults(folder: Path, scale: int) -> None:
+    print(f"\nR-MAT: 2^{scale} rows of 8 nonzeros, all in default chunks", flush=True)
+    M = rmat(scale, 8)
+    with cluster(LIMIT):
+        dsp.to_zarr(dsp.from_scipy(M), folder / "A.zarr", overwrite=True)
+    with cluster(None):
+        generate_b(folder, 1 << scale, "auto")
+    with_and_without_a_limit(folder)
+    apart(killed, folder)
+
+
+def limit(folder: Path, scale: int) -> None:
+    print(f"\nR-MAT: 2^{scale} rows of 128 nonzeros", flush=True)
+    generate(folder, "rmat", 1 << scale, 1 << scale, 128)
+    with_and_without_a_limit(folder)
     stock(folder)
 
 
+def growth(folder: Path, kind: str, scale: int) -> None:
+    per_row, seconds = {"rmat": 16, "mesh": 27}[kind], []
+    for factor in (1, 10):
+        rows = factor * CHUNK_ROWS * max(46 << scale >> 22, 1)
+        print(f"\n{kind}: {rows:,} rows of {per_row} nonzeros", flush=True)
+        generate(folder, kind, rows, rows, per_row)
+        seconds.append([checked_job(folder, each) for each in (False, True)])
+        show_sizes(folder)
+    ratios = " and ".join(f"{ratio:.1f}" for ratio in np.divide(*seconds[::-1]))
+    print(f"  ten times the rows took {ratios} times as long")
+
+
 def tall(folder: Path, scale: int) -> None:
-    print(f"\nA tall matrix times {CHUNK_ROWS} rows")
-    shutil.rmtree(folder / "B.zarr", ignore_errors=True)
     for factor in (1, 10):
         rows = factor * max(CHUNK_ROWS, 1 << scale - 4)
-        generate(folder, "banded", rows, CHUNK_ROWS.bit_length() - 1)
-        apart(
-            job,
-            folder,
-            False,
-            LIMIT,
-            f"{stored(folder / 'A.zarr') / GIB:.2f} GiB",
-        )
-        check(folder, False)
-    shutil.rmtree(folder / "B.zarr")
+        print(f"\n{rows:,} rows of 128 nonzeros in {CHUNK_ROWS:,} columns", flush=True)
+        generate(folder, "uniform", rows, CHUNK_ROWS, 128)
+        checked_job(folder)
 
 
 def main() -> None:
@@ -243,10 +324,12 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
         for part in args.parts:
-            if part == "tall":
-                tall(Path(name), args.scale)
+            if part in ("rmat", "mesh"):
+                growth(Path(name), part, args.scale)
             else:
-                square(Path(name), part, args.scale)
+                {"defaults": defaults, "limit": limit, "tall": tall}[part](
+                    Path(name), args.scale
+                )
     print("\nSampled rows match SciPy.")
 
 

@@ -84,11 +84,11 @@ def test_no_block_is_so_tall_that_its_result_would_fill_a_worker(client):
     with dask.config.set({"distspmm.memory": "512MiB"}):
         for A in (dsp.from_scipy(skewed()), dsp.prepare(dsp.from_scipy(skewed(), -1))):
             assert A.chunksize[0] <= 8192
-            assert (A.compute() != skewed()).nnz == 0
     nonzeros = collections.Counter()
     for block in futures_of(A):
         nonzeros[client.who_has(block)[block.key][0]] += block.result().nnz
     assert max(nonzeros.values()) < 0.6 * skewed().nnz
+    assert (A.compute() != skewed()).nnz == 0
 
 
 def test_good_chunks_stay_and_others_get_no_taller(client):

@@ -41,7 +41,12 @@ from dask_distspmm.run.calls import Call, Elsewhere, arrays_of, itself, map_rows
 from dask_distspmm.run.cluster.names import KEEPER
 from dask_distspmm.run.cluster.pinning import pin_of
 from dask_distspmm.run.exchange import Exchange, Lost, note
-from dask_distspmm.run.resources import host_limit, naming_a_full_disk, spare_bytes
+from dask_distspmm.run.resources import (
+    current_worker,
+    host_limit,
+    naming_a_full_disk,
+    spare_bytes,
+)
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -141,7 +146,7 @@ def opened(x: Any, mapped: bool = False) -> Any:
 def _from_its_home(kept: Kept) -> Any:
     """Dask has moved a `Kept`, as it does if a task's place has changed."""
     assert kept.home
-    exchange: Any = get_worker().plugins[Exchange.name]
+    exchange: Any = current_worker().plugins[Exchange.name]
     call = Call("", _mapped_here, (kept.name,), (kept.home,))
     return asyncio.run_coroutine_threadsafe(
         exchange.alone(call), exchange.loop

@@ -54,21 +54,6 @@ class Order:
     def __reduce__(self) -> tuple[Any, ...]:
         return _order, (self.pickled,)
 
-    def sorted(
-        self, inputs: Sequence[Any]
-    ) -> tuple[list[list[Any]], dict[int, Any], Far]:
-        """A task's inputs: each job's blocks, then the worker's own tiles, and then `Far`.
-
-        Dask would take longer over nested lists than a small product takes.
-        """
-        given = iter(inputs)
-        blocks = [[next(given) for _ in at] for at in self.offsets]
-        return (
-            blocks,
-            {tile: next(given) for tile in self.program.own_tiles},
-            next(given),
-        )
-
     @functools.cached_property
     def pickled(self) -> bytes:
         return pickle.dumps([getattr(self, f.name) for f in dataclasses.fields(self)])
@@ -82,8 +67,15 @@ def _order(pickled: bytes) -> Order:
 
 
 def run(name: str, order: Order, routes: Routes, *inputs: Any) -> Results:
+    """``inputs`` are each job's blocks, then the worker's own tiles, and then `Far`.
+
+    Dask would take longer over nested lists than a small product takes.
+    """
+    given = iter(inputs)
+    blocks = [[next(given) for _ in at] for at in order.offsets]
+    own = {tile: next(given) for tile in order.program.own_tiles}
     with Visit(order.setting.nodes[order.program.worker]) as visit:
-        return multiply(name, order, routes, *order.sorted(inputs), visit)
+        return multiply(name, order, routes, blocks, own, next(given), visit)
 
 
 def multiply(

@@ -33,7 +33,6 @@ from distributed.comm import Comm
 from distributed.core import clean_exception, error_message, send_recv
 from distributed.metrics import time as clock
 from distributed.protocol import to_serialize
-from distributed.utils import thread_state
 
 from dask_distspmm.kernels.cpu import segments
 from dask_distspmm.kernels.cpu.memory import sharing
@@ -48,7 +47,7 @@ from dask_distspmm.run.calls import (
 )
 from dask_distspmm.run.cluster.names import POSTED, RECORDS, STALE, STAMP
 from dask_distspmm.run.cluster.pinning import with_far_inputs
-from dask_distspmm.run.resources import is_on
+from dask_distspmm.run.resources import enlist, is_on
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -123,7 +122,7 @@ class Exchange(WorkerPlugin):
         self.collecting = self.collects_again = False
         self.bulky = asyncio.Semaphore(_BULKY)
         self.helpers = ThreadPoolExecutor(
-            worker.state.nthreads, "distspmm-exchange", self._enlist
+            worker.state.nthreads, "distspmm-exchange", enlist, (worker,)
         )
         self.compute_task = worker.stream_handlers["compute-task"]
         worker.stream_handlers["compute-task"] = self._compute_task
@@ -133,9 +132,6 @@ class Exchange(WorkerPlugin):
         worker.stream_handlers["compute-task"] = self.compute_task
         self.helpers.shutdown(wait=False, cancel_futures=True)
         self.shared.clear()
-
-    def _enlist(self) -> None:
-        thread_state.execution_state = self.worker.execution_state  # for `get_worker`
 
     def _compute_task(self, **message: Any) -> None:
         def stand_in(key: Key) -> Elsewhere:

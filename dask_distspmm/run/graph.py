@@ -155,41 +155,50 @@ class Builder:
         layer, inputs, schedule = self.layer, self.inputs, self.schedule
         which, setting = schedule.placement_of[panel], inputs.setting(panel)
         routings = [each[which] for each in self.routings]
-        # Routes are a round's own. Tiles are all rounds', and so is their directory.
-        far: dict[tuple[int, int], Any] = {}
-        for rounds in (
-            [[n] for n in range(len(routings))]
-            if schedule.settles
-            else [range(len(routings))]
-        ):
-            labels = {
-                (n, w): _far_labels(p)
-                for n in rounds
-                for w, p in routings[n].programs.items()
-            }
-            find = partial(self._far_input, panel, routings[rounds[0]])
-            far |= layer.far(layer.key("tiles"), labels, find)
+        # Routes are a round's own. Tiles are every round's, and so is their directory.
+        programs = [p for routing in routings for p in routing.programs.values()]
+        tiles = layer.directory(
+            layer.key("tiles"),
+            dict(enumerate(map(_tile_labels, programs))),
+            lambda label: inputs.tile(panel, label[1]),
+        )
         results = {}
-        for (n, worker), far_inputs in far.items():
-            routing, program = routings[n], routings[n].programs[worker]
-            call: tuple[Any, ...] = (
-                *(waves.run, f"{layer.token}-{panel}-{n}"),
-                *(self._order(program, setting, False), schedule.budget),
-                routing.routes(worker) if routing.settles else None,
-                *map(inputs.waiting, program.blocks),
-                *(inputs.tile(panel, tile) for tile in program.own_tiles),
-                far_inputs,
-            )
-            keys = {job: self._key_of(panel, job) for job in program.jobs}
-            if len(keys) == 1:
-                ((job, key),) = keys.items()
-                results[job] = layer.add(key, worker, *call, far=True)
-                continue
-            wave = layer.add(layer.key("run"), worker, *call, far=True)
-            for job, key in keys.items():
-                take = (waves.take, wave, job.id, self.product.on_device)
-                results[job] = layer.add(key, worker, *take)
+        for n, routing in enumerate(routings):
+            labels = {
+                w: ([] if tiles else _tile_labels(p)) + _helper_labels(p)
+                for w, p in routing.programs.items()
+            }
+            find = partial(self._far_input, panel, routing)
+            far = layer.far(layer.key("tiles"), labels, find)
+            for worker, program in routing.programs.items():
+                arguments = (
+                    f"{layer.token}-{panel}-{n}",
+                    self._order(program, setting, False),
+                    schedule.budget,
+                    routing.routes(worker) if routing.settles else None,
+                    tiles,
+                    *map(inputs.waiting, program.blocks),
+                    far[worker],
+                )
+                results |= self._wave(panel, program, arguments)
         return results
+
+    def _wave(
+        self, panel: int, program: Program, arguments: Sequence[Any]
+    ) -> dict[Job, TaskRef]:
+        layer, worker = self.layer, program.worker
+        keys = {job: self._key_of(panel, job) for job in program.jobs}
+        first, *others = keys
+        key = layer.key("run") if others else keys[first]
+        wave = layer.add(key, worker, waves.run, *arguments, far=True)
+        if not others:
+            return {first: wave}
+        return {
+            job: layer.add(
+                key, worker, waves.take, wave, job.id, self.product.on_device
+            )
+            for job, key in keys.items()
+        }
 
     def _key_of(self, panel: int, job: Job) -> Key:
         if self._is_alone(job):
@@ -274,5 +283,12 @@ class Builder:
 
 
 def _far_labels(program: Program) -> list[Label]:
-    tiles = [("tile", tile) for tile in program.far_tiles]
-    return tiles + [("routes", worker) for worker in program.helpers]
+    return [("tile", tile) for tile in program.far_tiles] + _helper_labels(program)
+
+
+def _tile_labels(program: Program) -> list[Label]:
+    return [("tile", tile) for tile in (*program.own_tiles, *program.far_tiles)]
+
+
+def _helper_labels(program: Program) -> list[Label]:
+    return [("routes", worker) for worker in program.helpers]

@@ -67,17 +67,23 @@ class Tasks(dict[Key, Any]):
 
         If that takes many edges, they all read one directory, which gets ``key``.
         """
-        every = dict.fromkeys(itertools.chain(*labels.values()))
-        found = {label: find(label) for label in every}
+        if directory := self.directory(key, labels, find):
+            return dict.fromkeys(labels, directory)
+        found = {label: find(label) for label in _every(labels)}
+        return {reader: _argument(own, found) for reader, own in labels.items()}
 
-        def argument(own: Iterable[Label]) -> Task:
-            own = tuple(dict.fromkeys(own))
-            return Task(None, _by_label, own, *(found[label] for label in own))
-
+    def directory(
+        self,
+        key: Key,
+        labels: Mapping[Reader, Sequence[Label]],
+        find: Callable[[Label], Any],
+    ) -> TaskRef | None:
+        """None if the readers' own edges would be few enough."""
+        every = _every(labels)
         if sum(map(len, labels.values())) <= _EDGES * (len(labels) + len(every)):
-            return {reader: argument(own) for reader, own in labels.items()}
-        directory = self.add(key, 0, dict, argument(every), far=True, urgent=True)
-        return dict.fromkeys(labels, directory)
+            return None
+        inputs = _argument(every, {label: find(label) for label in every})
+        return self.add(key, 0, dict, inputs, far=True, urgent=True)
 
     def announce(self, name: str, plan: Plan, digest: str) -> None:
         """Give the scheduler the plan for its report, and the result's tasks its name."""
@@ -94,6 +100,15 @@ class Tasks(dict[Key, Any]):
                     else (call, None)
                 )
                 self[key] = type(task)(key, PinnedCall(function, pin, note), *task.args)
+
+
+def _every(labels: Mapping[Any, Sequence[Label]]) -> list[Label]:
+    return list(dict.fromkeys(itertools.chain(*labels.values())))
+
+
+def _argument(labels: Iterable[Label], found: Mapping[Label, Any]) -> Task:
+    own = tuple(dict.fromkeys(labels))
+    return Task(None, _by_label, own, *(found[label] for label in own))
 
 
 def _by_label(labels: Sequence[Label], *values: Any) -> dict[Label, Any]:

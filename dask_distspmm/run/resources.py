@@ -16,16 +16,18 @@ import threading
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
 
 import dask.config
 from dask.utils import parse_bytes
-from distributed import get_worker, rejoin, secede
+from distributed import Worker, get_worker, rejoin, secede
 from distributed.system import MEMORY_LIMIT
 
 from dask_distspmm._dask import local_pool_of_this_thread
 from dask_distspmm.kernels.cpu import Team
 
 _teams: weakref.WeakKeyDictionary[object, Team] = weakref.WeakKeyDictionary()
+_helping = ContextVar[Worker | None]("helping", default=None)
 _lock = threading.Lock()
 _loops: set[object] = set()
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -57,10 +59,20 @@ def configured_memory() -> float:
     )
 
 
+def enlist(worker: Worker) -> None:
+    """Make this thread, which runs no task, one of a worker's."""
+    _helping.set(worker)
+
+
+def current_worker() -> Worker:
+    """That of this task or helper thread. Raises `ValueError` if there is none."""
+    return _helping.get() or get_worker()
+
+
 def host_limit() -> float:
     """The memory of the running task's worker, or else this process's share."""
     with contextlib.suppress(ValueError):
-        return float(get_worker().memory_manager.memory_limit or MEMORY_LIMIT)
+        return float(current_worker().memory_manager.memory_limit or MEMORY_LIMIT)
     return MEMORY_LIMIT / 2
 
 

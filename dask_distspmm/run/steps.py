@@ -145,7 +145,11 @@ def _from_the_cache(
         count = 1 + tile.nbytes // _MAPPED_BYTES if is_on_disk(tile) else 1
         cuts = rows.searchsorted(np.linspace(0, stop - start, count + 1)).tolist()
         for low, high in itertools.pairwise(dict.fromkeys(cuts)):
-            cpu.take_rows(opened(tile, mapped=True), rows[low:high], part[low:high])
+            values = opened(tile, mapped=True)
+            if values.flags.c_contiguous and values.dtype == part.dtype:
+                cpu.take_rows(values, rows[low:high], part[low:high])
+            else:
+                part[low:high] = values[rows[low:high]]
         note("bytes_from_cache", part.nbytes * is_on_disk(tile))
     return backend(True).to_device(message) if layout.on_device else message
 

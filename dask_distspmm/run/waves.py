@@ -28,7 +28,7 @@ from dask_distspmm.kernels.rows import Layout
 from dask_distspmm.plan.memory import Budget
 from dask_distspmm.run import engine, steps
 from dask_distspmm.run.cache import Kept, current_cache, hosted, opened
-from dask_distspmm.run.calls import map_rows
+from dask_distspmm.run.calls import Far, map_rows
 from dask_distspmm.run.exchange import Visit, note
 from dask_distspmm.run.resources import current_team
 from dask_distspmm.run.routes import NO_ROUTES, Routes, direct
@@ -82,18 +82,28 @@ def keep_tile(tile: Any, rows: int, layout: Layout, budget: Budget) -> Kept:
         if isinstance(tile, partial):
             tile = tile()
             note("bytes_read", size)
-        view = np.ascontiguousarray(hosted(layout.view(tile, rows)), layout.dtype)
+        view = hosted(layout.view(tile, rows))
+        if view.strides[0]:  # one that is broadcast takes no memory as it is
+            view = np.ascontiguousarray(view, layout.dtype)
         return cache.keep(view, budget.cache, layout.on_device)
 
 
 def run(
-    name: str, order: engine.Order, budget: Budget, routes: Routes | None, *inputs: Any
+    name: str,
+    order: engine.Order,
+    budget: Budget,
+    routes: Routes | None,
+    tiles: Far | None,
+    *inputs: Any,
 ) -> Any:
-    """As `engine.run`, but blocks may be waiting, and ``routes`` not yet worked out.
+    """``inputs`` are each job's blocks, which may be waiting, and then `Far`.
 
-    Gives the result of its only job, or else by job the results in the cache.
+    All tiles are far, or else in the directory ``tiles``. Without ``routes``, it works out
+    its own. Gives the result of its only job, or else by job the results in the cache.
     """
-    blocks, own, far = order.sorted(inputs)
+    given = iter(inputs)
+    blocks = [[next(given) for _ in at] for at in order.offsets]
+    far = {**(tiles or {}), **next(given)}
     setting, cache, results = order.setting, current_cache(), {}
     on_device, itemsize = (
         setting.output.on_device,
@@ -115,7 +125,7 @@ def run(
                     offsets=order.offsets[jobs],
                     finals=order.finals[jobs],
                 )
-                made = _multiply(name, part, routes, blocks[jobs], own, far, visit)
+                made = _multiply(name, part, routes, blocks[jobs], far, visit)
                 if len(blocks) == 1:
                     return made.popitem()[1]
                 with visit.timed("cache"):
@@ -142,19 +152,19 @@ def _multiply(
     order: engine.Order,
     routes: Routes | None,
     waiting: Sequence[Sequence[Any]],
-    own: dict[int, Any],
-    far: Any,
+    far: Far,
     visit: Visit,
 ) -> engine.Results:
     program, setting = order.program, order.setting
     on_device = setting.output.on_device
     with visit.timed("read"):
         every = blocks_of([x for job in waiting for x in job], on_device)
+        tiles = next(visit.fetch([[far["tile", tile] for tile in program.own_tiles]]))
         if routes is None and program.audiences:
             offsets = [offset for job in order.offsets for offset in job]
             needs = steps.needs(every, offsets, setting.bounds[-1], on_device)
             routes = direct(program.worker, needs)
-    given = iter(every)
+    given, own = iter(every), dict(zip(program.own_tiles, tiles, strict=True))
     blocks = [[next(given) for _ in job] for job in waiting]
     return engine.multiply(name, order, routes or NO_ROUTES, blocks, own, far, visit)
 

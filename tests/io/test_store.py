@@ -80,7 +80,7 @@ def test_columns_and_entries_past_32_bits(path, monkeypatch):
     assert gathered(dsp.read(path)).indices.tolist() == [2**33, 5]
 
     # A strip that lies below 2**32 entries, whose chunks are simply not there.
-    strip = writing._Strip(path, 0, 1, 1, 2**32, ())
+    strip = writing._Strip(path, 0, 1, 1, 2**32, (), wide.dtype, {})
     writing._copy_pointers(path, 0, [(strip, 0, 2)])
     root = zarr.open_group(path)
     root["indptr"][2] = 2**32 + 1
@@ -176,10 +176,12 @@ def test_a_store_of_the_first_release_opens_whole(path):
     expected = sp.csr_array(
         np.arange(23 * 17.0).reshape(23, 17) % 5 * (np.arange(17) % 3 > 0)
     )
-    assert (A := dsp.read(path)).chunks == ((5, 0, 18), (9, 8))
+    A = dsp.read(path)
+    assert A.chunks == ((5, 0, 18), (9, 8))
     assert Operand.of(A).known
     assert_same(A, expected)
-    assert (A := dsp.read(path, chunks=10)).chunks == ((10, 10, 3), (17,))
+    A = dsp.read(path, chunks=10)
+    assert A.chunks == ((10, 10, 3), (17,))
     assert_same(A, expected)
 
 

@@ -118,9 +118,7 @@ def cluster(limit: str | None) -> Iterator[Client]:
 
 
 def stored(path: Path) -> int:
-    """Without the drafts of chunks that are being written."""
-    files = (file for file in path.rglob("*") if file.suffix != ".partial")
-    return sum(file.stat().st_size for file in files if file.is_file())
+    return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
 
 
 def _peak() -> int:
@@ -202,11 +200,11 @@ def killed(folder: Path) -> None:
         pid, start = min(client.run(os.getpid).values()), time.perf_counter()
         writing = product(folder, False).to_zarr(folder / "C.zarr", compute=False)
         writing = writing.persist()
-        while stored(folder / "C.zarr") < stored(folder / "B.zarr") / 2:
+        while not any(report.progress > 0.7 for report in dsp.reports(client)):
             time.sleep(0.5)
         os.kill(pid, signal.SIGKILL)
         writing.compute()
-        print(f"  a worker killed halfway: {time.perf_counter() - start:.1f} s")
+        print(f"  a worker killed with 70% of the tasks done: {time.perf_counter() - start:.1f} s")
     check(folder, False)
 
 
@@ -270,10 +268,14 @@ def stock(folder: Path, seconds: float = 90) -> None:
 
 
 def with_and_without_a_limit(folder: Path) -> None:
-    limited = checked_job(folder)
+    """In turn, since a time can differ by half from one minute to the next."""
+    seconds = [
+        [apart(job, folder, False, limit) for limit in (None, LIMIT)] for _ in range(3)
+    ]
+    check(folder, False)
     show_sizes(folder)
-    free = apart(job, folder, False, None)
-    print(f"  {limited / free:.2f} times as long with the limit")
+    free, limited = np.median(seconds, axis=0)
+    print(f"  medians: {limited:.1f} s, {limited / free:.2f} times that with no limit")
 
 
 def defaults(folder: Path, scale: int) -> None:

@@ -162,7 +162,7 @@ class Builder:
             dict(enumerate(map(_tile_labels, programs))),
             lambda label: inputs.tile(panel, label[1]),
         )
-        results = {}
+        results: dict[Job, TaskRef] = {}
         for n, routing in enumerate(routings):
             labels = {
                 w: ([] if tiles else _tile_labels(p)) + _helper_labels(p)

@@ -228,7 +228,7 @@ def test_the_loop_compiles_to_neon(monkeypatch):
 
 @pytest.mark.parametrize("index", ["i4", "i8"])
 @pytest.mark.parametrize("keep", [np.s_[:1], np.s_[-1:], np.s_[3:90:10], np.s_[5:8]])
-def test_a_step_of_a_sweep_takes_only_its_own_nonzeros(index, keep):
+def test_a_step_of_a_wave_takes_only_its_own_nonzeros(index, keep):
     M = sp.random_array((900, 4000), density=0.03, format="lil", dtype="f4", rng=0)
     M[[0, 1, 500, 899]] = 0
     M, X = M.tocsr(), dense((6000, 5), "f4")

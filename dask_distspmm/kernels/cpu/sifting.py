@@ -1,6 +1,6 @@
-"""Pick out the few nonzeros of a block that one step of a sweep has rows for.
+"""Pick out the few nonzeros of a block that one step of a stream has rows for.
 
-A sweep passes over a block dozens of times. Comparing columns with a few ranges is
+A wave passes over a block dozens of times. Comparing columns with a few ranges is
 vectorized, and so several times cheaper than looking each of them up.
 """
 

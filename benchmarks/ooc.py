@@ -189,10 +189,14 @@ def checked_job(folder: Path, transposed: bool = False) -> float:
 
 
 def show_sizes(folder: Path) -> None:
-    sizes = {name: stored(folder / f"{name}.zarr") / GIB for name in "ABC"}
-    each = ", ".join(f"{name} {size:.2f}" for name, size in sizes.items())
-    times = sum(sizes.values()) * GIB / (WORKERS * parse_bytes(LIMIT))
-    print(f"  GiB on disk: {each}; {times:.1f} times the workers' memory", flush=True)
+    arrays = ("A.zarr/data", "A.zarr/indices", "A.zarr/indptr", "B.zarr", "C.zarr")
+    held = sum(da.from_zarr(folder / name).nbytes for name in arrays)
+    on_disk = sum(stored(folder / f"{name}.zarr") for name in "ABC")
+    print(
+        f"  A, B and C hold {held / GIB:.1f} GiB, {on_disk / GIB:.1f} on disk: "
+        f"{held / (WORKERS * parse_bytes(LIMIT)):.1f} times the workers' memory",
+        flush=True,
+    )
 
 
 def killed(folder: Path) -> None:
@@ -204,7 +208,8 @@ def killed(folder: Path) -> None:
             time.sleep(0.5)
         os.kill(pid, signal.SIGKILL)
         writing.compute()
-        print(f"  a worker killed with 70% of the tasks done: {time.perf_counter() - start:.1f} s")
+        seconds = time.perf_counter() - start
+    print(f"  a worker killed with 70% of the tasks done: {seconds:.1f} s", flush=True)
     check(folder, False)
 
 

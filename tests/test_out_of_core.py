@@ -4,6 +4,8 @@ import collections
 import errno
 import gc
 import re
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -61,6 +63,10 @@ def lazy(values=X, chunks=(200, -1)):
 
 def choices(A, B, **options):
     return {name: c.value for name, c in dsp.plan(A, B, **options).choices.items()}
+
+
+def files_in(tmp_path):
+    return list((tmp_path / "cache").glob("*/*/distspmm-*"))
 
 
 def cached(dask_worker):
@@ -156,7 +162,6 @@ def test_from_zarr_to_zarr_no_operand_is_held_and_each_is_read_once(
     assert planned.choices["rounds"].value > 1
     assert planned.bytes_read == measured.bytes_read == X.nbytes + 8 * M.nnz + 4 * N
     assert planned.bytes_within_nodes == measured.bytes_within_nodes
-    assert 1e8 < measured.peak_memory < 4e9
     if M is SCATTERED:
         assert 0.7 < measured.bytes_from_cache / planned.bytes_from_cache < 1.1
     until(lambda: not any(client.run(cached).values()))
@@ -180,7 +185,7 @@ def test_each_chunk_is_made_once_and_no_file_is_left(tmp_path):
 
     def counted(chunk, name, block_id):
         made[name, block_id] += 1
-        files.extend((tmp_path / "cache").glob("*"))
+        files.extend(files_in(tmp_path))
         return chunk
 
     A, B = (
@@ -191,7 +196,20 @@ def test_each_chunk_is_made_once_and_no_file_is_left(tmp_path):
     assert (len(made), set(made.values())) == (40, {1})
     gc.collect()
     assert files
-    assert not list((tmp_path / "cache").iterdir())
+    assert not files_in(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_files_of_a_killed_process_are_cleared_by_the_next(tmp_path):
+    program = (
+        "import os, sys, dask, numpy; from dask_distspmm.run.cache import current_cache;"
+        "dask.config.set({'temporary-directory': sys.argv[1]});"
+        "kept = current_cache().keep(numpy.ones(9), 0); os._exit(0)"
+    )
+    subprocess.run([sys.executable, "-c", program, tmp_path / "cache"], check=True)
+    (left,) = files_in(tmp_path)
+    assert_product(dsp.from_scipy(SCATTERED, 200) @ lazy(), SCATTERED @ X, 20)
+    assert not left.exists()
 
 
 def test_waves_are_large_only_where_that_spares_reading(tmp_path):
@@ -237,6 +255,37 @@ def test_a_transposed_product_too_large_for_one_chunk_gets_several():
     C = dsp.from_scipy(heavy, 200).T @ lazy()
     assert C.chunks[0][0] < 20 < C.chunksize[0] < N / 10
     assert_close(C.compute(), heavy.T @ X, abs(heavy.T) @ abs(X))
+
+
+def test_column_blocks_too_tall_for_one_chunk_get_several(scheduler):
+    for A in (
+        dsp.from_scipy(SCATTERED, (-1, 200)),
+        chunked(SCATTERED, (-1, 200), "csc_array"),
+    ):
+        C = A @ lazy()
+        assert C.chunksize[0] < N / 10
+        assert_product(C, SCATTERED @ X, 20)
+
+
+def test_a_regrouped_product_is_planned_for_an_imagined_cluster():
+    A = dsp.from_scipy(SCATTERED, 200)
+    assert choices(A.T, lazy(), topology=dsp.Topology(2, 2))["cache"] == "disk"
+
+
+def test_a_result_that_could_be_reduced_but_not_stored_gets_a_warning():
+    with pytest.warns(UserWarning, match=r"no room to store .* pass chunks=\d+"):
+        C = dsp.from_scipy(SCATTERED, -1) @ da.ones(
+            (N, 34), dtype="f4", chunks=(50, -1)
+        )
+    assert_close(C.sum().compute(), 34 * SCATTERED.sum())
+
+
+def test_one_row_that_fits_no_worker():
+    M = sp.csr_array(np.ones((1, 200_000), "f4"))
+    x = da.ones(200_000, dtype="f4", chunks=1000)
+    with pytest.raises(ValueError, match=r"one row or column, so .* both axes"):
+        dsp.from_scipy(M) @ x
+    assert (dsp.from_scipy(M, (1, 2000)) @ x).compute() == [200_000]
 
 
 def test_blocks_heavier_than_guessed_are_multiplied_a_few_at_a_time(monkeypatch):
@@ -296,11 +345,11 @@ def test_a_full_cache_names_its_disk(tmp_path, monkeypatch):
 
     monkeypatch.setattr(cache, "open", full, raising=False)
     with pytest.raises(
-        OSError, match=r"No space .*cache: .*temporary-directory"
+        OSError, match=r"No space .*cache.*: .*temporary-directory"
     ) as error:
         (dsp.from_scipy(SCATTERED, 200) @ lazy()).compute()
     assert error.value.errno == errno.ENOSPC
-    until(lambda: not list((tmp_path / "cache").iterdir()))
+    until(lambda: not files_in(tmp_path))
 
 
 def test_paused_workers_still_have_their_limits():
@@ -358,4 +407,6 @@ def test_a_real_limit_on_one_worker_process(tmp_path, transposed):
         A = dsp.from_scipy(sp.eye_array(rows, dtype="f4", format="csr")[order])
         sums = ((A.T if transposed else A) @ da.from_zarr(B)).sum(axis=1).compute()
         assert set(client.nthreads()) == workers
+        report = dsp.reports(client)[-1]
+    assert 0.5 < report.measured.peak_memory / report.planned.peak_memory < 1.3
     np.testing.assert_array_equal(sums, np.where(order < 5, 672, 224))

@@ -15,7 +15,7 @@ from dask_distspmm.creation import block_lengths
 from dask_distspmm.io.compressed import damaged, read_compressed
 from dask_distspmm.io.hierarchy import Element
 from dask_distspmm.io.sizes import Shape, settled_shape, spans
-from dask_distspmm.io.store import is_store, open_store
+from dask_distspmm.io.store import is_store, open_store, verified
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.run.stacking import on_top
 
@@ -34,6 +34,8 @@ def read_element(
             settled_shape(path, stored.shape, shape or stored.shape)
             if chunks == "auto":
                 return stored
+            recut = read_compressed(Element.of(path, key), stored.shape, False, chunks)
+            return verified(recut, stored)
         element, encoding = Element.of(path, key), _encoding(node)
         if encoding == "array":
             claimed, dtype = node.shape, computing_dtype(node.dtype)

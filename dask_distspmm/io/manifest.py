@@ -6,8 +6,9 @@ docs/formats.md describes the layout. Every later release must read it as it is.
 from __future__ import annotations
 
 import hashlib
+import itertools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,9 +99,19 @@ def index_dtype(width: int) -> np.dtype[Any]:
 
 
 def checksum(block: Block) -> int:
-    total = zlib.crc32(_little(block.indptr.astype("i8", copy=False)).data)
-    indices = block.indices.astype(index_dtype(block.shape[1]), copy=False)
-    for values in (indices, block.data):
+    return checksum_of(block.indptr, [block.indices], [block.data], block.shape[1])
+
+
+def checksum_of(
+    indptr: np.ndarray,
+    indices: Iterable[np.ndarray],
+    data: Iterable[np.ndarray],
+    width: int,
+) -> int:
+    """Of a block whose entries come a piece at a time."""
+    total = zlib.crc32(_little(indptr.astype("i8", copy=False)).data)
+    narrowed = (piece.astype(index_dtype(width), copy=False) for piece in indices)
+    for values in itertools.chain(narrowed, data):
         total = zlib.crc32(_little(values).view("u1").data, total)
     return total
 

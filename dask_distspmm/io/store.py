@@ -6,6 +6,7 @@ was noted beside them whenever it is loaded.
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +17,9 @@ import scipy.sparse
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
+from dask_distspmm import _dask
 from dask_distspmm.io.compressed import damaged
-from dask_distspmm.io.manifest import NAME, VERSION, Manifest, checksum
+from dask_distspmm.io.manifest import NAME, VERSION, Manifest, checksum, checksum_of
 from dask_distspmm.io.optional import ImportsOnArrival, require
 from dask_distspmm.io.sizes import spans
 from dask_distspmm.kernels.blocks import Block
@@ -54,6 +56,31 @@ def open_store(path: Path, root: Any) -> da.Array:
     graph = on_top(name, MatrixLayer(layer, Matrix(manifest.footprints)))
     meta = scipy.sparse.csr_array((0, 0), dtype=manifest.dtype)
     return da.Array(graph, name, manifest.chunks, meta=meta)
+
+
+def verified(recut: da.Array, stored: da.Array) -> da.Array:
+    """Other row blocks of a store, each after the checksums of those that it overlaps."""
+    if recut.chunks == stored.chunks:
+        return stored
+    name = f"read-zarr-{tokenize(recut.name, stored.name)}"
+    checks = {
+        key: Task(("verify-" + stored.name, *key[1:]), _verify, *task.args)
+        for key, task in stored.dask.items()
+    }
+    layer = {task.key: task for task in checks.values()}
+    tops = np.cumsum([0, *stored.chunks[0]])
+    for i, (top, bottom) in enumerate(spans(recut.chunks[0])):
+        strips = range(tops.searchsorted(top, "right") - 1, tops.searchsorted(bottom))
+        met = itertools.product([stored.name], strips, range(stored.numblocks[1]))
+        before = (checks[key].ref() for key in met)
+        layer[name, i, 0] = Task(
+            (name, i, 0), _first, recut.dask[recut.name, i, 0], *before
+        )
+    return da.Array(on_top(name, layer), name, recut.chunks, meta=_dask.meta_of(recut))
+
+
+def _first(block: Any, *checks: None) -> Any:
+    return block
 
 
 def _checked_manifest(path: Path, root: Any) -> Manifest:
@@ -106,6 +133,13 @@ class _Place(ImportsOnArrival):
         rows = f"rows {self.rows[0]} to {self.rows[1] - 1}"
         return damaged(self.path, f"in {rows}, {damage}")
 
+    def compare(self, found: int) -> None:
+        if found != self.checksum:
+            raise self.error(
+                "the entries don't match their checksum: they have changed since the "
+                "store was written, or it was replaced after it was opened"
+            )
+
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
         zarr = require("zarr", "reading a store")
         try:
@@ -134,12 +168,25 @@ def _load(place: _Place) -> Any:
         block = Block.of(indptr, indices - left if left else indices, data, shape)
     else:
         block = Block.of(*_sifted(place, indptr), shape)
-    if checksum(block) != place.checksum:
-        raise place.error(
-            "the entries don't match their checksum: they have changed since the store "
-            "was written, or it was replaced after it was opened"
-        )
+    place.compare(checksum(block))
     return block.to_scipy()
+
+
+def _verify(place: _Place) -> None:
+    """A block of whole rows, which may be too large to hold, is read a window at a time."""
+    (top, bottom), (left, right), (first, last) = (
+        place.rows,
+        place.columns,
+        place.entries,
+    )
+    if place.nnz != last - first:
+        _load(place)
+        return
+    windows = [(at, min(at + _WINDOW, last)) for at in range(first, last, _WINDOW)]
+    indptr = place.read("indptr", top, bottom + 1) - first
+    indices = (place.read("indices", *window) - left for window in windows)
+    data = (place.read("data", *window) for window in windows)
+    place.compare(checksum_of(indptr, indices, data, right - left))
 
 
 def _entries(place: _Place, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:

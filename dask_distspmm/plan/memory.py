@@ -14,6 +14,7 @@ share out, that is a wave of 266 MB, four steps of 30 MB, and a cache of 34 MB.
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -23,8 +24,8 @@ from dask.utils import format_bytes
 from dask_distspmm.plan.flow import Flow
 from dask_distspmm.plan.problem import Index, Problem
 
-#: Dask starts to spill at one fraction of a limit, and kills a worker at the other.
-_SPILLS_AT, _KILLS_AT = 0.7, 0.95
+#: The fractions of its limit at which Dask has a worker spill, pause and die.
+_SPILLS_AT, _PAUSES_AT, _KILLS_AT = 0.7, 0.8, 0.95
 #: What a worker needs for its libraries and compiled code.
 IDLE_BYTES = 300e6
 #: The most blocks that one task waits for, if their sizes are unknown and if they are not.
@@ -79,39 +80,57 @@ def wave_bytes(problem: Problem, blocks: Iterable[Index]) -> float:
 
 
 def check_chunks(problem: Problem) -> None:
-    """Refuse a product whose smallest task no worker could hold.
+    """Refuse a product whose smallest task would pause any worker.
 
-    A chunk of the result counts twice: storing, sending or spilling it makes a copy.
+    Warn if there is no room for a copy of the result's chunk, which storing it makes.
     """
     block, tile, chunk = chunk_bytes(problem)
     block *= bool(problem.footprints or problem.row_prints)
     chunk *= not math.isnan(sum(problem.row_lengths))
     limit = problem.most_memory
-    if block + tile + 2 * chunk <= _KILLS_AT * limit - min(IDLE_BYTES, limit / 4):
+    needed = min(IDLE_BYTES, limit / 4) + block + tile + chunk
+    fits = needed <= _PAUSES_AT * limit
+    if fits and needed + chunk <= _KILLS_AT * limit:
         return
+    size, what, cure = _largest(problem, block, tile, chunk)
+    cause = (
+        f"a chunk of {what} takes {format_bytes(int(size))}, which with the chunks that "
+        "it meets"
+    )
+    advice = f"{format_bytes(int(limit))} of memory: {cure}, or raise the memory limit"
+    if not fits:
+        raise ValueError(f"{cause} is too much for {advice}")
+    warnings.warn(
+        f"{cause} leaves no room to store a result from {advice}", stacklevel=2
+    )
+
+
+def _largest(
+    problem: Problem, block: float, tile: float, chunk: float
+) -> tuple[float, str, str]:
+    """Which of three chunks is the largest, and how to make it small enough."""
 
     def rows(row_bytes: float) -> int:
         return 1 << max(int(usable(problem.memory) / 8 / row_bytes), 1).bit_length() - 1
 
+    recut = "pass chunks={} to dsp.read, dsp.from_scipy or dsp.prepare"
     if tile > max(block, chunk):
-        size, what = tile, "the dense operand"
         cure = (
             f"make or store it in smaller chunks, of {rows(problem.row_bytes):,} rows"
         )
-    else:
-        size, what = max((block, "the sparse operand"), (chunk, "the result"))
-        height = max(map(problem.height, range(len(problem.row_lengths))))
-        chunks = rows(problem.result_row_bytes)
-        if block > chunk:
-            chunks = f'"{format_bytes(rows(1))}"'  # type: ignore[assignment]
-        cure = f"pass chunks={chunks} to dsp.read, dsp.from_scipy or dsp.prepare"
-        if height == 1 and chunk > block:
-            cure = "give the dense operand's other axes smaller chunks"
-    raise ValueError(
-        f"a chunk of {what} takes {format_bytes(int(size))}, which with the chunks that "
-        f"it meets, and room for a copy, is too much for {format_bytes(int(limit))} of "
-        f"memory: {cure}, or raise the memory limit"
-    )
+        return tile, "the dense operand", cure
+    if block > chunk:
+        cure = recut.format(f'"{format_bytes(rows(1))}"')
+        strip, part = max(problem.blocks, key=problem.nbytes)
+        if 1 in (problem.height(strip), problem.column_lengths[part]):
+            cure = (
+                "that is one row or column, so give dsp.from_scipy chunks for both axes"
+            )
+        return block, "the sparse operand", cure
+    cure = recut.format(rows(problem.result_row_bytes))
+    if max(problem.row_lengths) == 1:
+        cure = "give the dense operand's other axes smaller chunks"
+    return chunk, "the result", cure
 
 
 def b_fits(problem: Problem, sharers: float = 1) -> bool:

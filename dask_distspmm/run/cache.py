@@ -31,6 +31,7 @@ import numpy as np
 from dask.sizeof import sizeof
 from dask.typing import Key
 from distributed import WorkerPlugin, get_worker
+from distributed.diskutils import WorkDir, WorkSpace
 
 from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.blocks import Block
@@ -60,7 +61,7 @@ _ADVICE = (
 class _File:
     """A pickle, with its arrays laid out so that they can be used where they lie."""
 
-    def __init__(self, value: Any, folder: str | None) -> None:
+    def __init__(self, value: Any, folder: str) -> None:
         buffers: list[pickle.PickleBuffer] = []
         head = pickle.dumps(value, 5, buffer_callback=buffers.append)
         parts = [memoryview(head), *(buffer.raw() for buffer in buffers)]
@@ -69,7 +70,6 @@ class _File:
         self.spans = [
             slice(at, at + len(p)) for at, p in zip(starts, parts, strict=False)
         ]
-        folder = folder or tempfile.gettempdir()
         with naming_a_full_disk(folder, _ADVICE):
             Path(folder).mkdir(parents=True, exist_ok=True)
             descriptor, self.path = tempfile.mkstemp(prefix="distspmm-", dir=folder)
@@ -92,6 +92,20 @@ class _File:
                 file.readinto(whole)
         head, *buffers = (whole[span] for span in self.spans)
         return pickle.loads(head, buffers=buffers)
+
+
+_folders: dict[str, WorkDir] = {}
+_making_folder = threading.Lock()
+
+
+def _folder() -> str:
+    """This process's own, like a worker's: if it is killed, the next one clears it away."""
+    base = dask.config.get("temporary-directory", None) or tempfile.gettempdir()
+    with _making_folder, naming_a_full_disk(base, _ADVICE):
+        if base not in _folders:
+            space = WorkSpace(str(Path(base, "dask-scratch-space")))
+            _folders[base] = space.new_work_dir(prefix="cache-")
+        return str(_folders[base].dir_path)
 
 
 def _remove(path: str, owner: int) -> None:
@@ -155,7 +169,7 @@ def _from_its_home(kept: Kept) -> Any:
 
 def _mapped_here(name: str) -> Any:
     if (entry := _entries.get(name)) is None:
-        raise Lost("a cache no longer has what Dask took a copy of")
+        raise Lost("a cache no longer has what Dask took a copy of", name)
     return entry.value(True)
 
 
@@ -173,8 +187,8 @@ class Cache(WorkerPlugin):
 
     def setup(self, worker: Worker | None) -> None:
         self.worker = worker
-        #: The entries of each task's result.
-        self.entries: dict[Key, list[Any]] = defaultdict(list)
+        #: The entries of each task's result, by name.
+        self.entries: dict[Key, dict[str, Any]] = defaultdict(dict)
         #: The sizes of those in host memory, and of those on a device.
         self.sizes: tuple[dict[str, int], ...] = ({}, {})
         self.running, self.changed = list[float](), threading.Condition()
@@ -202,16 +216,17 @@ class Cache(WorkerPlugin):
             level = host if size + sum(host.copy().values()) <= room else None
         entry: _File | _Memory
         if level is None:
-            folder = self.worker and self.worker.local_directory
-            entry = _File(value, folder or dask.config.get("temporary-directory", None))
+            entry = _File(
+                value, self.worker.local_directory if self.worker else _folder()
+            )
         else:
             entry, level[name] = _Memory(value), size
             weakref.finalize(entry, level.pop, name)
         _entries[name], home = entry, None
         if worker := self.worker:
             home = Elsewhere(worker.get_current_task(), (worker.address,))
-            self.entries[home.key].append(entry)
-            worker.state.tasks[home.key].metadata[KEEPER] = worker.address
+            (own := self.entries[home.key])[name] = entry
+            worker.state.tasks[home.key].metadata[KEEPER] = (worker.address, tuple(own))
         return Kept(name, getattr(value, "shape", ()), size, home)
 
     @contextlib.contextmanager

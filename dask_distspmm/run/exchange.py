@@ -64,7 +64,11 @@ _PATIENCE, _KEEP, _POLL = 5.0, 5.0, 0.2
 
 
 class Lost(Exception):
-    """A peer can't be reached, or no longer has a key."""
+    """A peer can't be reached, or no longer has a key, or an ``entry`` of its cache."""
+
+    def __init__(self, message: str, entry: str | None = None) -> None:
+        super().__init__(message)
+        self.entry = entry
 
 
 @dataclass
@@ -432,7 +436,8 @@ class Visit:
             self.exchange.collect_soon()
         if self.exchange and isinstance(error, Lost | CancelledError):
             logger.info("%s has to run again: %s", self.key, error)
-            self.exchange.worker.log_event(STALE, {"key": self.key})
+            entry = error.entry if isinstance(error, Lost) else None
+            self.exchange.worker.log_event(STALE, {"key": self.key, "entry": entry})
             time.sleep(_POLL)  # for the scheduler to hear of the loss
             raise Reschedule() from None
 

@@ -1,9 +1,9 @@
-"""`A.T @ Y` whose result, in the chunks that Dask would give it, fits no worker.
+"""A product of column blocks whose result, in the chunks of Dask, fits no worker.
 
-A matrix in row blocks has a transpose of one strip, and so a product of one chunk. If that
-is too large, the transpose is regrouped into strips that do fit. Each block is read once,
-sorted by strip, and put in the cache. Each strip then asks the workers for its pieces, and
-is multiplied as any block of a stream.
+The transpose of row blocks is one strip, as is a CSC file, and so has a product of one
+chunk. If that is too large, it is regrouped into strips that do fit. Each block is read
+once, sorted by strip, and put in the cache. Each strip then asks the workers for its
+pieces, and is multiplied as any block of a stream.
 """
 
 from __future__ import annotations
@@ -42,7 +42,9 @@ _SORTING = 4
 
 
 def is_needed(product: Contraction, problem: Problem) -> bool:
-    if not product.transposed or not problem.sizes_known:
+    by_columns = problem.summed and len(problem.row_lengths) == 1
+    matrix = product.sparse.ndim == 2
+    if not (product.transposed or (by_columns and matrix)) or not problem.sizes_known:
         return False
     copies = _PARTIALS + problem.threads_per_worker if problem.summed else 2
     too_large = memory.chunk_bytes(problem)[2] * copies > memory.usable(problem.memory)
@@ -50,7 +52,7 @@ def is_needed(product: Contraction, problem: Problem) -> bool:
 
 
 class Regrouping:
-    """The strips of a transposed ``product``'s sparse operand."""
+    """The strips of a ``product``'s sparse operand."""
 
     def __init__(self, product: Contraction, problem: Problem) -> None:
         self.product, self.problem = product, problem
@@ -110,6 +112,7 @@ class Regrouping:
                 block_nonzeros={
                     (s, 0): n for s, n in enumerate(self.nonzeros.tolist())
                 },
+                footprints=None,
                 row_prints=None,
                 reaches={
                     (s, 0): tuple(spans[j] for _, j in own)
@@ -133,7 +136,7 @@ class Regrouping:
             block: Any = Task(None, Unread, TaskRef(key), how, ())
             block = Unread(load, how, (), size) if load else block
             corner = (int(self.tops[i]), int(problem.column_bounds[j]))
-            call = (_sort, block, size, corner, self.cuts, budget)
+            call = (_sort, block, product.transposed, size, corner, self.cuts, budget)
             worker = problem.block_homes.get((i, j), next(turns))
             return layer.add(layer.key("sort"), worker, *call, pull=True)
 
@@ -150,15 +153,24 @@ class Regrouping:
 
 
 def _sort(
-    unread: Unread, size: float, corner: Index, cuts: np.ndarray, budget: Budget
+    unread: Unread,
+    transposed: bool,
+    size: float,
+    corner: Index,
+    cuts: np.ndarray,
+    budget: Budget,
 ) -> Kept:
-    """A stored block's entries in the transpose, by strip, and where each strip's begin."""
+    """A block's entries by strip, and where each strip's begin."""
     cache = current_cache()
     with Visit(), cache.admitting(_SORTING * size, budget.running):
         block = blocks_of([unread], False)[0].to_host()
-        (top, left), height = corner, block.shape[0]
-        index = np.dtype("i4" if max(cuts[-1], left + height) < 2**31 else "i8")
-        rows, starts = block.indices.astype(index) + top, cuts[:-1].astype(index)
+        (top, left), width = corner, block.shape[0 if transposed else 1]
+        index = np.dtype("i4" if max(cuts[-1], left + width) < 2**31 else "i8")
+        rows = np.arange(block.shape[0], dtype=index).repeat(np.diff(block.indptr))
+        rows, columns = (rows, block.indices.astype(index))[:: -1 if transposed else 1]
+        rows += top
+        columns += left
+        starts = cuts[:-1].astype(index)
         # NumPy sorts numbers of up to 16 bits by counting.
         strips = (
             starts[1:].searchsorted(rows, "right").astype(np.min_scalar_type(len(cuts)))
@@ -167,9 +179,6 @@ def _sort(
         order = strips.argsort(kind="stable")
         firsts = strips[order].searchsorted(np.arange(len(cuts), dtype=strips.dtype))
         rows = rows[order]
-        columns = np.arange(left, left + height, dtype=index).repeat(
-            np.diff(block.indptr)
-        )
         entries = (firsts, rows, columns[order], block.data[order])
         return cache.keep(entries, budget.cache)
 

@@ -50,10 +50,6 @@ def direct(worker: int, needs: RowSet) -> Routes:
     return Routes({(worker,): needs}, {})
 
 
-def needs_of(routes: Routes, audience: tuple[int, ...]) -> RowSet:
-    return routes.needs[audience]
-
-
 def cut(
     jobs: Sequence[tuple[JobId, Sequence[Block], Sequence[int]]],
     bounds: np.ndarray,

@@ -230,6 +230,18 @@ def test_damage_is_named(whole, path, damage, message):
         dsp.read(path).compute()
 
 
+@pytest.mark.parametrize("stored", [(12, -1), (12, 5)])
+@pytest.mark.parametrize("array", ["data", "indices"])
+def test_other_chunks_are_checked_too(path, monkeypatch, stored, array):
+    monkeypatch.setattr("dask_distspmm.io.store._WINDOW", 7)
+    dsp.to_zarr(chunked(M, stored), path)
+    assert_same(dsp.read(path, chunks=5), M)
+    zarr.open_array(path / array)[3] = zarr.open_array(path / array)[3] == 0
+    with pytest.raises(ValueError, match=r"rows 0 to 11, .*checksum"):
+        dsp.read(path, chunks=5).blocks[2].compute()
+    assert_same(dsp.read(path, chunks=5).blocks[3:], M[15:])
+
+
 def test_a_task_that_reads_a_store_imports_zarr_as_it_is_unpickled(tmp_path):
     dsp.to_zarr(sp.eye_array(3), tmp_path / "A.zarr")
     (task,) = dsp.read(tmp_path / "A.zarr").dask.values()

@@ -16,7 +16,7 @@ ON_ROUTE = (*READERS, "spmm-add")
 
 #: The topic on which a task says that its inputs may no longer be where it was told.
 STALE = "distspmm-stale"
-#: The metadata that names the worker whose cache has a task's result.
+#: The metadata that names the worker whose cache has a task's result, and its entries.
 KEEPER = "distspmm-keeper"
 #: The annotation that tells one submitted graph's tasks from another's.
 STAMP = "distspmm-stamp"

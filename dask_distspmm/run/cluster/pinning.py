@@ -180,9 +180,10 @@ class PinningPlugin(SchedulerPlugin):
             return
         directories = [s for s in task.dependencies if s.prefix.name in DIRECTORIES]
         sources = task.dependencies.union(*(each.dependencies for each in directories))
+        gone = [each for each in sources if _has_left_its_cache(each, msg["entry"])]
         spent: Any = {
             source.key: "released"
-            for source in (*directories, *filter(_has_left_its_cache, sources))
+            for source in (*directories, *gone)
             if source.state == "memory"
         }
         self.scheduler.transitions(spent, f"{STALE}-{time.time()}")
@@ -261,10 +262,14 @@ class PinningPlugin(SchedulerPlugin):
         return str(notes[_HOME])
 
 
-def _has_left_its_cache(task: TaskState) -> bool:
-    """As when a worker retires: Dask saves the `Kept`, but not what it stands for."""
-    keeper = (task.metadata or {}).get(KEEPER)
-    return bool(keeper) and all(w.address != keeper for w in task.who_has or ())
+def _has_left_its_cache(task: TaskState, missed: str | None) -> bool:
+    """As when a worker retires: Dask saves the `Kept`, but not what it stands for.
+
+    Dask may have brought the `Kept` back since, so a task says which entry it ``missed``.
+    """
+    keeper, entries = (task.metadata or {}).get(KEEPER, (None, ()))
+    moved = keeper and all(w.address != keeper for w in task.who_has or ())
+    return bool(moved) or missed in entries
 
 
 def _sources(task: TaskState) -> Iterator[TaskState]:

@@ -10,12 +10,14 @@ from pathlib import Path
 
 import dask
 import dask.array as da
+import numpy as np
 import pytest
+import scipy.sparse as sp
 from distributed import Client, Event, LocalCluster, WorkerPlugin, get_task_stream, wait
 
 import dask_distspmm as dsp
 from dask_distspmm.run import layer
-from tests.helpers import assert_close, chunked, dense, placed, steps
+from tests.helpers import assert_close, chunked, dense, lazily, placed, steps
 from tests.test_options import hubs, imagined
 from tests.waiting import until
 
@@ -173,6 +175,39 @@ def test_a_cache_is_filled_again_when_its_worker_has_retired(
     client.restart_workers([leaver])
     Event(f"retired-{edges}").set()
     assert_close(future.result(120), M @ X)
+
+
+@pytest.mark.parametrize("trips", [1, 2], ids=["away", "and-back"])
+@pytest.mark.parametrize("step", ["spmm-check", "spmm-tile"])
+def test_a_cache_is_filled_again_when_dask_has_moved_a_key(client, step, trips):
+    reached, moved = (f"{what}-{step}-{trips}" for what in ("reached", "moved"))
+
+    def held_back(tile, block_id=None):
+        if block_id[0] == 39:
+            Event(reached).set()
+            assert Event(moved).wait(120)
+        return tile
+
+    async def move(dask_scheduler):
+        """As `Client.rebalance` does."""
+        tasks = dask_scheduler.tasks.values()
+        task = next((t for t in tasks if t.prefix.name == step and t.who_has), None)
+        if task is None:
+            return False
+        (home,) = task.who_has
+        other = next(w for w in dask_scheduler.workers.values() if w is not home)
+        for trip in [(home, other), (other, home)][:trips]:
+            await dask_scheduler._rebalance_move_data([(*trip, task)], "test")
+        return True
+
+    A = lazily(dsp.from_scipy(sp.csr_array(np.ones((80, 80))), 2))
+    B = da.from_array(X, chunks=(2, -1)).map_blocks(held_back, meta=X[:0])
+    with dask.config.set({"distspmm.memory": "6MB"}):
+        future = client.compute(A @ B)
+    assert Event(reached).wait(120)
+    until(lambda: client.run_on_scheduler(move))
+    Event(moved).set()
+    assert_close(future.result(60), np.ones((80, 80)) @ X, 80)
 
 
 def slow_product(client, A, name, seconds=120):

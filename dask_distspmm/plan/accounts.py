@@ -90,8 +90,8 @@ def usage_of(
         peak = max(running + load + 2 * chunk, 3 * tile) + min(
             budget.cache, 2 * running
         )
+        from_disk = rows.sum() * budget.caches_b * problem.panels
         if max(waves) > budget.cache:  # so that what waits for a wave's end is on disk
-            from_disk = rows.sum() * budget.caches_b * problem.panels
             from_disk += sum(map(problem.height, schedule.strips)) * (
                 problem.result_row_bytes * problem.panels
             )

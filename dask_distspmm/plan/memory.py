@@ -6,7 +6,7 @@ If a wave's rows of B don't fit either, they come in steps of so many bytes. If 
 doesn't fit, each tile is made once and put in its owner's cache.
 
 What a stream reads then depends on the order. A mesh's blocks use different rows of B, so
-small waves leave the memory to the cache, and no tile need touch the disk. A scattered
+small waves read each row about once and leave the memory to the cache. A scattered
 matrix's blocks use the same rows, so its waves are as large as can be. With 420 MB to
 share out, that is a wave of 266 MB, four steps of 30 MB, and a cache of 34 MB.
 """

@@ -367,7 +367,7 @@ def test_a_collection_follows_the_last_of_several_requests_if_one_failed():
         plugin, events = exchange.Exchange(), []
         plugin.collect_soon = lambda: events.append("collection")
         failing, late = asyncio.Future(), asyncio.Future()
-        failing.set_exception(exchange.Lost())
+        failing.set_exception(exchange.Lost("a peer has left"))
         with pytest.raises(exchange.Lost):
             await plugin._all([failing, late])
         await asyncio.sleep(0.01)

@@ -133,6 +133,11 @@ class _Place(ImportsOnArrival):
         rows = f"rows {self.rows[0]} to {self.rows[1] - 1}"
         return damaged(self.path, f"in {rows}, {damage}")
 
+    def windows(self) -> list[tuple[int, int]]:
+        """The strip's entries, in spans that are small enough to hold."""
+        first, last = self.entries
+        return list(itertools.pairwise([*range(first, last, _WINDOW), last]))
+
     def compare(self, found: int) -> None:
         if found != self.checksum:
             raise self.error(
@@ -174,15 +179,12 @@ def _load(place: _Place) -> Any:
 
 def _verify(place: _Place) -> None:
     """A block of whole rows, which may be too large to hold, is read a window at a time."""
-    (top, bottom), (left, right), (first, last) = (
-        place.rows,
-        place.columns,
-        place.entries,
-    )
+    (top, bottom), (left, right) = place.rows, place.columns
+    first, last = place.entries
     if place.nnz != last - first:
         _load(place)
         return
-    windows = [(at, min(at + _WINDOW, last)) for at in range(first, last, _WINDOW)]
+    windows = place.windows()
     indptr = place.read("indptr", top, bottom + 1) - first
     indices = (place.read("indices", *window) - left for window in windows)
     data = (place.read("data", *window) for window in windows)
@@ -197,10 +199,10 @@ def _sifted(
     place: _Place, indptr: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """One block's share of a strip, which may be too large to hold."""
-    (first, last), (left, right) = place.entries, place.columns
+    first, (left, right) = place.entries[0], place.columns
     pointers, columns, values = np.zeros(len(indptr), "i8"), [], []
-    for start in range(first, last, _WINDOW):
-        indices, data = _entries(place, start, min(start + _WINDOW, last))
+    for start, stop in place.windows():
+        indices, data = _entries(place, start, stop)
         kept = np.flatnonzero((indices >= left) & (indices < right))
         pointers += kept.searchsorted(indptr - (start - first))
         columns.append(indices[kept] - left)

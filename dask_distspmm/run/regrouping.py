@@ -167,7 +167,9 @@ def _sort(
         (top, left), width = corner, block.shape[0 if transposed else 1]
         index = np.dtype("i4" if max(cuts[-1], left + width) < 2**31 else "i8")
         rows = np.arange(block.shape[0], dtype=index).repeat(np.diff(block.indptr))
-        rows, columns = (rows, block.indices.astype(index))[:: -1 if transposed else 1]
+        columns = block.indices.astype(index)
+        if transposed:
+            rows, columns = columns, rows
         rows += top
         columns += left
         starts = cuts[:-1].astype(index)

@@ -1,13 +1,17 @@
 """Fast, distributed sparse-times-dense products for Dask arrays.
 
 Once this package is imported, ``da.matmul``, ``@``, ``da.dot``, ``da.tensordot`` and
-``da.einsum`` handle arrays of sparse chunks.
+``da.einsum`` handle arrays of sparse chunks, and NumPy's functions work on the
+arrays that it makes.
 """
+
+import dask.array as _da
 
 from dask_distspmm import _dask
 from dask_distspmm import api as _api
 from dask_distspmm import matrix as _matrix
 from dask_distspmm.api import matmul
+from dask_distspmm.arrays import dispatch as _dispatch
 from dask_distspmm.creation import from_scipy
 from dask_distspmm.dashboard import plugin as _dashboard
 from dask_distspmm.io.reading import read
@@ -19,13 +23,16 @@ from dask_distspmm.linalg.eigen import eigsh
 from dask_distspmm.linalg.operators import aslinearoperator
 from dask_distspmm.linalg.reductions import mean, sum
 from dask_distspmm.linalg.scaling import scale
+from dask_distspmm.ops import fetching as _fetching
 from dask_distspmm.ops.calibration import calibrate
+from dask_distspmm.ops.conversion import asarray, map_entries, to_dense
 from dask_distspmm.ops.devices import to_cpu, to_gpu
 from dask_distspmm.ops.inspection import plan, reports
 from dask_distspmm.ops.looping import spmd
 from dask_distspmm.ops.optimization import optimize
 from dask_distspmm.ops.placing import place
 from dask_distspmm.ops.preparation import prepare
+from dask_distspmm.ops.regridding import regrid
 from dask_distspmm.ops.reordering import reorder
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.run import options as _options
@@ -39,12 +46,14 @@ __all__ = [
     "Plan",
     "Report",
     "Topology",
+    "asarray",
     "aslinearoperator",
     "calibrate",
     "cg",
     "eigsh",
     "from_edges",
     "from_scipy",
+    "map_entries",
     "matmul",
     "mean",
     "optimize",
@@ -52,6 +61,7 @@ __all__ = [
     "plan",
     "prepare",
     "read",
+    "regrid",
     "reorder",
     "reports",
     "scale",
@@ -59,6 +69,7 @@ __all__ = [
     "sum",
     "svd",
     "to_cpu",
+    "to_dense",
     "to_gpu",
     "to_zarr",
 ]
@@ -68,5 +79,10 @@ _options.register_defaults()
 _sizes.register_sizes()
 _serialization.register_device_types()
 _plugins.PLUGINS.append(_dashboard.DashboardPlugin)
-_dask.divert(_api.on_matmul, _api.on_tensordot, _api.on_einsum)
+_dask.check_backend()
+_dask.divert(_da.matmul, _api.on_matmul)
+_dask.divert(_da.tensordot, _api.on_tensordot)
+_dask.divert(_da.einsum, _api.on_einsum)
+_dask.divert(_da.store, _fetching.on_store)
+_dispatch.install()
 _dask.watch_persist(_matrix.on_persist)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import operator
+import re
+import sys
 import threading
 import types
 import warnings
@@ -20,15 +23,26 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task
 
+from dask_distspmm.kernels.algebra import transposed
 from dask_distspmm.kernels.checks import is_sparse
 
-__all__ = ["convert_legacy_graph"]
+__all__ = [
+    "broadcast_shapes",
+    "convert_legacy_graph",
+    "elemwise",
+    "handle_out",
+    "should_delegate",
+]
+broadcast_shapes, elemwise, handle_out = (
+    core.broadcast_shapes,
+    core.elemwise,
+    core.handle_out,
+)
+should_delegate = core._should_delegate
 
-#: What Dask's `matmul`, `tensordot` and `einsum` call once they are diverted.
-_distspmm_handlers: dict[str, Callable[..., Any]] = {}
 
-
-def _undiverted(function: Any) -> Callable[..., Any]:
+def stock(function: Any) -> Callable[..., Any]:
+    """One of Dask's functions as it was before `divert`."""
     # Kept on the function, so that importing this module again finds the original.
     if not hasattr(function, "distspmm_original"):
         function.distspmm_original = types.FunctionType(
@@ -39,67 +53,67 @@ def _undiverted(function: Any) -> Callable[..., Any]:
     return original
 
 
-stock_matmul = _undiverted(routines.matmul)
-stock_tensordot = _undiverted(routines.tensordot)
-stock_einsum = _undiverted(einsumfuncs.einsum)
+def divert(function: Any, handler: Callable[..., Any]) -> None:
+    """Have one of Dask's functions or methods call ``handler`` with its arguments.
 
-
-def divert(
-    on_matmul: Callable[..., Any],
-    on_tensordot: Callable[..., Any],
-    on_einsum: Callable[..., Any],
-) -> None:
-    """Route `da.matmul`, `tensordot` and `einsum`, and so ``@`` and `dot`, to handlers.
-
-    The functions' code is replaced, and not their names, so that a name imported
+    The function's code is replaced, and not its name, so that a name imported
     earlier is diverted too. Dask's own hooks don't serve: ``array_optimize`` runs where
     there is no client, and ``array_plugins`` only after Dask has cut A to match every
     tile of B (a million tasks for a thousand of each); a function there also stops
     the configuration from being serialized, which ``SSHCluster`` does.
     """
 
-    # These run with the globals of Dask's modules, which are given this name too.
-    def matmul(a: Any, b: Any) -> Any:
-        return _distspmm_handlers["matmul"](a, b)
+    def diverted(*args: Any, _handler: Any, **kwargs: Any) -> Any:
+        return _handler(*args, **kwargs)
 
-    def tensordot(lhs: Any, rhs: Any, axes: Any = 2) -> Any:
-        return _distspmm_handlers["tensordot"](lhs, rhs, axes)
+    original = stock(function)
+    names = {"co_name": function.__name__, "co_qualname": function.__qualname__}
+    function.__signature__ = inspect.signature(original)
+    function.__kwdefaults__ = {"_handler": handler}
+    function.__code__ = diverted.__code__.replace(**names)
 
-    def einsum(
-        *operands: Any,
-        dtype: Any = None,
-        optimize: Any = False,
-        split_every: Any = None,
-        **kwargs: Any,
-    ) -> Any:
-        kwargs.update(dtype=dtype, optimize=optimize, split_every=split_every)
-        return _distspmm_handlers["einsum"](*operands, **kwargs)
 
+def check_backend() -> None:
     if dask.config.get("array.query-planning", False):
         warnings.warn(
             "dask_distspmm doesn't work with Dask's experimental array backend: "
             "turn array.query-planning off",
             stacklevel=2,
         )
-    _distspmm_handlers.update(
-        matmul=on_matmul, tensordot=on_tensordot, einsum=on_einsum
-    )
-    for module in (routines, einsumfuncs):
-        vars(module)["_distspmm_handlers"] = _distspmm_handlers
-    routines.matmul.__code__ = matmul.__code__
-    routines.tensordot.__code__ = tensordot.__code__
-    einsumfuncs.einsum.__code__ = einsum.__code__
 
 
-def watch_persist(on_persist: Callable[[Any, Any], Any]) -> None:
-    """Have ``on_persist(array, chunks)`` give the graph of each persisted array."""
+def watch_arrays(on_array: Callable[[Any, types.FrameType], None]) -> None:
+    """Call ``on_array(array, the frame that made it)`` for each new Dask array."""
+    original = getattr(core.Array.__new__, "__wrapped__", core.Array.__new__)
+
+    @functools.wraps(original)
+    def new(*args: Any, **kwargs: Any) -> Any:
+        array = original(*args, **kwargs)
+        on_array(array, sys._getframe(1))
+        return array
+
+    core.Array.__new__ = staticmethod(new)  # type: ignore[assignment]
+
+
+def watch_persist(on_persist: Callable[[Any, Any, Callable[[Any], Any]], Any]) -> None:
+    """Have ``on_persist(array, chunks, rebuild)`` make each persisted array."""
     original = getattr(core.Array._rebuild, "__wrapped__", core.Array._rebuild)
 
     @functools.wraps(original)
     def rebuild(self: Any, dsk: Any, *, rename: Any = None) -> Any:
-        return original(self, dsk if rename else on_persist(self, dsk), rename=rename)
+        return on_persist(self, dsk, lambda graph: original(self, graph, rename=rename))
 
     core.Array._rebuild = rebuild  # type: ignore[method-assign]
+
+
+def entry_point(frame: types.FrameType | None, package: str) -> str | None:
+    """The function by which ``package`` was entered, if ``frame`` is running in it."""
+    name = None
+    while frame and frame.f_globals.get("__name__", "").startswith(package):
+        if not re.search("<|__array_function__", frame.f_code.co_qualname):
+            name = frame.f_code.co_qualname
+        frame = frame.f_back
+    return name
 
 
 def einsum_labels(arguments: Sequence[Any]) -> tuple[list[str], str]:
@@ -124,7 +138,8 @@ def layer_function(layer: Layer) -> Any:
 
 def transposed_from(layer: Layer | None) -> str | None:
     """The name of the matrix that this layer transposes."""
-    if isinstance(layer, Blockwise) and layer.task.func in (np.transpose, np.swapaxes):
+    functions = (np.transpose, np.swapaxes, transposed)
+    if isinstance(layer, Blockwise) and layer.task.func in functions:
         (name, index), *others = layer.indices
         if (
             not others
@@ -141,9 +156,11 @@ _ALONE = (chunk.astype, operator.neg, operator.abs)
 
 
 def rescaled_from(layer: Layer | None) -> str | None:
-    """The name of the array that this layer casts, negates, or scales by a number."""
+    """The name of the array whose pattern this layer keeps, as a cast or multiple does."""
     if not isinstance(layer, Blockwise) or not layer.indices:
         return None
+    if getattr(layer.task.func, "keeps_pattern", False):
+        return str(layer.indices[0][0])
     function, (name, index), *others = layer.task.func, *layer.indices
     if function in _TIMES and index is None and len(others) == 1:
         (name, index), others = others[0], [(name, index)]

@@ -10,18 +10,25 @@ import dask.array as da
 import numpy as np
 
 from dask_distspmm import _dask
+from dask_distspmm.arrays.blockwise import dense, holds_sparse
+from dask_distspmm.arrays.product import sparse_product
 from dask_distspmm.creation import from_scipy
 from dask_distspmm.kernels.backends import is_on_device
-from dask_distspmm.kernels.checks import check_values, is_sparse
+from dask_distspmm.kernels.checks import check_values, is_pydata, is_sparse
+from dask_distspmm.matrix import is_ours
 from dask_distspmm.run.contraction import Contraction
 from dask_distspmm.run.graph import build
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.options import Options
 from dask_distspmm.run.resources import is_on
 
+_stock_matmul, _stock_tensordot, _stock_einsum = map(
+    _dask.stock, (da.matmul, da.tensordot, da.einsum)
+)
+
 
 def matmul(a: Any, b: Any, **options: Any) -> da.Array:
-    """Multiply a sparse operand by a dense one, in either order.
+    """Multiply a sparse operand by a dense one, in either order, or by a sparse one.
 
     ``a @ b`` does the same. This function also takes options, works with
     ``distspmm.rewrite`` off, and finds sparse chunks under a dense meta, as
@@ -29,10 +36,11 @@ def matmul(a: Any, b: Any, **options: Any) -> da.Array:
 
     Parameters
     ----------
-    a, b : Dask array, NumPy array, or SciPy or pydata sparse array
+    a, b : Dask array, NumPy array, DataFrame, or SciPy or pydata sparse array
         The sparse one has one or two dimensions, and the dense one any number. If
         neither meta is sparse, the sparse one is that whose chunks come from your own
-        code: ``a``, if both do. Other pairs get Dask's own product.
+        code: ``a``, if both do. Two dense arrays, or two of pydata's, get Dask's own
+        product. Options have no effect on two sparse matrices.
     placement : {"auto", "keep", "hsdma"}, optional
         Whether B's tiles stay where they are, or go where they are needed most.
     granularity : {"auto", "coarse", "fine"}, optional
@@ -55,7 +63,7 @@ def matmul(a: Any, b: Any, **options: Any) -> da.Array:
     Returns
     -------
     dask.array.Array
-        Lazy and dense, in the chunks that `dask.array.matmul` would give.
+        Lazy, in the chunks that `dask.array.matmul` would give. Dense if an operand is.
 
     Examples
     --------
@@ -66,20 +74,23 @@ def matmul(a: Any, b: Any, **options: Any) -> da.Array:
     array([ 2, 30])
     """
     chosen = Options.resolve(options)
+    a, b = _plain(a, b)
+    if _are_sparse_matrices(a, b):
+        return sparse_product(a, b)
     product = _explicit(a, b)
-    return _dask.stock_matmul(a, b) if product is None else build(product, chosen)
+    return _stock_matmul(a, b) if product is None else build(product, chosen)
 
 
 def contraction_of(a: Any, b: Any) -> Contraction:
     """What `matmul` would build."""
-    if (product := _explicit(a, b)) is None:
+    if (product := _explicit(*_plain(a, b))) is None:
         raise TypeError("one operand must be a sparse matrix, and the other dense")
     return product
 
 
 def _explicit(a: Any, b: Any) -> Contraction | None:
     arrays = [_as_array(a), _as_array(b)]
-    sparse = [_holds_sparse(x) for x in arrays]
+    sparse = [holds_sparse(x) for x in arrays]
     if not any(sparse):
         hiding = [
             x.ndim == 2 and Operand.of(x).may_hide_sparse_chunks() for x in arrays
@@ -91,26 +102,34 @@ def _explicit(a: Any, b: Any) -> Contraction | None:
 
 
 def on_matmul(a: Any, b: Any) -> Any:
-    if (found := _claim(a, b)) is None:
-        return _dask.stock_matmul(a, b)
-    return build(Contraction.of_matmul(*found), Options.resolve({}))
+    if _is_claimed(a, b):
+        a, b = _plain(a, b)
+        if _are_sparse_matrices(a, b):
+            return sparse_product(a, b)
+        if found := _sparse_and_dense(a, b):
+            return build(Contraction.of_matmul(*found), Options.resolve({}))
+    return _stock_matmul(a, b)
 
 
-def on_tensordot(lhs: Any, rhs: Any, axes: Any) -> Any:
+def on_tensordot(lhs: Any, rhs: Any, axes: Any = 2) -> Any:
     pair = _one_axis_each(axes)
-    if pair is None or (found := _claim(lhs, rhs)) is None:
-        return _dask.stock_tensordot(lhs, rhs, axes)
+    if pair is None or not _is_claimed(lhs, rhs):
+        return _stock_tensordot(lhs, rhs, axes)
+    a, b = _plain(lhs, rhs)
+    normal = np.lib.array_utils.normalize_axis_index
+    if _are_sparse_matrices(a, b):
+        a, b = (a if normal(pair[0], 2) else a.T), (b.T if normal(pair[1], 2) else b)
+        return sparse_product(a, b)
+    if (found := _sparse_and_dense(a, b)) is None:
+        return _stock_tensordot(lhs, rhs, axes)
     operands, side = found
-    pair = [
-        np.lib.array_utils.normalize_axis_index(axis, operand.ndim)
-        for axis, operand in zip(pair, operands, strict=True)
-    ]
+    pair = [normal(axis, x.ndim) for axis, x in zip(pair, operands, strict=True)]
     return build(Contraction.of_tensordot(operands, pair, side), Options.resolve({}))
 
 
 def on_einsum(*arguments: Any, **keywords: Any) -> Any:
     product = _plain_einsum(list(arguments), keywords)
-    return _dask.stock_einsum(*arguments, **keywords) if product is None else product
+    return _stock_einsum(*arguments, **keywords) if product is None else product
 
 
 def _plain_einsum(arguments: list[Any], keywords: dict[str, Any]) -> da.Array | None:
@@ -121,7 +140,7 @@ def _plain_einsum(arguments: list[Any], keywords: dict[str, Any]) -> da.Array | 
         places = [0, 2]
     else:
         return None
-    if sum(_holds_sparse(arguments[n]) for n in places) != 1 or not is_on("rewrite"):
+    if sum(holds_sparse(arguments[n]) for n in places) != 1 or not is_on("rewrite"):
         return None
     arrays = [_as_array(arguments[n]) for n in places]
     for n, array in zip(places, arrays, strict=True):
@@ -129,7 +148,7 @@ def _plain_einsum(arguments: list[Any], keywords: dict[str, Any]) -> da.Array | 
     (left, right), output = _dask.einsum_labels(arguments)
     shared = set(left) & set(right)
     free = [label for label in left + right if label not in shared]
-    side = _sparse_side(arrays, [_holds_sparse(x) for x in arrays])
+    side = _sparse_side(arrays, [holds_sparse(x) for x in arrays])
     if (
         side is None
         or len(shared) != 1
@@ -143,7 +162,7 @@ def _plain_einsum(arguments: list[Any], keywords: dict[str, Any]) -> da.Array | 
     lengths = [array.shape[axis] for array, axis in zip(arrays, axes, strict=True)]
     if lengths.count(1) == 1:
         return None  # einsum broadcasts an axis of length one
-    if (dtype := keywords["dtype"]) is not None:
+    if (dtype := keywords.get("dtype")) is not None:
         for array in arrays:
             if not np.can_cast(array.dtype, dtype, keywords.get("casting", "safe")):
                 raise TypeError(f"einsum can't cast {array.dtype} to {np.dtype(dtype)}")
@@ -169,22 +188,46 @@ def _one_axis_each(axes: Any) -> list[int] | None:
     )
 
 
-def _claim(a: Any, b: Any) -> tuple[list[Operand], int] | None:
-    """The operands and the sparse one's side, if this product is ours to build."""
-    sparse = [_holds_sparse(a), _holds_sparse(b)]
-    if sum(sparse) != 1 or not is_on("rewrite"):
+def _is_claimed(a: Any, b: Any) -> bool:
+    return (holds_sparse(a) or holds_sparse(b)) and is_on("rewrite")
+
+
+def _plain(a: Any, b: Any) -> tuple[Any, Any]:
+    """With pandas' objects as arrays, and a sparse vector dense beside a sparse matrix."""
+    a, b = map(_without_labels, (a, b))
+    if holds_sparse(a) and holds_sparse(b):
+        a, b = (dense(x) if is_ours(x) and x.ndim == 1 else x for x in (a, b))
+    return a, b
+
+
+def _without_labels(x: Any) -> Any:
+    """Rows count by their position, whatever the index."""
+    if not type(x).__module__.startswith("pandas."):
+        return x
+    dtypes = dict(x.dtypes.items()) if x.ndim == 2 else {x.name: x.dtype}
+    if others := [name for name, dtype in dtypes.items() if dtype.kind not in "biufc"]:
+        raise TypeError(f"the columns {others} don't hold numbers: drop them first")
+    plain = (getattr(dtype, "numpy_dtype", dtype) for dtype in dtypes.values())
+    dtype = np.result_type(bool, *(getattr(each, "subtype", each) for each in plain))
+    if x.isna().to_numpy().any():
+        return x.to_numpy(np.result_type(dtype, "f4"), na_value=np.nan)
+    return x.to_numpy(dtype)
+
+
+def _are_sparse_matrices(a: Any, b: Any) -> bool:
+    """Two of pydata's are left to Dask, which multiplies them well enough."""
+    metas = [_dask.meta_of(x) if isinstance(x, da.Array) else x for x in (a, b)]
+    matrices = all(holds_sparse(x) and x.ndim == 2 for x in (a, b))
+    return matrices and not all(map(is_pydata, metas))
+
+
+def _sparse_and_dense(a: Any, b: Any) -> tuple[list[Operand], int] | None:
+    """The operands and the sparse one's side, if the other is dense."""
+    if holds_sparse(a) and holds_sparse(b):
         return None
     arrays = [_as_array(a), _as_array(b)]
-    if arrays[0] is not a or arrays[1] is not b:
-        sparse = [_holds_sparse(x) for x in arrays]
-    side = _sparse_side(arrays, sparse)
+    side = _sparse_side(arrays, [holds_sparse(x) for x in arrays])
     return None if side is None else (_operands(arrays), side)
-
-
-def _holds_sparse(x: Any) -> bool:
-    if not isinstance(x, da.Array):
-        return is_sparse(x)
-    return is_sparse(_dask.meta_of(x)) or Operand.of(x).shows_sparse_chunks()
 
 
 def _as_array(x: Any) -> da.Array:
@@ -197,10 +240,10 @@ def _sparse_side(arrays: Sequence[da.Array], sparse: Sequence[bool]) -> int | No
     if sum(sparse) != 1:
         return None
     side = sparse.index(True)
-    dense = arrays[1 - side]
-    meta = _dask.meta_of(dense)
+    other = arrays[1 - side]
+    meta = _dask.meta_of(other)
     readable = isinstance(meta, np.ndarray) or is_on_device(meta)
-    return side if arrays[side].ndim in (1, 2) and dense.ndim and readable else None
+    return side if arrays[side].ndim in (1, 2) and other.ndim and readable else None
 
 
 def _operands(arrays: Sequence[da.Array]) -> list[Operand]:

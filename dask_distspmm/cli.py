@@ -18,10 +18,10 @@ from dask.task_spec import Task
 from distributed import Client, LocalCluster, progress
 
 import dask_distspmm as dsp
+from dask_distspmm.arrays.blockwise import checked_blocks
 from dask_distspmm.io.dense import read_dense, storing
 from dask_distspmm.io.destination import check_free, local_path, replacing
 from dask_distspmm.io.reading import identify
-from dask_distspmm.ops.blockwise import checked_blocks
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.stacking import run_all
 

@@ -21,7 +21,7 @@ from distributed.system import MEMORY_LIMIT
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block, host_block
 from dask_distspmm.kernels.checks import is_matrix, is_sparse
-from dask_distspmm.matrix import Matrix, MatrixLayer
+from dask_distspmm.matrix import Matrix, MatrixLayer, ours
 from dask_distspmm.plan.cuts import (
     LEAST_NONZEROS,
     Bounds,
@@ -99,7 +99,7 @@ def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
         {name: MatrixLayer(layer, Matrix(footprints))}, {name: set()}
     )
     meta = kind((0, 0), dtype=whole.data.dtype)
-    array = da.Array(graph, name, chunks, meta=meta)
+    array = ours(da.Array(graph, name, chunks, meta=meta))
     return moved_sparse(Operand.of(array), meta, True) if is_on_device(M) else array
 
 

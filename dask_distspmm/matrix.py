@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import dask.array as da
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_distspmm import _dask
 from dask_distspmm.plan.problem import Index
 from dask_distspmm.plan.statistics import Footprint
+
+_OURS = "distspmm"
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,7 +42,7 @@ class MatrixLayer(MaterializedLayer):
 
 
 def pattern_source(graph: HighLevelGraph, name: str) -> str:
-    """The array of which this one is a cast or a multiple, or else this one."""
+    """The first array that has the pattern of this one, as far as the graph shows."""
     while source := _dask.rescaled_from(graph.layers.get(name)):
         name = source
     return name
@@ -50,9 +53,46 @@ def matrix_of(graph: HighLevelGraph, name: str) -> Matrix | None:
     return layer.matrix if isinstance(layer, MatrixLayer) else None
 
 
-def on_persist(array: Any, chunks: Mapping[Any, Any]) -> Any:
-    """The graph that ``array.persist()`` is to have, given its ``chunks``."""
-    if isinstance(chunks, dict) and (matrix := matrix_of(array.dask, array.name)):
+def ours(array: da.Array, is_so: bool = True) -> da.Array:
+    """Note on its layer that NumPy's meanings are to hold for this sparse array."""
+    _notes(array)[_OURS] = is_so
+    return array
+
+
+def is_ours(x: Any) -> bool:
+    return isinstance(x, da.Array) and bool(_notes(x).get(_OURS))
+
+
+def _notes(array: da.Array) -> Any:
+    layer = array.dask.layers.get(array.name)
+    return getattr(layer, "collection_annotations", None) or {}
+
+
+def newly_reads_ours(array: da.Array) -> bool:
+    """Whether an array is made from one of ours, and `ours` has yet to hear of it."""
+    graph = array.dask
+    if _OURS in _notes(array):
+        return False
+    names, seen = list(graph.dependencies.get(array.name, ())), set()
+    while names:
+        layer = graph.layers.get(name := names.pop())
+        notes = getattr(layer, "collection_annotations", None)
+        if notes and notes.get(_OURS):
+            return True
+        # Look through the inner layers of one of Dask's functions, but not `delayed`.
+        is_delayed = isinstance(layer, MaterializedLayer) and name in layer
+        if not (notes or is_delayed or name in seen):
+            seen.add(name)
+            names += graph.dependencies.get(name, ())
+    return False
+
+
+def on_persist(
+    array: da.Array, chunks: Mapping[Any, Any], rebuild: Callable[[Any], da.Array]
+) -> da.Array:
+    """``array.persist()``, given its ``chunks``, with all that was known of it."""
+    matrix = matrix_of(array.dask, array.name)
+    if matrix and isinstance(chunks, dict) and (array.name, 0, 0) in chunks:
         layer = MatrixLayer(chunks, matrix)
-        return HighLevelGraph({array.name: layer}, {array.name: set()})
-    return chunks
+        chunks = HighLevelGraph({array.name: layer}, {array.name: set()})
+    return ours(rebuild(chunks)) if is_ours(array) else rebuild(chunks)

@@ -25,6 +25,7 @@ KEEPING = {
     "times": lambda A: A * 2,
     "times-on-the-left": lambda A: np.float64(2) * A,
     "divided": lambda A: A / 4,
+    "by-rows": lambda A: np.sqrt(A * np.arange(40.0)[:, None]),
     "negated": lambda A: abs(-A),
     "all": lambda A: KEEPING["persist"](KEEPING["persist"](A * 2).astype("f4") * 3),
 }
@@ -51,7 +52,7 @@ def test_statistics_do_not_survive_what_may_change_the_pattern():
     A = dsp.from_scipy(M, 20)
     for changed in (
         A + A,
-        A * A,
+        A * A.T,
         A[::-1],
         A.map_blocks(lambda x: x),
         (A + A).persist(),

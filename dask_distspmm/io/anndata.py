@@ -17,6 +17,7 @@ from dask_distspmm.io.hierarchy import Element
 from dask_distspmm.io.sizes import Shape, settled_shape, spans
 from dask_distspmm.io.store import is_store, open_store, verified
 from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.matrix import ours
 from dask_distspmm.run.stacking import on_top
 
 _TOP = ("X", "raw/X", "raw.X", "matrix")
@@ -108,7 +109,7 @@ def _from_dense(
         for i, span in enumerate(spans(lengths))
     }
     meta = scipy.sparse.csr_array((0, 0), dtype=dtype)
-    return da.Array(on_top(name, layer), name, (lengths, shape[1:]), meta=meta)
+    return ours(da.Array(on_top(name, layer), name, (lengths, shape[1:]), meta=meta))
 
 
 def _nonzeros(element: Element, start: int, stop: int, dtype: np.dtype[Any]) -> Any:

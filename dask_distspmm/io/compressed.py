@@ -15,6 +15,7 @@ from dask_distspmm.creation import Profile, block_lengths
 from dask_distspmm.io.sizes import Shape, spans
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.matrix import ours
 from dask_distspmm.plan.statistics import sample_profile
 from dask_distspmm.run.stacking import on_top
 
@@ -50,7 +51,8 @@ def read_compressed(
         layer[key] = Task(key, _load, location, *span, minor, by_columns)
     kind = scipy.sparse.csc_array if by_columns else scipy.sparse.csr_array
     cuts = ((minor,), lengths) if by_columns else (lengths, (minor,))
-    return da.Array(on_top(name, layer), name, cuts, meta=kind((0, 0), dtype=dtype))
+    meta = kind((0, 0), dtype=dtype)
+    return ours(da.Array(on_top(name, layer), name, cuts, meta=meta))
 
 
 def checked_profile(location: object, arrays: Any, major: int) -> Profile:

@@ -28,6 +28,7 @@ from dask.tokenize import tokenize
 from dask_distspmm.creation import TALLEST_BLOCK, Profile, block_lengths, from_scipy
 from dask_distspmm.io.manifest import index_dtype
 from dask_distspmm.io.sizes import Shape, settled_shape, spans
+from dask_distspmm.matrix import ours
 from dask_distspmm.run.cluster.pinning import pinned_task
 from dask_distspmm.run.cluster.survey import Survey, survey
 from dask_distspmm.run.operands import Operand
@@ -227,7 +228,7 @@ class Source:
             add("block", (i, 0), _block, List(*shares[i]), *arguments)
         meta = scipy.sparse.csr_array((0, 0), dtype=self.rules.dtype)
         graph = on_top(name, layer, *self.inputs)
-        return da.Array(graph, name, (lengths, (width,)), meta=meta)
+        return ours(da.Array(graph, name, (lengths, (width,)), meta=meta))
 
 
 def _profile(summaries: Sequence[Summary], height: int) -> Profile:

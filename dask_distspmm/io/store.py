@@ -23,7 +23,7 @@ from dask_distspmm.io.manifest import NAME, VERSION, Manifest, checksum, checksu
 from dask_distspmm.io.optional import ImportsOnArrival, require
 from dask_distspmm.io.sizes import spans
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.matrix import Matrix, MatrixLayer
+from dask_distspmm.matrix import Matrix, MatrixLayer, ours
 from dask_distspmm.run.stacking import on_top
 
 #: Entries read at a time for a block that shares its rows with others.
@@ -55,7 +55,7 @@ def open_store(path: Path, root: Any) -> da.Array:
         layer[name, i, j] = Task((name, i, j), _load, place)
     graph = on_top(name, MatrixLayer(layer, Matrix(manifest.footprints)))
     meta = scipy.sparse.csr_array((0, 0), dtype=manifest.dtype)
-    return da.Array(graph, name, manifest.chunks, meta=meta)
+    return ours(da.Array(graph, name, manifest.chunks, meta=meta))
 
 
 def verified(recut: da.Array, stored: da.Array) -> da.Array:
@@ -76,7 +76,8 @@ def verified(recut: da.Array, stored: da.Array) -> da.Array:
         layer[name, i, 0] = Task(
             (name, i, 0), _first, recut.dask[recut.name, i, 0], *before
         )
-    return da.Array(on_top(name, layer), name, recut.chunks, meta=_dask.meta_of(recut))
+    meta = _dask.meta_of(recut)
+    return ours(da.Array(on_top(name, layer), name, recut.chunks, meta=meta))
 
 
 def _first(block: Any, *checks: None) -> Any:

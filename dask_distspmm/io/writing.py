@@ -20,12 +20,12 @@ import numpy as np
 import scipy.sparse
 from dask.task_spec import Task
 
+from dask_distspmm.arrays.blockwise import as_matrix, checked_blocks
 from dask_distspmm.io.destination import local_path, replacing
 from dask_distspmm.io.manifest import Manifest, checksum, index_dtype
 from dask_distspmm.io.optional import ImportsOnArrival, require
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.ops.blockwise import as_matrix, checked_blocks
 from dask_distspmm.plan.statistics import Footprint
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.stacking import run_all

@@ -16,13 +16,13 @@ import dask.array as da
 import numpy as np
 
 from dask_distspmm import _dask
+from dask_distspmm.arrays.blockwise import as_matrix, check_sizes
 from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.linalg.centring import Centred, CentredShare, on_host
 from dask_distspmm.linalg.lanczos import Lanczos
-from dask_distspmm.linalg.reductions import check_sizes, floating
+from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.linalg.spaces import Space, precise
-from dask_distspmm.ops.blockwise import as_matrix
 from dask_distspmm.ops.looping import spmd, suits_a_loop
 from dask_distspmm.run.loop.progress import Progress
 from dask_distspmm.run.loop.share import Share

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 import dask.array as da
 import numpy as np
 
+from dask_distspmm.arrays.blockwise import as_matrix, check_sizes
 from dask_distspmm.linalg.centring import Centred, CentredShare, on_host
-from dask_distspmm.linalg.reductions import check_sizes, floating
-from dask_distspmm.ops.blockwise import as_matrix
+from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.ops.looping import shared_out, suits_a_loop
 from dask_distspmm.run.loop.serving import OpenLoop
 from dask_distspmm.run.loop.share import Share

@@ -9,9 +9,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from dask_distspmm.arrays.blockwise import as_matrix, check_sizes
 from dask_distspmm.kernels.backends import backend, is_on_device
-from dask_distspmm.linalg.reductions import check_sizes
-from dask_distspmm.ops.blockwise import as_matrix
 from dask_distspmm.run.loop.share import Share, context_of
 
 #: Of A's norm. A matrix that was scaled in float32 is about a hundredth of this.

@@ -17,9 +17,9 @@ from dask.utils import format_bytes
 from distributed import Future
 
 from dask_distspmm import _dask
+from dask_distspmm.arrays.blockwise import as_matrix, checked_blocks
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import is_sparse
-from dask_distspmm.ops.blockwise import as_matrix, checked_blocks
 from dask_distspmm.ops.preparation import prepare
 from dask_distspmm.run.cluster.pinning import pinned_task
 from dask_distspmm.run.cluster.survey import Survey, survey

@@ -20,6 +20,7 @@ from dask.task_spec import List, Task, TaskRef
 from distributed import futures_of, wait
 
 from dask_distspmm import _dask
+from dask_distspmm.arrays.blockwise import as_matrix, checked_blocks
 from dask_distspmm.creation import (
     Profile,
     block_bounds,
@@ -30,8 +31,7 @@ from dask_distspmm.creation import (
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.matrix import Matrix, MatrixLayer
-from dask_distspmm.ops.blockwise import as_matrix, checked_blocks
+from dask_distspmm.matrix import Matrix, MatrixLayer, ours
 from dask_distspmm.plan.cuts import (
     LEAST_NONZEROS,
     UNEVEN,
@@ -95,7 +95,7 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
     matrix = Matrix(footprints, _needs(blocks, workers, cluster))
     layer = MatrixLayer(dict(blocks.dask), matrix)
     graph = HighLevelGraph({blocks.name: layer}, {blocks.name: set()})
-    return da.Array(graph, blocks.name, blocks.chunks, meta=_dask.meta_of(blocks))
+    return ours(da.Array(graph, blocks.name, blocks.chunks, meta=_dask.meta_of(blocks)))
 
 
 def recut(operand: Operand, cluster: Survey) -> Operand:

@@ -20,7 +20,7 @@ from dask_distspmm.kernels.checks import (
     is_matrix,
     is_sparse,
 )
-from dask_distspmm.matrix import MatrixLayer
+from dask_distspmm.matrix import MatrixLayer, ours
 from dask_distspmm.run.operands import MOVE_NAMES, Operand
 from dask_distspmm.run.stacking import on_top
 
@@ -38,7 +38,8 @@ def moved_sparse(operand: Operand, meta: Any, on_device: bool) -> da.Array:
     how = (transposed, as_matrix, on_device)
     empty = scipy.sparse.csr_array((0, 0), dtype=computing_dtype(operand.dtype))
     step, new_meta = MOVE_NAMES[not on_device], _sparse_chunk(empty, *how)
-    return moved(plain.safely_cut(), step, new_meta, _sparse_chunk, how, transposed)
+    source = plain.safely_cut()
+    return ours(moved(source, step, new_meta, _sparse_chunk, how, transposed))
 
 
 def moved(

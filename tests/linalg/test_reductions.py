@@ -44,5 +44,4 @@ def test_bad_arguments():
         dsp.mean(np.eye(2))
     A = unknown_rows(chunked(M, (5, -1)))
     assert_close(dsp.sum(A, 1).compute(), M.sum(1))
-    with pytest.raises(ValueError, match="sizes must be known"):
-        dsp.sum(A, 0)
+    assert_close(dsp.mean(A, 0).compute(), M.toarray().mean(0))

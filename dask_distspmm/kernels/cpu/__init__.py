@@ -9,6 +9,7 @@ from dask_distspmm.kernels.cpu.memory import empty
 from dask_distspmm.kernels.cpu.packing import add_rows, pack, rows_needed_by, take_rows
 from dask_distspmm.kernels.cpu.product import Team, multiply
 from dask_distspmm.kernels.cpu.repeated import Repeated
+from dask_distspmm.kernels.cpu.totals import line_sums
 
 __all__ = [
     "Repeated",
@@ -17,6 +18,7 @@ __all__ = [
     "column_dots",
     "empty",
     "inner_products",
+    "line_sums",
     "meta",
     "multiply",
     "narrow",

@@ -24,6 +24,7 @@ from dask_distspmm.kernels.cuda.descent import (
 )
 from dask_distspmm.kernels.cuda.packing import add_rows, pack, rows_needed_by, take_rows
 from dask_distspmm.kernels.cuda.product import Repeated, multiply
+from dask_distspmm.kernels.cuda.totals import line_sums
 
 __all__ = [
     "Repeated",
@@ -32,6 +33,7 @@ __all__ = [
     "device_memory",
     "empty",
     "inner_products",
+    "line_sums",
     "meta",
     "multiply",
     "narrow",

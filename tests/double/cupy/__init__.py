@@ -27,9 +27,30 @@ def take(a, indices, axis=None, out=None):
     return _lifted(_np.take)(a, asarray(indices), axis=axis, out=out)
 
 
+def bincount(x, weights=None, minlength=None):
+    if not x.size:
+        raise ValueError("zero-size array to reduction operation CUPY_MAX")
+    return _lifted(_np.bincount)(x, weights, minlength or 0)
+
+
+def _ufunc(ufunc, passing_over_nan):
+    """CuPy's ``at`` uses atomic operations, which take few types and ignore NaN."""
+
+    def at(a, indices, b):
+        if a.dtype.char not in "iIlLfd":
+            raise TypeError(f"cupy.{ufunc.__name__}.at doesn't support {a.dtype}")
+        _lifted(passing_over_nan.at)(a, indices, b)
+
+    lifted = _lifted(ufunc)
+    lifted.at = at
+    return lifted
+
+
+maximum, minimum = _ufunc(_np.maximum, _np.fmax), _ufunc(_np.minimum, _np.fmin)
 empty = _lifted(_garbage)
 for _name in (
     *("arange", "argsort", "ascontiguousarray", "atleast_2d", "concatenate", "einsum"),
     *("full", "matmul", "moveaxis", "searchsorted", "tensordot", "tile", "zeros"),
+    *("flatnonzero", "isnan", "may_share_memory", "sqrt", "subtract", "unique", "where"),
 ):
     globals()[_name] = _lifted(getattr(_np, _name))

@@ -88,6 +88,11 @@ class ndarray:
     def flags(self):
         return _Flags(self._values.flags)
 
+    imag = property(
+        _lifted(operator.attrgetter("imag")),
+        _lifted(lambda self, values: setattr(self, "imag", values)),
+    )
+
     def get(self):
         _downloads.append(self.nbytes)
         return self._values.copy()
@@ -123,7 +128,7 @@ for _name in (
     *(f"__{n}__" for n in ("eq", "ne", "lt", "le", "gt", "ge")),
     *(
         f"__{side}{n}__"
-        for n in ("add", "sub", "mul", "matmul", "and", "or", "lshift")
+        for n in ("add", "sub", "mul", "matmul", "and", "or", "lshift", "truediv", "pow")
         for side in ("", "r", "i")
     ),
 ):

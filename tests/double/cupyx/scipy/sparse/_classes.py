@@ -3,7 +3,7 @@
 import cupy
 import numpy as np
 import scipy.sparse as sp
-from cupy._array import _wrapped
+from cupy._array import _unwrapped, _wrapped
 
 
 class _Sparse:
@@ -54,9 +54,24 @@ class _Sparse:
     def __getitem__(self, key):
         if type(self) is coo_matrix:
             raise TypeError("'coo_matrix' object is not subscriptable")
+        key = _unwrapped(key)
         return _on_device(self._view().tocsr()[key].asformat(self.format))
 
+    @property
+    def has_canonical_format(self):
+        return self._view().has_canonical_format
+
+    def sum_duplicates(self):
+        summed = _for_cusparse(self)
+        summed.sum_duplicates()
+        vars(self).update(vars(_on_device(summed)))
+
+    def __add__(self, other):
+        return _on_device(_for_cusparse(self) + _for_cusparse(other))
+
     def __matmul__(self, other):
+        if isinstance(other, _Sparse):
+            return _on_device(_for_cusparse(self) @ _for_cusparse(other))
         summed = self._view()
         summed.sum_duplicates()  # in this matrix's own arrays
         product = np.asfortranarray(summed @ other._values)
@@ -89,9 +104,15 @@ def _on_device(host):
     return matrix
 
 
-def vstack(blocks):
+def _for_cusparse(matrix):
+    if matrix.dtype.kind == "b":
+        raise TypeError("cuSPARSE takes no bool")
+    return matrix._view()
+
+
+def vstack(blocks, format=None):
     return _on_device(sp.vstack([block._view() for block in blocks], "csr"))
 
 
-def hstack(blocks):
+def hstack(blocks, format=None):
     return _on_device(sp.hstack([block._view() for block in blocks], "csr"))

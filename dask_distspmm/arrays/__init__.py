@@ -1,0 +1,1 @@
+"""NumPy's meanings for Dask arrays of sparse chunks. `dispatch` is the way in."""

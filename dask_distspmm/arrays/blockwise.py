@@ -1,0 +1,243 @@
+"""Apply a function to every block of a sparse Dask array, whatever its chunks' format."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.blockwise import blockwise
+from dask.highlevelgraph import HighLevelGraph
+from dask.layers import ArraySliceDep
+from dask.task_spec import List, Task, TaskRef
+from dask.tokenize import tokenize
+from dask.typing import Key
+
+from dask_distspmm import _dask
+from dask_distspmm.creation import from_scipy
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.backends import backend, is_on_device
+from dask_distspmm.kernels.blocks import Block, checked_block
+from dask_distspmm.kernels.checks import (
+    check_chunk,
+    check_values,
+    computing_dtype,
+    is_matrix,
+    is_sparse,
+)
+from dask_distspmm.matrix import is_ours, ours
+from dask_distspmm.run.moving import chunk_of
+from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.stacking import on_top
+
+#: The most results that one task of a `tree` combines.
+FAN_IN = 8
+
+
+class Form(NamedTuple):
+    """What the CSR chunks of one of our arrays are."""
+
+    dtype: np.dtype[Any]
+    as_matrix: bool
+    on_device: bool
+
+    @classmethod
+    def of(cls, *arrays: da.Array, dtype: Any = None) -> Form:
+        """For a result of these: in the first one's class, and on GPUs if any is."""
+        metas = [_dask.meta_of(array) for array in arrays]
+        dtype = np.result_type(*(x.dtype for x in arrays)) if dtype is None else dtype
+        on_device = any(map(is_on_device, metas))
+        return cls(computing_dtype(np.dtype(dtype)), is_matrix(metas[0]), on_device)
+
+    @property
+    def meta(self) -> Any:
+        empty = scipy.sparse.csr_array((0, 0), dtype=self.dtype)
+        return self.chunk(Block.of_valid_csr(empty))
+
+    def dense_meta(self, ndim: int) -> Any:
+        empty = np.empty((0,) * ndim, self.dtype)
+        return backend(True).to_device(empty) if self.on_device else empty
+
+    def block(self, chunk: Any, dtype: np.dtype[Any] | None = None) -> Block:
+        """Any chunk, canonical, where these chunks are, in their type or in ``dtype``."""
+        block = algebra.cast(algebra.canonical(chunk), dtype or self.dtype)
+        return backend(True).to_block(block) if self.on_device else block.to_host()
+
+    def chunk(self, block: Block, is_canonical: bool = False) -> Any:
+        chunk = chunk_of(
+            algebra.cast(block, self.dtype), self.as_matrix, self.on_device
+        )
+        if is_canonical and not self.on_device:
+            chunk.has_canonical_format = True  # which spares the next step a pass
+        return chunk
+
+    def array(self, name: str, layer: Any, chunks: Any, *sources: Any) -> da.Array:
+        operands = (Operand.of(x) if isinstance(x, da.Array) else x for x in sources)
+        graph = on_top(name, layer, *operands)
+        return ours(da.Array(graph, name, chunks, meta=self.meta))
+
+
+def refusal(what: str, why: str = "isn't available for sparse arrays") -> str:
+    return (
+        f"{what} {why}: if a dense array is what you want, and its chunks will fit in "
+        "memory, make it with dsp.to_dense(A) first"
+    )
+
+
+def holds_sparse(x: Any) -> bool:
+    if not isinstance(x, da.Array):
+        return is_sparse(x)
+    return is_sparse(_dask.meta_of(x)) or Operand.of(x).shows_sparse_chunks()
+
+
+def check_sizes(A: da.Array, axes: tuple[int, ...] = (0, 1)) -> None:
+    if any(math.isnan(A.shape[axis]) for axis in axes):
+        raise ValueError(
+            f"the matrix has shape {A.shape}, and its sizes must be known: "
+            "call .compute_chunk_sizes() or prepare first"
+        )
+
+
+def adopted(A: Any, function: str) -> da.Array:
+    """`as_matrix`, as one of our arrays."""
+    A = as_matrix(A, function)
+    return A if is_ours(A) else converted(A)
+
+
+def converted(A: da.Array, as_matrix: bool | None = None) -> da.Array:
+    """Any Dask matrix in checked CSR chunks. Of a dense chunk, the nonzeros."""
+    operand = Operand.of(A)
+    if as_matrix is None:
+        as_matrix = operand.chunk_type().endswith("_matrix")
+        as_matrix |= is_matrix(_dask.meta_of(A))
+    form = Form(computing_dtype(A.dtype), as_matrix, operand.on_device)
+    name = f"asarray-{tokenize(A.name, form)}"
+    plain, transposed = operand.untransposed()
+    source, layer = plain.safely_cut(), {}
+    for index in np.ndindex(A.numblocks):
+        own = index[::-1] if transposed else index
+        shape = tuple(lengths[n] for lengths, n in zip(plain.chunks, own, strict=True))
+        arguments = (TaskRef((source.name, *own)), shape, transposed, form)
+        layer[name, *index] = Task((name, *index), _converted, *arguments)
+    return form.array(name, layer, A.chunks, source)
+
+
+def _converted(
+    chunk: Any, shape: tuple[float, ...], transposed: bool, form: Form
+) -> Any:
+    if hasattr(chunk, "dtype"):
+        check_chunk(chunk, shape, form.dtype, "sparse")
+    block = algebra.canonical(chunk, transposed)
+    return form.chunk(algebra.copied(block, block.data), is_canonical=True)
+
+
+def map_chunks(
+    step: str, function: Callable[..., Any], A: da.Array, *others: Any
+) -> tuple[str, HighLevelGraph]:
+    """A layer that calls ``function`` on each chunk of A, and those that go with it.
+
+    Each of ``others`` is a Dask array that is cut as A is, or broadcasts; or `slices_of`.
+    Dask fuses such layers, so a chain of them makes one task for each chunk.
+    """
+    arrays = [A, *(x for x in others if isinstance(x, da.Array))]
+    name = f"{step}-{tokenize(function, *(x.name for x in arrays))}"
+    pairs: list[Any] = []
+    for x in (A, *others):
+        pairs += (x.name, "ij"[2 - x.ndim :]) if isinstance(x, da.Array) else (x, "ij")
+    numblocks = {x.name: x.numblocks for x in arrays}
+    layer = blockwise(function, name, "ij", *pairs, numblocks=numblocks)
+    return name, HighLevelGraph.from_collections(name, layer, arrays)
+
+
+def mapped(
+    step: str, function: Callable[..., Any], meta: Any, A: da.Array, *others: Any
+) -> da.Array:
+    """`map_chunks`, for a result in the same chunks."""
+    name, graph = map_chunks(step, function, A, *others)
+    return ours(da.Array(graph, name, A.chunks, meta=meta), is_sparse(meta))
+
+
+def slices_of(A: da.Array) -> ArraySliceDep:
+    """For `map_chunks`: each chunk's rows and columns in the whole matrix."""
+    check_sizes(A)
+    return ArraySliceDep(A.chunks)
+
+
+def tree(
+    terms: Sequence[Any],
+    combine: Callable[[List, Key], TaskRef],
+    prefix: tuple[Any, ...],
+    fan_in: int = FAN_IN,
+) -> List:
+    """At most ``fan_in`` terms that stand for all. ``combine`` adds a task with a key."""
+    level = 0
+    while len(terms) > fan_in:
+        groups = [terms[n : n + fan_in] for n in range(0, len(terms), fan_in)]
+        terms = [combine(List(*g), (*prefix, level, n)) for n, g in enumerate(groups)]
+        level += 1
+    return List(*terms)
+
+
+def dense(A: da.Array) -> da.Array:
+    """One of our matrices or vectors, in dense chunks."""
+    form = Form.of(A)
+    if A.ndim == 1:
+        meta = form.dense_meta(1)
+        return A.map_blocks(_dense_vector, form, meta=meta)
+    return mapped("to-dense", partial(_dense, form), form.dense_meta(2), A)
+
+
+def _dense(form: Form, chunk: Any) -> Any:
+    return algebra.to_array(form.block(chunk))
+
+
+def _dense_vector(chunk: Any, form: Form) -> Any:
+    return _dense(form, chunk)[0]
+
+
+def as_matrix(A: Any, function: str) -> da.Array:
+    """The argument of a public function, as a Dask array of two dimensions."""
+    if is_sparse(A) and A.ndim == 2:
+        return from_scipy(A)
+    if not isinstance(A, da.Array) and not is_sparse(A):
+        raise TypeError(f"{function} takes a sparse matrix, not {type(A).__name__}")
+    if A.ndim != 2:
+        raise ValueError(f"{function} takes a matrix, but this has shape {A.shape}")
+    check_values(_dask.meta_of(A))
+    return A
+
+
+def checked_blocks(
+    A: Operand, dense_too: bool = False
+) -> tuple[Operand, dict[tuple[int, int], Task]]:
+    """For each chunk, a task to nest that gives it as a `Block`; and what they read."""
+    plain, transposed = A.untransposed()
+    plain = plain.safely_cut()
+    tasks = {}
+    for i, j in np.ndindex(*map(len, A.chunks)):
+        row, column = (j, i) if transposed else (i, j)
+        shape = (plain.chunks[0][row], plain.chunks[1][column])
+        chunk, how = TaskRef((plain.name, row, column)), (transposed, dense_too)
+        tasks[i, j] = Task(None, _checked, chunk, shape, plain.dtype, *how)
+    return plain, tasks
+
+
+def _checked(
+    chunk: Any,
+    shape: tuple[float, float],
+    dtype: np.dtype[Any],
+    transposed: bool,
+    dense_too: bool,
+) -> Block:
+    if not is_sparse(chunk) and not dense_too:
+        raise TypeError(
+            f"this takes a sparse matrix, but a chunk is of type {type(chunk).__name__}: "
+            "use Dask's own functions for a dense array"
+        )
+    if hasattr(chunk, "dtype"):
+        check_chunk(chunk, shape, dtype, "sparse")
+    return checked_block(chunk, transposed)

@@ -1,0 +1,364 @@
+"""Functions of each entry: operators, ufuncs, and what depends on an entry's place.
+
+A function runs on the entries that any sparse operand stores, and must give zero for all
+the others. That is tried when it is built, so ``A + 1`` is refused. There is one exception:
+an absent entry multiplies nothing. So ``A / A.sum(1, keepdims=True)`` keeps an empty row
+empty, where NumPy would fill it with NaN.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.utils import funcname
+
+from dask_distspmm import _dask
+from dask_distspmm.arrays.blockwise import (
+    Form,
+    adopted,
+    dense,
+    holds_sparse,
+    mapped,
+    refusal,
+    slices_of,
+)
+from dask_distspmm.arrays.recutting import recut, same_cuts
+from dask_distspmm.creation import from_scipy
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.backends import is_on_device, namespace
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
+
+_TIMES, _OVER = (operator.mul, np.multiply), (operator.truediv, np.true_divide)
+#: Of one sparse operand, these keep every stored entry. Others drop the zeros they make.
+_KEEPING = (
+    *(*_TIMES, *_OVER, operator.neg, operator.abs, operator.pow, np.negative, np.abs),
+    *(np.power, np.square, np.sqrt, np.log1p, np.expm1, np.conj, np.tanh),
+)
+_FILLS = "would fill in the zeros of a sparse array"
+
+
+def elementwise(
+    op: Callable[..., Any],
+    *args: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    name: str | None = None,
+    **kwargs: Any,
+) -> da.Array:
+    """Takes the place of Dask's ``elemwise``, which all operators and ufuncs call."""
+    step = funcname(op).strip("_")
+    if where is not True:
+        raise TypeError(refusal(f"{step} with where="))
+    if dtype is not None and isinstance(op, np.ufunc):
+        kwargs["dtype"] = dtype
+    function = partial(op, **kwargs) if kwargs else op
+    operands = [_operand(x) for x in args]
+    shapes = [x.shape for x in operands if _is_array(x)]
+    shape = _dask.broadcast_shapes(*shapes)
+    full = [x for x in operands if _is_array(x) and _spans(x, shape)]
+    sparse = [x for x in full if holds_sparse(x)]
+    if len(shape) != 2 or not full:
+        raise ValueError(refusal(f"broadcasting {shapes} to {shape}"))
+
+    has_array = sum(map(_is_array, operands)) > 1
+    is_numerator = op in _OVER and any(operands[0] is x for x in sparse)
+    multiplies = has_array and (op in _TIMES or is_numerator)
+    if len(sparse) < len(full) and not (sparse and multiplies):
+        # The result is no larger than the dense operand.
+        like = next(da.asarray(x) for x in full if not holds_sparse(x))
+        arrays = [_densified(x, like) if holds_sparse(x) else x for x in operands]
+        return _dask.elemwise(function, *arrays, out=out)
+    keeps = op in _KEEPING and len({id(x) for x in sparse}) == 1
+    result = apply(step, function, operands, shape, keeps, checks=not multiplies)
+    return _dask.handle_out(out, result)
+
+
+def apply(
+    step: str,
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    shape: tuple[float, ...],
+    keeps_pattern: bool,
+    checks: bool,
+) -> da.Array:
+    """Of numbers and arrays, at least one of them sparse and of the whole ``shape``."""
+    is_whole = [holds_sparse(x) and _spans(x, shape) for x in operands]
+    whole = [x for x, is_so in zip(operands, is_whole, strict=True) if is_so]
+    # The result is cut as a Dask operand is, and by rows if one of them is.
+    lazy = [x for x in whole if isinstance(x, da.Array)] or whole
+    lead = adopted(min(lazy, key=lambda x: getattr(x, "numblocks", (1, 1))[1]), step)
+    with np.errstate(all="ignore"):
+        samples = [
+            _sample(x, is_so) for x, is_so in zip(operands, is_whole, strict=True)
+        ]
+        if checks:
+            _check_zeros(step, function, samples)
+        small = (x.ravel()[:1] if isinstance(x, np.ndarray) else x for x in samples)
+        dtype = np.asarray(function(*small)).dtype
+
+    arrays, arguments = {lead.name: lead}, []
+    for x, is_so in zip(operands, is_whole, strict=True):
+        if _is_array(x):
+            x = _cut_like(lead, x, step) if is_so else _broadcast_to(lead, x)
+            arrays.setdefault(x.name, x)
+            x = _Chunk(list(arrays).index(x.name))
+        arguments.append(x)
+    matrices = [x for x in arrays.values() if holds_sparse(x)]
+    form = Form.of(*matrices, dtype=dtype)
+    dtypes = tuple(x.dtype if holds_sparse(x) else None for x in arrays.values())
+    call = _Call(step, function, tuple(arguments), dtypes, form, keeps_pattern, checks)
+    return mapped(step, call, form.meta, *arrays.values())
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """In place of an argument that is an array: its number among a task's chunks."""
+
+    number: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Call:
+    step: str
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    #: Of each chunk that is sparse, and None for the others.
+    dtypes: tuple[np.dtype[Any] | None, ...]
+    form: Form
+    keeps_pattern: bool
+    checks: bool
+
+    def __call__(self, *chunks: Any) -> Any:
+        sparse = [n for n, dtype in enumerate(self.dtypes) if dtype is not None]
+        blocks = [self.form.block(chunks[n], self.dtypes[n]) for n in sparse]
+        others = {
+            n: algebra.beside(blocks[0], chunk)
+            for n, chunk in enumerate(chunks)
+            if n not in sparse
+        }
+        _check_shapes(blocks, list(others.values()))
+        pattern = (blocks := algebra.overlaid(blocks))[0]
+        if self.checks and others:
+            xp = namespace(pattern.data)
+            zeros = {n: xp.zeros(1, self.dtypes[n]) for n in sparse}
+            _check_zeros(self.step, self.function, self._filled(zeros | others))
+        values = {n: block.data for n, block in zip(sparse, blocks, strict=True)}
+        values |= {n: _at_entries(pattern, chunk) for n, chunk in others.items()}
+        result = self.function(*self._filled(values))
+        if self.keeps_pattern:
+            block = algebra.copied(pattern, result)
+        else:
+            block = algebra.without_zeros(algebra.with_values(pattern, result))
+        return self.form.chunk(block, is_canonical=True)
+
+    def _filled(self, values: dict[int, Any]) -> list[Any]:
+        return [
+            values[x.number] if isinstance(x, _Chunk) else x for x in self.arguments
+        ]
+
+
+def _operand(x: Any) -> Any:
+    """A number, None, or an array that is sparse, in memory or Dask's."""
+    if isinstance(x, list | tuple) or type(x).__module__.startswith("pandas."):
+        x = np.asarray(x)
+    check_values(_dask.meta_of(x) if isinstance(x, da.Array) else x)
+    if is_sparse(x) and x.ndim == 1:
+        return x.todense()
+    if isinstance(x, np.ndarray):
+        return np.asarray(x) if x.ndim else x[()]
+    if _is_array(x) or x is None or np.isscalar(x):
+        return x
+    raise TypeError(f"a sparse array can't be combined with a {type(x).__name__}")
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, da.Array | np.ndarray) or is_sparse(x) or is_on_device(x)
+
+
+def _spans(x: Any, shape: tuple[float, ...]) -> bool:
+    """Whether an array has the result's shape without being broadcast."""
+    own = (1,) * (len(shape) - x.ndim) + x.shape
+    return bool(x.ndim) and all(
+        m != 1 or n == 1 for m, n in zip(own, shape, strict=True)
+    )
+
+
+def _sample(x: Any, is_whole: bool) -> Any:
+    """What an operand is where the sparse ones are zero. For lazy values, a guess."""
+    if not _is_array(x) or isinstance(x, np.ndarray):
+        return x
+    return np.full(1, not is_whole, x.dtype)
+
+
+def _check_zeros(step: str, function: Callable[..., Any], arguments: list[Any]) -> None:
+    shapes = [getattr(x, "shape", ()) for x in arguments]
+    if sum(length > 1 for length in np.broadcast_shapes(*shapes)) > 1:
+        raise ValueError(refusal(f"{step} with both a row and a column"))
+    with np.errstate(all="ignore"):
+        if (function(*arguments) != 0).any():
+            raise ValueError(refusal(f"this {step}", _FILLS))
+
+
+def _check_shapes(blocks: Sequence[Block], others: Sequence[Any]) -> None:
+    """Where the sizes of chunks were unknown, they may differ."""
+    shape = blocks[0].shape
+    fits = [x.shape == shape for x in blocks] + [
+        all(m in (1, n) for m, n in zip(x.shape[::-1], shape[::-1], strict=False))
+        for x in others
+    ]
+    if not all(fits):
+        raise ValueError(
+            f"chunks of shapes {[x.shape for x in (*blocks, *others)]} don't line up: "
+            "call .compute_chunk_sizes() on the arrays first"
+        )
+
+
+def _at_entries(block: Block, chunk: Any) -> Any:
+    """A dense chunk's value at each of a block's entries."""
+    height, width = (1, 1, *chunk.shape)[-2:]
+    if height == width == 1:
+        return chunk.reshape(())
+    if width == 1:
+        return algebra.by_entry(block, chunk.ravel())
+    if height == 1:
+        return namespace(chunk).take(chunk.ravel(), block.indices)
+    return chunk[algebra.rows_of(block), block.indices]
+
+
+def _cut_like(lead: da.Array, x: Any, step: str) -> da.Array:
+    if is_sparse(x) and not np.isnan(lead.shape).any():
+        return from_scipy(x, lead.chunks)
+    x = adopted(x, step)
+    _check_unknown(lead.chunks, x.chunks)
+    return recut(x, lead.chunks)
+
+
+def _broadcast_to(lead: da.Array, x: Any) -> da.Array:
+    """As a dense Dask array, cut as ``lead`` is along the axes that it has."""
+    x = dense(adopted(x, "broadcasting")) if holds_sparse(x) else x
+    chunks = tuple(
+        (1,) if length == 1 else cuts
+        for length, cuts in zip(x.shape, lead.chunks[2 - x.ndim :], strict=True)
+    )
+    if not isinstance(x, da.Array):
+        _check_unknown(chunks, tuple((length,) for length in x.shape))
+        own = tuple(-1 if len(cuts) == 1 else cuts for cuts in chunks)
+        return da.from_array(x, own, asarray=False)
+    _check_unknown(chunks, x.chunks)
+    changes = {
+        axis: -1 if len(cuts) == 1 else cuts
+        for axis, cuts in enumerate(chunks)
+        if not same_cuts(cuts, x.chunks[axis])
+    }
+    return x.rechunk(changes, method="tasks") if changes else x
+
+
+def _check_unknown(wanted: Any, given: Any) -> None:
+    for a, b in zip(wanted, given, strict=True):
+        if not same_cuts(a, b) and np.isnan(sum(a) + sum(b)):
+            raise ValueError(
+                f"chunks {a} and {b} can't be lined up, since some sizes are unknown: "
+                "call .compute_chunk_sizes() first"
+            )
+
+
+def _densified(x: Any, like: da.Array) -> da.Array:
+    """In the chunks of a dense array, since its own might be far too large."""
+    x = adopted(x, "to_dense")
+    return dense(recut(x, like.chunks) if x.shape == like.shape else x)
+
+
+def astype(a: da.Array, dtype: Any, casting: Any = "unsafe", **_: Any) -> da.Array:
+    dtype = np.dtype(dtype)
+    if dtype == a.dtype:
+        return a
+    if not np.can_cast(a.dtype, dtype, casting):
+        raise TypeError(f"can't cast {a.dtype} to {dtype} by the rule {casting!r}")
+    if computing_dtype(dtype).itemsize != dtype.itemsize:
+        raise TypeError(f"SciPy's sparse arrays can't hold {dtype}: use float32")
+    return apply(
+        "astype", operator.methodcaller("astype", dtype), [a], a.shape, True, False
+    )
+
+
+def round(a: da.Array, decimals: int = 0) -> da.Array:
+    return elementwise(np.round, a, decimals=decimals)
+
+
+def zeros_like(a: da.Array, dtype: Any = None, *_: Any, **options: Any) -> da.Array:
+    if options.get("shape") is not None:
+        return _dask.stock(da.zeros_like)(dense(a), dtype, **options)
+    return elementwise(np.zeros_like, a if dtype is None else astype(a, dtype))
+
+
+def filled_like(name: str, a: da.Array, *args: Any, **options: Any) -> da.Array:
+    """``ones_like``, ``full_like`` and ``empty_like``, which keep only the shape."""
+    like = dense(a)
+    if options.get("shape") is not None:
+        return getattr(da, name)(like, *args, **options)
+    sample = getattr(np, name)(np.zeros(1, a.dtype), *args, **options)
+    if name != "empty_like" and sample.any():
+        raise ValueError(refusal(name, _FILLS))
+    return zeros_like(a, sample.dtype)
+
+
+def map_entries(A: da.Array, f: Callable[..., Any], dtype: Any) -> da.Array:
+    form = Form.of(A, dtype=dtype)
+    call = _EntryMap(f, A.dtype, form)
+    return mapped("map-entries", call, form.meta, A, slices_of(A))
+
+
+@dataclass(frozen=True, eq=False)
+class _EntryMap:
+    f: Callable[..., Any]
+    dtype: np.dtype[Any]
+    form: Form
+    keeps_pattern = True
+
+    def __call__(self, chunk: Any, where: tuple[slice, slice]) -> Any:
+        block = self.form.block(chunk, self.dtype)
+        xp = namespace(block.data)
+        values = xp.zeros(block.nnz, self.form.dtype)
+        if block.nnz:
+            given = xp.asarray(self.f(block.data.copy(), *_places(block, where)))
+            if given.shape not in ((), values.shape):
+                raise ValueError(
+                    f"map_entries' function gave shape {given.shape} for {block.nnz} "
+                    "entries: it must give one value for each"
+                )
+            if not np.can_cast(given.dtype, values.dtype, "same_kind"):
+                raise TypeError(
+                    f"map_entries' function gave {given.dtype} where {values.dtype} was "
+                    "expected: pass dtype="
+                )
+            values[:] = given
+        return self.form.chunk(algebra.copied(block, values), is_canonical=True)
+
+
+def _places(block: Block, where: tuple[slice, slice]) -> tuple[Any, Any]:
+    rows, columns = algebra.rows_of(block).astype("i8"), block.indices.astype("i8")
+    return rows + where[0].start, columns + where[1].start
+
+
+def triangle(compare: Callable[..., Any], m: da.Array, k: int = 0) -> da.Array:
+    """The entries for which ``compare(column - row, k)`` holds."""
+    form = Form.of(m)
+    call = partial(_triangle, compare, operator.index(k), form)
+    return mapped("triangle", call, form.meta, m, slices_of(m))
+
+
+def _triangle(
+    compare: Callable[..., Any], k: int, form: Form, chunk: Any, where: Any
+) -> Any:
+    block = form.block(chunk)
+    rows, columns = _places(block, where)
+    kept = algebra.selected(block, compare(columns - rows, k))
+    return form.chunk(kept, is_canonical=True)

@@ -1,0 +1,195 @@
+"""Sums, means, variances, extremes and the diagonal, as dense Dask arrays.
+
+Each block is tallied where it lies, once, and the tallies meet in a tree.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+from dask.tokenize import tokenize
+from dask.typing import Key
+
+from dask_distspmm import _dask
+from dask_distspmm.arrays.blockwise import Form, check_sizes, map_chunks, refusal, tree
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.backends import namespace
+from dask_distspmm.kernels.tallies import Extreme, Mean, Statistic, Sum, Tally, Variance
+from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.stacking import on_top
+
+
+def total(
+    name: str,
+    a: da.Array,
+    axis: Any = None,
+    dtype: Any = None,
+    keepdims: bool = False,
+    split_every: Any = None,
+    out: Any = None,
+) -> da.Array:
+    """``sum`` and ``mean``, by their NumPy names, with ``nan`` in front or without."""
+    kind = Sum if name.endswith("sum") else Mean
+    statistic = kind(_dtype(name, a, dtype), _skips_nan(name, a))
+    return _reduced(name, statistic, a, axis, keepdims, out)
+
+
+def spread(
+    name: str,
+    a: da.Array,
+    axis: Any = None,
+    dtype: Any = None,
+    keepdims: bool = False,
+    ddof: float = 0,
+    split_every: Any = None,
+    out: Any = None,
+) -> da.Array:
+    """``var`` and ``std``."""
+    how = (
+        _dtype(name, a, dtype),
+        _skips_nan(name, a),
+        float(ddof),
+        name.endswith("std"),
+    )
+    return _reduced(name, Variance(*how), a, axis, keepdims, out)
+
+
+def extreme(
+    name: str,
+    a: da.Array,
+    axis: Any = None,
+    keepdims: bool = False,
+    split_every: Any = None,
+    out: Any = None,
+) -> da.Array:
+    """``min`` and ``max``."""
+    if a.dtype.kind == "c":
+        raise TypeError(refusal(f"{name} of complex numbers"))
+    which = name.removeprefix("nan") + "imum"
+    if any(a.shape[n] == 0 for n in _axes(axis)):
+        raise ValueError(f"an axis of length zero has no {which}")
+    statistic = Extreme(a.dtype, _skips_nan(name, a), which)
+    return _reduced(name, statistic, a, axis, keepdims, out)
+
+
+def count_nonzero(a: da.Array, axis: Any = None, keepdims: bool = False) -> da.Array:
+    return total("sum", a.astype(bool), axis, np.intp, keepdims)
+
+
+def truth(name: str, a: da.Array, *args: Any, **kwargs: Any) -> da.Array:
+    """``any`` and ``all``."""
+    axis = args[0] if args else kwargs.get("axis")
+    keepdims = args[1] if len(args) > 1 else kwargs.get("keepdims", False)
+    counts = count_nonzero(a, axis, keepdims)
+    if name == "all":
+        check_sizes(a, _axes(axis))
+    needed = np.prod([a.shape[n] for n in _axes(axis)]) if name == "all" else 1
+    return _dask.handle_out(kwargs.get("out"), counts >= int(needed))
+
+
+def _dtype(name: str, a: da.Array, dtype: Any) -> np.dtype[Any]:
+    result: np.dtype[Any] = getattr(np, name)(np.ones(1, a.dtype), dtype=dtype).dtype
+    return result
+
+
+def _skips_nan(name: str, a: da.Array) -> bool:
+    return name.startswith("nan") and a.dtype.kind in "fc"
+
+
+def _axes(axis: Any) -> tuple[int, ...]:
+    axes = np.lib.array_utils.normalize_axis_tuple((0, 1) if axis is None else axis, 2)
+    if not axes:
+        raise ValueError("axis must be 0, 1 or None, not ()")
+    return tuple(sorted(axes))
+
+
+def _reduced(
+    step: str, statistic: Statistic, A: da.Array, axis: Any, keepdims: bool, out: Any
+) -> da.Array:
+    axes, form = _axes(axis), Form.of(A)
+    along = axes[0] if len(axes) == 1 else None
+    tally = partial(_tally, statistic, along, form.dtype)
+    leaves, graph = map_chunks(f"{step}-tally", tally, A)
+    token = tokenize(leaves, bool(keepdims))
+    name, layer = f"{step}-{token}", dict[Key, Task]()
+
+    def merged(tallies: List, key: Key) -> TaskRef:
+        layer[key] = Task(key, statistic.merged, tallies)
+        return TaskRef(key)
+
+    kept = [n for n in range(2) if keepdims or n not in axes]
+    chunks = tuple((1,) if n in axes else A.chunks[n] for n in kept)
+    shape = tuple(1 if n in axes else -1 for n in kept)
+    groups: dict[tuple[int, ...], list[TaskRef]] = {}
+    for index in np.ndindex(A.numblocks):
+        place = tuple(0 if n in axes else index[n] for n in kept)
+        groups.setdefault(place, []).append(TaskRef((leaves, *index)))
+    for place, terms in groups.items():
+        last = tree(terms, merged, (f"{step}-merge-{token}", *place))
+        layer[name, *place] = Task((name, *place), _finished, statistic, last, shape)
+    dependencies = {**graph.dependencies, name: {leaves}}
+    graph = HighLevelGraph({**graph.layers, name: layer}, dependencies)  # type: ignore[dict-item]
+    meta = form._replace(dtype=statistic.dtype).dense_meta(len(kept))
+    return _dask.handle_out(out, da.Array(graph, name, chunks, meta=meta))
+
+
+def _tally(
+    statistic: Statistic, axis: int | None, dtype: np.dtype[Any], chunk: Any
+) -> Tally:
+    # CSC is the CSR of its transpose, as it stands.
+    flips = getattr(chunk, "format", None) == "csc"
+    block = algebra.cast(algebra.canonical(chunk, flips), dtype)
+    return statistic.tally(block, 1 - axis if flips and axis is not None else axis)
+
+
+def _finished(statistic: Statistic, tallies: Sequence[Tally], shape: Any) -> Any:
+    values = statistic.finished(tallies)
+    return values.reshape(shape) if shape else values[0]
+
+
+def diagonal(a: da.Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> da.Array:
+    """A chunk for each block that the diagonal crosses."""
+    axes = np.lib.array_utils.normalize_axis_tuple((axis1, axis2), 2)
+    offset = operator.index(offset) * (1 if axes == (0, 1) else -1)
+    check_sizes(a)
+    form, name = Form.of(a), f"diagonal-{tokenize(a.name, offset)}"
+    # In terms of rows: where the blocks begin, down and across.
+    tops, lefts = np.cumsum([0, *a.chunks[0]]), np.cumsum([0, *a.chunks[1]]) - offset
+    first, last = max(0, -offset), min(tops[-1], lefts[-1])
+    if first >= last:
+        return da.from_array(form.dense_meta(1), asarray=False)
+    cuts = np.unique(np.clip(np.concatenate([tops, lefts]), first, last))
+    layer = {}
+    for n, (start, stop) in enumerate(itertools.pairwise(cuts)):
+        i, j = (
+            int(bounds.searchsorted(start, "right")) - 1 for bounds in (tops, lefts)
+        )
+        corner = (int(start - tops[i]), int(start - lefts[j]), int(stop - start))
+        layer[name, n] = Task(
+            (name, n), _diagonal, TaskRef((a.name, i, j)), form, *corner
+        )
+    graph = on_top(name, layer, Operand.of(a))
+    return da.Array(
+        graph, name, (tuple(np.diff(cuts).tolist()),), meta=form.dense_meta(1)
+    )
+
+
+def diag(v: da.Array, k: int = 0) -> da.Array:
+    return diagonal(v, k)
+
+
+def _diagonal(chunk: Any, form: Form, top: int, left: int, length: int) -> Any:
+    block = form.block(chunk).rows(top, top + length)
+    rows = algebra.rows_of(block)
+    found = block.indices - left == rows
+    values = namespace(block.data).zeros(length, form.dtype)
+    values[rows[found]] = block.data[found]
+    return values

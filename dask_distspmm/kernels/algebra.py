@@ -1,0 +1,228 @@
+"""Blocks with blocks: cut, stacked, laid over each other and multiplied.
+
+SciPy does the work on the host, and cupyx on a GPU, through the same calls. A block is
+*canonical* if each row's columns are sorted and none is repeated.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import operator
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from dask_distspmm.kernels.backends import backend, is_on_device, namespace
+from dask_distspmm.kernels.blocks import Block, checked_block
+from dask_distspmm.kernels.checks import is_sparse
+
+#: Longer sums of single-precision products are made in double precision.
+_SHORT_SUM = 256
+
+
+def _library(block: Block) -> Any:
+    if not block.on_device:
+        return block.to_scipy()
+    if block.data.dtype.kind == "b":  # cuSPARSE takes none
+        block = with_values(block, block.data.astype("f4"))
+    return backend(True).to_matrix(block, True)
+
+
+def _block(matrix: Any, dtype: np.dtype[Any]) -> Block:
+    return cast(Block.of_valid_csr(matrix.asformat("csr")), dtype)
+
+
+def transposed(chunk: Any) -> Any:
+    return chunk.T
+
+
+def with_values(block: Block, values: Any) -> Block:
+    return dataclasses.replace(block, data=values)
+
+
+def cast(block: Block, dtype: np.dtype[Any]) -> Block:
+    return with_values(block, block.data.astype(dtype, copy=False))
+
+
+def beside(block: Block, array: Any) -> Any:
+    """A dense array, in the memory that the block is in."""
+    if block.on_device:
+        return namespace(block.data).asarray(array)
+    return array.get() if is_on_device(array) else array
+
+
+def canonical(chunk: Any, transposed: bool = False) -> Block:
+    """Any chunk or block, checked. It may share the chunk's memory, but not change it."""
+    block = chunk if isinstance(chunk, Block) else checked_block(chunk, transposed)
+    if not isinstance(chunk, Block) and not is_sparse(chunk):
+        return without_zeros(block)
+    # These classes remember the answer.
+    remembers = getattr(chunk, "format", None) in ("csr", "csc") and not block.on_device
+    if not block.nnz or (chunk if remembers else _library(block)).has_canonical_format:
+        return block
+    matrix = _library(block).copy()
+    matrix.sum_duplicates()
+    return _block(matrix, block.data.dtype)
+
+
+def by_entry(block: Block, by_row: Any) -> Any:
+    """For each entry, its row's item of a vector."""
+    if not block.on_device:
+        return by_row.repeat(np.diff(block.indptr))
+    return namespace(by_row).take(by_row, rows_of(block))
+
+
+def rows_of(block: Block) -> Any:
+    """The row of each entry."""
+    xp, index = namespace(block.data), block.indptr.dtype
+    if not block.on_device:
+        return by_entry(block, np.arange(block.shape[0], dtype=index))
+    # CuPy's repeat takes no array of counts.
+    return xp.searchsorted(block.indptr[1:], xp.arange(block.nnz, dtype=index), "right")
+
+
+def selected(block: Block, keep: Any) -> Block:
+    """A copy with only the entries that a mask keeps."""
+    kept = namespace(keep).flatnonzero(keep)
+    indptr = namespace(keep).searchsorted(kept, block.indptr.astype(kept.dtype))
+    return Block.of(indptr, block.indices[kept], block.data[kept], block.shape)
+
+
+def without_zeros(block: Block) -> Block:
+    return selected(block, block.data != 0)
+
+
+def copied(block: Block, values: Any) -> Block:
+    """Other values on a copy of the pattern, since SciPy's methods work in place."""
+    if namespace(values).may_share_memory(values, block.data):
+        values = values.copy()
+    return Block(block.indptr.copy(), block.indices.copy(), values, block.shape)
+
+
+def to_array(block: Block) -> Any:
+    """A canonical block, dense."""
+    dense = namespace(block.data).zeros(block.shape, block.data.dtype)
+    dense[rows_of(block), block.indices] = block.data
+    return dense
+
+
+def overlaid(blocks: Sequence[Block]) -> list[Block]:
+    """Canonical blocks, each with stored zeros wherever only others have entries."""
+    first, xp = blocks[0], namespace(blocks[0].data)
+    if all(_same_pattern(first, block) for block in blocks[1:]):
+        return list(blocks)
+    # In the sum of these, bit n of an entry says whether block n has it.
+    small = np.dtype("f4" if first.on_device else "u1")
+    flags = [
+        with_values(b, xp.full(b.nnz, 1 << n, small)) for n, b in enumerate(blocks)
+    ]
+    union = canonical(added(flags))
+    bits, laid = union.data.astype("u1", copy=False), []
+    for n, block in enumerate(blocks):
+        values = xp.zeros(union.nnz, block.data.dtype)
+        values[xp.flatnonzero((bits & (1 << n)) != 0)] = block.data
+        laid.append(with_values(union, values))
+    return laid
+
+
+def _same_pattern(a: Block, b: Block) -> bool:
+    return a.nnz == b.nnz and not (
+        (a.indptr != b.indptr).any() or (a.indices != b.indices).any()
+    )
+
+
+def added(blocks: Sequence[Block]) -> Block:
+    terms = [block for block in blocks if block.nnz] or blocks[:1]
+    if len(terms) == 1:
+        return terms[0]
+    total = functools.reduce(operator.add, map(_library, terms))
+    return _block(total, blocks[0].data.dtype)
+
+
+def empty(shape: tuple[int, int], like: Block) -> Block:
+    xp = namespace(like.data)
+    arrays = (
+        xp.zeros(shape[0] + 1, "i4"),
+        xp.zeros(0, "i4"),
+        xp.zeros(0, like.data.dtype),
+    )
+    return Block.of(*arrays, shape)
+
+
+def taken(block: Block, axis: int, index: Any) -> Block:
+    """A copy of some rows or columns: a slice with a step of one, or an array."""
+    is_slice = isinstance(index, slice)
+    length = index.stop - index.start if is_slice else len(index)
+    shape = (block.shape[0], length) if axis else (length, block.shape[1])
+    if not (block.nnz and length):
+        return empty(shape, block)
+    if is_slice and not axis:
+        rows = block.rows(index.start, index.stop)
+        return copied(rows, rows.data)
+    index = index if is_slice else beside(block, index)
+    matrix = _library(block)
+    return _block(matrix[:, index] if axis else matrix[index], block.data.dtype)
+
+
+def stacked(blocks: Sequence[Block], axis: int) -> Block:
+    if len(blocks) == 1:
+        return blocks[0]
+    module = sys.modules["cupyx.scipy.sparse"] if blocks[0].on_device else scipy.sparse
+    stack = module.hstack if axis else module.vstack
+    whole = stack([_library(block) for block in blocks], format="csr")
+    return _block(whole, blocks[0].data.dtype)
+
+
+def used_columns(block: Block) -> Any:
+    """Ascending."""
+    xp = namespace(block.data)
+    if block.shape[1] > 16 * block.nnz:
+        return xp.unique(block.indices)
+    used = xp.zeros(block.shape[1], bool)
+    used[block.indices] = True
+    return xp.flatnonzero(used).astype(block.indices.dtype)
+
+
+def spread(block: Block, rows: Any, height: int) -> Block:
+    """A block's rows as the ascending ``rows`` of a taller one."""
+    xp = namespace(block.data)
+    lengths = xp.zeros(height + 1, block.indptr.dtype)
+    lengths[rows + 1] = block.indptr[1:] - block.indptr[:-1]
+    indptr = lengths.cumsum(dtype=lengths.dtype)
+    return Block.of(indptr, block.indices, block.data, (height, block.shape[1]))
+
+
+def terms_per_row(left: Block, right: Block) -> np.ndarray:
+    """How many multiplications each row of ``left @ right`` takes, on the host."""
+    xp = namespace(left.data)
+    lengths = xp.take(right.indptr[1:] - right.indptr[:-1], left.indices)
+    before = xp.concatenate([xp.zeros(1, "i8"), lengths.cumsum(dtype="i8")])
+    before = xp.take(before, left.indptr)
+    return np.diff(before.get() if left.on_device else before)
+
+
+def summing_dtype(left: Block) -> np.dtype[Any]:
+    """The type in which `multiplied` works."""
+    longest = int((left.indptr[1:] - left.indptr[:-1]).max())
+    is_long = left.data.dtype.char in "fF" and longest > _SHORT_SUM
+    return np.result_type(left.data.dtype, "f8") if is_long else left.data.dtype
+
+
+def multiplied(left: Block, right: Block) -> Block:
+    """Of blocks of one type. The result's columns are in any order."""
+    shape, xp = (left.shape[0], right.shape[1]), namespace(left.data)
+    if not (left.nnz and right.nnz):
+        return empty(shape, left)
+    if shape[1] > 16 * right.nnz:  # the kernel takes memory for each column
+        used = used_columns(right)
+        places = xp.searchsorted(used, right.indices).astype(right.indptr.dtype)
+        narrow = Block(right.indptr, places, right.data, (right.shape[0], len(used)))
+        made = multiplied(left, narrow)
+        return Block.of(made.indptr, xp.take(used, made.indices), made.data, shape)
+    wide = summing_dtype(left)
+    product = _library(cast(left, wide)) @ _library(cast(right, wide))
+    return _block(product, left.data.dtype)

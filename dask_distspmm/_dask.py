@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import inspect
 import operator
-import re
 import sys
 import threading
 import types
@@ -110,8 +109,8 @@ def entry_point(frame: types.FrameType | None, package: str) -> str | None:
     """The function by which ``package`` was entered, if ``frame`` is running in it."""
     name = None
     while frame and frame.f_globals.get("__name__", "").startswith(package):
-        if not re.search("<|__array_function__", frame.f_code.co_qualname):
-            name = frame.f_code.co_qualname
+        if frame.f_code.co_name not in ("wrapper", "__array_function__"):
+            name = frame.f_code.co_qualname.partition(".<locals>")[0]
         frame = frame.f_back
     return name
 

@@ -55,9 +55,24 @@ def _numpy_function(A: da.Array, function: Any, *call: Any) -> Any:
         known = operator.attrgetter(name)(da) is not function
     except AttributeError:
         known = False
-    if not known:
+    _, args, kwargs = call
+    # Unlike NumPy's, Dask's take doesn't flatten when it has no axis.
+    if not known or (function is np.take and len(args) < 3 and "axis" not in kwargs):
         raise TypeError(refusal(f"np.{name}"))
-    return _dask.stock(da.Array.__array_function__)(A, function, *call)
+    try:
+        return _dask.stock(da.Array.__array_function__)(A, function, *call)
+    except Exception as error:
+        if function.__name__ not in _NAMES and "to_dense" not in str(error):
+            error.add_note(refusal(f"np.{name}", "may not take sparse arrays"))
+        raise
+
+
+def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
+    raise TypeError(refusal(name))
+
+
+def _refuse_svd(*args: Any, **kwargs: Any) -> None:
+    raise TypeError(refusal("A full SVD", "would be dense, unlike dsp.svd(A, k)"))
 
 
 def _gives_way(A: da.Array, other: Any) -> bool:
@@ -88,7 +103,12 @@ _OURS: dict[Any, Callable[..., Any]] = {
     da.Array.__array__: _as_numpy,
     da.Array.__array_function__: _numpy_function,
     _dask.should_delegate: _gives_way,
+    # These would fail obscurely before `on_array` saw them, or would get past it.
+    **_named(_refuse, "argmin", "argmax", "nanargmin", "nanargmax", "stack", "pad"),
+    **_named(_refuse, "frexp", "modf"),
+    da.linalg.svd: _refuse_svd,
 }
+_NAMES = {function.__name__ for function in _OURS}
 
 
 def install() -> None:

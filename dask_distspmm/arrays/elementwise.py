@@ -62,7 +62,7 @@ def elementwise(
     function = partial(op, **kwargs) if kwargs else op
     operands = [_operand(x) for x in args]
     shapes = [x.shape for x in operands if _is_array(x)]
-    shape = _dask.broadcast_shapes(*shapes)
+    shape = _broadcast(shapes)
     full = [x for x in operands if _is_array(x) and _spans(x, shape)]
     sparse = [x for x in full if holds_sparse(x)]
     if len(shape) != 2 or not full:
@@ -177,6 +177,15 @@ def _operand(x: Any) -> Any:
     if _is_array(x) or x is None or np.isscalar(x):
         return x
     raise TypeError(f"a sparse array can't be combined with a {type(x).__name__}")
+
+
+def _broadcast(shapes: Sequence[tuple[float, ...]]) -> tuple[float, ...]:
+    try:
+        return _dask.broadcast_shapes(*shapes)
+    except ValueError as error:
+        if not np.isnan(np.concatenate(shapes)).any():
+            raise
+        raise ValueError(f"{error}: call .compute_chunk_sizes() first") from None
 
 
 def _is_array(x: Any) -> bool:

@@ -126,12 +126,17 @@ def _reduced(
         return TaskRef(key)
 
     kept = [n for n in range(2) if keepdims or n not in axes]
-    chunks = tuple((1,) if n in axes else A.chunks[n] for n in kept)
+    # Dask miscounts where it broadcasts an axis of length one that has empty chunks.
+    used = [[n for n, size in enumerate(own) if size != 0] or [0] for own in A.chunks]
+    chunks = tuple(
+        (1,) if n in axes else tuple(A.chunks[n][m] for m in used[n]) for n in kept
+    )
     shape = tuple(1 if n in axes else -1 for n in kept)
     groups: dict[tuple[int, ...], list[TaskRef]] = {}
-    for index in np.ndindex(A.numblocks):
+    for index in np.ndindex(*map(len, used)):
         place = tuple(0 if n in axes else index[n] for n in kept)
-        groups.setdefault(place, []).append(TaskRef((leaves, *index)))
+        leaf = (leaves, used[0][index[0]], used[1][index[1]])
+        groups.setdefault(place, []).append(TaskRef(leaf))
     for place, terms in groups.items():
         last = tree(terms, merged, (f"{step}-merge-{token}", *place))
         layer[name, *place] = Task((name, *place), _finished, statistic, last, shape)

@@ -11,7 +11,10 @@ def values(array):
     result = array.compute()
     assert is_sparse(result) == is_sparse(array._meta)
     if is_sparse(result):
-        assert type(result) is type(array._meta)
+        # cupyx stacks CSC into another format.
+        assert type(result) is type(array._meta) or (
+            on_device() and array._meta.format == "csc"
+        )
         assert is_on_device(result) == on_device()
     result = get(result)
     result = result.toarray() if sp.issparse(result) else np.asarray(result)

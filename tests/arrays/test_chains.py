@@ -84,7 +84,10 @@ def steps(draws, D):
         lambda: (pick(np.dot, lambda A, B: A @ B), other((width, pick(1, 5)))),
         lambda: (lambda A, B: B @ A, other((pick(1, 5), height))),
         lambda: (pick(lambda A: A.T @ A, lambda A: A.dot(A.T)),),
-        lambda: (lambda A, i: A[(slice(None),) * axis + (i,)], draws.index(D.shape[axis])),
+        lambda: (
+            lambda A, i: A[(slice(None),) * axis + (i,)],
+            draws.index(D.shape[axis]),
+        ),
         lambda: (
             lambda A, B: np.concatenate([A, B, A], axis),
             other((height, 2) if axis else (2, width)),
@@ -107,7 +110,7 @@ def is_held(D):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@settings(max_examples=150)
+@settings(max_examples=300, phases=[__import__("hypothesis").Phase.generate])
 @given(st.data(), st.integers(1, 7), st.integers(1, 7))
 def test_chains(backend, data, height, width):
     draws = Draws(data.draw)
@@ -135,7 +138,10 @@ def test_chains(backend, data, height, width):
         assert_same(np.diagonal(A, k), np.diagonal(D, k))
         assert_same(np.trace(A, k), np.trace(D, k))
         reduction = draws.one_of(*REDUCTIONS)
-        options = {"axis": draws.one_of(None, 0, -1), "keepdims": draws.one_of(True, False)}
+        options = {
+            "axis": draws.one_of(None, 0, -1),
+            "keepdims": draws.one_of(True, False),
+        }
         if reduction in (np.var, np.std):
             options["ddof"] = draws.one_of(0, 1)
         if D.dtype.kind != "c" or reduction not in (np.min, np.max):

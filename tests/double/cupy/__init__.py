@@ -51,6 +51,14 @@ empty = _lifted(_garbage)
 for _name in (
     *("arange", "argsort", "ascontiguousarray", "atleast_2d", "concatenate", "einsum"),
     *("full", "matmul", "moveaxis", "searchsorted", "tensordot", "tile", "zeros"),
-    *("flatnonzero", "isnan", "may_share_memory", "sqrt", "subtract", "unique", "where"),
+    *(
+        "flatnonzero",
+        "isnan",
+        "may_share_memory",
+        "sqrt",
+        "subtract",
+        "unique",
+        "where",
+    ),
 ):
     globals()[_name] = _lifted(getattr(_np, _name))

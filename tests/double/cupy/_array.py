@@ -119,7 +119,18 @@ for _name in (
 ):
     setattr(ndarray, _name, property(_lifted(operator.attrgetter(_name))))
 for _name in (
-    *("any", "astype", "copy", "cumsum", "fill", "max", "min", "ravel", "reshape"),
+    *(
+        "all",
+        "any",
+        "astype",
+        "copy",
+        "cumsum",
+        "fill",
+        "max",
+        "min",
+        "ravel",
+        "reshape",
+    ),
     *("squeeze", "sum", "transpose", "view", "conj"),
     *(
         f"__{n}__"
@@ -128,7 +139,17 @@ for _name in (
     *(f"__{n}__" for n in ("eq", "ne", "lt", "le", "gt", "ge")),
     *(
         f"__{side}{n}__"
-        for n in ("add", "sub", "mul", "matmul", "and", "or", "lshift", "truediv", "pow")
+        for n in (
+            "add",
+            "sub",
+            "mul",
+            "matmul",
+            "and",
+            "or",
+            "lshift",
+            "truediv",
+            "pow",
+        )
         for side in ("", "r", "i")
     ),
 ):

@@ -32,6 +32,7 @@ from dask_distspmm.kernels.checks import (
 from dask_distspmm.matrix import is_ours, ours
 from dask_distspmm.run.moving import chunk_of
 from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.resources import keep_freed_memory
 from dask_distspmm.run.stacking import on_top
 
 #: The most results that one task of a `tree` combines.
@@ -64,6 +65,7 @@ class Form(NamedTuple):
 
     def block(self, chunk: Any, dtype: np.dtype[Any] | None = None) -> Block:
         """Any chunk, canonical, where these chunks are, in their type or in ``dtype``."""
+        keep_freed_memory()
         block = algebra.cast(algebra.canonical(chunk), dtype or self.dtype)
         return backend(True).to_block(block) if self.on_device else block.to_host()
 
@@ -136,20 +138,25 @@ def _converted(
 
 
 def map_chunks(
-    step: str, function: Callable[..., Any], A: da.Array, *others: Any
+    step: str, function: Callable[..., Any], A: da.Array, *others: Any, out: str = "ij"
 ) -> tuple[str, HighLevelGraph]:
     """A layer that calls ``function`` on each chunk of A, and those that go with it.
 
-    Each of ``others`` is a Dask array that is cut as A is, or broadcasts; or `slices_of`.
-    Dask fuses such layers, so a chain of them makes one task for each chunk.
+    Each of ``others`` is `slices_of`, or a Dask array that is cut as A is or broadcasts.
+    If it has several chunks along an axis on which A has one, they come as a list. So does
+    A's one chunk along an axis, ``i`` or ``j``, that ``out`` lacks. Dask fuses such layers,
+    so a chain of them makes one task for each chunk.
     """
     arrays = [A, *(x for x in others if isinstance(x, da.Array))]
-    name = f"{step}-{tokenize(function, *(x.name for x in arrays))}"
+    name = f"{step}-{tokenize(function, out, *(x.name for x in arrays))}"
     pairs: list[Any] = []
-    for x in (A, *others):
-        pairs += (x.name, "ij"[2 - x.ndim :]) if isinstance(x, da.Array) else (x, "ij")
+    for place, x in enumerate((A, *others)):
+        letters = list("ij"[2 - getattr(x, "ndim", 2) :])
+        for n in range(-len(letters), 0):
+            letters[n] += str(place) * (x.numblocks[n] > A.numblocks[n])
+        pairs += (x.name if isinstance(x, da.Array) else x, tuple(letters))
     numblocks = {x.name: x.numblocks for x in arrays}
-    layer = blockwise(function, name, "ij", *pairs, numblocks=numblocks)
+    layer = blockwise(function, name, out, *pairs, numblocks=numblocks)
     return name, HighLevelGraph.from_collections(name, layer, arrays)
 
 

@@ -20,6 +20,7 @@ from dask.utils import funcname
 
 from dask_distspmm import _dask
 from dask_distspmm.arrays.blockwise import (
+    FAN_IN,
     Form,
     adopted,
     dense,
@@ -140,7 +141,7 @@ class _Call:
         sparse = [n for n, dtype in enumerate(self.dtypes) if dtype is not None]
         blocks = [self.form.block(chunks[n], self.dtypes[n]) for n in sparse]
         others = {
-            n: algebra.beside(blocks[0], chunk)
+            n: algebra.beside(blocks[0], _joined(chunk))
             for n, chunk in enumerate(chunks)
             if n not in sparse
         }
@@ -216,6 +217,12 @@ def _check_zeros(step: str, function: Callable[..., Any], arguments: list[Any]) 
             raise ValueError(refusal(f"this {step}", _FILLS))
 
 
+def _joined(chunk: Any) -> Any:
+    if not isinstance(chunk, list):
+        return chunk
+    return namespace(chunk[0]).concatenate(chunk, axis=-1)
+
+
 def _check_shapes(blocks: Sequence[Block], others: Sequence[Any]) -> None:
     """Where the sizes of chunks were unknown, they may differ."""
     shape = blocks[0].shape
@@ -267,7 +274,13 @@ def _broadcast_to(lead: da.Array, x: Any) -> da.Array:
         for axis, cuts in enumerate(chunks)
         if not same_cuts(cuts, x.chunks[axis])
     }
-    return x.rechunk(changes, method="tasks") if changes else x
+    # Each task may as well join the few chunks of a vector, which saves a round trip.
+    is_row = x.ndim > 0 and 1 < x.size == x.shape[-1]
+    if not changes or (
+        is_row and changes == {x.ndim - 1: -1} and x.npartitions <= FAN_IN
+    ):
+        return x
+    return x.rechunk(changes, method="tasks")
 
 
 def _check_unknown(wanted: Any, given: Any) -> None:

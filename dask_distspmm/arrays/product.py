@@ -14,9 +14,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -33,6 +34,7 @@ from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import namespace
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.plan.cuts import equal_lengths
+from dask_distspmm.plan.statistics import Footprint
 from dask_distspmm.run.cluster.pinning import pinned_task
 from dask_distspmm.run.cluster.survey import Survey, survey
 from dask_distspmm.run.operands import Operand
@@ -41,6 +43,16 @@ from dask_distspmm.run.operands import Operand
 _SMALL_RESULT = 1 << 24
 #: L is short and wide if it has this many times more columns than rows.
 _WIDE = 4
+
+
+class _Rows(NamedTuple):
+    """Some rows of the block of R that begins at ``top`` and has ``height``."""
+
+    block: Block
+    #: None for all.
+    numbers: Any
+    top: int
+    height: int
 
 
 def sparse_product(a: Any, b: Any) -> da.Array:
@@ -89,14 +101,20 @@ class _Builder:
         where = (self.cluster.addresses, self.left_owners, self.right_owners)
         self.token = tokenize(self.L.name, R.name, form, where)
         self.name, self.layer = f"spgemm-{self.token}", dict[Key, Task]()
+        #: What a worker sends for the others' n-th strips. It does so before it begins its
+        #: own, or they would wait until that is done.
+        self.served = defaultdict[tuple[int, int, int], list[Any]](list)
 
     def _strips(self, L: da.Array) -> tuple[float, ...]:
         """L's own, unless one would be all of a large result, as in ``A.T @ A``."""
         places, blocks = L.shape[0] * max(self.R.chunks[1]), self.R.numblocks[0]
         if L.numblocks[0] > 1 or blocks == 1 or not places > _SMALL_RESULT:
             return L.chunks[0]
-        parts = min(math.ceil(places / _SMALL_RESULT), blocks)
-        return equal_lengths(int(L.shape[0]), math.ceil(L.shape[0] / parts))
+        parts, height = min(math.ceil(places / _SMALL_RESULT), blocks), int(L.shape[0])
+        plain, transposed = Operand.of(L).untransposed()
+        if not (transposed and plain.known):
+            return equal_lengths(height, math.ceil(height / parts))
+        return _equal_work(plain.known.footprints.values(), height, parts)
 
     def array(self) -> da.Array:
         for i, j in np.ndindex(self.L.numblocks[0], self.R.numblocks[1]):
@@ -119,6 +137,8 @@ class _Builder:
                 last = tree(made, partial(self._sum, limits), prefix, 2)
             key, pin = (self.name, i, j), self.cluster.pin(owner)
             self.layer[key] = pinned_task(key, pin, _chunk, last, self.form, limits)
+        for index, rows in self.served.items():
+            self._add("served", index, index[0], len, List(*rows))
         chunks = (self.L.chunks[0], self.R.chunks[1])
         return self.form.array(self.name, self.layer, chunks, self.L, self.R)
 
@@ -153,12 +173,19 @@ class _Builder:
         owner, rows = self.left_owners[i], []
         left = self._block(self.L, i, 0, owner)
         needs = self._add("needs", (i,), owner, algebra.used_columns, left)
+        turn = i - self.left_owners.index(owner)
         for k in group:
             right = self._block(self.R, k, j, worker := self.right_owners[k])
-            call = (_needed_rows, right, needs, self.bounds[k])
-            rows.append(self._add("rows", (i, j, k), worker, *call))
+            call = (_needed_rows, right, needs, self.bounds[k], worker == owner)
+            if worker == owner:
+                rows.append(Task(None, *call))
+            else:
+                rows.append(self._add("rows", (i, j, k), worker, *call))
+                self.served[worker, turn, j].append(rows[-1])
+        self.served.setdefault((owner, turn, j), [])
+        served = TaskRef((f"spgemm-served-{self.token}", owner, turn, j))
         span = slice(self.bounds[group[0]], self.bounds[group[-1] + 1])
-        return owner, Task(None, _times_rows, left, needs, span, List(*rows), limits)
+        return owner, Task(None, _times_rows, left, span, List(*rows), limits, served)
 
     def _at_right(
         self, i: int, j: int, group: Sequence[int], limits: room.Limits
@@ -170,6 +197,20 @@ class _Builder:
     def _sum(self, limits: room.Limits, terms: List, key: Key) -> TaskRef:
         self.layer[key] = Task(key, limits.added, terms)
         return TaskRef(key)
+
+
+def _equal_work(
+    footprints: Iterable[Footprint], height: int, parts: int
+) -> tuple[int, ...]:
+    """Strips of ``A.T`` for ``A.T @ A``, where an entry of A meets each one in its row."""
+    probed = [f for f in footprints if f.nnz]
+    if not probed:
+        return (height,)
+    columns = np.concatenate([f.probes[:, 0] for f in probed])
+    work = np.concatenate([f.probes[:, 2] * (f.nnz / len(f.probes)) for f in probed])
+    shares = np.arange(1, parts) / parts
+    cuts = np.quantile(columns, shares, weights=work, method="inverted_cdf")
+    return tuple(np.diff(np.unique([0, *cuts, height])).tolist())
 
 
 def _origins(x: da.Array) -> list[Any]:
@@ -201,27 +242,29 @@ def _used_blocks(L: da.Array, bounds: Sequence[int]) -> list[list[int]] | None:
     return [np.flatnonzero(mask).tolist() or [0] for mask in masks]
 
 
-def _within(needs: Any, start: int, stop: int) -> Any:
-    xp = namespace(needs)
-    first, last = map(int, xp.searchsorted(needs, xp.asarray([start, stop])))
-    return needs[first:last] - start if first < last else needs[:0]
-
-
-def _needed_rows(block: Block, needs: Any, top: int) -> Block:
-    rows = _within(needs, top, top + block.shape[0])
-    return block if len(rows) == block.shape[0] else algebra.taken(block, 0, rows)
+def _needed_rows(block: Block, needs: Any, top: int, is_near: bool) -> _Rows:
+    xp, height = namespace(needs), block.shape[0]
+    first, last = map(int, xp.searchsorted(needs, xp.asarray([top, top + height])))
+    if last - first >= (height / 4 if is_near else height):
+        return _Rows(block, None, top, height)
+    rows = needs[first:last] - top if first < last else needs[:0]
+    return _Rows(algebra.taken(block, 0, rows), rows, top, height)
 
 
 def _times_rows(
-    left: Block, needs: Any, span: slice, rows: Sequence[Block], limits: room.Limits
+    left: Block, span: slice, rows: Sequence[_Rows], limits: room.Limits, served: int
 ) -> Block:
-    height = span.stop - span.start
-    if height < left.shape[1]:
+    if span.stop - span.start < left.shape[1]:
         left = algebra.taken(left, 1, span)
-    places = _within(needs, span.start, span.stop)
-    return limits.multiplied(
-        left, algebra.spread(algebra.stacked(rows, 0), places, height)
-    )
+    blocks, end = [], span.start
+    for block, numbers, top, height in rows:
+        if top > end:  # blocks that the strip has no use for
+            blocks.append(algebra.empty((top - end, block.shape[1]), block))
+        blocks.append(
+            block if numbers is None else algebra.spread(block, numbers, height)
+        )
+        end = top + height
+    return limits.multiplied(left, algebra.stacked(blocks, 0))
 
 
 def _chunk(terms: Sequence[Block], form: Form, limits: room.Limits) -> Any:

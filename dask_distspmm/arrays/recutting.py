@@ -110,12 +110,14 @@ def _coarser(old: Sequence[float], new: Sequence[float]) -> tuple[float, ...]:
 
 def _cut(block: Block, rows: slice | None, columns: slice | None) -> Block:
     if rows:
-        block = algebra.taken(block, 0, rows)
+        block = block.rows(rows.start, rows.stop)
     return algebra.taken(block, 1, columns) if columns else block
 
 
 def _joined(grid: Sequence[Sequence[Block]], form: Form) -> Any:
     block = algebra.stacked([algebra.stacked(row, 1) for row in grid], 0)
+    if len(grid) == len(grid[0]) == 1:  # it may be a view of a much larger block
+        block = algebra.copied(block, block.data)
     return form.chunk(block, is_canonical=True)
 
 

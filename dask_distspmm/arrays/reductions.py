@@ -6,6 +6,7 @@ Each block is tallied where it lies, once, and the tallies meet in a tree.
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
 from functools import partial
@@ -24,6 +25,7 @@ from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import namespace
 from dask_distspmm.kernels.tallies import Extreme, Mean, Statistic, Sum, Tally, Variance
 from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.resources import keep_freed_memory
 from dask_distspmm.run.stacking import on_top
 
 
@@ -117,6 +119,19 @@ def _reduced(
     axes, form = _axes(axis), Form.of(A)
     along = axes[0] if len(axes) == 1 else None
     tally = partial(_tally, statistic, along, form.dtype)
+    kept = [n for n in range(2) if keepdims or n not in axes]
+    shape = tuple(1 if n in axes else -1 for n in kept)
+    meta = form._replace(dtype=statistic.dtype).dense_meta(len(kept))
+    # Dask miscounts where it broadcasts an axis of length one that has empty chunks.
+    used = [[n for n, size in enumerate(own) if size != 0] or [0] for own in A.chunks]
+    chunks = tuple(
+        (1,) if n in axes else tuple(A.chunks[n][m] for m in used[n]) for n in kept
+    )
+    if math.prod(map(len, chunks)) == A.npartitions:  # each line lies in one block
+        alone = partial(_alone, statistic, tally, shape)
+        name, graph = map_chunks(step, alone, A, out="".join("ij"[n] for n in kept))
+        return _dask.handle_out(out, da.Array(graph, name, chunks, meta=meta))
+
     leaves, graph = map_chunks(f"{step}-tally", tally, A)
     token = tokenize(leaves, bool(keepdims))
     name, layer = f"{step}-{token}", dict[Key, Task]()
@@ -125,13 +140,6 @@ def _reduced(
         layer[key] = Task(key, statistic.merged, tallies)
         return TaskRef(key)
 
-    kept = [n for n in range(2) if keepdims or n not in axes]
-    # Dask miscounts where it broadcasts an axis of length one that has empty chunks.
-    used = [[n for n, size in enumerate(own) if size != 0] or [0] for own in A.chunks]
-    chunks = tuple(
-        (1,) if n in axes else tuple(A.chunks[n][m] for m in used[n]) for n in kept
-    )
-    shape = tuple(1 if n in axes else -1 for n in kept)
     groups: dict[tuple[int, ...], list[TaskRef]] = {}
     for index in np.ndindex(*map(len, used)):
         place = tuple(0 if n in axes else index[n] for n in kept)
@@ -142,17 +150,23 @@ def _reduced(
         layer[name, *place] = Task((name, *place), _finished, statistic, last, shape)
     dependencies = {**graph.dependencies, name: {leaves}}
     graph = HighLevelGraph({**graph.layers, name: layer}, dependencies)  # type: ignore[dict-item]
-    meta = form._replace(dtype=statistic.dtype).dense_meta(len(kept))
     return _dask.handle_out(out, da.Array(graph, name, chunks, meta=meta))
 
 
 def _tally(
     statistic: Statistic, axis: int | None, dtype: np.dtype[Any], chunk: Any
 ) -> Tally:
+    keep_freed_memory()
     # CSC is the CSR of its transpose, as it stands.
     flips = getattr(chunk, "format", None) == "csc"
     block = algebra.cast(algebra.canonical(chunk, flips), dtype)
     return statistic.tally(block, 1 - axis if flips and axis is not None else axis)
+
+
+def _alone(statistic: Statistic, tally: Any, shape: Any, chunk: Any) -> Any:
+    while isinstance(chunk, list):
+        (chunk,) = chunk
+    return _finished(statistic, [tally(chunk)], shape)
 
 
 def _finished(statistic: Statistic, tallies: Sequence[Tally], shape: Any) -> Any:

@@ -45,11 +45,14 @@ class Limits(NamedTuple):
     copies: int
 
     def multiplied(self, left: Block, right: Block) -> Block:
-        most = usable(_limit(left)) / self.copies
-        size = _size(left, right, most)
-        self._check(size, most, left.shape[0])
-        with _reserved(size, most):
-            return algebra.multiplied(left, right)
+        room, most = (
+            usable(_limit(left)) / self.copies,
+            algebra.most_per_row(left, right),
+        )
+        size = _size(left, right, most, room)
+        self._check(size, room, left.shape[0])
+        with _reserved(size, room):
+            return algebra.multiplied(left, right, most)
 
     def added(self, terms: Sequence[Block]) -> Block:
         most = usable(_limit(terms[0])) / self.copies
@@ -97,23 +100,19 @@ def _limit(block: Block) -> float:
     return float(min(limit, configured_memory()))
 
 
-def _size(left: Block, right: Block, enough: float) -> float:
-    """The bytes that multiplying takes. Any bound will do if it is far below ``enough``."""
-    if not (left.nnz and right.nnz):
-        return 0
-    wide = algebra.summing_dtype(left).itemsize
-    per_entry = 4 + wide + left.data.itemsize * (wide > left.data.itemsize)
-    longest = int((right.indptr[1:] - right.indptr[:-1]).max())
-    if (bound := per_entry * left.nnz * longest) < enough / 8:
-        return bound
-    most = np.minimum(algebra.terms_per_row(left, right), right.shape[1])
-    if (bound := per_entry * float(most.sum())) < enough / 8:
+def _size(left: Block, right: Block, most: np.ndarray, room: float) -> float:
+    """The bytes that multiplying takes. Any bound will do if it is far below ``room``."""
+    # A GPU may hold the result in double precision too.
+    per_entry = 4 + left.data.itemsize * (3 if left.on_device else 1)
+    if (bound := per_entry * float(most.sum())) < room / 4:
         return bound
     evenly = (np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS * most.sum()
     rows = most.cumsum().searchsorted(evenly, "right")
-    # Of the patterns, in which nothing cancels: the kernel makes room for that too.
+    # Of the patterns, so that no sum happens to cancel.
     sample = _pattern(algebra.taken(left, 0, rows))
-    made = np.diff(algebra.multiplied(sample, _pattern(right)).to_host().indptr)
+    made = np.diff(
+        algebra.multiplied(sample, _pattern(right), most[rows]).to_host().indptr
+    )
     return bound * float(np.mean(made / most[rows]))
 
 

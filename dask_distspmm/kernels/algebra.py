@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import operator
 import sys
 from collections.abc import Sequence
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
+from scipy.sparse._sparsetools import csr_matmat
 
 from dask_distspmm.kernels.backends import backend, is_on_device, namespace
 from dask_distspmm.kernels.blocks import Block, checked_block
@@ -22,6 +24,8 @@ from dask_distspmm.kernels.checks import is_sparse
 
 #: Longer sums of single-precision products are made in double precision.
 _SHORT_SUM = 256
+#: The entries of a product that are made at a time, and that get room beforehand.
+_SLAB, _UNTOUCHED = 1 << 20, 1 << 27
 
 
 def _library(block: Block) -> Any:
@@ -196,24 +200,20 @@ def spread(block: Block, rows: Any, height: int) -> Block:
     return Block.of(indptr, block.indices, block.data, (height, block.shape[1]))
 
 
-def terms_per_row(left: Block, right: Block) -> np.ndarray:
-    """How many multiplications each row of ``left @ right`` takes, on the host."""
-    xp = namespace(left.data)
-    lengths = xp.take(right.indptr[1:] - right.indptr[:-1], left.indices)
-    before = xp.concatenate([xp.zeros(1, "i8"), lengths.cumsum(dtype="i8")])
-    before = xp.take(before, left.indptr)
-    return np.diff(before.get() if left.on_device else before)
+def most_per_row(left: Block, right: Block) -> np.ndarray:
+    """A bound on the entries in each row of ``left @ right``, on the host."""
+    xp, shape = namespace(left.data), right.shape
+    lengths = (right.indptr[1:] - right.indptr[:-1]).astype("f8")
+    terms = backend(left.on_device).line_sums(
+        with_values(left, xp.take(lengths, left.indices)), 1
+    )
+    return np.minimum(terms.get() if left.on_device else terms, shape[1])[:, 0].astype(
+        "i8"
+    )
 
 
-def summing_dtype(left: Block) -> np.dtype[Any]:
-    """The type in which `multiplied` works."""
-    longest = int((left.indptr[1:] - left.indptr[:-1]).max())
-    is_long = left.data.dtype.char in "fF" and longest > _SHORT_SUM
-    return np.result_type(left.data.dtype, "f8") if is_long else left.data.dtype
-
-
-def multiplied(left: Block, right: Block) -> Block:
-    """Of blocks of one type. The result's columns are in any order."""
+def multiplied(left: Block, right: Block, most: np.ndarray) -> Block:
+    """Of blocks of one type, given `most_per_row`. The result's columns are in any order."""
     shape, xp = (left.shape[0], right.shape[1]), namespace(left.data)
     if not (left.nnz and right.nnz):
         return empty(shape, left)
@@ -221,8 +221,53 @@ def multiplied(left: Block, right: Block) -> Block:
         used = used_columns(right)
         places = xp.searchsorted(used, right.indices).astype(right.indptr.dtype)
         narrow = Block(right.indptr, places, right.data, (right.shape[0], len(used)))
-        made = multiplied(left, narrow)
+        made = multiplied(left, narrow, most)
         return Block.of(made.indptr, xp.take(used, made.indices), made.data, shape)
-    wide = summing_dtype(left)
+    if not left.on_device:
+        return _by_slabs(left, right, most)
+    wide = _summing_dtype(left.data.dtype, left.indptr)
     product = _library(cast(left, wide)) @ _library(cast(right, wide))
     return _block(product, left.data.dtype)
+
+
+def _summing_dtype(dtype: np.dtype[Any], indptr: Any) -> np.dtype[Any]:
+    is_long = dtype.char in "fF" and int((indptr[1:] - indptr[:-1]).max()) > _SHORT_SUM
+    return np.result_type(dtype, "f8") if is_long else dtype
+
+
+def _by_slabs(left: Block, right: Block, most: np.ndarray) -> Block:
+    """SciPy's kernel, on some rows at a time, straight into the result.
+
+    Its ``@`` would first make the whole product without values, only to count the entries.
+    Here there is room for as many as there can be, since untouched pages cost nothing.
+    """
+    (height, _), width, dtype = left.shape, right.shape[1], left.data.dtype
+    index = np.result_type(left.indices, right.indices)
+    before = np.concatenate([[0], most.cumsum()])
+    marks = np.arange(0, before[-1], max(_SLAB, 16 * width))
+    cuts = np.unique([0, *before.searchsorted(marks), height]).tolist()
+    room = min(int(before[-1]), _UNTOUCHED)
+    indices, data = np.empty(room, index), np.empty(room, dtype)
+    indptr, filled = np.zeros(height + 1, "i8"), 0
+    pattern = [x.astype(index, copy=False) for x in (right.indptr, right.indices)]
+    values = functools.cache(lambda dtype: right.data.astype(dtype, copy=False))
+    for start, stop in itertools.pairwise(cuts):
+        rows, size = left.rows(start, stop), int(before[stop] - before[start])
+        if filled + size > len(data):
+            for array in (indices, data):
+                array.resize(filled + size, refcheck=False)
+        wide = _summing_dtype(dtype, rows.indptr)
+        sums = data[filled : filled + size] if wide == dtype else np.empty(size, wide)
+        ends = np.empty(stop - start + 1, index)
+        own = [x.astype(index, copy=False) for x in (rows.indptr, rows.indices)]
+        operands = (*own, rows.data.astype(wide, copy=False), *pattern, values(wide))
+        csr_matmat(
+            stop - start, width, *operands, ends, indices[filled : filled + size], sums
+        )
+        if wide != dtype:
+            data[filled : filled + ends[-1]] = sums[: ends[-1]]
+        np.add(ends[1:], np.int64(filled), out=indptr[start + 1 : stop + 1])
+        filled += int(ends[-1])
+    for array in (indices, data):
+        array.resize(filled, refcheck=False)
+    return Block.of(indptr, indices, data, (height, width))

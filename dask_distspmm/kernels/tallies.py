@@ -144,7 +144,9 @@ class Variance(Statistic):
                 # Long sums of float64 lose more than their variance may.
                 is_rough = block.data.itemsize == 8
                 if not is_rough and bool((spread * _CANCELLED >= squares).all()):
-                    return means, spread
+                    # Where nothing cancels, the result's precision is enough.
+                    narrow = "f4" if self.dtype == "f4" else "f8"
+                    return means.astype(narrow), spread.astype(narrow)
             else:
                 means = _sums(block, axis) / _at_least(counts, 1)
             gaps = _squared(block.data - _by_entry(block, axis, means))
@@ -155,8 +157,13 @@ class Variance(Statistic):
         self, size: int, parts: Sequence[_Part], counts: Any
     ) -> tuple[Any, ...]:
         places, xp = [p.at for p in parts], namespace(parts[0].fields[0])
+        dtype = np.result_type(*(p.fields[0].dtype for p in parts))
         with np.errstate(invalid="ignore", over="ignore"):
-            means = _added(size, places, [p.fields[0] * p.counts for p in parts])
+            means = _added(
+                size,
+                places,
+                [p.fields[0].astype(dtype, copy=False) * p.counts for p in parts],
+            )
             means /= _at_least(counts, 1)
             spread = _squared(means)
             spread *= _unlisted(size, parts, counts, xp)
@@ -186,7 +193,8 @@ class Extreme(Statistic):
         if like.dtype.kind in "iu":
             limits = (np.iinfo(like.dtype).min, np.iinfo(like.dtype).max)
         start = namespace(like).full(size, limits[self.name == "minimum"], like.dtype)
-        start[has_zero] = 0
+        if has_zero is not False:
+            start[has_zero] = 0
         return start
 
     def _fields(self, block: Block, axis: int, counts: Any) -> tuple[Any, ...]:
@@ -226,7 +234,10 @@ def _on_used_columns(block: Block) -> tuple[Any, Block]:
         lines = xp.unique(indices)
         indices, width = xp.searchsorted(lines, indices), len(lines)
     else:
-        first *= first > block.nnz // _SCATTERED  # else not worth a pass
+        # A few lines more cost less than a pass to renumber, or to count the others.
+        few = block.nnz // 16
+        first = first if first > few else 0
+        stop = stop if block.shape[1] - stop > few else block.shape[1]
         lines, width = slice(first, stop), stop - first
         indices = indices - first if first else indices
     indices = indices.astype(block.indptr.dtype, copy=False)
@@ -255,12 +266,14 @@ def _counts(entries: int, missing: tuple[Any, ...]) -> Any:
 
 def _at_least(counts: Any, least: int) -> Any:
     if isinstance(counts, int | float):
-        return np.float64(max(counts, least))
+        return float(max(counts, least))
     return namespace(counts).maximum(counts, least)
 
 
 def _unlisted(size: int, parts: Sequence[_Part], counts: Any, xp: Any) -> Any:
     """How many of each line's entries are in parts that don't list it."""
+    if all(isinstance(p.at, slice) and p.at == slice(0, size) for p in parts):
+        return 0
     unlisted = xp.full(size, 0.0)
     unlisted += counts
     for part in parts:

@@ -13,6 +13,7 @@ import errno
 import math
 import os
 import threading
+import time
 import weakref
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +32,8 @@ _helping = ContextVar[Worker | None]("helping", default=None)
 _lock = threading.Lock()
 _loops: set[object] = set()
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_TRIMMED_AT, _KEPT_SECONDS = 64 << 20, 2
+_kept_until = 0.0
 #: Less than this is a mistake, such as a number of gigabytes.
 _LEAST_MEMORY = 4096
 _WRITING = "while writing"
@@ -122,7 +125,7 @@ def keeping_freed_memory() -> Iterator[None]:
         return
     with _lock:
         _loops.add(token := object())
-        _set_thresholds(64 << 20, 32 << 20)
+        _set_thresholds(_TRIMMED_AT, _TRIMMED_AT // 2)
     try:
         yield
     finally:
@@ -132,6 +135,31 @@ def keeping_freed_memory() -> Iterator[None]:
                 least = os.environ.get("MALLOC_MMAP_THRESHOLD_", 128 << 10)
                 _set_thresholds(int(trim), int(least))
                 release_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """`keeping_freed_memory` for the next moment, if this worker can spare it.
+
+    Short tasks on sparse blocks otherwise spend most of their time on new pages.
+    """
+    global _kept_until
+    if "MALLOC_TRIM_THRESHOLD_" not in os.environ or spare_bytes() < 4 * _TRIMMED_AT:
+        return
+    with _lock:
+        is_kept, _kept_until = bool(_kept_until), time.monotonic() + _KEPT_SECONDS
+    if not is_kept:
+        threading.Thread(target=_keep, name="distspmm-keep", daemon=True).start()
+
+
+def _keep() -> None:
+    global _kept_until
+    with keeping_freed_memory():
+        while True:
+            with _lock:
+                if (left := _kept_until - time.monotonic()) <= 0:
+                    _kept_until = 0
+                    return
+            time.sleep(left)
 
 
 def _set_thresholds(trim: int, mapped: int) -> None:

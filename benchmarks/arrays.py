@@ -28,7 +28,7 @@ from benchmarks.products import two_workers
 from benchmarks.timing import Times, medians, operand, report
 
 OURS, SCIPY = "dask_distspmm", "SciPy"
-#: With more multiplications than this, A.T @ A is only asked of us, to see if it is refused.
+#: SciPy isn't given an A.T @ A of more multiplications than this: it would fill the memory.
 MOST_TERMS = 2e9
 
 

@@ -23,7 +23,7 @@ from dask_distspmm.linalg.eigen import eigsh
 from dask_distspmm.linalg.operators import aslinearoperator
 from dask_distspmm.linalg.reductions import mean, sum
 from dask_distspmm.linalg.scaling import scale
-from dask_distspmm.ops import fetching as _fetching
+from dask_distspmm.ops import saving as _saving
 from dask_distspmm.ops.calibration import calibrate
 from dask_distspmm.ops.conversion import asarray, map_entries, to_dense
 from dask_distspmm.ops.devices import to_cpu, to_gpu
@@ -83,6 +83,7 @@ _dask.check_backend()
 _dask.divert(_da.matmul, _api.on_matmul)
 _dask.divert(_da.tensordot, _api.on_tensordot)
 _dask.divert(_da.einsum, _api.on_einsum)
-_dask.divert(_da.store, _fetching.on_store)
+_dask.divert(_da.store, _saving.on_store)
 _dispatch.install()
+_dask.watch_arrays(_dispatch.on_array, _saving.teach_anndata)
 _dask.watch_persist(_matrix.on_persist)

@@ -81,17 +81,18 @@ def check_backend() -> None:
         )
 
 
-def watch_arrays(on_array: Callable[[Any, types.FrameType], None]) -> None:
-    """Call ``on_array(array, the frame that made it)`` for each new Dask array."""
+def watch_arrays(*watchers: Callable[[Any, types.FrameType], None]) -> None:
+    """Call each with every new Dask array, and the frame that made it."""
     original = getattr(core.Array.__new__, "__wrapped__", core.Array.__new__)
 
     @functools.wraps(original)
     def new(*args: Any, **kwargs: Any) -> Any:
         array = original(*args, **kwargs)
-        on_array(array, sys._getframe(1))
+        for watcher in watchers:
+            watcher(array, sys._getframe(1))
         return array
 
-    core.Array.__new__ = staticmethod(new)  # type: ignore[assignment]
+    core.Array.__new__ = staticmethod(new)  # type: ignore[method-assign]
 
 
 def watch_persist(on_persist: Callable[[Any, Any, Callable[[Any], Any]], Any]) -> None:

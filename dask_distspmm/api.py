@@ -14,7 +14,7 @@ from dask_distspmm.arrays.blockwise import dense, holds_sparse
 from dask_distspmm.arrays.product import sparse_product
 from dask_distspmm.creation import from_scipy
 from dask_distspmm.kernels.backends import is_on_device
-from dask_distspmm.kernels.checks import check_values, is_pydata, is_sparse
+from dask_distspmm.kernels.checks import check_values, is_pandas, is_pydata, is_sparse
 from dask_distspmm.matrix import is_ours
 from dask_distspmm.run.contraction import Contraction
 from dask_distspmm.run.graph import build
@@ -202,7 +202,7 @@ def _plain(a: Any, b: Any) -> tuple[Any, Any]:
 
 def _without_labels(x: Any) -> Any:
     """Rows count by their position, whatever the index."""
-    if not type(x).__module__.startswith("pandas."):
+    if not is_pandas(x):
         return x
     dtypes = dict(x.dtypes.items()) if x.ndim == 2 else {x.name: x.dtype}
     if others := [name for name, dtype in dtypes.items() if dtype.kind not in "biufc"]:

@@ -14,16 +14,16 @@ import dask_distspmm as dsp
 def propagate(edges, hops, features=None):
     """``(D^-1/2 (A + I) D^-1/2)^hops @ X``, with random features if none are given."""
     shape = None if features is None else (len(features),) * 2
-    A = dsp.read(edges, shape=shape, symmetric=True, duplicates="max").persist()
-    d = (dsp.sum(A, axis=1) + 1) ** -0.5
-    S = dsp.prepare(dsp.scale(A, rows=d, cols=d))
+    A = dsp.read(edges, shape=shape, duplicates="max").persist()
+    A = (np.maximum(A, A.T) + sp.eye_array(A.shape[0], dtype=A.dtype)).persist()
+    d = A.sum(axis=1) ** -0.5
+    S = dsp.prepare(d[:, None] * A * d)
     if features is None:
         X = da.random.default_rng(0).random((S.shape[0], 16), chunks=(S.chunks[0], -1))
     else:
         X = da.from_array(features, chunks=(S.chunks[0], -1))
-    loops = (d**2).rechunk((S.chunks[0],))[:, None]
     for _ in range(hops):
-        X = S @ X + loops * X
+        X = S @ X
     return X
 
 

@@ -1,4 +1,4 @@
-"""Regrid a field (time, level, cell) with ESMF weights, around its missing values."""
+"""Regrid a dataset over (lat, lon) with ESMF weights, around its missing values."""
 
 import argparse
 import tempfile
@@ -11,37 +11,32 @@ import xarray as xr
 import dask_distspmm as dsp
 
 
-def regrid(field, weights, least_cover=0.5):
-    """From the field's last dimension to "target". Lazy if the field is.
-
-    A NaN would spread to every target that it touches. So the valid cells are regridded
-    alone, and divided by their share of the weight. Targets with less of it than
-    ``least_cover``, or with no weight at all, are missing.
-    """
-    W = xr.DataArray(dsp.prepare(dsp.read(weights)), dims=("target", field.dims[-1]))
-    whole = xr.DataArray(dsp.sum(W.data, axis=1), dims="target")
-    cover = xr.dot(field.notnull().astype(W.dtype), W) / whole.where(whole != 0)
-    return xr.dot(field.fillna(0), W) / cover.where(
-        (cover >= least_cover) & (cover > 0)
-    )
+def regrid(weights, dataset, target=None, dims=("lat", "lon")):
+    """From three paths to a lazy Dataset."""
+    grid = xr.open_dataset(target) if target else None
+    data = xr.open_dataset(dataset, chunks="auto")
+    return dsp.regrid(data, weights, grid, dims=dims, skipna=True)
 
 
 def demonstrate():
-    values = np.random.default_rng(0).random((6, 2, 400))
+    values = np.random.default_rng(0).random((6, 20, 40))
     values[values < 0.2] = np.nan
-    field = xr.DataArray(values, dims=("time", "level", "cell"))
-    cells = np.arange(400, dtype="i4")  # each four of them make a target
-    weights = {"row": cells // 4 + 1, "col": cells + 1, "S": np.full(400, 0.25)}
+    old = {"time": range(6), "lat": np.arange(20.0), "lon": np.arange(40.0)}
+    new = {"lat": np.arange(0.5, 20, 2), "lon": np.arange(0.5, 40, 2)}
+    W = sp.kron(*(sp.kron(sp.eye(n), [[0.5, 0.5]]) for n in (10, 20)), "coo")
+    weights = {"row": W.row + 1, "col": W.col + 1, "S": W.data}
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "weights.nc")
-        variables = {name: ("n_s", array) for name, array in weights.items()}
-        xr.Dataset(variables).to_netcdf(path, engine="scipy")
-        result = regrid(field.chunk(time=3, cell=100), path).compute()
-    W = sp.csr_array((weights["S"], (cells, cells // 4)))
-    flat = values.reshape(-1, 400)
-    cover = np.isfinite(flat) @ W
-    expected = np.nan_to_num(flat) @ W / np.where(cover >= 0.5, cover, np.nan)
-    np.testing.assert_allclose(result, expected.reshape(6, 2, 100))
+        paths = [Path(folder, name) for name in ("weights.nc", "old.nc", "new.nc")]
+        xr.Dataset({name: ("n_s", x) for name, x in weights.items()}).to_netcdf(
+            paths[0]
+        )
+        xr.Dataset({"sst": (list(old), values)}, old).to_netcdf(paths[1])
+        xr.Dataset(coords=new).to_netcdf(paths[2])
+        result = regrid(*paths).compute()
+    flat = values.reshape(6, -1)
+    cover = np.isfinite(flat) @ W.T
+    expected = np.nan_to_num(flat) @ W.T / np.where(cover >= 0.5, cover, np.nan)
+    np.testing.assert_allclose(result.sst, expected.reshape(6, 10, 20))
     print(f"The values on {dict(result.sizes)} match SciPy.")
 
 
@@ -49,17 +44,19 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("weights", nargs="?", help="from ESMF_RegridWeightGen or xESMF")
     parser.add_argument("dataset", nargs="?", help="anything that xarray opens")
-    parser.add_argument("variable", nargs="?", help="with the cells as last dimension")
+    parser.add_argument("--target", help="a dataset with the new grid's coordinates")
+    parser.add_argument(
+        "--dims", nargs="+", default=["lat", "lon"], help="the old grid's"
+    )
     parser.add_argument("--output", help="a new zarr store for the result")
     options = parser.parse_args()
     if options.weights is None:
         demonstrate()
-    elif options.variable is None:
-        parser.error("give the weights, a dataset and a variable, or nothing")
+    elif options.dataset is None:
+        parser.error("give the weights and a dataset, or nothing")
     else:
-        field = xr.open_dataset(options.dataset, chunks="auto")[options.variable]
-        result = regrid(field, options.weights).rename(options.variable)
+        result = regrid(options.weights, options.dataset, options.target, options.dims)
         if options.output:
-            result.chunk(target=-1).to_zarr(options.output)
+            result.chunk("auto").to_zarr(options.output)
         else:
             print(result.compute())

@@ -52,6 +52,17 @@ def test_from_counts_to_saved_components(scheduler, path, tmp_path):
         np.testing.assert_allclose(saved.obsm["X_pca"], (U * s).compute(), 1e-5, 1e-5)
 
 
+def test_saving_what_was_read(scheduler, path, tmp_path):
+    X = dsp.read(path, chunks=70)
+    data = anndata.AnnData(X, layers={"flipped": X.T.persist().T, "twice": 2 * X})
+    data.obsm["sums"] = (X @ np.ones((60, 1))).persist()
+    data.write_h5ad(tmp_path / "out.h5ad")
+    saved = anndata.read_h5ad(tmp_path / "out.h5ad")
+    for M in (saved.X, saved.layers["flipped"], saved.layers["twice"] / 2):
+        np.testing.assert_array_equal(M.toarray(), COUNTS.toarray())
+    np.testing.assert_array_equal(saved.obsm["sums"], COUNTS.sum(axis=1))
+
+
 def test_a_view_is_our_array(path):
     view = anndata.AnnData(dsp.read(path, chunks=70))[::2, 5:]
     assert_same(view.X.sum(0), COUNTS.toarray()[::2, 5:].sum(0))

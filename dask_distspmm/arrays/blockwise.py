@@ -147,7 +147,7 @@ def map_chunks(
     A's one chunk along an axis, ``i`` or ``j``, that ``out`` lacks. Dask fuses such layers,
     so a chain of them makes one task for each chunk.
     """
-    arrays = [A, *(x for x in others if isinstance(x, da.Array))]
+    arrays: list[Any] = [A, *(x for x in others if isinstance(x, da.Array))]
     name = f"{step}-{tokenize(function, out, *(x.name for x in arrays))}"
     pairs: list[Any] = []
     for place, x in enumerate((A, *others)):
@@ -166,6 +166,11 @@ def mapped(
     """`map_chunks`, for a result in the same chunks."""
     name, graph = map_chunks(step, function, A, *others)
     return ours(da.Array(graph, name, A.chunks, meta=meta), is_sparse(meta))
+
+
+def oriented(axis: int, along: Any, across: Any) -> tuple[Any, Any]:
+    """What belongs to ``axis`` and what to the other one, in the order of the axes."""
+    return (across, along) if axis else (along, across)
 
 
 def slices_of(A: da.Array) -> ArraySliceDep:

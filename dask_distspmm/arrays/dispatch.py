@@ -22,7 +22,7 @@ import numpy as np
 from dask_distspmm import _dask
 from dask_distspmm.arrays import elementwise, indexing, recutting, reductions
 from dask_distspmm.arrays.blockwise import dense, refusal
-from dask_distspmm.kernels.checks import is_pydata, is_sparse
+from dask_distspmm.kernels.checks import is_pandas, is_pydata, is_sparse
 from dask_distspmm.matrix import is_ours, newly_reads_ours, ours
 from dask_distspmm.run.resources import is_on
 
@@ -76,8 +76,7 @@ def _refuse_svd(*args: Any, **kwargs: Any) -> None:
 
 
 def _gives_way(A: da.Array, other: Any) -> bool:
-    is_pandas = type(other).__module__.startswith("pandas.")
-    return not is_pandas and _dask.stock(_dask.should_delegate)(A, other)
+    return not is_pandas(other) and _dask.stock(_dask.should_delegate)(A, other)
 
 
 _OURS: dict[Any, Callable[..., Any]] = {
@@ -114,7 +113,6 @@ _NAMES = {function.__name__ for function in _OURS}
 def install() -> None:
     for function, handler in _OURS.items():
         _dask.divert(function, partial(_dispatch, function, handler))
-    _dask.watch_arrays(on_array)
 
 
 def _dispatch(function: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -34,7 +34,12 @@ from dask_distspmm.creation import from_scipy
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
+from dask_distspmm.kernels.checks import (
+    check_values,
+    computing_dtype,
+    is_pandas,
+    is_sparse,
+)
 
 _TIMES, _OVER = (operator.mul, np.multiply), (operator.truediv, np.true_divide)
 #: Of one sparse operand, these keep every stored entry. Others drop the zeros they make.
@@ -168,7 +173,7 @@ class _Call:
 
 def _operand(x: Any) -> Any:
     """A number, None, or an array that is sparse, in memory or Dask's."""
-    if isinstance(x, list | tuple) or type(x).__module__.startswith("pandas."):
+    if isinstance(x, list | tuple) or is_pandas(x):
         x = np.asarray(x)
     check_values(_dask.meta_of(x) if isinstance(x, da.Array) else x)
     if is_sparse(x) and x.ndim == 1:

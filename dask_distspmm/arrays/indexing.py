@@ -19,7 +19,7 @@ from dask.task_spec import Alias, List, Task, TaskRef
 from dask.tokenize import tokenize
 
 from dask_distspmm import _dask
-from dask_distspmm.arrays.blockwise import Form, check_sizes, dense, refusal
+from dask_distspmm.arrays.blockwise import Form, check_sizes, dense, oriented, refusal
 from dask_distspmm.arrays.recutting import in_form, recut, same_cuts
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import is_on_device
@@ -61,7 +61,7 @@ def _both_axes(index: Any) -> list[Any]:
     if len(given) > 2:
         raise IndexError(f"too many indices for a matrix: {len(given)}")
     indices = [_as_index(x) for x in (*given, _ALL, _ALL)[:2]]
-    shapes = [getattr(x, "shape", ()) for x in indices]
+    shapes: list[Any] = [getattr(x, "shape", ()) for x in indices]
     if [len(s) for s in shapes] == [2, 2] and shapes[0][1] == shapes[1][0] == 1:
         return [indices[0][:, 0], indices[1][0]]  # from np.ix_
     if any(len(shape) > 1 for shape in shapes):
@@ -151,20 +151,19 @@ def _picked(
 ) -> da.Array:
     form, token = Form.of(A), tokenize(A.name, axis, index)
     name, layer = f"getitem-{token}", dict[Any, Any]()
-    turn = slice(None, None, -1 if axis else 1)
     # CSC is cut as it stands, and only the part is converted.
     flips = getattr(_dask.meta_of(A), "format", None) == "csc"
     whole = in_form(A, form)
     for (place, (_, pieces, order)), m in itertools.product(
         enumerate(plan), range(A.numblocks[1 - axis])
     ):
-        key = (name, *(place, m)[turn])
+        key = (name, *oriented(axis, place, m))
         if pieces[0][1] is None:
-            layer[key] = Alias(key, (whole.name, *(pieces[0][0], m)[turn]))
+            layer[key] = Alias(key, (whole.name, *oriented(axis, pieces[0][0], m)))
             continue
         parts: list[Any] = []
         for n, own in pieces:
-            chunk = TaskRef((A.name, *(n, m)[turn]))
+            chunk = TaskRef((A.name, *oriented(axis, n, m)))
             part = Task(
                 (f"getitem-part-{token}", place, m, n), _part, chunk, axis, own, flips
             )
@@ -172,7 +171,7 @@ def _picked(
                 layer[part.key] = part
             parts.append(part.ref() if len(pieces) > 1 else part)
         layer[key] = Task(key, _stacked, List(*parts), axis, order, form)
-    chunks = (tuple(length for length, _, _ in plan), A.chunks[1 - axis])[turn]
+    chunks = oriented(axis, tuple(length for length, _, _ in plan), A.chunks[1 - axis])
     return form.array(name, layer, chunks, A, whole, *lazy)
 
 

@@ -170,7 +170,7 @@ class _Builder:
     def _at_left(
         self, i: int, j: int, group: Sequence[int], limits: room.Limits
     ) -> tuple[int, Task]:
-        owner, rows = self.left_owners[i], []
+        owner, rows = self.left_owners[i], list[Any]()
         left = self._block(self.L, i, 0, owner)
         needs = self._add("needs", (i,), owner, algebra.used_columns, left)
         turn = i - self.left_owners.index(owner)

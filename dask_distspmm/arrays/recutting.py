@@ -16,7 +16,14 @@ from dask.task_spec import Alias, List, Task, TaskRef
 from dask.tokenize import tokenize
 
 from dask_distspmm import _dask
-from dask_distspmm.arrays.blockwise import Form, adopted, check_sizes, mapped, refusal
+from dask_distspmm.arrays.blockwise import (
+    Form,
+    adopted,
+    check_sizes,
+    mapped,
+    oriented,
+    refusal,
+)
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.matrix import ours
@@ -156,17 +163,18 @@ def concatenate(
             raise ValueError(
                 f"shapes {arrays[0].shape} and {x.shape} can't be joined along axis {axis}"
             )
-    order = slice(None, None, -1 if axis else 1)
     arrays = [x for x in arrays if x.shape[axis] != 0] or arrays[:1]
-    arrays = [in_form(recut(x, (x.chunks[axis], across)[order]), form) for x in arrays]
+    arrays = [
+        in_form(recut(x, oriented(axis, x.chunks[axis], across)), form) for x in arrays
+    ]
     name = f"concatenate-{tokenize(*(x.name for x in arrays), axis)}"
     sources = [(x, n) for x in arrays for n in range(x.numblocks[axis])]
     layer = {}
     for (place, (x, n)), m in itertools.product(enumerate(sources), range(len(across))):
-        key = (name, *(place, m)[order])
-        layer[key] = Alias(key, (x.name, *(n, m)[order]))
+        key = (name, *oriented(axis, place, m))
+        layer[key] = Alias(key, (x.name, *oriented(axis, n, m)))
     along = tuple(x.chunks[axis][n] for x, n in sources)
-    return form.array(name, layer, (along, across)[order], *arrays)
+    return form.array(name, layer, oriented(axis, along, across), *arrays)
 
 
 def transpose(a: da.Array, axes: Sequence[int] | None = None) -> da.Array:

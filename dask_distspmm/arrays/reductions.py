@@ -118,7 +118,7 @@ def _reduced(
 ) -> da.Array:
     axes, form = _axes(axis), Form.of(A)
     along = axes[0] if len(axes) == 1 else None
-    tally = partial(_tally, statistic, along, form.dtype)
+    tally = partial(_tally, statistic, along, form.dtype, bool(Operand.of(A).known))
     kept = [n for n in range(2) if keepdims or n not in axes]
     shape = tuple(1 if n in axes else -1 for n in kept)
     meta = form._replace(dtype=statistic.dtype).dense_meta(len(kept))
@@ -149,17 +149,21 @@ def _reduced(
         last = tree(terms, merged, (f"{step}-merge-{token}", *place))
         layer[name, *place] = Task((name, *place), _finished, statistic, last, shape)
     dependencies = {**graph.dependencies, name: {leaves}}
-    graph = HighLevelGraph({**graph.layers, name: layer}, dependencies)  # type: ignore[dict-item]
+    graph = HighLevelGraph({**graph.layers, name: layer}, dependencies)
     return _dask.handle_out(out, da.Array(graph, name, chunks, meta=meta))
 
 
 def _tally(
-    statistic: Statistic, axis: int | None, dtype: np.dtype[Any], chunk: Any
+    statistic: Statistic,
+    axis: int | None,
+    dtype: np.dtype[Any],
+    is_valid: bool,
+    chunk: Any,
 ) -> Tally:
     keep_freed_memory()
     # CSC is the CSR of its transpose, as it stands.
     flips = getattr(chunk, "format", None) == "csc"
-    block = algebra.cast(algebra.canonical(chunk, flips), dtype)
+    block = algebra.cast(algebra.canonical(chunk, flips, is_valid), dtype)
     return statistic.tally(block, 1 - axis if flips and axis is not None else axis)
 
 

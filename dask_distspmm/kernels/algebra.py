@@ -59,9 +59,17 @@ def beside(block: Block, array: Any) -> Any:
     return array.get() if is_on_device(array) else array
 
 
-def canonical(chunk: Any, transposed: bool = False) -> Block:
-    """Any chunk or block, checked. It may share the chunk's memory, but not change it."""
-    block = chunk if isinstance(chunk, Block) else checked_block(chunk, transposed)
+def canonical(chunk: Any, transposed: bool = False, is_valid: bool = False) -> Block:
+    """Any chunk, checked unless it is known to be valid CSR, or a block.
+
+    It may share the chunk's memory, but doesn't change it.
+    """
+    if isinstance(chunk, Block):
+        block = chunk
+    else:
+        block = (
+            Block.of_valid_csr(chunk) if is_valid else checked_block(chunk, transposed)
+        )
     if not isinstance(chunk, Block) and not is_sparse(chunk):
         return without_zeros(block)
     # These classes remember the answer.
@@ -207,13 +215,11 @@ def most_per_row(left: Block, right: Block) -> np.ndarray:
     terms = backend(left.on_device).line_sums(
         with_values(left, xp.take(lengths, left.indices)), 1
     )
-    return np.minimum(terms.get() if left.on_device else terms, shape[1])[:, 0].astype(
-        "i8"
-    )
+    return np.minimum(terms.get() if left.on_device else terms, shape[1]).astype("i8")
 
 
 def multiplied(left: Block, right: Block, most: np.ndarray) -> Block:
-    """Of blocks of one type, given `most_per_row`. The result's columns are in any order."""
+    """Of blocks of one type, given `most_per_row`. Columns come in any order."""
     shape, xp = (left.shape[0], right.shape[1]), namespace(left.data)
     if not (left.nnz and right.nnz):
         return empty(shape, left)

@@ -20,6 +20,10 @@ def is_pydata(x: Any) -> bool:
     return isinstance(x, kind)
 
 
+def is_pandas(x: Any) -> bool:
+    return type(x).__module__.partition(".")[0] == "pandas"
+
+
 def is_sparse(x: Any) -> bool:
     if is_on_device(x):
         return type(x).__module__.startswith(SPARSE_MODULES)

@@ -2,11 +2,12 @@
 
 A line is what becomes one number of the result: a row, a column or the whole matrix. A
 `Tally` leaves out lines in which its blocks have no entry, so it costs no more than their
-nonzeros. Those lines hold zeros, and `Statistic.finished` counts them in.
+nonzeros. Those lines hold only zeros, and so each of their fields is zero.
 """
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,11 +17,10 @@ import numpy as np
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.cpu.totals import column_spreads
 
 #: Lines are listed one by one where a range of them would be this many times as long.
 _SCATTERED = 4
-#: A variance is worked out again where it is this much less than the mean square.
-_CANCELLED = 8
 
 
 class Tally(NamedTuple):
@@ -60,20 +60,22 @@ class Statistic:
 
     def merged(self, tallies: Sequence[Tally], whole: bool = False) -> Tally:
         """Of blocks along the same lines. A ``whole`` one lists every line."""
+        tallies = [t for t in tallies if t.entries] or tallies[:1]
         length, xp = tallies[0].length, namespace(tallies[0].fields[0])
         lines, size, places = _union([t.lines for t in tallies], length, whole, xp)
-        if len(tallies) == 1 and size == len(tallies[0].fields[0]):
-            return tallies[0]
-        entries = sum(t.entries for t in tallies)
-        missing: tuple[Any, ...] = ()
-        if self.skips_nan:
-            missing = (_added(size, places, [t.fields[-1] for t in tallies]),)
-        parts = [
-            _Part(at, self._counts(t), t.fields)
+        widened = (
+            Tally(
+                length, t.entries, lines, tuple(_listed(f, at, size) for f in t.fields)
+            )
             for at, t in zip(places, tallies, strict=True)
-        ]
-        fields = self._merged(size, parts, _counts(entries, missing))
-        return Tally(length, entries, lines, (*fields, *missing))
+        )
+        return functools.reduce(self._pair, widened)
+
+    def _pair(self, a: Tally, b: Tally) -> Tally:
+        missing = (a.fields[-1] + b.fields[-1],) if self.skips_nan else ()
+        with np.errstate(invalid="ignore", over="ignore"):
+            fields = (*self._merged(a, b), *missing)
+        return Tally(a.length, a.entries + b.entries, a.lines, fields)
 
     def finished(self, tallies: Sequence[Tally]) -> Any:
         tally = self.merged(tallies, whole=True)
@@ -87,21 +89,11 @@ class Statistic:
     def _fields(self, block: Block, axis: int, counts: Any) -> tuple[Any, ...]:
         raise NotImplementedError
 
-    def _merged(
-        self, size: int, parts: Sequence[_Part], counts: Any
-    ) -> tuple[Any, ...]:
+    def _merged(self, a: Tally, b: Tally) -> tuple[Any, ...]:
         raise NotImplementedError
 
     def _value(self, fields: tuple[Any, ...], counts: Any) -> Any:
         return fields[0]
-
-
-class _Part(NamedTuple):
-    #: Where its lines are among those of the merged tally.
-    at: Any
-    #: Of the entries that aren't skipped: one number, or one for each line.
-    counts: Any
-    fields: tuple[Any, ...]
 
 
 class Sum(Statistic):
@@ -112,10 +104,8 @@ class Sum(Statistic):
             block = algebra.cast(block, self.dtype)
         return (_sums(block, axis),)
 
-    def _merged(
-        self, size: int, parts: Sequence[_Part], counts: Any
-    ) -> tuple[Any, ...]:
-        return (_added(size, [p.at for p in parts], [p.fields[0] for p in parts]),)
+    def _merged(self, a: Tally, b: Tally) -> tuple[Any, ...]:
+        return (a.fields[0] + b.fields[0],)
 
 
 class Mean(Sum):
@@ -134,45 +124,29 @@ class Variance(Statistic):
     root: bool = False
 
     def _fields(self, block: Block, axis: int, counts: Any) -> tuple[Any, ...]:
-        block, xp = _floating(block), namespace(block.data)
+        block = _floating(block)
+        is_plain = block.data.dtype.kind == "f" and not self.skips_nan
+        if is_plain and axis == 0 and not block.on_device:
+            # Where nothing cancels, the result's precision is enough for the fields.
+            narrow = np.dtype("f4" if self.dtype == "f4" else "f8")
+            if (quick := column_spreads(block, narrow)) is not None:
+                return tuple(quick)
         with np.errstate(invalid="ignore", over="ignore"):
-            if block.data.dtype.kind == "f":
-                sums, squares = backend(block.on_device).line_sums(block, axis, True).T
-                means = sums / _at_least(counts, 1)
-                spread = sums * means
-                xp.subtract(squares, spread, out=spread)
-                # Long sums of float64 lose more than their variance may.
-                is_rough = block.data.itemsize == 8
-                if not is_rough and bool((spread * _CANCELLED >= squares).all()):
-                    # Where nothing cancels, the result's precision is enough.
-                    narrow = "f4" if self.dtype == "f4" else "f8"
-                    return means.astype(narrow), spread.astype(narrow)
-            else:
-                means = _sums(block, axis) / _at_least(counts, 1)
+            means = _sums(block, axis) / _at_least(counts, 1)
             gaps = _squared(block.data - _by_entry(block, axis, means))
             spread = _sums(algebra.with_values(block, gaps), axis)
             return means, spread + (counts - _stored(block, axis)) * _squared(means)
 
-    def _merged(
-        self, size: int, parts: Sequence[_Part], counts: Any
-    ) -> tuple[Any, ...]:
-        places, xp = [p.at for p in parts], namespace(parts[0].fields[0])
-        dtype = np.result_type(*(p.fields[0].dtype for p in parts))
-        with np.errstate(invalid="ignore", over="ignore"):
-            means = _added(
-                size,
-                places,
-                [p.fields[0].astype(dtype, copy=False) * p.counts for p in parts],
-            )
-            means /= _at_least(counts, 1)
-            spread = _squared(means)
-            spread *= _unlisted(size, parts, counts, xp)
-            for at, count, (own_means, own_spread, *_) in parts:
-                gaps = _squared(own_means - means[at])
-                gaps *= count
-                gaps += own_spread
-                spread[at] += gaps
-        return means, spread
+    def _merged(self, a: Tally, b: Tally) -> tuple[Any, ...]:
+        share = self._counts(b) / _at_least(self._counts(a) + self._counts(b), 1)
+        gaps = b.fields[0] - a.fields[0]
+        spread = _squared(gaps)
+        spread *= self._counts(a) * share
+        spread += a.fields[1]
+        spread += b.fields[1]
+        gaps *= share
+        gaps += a.fields[0]
+        return gaps, spread
 
     def _value(self, fields: tuple[Any, ...], counts: Any) -> Any:
         variances = fields[1] / _at_least(counts - self.ddof, 0)
@@ -187,36 +161,26 @@ class Extreme(Statistic):
 
     name: str = "maximum"
 
-    def _start(self, size: int, like: Any, has_zero: Any) -> Any:
-        """Each line's extreme before any entry is seen."""
-        limits = (-np.inf, np.inf)
-        if like.dtype.kind in "iu":
-            limits = (np.iinfo(like.dtype).min, np.iinfo(like.dtype).max)
-        start = namespace(like).full(size, limits[self.name == "minimum"], like.dtype)
-        if has_zero is not False:
-            start[has_zero] = 0
-        return start
-
     def _fields(self, block: Block, axis: int, counts: Any) -> tuple[Any, ...]:
         if block.data.dtype.kind == "b":
             block = algebra.cast(block, np.dtype("f4"))
         xp, values = namespace(block.data), block.data
         lines = algebra.rows_of(block) if axis else block.indices
-        out = self._start(block.shape[1 - axis], values, _stored(block, axis) < counts)
+        limits = (-np.inf, np.inf)
+        if values.dtype.kind in "iu":
+            limits = (np.iinfo(values.dtype).min, np.iinfo(values.dtype).max)
+        out = xp.full(
+            block.shape[1 - axis], limits[self.name == "minimum"], values.dtype
+        )
+        out[_stored(block, axis) < counts] = 0
         with np.errstate(invalid="ignore"):
             getattr(xp, self.name).at(out, lines, values)
         if block.on_device:  # whose atomic operations pass over NaN
             out[lines[xp.isnan(values)]] = np.nan
         return (out,)
 
-    def _merged(
-        self, size: int, parts: Sequence[_Part], counts: Any
-    ) -> tuple[Any, ...]:
-        xp = namespace(like := parts[0].fields[0])
-        out = self._start(size, like, _unlisted(size, parts, counts, xp) > 0)
-        for at, _, fields in parts:
-            out[at] = getattr(xp, self.name)(out[at], fields[0])
-        return (out,)
+    def _merged(self, a: Tally, b: Tally) -> tuple[Any, ...]:
+        return (getattr(namespace(a.fields[0]), self.name)(a.fields[0], b.fields[0]),)
 
     def _value(self, fields: tuple[Any, ...], counts: Any) -> Any:
         if self.skips_nan:
@@ -229,15 +193,15 @@ class Extreme(Statistic):
 def _on_used_columns(block: Block) -> tuple[Any, Block]:
     """Columns that cover the entries, and the block with only those."""
     xp, indices = namespace(block.data), block.indices
+    if block.shape[1] * _SCATTERED <= block.nnz:
+        return slice(0, block.shape[1]), block
     first, stop = (int(indices.min()), int(indices.max()) + 1) if block.nnz else (0, 0)
     if stop - first > _SCATTERED * block.nnz:
         lines = xp.unique(indices)
         indices, width = xp.searchsorted(lines, indices), len(lines)
     else:
-        # A few lines more cost less than a pass to renumber, or to count the others.
-        few = block.nnz // 16
-        first = first if first > few else 0
-        stop = stop if block.shape[1] - stop > few else block.shape[1]
+        first = first if first > block.nnz // 16 else 0  # else not worth renumbering
+        stop = stop if block.shape[1] - stop > block.nnz // 16 else block.shape[1]
         lines, width = slice(first, stop), stop - first
         indices = indices - first if first else indices
     indices = indices.astype(block.indptr.dtype, copy=False)
@@ -270,22 +234,13 @@ def _at_least(counts: Any, least: int) -> Any:
     return namespace(counts).maximum(counts, least)
 
 
-def _unlisted(size: int, parts: Sequence[_Part], counts: Any, xp: Any) -> Any:
-    """How many of each line's entries are in parts that don't list it."""
-    if all(isinstance(p.at, slice) and p.at == slice(0, size) for p in parts):
-        return 0
-    unlisted = xp.full(size, 0.0)
-    unlisted += counts
-    for part in parts:
-        unlisted[part.at] -= part.counts
-    return unlisted
-
-
-def _added(size: int, places: Sequence[Any], terms: Sequence[Any]) -> Any:
-    total = namespace(terms[0]).zeros(size, terms[0].dtype)
-    for at, term in zip(places, terms, strict=True):
-        total[at] += term
-    return total
+def _listed(field: Any, at: Any, size: int) -> Any:
+    """With a zero for each line that it left out."""
+    if len(field) == size:
+        return field
+    whole = namespace(field).zeros(size, field.dtype)
+    whole[at] = field
+    return whole
 
 
 def _sums(block: Block, axis: int) -> Any:
@@ -302,7 +257,7 @@ def _sums(block: Block, axis: int) -> Any:
         block = algebra.cast(
             block, np.dtype("f4" if values.dtype.kind == "f" else "i8")
         )
-    sums = backend(block.on_device).line_sums(block, axis)[:, 0]
+    sums = backend(block.on_device).line_sums(block, axis)
     return sums.view("u8") if values.dtype.kind == "u" else sums
 
 

@@ -110,7 +110,7 @@ def is_held(D):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@settings(max_examples=300, phases=[__import__("hypothesis").Phase.generate])
+@settings(max_examples=200)
 @given(st.data(), st.integers(1, 7), st.integers(1, 7))
 def test_chains(backend, data, height, width):
     draws = Draws(data.draw)

@@ -78,6 +78,7 @@ def test_the_suite_passes_on_the_double(needs, request):
         "(test_cuda or test_devices or test_serialization) and not (GCXS or double-COO])",
         "distributed and (test_solvers or test_spmd and 45)",
         "svd_and_operator and True",
+        "arrays and not (distributed or threads)",
         "every_combination and not auto",
         "stock_dask and csr_array-many",
         "distributed and (chunkings and csr_array or transposes and coo_matrix)",

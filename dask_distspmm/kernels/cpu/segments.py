@@ -25,7 +25,7 @@ if sys.platform == "linux":
     import resource
 
 _NAME, _HUGE_PAGE = "distspmm", 2 << 20
-_MAP_FIXED, _MADV_COLLAPSE = 0x10, 25
+_MAP_FIXED, _MADV_COLLAPSE, _MFD_CLOEXEC = 0x10, 25, 1
 _alive: weakref.WeakSet[Segment] = weakref.WeakSet()
 
 
@@ -44,11 +44,19 @@ def _most_segments() -> int:
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 4096)
 
 
+def _memfd() -> int:
+    # From the C library, since conda-forge's Python has no `os.memfd_create`.
+    create = getattr(ctypes.CDLL(None), "memfd_create", None)
+    if create is None or (fd := create(_NAME.encode(), _MFD_CLOEXEC)) < 0:
+        raise OSError("no shared memory is to be had")
+    return int(fd)
+
+
 class Segment:
     def __init__(self, size: int) -> None:
         if not host() or len(_alive) >= _most_segments():
             raise OSError("no more shared memory is to be had")
-        self.fd = os.memfd_create(_NAME)
+        self.fd = _memfd()
         weakref.finalize(self, os.close, self.fd).atexit = False
         os.fchmod(self.fd, 0o600)
         os.ftruncate(self.fd, size)

@@ -1,4 +1,4 @@
-"""The sum of each row or column of a block, and of its squares, in one pass."""
+"""The sum of each row or column of a block, and the spread of each column."""
 
 from __future__ import annotations
 
@@ -10,65 +10,85 @@ import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
+from dask_distspmm.kernels.cpu.vectors import prefetch
+
+_AHEAD = 64
+#: One pass won't do for a variance that is this much less than the mean square.
+_CANCELLED = 8
 
 
-def line_sums(block: Block, axis: int, squares: bool = False) -> np.ndarray:
-    """Along ``axis``, of float32, float64 or int64 values, in 64 bits.
+def line_sums(block: Block, axis: int) -> np.ndarray:
+    """Along ``axis``, of float32, float64 or int64 values, in 64 bits."""
+    wide, compensates = np.dtype(block.data.dtype.kind + "8"), block.data.dtype == "f8"
+    out = np.zeros((block.shape[1 - axis], 1 + compensates), wide)
+    kernel = _adding(block.indices.dtype, block.data.dtype, wide)
+    kernel(block.indptr, block.indices, block.data, axis, out)
+    if not compensates:
+        return out[:, 0]
+    return out[:, 0] + np.where(np.isfinite(out[:, 1]), out[:, 1], 0)
 
-    The result has a column of sums and, if asked, one of sums of squares.
+
+def column_spreads(block: Block, dtype: np.dtype[Any]) -> np.ndarray | None:
+    """Each column's mean, and the sum of the squared distances from it, in one pass.
+
+    None if rounding would spoil one, as it does where a column is full and nearly constant.
     """
-    wide = np.dtype(block.data.dtype.kind + "8")
-    compensates = block.data.dtype == "f8"
-    out = np.zeros((block.shape[1 - axis], 1 + squares + compensates), wide)
-    kernel = _kernel(block.indices.dtype, block.data.dtype, wide)
-    kernel(block.indptr, block.indices, block.data, axis, squares, compensates, out)
-    if compensates:
-        np.add(out[:, 0], out[:, -1], out=out[:, 0], where=np.isfinite(out[:, -1]))
-    return out[:, : 1 + squares]
+    sums, out = np.zeros((block.shape[1], 2)), np.empty((2, block.shape[1]), dtype)
+    kernel = _spreading(block.indices.dtype, block.data.dtype, dtype)
+    return out if kernel(block.indices, block.data, block.shape[0], sums, out) else None
 
 
 @functools.cache
-def _kernel(index: np.dtype[Any], value: np.dtype[Any], wide: np.dtype[Any]) -> Any:
+def _adding(index: np.dtype[Any], value: np.dtype[Any], wide: np.dtype[Any]) -> Any:
     arrays = map(vector_of, (index, index, value))
-    out = numba.from_dtype(wide)[:, ::1]
-    signature = numba.void(*arrays, numba.intp, numba.boolean, numba.boolean, out)
-    return compile_variant(
-        numba.njit, _add_up, signature, f"{index}{value}", nogil=True
-    )
+    signature = numba.void(*arrays, numba.intp, numba.from_dtype(wide)[:, ::1])
+    return compile_variant(numba.njit, _add, signature, f"{index}{value}", nogil=True)
 
 
-def _add_up(
-    indptr: Any,
-    indices: Any,
-    data: Any,
-    axis: int,
-    squares: bool,
-    compensates: bool,
-    out: Any,
-) -> None:
-    # What rounding takes from a sum is added up beside it (Knuth's two-sum).
-    last, zero = out.shape[1] - 1, out.dtype.type(0)
+@functools.cache
+def _spreading(index: np.dtype[Any], value: np.dtype[Any], out: np.dtype[Any]) -> Any:
+    results = numba.float64[:, ::1], numba.from_dtype(out)[:, ::1]
+    signature = numba.boolean(vector_of(index), vector_of(value), numba.intp, *results)
+    variant = f"{index}{value}{out}"
+    return compile_variant(numba.njit, _spread, signature, variant, nogil=True)
+
+
+def _add(indptr: Any, indices: Any, data: Any, axis: int, out: Any) -> None:
+    # A second column gets what rounding takes from the sums (Knuth's two-sum).
+    compensates, zero = out.shape[1] == 2, out.dtype.type(0)
     if axis:
         for row in range(len(out)):
-            total = squared = lost = zero
+            total = lost = zero
             for entry in range(np.uintp(indptr[row]), np.uintp(indptr[row + 1])):
-                value = zero + data[entry]
-                before, total = total, total + value
-                squared += value * value
+                before, total = total, total + data[entry]
                 if compensates:
                     part = total - before
-                    lost += (before - (total - part)) + (value - part)
-            out[row, last] = lost if compensates else squared
+                    lost += (before - (total - part)) + (data[entry] - part)
+            out[row, -1] = lost
             out[row, 0] = total
-            if squares:
-                out[row, 1] = squared
         return
+    base, last = np.int64(out.ctypes.data), len(data) - 1
     for entry in range(len(data)):
-        column, value = np.uintp(indices[entry]), zero + data[entry]
+        prefetch(base + out.strides[0] * indices[min(entry + _AHEAD, last)], 1)
+        column = np.uintp(indices[entry])
         before = out[column, 0]
-        out[column, 0] = total = before + value
-        if squares:
-            out[column, 1] += value * value
+        out[column, 0] = total = before + data[entry]
         if compensates:
             part = total - before
-            out[column, last] += (before - (total - part)) + (value - part)
+            out[column, 1] += (before - (total - part)) + (data[entry] - part)
+
+
+def _spread(indices: Any, data: Any, height: int, sums: Any, out: Any) -> bool:
+    base, last, flat = np.int64(sums.ctypes.data), len(data) - 1, sums.ravel()
+    for entry in range(len(data)):
+        prefetch(base + 16 * indices[np.uintp(min(entry + _AHEAD, last))], 1)
+        at, value = 2 * np.int64(indices[entry]), np.float64(data[entry])
+        flat[np.uintp(at)] += value
+        flat[np.uintp(at + 1)] += value * value
+    share, is_sound = 1 / max(height, 1), True
+    for column in range(len(sums)):
+        total, squares = flat[2 * column], flat[2 * column + 1]
+        spread = squares - total * total * share
+        out[0, column], out[1, column] = total * share, spread
+        is_sound &= spread * _CANCELLED >= squares
+    return is_sound

@@ -1,4 +1,4 @@
-"""The sum of each row or column of a block, and of its squares."""
+"""The sum of each row or column of a block."""
 
 from __future__ import annotations
 
@@ -10,11 +10,9 @@ from dask_distspmm.kernels.algebra import rows_of
 from dask_distspmm.kernels.blocks import Block
 
 
-def line_sums(block: Block, axis: int, squares: bool = False) -> Any:
-    lines, values = rows_of(block) if axis else block.indices, block.data.astype("f8")
-    out = cupy.zeros((1 + squares, block.shape[1 - axis]), "f8")
-    if block.nnz:  # which CuPy's bincount insists on
-        out[0] = cupy.bincount(lines, values, out.shape[1])
-        if squares:
-            out[1] = cupy.bincount(lines, values * values, out.shape[1])
-    return out.T.astype(block.data.dtype.kind + "8", copy=False)
+def line_sums(block: Block, axis: int) -> Any:
+    length, wide = block.shape[1 - axis], block.data.dtype.kind + "8"
+    if not block.nnz:  # CuPy's bincount takes no empty array
+        return cupy.zeros(length, wide)
+    lines = rows_of(block) if axis else block.indices
+    return cupy.bincount(lines, block.data.astype("f8"), length).astype(wide)

@@ -1,0 +1,66 @@
+"""What AnnData needs to save our arrays, and the dense ones that are made from them.
+
+It writes a dense one with ``da.store(..., scheduler="threads")``, since an HDF5 file can't
+be sent to workers. Local threads can't read a cluster's chunks, so Dask fails with "Missing
+dependency". Here the cluster computes the array, and the threads fetch it chunk by chunk.
+"""
+
+from __future__ import annotations
+
+import sys
+from importlib import metadata
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.task_spec import Task
+from dask.tokenize import tokenize
+from distributed import futures_of
+
+from dask_distspmm import _dask
+
+_LOCAL = ("threads", "threading", "sync", "synchronous", "single-threaded")
+_is_taught = False
+
+
+def teach_anndata(*_: Any) -> None:
+    """Before 0.13 it has a writer for chunks of ``csr_matrix``, but not of ``csr_array``.
+
+    It takes a second to import, so this is tried whenever a Dask array is made.
+    """
+    global _is_taught
+    if _is_taught or not hasattr(sys.modules.get("anndata"), "__all__"):
+        return
+    _is_taught = True
+    if not metadata.version("anndata").startswith(("0.11.", "0.12.")):
+        return
+    registry = sys.modules["anndata._io.specs.registry"]._REGISTRY
+    kinds = {
+        scipy.sparse.csr_matrix: scipy.sparse.csr_array,
+        scipy.sparse.csc_matrix: scipy.sparse.csc_array,
+    }
+    for (group, source, modifiers), write in list(registry.write.items()):
+        if isinstance(source, tuple) and source[-1] in kinds:
+            ours = (source[0], kinds[source[-1]])
+            registry.write[group, ours, modifiers] = write
+            registry.write_specs[ours] = registry.write_specs[source]
+
+
+def on_store(sources: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("scheduler") in _LOCAL and kwargs.get("compute", True):
+        is_one = isinstance(sources, da.Array)
+        sources = _fetched(sources) if is_one else [_fetched(x) for x in sources]
+    return _dask.stock(da.store)(sources, *args, **kwargs)
+
+
+def _fetched(x: Any) -> Any:
+    if not isinstance(x, da.Array) or not (inputs := futures_of(x)):
+        return x
+    futures = {f.key: f for f in futures_of(inputs[0].client.persist(x))}
+    name = f"fetch-{tokenize(x.name)}"
+    layer = {
+        (name, *index): Task((name, *index), futures[x.name, *index].result)
+        for index in np.ndindex(x.numblocks)
+    }
+    return da.Array(layer, name, x.chunks, meta=_dask.meta_of(x))

@@ -31,13 +31,14 @@ __all__ = [
     "elemwise",
     "handle_out",
     "should_delegate",
+    "vindex",
 ]
 broadcast_shapes, elemwise, handle_out = (
     core.broadcast_shapes,
     core.elemwise,
     core.handle_out,
 )
-should_delegate = core._should_delegate
+should_delegate, vindex = core._should_delegate, core.Array._vindex
 
 
 def stock(function: Any) -> Callable[..., Any]:
@@ -88,7 +89,8 @@ def watch_arrays(*watchers: Callable[[Any, types.FrameType], None]) -> None:
     @functools.wraps(original)
     def new(*args: Any, **kwargs: Any) -> Any:
         array = original(*args, **kwargs)
-        for watcher in watchers:
+        # One of the user's `array_plugins` may have put anything in its place.
+        for watcher in watchers if isinstance(array, core.Array) else ():
             watcher(array, sys._getframe(1))
         return array
 

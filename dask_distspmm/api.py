@@ -8,6 +8,7 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import scipy.sparse
 
 from dask_distspmm import _dask
 from dask_distspmm.arrays.blockwise import dense, holds_sparse
@@ -121,7 +122,7 @@ def on_tensordot(lhs: Any, rhs: Any, axes: Any = 2) -> Any:
         a, b = (a if normal(pair[0], 2) else a.T), (b.T if normal(pair[1], 2) else b)
         return sparse_product(a, b)
     if (found := _sparse_and_dense(a, b)) is None:
-        return _stock_tensordot(lhs, rhs, axes)
+        return _stock_tensordot(a, b, axes)
     operands, side = found
     pair = [normal(axis, x.ndim) for axis, x in zip(pair, operands, strict=True)]
     return build(Contraction.of_tensordot(operands, pair, side), Options.resolve({}))
@@ -196,8 +197,12 @@ def _plain(a: Any, b: Any) -> tuple[Any, Any]:
     """With pandas' objects as arrays, and a sparse vector dense beside a sparse matrix."""
     a, b = map(_without_labels, (a, b))
     if holds_sparse(a) and holds_sparse(b):
-        a, b = (dense(x) if is_ours(x) and x.ndim == 1 else x for x in (a, b))
+        a, b = (_dense_vector(x) if x.ndim == 1 else x for x in (a, b))
     return a, b
+
+
+def _dense_vector(x: Any) -> Any:
+    return dense(x) if is_ours(x) else x.toarray() if scipy.sparse.issparse(x) else x
 
 
 def _without_labels(x: Any) -> Any:

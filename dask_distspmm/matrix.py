@@ -13,7 +13,7 @@ from dask_distspmm import _dask
 from dask_distspmm.plan.problem import Index
 from dask_distspmm.plan.statistics import Footprint
 
-_OURS = "distspmm"
+_OURS, _CHECKED = "distspmm", "distspmm-checked"
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,9 +53,12 @@ def matrix_of(graph: HighLevelGraph, name: str) -> Matrix | None:
     return layer.matrix if isinstance(layer, MatrixLayer) else None
 
 
-def ours(array: da.Array, is_so: bool = True) -> da.Array:
-    """Note on its layer that NumPy's meanings are to hold for this sparse array."""
-    _notes(array)[_OURS] = is_so
+def ours(array: da.Array, is_so: bool = True, is_checked: bool = True) -> da.Array:
+    """Note on its layer that NumPy's meanings are to hold for this sparse array.
+
+    If a user's function makes the chunks, they aren't known to be what it declares.
+    """
+    _notes(array).update({_OURS: is_so, _CHECKED: is_checked})
     return array
 
 
@@ -63,28 +66,32 @@ def is_ours(x: Any) -> bool:
     return isinstance(x, da.Array) and bool(_notes(x).get(_OURS))
 
 
+def is_checked(array: da.Array) -> bool:
+    return bool(_notes(array).get(_CHECKED))
+
+
 def _notes(array: da.Array) -> Any:
     layer = array.dask.layers.get(array.name)
     return getattr(layer, "collection_annotations", None) or {}
 
 
-def newly_reads_ours(array: da.Array) -> bool:
-    """Whether an array is made from one of ours, and `ours` has yet to hear of it."""
+def chunks_newly_read(array: da.Array) -> Any:
+    """Those of our array that this one is made from; None if `ours` has heard of it."""
     graph = array.dask
     if _OURS in _notes(array):
-        return False
+        return None
     names, seen = list(graph.dependencies.get(array.name, ())), set()
     while names:
         layer = graph.layers.get(name := names.pop())
         notes = getattr(layer, "collection_annotations", None)
         if notes and notes.get(_OURS):
-            return True
+            return notes["chunks"]
         # Look through the inner layers of one of Dask's functions, but not `delayed`.
         is_delayed = isinstance(layer, MaterializedLayer) and name in layer
         if not (notes or is_delayed or name in seen):
             seen.add(name)
             names += graph.dependencies.get(name, ())
-    return False
+    return None
 
 
 def on_persist(
@@ -95,4 +102,5 @@ def on_persist(
     if matrix and isinstance(chunks, dict) and (array.name, 0, 0) in chunks:
         layer = MatrixLayer(chunks, matrix)
         chunks = HighLevelGraph({array.name: layer}, {array.name: set()})
-    return ours(rebuild(chunks)) if is_ours(array) else rebuild(chunks)
+    result = rebuild(chunks)
+    return ours(result, True, is_checked(array)) if is_ours(array) else result

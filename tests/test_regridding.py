@@ -61,6 +61,11 @@ def test_a_dataset_onto_a_curvilinear_grid():
     np.testing.assert_allclose(result.land.values.ravel(), W @ (VALUES[0] > 0).ravel())
 
 
+def test_a_sum_makes_nothing_dense():
+    A = xr.DataArray(dsp.from_scipy(sp.eye_array(1_000_000), -1), dims=("x", "y"))
+    assert A.sum().values == A.astype(int).sum(skipna=True).values == 1_000_000
+
+
 def test_missing_values():
     quarters = sp.csr_array(np.vstack([np.kron(np.eye(3), [0.25] * 4), np.zeros(12)]))
     nan = np.nan
@@ -71,7 +76,12 @@ def test_missing_values():
         ({"skipna": True, "min_cover": 0}, [3, 2, 5, nan]),
         ({"skipna": True, "min_cover": 1}, [3, nan, nan, nan]),
     ):
-        result = dsp.regrid(field.chunk(5), quarters, dims="node", **options)
+        result = dsp.regrid(
+            field.chunk(5),
+            dsp.from_scipy(quarters, ((0, 3, 0, 1), -1)),
+            dims="node",
+            **options,
+        )
         np.testing.assert_allclose(result, expected)
         assert result.dims == ("cell",)
 
@@ -80,7 +90,8 @@ def test_a_file_whose_last_cells_have_no_weight(tmp_path):
     weights = {"row": np.int32([1, 2]), "col": np.int32([2, 7]), "S": [1.0, 2]}
     file = xr.Dataset({name: ("n_s", x) for name, x in weights.items()})
     file.to_netcdf(tmp_path / "w.nc", engine="scipy")
-    result = dsp.regrid(FIELD, tmp_path / "w.nc", TARGET).values.reshape(3, 6)
+    with pytest.warns(UserWarning, match="first 7 of 20 old cells.*for these grids"):
+        result = dsp.regrid(FIELD, tmp_path / "w.nc", TARGET).values.reshape(3, 6)
     np.testing.assert_allclose(result[:, :2], VALUES.reshape(3, 20)[:, [1, 6]] * [1, 2])
     assert not result[:, 2:].any()
 

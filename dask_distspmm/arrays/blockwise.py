@@ -12,7 +12,7 @@ import numpy as np
 import scipy.sparse
 from dask.blockwise import blockwise
 from dask.highlevelgraph import HighLevelGraph
-from dask.layers import ArraySliceDep
+from dask.layers import ArrayChunkShapeDep, ArraySliceDep
 from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
@@ -29,7 +29,7 @@ from dask_distspmm.kernels.checks import (
     is_matrix,
     is_sparse,
 )
-from dask_distspmm.matrix import is_ours, ours
+from dask_distspmm.matrix import is_checked, is_ours, ours
 from dask_distspmm.run.moving import chunk_of
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.resources import keep_freed_memory
@@ -107,15 +107,27 @@ def check_sizes(A: da.Array, axes: tuple[int, ...] = (0, 1)) -> None:
 def adopted(A: Any, function: str) -> da.Array:
     """`as_matrix`, as one of our arrays."""
     A = as_matrix(A, function)
-    return A if is_ours(A) else converted(A)
+    return checked(A) if is_ours(A) else converted(A)
 
 
-def converted(A: da.Array, as_matrix: bool | None = None) -> da.Array:
+def checked(A: da.Array) -> da.Array:
+    """One of our arrays, whose chunks have the shapes and the dtype that it declares."""
+    if is_checked(A):
+        return A
+    call, shapes = partial(_as_declared, A.dtype), ArrayChunkShapeDep(A.chunks)
+    return mapped("check", call, _dask.meta_of(A), A, shapes)
+
+
+def _as_declared(dtype: np.dtype[Any], chunk: Any, shape: tuple[float, ...]) -> Any:
+    if hasattr(chunk, "dtype"):
+        check_chunk(chunk, shape, dtype, "sparse")
+    return chunk
+
+
+def converted(A: da.Array) -> da.Array:
     """Any Dask matrix in checked CSR chunks. Of a dense chunk, the nonzeros."""
     operand = Operand.of(A)
-    if as_matrix is None:
-        as_matrix = operand.chunk_type().endswith("_matrix")
-        as_matrix |= is_matrix(_dask.meta_of(A))
+    as_matrix = operand.chunk_type().endswith("_matrix") or is_matrix(_dask.meta_of(A))
     form = Form(computing_dtype(A.dtype), as_matrix, operand.on_device)
     name = f"asarray-{tokenize(A.name, form)}"
     plain, transposed = operand.untransposed()
@@ -131,9 +143,7 @@ def converted(A: da.Array, as_matrix: bool | None = None) -> da.Array:
 def _converted(
     chunk: Any, shape: tuple[float, ...], transposed: bool, form: Form
 ) -> Any:
-    if hasattr(chunk, "dtype"):
-        check_chunk(chunk, shape, form.dtype, "sparse")
-    block = algebra.canonical(chunk, transposed)
+    block = algebra.canonical(_as_declared(form.dtype, chunk, shape), transposed)
     return form.chunk(algebra.copied(block, block.data), is_canonical=True)
 
 
@@ -250,6 +260,4 @@ def _checked(
             f"this takes a sparse matrix, but a chunk is of type {type(chunk).__name__}: "
             "use Dask's own functions for a dense array"
         )
-    if hasattr(chunk, "dtype"):
-        check_chunk(chunk, shape, dtype, "sparse")
-    return checked_block(chunk, transposed)
+    return checked_block(_as_declared(dtype, chunk, shape), transposed)

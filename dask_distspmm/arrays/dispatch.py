@@ -9,7 +9,9 @@ NumPy a SciPy chunk, for a wrong number or a hang, so `on_array` refuses what th
 
 from __future__ import annotations
 
+import inspect
 import operator
+import re
 import sys
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,18 +23,38 @@ import numpy as np
 
 from dask_distspmm import _dask
 from dask_distspmm.arrays import elementwise, indexing, recutting, reductions
-from dask_distspmm.arrays.blockwise import dense, refusal
+from dask_distspmm.arrays.blockwise import checked, dense, refusal
 from dask_distspmm.kernels.checks import is_pandas, is_pydata, is_sparse
-from dask_distspmm.matrix import is_ours, newly_reads_ours, ours
+from dask_distspmm.matrix import chunks_newly_read, is_checked, is_ours, ours
 from dask_distspmm.run.resources import is_on
 
-#: These run the user's own function, or leave chunks as they are.
-_HARMLESS = {
-    *("map_blocks", "blockwise", "reduction", "map_overlap", "overlap", "apply_gufunc"),
-    *("gufunc.__call__", "from_delayed", "trim_internal", "BlockView.__getitem__"),
-    *("BlockView.ravel", "Array.map_blocks", "Array.map_overlap", "Array._rebuild"),
-    "Array.compute_chunk_sizes",
+#: These run the user's own function on each chunk.
+_MAPPING = {
+    *(
+        "map_blocks",
+        "blockwise",
+        "reduction",
+        "map_overlap",
+        "overlap",
+        "trim_internal",
+    ),
+    *("apply_gufunc", "gufunc.__call__", "from_delayed"),
+    *("Array.map_blocks", "Array.map_overlap", "Array.compute_chunk_sizes"),
 }
+#: These only pick chunks or entries, which Dask does well enough.
+_PICKING = {
+    "BlockView.__getitem__",
+    "BlockView.ravel",
+    "Array._rebuild",
+    "Array._vindex",
+}
+_PICKING |= {"shuffle", "Array.shuffle"}
+#: SciPy's operators give way to ours if their other operand turns into no array.
+_OPERATORS = re.compile(
+    r"\.(dot|__[ri]?(mul|matmul|truediv|add|sub|eq|ne|[lg][te])__)$"
+)
+_ALIASES: dict[Any, Any] = {np.amax: np.max, np.amin: np.min, np.around: np.round}
+_REDUCTIONS = ("sum", "mean", "var", "std", "min", "max", "any", "all")
 
 
 def _named(handler: Callable[..., Any], *names: str) -> dict[Any, Callable[..., Any]]:
@@ -40,39 +62,58 @@ def _named(handler: Callable[..., Any], *names: str) -> dict[Any, Callable[..., 
 
 
 def _as_numpy(A: da.Array, *args: Any, **kwargs: Any) -> Any:
-    # SciPy's operators give way, to ours, if this is what comes of their other operand.
-    caller = sys._getframe(3)
-    entry = _dask.entry_point(caller, "scipy.sparse") or ""
-    if entry.endswith(("__", ".dot")) and not entry.endswith("__init__"):
+    if _OPERATORS.search(_dask.entry_point(sys._getframe(3), "scipy.sparse") or ""):
         return np.array(None)
     raise TypeError(refusal("Converting to a NumPy array", "would fill in the zeros"))
 
 
-def _numpy_function(A: da.Array, function: Any, *call: Any) -> Any:
+def _numpy_function(
+    A: da.Array, function: Any, types: Any, args: Any, kwargs: Any
+) -> Any:
     """Where Dask lacks a function, it would compute A and pass it to NumPy's."""
+    function = _ALIASES.get(function, function)
     name = ".".join([*function.__module__.split(".")[1:], function.__name__])
+    if function in (np.size, np.iscomplexobj, np.isrealobj):
+        shape = A.shape if function is np.size else ()
+        return function(
+            np.broadcast_to(np.zeros((), A.dtype), shape), *args[1:], **kwargs
+        )
+    if name.removeprefix("nan") in _REDUCTIONS:
+        # Dask takes their arguments in another order.
+        kwargs = inspect.signature(function).bind(*args, **kwargs).arguments
+        args = (kwargs.pop("a"),)
+        if others := set(kwargs) - {"axis", "dtype", "out", "keepdims", "ddof"}:
+            raise TypeError(refusal(f"np.{name} with {min(others)}="))
     try:
         known = operator.attrgetter(name)(da) is not function
     except AttributeError:
         known = False
-    _, args, kwargs = call
     # Unlike NumPy's, Dask's take doesn't flatten when it has no axis.
     if not known or (function is np.take and len(args) < 3 and "axis" not in kwargs):
         raise TypeError(refusal(f"np.{name}"))
     try:
-        return _dask.stock(da.Array.__array_function__)(A, function, *call)
+        return _dask.stock(da.Array.__array_function__)(
+            A, function, types, args, kwargs
+        )
     except Exception as error:
         if function.__name__ not in _NAMES and "to_dense" not in str(error):
             error.add_note(refusal(f"np.{name}", "may not take sparse arrays"))
         raise
 
 
+def _diagonal(A: da.Array) -> Any:
+    """The method that NumPy's arrays have, and Dask's lack."""
+    if not is_ours(A):
+        raise AttributeError("'Array' object has no attribute 'diagonal'")
+    return partial(da.diagonal, A)
+
+
 def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
     raise TypeError(refusal(name))
 
 
-def _refuse_svd(*args: Any, **kwargs: Any) -> None:
-    raise TypeError(refusal("A full SVD", "would be dense, unlike dsp.svd(A, k)"))
+def _advise(function: str, *args: Any, **kwargs: Any) -> None:
+    raise TypeError(refusal(f"Dask's {function}", f"is dense, unlike dsp.{function}"))
 
 
 def _gives_way(A: da.Array, other: Any) -> bool:
@@ -83,8 +124,9 @@ _OURS: dict[Any, Callable[..., Any]] = {
     _dask.elemwise: elementwise.elementwise,
     da.Array.astype: elementwise.astype,
     da.round: elementwise.round,
-    da.zeros_like: elementwise.zeros_like,
-    **_named(elementwise.filled_like, "ones_like", "full_like", "empty_like"),
+    **_named(
+        elementwise.filled_like, "zeros_like", "ones_like", "full_like", "empty_like"
+    ),
     da.triu: partial(elementwise.triangle, operator.ge),
     da.tril: partial(elementwise.triangle, operator.le),
     **_named(reductions.total, "sum", "mean", "nansum", "nanmean"),
@@ -95,6 +137,8 @@ _OURS: dict[Any, Callable[..., Any]] = {
     da.diagonal: reductions.diagonal,
     da.diag: reductions.diag,
     da.Array.__getitem__: indexing.getitem,
+    _dask.vindex: indexing.vindex,
+    da.delete: indexing.delete,
     da.rechunk: recutting.rechunk,
     da.concatenate: recutting.concatenate,
     da.transpose: recutting.transpose,
@@ -104,28 +148,32 @@ _OURS: dict[Any, Callable[..., Any]] = {
     _dask.should_delegate: _gives_way,
     # These would fail obscurely before `on_array` saw them, or would get past it.
     **_named(_refuse, "argmin", "argmax", "nanargmin", "nanargmax", "stack", "pad"),
-    **_named(_refuse, "frexp", "modf"),
-    da.linalg.svd: _refuse_svd,
+    **_named(_refuse, "frexp", "modf", "repeat"),
+    da.linalg.svd: partial(_advise, "svd"),
+    **_named(_advise, "to_zarr"),
 }
+_READING_NOTHING = (da.transpose, da.swapaxes, da.Array.__array_function__)
 _NAMES = {function.__name__ for function in _OURS}
 
 
 def install() -> None:
     for function, handler in _OURS.items():
         _dask.divert(function, partial(_dispatch, function, handler))
+    da.Array.diagonal = property(_diagonal)  # type: ignore[attr-defined]
 
 
 def _dispatch(function: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
     found = list(_ours_among([*args, *kwargs.values()]))
     if not found or not is_on("rewrite"):
         return _dask.stock(function)(*args, **kwargs)
-    if any(x.ndim == 1 for x in found):
+    if any(x.ndim == 1 for x in _ours_among(args)):
         # A row or a column is small enough to be dense, and then all of Dask serves.
-        return function(
-            *_densified(args), **{k: _densified(v) for k, v in kwargs.items()}
-        )
+        args, kwargs = _replaced(lambda x: dense(x) if x.ndim == 1 else x, args, kwargs)
+        return function(*args, **kwargs)
     if function is da.Array.__getitem__ and not is_ours(args[0]):
         raise IndexError(refusal("A sparse index"))
+    if function not in _READING_NOTHING and not all(map(is_checked, found)):
+        args, kwargs = _replaced(checked, args, kwargs)
     return handler(*args, **kwargs)
 
 
@@ -137,19 +185,29 @@ def _ours_among(values: Any, depth: int = 2) -> Iterator[da.Array]:
             yield from _ours_among(x, depth - 1)
 
 
-def _densified(x: Any) -> Any:
-    if type(x) in (list, tuple):
-        return type(x)(map(_densified, x))
-    return dense(x) if is_ours(x) and x.ndim == 1 else x
+def _replaced(change: Callable[[da.Array], da.Array], args: Any, kwargs: Any) -> Any:
+    def changed(x: Any) -> Any:
+        if type(x) in (list, tuple):
+            return type(x)(map(changed, x))
+        return change(x) if is_ours(x) else x
+
+    # `out` has to stay the object that it is.
+    return changed(args), {
+        k: v if k == "out" else changed(v) for k, v in kwargs.items()
+    }
 
 
 def on_array(array: da.Array, maker: FrameType) -> None:
-    if not newly_reads_ours(array):
+    if (before := chunks_newly_read(array)) is None:
         return
     meta, is_diverted = _dask.meta_of(array), is_on("rewrite")
     entry = _dask.entry_point(maker, "dask.array")
-    if is_diverted and entry and entry not in _HARMLESS:
+    if is_diverted and entry and entry not in _MAPPING | _PICKING:
         name = entry.removeprefix("Array.").strip("_")
         raise TypeError(refusal(f"Dask's {name}"))
     is_scipy = is_sparse(meta) and not is_pydata(meta) and array.ndim == 2
-    ours(array, is_diverted and is_scipy)
+    # Where a function fails on an empty chunk, as `max` does, Dask keeps the sparse meta.
+    if is_scipy and entry in _MAPPING:
+        pairs = zip(array.chunks, before, strict=False)
+        is_scipy = not any(set(new) == {1} and new != old for new, old in pairs)
+    ours(array, is_diverted and is_scipy, is_checked=False)

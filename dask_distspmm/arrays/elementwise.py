@@ -8,6 +8,8 @@ empty, where NumPy would fill it with NaN.
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -47,6 +49,7 @@ _KEEPING = (
     *(*_TIMES, *_OVER, operator.neg, operator.abs, operator.pow, np.negative, np.abs),
     *(np.power, np.square, np.sqrt, np.log1p, np.expm1, np.conj, np.tanh),
 )
+_ZEROS = "sparse-zeros-"
 _FILLS = "would fill in the zeros of a sparse array"
 
 
@@ -69,6 +72,8 @@ def elementwise(
     operands = [_operand(x) for x in args]
     shapes = [x.shape for x in operands if _is_array(x)]
     shape = _broadcast(shapes)
+    if any(holds_sparse(x) and x.shape == shape for x in operands):
+        operands = [x.dtype.type(0) if _is_zeros(x) else x for x in operands]
     full = [x for x in operands if _is_array(x) and _spans(x, shape)]
     sparse = [x for x in full if holds_sparse(x)]
     if len(shape) != 2 or not full:
@@ -101,13 +106,19 @@ def apply(
     # The result is cut as a Dask operand is, and by rows if one of them is.
     lazy = [x for x in whole if isinstance(x, da.Array)] or whole
     lead = adopted(min(lazy, key=lambda x: getattr(x, "numblocks", (1, 1))[1]), step)
+    for x in operands:
+        if (
+            isinstance(x, da.Array)
+            and not holds_sparse(x)
+            and x.ndim == 2
+            and 1 not in x.shape
+        ):
+            lead = recut(lead, x.chunks)  # in the sparse one's chunks it might not fit
+    tried = list(itertools.product(*map(_samples, operands, is_whole)))
+    if checks and all(_fills(step, function, samples) for samples in tried):
+        raise ValueError(refusal(f"this {step}", _FILLS))
     with np.errstate(all="ignore"):
-        samples = [
-            _sample(x, is_so) for x, is_so in zip(operands, is_whole, strict=True)
-        ]
-        if checks:
-            _check_zeros(step, function, samples)
-        small = (x.ravel()[:1] if isinstance(x, np.ndarray) else x for x in samples)
+        small = (x.ravel()[:1] if isinstance(x, np.ndarray) else x for x in tried[0])
         dtype = np.asarray(function(*small)).dtype
 
     arrays, arguments = {lead.name: lead}, []
@@ -155,7 +166,8 @@ class _Call:
         if self.checks and others:
             xp = namespace(pattern.data)
             zeros = {n: xp.zeros(1, self.dtypes[n]) for n in sparse}
-            _check_zeros(self.step, self.function, self._filled(zeros | others))
+            if _fills(self.step, self.function, self._filled(zeros | others)):
+                raise ValueError(refusal(f"this {self.step}", _FILLS))
         values = {n: block.data for n, block in zip(sparse, blocks, strict=True)}
         values |= {n: _at_entries(pattern, chunk) for n, chunk in others.items()}
         result = self.function(*self._filled(values))
@@ -194,6 +206,11 @@ def _broadcast(shapes: Sequence[tuple[float, ...]]) -> tuple[float, ...]:
         raise ValueError(f"{error}: call .compute_chunk_sizes() first") from None
 
 
+def _is_zeros(x: Any) -> bool:
+    """As in xarray's ``sum``, which is of ``where(isnan(A), zeros_like(A), A)``."""
+    return isinstance(x, da.Array) and x.name.startswith(_ZEROS)
+
+
 def _is_array(x: Any) -> bool:
     return isinstance(x, da.Array | np.ndarray) or is_sparse(x) or is_on_device(x)
 
@@ -206,20 +223,22 @@ def _spans(x: Any, shape: tuple[float, ...]) -> bool:
     )
 
 
-def _sample(x: Any, is_whole: bool) -> Any:
-    """What an operand is where the sparse ones are zero. For lazy values, a guess."""
+def _samples(x: Any, is_whole: bool) -> list[Any]:
+    """What an operand is where the sparse ones are zero. For lazy values, some guesses."""
     if not _is_array(x) or isinstance(x, np.ndarray):
-        return x
-    return np.full(1, not is_whole, x.dtype)
+        return [x]
+    guesses = [0] if is_whole else [1, -1] if x.dtype.kind in "if" else [1]
+    return [np.full(1, guess, x.dtype) for guess in guesses]
 
 
-def _check_zeros(step: str, function: Callable[..., Any], arguments: list[Any]) -> None:
+def _fills(step: str, function: Callable[..., Any], arguments: Sequence[Any]) -> bool:
     shapes = [getattr(x, "shape", ()) for x in arguments]
     if sum(length > 1 for length in np.broadcast_shapes(*shapes)) > 1:
         raise ValueError(refusal(f"{step} with both a row and a column"))
-    with np.errstate(all="ignore"):
-        if (function(*arguments) != 0).any():
-            raise ValueError(refusal(f"this {step}", _FILLS))
+    # Integers have no negative powers, so a guess may fail.
+    with np.errstate(all="ignore"), contextlib.suppress(ValueError):
+        return bool((function(*arguments) != 0).any())
+    return False
 
 
 def _joined(chunk: Any) -> Any:
@@ -320,21 +339,21 @@ def round(a: da.Array, decimals: int = 0) -> da.Array:
     return elementwise(np.round, a, decimals=decimals)
 
 
-def zeros_like(a: da.Array, dtype: Any = None, *_: Any, **options: Any) -> da.Array:
-    if options.get("shape") is not None:
-        return _dask.stock(da.zeros_like)(dense(a), dtype, **options)
-    return elementwise(np.zeros_like, a if dtype is None else astype(a, dtype))
-
-
 def filled_like(name: str, a: da.Array, *args: Any, **options: Any) -> da.Array:
-    """``ones_like``, ``full_like`` and ``empty_like``, which keep only the shape."""
-    like = dense(a)
-    if options.get("shape") is not None:
-        return getattr(da, name)(like, *args, **options)
-    sample = getattr(np, name)(np.zeros(1, a.dtype), *args, **options)
-    if name != "empty_like" and sample.any():
-        raise ValueError(refusal(name, _FILLS))
-    return zeros_like(a, sample.dtype)
+    """``zeros_like`` and its kin, which are dense. But `elementwise` knows the zeros."""
+    result = getattr(da, name)(dense(a), *args, **options)
+    fill = args[0] if args else options.get("fill_value")
+    is_zero = name == "zeros_like" or (
+        name == "full_like" and np.isscalar(fill) and not fill
+    )
+    if not is_zero or result.shape != a.shape or np.isnan(a.shape).any():
+        return result
+    how = {
+        "dtype": result.dtype,
+        "chunks": result.chunks,
+        "meta": _dask.meta_of(result),
+    }
+    return da.zeros(a.shape, name=f"{_ZEROS}{result.name}", **how)
 
 
 def map_entries(A: da.Array, f: Callable[..., Any], dtype: Any) -> da.Array:

@@ -52,6 +52,24 @@ def getitem(A: da.Array, index: Any) -> da.Array:
     return _vector(A, numbers[0])
 
 
+def delete(arr: da.Array, obj: Any, axis: int) -> da.Array:
+    """Dask's would take a mask for the numbers 0 and 1."""
+    axis = np.lib.array_utils.normalize_axis_index(axis, 2)
+    check_sizes(arr, (axis,))
+    kept = np.delete(np.arange(arr.shape[axis]), obj)
+    return getitem(arr, oriented(axis, kept, _ALL))
+
+
+def vindex(A: da.Array, key: Any) -> da.Array:
+    """Single entries. Dask picks them, but would keep two dimensions of a matrix's."""
+    if not isinstance(key, tuple) or any(isinstance(x, slice) for x in key):
+        raise IndexError("vindex takes rows and columns: for whole rows, write A[rows]")
+    arrays = in_form(A, Form.of(A)._replace(as_matrix=False))
+    picked = _dask.stock(_dask.vindex)(arrays, key)
+    meta = Form.of(A).dense_meta(picked.ndim)
+    return da.Array(picked.dask, picked.name, picked.chunks, meta=meta)
+
+
 def _both_axes(index: Any) -> list[Any]:
     given = list(index) if isinstance(index, tuple) else [index]
     if dots := [n for n, x in enumerate(given) if x is Ellipsis]:
@@ -68,8 +86,8 @@ def _both_axes(index: Any) -> list[Any]:
         raise IndexError(refusal("an index of more than one dimension"))
     if all(shapes):
         raise IndexError(
-            "two arrays pick single entries, which isn't available for sparse arrays: "
-            "for whole rows and columns, write A[rows][:, columns]"
+            "two arrays pick single entries, which Dask's arrays don't do: "
+            "write A.vindex[rows, columns], or for whole ones A[rows][:, columns]"
         )
     return indices
 

@@ -117,10 +117,12 @@ class _Builder:
         return _equal_work(plain.known.footprints.values(), height, parts)
 
     def array(self) -> da.Array:
+        count = self.L.numblocks[0] * self.R.numblocks[1]
+        copies = 2 + (count > max(len(self.cluster.addresses), 1))
         for i, j in np.ndindex(self.L.numblocks[0], self.R.numblocks[1]):
             blocks = self.used[i] if self.used else range(self.R.numblocks[0])
             groups = self._groups(blocks)
-            limits = room.Limits(self.name, 1 if len(groups) == 1 else 3)
+            limits = room.Limits(self.name, copies + (len(groups) > 1))
             product = self._at_right if self.moves_sums else self._at_left
             terms = [product(i, j, group, limits) for group in groups]
             owner = self.left_owners[i]

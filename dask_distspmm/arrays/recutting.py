@@ -26,7 +26,7 @@ from dask_distspmm.arrays.blockwise import (
 )
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.matrix import ours
+from dask_distspmm.matrix import is_checked, ours
 from dask_distspmm.run.operands import Chunks, Operand
 from dask_distspmm.run.stacking import on_top
 
@@ -187,7 +187,8 @@ def transpose(a: da.Array, axes: Sequence[int] | None = None) -> da.Array:
     name, numblocks = f"transpose-{tokenize(a.name)}", {a.name: a.numblocks}
     layer = blockwise(algebra.transposed, name, "ji", a.name, "ij", numblocks=numblocks)
     graph = on_top(name, layer, Operand.of(a))
-    return ours(da.Array(graph, name, a.chunks[::-1], meta=_dask.meta_of(a).T))
+    result = da.Array(graph, name, a.chunks[::-1], meta=_dask.meta_of(a).T)
+    return ours(result, True, is_checked(a))
 
 
 def swapaxes(a: da.Array, axis1: int, axis2: int) -> da.Array:

@@ -133,7 +133,7 @@ def _reduced(
         return _dask.handle_out(out, da.Array(graph, name, chunks, meta=meta))
 
     leaves, graph = map_chunks(f"{step}-tally", tally, A)
-    token = tokenize(leaves, bool(keepdims))
+    token = tokenize(leaves, bool(keepdims), used)
     name, layer = f"{step}-{token}", dict[Key, Task]()
 
     def merged(tallies: List, key: Key) -> TaskRef:

@@ -41,7 +41,8 @@ _alive: weakref.WeakValueDictionary[tuple[str, int], Any] = (
 class Limits(NamedTuple):
     #: Of the result.
     name: str
-    #: How many blocks of a chunk's size have to fit at once: terms and their sum.
+    #: How many blocks of a chunk's size have to fit at once: the chunk, and what the next
+    #: task or a spill makes of it; perhaps the chunk before it, and a term of its sum.
     copies: int
 
     def multiplied(self, left: Block, right: Block) -> Block:
@@ -86,7 +87,7 @@ class Limits(NamedTuple):
 
     def _check(self, size: float, most: float, height: int) -> None:
         if size > most:
-            rows = max(int(height * most / size / 2), 1)
+            rows = max(int(height * most / size / 4), 1)
             raise ValueError(
                 f"the product of these sparse matrices doesn't fit: {height:,} of its rows "
                 f"take about {format_bytes(int(size))}, and there is room for "

@@ -37,7 +37,7 @@ def asarray(X: Any, *, kind: Any = None) -> da.Array:
     Returns
     -------
     dask.array.Array
-        ``X`` itself, if it is such an array already.
+        ``X`` itself, if this package made it.
 
     Examples
     --------
@@ -95,7 +95,7 @@ def to_dense(A: Any) -> da.Array:
     looks_dense = isinstance(A, da.Array) and not holds_sparse(A)
     if looks_dense and not (A.ndim == 2 and Operand.of(A).may_hide_sparse_chunks()):
         return A
-    return dense(A if is_ours(A) else adopted(A, "to_dense"))
+    return dense(A if is_ours(A) and A.ndim == 1 else adopted(A, "to_dense"))
 
 
 def map_entries(A: Any, f: Callable[..., Any], *, dtype: Any = None) -> da.Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import warnings
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -137,7 +138,7 @@ def _weights(
         W = read(weights)
         shape = (height if new else int(W.shape[0]), width)
         if W.shape != shape and all(np.less_equal(W.shape, shape)):
-            W = read(weights, shape=shape)
+            W = _widened(W, weights, shape)
     else:
         W = asarray(weights)
     for axis, unit, age, sizes in ((1, "columns", "old", old), (0, "rows", "new", new)):
@@ -146,7 +147,22 @@ def _weights(
                 f"the weights have {W.shape[axis]:,} {unit}, but the {age} "
                 f"grid {dict(sizes)} has {math.prod(sizes.values()):,} cells"
             )
-    return W
+    return W.rechunk({0: tuple(filter(None, W.chunks[0])) or (0,)})
+
+
+def _widened(W: da.Array, path: Any, shape: tuple[int, int]) -> da.Array:
+    try:
+        wider = read(path, shape=shape)
+    except ValueError:  # the file does give its shape, which the caller will refuse
+        return W
+    if 2 * W.shape[0] < shape[0] or 2 * W.shape[1] < shape[1]:
+        warnings.warn(
+            f"{path} has weights only for the first {W.shape[1]:,} of {shape[1]:,} old "
+            f"cells and {W.shape[0]:,} of {shape[0]:,} new ones: is it for these grids? If "
+            f"so, pass dsp.read(path, shape={shape}) to be rid of this warning",
+            stacklevel=4,
+        )
+    return wider
 
 
 def _regridded(W: da.Array, field: Any, axes: int, min_cover: float | None) -> da.Array:

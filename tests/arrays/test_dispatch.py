@@ -129,6 +129,22 @@ def test_other_arrays_keep_dasks_graph():
     assert_same(dense + da.from_delayed(count, (), int), D + 2)
 
 
+def test_what_dask_does_rightly_is_left_to_it():
+    A = dsp.from_scipy(sp.csr_matrix(M), 2)
+    assert_same(A.vindex[[0, 3], [1, 2]], D[[0, 3], [1, 2]])
+    assert_same(A.shuffle([[1, 3], [0, 2]], axis=0), D[[1, 3, 0, 2]])
+    assert (np.size(A), np.iscomplexobj(A)) == (36, False)
+    largest = A.map_blocks(
+        lambda chunk: chunk.max(axis=1).toarray().reshape(-1, 1),
+        dtype=float,
+        chunks=(2, 1),
+    )
+    np.testing.assert_array_equal(largest + 1, D.max(1, keepdims=True) + 1)
+    assert not hasattr(da.ones((2, 2)), "diagonal")
+    with dask.config.set(array_plugins=[lambda x: x.compute()]):
+        assert type(da.ones(3)) is np.ndarray
+
+
 def test_the_switch_gives_stock_dask():
     A = dsp.from_scipy(M, 4)
     with dask.config.set({"distspmm.rewrite": False}):
@@ -142,12 +158,13 @@ def test_the_switch_gives_stock_dask():
         lambda A: da.cumsum(A, 0),
         lambda A: A.reshape(-1),
         lambda A: A.argmax(1),
-        lambda A: A.vindex[[0], [1]],
         lambda A: A.__setitem__((0, 0), 1),
         lambda A: da.einsum("ij,ij->i", A, D),
         lambda A: da.tensordot(A, D, 2),
         lambda A: da.store(A, np.empty(D.shape)),
         np.asarray,
+        lambda A: np.sum(A, where=D > 0),
+        lambda A: sp.lil_array(D.shape).__setitem__(slice(None), A),
     ],
 )
 def test_dasks_own_spellings_are_refused_too(call):

@@ -49,7 +49,6 @@ def test_a_graph_is_normalised_on_every_scheduler(backend, scheduler):
         lambda A: A >= A.T,
         lambda A: A.clip(1, 2),
         lambda A: np.maximum(A, V),
-        np.ones_like,
     ],
 )
 def test_filling_in_zeros_is_refused_when_built(call):
@@ -61,6 +60,7 @@ def test_filling_in_zeros_is_refused_when_built(call):
 
 def test_lazy_values_that_would_fill_in_zeros_are_found_when_computed():
     assert_same(ours() > da.from_array(abs(V), 2), abs(V) < D)
+    assert_same(ours().clip(-ours().std(), ours().std()), D.clip(-D.std(), D.std()))
     with pytest.raises(ValueError, match="fill in"):
         (ours() > da.from_array(V, 2)).compute()
 
@@ -71,6 +71,8 @@ def test_a_dense_matrix_gives_a_dense_sum_and_a_sparse_product(backend):
     assert not sp.issparse((ours() + tiled(X, 2))._meta)
     assert_same(product := X * ours(), D * X)
     assert product._meta.format == "csr"
+    assert_same(product := ours() * tiled(X, 2), D * X)
+    assert product.chunksize == (2, 2)  # in the sparse one's, X might not fit
 
 
 @pytest.mark.filterwarnings("ignore:divide by zero")
@@ -214,6 +216,51 @@ def test_unknown_sizes():
             call(A)
     with pytest.raises(ValueError, match="don't line up"):
         (A + ours()[da.from_array(V < 0)]).compute()
+
+
+def test_results_before_and_after_sizes_are_found_share_no_key():
+    A = ours()[da.arange(9, chunks=4) >= 4]
+    before = A.sum(1)
+    after = A.compute_chunk_sizes().sum(1)
+    assert_close(np.array(dask.compute(before, after)), np.array([D[4:].sum(1)] * 2))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda A: A[:1],
+        lambda A: A * 2,
+        np.sum,
+        dsp.sum,
+        dsp.to_dense,
+        lambda A: A.T @ A,
+    ],
+)
+def test_chunks_that_are_not_what_a_users_function_declares(call):
+    halves = ours(M.astype(int)).map_blocks(lambda chunk: chunk / 2, dtype=int)
+    with pytest.raises(
+        TypeError, match="holds float64, but the array's dtype is int64"
+    ):
+        call(halves.persist()).compute()
+    with pytest.raises(ValueError, match="but the array's chunks say"):
+        call(ours().map_blocks(lambda chunk: chunk[:, :2], dtype=float)).compute()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda A: A.diagonal(1),
+        lambda A: np.delete(A, V > 0, axis=0),
+        lambda A: np.sum(A, 0, None, None, True),
+        lambda A: np.amax(A, 0, None, True),
+        lambda A: np.zeros_like(A) + 1,
+        lambda A: np.full_like(A, 2),
+        lambda A: A[0].dot(A[1]),
+        lambda A: A @ sp.coo_array(V),
+    ],
+)
+def test_spellings_that_dask_lacks_or_reads_otherwise(call):
+    assert_same(call(ours()), call(D))
 
 
 def test_shapes_that_do_not_fit():

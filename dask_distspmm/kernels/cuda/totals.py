@@ -12,7 +12,5 @@ from dask_distspmm.kernels.blocks import Block
 
 def line_sums(block: Block, axis: int) -> Any:
     length, wide = block.shape[1 - axis], block.data.dtype.kind + "8"
-    if not block.nnz:  # CuPy's bincount takes no empty array
-        return cupy.zeros(length, wide)
     lines = rows_of(block) if axis else block.indices
     return cupy.bincount(lines, block.data.astype("f8"), length).astype(wide)

@@ -27,12 +27,6 @@ def take(a, indices, axis=None, out=None):
     return _lifted(_np.take)(a, asarray(indices), axis=axis, out=out)
 
 
-def bincount(x, weights=None, minlength=None):
-    if not x.size:
-        raise ValueError("zero-size array to reduction operation CUPY_MAX")
-    return _lifted(_np.bincount)(x, weights, minlength or 0)
-
-
 def _ufunc(ufunc, passing_over_nan):
     """CuPy's ``at`` uses atomic operations, which take few types and ignore NaN."""
 
@@ -52,6 +46,7 @@ for _name in (
     *("arange", "argsort", "ascontiguousarray", "atleast_2d", "concatenate", "einsum"),
     *("full", "matmul", "moveaxis", "searchsorted", "tensordot", "tile", "zeros"),
     *(
+        "bincount",
         "flatnonzero",
         "isnan",
         "may_share_memory",

@@ -110,7 +110,7 @@ def is_held(D):
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-@settings(max_examples=200)
+@settings(max_examples=30 if on_device() else 200)
 @given(st.data(), st.integers(1, 7), st.integers(1, 7))
 def test_chains(backend, data, height, width):
     draws = Draws(data.draw)

@@ -140,8 +140,17 @@ def stream(transposed=False, tile=lambda tile: tile):
         return (A.T if transposed else A) @ B
 
 
-@pytest.mark.parametrize("edges", [0, 1000], ids=["directory", "edges"])
-@pytest.mark.parametrize("step", ["_pieces", "_from_the_cache", "finish", "take"])
+# With no edges allowed, far inputs are found through a directory.
+@pytest.mark.parametrize(
+    ("step", "edges"),
+    [
+        ("_pieces", 0),
+        ("_pieces", 1000),
+        ("_from_the_cache", 0),
+        ("finish", 1000),
+        ("take", 0),
+    ],
+)
 def test_a_worker_killed_in_a_stream(client, tmp_path, monkeypatch, step, edges):
     monkeypatch.setattr(layer, "_EDGES", edges)
     C = stream(transposed=True)

@@ -153,7 +153,7 @@ def transposed_from(layer: Layer | None) -> str | None:
     return None
 
 
-_TIMES, _OVER = (operator.mul, np.multiply), (operator.truediv, np.true_divide)
+TIMES, OVER = (operator.mul, np.multiply), (operator.truediv, np.true_divide)
 _ALONE = (chunk.astype, operator.neg, operator.abs)
 
 
@@ -164,9 +164,9 @@ def rescaled_from(layer: Layer | None) -> str | None:
     if getattr(layer.task.func, "keeps_pattern", False):
         return str(layer.indices[0][0])
     function, (name, index), *others = layer.task.func, *layer.indices
-    if function in _TIMES and index is None and len(others) == 1:
+    if function in TIMES and index is None and len(others) == 1:
         (name, index), others = others[0], [(name, index)]
-    if function in _TIMES + _OVER:
+    if function in TIMES + OVER:
         keeps = len(others) == 1 and others[0][1] is None and np.isscalar(others[0][0])
     else:
         keeps = not others and function in _ALONE

@@ -130,13 +130,11 @@ def converted(A: da.Array) -> da.Array:
     as_matrix = operand.chunk_type().endswith("_matrix") or is_matrix(_dask.meta_of(A))
     form = Form(computing_dtype(A.dtype), as_matrix, operand.on_device)
     name = f"asarray-{tokenize(A.name, form)}"
-    plain, transposed = operand.untransposed()
-    source, layer = plain.safely_cut(), {}
-    for index in np.ndindex(A.numblocks):
-        own = index[::-1] if transposed else index
-        shape = tuple(lengths[n] for lengths, n in zip(plain.chunks, own, strict=True))
-        arguments = (TaskRef((source.name, *own)), shape, transposed, form)
-        layer[name, *index] = Task((name, *index), _converted, *arguments)
+    source, transposed, stored = _stored_chunks(operand)
+    layer = {
+        (name, *index): Task((name, *index), _converted, chunk, shape, transposed, form)
+        for index, (chunk, shape) in stored.items()
+    }
     return form.array(name, layer, A.chunks, source)
 
 
@@ -237,15 +235,22 @@ def checked_blocks(
     A: Operand, dense_too: bool = False
 ) -> tuple[Operand, dict[tuple[int, int], Task]]:
     """For each chunk, a task to nest that gives it as a `Block`; and what they read."""
+    plain, transposed, stored = _stored_chunks(A)
+    how = (plain.dtype, transposed, dense_too)
+    return plain, {
+        index: Task(None, _checked, *own, *how) for index, own in stored.items()
+    }
+
+
+def _stored_chunks(A: Operand) -> tuple[Operand, bool, dict[tuple[int, int], Any]]:
+    """The array under any ``.T``, whether A is its transpose, and chunks with shapes."""
     plain, transposed = A.untransposed()
-    plain = plain.safely_cut()
-    tasks = {}
+    plain, stored = plain.safely_cut(), {}
     for i, j in np.ndindex(*map(len, A.chunks)):
         row, column = (j, i) if transposed else (i, j)
         shape = (plain.chunks[0][row], plain.chunks[1][column])
-        chunk, how = TaskRef((plain.name, row, column)), (transposed, dense_too)
-        tasks[i, j] = Task(None, _checked, chunk, shape, plain.dtype, *how)
-    return plain, tasks
+        stored[i, j] = TaskRef((plain.name, row, column)), shape
+    return plain, transposed, stored
 
 
 def _checked(

@@ -152,7 +152,13 @@ _OURS: dict[Any, Callable[..., Any]] = {
     da.linalg.svd: partial(_advise, "svd"),
     **_named(_advise, "to_zarr"),
 }
-_READING_NOTHING = (da.transpose, da.swapaxes, da.Array.__array_function__)
+_READING_NOTHING = (
+    da.transpose,
+    da.swapaxes,
+    _dask.should_delegate,
+    da.Array.__array__,
+    da.Array.__array_function__,
+)
 _NAMES = {function.__name__ for function in _OURS}
 
 

@@ -21,6 +21,7 @@ import numpy as np
 from dask.utils import funcname
 
 from dask_distspmm import _dask
+from dask_distspmm._dask import OVER, TIMES
 from dask_distspmm.arrays.blockwise import (
     FAN_IN,
     Form,
@@ -43,10 +44,9 @@ from dask_distspmm.kernels.checks import (
     is_sparse,
 )
 
-_TIMES, _OVER = (operator.mul, np.multiply), (operator.truediv, np.true_divide)
 #: Of one sparse operand, these keep every stored entry. Others drop the zeros they make.
 _KEEPING = (
-    *(*_TIMES, *_OVER, operator.neg, operator.abs, operator.pow, np.negative, np.abs),
+    *(*TIMES, *OVER, operator.neg, operator.abs, operator.pow, np.negative, np.abs),
     *(np.power, np.square, np.sqrt, np.log1p, np.expm1, np.conj, np.tanh),
 )
 _ZEROS = "sparse-zeros-"
@@ -80,8 +80,8 @@ def elementwise(
         raise ValueError(refusal(f"broadcasting {shapes} to {shape}"))
 
     has_array = sum(map(_is_array, operands)) > 1
-    is_numerator = op in _OVER and any(operands[0] is x for x in sparse)
-    multiplies = has_array and (op in _TIMES or is_numerator)
+    is_numerator = op in OVER and any(operands[0] is x for x in sparse)
+    multiplies = has_array and (op in TIMES or is_numerator)
     if len(sparse) < len(full) and not (sparse and multiplies):
         # The result is no larger than the dense operand.
         like = next(da.asarray(x) for x in full if not holds_sparse(x))
@@ -266,11 +266,9 @@ def _at_entries(block: Block, chunk: Any) -> Any:
     height, width = (1, 1, *chunk.shape)[-2:]
     if height == width == 1:
         return chunk.reshape(())
-    if width == 1:
-        return algebra.by_entry(block, chunk.ravel())
-    if height == 1:
-        return namespace(chunk).take(chunk.ravel(), block.indices)
-    return chunk[algebra.rows_of(block), block.indices]
+    if 1 in (height, width):
+        return algebra.by_entry(block, int(width == 1), chunk.ravel())
+    return chunk[block.entry_rows(), block.indices]
 
 
 def _cut_like(lead: da.Array, x: Any, step: str) -> da.Array:
@@ -390,7 +388,7 @@ class _EntryMap:
 
 
 def _places(block: Block, where: tuple[slice, slice]) -> tuple[Any, Any]:
-    rows, columns = algebra.rows_of(block).astype("i8"), block.indices.astype("i8")
+    rows, columns = block.entry_rows().astype("i8"), block.indices.astype("i8")
     return rows + where[0].start, columns + where[1].start
 
 

@@ -37,6 +37,7 @@ from dask_distspmm.plan.cuts import equal_lengths
 from dask_distspmm.plan.statistics import Footprint
 from dask_distspmm.run.cluster.pinning import pinned_task
 from dask_distspmm.run.cluster.survey import Survey, survey
+from dask_distspmm.run.contraction import check_lengths
 from dask_distspmm.run.operands import Operand
 
 #: A result with no more places than this is small even if all are filled.
@@ -57,11 +58,7 @@ class _Rows(NamedTuple):
 
 def sparse_product(a: Any, b: Any) -> da.Array:
     """Of two sparse matrices, in Dask arrays or in memory."""
-    if a.shape[1] != b.shape[0] and not math.isnan(a.shape[1] + b.shape[0]):
-        raise ValueError(
-            f"shapes {a.shape} and {b.shape} don't fit: the left operand has "
-            f"{a.shape[1]} columns but the right one has {b.shape[0]} rows"
-        )
+    check_lengths((a, b), (1, 0))
     if _is_diagonal(b) and not math.isnan(a.shape[1]):
         return elementwise(np.multiply, adopted(a, "matmul"), b.diagonal())
     if _is_diagonal(a) and not math.isnan(b.shape[0]):

@@ -27,6 +27,7 @@ from dask_distspmm.arrays.blockwise import (
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.matrix import is_checked, ours
+from dask_distspmm.plan.cuts import overlaps
 from dask_distspmm.run.operands import Chunks, Operand
 from dask_distspmm.run.stacking import on_top
 
@@ -97,15 +98,10 @@ def _pieces(A: da.Array, axis: int, lengths: Sequence[float]) -> list[list[_Piec
     if len(lengths) == 1:
         return [[(n, None) for n in range(len(old))]]
     check_sizes(A, (axis,))
-    bounds, found = np.cumsum([0, *old]), []
-    for start, stop in itertools.pairwise(np.cumsum([0, *lengths])):
-        first = min(int(bounds.searchsorted(start, "right")), len(old)) - 1
-        own: list[_Piece] = []
-        for n in range(first, max(int(bounds.searchsorted(stop)), first + 1)):
-            span = np.clip([start, stop] - bounds[n], 0, old[n]).tolist()
-            own.append((n, None if span == [0, old[n]] else slice(*span)))
-        found.append(own)
-    return found
+    return [
+        [(n, None if span == slice(0, old[n]) else span) for n, span in own]
+        for own in overlaps(old, lengths)
+    ]
 
 
 def _coarser(old: Sequence[float], new: Sequence[float]) -> tuple[float, ...]:

@@ -14,7 +14,6 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
@@ -86,15 +85,20 @@ def count_nonzero(a: da.Array, axis: Any = None, keepdims: bool = False) -> da.A
     return total("sum", a.astype(bool), axis, np.intp, keepdims)
 
 
-def truth(name: str, a: da.Array, *args: Any, **kwargs: Any) -> da.Array:
+def truth(
+    name: str,
+    a: da.Array,
+    axis: Any = None,
+    keepdims: bool = False,
+    split_every: Any = None,
+    out: Any = None,
+) -> da.Array:
     """``any`` and ``all``."""
-    axis = args[0] if args else kwargs.get("axis")
-    keepdims = args[1] if len(args) > 1 else kwargs.get("keepdims", False)
     counts = count_nonzero(a, axis, keepdims)
     if name == "all":
         check_sizes(a, _axes(axis))
     needed = np.prod([a.shape[n] for n in _axes(axis)]) if name == "all" else 1
-    return _dask.handle_out(kwargs.get("out"), counts >= int(needed))
+    return _dask.handle_out(out, counts >= int(needed))
 
 
 def _dtype(name: str, a: da.Array, dtype: Any) -> np.dtype[Any]:
@@ -148,8 +152,7 @@ def _reduced(
     for place, terms in groups.items():
         last = tree(terms, merged, (f"{step}-merge-{token}", *place))
         layer[name, *place] = Task((name, *place), _finished, statistic, last, shape)
-    dependencies = {**graph.dependencies, name: {leaves}}
-    graph = HighLevelGraph({**graph.layers, name: layer}, dependencies)
+    graph = on_top(name, layer, Operand(graph, leaves, A.chunks, form.dtype))
     return _dask.handle_out(out, da.Array(graph, name, chunks, meta=meta))
 
 
@@ -211,7 +214,7 @@ def diag(v: da.Array, k: int = 0) -> da.Array:
 
 def _diagonal(chunk: Any, form: Form, top: int, left: int, length: int) -> Any:
     block = form.block(chunk).rows(top, top + length)
-    rows = algebra.rows_of(block)
+    rows = block.entry_rows()
     found = block.indices - left == rows
     values = namespace(block.data).zeros(length, form.dtype)
     values[rows[found]] = block.data[found]

@@ -81,20 +81,11 @@ def canonical(chunk: Any, transposed: bool = False, is_valid: bool = False) -> B
     return _block(matrix, block.data.dtype)
 
 
-def by_entry(block: Block, by_row: Any) -> Any:
-    """For each entry, its row's item of a vector."""
-    if not block.on_device:
-        return by_row.repeat(np.diff(block.indptr))
-    return namespace(by_row).take(by_row, rows_of(block))
-
-
-def rows_of(block: Block) -> Any:
-    """The row of each entry."""
-    xp, index = namespace(block.data), block.indptr.dtype
-    if not block.on_device:
-        return by_entry(block, np.arange(block.shape[0], dtype=index))
-    # CuPy's repeat takes no array of counts.
-    return xp.searchsorted(block.indptr[1:], xp.arange(block.nnz, dtype=index), "right")
+def by_entry(block: Block, axis: int, vector: Any) -> Any:
+    """For each entry, its item of a vector that is repeated along ``axis``."""
+    if axis and not block.on_device:
+        return vector.repeat(np.diff(block.indptr))
+    return namespace(vector).take(vector, block.entry_rows() if axis else block.indices)
 
 
 def selected(block: Block, keep: Any) -> Block:
@@ -118,7 +109,7 @@ def copied(block: Block, values: Any) -> Block:
 def to_array(block: Block) -> Any:
     """A canonical block, dense."""
     dense = namespace(block.data).zeros(block.shape, block.data.dtype)
-    dense[rows_of(block), block.indices] = block.data
+    dense[block.entry_rows(), block.indices] = block.data
     return dense
 
 

@@ -71,12 +71,19 @@ class Block:
         host = self.to_host()
         return kind((host.data, host.indices, host.indptr), shape=self.shape, copy=copy)
 
+    def entry_rows(self) -> Any:
+        """The row of each entry."""
+        xp, index = namespace(self.data), self.indptr.dtype
+        if not self.on_device:
+            return np.arange(self.shape[0], dtype=index).repeat(np.diff(self.indptr))
+        # CuPy's repeat takes no array of counts.
+        return xp.searchsorted(
+            self.indptr[1:], xp.arange(self.nnz, dtype=index), "right"
+        )
+
     def transposed(self) -> Block:
         if self.on_device:
-            xp = namespace(self.data)
-            entries = xp.arange(self.nnz, dtype=self.indptr.dtype)
-            row = xp.searchsorted(self.indptr[1:], entries, "right")
-            row = row.astype(self.indices.dtype)
+            row = self.entry_rows().astype(self.indices.dtype)
             return _sorted_on_device(self.indices, row, self.data, self.shape[::-1])
         columns = self.to_scipy().tocsc()
         return Block.of(columns.indptr, columns.indices, columns.data, self.shape[::-1])

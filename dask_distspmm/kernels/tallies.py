@@ -133,7 +133,7 @@ class Variance(Statistic):
                 return tuple(quick)
         with np.errstate(invalid="ignore", over="ignore"):
             means = _sums(block, axis) / _at_least(counts, 1)
-            gaps = _squared(block.data - _by_entry(block, axis, means))
+            gaps = _squared(block.data - algebra.by_entry(block, axis, means))
             spread = _sums(algebra.with_values(block, gaps), axis)
             return means, spread + (counts - _stored(block, axis)) * _squared(means)
 
@@ -165,7 +165,7 @@ class Extreme(Statistic):
         if block.data.dtype.kind == "b":
             block = algebra.cast(block, np.dtype("f4"))
         xp, values = namespace(block.data), block.data
-        lines = algebra.rows_of(block) if axis else block.indices
+        lines = block.entry_rows() if axis else block.indices
         limits = (-np.inf, np.inf)
         if values.dtype.kind in "iu":
             limits = (np.iinfo(values.dtype).min, np.iinfo(values.dtype).max)
@@ -266,12 +266,6 @@ def _stored(block: Block, axis: int) -> Any:
         return block.indptr[1:] - block.indptr[:-1]
     ones = namespace(block.data).full(block.nnz, 1, "f4")
     return _sums(algebra.with_values(block, ones), axis)
-
-
-def _by_entry(block: Block, axis: int, by_line: Any) -> Any:
-    if axis:
-        return algebra.by_entry(block, by_line)
-    return namespace(by_line).take(by_line, block.indices)
 
 
 def _floating(block: Block) -> Block:

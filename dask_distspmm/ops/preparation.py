@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import uuid
 from collections import defaultdict
@@ -38,6 +37,7 @@ from dask_distspmm.plan.cuts import (
     bounded_lengths,
     dealt,
     nonzeros_of,
+    overlaps,
 )
 from dask_distspmm.plan.statistics import Footprint, sample_profile
 from dask_distspmm.run import steps
@@ -155,16 +155,11 @@ def _rebalanced(
     lengths = _lengths(profile, given, meta.dtype.itemsize, cluster, chunks)
     workers = dealt(nonzeros_of(lengths, *profile), len(cluster.addresses) or 1)
     name, cut_name, layer = _new_name("prepare"), _new_name("cut"), {}
-    for i, (start, stop) in enumerate(itertools.pairwise(np.cumsum([0, *lengths]))):
-        first = min(tops.searchsorted(start, "right") - 1, len(shapes) - 1)
+    for i, pieces in enumerate(overlaps(given, lengths)):
         parts = []
-        for s in range(first, max(tops.searchsorted(stop), first + 1)):
-            span = (
-                int(max(start, tops[s]) - tops[s]),
-                int(min(stop, tops[s + 1]) - tops[s]),
-            )
+        for s, span in pieces:
             key = (cut_name, i, s)
-            layer[key] = Task(key, _rows, TaskRef((strips.name, s, 0)), *span)
+            layer[key] = Task(key, _rows, TaskRef((strips.name, s, 0)), span)
             parts.append(TaskRef(key))
         pin = cluster.pin(workers[i])
         stack = (List(*parts), csr_kind(meta), meta.dtype, is_on_device(meta))
@@ -237,8 +232,8 @@ def _profile(strip: Any) -> _Profile:
     return strip.shape, *sample_profile(strip.indptr.astype("i8"))
 
 
-def _rows(strip: Any, start: int, stop: int) -> Block:
-    return Block.of_valid_csr(strip).rows(start, stop)
+def _rows(strip: Any, span: slice) -> Block:
+    return Block.of_valid_csr(strip).rows(span.start, span.stop)
 
 
 def _stacked(

@@ -14,6 +14,7 @@ import numpy as np
 from dask_distspmm.api import matmul
 from dask_distspmm.io.optional import require
 from dask_distspmm.io.reading import read
+from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.ops.conversion import asarray
 
 #: The dimension of the result if its grid isn't given.
@@ -167,7 +168,7 @@ def _widened(W: da.Array, path: Any, shape: tuple[int, int]) -> da.Array:
 
 def _regridded(W: da.Array, field: Any, axes: int, min_cover: float | None) -> da.Array:
     """From the last ``axes`` to one axis of new cells."""
-    dtype = np.result_type(field.dtype, "f4" if field.dtype.kind in "fc" else "f8")
+    dtype = floating(field.dtype)
     W = W.astype(dtype if W.dtype.kind == "c" else np.finfo(dtype).dtype)
     if not isinstance(field, da.Array):
         field = da.from_array(field, ("auto",) * (field.ndim - axes) + (-1,) * axes)

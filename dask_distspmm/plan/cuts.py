@@ -10,6 +10,7 @@ chunk of the result, so they are bounded too. Here the last block would have had
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -75,6 +76,19 @@ def bounded_lengths(
 
 def equal_lengths(height: int, most: int) -> tuple[int, ...]:
     return tuple(min(most, height - top) for top in range(0, height, most or 1)) or (0,)
+
+
+def overlaps(
+    old: Sequence[float], new: Sequence[float]
+) -> list[list[tuple[int, slice]]]:
+    """For each new chunk: the old ones that it draws on, never none, and its spans."""
+    bounds, found = np.cumsum([0, *old]), []
+    for start, stop in itertools.pairwise(np.cumsum([0, *new])):
+        first = min(int(bounds.searchsorted(start, "right")), len(old)) - 1
+        met = range(first, max(int(bounds.searchsorted(stop)), first + 1))
+        spans = (np.clip([start, stop] - bounds[n], 0, old[n]).tolist() for n in met)
+        found.append([(n, slice(*span)) for n, span in zip(met, spans, strict=True)])
+    return found
 
 
 def nonzeros_of(

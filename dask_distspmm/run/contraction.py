@@ -38,7 +38,7 @@ class Contraction:
         cls, operands: Sequence[Operand], axes: Sequence[int], sparse_side: int
     ) -> Contraction:
         """``axes`` has one for each operand; ``sparse_side`` is 0 or 1."""
-        _check_lengths(operands, axes)
+        check_lengths(operands, axes)
         sparse, dense = operands[sparse_side], operands[1 - sparse_side]
         plain, flipped = sparse.untransposed()
         is_matrix = sparse.ndim == 2
@@ -142,7 +142,8 @@ def _inserted(
     return items if position is None else (*items[:position], item, *items[position:])
 
 
-def _check_lengths(operands: Sequence[Operand], axes: Sequence[int]) -> None:
+def check_lengths(operands: Sequence[Any], axes: Sequence[int]) -> None:
+    """That two arrays, or `Operand`s, are equally long along their contracted axes."""
     left, right = (
         operand.shape[axis] for operand, axis in zip(operands, axes, strict=True)
     )

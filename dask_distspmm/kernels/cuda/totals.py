@@ -6,11 +6,10 @@ from typing import Any
 
 import cupy
 
-from dask_distspmm.kernels.algebra import rows_of
 from dask_distspmm.kernels.blocks import Block
 
 
 def line_sums(block: Block, axis: int) -> Any:
     length, wide = block.shape[1 - axis], block.data.dtype.kind + "8"
-    lines = rows_of(block) if axis else block.indices
+    lines = block.entry_rows() if axis else block.indices
     return cupy.bincount(lines, block.data.astype("f8"), length).astype(wide)

@@ -13,7 +13,7 @@ PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-slow test-gpuless gpu-check lint wheel-check
 .PHONY: bench bench-loops bench-solvers bench-nodes bench-release bench-traffic
-.PHONY: bench-arrays bench-ooc bench-reading bench-workflows chaos
+.PHONY: bench-arrays bench-learning bench-ooc bench-reading bench-workflows chaos
 
 demo: $(VENV)/.base$(DASK)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -40,7 +40,7 @@ lint: $(VENV)/.lint$(DASK)
 bench: $(VENV)/.bench$(DASK)
 	$(BIN)/python -m benchmarks $(FOLDER) $(ARGS)
 
-bench-arrays bench-nodes bench-release bench-solvers bench-traffic: bench-%: $(VENV)/.bench$(DASK)
+bench-arrays bench-learning bench-nodes bench-release bench-solvers bench-traffic: bench-%: $(VENV)/.bench$(DASK)
 	$(BIN)/python -m benchmarks.$* $(FOLDER) $(ARGS)
 
 bench-loops: $(VENV)/.bench$(DASK) $(PETSC)/bin/mpiexec

@@ -24,6 +24,7 @@ from dask_distspmm.linalg.operators import aslinearoperator
 from dask_distspmm.linalg.reductions import mean, sum
 from dask_distspmm.linalg.scaling import scale
 from dask_distspmm.ops import saving as _saving
+from dask_distspmm.ops.attention import sddmm, softmax
 from dask_distspmm.ops.calibration import calibrate
 from dask_distspmm.ops.conversion import asarray, map_entries, to_dense
 from dask_distspmm.ops.devices import to_cpu, to_gpu
@@ -34,6 +35,7 @@ from dask_distspmm.ops.placing import place
 from dask_distspmm.ops.preparation import prepare
 from dask_distspmm.ops.regridding import regrid
 from dask_distspmm.ops.reordering import reorder
+from dask_distspmm.ops.updating import update
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.run import options as _options
 from dask_distspmm.run.cluster import plugins as _plugins
@@ -65,6 +67,8 @@ __all__ = [
     "reorder",
     "reports",
     "scale",
+    "sddmm",
+    "softmax",
     "spmd",
     "sum",
     "svd",
@@ -72,6 +76,7 @@ __all__ = [
     "to_dense",
     "to_gpu",
     "to_zarr",
+    "update",
 ]
 __version__ = "0.1.0"
 

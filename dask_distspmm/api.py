@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from numbers import Integral
 from typing import Any
@@ -15,10 +16,19 @@ from dask_distspmm.arrays.blockwise import dense, holds_sparse
 from dask_distspmm.arrays.product import sparse_product
 from dask_distspmm.creation import from_scipy
 from dask_distspmm.kernels.backends import is_on_device
-from dask_distspmm.kernels.checks import check_values, is_pandas, is_pydata, is_sparse
+from dask_distspmm.kernels.checks import (
+    check_values,
+    is_pandas,
+    is_pydata,
+    is_sparse,
+    is_tensor,
+)
+from dask_distspmm.kernels.reducing import check_reduce
 from dask_distspmm.matrix import is_ours
 from dask_distspmm.run.contraction import Contraction
 from dask_distspmm.run.graph import build
+from dask_distspmm.run.loop import weighted
+from dask_distspmm.run.loop.share import Share, tensors
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.options import Options
 from dask_distspmm.run.resources import is_on
@@ -28,7 +38,7 @@ _stock_matmul, _stock_tensordot, _stock_einsum = map(
 )
 
 
-def matmul(a: Any, b: Any, **options: Any) -> da.Array:
+def matmul(a: Any, b: Any, *, reduce: str = "sum", **options: Any) -> Any:
     """Multiply a sparse operand by a dense one, in either order, or by a sparse one.
 
     ``a @ b`` does the same. This function also takes options, works with
@@ -42,6 +52,9 @@ def matmul(a: Any, b: Any, **options: Any) -> da.Array:
         neither meta is sparse, the sparse one is that whose chunks come from your own
         code: ``a``, if both do. Two dense arrays, or two of pydata's, get Dask's own
         product. Options have no effect on two sparse matrices.
+    reduce : {"sum", "mean", "max", "min"}, optional
+        What becomes of the terms ``a[i, k] * b[k, j]``, over the entries that are stored
+        in row ``i``. An empty row gives 0. Inside `spmd`, ``a`` may be the rank's share.
     placement : {"auto", "keep", "hsdma"}, optional
         Whether B's tiles stay where they are, or go where they are needed most.
     granularity : {"auto", "coarse", "fine"}, optional
@@ -73,8 +86,18 @@ def matmul(a: Any, b: Any, **options: Any) -> da.Array:
     >>> A = scipy.sparse.csr_array([[0, 2], [3, 0]])
     >>> dsp.matmul(A, np.array([10, 1])).compute()
     array([ 2, 30])
+    >>> A = scipy.sparse.csr_array([[1, 1], [0, 0]])
+    >>> dsp.matmul(A, np.array([-5, -3]), reduce="max").compute()
+    array([-3,  0])
     """
+    check_reduce(reduce)
+    if isinstance(a, Share):
+        if options:
+            raise TypeError(f"inside spmd, matmul takes reduce=, but not {[*options]}")
+        return weighted.product(a, b, reduce)
     chosen = Options.resolve(options)
+    if reduce != "sum":
+        return build(contraction_of(a, b, reduce), chosen)
     a, b = _plain(a, b)
     if _are_sparse_matrices(a, b):
         return sparse_product(a, b)
@@ -82,11 +105,15 @@ def matmul(a: Any, b: Any, **options: Any) -> da.Array:
     return _stock_matmul(a, b) if product is None else build(product, chosen)
 
 
-def contraction_of(a: Any, b: Any) -> Contraction:
+def contraction_of(a: Any, b: Any, reduce: str = "sum") -> Contraction:
     """What `matmul` would build."""
+    check_reduce(reduce)
     if (product := _explicit(*_plain(a, b))) is None:
-        raise TypeError("one operand must be a sparse matrix, and the other dense")
-    return product
+        reason = "" if reduce == "sum" else f'for reduce="{reduce}", '
+        raise TypeError(
+            f"{reason}one operand must be a sparse matrix, and the other dense"
+        )
+    return dataclasses.replace(product, reduce=reduce)
 
 
 def _explicit(a: Any, b: Any) -> Contraction | None:
@@ -194,8 +221,8 @@ def _is_claimed(a: Any, b: Any) -> bool:
 
 
 def _plain(a: Any, b: Any) -> tuple[Any, Any]:
-    """With pandas' objects as arrays, and a sparse vector dense beside a sparse matrix."""
-    a, b = map(_without_labels, (a, b))
+    """With `plain_array`s, and a sparse vector dense beside a sparse matrix."""
+    a, b = map(plain_array, (a, b))
     if holds_sparse(a) and holds_sparse(b):
         a, b = (_dense_vector(x) if x.ndim == 1 else x for x in (a, b))
     return a, b
@@ -205,8 +232,14 @@ def _dense_vector(x: Any) -> Any:
     return dense(x) if is_ours(x) else x.toarray() if scipy.sparse.issparse(x) else x
 
 
-def _without_labels(x: Any) -> Any:
-    """Rows count by their position, whatever the index."""
+def plain_array(x: Any) -> Any:
+    """Of a tensor, or of pandas' object, whose rows count by position and not index."""
+    if is_tensor(x):
+        if x.requires_grad:
+            raise TypeError(
+                "a lazy result has no gradient: call this inside spmd, or detach the tensor"
+            )
+        return tensors().to_array(x)
     if not is_pandas(x):
         return x
     dtypes = dict(x.dtypes.items()) if x.ndim == 2 else {x.name: x.dtype}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.array as da
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
@@ -16,6 +16,18 @@ from dask_distspmm.plan.statistics import Footprint
 _OURS, _CHECKED = "distspmm", "distspmm-checked"
 
 
+class History(NamedTuple):
+    """What `update` needs to know of a prepared array, and of no other values."""
+
+    name: str
+    #: For each block: whether it is canonical and free of zeros, and how many updates
+    #: the scheduler remembers in order to make it again.
+    tidy: tuple[bool, ...]
+    ages: tuple[int, ...]
+    #: Each block's nonzeros when the rows were last cut.
+    cut_for: tuple[int, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """Of blocks that are valid CSR. It holds for any values in the same pattern."""
@@ -23,6 +35,7 @@ class Matrix:
     footprints: Mapping[Index, Footprint]
     #: For each worker's share of the blocks, the future of the rows of B that it uses.
     needs: Mapping[tuple[Index, ...], Any] = field(default_factory=dict)
+    history: History | None = None
 
 
 class MatrixLayer(MaterializedLayer):
@@ -43,9 +56,12 @@ class MatrixLayer(MaterializedLayer):
 
 def pattern_source(graph: HighLevelGraph, name: str) -> str:
     """The first array that has the pattern of this one, as far as the graph shows."""
-    while source := _dask.rescaled_from(graph.layers.get(name)):
+    while True:
+        layer = graph.layers.get(name)
+        source = getattr(layer, "pattern_of", None) or _dask.rescaled_from(layer)
+        if not source:
+            return name
         name = source
-    return name
 
 
 def matrix_of(graph: HighLevelGraph, name: str) -> Matrix | None:

@@ -4,6 +4,7 @@ import uuid
 import dask.array as da
 import numpy as np
 import scipy.sparse as sp
+import scipy.special
 import sparse
 from dask.array.core import normalize_chunks, slices_from_chunks
 from dask.utils import key_split
@@ -197,3 +198,53 @@ def reported_steps(client):
 def exchanges(array):
     """Whether an array's graph has workers exchange rows among themselves."""
     return any(pin.far for task in array.dask.values() if (pin := pin_of(task)))
+
+
+def reduced(M, X, reduce):
+    """``matmul(M, X, reduce=reduce)``, a row at a time."""
+    (M := sp.csr_array(M, copy=True)).sum_duplicates()
+    dtype = np.result_type(M.dtype, X.dtype)
+    dtype = np.dtype("f8") if reduce == "mean" and dtype.kind in "biu" else dtype
+    out = np.zeros((M.shape[0], *X.shape[1:]), dtype)
+    for i, entries in enumerate(itertools.starmap(slice, itertools.pairwise(M.indptr))):
+        if len(values := M.data[entries].astype(dtype)):
+            with np.errstate(invalid="ignore"):
+                terms = (values * X[M.indices[entries]].astype(dtype).T).T
+                out[i] = getattr(terms, reduce)(axis=0)
+    return out
+
+
+def sampled(M, X, Y):
+    """`sddmm`, from the dense product."""
+    (M := sp.csr_array(M, copy=True)).sum_duplicates()
+    dtype = np.result_type(M.dtype, X.dtype, Y.dtype)
+    dots = (X.astype(dtype) @ Y.astype(dtype).T)[M.tocoo().coords]
+    return sp.csr_array((M.data * dots, M.indices, M.indptr), M.shape)
+
+
+def softened(M):
+    """`softmax`, by SciPy's of each row."""
+    (M := sp.csr_array(M, copy=True)).sum_duplicates()
+    rows = [
+        scipy.special.softmax(x) for x in np.split(M.data, M.indptr[1:-1]) if len(x)
+    ]
+    return sp.csr_array(
+        (np.concatenate([M.data[:0], *rows]), M.indices, M.indptr), M.shape
+    )
+
+
+def assert_same_entries(actual, expected, scale=None):
+    """The same pattern, stored zeros too, and close values."""
+    actual, expected = (
+        sp.csr_array(get(x)).sorted_indices() for x in (actual, expected)
+    )
+    assert actual.shape == expected.shape
+    np.testing.assert_array_equal(actual.indptr, expected.indptr)
+    np.testing.assert_array_equal(actual.indices, expected.indices)
+    assert_close(actual.data, expected.data, scale)
+
+
+def with_duplicates(M):
+    """The same matrix, with each entry as two that are far apart, and unsorted."""
+    both = sp.hstack([M * 3, M * -2], "csr")
+    return sp.csr_array((both.data, both.indices % M.shape[1], both.indptr), M.shape)

@@ -26,10 +26,35 @@ def python(*args):
 
 
 @pytest.mark.parametrize(
-    "script", sorted(ROOT.glob("examples/*.py")), ids=lambda p: p.name
+    "script",
+    sorted({*ROOT.glob("examples/*.py")} - {ROOT / "examples/gcn.py"}),
+    ids=lambda p: p.name,
 )
 def test_example(script):
     assert "match SciPy" in python(script)
+
+
+def test_the_gcn_learns_as_one_process_of_pytorch_does(tmp_path):
+    torch = pytest.importorskip("torch")
+    from benchmarks import training
+
+    rng = np.random.default_rng(0)
+    labels, pairs = rng.integers(3, size=300), rng.integers(300, size=(4000, 2))
+    pairs = np.unique(pairs[np.ptp(labels[pairs], axis=1) == 0], axis=0)
+    features = rng.standard_normal((300, 8), "f4") + np.eye(8, dtype="f4")[labels]
+    files = [tmp_path / name for name in ("edges.txt", "features.npy", "labels.npy")]
+    np.savetxt(files[0], pairs, "%d")
+    np.save(files[1], features)
+    labels[::2] = -1
+    np.save(files[2], labels)
+    output = python(ROOT / "examples/gcn.py", *files, "--workers", 3, "--epochs", 20)
+
+    links = np.eye(300, dtype="f4")
+    links[*pairs.T] = links[*pairs.T[::-1]] = 1
+    links /= np.sqrt(np.outer(links.sum(1), links.sum(1)))
+    expected = training.by_pytorch(torch.tensor(links), features, labels, 20)[0]
+    np.testing.assert_allclose([*map(float, output.split()[3::4])], expected, 1e-4)
+    assert expected[-1] < expected[0] / 3
 
 
 @pytest.mark.parametrize("page", sorted(PAGES), ids=lambda p: p.name)

@@ -1,6 +1,8 @@
 """Imports point one way."""
 
 import ast
+import subprocess
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -62,3 +64,8 @@ def test_no_module_imports_from_a_higher_level():
         if levels[other.partition(".")[0]] > levels[name.partition(".")[0]]
     ]
     assert upwards == []
+
+
+def test_pytorch_is_not_imported():
+    program = "import dask_distspmm, sys; sys.exit('torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", program], check=True)

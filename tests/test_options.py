@@ -49,9 +49,9 @@ def hubs(rows, columns, seed=0):
     return sp.csr_array(M)
 
 
-def imagined(a, b, topology, **options):
+def imagined(a, b, topology, reduce="sum", **options):
     """The graph for a cluster that isn't there, which any scheduler can run."""
-    product, chosen = contraction_of(a, b), Options.resolve(options)
+    product, chosen = contraction_of(a, b, reduce), Options.resolve(options)
     cluster = Survey.imagining(topology)
     return Builder(product, *assess(product, chosen, cluster), chosen).array()
 

@@ -21,7 +21,7 @@ from dask_distspmm import _dask
 from dask_distspmm.creation import from_scipy
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend, is_on_device
-from dask_distspmm.kernels.blocks import Block, checked_block
+from dask_distspmm.kernels.blocks import Block, checked_block, chunk_of
 from dask_distspmm.kernels.checks import (
     check_chunk,
     check_values,
@@ -30,7 +30,6 @@ from dask_distspmm.kernels.checks import (
     is_sparse,
 )
 from dask_distspmm.matrix import is_checked, is_ours, ours
-from dask_distspmm.run.moving import chunk_of
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.resources import keep_freed_memory
 from dask_distspmm.run.stacking import on_top

@@ -7,13 +7,14 @@ A chunk on a GPU is checked and converted there.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from dask_distspmm.kernels.backends import is_on_device, namespace
+from dask_distspmm.kernels.backends import backend, is_on_device, namespace
 from dask_distspmm.kernels.checks import (
     check_on_host,
     check_values,
@@ -61,11 +62,11 @@ class Block:
         return is_on_device(self.data)
 
     def to_host(self) -> Block:
-        if not self.on_device:
-            return self
-        arrays = (self.indptr, self.indices, self.data)
-        indptr, indices, data = map(namespace(self.data).asnumpy, arrays)
-        return Block(indptr, indices, data, self.shape)
+        return self.moved(namespace(self.data).asnumpy) if self.on_device else self
+
+    def moved(self, move: Callable[[Any], Any]) -> Block:
+        arrays = {k: move(x) for k, x in vars(self).items() if hasattr(x, "strides")}
+        return replace(self, **arrays)
 
     def to_scipy(self, kind: Any = scipy.sparse.csr_array, copy: bool = False) -> Any:
         host = self.to_host()
@@ -106,6 +107,17 @@ class Block:
         if stop - start == self.shape[1]:
             return self
         return Block.of_valid_csr(self.to_scipy()[:, start:stop])
+
+
+def chunk_of(block: Block, as_matrix: bool, on_device: bool) -> Any:
+    """A block as SciPy's or cupyx's CSR."""
+    if not on_device:
+        return block.to_scipy(
+            scipy.sparse.csr_matrix if as_matrix else scipy.sparse.csr_array
+        )
+    matrix = backend(True).to_matrix(block, as_matrix)
+    backend(True).synchronize()
+    return matrix
 
 
 def to_block(chunk: Any, transposed: bool = False) -> Block:

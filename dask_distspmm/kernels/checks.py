@@ -24,6 +24,10 @@ def is_pandas(x: Any) -> bool:
     return type(x).__module__.partition(".")[0] == "pandas"
 
 
+def is_tensor(x: Any) -> bool:
+    return isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def is_sparse(x: Any) -> bool:
     if is_on_device(x):
         return type(x).__module__.startswith(SPARSE_MODULES)

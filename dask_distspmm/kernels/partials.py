@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.reducing import UFUNCS, identity
 
 
 class Partial(NamedTuple):
@@ -20,6 +21,8 @@ class Partial(NamedTuple):
     values: Any
     #: How many nonzeros went into them.
     used: Any = 0
+    #: Unless they are plain sums, how many entries each of these rows has.
+    counts: np.ndarray | None = None
 
     def numbers(self) -> np.ndarray:
         return np.arange(self.height) if self.rows is None else self.rows
@@ -29,7 +32,10 @@ class Partial(NamedTuple):
         rows = self.numbers()
         bounds = [self.height * i // n, self.height * (i + 1) // n]
         chosen = slice(*rows.searchsorted(bounds).tolist())
-        return Partial(self.height, compact(rows[chosen]), self.values[chosen])
+        counts = None if self.counts is None else self.counts[chosen]
+        return Partial(
+            self.height, compact(rows[chosen]), self.values[chosen], 0, counts
+        )
 
 
 class Piece(NamedTuple):
@@ -66,9 +72,9 @@ def compact(rows: np.ndarray) -> np.ndarray:
     return rows.astype("i4" if not len(rows) or rows[-1] < 2**31 else "i8", copy=False)
 
 
-def add_to(out: Any, partial: Partial, on_device: bool) -> None:
+def add_to(out: Any, partial: Partial, on_device: bool, reduce: str) -> None:
     """Add a partial result, or what was narrowed from it, to all of a strip's rows."""
-    _add(out, partial.rows, partial.values, on_device)
+    _add(out, partial.rows, partial.values, on_device, reduce)
 
 
 def merged(
@@ -77,6 +83,7 @@ def merged(
     on_device: bool,
     spare: int,
     every_row: bool = False,
+    reduce: str = "sum",
 ) -> Partial:
     """The sum, in the order given, in new memory."""
     shapes = {(partial.height, *partial.values.shape[1:]) for partial in partials}
@@ -97,18 +104,45 @@ def merged(
     total = backend(on_device).empty(shape, dtype, spare)
     first = partials[0].values
     copied = first.shape == shape and first.dtype == dtype
-    total[...] = first if copied else 0
+    total[...] = first if copied else identity(reduce, dtype)
     for place, partial in list(zip(places, partials, strict=True))[copied:]:
-        _add(total, place, partial.values, on_device)
-    return Partial(height, rows, total, sum(partial.used for partial in partials))
+        _add(total, place, partial.values, on_device, reduce)
+    counts = None
+    if partials[0].counts is not None:
+        counts = np.zeros(len(total), "i8")
+        for place, partial in zip(places, partials, strict=True):
+            counts[slice(None) if place is None else place] += partial.counts
+    return Partial(height, rows, total, sum(x.used for x in partials), counts)
 
 
-def _add(out: Any, rows: np.ndarray | None, values: Any, on_device: bool) -> None:
+def entry_counts(blocks: Sequence[Block], rows: np.ndarray | None = None) -> np.ndarray:
+    """In each row, or in some, of blocks side by side. On the host."""
+    counts: Any = sum(
+        block.indptr[1:] - block.indptr[:-1].astype("i8") for block in blocks
+    )
+    on_host = counts.get() if blocks[0].on_device else counts
+    return np.asarray(on_host if rows is None else on_host[rows])
+
+
+def conclude(values: Any, counts: np.ndarray, reduce: str) -> None:
+    """In place, once all terms are in: a mean is divided, and an empty row gets 0."""
+    xp = namespace(values)
+    if reduce == "mean":
+        divisors = np.maximum(counts, 1).astype(values.real.dtype)
+        with np.errstate(invalid="ignore"):
+            values /= xp.asarray(divisors.reshape(-1, *[1] * (values.ndim - 1)))
+    else:
+        values[xp.asarray(np.flatnonzero(counts == 0))] = 0
+
+
+def _add(
+    out: Any, rows: np.ndarray | None, values: Any, on_device: bool, reduce: str
+) -> None:
     kernels = backend(on_device)
     if values.dtype != out.dtype:
         values = kernels.widen(values)
     if rows is None:
         with np.errstate(invalid="ignore", over="ignore"):
-            out += values
+            UFUNCS[reduce](out, values, out=out)
     else:
-        kernels.add_rows(out, rows, values)
+        kernels.add_rows(out, rows, values, reduce)

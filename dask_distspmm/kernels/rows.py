@@ -94,6 +94,13 @@ class Rows:
         return Rows, (self.tiles, self.spans, self.total, self.layout, self.wanted)
 
     @classmethod
+    def of(cls, *arrays: Any) -> Rows:
+        """Arrays of one type, each on top of the next, to be read where they are."""
+        first = arrays[0]
+        layout = Layout(0, first.shape[1:], first.dtype, is_on_device(first))
+        return cls.stacked(arrays, layout)
+
+    @classmethod
     def stacked(cls, tiles: Sequence[Any], layout: Layout) -> Rows:
         """Consecutive tiles whose lengths weren't known beforehand."""
         lengths = (len(layout.view(tile, math.nan)) for tile in tiles)

@@ -16,6 +16,8 @@ from dask_distspmm.io.reading import read
 from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.matrix import is_ours
+from dask_distspmm.run.loop import weighted
+from dask_distspmm.run.loop.share import Share
 from dask_distspmm.run.operands import Operand
 
 _KINDS = (scipy.sparse.csr_array, scipy.sparse.csr_matrix)
@@ -98,12 +100,13 @@ def to_dense(A: Any) -> da.Array:
     return dense(A if is_ours(A) and A.ndim == 1 else adopted(A, "to_dense"))
 
 
-def map_entries(A: Any, f: Callable[..., Any], *, dtype: Any = None) -> da.Array:
+def map_entries(A: Any, f: Callable[..., Any], *, dtype: Any = None) -> Any:
     """A sparse matrix with new values for its stored entries, lazily.
 
     Parameters
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
+        Inside `spmd`, a rank's share. If its values are tensors, so are ``f``'s arguments.
     f : callable
         ``f(values, rows, cols)`` gets three vectors for the entries of a chunk, with
         duplicates added up, and gives their new values. Rows and columns count from the
@@ -125,9 +128,11 @@ def map_entries(A: Any, f: Callable[..., Any], *, dtype: Any = None) -> da.Array
     array([[  1, 102],
            [  0, 113]])
     """
-    A = adopted(A, "map_entries")
     if not callable(f):
         raise TypeError(f"map_entries takes a function, not {type(f).__name__}")
+    if isinstance(A, Share):
+        return weighted.map_entries(A, f, dtype)
+    A = adopted(A, "map_entries")
     if dtype is None:
         xp = namespace(Form.of(A).dense_meta(1))
         try:

@@ -58,10 +58,11 @@ def plan(A: Any, B: Any, topology: Any = None, **options: Any) -> Plan:
     >>> p.bytes_between_nodes, p.bytes_within_nodes
     (64, 128)
     """
+    reduce = options.pop("reduce", "sum")
     chosen = Options.resolve(
         options | ({} if topology is None else {"topology": topology})
     )
-    product, wanted = contraction_of(A, B), chosen.topology
+    product, wanted = contraction_of(A, B, reduce), chosen.topology
     running = len(survey().addresses)
     if (
         isinstance(wanted, Topology)

@@ -30,7 +30,8 @@ from dask_distspmm.creation import (
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.matrix import Matrix, MatrixLayer, ours
+from dask_distspmm.kernels.rowsets import RowSet
+from dask_distspmm.matrix import History, Matrix, MatrixLayer, ours
 from dask_distspmm.plan.cuts import (
     LEAST_NONZEROS,
     UNEVEN,
@@ -91,11 +92,24 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
         meta = chunk_to_gpu(meta)
 
     blocks, workers = _rebalanced(operand, cluster, meta, chunks)
-    footprints = {(i, 0): f for i, f in enumerate(_for_each_block(blocks, _footprint))}
-    matrix = Matrix(footprints, _needs(blocks, workers, cluster))
-    layer = MatrixLayer(dict(blocks.dask), matrix)
-    graph = HighLevelGraph({blocks.name: layer}, {blocks.name: set()})
-    return ours(da.Array(graph, blocks.name, blocks.chunks, meta=_dask.meta_of(blocks)))
+    prints, tidy = zip(*_for_each_block(blocks, _noted), strict=True)
+    sizes = tuple(footprint.nnz for footprint in prints)
+    matrix = Matrix(
+        {(i, 0): footprint for i, footprint in enumerate(prints)},
+        _needs(blocks, workers, cluster),
+        History(blocks.name, tidy, (0,) * len(sizes), sizes),
+    )
+    return prepared(dict(blocks.dask), matrix, blocks.chunks, _dask.meta_of(blocks))
+
+
+def prepared(
+    blocks: dict[Any, Any], matrix: Matrix, chunks: Any, meta: Any
+) -> da.Array:
+    """The array of some chunks, or their futures."""
+    assert matrix.history
+    name = matrix.history.name
+    graph = HighLevelGraph({name: MatrixLayer(blocks, matrix)}, {name: set()})
+    return ours(da.Array(graph, name, chunks, meta=meta))
 
 
 def recut(operand: Operand, cluster: Survey) -> Operand:
@@ -208,19 +222,20 @@ def _needs(blocks: da.Array, workers: Sequence[int], cluster: Survey) -> dict[An
     for i, worker in enumerate(workers):
         shares[worker].append((i, 0))
     name, layer = _new_name("needs"), {}
-    on_device = is_on_device(_dask.meta_of(blocks))
     for worker, share in shares.items():
-        own = List(
-            *(Task(None, Block.of_valid_csr, TaskRef((blocks.name, *i))) for i in share)
-        )
-        arguments = (own, [0] * len(share), blocks.shape[1], on_device)
-        key = (name, worker)
-        layer[key] = pinned_task(key, cluster.pin(worker), steps.needs, *arguments)
+        key, own = (name, worker), (TaskRef((blocks.name, *i)) for i in share)
+        layer[key] = pinned_task(key, cluster.pin(worker), rows_needed, *own)
     graph = on_top(name, layer, Operand.of(blocks))
     persisted = dask.persist(*(Delayed(key, graph, layer=name) for key in layer))
     futures = [futures_of(needs)[0] for needs in persisted]
     wait(futures)
     return dict(zip(map(tuple, shares.values()), futures, strict=True))
+
+
+def rows_needed(*chunks: Any) -> RowSet:
+    blocks = [Block.of_valid_csr(chunk) for chunk in chunks]
+    width, on_device = blocks[0].shape[1], blocks[0].on_device
+    return steps.needs(blocks, [0] * len(blocks), width, on_device)
 
 
 def _side_by_side(blocks: Sequence[Block]) -> Any:
@@ -246,6 +261,12 @@ def _stacked(
     return chunk_to_gpu(chunk) if on_device else chunk
 
 
-def _footprint(chunk: Any) -> Footprint:
+def footprint_of(chunk: Any) -> Footprint:
     block = Block.of_valid_csr(chunk).to_host()
     return Footprint.of(block.indptr, block.indices, block.shape[1])
+
+
+def _noted(chunk: Any) -> tuple[Footprint, bool]:
+    """With whether the chunk is canonical and free of zeros."""
+    host = chunk.get() if is_on_device(chunk) else chunk
+    return footprint_of(host), bool(host.has_canonical_format and host.data.all())

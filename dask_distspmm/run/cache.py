@@ -33,7 +33,7 @@ from dask.typing import Key
 from distributed import WorkerPlugin, get_worker
 from distributed.diskutils import WorkDir, WorkSpace
 
-from dask_distspmm.kernels.backends import is_on_device, namespace
+from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.memory import empty
 from dask_distspmm.kernels.cpu.vectors import CACHE_LINE
@@ -176,7 +176,7 @@ def _mapped_here(name: str) -> Any:
 def hosted(value: Any) -> Any:
     if isinstance(value, Block):
         return value.to_host()
-    return map_rows(lambda x: namespace(x).asnumpy(x) if is_on_device(x) else x, value)
+    return map_rows(lambda x: x.get() if is_on_device(x) else x, value)
 
 
 class Cache(WorkerPlugin):

@@ -14,6 +14,7 @@ import numpy as np
 from dask.typing import Key
 
 from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.kernels.reducing import reduced_dtype
 from dask_distspmm.kernels.rows import Layout
 from dask_distspmm.plan.problem import Index
 from dask_distspmm.run.operands import Chunks, Operand
@@ -32,6 +33,12 @@ class Contraction:
     #: Where ``k`` is among B's axes, and ``i`` among C's; None if A is a vector.
     dense_axis: int
     out_axis: int | None
+    #: What takes the place of the sum over k.
+    reduce: str = "sum"
+    #: Set for `sddmm`, which reads B's rows as the product does: X, cut as A's rows are.
+    left: Operand | None = None
+    #: Whether its result is of ``csr_matrix`` chunks.
+    as_matrix: bool = False
 
     @classmethod
     def of_tensordot(
@@ -61,14 +68,24 @@ class Contraction:
 
     @cached_property
     def dtype(self) -> np.dtype[Any]:
-        for operand in (self.sparse, self.dense):
-            computing_dtype(operand.dtype)
-        return np.result_type(self.sparse.dtype, self.dense.dtype)
+        dtypes = [operand.dtype for operand in self.operands]
+        for dtype in dtypes:
+            computing_dtype(dtype)
+        return reduced_dtype(self.reduce, np.result_type(*dtypes))
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [x for x in (self.sparse, self.dense, self.left) if x]
+
+    @property
+    def adds_duplicates(self) -> bool:
+        """Whether that has to come first, as it does for anything but a sum."""
+        return self.reduce != "sum" or self.left is not None
 
     @property
     def on_device(self) -> bool:
-        """Whether the product runs on GPUs, as it does if either operand is there."""
-        return self.sparse.on_device or self.dense.on_device
+        """Whether the product runs on GPUs, as it does if any operand is there."""
+        return any(operand.on_device for operand in self.operands)
 
     @cached_property
     def a_chunks(self) -> Chunks:
@@ -94,6 +111,8 @@ class Contraction:
 
     @property
     def out_chunks(self) -> Chunks:
+        if self.left:
+            return self.sparse.chunks
         return _inserted(self.panel_chunks, self.out_axis, self.a_chunks[0])
 
     def layout(self, panel: int) -> Layout:

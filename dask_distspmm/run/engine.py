@@ -111,7 +111,7 @@ def multiply(
                 begun = steps.multiply(
                     blocks[j], order.offsets[j], rows, output, sums[j]
                 )
-                sums[j] = steps.add_returned(begun, job.id, returned, output.on_device)
+                sums[j] = steps.add_returned(begun, job.id, returned, output)
         del received, returned, rows
     return Results(
         (job.id, steps.finish(sums[j], blocks[j], outputs[j]))

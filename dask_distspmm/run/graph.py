@@ -21,10 +21,13 @@ from functools import cache, partial
 from typing import Any
 
 import dask.array as da
+import scipy.sparse
 from dask.task_spec import List, TaskRef
 from dask.typing import Key
 
 from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.blocks import Block, chunk_of
+from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.plan.problem import Job, Problem
 from dask_distspmm.plan.program import Program
 from dask_distspmm.plan.reduction import Sum, reduction
@@ -85,8 +88,13 @@ class Builder:
 
     def array(self) -> da.Array:
         self.layer.announce(self.name, self.plan, self.decision.digest)
-        chunks = self.product.out_chunks
-        meta = backend(self.product.on_device).meta(len(chunks), self.product.dtype)
+        product, chunks = self.product, self.product.out_chunks
+        meta = backend(product.on_device).meta(len(chunks), product.dtype)
+        if product.left:
+            empty = scipy.sparse.csr_array((0, 0), dtype=computing_dtype(product.dtype))
+            meta = chunk_of(
+                Block.of_valid_csr(empty), product.as_matrix, product.on_device
+            )
         return da.Array(self.inputs.graph_with(self.name), self.name, chunks, meta=meta)
 
     def _is_alone(self, job: Job) -> bool:

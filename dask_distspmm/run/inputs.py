@@ -19,7 +19,9 @@ from dask.typing import Key
 from distributed import Future
 
 from dask_distspmm import _dask
+from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.kernels.rows import Layout
 from dask_distspmm.kernels.rowsets import is_thin
 from dask_distspmm.plan.memory import LAZY_BLOCKS
@@ -30,6 +32,7 @@ from dask_distspmm.run.contraction import Contraction
 from dask_distspmm.run.layer import ProductLayer, Tasks
 from dask_distspmm.run.messages import Setting
 from dask_distspmm.run.regrouping import Regrouping
+from dask_distspmm.run.sampling import Sampled
 
 #: Up to this many readers, or things read, each reader may refer to each thing.
 FEW = 4
@@ -71,19 +74,35 @@ class Inputs:
         self.one_reader = problem.panels == 1 and not schedule.settles
         self.read_once = exchanges and self.one_reader
         self.total = int(problem.tile_bounds[-1]) if problem.sizes_known else 0
-        #: A key that is wanted for as long as routes are worth keeping.
-        self.anchor = (
-            product.block_key((0, 0)) if problem.prepared and not budget else None
-        )
+        #: Keys that are wanted for as long as routes are worth keeping: any routes, and
+        #: those that hold for other values in the same pattern.
+        self.anchor = self.pattern_anchor = None
+        if problem.prepared and not budget:
+            first = a.origin(key := product.block_key((0, 0)))
+            self.pattern_anchor = first.key if isinstance(first, Future) else key
+            self.anchor = self.pattern_anchor if a.pattern == a.name else None
 
         # A key names one value, so these differ whenever the tasks would.
-        form = (product.transposed, product.dense_axis, product.out_axis)
+        form = (
+            product.transposed,
+            product.dense_axis,
+            product.out_axis,
+            product.reduce,
+        )
         before = regrouping and (regrouping.product.sparse.chunks, regrouping.sources)
-        own = repr((a.name, a.chunks, b.name, b.chunks, form, signature, before))
-        where = (cluster.addresses, problem.network.sizes, on_device)
+        left = product.left and product.left.name
+        own = repr((a.name, a.chunks, b.name, b.chunks, left, form, signature, before))
+        self.where = where = (cluster.addresses, problem.network.sizes, on_device)
         room = budget and (budget.cache, self.one_reader, regrouping and own)
+        sampled = budget and left and (left, product.dtype.str)
         self.check_name = "spmm-check-" + _token(
-            a.name, product.transposed, where, self.workers, room
+            a.name,
+            product.transposed,
+            where,
+            self.workers,
+            room,
+            product.adds_duplicates,
+            sampled,
         )
         placements = (schedule.placements, schedule.placement_of)
         self.tile_name = "spmm-tile-" + _token(
@@ -110,7 +129,9 @@ class Inputs:
         return Setting(
             layout.after_conversion() if self.convert_tiles else layout,
             self._bounds,
-            steps.Output(product.dtype, product.out_axis, product.on_device),
+            steps.Output(
+                product.dtype, product.out_axis, product.on_device, True, product.reduce
+            ),
             self.layer.cluster.addresses,
             tuple(problem.network.node_of.tolist()),
             self.schedule.narrow,
@@ -144,8 +165,10 @@ class Inputs:
 
     def prepared_needs(self, indices: tuple[Index, ...]) -> TaskRef | None:
         future = self.known.needs.get(indices) if self.known else None
-        if future is None:
-            return None
+        return None if future is None else self._held(future)
+
+    def _held(self, future: Future[Any]) -> TaskRef:
+        """By its own key, which needs no task to rename it."""
         self.futures[future.key] = future
         return TaskRef(future.key)
 
@@ -172,11 +195,14 @@ class Inputs:
         Products may share these tasks' keys, but not a layer of them: Dask merges
         layers by name, and each product has only the tasks that it needs.
         """
-        a, b = self.product.sparse, self.product.dense
-        layers: dict[str, Any] = {**a.graph.layers, **b.graph.layers}
-        dependencies = {**a.graph.dependencies, **b.graph.dependencies}
+        product, b = self.product, self.product.dense
+        layers: dict[str, Any] = {}
+        dependencies = {name: {operand.name for operand in product.operands}}
+        for operand in product.operands:
+            layers.update(operand.graph.layers)
+            dependencies.update(operand.graph.dependencies)
         layers[name] = ProductLayer(dict(self.layer))
-        dependencies[name] = {a.name, b.name}
+        layers[name].pattern_of = product.left and product.sparse.name
         if self.loads_b:
             dependencies[name] |= dependencies[b.name]
         if self.futures:
@@ -186,14 +212,30 @@ class Inputs:
         return HighLevelGraph(layers, dependencies)
 
     def block(self, index: Index) -> Task | TaskRef:
-        chunk, on_device = (
-            TaskRef(self.product.block_key(index)),
-            self.product.on_device,
-        )
         if self.budget:
-            return Task(None, waves.block_of, self.waiting(index), on_device)
+            return Task(
+                None, waves.block_of, self.waiting(index), self.product.on_device
+            )
+        return self._with_left(index, self._plain_block(index))
+
+    def _with_left(self, index: Index, block: Task | TaskRef) -> Task | TaskRef:
+        product = self.product
+        if not product.left:
+            return block
+        rows = TaskRef((product.left.name, index[0], 0))
+        panel = product.left.chunks[1]
+        layout = Layout(0, panel, computing_dtype(product.dtype), product.on_device)
+        return Task(None, Sampled.beside, block, rows, layout, product.as_matrix)
+
+    def _plain_block(self, index: Index) -> Task | TaskRef:
+        product, key = self.product, self.product.block_key(index)
+        chunk = TaskRef(key)
         if self._is_at_home(index):
-            if self.known and self.product.sparse.on_device == on_device:
+            if self.known and product.sparse.on_device == product.on_device:
+                if (future := product.sparse.future(key)) and future.key != key:
+                    chunk = self._held(future)
+                if product.adds_duplicates:
+                    return Task(None, algebra.canonical, chunk, False, True)
                 return Task(None, Block.of_valid_csr, chunk)
             if self.read_once or self.layer.cluster.imagined:
                 return Task(None, steps.check, chunk, *self._how(index))
@@ -206,15 +248,16 @@ class Inputs:
             return self._strips[index]
         product, problem, how = self.product, self.problem, self._how(index)
         key, shape = product.block_key(index), (problem.height(index[0]),)
+        block = self._with_left(index, Task(None, steps.check, TaskRef(key), *how))
+        if product.left:
+            return self._checked(index, waves.keep_block, block, self.budget.cache)
         if self._is_at_home(index) or (
             problem.a_is_held and not self.layer.cluster.addresses
         ):
             return Task(None, waves.Unread, TaskRef(key), how, shape)
         if (load := product.sparse.loader(key)) and self.one_reader:
             return waves.Unread(load, how, shape, problem.nbytes(index))
-        return self._checked(
-            index, waves.keep_block, TaskRef(key), how, self.budget.cache
-        )
+        return self._checked(index, waves.keep_block, block, self.budget.cache)
 
     @cached_property
     def _strips(self) -> dict[Index, TaskRef]:
@@ -232,7 +275,8 @@ class Inputs:
     def _how(self, index: Index) -> tuple[Any, ...]:
         product = self.product
         shape, dtype = product.stored_shape(index), product.sparse.dtype
-        return shape, dtype, product.transposed, product.on_device
+        manner = (product.transposed, product.on_device, product.adds_duplicates)
+        return shape, dtype, *manner
 
     def _checked(self, index: Index, *call: Any) -> TaskRef:
         if (key := (self.check_name, *index)) not in self.layer:

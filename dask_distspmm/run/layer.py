@@ -116,6 +116,9 @@ def _by_label(labels: Sequence[Label], *values: Any) -> dict[Label, Any]:
 
 
 class ProductLayer(MaterializedLayer):
+    #: If its result is sparse, the name of the array whose pattern that has.
+    pattern_of: str | None = None
+
     def clone(
         self, keys: set[Key], seed: Hashable, bind_to: Key | None = None
     ) -> tuple[Layer, bool]:

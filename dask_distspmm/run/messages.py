@@ -50,7 +50,7 @@ class Setting:
 
     @property
     def partial(self) -> Output:
-        return Output(self.output.dtype, self.output.axis, self.output.on_device, False)
+        return dataclasses.replace(self.output, final=False)
 
     def spans(self, tiles: Sequence[int]) -> tuple[Span, ...]:
         return tuple((self.bounds[t], self.bounds[t + 1]) for t in tiles)

@@ -13,7 +13,7 @@ from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 
 from dask_distspmm.kernels.backends import backend
-from dask_distspmm.kernels.blocks import Block, checked_block
+from dask_distspmm.kernels.blocks import checked_block, chunk_of
 from dask_distspmm.kernels.checks import (
     check_values,
     computing_dtype,
@@ -66,17 +66,6 @@ def _sparse_chunk(
     chunk: Any, transposed: bool, as_matrix: bool, on_device: bool
 ) -> Any:
     return chunk_of(checked_block(chunk, transposed), as_matrix, on_device)
-
-
-def chunk_of(block: Block, as_matrix: bool, on_device: bool) -> Any:
-    """A block as SciPy's or cupyx's CSR."""
-    if not on_device:
-        return block.to_scipy(
-            scipy.sparse.csr_matrix if as_matrix else scipy.sparse.csr_array
-        )
-    matrix = backend(True).to_matrix(block, as_matrix)
-    backend(True).synchronize()
-    return matrix
 
 
 def dense_to_gpu(chunk: Any) -> Any:

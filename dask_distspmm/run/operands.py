@@ -7,6 +7,7 @@ import itertools
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import dask.array as da
@@ -67,6 +68,10 @@ class Operand:
     def known(self) -> Matrix | None:
         return matrix_of(self.graph, self.name)
 
+    @cached_property
+    def pattern(self) -> str:
+        return pattern_source(self.graph, self.name)
+
     def keys(self) -> Iterator[Key]:
         grid = (range(len(lengths)) for lengths in self.chunks)
         return itertools.product([self.name], *grid)
@@ -90,7 +95,12 @@ class Operand:
 
     def origin(self, key: Any) -> Any:
         """`peek` at the chunk of which this one is a cast or a multiple, or at itself."""
-        return self.peek((pattern_source(self.graph, self.name), *key[1:]))
+        return self.peek((self.pattern, *key[1:]))
+
+    def future(self, key: Any) -> Future[Any] | None:
+        """Of the chunk itself, whose key may be another: `update` shares chunks so."""
+        value = self._stored(key)
+        return value if isinstance(value, Future) else None
 
     def _stored(self, key: Any) -> Any:
         while True:

@@ -147,7 +147,8 @@ class Regrouping:
         dtype, width = computing_dtype(a.dtype), int(problem.column_bounds[-1])
         for s, own in labels.items():
             what = (s, (self.lengths[s], width), dtype, float(self.nonzeros[s]))
-            call = (_strip, *what, tuple(own), budget, product.on_device, far[s])
+            how = (budget, product.on_device, product.adds_duplicates)
+            call = (_strip, *what, tuple(own), *how, far[s])
             made[s, 0] = layer.add(layer.key("strip"), workers[s, 0], *call, far=True)
         return made
 
@@ -202,6 +203,7 @@ def _strip(
     labels: Sequence[Any],
     budget: Budget,
     on_device: bool,
+    adds_duplicates: bool,
     far: Far,
 ) -> Kept:
     by_holder, cache = defaultdict(list), current_cache()
@@ -222,5 +224,5 @@ def _strip(
         rows, columns, data = map(np.concatenate, fields)
         del fields
         entries = scipy.sparse.coo_array((data, (rows, columns)), shape)
-        entries.has_canonical_format = True  # so that duplicates stay apart
+        entries.has_canonical_format = not adds_duplicates  # or they stay apart
         return cache.keep(Block.of_valid_csr(entries.tocsr()), budget.cache, on_device)

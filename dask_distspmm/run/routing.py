@@ -40,9 +40,19 @@ class Routing:
         ]
         problem, (_, trades, only_sums) = self.inputs.problem, self.exchange
         where = (problem.tile_lengths, problem.network.sizes) if trades else None
-        return tokenize(
-            self.inputs.blocks_token, repr((shares, trades, only_sums, where))
-        )
+        blocks = self._pattern or self.inputs.blocks_token
+        return tokenize(blocks, repr((shares, trades, only_sums, where)))
+
+    @cached_property
+    def _pattern(self) -> str | None:
+        """What stands for A, if routes follow from its prepared needs alone."""
+        inputs = self.inputs
+        if self.exchange.trades or inputs.pattern_anchor is None:
+            return None
+        needs = [inputs.prepared_needs(p.blocks) for p in self.programs.values()]
+        keys = [each.key for each in needs if each]
+        facts = (keys, inputs.where, inputs.pattern_anchor)
+        return repr(facts) if len(keys) == len(needs) else None
 
     def routes(self, worker: int, inline: bool = False) -> Any:
         """A worker's `Routes`; ``inline`` if only one task is going to read them."""
@@ -135,6 +145,6 @@ class Routing:
                 worker,
                 *(routes.hold, *what, inputs.total, on_device, far[worker]),
                 far=True,
-                anchor=inputs.anchor,
+                anchor=inputs.pattern_anchor if self._pattern else inputs.anchor,
                 bulky=bool(trades),
             )

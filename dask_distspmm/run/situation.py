@@ -49,6 +49,8 @@ class Decision(NamedTuple):
 #: Recent decisions, since an iteration asks the same question at every step.
 _decisions: OrderedDict[Hashable, Decision] = OrderedDict()
 _MOST_DECISIONS = 16
+#: Given so many times its size, all of a matrix's new values may be made at once.
+_ROOM_FOR_OTHER_VALUES = 8
 _lock = threading.Lock()
 
 
@@ -76,8 +78,12 @@ def assess(
         cluster = survey(futures, options.topology, product.on_device)
     prints = a.known.footprints if a.known else None
     flipped = {(j, i): footprint for (i, j), footprint in (prints or {}).items()}
-    persisted = {i: x.key for i, x in blocks.items() if isinstance(x, Future)}
     least, most = cluster.limits(product.on_device)
+    # Other values in the pattern of a matrix in memory are planned for as that matrix is.
+    size = sum(each.nnz for each in (prints or {}).values()) * (4 + a.dtype.itemsize)
+    if prints and _ROOM_FOR_OTHER_VALUES * size <= least * cluster.network.workers:
+        blocks = origins
+    persisted = {i: x.key for i, x in blocks.items() if isinstance(x, Future)}
     b_is_held = all(
         isinstance(x, Future) or hasattr(x, "strides") for x in tiles.values()
     )
@@ -106,7 +112,9 @@ def assess(
         block_homes=_homes(origins, cluster),
         tile_homes=_homes(tiles, cluster),
         block_bytes={
-            i: cluster.sizes[k] for i, k in persisted.items() if k in cluster.sizes
+            i: cluster.sizes[k]
+            for i, k in persisted.items()
+            if k in cluster.sizes and not prints
         },
         footprints=None if product.transposed else prints,
         row_prints=flipped if prints and product.transposed else None,
@@ -130,9 +138,13 @@ def decide(product: Contraction, problem: Problem, options: Options) -> Decision
             "tiles stay where they are: give it dsp.prepare(A), or dsp.prepare(A.T)",
             stacklevel=2,
         )
+    return _decided(product, problem, options)
+
+
+def _decided(product: Contraction, problem: Problem, options: Options) -> Decision:
     facts = {f.name: getattr(problem, f.name) for f in dataclasses.fields(problem)}
     for name in ("footprints", "row_prints"):
-        facts[name] = facts[name] and product.sparse.name
+        facts[name] = facts[name] and product.sparse.pattern
     values = (tuple(x.items()) if isinstance(x, Mapping) else x for x in facts.values())
     question = (*values, options.wishes)
     with _lock:
@@ -146,6 +158,13 @@ def decide(product: Contraction, problem: Problem, options: Options) -> Decision
         _decisions.move_to_end(question)
         if len(_decisions) > _MOST_DECISIONS:
             _decisions.popitem(last=False)
+    if problem.prepared and product.sparse.pattern != product.sparse.name:
+        # Routes with trades hold values, so for other values they aren't made already.
+        rounds = decision.schedule.rounds
+        if any(exchange.trades for each in rounds for exchange in each.exchanges):
+            return _decided(
+                product, dataclasses.replace(problem, prepared=False), options
+            )
     return decision
 
 

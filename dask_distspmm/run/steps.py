@@ -5,20 +5,31 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import check_chunk, computing_dtype, is_sparse
-from dask_distspmm.kernels.partials import Partial, Piece, add_to, compact, merged
+from dask_distspmm.kernels.partials import (
+    Partial,
+    Piece,
+    add_to,
+    compact,
+    conclude,
+    entry_counts,
+    merged,
+)
+from dask_distspmm.kernels.reducing import combining
 from dask_distspmm.kernels.rows import Layout, Rows
 from dask_distspmm.kernels.rowsets import RowSet, Span, is_thin
 from dask_distspmm.run.cache import Kept, is_on_disk, opened
 from dask_distspmm.run.exchange import note
 from dask_distspmm.run.resources import current_team, spare_bytes
+from dask_distspmm.run.sampling import Sampled
 
 #: A job's strip and first block along it.
 JobId = tuple[int, int]
@@ -37,18 +48,21 @@ class Output:
     on_device: bool = False
     #: False for a `Partial`, which has only the rows with nonzeros.
     final: bool = True
+    reduce: str = "sum"
 
     def shaped(self, sums: Partial) -> Any:
         if not self.final:
             return ready(sums, self.on_device)
+        if sums.counts is not None:
+            conclude(sums.values, sums.counts, self.reduce)
         values = ready(sums.values.astype(self.dtype, copy=False), self.on_device)
         return (
             values[0, ...] if self.axis is None else np.moveaxis(values, 0, self.axis)
         )
 
     def merged(self, partials: Sequence[Partial]) -> Partial:
-        dtype = computing_dtype(self.dtype)
-        return merged(partials, dtype, self.on_device, spare_bytes(), self.final)
+        dtype, how = computing_dtype(self.dtype), (self.final, combining(self.reduce))
+        return merged(partials, dtype, self.on_device, spare_bytes(), *how)
 
 
 class Picks(NamedTuple):
@@ -80,10 +94,12 @@ def check(
     dtype: np.dtype[Any],
     transposed: bool,
     on_device: bool,
+    adds_duplicates: bool = False,
 ) -> Block:
     if is_sparse(chunk) or isinstance(chunk, np.ndarray):
         check_chunk(chunk, shape, dtype, "sparse")
-    return ready(backend(on_device).to_block(chunk, transposed), on_device)
+    block = backend(on_device).to_block(chunk, transposed)
+    return ready(algebra.canonical(block) if adds_duplicates else block, on_device)
 
 
 def convert(tile: Any, rows: float, layout: Layout, copies: bool) -> Any:
@@ -196,14 +212,22 @@ def multiply(
         block, met = block if sums.rows is None else block.only_rows(sums.rows), rows
         if is_thin(rows.total, block.nnz):
             (block, met), offset = _thinned(block, offset, rows), 0
+        if isinstance(job := blocks[n], Sampled):
+            used = used + kernels.sample(
+                block, offset, met, job.left, sums.values, team
+            )
+            continue
+        how = {"accumulate": begun or n > 0, "reduce": combining(output.reduce)}
         used = used + kernels.multiply(
-            block, offset, met, sums.values, accumulate=begun or n > 0, team=team
+            block, offset, met, sums.values, team=team, **how
         )
     return sums._replace(used=used)
 
 
 def _unfilled(blocks: Sequence[Block], rows: Rows, output: Output) -> Partial:
     kernels, height = backend(output.on_device), blocks[0].shape[0]
+    if isinstance(blocks[0], Sampled):
+        return Partial(height, None, blocks[0].data.astype(blocks[0].left.dtype))
     if len(heights := {block.shape[0] for block in blocks}) > 1:
         raise ValueError(
             f"chunks don't line up: blocks side by side have {sorted(heights)} rows"
@@ -232,13 +256,13 @@ def _thinned(block: Block, offset: int, rows: Rows) -> tuple[Block, Rows]:
 
 
 def add_returned(
-    sums: Partial, job: JobId, returned: Sequence[Partials], on_device: bool
+    sums: Partial, job: JobId, returned: Sequence[Partials], output: Output
 ) -> Partial:
     """Add, in place, what other workers have multiplied for a job."""
     for partial in (message[job] for message in returned if job in message):
         if sums.rows is not None:
             partial = partial._replace(rows=sums.rows.searchsorted(partial.numbers()))
-        add_to(sums.values, partial, on_device)
+        add_to(sums.values, partial, output.on_device, combining(output.reduce))
         sums = sums._replace(used=sums.used + partial.used)
     return sums
 
@@ -251,7 +275,10 @@ def finish(sums: Partial, blocks: Sequence[Block], output: Output) -> Any:
             "chunks must not be modified in place, nor come out differently when "
             "computed again"
         )
-    return output.shaped(sums._replace(used=0))
+    if isinstance(blocks[0], Sampled):
+        return blocks[0].chunk(sums.values)
+    counts = None if output.reduce == "sum" else entry_counts(blocks, sums.rows)
+    return output.shaped(sums._replace(used=0, counts=counts))
 
 
 def multiply_at_once(
@@ -268,7 +295,7 @@ def multiply_for_other(
     narrow: bool,
 ) -> Partials:
     """Partial rows for another worker, from its nonzeros that have moved here."""
-    message, every_row = {}, Output(output.dtype, 0, output.on_device)
+    message, every_row = {}, replace(output, axis=0, final=True)
     for job, whole_piece in pieces.items():
         if len((piece := whole_piece.part(*part)).rows):
             sums = multiply([piece.block], [0], rows, every_row)

@@ -30,6 +30,7 @@ from dask_distspmm.run import engine, steps
 from dask_distspmm.run.cache import Kept, current_cache, hosted, opened
 from dask_distspmm.run.calls import Far, map_rows
 from dask_distspmm.run.exchange import Visit, note
+from dask_distspmm.run.moving import chunk_to_gpu
 from dask_distspmm.run.resources import current_team
 from dask_distspmm.run.routes import NO_ROUTES, Routes, direct
 
@@ -66,8 +67,7 @@ def block_of(waiting: Unread | Kept | Block, on_device: bool) -> Block:
         return blocks_of([waiting], on_device)[0]
 
 
-def keep_block(chunk: Any, how: tuple[Any, ...], room: float) -> Kept:
-    block = steps.check(chunk, *how)
+def keep_block(block: Block, room: float) -> Kept:
     return current_cache().keep(block, room, block.on_device)
 
 
@@ -173,5 +173,5 @@ def take(results: dict[steps.JobId, Any], job: steps.JobId, on_device: bool) -> 
     with Visit():
         result = opened(results[job])
     if on_device:
-        return steps.ready(map_rows(backend(True).to_device, result), True)
+        return map_rows(chunk_to_gpu, result)
     return result

@@ -59,6 +59,11 @@ def test_the_cuda_source_compiles(needs, missing, architecture):
             *[("c8", "i4", 16), ("c16", "i4", 16)],
         ]
     ]
+    for file, dtype, size, reduce in [
+        *[("spmm.cu", "f4", 16, "max"), ("spmm.cu", "f8", 8, "min")],
+        *[("edges.cu", "f4", 16, "sum"), ("edges.cu", "c16", 16, "sum")],
+    ]:
+        variants += [(file, macros(np.dtype(dtype), np.dtype("i4"), size, reduce))]
     for file, options in variants:
         program = nvrtc.createProgram(source(file), file, (), ())
         try:
@@ -78,6 +83,8 @@ def test_the_suite_passes_on_the_double(needs, request):
         "(test_cuda or test_devices or test_serialization) and not (GCXS or double-COO])",
         "distributed and (test_solvers or test_spmd and 45)",
         "svd_and_operator and True",
+        "test_edges or test_reductions and every_route or test_attention and sync",
+        "test_weighted and arrays_on_any or test_updating and equals_scipy and sync",
         "arrays and not (distributed or threads)",
         "every_combination and not auto",
         "stock_dask and csr_array-many",

@@ -10,16 +10,19 @@ from __future__ import annotations
 
 import bisect
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numba
 import numpy as np
 from numba.core import types
 
+from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu import vectors as simd
 from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
 from dask_distspmm.kernels.cpu.memory import empty
 from dask_distspmm.kernels.rows import Rows
+from dask_distspmm.kernels.rowsets import RowSet
 
 BATCH = 4096
 #: Up to this many stretches, a vectorized sweep for each beats one lookup per nonzero.
@@ -102,14 +105,36 @@ def directory_for(rows: Rows, nnz: int) -> Directory:
     return rows.derived(_aligned_directory if pays else Directory)
 
 
+def looking_up(
+    block: Block,
+    values: np.ndarray,
+    offset: int,
+    rows: Rows,
+    directory: Directory,
+    kernel: Any,
+    out: np.ndarray,
+    accumulate: bool,
+) -> Callable[[int, int], int]:
+    """What runs ``kernel`` on a range of a block's rows, and counts the nonzeros used."""
+    loop = _looked_up_sums(block.indices.dtype, values.dtype)
+    wanted = rows.wanted or RowSet(np.empty(0, "u8"))
+
+    def looked_up(first: int, last: int) -> int:
+        arrays = (block.indptr[first : last + 1], block.indices, values)
+        where = (offset, *directory.tables, wanted.words, wanted.before)
+        target = (out[first:].ctypes.data, rows.width, out.itemsize)
+        return int(loop(*arrays, *where, kernel.address, *target, accumulate))
+
+    return looked_up
+
+
 @functools.cache
-def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
+def _looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
     """The loop that feeds a `sums.row_sums` of int64 indices, given by its address.
 
     It returns how many nonzeros found their row.
     """
     value_type = numba.from_dtype(dtype)
-    size = dtype.itemsize
 
     # Subscripts are cast to unsigned to spare them Numba's test for a negative index.
     def looked_up_sums(
@@ -128,6 +153,7 @@ def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
         row_sums: int,
         out: int,
         width: int,
+        size: int,
         accumulate: bool,
     ) -> int:
         packed = len(words) > 0
@@ -233,7 +259,7 @@ def looked_up_sums(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
     signature = integer(
         *(vector_of(index), vector_of(index), vector_of(dtype), integer),
         *(integers, integers, integers, integers, integers, integer),
-        *(vector_of("u8"), integers, integer, integer, integer, types.boolean),
+        *(vector_of("u8"), integers, integer, integer, integer, integer, types.boolean),
     )
     variant = f"{index}_{dtype}"
     return compile_variant(numba.njit, looked_up_sums, signature, variant, nogil=True)

@@ -15,6 +15,7 @@ from dask_distspmm.kernels.cpu import vectors as simd
 from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
 from dask_distspmm.kernels.cpu.memory import empty
 from dask_distspmm.kernels.cpu.sums import AHEAD
+from dask_distspmm.kernels.reducing import UFUNCS
 from dask_distspmm.kernels.rows import Rows, has_contiguous_rows
 from dask_distspmm.kernels.rowsets import RowSet, is_thin
 
@@ -50,7 +51,9 @@ def take_rows(source: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
     source.take(rows, 0, out, "clip")  # the default mode would go through a buffer
 
 
-def add_rows(out: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
+def add_rows(
+    out: np.ndarray, rows: np.ndarray, values: np.ndarray, reduce: str = "sum"
+) -> None:
     """``out[rows] += values``, for distinct rows and C-ordered arrays of one dtype."""
     if values.shape != (len(rows), *out.shape[1:]) or (
         len(rows) and not 0 <= rows.min() <= rows.max() < len(out)
@@ -61,20 +64,24 @@ def add_rows(out: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
         )
     if values.size:
         flat = (out.reshape(-1), np.ascontiguousarray(rows, "i8"), values.reshape(-1))
-        _adder(out.dtype)(*flat, values[0].size)
+        _adder(out.dtype, reduce)(*flat, values[0].size)
 
 
 @functools.cache
-def _adder(dtype: np.dtype[Any]) -> Any:
+def _adder(dtype: np.dtype[Any], reduce: str) -> Any:
+    combine = UFUNCS[reduce]
+
     def add_rows(out: Any, rows: Any, values: Any, width: int) -> None:
         for i in range(len(rows)):
             target, source = out[rows[i] * width :], values[i * width :]
             for j in range(width):
-                target[j] += source[j]
+                target[j] = combine(target[j], source[j])
 
     inputs = (vector_of("i8"), vector_of(dtype), types.int64)
     signature = types.void(numba.from_dtype(dtype)[::1], *inputs)
-    return compile_variant(numba.njit, add_rows, signature, str(dtype), nogil=True)
+    return compile_variant(
+        numba.njit, add_rows, signature, f"{dtype}_{reduce}", nogil=True
+    )
 
 
 @functools.cache

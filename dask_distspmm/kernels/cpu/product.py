@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.lookup import directory_for, looked_up_sums
+from dask_distspmm.kernels.cpu.lookup import directory_for, looking_up
 from dask_distspmm.kernels.cpu.sifting import sifted
 from dask_distspmm.kernels.cpu.sums import row_sums
 from dask_distspmm.kernels.rows import Rows
-from dask_distspmm.kernels.rowsets import RowSet
 
 #: Bytes of rows to read and write before handing them to another thread pays.
 _BYTES_PER_SLICE = 4 << 20
@@ -36,12 +35,14 @@ def multiply(
     *,
     accumulate: bool,
     team: Team | None = None,
+    reduce: str = "sum",
 ) -> int:
     """Set or add to ``out`` the product of ``block`` and those rows that are at hand.
 
     Column ``j`` of the block meets row ``offset + j`` of B. ``out`` is C-ordered, and
     its dtype is that of the arithmetic. The bits don't depend on ``team``.
-    Returns how many nonzeros found their row.
+    With ``"max"`` or ``"min"`` for ``reduce``, a row that has met no row of B gets the
+    `identity`. Returns how many nonzeros found their row.
     """
     n_rows, n_columns = block.shape
     if out.shape != (n_rows, *rows.panel) or not out.flags.c_contiguous:
@@ -57,7 +58,7 @@ def multiply(
     if out.size == 0:
         return 0
     block = sifted(block, offset, rows.spans)
-    run = _slice_multiplier(block, offset, rows, out, accumulate)
+    run = _slice_multiplier(block, offset, rows, out, accumulate, reduce)
     return in_slices(run, cuts_for(block, rows.width * out.itemsize, team), team)
 
 
@@ -88,16 +89,25 @@ def cuts_for(block: Block, row_bytes: int, team: Team | None) -> list[int]:
 
 
 def _slice_multiplier(
-    block: Block, offset: int, rows: Rows, out: np.ndarray, accumulate: bool
+    block: Block,
+    offset: int,
+    rows: Rows,
+    out: np.ndarray,
+    accumulate: bool,
+    reduce: str,
 ) -> Callable[[int, int], int]:
     directory = directory_for(rows, block.nnz)
     indptr, indices = block.indptr, block.indices
     values = block.data.astype(out.dtype, copy=False)
-    width, kind = rows.width, (rows.layout.dtype, out)
+    width = rows.width
+
+    def kernel(index: np.dtype[Any], stride: int) -> Any:
+        how = (rows.nbytes, accumulate)
+        return row_sums(index, rows.layout.dtype, out, stride, *how, reduce=reduce)
 
     whole = rows.wanted is None
     if whole and (strided := directory.strided(offset, offset + block.shape[1])):
-        sums = row_sums(indices.dtype, *kind, strided[1], rows.nbytes, accumulate)
+        sums = kernel(indices.dtype, strided[1])
 
         def direct(first: int, last: int) -> int:
             arrays = (x.ctypes.data for x in (indptr[first:], indices, values))
@@ -107,16 +117,5 @@ def _slice_multiplier(
 
         return direct
 
-    sums = row_sums(np.dtype("i8"), *kind, 1, rows.nbytes, accumulate)
-    loop = looked_up_sums(indices.dtype, out.dtype)
-    wanted = rows.wanted or RowSet(np.empty(0, "u8"))
-    where = (*directory.tables, wanted.words, wanted.before)
-
-    def looked_up(first: int, last: int) -> int:
-        arrays = (indptr[first : last + 1], indices, values)
-        target = out[first:].ctypes.data
-        return int(
-            loop(*arrays, offset, *where, sums.address, target, width, accumulate)
-        )
-
-    return looked_up
+    sums = kernel(np.dtype("i8"), 1)
+    return looking_up(block, values, offset, rows, directory, sums, out, accumulate)

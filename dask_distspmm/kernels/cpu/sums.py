@@ -47,6 +47,7 @@ def row_sums(
     b_bytes: int,
     accumulate: bool,
     has_halo: bool = False,
+    reduce: str = "sum",
 ) -> Any:
     """The C function that sums rows of ``source`` numbers into rows of ``out``.
 
@@ -57,7 +58,7 @@ def row_sums(
     lanes = min(simd.CACHE_LINE // dtype.itemsize, 1 << width.bit_length() - 1)
     vectors = -(-width // lanes)
     strips = -(-vectors // _vectors_per_strip())
-    strip = simd.Strip(source, dtype, lanes, -(-vectors // strips))
+    strip = simd.Strip(source, dtype, lanes, -(-vectors // strips), reduce)
     # A constant stride folds into the load's addressing, which only a vector notices.
     fixed_stride = stride if width == 1 and stride in (1, source.itemsize) else 0
     # Streaming saves reading memory that is about to be overwritten, by whole lines.
@@ -93,7 +94,7 @@ def _compile(
     index_size = index.itemsize
     lanes, most = strip.lanes, strip.lanes * strip.count
     lines = -(-most * source_size // simd.CACHE_LINE)
-    single = most == 1
+    single, summing = most == 1, strip.reduce == "sum"
     # Whole rows go to the second level, which allows more misses in flight.
     level = 1 if single else 2
 
@@ -157,7 +158,7 @@ def _compile(
             return total
 
         def segment(p: Any, stop: Any, origin: int, columns: int) -> Any:
-            if single:
+            if single and summing:
                 return by_fours(p, stop, origin)
             total = simd.zeros(strip)
             while p < stop:

@@ -12,10 +12,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, types
 from numba.extending import intrinsic, models, register_model
+
+from dask_distspmm.kernels.reducing import identity
 
 CACHE_LINE = 64
 
@@ -34,17 +37,25 @@ def _vector(dtype: np.dtype[Any], lanes: int) -> ir.VectorType:
 
 
 class Strip(types.Type):
-    """Numba's type for sums of ``dtype`` over rows of B that hold ``source``."""
+    """Numba's type for sums of ``dtype`` over rows of B that hold ``source``.
+
+    With another ``reduce``, to add is to take the larger or the smaller.
+    """
 
     def __init__(
-        self, source: np.dtype[Any], dtype: np.dtype[Any], lanes: int, count: int
+        self,
+        source: np.dtype[Any],
+        dtype: np.dtype[Any],
+        lanes: int,
+        count: int,
+        reduce: str = "sum",
     ) -> None:
         self.source, self.dtype, self.lanes, self.count = source, dtype, lanes, count
-        self.vector = _vector(dtype, lanes)
-        super().__init__(f"Strip_{source}_{dtype}_{count}x{lanes}")
+        self.vector, self.reduce = _vector(dtype, lanes), reduce
+        super().__init__(f"Strip_{source}_{dtype}_{count}x{lanes}_{reduce}")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Strip, (self.source, self.dtype, self.lanes, self.count)
+        return Strip, (self.source, self.dtype, self.lanes, self.count, self.reduce)
 
     def pointers(
         self, builder: Any, dtype: np.dtype[Any], address: Any, width: Any
@@ -62,14 +73,26 @@ class Strip(types.Type):
         return [builder.extract_value(value, i) for i in range(self.count)]
 
     def add(self, builder: Any, x: Any, y: Any) -> Any:
+        if self.reduce != "sum":
+            return self._extreme(builder, x, y)
         if self.dtype.kind in "fc":
             return builder.fadd(x, y)
         return builder.or_(x, y) if self.dtype.kind == "b" else builder.add(x, y)
 
+    def _extreme(self, builder: Any, x: Any, y: Any) -> Any:
+        """NaN wins. LLVM's own intrinsic for that takes twice the instructions."""
+        beats = ">" if self.reduce == "max" else "<"
+        if (kind := self.dtype.kind) != "f":
+            compare = builder.icmp_signed if kind == "i" else builder.icmp_unsigned
+            return builder.select(compare(beats, y, x), y, x)
+        best = builder.select(builder.fcmp_ordered(beats, y, x), y, x)
+        return builder.select(builder.fcmp_unordered("uno", y, y), y, best)
+
     def widened(self) -> Strip:
         """The same columns in double precision."""
         wide = {"f": np.dtype("f8"), "c": np.dtype("c16")}.get(self.dtype.kind)
-        return Strip(self.source, wide or self.dtype, self.lanes, self.count)
+        shape = (self.lanes, self.count)
+        return Strip(self.source, wide or self.dtype, *shape, self.reduce)
 
 
 @register_model(Strip)
@@ -131,16 +154,21 @@ def _multiply_add(builder: Any, strip: Strip, total: Any, value: Any, row: Any) 
     value = _broadcast(builder, value, vector)
     if kind != "f":
         return strip.add(builder, total, builder.mul(value, row))
+    if strip.reduce != "sum":
+        return strip.add(builder, total, builder.fmul(value, row))
     return _fused(builder, value, row, total)
 
 
 @intrinsic
 def zeros(_: Any, reference: Any) -> Any:
-    """A strip of zeros, of the `Strip` type given."""
+    """A strip of the `Strip` type given, to which nothing has been added."""
     strip = reference.instance_type
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return context.get_constant_null(strip)
+        if strip.reduce == "sum":
+            return context.get_constant_null(strip)
+        number = identity(strip.reduce, strip.dtype)
+        return cgutils.pack_array(builder, [strip.vector(number)] * strip.count)
 
     return strip(reference), generate
 
@@ -172,6 +200,64 @@ def add(_: Any, left: Any, right: Any) -> Any:
         return cgutils.pack_array(builder, sums)
 
     return left(left, right), generate
+
+
+@intrinsic
+def dot(_: Any, reference: Any, left: Any, right: Any, width: Any) -> Any:
+    """The inner product of a strip of ``dtype`` with one of ``source``, by address."""
+    strip = reference.instance_type
+    dtype, vector, parts = strip.dtype, strip.vector, 1 + (strip.dtype.kind == "c")
+
+    def product(builder: Any, x: Any, y: Any) -> Any:
+        if parts == 1:
+            return (builder.fmul if dtype.kind == "f" else builder.mul)(x, y)
+        places = range(vector.count)
+        real, imag = (
+            _shuffle(builder, x, x, [i & ~1 | n for i in places]) for n in (0, 1)
+        )
+        imag = builder.fmul(imag, ir.Constant(vector, [-1.0, 1.0] * strip.lanes))
+        cross = builder.fmul(imag, _shuffle(builder, y, y, [i ^ 1 for i in places]))
+        return _fused(builder, real, y, cross)
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        sums: list[Any] = []
+        xs = strip.pointers(builder, dtype, args[1], args[3])
+        ys = strip.pointers(builder, strip.source, args[2], args[3])
+        for i, pair in enumerate(zip(xs, ys, strict=True)):
+            x, y = (builder.load(pointer, align=1) for pointer in pair)
+            x = _convert(builder, x, dtype, dtype)
+            y = _convert(builder, y, strip.source, dtype)
+            if i and i == strip.count - 1:  # where it overlaps, it doesn't count
+                twice = builder.sub(_I64(strip.count * strip.lanes), args[3])
+                lanes = ir.VectorType(_I32, vector.count)
+                columns = ir.Constant(lanes, [n // parts for n in range(lanes.count)])
+                first = _broadcast(builder, builder.trunc(twice, _I32), lanes)
+                counts = builder.icmp_signed(">=", columns, first)
+                x, y = (builder.select(counts, each, vector(None)) for each in (x, y))
+            if i < 2:
+                sums.append(product(builder, x, y))
+            elif dtype.kind == "f":
+                sums[i % 2] = _fused(builder, x, y, sums[i % 2])
+            else:
+                sums[i % 2] = strip.add(builder, sums[i % 2], product(builder, x, y))
+        total = sums[0] if len(sums) == 1 else strip.add(builder, *sums)
+        while (half := total.type.count // 2) >= parts:
+            low, high = (
+                _shuffle(builder, total, total, list(range(at, at + half)))
+                for at in (0, half)
+            )
+            total = strip.add(builder, low, high)
+        numbers = [builder.extract_element(total, _I32(n)) for n in range(parts)]
+        if dtype.kind == "b":
+            return builder.trunc(numbers[0], ir.IntType(1))
+        return (
+            cgutils.make_anonymous_struct(builder, numbers)
+            if parts == 2
+            else numbers[0]
+        )
+
+    integers = [types.int64] * 3
+    return numba.from_dtype(dtype)(reference, *integers), generate
 
 
 @intrinsic
@@ -289,6 +375,19 @@ def read(_: Any, reference: Any, address: Any, index: Any) -> Any:
         return context.unpack_value(builder, scalar, pointer, align=1)
 
     return scalar(reference, types.int64, types.int64), generate
+
+
+@intrinsic
+def write(_: Any, reference: Any, address: Any, value: Any) -> Any:
+    """Put a number of the type given at ``address``."""
+    scalar = reference.instance_type
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        pointer = builder.inttoptr(args[1], context.get_data_type(scalar).as_pointer())
+        number = context.cast(builder, args[2], value, scalar)
+        context.pack_value(builder, scalar, number, pointer, align=1)
+
+    return types.void(reference, types.int64, value), generate
 
 
 @intrinsic

@@ -22,6 +22,7 @@ from dask_distspmm.kernels.cuda.descent import (
     step_direction,
     step_residual,
 )
+from dask_distspmm.kernels.cuda.edges import extreme_gradients, sample, softmax
 from dask_distspmm.kernels.cuda.packing import add_rows, pack, rows_needed_by, take_rows
 from dask_distspmm.kernels.cuda.product import Repeated, multiply
 from dask_distspmm.kernels.cuda.totals import line_sums
@@ -32,6 +33,7 @@ __all__ = [
     "column_dots",
     "device_memory",
     "empty",
+    "extreme_gradients",
     "inner_products",
     "line_sums",
     "meta",
@@ -40,6 +42,8 @@ __all__ = [
     "occupied_rows",
     "pack",
     "rows_needed_by",
+    "sample",
+    "softmax",
     "step_direction",
     "step_residual",
     "subtract_parts",

@@ -59,9 +59,7 @@ def to_block(chunk: Any, transposed: bool = False) -> Block:
         block = checked_block(chunk, transposed)
     if block.on_device:
         return block
-    arrays = (block.indptr, block.indices, block.data)
-    indptr, indices, data = map(to_device, arrays)
-    return Block(indptr, indices, data, block.shape)
+    return block.moved(to_device)
 
 
 def to_host(block: Block) -> Block:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import cupy
@@ -39,18 +39,20 @@ def chosen_kernel(dtype: np.dtype[Any]) -> Kernel:
             f"distspmm.gpu-kernel must be one of {tuple(names)}, not {name!r}"
         )
     for candidate in names[names.index(name) : -1]:
-        if is_sound(candidate, dtype):
+        if is_sound(candidate, dtype, functools.partial(_check, KERNELS[candidate])):
             return KERNELS[candidate]
     return KERNELS[names[-1]]
 
 
-def is_sound(name: str, dtype: np.dtype[Any]) -> bool:
+def is_sound(
+    name: str, dtype: np.dtype[Any], check: Callable[[np.dtype[Any]], None]
+) -> bool:
     """Whether a kernel passes its check on this device. Warns, once, if it doesn't."""
     key = (name, dtype, cupy.cuda.runtime.getDevice())
     with _lock:
         if key not in _verdicts:
             try:
-                _check(KERNELS[name], dtype)
+                check(dtype)
             except MemoryError:
                 raise  # says nothing of the kernel
             except Exception as error:
@@ -66,10 +68,11 @@ def is_sound(name: str, dtype: np.dtype[Any]) -> bool:
         return _verdicts[key]
 
 
-def _check(kernel: Kernel, dtype: np.dtype[Any]) -> None:
-    """Empty, short and long rows, unsorted and with duplicates; whole and packed tiles.
+def trials(dtype: np.dtype[Any]) -> Iterator[tuple[Block, Any, list[Rows]]]:
+    """A block, a dense operand, and that as the rows of some steps.
 
-    The numbers are small integers, so any order of adding gives exactly the same sums.
+    There are empty, short and long rows, unsorted and with duplicates; whole and packed
+    tiles. The numbers are small integers, so any order of adding gives the same sums.
     """
     rng, total = np.random.default_rng(0), 300
 
@@ -83,20 +86,20 @@ def _check(kernel: Kernel, dtype: np.dtype[Any]) -> None:
     block = to_block(Block.of(indptr, indices, numbers(len(indices)), shape))
     wanted = rows_needed_by([(block, 0)], total)
     for width in (3, 136):
-        dense, layout = (
-            to_device(numbers(total, width)),
-            Layout(0, (width,), dtype, True),
-        )
-        expected = cupy.empty((shape[0], width), dtype)
-        library.plain(block, dense, expected, False)
+        dense = to_device(numbers(total, width))
+        layout = Layout(0, (width,), dtype, True)
         local = Rows([dense[:100]], [(0, 100)], total, layout)
         remote = Rows([dense[100:]], [(100, total)], total, layout)
         packed = Rows([pack(remote, wanted)], remote.spans, total, layout, wanted)
-        for sources in ([Rows([dense], [(0, total)], total, layout)], [local, packed]):
-            out = cupy.full(expected.shape, np.nan, dtype)
-            used = sum(
-                int(kernel(block, 0, rows, out, n > 0))
-                for n, rows in enumerate(sources)
-            )
-            if used != block.nnz or not np.array_equal(out.get(), expected.get()):
-                raise ArithmeticError("its result differs from CuPy's csr @ dense")
+        yield block, dense, [Rows.of(dense)]
+        yield block, dense, [local, packed]
+
+
+def _check(kernel: Kernel, dtype: np.dtype[Any]) -> None:
+    for block, dense, steps in trials(dtype):
+        expected = cupy.empty((block.shape[0], dense.shape[1]), dtype)
+        library.plain(block, dense, expected, False)
+        out = cupy.full(expected.shape, np.nan, dtype)
+        used = sum(int(kernel(block, 0, x, out, n > 0)) for n, x in enumerate(steps))
+        if used != block.nnz or not np.array_equal(out.get(), expected.get()):
+            raise ArithmeticError("its result differs from CuPy's csr @ dense")

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import functools
+import re
 from importlib import resources
 from typing import Any
 
 import cupy
 import numpy as np
 
-#: Threads in a block; `spmm.cu` is compiled for at most as many.
+#: Threads in a block; the kernels are compiled for at most as many.
 THREADS = 128
 
 
 def source(file: str) -> str:
-    return resources.files(__package__).joinpath(file).read_text()
+    """With the files that it includes, which CuPy's cache of binaries wouldn't watch."""
+    text = resources.files(__package__).joinpath(file).read_text()
+    return re.sub(r'#include "(.+)"', lambda found: source(found[1]), text)
 
 
 def kernel(file: str, name: str, options: tuple[str, ...] = ()) -> Any:

@@ -27,7 +27,9 @@ _LOCATING_THREADS = 2048 * THREADS
 
 
 @functools.cache
-def macros(dtype: np.dtype[Any], index: np.dtype[Any], size: int) -> tuple[str, ...]:
+def macros(
+    dtype: np.dtype[Any], index: np.dtype[Any], size: int, reduce: str = "sum"
+) -> tuple[str, ...]:
     """The compiler's options for the variant that loads ``size`` bytes at a time."""
     return (
         f"-DREAL={'float' if dtype.char in 'fF' else 'double'}",
@@ -35,23 +37,25 @@ def macros(dtype: np.dtype[Any], index: np.dtype[Any], size: int) -> tuple[str, 
         f"-DLANE={size // dtype.itemsize}",
         f"-DINDEX={'int' if index.itemsize == 4 else 'i64'}",
         f"-DSEGMENT={SEGMENT}",
+        f"-DEXTREME={('min', 'sum', 'max').index(reduce) - 1}",
     )
 
 
-def multiply(block: Block, offset: int, rows: Rows, out: Any, accumulate: bool) -> Any:
+def multiply(
+    block: Block,
+    offset: int,
+    rows: Rows,
+    out: Any,
+    accumulate: bool,
+    reduce: str = "sum",
+) -> Any:
     """``out`` is a matrix with at least one element."""
-    tiles, (height, columns) = tiles_in(rows, out.dtype), block.shape
+    tiles, height = tiles_in(rows, out.dtype), block.shape[0]
     row_bytes = out.shape[1] * out.itemsize
     # A vector's address must be a multiple of its size.
     size = math.gcd(16, row_bytes, out.data.ptr, tiles.alignment)
-    options = macros(out.dtype, block.indices.dtype, size)
-
-    if whole := tiles.holding(offset, offset + columns):
-        stride = whole.stride
-        addresses, origin, used = None, whole.origin + offset * stride, block.nnz
-    else:
-        addresses, used = _locate(block, offset, tiles, rows.wanted, options)
-        origin, stride = 0, 1
+    options = macros(out.dtype, block.indices.dtype, size, reduce)
+    addresses, origin, stride, used = locate(block, offset, tiles, rows.wanted, options)
 
     values = block.data.astype(out.dtype, copy=False)
     vectors, segments = row_bytes // size, -(-block.nnz // SEGMENT)
@@ -73,14 +77,16 @@ def multiply(block: Block, offset: int, rows: Rows, out: Any, accumulate: bool) 
     return used
 
 
-def _locate(
+def locate(
     block: Block,
     offset: int,
     tiles: Tiles,
     wanted: RowSet | None,
     options: tuple[str, ...],
-) -> tuple[Any, Any]:
-    """The address of each nonzero's row, and how many have one."""
+) -> tuple[Any, int, int, Any]:
+    """Each nonzero's address, or else an origin and a stride; and how many have a row."""
+    if whole := tiles.holding(offset, offset + block.shape[1]):
+        return None, whole.origin + offset * whole.stride, whole.stride, block.nnz
     bits: tuple[Any, Any] = (None, None)
     if wanted is not None:
         bits = remembered(
@@ -94,4 +100,4 @@ def _locate(
     stretches = (tiles.table, len(tiles.stretches))
     function = kernel("spmm.cu", "locate", options)
     launch(function, threads, 1, *nonzeros, *stretches, *bits, addresses, counts)
-    return addresses, counts.sum()
+    return addresses, 0, 1, counts.sum()

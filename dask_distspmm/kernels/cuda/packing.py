@@ -11,6 +11,7 @@ import numpy as np
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda.arrays import to_device
 from dask_distspmm.kernels.cuda.memo import remembered
+from dask_distspmm.kernels.reducing import UFUNCS
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.rowsets import RowSet, is_thin
 
@@ -50,7 +51,7 @@ def take_rows(source: Any, rows: np.ndarray, out: Any) -> None:
         cupy.take(source, chosen, axis=0, out=out)
 
 
-def add_rows(out: Any, rows: np.ndarray, values: Any) -> None:
+def add_rows(out: Any, rows: np.ndarray, values: Any, reduce: str = "sum") -> None:
     fits = len(rows) == 0 or (rows.min() >= 0 and rows.max() < len(out))
     if not fits or values.shape != (len(rows), *out.shape[1:]):
         raise ValueError(
@@ -58,4 +59,5 @@ def add_rows(out: Any, rows: np.ndarray, values: Any) -> None:
             f"don't fit a result of shape {out.shape}"
         )
     if values.size:
-        out[remembered([rows], "rows", lambda: to_device(rows))] += values
+        chosen = remembered([rows], "rows", lambda: to_device(rows))
+        out[chosen] = UFUNCS[reduce](out[chosen], values)

@@ -7,7 +7,9 @@ from typing import Any
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda.arrays import check_arithmetic, to_block
 from dask_distspmm.kernels.cuda.choice import chosen_kernel
-from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.cuda.edges import extremes
+from dask_distspmm.kernels.reducing import identity
+from dask_distspmm.kernels.rows import Rows
 
 
 def multiply(
@@ -18,6 +20,7 @@ def multiply(
     *,
     accumulate: bool,
     team: Any = None,
+    reduce: str = "sum",
 ) -> Any:
     """The count returned may be a 0-d device array, so that nothing waits for it."""
     height, columns = block.shape
@@ -34,11 +37,12 @@ def multiply(
     check_arithmetic(out.dtype)
     if out.size and block.nnz and any(len(view) for view in rows.views):
         matrix = out.reshape(height, rows.width)
-        return chosen_kernel(out.dtype)(
-            to_block(block), offset, rows, matrix, accumulate
-        )
+        operands = (to_block(block), offset, rows, matrix, accumulate)
+        if reduce == "sum":
+            return chosen_kernel(out.dtype)(*operands)
+        return extremes(*operands, reduce)
     if out.size and not accumulate:
-        out.fill(0)
+        out.fill(identity(reduce, out.dtype))
     return 0
 
 
@@ -49,6 +53,4 @@ class Repeated:
         self.block = to_block(block)
 
     def times(self, own: Any, out: Any, accumulate: bool = False) -> None:
-        layout = Layout(0, own.shape[1:], own.dtype, True)
-        rows = Rows([own], [(0, len(own))], len(own), layout)
-        multiply(self.block, 0, rows, out, accumulate=accumulate)
+        multiply(self.block, 0, Rows.of(own), out, accumulate=accumulate)

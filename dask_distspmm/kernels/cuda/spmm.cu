@@ -12,50 +12,47 @@
 // order. Nothing is atomic and no thread waits for another, so every run gives the same
 // bits, and A needs no preprocessing.
 //
-// Macros: REAL (float or double), PARTS (2 for complex numbers, else 1), LANE, INDEX and
-// SEGMENT. Every parameter of a kernel is 64 bits wide. Strides are in bytes.
+// Macros: SEGMENT, and EXTREME. If that is 1 or -1, and not 0, then to add is to take the
+// larger or the smaller.
 
-typedef long long i64;
-typedef unsigned long long u64;
+#include "rows.cuh"
 
-#define THREADS 128
 // Rows of B that a thread has asked for before it uses the first.
 #define IN_FLIGHT 4
 // Segments' sums are added this many at a time, so that rounding errors don't pile up.
 #define FAN_IN 64
 
-struct Value { REAL part[PARTS]; };
-struct Vector { REAL part[PARTS * LANE]; };
-
-template <int BYTES> struct Word;
-template <> struct Word<4> { typedef int type; };
-template <> struct Word<8> { typedef int2 type; };
-template <> struct Word<16> { typedef int4 type; };
-typedef Word<sizeof(Vector)>::type Bits;
-
-__device__ __forceinline__ Vector from_bits(Bits bits) {
-    Vector x;
-    memcpy(&x, &bits, sizeof x);
+// The sum of no terms.
+__device__ __forceinline__ Vector nothing() {
+    Vector x = Vector();
+#if EXTREME
+    const int bits = 0x7f800000;
+    float infinity;
+    memcpy(&infinity, &bits, sizeof bits);
+#pragma unroll
+    for (int k = 0; k < LANE; ++k) x.part[k] = -EXTREME * infinity;
+#endif
     return x;
-}
-
-__device__ __forceinline__ Vector load(i64 address) {
-    return from_bits(__ldg((const Bits*)address));
-}
-
-// Marked as streaming, so that C doesn't push B out of the cache.
-__device__ __forceinline__ void store(i64 address, Vector x) {
-    Bits bits;
-    memcpy(&bits, &x, sizeof x);
-    __stcs((Bits*)address, bits);
 }
 
 __device__ __forceinline__ void add(Vector& sum, Vector x) {
 #pragma unroll
-    for (int k = 0; k < PARTS * LANE; ++k) sum.part[k] += x.part[k];
+    for (int k = 0; k < PARTS * LANE; ++k) {
+#if EXTREME
+        REAL term = x.part[k];
+        if (EXTREME * term > EXTREME * sum.part[k] || term != term) sum.part[k] = term;
+#else
+        sum.part[k] += x.part[k];
+#endif
+    }
 }
 
 __device__ __forceinline__ void add_product(Vector& sum, Value a, Vector x) {
+#if EXTREME
+#pragma unroll
+    for (int k = 0; k < LANE; ++k) x.part[k] *= a.part[0];
+    add(sum, x);
+#else
 #pragma unroll
     for (int k = 0; k < PARTS * LANE; k += PARTS) {
 #if PARTS == 1
@@ -65,23 +62,7 @@ __device__ __forceinline__ void add_product(Vector& sum, Value a, Vector x) {
         sum.part[k + 1] += a.part[0] * x.part[k + 1] + a.part[1] * x.part[k];
 #endif
     }
-}
-
-__device__ __forceinline__ i64 least(i64 a, i64 b) { return a < b ? a : b; }
-
-__device__ __forceinline__ i64 thread_number() {
-    return (i64)blockIdx.x * blockDim.x + threadIdx.x;
-}
-
-// How many of `ascending[0:n]` are at most `value`.
-template <class T>
-__device__ __forceinline__ i64 at_most(const T* __restrict__ ascending, i64 n, i64 value) {
-    i64 left = 0;
-    while (left < n) {
-        i64 middle = (left + n) >> 1;
-        if (ascending[middle] <= value) left = middle + 1; else n = middle;
-    }
-    return left;
+#endif
 }
 
 // The address of each nonzero's row of B, or 0 if that row is not at hand.
@@ -143,7 +124,7 @@ __device__ __forceinline__ bool add_products(
         // An absent term is 0 * 0, even if its value is infinite.
 #pragma unroll
         for (int k = 0; k < IN_FLIGHT; ++k) {
-            add_product(sum, present[k] ? a[k] : Value(), x[k]);
+            if (!EXTREME || present[k]) add_product(sum, present[k] ? a[k] : Value(), x[k]);
             any |= present[k];
         }
     }
@@ -153,7 +134,7 @@ __device__ __forceinline__ bool add_products(
 // The sum of `count` vectors, as a tree in which each term is the sum of STEP of them.
 template <int STEP>
 __device__ __forceinline__ Vector tree_sum(i64 address, i64 stride, i64 count) {
-    Vector sum = Vector();
+    Vector sum = nothing();
 #pragma unroll 1
     for (i64 k = 0; k < count; k += STEP)
         add(sum, tree_sum<STEP / FAN_IN>(address + k * stride, stride, least(STEP, count - k)));
@@ -162,7 +143,7 @@ __device__ __forceinline__ Vector tree_sum(i64 address, i64 stride, i64 count) {
 
 template <>
 __device__ __forceinline__ Vector tree_sum<1>(i64 address, i64 stride, i64 count) {
-    Vector sum = Vector();
+    Vector sum = nothing();
 #pragma unroll 4
     for (int k = 0; k < (int)count; ++k) add(sum, load(address + k * stride));
     return sum;
@@ -193,7 +174,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_segments(OPERANDS, i64
     i64 row = at_most(indptr, rows, first) - 1;
     if (first < (i64)indptr[row] + SEGMENT) return;  // part of a head
     int count = (int)least(indptr[row + 1] - first, SEGMENT);
-    Vector sum = Vector();
+    Vector sum = nothing();
     ADD_PRODUCTS(sum, first, count);
     store(partials + segment * vectors * (i64)sizeof(Vector) + byte, sum);
 }
@@ -206,7 +187,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sum_rows(
     i64 first = indptr[row], last = indptr[row + 1], byte = vector * (i64)sizeof(Vector);
     i64 segment = (first + 2 * SEGMENT - 1) / SEGMENT;
     int count = (int)(least(last, segment * SEGMENT) - first);
-    Vector sum = Vector();
+    Vector sum = nothing();
     bool any = ADD_PRODUCTS(sum, first, count);
     if (segment * SEGMENT < last) {
         i64 size = vectors * (i64)sizeof(Vector), end = (last + SEGMENT - 1) / SEGMENT;

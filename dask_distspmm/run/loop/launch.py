@@ -78,7 +78,7 @@ class Shared:
                 name = f"spmd-result-{uuid.uuid4().hex}"
                 layer = {(name, *_index(item.meta, 0)): task.items(result)[n]}
                 items[n] = _array(layer, name, [item])
-        return _packed(kind, items)
+        return task.packed(kind, items)
 
 
 class Launch:
@@ -137,7 +137,7 @@ class Launch:
         for n, array in zip(places, arrays, strict=True):
             items[n] = array
         wait(arrays)
-        return _packed(kind, items)
+        return task.packed(kind, items)
 
     def _joined(self, n: int, parts: Sequence[Rows]) -> da.Array:
         name, layer = f"spmd-result-{n}{self.token[1:]}", dict[Any, Any]()
@@ -175,10 +175,6 @@ def _compared(outlines: Sequence[Any]) -> tuple[type | None, list[tuple[Any, ...
     else:
         outlines = outlines[:1]
     return outlines[0][0], list(zip(*(items for _, items in outlines), strict=True))
-
-
-def _packed(kind: Any, items: list[Any]) -> Any:
-    return items[0] if kind is None else getattr(kind, "_make", tuple)(items)
 
 
 def _index(like: Any, rank: int) -> tuple[int, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,14 +13,15 @@ import numpy as np
 
 from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.checks import check_values, computing_dtype
+from dask_distspmm.kernels.checks import check_values, computing_dtype, is_tensor
 from dask_distspmm.kernels.cpu import Team
+from dask_distspmm.kernels.reducing import UFUNCS
+from dask_distspmm.run.loop.edges import Edges
 from dask_distspmm.run.loop.halo import Halo
 from dask_distspmm.run.loop.products import Product, TransposedProduct
 from dask_distspmm.run.loop.ranks import Collective, Ranks
 from dask_distspmm.run.resources import spare_bytes
 
-_OPERATIONS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 #: Results whose memory is kept for the next ones, even past the worker's usual share.
 _SPARE_RESULTS = 3
 
@@ -51,6 +53,7 @@ class Context:
         self.product = functools.cache(
             lambda transposed: (TransposedProduct if transposed else Product)(*how)
         )
+        self.edges = functools.cache(lambda: Edges(*how))
         self.to_all = functools.lru_cache(256)(
             lambda op, shape, dtype: ranks.to_all(
                 f"is at A.allreduce, for the {op} of {dtype} of shape {shape}",
@@ -96,22 +99,30 @@ class Share:
         return Share(self._context, not self._transposed)
 
     def __matmul__(self, X: Any) -> Any:
-        known = self._context.known
-        try:
-            multiply = known[self._transposed, type(X), X.shape, X.dtype]
-        except (KeyError, AttributeError):
-            multiply = self._multiplier(X)
-            if len(known) > 256:
-                known.clear()
-            known[self._transposed, type(X), X.shape, X.dtype] = multiply
+        key = (
+            self._transposed,
+            type(X),
+            getattr(X, "shape", 0),
+            getattr(X, "dtype", 0),
+        )
+        if (multiply := self._context.known.get(key)) is None:
+            check_operand(self, X, "A.T @ Y" if self._transposed else "A @ X")
+            if is_tensor(X):
+                return tensors().product(self._times, self.dtype, X, self._transposed)
+            multiply = self._multiplier(key, X, np.result_type(self.dtype, X.dtype))
         return multiply(X)
 
-    def _multiplier(self, X: Any) -> Callable[[Any], Any]:
+    def _times(self, X: Any, dtype: np.dtype[Any], transposed: bool) -> Any:
+        """For a tensor's array, which is checked, and either way round."""
+        context, key = self._context, (transposed, None, X.shape, dtype)
+        share = self if transposed == self._transposed else self.T
+        return (context.known.get(key) or share._multiplier(key, X, dtype))(X)
+
+    def _multiplier(
+        self, key: Any, X: Any, result: np.dtype[Any]
+    ) -> Callable[[Any], Any]:
         context, height = self._context, self.shape[0]
         product, on_device = context.product(self._transposed), context.cuts.on_device
-        self._check(X, product.name)
-        result = np.result_type(self.dtype, X.dtype)
-        computing_dtype(X.dtype)
         dtype, row, kernels = computing_dtype(result), X.shape[1:], backend(on_device)
         what = f"is at {product.name}, in {dtype} with rows of shape {row}"
         kind = Collective(
@@ -127,37 +138,25 @@ class Share:
             product.run(kind, convert(X, dtype), out)
             return out if dtype == result else out.astype(result)
 
-        return functools.partial(multiply, product)
-
-    def _check(self, X: Any, name: str) -> None:
-        check_values(X)
-        dense = isinstance(X, np.ndarray) or (is_on_device(X) and hasattr(X, "strides"))
-        if not dense:
-            raise TypeError(
-                f"inside spmd, {name} takes a NumPy or CuPy array, not {type(X).__name__}: "
-                "give spmd a Dask array as an argument of its own, and it arrives as one"
-            )
-        if is_on_device(X) and not self._context.cuts.on_device:
-            raise TypeError(f"{name} got an array on a GPU: give spmd dsp.to_gpu(A)")
-        start, stop = self.columns.start, self.columns.stop
-        if not X.ndim or len(X) != stop - start:
-            raise ValueError(
-                f"on rank {self.rank}, {name} takes rows {start} to {stop} of the dense "
-                f"operand, but got an array of shape {X.shape}: give spmd a Dask array, "
-                f"which arrives cut, or take [{name.split()[0]}.columns] of a whole one"
-            )
+        if len(context.known) > 256:
+            context.known.clear()
+        return context.known.setdefault(key, functools.partial(multiply, product))
 
     def allreduce(self, x: Any, op: str = "sum") -> Any:
-        """The ``"sum"``, ``"max"`` or ``"min"`` over all ranks of a number or an array."""
-        if op not in _OPERATIONS:
-            raise ValueError(f"op must be one of {tuple(_OPERATIONS)}, not {op!r}")
+        """The ``"sum"``, ``"max"`` or ``"min"`` of a number or an array, over all ranks."""
+        if op not in UFUNCS:
+            raise ValueError(f"op must be one of {tuple(UFUNCS)}, not {op!r}")
+        if is_tensor(x):
+            return tensors().Allreduce.apply(
+                x, functools.partial(self.allreduce, op=op)
+            )
         check_values(x)
         value = x.get() if is_on_device(x) else np.asarray(x)
         if value.dtype.kind not in "biufc":
             raise TypeError(f"allreduce takes numbers, not {value.dtype} values")
         kind = self._context.to_all(op, value.shape, value.dtype)
         # Each rank adds the same numbers in the same order, and so gets the same bits.
-        total = _OPERATIONS[op].reduce(self._context.ranks.allgather(kind, value))
+        total = UFUNCS[op].reduce(self._context.ranks.allgather(kind, value))
         return backend(True).to_device(np.asarray(total)) if is_on_device(x) else total
 
     def progress(self, text: str) -> None:
@@ -169,3 +168,43 @@ class Share:
 def context_of(share: Share) -> Context:
     """For this package's own functions under `spmd`."""
     return share._context
+
+
+def is_transposed(share: Share) -> bool:
+    return share._transposed
+
+
+def tensors() -> Any:
+    """The module that imports PyTorch."""
+    return importlib.import_module("dask_distspmm.run.loop.tensors")
+
+
+def check_operand(share: Share, X: Any, name: str, axis: str = "columns") -> None:
+    """That X is dense, and has the rows that this rank has of one ``axis`` of A."""
+    check_values(X)
+    on_device = context_of(share).cuts.on_device
+    if is_tensor(X):
+        tensors().check_dense(X)
+        if X.is_cuda != on_device:
+            raise TypeError(
+                f"{name} got a tensor on {X.device}, but A is on the "
+                f"{'GPU' if on_device else 'CPU'}: move the tensor, or give spmd "
+                f"dsp.{'to_cpu' if on_device else 'to_gpu'}(A)"
+            )
+    elif not (isinstance(X, np.ndarray) or (is_on_device(X) and hasattr(X, "strides"))):
+        raise TypeError(
+            f"inside spmd, {name} takes a NumPy or CuPy array or a tensor, not "
+            f"{type(X).__name__}: give spmd a Dask array as an argument of its own, and "
+            "it arrives as an array"
+        )
+    elif is_on_device(X) and not on_device:
+        raise TypeError(f"{name} got an array on a GPU: give spmd dsp.to_gpu(A)")
+    else:
+        computing_dtype(X.dtype)
+    own, matrix = getattr(share, axis), "A.T" if is_transposed(share) else "A"
+    if not X.ndim or len(X) != own.stop - own.start:
+        raise ValueError(
+            f"on rank {share.rank}, {name} takes rows {own.start} to {own.stop} of the "
+            f"dense operand, but got an array of shape {tuple(X.shape)}: give spmd a Dask "
+            f"array, which arrives cut, or take [{matrix}.{axis}] of a whole one"
+        )

@@ -16,12 +16,12 @@ from dask.system import CPU_COUNT
 
 from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.checks import computing_dtype, is_sparse
+from dask_distspmm.kernels.checks import computing_dtype, is_sparse, is_tensor
 from dask_distspmm.kernels.cpu import Team
 from dask_distspmm.run.loop.progress import Progress
 from dask_distspmm.run.loop.ranks import Ranks
 from dask_distspmm.run.loop.seats import Seat, seated
-from dask_distspmm.run.loop.share import Context, Cuts, Share
+from dask_distspmm.run.loop.share import Context, Cuts, Share, tensors
 from dask_distspmm.run.resources import current_team, keeping_freed_memory
 
 
@@ -84,8 +84,14 @@ def _freeing_locals() -> Iterator[None]:
 def here(cuts: Cuts, body: Body, blocks: Sequence[Block], *tiles: Any) -> Any:
     with contextlib.ExitStack() as stack:
         context = alone(cuts, blocks, stack.enter_context(Progress()).show, stack)
-        args = [x.copy() if isinstance(x, np.ndarray) else x for x in body.args]
-        return _run(body._replace(args=args), context, tiles)
+        return _run(body._replace(args=[*map(_own, body.args)]), context, tiles)
+
+
+def _own(x: Any) -> Any:
+    """A copy of an array or a tensor, as a worker would get."""
+    if is_tensor(x):
+        return x.detach().clone().requires_grad_(x.requires_grad)
+    return x.copy() if isinstance(x, np.ndarray) else x
 
 
 def alone(
@@ -119,10 +125,28 @@ def _run(body: Body, context: Context, tiles: Sequence[Any]) -> Any:
     args, ranks = list(body.args), context.ranks
     for place, tile in zip(body.places, tiles, strict=True):
         args[place] = tile.copy()  # Dask's own must stay as it is
-    result = body.function(Share(context), *args)
+    result = _without_tensors(body.function(Share(context), *args))
     backend(context.cuts.on_device).synchronize()
     ranks.allgather(ranks.to_all("has returned", (0,), np.dtype("u1")), 0)
     return result
+
+
+def _without_tensors(result: Any) -> Any:
+    """Those with rows become arrays, to be joined. A number drops its history."""
+
+    def plain(x: Any) -> Any:
+        return (
+            x if not is_tensor(x) else tensors().to_array(x) if x.ndim else x.detach()
+        )
+
+    if not any(map(is_tensor, items(result))):
+        return result
+    kind = type(result) if isinstance(result, tuple) else None
+    return packed(kind, [*map(plain, items(result))])
+
+
+def packed(kind: Any, items: list[Any]) -> Any:
+    return items[0] if kind is None else getattr(kind, "_make", tuple)(items)
 
 
 def items(result: Any) -> tuple[Any, ...]:

@@ -47,6 +47,7 @@ for _name in (
     *("full", "matmul", "moveaxis", "searchsorted", "tensordot", "tile", "zeros"),
     *(
         "bincount",
+        "exp",
         "flatnonzero",
         "isnan",
         "may_share_memory",

@@ -1,0 +1,68 @@
+"""The gradients of a product that takes each row's largest or smallest terms."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numba
+import numpy as np
+
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
+
+
+def extreme_gradients(
+    block: Block, X: np.ndarray, result: np.ndarray, gradient: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Those of the block's values and of X, given that of the ``result``.
+
+    All are floats of one type, in C order. Terms that tie share a gradient equally.
+    """
+    of_values, of_X = np.zeros(block.nnz, X.dtype), np.zeros(X.shape, X.dtype)
+    flat = (x.reshape(-1) for x in (X, result, gradient, of_X))
+    kernel = _compiled(block.indices.dtype, X.dtype)
+    kernel(block.indptr, block.indices, block.data, X.shape[1], *flat, of_values)
+    return of_values, of_X
+
+
+@functools.cache
+def _compiled(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
+    given, made = vector_of(dtype), numba.from_dtype(dtype)[::1]
+    block = (vector_of(index), vector_of(index), given)
+    signature = numba.void(*block, numba.intp, given, given, given, made, made)
+    options = {"nogil": True, "fastmath": {"reassoc"}}
+    return compile_variant(numba.njit, _spread, signature, f"{index}{dtype}", **options)
+
+
+def _spread(
+    indptr: Any,
+    indices: Any,
+    values: Any,
+    width: int,
+    X: Any,
+    result: Any,
+    gradient: Any,
+    of_X: Any,
+    of_values: Any,
+) -> None:
+    ties, shares = np.empty(width, np.int32), np.empty(width, of_X.dtype)
+    zero = of_X.dtype.type(0)
+    for i in range(len(indptr) - 1):
+        best, given = result[i * width :], gradient[i * width :]
+        ties[:] = 0
+        for p in range(indptr[i], indptr[i + 1]):
+            value, row = values[p], X[indices[p] * width :]
+            for k in range(width):
+                ties[k] += value * row[k] == best[k]
+        for k in range(width):
+            shares[k] = given[k] / of_X.dtype.type(ties[k])
+        for p in range(indptr[i], indptr[i + 1]):
+            value, row, total = values[p], X[indices[p] * width :], zero
+            target = of_X[indices[p] * width :]
+            for k in range(width):
+                x, share = row[k], shares[k]
+                wins = value * x == best[k]
+                target[k] += value * share if wins else zero
+                total += x * share if wins else zero
+            of_values[p] = total

@@ -1,0 +1,57 @@
+"""The softmax of each row of a block. NumPy's `exp` is vectorized, and Numba's is not."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import numba
+import numpy as np
+
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
+
+
+def softmax(block: Block) -> np.ndarray:
+    """New values for a block of floats without duplicates."""
+    out = np.empty(block.nnz, block.data.dtype)
+    lower, divide = _compiled(block.indptr.dtype, out.dtype)
+    lower(block.indptr, block.data, out)
+    with np.errstate(under="ignore"):
+        np.exp(out, out)
+    divide(block.indptr, out, out)
+    return out
+
+
+@functools.cache
+def _compiled(index: np.dtype[Any], dtype: np.dtype[Any]) -> list[Any]:
+    inputs = (vector_of(index), vector_of(dtype))
+    signature = numba.void(*inputs, numba.from_dtype(dtype)[::1])
+    return [
+        compile_variant(numba.njit, function, signature, f"{index}{dtype}", nogil=True)
+        for function in (_less_the_largest, _over_the_sum)
+    ]
+
+
+def _less_the_largest(indptr: Any, values: Any, out: Any) -> None:
+    for row in range(len(indptr) - 1):
+        start, stop = np.uintp(indptr[row]), np.uintp(indptr[row + 1])
+        largest = out.dtype.type(-np.inf)
+        for entry in range(start, stop):
+            largest = values[entry] if values[entry] > largest else largest
+        for entry in range(start, stop):
+            out[entry] = values[entry] - largest
+
+
+def _over_the_sum(indptr: Any, values: Any, out: Any) -> None:
+    for row in range(len(indptr) - 1):
+        start, stop = np.uintp(indptr[row]), np.uintp(indptr[row + 1])
+        total = lost = 0.0
+        for entry in range(start, stop):
+            before, total = total, total + values[entry]
+            if out.itemsize == 8:  # Knuth's two-sum
+                part = total - before
+                lost += (before - (total - part)) + (values[entry] - part)
+        share = out.dtype.type(1 / (total + lost))
+        for entry in range(start, stop):
+            out[entry] *= share

@@ -1,0 +1,149 @@
+"""Extremes, their gradients, `sddmm` and softmax on the device.
+
+Each kernel is first compared with the CPU's on `trials`. If it fails there, the CPU's
+does its work, on copies. cuSPARSE has no stand-in for most of them.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import cupy
+import numpy as np
+
+from dask_distspmm.kernels import algebra, cpu
+from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.cuda import own
+from dask_distspmm.kernels.cuda.arrays import check_arithmetic, to_block, to_device
+from dask_distspmm.kernels.cuda.choice import chosen_kernel, is_sound, trials
+from dask_distspmm.kernels.cuda.launching import kernel, launch
+from dask_distspmm.kernels.cuda.tiles import tiles_in
+from dask_distspmm.kernels.rows import Layout, Rows
+
+
+def extremes(
+    block: Block, offset: int, rows: Rows, out: Any, accumulate: bool, reduce: str
+) -> Any:
+    """As `own.multiply`."""
+    if is_sound(reduce, out.dtype, functools.partial(_check_extremes, reduce)):
+        return own.multiply(block, offset, rows, out, accumulate, reduce)
+    product = functools.partial(cpu.multiply, accumulate=accumulate, reduce=reduce)
+    return _in_place_on_the_host(product, block, offset, rows, out)
+
+
+def sample(
+    block: Block, offset: int, rows: Rows, left: Any, out: Any, team: Any = None
+) -> Any:
+    check_arithmetic(out.dtype)
+    if not (block.nnz and any(len(view) for view in rows.views)):
+        return 0
+    if is_sound("sddmm", out.dtype, _check_sample):
+        return _sample(to_block(block), offset, rows, left, out)
+    return _in_place_on_the_host(cpu.sample, block, offset, rows, left, out)
+
+
+def extreme_gradients(block: Block, X: Any, result: Any, gradient: Any) -> list[Any]:
+    operands = (block, X, result, gradient)
+    if is_sound("gradients", X.dtype, _check_gradients):
+        return _gradients(*operands)
+    return [to_device(x) for x in cpu.extreme_gradients(*map(_hosted, operands))]
+
+
+def softmax(block: Block) -> Any:
+    """A row's largest entry and its sum are products with a one, however long it is."""
+    if not block.nnz:
+        return block.data.copy()
+    height, dtype = block.shape[0], block.data.dtype
+    column = cupy.zeros(block.nnz, block.indices.dtype)
+    lines = Block(block.indptr, column, block.data, (height, 1))
+    one, found = Rows.of(cupy.full((1, 1), 1, dtype)), cupy.empty((height, 1), dtype)
+    rows = block.entry_rows()
+    extremes(lines, 0, one, found, False, "max")
+    values = cupy.exp(block.data - found[rows, 0])
+    chosen_kernel(dtype)(algebra.with_values(lines, values), 0, one, found, False)
+    return values / found[rows, 0]
+
+
+def _sample(block: Block, offset: int, rows: Rows, left: Any, out: Any) -> Any:
+    tiles, row_bytes = tiles_in(rows, out.dtype), left.shape[1] * out.itemsize
+    size = math.gcd(16, row_bytes, left.data.ptr, tiles.alignment)
+    options = own.macros(out.dtype, block.indices.dtype, size)
+    addresses, *strided, used = own.locate(block, offset, tiles, rows.wanted, options)
+    entries = (block.indptr, block.indices, out, addresses, block.shape[0], block.nnz)
+    function = kernel("edges.cu", "sample", options)
+    launch(function, block.nnz, 1, *entries, *strided, left, row_bytes // size)
+    return used
+
+
+def _gradients(block: Block, X: Any, result: Any, gradient: Any) -> list[Any]:
+    shares = gradient.copy()
+    of_values, of_X = cupy.empty(block.nnz, X.dtype), cupy.empty(X.shape, X.dtype)
+    passes: list[tuple[Any, ...]] = [
+        ("share_out", block, shares.size),
+        ("to_values", block, block.nnz, of_values, block.nnz),
+        ("to_rows", block.transposed(), X.size, of_X),
+    ]
+    for name, terms, threads, *outputs in passes:
+        options = own.macros(X.dtype, terms.indices.dtype, X.itemsize)
+        arrays = (terms.indptr, terms.indices, terms.data, terms.shape[0], X.shape[1])
+        function = kernel("edges.cu", name, options)
+        launch(function, threads, 1, *arrays, X, result, shares, *outputs)
+    return [of_values, of_X]
+
+
+def _hosted(x: Any) -> Any:
+    if isinstance(x, Rows):
+        layout = Layout(0, x.layout.panel, x.layout.dtype)
+        return Rows([*map(_hosted, x.views)], x.spans, x.total, layout, x.wanted)
+    return x.to_host() if isinstance(x, Block) else x.get() if is_on_device(x) else x
+
+
+def _in_place_on_the_host(function: Callable[..., int], *operands: Any) -> int:
+    """For a function that changes its last operand."""
+    copies = [_hosted(x) for x in operands]
+    used = function(*copies)
+    operands[-1][...] = to_device(copies[-1])
+    return used
+
+
+def _compare(result: Any, expected: np.ndarray, used: int = 0, nnz: int = 0) -> None:
+    if used != nnz or not np.allclose(result.get(), expected, 1e-5, 1e-4):
+        raise ArithmeticError("its result differs from the CPU's")
+
+
+def _on_the_cpu(block: Block, dense: Any, reduce: str) -> np.ndarray:
+    out = np.empty((block.shape[0], dense.shape[1]), dense.dtype)
+    rows = Rows.of(dense.get())
+    cpu.multiply(block.to_host(), 0, rows, out, accumulate=False, reduce=reduce)
+    return out
+
+
+def _check_extremes(reduce: str, dtype: np.dtype[Any]) -> None:
+    for block, dense, steps in trials(dtype):
+        expected, used = _on_the_cpu(block, dense, reduce), 0
+        out = cupy.full(expected.shape, np.nan, dtype)
+        for n, rows in enumerate(steps):
+            used += int(own.multiply(block, 0, rows, out, n > 0, reduce))
+        _compare(out, expected, used, block.nnz)
+
+
+def _check_sample(dtype: np.dtype[Any]) -> None:
+    for block, dense, steps in trials(dtype):
+        left, out = dense[: block.shape[0]], block.data.copy()
+        expected = block.to_host().data
+        cpu.sample(block.to_host(), 0, Rows.of(dense.get()), left.get(), expected)
+        used = sum(int(_sample(block, 0, rows, left, out)) for rows in steps)
+        _compare(out, expected, used, block.nnz)
+
+
+def _check_gradients(dtype: np.dtype[Any]) -> None:
+    for block, dense, _ in trials(dtype):
+        result = to_device(_on_the_cpu(block, dense, "max"))
+        operands = (block, dense, result, dense[: len(result)])
+        expected = cpu.extreme_gradients(*map(_hosted, operands))
+        for pair in zip(_gradients(*operands), expected, strict=True):
+            _compare(*pair)

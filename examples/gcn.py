@@ -1,0 +1,50 @@
+"""Train a two-layer graph convolutional network, each worker on its own vertices."""
+
+import argparse
+
+import dask.array as da
+import numpy as np
+import scipy.sparse as sp
+import torch
+from distributed import Client
+from torch.nn.functional import cross_entropy
+
+import dask_distspmm as dsp
+
+
+def train(A, features, labels, classes, epochs):
+    x, y = torch.from_numpy(features).float(), torch.from_numpy(labels).long()
+    torch.manual_seed(0)  # the same weights on every worker
+    one, two = torch.nn.Linear(x.shape[1], 64), torch.nn.Linear(64, classes)
+    weights, losses = [*one.parameters(), *two.parameters()], []
+    adam, labelled = torch.optim.Adam(weights, lr=0.01), A.allreduce((y >= 0).sum())
+    for _ in range(epochs):
+        adam.zero_grad()
+        scores = A @ two((A @ one(x)).relu())
+        loss = cross_entropy(scores, y, ignore_index=-1, reduction="sum") / labelled
+        loss.backward()
+        for weight in weights:
+            weight.grad = A.allreduce(weight.grad)
+        adam.step()
+        losses.append(A.allreduce(loss.item()))
+    return losses
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "graph", help="an edge list, or another file that dsp.read takes"
+    )
+    parser.add_argument("features", help="a .npy file with a row for each vertex")
+    parser.add_argument("labels", help="a .npy file of classes from 0; -1 is unknown")
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--epochs", type=int, default=50)
+    options = parser.parse_args()
+    x, y = np.load(options.features), np.load(options.labels)
+    with Client(n_workers=options.workers, dashboard_address="127.0.0.1:0"):
+        links = dsp.read(options.graph, shape=(len(x), len(x)))
+        links = (abs(links) + abs(links.T) + sp.eye_array(len(x)) > 0).astype("f4")
+        A = dsp.prepare(dsp.scale(links, *[links.sum(axis=1) ** -0.5] * 2))
+        data = da.from_array(x), da.from_array(y), y.max() + 1
+        for epoch, loss in enumerate(dsp.spmd(train, A, *data, options.epochs), 1):
+            print(f"epoch {epoch}: loss {loss:.6f}")

@@ -24,8 +24,12 @@ import dask_distspmm as dsp
 from benchmarks import command, training
 from benchmarks.products import two_workers
 from benchmarks.timing import Times, by_scipy, check, medians, operand, report
+from dask_distspmm.kernels import cpu
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.rows import Rows
 
 OURS, TORCH, NO_TRANSPOSE = "dask_distspmm", "PyTorch", "no transposing"
+KERNEL = "its kernel"
 FEATURES, CLASSES, EPOCHS, UPDATES = 128, 16, 8, 200
 Matrices = dict[str, Any]
 
@@ -54,7 +58,7 @@ def epoch(M: Any) -> Times:
     A, tensor = dsp.prepare(M), as_tensor(M)
     data = (tiles(A, x), da.from_array(y), CLASSES, EPOCHS)
     contenders = {
-        OURS: lambda: dsp.spmd(training.on_a_rank, A, *data),
+        OURS: lambda: dsp.spmd(training.on_a_rank, A, *data, row_cost=50),
         TORCH: lambda: training.by_pytorch(tensor, x, y, EPOCHS),
         NO_TRANSPOSE: lambda: training.by_pytorch(
             training.Symmetric(tensor), x, y, EPOCHS
@@ -76,11 +80,12 @@ def epochs(matrices: Matrices, repeats: int) -> None:
 
 def sampling(M: Any, width: int, repeats: int) -> Times:
     X, Y = (operand(length, width) for length in M.shape)
-    A = dsp.prepare(M, -1)
+    A, block = dsp.prepare(M, -1), Block.of_valid_csr(M)
     ours, tensor = (A, tiles(A, X), da.from_array(Y, -1)), as_tensor(M)
     theirs = (tensor, torch.from_numpy(X), torch.from_numpy(Y).T)
     contenders = {
         OURS: lambda: dsp.sddmm(*ours).persist(),
+        KERNEL: lambda: cpu.sample(block, 0, Rows.of(Y), X, M.data.copy()),
         TORCH: lambda: torch.sparse.sampled_addmm(*theirs, beta=0),
     }
     expected = M.data * contenders[TORCH]().values().numpy()
@@ -105,7 +110,9 @@ def on_one_thread(measure: Callable[..., Times], *cases: Any) -> Callable[..., N
         for case in cases:
             with dask.config.set(scheduler="sync"):
                 times = {n: measure(M, case, repeats) for n, M in matrices.items()}
-            report(f"{measure.__name__}, {case}, on one thread", times, [(OURS, TORCH)])
+            ours = [x for x in (OURS, KERNEL) if x in next(iter(times.values()))]
+            title = f"{measure.__name__}, {case}, on one thread"
+            report(title, times, [(name, TORCH) for name in ours])
 
     return part
 
@@ -133,7 +140,7 @@ def updating(M: Any, repeats: int) -> Times:
         raise AssertionError("the updated matrix isn't SciPy's")
     contenders = {}
     for name, matrix in {"updated": A, "fresh": dsp.prepare(M)}.items():
-        B = persisted(tiles(matrix, X))
+        B = persisted(dsp.place(tiles(matrix, X), matrix))
         contenders[name] = lambda A=matrix, B=B: persisted(A @ B)
         check(name, contenders[name](), by_scipy(M, X))
     products = medians(contenders, 2 * repeats, lambda: time.sleep(0.02))

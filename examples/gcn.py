@@ -45,6 +45,6 @@ if __name__ == "__main__":
         links = dsp.read(options.graph, shape=(len(x), len(x)))
         links = (abs(links) + abs(links.T) + sp.eye_array(len(x)) > 0).astype("f4")
         A = dsp.prepare(dsp.scale(links, *[links.sum(axis=1) ** -0.5] * 2))
-        data = da.from_array(x), da.from_array(y), y.max() + 1
-        for epoch, loss in enumerate(dsp.spmd(train, A, *data, options.epochs), 1):
+        data = da.from_array(x), da.from_array(y), y.max() + 1, options.epochs
+        for epoch, loss in enumerate(dsp.spmd(train, A, *data, row_cost=50), 1):
             print(f"epoch {epoch}: loss {loss:.6f}")

@@ -8,6 +8,7 @@ import itertools
 import math
 import uuid
 from collections.abc import Callable, Sequence
+from numbers import Real
 from typing import Any
 
 import dask.array as da
@@ -36,17 +37,19 @@ _COPIES = 3
 _UNEVEN = 1.15
 
 
-def spmd(func: Callable[..., Any], A: Any, *args: Any) -> Any:
+def spmd(func: Callable[..., Any], A: Any, *args: Any, row_cost: float = 0) -> Any:
     """Run ``func(A, *args)`` once on each worker, on that worker's rows, and wait for it.
 
     Inside, a product takes no Dask task, so a loop runs as it would under MPI. Each
     worker is a *rank*; with no client there is one. The function's first argument has:
 
     ``A @ X``, ``A.T @ Y``
-        This rank's rows of the product, given its rows of the dense operand.
+        This rank's rows of the product, given its rows of the dense operand. Of a PyTorch
+        tensor it is a tensor, with a gradient. `matmul`, `sddmm`, `softmax` and
+        `map_entries` take A and tensors too.
     ``A.allreduce(x, op="sum")``
-        The sum, ``"max"`` or ``"min"`` of a number or an array over all ranks. Each gets
-        the same bits, so it can decide when to stop.
+        The sum, ``"max"`` or ``"min"`` of a number, an array or a tensor over all ranks.
+        Each gets the same bits, so it can decide when to stop.
     ``A.rows``, ``A.columns``
         Slices: which rows of A and of ``A @ X`` this rank has, and which rows of X. They
         are equal if A is square.
@@ -67,11 +70,14 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any) -> Any:
         A Dask array with as many rows as A has rows, or columns, arrives as a NumPy or
         CuPy array of this rank's rows, which the function may change. Anything else
         arrives whole.
+    row_cost : float, optional
+        How many nonzeros take as long as the function's other work on one row, such as
+        dense layers. Ranks then get equal work, and not just equal nonzeros.
 
     Returns
     -------
-    What ``func`` returns. Dense arrays, alone or in a tuple, are joined by rows into
-    persisted Dask arrays. Anything else, such as a list of them, is the first rank's.
+    What ``func`` returns. Dense arrays and tensors, alone or in a tuple, are joined by rows
+    into persisted Dask arrays. Anything else, such as a list of them, is the first rank's.
 
     Examples
     --------
@@ -88,7 +94,9 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any) -> Any:
     """
     if not callable(func):
         raise TypeError(f"spmd takes a function first, not {type(func).__name__}")
-    return run_loop(func, as_matrix(A, "spmd"), args)
+    if not (isinstance(row_cost, Real) and 0 <= row_cost < math.inf):
+        raise ValueError(f"row_cost must be a number from 0 up, not {row_cost!r}")
+    return run_loop(func, as_matrix(A, "spmd"), args, row_cost)
 
 
 @off_the_pool()

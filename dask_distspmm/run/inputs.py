@@ -21,7 +21,7 @@ from distributed import Future
 from dask_distspmm import _dask
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.kernels.checks import computing_dtype, is_sparse
 from dask_distspmm.kernels.rows import Layout
 from dask_distspmm.kernels.rowsets import is_thin
 from dask_distspmm.plan.memory import LAZY_BLOCKS
@@ -266,9 +266,10 @@ class Inputs:
         return self.regrouping.tasks(self.layer, self.workers, self.budget)
 
     def _is_at_home(self, index: Index) -> bool:
-        held = isinstance(
-            self.product.sparse.peek(self.product.block_key(index)), Future
-        )
+        chunk = self.product.sparse.peek(self.product.block_key(index))
+        if self.known and not self.layer.cluster.addresses and is_sparse(chunk):
+            return True
+        held = isinstance(chunk, Future)
         there = self.workers[index] == self.problem.block_homes.get(index)
         return self.layer.cluster.imagined or (held and there)
 

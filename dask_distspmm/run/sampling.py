@@ -10,7 +10,9 @@ import numpy as np
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block, chunk_of
+from dask_distspmm.kernels.cpu.memory import sharing
 from dask_distspmm.kernels.rows import Layout
+from dask_distspmm.run.resources import spare_bytes
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,8 +37,25 @@ class Sampled(Block):
     def nbytes(self) -> int:
         return super().nbytes + int(self.left.nbytes)
 
+    def _copy(self, array: Any, dtype: np.dtype[Any]) -> Any:
+        with sharing(False):
+            copy = backend(self.on_device).empty(array.shape, dtype, spare_bytes())
+        copy[...] = array
+        return copy
+
+    def values(self) -> Any:
+        """For the kernel to multiply in place."""
+        return self._copy(self.data, self.left.dtype)
+
     def chunk(self, values: Any) -> Any:
-        chunk = chunk_of(algebra.copied(self, values), self.as_matrix, self.on_device)
-        if not self.on_device:
-            chunk.has_canonical_format = True
+        """On a copy of the pattern, since SciPy's methods work in place."""
+        block = Block(self.indptr, self.indices, self.data, self.shape)
+        if self.on_device:
+            return chunk_of(algebra.copied(block, values), self.as_matrix, True)
+        # SciPy's constructor would copy arrays that lie in memory which is reused.
+        chunk = chunk_of(block, self.as_matrix, False)
+        chunk.indptr, chunk.indices = (
+            self._copy(x, x.dtype) for x in (chunk.indptr, chunk.indices)
+        )
+        chunk.data, chunk.has_canonical_format = values, True
         return chunk

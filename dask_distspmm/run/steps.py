@@ -227,7 +227,7 @@ def multiply(
 def _unfilled(blocks: Sequence[Block], rows: Rows, output: Output) -> Partial:
     kernels, height = backend(output.on_device), blocks[0].shape[0]
     if isinstance(blocks[0], Sampled):
-        return Partial(height, None, blocks[0].data.astype(blocks[0].left.dtype))
+        return Partial(height, None, blocks[0].values())
     if len(heights := {block.shape[0] for block in blocks}) > 1:
         raise ValueError(
             f"chunks don't line up: blocks side by side have {sorted(heights)} rows"

@@ -20,10 +20,13 @@ from dask_distspmm.kernels.cpu.compiling import compile_variant
 from dask_distspmm.kernels.cpu.lookup import directory_for, looking_up
 from dask_distspmm.kernels.cpu.product import Team, cuts_for, in_slices
 from dask_distspmm.kernels.cpu.sifting import sifted
-from dask_distspmm.kernels.cpu.sums import AHEAD, outgrows_cache
 from dask_distspmm.kernels.rows import Rows
 
 _VECTORS_PER_STRIP = 16
+#: Between prefetching and use: nonzeros for a row of B, and bytes for the left rows.
+_AHEAD, _LEFT_AHEAD = 24, 4096
+#: Each nonzero's sum has to end before it is stored, so even a near cache's latency shows.
+_CACHED_BYTES = 256 << 10
 
 
 def sample(
@@ -47,7 +50,7 @@ def sample(
     strips = -(-vectors // _VECTORS_PER_STRIP)
     strip = simd.Strip(rows.layout.dtype, out.dtype, lanes, -(-vectors // strips))
     is_even = width == strips * strip.count * lanes
-    how = (strip, strips > 1, is_even, outgrows_cache(rows.nbytes, width))
+    how = (strip, strips > 1, is_even, rows.nbytes > _CACHED_BYTES)
 
     whole = rows.wanted is None
     if whole and (strided := directory.strided(offset, offset + block.shape[1])):
@@ -111,25 +114,45 @@ def _compile(
             total, column = total_type(0), 0
             for s in range(strips):
                 columns = most if is_even else narrowest + (s < wider)
-                at = (x + column * size, y + column * source_size)
-                total = total_type(total + simd.dot(strip, at[0], at[1], columns))
+                at = (y + column * source_size,)
+                part = simd.dots(strip, x + column * size, at, columns)[0]
+                total = total_type(total + part)
                 column += columns
             return value_type(total)
 
+        def row(p: int) -> Any:
+            if prefetching:
+                ahead = simd.row_at(index_type, rows, min(p + _AHEAD, last))
+                for line in range(lines):
+                    simd.prefetch(ahead + line * simd.CACHE_LINE, 1)
+                simd.prefetch(ahead + most * source_size - 1, 1)
+            return simd.row_at(index_type, rows, p)
+
+        def scale(p: int, total: Any) -> None:
+            at = simd.read(np.int64, values, p) if indirect else values + p * size
+            simd.write(value_type, at, simd.read(value_type, at, 0) * total)
+
         stop: Any = np.int64(simd.read(index_type, indptr, 0))
         for i in range(n_rows):
-            start, stop = stop, np.int64(simd.read(index_type, indptr, i + 1))
+            p, stop = stop, np.int64(simd.read(index_type, indptr, i + 1))
             x = left + i * width * size
-            for p in range(start, stop):
-                if prefetching:
-                    ahead = simd.row_at(index_type, rows, min(p + AHEAD, last))
-                    for line in range(lines):
-                        simd.prefetch(ahead + line * simd.CACHE_LINE, 2)
-                    simd.prefetch(ahead + most * source_size - 1, 2)
-                y = simd.row_at(index_type, rows, p)
-                total = by_strips(x, y) if wide else simd.dot(strip, x, y, width)
-                at = simd.read(np.int64, values, p) if indirect else values + p * size
-                simd.write(value_type, at, simd.read(value_type, at, 0) * total)
+            if p < stop:
+                for line in range(lines):
+                    simd.prefetch(x + _LEFT_AHEAD + line * simd.CACHE_LINE, 1)
+            # Four nonzeros share the loads of x, and the shuffles that add up their lanes.
+            while p + 4 <= stop and not wide:
+                ys = (row(p), row(p + 1), row(p + 2), row(p + 3))
+                a, b, c, d = simd.dots(strip, x, ys, width)
+                scale(p, a)
+                scale(p + 1, b)
+                scale(p + 2, c)
+                scale(p + 3, d)
+                p += 4
+            for q in range(p, stop):
+                y = row(q)
+                scale(
+                    q, by_strips(x, y) if wide else simd.dots(strip, x, (y,), width)[0]
+                )
 
     flags = f"{wide:d}{is_even:d}{prefetching:d}{indirect:d}"
     signature = types.void(*[types.int64] * 10)

@@ -202,62 +202,85 @@ def add(_: Any, left: Any, right: Any) -> Any:
     return left(left, right), generate
 
 
-@intrinsic
-def dot(_: Any, reference: Any, left: Any, right: Any, width: Any) -> Any:
-    """The inner product of a strip of ``dtype`` with one of ``source``, by address."""
-    strip = reference.instance_type
-    dtype, vector, parts = strip.dtype, strip.vector, 1 + (strip.dtype.kind == "c")
-
-    def product(builder: Any, x: Any, y: Any) -> Any:
-        if parts == 1:
-            return (builder.fmul if dtype.kind == "f" else builder.mul)(x, y)
-        places = range(vector.count)
+def _times(builder: Any, strip: Strip, total: Any, x: Any, y: Any) -> Any:
+    """``total + x * y``, column by column. ``total`` may be None."""
+    kind, places = strip.dtype.kind, range(strip.vector.count)
+    if kind == "f":
+        return builder.fmul(x, y) if total is None else _fused(builder, x, y, total)
+    if kind == "c":
         real, imag = (
             _shuffle(builder, x, x, [i & ~1 | n for i in places]) for n in (0, 1)
         )
-        imag = builder.fmul(imag, ir.Constant(vector, [-1.0, 1.0] * strip.lanes))
+        imag = builder.fmul(imag, ir.Constant(strip.vector, [-1.0, 1.0] * strip.lanes))
         cross = builder.fmul(imag, _shuffle(builder, y, y, [i ^ 1 for i in places]))
-        return _fused(builder, real, y, cross)
+        term = _fused(builder, real, y, cross)
+    else:
+        term = builder.mul(x, y)
+    return term if total is None else strip.add(builder, total, term)
+
+
+def _totals(builder: Any, strip: Strip, vectors: list[Any]) -> list[Any]:
+    """The sum of each vector's columns. Vectors are halved and joined in pairs."""
+    parts = 1 + (strip.dtype.kind == "c")
+    group = strip.vector.count
+    while group > parts:
+        width, group = vectors[0].type.count, group // 2
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        places = range(width * min(len(vectors), 2))
+        halves = [[i for i in places if i // group % 2 == n] for n in (0, 1)]
+        vectors = [
+            strip.add(builder, *(_shuffle(builder, x, y, half) for half in halves))
+            for x, y in pairs
+        ]
+    numbers = [
+        builder.extract_element(x, _I32(i))
+        for x in vectors
+        for i in range(x.type.count)
+    ]
+    if parts == 2:
+        pairs = zip(numbers[::2], numbers[1::2], strict=True)
+        return [cgutils.make_anonymous_struct(builder, pair) for pair in pairs]
+    is_bool = strip.dtype.kind == "b"
+    return [builder.trunc(x, ir.IntType(1)) if is_bool else x for x in numbers]
+
+
+@intrinsic
+def dots(_: Any, reference: Any, left: Any, rights: Any, width: Any) -> Any:
+    """The inner products of a strip of ``dtype`` with 1, 2 or 4 strips of ``source``.
+
+    They are given by address. Each is summed in the same order, however many there are.
+    """
+    strip = reference.instance_type
+    dtype, vector = strip.dtype, strip.vector
+    lanes = ir.VectorType(_I32, vector.count)
+    columns = ir.Constant(
+        lanes, [n * strip.lanes // lanes.count for n in range(lanes.count)]
+    )
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        sums: list[Any] = []
-        xs = strip.pointers(builder, dtype, args[1], args[3])
-        ys = strip.pointers(builder, strip.source, args[2], args[3])
-        for i, pair in enumerate(zip(xs, ys, strict=True)):
-            x, y = (builder.load(pointer, align=1) for pointer in pair)
-            x = _convert(builder, x, dtype, dtype)
-            y = _convert(builder, y, strip.source, dtype)
-            if i and i == strip.count - 1:  # where it overlaps, it doesn't count
-                twice = builder.sub(_I64(strip.count * strip.lanes), args[3])
-                lanes = ir.VectorType(_I32, vector.count)
-                columns = ir.Constant(lanes, [n // parts for n in range(lanes.count)])
-                first = _broadcast(builder, builder.trunc(twice, _I32), lanes)
-                counts = builder.icmp_signed(">=", columns, first)
-                x, y = (builder.select(counts, each, vector(None)) for each in (x, y))
-            if i < 2:
-                sums.append(product(builder, x, y))
-            elif dtype.kind == "f":
-                sums[i % 2] = _fused(builder, x, y, sums[i % 2])
-            else:
-                sums[i % 2] = strip.add(builder, sums[i % 2], product(builder, x, y))
-        total = sums[0] if len(sums) == 1 else strip.add(builder, *sums)
-        while (half := total.type.count // 2) >= parts:
-            low, high = (
-                _shuffle(builder, total, total, list(range(at, at + half)))
-                for at in (0, half)
-            )
-            total = strip.add(builder, low, high)
-        numbers = [builder.extract_element(total, _I32(n)) for n in range(parts)]
-        if dtype.kind == "b":
-            return builder.trunc(numbers[0], ir.IntType(1))
-        return (
-            cgutils.make_anonymous_struct(builder, numbers)
-            if parts == 2
-            else numbers[0]
+        twice = builder.trunc(
+            builder.sub(_I64(strip.count * strip.lanes), args[3]), _I32
         )
+        once = builder.icmp_signed(">=", columns, _broadcast(builder, twice, lanes))
 
-    integers = [types.int64] * 3
-    return numba.from_dtype(dtype)(reference, *integers), generate
+        def vectors(source: np.dtype[Any], address: Any) -> Iterator[Any]:
+            for i, at in enumerate(strip.pointers(builder, source, address, args[3])):
+                x = _convert(builder, builder.load(at, align=1), source, dtype)
+                overlaps = i and i == strip.count - 1
+                yield builder.select(once, x, vector(None)) if overlaps else x
+
+        rows = [
+            vectors(strip.source, y) for y in cgutils.unpack_tuple(builder, args[2])
+        ]
+        sums = [None] * len(rows)
+        for x, *ys in zip(vectors(dtype, args[1]), *rows, strict=True):
+            sums = [_times(builder, strip, sums[n], x, y) for n, y in enumerate(ys)]
+        totals = _totals(builder, strip, sums)
+        return context.make_tuple(builder, signature.return_type, totals)
+
+    result = types.UniTuple(numba.from_dtype(dtype), len(rights))
+    addresses = types.UniTuple(types.int64, len(rights))
+    return result(reference, types.int64, addresses, types.int64), generate
 
 
 @intrinsic

@@ -184,3 +184,14 @@ def test_a_long_call_shows_its_progress(request, monkeypatch, capsys, where):
     assert "half" not in capsys.readouterr().err
     dsp.spmd(slow, M)
     assert capsys.readouterr().err.count(" s] half  way\n") == 1
+
+
+def test_costly_rows_are_shared_out_too(client):
+    def rows(A):
+        return A.rows.stop
+
+    hubs = sp.vstack([matrix(20, 400, 1), matrix(380, 400, 0.005)], "csr")
+    assert dsp.spmd(rows, hubs) < 20
+    assert 150 < dsp.spmd(rows, hubs, row_cost=1000) < 200
+    with pytest.raises(ValueError, match="row_cost must be a number from 0 up"):
+        dsp.spmd(rows, hubs, row_cost=-1)

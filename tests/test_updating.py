@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import dask_distspmm as dsp
 from dask_distspmm.ops import updating
+from dask_distspmm.run.cluster.survey import survey_of
 from tests.helpers import (
     assert_close,
     assert_same_entries,
@@ -126,6 +127,26 @@ def test_many_updates_leave_few_tasks_and_even_blocks(client):
     assert sizes.max() < 1.25 * sizes.mean()
     assert max(tasks) < 100
     assert min(tasks[-10:]) < 15
+
+
+def test_blocks_go_home_after_dask_has_kept_their_copies_instead(client):
+    def move(key, home, dask_scheduler):
+        dask_scheduler.request_remove_replicas(home, [key], stimulus_id="test")
+
+    A, step = dsp.prepare(M), sp.csr_array(np.ones(M.shape))
+    for _ in range(updating._REMEMBERED):
+        A = dsp.update(A, step)
+    first = futures_of(A)[0]
+    ((home,),) = client.who_has([first]).values()
+    client.replicate([first])
+    client.run_on_scheduler(move, first.key, home)
+    until(
+        lambda: (
+            first.key not in client.run(lambda dask_worker: [*dask_worker.data])[home]
+        )
+    )
+    assert_close((A := dsp.update(A, step)).sum().compute(), M.sum() + 9 * step.sum())
+    assert len(set(survey_of(client, keys(A)).homes.values())) == 2
 
 
 @pytest.mark.slow

@@ -175,7 +175,7 @@ def _rebalanced(
             key = (cut_name, i, s)
             layer[key] = Task(key, _rows, TaskRef((strips.name, s, 0)), span)
             parts.append(TaskRef(key))
-        pin = cluster.pin(workers[i])
+        pin = cluster.pin(workers[i], stays=True)
         stack = (List(*parts), csr_kind(meta), meta.dtype, is_on_device(meta))
         layer[name, i, 0] = pinned_task((name, i, 0), pin, _stacked, *stack)
     graph = on_top(name, layer, Operand.of(strips))

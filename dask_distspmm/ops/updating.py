@@ -165,7 +165,8 @@ class _Change:
 
     def _add(self, key: Key, i: int, *call: Any) -> Key:
         """A task beside block ``i``."""
-        self.graph[key] = pinned_task(key, self.cluster.pin(self._worker(i)), *call)
+        pin = self.cluster.pin(self._worker(i), stays=True)
+        self.graph[key] = pinned_task(key, pin, *call)
         return key
 
     def made(self) -> da.Array:

@@ -47,6 +47,8 @@ class Pin(NamedTuple):
     bulky: bool = False
     #: Whether the inputs in the task's last argument stay where they are.
     far: bool = False
+    #: Whether this stays the result's home, even if Dask keeps only a copy elsewhere.
+    stays: bool = False
 
 
 @dataclass(frozen=True)
@@ -247,6 +249,13 @@ class PinningPlugin(SchedulerPlugin):
         first = pinned or notes.get(_FIRST)
         if first not in self.scheduler.workers and (heir := self._now(first)):
             return heir
+        if (
+            isinstance(restriction, _Restriction)
+            and restriction.pin.stays
+            and pinned in restriction
+            and self.scheduler.workers.get(pinned) in self.scheduler.running
+        ):
+            return pinned
         if not task.who_has:
             if pinned and restriction:
                 return min(restriction)

@@ -58,10 +58,12 @@ class Survey:
             return (backend(True).device_memory(),) * 2
         return MEMORY_LIMIT / 2, math.inf if self.client else MEMORY_LIMIT
 
-    def pin(self, worker: int | None, pull: bool = False) -> Pin | None:
+    def pin(
+        self, worker: int | None, pull: bool = False, stays: bool = False
+    ) -> Pin | None:
         if worker is None or len(self.addresses) < 2 or self.imagined:
             return None
-        return Pin(self.addresses[worker], worker, pull)
+        return Pin(self.addresses[worker], worker, pull, stays=stays)
 
 
 def current_client(futures: Sequence[Future[Any]] = ()) -> Client | None:

@@ -29,6 +29,10 @@ PRODUCTS = [
 ]
 ON_A_CLUSTER = [*PRODUCTS, "tests/test_real_matrices.py", "-k", "distributed or real_m"]
 KERNELS, SENDING = "tests/kernels/test_cuda.py", "tests/cuda/test_serialization.py"
+LEARNING = [
+    *("tests/kernels/test_edges.py", "tests/run/loop/test_weighted.py"),
+    *(f"tests/test_{name}.py" for name in ("reductions", "attention", "updating")),
+]
 #: Each line's dask-cuda workers (none for the tests' own), protocol and tests.
 SUITES: dict[str, tuple[int, str, list[str]]] = {
     "kernels": (0, "", [KERNELS, "-k", "not more_dense_columns"]),
@@ -40,6 +44,7 @@ SUITES: dict[str, tuple[int, str, list[str]]] = {
         "",
         [*PRODUCTS, "tests/test_optimization.py", "-k", "not distrib"],
     ),
+    "learning": (0, "", [*LEARNING, "-k", "not distributed"]),
     "every schedule": (0, "", ["tests/test_options.py"]),
     "1 worker": (1, "tcp", ON_A_CLUSTER),
     "3 workers, TCP": (3, "tcp", ON_A_CLUSTER),

@@ -32,19 +32,18 @@ def train(A, features, labels, classes, epochs):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "graph", help="an edge list, or another file that dsp.read takes"
-    )
-    parser.add_argument("features", help="a .npy file with a row for each vertex")
-    parser.add_argument("labels", help="a .npy file of classes from 0; -1 is unknown")
+    parser.add_argument("graph", help="an edge list, or another file for dsp.read")
+    parser.add_argument("--features", help=".npy, a row for each vertex; else random")
+    parser.add_argument("--labels", help=".npy of classes, -1 if unknown; else made up")
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--epochs", type=int, default=50)
-    options = parser.parse_args()
-    x, y = np.load(options.features), np.load(options.labels)
-    with Client(n_workers=options.workers, dashboard_address="127.0.0.1:0"):
-        links = dsp.read(options.graph, shape=(len(x), len(x)))
-        links = (abs(links) + abs(links.T) + sp.eye_array(len(x)) > 0).astype("f4")
+    args = parser.parse_args()
+    with Client(n_workers=args.workers, dashboard_address="127.0.0.1:0"):
+        n, rng = len(links := abs(dsp.read(args.graph))), np.random.default_rng(0)
+        links = (links + links.T + sp.eye_array(n) > 0).astype("f4")
         A = dsp.prepare(dsp.scale(links, *[links.sum(axis=1) ** -0.5] * 2))
-        data = da.from_array(x), da.from_array(y), y.max() + 1, options.epochs
+        x = np.load(args.features) if args.features else rng.normal(size=(n, 16))
+        y = np.load(args.labels) if args.labels else (A @ x).argmax(1).compute()
+        data = da.from_array(x), da.from_array(y), y.max() + 1, args.epochs
         for epoch, loss in enumerate(dsp.spmd(train, A, *data, row_cost=50), 1):
             print(f"epoch {epoch}: loss {loss:.6f}")

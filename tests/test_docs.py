@@ -47,7 +47,10 @@ def test_the_gcn_learns_as_one_process_of_pytorch_does(tmp_path):
     np.save(files[1], features)
     labels[::2] = -1
     np.save(files[2], labels)
-    output = python(ROOT / "examples/gcn.py", *files, "--workers", 3, "--epochs", 20)
+    output = python(
+        *(ROOT / "examples/gcn.py", files[0], "--features", files[1]),
+        *("--labels", files[2], "--workers", 3, "--epochs", 20),
+    )
 
     links = np.eye(300, dtype="f4")
     links[*pairs.T] = links[*pairs.T[::-1]] = 1

@@ -26,6 +26,8 @@ class History(NamedTuple):
     ages: tuple[int, ...]
     #: Each block's nonzeros when the rows were last cut.
     cut_for: tuple[int, ...]
+    #: The row counts that `prepare` gave it, which later cuts take after.
+    model: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)

@@ -12,10 +12,9 @@ from torch.nn.functional import cross_entropy
 import dask_distspmm as dsp
 
 
-def train(A, features, labels, classes, epochs):
+def train(A, features, labels, layers, epochs):
     x, y = torch.from_numpy(features).float(), torch.from_numpy(labels).long()
-    torch.manual_seed(0)  # the same weights on every worker
-    one, two = torch.nn.Linear(x.shape[1], 64), torch.nn.Linear(64, classes)
+    one, two = layers  # each worker has a copy, so all start from the same weights
     weights, losses = [*one.parameters(), *two.parameters()], []
     adam, labelled = torch.optim.Adam(weights, lr=0.01), A.allreduce((y >= 0).sum())
     for _ in range(epochs):
@@ -44,6 +43,8 @@ if __name__ == "__main__":
         A = dsp.prepare(dsp.scale(links, *[links.sum(axis=1) ** -0.5] * 2))
         x = np.load(args.features) if args.features else rng.normal(size=(n, 16))
         y = np.load(args.labels) if args.labels else (A @ x).argmax(1).compute()
-        data = da.from_array(x), da.from_array(y), y.max() + 1, args.epochs
+        torch.manual_seed(0)
+        layers = torch.nn.Linear(x.shape[1], 64), torch.nn.Linear(64, y.max() + 1)
+        data = da.from_array(x), da.from_array(y), layers, args.epochs
         for epoch, loss in enumerate(dsp.spmd(train, A, *data, row_cost=50), 1):
             print(f"epoch {epoch}: loss {loss:.6f}")

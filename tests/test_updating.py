@@ -43,6 +43,10 @@ def changes(M, count, rng, rows=None):
     )
 
 
+def task_count(client):
+    return client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
+
+
 def keys(A):
     return [future.key for future in futures_of(A)]
 
@@ -118,15 +122,39 @@ def test_many_updates_leave_few_tasks_and_even_blocks(client):
     for n in range(60):
         delta = changes(expected, 2, rng) + changes(0 * expected, 60, rng, rows=100)
         A, expected = dsp.update(A, delta), expected + delta
-        tasks += [
-            client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
-        ]
+        tasks += [task_count(client)]
         assert len(A.dask) == A.numblocks[0], n
     assert_same_entries(A.compute(), expected)
     sizes = np.diff(expected.indptr[np.cumsum([0, *A.chunks[0]])])
     assert sizes.max() < 1.25 * sizes.mean()
     assert max(tasks) < 100
     assert min(tasks[-10:]) < 15
+
+
+def test_a_delta_made_from_the_matrix_is_forgotten_too(client, monkeypatch):
+    monkeypatch.setattr(updating, "_REMEMBERED", 2)
+    expected = matrix(40, 40, 0.5)
+    first = entries(expected, [0], [0], [1])  # so that the blocks' ages differ
+    A, expected = dsp.update(expected, first), expected + first
+    for _ in range(5):  # the second and the fifth forget
+        A, expected = dsp.update(A, -0.1 * A.T), expected - 0.1 * expected.T
+    until(lambda: task_count(client) < 10)
+    assert_close(A.compute().toarray(), expected.toarray())
+
+
+@pytest.mark.parametrize("chunks", ["auto", 50])
+def test_new_cuts_are_even_and_take_after_the_first(scheduler, chunks):
+    expected = matrix(1000, 200, 0.02)
+    first = A = dsp.prepare(expected, chunks)
+    for n in range(1, 4):  # each crowds other rows
+        crowded = (np.arange(1000) // 250 == n)[:, None]
+        delta = sp.csr_array(matrix(1000, 200, 0.1 * 2**n, seed=n) * crowded)
+        A, expected = dsp.update(A, delta), expected + delta
+        sizes = np.diff(expected.indptr[np.cumsum([0, *A.chunks[0]])])
+        assert sizes.max() < 1.5 * expected.nnz / first.numblocks[0]
+        assert first.numblocks[0] <= A.numblocks[0] <= 2 * first.numblocks[0]
+        assert chunks == "auto" or max(A.chunks[0]) <= chunks
+    assert_same_entries(A.compute(), expected)
 
 
 def test_blocks_go_home_after_dask_has_kept_their_copies_instead(client):

@@ -50,6 +50,8 @@ from dask_distspmm.run.stacking import on_top, run_all
 
 #: A strip's shape, some of its row boundaries, and the nonzeros above each.
 _Profile = tuple[tuple[int, int], np.ndarray, np.ndarray]
+#: As for `prepare`, or row counts to take after.
+_Chunks = str | int | tuple[int, ...]
 
 
 def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
@@ -83,7 +85,10 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
     array([4., 4., 4.])
     """
     check_chunks(chunks)
-    A = as_matrix(A, "prepare")
+    return prepared_in(as_matrix(A, "prepare"), chunks)
+
+
+def prepared_in(A: da.Array, chunks: _Chunks) -> da.Array:
     dtype, kind = computing_dtype(A.dtype), csr_kind(_dask.meta_of(A))
     cluster = survey(futures_of(A))
 
@@ -94,10 +99,11 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
     blocks, workers = _rebalanced(operand, cluster, meta, chunks)
     prints, tidy = zip(*_for_each_block(blocks, _noted), strict=True)
     sizes = tuple(footprint.nnz for footprint in prints)
+    model = chunks if isinstance(chunks, tuple) else blocks.chunks[0]
     matrix = Matrix(
         {(i, 0): footprint for i, footprint in enumerate(prints)},
         _needs(blocks, workers, cluster),
-        History(blocks.name, tidy, (0,) * len(sizes), sizes),
+        History(blocks.name, tidy, (0,) * len(sizes), sizes, model),
     )
     return prepared(dict(blocks.dask), matrix, blocks.chunks, _dask.meta_of(blocks))
 
@@ -152,7 +158,7 @@ def _for_each_block(array: da.Array, function: Callable[[Any], Any]) -> list[Any
 
 
 def _rebalanced(
-    operand: Operand, cluster: Survey, meta: Any, chunks: str | int = "auto"
+    operand: Operand, cluster: Survey, meta: Any, chunks: _Chunks = "auto"
 ) -> tuple[da.Array, list[int]]:
     """Persisted row blocks, and the worker of each."""
     strips = _strips(operand).persist()
@@ -166,7 +172,10 @@ def _rebalanced(
         np.concatenate([b + n for b, n in zip(before, above, strict=False)]),
     )
     given = tuple(np.diff(tops).tolist())
-    lengths = _lengths(profile, given, meta.dtype.itemsize, cluster, chunks)
+    if isinstance(chunks, tuple):
+        lengths = _evened(profile, chunks, meta.dtype.itemsize, cluster)
+    else:
+        lengths = _lengths(profile, given, meta.dtype.itemsize, cluster, chunks)
     workers = dealt(nonzeros_of(lengths, *profile), len(cluster.addresses) or 1)
     name, cut_name, layer = _new_name("prepare"), _new_name("cut"), {}
     for i, pieces in enumerate(overlaps(given, lengths)):
@@ -212,6 +221,17 @@ def _lengths(
     return bounded_lengths(
         *profile, math.ceil(len(lengths) / takers) * takers, bounds, takers
     )
+
+
+def _evened(
+    profile: Profile, model: tuple[int, ...], itemsize: int, cluster: Survey
+) -> tuple[int, ...]:
+    """Even blocks. If the model has more than are needed: as many, and as short."""
+    needed = len(block_lengths(profile, itemsize, "auto", cluster, least=1))
+    bounds, parts = block_bounds(sum(model), itemsize, cluster), max(needed, len(model))
+    if len(model) > needed:
+        bounds = bounds._replace(rows=min(bounds.rows, max(model)))
+    return bounded_lengths(*profile, parts, bounds, takers=parts)
 
 
 def _needs(blocks: da.Array, workers: Sequence[int], cluster: Survey) -> dict[Any, Any]:

@@ -27,7 +27,13 @@ from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block, host_block
 from dask_distspmm.kernels.cpu.merging import merged
 from dask_distspmm.matrix import History, Matrix
-from dask_distspmm.ops.preparation import footprint_of, prepare, prepared, rows_needed
+from dask_distspmm.ops.preparation import (
+    footprint_of,
+    prepare,
+    prepared,
+    prepared_in,
+    rows_needed,
+)
 from dask_distspmm.plan.cuts import UNEVEN
 from dask_distspmm.run.cluster.pinning import pinned_task
 from dask_distspmm.run.cluster.survey import Survey, current_client, survey
@@ -132,6 +138,9 @@ class _Change:
         self.form = Form.of(A, dtype=np.result_type(A.dtype, delta.dtype))
         self.token, self.graph = uuid.uuid4().hex, dict[Key, Any]()
         self.name, self.parts = f"spmm-update-{self.token}", self._parts(delta)
+        self.ages = list(self.history.ages)
+        if isinstance(delta, da.Array):  # it may be made from any of A's blocks
+            self.ages = [max(self.ages)] * len(self.ages)
         operand = Operand.of(A)
         self.blocks = [*map(operand.peek, operand.keys())]
         futures = [block for block in self.blocks if isinstance(block, Future)]
@@ -169,14 +178,30 @@ class _Change:
         self.graph[key] = pinned_task(key, pin, *call)
         return key
 
+    def _is_to_forget(self, i: int) -> bool:
+        is_old = self.ages[i] >= _REMEMBERED
+        return self.forgets and is_old and self._worker(i) is not None
+
+    def _made_early(self, blocks: set[int]) -> dict[int, Future[Any]]:
+        """A Dask delta's parts beside these blocks, so that its past is forgotten too."""
+        keys, checks = {}, []
+        for i in blocks:
+            part, name = self.parts[i], f"spmm-delta-{self.token}"
+            keys[i] = self._add((name, i), i, part.func, *part.args)
+            checks.append(self._add((f"{name}-made", i), i, len, TaskRef(keys[i])))
+        found = self._run(list(keys.values()), checks) if keys else {}
+        return {i: found[key] for i, key in keys.items()}
+
     def made(self) -> da.Array:
         if not self.parts:
             return self.A
-        matrix, history, ages = self.matrix, self.history, list(self.history.ages)
+        matrix, history, ages = self.matrix, self.history, self.ages
         keys, prints, needs = {}, {}, {}
+        old = {i for i in self.parts if self._is_to_forget(i)}
+        early = self._made_early({i for i in old if isinstance(self.parts[i], Task)})
         for i, entries in self.parts.items():
-            is_old = ages[i] >= _REMEMBERED and self._worker(i) is not None
-            if self.forgets and is_old:
+            entries = _Local(early[i].key) if i in early else entries
+            if i in old:
                 source, ages[i] = _Local(self.blocks[i].key), 0
             else:
                 source, ages[i] = self._held(i), ages[i] + bool(self.cluster.client)
@@ -199,7 +224,9 @@ class _Change:
         matrix = Matrix(
             {**matrix.footprints, **{i: found[key] for i, key in prints.items()}},
             {**matrix.needs, **{share: found[key] for share, key in needs.items()}},
-            History(self.name, (True,) * len(ages), tuple(ages), history.cut_for),
+            history._replace(
+                name=self.name, tidy=(True,) * len(ages), ages=tuple(ages)
+            ),
         )
         return prepared(blocks, matrix, self.A.chunks, self.form.meta)
 
@@ -236,7 +263,8 @@ def _unevenness(sizes: Sequence[int] | np.ndarray) -> float:
 
 def _recut(A: da.Array) -> da.Array:
     """The new blocks are made from the old ones, and so are older than any."""
-    age, result = max(_known(A)[1].ages), prepare(A)
+    history = _known(A)[1]
+    age, result = max(history.ages), prepared_in(A, history.model)
     matrix, history = _known(result)
     history = history._replace(ages=(age + bool(age),) * len(history.ages))
     matrix = dataclasses.replace(matrix, history=history)
@@ -250,7 +278,7 @@ def _entries_of(chunk: Any) -> _Entries:
 
 @dataclasses.dataclass(frozen=True)
 class _Local:
-    """A block that lies on the worker, read without the scheduler knowing of it."""
+    """A value that lies on the worker, read without the scheduler knowing of it."""
 
     key: Key
 
@@ -265,10 +293,12 @@ class _Local:
             ) from None
 
 
-def _merged(chunk: Any, entries: _Entries, tidy: bool, form: Form) -> Any:
+def _merged(chunk: Any, entries: Any, tidy: bool, form: Form) -> Any:
     keep_freed_memory()
-    block = Block.of_valid_csr(chunk.read() if isinstance(chunk, _Local) else chunk)
-    block = algebra.cast(block.to_host(), form.dtype)
+    chunk, entries = (
+        x.read() if isinstance(x, _Local) else x for x in (chunk, entries)
+    )
+    block = algebra.cast(Block.of_valid_csr(chunk).to_host(), form.dtype)
     if not tidy:
         block = algebra.without_zeros(algebra.canonical(block))
     return form.chunk(merged(block, *entries), is_canonical=True)

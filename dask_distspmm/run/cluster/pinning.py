@@ -253,7 +253,7 @@ class PinningPlugin(SchedulerPlugin):
             isinstance(restriction, _Restriction)
             and restriction.pin.stays
             and pinned in restriction
-            and self.scheduler.workers.get(pinned) in self.scheduler.running
+            and self.scheduler.workers.get(pinned or "") in self.scheduler.running
         ):
             return pinned
         if not task.who_has:

@@ -126,6 +126,11 @@ def _run(body: Body, context: Context, tiles: Sequence[Any]) -> Any:
     for place, tile in zip(body.places, tiles, strict=True):
         args[place] = tile.copy()  # Dask's own must stay as it is
     result = _without_tensors(body.function(Share(context), *args))
+    if any(isinstance(x, Share) for x in items(result)):
+        raise TypeError(
+            "a rank's share of a matrix can't leave spmd: return dense arrays, or call "
+            "sddmm, softmax or map_entries outside it"
+        )
     backend(context.cuts.on_device).synchronize()
     ranks.allgather(ranks.to_all("has returned", (0,), np.dtype("u1")), 0)
     return result

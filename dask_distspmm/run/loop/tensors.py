@@ -58,6 +58,14 @@ def _cast(x: Any, dtype: np.dtype[Any]) -> torch.Tensor:
     return tensor.to(getattr(torch, dtype.name)).contiguous()
 
 
+def entries(made: torch.Tensor, count: int, dtype: Any) -> torch.Tensor:
+    """What `map_entries`' function has given."""
+    if dtype is not None:
+        is_own = isinstance(dtype, torch.dtype)
+        made = made.to(dtype) if is_own else _cast(made, np.dtype(dtype))
+    return made if made.ndim else made.expand(count)
+
+
 def _like(result: torch.Tensor, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
     """Half precision is computed in single, and given back."""
     given = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
@@ -96,6 +104,8 @@ def apply(operation: Operation, values: Any, dense: Sequence[Any]) -> torch.Tens
     learns = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if dtype.kind == "c" and learns:
         raise TypeError(f"{operation.name} has no gradient for complex numbers")
+    if learns:  # PyTorch wouldn't notice a change to an array before backward()
+        given[1:] = (x if isinstance(x, torch.Tensor) else x.copy() for x in dense)
     given[0] = edges.values(dtype) if values is None else values
     return _like(
         _Operation.apply(operation, *(_cast(x, dtype) for x in given)), tensors
@@ -116,9 +126,13 @@ class _Operation(torch.autograd.Function):
         return result
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        arrays = map(to_array, (gradient.contiguous(), *ctx.saved_tensors))
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        # Not `once_differentiable`, which lets `autograd.grad` take them to be zero.
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{ctx.operation.name} has no second gradient: leave out create_graph=True"
+            )
+        arrays = map(to_array, (gradients[0].contiguous(), *ctx.saved_tensors))
         found = ctx.operation.backward(ctx.needs_input_grad[1:], *arrays)
         return None, *(None if x is None else to_tensor(x) for x in found)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -35,6 +37,24 @@ class Weighted(Share):
 
     def __matmul__(self, X: Any) -> Any:
         return product(self, X, "sum")
+
+    def __mul__(self, number: Any) -> Any:
+        return self._scaled(operator.mul, number)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, number: Any) -> Any:
+        return self._scaled(operator.truediv, number)
+
+    def _scaled(self, scale: Callable[[Any, Any], Any], number: Any) -> Any:
+        if not (isinstance(number, Number) or getattr(number, "ndim", None) == 0):
+            raise TypeError(
+                "inside spmd, entries are scaled by one number: use dsp.map_entries for "
+                "anything else, or @ for a product"
+            )
+        lifts = is_tensor(number) and not is_tensor(self._values)
+        values = tensors().to_tensor(self._values) if lifts else self._values
+        return _with(self, scale(values, number))
 
 
 def product(A: Share, X: Any, reduce: str) -> Any:
@@ -85,9 +105,11 @@ def map_entries(A: Share, f: Callable[..., Any], dtype: Any) -> Share:
         made = f(values.clone(), *map(tensors().to_tensor, arguments))
     else:
         made = f((edges.block.data if values is None else values).copy(), *arguments)
-    if not is_tensor(made):
+    if is_tensor(made):
+        made = tensors().entries(made, len(rows), dtype)
+    else:
         xp = namespace(rows)
-        made = xp.asarray(made, dtype)
+        made = xp.array(made, dtype)  # a copy, which the caller can't change later
         made = made if made.ndim else xp.full(len(rows), made)
     if tuple(made.shape) != (len(rows),):
         raise ValueError(

@@ -33,7 +33,9 @@ def weighted(A, W):
 
 
 def attention(A, X, Y):
-    scores = dsp.map_entries(dsp.sddmm(A, X, Y), lambda v, i, j: torch.tanh(v))
+    scores = dsp.map_entries(
+        dsp.sddmm(A, X, Y) / np.sqrt(4), lambda v, i, j: torch.tanh(v)
+    )
     return dsp.softmax(scores) @ X
 
 
@@ -46,7 +48,7 @@ def extreme(W, X, reduce):
 
 
 def dense_attention(W, X, Y):
-    scores = torch.tanh(W * (X @ Y.T)).masked_fill(W == 0, -9e9)
+    scores = torch.tanh(W * (X @ Y.T) / 2).masked_fill(W == 0, -9e9)
     return (scores.softmax(1) * (W != 0)) @ X
 
 
@@ -177,6 +179,34 @@ def test_tensors_are_returned_as_arrays(ranks):
     assert total.item() == pytest.approx(np.maximum(W @ X, 0).sum())
 
 
+def test_an_array_may_change_before_backward():
+    def gradient(A):
+        x, y, weights = torch.tensor(X, requires_grad=True), Y.copy(), np.ones(12)
+        scores = dsp.sddmm(dsp.map_entries(A, lambda *_: weights), x, y)
+        total = (scores @ (ones := np.ones(6))).sum()
+        y[:] = weights[:] = ones[:] = 7
+        total.backward()
+        return x.grad
+
+    assert_close(dsp.spmd(gradient, sp.csr_array(W)).compute(), (W != 0) @ Y)
+
+
+def test_one_learned_number_for_all_entries():
+    def gradient(A):
+        number = torch.tensor(3.0, requires_grad=True)
+        filled = dsp.map_entries(A, lambda *_: number, dtype="f8")
+        assert filled.dtype == torch.float64
+        ones = torch.ones(6)
+        (filled @ ones + (number * dsp.softmax(A)) @ ones).sum().backward()
+        return number.grad.item()
+
+    assert dsp.spmd(gradient, sp.csr_array(W)) == pytest.approx(12 + 5)
+
+
+def second_gradient(A, x):
+    torch.autograd.grad((dsp.sddmm(A, x, x) @ x).sum(), x, create_graph=True)
+
+
 def changed_in_place(A, x):
     y = dsp.matmul(A, x, reduce="max")
     y.relu_().sum().backward()
@@ -186,6 +216,9 @@ def changed_in_place(A, x):
     ("function", "error", "message"),
     [
         (lambda A, x: A.allreduce(x.sum()).backward(), RuntimeError, "has no gradient"),
+        (second_gradient, RuntimeError, "has no second gradient"),
+        (lambda A, x: dsp.softmax(A) * x, TypeError, "scaled by one number"),
+        (lambda A, x: (x, dsp.softmax(A)), TypeError, "can't leave spmd"),
         (changed_in_place, RuntimeError, "modified by an inplace operation"),
         (lambda A, x: A @ x[:2], ValueError, r"takes rows 0 to 6 .* shape \(2, 2\)"),
         (lambda A, x: A @ x.to_sparse(), TypeError, "must be dense"),

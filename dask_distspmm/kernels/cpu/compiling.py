@@ -20,6 +20,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.core import compiler, untyped_passes
 from numba.core.registry import cpu_target
 from numpy.typing import DTypeLike
 
@@ -69,6 +70,21 @@ def _turn(name: str) -> Iterator[None]:
         yield
 
 
+class _PruningFirst(compiler.CompilerBase):
+    """Drops the branches that a variant never takes before closures are inlined.
+
+    Inlining is most of the time that Numba takes, and it would inline into those too.
+    """
+
+    def define_pipelines(self) -> list[Any]:
+        passes = compiler.DefaultPassBuilder.define_nopython_pipeline(self.state)
+        passes.add_pass_after(
+            untyped_passes.DeadBranchPrune, untyped_passes.IRProcessing
+        )
+        passes.finalize()
+        return [passes]
+
+
 def compile_variant(
     decorator: Callable[..., Any],
     function: Callable[..., Any],
@@ -85,7 +101,7 @@ def compile_variant(
         function.__code__, function.__globals__, name, None, function.__closure__
     )
     renamed.__qualname__ = name
-    options["error_model"] = "numpy"
+    options |= {"error_model": "numpy", "pipeline_class": _PruningFirst}
     try:
         with _turn(name):
             return decorator(signature, cache=True, **options)(renamed)

@@ -94,7 +94,8 @@ def _compile(
     index_size = index.itemsize
     lanes, most = strip.lanes, strip.lanes * strip.count
     lines = -(-most * source_size // simd.CACHE_LINE)
-    single, summing = most == 1, strip.reduce == "sum"
+    single = most == 1
+    fours = single and strip.reduce == "sum"
     # Whole rows go to the second level, which allows more misses in flight.
     level = 1 if single else 2
 
@@ -158,8 +159,6 @@ def _compile(
             return total
 
         def segment(p: Any, stop: Any, origin: int, columns: int) -> Any:
-            if single and summing:
-                return by_fours(p, stop, origin)
             total = simd.zeros(strip)
             while p < stop:
                 if prefetching:
@@ -179,11 +178,18 @@ def _compile(
                 origin = column * source_size
                 target = out + (i * width + column) * size
                 if stop - start <= SEGMENT:
-                    total = segment(start, stop, origin, columns)
+                    if fours:
+                        total = by_fours(start, stop, origin)
+                    else:
+                        total = segment(start, stop, origin, columns)
                 else:
                     long = simd.zeros(precise)
                     for p in range(start, stop, SEGMENT):
-                        part = segment(p, min(p + SEGMENT, stop), origin, columns)
+                        end = min(p + SEGMENT, stop)
+                        if fours:
+                            part = by_fours(p, end, origin)
+                        else:
+                            part = segment(p, end, origin, columns)
                         long = simd.add(long, part)
                     total = simd.add(simd.zeros(strip), long)
                 if accumulate:

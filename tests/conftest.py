@@ -1,4 +1,5 @@
 import contextlib
+import gc
 from unittest import mock
 
 import dask
@@ -13,6 +14,7 @@ with mock.patch.object(numba.config, "DISABLE_JIT", True):
     import sparse  # noqa: F401
 
 collect_ignore = ["double"]
+START = "distributed.worker.multiprocessing-method"
 
 settings.register_profile(
     "seeded",
@@ -56,7 +58,14 @@ def pytest_configure(config):
         unshrunk = settings(settings.get_profile("seeded"), phases=[Phase.generate])
         settings.register_profile("unshrunk", unshrunk)
         settings.load_profile("unshrunk")
+    from distributed.utils import get_mp_context
+
     import dask_distspmm  # noqa: F401
+
+    # Workers start as copies of one process, which saves each some seconds of imports.
+    if backends.current == "cpu":
+        dask.config.set({START: "forkserver"})
+        get_mp_context().set_forkserver_preload(["distributed", "dask_distspmm"])
 
 
 def pytest_generate_tests(metafunc):
@@ -76,6 +85,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = filter(runs, items)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would walk through all that has been imported
+
+
 @pytest.fixture
 def backend(request):
     """Run a test on the backend that ``--backend`` names. `helpers` follows it."""
@@ -90,15 +103,19 @@ def missing(request):
 
 @pytest.fixture(scope="session")
 def two_workers(request):
-    """A client of two worker processes, which is the default only where asked for."""
+    """A client of two worker processes, which is the default only where asked for.
+
+    They start as users' do, with nothing of ours imported.
+    """
     from distributed import Client, LocalCluster
 
     with contextlib.ExitStack() as stack:
-        cluster = request.config.getoption("cluster") or stack.enter_context(
-            LocalCluster(
-                n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"
+        with dask.config.set({START: "spawn"}):
+            cluster = request.config.getoption("cluster") or stack.enter_context(
+                LocalCluster(
+                    n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"
+                )
             )
-        )
         client = stack.enter_context(Client(cluster, set_as_default=False))
         client.amm.stop()  # on its timer it drops copies, which changes bytes moved
         yield client

@@ -3,6 +3,7 @@ import time
 
 def until(condition, seconds=30):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (found := condition()):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+    return found

@@ -29,7 +29,7 @@ from tests.helpers import (
     uneven,
 )
 from tests.test_properties import lengths
-from tests.waiting import until
+from tests.waiting import task_count, until
 
 pytestmark = pytest.mark.filterwarnings("ignore:placement=.hsdma. needs")
 
@@ -243,11 +243,7 @@ def test_nonzeros_move_once_and_their_routes_go_with_the_matrix(nodes):
     assert {"cut", "deal", "hold", "partial"} <= steps_of(X)
     assert not {"cut", "deal", "hold", "needs"} & steps_of(2 * X)
     A = None
-    until(
-        lambda: (
-            not nodes.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
-        )
-    )
+    until(lambda: not task_count(nodes))
     assert not nodes.run_on_scheduler(
         lambda dask_scheduler: dask_scheduler.plugins["distspmm-keeping"].kept
     )

@@ -21,7 +21,7 @@ from tests.helpers import (
     tiled,
     with_duplicates,
 )
-from tests.waiting import until
+from tests.waiting import task_count, until
 
 M, X = matrix(60, 50, 0.2), dense((50, 3))
 
@@ -41,10 +41,6 @@ def changes(M, count, rng, rows=None):
     return entries(M, old.row[chosen], old.col[chosen], values) + entries(
         M, *new, [2] * count
     )
-
-
-def task_count(client):
-    return client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))
 
 
 def keys(A):

@@ -156,8 +156,9 @@ class _Change:
         rows, columns, values = _entries_of(delta)
         tops = np.cumsum([0, *self.A.chunks[0]])
         bounds, parts = rows.searchsorted(tops), {}
-        for i, (tidy, age) in enumerate(zip(*self.history[1:3], strict=True)):
-            own, is_cast = slice(*bounds[i : i + 2]), self.form.dtype != self.A.dtype
+        history, is_cast = self.history, self.form.dtype != self.A.dtype
+        for i, (tidy, age) in enumerate(zip(history.tidy, history.ages, strict=True)):
+            own = slice(*bounds[i : i + 2])
             if own.stop > own.start or not tidy or is_cast or age > _REMEMBERED:
                 parts[i] = _Entries(rows[own] - tops[i], columns[own], values[own])
         return parts

@@ -49,11 +49,10 @@ class Sampled(Block):
 
     def chunk(self, values: Any) -> Any:
         """On a copy of the pattern, since SciPy's methods work in place."""
-        block = Block(self.indptr, self.indices, self.data, self.shape)
         if self.on_device:
-            return chunk_of(algebra.copied(block, values), self.as_matrix, True)
+            return chunk_of(algebra.copied(self, values), self.as_matrix, True)
         # SciPy's constructor would copy arrays that lie in memory which is reused.
-        chunk = chunk_of(block, self.as_matrix, False)
+        chunk = chunk_of(self, self.as_matrix, False)
         chunk.indptr, chunk.indices = (
             self._copy(x, x.dtype) for x in (chunk.indptr, chunk.indices)
         )

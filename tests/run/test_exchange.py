@@ -24,7 +24,7 @@ from dask_distspmm.run.calls import Elsewhere
 from tests.helpers import assert_close, dense, matrix, placed
 from tests.helpers import steps as kinds
 from tests.test_options import hubs
-from tests.waiting import until
+from tests.waiting import task_count, until
 
 M, X = matrix(200, 200, 0.02), dense((200, 1024))
 needs_segments = pytest.mark.skipif(not segments.host(), reason="needs Linux's /proc")
@@ -200,8 +200,7 @@ def test_many_readers_share_a_directory(client, monkeypatch, transposed):
     assert ("spmm-results" if transposed else "spmm-tiles") in kinds(C)
     assert_close(C.compute(), (S.T if transposed else S) @ Y)
     del A, B, C
-    count = lambda dask_scheduler: len(dask_scheduler.tasks)  # noqa: E731
-    until(lambda: not client.run_on_scheduler(count))
+    until(lambda: not task_count(client))
 
 
 def test_a_chain_reads_each_hop_in_place_and_never_a_reused_buffer(client):

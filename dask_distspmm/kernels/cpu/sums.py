@@ -177,6 +177,7 @@ def _compile(
                 columns = narrowest + (s < wider)
                 origin = column * source_size
                 target = out + (i * width + column) * size
+                # `fours` is tested here, not in `segment`, to be pruned before inlining.
                 if stop - start <= SEGMENT:
                     if fours:
                         total = by_fours(start, stop, origin)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import re
 import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,15 +20,18 @@ from distributed import Client, LocalCluster, progress
 
 import dask_distspmm as dsp
 from dask_distspmm.arrays.blockwise import checked_blocks
-from dask_distspmm.io.dense import read_dense, storing
-from dask_distspmm.io.destination import check_free, local_path, replacing
-from dask_distspmm.io.reading import identify
+from dask_distspmm.io.dense import on_disk, read_dense, storing
+from dask_distspmm.io.destination import check_free, replacing
+from dask_distspmm.io.formats import NAMED, identify
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.stacking import run_all
 
 _COUNT = click.IntRange(min=1)
 #: How long a cluster may take to get its first worker, in seconds.
 _PATIENCE = 600
+_KEYWORDS = re.compile(
+    r"(?<= )(key|shape|source|target|weight|format|delimiter|decimal|header|comments)="
+)
 
 
 class _OneLineErrors(click.Group):
@@ -45,11 +49,8 @@ class _OneLineErrors(click.Group):
             if not isinstance(error, ValueError | TypeError | OSError | ImportError):
                 message = f"{type(error).__name__}: {message}"
             # The readers speak of keywords, which are options here.
-            for keyword in ("key", "shape", "source", "target", "weight", "decimal"):
-                for word in ("pass", "and", "with", "without", "or", "but"):
-                    message = message.replace(
-                        f"{word} {keyword}=", f"{word} --{keyword}="
-                    )
+            message = re.sub(r"\b(relabel|bipartite)=True", r"--\1", message)
+            message = _KEYWORDS.sub(r"--\1=", message)
             raise click.ClickException(message) from error
 
 
@@ -80,11 +81,38 @@ def _sparse_argument(command: Callable[..., None]) -> Callable[..., None]:
             "What becomes of repeated edges.",
             {"type": click.Choice(["sum", "max"]), "default": "sum"},
         ),
+        ("relabel", "Number ids of any kind in sorted order.", {"is_flag": True}),
+        ("bipartite", "Sources and targets have ids of their own.", {"is_flag": True}),
+        (
+            "self-loops",
+            "Keep them, drop them, or also add the missing ones.",
+            {"type": click.Choice(["true", "false", "add"], False), "default": "true"},
+        ),
+        (
+            "format",
+            "Of text that doesn't show it.",
+            {"type": click.Choice(list(NAMED))},
+        ),
+        ("delimiter", "What separates the fields of text.", {}),
         ("decimal", "The decimal mark of text.", {"type": click.Choice([".", ","])}),
+        ("header", "Whether the first line names the columns.", {"type": bool}),
+        ("comments", "Whether # and % begin comments.", {"type": bool}),
     ]
     for name, text, how in reversed(options):
         command = click.option(f"--{name}", help=text, **how)(command)
     return click.argument("a", metavar="A")(command)
+
+
+def _read(a: str, reading: dict[str, Any]) -> tuple[da.Array, dict[str, Any]]:
+    """A, and any ids for JSON."""
+    loops = {"true": True, "false": False}.get(reading["self_loops"], "add")
+    result = dsp.read(a, **{**reading, "self_loops": loops})
+    if not reading["relabel"]:
+        return result, {}
+    A, ids = result
+    if isinstance(ids, tuple):
+        return A, {"row_ids": ids[0].tolist(), "column_ids": ids[1].tolist()}
+    return A, {"ids": ids.tolist()}
 
 
 _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -120,7 +148,7 @@ def multiply(
     **reading: Any,
 ) -> None:
     """Write C = A @ B, for a sparse A and a .npy file or zarr array B."""
-    path, suffix = local_path(output), Path(output).suffix.lower()
+    path, suffix = on_disk(output), Path(output).suffix.lower()
     if suffix not in (".npy", ".zarr"):
         raise ValueError(f"the output {output} must end in .npy or .zarr")
     if scheduler and workers:
@@ -129,14 +157,14 @@ def multiply(
         )
     # What can be found wrong without a cluster is, before waiting for one.
     check_free(path, overwrite, "--overwrite")
-    identify(a)
+    identify(a, named=reading["format"])
     read_dense(b)
     with _client(scheduler, workers) as client:
-        A = dsp.read(a, **reading)
+        A, _ = _read(a, reading)
         B = read_dense(b, len(client.nthreads()))
         C = dsp.matmul(A.T if transpose else A, B)
-        with replacing(path, overwrite) as draft:
-            stored = storing(C, draft, suffix == ".npy").persist()
+        with replacing(path, overwrite) as scratch:
+            stored = storing(C, Path(scratch.path, "new"), suffix == ".npy").persist()
             if sys.stderr.isatty() if show_progress is None else show_progress:
                 with contextlib.redirect_stdout(sys.stderr):
                     progress(stored, notebook=False)
@@ -170,11 +198,11 @@ def _client(address: str | None, workers: int | None) -> Iterator[Client]:
 @_as_json
 def info(a: str, as_json: bool, **reading: Any) -> None:
     """Describe a sparse matrix. Any but a store of to_zarr is read, and so checked."""
-    A = dsp.read(a, **reading)
+    A, ids = _read(a, reading)
     counts = _nonzeros(A)
     rows, columns = A.shape
     facts = {
-        "format": identify(a)[1],
+        "format": identify(a, named=reading["format"]).kind,
         "shape": [rows, columns],
         "dtype": str(A.dtype),
         "nonzeros": sum(counts),
@@ -183,7 +211,7 @@ def info(a: str, as_json: bool, **reading: Any) -> None:
         "most_nonzeros_in_a_block": max(counts),
     }
     if as_json:
-        click.echo(json.dumps(facts))
+        click.echo(json.dumps(facts | ids, default=str))
         return
     for name, value in facts.items():
         if isinstance(value, list):
@@ -231,7 +259,7 @@ def plan(
         topology = dsp.Topology.preset(preset, nodes)
     else:
         topology = dsp.Topology(nodes, workers_per_node or 1)
-    A = dsp.read(a, **reading)
+    A, _ = _read(a, reading)
     # In one chunk, so that the planner cuts it as `place` would.
     B = da.empty((A.shape[1], columns), dtype=dtype, chunks=-1)
     result = dsp.plan(A, B, topology)

@@ -1,8 +1,8 @@
-"""AnnData's matrices, in ``.h5ad`` files and zarr stores, and 10x's in ``.h5`` files."""
+"""Matrices in HDF5 files and zarr stores: AnnData's, MuData's and 10x's."""
 
 from __future__ import annotations
 
-from pathlib import Path
+import math
 from typing import Any
 
 import dask.array as da
@@ -12,9 +12,10 @@ from dask.task_spec import Task
 from dask.tokenize import tokenize
 
 from dask_distspmm.creation import block_lengths
-from dask_distspmm.io.compressed import damaged, read_compressed
+from dask_distspmm.io.compressed import read_compressed
 from dask_distspmm.io.hierarchy import Element
-from dask_distspmm.io.sizes import Shape, settled_shape, spans
+from dask_distspmm.io.location import Location, damaged
+from dask_distspmm.io.sizes import Shape, check_entries, settled_shape, spans
 from dask_distspmm.io.store import is_store, open_store, verified
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.matrix import ours
@@ -25,31 +26,39 @@ _GROUPS = ("layers", "obsp", "varp", "obsm", "varm")
 
 
 def read_element(
-    path: Path, key: str | None, shape: Shape | None, chunks: str | int
+    file: Location,
+    is_zarr: bool,
+    key: str | None,
+    shape: Shape | None,
+    chunks: str | int,
 ) -> da.Array:
-    with Element(path, "").open() as root:
-        key = _resolved(path, root, key)
+    with Element(file, is_zarr).open() as root:
+        key = _resolved(file, root, key)
         node = root[key] if key else root
-        if path.is_dir() and is_store(node):
-            stored = open_store(path / key, node)
-            settled_shape(path, stored.shape, shape or stored.shape)
+        stored = open_store(file / key, node) if is_zarr and is_store(node) else None
+        if stored is not None:
+            settled_shape(file, stored.shape, shape or stored.shape)
             if chunks == "auto":
                 return stored
-            recut = read_compressed(Element.of(path, key), stored.shape, False, chunks)
-            return verified(recut, stored)
-        element, encoding = Element.of(path, key), _encoding(node)
+        element, encoding = Element.of(file, is_zarr, key), _encoding(node)
         if encoding == "array":
-            claimed, dtype = node.shape, computing_dtype(node.dtype)
+            claimed, dtype = node.shape, node.dtype
         elif "shape" in node:
-            claimed = node["shape"][...]
+            claimed = node["shape"][:3]
         elif (
             claimed := node.attrs.get("shape", node.attrs.get("h5sparse_shape"))
         ) is None:
             raise damaged(element, "it has no attribute shape")
-    shape = settled_shape(element, claimed, shape)
-    if encoding == "array":
-        return _from_dense(element, shape, dtype, chunks)
-    return read_compressed(element, shape, encoding == "csc", chunks)
+    if stored is not None:
+        return verified(
+            read_compressed(element, stored.shape, False, chunks, True), stored
+        )
+    is_confirmed, shape = shape is not None, settled_shape(element, claimed, shape)
+    if encoding != "array":
+        return read_compressed(element, shape, encoding == "csc", chunks, is_confirmed)
+    # Zeros that were never written take no room, so the file's size says nothing.
+    check_entries(element, shape[0] * shape[1], math.inf)
+    return _from_dense(element, shape, computing_dtype(dtype), chunks)
 
 
 def _encoding(node: Any) -> str | None:
@@ -64,7 +73,7 @@ def _encoding(node: Any) -> str | None:
     return "csc" if is_10x else None
 
 
-def _resolved(path: Path, root: Any, key: str | None) -> str:
+def _resolved(path: Location, root: Any, key: str | None) -> str:
     def is_matrix(name: str) -> bool:
         return name in root and _encoding(root[name]) is not None
 
@@ -72,11 +81,16 @@ def _resolved(path: Path, root: Any, key: str | None) -> str:
         return ""
     if hasattr(root, "dtype"):
         raise ValueError(f"{path} is one array, of shape {root.shape} and with no keys")
+    # MuData's modalities, and the genomes of Cell Ranger 2.
+    modalities = sorted(root["mod"]) if "mod" in root else []
+    mains = [f"mod/{name}/X" for name in modalities]
+    if key is None and not any(map(is_matrix, ("X", "matrix"))):
+        mains += [name for name in root if f"{name}/barcodes" in root]
     if key is None:
-        wanted = ["X", "matrix"]
+        wanted = ["X", "matrix", *(mains if len(mains) == 1 else ())]
     else:
         key = key.strip("/")
-        wanted = [key, *(f"{group}/{key}" for group in _GROUPS[:3])]
+        wanted = [key, *(f"{group}/{key}" for group in _GROUPS[:3]), f"mod/{key}/X"]
         wanted += {"raw": _TOP[1:3], "raw/X": _TOP[2:3]}.get(key, ())
     found = [name for name in wanted if is_matrix(name)]
     if found and (len(found) == 1 or found[0] == wanted[0]):
@@ -89,6 +103,7 @@ def _resolved(path: Path, root: Any, key: str | None) -> str:
         raise damaged(path, "it lacks the attributes that are written last")
     names = [
         *_TOP,
+        *mains,
         *(f"{g}/{n}" for g in _GROUPS if g in root for n in sorted(root[g])),
     ]
     choices = list(filter(is_matrix, dict.fromkeys([*names, *root])))

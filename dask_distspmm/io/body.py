@@ -4,26 +4,21 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-import dask.array as da
 import numpy as np
 from dask.system import CPU_COUNT
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
-from dask_distspmm.io.entries import Entries, Piece, Rules, Source, Summary
-from dask_distspmm.io.records import Layout, parse
-from dask_distspmm.io.sizes import Shape
+from dask_distspmm.io import entries
+from dask_distspmm.io.entries import Entries, Rules, Source, Summary
+from dask_distspmm.io.records import Layout
 from dask_distspmm.io.text import Text
 from dask_distspmm.run.cluster.survey import survey
 
-#: A text shorter than this is read at once.
-SMALL_BYTES = 4 << 20
-LARGEST_PIECE = 128 << 20
-#: A file in row order that is longer than this is surveyed, so that it streams.
-STREAMED_BYTES = 1 << 30
-_GLIMPSES, _GLIMPSE_BYTES = 1024, 128
+_GLIMPSES, _GLIMPSE_BYTES = 2048, 256
 
 
 @dataclass(frozen=True)
@@ -35,64 +30,57 @@ class Body:
     rules: Rules
     #: The number of the first row and column.
     base: int = 0
-    symmetry: str = "general"
-    #: Whether a symmetry means that only one triangle is listed.
-    one_triangle: bool = False
 
-    def array(self, shape: Shape | None, chunks: str | int) -> da.Array:
-        is_small = self.text.is_shorter_than(SMALL_BYTES)
+    def source(self) -> Source:
+        is_small = self.text.is_shorter_than(entries.SMALL_BYTES)
         ranges: list[tuple[int, int | None]] = [(self.start, None)]
-        guesses = None
-        if self.text.is_seekable and not is_small:
-            cluster, size = survey(), self.text.stamp.size
+        if self.text.is_seekable and not is_small and (size := self.text.file.size):
+            cluster = survey()
             takers = len(cluster.addresses) * cluster.threads_per_worker or CPU_COUNT
-            count = takers * math.ceil(size / LARGEST_PIECE / takers)
-            count = min(count, 4 * size // SMALL_BYTES)
+            count = takers * math.ceil(size / entries.LARGEST_PIECE / takers)
+            count = min(count, 4 * size // entries.SMALL_BYTES)
             cuts = np.linspace(self.start, size, count + 1).astype("i8").tolist()
             ranges = list(itertools.pairwise(cuts))
-            guesses = self._guesses(count) if shape else None
         pieces = [Task(None, self.piece, *span) for span in ranges]
-        token = tokenize(repr(self), ranges)
-        source = Source(self.rules, token, pieces, is_small=is_small)
-        return source.array(shape, chunks, guesses=guesses)
-
-    def piece(self, start: int, stop: int | None) -> Piece:
-        parts = [
-            self._entries(parse(self.text, self.layout, *window))
-            for window in self.text.windows(start, stop)
-        ]
-        rows, columns, _ = entries = Entries.joined(parts, self.rules.dtype)
-        below = above = 0
-        if self.one_triangle:
-            below, above = int((rows > columns).sum()), int((rows < columns).sum())
-        return Piece(entries.mirrored(self.symmetry), (len(rows), below, above))
-
-    def _entries(self, fields: list[np.ndarray]) -> Entries:
-        rows, columns, *parts = fields
-        if self.base:
-            rows -= self.base
-            columns -= self.base
-        return Entries.of(rows, columns, values_of(parts, len(rows), self.rules.dtype))
-
-    def _guesses(self, pieces: int) -> list[Summary] | None:
-        """How the entries lie among the rows, from a few lines here and there."""
-        size, rows, seen = self.text.stamp.size, [], 0
-        step = (size - self.start) / _GLIMPSES
-        jitter = np.random.default_rng(0).random(_GLIMPSES)
-        mirror = []
-        for start in (self.start + (np.arange(_GLIMPSES) + jitter) * step).astype("i8"):
-            for window in self.text.windows(int(start), int(start) + _GLIMPSE_BYTES):
-                fields = parse(self.text, self.layout, *window)
-                rows.append(fields[0] - self.base)
-                mirror.append(fields[1] - self.base)
-                seen += len(window[1])
-        sample = np.concatenate(
-            [np.empty(0, "i8"), *rows, *(mirror if self.symmetry != "general" else ())]
+        return Source(
+            self.rules, tokenize(repr(self), ranges), pieces, is_small=is_small
         )
-        if size > STREAMED_BYTES and (np.diff(sample) >= 0).all():
+
+    def piece(self, start: int, stop: int | None) -> Iterator[Entries]:
+        for window in self.text.windows(start, stop):
+            rows, columns, *parts = self.layout.parse(self.text, *window)
+            if self.base:
+                rows, columns = rows - self.base, columns - self.base
+            lot = Entries(rows, columns, values_of(parts, len(rows), self.rules.dtype))
+            is_wide = rows.itemsize > 4 and self.layout.fields[0].label is None
+            yield Entries.of(*lot) if is_wide else lot
+
+    def guesses(self, source: Source) -> list[Summary] | None:
+        """How the entries lie among the rows, from a few lines here and there.
+
+        That spares a first reading, which only pays if it may let the file stream.
+        """
+        file = self.text.file
+        if len(source.pieces) == 1 or not file.is_local or not file.size:
             return None
-        count = len(sample) * (size - self.start) // max(seen, 1)
-        return [Summary(sample, count)] + [Summary(sample[:0], 0)] * (pieces - 1)
+        step = (file.size - self.start) / _GLIMPSES
+        jitter = np.random.default_rng(0).random(_GLIMPSES)
+        lines = []
+        with file.open() as raw:
+            for start in self.start + (np.arange(_GLIMPSES) + jitter) * step:
+                raw.seek(int(start))
+                lines += raw.read(_GLIMPSE_BYTES).splitlines(keepends=True)[1:-1]
+        try:
+            rows, columns, *_ = self.layout.parse(self.text, 0, lot := b"".join(lines))
+        except ValueError:
+            return None  # a reading will find the line
+        sides = [rows] if self.rules.symmetry == "general" else [rows, columns]
+        sample = np.concatenate(sides) - self.base
+        count = len(sample) * (file.size - self.start) // max(len(lot), 1)
+        if not count or not entries.fits(count, self.rules.dtype, survey()):
+            return None
+        others = [Summary(sample[:0], 0)] * (len(source.pieces) - 1)
+        return [Summary(sample, count), *others]
 
 
 def values_of(parts: list[np.ndarray], count: int, dtype: np.dtype) -> np.ndarray:

@@ -12,7 +12,8 @@ from dask.task_spec import Task
 from dask.tokenize import tokenize
 
 from dask_distspmm.creation import Profile, block_lengths
-from dask_distspmm.io.sizes import Shape, spans
+from dask_distspmm.io.location import damaged
+from dask_distspmm.io.sizes import Shape, check_entries, check_rows, spans
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.matrix import ours
@@ -20,96 +21,96 @@ from dask_distspmm.plan.statistics import sample_profile
 from dask_distspmm.run.stacking import on_top
 
 _POINTERS_AT_A_TIME = 1 << 22
-#: More zeros than this in a block are taken for lost chunks, if the store lacks any.
-_CREDIBLE_ZEROS = 64
 
 
-class Location(Protocol):
+class Holder(Protocol):
     """Its ``repr`` names the contents, and its ``str`` is for messages."""
+
+    @property
+    def size(self) -> float:
+        """The bytes that hold the arrays, at most."""
 
     def open(self) -> AbstractContextManager[Any]:
         """Gives ``indptr``, ``indices`` and ``data`` by name, as arrays to slice."""
 
 
-def damaged(location: object, damage: object) -> ValueError:
-    return ValueError(f"{location} is truncated or inconsistent: {damage}")
-
-
 def read_compressed(
-    location: Location, shape: Shape, by_columns: bool, chunks: str | int
+    holder: Holder,
+    shape: Shape,
+    by_columns: bool,
+    chunks: str | int,
+    is_confirmed: bool,
 ) -> da.Array:
     """CSC stays CSC, in blocks of whole columns, since that is how it can be sliced."""
     major, minor = shape[::-1] if by_columns else shape
-    with location.open() as arrays:
-        profile = checked_profile(location, arrays, major)
+    with holder.open() as arrays:
+        profile = checked_profile(holder, arrays, major, is_confirmed)
         dtype = computing_dtype(arrays["data"].dtype)
     lengths = block_lengths(profile, dtype.itemsize, chunks)
-    name = f"read-block-{tokenize(repr(location), lengths)}"
+    name = f"read-block-{tokenize(repr(holder), lengths)}"
     layer = {}
     for n, span in enumerate(spans(lengths)):
         key = (name, 0, n) if by_columns else (name, n, 0)
-        layer[key] = Task(key, _load, location, *span, minor, by_columns)
+        layer[key] = Task(key, _load, holder, *span, minor, by_columns)
     kind = scipy.sparse.csc_array if by_columns else scipy.sparse.csr_array
     cuts = ((minor,), lengths) if by_columns else (lengths, (minor,))
     meta = kind((0, 0), dtype=dtype)
     return ours(da.Array(on_top(name, layer), name, cuts, meta=meta))
 
 
-def checked_profile(location: object, arrays: Any, major: int) -> Profile:
+def checked_profile(
+    holder: Holder, arrays: Any, major: int, is_confirmed: bool
+) -> Profile:
     for name in ("indptr", "indices", "data"):
         if name not in arrays or len(getattr(arrays[name], "shape", ())) != 1:
-            raise damaged(location, f"it has no array {name} of one dimension")
+            raise damaged(holder, f"it has no array {name} of one dimension")
         if name != "data" and arrays[name].dtype.kind not in "iu":
-            raise damaged(location, f"{name} holds {arrays[name].dtype}, not integers")
+            raise damaged(holder, f"{name} holds {arrays[name].dtype}, not integers")
     indptr = arrays["indptr"]
     if indptr.shape != (major + 1,):
-        raise damaged(location, f"indptr has {indptr.shape[0]} items, not {major + 1}")
+        raise damaged(holder, f"indptr has {indptr.shape[0]} items, not {major + 1}")
+    count = int(indptr[major : major + 1][0])
+    for name in ("indices", "data"):
+        if (length := arrays[name].shape[0]) < count:
+            cause = f"indptr counts {count:,} entries but {name} has {length:,}"
+            raise damaged(holder, cause)
+    check_entries(holder, count, holder.size)
+    if not is_confirmed:
+        check_rows(holder, major, int(min(count, holder.size)))
     rows, before = [], []
     for start in range(0, max(major, 1), _POINTERS_AT_A_TIME):
         pointers = np.asarray(indptr[start : start + _POINTERS_AT_A_TIME + 1], "i8")
         if (pointers[0] and not start) or (np.diff(pointers) < 0).any():
-            raise damaged(location, "indptr doesn't rise from 0")
+            raise damaged(holder, "indptr doesn't rise from 0")
         some, counts = sample_profile(pointers - pointers[0])
         rows.append(some + start)
         before.append(counts + pointers[0])
-    for name in ("indices", "data"):
-        if (length := arrays[name].shape[0]) < before[-1][-1]:
-            cause = (
-                f"indptr counts {before[-1][-1]:,} entries but {name} has {length:,}"
-            )
-            raise damaged(location, cause)
     return np.concatenate(rows), np.concatenate(before)
 
 
-def _load(
-    location: Location, start: int, stop: int, minor: int, by_columns: bool
-) -> Any:
-    with location.open() as arrays:
+def _load(holder: Holder, start: int, stop: int, minor: int, by_columns: bool) -> Any:
+    with holder.open() as arrays:
         indptr = np.array(arrays["indptr"][start : stop + 1], "i8")
         entries = slice(int(indptr[0]), int(indptr[-1]))
         indices, data = (
             np.asarray(arrays[name][entries]) for name in ("indices", "data")
         )
-        for name, values, credible in (
-            ("indices", indices, stop - start),
-            ("data", data, _CREDIBLE_ZEROS),
+        # zarr leaves out a chunk of zeros, and so reads a lost one as zeros. Of indices
+        # that shows: a row has column 0 once at most.
+        if (
+            len(indices) - np.count_nonzero(indices) > stop - start
+            and hasattr(stored := arrays["indices"], "nchunks")
+            and stored.nchunks_initialized < stored.nchunks
         ):
-            # zarr reads a lost chunk as zeros, and also leaves out a chunk of zeros.
-            array = arrays[name]
-            if (
-                hasattr(array, "nchunks")
-                and len(values) - np.count_nonzero(values) > credible
-                and array.nchunks_initialized < array.nchunks
-            ):
-                raise damaged(location, f"{name} lacks some of its chunks")
+            raise damaged(holder, "indices lacks some of its chunks")
     indptr -= indptr[0]
     if (np.diff(indptr) < 0).any() or not len(indices) == len(data) == indptr[-1]:
-        raise damaged(location, "it has changed since it was opened")
+        raise damaged(holder, "it has changed since it was opened")
     for extreme in (indices.min(), indices.max()) if len(indices) else ():
         if not 0 <= extreme < minor:
             axis = "row" if by_columns else "column"
             cause = f"the {axis} index {extreme} is out of range for {minor} {axis}s"
-            raise damaged(location, cause)
+            raise damaged(holder, cause)
     indices = indices.astype("i4" if minor < 2**31 else "i8", copy=False)
     block = Block.of(indptr, indices, data, (stop - start, minor)).to_scipy()
     return block.T if by_columns else block

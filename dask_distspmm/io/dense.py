@@ -15,19 +15,28 @@ from dask.array.core import normalize_chunks
 from dask.tokenize import tokenize
 from dask.utils import parse_bytes
 
-from dask_distspmm.io.destination import is_zarr, local_path
 from dask_distspmm.io.hierarchy import Element
+from dask_distspmm.io.location import Location
 from dask_distspmm.io.optional import require
-from dask_distspmm.io.stamps import Stamp
+
+
+def on_disk(given: str | os.PathLike[str]) -> Location:
+    if not (file := Location.of(given)).is_local:
+        raise ValueError(
+            f"{file} is a URL, but a dense array needs a path on a file system that the "
+            "workers share"
+        )
+    return file
 
 
 def read_dense(given: str | os.PathLike[str], least_tiles: int = 1) -> da.Array:
     """A vector or a matrix, lazily, in at least so many tiles if it is a ``.npy`` file."""
-    path = local_path(given)
+    file = on_disk(given)
+    path = Path(file.path)
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist")
     array: Any = None
-    if is_zarr(path):
+    if file.is_zarr():
         array = require("zarr", "reading a zarr array").open(path, mode="r")
     elif path.is_file():
         try:
@@ -44,7 +53,7 @@ def read_dense(given: str | os.PathLike[str], least_tiles: int = 1) -> da.Array:
             "matrix of numbers is needed"
         )
     if path.is_dir():
-        name = f"read-dense-{tokenize(repr(Element.of(path, '')))}"
+        name = f"read-dense-{tokenize(repr(Element.of(file, True)))}"
         return da.from_array(array, "auto", name=name)
     height, dtype = len(array), array.dtype.newbyteorder("=")
     tiles = max(least_tiles, math.ceil(array.nbytes / _chunk_bytes()))
@@ -53,7 +62,7 @@ def read_dense(given: str | os.PathLike[str], least_tiles: int = 1) -> da.Array:
     # Tasks don't read the header, which Python 3.11 can't safely parse on several threads.
     order = "C" if array.flags.c_contiguous else "F"
     mapping = {"dtype": array.dtype, "offset": array.offset, "shape": array.shape}
-    tile = functools.partial(_tile, Stamp.of(path), {**mapping, "order": order})
+    tile = functools.partial(_tile, file.opened(), {**mapping, "order": order})
     return da.map_blocks(tile, chunks=chunks, dtype=dtype, meta=meta)
 
 
@@ -61,10 +70,12 @@ def _chunk_bytes() -> int:
     return parse_bytes(dask.config.get("array.chunk-size"))
 
 
-def _tile(stamp: Stamp, mapping: dict[str, Any], block_info: Any = None) -> np.ndarray:
-    stamp.check()
+def _tile(
+    file: Location, mapping: dict[str, Any], block_info: Any = None
+) -> np.ndarray:
+    file.check()
     own = block_info[None]
-    rows = np.memmap(stamp.path, mode="r", **mapping)[slice(*own["array-location"][0])]
+    rows = np.memmap(file.path, mode="r", **mapping)[slice(*own["array-location"][0])]
     return np.array(rows, own["dtype"], order="C")
 
 

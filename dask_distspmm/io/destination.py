@@ -3,60 +3,49 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import shutil
 import uuid
 from collections.abc import Iterator
-from pathlib import Path
 
+from dask_distspmm.io.location import Location
 from dask_distspmm.run.resources import naming_a_full_disk
 
-ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 
-
-def local_path(path: str | os.PathLike[str]) -> Path:
-    """Absolute, because workers have working directories of their own."""
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"a path is needed, not {type(path).__name__}")
-    if "://" in os.fspath(path):
-        raise ValueError(
-            f"{path} is a URL: use a path on a file system that the workers share"
-        )
-    return Path(path).expanduser().resolve()
-
-
-def is_zarr(path: Path) -> bool:
-    return any((path / marker).is_file() for marker in ZARR_MARKERS)
-
-
-def check_free(path: Path, overwrite: bool, how: str = "overwrite=True") -> None:
-    if not path.exists() or (path.is_dir() and not any(path.iterdir())):
+def check_free(place: Location, overwrite: bool, how: str = "overwrite=True") -> None:
+    if place.is_http:
+        raise ValueError(f"{place} is on a web server, which can only be read")
+    place.fs.invalidate_cache()
+    is_folder = place.is_folder()
+    if not place.exists() or (is_folder and not place.fs.ls(place.path)):
         return
     if not overwrite:
-        raise FileExistsError(f"{path} exists: pass {how} to replace it")
-    if path.is_dir() and not is_zarr(path):
+        raise FileExistsError(f"{place} exists: pass {how} to replace it")
+    if is_folder and not place.is_zarr():
         raise FileExistsError(
-            f"{path} is a folder but not a zarr store, so it is not replaced: "
+            f"{place} is a folder but not a zarr store, so it is not replaced: "
             "remove it yourself, or choose another path"
         )
 
 
 @contextlib.contextmanager
-def replacing(path: Path, overwrite: bool) -> Iterator[Path]:
-    """Give a path to write a file or folder at; on success, move that to ``path``."""
-    check_free(path, overwrite)
-    scratch = path.with_name(f"{path.name[:100]}.partial-{uuid.uuid4().hex[:12]}")
+def replacing(place: Location, overwrite: bool) -> Iterator[Location]:
+    """Give an empty folder. On success, its file or folder "new" is moved to ``place``."""
+    check_free(place, overwrite)
+    fs, (folder, slash, name) = place.fs, place.path.rstrip("/").rpartition("/")
+    path = f"{folder}{slash}{name[:100]}.partial-{uuid.uuid4().hex[:12]}"
+    scratch = Location(fs, path, path)
     new, old = scratch / "new", scratch / "old"
     advice = "nothing there has changed. Make room, or choose another disk"
     try:
-        with naming_a_full_disk(path, advice):
-            scratch.mkdir(parents=True)
-            yield new
-            check_free(path, overwrite)
-            if path.exists() and (path.is_dir() or new.is_dir()):
-                path.rename(old)  # only a file can replace a file in one step
-            new.replace(path)
+        with naming_a_full_disk(place, advice):
+            fs.makedirs(scratch.path)
+            yield scratch
+            check_free(place, overwrite)
+            # Only a file can replace a file in one step.
+            if place.exists() and (place.is_folder() or new.is_folder()):
+                fs.mv(place.path, old.path, recursive=True)
+            fs.mv(new.path, place.path, recursive=True)
     finally:
-        if old.exists() and not path.exists():
-            old.rename(path)
-        shutil.rmtree(scratch, ignore_errors=True)
+        if old.exists() and not place.exists():
+            fs.mv(old.path, place.path, recursive=True)
+        with contextlib.suppress(OSError):
+            fs.rm(scratch.path, recursive=True)

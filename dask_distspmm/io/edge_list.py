@@ -1,166 +1,229 @@
-"""Edge lists as text: work out from the first lines how the rest are laid out."""
+"""Edge lists as text: plain ones and CSV, and networkx's, KONECT's and DIMACS's."""
 
 from __future__ import annotations
 
+import dataclasses
 import re
-from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any
 
-import dask.array as da
 import numpy as np
 
-from dask_distspmm.io import records
+from dask_distspmm.io import dialect
 from dask_distspmm.io.body import Body
-from dask_distspmm.io.columns import EdgeOptions, named_ends
-from dask_distspmm.io.entries import Rules
-from dask_distspmm.io.records import Field, Layout, is_numeric
-from dask_distspmm.io.sizes import MOST_CLAIMED, Shape
-from dask_distspmm.io.text import Text
+from dask_distspmm.io.dialect import Head, Spelling, is_numeric
+from dask_distspmm.io.edges import RELABEL, EdgeOptions
+from dask_distspmm.io.foreign import check_is_edge_list
+from dask_distspmm.io.formats import DIMACS_LINE, KONECT_LINE
+from dask_distspmm.io.heading import Table
+from dask_distspmm.io.records import Field, Layout
+from dask_distspmm.io.sizes import MOST_CLAIMED, Shape, settled_shape
+from dask_distspmm.io.text import Line, Text
 
-_LINES_LOOKED_AT = 200
-#: A title or a row of units may have as many fields as the header.
-_HEADER_LINES = 2
-#: How the SNAP collection's files begin.
-_EDGE_COUNT = re.compile(r"#\s*Nodes:\s*\d+\s+Edges:\s*(\d{1,18})\b", re.I)
-_NUMBER_THEM = "ids must be numbers that count from 0"
+_KONECT_SIZES = re.compile(r"%\s*(\d{1,18})\s+(\d{1,18})\s+(\d{1,18})\s*$")
+_SNAP_SIZES = re.compile(r"#\s*Nodes:\s*\d+\s+Edges:\s*(\d{1,18})\b", re.I)
+_DICTIONARY = re.compile(r"[\s,;|]\{('.*)?\}$")
+#: Such as "$4.50", "1,250.75" or "12 %", which may be meant as weights.
+_QUANTITY = re.compile(r"[^\w]*\d[\d.,' ]*[^\w]*")
 
 
-class _Line(NamedTuple):
-    number: int
-    position: int
-    text: str
+@dataclasses.dataclass(frozen=True)
+class _Form:
+    """What the start of a file says of the rest."""
+
+    start: int
+    #: Its fields are yet to be named and bounded.
+    layout: Layout
+    positions: list[int]
+    names: list[Any]
+    options: EdgeOptions
+    base: int = 0
+    least: Shape = (0, 0)
+    #: A count of edges, and the line that gives it.
+    promise: tuple[int, Line] | None = None
 
 
 def read_edge_list(
     text: Text,
+    kind: str,
+    is_vouched_for: bool,
     shape: Shape | None,
     chunks: str | int,
-    decimal: str | None,
+    spelling: Spelling,
     options: EdgeOptions,
-) -> da.Array:
-    comments, lines = _head(text)
-    delimiter = records.delimiter_of([line.text for line in lines])
-    rows = [records.split(records.without_comment(x.text), delimiter) for x in lines]
-    widths = Counter(len(row) for row in rows if sum(map(is_numeric, row)) > 1)
-    if not widths:
-        _check_is_empty(text, lines)
-    width = max(widths, key=widths.__getitem__, default=2)
-    first = next((n for n, row in enumerate(rows) if _is_edge(row, width)), len(rows))
-    start = lines[first].position if widths else _end(text)
-    above = [line for line in comments if line.position < start]
-
-    positions = [0, 1]
-    if widths:
-        names = _names(text, above, lines[:first], delimiter, width)
-        width = len(names)
-        numeric = [
-            any(len(row) > n and is_numeric(row[n]) for row in rows[first:])
-            for n in range(width)
+) -> Any:
+    """If the user has named the format, no count in the file is held against it."""
+    if kind == "edges" and not is_vouched_for and spelling.header is None:
+        check_is_edge_list(text, Head.of(text.lines()))
+    finder = {"edges": _plain, "konect": _konect, "dimacs": _dimacs}[kind]
+    form = finder(text, spelling, options)
+    options, base = form.options, form.base
+    options.check_shape(shape)
+    if options.relabel:
+        base, headings = 0, [form.names[p] for p in form.positions[:2]]
+        ends = [{"label": name if isinstance(name, str) else ""} for name in headings]
+    else:
+        limit = "" if shape else f", the limit without shape=. For any ids, {RELABEL}"
+        ends = [
+            {"least": base, "most": length - 1 + base, "limit": limit}
+            for length in shape or (MOST_CLAIMED, MOST_CLAIMED)
         ]
-        try:
-            positions = options.positions(names, numeric)
-        except ValueError as error:
-            raise text.error(start, str(error)) from None
-        _check_preamble(text, lines[:first], rows[:first], positions, width)
-
-    most = shape or (MOST_CLAIMED, MOST_CLAIMED)
-    limit = "" if shape else f" (the limit without shape= is {MOST_CLAIMED:,} ids)"
-    fields = [
-        Field(position, name, 0, length - 1, limit)
-        for position, name, length in zip(
-            positions, ("source id", "target id"), most, strict=False
+    fields = tuple(
+        Field(position, name, **how)
+        for position, name, how in zip(
+            form.positions,
+            ("source id", "target id", "weight"),
+            [*ends, {}],
+            strict=False,
         )
-    ] + [Field(position, "weight") for position in positions[2:]]
-    seen = [row[p] for row in rows[first:] for p in positions if p < len(row)]
+    )
+    promise: dict[str, Any] = {}
+    if form.promise and not is_vouched_for:
+        promise = {
+            "promised": form.promise[0],
+            "header_line": form.promise[1].number,
+            "overruling": f". If that count is wrong, pass format={kind!r}",
+        }
+    rules = options.rules(text, np.dtype("f8"), **promise)
+    layout = dataclasses.replace(form.layout, fields=fields)
+    source = (body := Body(text, form.start, layout, rules, base)).source()
+    guesses = body.guesses(source) if shape else None
+    return options.matrix(
+        source, shape, chunks, True, guesses=guesses, least=form.least
+    )
+
+
+def _plain(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:
+    head = Head.of(text.lines(), spelling.comments)
+    lines = [line.text for line in head.lines]
+    has_dictionaries = bool(lines and _DICTIONARY.search(lines[-1]))
+    if has_dictionaries:
+        lines = [line.partition("{")[0] for line in lines]
+    elif spelling.comments is not False:
+        lines = [dialect.without_comment(x) if len(x) < 9999 else x for x in lines]
+    sniff = dialect.delimiter_among_names if options.relabel else dialect.delimiter_of
+    try:
+        delimiter = spelling.separator(lambda: sniff(lines))
+        rows = [dialect.split(line, delimiter) for line in lines]
+    except ValueError as error:
+        raise ValueError(f"in {text}, {error}") from None
+    table = Table(text, head, delimiter, rows)
+    first, names = table.heading(spelling.header, options.relabel)
+    if first >= len(rows):
+        end = head.lines[-1].stop if head.lines else 0
+        layout = Layout(delimiter, ".", 2, (), spelling.comments)
+        return _Form(end, layout, [0, 1], [0, 1], options, promise=_snap(head, None))
+
+    start, body, attribute = head.lines[first].start, rows[first:], None
+    # Among names, what looks like a comment is yet to be judged.
+    if options.relabel:
+        start = head.lines[first - 1].stop if first else 0
+    columns = [[row[n] for row in body if n < len(row)] for n in range(len(names))]
+    try:
+        if has_dictionaries:
+            attribute = _attribute(head.lines[first:], options)
+            names = [*names[:2], "weight"]
+            options = dataclasses.replace(options, weight="weight")
+            columns = [*columns[:2], []]
+        positions = options.positions(
+            names,
+            [any(map(_may_be_weight, column)) for column in columns],
+            lambda n: [_real(field) for field in columns[n]],
+        )
+    except ValueError as error:
+        raise text.error(head.lines[first].start, f"{error}{_if_dense(body)}") from None
+    if spelling.header is None and not options.relabel:
+        table.check_above(first, positions, len(names))
+    numbers = positions[2:] if options.relabel else positions
+    decimal = dialect.decimal_mark(field for p in numbers for field in columns[p])
     layout = Layout(
-        delimiter, decimal or records.decimal_mark(seen), width, tuple(fields)
+        delimiter,
+        spelling.decimal or decimal,
+        len(names),
+        (),
+        spelling.comments,
+        attribute,
     )
-    promised, promise_line = next(
-        ((int(m[1]), x.number) for x in above if (m := _EDGE_COUNT.match(x.text))),
-        (None, 0),
-    )
-    dtype = np.dtype("f8")
-    rules = Rules(
-        str(text.path), dtype, options.duplicates, promised, False, promise_line
-    )
-    return Body(text, start, layout, rules, 0, options.symmetry).array(shape, chunks)
+    promise = _snap(head, head.lines[first].start)
+    return _Form(start, layout, positions, names, options, promise=promise)
 
 
-def _head(text: Text) -> tuple[list[_Line], list[_Line]]:
-    """The first comments, and the first other lines."""
-    comments: list[_Line] = []
-    lines: list[_Line] = []
-    for number, (position, _, line) in enumerate(text.lines(), start=1):
-        if not records.is_blank(line):
-            lines.append(_Line(number, position, line))
-        elif line.strip(",;|\t "):
-            comments.append(_Line(number, position, line.strip()))
-            del comments[_LINES_LOOKED_AT:-_LINES_LOOKED_AT]
-        if len(lines) == _LINES_LOOKED_AT:
-            break
-    return comments, lines
+def _snap(head: Head, start: int | None) -> tuple[int, Line] | None:
+    for line in head.comments:
+        if (start is None or line.start < start) and (
+            sizes := _SNAP_SIZES.match(line.text.strip())
+        ):
+            return int(sizes[1]), line
+    return None
 
 
-def _end(text: Text) -> int:
-    return max((position + len(lot) for position, lot in text.windows()), default=0)
+def _may_be_weight(field: str) -> bool:
+    return is_numeric(field) or bool(_QUANTITY.fullmatch(field[:99]))
 
 
-def _is_edge(row: list[str], width: int) -> bool:
-    numbers = sum(map(is_numeric, row))
-    return numbers == len(row) or (
-        numbers > 1 and (len(row) == width or is_numeric(row[0]))
-    )
+def _real(field: str) -> float:
+    return float(field) if re.fullmatch(r"\d+(\.\d*)?(e\+?\d+)?", field) else np.nan
 
 
-def _check_is_empty(text: Text, lines: list[_Line]) -> None:
-    """Where no line has two numbers, there may be a header and nothing else."""
-    for n, line in enumerate(lines):
-        if n or not named_ends(re.split(r"[\s,;|]+", line.text.strip())):
-            line = lines[min(1, len(lines) - 1)]
-            cause = f"{line.text[:60]!r} is not a pair of ids: {_NUMBER_THEM}"
-            raise text.error(line.position, cause)
+def _if_dense(rows: list[list[str]]) -> str:
+    if len(rows[0]) < 5 and len(rows[0]) != len(rows):
+        return ""
+    return ". If the file is not edges but a dense matrix, load it with pandas.read_csv"
 
 
-def _names(
-    text: Text,
-    comments: list[_Line],
-    above: list[_Line],
-    delimiter: str | None,
-    width: int,
-) -> list[Any]:
-    """From a header, or a comment that is plainly one; else the columns' numbers."""
-    marks = dict.fromkeys((delimiter, "\t", ",", ";", None))
-    for line in [*above[::-1], *comments[::-1]]:
-        for mark in marks:
-            names = records.split(line.text.lstrip("#%/ "), mark)
-            if not named_ends(names) or (len(names) != width and line not in above):
-                continue
-            if len(names) == width - 1:
-                return ["", *names]  # R gives its row names no heading
-            if len(names) == width or (len(names) > width and delimiter):
-                return names  # any further columns are empty so far
-            cause = f"the header has {len(names)} columns but the edges have {width}"
-            raise text.error(line.position, cause)
-    headers = (records.split(line.text, mark) for line in above[-1:] for mark in marks)
-    numbers: list[Any] = list(range(width))
-    return next((h for h in headers if len(h) == width), numbers)
+def _attribute(lines: list[Line], options: EdgeOptions) -> str:
+    """Which key of networkx's dictionaries holds the weight; "" for none."""
+    if options.weight is None:
+        return ""
+    found: dict[str, str] = {}
+    for line in lines:
+        found.update(
+            dialect.attributes_of(dialect.split_attributes(line.text, None)[1])
+        )
+    if options.weight == "weight" or (options.weight == "auto" and "weight" in found):
+        return "weight"
+    numeric = [False, False, *map(is_numeric, found.values())]
+    if isinstance(options.weight, int):
+        raise ValueError(f"weight= must name one of the attributes {list(found)}")
+    names = ["source id", "target id", *found]
+    positions = EdgeOptions(weight=options.weight).positions(names, numeric, list)
+    return names[positions[2]] if positions[2:] else "weight"
 
 
-def _check_preamble(
-    text: Text,
-    lines: list[_Line],
-    rows: list[list[str]],
-    positions: list[int],
-    width: int,
-) -> None:
-    """A title or a header is passed over, but not what may be a broken edge."""
-    alike = 0
-    for line, row in zip(lines, rows, strict=True):
-        alike += len(row) == width
-        suspects = [row[n] for n in positions] if len(row) == width else row[:1]
-        if alike > _HEADER_LINES or any(map(is_numeric, suspects)):
-            raise text.error(
-                line.position,
-                f"{line.text[:60]!r} has ids that are not numbers: {_NUMBER_THEM}, "
-                "and if this is a title, put # before it",
-            )
+def _konect(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:
+    """Ids count from 1. The columns are the ends, then any weight, then any time."""
+    head = Head.of(text.lines())
+    said = KONECT_LINE.match(head.comments[0].text) if head.comments else None
+    if not said:
+        raise text.error(0, "a KONECT file begins with '% sym', '% asym' or '% bip'")
+    structure = {"sym": "symmetric", "bip": "bipartite"}.get(said[1].lower())
+    width = len(dialect.words(head.lines[0].text)) if head.lines else 2
+    changes: dict[str, Any] = {structure: True} if structure else {}
+    if options.weight == "auto":
+        changes["weight"] = 2 if width > 2 else None
+    form = _plain(text, spelling, dataclasses.replace(options, **changes))
+    for line in head.comments[1:2]:
+        if sizes := _KONECT_SIZES.match(line.text.strip()):
+            count, *sides = map(int, sizes.groups())
+            least = settled_shape(f"{text}, line {line.number},", sides, None)
+            form = dataclasses.replace(form, least=least, promise=(count, line))
+    return dataclasses.replace(form, base=1)
+
+
+def _dimacs(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:
+    """Ids count from 1. Arcs, "a", have a direction and a length; edges, "e", neither."""
+    lines = Head.of(x for x in text.lines() if not re.match(r"\s*c\b", x.text)).lines
+    if not lines or not (said := DIMACS_LINE.match(lines[0].text)):
+        raise text.error(
+            0, "a DIMACS graph begins with 'p sp' or 'p edge', and its sizes"
+        )
+    letter = "a" if said[1] == "sp" else "e"
+    if letter == "e":  # some list each edge both ways
+        options = dataclasses.replace(options, symmetric=True, duplicates="max")
+    width = min(max(len(lines[-1].text.split()), 3), 4)
+    positions = [1, 2, 3][: 2 if options.weight is None else width - 1]
+    if options.source is not None or options.weight not in ("auto", None):
+        raise text.error(0, "a DIMACS graph has no columns to choose among")
+    least = settled_shape(f"{text}, line {lines[0].number},", [int(said[2])] * 2, None)
+    layout = Layout(None, ".", width, (), True, letter=letter)
+    promise = (int(said[3]), lines[0])
+    return _Form(lines[0].stop, layout, positions, [0] * 4, options, 1, least, promise)

@@ -1,42 +1,55 @@
 """Entries in any order, as CSR blocks of rows with about equal nonzeros.
 
-A source is some pieces, each a task that gives entries. Every piece is sorted into the
-blocks it touches, and every block joins its shares::
+A source is some pieces, each a task that gives entries a lot at a time. The cuts come
+from a `Summary` of each piece. Every piece is split among the blocks that it touches::
 
     piece 0 - split -+-- block 0
                      X
     piece 1 - split -+-- block 1
 
-The cuts come from a `Summary` of each piece. One made by reading the piece also says
-which rows it touches, so that a source in row order streams, block by block.
+A summary made by reading the piece says which rows those are, so a source in row order
+streams, block by block. One in any other order has to be held until it is all read: in
+memory if that is roomy, and otherwise on disk, by Dask's shuffle.
 """
 
 from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Sequence
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import dask.array as da
+import dask.config
 import numpy as np
 import scipy.sparse
 from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
+from distributed.system import MEMORY_LIMIT
 
 from dask_distspmm.creation import TALLEST_BLOCK, Profile, block_lengths, from_scipy
 from dask_distspmm.io.manifest import index_dtype
-from dask_distspmm.io.sizes import Shape, settled_shape, spans
+from dask_distspmm.io.sizes import Shape, check_rows, settled_shape, spans
 from dask_distspmm.matrix import ours
+from dask_distspmm.plan.memory import usable
 from dask_distspmm.run.cluster.pinning import pinned_task
 from dask_distspmm.run.cluster.survey import Survey, survey
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.stacking import on_top, run_all
 
+#: A source of fewer bytes is read at once.
+SMALL_BYTES = 4 << 20
+LARGEST_PIECE = 128 << 20
+#: The most shares of pieces that become tasks, unless the source is in row order.
+MOST_SHARES = 1 << 13
 _SAMPLES = 1 << 12
-#: For up to so many blocks, a pass over a piece for each is quicker than sorting it.
+#: For up to so many blocks, a pass over a lot for each is quicker than sorting it.
 _FEW_BLOCKS = 8
+
+#: The lines read, and how many of them lay below and above the diagonal.
+Tally = tuple[int, int, int]
 
 
 class Entries(NamedTuple):
@@ -49,37 +62,65 @@ class Entries(NamedTuple):
     @classmethod
     def of(cls, rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> Entries:
         index = index_dtype(int(max(rows.max(initial=0), columns.max(initial=0))) + 1)
-        return cls(rows.astype(index), columns.astype(index), np.array(values))
-
-    @classmethod
-    def joined(cls, parts: Sequence[Entries], dtype: Any) -> Entries:
-        if not parts:
-            return cls(np.empty(0, "i4"), np.empty(0, "i4"), np.empty(0, dtype))
-        if len(parts) == 1:
-            return parts[0]
-        return cls(*map(np.concatenate, zip(*parts, strict=True)))
+        return cls(*(a.astype(index, copy=False) for a in (rows, columns)), values)
 
     def take(self, positions: np.ndarray) -> Entries:
         return Entries(*(array.take(positions) for array in self))
 
-    def mirrored(self, symmetry: str) -> Entries:
-        """With each entry off the diagonal on its other side too."""
-        if symmetry == "general":
-            return self
-        off = self.rows != self.columns
-        values = self.values[off]
-        if symmetry != "symmetric":
-            values = values.conj() if symmetry == "hermitian" else -values
-        mirror = Entries(self.columns[off], self.rows[off], values)
-        return Entries.joined([self, mirror], values.dtype)
+
+@dataclass(frozen=True)
+class Rules:
+    """What a source's entries stand for, and must add up to."""
+
+    source: str
+    dtype: np.dtype[Any]
+    #: What becomes of entries in one place: "sum", "max", or "refuse".
+    duplicates: str = "sum"
+    symmetry: str = "general"
+    #: Whether a symmetry means that only one triangle is listed.
+    one_triangle: bool = False
+    self_loops: bool | str = True
+    #: The lines that a header promises, and where.
+    promised: int | None = None
+    header_line: int = 0
+    #: If only a comment does so, how to overrule it. More lines are then no error.
+    overruling: str = ""
+
+    def applied(self, lot: Entries) -> tuple[list[Entries], Tally]:
+        rows, columns, _ = lot
+        below = above = 0
+        if self.one_triangle:
+            below, above = int((rows > columns).sum()), int((rows < columns).sum())
+        lots, tally = [lot], (len(rows), below, above)
+        if self.self_loops and self.symmetry == "general":
+            return lots, tally
+        rows, columns, values = off = lot.take(np.flatnonzero(rows != columns))
+        lots = lots if self.self_loops else [off]
+        if self.symmetry != "general":
+            if self.symmetry != "symmetric":
+                values = values.conj() if self.symmetry == "hermitian" else -values
+            lots.append(Entries(columns, rows, values))
+        return lots, tally
+
+    def judge(self, tallies: Iterable[Tally]) -> str:
+        """Check the count, and say what to do with duplicates."""
+        lines, below, above = _total(tallies)
+        if self.promised is not None and lines < self.promised:
+            raise ValueError(
+                f"{self.source} is truncated: line {self.header_line} promises "
+                f"{self.promised:,} entries, but only {lines:,} follow{self.overruling}"
+            )
+        if self.promised is not None and lines > self.promised and not self.overruling:
+            raise ValueError(
+                f"{self.source} has too many entries: line {self.header_line} promises "
+                f"{self.promised:,}, but {lines:,} follow"
+            )
+        return "refuse" if below and above else self.duplicates
 
 
-class Piece(NamedTuple):
-    """Entries, and what their source wants to know of all its pieces together."""
-
-    entries: Entries
-    #: The lines read, and how many lay below and above the diagonal.
-    tally: tuple[int, int, int] = (0, 0, 0)
+def _total(tallies: Iterable[Tally]) -> Tally:
+    lines, below, above = map(sum, zip((0, 0, 0), *tallies, strict=True))
+    return lines, below, above
 
 
 @dataclass(frozen=True)
@@ -89,48 +130,29 @@ class Summary:
     count: int
     #: The least row, and one past the greatest row and column; None if not known.
     extent: tuple[int, int, int] | None = None
-    tally: tuple[int, int, int] = (0, 0, 0)
+    tally: Tally = (0, 0, 0)
 
     @classmethod
-    def of(cls, piece: Piece) -> Summary:
-        rows, columns, _ = piece.entries
-        if not len(rows):
-            return cls(rows, 0, (0, 0, 0), piece.tally)
-        extent = (int(rows.min()), int(rows.max()) + 1, int(columns.max()) + 1)
-        sample = rows
-        if len(rows) > _SAMPLES:
-            sample = rows[np.random.default_rng(0).integers(len(rows), size=_SAMPLES)]
-        return cls(sample, len(rows), extent, piece.tally)
-
-
-@dataclass(frozen=True)
-class Rules:
-    """What a source's entries must add up to."""
-
-    source: str
-    dtype: np.dtype[Any]
-    #: What becomes of entries in one place: "sum", "max", or "refuse".
-    duplicates: str = "sum"
-    #: The lines that a header promises; whether more are an error too.
-    promised: int | None = None
-    exactly: bool = True
-    #: Where that promise is made.
-    header_line: int = 0
-
-    def judge(self, tallies: Sequence[tuple[int, int, int]]) -> str:
-        """Check the count, and say what to do with duplicates."""
-        lines, below, above = map(sum, zip((0, 0, 0), *tallies, strict=True))
-        if self.promised is not None and lines < self.promised:
-            raise ValueError(
-                f"{self.source} is truncated: line {self.header_line} promises "
-                f"{self.promised:,} entries, but only {lines:,} follow"
-            )
-        if self.promised is not None and self.exactly and lines > self.promised:
-            raise ValueError(
-                f"{self.source} has too many entries: line {self.header_line} promises "
-                f"{self.promised:,}, but {lines:,} follow"
-            )
-        return "refuse" if below and above else self.duplicates
+    def of(cls, piece: Iterable[Entries], rules: Rules) -> Summary:
+        rng, tallies = np.random.default_rng(0), []
+        samples, counts, low, high, wide = [], [], np.inf, 0, 0
+        for listed in piece:
+            lots, tally = rules.applied(listed)
+            tallies.append(tally)
+            # A node that has only a loop is still there when the loop is dropped.
+            for rows, columns, _ in (listed, *lots[1:]) if tally[0] else ():
+                low = min(low, rows.min(initial=listed.rows[0]))
+                high = max(high, int(rows.max(initial=0)) + 1)
+                wide = max(wide, int(columns.max(initial=0)) + 1)
+            for rows in (lot.rows for lot in lots if len(lot.rows)):
+                samples.append(rows[rng.integers(len(rows), size=_SAMPLES)])
+                counts.append(len(rows))
+        sample = np.empty(0, "i8")
+        if counts:
+            which = rng.choice(len(counts), _SAMPLES, p=np.divide(counts, sum(counts)))
+            sample = np.stack(samples)[which, np.arange(_SAMPLES)]
+        extent = (int(min(low, high)), high, wide)
+        return cls(sample, sum(counts), extent, _total(tallies))
 
 
 @dataclass(frozen=True)
@@ -138,7 +160,7 @@ class Source:
     rules: Rules
     #: Names the pieces' contents.
     token: str
-    #: Each gives a `Piece`, and may read the chunks of ``inputs``.
+    #: Each gives an iterable of `Entries`, and may read the chunks of ``inputs``.
     pieces: Sequence[Task]
     inputs: Sequence[Operand] = field(default=())
     #: Whether to read it now and here, so that errors come at once.
@@ -149,86 +171,137 @@ class Source:
         shape: Shape | None,
         chunks: str | int,
         *,
-        square: bool = True,
         guesses: Sequence[Summary] | None = None,
+        square: bool = True,
+        least: Shape = (0, 0),
+        cure: str = "",
     ) -> da.Array:
-        """With no ``guesses``, which need a shape, the source is read once for them."""
+        """With no ``guesses``, which need a shape, the source is read once for them.
+
+        With no shape, it is the smallest that holds the entries, and at ``least``.
+        """
+        rules = self.rules
         if self.is_small:
-            pieces = [task() for task in self.pieces]
-            summaries: Sequence[Summary] = [Summary.of(piece) for piece in pieces]
+            pieces = [list(task()) for task in self.pieces]
+            summaries: Sequence[Summary] = [Summary.of(p, rules) for p in pieces]
         elif guesses is None:
-            tasks = [Task(None, Summary.of, piece) for piece in self.pieces]
-            summaries = run_all(f"read-survey-{self.token}", tasks, *self.inputs)
+            tasks = [Task(None, Summary.of, piece, rules) for piece in self.pieces]
+            name = f"read-survey-{tokenize(self.token, rules)}"
+            summaries = run_all(name, tasks, *self.inputs)
         else:
             summaries = guesses
-        duplicates = None
+        verdict = None
         if all(summary.extent for summary in summaries):
-            duplicates = self.rules.judge([summary.tally for summary in summaries])
-            shape = shape or self._implied_shape(summaries, square)
+            verdict = rules.judge(summary.tally for summary in summaries)
+            shape = shape or self._implied_shape(summaries, square, least, cure)
         assert shape is not None
-        if self.is_small and duplicates and shape[0] <= TALLEST_BLOCK:
-            shares = [piece.entries for piece in pieces]
-            whole = _block(shares, 0, shape, self.rules, duplicates)
-            return from_scipy(whole, chunks)
+        if self.is_small and shape[0] <= TALLEST_BLOCK:
+            (share,) = _split(itertools.chain(*pieces), np.array([0, shape[0]]), rules)
+            return from_scipy(_block([share], 0, shape, rules, verdict), chunks)
         profile = _profile(summaries, shape[0])
-        lengths = block_lengths(profile, self.rules.dtype.itemsize, chunks)
-        return self._shuffled(summaries, lengths, shape[1], duplicates)
+        lengths = block_lengths(profile, rules.dtype.itemsize, chunks)
+        return self._in_blocks(summaries, lengths, shape[1], verdict)
 
-    def _implied_shape(self, summaries: Sequence[Summary], square: bool) -> Shape:
+    def _implied_shape(
+        self, summaries: Sequence[Summary], square: bool, least: Shape, cure: str
+    ) -> Shape:
         extents = [summary.extent for summary in summaries]
-        _, rows, columns = map(max, zip((0, 0, 0), *extents, strict=True))
+        _, rows, columns = map(max, zip((0, *least), *extents, strict=True))
         if not rows:
             raise ValueError(
                 f"{self.rules.source} has no entries: pass shape= for an empty matrix"
             )
         claimed = (max(rows, columns),) * 2 if square else (rows, columns)
-        return settled_shape(f"{self.rules.source}, by its largest id,", claimed, None)
+        source = f"{self.rules.source}, by its largest id,"
+        check_rows(source, claimed[0], sum(s.tally[0] for s in summaries), cure)
+        return settled_shape(source, claimed, None, cure)
 
-    def _shuffled(
+    def _in_blocks(
         self,
         summaries: Sequence[Summary],
         lengths: tuple[int, ...],
         width: int,
-        duplicates: str | None,
+        verdict: str | None,
     ) -> da.Array:
-        token = tokenize(self.token, self.rules, lengths, width, duplicates)
+        token = tokenize(self.token, self.rules, lengths, width, verdict)
         name, tops = f"read-block-{token}", np.cumsum([0, *lengths])
-        layer: dict[Any, Task] = {}
-
-        # Where every block waits for every piece, Dask's queue only deals them unevenly.
-        cluster = Survey() if any(s.extent for s in summaries) else survey()
-
-        def add(step: str, index: tuple[int, ...], *call: Any) -> TaskRef:
-            key: Any = (f"read-{step}-{token}", *index)
-            pin = None
-            if cluster.addresses and step == "split":
-                pin = cluster.pin(index[0] % len(cluster.addresses))
-            layer[key] = pinned_task(key, pin, *call) if pin else Task(key, *call)
-            return TaskRef(key)
-
-        shares: list[list[TaskRef]] = [[] for _ in lengths]
-        tallies = []
-        for p, (piece, summary) in enumerate(zip(self.pieces, summaries, strict=True)):
-            if summary.extent and not summary.count:
-                continue
-            low, high, _ = summary.extent or (0, tops[-1], 0)
-            first = min(int(tops.searchsorted(low, "right")), len(lengths)) - 1
-            last = max(int(tops.searchsorted(high)), first + 1)
-            bounds = tops[first : last + 1]
-            parts = add("split", (p,), _split, piece, bounds, self.rules.source)
-            for i in range(first, last):
-                shares[i].append(
-                    add("share", (p, i), operator.getitem, parts, i - first)
+        touched = {}
+        for p, summary in enumerate(summaries):
+            if summary.count or not summary.extent:
+                low, high, _ = summary.extent or (0, tops[-1], 0)
+                first = min(int(tops.searchsorted(low, "right")), len(lengths)) - 1
+                touched[p] = range(first, max(int(tops.searchsorted(high)), first + 1))
+        splits = {
+            p: (
+                _split,
+                self.pieces[p],
+                tops[blocks.start : blocks.stop + 1],
+                self.rules,
+            )
+            for p, blocks in touched.items()
+        }
+        cluster, count = survey(), sum(map(len, touched.values()))
+        streams = verdict is not None and count <= len(touched) * 2 + len(lengths)
+        entries = sum(summary.count for summary in summaries)
+        layer: dict[Any, Any] = {}
+        shares: list[Any]
+        if not streams and not (
+            count <= MOST_SHARES and fits(entries, self.rules.dtype, cluster)
+        ):
+            layer, shares = self._shuffled(token, splits, touched, len(lengths))
+        else:
+            shares = [[] for _ in lengths]
+            for p, blocks in touched.items():
+                key: Any = (f"read-split-{token}", p)
+                # Where every block waits for every piece, Dask's queue deals unevenly.
+                pin = (
+                    None if streams else cluster.pin(p % (len(cluster.addresses) or 1))
                 )
-            if duplicates is None:
-                tallies.append(add("tally", (p,), operator.getitem, parts, -1))
-        verdict = duplicates or add("count", (0,), self.rules.judge, List(*tallies))
+                call = splits[p]
+                layer[key] = pinned_task(key, pin, *call) if pin else Task(key, *call)
+                for n, i in enumerate(blocks):
+                    part = (f"read-share-{token}", p, i)
+                    layer[part] = Task(part, operator.getitem, TaskRef(key), n)
+                    shares[i].append(TaskRef(part))
+            shares = [List(*parts) for parts in shares]
         for i, (top, bottom) in enumerate(spans(lengths)):
             arguments = (top, (bottom - top, width), self.rules, verdict)
-            add("block", (i, 0), _block, List(*shares[i]), *arguments)
+            layer[name, i, 0] = Task((name, i, 0), _block, shares[i], *arguments)
         meta = scipy.sparse.csr_array((0, 0), dtype=self.rules.dtype)
         graph = on_top(name, layer, *self.inputs)
         return ours(da.Array(graph, name, (lengths, (width,)), meta=meta))
+
+    def _shuffled(
+        self, token: str, splits: dict[int, Any], touched: dict[int, range], count: int
+    ) -> tuple[dict[Any, Any], list[Task]]:
+        """A graph, and what gives each block its shares.
+
+        A row of the table is a whole share, which Dask moves three times as fast as it
+        does an entry to a row.
+        """
+        import dask.dataframe as dd
+
+        name = f"read-split-{token}"
+        layer = {
+            (name, p): Task((name, p), _packed, Task(None, *call), p, touched[p])
+            for p, call in splits.items()
+        }
+        graph = dict(on_top(name, layer, *self.inputs))
+        meta, unknown = _packed([], 0, range(0)), (None,) * (len(layer) + 1)
+        with dask.config.set({"dataframe.convert-string": False}):
+            table = dd.from_graph(graph, meta, unknown, list(layer), "read-shares")
+            table = table.set_index("block", divisions=[*range(count), count - 1])
+            parts = table.to_delayed()
+        shares = [Task(None, _unpacked, TaskRef(part.key)) for part in parts]
+        return dict(parts[0].dask), shares
+
+
+def fits(entries: int, dtype: np.dtype[Any], cluster: Survey) -> bool:
+    """Whether so many can wait in memory, beside the blocks that are made of them."""
+    room = usable(min(cluster.limits()[0], MEMORY_LIMIT)) * (
+        len(cluster.addresses) or 1
+    )
+    return entries * (8 + dtype.itemsize) < room / 3
 
 
 def _profile(summaries: Sequence[Summary], height: int) -> Profile:
@@ -243,83 +316,87 @@ def _profile(summaries: Sequence[Summary], height: int) -> Profile:
     return bounds, above[rows[order].searchsorted(bounds)]
 
 
-def _split(piece: Piece, bounds: np.ndarray, source: str) -> list[Any]:
-    """A piece's share of each block between ``bounds``, then its tally."""
-    entries = piece.entries
-    rows = entries.rows
-    if len(rows) and not bounds[0] <= rows.min() <= rows.max() < bounds[-1]:
+#: A piece's entries in one block, and the whole piece's tally.
+_Share = tuple[list[Entries], Tally]
+
+
+def _split(piece: Iterable[Entries], bounds: np.ndarray, rules: Rules) -> list[_Share]:
+    """A piece's share of each block between ``bounds``."""
+    shares: list[list[Entries]] = [[] for _ in bounds[1:]]
+    tallies = []
+    for listed in piece:
+        lots, tally = rules.applied(listed)
+        tallies.append(tally)
+        for lot in lots:
+            for i, part in _parts(lot, bounds, rules.source):
+                shares[i].append(part)
+    total = _total(tallies)
+    return [(share, total) for share in shares]
+
+
+def _parts(lot: Entries, bounds: np.ndarray, source: str) -> Iterator[Any]:
+    if not len(rows := lot.rows):
+        return
+    first, last = bounds.searchsorted([rows.min(), rows.max()], "right") - 1
+    if first < 0 or last >= len(bounds) - 1:
         raise ValueError(f"{source} has changed since it was opened: read it again")
-    if len(bounds) == 2:
-        return [entries, piece.tally]
-    if len(bounds) <= _FEW_BLOCKS + 1:
-        inside = (
-            (rows >= a) & (rows < b) for a, b in itertools.pairwise(bounds.tolist())
-        )
-        return [*(entries.take(np.flatnonzero(mask)) for mask in inside), piece.tally]
-    cuts = bounds[1:-1].clip(max=np.iinfo(rows.dtype).max).astype(rows.dtype)
-    blocks = cuts.searchsorted(rows, "right")
-    ends = spans(np.bincount(blocks, minlength=len(bounds) - 1).tolist())
-    # NumPy sorts numbers of up to 16 bits by counting.
-    order = blocks.astype(np.min_scalar_type(len(cuts))).argsort(kind="stable")
-    shares = [entries.take(order[a:b]) for a, b in ends]
-    return [*shares, piece.tally]
+    cuts = bounds[first + 1 : last + 1].astype(rows.dtype)
+    if first == last:
+        yield first, lot
+    elif len(cuts) < _FEW_BLOCKS:
+        blocks = sum((rows >= cut).view("u1") for cut in cuts)
+        for i in range(len(cuts) + 1):
+            yield first + i, lot.take(np.flatnonzero(blocks == i))
+    else:
+        blocks = cuts.searchsorted(rows, "right")
+        # NumPy sorts numbers of up to 16 bits by counting.
+        order = blocks.astype(np.min_scalar_type(len(cuts))).argsort(kind="stable")
+        for i, (a, b) in enumerate(spans(np.bincount(blocks).tolist())):
+            if a < b:
+                yield first + i, lot.take(order[a:b])
+
+
+def _packed(shares: list[_Share], piece: int, blocks: range) -> Any:
+    import pandas as pd
+
+    packed = pd.Series([pickle.dumps(share) for share in shares], dtype=object)
+    return pd.DataFrame({"block": np.array(blocks, "i8"), "piece": piece, "x": packed})
+
+
+def _unpacked(table: Any) -> list[_Share]:
+    """In the source's order, so that duplicates add up to the same bits every time."""
+    return [pickle.loads(share) for share in table.sort_values("piece").x]
 
 
 def _block(
-    shares: Sequence[Entries], top: int, shape: Shape, rules: Rules, duplicates: str
+    shares: Sequence[_Share], top: int, shape: Shape, rules: Rules, verdict: str | None
 ) -> Any:
-    entries = Entries.joined(shares, rules.dtype)
-    indptr, columns, values = _sorted(entries, top, shape)
-    values = values.astype(rules.dtype, copy=False)
-    if duplicates != "sum":
-        is_first = np.append(np.diff(columns, prepend=-1) != 0, True)
-        is_first[indptr] = True
-        if duplicates == "refuse" and not is_first.all():
-            n = is_first.argmin()
-            raise ValueError(
-                f"{rules.source} is ambiguous: it has a symmetry, so it should list one "
-                "triangle, but it lists both and gives row "
-                f"{top + indptr.searchsorted(n, 'right')}, column {columns[n] + 1} twice. "
-                "If it is the whole matrix, make its first line say 'general'"
-            )
-        firsts = np.flatnonzero(is_first[:-1])
-        if len(firsts) < len(values):
-            indptr, columns = firsts.searchsorted(indptr), columns[firsts]
-            values = np.maximum.reduceat(values, firsts)
-    index = index_dtype(max(*shape, len(values)))
-    arrays = (values, columns.astype(index, copy=False), indptr.astype(index))
-    block = scipy.sparse.csr_array(arrays, shape)
-    block.sum_duplicates()
+    """With no verdict, every piece has a share here."""
+    verdict = verdict or rules.judge(tally for _, tally in shares)
+    lots = [lot for share, _ in shares for lot in share]
+    if rules.self_loops == "add":
+        looped = (lot.rows[lot.rows == lot.columns] for lot in lots)
+        nodes = np.setdiff1d(top + np.arange(shape[0]), np.concatenate([[], *looped]))
+        lots.append(Entries(nodes, nodes, np.ones(len(nodes), rules.dtype)))
+    index = index_dtype(max(top + shape[0], shape[1]))
+    rows, columns, values = (
+        np.concatenate([np.empty(0, kind), *(lot[n] for lot in lots)], dtype=kind)
+        for n, kind in enumerate((index, index, rules.dtype))
+    )
+    rows -= top
+    block = scipy.sparse.coo_array((values, (rows, columns)), shape).tocsr()
+    if verdict == "sum" or block.nnz == len(values):
+        return block
+    order = np.lexsort((columns, rows))
+    rows, columns = rows[order], columns[order]
+    is_first = np.append(True, (np.diff(rows) != 0) | (np.diff(columns) != 0))
+    if verdict == "refuse":
+        n = is_first.argmin()
+        raise ValueError(
+            f"{rules.source} is ambiguous: it has a symmetry, so it should list one "
+            f"triangle, but it lists both and gives row {top + rows[n] + 1}, column "
+            f"{columns[n] + 1} twice. If it is the whole matrix, make its first line "
+            "say 'general'"
+        )
+    block.data = np.maximum.reduceat(values[order], np.flatnonzero(is_first))
     return block
-
-
-def _sorted(
-    entries: Entries, top: int, shape: Shape
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """CSR arrays of their own, in order within each row, duplicates and all."""
-    rows, columns, values = entries
-    starts = np.arange(shape[0] + 1)
-    high, wide, long = (n.bit_length() for n in (*shape, len(rows)))
-    if high + wide + long > 63:
-        keys = rows.astype("i8") - top
-        if high + wide > 63:
-            order = np.lexsort((columns, keys))
-        else:
-            order = (keys << wide | columns).argsort(kind="stable")
-        return keys[order].searchsorted(starts), columns[order], values[order]
-    # NumPy sorts plain numbers several times faster than SciPy converts to CSR, so
-    # each entry becomes one number: its row, its column and its position.
-    keys = np.subtract(rows, top, dtype="i8")
-    keys <<= wide
-    keys |= columns
-    keys <<= long
-    keys |= np.arange(len(keys), dtype=index_dtype(len(keys)))
-    if not (keys[1:] > keys[:-1]).all():
-        keys.sort()
-    indptr = keys.searchsorted(starts << wide + long)
-    columns = np.empty(len(keys), index_dtype(1 << wide))
-    # The row's bits that don't fit are dropped here, and the others just below.
-    np.right_shift(keys, long, out=columns, casting="unsafe")
-    columns &= (1 << wide) - 1
-    keys &= (1 << long) - 1
-    return indptr, columns, values.take(keys)

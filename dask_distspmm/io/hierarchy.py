@@ -3,56 +3,51 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-from dask_distspmm.io.compressed import damaged
+from dask_distspmm.io.location import Location, naming_damage
 from dask_distspmm.io.optional import ImportsOnArrival, require
-from dask_distspmm.io.stamps import Stamp
 
 
 @dataclass(frozen=True)
 class Element(ImportsOnArrival):
-    path: Path
-    key: str
-    #: Of the file, or of the newest file of the element in a store.
-    stamp: Stamp | None = None
+    file: Location
+    is_zarr: bool
+    key: str = ""
+    #: In a store, the element's newest file, which stands for them all.
+    newest: Location | None = None
+    #: The bytes that hold it, at most.
+    size: float = math.inf
 
     @classmethod
-    def of(cls, path: Path, key: str) -> Element:
-        if not path.is_dir():
-            return cls(path, key, Stamp.of(path))
-        files = (
-            Stamp.of(Path(folder, name))
-            for folder, _, names in os.walk(path / key)
-            for name in names
+    def of(cls, file: Location, is_zarr: bool, key: str = "") -> Element:
+        files = list((file / key).files().values()) if is_zarr else [file]
+        newest = (
+            max(files, key=lambda f: f.version or "") if files and is_zarr else None
         )
-        return cls(path, key, max(files, key=lambda s: s.modified, default=None))
+        size = sum(f.size or 0 for f in files) or math.inf
+        return cls(file, is_zarr, key, newest, size)
 
     def library(self) -> str:
-        return "zarr" if self.path.is_dir() else "h5py"
+        return "zarr" if self.is_zarr else "h5py"
 
     def __str__(self) -> str:
-        return f"{self.key} in {self.path}" if self.key else str(self.path)
+        return f"{self.key} in {self.file}" if self.key else str(self.file)
 
     @contextlib.contextmanager
     def open(self) -> Iterator[Any]:
-        if self.stamp is not None:
-            self.stamp.check()
-        try:
-            if self.path.is_dir():
-                zarr = require("zarr", "reading a zarr store")
+        file = self.file
+        library = require(self.library(), f"reading {file}")
+        (self.newest or file).check()
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(naming_damage(file))
+            if self.is_zarr:
                 # A consolidated copy of the metadata may be out of date.
-                root = zarr.open(self.path, mode="r", use_consolidated=False)
-                yield root[self.key] if self.key else root
+                root = library.open(file.store(), mode="r", use_consolidated=False)
             else:
-                with require("h5py", "reading HDF5").File(self.path, "r") as file:
-                    yield file[self.key or "/"]
-        except (PermissionError, BlockingIOError):
-            raise
-        except (OSError, RuntimeError, EOFError, json.JSONDecodeError) as error:
-            raise damaged(self, error) from error
+                raw = file.path if file.is_local else stack.enter_context(file.open())
+                root = stack.enter_context(library.File(raw, "r"))
+            yield root[self.key] if self.key else root

@@ -4,7 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import importlib
+import threading
 from typing import Any
+
+#: Python 3.11 can raise `SystemError` if two threads are in `ast.parse` at once.
+parsing_python = threading.Lock()
 
 
 def require(module: str, purpose: str) -> Any:

@@ -1,217 +1,288 @@
-"""The grammar of a line of numbers, and what is said when a line breaks it.
+"""Lines of fields as arrays. Arrow parses the numbers; a line is wholly read or refused.
 
-SciPy's and pandas' parsers take the start of ``2.505D+02`` or ``1,5`` for the number,
-or pass over extra fields. Here a line is understood wholly or refused. `scanner` reads
-ordinary lines at speed, and leaves every other one to this module.
+A lot of ordinary lines goes straight through Arrow's CSV reader. Any other lot is taken
+line by line, in Arrow's string functions, which is slower and knows where each line is.
+SciPy's and pandas' parsers would take the start of ``2.505D+02`` or ``1,5`` for the
+number, or pass over extra fields.
 """
 
 from __future__ import annotations
 
-import csv
 import re
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import csv
 
+from dask_distspmm.io import dialect
+from dask_distspmm.io.dialect import shown
+from dask_distspmm.io.edges import RELABEL
 from dask_distspmm.io.text import Text, decoded
 
-#: Fewer bytes than this aren't worth compiling the scanner for.
-SCANNED_BYTES = 1 << 18
-#: Lines are counted in slices whose masks need no new pages.
-_COUNTED_BYTES = 60_000
-COMMENTS = ("#", "%", "//", "```")
-_NUMBER = re.compile(
-    r"[+-]?((\d+\.?\d*|\.\d+)([ed][+-]?\d{1,6})?|inf(inity)?|nan)", re.I | re.ASCII
-)
-#: Fortran leaves the letter out before an exponent of three digits.
-_BARE_EXPONENT = re.compile(r"([+-]?\d*\.\d+)([+-]\d{3})")
-_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
-_OPENING_QUOTE = re.compile(r'(^|[\s,;|])"[^"]*$')
-_TRAILING_COMMENT = re.compile(r"\s+[#%]\s.*|\s+#.*")
+#: What makes a line of names other than plain fields between separators.
+_MARKS = (b"#", b"%", b"//", b"```", b"\xef\xbb\xbf", b"\xef\xbf\xbd", b"\x1a")
 
 
 class Field(NamedTuple):
-    """A whole number from ``least`` to ``most``; a real one if they are None."""
-
     position: int
     name: str
+    #: The range of a whole number; None for a real one, or a label.
     least: int | None = None
     most: int | None = None
     #: Said of a number that is too large.
     limit: str = ""
+    #: For an id that is taken as it is spelled: its column's heading, or "".
+    label: str | None = None
+
+    @property
+    def type(self) -> Any:
+        if self.label is not None:
+            return pa.string()
+        if self.most is None:
+            return pa.float64()
+        if self.most < 2**31:
+            return pa.int32()
+        return pa.int64() if self.most < 2**63 else pa.uint64()
 
 
-def split(line: str, delimiter: str | None) -> list[str]:
-    """A line's fields, less any empty ones at its end. None splits at blanks."""
-    if '"' not in line:
-        fields = line.split(delimiter)
-    else:
-        line = line if delimiter else " ".join(line.split())
-        try:
-            (fields,) = csv.reader(
-                [line], delimiter=delimiter or " ", skipinitialspace=True
-            )
-        except csv.Error:
-            fields = line.split(delimiter)
-    fields = [field.strip() for field in fields]
-    while fields and not fields[-1]:
-        fields.pop()
-    return fields
-
-
-def is_blank(line: str) -> bool:
-    """Whether a line is a comment, or a spreadsheet's empty row."""
-    text = line.strip().strip(',;|"\t ')
-    return not text or line.lstrip().lstrip('"').startswith(COMMENTS)
-
-
-def without_comment(line: str) -> str:
-    return _TRAILING_COMMENT.sub("", line)
-
-
-def number(field: str, decimal: str = ".") -> str | None:
-    """A field as Python spells a number; None if it isn't one."""
-    if decimal == ",":
-        field = field.replace(".", "?").replace(",", ".")
-    field = field.replace("\N{MINUS SIGN}", "-")
-    if _NUMBER.fullmatch(field):
-        return field.lower().replace("d", "e")
-    bare = _BARE_EXPONENT.fullmatch(field)
-    return f"{bare[1]}e{bare[2]}" if bare else None
-
-
-def is_numeric(field: str) -> bool:
-    return bool(number(field) or number(field, ","))
-
-
-def delimiter_of(lines: list[str]) -> str | None:
-    """What separates the fields of some lines: whatever finds the most numbers."""
-
-    def numbers(delimiter: str | None) -> int:
-        rows = (split(without_comment(line), delimiter) for line in lines)
-        # A comma at a field's edge is a separator: "1, 2".
-        counts = (sum(is_numeric(f) and f == f.strip(",") for f in row) for row in rows)
-        return sum(count for count in counts if count > 1)
-
-    # A comma is last among equals, since it may be a decimal mark: "1;2;0,5".
-    best = max((";", "|", None, "\t", ","), key=numbers)
-    if not numbers(best):
-        return None
-    if best in (None, "\t"):
-        # Tabs alone, if they keep apart fields that are empty or have blanks inside.
-        tabbed = [line for line in lines if "\t" in line.strip()]
-        words = (f.split() for line in tabbed for f in split(line, "\t"))
-        mixed = any(len(w) > 1 and all(map(is_numeric, w)) for w in words)
-        ragged = len({line.count("\t") for line in lines[-8:]}) > 1
-        aligned = all("\t\t" in line or line[0] == "\t" for line in lines[-8:])
-        return "\t" if tabbed and not (mixed or ragged or aligned) else None
-    return best
-
-
-def decimal_mark(fields: list[str]) -> str:
-    """A comma if some value shows that it is no separator of thousands."""
-    commas = (f for f in fields if "," in f and not _GROUPED.fullmatch(f))
-    return "," if any(number(field, ",") for field in commas) else "."
+class _BadLine(Exception):
+    """Its arguments are the index of the line among those kept, and the cause."""
 
 
 @dataclass(frozen=True)
 class Layout:
     """What every line of a file's body holds."""
 
+    #: None for blanks.
     delimiter: str | None
     decimal: str
     #: How many fields there are, of which only ``fields`` are read.
     count: int
     fields: tuple[Field, ...]
+    #: As for `read`.
+    comments: bool | None = None
+    #: In networkx's lists, the key that makes the dictionary's field a number, or "".
+    attribute: str | None = None
+    #: In DIMACS, the letter before each edge. A comment has "c" there.
+    letter: str = ""
 
-    def parse(self, line: str) -> list[int | float] | None:
-        """The values of ``fields``; None for a line that holds nothing."""
-        if not line or (not line[0].isdigit() and is_blank(line)):
-            return None
-        delimiter = self.delimiter if (self.delimiter or "") in line else None
-        found = split(line, delimiter)
-        needed = max(field.position for field in self.fields) + 1
-        if ("#" in line or "%" in line) and (
-            len(found) != self.count or needed == self.count
-        ):
-            found = split(without_comment(line), delimiter)
-        if line.count('"') % 2 and _OPENING_QUOTE.search(without_comment(line)):
-            raise ValueError(
-                f"{_shown(line)} has a quote that isn't closed on its line"
+    def parse(self, text: Text, position: int, lot: bytes) -> list[np.ndarray]:
+        """An array for each of ``fields``, from some whole lines."""
+        if (columns := self._as_csv(lot)) is not None:
+            return columns
+        whole = decoded(lot).replace("\r\n", "\n").replace("\r", "\n")
+        lines = pc.split_pattern(pa.array([whole]), "\n").flatten()
+        kept = np.arange(len(lines))
+        try:
+            kept = kept[~self._are_blank(lines)]
+            rows = self._rows(lines.take(kept))
+            return self._arrays(
+                [pc.list_element(rows, f.position) for f in self.fields]
             )
-        if delimiter and line.count(delimiter) + 1 >= self.count:
+        except _BadLine as bad:
+            above = lot.splitlines(keepends=True)[: kept[bad.args[0]]]
+            raise text.error(position + sum(map(len, above)), bad.args[1]) from None
+
+    def _as_csv(self, lot: bytes) -> list[np.ndarray] | None:
+        """None unless every line is ordinary."""
+        mark = self.delimiter or ("\t" if b"\t" in lot[:256] else " ")
+        has_labels = any(field.label is not None for field in self.fields)
+        if len(mark) > 1 or self.letter or self.attribute is not None:
+            return None
+        # Only a number in front shows that a line is no comment.
+        if has_labels or all(field.position for field in self.fields):
+            blank = b"" if self.delimiter else b" \t".replace(mark.encode(), b"")
+            if any(odd and odd in lot for odd in (*_MARKS, blank)):
+                return None
+        types = {str(field.position): field.type for field in self.fields}
+        try:
+            table = csv.read_csv(
+                pa.py_buffer(lot),
+                csv.ReadOptions(
+                    use_threads=False,
+                    block_size=len(lot) + 1,
+                    column_names=list(map(str, range(self.count))),
+                ),
+                csv.ParseOptions(delimiter=mark),
+                csv.ConvertOptions(
+                    column_types=types,
+                    include_columns=list(types),
+                    null_values=[],
+                    decimal_point=self.decimal,
+                ),
+            )
+            # A stray quote would swallow lines.
+            if b'"' in lot and len(table) != len(lot.splitlines()):
+                return None
+            return self._arrays([_whole(column) for column in table.columns])
+        except (pa.ArrowInvalid, _BadLine):
+            return None
+
+    def _are_blank(self, lines: Any) -> np.ndarray:
+        blank = _matches(lines, dialect.EMPTY)
+        if self.comments is False:
+            return blank
+        comments = _matches(lines, r"^\s*c(\s|$)" if self.letter else dialect.COMMENT)
+        if self.comments is None and any(f.label is not None for f in self.fields):
+            for n in np.flatnonzero(comments):
+                if cause := dialect.doubt(lines[n].as_py(), self.delimiter, self.count):
+                    raise _BadLine(n, cause)
+        return blank | comments
+
+    def _rows(self, lines: Any) -> Any:
+        """For each line, a list of ``count`` strings."""
+        if self.letter:
+            cause = f"should begin with {self.letter!r}, like the edges"
+            _refuse(~_matches(lines, rf"^\s*{self.letter}\s"), lines, "", cause)
+        if self.delimiter:
+            trimmed = pc.ascii_rtrim(lines, self.delimiter + " ")
+            rows = pc.split_pattern(trimmed, self.delimiter)
+        else:
+            rows = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(lines))
+        odd = pc.list_value_length(rows).to_numpy() != self.count
+        odd |= _matches(lines, '["#%{]')
+        if not odd.any():
+            return rows
+        mended = []
+        for n, line in zip(
+            np.flatnonzero(odd), lines.filter(odd).tolist(), strict=True
+        ):
+            try:
+                mended.append(self._fields(line))
+            except ValueError as error:
+                raise _BadLine(n, str(error)) from None
+        rows = pa.concat_arrays([rows.filter(~odd), pa.array(mended, rows.type)])
+        return rows.take(odd.argsort(kind="stable").argsort())
+
+    def _fields(self, line: str) -> list[str]:
+        if self.attribute is not None:
+            ends, attributes = dialect.split_attributes(line, self.delimiter)
+            weight = "1"  # as networkx has it for an edge without the attribute
+            if self.attribute:
+                weight = dialect.attributes_of(attributes).get(self.attribute, weight)
+            if len(ends) != 2:
+                raise ValueError(f"{shown(line)} has {len(ends)} ids, not 2")
+            return [*ends, weight]
+        delimiter = self.delimiter if (self.delimiter or "") in line else None
+        if any(field.label is not None for field in self.fields):
+            delimiter = self.delimiter  # a name may have blanks in it
+        found = dialect.split(line, delimiter)
+        last = max(self.fields, key=lambda field: field.position)
+        ends_in_number = last.position == self.count - 1 and last.label is None
+        bare = line if self.comments is False else dialect.without_comment(line)
+        if len(found) != self.count or ends_in_number:
+            found = dialect.split(bare, delimiter)
+        if line.count('"') % 2 and re.search(r'(^|[\s,;|])"[^"]*$', bare):
+            raise ValueError(f"{shown(line)} has a quote that isn't closed on its line")
+        if delimiter and (
+            len(found) > last.position or line.count(delimiter) + 1 >= self.count
+        ):
             found += [""] * (self.count - len(found))
-        if not (needed if delimiter else self.count) <= len(found) <= self.count:
-            cause = (
+        if len(found) != self.count:
+            cure = (
                 "is it truncated?" if len(found) < self.count else "remove the others"
             )
             raise ValueError(
-                f"{_shown(line)} has {len(found)} fields where {self.count} are "
-                f"expected: {cause}"
+                f"{shown(line)} has {len(found)} fields where {self.count} are "
+                f"expected: {cure}"
             )
-        return [self._value(found[field.position], field) for field in self.fields]
+        return found
 
-    def _value(self, text: str, field: Field) -> int | float:
-        if (spelled := number(text, self.decimal)) is None:
-            raise ValueError(self._not_a_number(text, field))
-        if field.least is None or field.most is None:
-            return float(spelled)
-        value = Decimal(spelled)
-        if not value.is_finite() or value != value.to_integral_value():
-            raise ValueError(f"the {field.name} {_shown(text)} is not a whole number")
-        if not field.least <= value <= field.most:
-            raise ValueError(
-                f"the {field.name} {text[:40]} is out of range: it must be from "
-                f"{field.least} to {field.most}{field.limit if value > 0 else ''}"
-            )
-        return int(value)
+    def _arrays(self, columns: list[Any]) -> list[np.ndarray]:
+        arrays, headings = [], []
+        for column, field in zip(columns, self.fields, strict=True):
+            if pa.types.is_string(column.type):
+                column = pc.utf8_trim_whitespace(column)
+                _refuse(pc.equal(column, ""), None, field.name, "is missing")
+            if field.label is None:
+                arrays.append(self._numbers(column, field))
+            else:
+                arrays.append(_labels(column, field))
+                headings.append(pc.equal(column, field.label))
+        if headings:
+            _refuse(pc.and_(*headings), None, "header", "is repeated here: delete it")
+        return arrays
 
-    def _not_a_number(self, text: str, field: Field) -> str:
-        if not text:
-            return f"the {field.name} is missing"
-        cause = f"the {field.name} {_shown(text)} is not a number"
-        if is_numeric(text) and self.decimal == ",":
-            return f"{cause} in a file whose decimal mark is a comma"
-        if is_numeric(text):
-            return f"{cause}: if its comma is a decimal mark, pass decimal=','"
-        return cause
-
-
-def _shown(text: str) -> str:
-    return repr(text if len(text) <= 60 else text[:57] + "...")
-
-
-def parse(text: Text, layout: Layout, position: int, lot: bytes) -> list[np.ndarray]:
-    """An array for each field of some whole lines: int64, or float64 if it is real."""
-    data = np.frombuffer(lot, "u1")
-    slices = (data[n : n + _COUNTED_BYTES] for n in range(0, len(lot), _COUNTED_BYTES))
-    lines = 1 + sum(np.count_nonzero(part == ord("\n")) for part in slices)
-    table = np.empty((len(layout.fields), lines), "i8")
-    columns = [
-        row.view("f8") if field.least is None else row
-        for row, field in zip(table, layout.fields, strict=True)
-    ]
-    scan = None
-    if len(lot) >= SCANNED_BYTES:
-        from dask_distspmm.io.scanner import scanner
-
-        scan = scanner(layout, lot, table)
-    start = count = 0
-    while True:
-        if scan is not None:
-            start, count = scan(start, count)
-        if start >= len(lot):
-            return [column[:count] for column in columns]
-        stop = lot.find(b"\n", start) + 1 or len(lot)
+    def _numbers(self, column: Any, field: Field) -> np.ndarray:
+        spelled = column
         try:
-            values = layout.parse(decoded(lot[start:stop]))
-        except ValueError as error:
-            raise text.error(position + start, str(error)) from None
-        if values is not None:
-            for column, value in zip(columns, values, strict=True):
-                unsigned = isinstance(value, int) and value >= 2**63
-                column[count] = value - 2**64 if unsigned else value
-            count += 1
-        start = stop
+            if pa.types.is_string(column.type) and self.decimal == ",":
+                column = pc.replace_substring(column, ".", "?")
+                column = pc.replace_substring(column, ",", ".")
+            values = column.cast(field.type).to_numpy()
+        except pa.ArrowInvalid:
+            values = self._respelled(column, spelled, field)
+        if field.least is None or field.most is None or not len(values):
+            return values
+        if not field.least <= int(values.min()) <= int(values.max()) <= field.most:
+            at = int(np.argmax((values < field.least) | (values > field.most)))
+            raise _BadLine(
+                at,
+                f"the {field.name} {str(spelled[at])[:40]} is out of range: it must be "
+                f"from {field.least} to {field.most}{field.limit}",
+            )
+        return values.astype(field.type.to_pandas_dtype(), copy=False)
+
+    def _respelled(self, column: Any, spelled: Any, field: Field) -> np.ndarray:
+        """Numbers as Fortran writes them, and whole ones that are written as reals."""
+        column = pc.ascii_lower(pc.replace_substring(column, "\N{MINUS SIGN}", "-"))
+        column = pc.replace_substring(column, "d", "e")
+        try:
+            reals = column.cast(pa.float64()).to_numpy()
+        except pa.ArrowInvalid:
+            if (wrong := ~_matches(column, f"^({dialect.NUMBER})$")).any():
+                cause = self._advice(spelled[wrong.argmax()].as_py(), field)
+                _refuse(wrong, spelled, field.name, f"is not a number{cause}")
+            column = pc.replace_substring_regex(column, r"(\d)([+-]\d{3})$", r"\1e\2")
+            reals = column.cast(pa.float64()).to_numpy()
+        if field.most is None:
+            return reals
+        cause = "is not a whole number" + self._advice("", field)
+        _refuse(
+            ~np.isfinite(reals) | (reals != reals.round()), spelled, field.name, cause
+        )
+        if not (rounded := abs(reals) >= 2**53).any():
+            return reals.astype("i8")
+        exact = np.where(rounded, 0, reals).astype("i8").astype(object)
+        exact[rounded] = [int(Decimal(x)) for x in column.filter(rounded).tolist()]
+        return exact
+
+    def _advice(self, text: str, field: Field) -> str:
+        if dialect.is_numeric(text) and self.decimal == ",":
+            return " in a file whose decimal mark is a comma"
+        if dialect.is_numeric(text):
+            return ": if its comma is a decimal mark, pass decimal=','"
+        return f": if it is a name, {RELABEL}" if field.name.endswith(" id") else ""
+
+
+def _whole(column: Any) -> Any:
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def _matches(strings: Any, pattern: str) -> np.ndarray:
+    return np.array(pc.match_substring_regex(strings, pattern), bool)
+
+
+def _refuse(wrong: Any, strings: Any, name: str, cause: str) -> None:
+    if (wrong := np.asarray(wrong)).any():
+        at = int(wrong.argmax())
+        found = "" if strings is None else f"{shown(strings[at].as_py())} "
+        raise _BadLine(at, f"the {name or 'line'} {found}{cause}")
+
+
+def _labels(column: Any, field: Field) -> np.ndarray:
+    """Integers if that loses nothing of their spelling, since they are quicker."""
+    try:
+        numbers = column.cast(pa.int64())
+        if numbers.cast(pa.string()).equals(column):
+            return numbers.to_numpy()
+    except pa.ArrowInvalid:
+        pass
+    cause = "is not UTF-8: save the file in that encoding"
+    _refuse(pc.match_substring(column, "\ufffd"), column, field.name, cause)
+    names = column.dictionary_encode()  # so that equal names share one object
+    return names.dictionary.to_numpy(zero_copy_only=False)[names.indices.to_numpy()]

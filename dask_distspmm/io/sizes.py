@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,10 @@ Shape = tuple[int, int]
 #: The most rows or columns that a file is believed to have, and that a user is.
 MOST_CLAIMED, MOST_GIVEN = 2**32, 2**40
 MOST_ENTRIES = 2**44
+#: So many rows or entries are believed of any file: their pointers take 128 MiB.
+FREELY_CLAIMED = 2**25
+#: Beyond that, a file needs an entry for so many rows, and a byte for so many entries.
+ROWS_PER_ENTRY, ENTRIES_PER_BYTE = 64, 1024
 
 
 def given_shape(shape: Any) -> Shape | None:
@@ -28,19 +34,46 @@ def given_shape(shape: Any) -> Shape | None:
     return rows, columns
 
 
-def settled_shape(source: object, claimed: Sequence[int], given: Shape | None) -> Shape:
+def settled_shape(
+    source: object, claimed: Any, given: Shape | None, cure: str = ""
+) -> Shape:
     """The shape that a file claims, if it is credible and agrees with the user's."""
-    if np.shape(claimed) != (2,) or min(claimed) < 0:
-        raise ValueError(f"{source} doesn't hold a matrix: its shape is {claimed}")
-    rows, columns = map(int, claimed)
+    sides = np.asarray(claimed, object).tolist()
+    if np.shape(sides) != (2,) or not all(
+        isinstance(n, Real) and 0 <= n < math.inf for n in sides
+    ):
+        raise ValueError(
+            f"{source} doesn't hold a matrix: its shape is {str(claimed)[:60]}"
+        )
+    rows, columns = map(int, sides)
     if given not in (None, (rows, columns)):
         raise ValueError(f"{source} has shape {rows, columns}, but shape= is {given}")
     if given is None and max(rows, columns) > MOST_CLAIMED:
         raise ValueError(
             f"{source} claims {rows:,} rows and {columns:,} columns, over the limit of "
-            f"{MOST_CLAIMED:,} (2**32) each way: if that is right, confirm it with shape="
+            f"{MOST_CLAIMED:,} (2**32) each way: {cure}if that is right, confirm it "
+            "with shape="
         )
     return rows, columns
+
+
+def check_rows(source: object, rows: int, entries: int, cure: str = "") -> None:
+    """Every row costs memory, so a few entries must not call for billions of rows."""
+    if rows > max(FREELY_CLAIMED, ROWS_PER_ENTRY * entries):
+        raise ValueError(
+            f"{source} has {rows:,} rows for at most {entries:,} entries, over the limit "
+            f"of {FREELY_CLAIMED:,} rows or {ROWS_PER_ENTRY} for each entry: {cure}if "
+            "that many are meant, confirm it with shape="
+        )
+
+
+def check_entries(source: object, entries: int, size: float) -> None:
+    """HDF5 and zarr let a file declare arrays that it never wrote."""
+    if entries > min(max(FREELY_CLAIMED, ENTRIES_PER_BYTE * size), MOST_ENTRIES):
+        raise ValueError(
+            f"{source} claims {entries:,} entries, over the limit of {MOST_ENTRIES:,} "
+            f"(2**44) or {ENTRIES_PER_BYTE:,} for each of its bytes: is it truncated?"
+        )
 
 
 def spans(lengths: Sequence[int]) -> list[tuple[int, int]]:

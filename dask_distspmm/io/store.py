@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import dask.array as da
@@ -18,7 +17,7 @@ from dask.task_spec import Task
 from dask.tokenize import tokenize
 
 from dask_distspmm import _dask
-from dask_distspmm.io.compressed import damaged
+from dask_distspmm.io.location import Location, damaged
 from dask_distspmm.io.manifest import NAME, VERSION, Manifest, checksum, checksum_of
 from dask_distspmm.io.optional import ImportsOnArrival, require
 from dask_distspmm.io.sizes import spans
@@ -34,9 +33,9 @@ def is_store(group: Any) -> bool:
     return NAME in group.attrs
 
 
-def open_store(path: Path, root: Any) -> da.Array:
+def open_store(path: Location, root: Any) -> da.Array:
     manifest = _checked_manifest(path, root)
-    name = "read-zarr-" + tokenize(str(path), root.attrs[NAME]["sha256"])
+    name = "read-zarr-" + tokenize(path.path, root.attrs[NAME]["sha256"])
     tops, lefts, entries = (
         spans(lengths)
         for lengths in (*manifest.chunks, np.diff(manifest.entry_bounds()).tolist())
@@ -84,7 +83,7 @@ def _first(block: Any, *checks: None) -> Any:
     return block
 
 
-def _checked_manifest(path: Path, root: Any) -> Manifest:
+def _checked_manifest(path: Location, root: Any) -> Manifest:
     note = root.attrs[NAME]
     version = note.get("version") if isinstance(note, dict) else None
     if isinstance(version, int) and version > VERSION:
@@ -112,7 +111,12 @@ def _checked_manifest(path: Path, root: Any) -> Manifest:
         length = manifest.shape[0] + 1 if name == "indptr" else nnz
         if array.shape != (length,):
             raise damaged(path, f"{name} has shape {array.shape}, but had {(length,)}")
-        if length and (lost := array.nchunks - array.nchunks_initialized):
+        # A web server lists nothing. The checksums will tell.
+        if (
+            length
+            and not path.is_http
+            and (lost := array.nchunks - array.nchunks_initialized)
+        ):
             raise damaged(path, f"{name} lacks {lost} of its {array.nchunks} chunks")
     return manifest
 
@@ -121,7 +125,7 @@ def _checked_manifest(path: Path, root: Any) -> Manifest:
 class _Place(ImportsOnArrival):
     """Where a block lies in a store, and what should be found there."""
 
-    path: Path
+    path: Location
     dtype: np.dtype[Any]
     rows: tuple[int, int]
     columns: tuple[int, int]
@@ -149,7 +153,7 @@ class _Place(ImportsOnArrival):
     def read(self, name: str, start: int, stop: int) -> np.ndarray:
         zarr = require("zarr", "reading a store")
         try:
-            values = zarr.open_array(self.path / name, mode="r")[start:stop]
+            values = zarr.open_array((self.path / name).store(), mode="r")[start:stop]
         except MemoryError:
             raise
         except Exception as error:  # each codec has errors of its own

@@ -1,25 +1,25 @@
-"""`from_edges`: a pandas or Dask table of edges as a matrix. Parquet files come here."""
+"""`from_edges`: a pandas or Dask table of edges as a matrix."""
 
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable
-from pathlib import Path
+import uuid
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
-import dask.array as da
 import numpy as np
-from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 
 from dask_distspmm.creation import check_chunks
-from dask_distspmm.io.columns import EdgeOptions
-from dask_distspmm.io.entries import Entries, Piece, Rules, Source
-from dask_distspmm.io.optional import require
+from dask_distspmm.io.dialect import LINES_LOOKED_AT
+from dask_distspmm.io.edges import RELABEL, EdgeOptions
+from dask_distspmm.io.entries import Entries, Rules, Source
 from dask_distspmm.io.sizes import MOST_GIVEN, Shape, given_shape
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.stacking import on_top
 
 
 def from_edges(
@@ -31,19 +31,23 @@ def from_edges(
     shape: tuple[int, int] | None = None,
     symmetric: bool = False,
     duplicates: str = "sum",
+    relabel: bool = False,
+    bipartite: bool = False,
+    self_loops: bool | str = True,
     dtype: Any = None,
     chunks: str | int = "auto",
-) -> da.Array:
+) -> Any:
     """The matrix of a table of edges: ``A[source, target] = weight``.
 
-    A Dask table is never gathered on one machine. Its partitions are computed once now,
-    to find the shape and the cuts, and again with the result; persist it if it is
-    costly to make.
+    A Dask table is never gathered on one machine. Its partitions are computed now, to
+    find the shape and the cuts, and again with the result; persist it if it is costly
+    to make.
 
     Parameters
     ----------
     frame : pandas or Dask DataFrame
-        Ids are whole numbers that count from 0.
+        Ids are whole numbers that count from 0, unless they are relabelled. A named
+        index counts among the columns.
     source, target : column name or number, optional
         By default those with the usual names, such as "src" and "dst", or else the
         first two.
@@ -57,6 +61,15 @@ def from_edges(
     duplicates : {"sum", "max"}
         What becomes of repeated edges. Use "max" to symmetrise a table that lists some
         edges both ways.
+    relabel : bool
+        Whether to number the ids, which may then be of any kind that sorts, from 0 in
+        sorted order.
+    bipartite : bool
+        Whether sources and targets are different things, such as users and films, with
+        ids of their own. The matrix then needn't be square.
+    self_loops : {True, False, "add"}
+        Whether to keep the edges from a node to itself. "add" also gives a loop of
+        weight 1 to each node that has none.
     dtype : dtype, optional
         By default that of the weights, with small integers and bool widened to int64 so
         that sums fit; float64 if there are none.
@@ -65,8 +78,11 @@ def from_edges(
 
     Returns
     -------
-    dask.array.Array
+    A : dask.array.Array
         Of ``csr_array`` chunks.
+    ids : numpy.ndarray
+        Only with ``relabel=True``: ``ids[i]`` is the id of row and column ``i``. If
+        ``bipartite``, a pair of arrays, for the rows and for the columns.
 
     Examples
     --------
@@ -77,77 +93,149 @@ def from_edges(
     array([[0, 5, 0],
            [5, 0, 7],
            [0, 7, 0]])
+    >>> seen = pd.DataFrame({"user": ["bo", "al"], "film": [862, 862]})
+    >>> A, (users, films) = dsp.from_edges(seen, relabel=True, bipartite=True)
+    >>> A.shape, users.tolist(), films.tolist()
+    ((2, 1), ['al', 'bo'], [862])
     """
     check_chunks(chunks)
-    options = EdgeOptions(source, target, weight, symmetric, duplicates)
-    return _matrix(frame, "the table", given_shape(shape), chunks, options, dtype)
+    options = EdgeOptions(
+        source, target, weight, symmetric, duplicates, relabel, bipartite, self_loops
+    )
+    options.check_shape(shape := given_shape(shape))
+    in_memory = _is_frame(frame, "pandas")
+    if not in_memory and not _is_frame(frame, "dask.dataframe"):
+        raise TypeError(
+            f"from_edges takes a pandas or Dask DataFrame, not {type(frame).__name__}"
+        )
+    meta = frame if in_memory else frame._meta
+    columns = [(name, meta.dtypes.iloc[n]) for n, name in enumerate(meta.columns)]
+    index = [meta.index[:0].get_level_values(n) for n in range(meta.index.nlevels)]
+    index = [(level.name, level.dtype) for level in index]
 
+    def sample(n: int) -> Any:
+        return frame.iloc[:, [n]].head(LINES_LOOKED_AT).dropna().to_numpy().ravel()
 
-def read_parquet(
-    path: Path, shape: Shape | None, chunks: str | int, options: EdgeOptions
-) -> da.Array:
-    for module in ("pandas", "pyarrow"):
-        require(module, "reading Parquet")
-    import dask.dataframe as dd
-
-    try:
-        frame = dd.read_parquet(str(path))
-    except (ValueError, OSError) as error:
-        cause = str(error).rpartition("Original Message: ")[2]
-        raise ValueError(f"{path} is truncated or is not Parquet: {cause}") from error
-    return _matrix(frame, str(path), shape, chunks, options, None)
+    chosen = Columns.of("the table", columns, index, sample, shape, options, dtype)
+    # Negative for a level of the index.
+    places = [p if p < len(columns) else len(columns) - p - 1 for p in chosen.positions]
+    if in_memory:
+        piece = Task(None, list, [chosen.entries(_series(frame, places))])
+        edges = Source(chosen.rules, uuid.uuid4().hex, [piece], is_small=True)
+        return options.matrix(edges, shape, chunks)
+    used = [p for p in places if p >= 0]
+    parts = frame[[frame.columns[p] for p in used]].to_delayed()
+    places = [used.index(p) if p >= 0 else p for p in places]
+    name = f"edges-{tokenize([part.key for part in parts])}"
+    table = Operand(on_top(name, dict(parts[0].dask)), name, (), chosen.rules.dtype)
+    pieces = [Task(None, _piece, TaskRef(part.key), places, chosen) for part in parts]
+    edges = Source(chosen.rules, tokenize(name, places, chosen), pieces, [table])
+    return options.matrix(edges, shape, chunks)
 
 
 def _is_frame(frame: Any, module: str) -> bool:
     return isinstance(frame, getattr(sys.modules.get(module), "DataFrame", ()))
 
 
-def _matrix(
-    frame: Any,
-    label: str,
-    shape: Shape | None,
-    chunks: str | int,
-    options: EdgeOptions,
-    dtype: Any,
-) -> da.Array:
-    in_memory = _is_frame(frame, "pandas")
-    if not in_memory and not _is_frame(frame, "dask.dataframe"):
-        raise TypeError(
-            f"from_edges takes a pandas or Dask DataFrame, not {type(frame).__name__}"
-        )
-    options.check_shape(shape)
-    types = [_number_type(kind) for kind in frame.dtypes]
-    try:
-        positions = options.positions(
-            frame.columns.tolist(), [kind is not None for kind in types]
-        )
-    except ValueError as error:
-        raise ValueError(f"in {label}, {error}") from None
-    for position, role in zip(positions, ("ids", "ids", "weights"), strict=False):
-        kind = types[position]
-        if kind is None or (role == "ids" and kind.kind not in "iuf"):
-            raise TypeError(
-                f"in {label}, the {role} in column {frame.columns[position]!r} are not "
-                f"numbers but {frame.dtypes.iloc[position]}: convert them first"
-                + (", for example with pandas.factorize" if role == "ids" else "")
+def _series(table: Any, places: list[int]) -> list[Any]:
+    return [
+        table.iloc[:, p]
+        if p >= 0
+        else table.index.get_level_values(-1 - p).to_series(table.index)
+        for p in places
+    ]
+
+
+def _piece(table: Any, places: list[int], chosen: Columns) -> list[Entries]:
+    return [chosen.entries(_series(table, places))]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Those of a typed table that make the edges."""
+
+    positions: list[int]
+    rules: Rules
+    shape: Shape | None
+    relabel: bool
+
+    @classmethod
+    def of(
+        cls,
+        label: object,
+        columns: list[tuple[Any, Any]],
+        index: list[tuple[Any, Any]],
+        sample: Callable[[int], Any],
+        shape: Shape | None,
+        options: EdgeOptions,
+        dtype: Any = None,
+    ) -> Columns:
+        """From the names and pandas' types of the columns, and of the index."""
+        names = [name for name, _ in columns]
+        index = [] if [name for name, _ in index] == [None] else index
+        both = columns + index
+        for n, (name, _) in enumerate(index):
+            names.append(
+                "" if name in names else f"level_{n}" if name is None else name
             )
-    if dtype is None:
-        dtype = np.dtype(types[positions[2]] if len(positions) > 2 else "f8")
-        dtype = "i8" if dtype.kind in "biu" and dtype.itemsize < 8 else dtype
-    rules = Rules(label, computing_dtype(np.dtype(dtype)), options.duplicates)
-    arguments = (shape, options.symmetry, rules)
-    if in_memory:
-        piece = Task(None, _piece, frame.iloc[:, positions], *arguments)
-        source = Source(rules, tokenize(piece), [piece], is_small=True)
-        return source.array(shape, chunks)
-    parts = frame[[frame.columns[position] for position in positions]].to_delayed()
-    name = f"edges-{tokenize([part.key for part in parts])}"
-    graph = HighLevelGraph({name: dict(parts[0].dask)}, {name: set()})
-    pieces = [Task(None, _piece, TaskRef(part.key), *arguments) for part in parts]
-    table = Operand(graph, name, (), rules.dtype)
-    return Source(rules, tokenize(name, arguments), pieces, [table]).array(
-        shape, chunks
-    )
+        types = [_number_type(kind) for _, kind in both]
+        numeric = [kind is not None for kind in types]
+        try:
+            positions = options.positions(names, numeric, sample, len(index))
+        except ValueError as error:
+            raise ValueError(f"in {label}, {error}") from None
+        for position, role in zip(positions, ("ids", "ids", "weights"), strict=False):
+            kind, is_id = types[position], role == "ids"
+            if is_id and options.relabel:
+                continue
+            if kind is None or (is_id and kind.kind not in "iuf"):
+                raise NotNumbers(
+                    f"in {label}, the {role} in column {names[position]!r} are not numbers "
+                    f"but {both[position][1]}: {RELABEL if is_id else 'convert them first'}"
+                )
+        if dtype is None:
+            dtype = np.dtype(types[positions[2]] if len(positions) > 2 else "f8")
+            dtype = "i8" if dtype.kind in "biu" and dtype.itemsize < 8 else dtype
+        rules = options.rules(label, computing_dtype(np.dtype(dtype)))
+        return cls(positions, rules, shape, options.relabel)
+
+    def entries(self, columns: list[Any]) -> Entries:
+        """From a pandas Series for each of ``positions``."""
+        dtype = self.rules.dtype
+
+        def refuse(n: int, wrong: Any, cause: str) -> None:
+            if wrong.any():
+                at, column = int(np.argmax(wrong)), columns[n]
+                raise ValueError(
+                    f"in {self.rules.source}, column {column.name!r} has "
+                    f"{column.iloc[at]} at index {column.index[at]}, which {cause}"
+                )
+
+        arrays = []
+        for n, column in enumerate(columns):
+            refuse(n, column.isna().to_numpy(), "is missing: drop or fill such rows")
+            arrays.append(column.to_numpy(_number_type(column.dtype)))
+        if len(arrays) == 2:
+            arrays.append(np.ones(len(arrays[0]), dtype))
+        with np.errstate(invalid="ignore"):
+            values = arrays[2].astype(dtype, copy=False)
+        if dtype.kind in "iu":
+            refuse(2, values != arrays[2], f"doesn't fit the dtype {dtype}")
+        if self.relabel:
+            return Entries(arrays[0], arrays[1], values)
+        for n, length in enumerate(self.shape or (MOST_GIVEN, MOST_GIVEN)):
+            ids = arrays[n]
+            if ids.dtype.kind == "f":
+                refuse(n, ids != np.floor(ids), "is not a whole number")
+            if len(ids) and not 0 <= ids.min().item() <= ids.max().item() < length:
+                cause = f"is out of range: ids must be from 0 to {length - 1}"
+                cause += "" if self.shape else f". For any ids, {RELABEL}"
+                refuse(n, (ids < 0) | (ids >= length), cause)
+        return Entries.of(arrays[0], arrays[1], values)
+
+
+class NotNumbers(TypeError, ValueError):
+    """Of a table, it is the wrong type; of a file, the wrong contents."""
 
 
 def _number_type(kind: Any) -> np.dtype[Any] | None:
@@ -156,33 +244,3 @@ def _number_type(kind: Any) -> np.dtype[Any] | None:
     kind = kind if categories is None else categories.dtype
     kind = getattr(kind, "numpy_dtype", kind)
     return kind if isinstance(kind, np.dtype) and kind.kind in "biufc" else None
-
-
-def _piece(table: Any, shape: Shape | None, symmetry: str, rules: Rules) -> Piece:
-    def refuse(n: int, wrong: Any, cause: str) -> None:
-        if wrong.any():
-            at = int(np.argmax(wrong))
-            raise ValueError(
-                f"in {rules.source}, column {table.columns[n]!r} has "
-                f"{table.iloc[at, n]} at index {table.index[at]}, which {cause}"
-            )
-
-    arrays = []
-    for n in range(table.shape[1]):
-        column = table.iloc[:, n]
-        refuse(n, column.isna().to_numpy(), "is missing: drop or fill such rows")
-        arrays.append(column.to_numpy(_number_type(column.dtype)))
-    for n, length in enumerate(shape or (MOST_GIVEN, MOST_GIVEN)):
-        ids = arrays[n]
-        if ids.dtype.kind == "f":
-            refuse(n, ids != np.floor(ids), "is not a whole number")
-        if len(ids) and not 0 <= ids.min().item() <= ids.max().item() < length:
-            cause = f"is out of range: ids must be from 0 to {length - 1}"
-            refuse(n, (ids < 0) | (ids >= length), cause)
-    if len(arrays) == 2:
-        arrays.append(np.ones(len(table), rules.dtype))
-    with np.errstate(invalid="ignore"):
-        values = arrays[2].astype(rules.dtype, copy=False)
-    if rules.dtype.kind in "iu":
-        refuse(2, values != arrays[2], f"doesn't fit the dtype {rules.dtype}")
-    return Piece(Entries.of(arrays[0], arrays[1], values).mirrored(symmetry))

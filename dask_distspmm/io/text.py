@@ -1,142 +1,140 @@
-"""A text file as UTF-8 bytes in whole lines, however it is compressed or encoded."""
+"""A text file as UTF-8 bytes in whole lines, however it is compressed."""
 
 from __future__ import annotations
 
-import bz2
-import codecs
 import contextlib
-import gzip
-import io
-import lzma
-import zlib
+import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from dask_distspmm.io.stamps import Stamp
+from fsspec.compression import compr
+
+from dask_distspmm.io.location import Location, naming_damage
 
 #: Bytes parsed at a time.
-WINDOW = 4 << 20
-_LONGEST_LINE = 16 << 20
-_OPENERS: dict[bytes, Any] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+WINDOW = 2 << 20
+#: Bytes from which a format is told.
+START = 1 << 16
+LONGEST_LINE = 16 << 20
+COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz"}
+_LINE_END = re.compile(rb"[\n\r]")
+
+
+class Line(NamedTuple):
+    number: int
+    start: int
+    stop: int
+    text: str
 
 
 @dataclass(frozen=True)
 class Text:
     """Positions count the bytes of the text as `windows` gives it."""
 
-    stamp: Stamp
-    compression: bytes | None
-    #: None if the bytes can be taken as they are.
-    encoding: str | None
+    file: Location
+    compression: str | None
+    #: Whether the bytes are the file's own, so that tasks can start anywhere in them.
+    is_seekable: bool = False
+    start: bytes = field(default=b"", repr=False)
 
     @classmethod
-    def of(cls, path: Path) -> Text:
-        with path.open("rb") as file:
-            magic = file.read(8)
-        compression = next((m for m in _OPENERS if magic.startswith(m)), None)
-        with cls(stamp := Stamp.of(path), compression, None)._open() as file:
-            start = file.read(1 << 16)
-        encoding = next((e for m, e in _MARKS.items() if start.startswith(m)), None)
-        if encoding is None and b"\0" in start[:512]:
-            raise ValueError(
-                f"{path} is not text, nor one of the binary formats that can be read: "
-                "SciPy .npz, HDF5 (.h5ad), NetCDF, Parquet or zarr"
-            )
-        if encoding is None and b"\r" in start and b"\n" not in start.rstrip():
-            encoding = "utf-8"  # decoded for the sake of its line ends
-        return cls(stamp, compression, encoding)
+    def of(cls, file: Location, compression: str | None) -> Text:
+        with contextlib.closing(cls(file, compression)._decoded(START)) as chunks:
+            start = next(chunks, b"")
+        if not compression and file.seeks:
+            with file.stream() as raw:
+                is_seekable = b"\0" not in raw.read(START)
+            if is_seekable:
+                return cls(file, None, True, start)
+        return replace(cls(file, compression), start=start)
 
-    @property
-    def path(self) -> Path:
-        return self.stamp.path
+    def __str__(self) -> str:
+        return str(self.file)
 
-    @property
-    def is_seekable(self) -> bool:
-        return self.compression is None and self.encoding is None
+    def _raw(self, size: int, offset: int = 0) -> Iterator[bytes]:
+        with self.file.open() if self.compression == "zip" else self.file.stream() as f:
+            if offset:
+                f.seek(offset)
+            with naming_damage(self.file):
+                file = compr[self.compression](f, mode="rb")
+                while chunk := file.read(size):
+                    yield chunk
 
-    @contextlib.contextmanager
-    def _open(self) -> Iterator[IO[Any]]:
-        """It gives strings if there is an encoding, and else bytes."""
-        self.stamp.check()
-        opener = _OPENERS[self.compression] if self.compression else open
-        how = ("rt", self.encoding, "replace") if self.encoding else ("rb", None, None)
-        with opener(self.path, how[0], encoding=how[1], errors=how[2]) as file:
-            try:
-                yield file
-            except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
-                if self.compression is None:
-                    raise
-                raise ValueError(
-                    f"{self.path} is truncated or damaged: it can't be decompressed "
-                    f"({error})"
-                ) from error
+    def _decoded(self, size: int) -> Iterator[bytes]:
+        from webencodings import iter_decode
+
+        with naming_damage(self.file):
+            for text in iter_decode(self._raw(size), "utf-8", "surrogateescape")[0]:
+                yield text.encode(errors="surrogateescape")
+
+    def _chunks(self, size: int, offset: int = 0) -> Iterator[bytes]:
+        return self._raw(size, offset) if self.is_seekable else self._decoded(size)
 
     def windows(
         self, start: int = 0, stop: int | None = None, size: int = WINDOW
     ) -> Iterator[tuple[int, bytes]]:
         """The lines that begin in a range, some at a time, each lot with its position."""
-        with self._open() as file:
-            position = 0
-            if self.is_seekable and start:
-                file.seek(start - 1)
-                position = start - 1 + len(file.readline(_LONGEST_LINE))
-            while stop is None or position < stop:
-                # Up to the byte before the end, so that the line being read is ours.
-                length = size if stop is None else min(size, stop - position - 1)
-                if self.is_seekable:  # find the line's end first, which spares a copy
-                    file.seek(position + length)
-                    rest = file.readline(_LONGEST_LINE)
-                    file.seek(position)
-                    lot = file.read(length + len(rest))
-                else:
-                    lot = file.read(length)
-                    lot += (rest := file.readline(_LONGEST_LINE))
-                if not lot:
-                    return
-                lot = lot if isinstance(lot, bytes) else lot.encode()
-                if len(rest) == _LONGEST_LINE:
-                    raise self.error(
-                        position + len(lot) - 1,
-                        f"the line is longer than the limit of {_LONGEST_LINE:,} bytes",
-                    )
-                if (skipped := max(start - position, 0)) < len(lot):
-                    yield position + skipped, lot[skipped:]
-                position += len(lot)
+        position, rest = max(start - 1, 0) if self.is_seekable else 0, b""
+        for chunk in _ended(self._chunks(size, position)):
+            end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r", -min(size, 256))) + 1
+            end = end or chunk.rfind(b"\r") + 1
+            if chunk and not end:
+                if len(rest := rest + chunk) > LONGEST_LINE:
+                    cause = f"the line is over the limit of {LONGEST_LINE:,} bytes"
+                    raise self.error(position, cause)
+                continue
+            lot, rest = rest + memoryview(chunk)[:end], chunk[end:]
+            first = _line_start(lot, start - position)
+            last = len(lot) if stop is None else _line_start(lot, stop - position)
+            if first < last:
+                yield position + first, lot[first:last]
+            if stop is not None and position + len(lot) >= stop:
+                return
+            position += len(lot)
 
-    def lines(self) -> Iterator[tuple[int, int, str]]:
-        """Where each line begins and ends, and its text."""
-        for position, lot in self.windows(size=1 << 16):
-            for line in io.BytesIO(lot):
-                yield position, position + len(line), decoded(line)
-                position += len(line)
+    def lines(self, start: int = 0) -> Iterator[Line]:
+        """Those from a position on, numbered as if it were the file's start."""
+        number, ended = 0, b""
+        for position, lot in self.windows(start, size=START):
+            for line in lot.splitlines(keepends=True):
+                if (ended, line) != (b"\r", b"\n"):  # one line end, cut in two
+                    number += 1
+                    yield Line(number, position, position + len(line), decoded(line))
+                position, ended = position + len(line), line[-1:]
 
     def is_shorter_than(self, size: int) -> bool:
-        with self._open() as file:
-            return len(file.read(size)) < size
+        if self.is_seekable and self.file.size is not None:
+            return self.file.size < size
+        total = 0
+        return all((total := total + len(c)) < size for c in self._chunks(WINDOW))
 
     def error(self, position: int, cause: str) -> ValueError:
         """Lines are counted only now, since a task doesn't know how many precede it."""
-        line = 1
-        with self._open() as file:
-            while position > 0 and (lot := file.read(min(WINDOW, position))):
-                lot = lot if isinstance(lot, bytes) else lot.encode()
-                line += lot.count(b"\n", 0, position)
-                position -= len(lot)
-        return ValueError(f"{self.path}, line {line}: {cause}")
+        line, ended = 1, b""
+        for chunk in self._chunks(WINDOW):
+            part = chunk[:position]
+            line += (
+                part.count(b"\n") + part.count(b"\r") - (ended + part).count(b"\r\n")
+            )
+            position, ended = position - len(part), part[-1:]
+            if not position:
+                break
+        return ValueError(f"{self}, line {line}: {cause}")
+
+
+def _ended(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    yield from chunks
+    yield b""
+
+
+def _line_start(lot: bytes, least: int) -> int:
+    """Of the first line that begins at ``least`` or later."""
+    if least <= 0:
+        return 0
+    return end.end() if (end := _LINE_END.search(lot, least - 1)) else len(lot)
 
 
 def decoded(line: bytes) -> str:
-    """Without blanks at its end, byte order marks, or the end-of-file mark of DOS."""
-    return line.decode(errors="replace").replace("\ufeff", "").rstrip().rstrip("\x1a")
+    """Without byte order marks, or the end-of-file mark of DOS and the like at its end."""
+    return line.decode(errors="replace").replace("\ufeff", "").rstrip("\r\n\x1a")

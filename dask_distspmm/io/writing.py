@@ -10,10 +10,10 @@ from __future__ import annotations
 
 import itertools
 import os
+import sys
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,7 +21,8 @@ import scipy.sparse
 from dask.task_spec import Task
 
 from dask_distspmm.arrays.blockwise import as_matrix, checked_blocks
-from dask_distspmm.io.destination import local_path, replacing
+from dask_distspmm.io.destination import replacing
+from dask_distspmm.io.location import Location, Stored
 from dask_distspmm.io.manifest import Manifest, checksum, index_dtype
 from dask_distspmm.io.optional import ImportsOnArrival, require
 from dask_distspmm.kernels.blocks import Block
@@ -34,9 +35,17 @@ from dask_distspmm.run.stacking import run_all
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 1 << 14, 1 << 20
 #: Entries, or rows, that one task copies into the store.
 _SPAN = 1 << 22
+#: A file by which a worker knows that it sees the client's folder.
+_MARK = "shared"
 
 
-def to_zarr(A: Any, path: str | os.PathLike[str], *, overwrite: bool = False) -> None:
+def to_zarr(
+    A: Any,
+    path: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+) -> None:
     """Store a sparse matrix, so that `read` opens it at once and in the same chunks.
 
     The store is a zarr group in AnnData's CSR encoding, with the statistics that a
@@ -48,9 +57,11 @@ def to_zarr(A: Any, path: str | os.PathLike[str], *, overwrite: bool = False) ->
     A : Dask array of sparse chunks, or a sparse matrix in memory
         In any chunks, whose sizes may be unknown. Blocks of whole rows read fastest.
     path : str or path
-        On a file system that the workers share.
+        On a file system that the workers share, or a URL that fsspec can write to.
     overwrite : bool
         Whether to replace a store that is there, even the one that ``A`` is read from.
+    storage_options : dict, optional
+        For the file system of a URL, such as credentials. They travel to the workers.
 
     Raises
     ------
@@ -71,9 +82,9 @@ def to_zarr(A: Any, path: str | os.PathLike[str], *, overwrite: bool = False) ->
     A = as_matrix(A, "to_zarr")
     dtype, token = computing_dtype(A.dtype), uuid.uuid4().hex
     source, blocks = checked_blocks(Operand.of(A))
-    with replacing(local_path(path), overwrite) as store:
-        folder = store.with_name("blocks")
-        folder.mkdir()
+    with replacing(Location.of(path, storage_options), overwrite) as folder:
+        store = folder / "new"
+        folder.fs.pipe_file((folder / _MARK).path, b"")
         tasks = [
             Task(None, _set_down, block, dtype, folder, index)
             for index, block in blocks.items()
@@ -81,7 +92,7 @@ def to_zarr(A: Any, path: str | os.PathLike[str], *, overwrite: bool = False) ->
         found = run_all(f"to-zarr-block-{token}", tasks, source)
         notes = dict(zip(blocks, found, strict=True))
         manifest = _manifest(notes, dtype)
-        root = zarr.create_group(store, zarr_format=3)
+        root = zarr.create_group(store.store(), zarr_format=3)
         _create_arrays(root, manifest)
         run_all(f"to-zarr-copy-{token}", list(_copies(manifest, notes, folder, store)))
         manifest.write(root)
@@ -90,16 +101,17 @@ def to_zarr(A: Any, path: str | os.PathLike[str], *, overwrite: bool = False) ->
         root.attrs.update({**encoding, "shape": list(manifest.shape)})
 
 
-def _file(folder: Path, index: tuple[int, int], name: str) -> Path:
+def _file(folder: Location, index: tuple[int, int], name: str) -> Location:
     return folder / f"{index[0]}-{index[1]}-{name}"
 
 
 def _set_down(
-    block: Block, dtype: np.dtype[Any], folder: Path, index: tuple[int, int]
+    block: Block, dtype: np.dtype[Any], folder: Location, index: tuple[int, int]
 ) -> tuple[tuple[int, int], Footprint, int, np.dtype[Any]]:
-    if not folder.is_dir():
+    folder.fs.invalidate_cache()
+    if not (folder / _MARK).exists():
         raise FileNotFoundError(
-            f"a worker can't see {folder.parent}: to_zarr needs a path on a file "
+            f"a worker can't see {folder}: to_zarr needs a path on a file "
             "system that the client and the workers share"
         )
     block = block.to_host()
@@ -109,8 +121,9 @@ def _set_down(
         # Dask may run a task twice, and at the same time.
         draft = folder / uuid.uuid4().hex
         # Not as .npy, whose header Python 3.11 can't safely parse on several threads.
-        draft.write_bytes(getattr(block, name).view("u1").data)
-        draft.replace(_file(folder, index, name))
+        with folder.fs.open(draft.path, "wb") as file:
+            file.write(getattr(block, name).view("u1").data)
+        folder.fs.mv(draft.path, _file(folder, index, name).path)
     footprint = Footprint.of(block.indptr, block.indices, block.shape[1])
     return block.shape, footprint, checksum(block), block.indices.dtype
 
@@ -151,7 +164,7 @@ def _create_arrays(root: Any, manifest: Manifest) -> None:
 class _Strip(ImportsOnArrival):
     """A row of blocks that have been set down."""
 
-    folder: Path
+    folder: Location
     number: int
     height: int
     width: int
@@ -163,9 +176,10 @@ class _Strip(ImportsOnArrival):
     dtype: np.dtype[Any]
     index_dtypes: dict[int, np.dtype[Any]]
 
-    def _array(self, j: int, name: str) -> np.ndarray:
+    def _array(self, j: int, name: str) -> Any:
         dtype = self.dtype if name == "data" else self.index_dtypes[j]
-        return np.memmap(_file(self.folder, (self.number, j), name), dtype, "r")
+        # Only what is there is asked for, so the length needn't be known.
+        return Stored(_file(self.folder, (self.number, j), name), dtype, (sys.maxsize,))
 
     def pointers(self, start: int, stop: int) -> np.ndarray:
         total = np.zeros(stop - start, "i8")
@@ -188,9 +202,11 @@ class _Strip(ImportsOnArrival):
         parts = []
         ends = [left for _, left in self.blocks[1:]] + [self.width]
         for (j, left), end in zip(self.blocks, ends, strict=True):
-            arrays = [self._array(j, name) for name in ("indptr", "indices", "data")]
-            block = Block(arrays[0], arrays[1], arrays[2], (self.height, end - left))
-            parts.append(block.rows(int(top), int(bottom)).to_scipy())
+            indptr = self._array(j, "indptr")[top : bottom + 1]
+            span = slice(indptr[0], indptr[-1])
+            indices, data = (self._array(j, name)[span] for name in ("indices", "data"))
+            shape = (int(bottom - top), end - left)
+            parts.append(Block(indptr - indptr[0], indices, data, shape).to_scipy())
         rows = scipy.sparse.hstack(parts, "csr")
         wanted = slice(start - pointers[top], stop - pointers[top])
         columns = rows.indices[wanted].astype(index_dtype(self.width))
@@ -198,7 +214,10 @@ class _Strip(ImportsOnArrival):
 
 
 def _copies(
-    manifest: Manifest, notes: dict[tuple[int, int], Any], folder: Path, store: Path
+    manifest: Manifest,
+    notes: dict[tuple[int, int], Any],
+    folder: Location,
+    store: Location,
 ) -> Iterator[Task]:
     rows, columns = manifest.chunks
     lefts, above = [0, *itertools.accumulate(columns)], manifest.entry_bounds()
@@ -232,23 +251,23 @@ def _copies(
 
 
 def _copy_pointers(
-    store: Path, start: int, parts: Sequence[tuple[_Strip, int, int]]
+    store: Location, start: int, parts: Sequence[tuple[_Strip, int, int]]
 ) -> None:
     pointers = [strip.above + strip.pointers(*span) for strip, *span in parts]
     _write(store / "indptr", start, pointers)
 
 
 def _copy_entries(
-    store: Path, start: int, parts: Sequence[tuple[_Strip, int, int]]
+    store: Location, start: int, parts: Sequence[tuple[_Strip, int, int]]
 ) -> None:
     columns, values = zip(*(s.entries(*span) for s, *span in parts), strict=True)
     _write(store / "indices", start, columns)
     _write(store / "data", start, values)
 
 
-def _write(path: Path, start: int, parts: Sequence[np.ndarray]) -> None:
+def _write(path: Location, start: int, parts: Sequence[np.ndarray]) -> None:
     # Chunks of zeros are written too, so that a missing one is known to be lost.
-    array = require("zarr", "to_zarr").open_array(path, mode="r+")
+    array = require("zarr", "to_zarr").open_array(path.store(), mode="r+")
     values = np.concatenate(parts)
     array.with_config({"write_empty_chunks": True})[start : start + len(values)] = (
         values

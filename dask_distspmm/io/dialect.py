@@ -1,0 +1,195 @@
+"""How a line is spelled: its comments, its separator, and what counts as a number."""
+
+from __future__ import annotations
+
+import ast
+import csv
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from dask_distspmm.io.optional import parsing_python
+from dask_distspmm.io.text import Line
+
+LINES_LOOKED_AT = 200
+# Python and Arrow both read these patterns.
+#: A spreadsheet's empty row too.
+EMPTY = '^[\\s,;|"\xa0]*$'
+COMMENT = r'^\s*"*(#|%|//|```)'
+#: Fortran leaves the letter out before an exponent of three digits.
+NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)([ed][+-]?\d+)?|\d*\.\d+[+-]\d{3}|inf(inity)?|nan)"
+
+_NUMBER = re.compile(NUMBER, re.I | re.ASCII)
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
+_TRAILING_COMMENT = re.compile(r"\s(#|%\s).*")
+_SEPARATORS = ("::", "\t", ";", "|", ",")
+#: A line with more is not split to be looked at.
+_LONGEST = 1 << 12
+
+
+class Spelling(NamedTuple):
+    """The options of `read` for text. None leaves a matter to the file."""
+
+    delimiter: str | None = None
+    decimal: str | None = None
+    header: bool | None = None
+    comments: bool | None = None
+
+    def separator(self, found: Callable[[], str | None]) -> str | None:
+        return found() if self.delimiter is None else self.delimiter.strip(" ") or None
+
+
+class Head(NamedTuple):
+    """The start of a file."""
+
+    comments: list[Line]
+    #: The first that are neither comments nor empty.
+    lines: list[Line]
+
+    @classmethod
+    def of(cls, lines: Iterable[Line], comments: bool | None = None) -> Head:
+        head = cls([], [])
+        for line in lines:
+            line = line._replace(text=line.text[: 16 * _LONGEST].rstrip())
+            if comments is not False and re.match(COMMENT, line.text):
+                head.comments.append(line)
+                del head.comments[LINES_LOOKED_AT:-LINES_LOOKED_AT]
+            elif not re.match(EMPTY, line.text):
+                head.lines.append(line)
+            if len(head.lines) == LINES_LOOKED_AT:
+                break
+        return head
+
+    @property
+    def is_all(self) -> bool:
+        return len(self.lines) < LINES_LOOKED_AT
+
+
+def shown(text: str) -> str:
+    return repr(text if len(text) <= 60 else text[:57] + "...")
+
+
+def words(line: str) -> list[str]:
+    """Between separators of any kind."""
+    return re.findall(r'[^\s,;|"]+', line)
+
+
+def split(line: str, delimiter: str | None) -> list[str]:
+    """A line's fields, less any empty ones at its end. None splits at blanks."""
+    fields = line.split(delimiter)
+    if '"' in line:
+        mark = (delimiter or " ")[0]
+        line = mark.join(fields)
+        try:
+            (fields,) = csv.reader([line], delimiter=mark, skipinitialspace=True)
+        except csv.Error as error:
+            raise ValueError(f"{shown(line)} can't be split: {error}") from None
+    fields = [field.strip() for field in fields]
+    while fields and not fields[-1]:
+        fields.pop()
+    return fields
+
+
+def without_comment(line: str) -> str:
+    return _TRAILING_COMMENT.sub("", line)
+
+
+def is_numeric(field: str) -> bool:
+    """With either decimal mark."""
+    field = field.replace(",", ".").replace("\N{MINUS SIGN}", "-")
+    return len(field) < _LONGEST and bool(_NUMBER.fullmatch(field))
+
+
+def doubt(comment: str, delimiter: str | None, count: int) -> str | None:
+    """Among names, "#python,#java" may be a comment or an edge."""
+    fields = split(comment, delimiter)
+    if len(fields) != count or not re.match(r'\s*"*(#|%|//)[^\s#%/]', comment):
+        return None
+    return (
+        f"it is ambiguous whether {shown(comment)} is a comment: pass comments=True if "
+        "so, or comments=False if every line is an edge"
+    )
+
+
+def delimiter_of(lines: list[str]) -> str | None:
+    """What separates the fields of some lines: whatever finds the most numbers."""
+    lines = [line[:_LONGEST] for line in lines]
+
+    def numbers(delimiter: str | None) -> int:
+        rows = (split(without_comment(line), delimiter) for line in lines)
+        # A comma at a field's edge is a separator: "1, 2".
+        counts = (sum(is_numeric(f) and f == f.strip(",") for f in row) for row in rows)
+        return sum(count for count in counts if count > 1)
+
+    # A comma is last among equals, since it may be a decimal mark: "1;2;0,5".
+    best = max(("::", ";", "|", None, "\t", ","), key=numbers)
+    if not numbers(best):
+        return None
+    if best in (None, "\t"):
+        # Tabs alone, if they keep apart fields that are empty or have blanks inside.
+        tabbed = [line for line in lines if "\t" in line.strip()]
+        parts = (f.split() for line in tabbed for f in split(line, "\t"))
+        mixed = any(len(p) > 1 and all(map(is_numeric, p)) for p in parts)
+        ragged = len({line.count("\t") for line in lines[-8:]}) > 1
+        aligned = all("\t\t" in line or line[0] == "\t" for line in lines[-8:])
+        return "\t" if tabbed and not (mixed or ragged or aligned) else None
+    return best
+
+
+def delimiter_among_names(lines: list[str]) -> str | None:
+    """Names may hold blanks or separators, so this goes by what every line has."""
+    lines = lines[min(len(lines) // 2, 4) :]  # below any title and header
+    by_numbers = delimiter_of(lines)
+    if all(is_numeric(field) for line in lines for field in split(line, by_numbers)):
+        return by_numbers
+    for mark in _SEPARATORS:
+        if not all(len(split(line, mark)) > 1 for line in lines):
+            continue
+        rows = [split(line, None) for line in lines]
+        if (
+            mark != "\t"
+            and len(set(map(len, rows))) == 1 < len(rows[0])
+            and all(is_numeric(field) for row in rows for field in row[2:])
+            and not any(f.endswith(mark) or '"' in f for row in rows for f in row)
+        ):
+            raise ValueError(
+                f"it is ambiguous what separates the fields of {shown(lines[0])}: pass "
+                f"delimiter={mark!r}, or delimiter=' ' for blanks"
+            )
+        return mark
+    counts = Counter(m for m in _SEPARATORS for line in lines if m in line.strip())
+    mark, count = max(counts.items(), key=lambda item: item[1], default=("", 0))
+    blanks = sum(len(line.split()) > 1 for line in lines)
+    return mark if count > blanks else None
+
+
+def decimal_mark(fields: Iterable[str]) -> str:
+    """A comma if some value shows that it is no separator of thousands."""
+    commas = (f for f in fields if "," in f and not _GROUPED.fullmatch(f))
+    return "," if any(map(is_numeric, commas)) else "."
+
+
+def split_attributes(line: str, delimiter: str | None) -> tuple[list[str], str]:
+    """A line of `networkx.write_edgelist`, as its ids and its dictionary."""
+    ends, brace, rest = line.partition("{")
+    return split(ends, delimiter), (brace + rest).strip() or "{}"
+
+
+def attributes_of(dictionary: str) -> dict[str, str]:
+    """Each value as it is spelled. Nothing is evaluated."""
+    try:
+        with parsing_python:
+            tree = ast.parse(dictionary, mode="eval").body
+    except (SyntaxError, ValueError, RecursionError, MemoryError):
+        tree = ast.Constant(None)
+    if not isinstance(tree, ast.Dict):
+        raise ValueError(f"{shown(dictionary)} is not a dictionary of attributes")
+    spelled, found = dictionary.encode(), {}
+    for key, value in zip(tree.keys, tree.values, strict=True):
+        text = spelled[value.col_offset : value.end_col_offset].decode()
+        text = re.sub(r"^np\.\w+\((.*)\)$", r"\1", text).strip("'")
+        found[str(getattr(key, "value", ""))] = {"True": "1", "False": "0"}.get(
+            text, text
+        )
+    return found

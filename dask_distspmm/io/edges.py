@@ -1,0 +1,243 @@
+"""What every table of edges shares: its options, and which columns play which part."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dask_distspmm.io.entries import Rules, Source
+from dask_distspmm.io.sizes import Shape
+
+RELABEL = "pass relabel=True to number the ids from 0"
+_ENDS = (
+    ("source", "target"),
+    ("source", "destination"),
+    ("src", "dst"),
+    ("src", "dest"),
+    ("src", "tgt"),
+    ("from", "to"),
+    ("start", "end"),
+    ("row", "col"),
+    ("row", "column"),
+    ("u", "v"),
+    ("i", "j"),
+)
+_WEIGHTS = {"weight", "weights", "w", "wt", "value", "values", "val", "data"}
+#: What pandas, R and people call a table's own row numbers.
+_ROW_NUMBERS = {"", "unnamed0", "index", "id", "edge"}
+_TIMES = {"timestamp", "ts", "unixts", "unixtime", "date", "datetime", "time", "year"}
+#: Days as YYYYMMDD; then 1980 to 2100 in seconds since 1970, and in their fractions.
+_CLOCKS = [
+    (1900_01_01, 2100_12_31),
+    *((3e8 * 1e3**n, 4.1e9 * 1e3**n) for n in range(4)),
+]
+
+
+@dataclass(frozen=True)
+class EdgeOptions:
+    source: Hashable | None = None
+    target: Hashable | None = None
+    weight: Hashable | None = "auto"
+    symmetric: bool = False
+    duplicates: str = "sum"
+    relabel: bool = False
+    bipartite: bool = False
+    self_loops: bool | str = True
+
+    def __post_init__(self) -> None:
+        flag = (True, False)
+        for name, choices in (
+            ("duplicates", ("sum", "max")),
+            ("symmetric", flag),
+            ("relabel", flag),
+            ("bipartite", flag),
+            ("self_loops", (*flag, "add")),
+        ):
+            check_choice(name, getattr(self, name), choices)
+        if (self.source is None) != (self.target is None):
+            raise ValueError("give both source= and target=, or neither")
+        if self.bipartite and (self.symmetric or self.self_loops in (False, "add")):
+            raise ValueError(
+                "in a bipartite graph, sources and targets are different things, so "
+                "symmetric= and self_loops= don't apply"
+            )
+
+    def check_shape(self, shape: Shape | None) -> None:
+        if shape and self.relabel:
+            raise ValueError("with relabel=True the ids give the shape: omit shape=")
+        if (
+            shape
+            and shape[0] != shape[1]
+            and (self.symmetric or self.self_loops == "add")
+        ):
+            raise ValueError(
+                f"a symmetric matrix, or one that is given loops, must be square, but "
+                f"shape= is {shape}"
+            )
+
+    def rules(self, source: object, dtype: np.dtype[Any], **promise: Any) -> Rules:
+        symmetry = "symmetric" if self.symmetric else "general"
+        return Rules(
+            str(source),
+            dtype,
+            self.duplicates,
+            symmetry,
+            False,
+            self.self_loops,
+            **promise,
+        )
+
+    def matrix(
+        self,
+        source: Source,
+        shape: Shape | None,
+        chunks: str | int,
+        is_text: bool = False,
+        **how: Any,
+    ) -> Any:
+        """What `read` and `from_edges` return."""
+        if not self.relabel:
+            how.update(square=not self.bipartite, cure=f"{RELABEL}, or ")
+            return source.array(shape, chunks, **how)
+        from dask_distspmm.io.relabel import relabelled
+
+        source, ids = relabelled(source, self.bipartite, is_text)
+        A = source.array((len(ids[0]), len(ids[-1])), chunks)
+        return A, tuple(ids) if self.bipartite else ids[0]
+
+    def positions(
+        self,
+        names: Sequence[Any],
+        numeric: Sequence[bool],
+        sample: Callable[[int], Any],
+        index: int = 0,
+    ) -> list[int]:
+        """Of the source, the target and any weight.
+
+        Unnamed columns are numbered. ``sample`` gives some numbers of a column. The last
+        ``index`` columns are what pandas shows in front, as the index.
+        """
+        if len(names) < 2:
+            raise ValueError(f"edges need two columns, but there is only {list(names)}")
+        own = len(names) - index
+        if self.source is not None:
+            ends = [_position(self.source, names), _position(self.target, names)]
+        else:
+            found = named_ends(names[:own]) or named_ends(names)
+            ends = found or self._first_two(names, numeric, own)
+        if self.weight != "auto" or "auto" in names:
+            weights = [] if self.weight is None else [_position(self.weight, names)]
+        else:
+            numeric = [is_number and n < own for n, is_number in enumerate(numeric)]
+            weights = self._weights(names, numeric, ends, sample)
+        if len({*ends, *weights}) < len(ends + weights):
+            raise ValueError("the source, target and weight must be different columns")
+        return ends + weights
+
+    def _first_two(
+        self, names: Sequence[Any], numeric: Sequence[bool], own: int
+    ) -> list[int]:
+        index = [n for n in range(own, len(names)) if not _numbers_rows(names[n])]
+        order = index + list(range(own)) if own + len(index) > 1 else [own, 0]
+        if len(order) > 2 and names[order[0]] in ("", "Unnamed: 0"):
+            del order[0]
+        if len(order) == 2 or all(isinstance(names[n], int) for n in order):
+            return order[:2]
+        is_weighted = len(order) == 3 and _plain(names[order[-1]]) in _WEIGHTS
+        if is_weighted and not _numbers_rows(names[order[0]]):
+            return order[:2]
+        likely = [n for n in order if not _numbers_rows(names[n])]
+        source, target, *others = likely if len(likely) > 1 else order
+        example = f"source={names[source]!r}, target={names[target]!r}"
+        if self.weight == "auto":
+            others = [
+                n for n in others if numeric[n] and _plain(names[n]) not in _TIMES
+            ]
+            example += f", weight={names[others[0]] if others else None!r}"
+        raise ValueError(
+            f"it is ambiguous which of the columns {list(names)[:20]} are the ends of an "
+            f"edge, and which is its weight: pass {example} if that is right"
+        )
+
+    def _weights(
+        self,
+        names: Sequence[Any],
+        numeric: Sequence[bool],
+        ends: list[int],
+        sample: Callable[[int], Any],
+    ) -> list[int]:
+        others = [n for n in range(len(names)) if n not in ends]
+        named = [n for n in others if _plain(names[n]) in _WEIGHTS]
+        if len(named) == 1:
+            return named
+        is_third = len(others) == 1 and isinstance(names[others[0]], int)
+        if is_third and not (numeric[others[0]] and _are_times(sample(others[0]))):
+            if self.source is None:
+                return others
+        elif is_third:
+            raise ValueError(
+                f"it is ambiguous whether column {names[others[0]]} holds times or "
+                f"weights: pass weight=None for times, or weight={names[others[0]]}"
+            )
+        doubtful = named or [
+            n for n in others if numeric[n] and not _numbers_rows(names[n])
+        ]
+        untimed = [n for n in doubtful if _plain(names[n]) not in _TIMES]
+        if untimed:
+            raise ValueError(
+                "it is ambiguous whether the edges are weighted: pass "
+                f"weight={names[untimed[0]]!r} or another column, or weight=None"
+            )
+        if doubtful and self.source is None:
+            raise ValueError(
+                "it is ambiguous whether the edges are weighted: pass weight=None, or "
+                f"weight={names[doubtful[0]]!r}"
+            )
+        return []
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if not isinstance(value, Hashable) or value not in choices:
+        listed = ", ".join(map(repr, choices[:-1]))
+        raise ValueError(f"{name} must be {listed} or {choices[-1]!r}, not {value!r}")
+
+
+def _plain(name: Any) -> str:
+    """'FromNodeId' and 'from_id' as 'from'."""
+    letters = re.sub(r"[\W_]", "", str(name).casefold())
+    return re.sub(r"(?<=.)(node|vertex)?(ids?|idx|index)?$", "", letters, count=1)
+
+
+def _numbers_rows(name: Any) -> bool:
+    return _plain(name) in _ROW_NUMBERS
+
+
+def _are_times(values: Any) -> bool:
+    values = np.asarray(values).real
+    return len(values) > 0 and any(
+        ((first <= values) & (values <= last)).all() for first, last in _CLOCKS
+    )
+
+
+def named_ends(names: Sequence[Any]) -> list[int] | None:
+    plain = [_plain(name) for name in names]
+    for pair in _ENDS:
+        if all(plain.count(name) == 1 for name in pair):
+            return [plain.index(name) for name in pair]
+    return None
+
+
+def _position(wanted: Any, names: Sequence[Any]) -> int:
+    folded = [str(name).strip().casefold() for name in names]
+    for haystack, needle in ((list(names), wanted), (folded, str(wanted).casefold())):
+        if haystack.count(needle) > 1:
+            raise ValueError(f"several columns are named {wanted!r}: give its number")
+        if needle in haystack:
+            return haystack.index(needle)
+    if isinstance(wanted, int) and 0 <= wanted < len(names):
+        return wanted
+    raise ValueError(f"there is no column {wanted!r}: the columns are {list(names)}")

@@ -1,0 +1,155 @@
+"""Where an edge list's edges begin, and what its columns are called."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from typing import Any, NamedTuple
+
+from dask_distspmm.io import dialect
+from dask_distspmm.io.dialect import Head, is_numeric, shown
+from dask_distspmm.io.edges import RELABEL, named_ends
+from dask_distspmm.io.text import Line, Text
+
+#: A title or a row of units may have as many fields as the header.
+_HEADER_LINES = 2
+_TITLE_LINES = 10
+_SETTLE = "pass header=True if it is a header, or header=False if it is an edge"
+
+
+class Table(NamedTuple):
+    """The first lines of a file, split into fields."""
+
+    text: Text
+    head: Head
+    delimiter: str | None
+    rows: list[list[str]]
+
+    def error(self, n: int, cause: str) -> ValueError:
+        line = self.head.lines[n]
+        return self.text.error(line.start, cause.replace("{}", shown(line.text)))
+
+    def heading(self, header: bool | None, has_names: bool) -> tuple[int, list[Any]]:
+        """The first row that is an edge, and the names; a column without is numbered."""
+        rows = self.rows
+        numbers = [row for row in rows if sum(map(is_numeric, row)) > 1]
+        below = rows[min(len(rows) // 2, 4) :]
+        widths = Counter(map(len, below if has_names or header else numbers))
+        width = max(widths, key=widths.__getitem__, default=2)
+        if header is not None:
+            first = int(header)
+        elif self._has_pandas_header(width):
+            return 1, ["" if name == "" else int(name) for name in rows[0]]
+        elif has_names and not self._has_numbers_for_ids(width):
+            first = self._first_among_names(width)
+        else:
+            first = self._first_among_numbers(width, numbers)
+        if first >= len(rows):
+            return first, rows[-1] if rows and len(rows[-1]) > 1 else [0, 1]
+        return first, self._names(first, max(width, 2))
+
+    def _has_pandas_header(self, width: int) -> bool:
+        """Unless it is told otherwise, pandas calls the columns 0, 1, 2."""
+        if not self.delimiter or not self.rows:
+            return False
+        top, *below = self.rows
+        if len(top) > 2 and top == ["", *map(str, range(len(top) - 1))]:
+            return True
+        if len(top) > 2 and top == list(map(str, range(width))):
+            for column in zip(*below, strict=False):
+                # The writer of these would have made an edge's 2 into 2.0.
+                is_typed = len(column) > 2 or any(x.endswith(".0") for x in column)
+                if is_typed and not any(x.lstrip("-").isdecimal() for x in column):
+                    raise self.error(0, f"{{}} is ambiguous: {_SETTLE}")
+        return False
+
+    def _has_numbers_for_ids(self, width: int) -> bool:
+        """Then relabelling changes nothing in how the first lines are understood."""
+        first = next((n for n, r in enumerate(self.rows) if _is_edge(r, width)), None)
+        if first is None or any(
+            is_numeric(f) for r in self.rows[:first] for f in r[:2]
+        ):
+            return False
+        ids = (field for row in self.rows[first:] for field in row[:2])
+        alike = sum(len(row) == width for row in self.rows[:first])
+        named = any(map(named_ends, self.rows[:first]))
+        return all(map(is_numeric, ids)) and alike <= (_HEADER_LINES if named else 1)
+
+    def _first_among_numbers(self, width: int, numbers: list[list[str]]) -> int:
+        rows = self.rows
+        if numbers:
+            return next(n for n, row in enumerate(rows) if _is_edge(row, width))
+        # There may be a header and nothing else.
+        if rows and (len(rows) > 1 or not named_ends(dialect.words(" ".join(rows[0])))):
+            cause = f"{{}} is not a pair of numbers: if the ids are names, {RELABEL}"
+            raise self.error(min(1, len(rows) - 1), cause)
+        return len(rows)
+
+    def _first_among_names(self, width: int) -> int:
+        rows = self.rows
+
+        def recurs(n: int) -> bool:
+            later = {field for row in rows[n + 1 :] if row != rows[n] for field in row}
+            return any(field in later for field in rows[n][:2])
+
+        for n, row in enumerate(rows[:_TITLE_LINES]):
+            if named_ends(row) and not recurs(n) and not any(map(is_numeric, row)):
+                return n + 1
+        if not rows:
+            return 0
+        top = next((n for n, row in enumerate(rows) if len(row) == width), 0)
+        row, below = rows[top], rows[top + 1 :]
+        columns = list(zip(*below, strict=False))
+        if not any(map(is_numeric, row)) and not recurs(top):
+            if any(all(map(is_numeric, column)) for column in columns):
+                return top + 1
+            forms = {re.sub(r"\d+", "0", f) for r in below for f in r[:2]}
+            is_alike = any(re.sub(r"\d+", "0", field) in forms for field in row[:2])
+            if not top and not is_alike and not self.head.lines[0].text.endswith("}"):
+                raise self.error(0, f"{{}} is ambiguous: {_SETTLE}")
+        return 0
+
+    def _names(self, first: int, width: int) -> list[Any]:
+        """From a header, or a comment that is plainly one."""
+        above, start = self.head.lines[:first], self.head.lines[first].start
+        comments = [line for line in self.head.comments if line.start < start]
+        marks = dict.fromkeys((self.delimiter, "\t", ",", ";", None))
+        for line in [*above[::-1], *comments[::-1]]:
+            for mark in marks:
+                names = dialect.split(line.text.lstrip("#%/ "), mark)
+                if named_ends(names) and (len(names) == width or line in above):
+                    return self._fitted(line, names, width)
+        headers = (dialect.split(x.text, mark) for x in above[-1:] for mark in marks)
+        numbers: list[Any] = list(range(width))
+        names = next((h for h in headers if len(h) == width), numbers)
+        return numbers if names == list(map(str, numbers)) else names
+
+    def _fitted(self, line: Line, names: list[str], width: int) -> list[str]:
+        if len(names) == width - 1:
+            return ["", *names]  # R gives its row names no heading
+        if len(names) == width or (len(names) > width and self.delimiter):
+            return names  # any further columns are empty so far
+        cause = f"the header has {len(names)} columns but the edges have {width}"
+        raise self.text.error(line.start, cause)
+
+    def check_above(self, first: int, positions: list[int], width: int) -> None:
+        """A title or a header is passed over, but not what may be a broken edge."""
+        alike = 0
+        for n, row in enumerate(self.rows[:first]):
+            alike += len(row) == width
+            suspects = [row[p] for p in positions] if len(row) == width else row[:1]
+            if row[1:] == list(map(str, range(width - 1))) and not row[0]:
+                continue
+            if alike > _HEADER_LINES or any(map(is_numeric, suspects)):
+                raise self.error(
+                    n,
+                    f"{{}} has ids that are not numbers: if they are names, {RELABEL}, "
+                    "and if this is a title, put # before it",
+                )
+
+
+def _is_edge(row: list[str], width: int) -> bool:
+    numbers = sum(map(is_numeric, row))
+    return numbers == len(row) or (
+        numbers > 1 and (len(row) == width or is_numeric(row[0]))
+    )

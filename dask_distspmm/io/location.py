@@ -1,0 +1,201 @@
+"""A file or a folder, by path or URL, in a form that any worker can open."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import IO, Any
+
+import fsspec
+import numpy as np
+
+#: Of a binary file that can't be read in parts, and so is held whole.
+LARGEST_HELD = 1 << 30
+#: What file systems call the mark of a file's version.
+_VERSIONS = ("mtime", "ETag", "etag", "Last-Modified", "LastModified", "CRC", "created")
+_SECRETS = re.compile(r"(?<=://)[^/@]*:[^/@]*@|\?.*")
+ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
+
+
+@dataclass(frozen=True)
+class Location:
+    """Its ``repr`` goes into keys, so that a cluster never serves an older file's data."""
+
+    fs: Any = field(repr=False)
+    path: str
+    #: For messages.
+    name: str
+    #: Of a file that has been `opened`. A server may keep the size to itself.
+    size: int | None = None
+    version: str | None = None
+    seeks: bool = True
+
+    @classmethod
+    def of(
+        cls, given: str | os.PathLike[str], options: Mapping[str, Any] | None = None
+    ) -> Location:
+        if not isinstance(given, str | os.PathLike):
+            raise TypeError(f"a path or URL is needed, not {type(given).__name__}")
+        if not isinstance(options, Mapping | None):
+            raise TypeError(f"storage_options must be a dict, not {type(options)}")
+        if "://" in (url := os.fspath(given)):
+            return cls(*fsspec.url_to_fs(url, **options or {}), _SECRETS.sub("", url))
+        # Absolute, because workers have working directories of their own.
+        path = Path(url).expanduser().resolve().as_posix()
+        return cls(fsspec.filesystem("file"), path, path)
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __truediv__(self, part: str) -> Location:
+        if not part:
+            return self
+        path, name = (f"{x.rstrip('/')}/{part}" for x in (self.path, self.name))
+        return Location(self.fs, path if self.path else part, name)
+
+    @property
+    def is_local(self) -> bool:
+        return "local" in self.fs.protocol
+
+    @property
+    def is_http(self) -> bool:
+        return "http" in self.fs.protocol
+
+    def exists(self) -> bool:
+        return self.fs.exists(self.path)
+
+    def is_zarr(self) -> bool:
+        return any(self.fs.isfile((self / marker).path) for marker in ZARR_MARKERS)
+
+    def is_folder(self) -> bool:
+        if not self.is_http:
+            return self.fs.isdir(self.path)
+        # A web server has no folders: at a store's address there is a page, or nothing.
+        with contextlib.suppress(FileNotFoundError):
+            if self.fs.info(self.path).get("mimetype") != "text/html":
+                return False
+        return self.is_zarr()
+
+    def files(self) -> dict[str, Location]:
+        """All that lie below a folder, by their paths from it. A server may list none."""
+        self.fs.invalidate_cache()
+        found = {} if self.is_http else self.fs.find(self.path, detail=True)
+        names = {
+            path.removeprefix(self.path).lstrip("/"): path for path in sorted(found)
+        }
+        return {n: (self / n)._with(found[path]) for n, path in names.items()}
+
+    def _with(self, info: Mapping[str, Any]) -> Location:
+        version = next((str(info[key]) for key in _VERSIONS if key in info), "")
+        return replace(self, size=info.get("size"), version=version)
+
+    def opened(self) -> Location:
+        """A file as it is now. Every later use checks that it is still so."""
+        self.fs.invalidate_cache()
+        try:
+            info = self.fs.info(self.path)
+        except FileNotFoundError as error:
+            cause = _SECRETS.sub("", f", or is out of reach: {error.__cause__}")
+            raise FileNotFoundError(
+                f"{self} does not exist{cause if error.__cause__ else ''}"
+            ) from None
+        if info["type"] == "other":
+            raise ValueError(
+                f"{self} can be read only once, like a pipe: save it to a file"
+            )
+        return replace(self._with(info), seeks=self._can_seek())
+
+    def _can_seek(self) -> bool:
+        if not self.is_http:
+            return "zip" not in self.fs.protocol
+        try:
+            with self.fs.open(self.path, cache_type="none") as file:
+                file.seek(1)
+                file.read(1)
+        except ValueError:  # the server doesn't serve ranges
+            return False
+        return True
+
+    def check(self) -> None:
+        if self.version is None:
+            return
+        self.fs.invalidate_cache()
+        try:
+            now = self._with(self.fs.info(self.path))
+        except FileNotFoundError:
+            raise FileNotFoundError(
+                f"{self} is gone, or is not on a file system that the workers share"
+            ) from None
+        if (now.size, now.version) != (self.size, self.version):
+            raise ValueError(f"{self} has changed since it was opened: read it again")
+
+    def stream(self) -> IO[bytes]:
+        """To be read from its start onwards."""
+        self.check()
+        how = {"block_size": 0} if self.is_http and not self.seeks else {}
+        return self.fs.open(self.path, "rb", **how)
+
+    def open(self) -> IO[bytes]:
+        """To be read anywhere."""
+        if self.seeks:
+            return self.stream()
+        if (self.size or 0) > LARGEST_HELD:
+            raise ValueError(
+                f"{self} can't be read in parts where it is, and is over the limit of "
+                f"{LARGEST_HELD:,} bytes for that: copy it to a disk"
+            )
+        with self.stream() as file:
+            return io.BytesIO(file.read())
+
+    def store(self) -> Any:
+        """As zarr takes it."""
+        return Path(self.path) if self.is_local else self.fs.get_mapper(self.path)
+
+
+@dataclass(frozen=True)
+class Stored:
+    """An array that lies in a file as it would in memory, to be read in slices."""
+
+    file: Location
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    offset: int = 0
+
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(self.shape[0])
+        values = np.empty(max(stop - start, 0), self.dtype)
+        with self.file.open() as file:
+            file.seek(self.offset + start * self.dtype.itemsize)
+            if file.readinto(values.view("u1")) < values.nbytes:  # type: ignore[attr-defined]
+                raise damaged(self.file, "an array ends early")
+        return values
+
+
+def damaged(what: object, damage: object) -> ValueError:
+    return ValueError(f"{what} is truncated or inconsistent: {damage}")
+
+
+@contextlib.contextmanager
+def naming_damage(file: Location) -> Iterator[None]:
+    """Each library and codec has errors of its own for bytes that make no sense."""
+    try:
+        yield
+    except (
+        BlockingIOError,
+        ConnectionError,
+        FileNotFoundError,
+        ImportError,
+        MemoryError,
+        PermissionError,
+        TimeoutError,
+    ):
+        raise
+    except Exception as error:
+        if isinstance(error, ValueError) and str(file) in str(error):
+            raise
+        raise damaged(file, f"{type(error).__name__}: {error}") from error

@@ -1,0 +1,124 @@
+"""Number ids of any kind from 0, in sorted order.
+
+The edges stay where they are. Each piece gives its distinct ids, those are merged in a
+tree, and each piece then looks its own up in the result, of which a worker has one copy.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from dask.delayed import Delayed
+from dask.task_spec import List, Task, TaskRef
+from dask.tokenize import tokenize
+from tlz import partition_all
+
+from dask_distspmm.io.entries import Entries, Source
+from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.stacking import on_top
+
+_MERGED_AT_A_TIME = 8
+#: With a zero in front, it is a code and not a number. `numpy.savetxt` writes the last.
+_WHOLE = re.compile(r"-?(0|[1-9]\d{0,38})(\.0*)?|-?\d\.\d+e\+\d\d", re.ASCII)
+
+#: The distinct ids, in one array, or in one for the rows and one for the columns.
+_Sides = list[np.ndarray]
+#: For each side: the ids as they are found, sorted; the number of each; the ids by number.
+_Numbering = list[tuple[np.ndarray, np.ndarray | None, np.ndarray]]
+
+
+def relabelled(source: Source, bipartite: bool, is_text: bool) -> tuple[Source, _Sides]:
+    """The source with numbers for ids, and the ids of those numbers."""
+    token, inputs = tokenize(source.token, bipartite), list(source.inputs)
+    how = (source.rules.source, is_text)
+    level = [
+        Task(None, _distinct, piece, bipartite, is_text) for piece in source.pieces
+    ]
+    level = level or [Task(None, _distinct, (), bipartite, is_text)]
+    known: Any
+    if source.is_small:
+        numbering = known = _numbering([task() for task in level], *how)
+    else:
+        name = f"read-ids-{token}"
+        layer: dict[Any, Task] = {}
+        while len(level) > 1:
+            keys = [(name, len(layer) + n) for n in range(len(level))]
+            for key, task in zip(keys, level, strict=True):
+                layer[key] = Task(key, task.func, *task.args)
+            groups = partition_all(_MERGED_AT_A_TIME, map(TaskRef, keys))
+            level = [Task(None, _merged, List(*group), is_text) for group in groups]
+        layer[name] = Task(name, _numbering, List(*level), *how)
+        held = Delayed(name, on_top(name, layer, *inputs)).persist()
+        numbering, known = held.compute(), TaskRef(name)
+        inputs.append(
+            Operand(on_top(name, dict(held.dask)), name, (), np.dtype(object))
+        )
+    pieces = [Task(None, _numbered, piece, known) for piece in source.pieces]
+    numbered = dataclasses.replace(source, token=token, pieces=pieces, inputs=inputs)
+    return numbered, [ids.copy() for *_, ids in numbering]
+
+
+def _distinct(piece: Iterable[Entries], bipartite: bool, is_text: bool) -> _Sides:
+    found = [[pd.unique(lot.rows), pd.unique(lot.columns)] for lot in piece]
+    found = found or [[np.empty(0, "i8")] * 2]
+    sides = found if bipartite else [[ids] for pair in found for ids in pair]
+    return _merged(sides, is_text)
+
+
+def _merged(parts: Sequence[_Sides], is_text: bool) -> _Sides:
+    sides = []
+    for side in zip(*parts, strict=True):
+        arrays = [ids for ids in side if len(ids)] or side[:1]
+        kinds = {ids.dtype.kind for ids in arrays}
+        if len(kinds) > 1:  # NumPy would join int64 and uint64 as rounded floats
+            arrays = [_as_objects(ids, is_text) for ids in arrays]
+        sides.append(pd.unique(np.concatenate(arrays)))
+    return sides
+
+
+def _as_objects(ids: np.ndarray, is_text: bool) -> np.ndarray:
+    if ids.dtype != object and is_text:
+        ids = ids.astype(str)
+    return ids.astype(object, copy=False)
+
+
+def _numbering(parts: Sequence[_Sides], label: str, is_text: bool) -> _Numbering:
+    numbering: _Numbering = []
+    for found in _merged(parts, is_text):
+        try:
+            found = np.sort(found)
+        except TypeError as error:
+            raise TypeError(
+                f"the ids in {label} are of kinds that can't be sorted together "
+                f"({error}): convert them to strings, or pass bipartite=True if sources "
+                "and targets are different things"
+            ) from None
+        ids, numbers = found, None
+        if is_text and found.dtype == object and all(map(_WHOLE.fullmatch, found)):
+            whole = np.array([int(Decimal(x)) for x in found], object)
+            ids, numbers = np.unique(whole, return_inverse=True)
+            ids = ids.astype("i8") if -(2**63) <= ids[0] <= ids[-1] < 2**63 else ids
+        numbering.append((found, numbers, ids))
+    return numbering
+
+
+def _numbered(piece: Iterable[Entries], numbering: _Numbering) -> Iterator[Entries]:
+    for lot in piece:
+        rows, columns = (_numbers(lot[n], *numbering[-n][:2]) for n in (0, 1))
+        yield Entries.of(rows, columns, lot.values)
+
+
+def _numbers(ids: np.ndarray, found: np.ndarray, numbers: Any) -> np.ndarray:
+    codes, distinct = pd.factorize(ids, sort=ids.dtype != object)
+    if found.dtype == object and len(found):
+        distinct = _as_objects(distinct, isinstance(found[0], str))
+    places = found.searchsorted(distinct).clip(max=len(found) - 1)
+    if len(ids) and not (len(found) and (found[places] == distinct).all()):
+        raise ValueError("the edges have changed since their ids were numbered")
+    return (places if numbers is None else numbers[places])[codes]

@@ -50,7 +50,10 @@ class Body:
         for window in self.text.windows(start, stop):
             rows, columns, *parts = self.layout.parse(self.text, *window)
             if self.base:
-                rows, columns = rows - self.base, columns - self.base
+                rows, columns = (
+                    np.subtract(ids, self.base, out=entries.pooled(len(ids), ids.dtype))
+                    for ids in (rows, columns)
+                )
             lot = Entries(rows, columns, values_of(parts, len(rows), self.rules.dtype))
             is_wide = rows.itemsize > 4 and self.layout.fields[0].label is None
             yield Entries.of(*lot) if is_wide else lot
@@ -70,8 +73,9 @@ class Body:
             for start in self.start + (np.arange(_GLIMPSES) + jitter) * step:
                 raw.seek(int(start))
                 lines += raw.read(_GLIMPSE_BYTES).splitlines(keepends=True)[1:-1]
+        lot = b"".join(lines)
         try:
-            rows, columns, *_ = self.layout.parse(self.text, 0, lot := b"".join(lines))
+            rows, columns, *_ = self.layout.parse(self.text, 0, memoryview(lot))
         except ValueError:
             return None  # a reading will find the line
         sides = [rows] if self.rules.symmetry == "general" else [rows, columns]

@@ -65,7 +65,20 @@ class Entries(NamedTuple):
         return cls(*(a.astype(index, copy=False) for a in (rows, columns)), values)
 
     def take(self, positions: np.ndarray) -> Entries:
-        return Entries(*(array.take(positions) for array in self))
+        return Entries(
+            *(a.take(positions, out=pooled(len(positions), a.dtype), mode="clip") for a in self)
+        )
+
+
+def pooled(length: int, dtype: np.dtype[Any]) -> np.ndarray:
+    """An empty array from Arrow's allocator.
+
+    On Dask's workers, malloc maps each array of a lot's size anew, in small pages, and
+    their faults would take a third as long as parsing.
+    """
+    import pyarrow as pa
+
+    return np.frombuffer(pa.allocate_buffer(length * dtype.itemsize), dtype)
 
 
 @dataclass(frozen=True)
@@ -254,9 +267,8 @@ class Source:
             for p, blocks in touched.items():
                 key: Any = (f"read-split-{token}", p)
                 # Where every block waits for every piece, Dask's queue deals unevenly.
-                pin = (
-                    None if streams else cluster.pin(p % (len(cluster.addresses) or 1))
-                )
+                worker = p * len(cluster.addresses) // len(self.pieces)
+                pin = None if streams else cluster.pin(worker)
                 call = splits[p]
                 layer[key] = pinned_task(key, pin, *call) if pin else Task(key, *call)
                 for n, i in enumerate(blocks):
@@ -344,9 +356,12 @@ def _parts(lot: Entries, bounds: np.ndarray, source: str) -> Iterator[Any]:
     if first == last:
         yield first, lot
     elif len(cuts) < _FEW_BLOCKS:
-        blocks = sum((rows >= cut).view("u1") for cut in cuts)
+        blocks, mask = (pooled(len(rows), np.dtype(kind)) for kind in "B?")
+        blocks[:] = 0
+        for cut in cuts:
+            blocks += np.greater_equal(rows, cut, out=mask).view("u1")
         for i in range(len(cuts) + 1):
-            yield first + i, lot.take(np.flatnonzero(blocks == i))
+            yield first + i, lot.take(np.flatnonzero(np.equal(blocks, i, out=mask)))
     else:
         blocks = cuts.searchsorted(rows, "right")
         # NumPy sorts numbers of up to 16 bits by counting.

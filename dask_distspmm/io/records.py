@@ -70,10 +70,11 @@ class Layout:
     #: In DIMACS, the letter before each edge. A comment has "c" there.
     letter: str = ""
 
-    def parse(self, text: Text, position: int, lot: bytes) -> list[np.ndarray]:
+    def parse(self, text: Text, position: int, view: memoryview) -> list[np.ndarray]:
         """An array for each of ``fields``, from some whole lines."""
-        if (columns := self._as_csv(lot)) is not None:
+        if (columns := self._as_csv(view)) is not None:
             return columns
+        lot = bytes(view)
         whole = decoded(lot).replace("\r\n", "\n").replace("\r", "\n")
         lines = pc.split_pattern(pa.array([whole]), "\n").flatten()
         kept = np.arange(len(lines))
@@ -87,27 +88,30 @@ class Layout:
             above = lot.splitlines(keepends=True)[: kept[bad.args[0]]]
             raise text.error(position + sum(map(len, above)), bad.args[1]) from None
 
-    def _as_csv(self, lot: bytes) -> list[np.ndarray] | None:
+    def _as_csv(self, view: memoryview) -> list[np.ndarray] | None:
         """None unless every line is ordinary."""
-        mark = self.delimiter or ("\t" if b"\t" in lot[:256] else " ")
-        has_labels = any(field.label is not None for field in self.fields)
+        start = bytes(view[:256])
+        mark = self.delimiter or ("\t" if b"\t" in start else " ")
         if len(mark) > 1 or self.letter or self.attribute is not None:
             return None
-        # Only a number in front shows that a line is no comment.
-        if has_labels or all(field.position for field in self.fields):
+        # Where every field is parsed as a number, anything else will fail.
+        numbers = [field.position for field in self.fields if field.label is None]
+        lot = bytes(view) if len(numbers) < self.count or b'"' in start else b""
+        if len(numbers) < len(self.fields) or 0 not in numbers:
             blank = b"" if self.delimiter else b" \t".replace(mark.encode(), b"")
             if any(odd and odd in lot for odd in (*_MARKS, blank)):
                 return None
+        is_quoted = b'"' in lot
         types = {str(field.position): field.type for field in self.fields}
         try:
             table = csv.read_csv(
-                pa.py_buffer(lot),
+                pa.py_buffer(view),
                 csv.ReadOptions(
                     use_threads=False,
-                    block_size=len(lot) + 1,
+                    block_size=len(view) + 1,
                     column_names=list(map(str, range(self.count))),
                 ),
-                csv.ParseOptions(delimiter=mark),
+                csv.ParseOptions(delimiter=mark, quote_char=is_quoted and '"'),
                 csv.ConvertOptions(
                     column_types=types,
                     include_columns=list(types),
@@ -116,7 +120,7 @@ class Layout:
                 ),
             )
             # A stray quote would swallow lines.
-            if b'"' in lot and len(table) != len(lot.splitlines()):
+            if is_quoted and len(table) != len(lot.splitlines()):
                 return None
             return self._arrays([_whole(column) for column in table.columns])
         except (pa.ArrowInvalid, _BadLine):

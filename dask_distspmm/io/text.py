@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from fsspec.compression import compr
@@ -13,7 +13,7 @@ from fsspec.compression import compr
 from dask_distspmm.io.location import Location, naming_damage
 
 #: Bytes parsed at a time.
-WINDOW = 2 << 20
+WINDOW = 8 << 20
 #: Bytes from which a format is told.
 START = 1 << 16
 LONGEST_LINE = 16 << 20
@@ -42,62 +42,73 @@ class Text:
     def of(cls, file: Location, compression: str | None) -> Text:
         with contextlib.closing(cls(file, compression)._decoded(START)) as chunks:
             start = next(chunks, b"")
-        if not compression and file.seeks:
+        is_seekable = not compression and file.seeks and bool(file.size)
+        if is_seekable:
             with file.stream() as raw:
                 is_seekable = b"\0" not in raw.read(START)
-            if is_seekable:
-                return cls(file, None, True, start)
-        return replace(cls(file, compression), start=start)
+        return cls(file, compression, is_seekable, start)
 
     def __str__(self) -> str:
         return str(self.file)
 
-    def _raw(self, size: int, offset: int = 0) -> Iterator[bytes]:
-        with self.file.open() if self.compression == "zip" else self.file.stream() as f:
-            if offset:
-                f.seek(offset)
-            with naming_damage(self.file):
-                file = compr[self.compression](f, mode="rb")
-                while chunk := file.read(size):
-                    yield chunk
-
-    def _decoded(self, size: int) -> Iterator[bytes]:
+    def _decoded(self, size: int) -> Generator[bytes]:
         from webencodings import iter_decode
 
-        with naming_damage(self.file):
-            for text in iter_decode(self._raw(size), "utf-8", "surrogateescape")[0]:
+        opener = self.file.open if self.compression == "zip" else self.file.stream
+        with opener() as raw, naming_damage(self.file):
+            file = compr[self.compression](raw, mode="rb")
+            chunks = iter(lambda: file.read(size), b"")
+            for text in iter_decode(chunks, "utf-8", "surrogateescape")[0]:
                 yield text.encode(errors="surrogateescape")
 
-    def _chunks(self, size: int, offset: int = 0) -> Iterator[bytes]:
-        return self._raw(size, offset) if self.is_seekable else self._decoded(size)
+    def _chunks(self, size: int, offset: int = 0) -> Iterator[bytes | bytearray]:
+        """Each may overwrite the last, since new memory costs as much as the reading."""
+        if not self.is_seekable:
+            yield from self._decoded(size)
+            return
+        buffer = bytearray(min(size, self.file.size or 0))
+        with self.file.stream() as file:
+            file.seek(offset)
+            while length := file.readinto(buffer):  # type: ignore[attr-defined]
+                yield buffer if length == len(buffer) else buffer[:length]
+
+    def _lots(self, size: int, position: int) -> Iterator[tuple[int, memoryview]]:
+        rest = b""
+        for chunk in self._chunks(size, position):
+            view, end = memoryview(chunk), chunk.rfind(b"\n") + 1
+            end = max(end, chunk.rfind(b"\r", end) + 1)
+            first = _line_start(view, 1) if rest else 0
+            if len(rest) + first > LONGEST_LINE:
+                cause = f"the line is over the limit of {LONGEST_LINE:,} bytes"
+                raise self.error(position, cause)
+            if end:
+                for lot in (memoryview(rest + view[:first]), view[first:end]):
+                    yield position, lot
+                    position, rest = position + len(lot), b""
+            rest += view[end:]
+        yield position, memoryview(rest)
 
     def windows(
         self, start: int = 0, stop: int | None = None, size: int = WINDOW
-    ) -> Iterator[tuple[int, bytes]]:
-        """The lines that begin in a range, some at a time, each lot with its position."""
-        position, rest = max(start - 1, 0) if self.is_seekable else 0, b""
-        for chunk in _ended(self._chunks(size, position)):
-            end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r", -min(size, 256))) + 1
-            end = end or chunk.rfind(b"\r") + 1
-            if chunk and not end:
-                if len(rest := rest + chunk) > LONGEST_LINE:
-                    cause = f"the line is over the limit of {LONGEST_LINE:,} bytes"
-                    raise self.error(position, cause)
-                continue
-            lot, rest = rest + memoryview(chunk)[:end], chunk[end:]
+    ) -> Iterator[tuple[int, memoryview]]:
+        """The lines that begin in a range, a lot at a time, each with its position.
+
+        A lot is valid until the next is asked for.
+        """
+        size = size if stop is None else min(size, stop - start + START)
+        for position, lot in self._lots(size, max(start - 1, 0) * self.is_seekable):
             first = _line_start(lot, start - position)
             last = len(lot) if stop is None else _line_start(lot, stop - position)
             if first < last:
                 yield position + first, lot[first:last]
             if stop is not None and position + len(lot) >= stop:
                 return
-            position += len(lot)
 
     def lines(self, start: int = 0) -> Iterator[Line]:
         """Those from a position on, numbered as if it were the file's start."""
         number, ended = 0, b""
         for position, lot in self.windows(start, size=START):
-            for line in lot.splitlines(keepends=True):
+            for line in bytes(lot).splitlines(keepends=True):
                 if (ended, line) != (b"\r", b"\n"):  # one line end, cut in two
                     number += 1
                     yield Line(number, position, position + len(line), decoded(line))
@@ -107,13 +118,13 @@ class Text:
         if self.is_seekable and self.file.size is not None:
             return self.file.size < size
         total = 0
-        return all((total := total + len(c)) < size for c in self._chunks(WINDOW))
+        return all((total := total + len(c)) < size for c in self._chunks(START))
 
     def error(self, position: int, cause: str) -> ValueError:
         """Lines are counted only now, since a task doesn't know how many precede it."""
         line, ended = 1, b""
         for chunk in self._chunks(WINDOW):
-            part = chunk[:position]
+            part = bytes(chunk[:position])
             line += (
                 part.count(b"\n") + part.count(b"\r") - (ended + part).count(b"\r\n")
             )
@@ -123,12 +134,7 @@ class Text:
         return ValueError(f"{self}, line {line}: {cause}")
 
 
-def _ended(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    yield from chunks
-    yield b""
-
-
-def _line_start(lot: bytes, least: int) -> int:
+def _line_start(lot: memoryview, least: int) -> int:
     """Of the first line that begins at ``least`` or later."""
     if least <= 0:
         return 0

@@ -136,7 +136,9 @@ def main() -> None:
         if options.larger:
             path = Path(folder, "larger.csv")
             expected = apart(write, path, options.entries, "shuffled", options.larger)
-            seconds, worker, client, result = apart(converted, path, options.memory_limit)
+            seconds, worker, client, result = apart(
+                converted, path, options.memory_limit
+            )
             check("to_zarr", result, expected)
             print(
                 f"\nA shuffled CSV of {path.stat().st_size / 1e6:.0f} MB to a store, on "

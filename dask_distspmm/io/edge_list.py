@@ -58,6 +58,7 @@ def read_edge_list(
     form = finder(text, spelling, options)
     options, base = form.options, form.base
     options.check_shape(shape)
+    ends: list[dict[str, Any]]
     if options.relabel:
         base, headings = 0, [form.names[p] for p in form.positions[:2]]
         ends = [{"label": name if isinstance(name, str) else ""} for name in headings]
@@ -98,12 +99,21 @@ def _plain(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:
     has_dictionaries = bool(lines and _DICTIONARY.search(lines[-1]))
     if has_dictionaries:
         lines = [line.partition("{")[0] for line in lines]
-    elif spelling.comments is not False:
-        lines = [dialect.without_comment(x) if len(x) < 9999 else x for x in lines]
-    sniff = dialect.delimiter_among_names if options.relabel else dialect.delimiter_of
+    bare = lines
+    if spelling.comments is not False:
+        bare = list(map(dialect.without_comment, lines))
     try:
-        delimiter = spelling.separator(lambda: sniff(lines))
-        rows = [dialect.split(line, delimiter) for line in lines]
+        if options.relabel:
+            delimiter = spelling.separator(lambda: dialect.delimiter_among_names(lines))
+        else:
+            delimiter = spelling.separator(lambda: dialect.delimiter_of(bare))
+        rows = [dialect.split(line, delimiter) for line in bare]
+        if options.relabel:  # a name may have # in it
+            whole = [dialect.split(line, delimiter) for line in lines]
+            rows = [
+                row if len(row) > 1 and not delimiter else fields
+                for row, fields in zip(rows, whole, strict=True)
+            ]
     except ValueError as error:
         raise ValueError(f"in {text}, {error}") from None
     table = Table(text, head, delimiter, rows)
@@ -185,7 +195,9 @@ def _attribute(lines: list[Line], options: EdgeOptions) -> str:
     if isinstance(options.weight, int):
         raise ValueError(f"weight= must name one of the attributes {list(found)}")
     names = ["source id", "target id", *found]
-    positions = EdgeOptions(weight=options.weight).positions(names, numeric, list)
+    positions = EdgeOptions(weight=options.weight).positions(
+        names, numeric, lambda _: ()
+    )
     return names[positions[2]] if positions[2:] else "weight"
 
 

@@ -170,7 +170,7 @@ class EdgeOptions:
         ends: list[int],
         sample: Callable[[int], Any],
     ) -> list[int]:
-        others = [n for n in range(len(names)) if n not in ends]
+        others = [n for n, name in enumerate(names) if n not in ends and name != ""]
         named = [n for n in others if _plain(names[n]) in _WEIGHTS]
         if len(named) == 1:
             return named

@@ -25,6 +25,7 @@ import dask.array as da
 import dask.config
 import numpy as np
 import scipy.sparse
+from dask.system import CPU_COUNT
 from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 from distributed.system import MEMORY_LIMIT
@@ -62,11 +63,16 @@ class Entries(NamedTuple):
     @classmethod
     def of(cls, rows: np.ndarray, columns: np.ndarray, values: np.ndarray) -> Entries:
         index = index_dtype(int(max(rows.max(initial=0), columns.max(initial=0))) + 1)
-        return cls(*(a.astype(index, copy=False) for a in (rows, columns)), values)
+        return cls(
+            rows.astype(index, copy=False), columns.astype(index, copy=False), values
+        )
 
     def take(self, positions: np.ndarray) -> Entries:
         return Entries(
-            *(a.take(positions, out=pooled(len(positions), a.dtype), mode="clip") for a in self)
+            *(
+                a.take(positions, out=pooled(len(positions), a.dtype), mode="clip")
+                for a in self
+            )
         )
 
 
@@ -212,7 +218,12 @@ class Source:
             (share,) = _split(itertools.chain(*pieces), np.array([0, shape[0]]), rules)
             return from_scipy(_block([share], 0, shape, rules, verdict), chunks)
         profile = _profile(summaries, shape[0])
-        lengths = block_lengths(profile, rules.dtype.itemsize, chunks)
+        itemsize = rules.dtype.itemsize
+        if chunks == "auto" and not fits(int(profile[1][-1]), rules.dtype, survey()):
+            itemsize += 2 * (
+                8 + itemsize
+            )  # a block is made beside copies of its shares
+        lengths = block_lengths(profile, itemsize, chunks)
         return self._in_blocks(summaries, lengths, shape[1], verdict)
 
     def _implied_shape(
@@ -308,12 +319,22 @@ class Source:
         return dict(parts[0].dask), shares
 
 
+def _room(cluster: Survey) -> float:
+    """The memory of a worker, or else of this process, that data may take."""
+    return usable(min(cluster.limits()[0], MEMORY_LIMIT))
+
+
 def fits(entries: int, dtype: np.dtype[Any], cluster: Survey) -> bool:
     """Whether so many can wait in memory, beside the blocks that are made of them."""
-    room = usable(min(cluster.limits()[0], MEMORY_LIMIT)) * (
-        len(cluster.addresses) or 1
-    )
+    room = _room(cluster) * (len(cluster.addresses) or 1)
     return entries * (8 + dtype.itemsize) < room / 3
+
+
+def piece_bytes() -> int:
+    """Entries may outweigh their text, and a shuffle holds a few copies of them."""
+    cluster = survey()
+    threads = cluster.threads_per_worker if cluster.addresses else CPU_COUNT
+    return int(min(max(_room(cluster) / threads / 16, SMALL_BYTES), LARGEST_PIECE))
 
 
 def _profile(summaries: Sequence[Summary], height: int) -> Profile:

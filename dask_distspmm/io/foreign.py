@@ -118,7 +118,7 @@ def check_is_edge_list(text: Text, head: Head) -> None:
     if len(sizes) < len(rows[0]):
         return
     if _is_metis(text, head, sizes):
-        cause = refusal(text, "a METIS graph")
+        cause = str(refusal(text, "a METIS graph"))
         raise ValueError(f"{cause}. If every line is an edge, pass format='edges'")
     ends = [[float(x) for x in row[:2] if x.isdecimal()] for row in rows[1:]]
     if len(sizes) > 3 or not ends or any(len(pair) < 2 for pair in ends):

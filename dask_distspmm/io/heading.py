@@ -89,10 +89,12 @@ class Table(NamedTuple):
         rows = self.rows
 
         def recurs(n: int) -> bool:
-            later = {field for row in rows[n + 1 :] if row != rows[n] for field in row}
-            return any(field in later for field in rows[n][:2])
+            others = {field for row in rows if row != rows[n] for field in row}
+            return any(field in others for field in rows[n][:2])
 
-        for n, row in enumerate(rows[:_TITLE_LINES]):
+        # Where nodes are letters, "u v" is no header.
+        are_letters = len(rows) > 1 and all(len(f) == 1 for r in rows for f in r[:2])
+        for n, row in enumerate(() if are_letters else rows[:_TITLE_LINES]):
             if named_ends(row) and not recurs(n) and not any(map(is_numeric, row)):
                 return n + 1
         if not rows:

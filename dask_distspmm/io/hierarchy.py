@@ -25,10 +25,9 @@ class Element(ImportsOnArrival):
     @classmethod
     def of(cls, file: Location, is_zarr: bool, key: str = "") -> Element:
         files = list((file / key).files().values()) if is_zarr else [file]
-        newest = (
-            max(files, key=lambda f: f.version or "") if files and is_zarr else None
-        )
-        size = sum(f.size or 0 for f in files) or math.inf
+        size, newest = sum(f.size or 0 for f in files) or math.inf, None
+        if files and is_zarr:
+            newest = max(files, key=lambda f: f.version or "").opened()
         return cls(file, is_zarr, key, newest, size)
 
     def library(self) -> str:

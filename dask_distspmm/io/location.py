@@ -44,7 +44,8 @@ class Location:
         if not isinstance(options, Mapping | None):
             raise TypeError(f"storage_options must be a dict, not {type(options)}")
         if "://" in (url := os.fspath(given)):
-            return cls(*fsspec.url_to_fs(url, **options or {}), _SECRETS.sub("", url))
+            fs, path = fsspec.url_to_fs(url, **options or {})
+            return cls(fs, path, _SECRETS.sub("", url))
         # Absolute, because workers have working directories of their own.
         path = Path(url).expanduser().resolve().as_posix()
         return cls(fsspec.filesystem("file"), path, path)
@@ -153,8 +154,14 @@ class Location:
             return io.BytesIO(file.read())
 
     def store(self) -> Any:
-        """As zarr takes it."""
-        return Path(self.path) if self.is_local else self.fs.get_mapper(self.path)
+        """For zarr, which itself would remake the file system from JSON, and may fail."""
+        if self.is_local:
+            return Path(self.path)
+        from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+        from zarr.storage import FsspecStore
+
+        fs = AsyncFileSystemWrapper(self.fs, asynchronous=True)
+        return FsspecStore(fs, path=self.path)
 
 
 @dataclass(frozen=True)

@@ -68,8 +68,14 @@ def read_matrix_market(
         seen = [dialect.split(line, delimiter) for line in head]
     decimal = spelling.decimal or dialect.decimal_mark(itertools.chain(*seen))
     layout = Layout(delimiter, decimal, len(fields), fields)
-    promise = {"promised": count, "header_line": sizes.number}
-    rules = Rules(str(text), dtype, "sum", symmetry, symmetry != "general", **promise)
+    rules = Rules(
+        str(text),
+        dtype,
+        symmetry=symmetry,
+        one_triangle=symmetry != "general",
+        promised=count,
+        header_line=sizes.number,
+    )
     body = Body(text, sizes.stop, layout, rules, base=1)
     if form == "coordinate":
         source = body.source()

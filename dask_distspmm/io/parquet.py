@@ -113,7 +113,7 @@ def _files(given: Location) -> dict[str, Location]:
         with file.stream() as raw:
             return raw.read(4) == b"PAR1"
 
-    files = {n: file for n, file in given.files().items() if not _HIDDEN.search(n)}
+    files = {n: f.opened() for n, f in given.files().items() if not _HIDDEN.search(n)}
     if not (files := {n: file for n, file in files.items() if is_parquet(n, file)}):
         raise ValueError(f"{given} has only unfinished or hidden Parquet files")
     return files
@@ -129,6 +129,7 @@ def _parts(given: Location) -> tuple[Any, list[_Part]]:
             ds.ParquetFileFormat(),
             ds.FileSystemFactoryOptions(partitioning=ds.partitioning(flavor="hive")),
         ).inspect(fragments=0)
+    most = entries.piece_bytes() // _ENTRY_BYTES
     partitioning, schemas, parts = ds.HivePartitioning(keys), [], []
     for name, file in files.items():
         with file.open() as raw, naming_damage(file):
@@ -139,7 +140,7 @@ def _parts(given: Location) -> tuple[Any, list[_Part]]:
             partition = partitioning.parse(f"/{name}")
         check_entries(file, sum(lengths), np.inf)
         above = np.cumsum([0, *lengths])
-        numbers = above[:-1] // (entries.LARGEST_PIECE // _ENTRY_BYTES)
+        numbers = above[:-1] // most
         for groups in (np.flatnonzero(numbers == n) for n in np.unique(numbers)):
             top, bottom = above[[groups[0], groups[-1] + 1]].tolist()
             parts.append(

@@ -120,7 +120,9 @@ class Layout:
                 ),
             )
             # A stray quote would swallow lines.
-            if is_quoted and len(table) != len(lot.splitlines()):
+            if is_quoted and (
+                lot.count(b'"') % 2 or len(table) != len(lot.splitlines())
+            ):
                 return None
             return self._arrays([_whole(column) for column in table.columns])
         except (pa.ArrowInvalid, _BadLine):
@@ -146,7 +148,7 @@ class Layout:
             trimmed = pc.ascii_rtrim(lines, self.delimiter + " ")
             rows = pc.split_pattern(trimmed, self.delimiter)
         else:
-            rows = pc.utf8_split_whitespace(pc.utf8_trim_whitespace(lines))
+            rows = pc.ascii_split_whitespace(pc.ascii_trim_whitespace(lines))
         odd = pc.list_value_length(rows).to_numpy() != self.count
         odd |= _matches(lines, '["#%{]')
         if not odd.any():
@@ -178,7 +180,9 @@ class Layout:
         last = max(self.fields, key=lambda field: field.position)
         ends_in_number = last.position == self.count - 1 and last.label is None
         bare = line if self.comments is False else dialect.without_comment(line)
-        if len(found) != self.count or ends_in_number:
+        if len(found) != self.count or (
+            ends_in_number and not dialect.is_numeric(found[-1])
+        ):
             found = dialect.split(bare, delimiter)
         if line.count('"') % 2 and re.search(r'(^|[\s,;|])"[^"]*$', bare):
             raise ValueError(f"{shown(line)} has a quote that isn't closed on its line")

@@ -6,7 +6,6 @@ import itertools
 import math
 import operator
 from collections.abc import Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -40,7 +39,7 @@ def settled_shape(
     """The shape that a file claims, if it is credible and agrees with the user's."""
     sides = np.asarray(claimed, object).tolist()
     if np.shape(sides) != (2,) or not all(
-        isinstance(n, Real) and 0 <= n < math.inf for n in sides
+        isinstance(n, int | float | np.integer) and 0 <= n < math.inf for n in sides
     ):
         raise ValueError(
             f"{source} doesn't hold a matrix: its shape is {str(claimed)[:60]}"

@@ -96,7 +96,7 @@ def read_weights(
             f"a conservative method is of first order, or a number up to {each - 1}"
         )
     check_entries(file, count, file.size or np.inf)
-    step = entries.LARGEST_PIECE // _ENTRY_BYTES
+    step = entries.piece_bytes() // _ENTRY_BYTES
     pieces = [
         Task(None, _piece, file, classic, slice(start, start + step), weight, shape)
         for start in range(0, count, step)

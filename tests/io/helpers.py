@@ -1,6 +1,14 @@
+import contextlib
+import importlib
+import re
+import sys
+
 import dask
 import numpy as np
+import pytest
 import scipy.sparse as sp
+
+import dask_distspmm as dsp
 
 
 def gathered(A):
@@ -24,3 +32,21 @@ def saved(folder, content, name="A.txt"):
     path = folder / name
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
     return path
+
+
+def followed(path, error, choice=0, **given):
+    """What comes of doing as an error says: its code, or its n-th set of options."""
+    if code := re.search(r"load it with `(.*)`(, and pass it to (\w+))?", str(error)):
+        names = {"path": str(path), "name": "A"}
+        for module in re.findall(
+            r"(?<![\w.)])([a-z]\w+(?:\.[a-z]+)?)\.\w+[.(]", code[1]
+        ):
+            pytest.importorskip(top := module.partition(".")[0])
+            with contextlib.suppress(ImportError):
+                importlib.import_module(module)
+            names[top] = sys.modules[top]
+        return getattr(dsp, code[3])(eval(code[1], names))
+    option = r"\w+=(?:'[^']*'|\w+)"
+    advice = str(error)[str(error).index("pass ") :]
+    options = re.findall(rf"{option}(?:, {option})*", advice)[choice]
+    return dsp.read(path, **given, **eval(f"dict({options})"))

@@ -1,6 +1,7 @@
 """AnnData's files, SciPy's, and ESMF's."""
 
 import pickle
+import shutil
 import sys
 import zipfile
 
@@ -84,12 +85,86 @@ def test_a_lost_chunk_of_anndatas_store_is_not_read_as_zeros(tmp_path):
         dsp.read(path).compute()
 
 
-def test_10x_hdf5(tmp_path):
+def test_a_chunk_of_stored_zeros_is_not_written(tmp_path):
+    zeros = sp.csr_array(np.ones((20, 9))) * 0
+    zeros.data[-1] = 5
+    root = zarr.create_group(path := tmp_path / "A.zarr")
+    write_csr(root, shape=(20, 9), indptr=zeros.indptr, indices=zeros.indices)
+    root.create_array("data", data=zeros.data, chunks=(100,), overwrite=True)
+    assert not (path / "data/c/0").exists()
+    assert_same(dsp.read(path), zeros)
+    assert_same(dsp.read(shutil.make_archive(path, "zip", tmp_path, path.name)), zeros)
+
+
+@pytest.mark.parametrize("group", ["matrix", "GRCh38"])
+def test_10x_hdf5(tmp_path, group):
     with h5py.File(path := tmp_path / "matrix.h5", "w") as file:
         for name in ("indptr", "indices", "data", "shape"):
-            file[f"matrix/{name}"] = getattr(M.tocsc(), name)
-        file["matrix/barcodes"] = np.arange(9)
+            file[f"{group}/{name}"] = getattr(M.tocsc(), name)
+        file[f"{group}/barcodes"] = np.arange(9)
     assert_same(dsp.read(path), M)
+
+
+def test_mudata_behind_its_user_block(tmp_path):
+    with h5py.File(path := tmp_path / "A.h5mu", "w", userblock_size=512) as file:
+        write_csr(file.create_group("mod/rna/X"))
+    assert_same(dsp.read(path), M)
+    with h5py.File(path, "a") as file:
+        write_csr(file.create_group("mod/atac/X"), data=2 * M.data)
+    assert_same(dsp.read(path, key="atac"), 2 * M)
+    with pytest.raises(ValueError, match=r"\['mod/atac/X', 'mod/rna/X'\]"):
+        dsp.read(path)
+
+
+HUGE = 4 * 10**9
+
+
+@pytest.mark.parametrize(
+    ("rows", "entries", "message"),
+    [
+        (HUGE, 0, "4,000,000,000 rows for at most 0 entries, over the limit"),
+        (HUGE, 2**25, "rows for at most .* over the limit"),
+        (5, 10**12, "claims 1,000,000,000,000 entries, over the limit"),
+    ],
+)
+def test_arrays_that_are_declared_but_not_written(tmp_path, rows, entries, message):
+    with h5py.File(path := tmp_path / "A.h5ad", "w") as file:
+        (X := file.create_group("X")).attrs.update(
+            {"encoding-type": "csr_matrix", "shape": (rows, 9)}
+        )
+        for name, length in (
+            ("indptr", rows + 1),
+            ("indices", 10**12),
+            ("data", 10**12),
+        ):
+            X.create_dataset(name, (length,), "i8", chunks=(4,))
+        X["indptr"][-1] = entries
+        file.create_dataset("dense", (HUGE, HUGE), "f4", chunks=(4, 4))
+    with pytest.raises(ValueError, match=message):
+        dsp.read(path)
+    with pytest.raises(ValueError, match="entries, over the limit"):
+        dsp.read(path, key="dense")
+
+
+def test_a_huge_diagonal_matrix_with_few_entries(tmp_path):
+    parts = {"data": [[7.0, 8, 9]], "offsets": [1], "shape": (HUGE, HUGE)}
+    np.savez(path := tmp_path / "A.npz", format=b"dia", **parts)
+    with pytest.raises(ValueError, match=r"over the limit.* confirm it with shape="):
+        dsp.read(path)
+    top = dsp.read(path, shape=(HUGE, HUGE)).blocks[0].compute()
+    assert top[:1, :3].toarray().tolist() == [[0, 8, 0]]
+
+
+def test_npz_of_graph_learning(size, tmp_path):
+    names, S = ("data", "indices", "indptr", "shape"), M[:9]
+    parts = {f"adj_matrix.{name}": getattr(S, name) for name in names}
+    np.savez(path := tmp_path / "A.npz", **parts, names=np.array([Trap()]))
+    assert_same(dsp.read(path), S)
+    np.savez(path, **{name: getattr(M.tocsc(), name) for name in names})
+    assert_same(dsp.read(path), M)
+    np.savez(path, **{name: getattr(S, name) for name in names})
+    with pytest.raises(ValueError, match="whether it is CSR or CSC"):
+        dsp.read(path)
 
 
 @pytest.mark.parametrize("compressed", [False, True])
@@ -117,9 +192,10 @@ def test_broken_npz_and_nothing_is_unpickled(size, tmp_path):
         with pytest.raises(ValueError, match=message):
             dsp.read(path).compute()
     for content in (path.read_bytes()[:-30], pickle.dumps(Trap())):
-        with pytest.raises(ValueError, match="truncated"):
+        with pytest.raises(ValueError, match=r"truncated|is a pickle"):
             dsp.read(saved(tmp_path, content, "A.npz"))
-    with zipfile.ZipFile(path, "w") as archive, archive.open("data.npy", "w") as member:
+    np.savez(path, shape=M.shape)
+    with zipfile.ZipFile(path, "a") as archive, archive.open("data.npy", "w") as member:
         header = {"descr": "<f8", "fortran_order": False, "shape": (10**12,)}
         np.lib.format.write_array_header_1_0(member, header)
     with pytest.raises(ValueError, match="data claims the shape"):
@@ -145,6 +221,18 @@ def test_esmf_weights(size, tmp_path):
     assert_same(dsp.read(path, shape=(15, 9)), taller)
     with pytest.raises(ValueError, match=r"col\[\d+\] is 9, which is out of range"):
         dsp.read(path, shape=(13, 8))
+
+
+def test_scrip_weights(size, tmp_path):
+    coo = M.tocoo()
+    with h5py.File(path := tmp_path / "A.nc", "w") as file:
+        file.update(dst_address=coo.row + 1, src_address=coo.col + 1)
+        file.update(dst_grid_size=np.zeros(13), src_grid_size=np.zeros(9))
+        file["remap_matrix"] = np.outer(coo.data, [1, 2, 4])
+    with pytest.raises(ValueError, match=r"3 weights for each link.* weight=0"):
+        dsp.read(path)
+    assert_same(dsp.read(path, weight=0), M)
+    assert_same(dsp.read(path, weight=2), 4 * M)
 
 
 def test_a_missing_library_is_named(cells, monkeypatch):

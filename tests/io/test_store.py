@@ -20,6 +20,7 @@ from distributed import get_client
 import dask_distspmm as dsp
 from dask_distspmm.io import store, writing
 from dask_distspmm.io.dense import read_dense
+from dask_distspmm.io.location import Location
 from dask_distspmm.run.operands import Operand
 from tests.helpers import assert_product, chunked, dense, matrix, unknown_rows
 from tests.io.helpers import assert_same, gathered
@@ -80,8 +81,8 @@ def test_columns_and_entries_past_32_bits(path, monkeypatch):
     assert gathered(dsp.read(path)).indices.tolist() == [2**33, 5]
 
     # A strip that lies below 2**32 entries, whose chunks are simply not there.
-    strip = writing._Strip(path, 0, 1, 1, 2**32, (), wide.dtype, {})
-    writing._copy_pointers(path, 0, [(strip, 0, 2)])
+    strip = writing._Strip(at := Location.of(path), 0, 1, 1, 2**32, (), wide.dtype, {})
+    writing._copy_pointers(at, 0, [(strip, 0, 2)])
     root = zarr.open_group(path)
     root["indptr"][2] = 2**32 + 1
     for name, value in (("indices", 5), ("data", 2)):
@@ -91,7 +92,7 @@ def test_columns_and_entries_past_32_bits(path, monkeypatch):
         )[-1] = value
     block = sp.csr_array(([2.0], ([1], [5])), (2, 9))
     entries, total = (2**32, 2**32 + 1), store.checksum(store.Block.of_valid_csr(block))
-    place = store._Place(path, block.dtype, (0, 2), (0, 9), entries, 1, total)
+    place = store._Place(at, block.dtype, (0, 2), (0, 9), entries, 1, total)
     assert (store._load(place) != block).nnz == 0
 
 

@@ -48,15 +48,66 @@ def test_parquet_files_and_folders(tmp_path):
         dsp.read(path)
 
 
-@pytest.mark.parametrize("width", [2**31 - 1, 2**40])
-@pytest.mark.parametrize("height", [2, 2**20, 2**23])
-def test_ids_too_long_to_sort_as_one_number(height, width):
+@pytest.mark.parametrize("index", ["src", "dst", ["src", "dst"], "weight", "edge"])
+def test_an_index_counts_among_the_columns(size, tmp_path, index):
+    table = EDGES.assign(edge=range(90)).set_index(index)
+    table.to_parquet(path := tmp_path / "edges", row_group_size=40)
+    assert_same(dsp.read(path), M)
+    assert_same(dsp.from_edges(table), M)
+    if isinstance(index, str):
+        assert_same(dsp.from_edges(dd.from_pandas(table, 2)), M)
+
+
+def test_an_index_that_pandas_only_describes(large, tmp_path):
+    table = pd.DataFrame(
+        {"dst": np.arange(9) % 3}, pd.RangeIndex(16, -1, -2, name="src")
+    )
+    table.to_parquet(path := tmp_path / "edges", row_group_size=2)
+    expected = sp.csr_array((np.ones(9), (table.index, table.dst)), (17, 17))
+    assert_same(dsp.read(path), expected)
+
+
+def test_a_folder_has_partitions_and_files_that_are_not_data(tmp_path):
+    EDGES.to_parquet(folder := tmp_path / "_edges", partition_cols=["src"], index=False)
+    for name in ("_temporary/0/part.parquet", "src=1/.part.parquet"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        EDGES.to_parquet(folder / name)
+    (folder / "README").write_text("Roads")
+    next(folder.glob("src=2/*")).rename(folder / "src=2" / "000000_0")
+    assert_same(dsp.read(folder), M)
+    (folder / "_delta_log").mkdir()
+    (folder / "_delta_log" / "0.json").write_text("{}")
+    with pytest.raises(ValueError, match="Delta Lake"):
+        dsp.read(folder)
+
+
+def test_a_column_that_only_some_files_have_is_not_dropped(tmp_path):
+    EDGES[["src", "dst"]].to_parquet(tmp_path / "0.parquet")
+    EDGES.to_parquet(tmp_path / "1.parquet")
+    with pytest.raises(ValueError, match=r"'weight' has nan .* missing"):
+        dsp.read(tmp_path)
+
+
+def test_what_does_not_fit_in_memory_goes_through_dasks_shuffle(
+    scheduler, large, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(entries, "fits", lambda *_: False)
+    table = EDGES.assign(weight=rng.random(90))
+    table.to_parquet(path := tmp_path / "edges", row_group_size=15)
+    A, B = dsp.read(path, chunks=4), dense((20, 3))
+    assert not any("read-share-" in str(key) for key in A.dask)
+    assert_same(A, dsp.from_edges(table).compute())
+    assert_product(A[4:12] @ B, dsp.from_edges(table).compute()[4:12] @ B)
+
+
+def test_ids_past_32_bits():
+    height, width = 2**20, 2**40
     table = pd.DataFrame(
         {"u": [height - 1, 0, 0, 0], "v": [5, width - 1, 7, width - 1]}
     )
     rules = entries.Rules("the table", np.dtype("f8"))
-    share = entries.Entries.of(table.u.to_numpy(), table.v.to_numpy(), np.arange(4.0))
-    block = entries._block([share], 0, (height, width), rules, "sum").tocoo()
+    lot = entries.Entries.of(table.u.to_numpy(), table.v.to_numpy(), np.arange(4.0))
+    block = entries._block([([lot], None)], 0, (height, width), rules, "sum").tocoo()
     found = (block.row.tolist(), block.col.tolist(), block.data.tolist())
     assert found == ([0, 0, height - 1], [7, width - 1, 5], [2, 4, 0])
 

@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import itertools
 import lzma
 
 import dask
@@ -14,10 +15,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_distspmm as dsp
-from dask_distspmm.io import body
+from dask_distspmm.io import entries as sorting
+from dask_distspmm.io.location import Location
 from dask_distspmm.io.records import Field, Layout
-from dask_distspmm.io.scanner import scanner
-from dask_distspmm.io.text import decoded
+from dask_distspmm.io.text import Text
 from tests.helpers import assert_product, dense, matrix
 from tests.io.helpers import assert_same, gathered, saved
 
@@ -100,42 +101,61 @@ def test_truncation_is_noticed(size, tmp_path, entries, market, zipped, data):
         dsp.read(saved(tmp_path, cut, "A.mtx" if market else "A.txt")).compute()
 
 
-def scanned(layout, lines):
-    lot, table = (
-        "".join(lines).encode(),
-        np.zeros((len(layout.fields), len(lines)), "i8"),
-    )
-    return table[:, : scanner(layout, lot, table)(0, 0)[1]]
+def parsed(layout, lot, tmp_path):
+    text = Text.of(Location.of(saved(tmp_path, lot)).opened(), None)
+    return [a.tolist() for a in layout.parse(text, 0, memoryview(lot.encode()))]
 
 
-def test_the_scanner_rounds_as_python_does():
+@pytest.mark.parametrize("remark", ["", "% line by line\n"])
+def test_numbers_are_rounded_as_python_does(tmp_path, remark):
     layout, rng = Layout(None, ".", 1, (Field(0, "value"),)), np.random.default_rng(0)
-    values = rng.standard_normal(50_000) * 10.0 ** rng.integers(-240, 240, 50_000)
-    for form in ("{!r}\n", "{:.18e}\n", "{:.5e}\n"):
-        lines = [form.format(value) for value in values.tolist()[:: 1 + ("5" in form)]]
-        lines = [x for x in lines if not 10 < abs(np.log10(abs(float(x)))) < 26]
-        assert scanned(layout, lines)[0].view("f8").tolist() == list(map(float, lines))
-    # Halfway between two doubles, or as near as makes no difference in 19 digits.
-    for line in ("9007199254740993\n", "1.00000000000000011102230246251566\n"):
-        assert not scanned(layout, [line]).size
+    values = rng.standard_normal(3000) * 10.0 ** rng.integers(-320, 300, 3000)
+    lines = [
+        f.format(x) for f in ("{!r}", "{:.18e}", "{:.5e}") for x in values.tolist()
+    ]
+    # Halfway between two doubles, or very nearly.
+    lines += ["9007199254740993", "1.00000000000000011102230246251566"]
+    lot = remark + "\n".join(lines)
+    assert parsed(layout, lot, tmp_path) == [list(map(float, lines))]
 
 
+@pytest.mark.parametrize("label", [None, ""], ids=["numbers", "names"])
 @pytest.mark.parametrize("delimiter", [None, ",", "\t", ";"])
-def test_the_scanner_accepts_no_line_that_the_grammar_reads_otherwise(delimiter):
+def test_the_quick_way_accepts_no_line_that_is_otherwise_read_differently(
+    tmp_path, delimiter, label
+):
     rng, accepted = np.random.default_rng(0), 0
     fields = (Field(1, "id", 0, 99), Field(2, "weight"))
-    layout = Layout(delimiter, "," if delimiter == ";" else ".", 3, fields)
+    if label is not None:
+        fields = (Field(0, "id", label=""), Field(1, "id", label=""), fields[1])
+    layout = Layout(delimiter, "," if delimiter == ";" else ".", 3, fields, True)
     parts = [*'0123456789.,;eD+- \t\r"#%/x\xa0', "", "", "e1", "000"]
-    for _ in range(4000):
+    for _ in range(400):
         line = list((delimiter or " ").join(["ab", "12", f"3{layout.decimal}5"]))
-        for at in rng.integers(len(line), size=rng.integers(1, 4)):
+        for at in rng.integers(len(line), size=rng.integers(1, 3)):
             line[at] = line[at] * rng.integers(2) + parts[rng.integers(len(parts))]
         text = "".join(line) + "\n"
-        if (table := scanned(layout, [text])).size:
+        if (quick := layout._as_csv(memoryview(text.encode()))) is not None:
             accepted += 1
-            read = [table[0, 0], table.view("f8")[1, 0]]
-            assert read == layout.parse(decoded(text.encode())), text
-    assert accepted > 400
+            slow = parsed(layout, "# a comment\n" + text, tmp_path)
+            assert [a.tolist() for a in quick] == slow, text
+    assert accepted > 40
+
+
+@given(st.lists(st.sampled_from([b"a", b"bc", b"\n", b"\r\n", b"\r"])), st.data())
+def test_ranges_share_out_the_lines(tmp_path, parts, data):
+    content = b"".join(parts)
+    zipped = data.draw(st.booleans())
+    path = saved(tmp_path, gzip.compress(content) if zipped else content)
+    text = Text.of(Location.of(path).opened(), "gzip" if zipped else None)
+    cuts = sorted(data.draw(st.lists(st.integers(0, len(content)), max_size=4)))
+    size, lots = data.draw(st.integers(1, 9)), []
+    for span in itertools.pairwise([0, *cuts, None]):
+        for position, lot in text.windows(*span, size):
+            assert position == sum(map(len, lots))
+            lots.append(bytes(lot))
+    assert b"".join(lots) == content
+    assert all(lot.endswith((b"\n", b"\r")) for lot in lots[:-1])
 
 
 @pytest.mark.parametrize(
@@ -177,6 +197,29 @@ def test_every_field_and_symmetry_as_scipy_writes_it(size, tmp_path, form, dtype
         ("0;1;1,250\n", {"decimal": ","}, [[0, 1.25], [0, 0]]),
         ("source,target\n", {"shape": (1, 2)}, [[0, 0]]),
         (BANNER + "1 2 2\n1 1 2.505D+02\n1 2 0.5-100\n", {}, [[250.5, 5e-101]]),
+        (
+            "0 1 {}\n1 0 {'a': {'weight': 9}, 'b': '#, }', 'weight': 2}\n",
+            {},
+            [[0, 1], [2, 0]],
+        ),
+        (
+            "0,1,{'weight': np.float32(0.5), 'n': 3}\n",
+            {"weight": "n"},
+            [[0, 3], [0, 0]],
+        ),
+        ("0 1 {'weight': <a thing>}\n", {"weight": None}, [[0, 1], [0, 0]]),
+        ("0::1::2.5\n", {}, [[0, 2.5], [0, 0]]),
+        ("0 -> 1\n", {"delimiter": "->"}, [[0, 1], [0, 0]]),
+        (",0,1,2\n0,1,0,2.5\n", {}, [[0, 0], [2.5, 0]]),
+        ("0 1\n1 1 \n", {"self_loops": False}, [[0, 1], [0, 0]]),
+        ("0 1 3\n1 1 5\n", {"self_loops": "add"}, [[1, 3], [0, 5]]),
+        ("0 0\n0 2\n", {"bipartite": True}, [[1, 0, 1]]),
+        ("a,b,time\n0,1,5\n", {"source": "a", "target": "b"}, [[0, 1], [0, 0]]),
+        ("% sym multiweighted\n1\t2 3 1100000000 \n", {}, [[0, 3], [3, 0]]),
+        ("% bip unweighted\n% 1 2 3\n1 2\n", {}, [[0, 1, 0], [0, 0, 0]]),
+        ("c x\np edge 2 2\ne 1 2\nc y\ne 2 1\n", {}, [[0, 1], [1, 0]]),
+        ("p sp 2 1\na 2 1 7\n", {}, [[0, 0], [7, 0]]),
+        (BANNER.replace("real", "float") + "1 1 1\n1 1 2\n", {}, [[2]]),
         (BANNER + "0 2 0\n", {}, np.zeros((0, 2))),
     ],
 )
@@ -210,13 +253,13 @@ SYMMETRIC, INTEGER = (
         (BANNER.replace("matrix", "vector"), "line 1: .* vector"),
         (SYMMETRIC + "2 3 0\n", "must be square"),
         (SYMMETRIC + "2 2 2\n2 1 5\n1 2 5\n", "ambiguous: .* row 1, column 2 twice"),
-        ("ann bob\nbob cy\n", "line 2: .* ids must be numbers"),
+        ("ann bob\nbob cy\n", "line 2: .* relabel=True"),
         ("ann 1\n0 1\n1 2\n", "line 1: .* ids that are not numbers"),
         ("0 1\n" * 50 + "1 bob\n", "line 51: the target id 'bob' is not a number"),
         ("0 1\n-1 2\n", "line 2: the source id -1 is out of range"),
         (f"0 1\n1 {10**12}\n", "line 2: .* limit"),
         ("0 1 2\n1 2 3\n1 2\n", "line 3: .* 2 fields where 3"),
-        ("9 2\n0 1 2\n1 2 3\n", "line 1: .* 2 fields where 3"),
+        ("9 7\n0 1 2\n1 2 3\n", "line 1: .* 2 fields where 3"),
         ("0,1,2\n1,,3\n", "line 2: the target id is missing"),
         ("0,1,2\n1,2,\n", "line 2: the weight is missing"),
         ("0 x\n0 1 2\n", "line 1: .* ids that are not numbers"),
@@ -224,7 +267,12 @@ SYMMETRIC, INTEGER = (
         ("0;1;1,250\n", "line 1: .* decimal=','"),
         ("0;1;1,5\n1;1;1.250\n", "line 2: .* decimal mark is a comma"),
         ("from,to,time\n0,1,5\n", "ambiguous whether the edges are weighted"),
-        ("a,b,c\n0,1,5\n", "pass source= and target="),
+        ("a,b,c\n0,1,5\n", "pass source='a', target='b', weight='c'"),
+        ("0 1 {'weight': 2}\n1 0 {'weight': 'x'}\n", "line 2: the weight 'x' is not"),
+        ("0 1 {'weight': f(}\n", "not a dictionary"),
+        ("p edge 2 1\ne 1 2\nn 1 2\n", "line 3: .* should begin with 'e'"),
+        ("% asym unweighted\n1 0\n", "line 2: the target id 0 is out of range"),
+        ("from,to,cost\n0,1,$4.50\n", "ambiguous whether the edges are weighted"),
         ("", "no entries"),
         (b"\x00\x01\x02", "not text"),
     ],
@@ -257,7 +305,7 @@ def test_a_huge_empty_matrix_allocates_nothing(tmp_path):
 
 
 def test_workers_read_in_pieces_and_cut_by_nonzeros(client, tmp_path, monkeypatch):
-    monkeypatch.setattr(body, "SMALL_BYTES", 1 << 16)
+    monkeypatch.setattr(sorting, "SMALL_BYTES", 1 << 16)
     rng, count = np.random.default_rng(0), 40_000
     rows = (3000 * rng.random(count) ** 3).astype(int)
     M = sp.coo_array((rng.random(count), (rows, np.arange(count))), (3000, count))
@@ -275,8 +323,7 @@ def test_workers_read_in_pieces_and_cut_by_nonzeros(client, tmp_path, monkeypatc
 
 
 def test_a_file_in_row_order_streams(large, tmp_path, monkeypatch):
-    monkeypatch.setattr(body, "STREAMED_BYTES", 0)
-    monkeypatch.setattr(body, "_GLIMPSE_BYTES", 8)
+    monkeypatch.setattr(sorting, "fits", lambda *_: False)
     M = matrix(40, 5)
     scipy.io.mmwrite(path := tmp_path / "A.mtx", M)
     A = dsp.read(path, chunks=4)

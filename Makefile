@@ -66,6 +66,6 @@ $(VENV)/.base$(DASK): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[dashboard]" $(PINS)
 	touch $@
 
-$(addsuffix $(DASK),$(VENV)/.test $(VENV)/.gpuless $(VENV)/.lint $(VENV)/.bench): $(VENV)/.%$(DASK): pyproject.toml | $(BIN)/python
+$(addsuffix $(DASK),$(VENV)/.test $(VENV)/.advice $(VENV)/.gpuless $(VENV)/.lint $(VENV)/.bench): $(VENV)/.%$(DASK): pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install -q -e ".[$*]" $(PINS)
 	touch $@

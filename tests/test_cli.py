@@ -88,6 +88,13 @@ def test_info(run, tmp_path):
     assert json.loads(result.output)["nonzeros"] == 2
 
 
+def test_the_advice_of_an_error_is_in_options(run, tmp_path):
+    (tmp_path / "edges").write_text("bo al\nal al\n")
+    assert "pass --relabel to" in run("info edges").output
+    facts = json.loads(run("info edges --relabel --self-loops false --json").output)
+    assert (facts["ids"], facts["nonzeros"]) == (["al", "bo"], 1)
+
+
 def test_plan(run):
     scipy.io.mmwrite("band.mtx", sp.eye_array(1000) + sp.eye_array(1000, k=1))
     line = "plan band.mtx --columns 16 --nodes 2 --workers-per-node 2"

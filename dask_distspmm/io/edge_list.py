@@ -99,14 +99,12 @@ def _plain(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:
     has_dictionaries = bool(lines and _DICTIONARY.search(lines[-1]))
     if has_dictionaries:
         lines = [line.partition("{")[0] for line in lines]
+    sniff = dialect.delimiter_among_names if options.relabel else dialect.delimiter_of
     bare = lines
     if spelling.comments is not False:
         bare = list(map(dialect.without_comment, lines))
     try:
-        if options.relabel:
-            delimiter = spelling.separator(lambda: dialect.delimiter_among_names(lines))
-        else:
-            delimiter = spelling.separator(lambda: dialect.delimiter_of(bare))
+        delimiter = spelling.separator(lambda: sniff(lines))
         rows = [dialect.split(line, delimiter) for line in bare]
         if options.relabel:  # a name may have # in it
             whole = [dialect.split(line, delimiter) for line in lines]

@@ -106,6 +106,8 @@ class EdgeOptions:
         from dask_distspmm.io.relabel import relabelled
 
         source, ids = relabelled(source, self.bipartite, is_text)
+        if not len(ids[0]):
+            raise ValueError(f"{source.rules.source} has no entries, and so no ids")
         A = source.array((len(ids[0]), len(ids[-1])), chunks)
         return A, tuple(ids) if self.bipartite else ids[0]
 

@@ -111,10 +111,9 @@ def _of_text(text: Text, suffixes: list[str], named: str | None) -> Identity:
     if {".mtx", ".mm"} & set(suffixes[-2:]):
         raise text.error(
             0,
-            "a Matrix Market file must begin with a banner such as '%%MatrixMarket matrix "
-            "coordinate real general'. If only that is missing, and the matrix is general, pass "
-            "format='mtx'; if "
-            "every line is an edge, format='edges'",
+            "a Matrix Market file must begin with a banner such as '%%MatrixMarket "
+            "matrix coordinate real general'. If only that is missing, and the matrix "
+            "is general, pass format='mtx'; if every line is an edge, format='edges'",
         )
     return Identity(PLAIN, text.file, text)
 

@@ -169,7 +169,9 @@ class Layout:
             ends, attributes = dialect.split_attributes(line, self.delimiter)
             weight = "1"  # as networkx has it for an edge without the attribute
             if self.attribute:
-                weight = dialect.attributes_of(attributes).get(self.attribute, weight)
+                values = dialect.attributes_of(attributes)
+                folded = {key.casefold(): value for key, value in values.items()}
+                weight = (folded | values).get(self.attribute, weight)
             if len(ends) != 2:
                 raise ValueError(f"{shown(line)} has {len(ends)} ids, not 2")
             return [*ends, weight]

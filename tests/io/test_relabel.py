@@ -84,13 +84,11 @@ def test_workers_number_pieces_of_which_only_one_has_a_name(client, large, tmp_p
     assert_product(A @ B, expected(table, False)[0] @ B)
 
 
-def test_a_node_stays_when_its_loop_goes_and_a_table_may_be_empty():
+def test_a_node_stays_when_its_loop_goes():
     table = pd.DataFrame({"u": ["a", "z"], "v": ["b", "z"]})
     A, ids = dsp.from_edges(table, relabel=True, self_loops=False, symmetric=True)
     assert ids.tolist() == ["a", "b", "z"]
     assert_same(A, sp.csr_array([[0, 1.0, 0], [1, 0, 0], [0, 0, 0]]))
-    A, ids = dsp.from_edges(table[:0], relabel=True)
-    assert (A.shape, len(ids)) == ((0, 0), 0)
 
 
 @pytest.mark.parametrize(
@@ -99,6 +97,7 @@ def test_a_node_stays_when_its_loop_goes_and_a_table_may_be_empty():
         ("src,dst\na,b\nc,\n", {}, "line 3: the target id is missing"),
         ("src,dst\na,b\nsrc,dst\n", {}, "line 3: the header is repeated"),
         ("a b 1\nb \xe9 1\n".encode("latin-1"), {}, "line 2: .* not UTF-8"),
+        ("", {}, "no entries"),
         ("a b\n", {"shape": (2, 2)}, "omit shape="),
         ("a b\n", {"bipartite": True, "symmetric": True}, "don't apply"),
         ("a b\n", {"self_loops": "drop"}, "must be True, False or 'add'"),

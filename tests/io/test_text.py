@@ -208,6 +208,7 @@ def test_every_field_and_symmetry_as_scipy_writes_it(size, tmp_path, form, dtype
             [[0, 3], [0, 0]],
         ),
         ("0 1 {'weight': <a thing>}\n", {"weight": None}, [[0, 1], [0, 0]]),
+        ("0 1 {'Weight': 4}\n1 0 {'weight': 2}\n", {}, [[0, 4], [2, 0]]),
         ("0::1::2.5\n", {}, [[0, 2.5], [0, 0]]),
         ("0 -> 1\n", {"delimiter": "->"}, [[0, 1], [0, 0]]),
         (",0,1,2\n0,1,0,2.5\n", {}, [[0, 0], [2.5, 0]]),

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import uuid
 from collections.abc import Iterator
+from glob import has_magic
+from pathlib import Path
 
 from dask_distspmm.io.location import Location
 from dask_distspmm.run.resources import naming_a_full_disk
@@ -13,6 +15,10 @@ from dask_distspmm.run.resources import naming_a_full_disk
 def check_free(place: Location, overwrite: bool, how: str = "overwrite=True") -> None:
     if place.is_http:
         raise ValueError(f"{place} is on a web server, which can only be read")
+    if not place.is_local and has_magic(place.path):
+        raise ValueError(
+            f"{place} has *, ? or [ in it, which fsspec takes for a pattern"
+        )
     place.fs.invalidate_cache()
     is_folder = place.is_folder()
     if not place.exists() or (is_folder and not place.fs.ls(place.path)):
@@ -35,17 +41,43 @@ def replacing(place: Location, overwrite: bool) -> Iterator[Location]:
     scratch = Location(fs, path, path)
     new, old = scratch / "new", scratch / "old"
     advice = "nothing there has changed. Make room, or choose another disk"
+    # Whether ``place`` is between its two states, and whether it had a first.
+    is_changing = had_one = False
     try:
         with naming_a_full_disk(place, advice):
             fs.makedirs(scratch.path)
             yield scratch
             check_free(place, overwrite)
             # Only a file can replace a file in one step.
-            if place.exists() and (place.is_folder() or new.is_folder()):
-                fs.mv(place.path, old.path, recursive=True)
-            fs.mv(new.path, place.path, recursive=True)
+            if place.is_folder() or new.is_folder():
+                if had_one := place.exists():
+                    _transfer(place, old)
+                is_changing = True
+                _remove(place)
+            _transfer(new, place)
+            is_changing = had_one = False
     finally:
-        if old.exists() and not place.exists():
-            fs.mv(old.path, place.path, recursive=True)
+        # If this fails too, the scratch folder stays, with the old store in it.
+        if is_changing:
+            _remove(place)
+        if had_one and not place.exists():
+            _transfer(old, place)
         with contextlib.suppress(OSError):
-            fs.rm(scratch.path, recursive=True)
+            _remove(scratch)
+
+
+def _transfer(source: Location, target: Location) -> None:
+    """A rename on a disk. An object store has none, so there it is a copy."""
+    if source.is_local:
+        Path(source.path).replace(target.path)
+    elif not source.is_folder():
+        source.fs.cp_file(source.path, target.path)
+    elif files := source.files():
+        copies = [(target / name).path for name in files]
+        source.fs.copy([file.path for file in files.values()], copies)
+
+
+def _remove(place: Location) -> None:
+    place.fs.invalidate_cache()
+    if place.exists():
+        place.fs.rm(place.path, recursive=True)

@@ -18,7 +18,7 @@ LINES_LOOKED_AT = 200
 EMPTY = '^[\\s,;|"\xa0]*$'
 COMMENT = r'^\s*"*(#|%|//|```)'
 #: Fortran leaves the letter out before an exponent of three digits.
-NUMBER = r"[+-]?((\d+\.?\d*|\.\d+)([ed][+-]?\d+)?|\d*\.\d+[+-]\d{3}|inf(inity)?|nan)"
+NUMBER = r"[+-]?((\d+(\.\d*)?|\.\d+)([ed][+-]?\d+)?|\d*\.\d+[+-]\d{3}|inf(inity)?|nan)"
 
 _NUMBER = re.compile(NUMBER, re.I | re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
@@ -104,7 +104,7 @@ def is_numeric(field: str) -> bool:
 def doubt(comment: str, delimiter: str | None, count: int) -> str | None:
     """Among names, "#python,#java" may be a comment or an edge."""
     fields = split(comment, delimiter)
-    if len(fields) != count or not re.match(r'\s*"*(#|%|//)[^\s#%/]', comment):
+    if len(fields) != count or not fields[0].strip("#%/`"):
         return None
     return (
         f"it is ambiguous whether {shown(comment)} is a comment: pass comments=True if "
@@ -141,7 +141,8 @@ def delimiter_among_names(lines: list[str]) -> str | None:
     """Names may hold blanks or separators, so this goes by what every line has."""
     lines = lines[min(len(lines) // 2, 4) :]  # below any title and header
     by_numbers = delimiter_of(lines)
-    if all(is_numeric(field) for line in lines for field in split(line, by_numbers)):
+    rows = [split(line, by_numbers) for line in lines]
+    if all(is_numeric(f) and "," not in "".join(row[:2]) for row in rows for f in row):
         return by_numbers
     for mark in _SEPARATORS:
         if not all(len(split(line, mark)) > 1 for line in lines):
@@ -174,6 +175,22 @@ def split_attributes(line: str, delimiter: str | None) -> tuple[list[str], str]:
     """A line of `networkx.write_edgelist`, as its ids and its dictionary."""
     ends, brace, rest = line.partition("{")
     return split(ends, delimiter), (brace + rest).strip() or "{}"
+
+
+def weight_in(dictionary: str, key: str) -> str:
+    """1 for an edge that has none, as in networkx."""
+    found = attributes_of(dictionary) if key else {}
+    found = {name.casefold(): value for name, value in found.items()} | found
+    if key != "auto":
+        return found.get(key, found.get(key.casefold(), "1"))
+    if "weight" not in found and (
+        numeric := [name for name, value in found.items() if is_numeric(value)]
+    ):
+        raise ValueError(
+            "it is ambiguous whether the edges are weighted: pass "
+            f"weight={numeric[0]!r} or another attribute, or weight=None"
+        )
+    return found.get("weight", "1")
 
 
 def attributes_of(dictionary: str) -> dict[str, str]:

@@ -11,7 +11,7 @@ import numpy as np
 from dask_distspmm.io import dialect
 from dask_distspmm.io.body import Body
 from dask_distspmm.io.dialect import Head, Spelling, is_numeric
-from dask_distspmm.io.edges import RELABEL, EdgeOptions
+from dask_distspmm.io.edges import RELABEL, EdgeOptions, named_ends
 from dask_distspmm.io.foreign import check_is_edge_list
 from dask_distspmm.io.formats import DIMACS_LINE, KONECT_LINE
 from dask_distspmm.io.heading import Table
@@ -21,9 +21,10 @@ from dask_distspmm.io.text import Line, Text
 
 _KONECT_SIZES = re.compile(r"%\s*(\d{1,18})\s+(\d{1,18})\s+(\d{1,18})\s*$")
 _SNAP_SIZES = re.compile(r"#\s*Nodes:\s*\d+\s+Edges:\s*(\d{1,18})\b", re.I)
-_DICTIONARY = re.compile(r"[\s,;|]\{('.*)?\}$")
 #: Such as "$4.50", "1,250.75" or "12 %", which may be meant as weights.
-_QUANTITY = re.compile(r"[^\w]*\d[\d.,' ]*[^\w]*")
+_QUANTITY = re.compile(
+    r"\W{0,3}(\d+|\d{1,3}([,.' ]\d{3})+)([.,]\d+)?\W{0,3}|\{.*'weight':.*"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,28 +94,36 @@ def read_edge_list(
     )
 
 
+def _table(
+    text: Text, head: Head, lines: list[str], spelling: Spelling, has_names: bool
+) -> Table:
+    sniff = dialect.delimiter_among_names if has_names else dialect.delimiter_of
+    try:
+        delimiter = spelling.separator(lambda: sniff(lines))
+        rows = []
+        for line in lines:
+            row = dialect.split(dialect.without_comment(line), delimiter)
+            # A name may have # in it.
+            is_whole = has_names and (delimiter or len(row) < 2)
+            if is_whole or spelling.comments is False:
+                row = dialect.split(line, delimiter)
+            rows.append(row)
+    except ValueError as error:
+        raise ValueError(f"in {text}, {error}") from None
+    return Table(text, head, delimiter, rows)
+
+
 def _plain(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:
     head = Head.of(text.lines(), spelling.comments)
     lines = [line.text for line in head.lines]
-    has_dictionaries = bool(lines and _DICTIONARY.search(lines[-1]))
-    if has_dictionaries:
-        lines = [line.partition("{")[0] for line in lines]
-    sniff = dialect.delimiter_among_names if options.relabel else dialect.delimiter_of
-    bare = lines
-    if spelling.comments is not False:
-        bare = list(map(dialect.without_comment, lines))
-    try:
-        delimiter = spelling.separator(lambda: sniff(lines))
-        rows = [dialect.split(line, delimiter) for line in bare]
-        if options.relabel:  # a name may have # in it
-            whole = [dialect.split(line, delimiter) for line in lines]
-            rows = [
-                row if len(row) > 1 and not delimiter else fields
-                for row, fields in zip(rows, whole, strict=True)
-            ]
-    except ValueError as error:
-        raise ValueError(f"in {text}, {error}") from None
-    table = Table(text, head, delimiter, rows)
+    if has_dictionaries := bool(lines and lines[-1].endswith("}")):
+        ends = [line.partition("{")[0] or line for line in lines]
+        table = _table(text, head, ends, spelling, options.relabel)
+        has_dictionaries = lines[-1][len(ends[-1]) :].startswith(("{}", "{'"))
+        has_dictionaries &= len(table.rows[-1]) == 2
+    if not has_dictionaries:
+        table = _table(text, head, lines, spelling, options.relabel)
+    delimiter, rows = table.delimiter, table.rows
     first, names = table.heading(spelling.header, options.relabel)
     if first >= len(rows):
         end = head.lines[-1].stop if head.lines else 0
@@ -122,9 +131,15 @@ def _plain(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:
         return _Form(end, layout, [0, 1], [0, 1], options, promise=_snap(head, None))
 
     start, body, attribute = head.lines[first].start, rows[first:], None
-    # Among names, what looks like a comment is yet to be judged.
-    if options.relabel:
-        start = head.lines[first - 1].stop if first else 0
+    if options.relabel:  # "#python #java" is yet to be judged, unlike "# Made in May"
+        top = head.lines[first - 1].stop if first else 0
+        tags = (
+            line.start
+            for line in head.comments
+            if re.match(r"\W+?\w", line.text.split()[0])
+            and not named_ends(dialect.words(line.text))
+        )
+        start = min([start, *(at for at in tags if at >= top)])
     columns = [[row[n] for row in body if n < len(row)] for n in range(len(names))]
     try:
         if has_dictionaries:
@@ -134,7 +149,7 @@ def _plain(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:
             columns = [*columns[:2], []]
         positions = options.positions(
             names,
-            [any(map(_may_be_weight, column)) for column in columns],
+            list(map(_may_be_weights, columns)),
             lambda n: [_real(field) for field in columns[n]],
         )
     except ValueError as error:
@@ -164,8 +179,9 @@ def _snap(head: Head, start: int | None) -> tuple[int, Line] | None:
     return None
 
 
-def _may_be_weight(field: str) -> bool:
-    return is_numeric(field) or bool(_QUANTITY.fullmatch(field[:99]))
+def _may_be_weights(column: list[str]) -> bool:
+    quantities = [_QUANTITY.fullmatch(field[:99]) for field in column if field]
+    return any(map(is_numeric, column)) or bool(quantities and all(quantities))
 
 
 def _real(field: str) -> float:
@@ -179,7 +195,7 @@ def _if_dense(rows: list[list[str]]) -> str:
 
 
 def _attribute(lines: list[Line], options: EdgeOptions) -> str:
-    """Which key of networkx's dictionaries holds the weight; "" for none."""
+    """Which key of networkx's dictionaries holds the weight, as `Layout` takes it."""
     if options.weight is None:
         return ""
     found: dict[str, str] = {}
@@ -187,16 +203,14 @@ def _attribute(lines: list[Line], options: EdgeOptions) -> str:
         found.update(
             dialect.attributes_of(dialect.split_attributes(line.text, None)[1])
         )
-    if options.weight == "weight" or (options.weight == "auto" and "weight" in found):
-        return "weight"
-    numeric = [False, False, *map(is_numeric, found.values())]
-    if isinstance(options.weight, int):
+    wanted = "weight" if options.weight == "auto" else options.weight
+    if isinstance(wanted, str) and wanted.casefold() in map(str.casefold, found):
+        return wanted
+    if options.weight == "auto":
+        return "auto"
+    if found or not isinstance(wanted, str):
         raise ValueError(f"weight= must name one of the attributes {list(found)}")
-    names = ["source id", "target id", *found]
-    positions = EdgeOptions(weight=options.weight).positions(
-        names, numeric, lambda _: ()
-    )
-    return names[positions[2]] if positions[2:] else "weight"
+    return wanted
 
 
 def _konect(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:

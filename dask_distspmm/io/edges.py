@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -27,8 +28,12 @@ _ENDS = (
     ("i", "j"),
 )
 _WEIGHTS = {"weight", "weights", "w", "wt", "value", "values", "val", "data"}
+#: Names that suggest a weight, and the numbers of unnamed columns.
+_MEASURE = re.compile(
+    r"weight|value|rating|score|count$|play|star|amount|cost|dist|freq|strength|prob|^\d+$"
+)
 #: What pandas, R and people call a table's own row numbers.
-_ROW_NUMBERS = {"", "unnamed0", "index", "id", "edge"}
+_ROW_NUMBERS = {"", "unnamed0", "index", "id", "edge", "e"}
 _TIMES = {"timestamp", "ts", "unixts", "unixtime", "date", "datetime", "time", "year"}
 #: Days as YYYYMMDD; then 1980 to 2100 in seconds since 1970, and in their fractions.
 _CLOCKS = [
@@ -105,10 +110,7 @@ class EdgeOptions:
             return source.array(shape, chunks, **how)
         from dask_distspmm.io.relabel import relabelled
 
-        source, ids = relabelled(source, self.bipartite, is_text)
-        if not len(ids[0]):
-            raise ValueError(f"{source.rules.source} has no entries, and so no ids")
-        A = source.array((len(ids[0]), len(ids[-1])), chunks)
+        A, ids = relabelled(source, self.bipartite, is_text, chunks)
         return A, tuple(ids) if self.bipartite else ids[0]
 
     def positions(
@@ -143,26 +145,40 @@ class EdgeOptions:
     def _first_two(
         self, names: Sequence[Any], numeric: Sequence[bool], own: int
     ) -> list[int]:
+        """An index gives ends only if the other columns may not."""
+        order = [n for n in range(own) if names[n] not in ("", "Unnamed: 0") or own < 3]
+        if self.weight not in ("auto", None) and len(order) > 2:
+            order.remove(_position(self.weight, names))
+        is_weighted = bool(order) and _plain(names[order[-1]]) in _WEIGHTS
         index = [n for n in range(own, len(names)) if not _numbers_rows(names[n])]
-        order = index + list(range(own)) if own + len(index) > 1 else [own, 0]
-        if len(order) > 2 and names[order[0]] in ("", "Unnamed: 0"):
-            del order[0]
-        if len(order) == 2 or all(isinstance(names[n], int) for n in order):
+        if len(order) - is_weighted < 2 and (index or own < 2):
+            order, index = (index or list(range(own, len(names)))) + order, []
+        index = [
+            n
+            for n in index
+            if (numeric[n] or self.relabel)
+            and _plain(names[n]) not in (*_TIMES, "level0", "level1")
+        ]
+        if len(order) == 3 and is_weighted and not _numbers_rows(names[order[0]]):
             return order[:2]
-        is_weighted = len(order) == 3 and _plain(names[order[-1]]) in _WEIGHTS
-        if is_weighted and not _numbers_rows(names[order[0]]):
+        if (len(order) == 2 and not index) or isinstance(names[order[0]], int):
             return order[:2]
-        likely = [n for n in order if not _numbers_rows(names[n])]
-        source, target, *others = likely if len(likely) > 1 else order
-        example = f"source={names[source]!r}, target={names[target]!r}"
-        if self.weight == "auto":
+        examples = []
+        for reading in [index + order, order] if index else [order]:
+            likely = [n for n in reading if not _numbers_rows(names[n])]
+            source, target, *others = likely if len(likely) > 1 else reading
             others = [
                 n for n in others if numeric[n] and _plain(names[n]) not in _TIMES
             ]
-            example += f", weight={names[others[0]] if others else None!r}"
+            weight = f", weight={names[others[0]] if others else None!r}"
+            examples.append(
+                f"source={names[source]!r}, target={names[target]!r}"
+                + (weight if self.weight == "auto" else "")
+            )
         raise ValueError(
             f"it is ambiguous which of the columns {list(names)[:20]} are the ends of an "
-            f"edge, and which is its weight: pass {example} if that is right"
+            f"edge, and which is its weight: pass {' or else '.join(examples)} if that "
+            "is right"
         )
 
     def _weights(
@@ -189,16 +205,19 @@ class EdgeOptions:
             n for n in others if numeric[n] and not _numbers_rows(names[n])
         ]
         untimed = [n for n in doubtful if _plain(names[n]) not in _TIMES]
+        measures = [n for n in untimed if _MEASURE.search(_plain(names[n]))]
+        doubt = "it is ambiguous whether the edges are weighted: pass weight="
         if untimed:
-            raise ValueError(
-                "it is ambiguous whether the edges are weighted: pass "
-                f"weight={names[untimed[0]]!r} or another column, or weight=None"
+            doubt += (
+                f"{names[(measures or untimed)[0]]!r} or another column, or weight=None"
             )
-        if doubtful and self.source is None:
-            raise ValueError(
-                "it is ambiguous whether the edges are weighted: pass weight=None, or "
-                f"weight={names[doubtful[0]]!r}"
+            if self.source is None or named or measures:
+                raise ValueError(doubt)
+            warnings.warn(
+                f"every edge is given the weight 1, but {doubt}", stacklevel=5
             )
+        elif doubtful and self.source is None:
+            raise ValueError(f"{doubt}None, or weight={names[doubtful[0]]!r}")
         return []
 
 

@@ -43,6 +43,8 @@ from dask_distspmm.run.stacking import on_top, run_all
 #: A source of fewer bytes is read at once.
 SMALL_BYTES = 4 << 20
 LARGEST_PIECE = 128 << 20
+#: Two indices and a value, in a binary file.
+ENTRY_BYTES = 16
 #: The most shares of pieces that become tasks, unless the source is in row order.
 MOST_SHARES = 1 << 13
 _SAMPLES = 1 << 12

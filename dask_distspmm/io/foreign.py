@@ -49,6 +49,8 @@ ADVICE = {
     "read_multiline_adjlist",
     "a Graphviz file": "load it with networkx.nx_pydot.read_dot",
     "a Delta Lake table": _loading("deltalake.DeltaTable(path).to_pandas()", _EDGES),
+    "the output of a Spark stream": "only its log says which files are complete, so "
+    "load it with PySpark, and write it as plain Parquet",
     "an Iceberg table": "load it with pyiceberg" + _EDGES,
     "a Hudi table": "load it with hudi" + _EDGES,
     "an Arrow (Feather) file": _loading("pandas.read_feather(path)", _EDGES),
@@ -85,7 +87,7 @@ _SIGNATURES = {
     "a GEXF file": rb"\s*(?=<)(?s:.{0,999})<gexf",
     "a web page or other XML": rb"(?i:\s*<(\?xml|!doctype|html))",
     "a GML file": rb"((Creator|Version|#).*\n)*\s*graph\s*\[",
-    "a Graphviz file": rb"\s*(strict )?(di)?graph\b.*\s*\{\s*\n",
+    "a Graphviz file": rb"\s*(strict )?(di)?graph\b[^{\n]*\n?\{\s*\n",
     "an adjacency list of networkx": rb"#.*\n# GMT .*\n#",
     "a Pajek network": rb"(?i:((%.*|[ \t\r]*)\n)*[ \t]*\*(vertices|network)\b)",
     "a DIMACS flow problem": rb"((c.*|\r?)\n)*p +(max|min|asn) +\d+ +\d+",
@@ -171,14 +173,13 @@ def _is_metis(text: Text, head: Head, sizes: list[int]) -> bool:
             return False
         links |= {(node, int(x)) for x in neighbours}
     last = max(links, default=(0, 0))[0]
+    degrees = {len(line.text.split()[skipped::step]) for line in head.lines[1:]}
+    if head.is_all:
+        adds_up = len(links) == 2 * edges
+    else:  # lines of one length are like an edge list's, so the sizes must bear them out
+        adds_up = len(degrees) > 1 or nodes * max(degrees) == 2 * edges
     return (
-        last > 0
+        adds_up
         and all(i != j and min(i, j) > 0 and max(i, j) <= nodes for i, j in links)
         and all((j, i) in links for i, j in links if j < last or head.is_all)
-        and (len(links) == 2 * edges if head.is_all else _is_ragged(head, nodes, edges))
     )
-
-
-def _is_ragged(head: Head, nodes: int, edges: int) -> bool:
-    """Or else a ring, the only METIS graph whose lines are all like an edge list's."""
-    return nodes == edges or len({len(line.text.split()) for line in head.lines}) > 1

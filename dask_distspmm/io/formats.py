@@ -38,6 +38,7 @@ _BINARY = {
 #: These keep files that are no longer part of the table.
 _TABLE_LOGS = {
     r"_delta_log/": "a Delta Lake table",
+    r"_spark_metadata/": "the output of a Spark stream",
     r"\.hoodie/": "a Hudi table",
     r"metadata/.*\.metadata\.json": "an Iceberg table",
 }
@@ -57,14 +58,15 @@ def identify(
 ) -> Identity:
     file = Location.of(given, options)
     if file.is_folder():
-        return _of_folder(file)
+        inside = (file / name for name in ("matrix.mtx.gz", "matrix.mtx"))  # as 10x's
+        if file.is_zarr() or not (found := next(filter(Location.exists, inside), None)):
+            return _of_folder(file)
+        file, given = found, found.name
     file = file.opened()
     with file.stream() as raw:
         start = raw.read(START)
     if start.startswith((b"PK\x03\x04", b"PK\x05\x06")):
-        if found := _of_zip(file):
-            return found
-        return _of_text(Text.of(file, "zip"), [], named)
+        return _of_zip(file, named)
     if start.startswith(b"PAR1"):
         return Identity(PARQUET, file)
     if re.match(rb"CDF[\1\2\5]", start):
@@ -99,8 +101,8 @@ def _of_text(text: Text, suffixes: list[str], named: str | None) -> Identity:
     foreign.check_signature(text, text.start)
     if is_binary:
         raise ValueError(
-            f"{text} is not text, nor one of the binary formats that can be read: SciPy "
-            ".npz, HDF5 (.h5ad), NetCDF, Parquet or zarr"
+            f"{text} is not text in UTF-8, nor one of the binary formats that can be "
+            "read: SciPy .npz, HDF5 (.h5ad), NetCDF, Parquet or zarr"
             + (". If it is one of those, decompress it" if text.compression else "")
         )
     head = dialect.Head.of(text.lines())
@@ -129,8 +131,7 @@ def find_banner(text: Text) -> Line | None:
     return None
 
 
-def _of_zip(file: Location) -> Identity | None:
-    """None if it holds one file, to be read as text."""
+def _of_zip(file: Location, named: str | None) -> Identity:
     with file.open() as raw, naming_damage(file), zipfile.ZipFile(raw) as archive:
         names = archive.namelist()
     if any(name.endswith(".npy") for name in names):
@@ -139,7 +140,7 @@ def _of_zip(file: Location) -> Identity | None:
         raise foreign.refusal(file, "a PyTorch file")
     if {"[Content_Types].xml", "content.xml"} & set(names):
         raise foreign.refusal(file, "a spreadsheet")
-    names = [name for name in names if not name.startswith("__MACOSX/")]
+    names = [name for name in names if not re.search("^__MACOSX/|/$", name)]
     if markers := [n for n in names if n.rpartition("/")[2] in ZARR_MARKERS]:
         inside = fsspec.filesystem("zip", fo=fsspec.core.OpenFile(file.fs, file.path))
         root = min(markers, key=lambda name: name.count("/")).rpartition("/")[0]
@@ -148,17 +149,13 @@ def _of_zip(file: Location) -> Identity | None:
         raise ValueError(
             f"{file} is a zip archive of {names[:20]}: unpack it, and read one of them"
         )
-    return None
+    text = Text.of(file, "zip", names[0])
+    return _of_text(text, PurePath(names[0].lower()).suffixes, named)
 
 
 def _of_folder(folder: Location) -> Identity:
     if folder.is_zarr():
         return Identity(ZARR, folder)
-    for name in ("matrix.mtx.gz", "matrix.mtx"):
-        if (folder / name).exists():
-            compression = "gzip" if name.endswith("gz") else None
-            text = Text.of((folder / name).opened(), compression)
-            return _of_text(text, [".mtx"], None)
     names = list(folder.files())
     for pattern, table in _TABLE_LOGS.items():
         if any(re.search(f"(^|/){pattern}", name) for name in names):

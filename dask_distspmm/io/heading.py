@@ -14,6 +14,7 @@ from dask_distspmm.io.text import Line, Text
 #: A title or a row of units may have as many fields as the header.
 _HEADER_LINES = 2
 _TITLE_LINES = 10
+_MISSING = {"na", "n/a", "#n/a", "null", "none", "-", "?"}
 _SETTLE = "pass header=True if it is a header, or header=False if it is an edge"
 
 
@@ -46,7 +47,7 @@ class Table(NamedTuple):
             first = self._first_among_numbers(width, numbers)
         if first >= len(rows):
             return first, rows[-1] if rows and len(rows[-1]) > 1 else [0, 1]
-        return first, self._names(first, max(width, 2))
+        return first, self._names(first, max(width, 2), bool(header))
 
     def _has_pandas_header(self, width: int) -> bool:
         """Unless it is told otherwise, pandas calls the columns 0, 1, 2."""
@@ -55,11 +56,17 @@ class Table(NamedTuple):
         top, *below = self.rows
         if len(top) > 2 and top == ["", *map(str, range(len(top) - 1))]:
             return True
-        if len(top) > 2 and top == list(map(str, range(width))):
+        if top == list(map(str, range(width))):
+            if below and not any(is_numeric(field) for r in below for field in r[:2]):
+                return True
             for column in zip(*below, strict=False):
                 # The writer of these would have made an edge's 2 into 2.0.
                 is_typed = len(column) > 2 or any(x.endswith(".0") for x in column)
-                if is_typed and not any(x.lstrip("-").isdecimal() for x in column):
+                if (
+                    width > 2
+                    and is_typed
+                    and not any(x.lstrip("-").isdecimal() for x in column)
+                ):
                     raise self.error(0, f"{{}} is ambiguous: {_SETTLE}")
         return False
 
@@ -97,21 +104,24 @@ class Table(NamedTuple):
         for n, row in enumerate(() if are_letters else rows[:_TITLE_LINES]):
             if named_ends(row) and not recurs(n) and not any(map(is_numeric, row)):
                 return n + 1
-        if not rows:
-            return 0
+            if len(row) == width:  # so it is no title
+                break
         top = next((n for n, row in enumerate(rows) if len(row) == width), 0)
+        if not rows or any(map(is_numeric, rows[top])) or recurs(top):
+            return 0
         row, below = rows[top], rows[top + 1 :]
-        columns = list(zip(*below, strict=False))
-        if not any(map(is_numeric, row)) and not recurs(top):
-            if any(all(map(is_numeric, column)) for column in columns):
-                return top + 1
-            forms = {re.sub(r"\d+", "0", f) for r in below for f in r[:2]}
-            is_alike = any(re.sub(r"\d+", "0", field) in forms for field in row[:2])
-            if not top and not is_alike and not self.head.lines[0].text.endswith("}"):
-                raise self.error(0, f"{{}} is ambiguous: {_SETTLE}")
-        return 0
+        for name, column in zip(row, zip(*below, strict=False), strict=False):
+            if all(map(is_numeric, column)):
+                return 0 if name.lower() in _MISSING else top + 1
+        # "n7 n3" is an edge if others are like it, but "node1 node2" may be a header.
+        forms = {re.sub(r"\d+", "0", field) for r in below for field in r[:2]}
+        is_alike = any(re.sub(r"\d+", "0", field) in forms for field in row[:2])
+        is_alike &= not re.fullmatch(r"(\D+)1 \1[2]", " ".join(row[:2]))
+        if top or is_alike or self.head.lines[0].text.endswith("}"):
+            return 0
+        raise self.error(0, f"{{}} is ambiguous: {_SETTLE}")
 
-    def _names(self, first: int, width: int) -> list[Any]:
+    def _names(self, first: int, width: int, is_told: bool) -> list[Any]:
         """From a header, or a comment that is plainly one."""
         above, start = self.head.lines[:first], self.head.lines[first].start
         comments = [line for line in self.head.comments if line.start < start]
@@ -121,6 +131,20 @@ class Table(NamedTuple):
                 names = dialect.split(line.text.lstrip("#%/ "), mark)
                 if named_ends(names) and (len(names) == width or line in above):
                     return self._fitted(line, names, width)
+        # R quotes a header, and gives its row names no heading.
+        if above and len(self.rows[first - 1]) == width - 1 > 1:
+            is_quoted = above[-1].text[0] == self.head.lines[first].text[0] == '"'
+            if is_quoted or (is_told and not is_numeric(self.rows[0][0])):
+                return ["", *self.rows[first - 1]]
+            counted = [row[:1] for row in self.rows[first:]]
+            if len(counted) > 2 and counted == [
+                [str(n + 1)] for n in range(len(counted))
+            ]:
+                raise self.error(
+                    first - 1,
+                    "{} is ambiguous: pass header=True if it names the columns after the "
+                    "row numbers, or put # before it if it is a title",
+                )
         headers = (dialect.split(x.text, mark) for x in above[-1:] for mark in marks)
         numbers: list[Any] = list(range(width))
         names = next((h for h in headers if len(h) == width), numbers)

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
+import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+
+from dask.tokenize import tokenize
 
 from dask_distspmm.io.location import Location, naming_damage
 from dask_distspmm.io.optional import ImportsOnArrival, require
@@ -17,18 +20,22 @@ class Element(ImportsOnArrival):
     file: Location
     is_zarr: bool
     key: str = ""
-    #: In a store, the element's newest file, which stands for them all.
+    #: In a store, the element's newest file, whose change shows that it is rewritten.
     newest: Location | None = None
+    #: Stands for all its files' versions, or is new each time if they can't be listed.
+    version: str = ""
     #: The bytes that hold it, at most.
     size: float = math.inf
 
     @classmethod
     def of(cls, file: Location, is_zarr: bool, key: str = "") -> Element:
-        files = list((file / key).files().values()) if is_zarr else [file]
-        size, newest = sum(f.size or 0 for f in files) or math.inf, None
-        if files and is_zarr:
-            newest = max(files, key=lambda f: f.version or "").opened()
-        return cls(file, is_zarr, key, newest, size)
+        if not is_zarr:
+            return cls(file, False, key, size=file.size or math.inf)
+        if not (files := list((file / key).files().values())):
+            return cls(file, True, key, version=uuid.uuid4().hex)
+        newest = max(files, key=lambda f: f.version or "").opened()
+        size = sum(f.size or 0 for f in files)
+        return cls(file, True, key, newest, tokenize(repr(files)), size)
 
     def library(self) -> str:
         return "zarr" if self.is_zarr else "h5py"

@@ -86,10 +86,14 @@ class Location:
         """All that lie below a folder, by their paths from it. A server may list none."""
         self.fs.invalidate_cache()
         found = {} if self.is_http else self.fs.find(self.path, detail=True)
-        names = {
-            path.removeprefix(self.path).lstrip("/"): path for path in sorted(found)
-        }
-        return {n: (self / n)._with(found[path]) for n, path in names.items()}
+        files: dict[str, Location] = {}
+        for path, info in sorted(found.items()):
+            name = path.removeprefix(self.path).lstrip("/")
+            if info.get("islink") and (self / name).is_folder():
+                files |= {f"{name}/{n}": f for n, f in (self / name).files().items()}
+            else:
+                files[name] = (self / name)._with(info)
+        return files
 
     def _with(self, info: Mapping[str, Any]) -> Location:
         version = next((str(info[key]) for key in _VERSIONS if key in info), "")
@@ -157,6 +161,11 @@ class Location:
         """For zarr, which itself would remake the file system from JSON, and may fail."""
         if self.is_local:
             return Path(self.path)
+        if self.is_http and "?" in self.path:
+            raise ValueError(
+                f"{self} is a store, so its URL can't have a query: pass that as "
+                "storage_options={'params': {...}}"
+            )
         from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
         from zarr.storage import FsspecStore
 

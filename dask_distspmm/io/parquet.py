@@ -16,7 +16,7 @@ from dask.tokenize import tokenize
 
 from dask_distspmm.io import entries
 from dask_distspmm.io.dialect import LINES_LOOKED_AT
-from dask_distspmm.io.edges import EdgeOptions
+from dask_distspmm.io.edges import EdgeOptions, named_ends
 from dask_distspmm.io.entries import Entries, Source
 from dask_distspmm.io.formats import PARQUET_SUFFIXES
 from dask_distspmm.io.location import Location, naming_damage
@@ -26,7 +26,7 @@ from dask_distspmm.io.tables import Columns
 #: Spark's and Hadoop's rule for what isn't data. A partition's key may begin with _.
 _HIDDEN = re.compile(r"(^|/)(\.|_[^=/]*(/|$))")
 _UNNAMED = re.compile(r"__index_level_\d+__|__null_dask_index__")
-_ENTRY_BYTES, _ROWS_AT_A_TIME = 16, 1 << 20
+_ROWS_AT_A_TIME = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -66,18 +66,19 @@ def _fragment(raw: Any, partition: Any = None) -> Any:
 def read_parquet(
     given: Location, shape: Shape | None, chunks: str | int, options: EdgeOptions
 ) -> Any:
-    schema, parts = _parts(given)
-    described = schema.pandas_metadata or {}
-    levels = [c for c in described.get("index_columns", ()) if isinstance(c, str)]
-    if counted := next((part.counted for part in parts if part.counted), None):
-        levels = [counted[0]]
-        if counted[0] not in schema.names:
-            schema = schema.append(pa.field(counted[0], pa.int64()))
-    levels = [name for name in levels if name in schema.names]
-    names = [name for name in schema.names if name not in levels]
+    schema, keys, parts = _parts(given)
     with naming_damage(given):
-        schema = schema.remove_metadata()
+        described = (schema.pandas_metadata or {}).get("index_columns", ())
+        levels = [name for name in described if name in schema.names]
+        if counted := next((part.counted for part in parts if part.counted), None):
+            levels = [counted[0]]
+            schema = schema.append(pa.field(counted[0], pa.int64()))
+        keys = [key for key in keys if key.name not in schema.names]
+        names = [name for name in schema.names if name not in levels]
+        schema = pa.schema(map(_without_decimals, [*schema, *keys]))
         kinds = schema.empty_table().to_pandas().dtypes
+    levels = [name for name in levels if not (keys and _UNNAMED.match(name))]
+    levels += [key.name for key in keys]
     # Parquet's names are strings, also where pandas had numbered the columns.
     numbered = names == list(map(str, range(len(names))))
     columns = [(int(name) if numbered else name, kinds[name]) for name in names]
@@ -89,11 +90,31 @@ def read_parquet(
 
     chosen = Columns.of(given, columns, index, sample, shape, options)
     wanted = [(names + levels)[position] for position in chosen.positions]
+    if (
+        options.source is None
+        and not named_ends(wanted[:2])
+        and ({key.name for key in keys} & set(wanted[:2]))
+    ):
+        source, target = wanted[:2]
+        raise ValueError(
+            f"in {given}, it is ambiguous which way an edge leads, since the key of a "
+            f"partition has no place among the columns: pass {source=}, {target=}, or the "
+            "other way round"
+        )
     pieces = [Task(None, _piece, part, schema, wanted, chosen) for part in parts]
-    is_small = sum(part.length for part in parts) * _ENTRY_BYTES < entries.SMALL_BYTES
+    is_small = (
+        sum(part.length for part in parts) * entries.ENTRY_BYTES < entries.SMALL_BYTES
+    )
     token = tokenize(repr(parts), wanted, chosen)
-    source = Source(chosen.rules, token, pieces, is_small=is_small)
-    return options.matrix(source, shape, chunks)
+    edges = Source(chosen.rules, token, pieces, is_small=is_small)
+    return options.matrix(edges, shape, chunks)
+
+
+def _without_decimals(field: Any) -> Any:
+    """pandas would make objects of them."""
+    if not pa.types.is_decimal(field.type):
+        return field
+    return field.with_type(pa.float64() if field.type.scale else pa.int64())
 
 
 def _piece(
@@ -119,17 +140,18 @@ def _files(given: Location) -> dict[str, Location]:
     return files
 
 
-def _parts(given: Location) -> tuple[Any, list[_Part]]:
+def _parts(given: Location) -> tuple[Any, Any, list[_Part]]:
     files = _files(given)
-    with naming_damage(given):
-        # Only the names are looked at, so they needn't be where the files are.
-        keys = ds.FileSystemDatasetFactory(
-            pa.fs.LocalFileSystem(),
-            list(files),
-            ds.ParquetFileFormat(),
-            ds.FileSystemFactoryOptions(partitioning=ds.partitioning(flavor="hive")),
-        ).inspect(fragments=0)
-    most = entries.piece_bytes() // _ENTRY_BYTES
+    pairs = {pair for name in files for pair in re.findall(r"([^/=]+)=([^/]*)/", name)}
+    # Arrow would take 007 for the number 7.
+    texts = {
+        key for key, x in pairs if not re.fullmatch(r"0|-?[1-9]\d{0,17}|__HIVE_\w+", x)
+    }
+    keys = pa.schema(
+        (key, pa.string() if key in texts else pa.int64())
+        for key in sorted(dict(pairs))
+    )
+    most = entries.piece_bytes() // entries.ENTRY_BYTES
     partitioning, schemas, parts = ds.HivePartitioning(keys), [], []
     for name, file in files.items():
         with file.open() as raw, naming_damage(file):
@@ -147,12 +169,7 @@ def _parts(given: Location) -> tuple[Any, list[_Part]]:
                 _Part(file, partition, groups.tolist(), top, bottom - top, counted)
             )
     with naming_damage(given):
-        schema = pa.unify_schemas(schemas, promote_options="permissive")
-        for key in keys:
-            schema = schema if key.name in schema.names else schema.append(key)
-        # It raises if what pandas noted is damaged.
-        assert isinstance(schema.pandas_metadata, dict | None)
-    return schema, parts
+        return pa.unify_schemas(schemas, promote_options="permissive"), keys, parts
 
 
 def _counted(schema: Any, length: int) -> tuple[str, int, int] | None:

@@ -25,6 +25,7 @@ from dask_distspmm.io.text import Text, decoded
 
 #: What makes a line of names other than plain fields between separators.
 _MARKS = (b"#", b"%", b"//", b"```", b"\xef\xbb\xbf", b"\xef\xbf\xbd", b"\x1a")
+_HEXADECIMAL = re.compile(rb"0[xX]")
 
 
 class Field(NamedTuple):
@@ -65,7 +66,7 @@ class Layout:
     fields: tuple[Field, ...]
     #: As for `read`.
     comments: bool | None = None
-    #: In networkx's lists, the key that makes the dictionary's field a number, or "".
+    #: In networkx's lists, the key of the weight: "" for none, "auto" if none has shown.
     attribute: str | None = None
     #: In DIMACS, the letter before each edge. A comment has "c" there.
     letter: str = ""
@@ -93,6 +94,9 @@ class Layout:
         start = bytes(view[:256])
         mark = self.delimiter or ("\t" if b"\t" in start else " ")
         if len(mark) > 1 or self.letter or self.attribute is not None:
+            return None
+        # Arrow reads 0xFF as an integer. The search is spared if the buffer has no x.
+        if any(x in view.obj for x in (b"x", b"X")) and _HEXADECIMAL.search(view):  # type: ignore[operator]
             return None
         # Where every field is parsed as a number, anything else will fail.
         numbers = [field.position for field in self.fields if field.label is None]
@@ -167,11 +171,7 @@ class Layout:
     def _fields(self, line: str) -> list[str]:
         if self.attribute is not None:
             ends, attributes = dialect.split_attributes(line, self.delimiter)
-            weight = "1"  # as networkx has it for an edge without the attribute
-            if self.attribute:
-                values = dialect.attributes_of(attributes)
-                folded = {key.casefold(): value for key, value in values.items()}
-                weight = (folded | values).get(self.attribute, weight)
+            weight = dialect.weight_in(attributes, self.attribute)
             if len(ends) != 2:
                 raise ValueError(f"{shown(line)} has {len(ends)} ids, not 2")
             return [*ends, weight]
@@ -219,10 +219,11 @@ class Layout:
 
     def _numbers(self, column: Any, field: Field) -> np.ndarray:
         spelled = column
+        if pa.types.is_string(column.type):
+            for mark in ("x", "X", ".") if self.decimal == "," else ("x", "X"):
+                column = pc.replace_substring(column, mark, "?")
+            column = pc.replace_substring(column, self.decimal, ".")
         try:
-            if pa.types.is_string(column.type) and self.decimal == ",":
-                column = pc.replace_substring(column, ".", "?")
-                column = pc.replace_substring(column, ",", ".")
             values = column.cast(field.type).to_numpy()
         except pa.ArrowInvalid:
             values = self._respelled(column, spelled, field)

@@ -12,10 +12,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import pandas as pd
 from dask.delayed import Delayed
-from dask.task_spec import List, Task, TaskRef
+from dask.task_spec import DataNode, List, Task, TaskRef
 from dask.tokenize import tokenize
 from tlz import partition_all
 
@@ -24,8 +25,10 @@ from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.stacking import on_top
 
 _MERGED_AT_A_TIME = 8
-#: With a zero in front, it is a code and not a number. `numpy.savetxt` writes the last.
-_WHOLE = re.compile(r"-?(0|[1-9]\d{0,38})(\.0*)?|-?\d\.\d+e\+\d\d", re.ASCII)
+#: More ids than this are found again whenever the matrix is computed.
+MOST_IN_GRAPH = 1 << 18
+#: With a zero in front, it is a code and not a number. NumPy and R write the last form.
+_WHOLE = re.compile(r"-?(0|[1-9]\d{0,38})(\.0*)?|-?\d(\.\d+)?e\+\d\d", re.ASCII)
 
 #: The distinct ids, in one array, or in one for the rows and one for the columns.
 _Sides = list[np.ndarray]
@@ -33,8 +36,10 @@ _Sides = list[np.ndarray]
 _Numbering = list[tuple[np.ndarray, np.ndarray | None, np.ndarray]]
 
 
-def relabelled(source: Source, bipartite: bool, is_text: bool) -> tuple[Source, _Sides]:
-    """The source with numbers for ids, and the ids of those numbers."""
+def relabelled(
+    source: Source, bipartite: bool, is_text: bool, chunks: str | int
+) -> tuple[da.Array, _Sides]:
+    """The matrix, and the ids of its rows and columns."""
     token, inputs = tokenize(source.token, bipartite), list(source.inputs)
     how = (source.rules.source, is_text)
     level = [
@@ -54,14 +59,21 @@ def relabelled(source: Source, bipartite: bool, is_text: bool) -> tuple[Source, 
             groups = partition_all(_MERGED_AT_A_TIME, map(TaskRef, keys))
             level = [Task(None, _merged, List(*group), is_text) for group in groups]
         layer[name] = Task(name, _numbering, List(*level), *how)
-        held = Delayed(name, on_top(name, layer, *inputs)).persist()
-        numbering, known = held.compute(), TaskRef(name)
-        inputs.append(
-            Operand(on_top(name, dict(held.dask)), name, (), np.dtype(object))
-        )
+        graph = on_top(name, layer, *inputs)
+        # Held while the source is surveyed. The array mustn't depend on one client's data.
+        held = Delayed(name, graph).persist()
+        numbering = held.compute()
+        if sum(len(found) for found, *_ in numbering) <= MOST_IN_GRAPH:
+            name = f"read-known-ids-{token}"
+            graph = on_top(name, {name: DataNode(name, numbering)})
+        known = TaskRef(name)
+        inputs.append(Operand(graph, name, (), np.dtype(object)))
+    sides = [ids.copy() for *_, ids in numbering]
+    if not len(sides[0]):
+        raise ValueError(f"{source.rules.source} has no entries, and so no ids")
     pieces = [Task(None, _numbered, piece, known) for piece in source.pieces]
     numbered = dataclasses.replace(source, token=token, pieces=pieces, inputs=inputs)
-    return numbered, [ids.copy() for *_, ids in numbering]
+    return numbered.array((len(sides[0]), len(sides[-1])), chunks), sides
 
 
 def _distinct(piece: Iterable[Entries], bipartite: bool, is_text: bool) -> _Sides:
@@ -100,12 +112,16 @@ def _numbering(parts: Sequence[_Sides], label: str, is_text: bool) -> _Numbering
                 "and targets are different things"
             ) from None
         ids, numbers = found, None
-        if is_text and found.dtype == object and all(map(_WHOLE.fullmatch, found)):
+        if is_text and found.dtype == object and all(map(_is_whole, found)):
             whole = np.array([int(Decimal(x)) for x in found], object)
             ids, numbers = np.unique(whole, return_inverse=True)
             ids = ids.astype("i8") if -(2**63) <= ids[0] <= ids[-1] < 2**63 else ids
         numbering.append((found, numbers, ids))
     return numbering
+
+
+def _is_whole(spelled: str) -> bool:
+    return bool(_WHOLE.fullmatch(spelled)) and Decimal(spelled) == int(Decimal(spelled))
 
 
 def _numbered(piece: Iterable[Entries], numbering: _Numbering) -> Iterator[Entries]:

@@ -34,19 +34,25 @@ class Text:
 
     file: Location
     compression: str | None
+    #: Of a zip archive.
+    member: str | None = None
     #: Whether the bytes are the file's own, so that tasks can start anywhere in them.
     is_seekable: bool = False
     start: bytes = field(default=b"", repr=False)
 
     @classmethod
-    def of(cls, file: Location, compression: str | None) -> Text:
-        with contextlib.closing(cls(file, compression)._decoded(START)) as chunks:
+    def of(
+        cls, file: Location, compression: str | None, member: str | None = None
+    ) -> Text:
+        with contextlib.closing(
+            cls(file, compression, member)._decoded(START)
+        ) as chunks:
             start = next(chunks, b"")
         is_seekable = not compression and file.seeks and bool(file.size)
         if is_seekable:
             with file.stream() as raw:
                 is_seekable = b"\0" not in raw.read(START)
-        return cls(file, compression, is_seekable, start)
+        return cls(file, compression, member, is_seekable, start)
 
     def __str__(self) -> str:
         return str(self.file)
@@ -54,9 +60,10 @@ class Text:
     def _decoded(self, size: int) -> Generator[bytes]:
         from webencodings import iter_decode
 
-        opener = self.file.open if self.compression == "zip" else self.file.stream
+        opener = self.file.open if self.member else self.file.stream
+        which = {"filename": self.member} if self.member else {}
         with opener() as raw, naming_damage(self.file):
-            file = compr[self.compression](raw, mode="rb")
+            file = compr[self.compression](raw, mode="rb", **which)
             chunks = iter(lambda: file.read(size), b"")
             for text in iter_decode(chunks, "utf-8", "surrogateescape")[0]:
                 yield text.encode(errors="surrogateescape")

@@ -27,8 +27,6 @@ _CONVENTIONS = {
     ("row", "col", "S"): ("n_b", "n_a"),
     ("dst_address", "src_address", "remap_matrix"): ("dst_grid_size", "src_grid_size"),
 }
-#: Two indices and a weight.
-_ENTRY_BYTES = 16
 
 
 def variables_of(file: Any) -> tuple[str, str, str] | None:
@@ -96,12 +94,12 @@ def read_weights(
             f"a conservative method is of first order, or a number up to {each - 1}"
         )
     check_entries(file, count, file.size or np.inf)
-    step = entries.piece_bytes() // _ENTRY_BYTES
+    step = entries.piece_bytes() // entries.ENTRY_BYTES
     pieces = [
         Task(None, _piece, file, classic, slice(start, start + step), weight, shape)
         for start in range(0, count, step)
     ]
-    is_small = count * _ENTRY_BYTES < entries.SMALL_BYTES
+    is_small = count * entries.ENTRY_BYTES < entries.SMALL_BYTES
     token = tokenize(repr(file), shape, step, weight)
     source = Source(Rules(str(file), dtype), token, pieces, is_small=is_small)
     return source.array(shape, chunks, square=False)

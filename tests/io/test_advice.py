@@ -56,6 +56,7 @@ def check(path, message, expected, choice=0, **options):
         ("0 1 1082040961000\n1 2 1082155839000\n2 0 1.1e12\n", "times", PATTERN),
         ("0,1,20240131\n1,2,20240201\n2,0,20240202\n", "times", PATTERN),
         ("0,1,2\n0,1,4.0\n1,2,2.5\n2,0,7.0\n", "ambiguous", D),
+        ("a b\n1 0 1\n2 1 2\n3 2 0\n", "row numbers", PATTERN),
         ("3 3 3\n1 2 4\n2 3 2.5\n3 1 7\n", "lost its banner", D),
         ("3 3 3\n1 2\n2 3\n3 1\n", "lost its banner", PATTERN),
         ("3 3\n0 1 4\n1 2 2.5\n2 0 7\n", "nodes and edges", D),
@@ -101,6 +102,10 @@ def test_the_other_reading_of_what_is_ambiguous(tmp_path, content, choice, expec
         ("a,b\nc,d\n", 1, np.diag([1, 0, 1], 1)),
         ("a b 1\n#c a 1\n", 0, [[0, 1], [0, 0]]),
         ("a b 1\n#c a 1\n", 1, [[0, 1, 0], [0, 0, 1], [0, 0, 0]]),
+        ("node1,node2\nnode3,node4\n", 0, [[0, 1], [0, 0]]),
+        ("a b\nfrom to\n", 1, np.diag([1, 0, 1], 1)),
+        ("src,dst\nx,##y\n##y,x\n", 1, [[0, 1], [1, 0]]),
+        ("src,dst\n1 2,3 4\n3 4,1 2\n", 0, [[0, 1], [1, 0]]),
         ("a|1 b|2\nb|2 a|1\n", 1, [[0, 1], [1, 0]]),
     ],
 )

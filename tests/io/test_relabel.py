@@ -1,3 +1,4 @@
+import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -56,6 +57,9 @@ def test_ids_of_any_kind(large, tmp_path, kind, bipartite):
         ("1.0e+01 9.0\n9 10\n", [9, 10]),
         ("007 7\n7 007\n", ["007", "7"]),
         ("1.10 1.1\n1.1 1.10\n", ["1.1", "1.10"]),
+        ("1e+05 7\n7 100000\n", [7, 100000]),
+        ("1.5e+00 1.0e+00\n1.0e+00 1.5e+00\n", ["1.0e+00", "1.5e+00"]),
+        ("0,1\nal,bo\nbo,al\n", ["al", "bo"]),
         ("NA,null\nnull,NA\n", ["NA", "null"]),
         ("i j\nj i\n", ["i", "j"]),
         (
@@ -75,11 +79,18 @@ def test_spellings(size, tmp_path, content, ids):
     assert_same(A, sp.csr_array([[0, 1.0], [1, 0]]))
 
 
-def test_workers_number_pieces_of_which_only_one_has_a_name(client, large, tmp_path):
+@pytest.mark.parametrize("most", [0, 99])
+def test_workers_number_pieces_of_which_only_one_has_a_name(
+    client, large, tmp_path, monkeypatch, most
+):
+    monkeypatch.setattr("dask_distspmm.io.relabel.MOST_IN_GRAPH", most)
+    monkeypatch.setattr("dask_distspmm.io.entries.LARGEST_PIECE", 160)
     table = pd.DataFrame({"u": [*U[1:].astype(str), "x"], "v": V.astype(str), "w": W})
     table.to_csv(path := tmp_path / "edges.csv", index=False)
     A, ids = result = dsp.read(path, relabel=True)
     check(result, table, False)
+    with dask.config.set(scheduler="sync"):
+        check(result, table, False)
     B = dense((len(ids), 3))
     assert_product(A @ B, expected(table, False)[0] @ B)
 

@@ -1,3 +1,5 @@
+from decimal import Decimal
+
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -58,6 +60,35 @@ def test_an_index_counts_among_the_columns(size, tmp_path, index):
         assert_same(dsp.from_edges(dd.from_pandas(table, 2)), M)
 
 
+def test_an_index_is_no_end_if_the_columns_will_do():
+    table = EDGES[["src", "dst", "weight"]].set_axis(["a", "b", "weight"], axis=1)
+    days = pd.date_range("2026", periods=90, name="when")
+    ones = dsp.from_edges(EDGES, weight=None).compute()
+    for indexed in (
+        table.rename_axis("eid"),
+        table.set_index(days),
+        pd.concat({7: table}),
+    ):
+        assert_same(dsp.from_edges(indexed), M)
+        assert_same(dsp.from_edges(indexed[["a", "b"]]), ones)
+    with pytest.raises(ValueError, match="target='b', weight='n' or else source='b'"):
+        dsp.from_edges(table.rename(columns={"weight": "n"}).set_index("a"))
+    with pytest.warns(UserWarning, match="weight='layer'"):
+        assert_same(dsp.from_edges(table[["a", "b"]].assign(layer=3), "a", "b"), ones)
+
+
+def test_keys_of_partitions_and_decimals(tmp_path):
+    prices = [Decimal("1.5"), Decimal("2.5")]
+    table = pd.DataFrame({"user": ["007", "7"], "item": [5, 5], "weight": prices})
+    table.to_parquet(tmp_path, partition_cols=["user"])
+    options = {"relabel": True, "bipartite": True}
+    with pytest.raises(ValueError, match="source='user', target='item', or the other"):
+        dsp.read(tmp_path, **options)
+    A, (users, _) = dsp.read(tmp_path, source="user", target="item", **options)
+    assert users.tolist() == ["007", "7"]
+    assert_same(A, sp.csr_array([[1.5], [2.5]]))
+
+
 def test_an_index_that_pandas_only_describes(large, tmp_path):
     table = pd.DataFrame(
         {"dst": np.arange(9) % 3}, pd.RangeIndex(16, -1, -2, name="src")
@@ -72,6 +103,8 @@ def test_a_folder_has_partitions_and_files_that_are_not_data(tmp_path):
     for name in ("_temporary/0/part.parquet", "src=1/.part.parquet"):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         EDGES.to_parquet(folder / name)
+    (folder / "src=3").rename(tmp_path / "elsewhere")
+    (folder / "src=3").symlink_to(tmp_path / "elsewhere")
     (folder / "README").write_text("Roads")
     next(folder.glob("src=2/*")).rename(folder / "src=2" / "000000_0")
     assert_same(dsp.read(folder), M)

@@ -5,6 +5,7 @@ import gzip
 import io
 import itertools
 import lzma
+import zipfile
 
 import dask
 import numpy as np
@@ -209,6 +210,11 @@ def test_every_field_and_symmetry_as_scipy_writes_it(size, tmp_path, form, dtype
         ),
         ("0 1 {'weight': <a thing>}\n", {"weight": None}, [[0, 1], [0, 0]]),
         ("0 1 {'Weight': 4}\n1 0 {'weight': 2}\n", {}, [[0, 4], [2, 0]]),
+        ('"V1" "V2"\n"1" 1 0\n"2" 0 0\n', {}, [[1, 0], [1, 0]]),
+        ("u,v,w,attrs\n0,1,5,{}\n", {}, [[0, 5], [0, 0]]),
+        ("src,dst,ip,day\n0,1,10.0.0.1,01.02.2020\n", {}, [[0, 1], [0, 0]]),
+        ("a,b,stars\n0,1,5\n", {"weight": "stars"}, [[0, 5], [0, 0]]),
+        ("0 0 {}\n" * 250 + "0 1 {'cost': 7}", {"weight": "cost"}, [[250, 7], [0, 0]]),
         ("0::1::2.5\n", {}, [[0, 2.5], [0, 0]]),
         ("0 -> 1\n", {"delimiter": "->"}, [[0, 1], [0, 0]]),
         (",0,1,2\n0,1,0,2.5\n", {}, [[0, 0], [2.5, 0]]),
@@ -274,6 +280,17 @@ SYMMETRIC, INTEGER = (
         ("p edge 2 1\ne 1 2\nn 1 2\n", "line 3: .* should begin with 'e'"),
         ("% asym unweighted\n1 0\n", "line 2: the target id 0 is out of range"),
         ("from,to,cost\n0,1,$4.50\n", "ambiguous whether the edges are weighted"),
+        ("0 0 {}\n" * 250 + "0 1 {'cost': 7}", "line 251: .* weight='cost'"),
+        (INTEGER + f"2 2 1\n1 1 0x{'F' * 16}\n", "line 3: .* not a number"),
+        ("0 1\n0x10 1\n", "line 2: .* not a number"),
+        (
+            "300 450 0\n"
+            + "".join(
+                f"{n % 300 + 1} {(n - 2) % 300 + 1} {(n + 149) % 300 + 1}\n"
+                for n in range(1, 301)
+            ),
+            "METIS",
+        ),
         ("", "no entries"),
         (b"\x00\x01\x02", "not text"),
     ],
@@ -297,6 +314,16 @@ def test_options_that_do_not_fit(tmp_path):
         dsp.read(saved(tmp_path, "2 2 1\n1 1 1\n", "A.mtx"))
     with pytest.raises(FileNotFoundError):
         dsp.read(tmp_path / "absent")
+
+
+def test_text_in_a_zip_or_a_folder(tmp_path):
+    content, expected = BANNER + "1 2 1\n1 2 5\n", sp.csr_array([[0, 5.0]])
+    with zipfile.ZipFile(path := tmp_path / "A.zip", "w") as archive:
+        for name, data in {"__MACOSX/._A": "\0", "d/": "", "d/A": content}.items():
+            archive.writestr(name, data)
+    assert_same(dsp.read(path), expected)
+    saved(tmp_path, content[len(BANNER) :], "matrix.mtx.gz")
+    assert_same(dsp.read(tmp_path, format="mtx"), expected)
 
 
 def test_a_huge_empty_matrix_allocates_nothing(tmp_path):

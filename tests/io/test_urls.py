@@ -4,6 +4,7 @@ import contextlib
 import functools
 import http.server
 import io
+import itertools
 import re
 import shutil
 import threading
@@ -144,6 +145,35 @@ def test_to_zarr(memory):
     dsp.to_zarr(2 * A, url, overwrite=True)
     assert_same(dsp.read(url), 2 * M)
     assert memory.ls("/bucket", detail=False) == ["/bucket/A.zarr"]
+
+
+@pytest.mark.parametrize("failing", ["/new/", "/bucket/A.zarr/"])
+def test_a_failure_while_copying_leaves_the_old_store(memory, monkeypatch, failing):
+    dsp.to_zarr(M, url := "memory://bucket/A.zarr")
+    copy, count = type(memory).cp_file, itertools.count()
+
+    def flaky(fs, source, target, **options):
+        if failing in source and next(count) == 7:
+            raise ConnectionError
+        copy(fs, source, target, **options)
+
+    monkeypatch.setattr(type(memory), "cp_file", flaky)
+    with pytest.raises(ConnectionError):
+        dsp.to_zarr(2 * M, url, overwrite=True)
+    assert_same(dsp.read(url), M)
+    assert memory.ls("/bucket", detail=False) == ["/bucket/A.zarr"]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_rewritten_store_has_other_keys(tmp_path):
+    names = set()
+    with serving(Plain, tmp_path) as url:
+        for X in (M, 2 * M):
+            anndata.AnnData(X).write_zarr(path := tmp_path / "A.zarr")
+            for given in (f"{url}/A.zarr", shutil.make_archive(path, "zip", path)):
+                assert_same(A := dsp.read(given), X)
+                names.add(A.name)
+    assert len(names) == 4
 
 
 def test_to_zarr_with_options(client, tmp_path):

@@ -120,7 +120,9 @@ def _plain(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:
         ends = [line.partition("{")[0] or line for line in lines]
         table = _table(text, head, ends, spelling, options.relabel)
         has_dictionaries = lines[-1][len(ends[-1]) :].startswith(("{}", "{'"))
-        has_dictionaries &= len(table.rows[-1]) == 2
+        # More fields make it a table, unless they may be the words of names.
+        are_words = options.relabel and not table.delimiter
+        has_dictionaries &= are_words or len(table.rows[-1]) == 2
     if not has_dictionaries:
         table = _table(text, head, lines, spelling, options.relabel)
     delimiter, rows = table.delimiter, table.rows

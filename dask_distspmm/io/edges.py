@@ -136,8 +136,7 @@ class EdgeOptions:
         if self.weight != "auto" or "auto" in names:
             weights = [] if self.weight is None else [_position(self.weight, names)]
         else:
-            numeric = [is_number and n < own for n, is_number in enumerate(numeric)]
-            weights = self._weights(names, numeric, ends, sample)
+            weights = self._weights(names, numeric, ends, sample, own)
         if len({*ends, *weights}) < len(ends + weights):
             raise ValueError("the source, target and weight must be different columns")
         return ends + weights
@@ -187,11 +186,13 @@ class EdgeOptions:
         numeric: Sequence[bool],
         ends: list[int],
         sample: Callable[[int], Any],
+        own: int,
     ) -> list[int]:
         others = [n for n, name in enumerate(names) if n not in ends and name != ""]
         named = [n for n in others if _plain(names[n]) in _WEIGHTS]
         if len(named) == 1:
             return named
+        others = [n for n in others if n < own]
         is_third = len(others) == 1 and isinstance(names[others[0]], int)
         if is_third and not (numeric[others[0]] and _are_times(sample(others[0]))):
             if self.source is None:

@@ -108,6 +108,7 @@ def test_a_node_stays_when_its_loop_goes():
         ("src,dst\na,b\nc,\n", {}, "line 3: the target id is missing"),
         ("src,dst\na,b\nsrc,dst\n", {}, "line 3: the header is repeated"),
         ("a b 1\nb \xe9 1\n".encode("latin-1"), {}, "line 2: .* not UTF-8"),
+        ("New York Ulm {}\n", {"weight": None}, "line 1: .* has 3 ids"),
         ("", {}, "no entries"),
         ("a b\n", {"shape": (2, 2)}, "omit shape="),
         ("a b\n", {"bipartite": True, "symmetric": True}, "don't apply"),

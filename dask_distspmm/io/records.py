@@ -1,9 +1,9 @@
 """Lines of fields as arrays. Arrow parses the numbers; a line is wholly read or refused.
 
-A lot of ordinary lines goes straight through Arrow's CSV reader. Any other lot is taken
-line by line, in Arrow's string functions, which is slower and knows where each line is.
-SciPy's and pandas' parsers would take the start of ``2.505D+02`` or ``1,5`` for the
-number, or pass over extra fields.
+A lot of ordinary lines goes through Arrow's CSV reader, if need be after its padding is
+taken out. Any other lot is taken line by line, in Arrow's string functions, which is
+slower and knows where each line is. SciPy's and pandas' parsers would take the start of
+``2.505D+02`` or ``1,5`` for the number, or pass over extra fields.
 """
 
 from __future__ import annotations
@@ -73,9 +73,14 @@ class Layout:
 
     def parse(self, text: Text, position: int, view: memoryview) -> list[np.ndarray]:
         """An array for each of ``fields``, from some whole lines."""
-        if (columns := self._as_csv(view)) is not None:
+        is_plain = self.attribute is None
+        if is_plain and (columns := self._as_csv(view)) is not None:
             return columns
         lot = bytes(view)
+        if (plainer := self._made_plain(lot)) and (
+            columns := self._as_csv(memoryview(plainer))
+        ) is not None:
+            return columns
         whole = decoded(lot).replace("\r\n", "\n").replace("\r", "\n")
         lines = pc.split_pattern(pa.array([whole]), "\n").flatten()
         kept = np.arange(len(lines))
@@ -89,11 +94,25 @@ class Layout:
             above = lot.splitlines(keepends=True)[: kept[bad.args[0]]]
             raise text.error(position + sum(map(len, above)), bad.args[1]) from None
 
+    def _made_plain(self, lot: bytes) -> bytes | None:
+        """Without padding, or without dictionaries that hold only a weight."""
+        if self.attribute in ("auto", "weight"):
+            lot = lot.replace(b"{}", b"{'weight': 1}")
+            counts = {lot.count(mark) for mark in (b"\n", b"{'weight': ", b"}\n")}
+            if len(counts) == 1 and lot.endswith(b"\n"):
+                return lot.replace(b"{'weight': ", b"").replace(b"}\n", b"\n")
+        if self.attribute is not None or self.delimiter or b'"' in lot:
+            return None
+        data = np.frombuffer(lot.replace(b"\t", b" "), "u1")
+        is_blank = data == ord(" ")
+        is_blank[1:] &= is_blank[:-1] | (data[:-1] == ord("\n"))
+        return data[~is_blank].tobytes().replace(b" \n", b"\n").replace(b" \r", b"\r")
+
     def _as_csv(self, view: memoryview) -> list[np.ndarray] | None:
         """None unless every line is ordinary."""
         start = bytes(view[:256])
         mark = self.delimiter or ("\t" if b"\t" in start else " ")
-        if len(mark) > 1 or self.letter or self.attribute is not None:
+        if len(mark) > 1 or self.letter:
             return None
         # Arrow reads 0xFF as an integer. The search is spared if the buffer has no x.
         if any(x in view.obj for x in (b"x", b"X")) and _HEXADECIMAL.search(view):  # type: ignore[operator]
@@ -224,7 +243,7 @@ class Layout:
                 column = pc.replace_substring(column, mark, "?")
             column = pc.replace_substring(column, self.decimal, ".")
         try:
-            values = column.cast(field.type).to_numpy()
+            values = _cast(column, field.type).to_numpy()
         except pa.ArrowInvalid:
             values = self._respelled(column, spelled, field)
         if field.least is None or field.most is None or not len(values):
@@ -243,13 +262,13 @@ class Layout:
         column = pc.ascii_lower(pc.replace_substring(column, "\N{MINUS SIGN}", "-"))
         column = pc.replace_substring(column, "d", "e")
         try:
-            reals = column.cast(pa.float64()).to_numpy()
+            reals = _cast(column, pa.float64()).to_numpy()
         except pa.ArrowInvalid:
             if (wrong := ~_matches(column, f"^({dialect.NUMBER})$")).any():
                 cause = self._advice(spelled[wrong.argmax()].as_py(), field)
                 _refuse(wrong, spelled, field.name, f"is not a number{cause}")
             column = pc.replace_substring_regex(column, r"(\d)([+-]\d{3})$", r"\1e\2")
-            reals = column.cast(pa.float64()).to_numpy()
+            reals = _cast(column, pa.float64()).to_numpy()
         if field.most is None:
             return reals
         cause = "is not a whole number" + self._advice("", field)
@@ -274,6 +293,11 @@ def _whole(column: Any) -> Any:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
+def _cast(column: Any, kind: Any) -> Any:
+    column[:16].cast(kind)  # Arrow would word an error for every item before it raises
+    return column.cast(kind)
+
+
 def _matches(strings: Any, pattern: str) -> np.ndarray:
     return np.array(pc.match_substring_regex(strings, pattern), bool)
 
@@ -288,7 +312,7 @@ def _refuse(wrong: Any, strings: Any, name: str, cause: str) -> None:
 def _labels(column: Any, field: Field) -> np.ndarray:
     """Integers if that loses nothing of their spelling, since they are quicker."""
     try:
-        numbers = column.cast(pa.int64())
+        numbers = _cast(column, pa.int64())
         if numbers.cast(pa.string()).equals(column):
             return numbers.to_numpy()
     except pa.ArrowInvalid:

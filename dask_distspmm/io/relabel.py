@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Decimal
 from typing import Any
@@ -29,11 +30,13 @@ _MERGED_AT_A_TIME = 8
 MOST_IN_GRAPH = 1 << 18
 #: With a zero in front, it is a code and not a number. NumPy and R write the last form.
 _WHOLE = re.compile(r"-?(0|[1-9]\d{0,38})(\.0*)?|-?\d(\.\d+)?e\+\d\d", re.ASCII)
+#: An index makes its hash table when it is first used, which isn't safe among threads.
+_hashing = threading.Lock()
 
 #: The distinct ids, in one array, or in one for the rows and one for the columns.
 _Sides = list[np.ndarray]
 #: For each side: the ids as they are found, sorted; the number of each; the ids by number.
-_Numbering = list[tuple[np.ndarray, np.ndarray | None, np.ndarray]]
+_Numbering = list[tuple[Any, np.ndarray | None, np.ndarray]]
 
 
 def relabelled(
@@ -116,7 +119,9 @@ def _numbering(parts: Sequence[_Sides], label: str, is_text: bool) -> _Numbering
             whole = np.array([int(Decimal(x)) for x in found], object)
             ids, numbers = np.unique(whole, return_inverse=True)
             ids = ids.astype("i8") if -(2**63) <= ids[0] <= ids[-1] < 2**63 else ids
-        numbering.append((found, numbers, ids))
+        numbering.append(
+            (pd.Index(found, found.dtype, tupleize_cols=False), numbers, ids)
+        )
     return numbering
 
 
@@ -130,11 +135,11 @@ def _numbered(piece: Iterable[Entries], numbering: _Numbering) -> Iterator[Entri
         yield Entries.of(rows, columns, lot.values)
 
 
-def _numbers(ids: np.ndarray, found: np.ndarray, numbers: Any) -> np.ndarray:
-    codes, distinct = pd.factorize(ids, sort=ids.dtype != object)
-    if found.dtype == object and len(found):
-        distinct = _as_objects(distinct, isinstance(found[0], str))
-    places = found.searchsorted(distinct).clip(max=len(found) - 1)
-    if len(ids) and not (len(found) and (found[places] == distinct).all()):
+def _numbers(ids: np.ndarray, found: Any, numbers: Any) -> np.ndarray:
+    if found.dtype == object:
+        ids = _as_objects(ids, isinstance(found[0], str))
+    with _hashing:
+        places = found.get_indexer(pd.Index(ids, ids.dtype, tupleize_cols=False))
+    if (places < 0).any():
         raise ValueError("the edges have changed since their ids were numbered")
-    return (places if numbers is None else numbers[places])[codes]
+    return places if numbers is None else numbers[places]

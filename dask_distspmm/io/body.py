@@ -37,7 +37,7 @@ class Body:
         if self.text.is_seekable and not is_small and (size := self.text.file.size):
             cluster = survey()
             takers = len(cluster.addresses) * cluster.threads_per_worker or CPU_COUNT
-            count = takers * math.ceil(size / entries.piece_bytes() / takers)
+            count = takers * math.ceil(size / entries.piece_bytes(cluster) / takers)
             count = min(count, 4 * size // entries.SMALL_BYTES)
             cuts = np.linspace(self.start, size, count + 1).astype("i8").tolist()
             ranges = list(itertools.pairwise(cuts))

@@ -53,10 +53,13 @@ def read_edge_list(
     options: EdgeOptions,
 ) -> Any:
     """If the user has named the format, no count in the file is held against it."""
+    head = Head.of(text.lines())
     if kind == "edges" and not is_vouched_for and spelling.header is None:
-        check_is_edge_list(text, Head.of(text.lines()))
-    finder = {"edges": _plain, "konect": _konect, "dimacs": _dimacs}[kind]
-    form = finder(text, spelling, options)
+        check_is_edge_list(text, head)
+    if kind == "dimacs":
+        form = _dimacs(text, options)
+    else:
+        form = (_konect if kind == "konect" else _plain)(text, head, spelling, options)
     options, base = form.options, form.base
     options.check_shape(shape)
     ends: list[dict[str, Any]]
@@ -113,8 +116,9 @@ def _table(
     return Table(text, head, delimiter, rows)
 
 
-def _plain(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:
-    head = Head.of(text.lines(), spelling.comments)
+def _plain(text: Text, head: Head, spelling: Spelling, options: EdgeOptions) -> _Form:
+    if spelling.comments is False:
+        head = Head.of(text.lines(), comments=False)
     lines = [line.text for line in head.lines]
     if has_dictionaries := bool(lines and lines[-1].endswith("}")):
         ends = [line.partition("{")[0] or line for line in lines]
@@ -215,9 +219,8 @@ def _attribute(lines: list[Line], options: EdgeOptions) -> str:
     return wanted
 
 
-def _konect(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:
+def _konect(text: Text, head: Head, spelling: Spelling, options: EdgeOptions) -> _Form:
     """Ids count from 1. The columns are the ends, then any weight, then any time."""
-    head = Head.of(text.lines())
     said = KONECT_LINE.match(head.comments[0].text) if head.comments else None
     if not said:
         raise text.error(0, "a KONECT file begins with '% sym', '% asym' or '% bip'")
@@ -226,7 +229,7 @@ def _konect(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:
     changes: dict[str, Any] = {structure: True} if structure else {}
     if options.weight == "auto":
         changes["weight"] = 2 if width > 2 else None
-    form = _plain(text, spelling, dataclasses.replace(options, **changes))
+    form = _plain(text, head, spelling, dataclasses.replace(options, **changes))
     for line in head.comments[1:2]:
         if sizes := _KONECT_SIZES.match(line.text.strip()):
             count, *sides = map(int, sizes.groups())
@@ -235,7 +238,7 @@ def _konect(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:
     return dataclasses.replace(form, base=1)
 
 
-def _dimacs(text: Text, spelling: Spelling, options: EdgeOptions) -> _Form:
+def _dimacs(text: Text, options: EdgeOptions) -> _Form:
     """Ids count from 1. Arcs, "a", have a direction and a length; edges, "e", neither."""
     lines = Head.of(x for x in text.lines() if not re.match(r"\s*c\b", x.text)).lines
     if not lines or not (said := DIMACS_LINE.match(lines[0].text)):

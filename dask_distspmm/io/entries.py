@@ -219,14 +219,13 @@ class Source:
         if self.is_small and shape[0] <= TALLEST_BLOCK:
             (share,) = _split(itertools.chain(*pieces), np.array([0, shape[0]]), rules)
             return from_scipy(_block([share], 0, shape, rules, verdict), chunks)
-        profile = _profile(summaries, shape[0])
+        profile, cluster = _profile(summaries, shape[0]), survey()
         itemsize = rules.dtype.itemsize
-        if chunks == "auto" and not fits(int(profile[1][-1]), rules.dtype, survey()):
-            itemsize += 2 * (
-                8 + itemsize
-            )  # a block is made beside copies of its shares
-        lengths = block_lengths(profile, itemsize, chunks)
-        return self._in_blocks(summaries, lengths, shape[1], verdict)
+        # A block is then made beside copies of its shares.
+        if chunks == "auto" and not fits(int(profile[1][-1]), rules.dtype, cluster):
+            itemsize += 2 * (8 + itemsize)
+        lengths = block_lengths(profile, itemsize, chunks, cluster)
+        return self._in_blocks(summaries, lengths, shape[1], verdict, cluster)
 
     def _implied_shape(
         self, summaries: Sequence[Summary], square: bool, least: Shape, cure: str
@@ -248,6 +247,7 @@ class Source:
         lengths: tuple[int, ...],
         width: int,
         verdict: str | None,
+        cluster: Survey,
     ) -> da.Array:
         token = tokenize(self.token, self.rules, lengths, width, verdict)
         name, tops = f"read-block-{token}", np.cumsum([0, *lengths])
@@ -266,7 +266,7 @@ class Source:
             )
             for p, blocks in touched.items()
         }
-        cluster, count = survey(), sum(map(len, touched.values()))
+        count = sum(map(len, touched.values()))
         streams = verdict is not None and count <= len(touched) * 2 + len(lengths)
         entries = sum(summary.count for summary in summaries)
         layer: dict[Any, Any] = {}
@@ -332,9 +332,8 @@ def fits(entries: int, dtype: np.dtype[Any], cluster: Survey) -> bool:
     return entries * (8 + dtype.itemsize) < room / 3
 
 
-def piece_bytes() -> int:
+def piece_bytes(cluster: Survey) -> int:
     """Entries may outweigh their text, and a shuffle holds a few copies of them."""
-    cluster = survey()
     threads = cluster.threads_per_worker if cluster.addresses else CPU_COUNT
     return int(min(max(_room(cluster) / threads / 16, SMALL_BYTES), LARGEST_PIECE))
 

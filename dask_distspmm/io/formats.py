@@ -58,8 +58,10 @@ def identify(
 ) -> Identity:
     file = Location.of(given, options)
     if file.is_folder():
+        if file.is_zarr():
+            return Identity(ZARR, file)
         inside = (file / name for name in ("matrix.mtx.gz", "matrix.mtx"))  # as 10x's
-        if file.is_zarr() or not (found := next(filter(Location.exists, inside), None)):
+        if not (found := next(filter(Location.exists, inside), None)):
             return _of_folder(file)
         file, given = found, found.name
     file = file.opened()
@@ -82,12 +84,12 @@ def identify(
     compression = next(
         (c for m, c in COMPRESSIONS.items() if start.startswith(m)), None
     )
-    if b"\0" in start[:512]:
-        foreign.check_signature(file, start)
     name = os.fspath(given) if file.is_local else file.name
     suffixes = [suffix.lower() for suffix in PurePath(name).suffixes]
-    if suffixes and (expected := _BINARY.get(suffixes[-1])):
+    expected = _BINARY.get(suffixes[-1]) if suffixes else None
+    if expected or b"\0" in start[:512]:
         foreign.check_signature(file, start)
+    if expected:
         raise ValueError(f"{file} is truncated, or is not {expected} as its name says")
     return _of_text(Text.of(file, compression), suffixes, named)
 
@@ -154,8 +156,6 @@ def _of_zip(file: Location, named: str | None) -> Identity:
 
 
 def _of_folder(folder: Location) -> Identity:
-    if folder.is_zarr():
-        return Identity(ZARR, folder)
     names = list(folder.files())
     for pattern, table in _TABLE_LOGS.items():
         if any(re.search(f"(^|/){pattern}", name) for name in names):

@@ -71,15 +71,21 @@ class Layout:
     #: In DIMACS, the letter before each edge. A comment has "c" there.
     letter: str = ""
 
+    @property
+    def _has_labels(self) -> bool:
+        return any(field.label is not None for field in self.fields)
+
     def parse(self, text: Text, position: int, view: memoryview) -> list[np.ndarray]:
         """An array for each of ``fields``, from some whole lines."""
         is_plain = self.attribute is None
         if is_plain and (columns := self._as_csv(view)) is not None:
             return columns
         lot = bytes(view)
-        if (plainer := self._made_plain(lot)) and (
-            columns := self._as_csv(memoryview(plainer))
-        ) is not None:
+        plainer = self._made_plain(lot)
+        if (
+            plainer != lot
+            and (columns := self._as_csv(memoryview(plainer))) is not None
+        ):
             return columns
         whole = decoded(lot).replace("\r\n", "\n").replace("\r", "\n")
         lines = pc.split_pattern(pa.array([whole]), "\n").flatten()
@@ -94,15 +100,15 @@ class Layout:
             above = lot.splitlines(keepends=True)[: kept[bad.args[0]]]
             raise text.error(position + sum(map(len, above)), bad.args[1]) from None
 
-    def _made_plain(self, lot: bytes) -> bytes | None:
+    def _made_plain(self, lot: bytes) -> bytes:
         """Without padding, or without dictionaries that hold only a weight."""
         if self.attribute in ("auto", "weight"):
-            lot = lot.replace(b"{}", b"{'weight': 1}")
-            counts = {lot.count(mark) for mark in (b"\n", b"{'weight': ", b"}\n")}
-            if len(counts) == 1 and lot.endswith(b"\n"):
-                return lot.replace(b"{'weight': ", b"").replace(b"}\n", b"\n")
-        if self.attribute is not None or self.delimiter or b'"' in lot:
-            return None
+            full = lot.replace(b"{}", b"{'weight': 1}")
+            counts = {full.count(mark) for mark in (b"\n", b"{'weight': ", b"}\n")}
+            if len(counts) == 1 and full.endswith(b"\n"):
+                return full.replace(b"{'weight': ", b"").replace(b"}\n", b"\n")
+        if self.attribute is not None or self.delimiter or self.letter or b'"' in lot:
+            return lot
         data = np.frombuffer(lot.replace(b"\t", b" "), "u1")
         is_blank = data == ord(" ")
         is_blank[1:] &= is_blank[:-1] | (data[:-1] == ord("\n"))
@@ -120,7 +126,7 @@ class Layout:
         # Where every field is parsed as a number, anything else will fail.
         numbers = [field.position for field in self.fields if field.label is None]
         lot = bytes(view) if len(numbers) < self.count or b'"' in start else b""
-        if len(numbers) < len(self.fields) or 0 not in numbers:
+        if self._has_labels or 0 not in numbers:
             blank = b"" if self.delimiter else b" \t".replace(mark.encode(), b"")
             if any(odd and odd in lot for odd in (*_MARKS, blank)):
                 return None
@@ -156,7 +162,7 @@ class Layout:
         if self.comments is False:
             return blank
         comments = _matches(lines, r"^\s*c(\s|$)" if self.letter else dialect.COMMENT)
-        if self.comments is None and any(f.label is not None for f in self.fields):
+        if self.comments is None and self._has_labels:
             for n in np.flatnonzero(comments):
                 if cause := dialect.doubt(lines[n].as_py(), self.delimiter, self.count):
                     raise _BadLine(n, cause)
@@ -195,7 +201,7 @@ class Layout:
                 raise ValueError(f"{shown(line)} has {len(ends)} ids, not 2")
             return [*ends, weight]
         delimiter = self.delimiter if (self.delimiter or "") in line else None
-        if any(field.label is not None for field in self.fields):
+        if self._has_labels:
             delimiter = self.delimiter  # a name may have blanks in it
         found = dialect.split(line, delimiter)
         last = max(self.fields, key=lambda field: field.position)

@@ -109,7 +109,7 @@ def from_edges(
             f"from_edges takes a pandas or Dask DataFrame, not {type(frame).__name__}"
         )
     meta = frame if in_memory else frame._meta
-    columns = [(name, meta.dtypes.iloc[n]) for n, name in enumerate(meta.columns)]
+    columns = list(meta.dtypes.items())
     index = [meta.index[:0].get_level_values(n) for n in range(meta.index.nlevels)]
     index = [(level.name, level.dtype) for level in index]
 

@@ -111,10 +111,9 @@ class Text:
             if stop is not None and position + len(lot) >= stop:
                 return
 
-    def lines(self, start: int = 0) -> Iterator[Line]:
-        """Those from a position on, numbered as if it were the file's start."""
+    def lines(self) -> Iterator[Line]:
         number, ended = 0, b""
-        for position, lot in self.windows(start, size=START):
+        for position, lot in self.windows(size=START):
             for line in bytes(lot).splitlines(keepends=True):
                 if (ended, line) != (b"\r", b"\n"):  # one line end, cut in two
                     number += 1

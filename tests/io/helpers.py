@@ -1,7 +1,10 @@
 import contextlib
+import csv
 import importlib
+import os
 import re
 import sys
+from pathlib import Path
 
 import dask
 import numpy as np
@@ -9,6 +12,15 @@ import pytest
 import scipy.sparse as sp
 
 import dask_distspmm as dsp
+
+
+def shared_cases(name):
+    """A folder of other programs' files, and its table. Without them a module skips."""
+    default = Path(__file__).parents[3] / "shared" / name
+    folder = Path(os.environ.get(f"DISTSPMM_{name.upper()}", default))
+    if not (table := folder / "EXPECTED.tsv").exists():
+        pytest.skip(f"there is no EXPECTED.tsv in {folder}", allow_module_level=True)
+    return folder, list(csv.DictReader(table.read_text().splitlines(), delimiter="\t"))
 
 
 def gathered(A):

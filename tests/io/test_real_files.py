@@ -1,21 +1,12 @@
 """Files as other programs wrote them, from the folder that DISTSPMM_FORMATS names."""
 
-import csv
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import dask_distspmm as dsp
+from tests.io.helpers import shared_cases
 
-DEFAULT = Path(__file__).parents[3] / "shared" / "formats"
-FOLDER = Path(os.environ.get("DISTSPMM_FORMATS", DEFAULT))
-if not (FOLDER / "EXPECTED.tsv").exists():
-    pytest.skip(f"there is no EXPECTED.tsv in {FOLDER}", allow_module_level=True)
-CASES = list(
-    csv.DictReader((FOLDER / "EXPECTED.tsv").read_text().splitlines(), delimiter="\t")
-)
+FOLDER, CASES = shared_cases("formats")
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["file"])

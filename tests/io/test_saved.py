@@ -1,22 +1,13 @@
 """Files as their users save them, from the folder that DISTSPMM_SAVED names."""
 
-import csv
 import json
-import os
-from pathlib import Path
 
 import pytest
 
 import dask_distspmm as dsp
-from tests.io.helpers import followed, gathered
+from tests.io.helpers import followed, gathered, shared_cases
 
-DEFAULT = Path(__file__).parents[3] / "shared" / "saved"
-FOLDER = Path(os.environ.get("DISTSPMM_SAVED", DEFAULT))
-if not (FOLDER / "EXPECTED.tsv").exists():
-    pytest.skip(f"there is no EXPECTED.tsv in {FOLDER}", allow_module_level=True)
-CASES = list(
-    csv.DictReader((FOLDER / "EXPECTED.tsv").read_text().splitlines(), delimiter="\t")
-)
+FOLDER, CASES = shared_cases("saved")
 #: The table gives these ids as they are written.
 RELABELLED = {"15_nine_digit_ids.txt": ("3", "3", "[[0, 2, 1], [2, 1, 1]]")}
 

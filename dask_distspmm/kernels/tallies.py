@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels import algebra, cpu
 from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.totals import column_spreads
 
 #: Lines are listed one by one where a range of them would be this many times as long.
 _SCATTERED = 4
@@ -129,7 +128,7 @@ class Variance(Statistic):
         if is_plain and axis == 0 and not block.on_device:
             # Where nothing cancels, the result's precision is enough for the fields.
             narrow = np.dtype("f4" if self.dtype == "f4" else "f8")
-            if (quick := column_spreads(block, narrow)) is not None:
+            if (quick := cpu.column_spreads(block, narrow)) is not None:
                 return tuple(quick)
         with np.errstate(invalid="ignore", over="ignore"):
             means = _sums(block, axis) / _at_least(counts, 1)

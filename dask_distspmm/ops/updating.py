@@ -23,9 +23,8 @@ from dask_distspmm import _dask
 from dask_distspmm.arrays.blockwise import Form, adopted, as_matrix, holds_sparse
 from dask_distspmm.arrays.recutting import recut
 from dask_distspmm.creation import block_bounds
-from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels import algebra, cpu
 from dask_distspmm.kernels.blocks import Block, host_block
-from dask_distspmm.kernels.cpu.merging import merged
 from dask_distspmm.matrix import History, Matrix
 from dask_distspmm.ops.preparation import (
     footprint_of,
@@ -302,4 +301,4 @@ def _merged(chunk: Any, entries: Any, tidy: bool, form: Form) -> Any:
     block = algebra.cast(Block.of_valid_csr(chunk).to_host(), form.dtype)
     if not tidy:
         block = algebra.without_zeros(algebra.canonical(block))
-    return form.chunk(merged(block, *entries), is_canonical=True)
+    return form.chunk(cpu.merged(block, *entries), is_canonical=True)

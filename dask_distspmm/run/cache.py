@@ -35,8 +35,8 @@ from distributed.diskutils import WorkDir, WorkSpace
 
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.memory import empty
-from dask_distspmm.kernels.cpu.vectors import CACHE_LINE
+from dask_distspmm.kernels.memory import empty
+from dask_distspmm.kernels.processor import CACHE_LINE
 from dask_distspmm.plan.memory import usable
 from dask_distspmm.run.calls import Call, Elsewhere, arrays_of, itself, map_rows
 from dask_distspmm.run.cluster.names import KEEPER

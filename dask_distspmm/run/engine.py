@@ -18,7 +18,7 @@ from typing import Any
 from dask.typing import Key
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.memory import LEAST_SHARED_BYTES, sharing
+from dask_distspmm.kernels.memory import LEAST_SHARED_BYTES, sharing
 from dask_distspmm.kernels.partials import Partial
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.plan.pipeline import Step

@@ -34,8 +34,8 @@ from distributed.core import clean_exception, error_message, send_recv
 from distributed.metrics import time as clock
 from distributed.protocol import to_serialize
 
-from dask_distspmm.kernels.cpu import segments
-from dask_distspmm.kernels.cpu.memory import sharing
+from dask_distspmm.kernels import segments
+from dask_distspmm.kernels.memory import sharing
 from dask_distspmm.run import lending
 from dask_distspmm.run.calls import (
     Call,

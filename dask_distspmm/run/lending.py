@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from dask_distspmm.kernels.cpu import memory, segments
-from dask_distspmm.kernels.cpu.segments import Loan, Segment
+from dask_distspmm.kernels import memory, segments
+from dask_distspmm.kernels.segments import Loan, Segment
 from dask_distspmm.run.calls import Elsewhere, arrays_of, map_rows, row_bytes
 from dask_distspmm.run.resources import spare_bytes
 

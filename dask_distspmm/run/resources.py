@@ -25,7 +25,7 @@ from distributed import Worker, get_worker, rejoin, secede
 from distributed.system import MEMORY_LIMIT
 
 from dask_distspmm._dask import local_pool_of_this_thread
-from dask_distspmm.kernels.cpu import Team
+from dask_distspmm.kernels.teams import Team
 
 _teams: weakref.WeakKeyDictionary[object, Team] = weakref.WeakKeyDictionary()
 _helping = ContextVar[Worker | None]("helping", default=None)

@@ -10,7 +10,7 @@ import numpy as np
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block, chunk_of
-from dask_distspmm.kernels.cpu.memory import sharing
+from dask_distspmm.kernels.memory import sharing
 from dask_distspmm.kernels.rows import Layout
 from dask_distspmm.run.resources import spare_bytes
 

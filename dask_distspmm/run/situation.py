@@ -16,9 +16,9 @@ from typing import Any, NamedTuple, TypeVar
 from dask.highlevelgraph import MaterializedLayer
 from distributed import Future
 
+from dask_distspmm.kernels import segments
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.checks import computing_dtype, is_sparse
-from dask_distspmm.kernels.cpu import segments
 from dask_distspmm.plan.network import GIVEN, Network
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.plan.problem import Problem

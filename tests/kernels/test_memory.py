@@ -4,7 +4,7 @@ import time
 import numpy as np
 import pytest
 
-from dask_distspmm.kernels.cpu import memory
+from dask_distspmm.kernels import memory
 
 MIB, BYTE = 1 << 20, np.dtype("u1")
 

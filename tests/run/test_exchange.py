@@ -18,7 +18,7 @@ import pytest
 from distributed import Client, Event, LocalCluster, wait
 
 import dask_distspmm as dsp
-from dask_distspmm.kernels.cpu import memory, segments
+from dask_distspmm.kernels import memory, segments
 from dask_distspmm.run import exchange, layer, lending, steps
 from dask_distspmm.run.calls import Elsewhere
 from tests.helpers import assert_close, dense, matrix, placed
@@ -131,7 +131,7 @@ def test_a_segment_is_private_and_is_not_reused_while_it_is_read(monkeypatch):
 @needs_segments
 def test_a_segment_vanishes_with_its_killed_owner():
     program = (
-        "from dask_distspmm.kernels.cpu.segments import Segment\n"
+        "from dask_distspmm.kernels.segments import Segment\n"
         "s = Segment(1000); print(*s.loan(s.bytes)[:2], flush=True); input()"
     )
     command = [sys.executable, "-c", program]

@@ -179,7 +179,7 @@ def test_the_graph_grows_with_blocks_plus_tiles(scheduler):
 )
 def test_one_block_uses_all_threads(monkeypatch, where, expected):
     together, seen = threading.Barrier(expected), set()
-    original = product._slice_multiplier
+    original = product._kernel
 
     def spy(*args):
         def run(first, last):
@@ -190,7 +190,7 @@ def test_one_block_uses_all_threads(monkeypatch, where, expected):
 
         return run
 
-    monkeypatch.setattr(product, "_slice_multiplier", spy)
+    monkeypatch.setattr(product, "_kernel", spy)
     S, Y = matrix(1000, 1000, 0.2), dense((1000, 32))
     if where == "worker":
         with Client(

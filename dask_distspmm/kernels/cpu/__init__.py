@@ -1,42 +1,36 @@
-"""The kernels for NumPy chunks, in Numba."""
+"""The kernels for NumPy chunks.
 
-from dask_distspmm.kernels.blocks import to_block
-from dask_distspmm.kernels.cpu.arrays import meta, occupied_rows, synchronize, to_host
-from dask_distspmm.kernels.cpu.bases import inner_products, subtract_parts
-from dask_distspmm.kernels.cpu.bfloat16 import narrow, widen
-from dask_distspmm.kernels.cpu.descent import column_dots, step_direction, step_residual
-from dask_distspmm.kernels.cpu.extremes import extreme_gradients
-from dask_distspmm.kernels.cpu.memory import empty
-from dask_distspmm.kernels.cpu.packing import add_rows, pack, rows_needed_by, take_rows
-from dask_distspmm.kernels.cpu.product import Team, multiply
-from dask_distspmm.kernels.cpu.repeated import Repeated
-from dask_distspmm.kernels.cpu.sampling import sample
-from dask_distspmm.kernels.cpu.softmax import softmax
-from dask_distspmm.kernels.cpu.totals import line_sums
+A product's are emitted as LLVM's code, and the others are written for Numba. A module is
+imported when one of its names is first used, and only then is its compiler.
+"""
 
-__all__ = [
-    "Repeated",
-    "Team",
-    "add_rows",
-    "column_dots",
-    "empty",
-    "extreme_gradients",
-    "inner_products",
-    "line_sums",
-    "meta",
-    "multiply",
-    "narrow",
-    "occupied_rows",
-    "pack",
-    "rows_needed_by",
-    "sample",
-    "softmax",
-    "step_direction",
-    "step_residual",
-    "subtract_parts",
-    "synchronize",
-    "take_rows",
-    "to_block",
-    "to_host",
-    "widen",
-]
+import importlib
+from typing import Any
+
+_NAMES = {
+    "blocks": ["to_block"],
+    "memory": ["empty"],
+    "teams": ["Team"],
+    "cpu.arrays": ["meta", "occupied_rows", "synchronize", "to_host"],
+    "cpu.barrier": ["DISAGREED", "SLOT_BYTES", "arrive"],
+    "cpu.bases": ["inner_products", "subtract_parts"],
+    "cpu.bfloat16": ["narrow", "widen"],
+    "cpu.descent": ["column_dots", "step_direction", "step_residual"],
+    "cpu.extremes": ["extreme_gradients"],
+    "cpu.merging": ["merged"],
+    "cpu.packing": ["add_rows", "pack", "rows_needed_by", "take_rows"],
+    "cpu.product": ["multiply"],
+    "cpu.repeated": ["Repeated"],
+    "cpu.sampling": ["sample"],
+    "cpu.weights": ["softmax"],
+    "cpu.totals": ["column_spreads", "line_sums"],
+}
+_MODULES = {name: module for module, names in _NAMES.items() for name in names}
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    module = importlib.import_module(f"dask_distspmm.kernels.{_MODULES[name]}")
+    return globals().setdefault(name, getattr(module, name))

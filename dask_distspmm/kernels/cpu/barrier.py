@@ -6,14 +6,10 @@ tag at the last even and the last odd one. Nobody can be two barriers ahead of a
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-import numba
-from numba.core import types
-
-from dask_distspmm.kernels.cpu import vectors as simd
-from dask_distspmm.kernels.cpu.compiling import compile_variant
+from dask_distspmm.kernels.cpu.emitting import I32, I64, Code, Variable, Word
+from dask_distspmm.kernels.cpu.native import compiled
 
 SLOT_BYTES = 1024
 #: What `arrive` gives.
@@ -21,34 +17,34 @@ WAITING, AGREED, DISAGREED = range(3)
 #: Looks at a slot between offers of the core to another process.
 _LOOKS = 64
 
-_yield = types.ExternalFunction("sched_yield", types.int32())
 
-
-@functools.cache
 def arrive() -> Any:
     """A C function of ``slots, member, members, number, tag, patience``.
 
     It waits for about ``patience`` microseconds, and may then be called again.
     """
+    return compiled(_arrive, 6)
 
-    def arrive(
-        slots: int, member: int, members: int, number: int, tag: int, patience: int
-    ) -> int:
-        place, outcome = 8 + 8 * (number & 1), AGREED
-        simd.release(slots + member * SLOT_BYTES + place, tag)
-        simd.release(slots + member * SLOT_BYTES, number)
-        looks = 0
-        for other in range(members):
-            slot = slots + other * SLOT_BYTES
-            while simd.acquire(slot) < number:
-                looks += 1
-                if looks > patience * _LOOKS:
-                    return WAITING
-                if looks % _LOOKS == 0:
-                    _yield()
-            if simd.acquire(slot + place) != tag:
-                outcome = DISAGREED
-        return outcome
 
-    signature = types.int64(*[types.int64] * 6)
-    return compile_variant(numba.cfunc, arrive, signature, "slots").ctypes
+def _arrive(code: Code, *words: Word) -> Word:
+    slots, member, members, number, tag, patience = words
+
+    def acquire(slot: Word, byte: Word | int) -> Word:
+        at = code.pointer(slots + slot * SLOT_BYTES, I64, byte)
+        return Word(code, code.builder.load_atomic(at, "acquire", 8))
+
+    place = 8 + 8 * (number & 1)
+    for value, byte in (tag, place), (number, 0):
+        at = code.pointer(slots + member * SLOT_BYTES, I64, byte)
+        code.builder.store_atomic(value.value, at, "release", 8)
+    outcome, looks = Variable(code, AGREED), Variable(code, 0)
+    with code.count(0, members) as other:
+        with code.repeat(lambda: acquire(other, 0) < number):
+            looks.set(looks + 1)
+            with code.when(looks > patience * _LOOKS):
+                code.builder.ret(I64(WAITING))
+            with code.when((looks & _LOOKS - 1).is_zero()):
+                code.call("sched_yield", I32)
+        is_same = (acquire(other, place) ^ tag).is_zero()
+        outcome.set(code.select(is_same, outcome, DISAGREED))
+    return outcome

@@ -10,7 +10,7 @@ import numpy as np
 from numba.core import types
 
 from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
-from dask_distspmm.kernels.cpu.memory import empty
+from dask_distspmm.kernels.memory import empty
 
 
 def narrow(values: np.ndarray, spare: int = 0) -> np.ndarray:

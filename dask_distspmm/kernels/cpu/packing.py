@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
-import numba
 import numpy as np
-from numba.core import types
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu import vectors as simd
-from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
-from dask_distspmm.kernels.cpu.memory import empty
-from dask_distspmm.kernels.cpu.sums import AHEAD
-from dask_distspmm.kernels.reducing import UFUNCS
+from dask_distspmm.kernels.cpu.emitting import Array, Code, Word
+from dask_distspmm.kernels.cpu.native import address, compiled, registers
+from dask_distspmm.kernels.cpu.tuning import ahead_of
+from dask_distspmm.kernels.cpu.vectors import Shape, Strip
+from dask_distspmm.kernels.memory import empty
+from dask_distspmm.kernels.processor import CACHE_LINE
 from dask_distspmm.kernels.rows import Rows, has_contiguous_rows
 from dask_distspmm.kernels.rowsets import RowSet, is_thin
+
+#: Past so many bytes of a row, the processor prefetches by itself.
+_PREFETCHED = 1024
 
 
 def rows_needed_by(blocks: Sequence[tuple[Block, int]], total: int) -> RowSet:
@@ -26,7 +27,8 @@ def rows_needed_by(blocks: Sequence[tuple[Block, int]], total: int) -> RowSet:
         return RowSet.used_by(blocks, total)
     words = np.zeros(total // 64 + 1, dtype="u8")
     for block, offset in blocks:
-        _marker(block.indices.dtype)(block.indices, offset, words)
+        mark = compiled(_mark, 4, block.indices.itemsize)
+        mark(address(block.indices), block.nnz, offset, address(words))
     return RowSet(words)
 
 
@@ -39,8 +41,9 @@ def pack(tiles: Rows, wanted: RowSet, spare: int = 0) -> np.ndarray:
         start, end = end, end + len(rows)
         part = message[start:end]
         if tile.dtype == part.dtype and has_contiguous_rows(tile):
-            size = tiles.width * part.itemsize
-            _copier()(rows, tile.ctypes.data, tile.strides[0], size, part.ctypes.data)
+            size, rows = tiles.width * part.itemsize, np.ascontiguousarray(rows, "i8")
+            where = (address(tile), tile.strides[0], size, ahead_of(size))
+            compiled(_copy_rows, 7)(address(rows), len(rows), *where, address(part))
         else:
             part[...] = tile[rows]
     return message
@@ -54,7 +57,7 @@ def take_rows(source: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
 def add_rows(
     out: np.ndarray, rows: np.ndarray, values: np.ndarray, reduce: str = "sum"
 ) -> None:
-    """``out[rows] += values``, for distinct rows and C-ordered arrays of one dtype."""
+    """``out[rows] += values``, in order. ``out`` is C-ordered, and of as wide a type."""
     if values.shape != (len(rows), *out.shape[1:]) or (
         len(rows) and not 0 <= rows.min() <= rows.max() < len(out)
     ):
@@ -63,46 +66,42 @@ def add_rows(
             f"don't fit a result of shape {out.shape}"
         )
     if values.size:
-        flat = (out.reshape(-1), np.ascontiguousarray(rows, "i8"), values.reshape(-1))
-        _adder(out.dtype, reduce)(*flat, values[0].size)
+        if not (out.flags.c_contiguous and out.flags.writeable):
+            raise ValueError("partial sums can only be added to a result in C order")
+        rows, values = np.ascontiguousarray(rows, "i8"), np.ascontiguousarray(values)
+        add = compiled(_add_rows, 5, values.dtype, out.dtype, reduce)
+        add(address(out), address(rows), len(rows), address(values), values[0].size)
 
 
-@functools.cache
-def _adder(dtype: np.dtype[Any], reduce: str) -> Any:
-    combine = UFUNCS[reduce]
-
-    def add_rows(out: Any, rows: Any, values: Any, width: int) -> None:
-        for i in range(len(rows)):
-            target, source = out[rows[i] * width :], values[i * width :]
-            for j in range(width):
-                target[j] = combine(target[j], source[j])
-
-    inputs = (vector_of("i8"), vector_of(dtype), types.int64)
-    signature = types.void(numba.from_dtype(dtype)[::1], *inputs)
-    return compile_variant(
-        numba.njit, add_rows, signature, f"{dtype}_{reduce}", nogil=True
-    )
-
-
-@functools.cache
-def _marker(index: np.dtype[Any]) -> Any:
-    def mark(indices: Any, offset: int, words: Any) -> None:
-        for p in range(len(indices)):
-            j = np.uint64(indices[p] + offset)
-            words[j >> np.uint64(6)] |= np.uint64(1) << (j & np.uint64(63))
-
-    signature = types.void(vector_of(index), types.int64, types.uint64[::1])
-    return compile_variant(numba.njit, mark, signature, str(index), nogil=True)
+def _add_rows(
+    source: np.dtype[Any], dtype: np.dtype[Any], reduce: str, code: Code, *words: Word
+) -> None:
+    out, rows, count, values, width = words
+    lanes = max(registers()[0] // dtype.itemsize, 1)
+    whole = width & -lanes
+    with code.count(0, count) as i:
+        target = out + Array(rows)[i] * width * dtype.itemsize
+        terms = values + i * width * source.itemsize
+        for start, stop, step in (0, whole, lanes), (whole, width, 1):
+            strip = Strip(code, dtype, Shape(step, 1), reduce)
+            with code.count(start, stop, step) as j:
+                sums = strip.add(
+                    strip.load(target, [j]), strip.load(terms, [j], source)
+                )
+                strip.store(sums, target, [j])
 
 
-@functools.cache
-def _copier() -> Any:
-    def copy_rows(rows: Any, base: int, stride: int, size: int, out: int) -> None:
-        for i in range(len(rows)):
-            ahead = base + rows[min(i + AHEAD, len(rows) - 1)] * stride
-            for byte in range(0, min(size + 1, 1024), simd.CACHE_LINE):
-                simd.prefetch(ahead + byte, 2)
-            simd.copy_bytes(out + i * size, base + rows[i] * stride, size)
+def _mark(size: int, code: Code, *words: Word) -> None:
+    indices, count, offset, bits = words
+    with code.count(0, count) as p:
+        j = Array(indices, size)[p] + offset
+        Array(bits)[j >> 6] |= code.word(1) << (j & 63)
 
-    signature = types.void(vector_of("i8"), *[types.int64] * 4)
-    return compile_variant(numba.njit, copy_rows, signature, "bytes", nogil=True)
+
+def _copy_rows(code: Code, *words: Word) -> None:
+    rows, count, base, stride, size, ahead, out = words
+    with code.count(0, count) as i:
+        later = base + Array(rows)[code.least(i + ahead, count - 1)] * stride
+        with code.count(0, code.least(size + 1, _PREFETCHED), CACHE_LINE) as byte:
+            code.prefetch(later, 2, byte)
+        code.copy(out + i * size, base + Array(rows)[i] * stride, size)

@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import itertools
+import functools
 from collections.abc import Callable
-from concurrent.futures import Executor, wait
-from typing import Any, NamedTuple
+from dataclasses import replace
 
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.lookup import directory_for, looking_up
+from dask_distspmm.kernels.cpu import sweeping
+from dask_distspmm.kernels.cpu.directory import Directory, directory_for
+from dask_distspmm.kernels.cpu.lookup import looking_up
+from dask_distspmm.kernels.cpu.native import address
 from dask_distspmm.kernels.cpu.sifting import sifted
 from dask_distspmm.kernels.cpu.sums import row_sums
+from dask_distspmm.kernels.cpu.tuning import ANY_LENGTH, tuned
+from dask_distspmm.kernels.cpu.vectors import ADDRESS
 from dask_distspmm.kernels.rows import Rows
-
-#: Bytes of rows to read and write before handing them to another thread pays.
-_BYTES_PER_SLICE = 4 << 20
-_SLICES_PER_THREAD = 4
-
-
-class Team(NamedTuple):
-    """The threads that may share a product."""
-
-    pool: Executor
-    size: int
+from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
 
 
 def multiply(
@@ -58,64 +52,50 @@ def multiply(
     if out.size == 0:
         return 0
     block = sifted(block, offset, rows.spans)
-    run = _slice_multiplier(block, offset, rows, out, accumulate, reduce)
-    return in_slices(run, cuts_for(block, rows.width * out.itemsize, team), team)
+    if block.data.dtype != out.dtype:
+        block = replace(block, data=block.data.astype(out.dtype))
+    directory, row_bytes = directory_for(rows, block.nnz), rows.width * out.itemsize
+    kernel = functools.partial(_kernel, offset, rows, directory, reduce)
+    met = min(directory.nbytes, n_columns * rows.width * rows.layout.dtype.itemsize)
+    longest = (
+        sweeping.longest_unswept(block, met, out) if reduce == "sum" else ANY_LENGTH
+    )
+    run = kernel(met, block, out, accumulate, longest)
+    if longest < ANY_LENGTH:
+        run = sweeping.after(run, functools.partial(kernel, met), block, out, longest)
+    return int(in_slices(run, cuts_for(block, row_bytes, team), team))
 
 
-def in_slices(
-    run: Callable[[int, int], Any], cuts: list[int], team: Team | None
-) -> Any:
-    """The sum of what ``run`` gives between each cut and the next."""
-    if team is None or len(cuts) == 2:
-        return run(cuts[0], cuts[-1])
-    futures = []
-    try:
-        for first, last in itertools.pairwise(cuts):
-            futures.append(team.pool.submit(run, first, last))
-    finally:
-        wait(futures)
-    return sum(future.result() or 0 for future in futures)
-
-
-def cuts_for(block: Block, row_bytes: int, team: Team | None) -> list[int]:
-    """Row numbers between which neither many nonzeros nor many rows lie."""
-    work = (block.nnz + block.shape[0]) * max(row_bytes, 32)
-    most = _SLICES_PER_THREAD * team.size if team else 1
-    if (slices := min(work // _BYTES_PER_SLICE, most)) < 2:
-        return [0, block.shape[0]]
-    shares = np.linspace(0, block.nnz, slices + 1).astype(block.indptr.dtype)
-    by_rows = np.linspace(0, block.shape[0], slices + 1).astype(int)
-    return np.union1d(np.searchsorted(block.indptr, shares), by_rows).tolist()
-
-
-def _slice_multiplier(
-    block: Block,
+def _kernel(
     offset: int,
     rows: Rows,
-    out: np.ndarray,
-    accumulate: bool,
+    directory: Directory,
     reduce: str,
+    b_bytes: int,
+    block: Block,
+    out: np.ndarray,
+    accumulate: bool = False,
+    longest: int = ANY_LENGTH,
 ) -> Callable[[int, int], int]:
-    directory = directory_for(rows, block.nnz)
-    indptr, indices = block.indptr, block.indices
-    values = block.data.astype(out.dtype, copy=False)
-    width = rows.width
+    """What multiplies a range of rows, and counts the nonzeros used."""
+    source, indptr, width = rows.layout.dtype, block.indptr, rows.width
+    where = directory.strided(offset, offset + block.shape[1])
+    tuning = tuned(block, source, b_bytes, where, out, accumulate)._replace(
+        longest=longest
+    )
+    if where is None:
+        sums = row_sums(ADDRESS, source, out.dtype, reduce)
+        return looking_up(block, offset, rows, directory, sums, tuning, out)
+    sums = row_sums(indptr.dtype, source, out.dtype, reduce)
 
-    def kernel(index: np.dtype[Any], stride: int) -> Any:
-        how = (rows.nbytes, accumulate)
-        return row_sums(index, rows.layout.dtype, out, stride, *how, reduce=reduce)
+    def direct(first: int, last: int) -> int:
+        arrays = map(address, (indptr[first:], block.indices, block.data))
+        target = (address(out[first:]), width)
+        sums(*tuning.words(), *arrays, last - first, *where, *target, 0, 0)
+        used = int(indptr[last] - indptr[first])
+        if longest < ANY_LENGTH:
+            lengths = np.diff(indptr[first : last + 1])
+            used -= int(lengths[lengths > longest].sum())
+        return used
 
-    whole = rows.wanted is None
-    if whole and (strided := directory.strided(offset, offset + block.shape[1])):
-        sums = kernel(indices.dtype, strided[1])
-
-        def direct(first: int, last: int) -> int:
-            arrays = (x.ctypes.data for x in (indptr[first:], indices, values))
-            target = (out[first:].ctypes.data, width)
-            sums.ctypes(*arrays, last - first, *strided, *target, 0, 0)
-            return int(indptr[last] - indptr[first])
-
-        return direct
-
-    sums = kernel(np.dtype("i8"), 1)
-    return looking_up(block, values, offset, rows, directory, sums, out, accumulate)
+    return direct

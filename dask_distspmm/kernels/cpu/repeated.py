@@ -9,15 +9,10 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.product import Team, cuts_for, in_slices
-from dask_distspmm.kernels.cpu.runs import (
-    MOST_COLUMNS,
-    WINDOW,
-    Runs,
-    is_scattered,
-    run_sums,
-)
-from dask_distspmm.kernels.cpu.sums import outgrows_cache, row_sums
+from dask_distspmm.kernels.cpu.runs import MOST_COLUMNS, WINDOW, Runs, run_sums
+from dask_distspmm.kernels.cpu.sums import row_sums
+from dask_distspmm.kernels.cpu.tuning import Tuning, distance, tuned
+from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
 
 #: Of the addresses of own rows, the halo and the result, then a range of the work.
 _Kernel = Callable[[int, int, int, int, int], None]
@@ -62,23 +57,23 @@ class Repeated:
         size, has_halo = block.shape[1] * stride, split < block.shape[1]
         cuts = cuts_for(block, stride, self.team)
         if width <= MOST_COLUMNS:
-            prefetching = outgrows_cache(size, width) and is_scattered(block)
-            sums = run_sums(
-                index, dtype, width, prefetching, accumulate, has_halo
-            ).ctypes
+            ahead = distance(block, stride, size)
+            words = Tuning(width - 1, accumulate, ahead=ahead).words()
+            sums = run_sums(index, dtype, has_halo)
             runs = [array.ctypes.data for array in self.runs(dtype)]
 
             def by_runs(own: int, halo: int, out: int, first: int, last: int) -> None:
-                sums(*runs, first, last, own, halo, split, out)
+                sums(*words, *runs, first, last, own, halo, split, out)
 
             return by_runs, sorted({-(-cut // WINDOW) for cut in cuts})
 
-        sums = row_sums(index, dtype, out, stride, size, accumulate, has_halo).ctypes
+        sums = row_sums(index, dtype, dtype, "sum", has_halo)
+        words = tuned(block, dtype, size, None, out, accumulate, reused=True).words()
         indptr = block.indptr.ctypes.data
         entries = (block.indices.ctypes.data, self.values(dtype).ctypes.data)
 
         def by_rows(own: int, halo: int, out: int, first: int, last: int) -> None:
             rows = (indptr + first * index.itemsize, *entries, last - first)
-            sums(*rows, own, stride, out + first * stride, width, halo, split)
+            sums(*words, *rows, own, stride, out + first * stride, width, halo, split)
 
         return by_rows, cuts

@@ -23,14 +23,17 @@ import numpy as np
 from numba.core import types
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu import vectors as simd
 from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
-from dask_distspmm.kernels.cpu.sums import AHEAD, SEGMENT
+from dask_distspmm.kernels.cpu.emitting import Array, Code, Variable, Word
+from dask_distspmm.kernels.cpu.native import compiled, registers
+from dask_distspmm.kernels.cpu.sums import SEGMENT, STREAM_AHEAD
+from dask_distspmm.kernels.cpu.tuning import MOST_AHEAD, Tuning
+from dask_distspmm.kernels.cpu.vectors import Entries, Shape, Strip, Sums
+from dask_distspmm.kernels.processor import CACHE_LINE
 
 MOST_COLUMNS = 8
 #: Rows that are sorted together. Their results stay in the first levels of the cache.
 WINDOW = 256
-_STREAM_AHEAD, _SAMPLE = 256, 2048
 
 
 class Runs(NamedTuple):
@@ -40,7 +43,7 @@ class Runs(NamedTuple):
     runs: np.ndarray
     #: The rows in the order of the runs, each counted from the start of its window.
     order: np.ndarray
-    #: Followed by `AHEAD` and three more zeros, for prefetching to read.
+    #: Followed by `MOST_AHEAD` and three more zeros, for prefetching to read.
     indices: np.ndarray
     values: np.ndarray
 
@@ -50,22 +53,12 @@ class Runs(NamedTuple):
         windows = np.empty(2 * -(-height // WINDOW) + 2, "i8")
         runs, order = np.empty(2 * height, index), np.empty(height, "u1")
         indices, values = (
-            np.zeros(block.nnz + AHEAD + 3, index),
+            np.zeros(block.nnz + MOST_AHEAD + 3, index),
             np.empty(block.nnz, dtype),
         )
         given = (block.indptr, block.indices, block.data.astype(dtype, copy=False))
         _sorter(index, dtype)(*given, windows, runs, order, indices, values)
         return cls(windows, runs[: 2 * windows[-2]].copy(), order, indices, values)
-
-
-def is_scattered(block: Block) -> bool:
-    """Whether over one nonzero in 8 leaves the lines of a vector that were just read.
-
-    If not, prefetching costs more than it saves, however long the vector is.
-    """
-    starts = np.linspace(0, max(block.nnz - _SAMPLE, 0), 16).astype("i8")
-    lines = [len(np.unique(block.indices[p : p + _SAMPLE] >> 3)) for p in starts]
-    return bool(np.mean(lines) > _SAMPLE / 8)
 
 
 @functools.cache
@@ -121,100 +114,87 @@ def _sorter(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
     return compile_variant(numba.njit, sort_rows, signature, variant, nogil=True)
 
 
-@functools.cache
-def run_sums(
-    index: np.dtype[Any],
-    dtype: np.dtype[Any],
-    width: int,
-    prefetching: bool,
-    accumulate: bool,
-    has_halo: bool,
-) -> Any:
-    """A C function of `Runs`' addresses, then ``first, last, base, halo, split, out``.
+def run_sums(index: np.dtype[Any], dtype: np.dtype[Any], has_halo: bool) -> Any:
+    """A C function of the two `Tuning.words`, whose case is the width less one, then
+    `Runs`' addresses, then ``first, last, base, halo, split, out``.
 
     It does the windows from ``first`` to ``last``. The rest is as in `sums.row_sums`.
     """
-    index_type, value_type = numba.from_dtype(index), numba.from_dtype(dtype)
-    size, index_size = dtype.itemsize, index.itemsize
-    lanes = min(simd.CACHE_LINE // size, 1 << width.bit_length() - 1)
-    strip = simd.Strip(dtype, dtype, lanes, -(-width // lanes))
-    precise, stride = strip.widened(), width * size
+    return compiled(_run_sums, 13, index, dtype, has_halo)
 
-    def run_sums(
-        windows: int,
-        runs: int,
-        order: int,
-        indices: int,
-        values: int,
-        first: int,
-        last: int,
-        base: int,
-        halo: int,
-        split: int,
-        out: int,
-    ) -> None:
-        rows = (indices, base, halo if has_halo else base, split, stride)
 
-        def term(total: Any, p: int) -> Any:
-            row = simd.row_at(index_type, rows, p)
-            return simd.multiply_add(
-                total, simd.read(value_type, values, p), row, width
-            )
+def _run_sums(
+    index: np.dtype[Any], dtype: np.dtype[Any], has_halo: bool, code: Code, *words: Word
+) -> None:
+    widths = range(1, MOST_COLUMNS + 1)
+    code.dispatch(
+        [functools.partial(_loop, index, dtype, has_halo, n) for n in widths], *words
+    )
 
-        def four_terms(a: Any, b: Any, c: Any, d: Any, p: int) -> Any:
-            simd.prefetch(indices + (p + _STREAM_AHEAD) * index_size, 1)
-            simd.prefetch(values + (p + _STREAM_AHEAD) * size, 1)
-            if prefetching:
-                for q in range(4):
-                    simd.prefetch(simd.row_at(index_type, rows, p + AHEAD + q), 1)
-            return term(a, p), term(b, p + 1), term(c, p + 2), term(d, p + 3)
 
-        def segment(p: int, stop: int) -> Any:
-            a = b = c = d = simd.zeros(strip)
-            while p + 4 <= stop:
-                a, b, c, d = four_terms(a, b, c, d, p)
-                p += 4
-            while p < stop:
-                a = term(a, p)
-                p += 1
-            return simd.add(simd.add(a, b), simd.add(c, d))
+def _loop(
+    index: np.dtype[Any],
+    dtype: np.dtype[Any],
+    has_halo: bool,
+    width: int,
+    code: Code,
+    *words: Word,
+) -> None:
+    packed, windows, runs, order, indices, values, first, last, base, *halo, out = words
+    tuning, size = Tuning.unpacked(packed), dtype.itemsize
+    strip = Strip(code, dtype, Shape.of(width, max(registers()[0] // size, 1)))
+    precise, stride, places = strip.widened(), width * size, strip.places(width)
+    entries = Entries.of(index, indices, base, stride, *halo * has_halo)
 
-        def finish(total: Any, top: int, i: int) -> None:
-            target = out + (top + simd.read(types.uint8, order, i)) * stride
-            if accumulate:
-                total = simd.add(total, simd.load(strip, target, width))
-            simd.store(total, target, width)
+    def add_term(total: Sums, q: Word) -> None:
+        row = strip.load(entries.row(q), places)
+        total.set(strip.times(strip.spread(values, q), row, total.get()))
 
-        for window in range(first, last):
-            top = i = window * WINDOW
-            p = simd.read(types.int64, windows, 2 * window + 1)
-            for r in range(
-                simd.read(types.int64, windows, 2 * window),
-                simd.read(types.int64, windows, 2 * window + 2),
-            ):
-                length = np.int64(simd.read(index_type, runs, 2 * r))
-                end = i + simd.read(index_type, runs, 2 * r + 1)
-                if accumulate and length == 0:
-                    i = end
-                while i + 4 <= end:
-                    # The next window's results, which the CPU wouldn't see coming.
-                    for byte in range(0, 4 * stride, simd.CACHE_LINE):
-                        simd.prefetch(out + (i + WINDOW) * stride + byte, 1)
-                    a = b = c = d = simd.zeros(strip)
-                    for _ in range(length):
-                        a, b, c, d = four_terms(a, b, c, d, p)
-                        p += 4
-                    for total in (a, b, c, d):
-                        finish(total, top, i)
-                        i += 1
-                while i < end:
-                    long, stop = simd.zeros(precise), p + length
-                    while p < stop:
-                        long = simd.add(long, segment(p, min(p + SEGMENT, stop)))
-                        p += SEGMENT
-                    finish(simd.add(simd.zeros(strip), long), top, i)
-                    i, p = i + 1, stop
+    def by_fours(stop: Word) -> list[Sums]:
+        totals = [Sums(strip) for _ in range(4)]
+        with code.repeat(lambda: p + 4 <= stop):
+            code.prefetch(entries.indices.after(p).address, 1, STREAM_AHEAD // 2)
+            code.prefetch(values + p * size, 1, STREAM_AHEAD // 2)
+            with code.when(tuning.ahead > 0):
+                for n in range(4):
+                    code.prefetch(entries.row(p + tuning.ahead + n), 1)
+            for n, total in enumerate(totals):
+                add_term(total, p + n)
+            p.set(p + 4)
+        return totals
 
-    variant = f"{index}_{strip}_{width}_{prefetching:d}{accumulate:d}{has_halo:d}"
-    signature = types.void(*[types.int64] * 11)
-    return compile_variant(numba.cfunc, run_sums, signature, variant)
+    def finish(total: Sums) -> None:
+        target = out + (window * WINDOW + Array(order, 1)[i]) * stride
+        with code.when(tuning.accumulate > 0):
+            total.set(strip.add(total.get(), strip.load(target, places)))
+        strip.store(total.get(), target, places)
+        i.set(i + 1)
+
+    def alone(stop: Word) -> Sums:
+        long, total = Sums(precise), Sums(strip)
+        with code.repeat(lambda: p < stop):
+            end = code.least(p + SEGMENT, stop)
+            a, b, c, d = by_fours(end)
+            with code.repeat(lambda: p < end):
+                add_term(a, p)
+                p.set(p + 1)
+            part = strip.add(strip.add(a.get(), b.get()), strip.add(c.get(), d.get()))
+            long.set(precise.add(long.get(), precise.cast(part, strip)))
+        total.set(strip.cast(long.get(), precise))
+        return total
+
+    with code.count(first, last) as window:
+        bounds = Array(windows).after(2 * window)
+        i, p = Variable(code, window * WINDOW), Variable(code, bounds[1])
+        with code.count(bounds[0], bounds[2]) as r:
+            run = Array(runs, index.itemsize).after(2 * r)
+            length, end = run[0], i + run[1]
+            i.set(code.select(length < tuning.accumulate, end, i))
+            with code.repeat(lambda: i + 4 <= end):
+                # The next window's results, which the CPU wouldn't see coming.
+                for byte in range(0, 4 * stride, CACHE_LINE):
+                    code.prefetch(out + (i + WINDOW) * stride, 1, byte)
+                for total in by_fours(p + 4 * length):
+                    finish(total)
+            with code.repeat(lambda: i < end):
+                finish(alone(p + length))

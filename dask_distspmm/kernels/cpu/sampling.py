@@ -10,23 +10,24 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import numba
 import numpy as np
-from numba.core import types
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu import vectors as simd
-from dask_distspmm.kernels.cpu.compiling import compile_variant
-from dask_distspmm.kernels.cpu.lookup import directory_for, looking_up
-from dask_distspmm.kernels.cpu.product import Team, cuts_for, in_slices
+from dask_distspmm.kernels.cpu.directory import directory_for
+from dask_distspmm.kernels.cpu.emitting import Array, Code, Variable, Word
+from dask_distspmm.kernels.cpu.lookup import looking_up
+from dask_distspmm.kernels.cpu.native import address, compiled
 from dask_distspmm.kernels.cpu.sifting import sifted
+from dask_distspmm.kernels.cpu.tuning import Tuning, ahead_of
+from dask_distspmm.kernels.cpu.vectors import ADDRESS, Entries, Shape, Strip, Sums
+from dask_distspmm.kernels.processor import CACHE_LINE, caches
 from dask_distspmm.kernels.rows import Rows
+from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
 
-_VECTORS_PER_STRIP = 16
-#: Between prefetching and use: nonzeros for a row of B, and bytes for the left rows.
-_AHEAD, _LEFT_AHEAD = 24, 4096
-#: Each nonzero's sum has to end before it is stored, so even a near cache's latency shows.
-_CACHED_BYTES = 256 << 10
+#: Wider rows are summed in runs of so many vectors, and the runs in double precision.
+_RUN = 16
+#: Bytes between prefetching the left rows and using them.
+_LEFT_AHEAD = 4096
 
 
 def sample(
@@ -45,115 +46,151 @@ def sample(
     if not block.nnz:
         return 0
     directory, (_, width) = directory_for(rows, block.nnz), left.shape
-    lanes = min(simd.CACHE_LINE // out.itemsize, 1 << width.bit_length() - 1)
-    vectors = -(-width // lanes)
-    strips = -(-vectors // _VECTORS_PER_STRIP)
-    strip = simd.Strip(rows.layout.dtype, out.dtype, lanes, -(-vectors // strips))
-    is_even = width == strips * strip.count * lanes
-    how = (strip, strips > 1, is_even, rows.nbytes > _CACHED_BYTES)
+    types, row_bytes = (rows.layout.dtype, out.dtype), width * out.itemsize
+    lanes = Shape.of(width, _most_lanes(out.dtype)).lanes
+    # Each nonzero's sum has to end before it is stored, so even a near cache's latency shows.
+    ahead = ahead_of(row_bytes) if 2 * directory.nbytes > caches().second else 0
+    tuning = Tuning(lanes.bit_length() - 1, accumulate=True, ahead=ahead)
 
-    whole = rows.wanted is None
-    if whole and (strided := directory.strided(offset, offset + block.shape[1])):
-        dots = _compile(block.indices.dtype, *how, False).ctypes
+    if where := directory.strided(offset, offset + block.shape[1]):
+        dots, indptr = compiled(_dots, 12, block.indices.dtype, *types), block.indptr
 
         def direct(first: int, last: int) -> int:
-            arrays = (x.ctypes.data for x in (block.indptr[first:], block.indices, out))
-            dots(*arrays, last - first, *strided, left[first:].ctypes.data, width, 0, 0)
-            return int(block.indptr[last] - block.indptr[first])
+            arrays = map(address, (indptr[first:], block.indices, out))
+            target = (address(left[first:]), width)
+            dots(*tuning.words(), *arrays, last - first, *where, *target, 0, 0)
+            return int(indptr[last] - indptr[first])
 
         run: Callable[[int, int], int] = direct
     else:
-        start = out.ctypes.data
-        places = np.arange(start, start + out.nbytes, out.itemsize, dtype="i8")
+        places = np.arange(address(out), address(out) + out.nbytes, out.itemsize, "i8")
         block = Block(block.indptr, block.indices, places, block.shape)
         block, dots = (
             sifted(block, offset, rows.spans),
-            _compile(places.dtype, *how, True),
+            compiled(_dots, 12, ADDRESS, *types),
         )
-        run = looking_up(block, block.data, offset, rows, directory, dots, left, True)
-    return int(in_slices(run, cuts_for(block, width * out.itemsize, team), team))
+        run = looking_up(block, offset, rows, directory, dots, tuning, left)
+    return int(in_slices(run, cuts_for(block, row_bytes, team), team))
 
 
-@functools.cache
-def _compile(
+def _most_lanes(dtype: np.dtype[Any]) -> int:
+    return CACHE_LINE // dtype.itemsize
+
+
+def _dots(
     index: np.dtype[Any],
-    strip: simd.Strip,
-    wide: bool,
-    is_even: bool,
-    prefetching: bool,
-    indirect: bool,
-) -> Any:
-    """If ``indirect``, ``values`` holds the address of each value."""
-    index_type, value_type = numba.from_dtype(index), numba.from_dtype(strip.dtype)
-    source_size, size = strip.source.itemsize, strip.dtype.itemsize
-    most, total_type = (
-        strip.lanes * strip.count,
-        numba.from_dtype(strip.widened().dtype),
+    source: np.dtype[Any],
+    dtype: np.dtype[Any],
+    code: Code,
+    *words: Word,
+) -> None:
+    cases = range(_most_lanes(dtype).bit_length())
+    code.dispatch(
+        [functools.partial(_Loop, index, source, dtype, 1 << n) for n in cases], *words
     )
-    lines = -(-most * source_size // simd.CACHE_LINE)
 
-    def dots(
-        indptr: int,
-        indices: int,
-        values: int,
-        n_rows: int,
-        base: int,
-        stride: int,
-        left: int,
-        any_width: int,
-        halo: int,
-        split: int,
+
+class _Loop:
+    """Emits the loop for vectors of ``lanes``. With `ADDRESS` for ``index``, ``values``
+    holds the address of each value."""
+
+    def __init__(
+        self,
+        index: np.dtype[Any],
+        source: np.dtype[Any],
+        dtype: np.dtype[Any],
+        lanes: int,
+        code: Code,
+        *words: Word,
     ) -> None:
-        width = most if is_even and not wide else any_width
-        rows = (indices, base, base, split, stride)
-        last = simd.read(index_type, indptr, n_rows) - 1
-        strips = (width + most - 1) // most if wide else 1
-        narrowest, wider = width // strips, width % strips
+        packed, indptr, indices, values, n_rows, base, stride, left, self.width, *_ = (
+            words
+        )
+        self.code, self.source, self.strip = (
+            code,
+            source,
+            Strip(code, dtype, Shape(lanes, 1)),
+        )
+        self.entries, bounds = (
+            Entries.of(index, indices, base, stride),
+            Array(indptr, index.itemsize),
+        )
+        self.ahead, self.last = Tuning.unpacked(packed).ahead, bounds[n_rows] - 1
+        size, one = dtype.itemsize, Strip(code, dtype, Shape(1, 1))
+        parts = one.vector.count
 
-        def by_strips(x: int, y: int) -> Any:
-            total, column = total_type(0), 0
-            for s in range(strips):
-                columns = most if is_even else narrowest + (s < wider)
-                at = (y + column * source_size,)
-                part = simd.dots(strip, x + column * size, at, columns)[0]
-                total = total_type(total + part)
-                column += columns
-            return value_type(total)
-
-        def row(p: int) -> Any:
-            if prefetching:
-                ahead = simd.row_at(index_type, rows, min(p + _AHEAD, last))
-                for line in range(lines):
-                    simd.prefetch(ahead + line * simd.CACHE_LINE, 1)
-                simd.prefetch(ahead + most * source_size - 1, 1)
-            return simd.row_at(index_type, rows, p)
-
-        def scale(p: int, total: Any) -> None:
-            at = simd.read(np.int64, values, p) if indirect else values + p * size
-            simd.write(value_type, at, simd.read(value_type, at, 0) * total)
-
-        stop: Any = np.int64(simd.read(index_type, indptr, 0))
-        for i in range(n_rows):
-            p, stop = stop, np.int64(simd.read(index_type, indptr, i + 1))
-            x = left + i * width * size
-            if p < stop:
-                for line in range(lines):
-                    simd.prefetch(x + _LEFT_AHEAD + line * simd.CACHE_LINE, 1)
-            # Four nonzeros share the loads of x, and the shuffles that add up their lanes.
-            while p + 4 <= stop and not wide:
-                ys = (row(p), row(p + 1), row(p + 2), row(p + 3))
-                a, b, c, d = simd.dots(strip, x, ys, width)
-                scale(p, a)
-                scale(p + 1, b)
-                scale(p + 2, c)
-                scale(p + 3, d)
-                p += 4
-            for q in range(p, stop):
-                y = row(q)
-                scale(
-                    q, by_strips(x, y) if wide else simd.dots(strip, x, (y,), width)[0]
+        def scale(p: Word, count: int) -> None:
+            totals = self.dots(x, p, count)
+            for n in range(count):
+                at = (
+                    Array(values)[p + n]
+                    if index == ADDRESS
+                    else values + (p + n) * size
                 )
+                total = one.shuffle(totals, totals, range(n * parts, (n + 1) * parts))
+                one.store(one.times(total, one.load(at, [0])), at, [0])
 
-    flags = f"{wide:d}{is_even:d}{prefetching:d}{indirect:d}"
-    signature = types.void(*[types.int64] * 10)
-    return compile_variant(numba.cfunc, dots, signature, f"{index}_{strip}_{flags}")
+        with code.count(0, n_rows) as i:
+            p, stop, x = (
+                Variable(code, bounds[i]),
+                bounds[i + 1],
+                left + i * self.width * size,
+            )
+            with (
+                code.when(p < stop),
+                code.count(0, self.width * size, CACHE_LINE) as byte,
+            ):
+                code.prefetch(x + _LEFT_AHEAD, 1, byte)
+            # Four nonzeros share the loads of x, and the shuffles that add up their lanes.
+            with code.repeat(lambda: p + 4 <= stop):
+                scale(p, 4)
+                p.set(p + 4)
+            with code.count(p, stop) as q:
+                scale(q, 1)
+
+    def dots(self, x: Word, p: Word, count: int) -> Any:
+        """One vector of the inner products of ``count`` nonzeros."""
+        code, strip, lanes = self.code, self.strip, self.strip.shape.lanes
+        several = Strip(code, strip.dtype, Shape(lanes, count))
+        result = Strip(code, strip.dtype, Shape(count, 1))
+        ys = [self.entries.row(p + n) for n in range(count)]
+        later = [
+            self.entries.row(code.least(p + n + self.ahead, self.last))
+            for n in range(count)
+        ]
+
+        def add(j: Word, mask: Any = None) -> None:
+            with code.when(self.ahead > 0):
+                for y in later:
+                    code.prefetch(y, 1, j * self.source.itemsize)
+                    if mask is not None:
+                        code.prefetch(y, 1, self.width * self.source.itemsize - 1)
+            vectors = strip.load(x, [j]) + [
+                strip.load(y, [j], self.source)[0] for y in ys
+            ]
+            left, *rights = vectors if mask is None else strip.masked(vectors, mask)
+            sums.set(several.times(left, rights, sums.get()))
+
+        # The last vector ends with the row, without the columns that it has seen already.
+        whole, start = self.width - 1 & -lanes, Variable(code, 0)
+        precise = result.widened()
+        long, sums = Sums(precise), Sums(several)
+
+        def so_far() -> Any:
+            return precise.add(
+                long.get(), precise.cast([strip.totals(sums.get())], result)
+            )
+
+        with code.repeat(lambda: start + _RUN * lanes <= whole):
+            with code.count(start, start + _RUN * lanes, lanes) as j:
+                add(j)
+            long.set(so_far())
+            sums.set(several.zeros())
+            start.set(start + _RUN * lanes)
+        with code.count(start, whole, lanes) as j:
+            add(j)
+        add(self.width - lanes, strip.mask_from(whole + lanes - self.width))
+        total = Variable(code, strip.totals(sums.get()))
+        with code.when(start > 0, False):
+            total.set(result.cast(so_far(), precise)[0])
+        return total.value

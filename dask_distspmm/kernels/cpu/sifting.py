@@ -6,17 +6,13 @@ vectorized, and so several times cheaper than looking each of them up.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
-from typing import Any
 
-import numba
 import numpy as np
-from numba.core import types
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu import vectors as simd
-from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
+from dask_distspmm.kernels.cpu.emitting import Array, Code, Variable, Word
+from dask_distspmm.kernels.cpu.native import address, compiled
 from dask_distspmm.kernels.rowsets import Span
 
 LEAST_NONZEROS = 1 << 16
@@ -28,6 +24,8 @@ def sifted(block: Block, offset: int, spans: Sequence[Span]) -> Block:
     """The block, or a copy without some nonzeros whose rows of B lie in no span."""
     if block.nnz < LEAST_NONZEROS or not spans:
         return block
+    if spans[0][0] <= offset and offset + block.shape[1] <= spans[0][1]:
+        return block
     edges = (np.array(spans).ravel() - offset).clip(0, block.shape[1])
     # Only the widest gaps between spans are kept.
     gaps = edges[2::2] - edges[1:-1:2]
@@ -38,45 +36,45 @@ def sifted(block: Block, offset: int, spans: Sequence[Span]) -> Block:
         return block
     positions = np.empty(int(2 * _MOST_SHARE * block.nnz) + _BATCH, "i8")
     indptr = np.empty_like(block.indptr)
-    arrays = (block.indptr, block.indices, edges.astype(block.indices.dtype))
-    count = _finder(block.indices.dtype)(*arrays, positions, indptr)
+    edges, marks = edges.astype(indptr.dtype), np.empty(_BATCH, "u1")
+    given = (block.indptr, block.indices, edges, positions)
+    lengths = (word for x in given for word in (address(x), len(x)))
+    find = compiled(_find, 10, indptr.itemsize)
+    count = find(*lengths, address(marks), address(indptr))
     if count < 0:
         return block
     chosen = positions[:count]
     return Block(indptr, block.indices[chosen], block.data[chosen], block.shape)
 
 
-@functools.cache
-def _finder(index: np.dtype[Any]) -> Any:
+def _find(size: int, code: Code, *words: Word) -> Word:
     """It gives -1 if the sample has misled, and the positions don't fit."""
-
-    def find(indptr: Any, indices: Any, edges: Any, positions: Any, kept: Any) -> int:
-        marks = np.empty(_BATCH, np.uint8)
-        words, one = marks.view(np.uint64), np.uint64(1)
-        count = row = 0
-        for start in range(0, len(indices), _BATCH):
-            if count + _BATCH > len(positions):
-                return -1
-            columns = indices[start : start + _BATCH]
-            marks[:] = 0
-            for r in range(0, len(edges), 2):
-                low, high = edges[r], edges[r + 1]
-                for q in range(len(columns)):
-                    marks[q] |= (columns[q] >= low) & (columns[q] < high)
-            for w in range(len(words)):
-                word = words[w]
-                while word:
-                    byte = np.int64(simd.count_bits((word - one) & ~word)) >> 3
-                    positions[count] = start + 8 * w + byte
-                    count += 1
-                    word &= word - one
-        for n in range(count):
-            while indptr[row] <= positions[n]:
-                kept[row] = n
-                row += 1
-        kept[row:] = count
-        return count
-
-    inputs, own = (vector_of(index),) * 3, numba.from_dtype(index)[::1]
-    signature = types.int64(*inputs, types.int64[::1], own)
-    return compile_variant(numba.njit, find, signature, str(index), nogil=True)
+    indptr, height, indices, nnz, edges, ends, positions, room, marks, kept = words
+    builder, found = code.builder, Array(positions)
+    count, start = Variable(code, 0), Variable(code, 0)
+    with code.repeat(lambda: (start < nnz) & (count + _BATCH < room)):
+        columns, length = (
+            Array(indices, size).after(start),
+            code.least(nnz - start, _BATCH),
+        )
+        with code.count(0, _BATCH // 8, vectorized=True) as w:
+            Array(marks)[w] = 0
+        with code.count(0, ends, 2) as r:
+            low, high = (Array(edges, size).raw(r + n) for n in (0, 1))
+            with code.count(0, length, vectorized=True) as q:
+                beyond = builder.sub(columns.raw(q), low)
+                inside = builder.icmp_unsigned("<", beyond, builder.sub(high, low))
+                Array(marks, 1)[q] |= code.flag(Word(code, inside))
+        with code.count(0, _BATCH // 8) as w:
+            word = Variable(code, Array(marks)[w])
+            with code.repeat(lambda: word > 0):
+                found[count] = start + 8 * w + ((word - 1 & (word ^ -1)).bits() >> 3)
+                count.set(count + 1)
+                word.set(word & word - 1)
+        start.set(start + _BATCH)
+    n, found[count] = Variable(code, 0), nnz
+    with code.count(0, height) as row:
+        with code.repeat(lambda: found[n] < Array(indptr, size)[row]):
+            n.set(n + 1)
+        Array(kept, size)[row] = n
+    return code.select(start < nnz, -1, count)

@@ -1,9 +1,8 @@
 """The inner loop: each row of C as a weighted sum of rows of B.
 
 A row of C stays in registers while its nonzeros are walked, so C is written once and
-B is only read. The loop is compiled for each strip shape (see `vectors`) and takes
-plain addresses: the row of B for index ``j`` lies at ``base + j * stride``, or where
-there is a halo, from ``j = split`` on, at ``halo + j * stride``.
+B is only read. One function holds the loop for every `Shape`, so it serves any width.
+It takes plain addresses: see `Entries`. `tuning` chooses what changes only its speed.
 """
 
 from __future__ import annotations
@@ -11,198 +10,190 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-import numba
 import numpy as np
-from numba.core import types
 
-from dask_distspmm.kernels.cpu import vectors as simd
-from dask_distspmm.kernels.cpu.compiling import compile_variant, target_features
+from dask_distspmm.kernels.cpu.emitting import Array, Code, Variable, Word
+from dask_distspmm.kernels.cpu.native import compiled
+from dask_distspmm.kernels.cpu.tuning import Tuning, shapes
+from dask_distspmm.kernels.cpu.vectors import Entries, Shape, Strip, Sums, Vectors
+from dask_distspmm.kernels.processor import CACHE_LINE
 
-#: Nonzeros between prefetching a row of B and using it.
-AHEAD = 32
-#: A vector's product is bound by reading A itself, so that is prefetched too.
-_STREAM_AHEAD = 512
 #: Longer rows are summed in segments of this many nonzeros, and the segments in double
 #: precision, so that rounding error does not grow with the length of a row.
 SEGMENT = 128
-#: Prefetching costs more than it saves while B fits in cache. A vector's rows are so
-#: cheap that even the last level's latency shows.
-_CACHED_BYTES, _CACHED_VECTOR_BYTES = 4 << 20, 2 << 20
-_CACHED_RESULT_BYTES = 8 << 20
-
-_SIGNATURE = types.void(*[types.int64] * 10)
-
-
-@functools.cache
-def _vectors_per_strip() -> int:
-    # Leave half of the registers free: AVX-512 has 2048 bytes of them, AVX2 and NEON 512.
-    return 8 if "+avx512f" in target_features() else 4
+#: A narrow product is bound by reading A itself, so that is prefetched, by so many bytes.
+STREAM_AHEAD = 2048
 
 
 def row_sums(
     index: np.dtype[Any],
     source: np.dtype[Any],
-    out: np.ndarray,
-    stride: int,
-    b_bytes: int,
-    accumulate: bool,
-    has_halo: bool = False,
+    dtype: np.dtype[Any],
     reduce: str = "sum",
+    has_halo: bool = False,
 ) -> Any:
-    """The C function that sums rows of ``source`` numbers into rows of ``out``.
+    """The C function that sums rows of ``source`` numbers into rows of ``dtype``.
 
-    Its arguments are ``indptr, indices, values, n_rows, base, stride, out, width, halo,
-    split``, with arrays given by address. ``b_bytes`` is the size of all the rows.
+    Its arguments are the two `Tuning.words`, then ``indptr, indices, values, n_rows,
+    base, stride, out, width, halo, split``, with arrays given by address.
     """
-    dtype, width = out.dtype, out[0].size
-    lanes = min(simd.CACHE_LINE // dtype.itemsize, 1 << width.bit_length() - 1)
-    vectors = -(-width // lanes)
-    strips = -(-vectors // _vectors_per_strip())
-    strip = simd.Strip(source, dtype, lanes, -(-vectors // strips), reduce)
-    # A constant stride folds into the load's addressing, which only a vector notices.
-    fixed_stride = stride if width == 1 and stride in (1, source.itemsize) else 0
-    # Streaming saves reading memory that is about to be overwritten, by whole lines.
-    streaming = (
-        not accumulate
-        and out.nbytes > _CACHED_RESULT_BYTES
-        and lanes * dtype.itemsize == simd.CACHE_LINE
-        and width == strips * strip.count * lanes
-        and out.ctypes.data % simd.CACHE_LINE == 0
-    )
-    how = (outgrows_cache(b_bytes, width), accumulate, streaming, has_halo)
-    return _compile(index, strip, strips > 1, fixed_stride, *how)
+    return compiled(emit_row_sums, 12, index, source, dtype, reduce, has_halo)
 
 
-def outgrows_cache(b_bytes: int, width: int) -> bool:
-    return b_bytes > (_CACHED_VECTOR_BYTES if width == 1 else _CACHED_BYTES)
-
-
-@functools.cache
-def _compile(
+def emit_row_sums(
     index: np.dtype[Any],
-    strip: simd.Strip,
-    wide: bool,
-    fixed_stride: int,
-    prefetching: bool,
-    accumulate: bool,
-    streaming: bool,
+    source: np.dtype[Any],
+    dtype: np.dtype[Any],
+    reduce: str,
     has_halo: bool,
-) -> Any:
-    index_type, value_type = numba.from_dtype(index), numba.from_dtype(strip.dtype)
-    precise = strip.widened()
-    source_size, size = strip.source.itemsize, strip.dtype.itemsize
-    index_size = index.itemsize
-    lanes, most = strip.lanes, strip.lanes * strip.count
-    lines = -(-most * source_size // simd.CACHE_LINE)
-    single = most == 1
-    fours = single and strip.reduce == "sum"
-    # Whole rows go to the second level, which allows more misses in flight.
-    level = 1 if single else 2
+    code: Code,
+    *words: Word,
+) -> None:
+    kind = (index, source, dtype, reduce, has_halo)
+    code.dispatch(
+        [functools.partial(_Loop, *kind, x) for x in shapes(source, dtype)], *words
+    )
 
-    def row_sums(
-        indptr: int,
-        indices: int,
-        values: int,
-        n_rows: int,
-        base: int,
-        any_stride: int,
-        out: int,
-        any_width: int,
-        halo: int,
-        split: int,
+
+class _Loop:
+    """Emits the loop for one shape, or for `None`, for a contiguous vector."""
+
+    def __init__(
+        self,
+        index: np.dtype[Any],
+        source: np.dtype[Any],
+        dtype: np.dtype[Any],
+        reduce: str,
+        has_halo: bool,
+        shape: Shape | None,
+        code: Code,
+        *words: Word,
     ) -> None:
-        width = 1 if single else any_width
-        stride = fixed_stride if fixed_stride else any_stride
-        rows = (indices, base, halo if has_halo else base, split, stride)
-        last = simd.read(index_type, indptr, n_rows) - 1
-        strips = (width + most - 1) // most if wide else 1
-        narrowest, wider = width // strips, width % strips
+        packed, indptr, indices, self.values, n_rows, base, stride, *rest = words
+        out, width, halo, split = rest
+        self.code, self.source, self.tuning = code, source, Tuning.unpacked(packed)
+        self.strip = Strip(code, dtype, shape or Shape(1, 1), reduce)
+        lanes, count = self.strip.shape
+        # A constant stride folds into the load's addressing, which a vector notices.
+        step = stride if shape else source.itemsize
+        entries = Entries.of(index, indices, base, step, *(halo, split) * has_halo)
+        bounds = Array(indptr, index.itemsize)
+        self.last = bounds[n_rows] - 1
+        self.is_narrow = lanes * count * dtype.itemsize <= CACHE_LINE
 
-        def look_ahead(p: int, origin: int, columns: int) -> None:
-            row = simd.row_at(index_type, rows, min(p + AHEAD, last)) + origin
-            for line in range(lines):
-                simd.prefetch(row + line * simd.CACHE_LINE, level)
-            if lanes > 1:  # rows seldom start on a line
-                simd.prefetch(row + columns * source_size - 1, level)
+        strips, lead = code.word(1), None
+        if not self.is_narrow:
+            shifted = self.tuning.lead > 0
+            lead = code.select(shifted, self.tuning.lead, lanes)
+            most = code.select(shifted, lanes * (count - 1), lanes * count)
+            strips = (width + most - 1) // most
+        narrowest = width // strips if count > 1 else code.word(lanes)
+        wider = width - narrowest * strips if lead is not None else code.word(0)
+        with code.count(0, n_rows) as i:
+            start, stop = bounds[i], bounds[i + 1]
+            column = Variable(code, 0)
+            # Nothing is added to an empty row.
+            with (
+                code.when(stop - start >= self.tuning.accumulate, True),
+                code.count(0, strips) as s,
+            ):
+                self.columns = narrowest + code.flag(s < wider)
+                self.entries = entries.moved(column * source.itemsize)
+                self.places = self.strip.places(self.columns, lead)
+                target = out + (i * width + column) * dtype.itemsize
+                self.finish(self.row(start, stop), target)
+                column.set(column + self.columns)
+        with code.when(self.tuning.streaming > 0):
+            code.builder.fence("seq_cst")
 
-        def term(total: Any, p: int, origin: int, columns: int) -> Any:
-            row = simd.row_at(index_type, rows, p) + origin
-            value = simd.read(value_type, values, p)
-            return simd.multiply_add(total, value, row, columns)
+    def row(self, start: Word, stop: Word) -> Vectors:
+        code, strip, precise = self.code, self.strip, self.strip.widened()
+        by_fours = self.is_narrow and strip.reduce == "sum"
+        segment = self.by_fours if by_fours else self.one_by_one
+        if strip.reduce != "sum" or strip.dtype.kind not in "fc":
+            return segment(start, stop)
+        total = Sums(strip)
+        with code.either(stop - start <= SEGMENT, True) as (short, long):
+            with short:
+                total.set(segment(start, stop))
+            with long:
+                sums = Sums(precise)
+                end = code.select(stop - start > self.tuning.longest, start, stop)
+                with code.count(start, end, SEGMENT) as p:
+                    part = segment(p, code.least(p + SEGMENT, stop))
+                    sums.set(precise.add(sums.get(), precise.cast(part, strip)))
+                total.set(strip.cast(sums.get(), precise))
+        return total.get()
 
-        def alone(p: int, origin: int) -> Any:
-            return term(simd.zeros(strip), p, origin, 1)
+    def term(self, p: Word, total: Vectors | None = None) -> Vectors:
+        row = self.strip.load(self.entries.row(p), self.places, self.source)
+        return self.strip.times(self.strip.spread(self.values, p), row, total)
 
-        def by_fours(p: int, stop: int, origin: int) -> Any:
-            # For a vector, the costs are additions that wait for each other and the
-            # mispredicted end of each row. A last group that always has three terms,
-            # some of them discarded, ends most short rows at the same point.
-            total = simd.zeros(strip)
-            while p < stop:
-                simd.prefetch(indices + (p + _STREAM_AHEAD) * index_size, 1)
-                simd.prefetch(values + (p + _STREAM_AHEAD) * size, 1)
-                if prefetching:
-                    for q in range(4):
-                        look_ahead(p + q, origin, 1)
-                a = alone(p, origin)
-                if p + 4 <= stop:
-                    b = alone(p + 1, origin)
-                    c = alone(p + 2, origin)
-                    d = alone(p + 3, origin)
-                    total = simd.add(total, simd.add(simd.add(a, b), simd.add(c, d)))
-                    p += 4
-                else:
-                    b = simd.only_if(p + 1 < stop, alone(min(p + 1, stop - 1), origin))
-                    c = simd.only_if(p + 2 < stop, alone(stop - 1, origin))
-                    total = simd.add(total, simd.add(simd.add(a, b), c))
-                    break
-            return total
+    def look_ahead(self, p: Word, count: int) -> None:
+        code, (lanes, vectors) = self.code, self.strip.shape
+        size = self.source.itemsize
+        # Whole rows go to the second level, which allows more misses in flight.
+        level = 1 if self.is_narrow else 2
+        with code.when(self.tuning.ahead > 0):
+            first = code.least(p + self.tuning.ahead, self.last - (count - 1))
+            for row in [self.entries.row(first + n) for n in range(count)]:
+                for byte in range(0, max(vectors - 1, 1) * lanes * size, CACHE_LINE):
+                    code.prefetch(row, level, byte)
+                if vectors > 1:
+                    code.prefetch(row, level, self.columns * size - 1)
 
-        def segment(p: Any, stop: Any, origin: int, columns: int) -> Any:
-            total = simd.zeros(strip)
-            while p < stop:
-                if prefetching:
-                    look_ahead(p, origin, columns)
-                total = term(total, p, origin, columns)
-                p += 1
-            return total
+    def one_by_one(self, start: Word, stop: Word) -> Vectors:
+        total = Sums(self.strip)
+        with self.code.count(start, stop) as p:
+            self.look_ahead(p, 1)
+            total.set(self.term(p, total.get()))
+        return total.get()
 
-        stop: Any = np.int64(simd.read(index_type, indptr, 0))
-        for i in range(n_rows):
-            start, stop = stop, np.int64(simd.read(index_type, indptr, i + 1))
-            if accumulate and start == stop:
-                continue
-            column = 0
-            for s in range(strips):
-                columns = narrowest + (s < wider)
-                origin = column * source_size
-                target = out + (i * width + column) * size
-                # `fours` is tested here, not in `segment`, to be pruned before inlining.
-                if stop - start <= SEGMENT:
-                    if fours:
-                        total = by_fours(start, stop, origin)
-                    else:
-                        total = segment(start, stop, origin, columns)
-                else:
-                    long = simd.zeros(precise)
-                    for p in range(start, stop, SEGMENT):
-                        end = min(p + SEGMENT, stop)
-                        if fours:
-                            part = by_fours(p, end, origin)
-                        else:
-                            part = segment(p, end, origin, columns)
-                        long = simd.add(long, part)
-                    total = simd.add(simd.zeros(strip), long)
-                if accumulate:
-                    total = simd.add(total, simd.load(strip, target, columns))
-                if streaming:
-                    simd.stream(total, target, columns)
-                else:
-                    simd.store(total, target, columns)
-                column += columns
-        if streaming:
-            simd.fence()
+    def by_fours(self, start: Word, stop: Word) -> Vectors:
+        """In a narrow row, the costs are additions that wait for each other and the
+        mispredicted end of the row. So terms are added up in fours first, and the last
+        group is the four that end the row, less those that aren't its own."""
+        code, strip = self.code, self.strip
+        total, p = Sums(strip), Variable(code, start)
 
-    flags = f"{wide:d}{prefetching:d}{accumulate:d}{streaming:d}{has_halo:d}"
-    variant = f"{index}_{strip}_{fixed_stride}_{flags}"
-    return compile_variant(numba.cfunc, row_sums, _SIGNATURE, variant)
+        def look_ahead() -> None:
+            code.prefetch(self.entries.indices.after(p).address, 1, STREAM_AHEAD)
+            code.prefetch(self.values + p * strip.dtype.itemsize, 1, STREAM_AHEAD)
+            self.look_ahead(p, 4)
+
+        def last_group(positions: list[Word]) -> None:
+            masks = zip(positions, strip.masks_of_last(stop - p, 4), strict=True)
+            a, b, c, d = (strip.masked(self.term(q), mask) for q, mask in masks)
+            total.set(
+                strip.add(total.get(), strip.add(strip.add(a, b), strip.add(c, d)))
+            )
+
+        with code.repeat(lambda: p + 4 < stop):
+            look_ahead()
+            group = None
+            for n in range(4):
+                group = self.term(p + n, group)
+            total.set(strip.add(total.get(), group or []))
+            p.set(p + 4)
+        with code.either(stop >= 4, True) as (usually, at_the_very_start):
+            with usually:
+                look_ahead()
+                last_group([stop - n for n in (4, 3, 2, 1)])
+            with at_the_very_start, code.when(stop > 0):
+                last_group([stop - code.least(stop, n) for n in (4, 3, 2, 1)])
+        return total.get()
+
+    def finish(self, total: Vectors, target: Word) -> None:
+        code, strip = self.code, self.strip
+        sums = Sums(strip)
+        sums.set(total)
+        with code.when(self.tuning.accumulate > 0):
+            sums.set(strip.add(total, strip.load(target, self.places)))
+        if strip.shape.lanes * strip.shape.vectors * strip.dtype.itemsize % CACHE_LINE:
+            strip.store(sums.get(), target, self.places)
+            return
+        with code.either(self.tuning.streaming > 0) as (streamed, stored):
+            with streamed:
+                strip.stream(sums.get(), target)
+            with stored:
+                strip.store(sums.get(), target, self.places)

@@ -1,4 +1,4 @@
-"""Explicit SIMD for Numba: a piece of one row of C, held in registers.
+"""Explicit SIMD: a piece of one row of C, held in registers.
 
 A `Strip` is ``count`` LLVM vectors of ``lanes`` columns each. The vectors sit side by
 side, except that the last is moved left to end at the strip's last column. Seven
@@ -9,20 +9,29 @@ specific to one instruction set.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
-import numba
 import numpy as np
 from llvmlite import ir
-from numba.core import cgutils, types
-from numba.extending import intrinsic, models, register_model
 
+from dask_distspmm.kernels.cpu.emitting import I32, Array, Code, Variable, Word
 from dask_distspmm.kernels.reducing import identity
 
-CACHE_LINE = 64
+Vectors = list[Any]
+#: The type of indices that are the rows' addresses.
+ADDRESS = np.dtype("u8")
 
-_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+
+class Shape(NamedTuple):
+    lanes: int
+    vectors: int
+
+    @classmethod
+    def of(cls, columns: int, most_lanes: int) -> Shape:
+        lanes = min(most_lanes, 1 << columns.bit_length() - 1)
+        return cls(lanes, -(-columns // lanes))
 
 
 def _scalar(dtype: np.dtype[Any]) -> ir.Type:
@@ -32,431 +41,248 @@ def _scalar(dtype: np.dtype[Any]) -> ir.Type:
     return ir.IntType(8 * dtype.itemsize)
 
 
-def _vector(dtype: np.dtype[Any], lanes: int) -> ir.VectorType:
-    return ir.VectorType(_scalar(dtype), lanes * (2 if dtype.kind == "c" else 1))
+@dataclass(frozen=True)
+class Strip:
+    """Emits arithmetic in ``dtype``. With another ``reduce``, to add is to take the
+    larger or the smaller."""
 
+    code: Code
+    dtype: np.dtype[Any]
+    shape: Shape
+    reduce: str = "sum"
 
-class Strip(types.Type):
-    """Numba's type for sums of ``dtype`` over rows of B that hold ``source``.
+    @property
+    def builder(self) -> Any:
+        return self.code.builder
 
-    With another ``reduce``, to add is to take the larger or the smaller.
-    """
+    @property
+    def vector(self) -> ir.VectorType:
+        parts = 1 + (self.dtype.kind == "c")
+        return ir.VectorType(_scalar(self.dtype), self.shape.lanes * parts)
 
-    def __init__(
-        self,
-        source: np.dtype[Any],
-        dtype: np.dtype[Any],
-        lanes: int,
-        count: int,
-        reduce: str = "sum",
-    ) -> None:
-        self.source, self.dtype, self.lanes, self.count = source, dtype, lanes, count
-        self.vector, self.reduce = _vector(dtype, lanes), reduce
-        super().__init__(f"Strip_{source}_{dtype}_{count}x{lanes}_{reduce}")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Strip, (self.source, self.dtype, self.lanes, self.count, self.reduce)
-
-    def pointers(
-        self, builder: Any, dtype: np.dtype[Any], address: Any, width: Any
-    ) -> Iterator[Any]:
-        """Where each vector lies in ``width`` numbers of ``dtype`` at ``address``."""
-        start = builder.inttoptr(address, _I8.as_pointer())
-        for i in range(self.count):
-            column = _I64(i * self.lanes)
-            if i and i == self.count - 1:
-                column = builder.sub(width, _I64(self.lanes))
-            byte = builder.gep(start, [builder.mul(column, _I64(dtype.itemsize))])
-            yield builder.bitcast(byte, _vector(dtype, self.lanes).as_pointer())
-
-    def parts(self, builder: Any, value: Any) -> list[Any]:
-        return [builder.extract_value(value, i) for i in range(self.count)]
-
-    def add(self, builder: Any, x: Any, y: Any) -> Any:
-        if self.reduce != "sum":
-            return self._extreme(builder, x, y)
-        if self.dtype.kind in "fc":
-            return builder.fadd(x, y)
-        return builder.or_(x, y) if self.dtype.kind == "b" else builder.add(x, y)
-
-    def _extreme(self, builder: Any, x: Any, y: Any) -> Any:
-        """NaN wins. LLVM's own intrinsic for that takes twice the instructions."""
-        beats = ">" if self.reduce == "max" else "<"
-        if (kind := self.dtype.kind) != "f":
-            compare = builder.icmp_signed if kind == "i" else builder.icmp_unsigned
-            return builder.select(compare(beats, y, x), y, x)
-        best = builder.select(builder.fcmp_ordered(beats, y, x), y, x)
-        return builder.select(builder.fcmp_unordered("uno", y, y), y, best)
+    def holding(self, dtype: np.dtype[Any]) -> Strip:
+        return replace(self, dtype=dtype)
 
     def widened(self) -> Strip:
         """The same columns in double precision."""
-        wide = {"f": np.dtype("f8"), "c": np.dtype("c16")}.get(self.dtype.kind)
-        shape = (self.lanes, self.count)
-        return Strip(self.source, wide or self.dtype, *shape, self.reduce)
+        wide = {"f": "f8", "c": "c16"}.get(self.dtype.kind, self.dtype)
+        return self.holding(np.dtype(wide))
 
-
-@register_model(Strip)
-class _StripModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, strip: Strip) -> None:
-        super().__init__(manager, strip, ir.ArrayType(strip.vector, strip.count))
-
-
-def _shuffle(builder: Any, x: Any, y: Any, order: list[int]) -> Any:
-    mask = ir.Constant(ir.VectorType(_I32, len(order)), order)
-    return builder.shuffle_vector(x, y, mask)
-
-
-def _broadcast(builder: Any, scalar: Any, vector: ir.VectorType) -> Any:
-    first = builder.insert_element(vector(ir.Undefined), scalar, _I32(0))
-    return _shuffle(builder, first, first, [0] * vector.count)
-
-
-def _convert(builder: Any, x: Any, old: np.dtype[Any], new: np.dtype[Any]) -> Any:
-    """NumPy's cast of a vector from ``old`` to ``new``."""
-    n = x.type.count
-    target = ir.VectorType(_scalar(new), n)
-    if old.kind == "b":  # NumPy reads any nonzero byte as True
-        x = builder.icmp_unsigned("!=", x, x.type(None))
-    if x.type != target:
-        if old.kind in "fc":
-            grows = np.finfo(new).bits > np.finfo(old).bits
-            cast = builder.fpext if grows else builder.fptrunc
-        elif new.kind in "fc":
-            cast = builder.sitofp if old.kind == "i" else builder.uitofp
-        else:
-            cast = builder.sext if old.kind == "i" else builder.zext
-        x = cast(x, target)
-    if new.kind == "c" and old.kind != "c":
-        x = _shuffle(builder, x, target(None), [j for i in range(n) for j in (i, n)])
-    return x
-
-
-def _fused(builder: Any, x: Any, y: Any, total: Any) -> Any:
-    vector = total.type
-    name = f"llvm.fmuladd.v{vector.count}{vector.element.intrinsic_name}"
-    function = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(vector, [vector] * 3), name
-    )
-    return builder.call(function, [x, y, total])
-
-
-def _multiply_add(builder: Any, strip: Strip, total: Any, value: Any, row: Any) -> Any:
-    vector, kind = strip.vector, strip.dtype.kind
-    if kind == "c":
-        real = _broadcast(builder, builder.extract_value(value, 0), vector)
-        imag = _broadcast(builder, builder.extract_value(value, 1), vector)
-        signs = ir.Constant(vector, [-1.0, 1.0] * strip.lanes)
-        swapped = _shuffle(builder, row, row, [i ^ 1 for i in range(vector.count)])
-        cross = builder.fmul(builder.fmul(imag, signs), swapped)
-        return builder.fadd(total, _fused(builder, real, row, cross))
-    if kind == "b":
-        value = builder.zext(value, _I8)
-    value = _broadcast(builder, value, vector)
-    if kind != "f":
-        return strip.add(builder, total, builder.mul(value, row))
-    if strip.reduce != "sum":
-        return strip.add(builder, total, builder.fmul(value, row))
-    return _fused(builder, value, row, total)
-
-
-@intrinsic
-def zeros(_: Any, reference: Any) -> Any:
-    """A strip of the `Strip` type given, to which nothing has been added."""
-    strip = reference.instance_type
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if strip.reduce == "sum":
-            return context.get_constant_null(strip)
-        number = identity(strip.reduce, strip.dtype)
-        return cgutils.pack_array(builder, [strip.vector(number)] * strip.count)
-
-    return strip(reference), generate
-
-
-@intrinsic
-def multiply_add(_: Any, strip: Any, value: Any, address: Any, width: Any) -> Any:
-    """``strip + value * row``, for the row of B at ``address``."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointers = strip.pointers(builder, strip.source, args[2], args[3])
-        sums = []
-        for total, pointer in zip(strip.parts(builder, args[0]), pointers, strict=True):
-            row = builder.load(pointer, align=1)
-            row = _convert(builder, row, strip.source, strip.dtype)
-            sums.append(_multiply_add(builder, strip, total, args[1], row))
-        return cgutils.pack_array(builder, sums)
-
-    return strip(strip, value, types.int64, types.int64), generate
-
-
-@intrinsic
-def add(_: Any, left: Any, right: Any) -> Any:
-    """``left + right``, in the precision of ``left``."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        xs, ys = left.parts(builder, args[0]), right.parts(builder, args[1])
-        ys = [_convert(builder, y, right.dtype, left.dtype) for y in ys]
-        sums = [left.add(builder, x, y) for x, y in zip(xs, ys, strict=True)]
-        return cgutils.pack_array(builder, sums)
-
-    return left(left, right), generate
-
-
-def _times(builder: Any, strip: Strip, total: Any, x: Any, y: Any) -> Any:
-    """``total + x * y``, column by column. ``total`` may be None."""
-    kind, places = strip.dtype.kind, range(strip.vector.count)
-    if kind == "f":
-        return builder.fmul(x, y) if total is None else _fused(builder, x, y, total)
-    if kind == "c":
-        real, imag = (
-            _shuffle(builder, x, x, [i & ~1 | n for i in places]) for n in (0, 1)
-        )
-        imag = builder.fmul(imag, ir.Constant(strip.vector, [-1.0, 1.0] * strip.lanes))
-        cross = builder.fmul(imag, _shuffle(builder, y, y, [i ^ 1 for i in places]))
-        term = _fused(builder, real, y, cross)
-    else:
-        term = builder.mul(x, y)
-    return term if total is None else strip.add(builder, total, term)
-
-
-def _totals(builder: Any, strip: Strip, vectors: list[Any]) -> list[Any]:
-    """The sum of each vector's columns. Vectors are halved and joined in pairs."""
-    parts = 1 + (strip.dtype.kind == "c")
-    group = strip.vector.count
-    while group > parts:
-        width, group = vectors[0].type.count, group // 2
-        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
-        places = range(width * min(len(vectors), 2))
-        halves = [[i for i in places if i // group % 2 == n] for n in (0, 1)]
-        vectors = [
-            strip.add(builder, *(_shuffle(builder, x, y, half) for half in halves))
-            for x, y in pairs
+    def places(self, columns: Word | int, lead: Word | None = None) -> list[Any]:
+        """Each vector's first column. The second's may be a ``lead`` of under ``lanes``."""
+        lanes, count = self.shape
+        inner = [
+            (lanes if lead is None else lead) + n * lanes for n in range(count - 2)
         ]
-    numbers = [
-        builder.extract_element(x, _I32(i))
-        for x in vectors
-        for i in range(x.type.count)
-    ]
-    if parts == 2:
-        pairs = zip(numbers[::2], numbers[1::2], strict=True)
-        return [cgutils.make_anonymous_struct(builder, pair) for pair in pairs]
-    is_bool = strip.dtype.kind == "b"
-    return [builder.trunc(x, ir.IntType(1)) if is_bool else x for x in numbers]
+        return [0, *inner, columns - lanes][:count]
 
+    def zeros(self) -> Vectors:
+        """A strip to which nothing has been added."""
+        number = None if self.reduce == "sum" else identity(self.reduce, self.dtype)
+        return [self.vector(number)] * self.shape.vectors
 
-@intrinsic
-def dots(_: Any, reference: Any, left: Any, rights: Any, width: Any) -> Any:
-    """The inner products of a strip of ``dtype`` with 1, 2 or 4 strips of ``source``.
+    def _pointers(self, address: Word, places: Sequence[Word | int]) -> Vectors:
+        size = self.dtype.itemsize
+        return [self.code.pointer(address, self.vector, n * size) for n in places]
 
-    They are given by address. Each is summed in the same order, however many there are.
-    """
-    strip = reference.instance_type
-    dtype, vector = strip.dtype, strip.vector
-    lanes = ir.VectorType(_I32, vector.count)
-    columns = ir.Constant(
-        lanes, [n * strip.lanes // lanes.count for n in range(lanes.count)]
-    )
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        twice = builder.trunc(
-            builder.sub(_I64(strip.count * strip.lanes), args[3]), _I32
-        )
-        once = builder.icmp_signed(">=", columns, _broadcast(builder, twice, lanes))
-
-        def vectors(source: np.dtype[Any], address: Any) -> Iterator[Any]:
-            for i, at in enumerate(strip.pointers(builder, source, address, args[3])):
-                x = _convert(builder, builder.load(at, align=1), source, dtype)
-                overlaps = i and i == strip.count - 1
-                yield builder.select(once, x, vector(None)) if overlaps else x
-
-        rows = [
-            vectors(strip.source, y) for y in cgutils.unpack_tuple(builder, args[2])
+    def load(
+        self, address: Word, places: Sequence[Word | int], source: Any = None
+    ) -> Vectors:
+        """From numbers of type ``source``, if that is another."""
+        given = self if source is None else self.holding(source)
+        loaded = [
+            self.builder.load(p, align=1) for p in given._pointers(address, places)
         ]
-        sums = [None] * len(rows)
-        for x, *ys in zip(vectors(dtype, args[1]), *rows, strict=True):
-            sums = [_times(builder, strip, sums[n], x, y) for n, y in enumerate(ys)]
-        totals = _totals(builder, strip, sums)
-        return context.make_tuple(builder, signature.return_type, totals)
+        return self.cast(loaded, given)
 
-    result = types.UniTuple(numba.from_dtype(dtype), len(rights))
-    addresses = types.UniTuple(types.int64, len(rights))
-    return result(reference, types.int64, addresses, types.int64), generate
+    def store(self, xs: Vectors, address: Word, places: Sequence[Word | int]) -> None:
+        for x, pointer in zip(xs, self._pointers(address, places), strict=True):
+            self.builder.store(x, pointer, align=1)
 
+    def stream(self, xs: Vectors, address: Word) -> None:
+        """`store` aligned vectors without reading their lines first. A fence must follow."""
+        lanes, count = self.shape
+        hint = self.builder.module.add_metadata([I32(1)])
+        pointers = self._pointers(address, range(0, lanes * count, lanes))
+        for x, pointer in zip(xs, pointers, strict=True):
+            stored = self.builder.store(x, pointer, lanes * self.dtype.itemsize)
+            stored.set_metadata("nontemporal", hint)
 
-@intrinsic
-def only_if(_: Any, condition: Any, strip: Any) -> Any:
-    """``strip``, or else zeros, with no branch to mispredict."""
+    def shuffle(self, x: Any, y: Any, order: Sequence[int]) -> Any:
+        mask = ir.Constant(ir.VectorType(I32, len(order)), list(order))
+        return self.builder.shuffle_vector(x, y, mask)
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        bits = ir.IntType(8 * strip.dtype.itemsize * strip.lanes)
-        mask = builder.sext(args[0], bits)
-        parts = [builder.bitcast(x, bits) for x in strip.parts(builder, args[1])]
-        parts = [builder.bitcast(builder.and_(x, mask), strip.vector) for x in parts]
-        return cgutils.pack_array(builder, parts)
+    def spread(self, values: Word, p: Word | int) -> Any:
+        """Element ``p`` of an array, in every lane."""
+        one = replace(self, shape=Shape(1, 1))
+        (x,) = one.load(values, [p])
+        return self.shuffle(x, x, [*range(x.type.count)] * self.shape.lanes)
 
-    return strip(types.boolean, strip), generate
+    def cast(self, xs: Vectors, old: Strip) -> Vectors:
+        """As NumPy does."""
+        return [self._cast(x, old.dtype) for x in xs]
 
+    def _cast(self, x: Any, old: np.dtype[Any]) -> Any:
+        builder, new, n = self.builder, self.dtype, x.type.count
+        target = ir.VectorType(_scalar(new), n)
+        if old.kind == "b":  # NumPy reads any nonzero byte as True
+            x = builder.icmp_unsigned("!=", x, x.type(None))
+        if x.type != target:
+            if old.kind in "fc":
+                grows = np.finfo(new).bits > np.finfo(old).bits
+                cast = builder.fpext if grows else builder.fptrunc
+            elif new.kind in "fc":
+                cast = builder.sitofp if old.kind == "i" else builder.uitofp
+            else:
+                cast = builder.sext if old.kind == "i" else builder.zext
+            x = cast(x, target)
+        if new.kind == "c" and old.kind != "c":
+            x = self.shuffle(x, target(None), [j for i in range(n) for j in (i, n)])
+        return x
 
-@intrinsic
-def row_at(_: Any, reference: Any, rows: Any, p: Any) -> Any:
-    """The address of the row of B that nonzero ``p`` meets, with no branch to mispredict.
+    def add(self, xs: Vectors, ys: Vectors) -> Vectors:
+        return [self._add(x, y) for x, y in zip(xs, ys, strict=True)]
 
-    ``rows`` is ``(indices, base, halo, split, stride)``: see `sums`.
-    """
-    index = reference.instance_type
+    def _add(self, x: Any, y: Any) -> Any:
+        builder, kind = self.builder, self.dtype.kind
+        if self.reduce == "sum":
+            add = builder.or_ if kind == "b" else builder.add
+            return builder.fadd(x, y) if kind in "fc" else add(x, y)
+        beats = ">" if self.reduce == "max" else "<"
+        if kind != "f":
+            compare = builder.icmp_signed if kind == "i" else builder.icmp_unsigned
+            return builder.select(compare(beats, y, x), y, x)
+        # NaN wins. LLVM's own intrinsic for that takes twice the instructions.
+        best = builder.select(builder.fcmp_ordered(beats, y, x), y, x)
+        return builder.select(builder.fcmp_unordered("uno", y, y), y, best)
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        indices, base, halo, split, stride = cgutils.unpack_tuple(builder, args[1])
-        start = builder.inttoptr(indices, context.get_data_type(index).as_pointer())
-        j = builder.load(builder.gep(start, [args[2]]), align=1)
-        j = context.cast(builder, j, index, types.int64)
-        origin = builder.select(builder.icmp_signed("<", j, split), base, halo)
-        origin.set_metadata("unpredictable", builder.module.add_metadata([]))
-        return builder.add(origin, builder.mul(j, stride))
+    def times(self, x: Any, ys: Vectors, totals: Vectors | None = None) -> Vectors:
+        """``totals + x * ys``, for one vector ``x``."""
+        pairs = zip(ys, totals or [None] * len(ys), strict=True)
+        return [self._times(x, y, total) for y, total in pairs]
 
-    return types.int64(reference, types.UniTuple(types.int64, 5), types.int64), generate
-
-
-@intrinsic
-def load(_: Any, reference: Any, address: Any, width: Any) -> Any:
-    """The strip of C at ``address``."""
-    strip = reference.instance_type
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointers = strip.pointers(builder, strip.dtype, args[1], args[2])
-        return cgutils.pack_array(builder, [builder.load(p, align=1) for p in pointers])
-
-    return strip(reference, types.int64, types.int64), generate
-
-
-@intrinsic
-def store(_: Any, strip: Any, address: Any, width: Any) -> Any:
-    """Write a strip of C to ``address``."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointers = strip.pointers(builder, strip.dtype, args[1], args[2])
-        for part, pointer in zip(strip.parts(builder, args[0]), pointers, strict=True):
-            builder.store(part, pointer, align=1)
-
-    return types.void(strip, types.int64, types.int64), generate
-
-
-@intrinsic
-def stream(_: Any, strip: Any, address: Any, width: Any) -> Any:
-    """`store` whole, aligned cache lines without reading them first. See `fence`."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointers = strip.pointers(builder, strip.dtype, args[1], args[2])
-        hint = builder.module.add_metadata([_I32(1)])
-        for part, pointer in zip(strip.parts(builder, args[0]), pointers, strict=True):
-            builder.store(part, pointer, CACHE_LINE).set_metadata("nontemporal", hint)
-
-    return types.void(strip, types.int64, types.int64), generate
-
-
-@intrinsic
-def fence(_: Any) -> Any:
-    """Make what was streamed visible to other threads."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        builder.fence("seq_cst")
-
-    return types.void(), generate
-
-
-@intrinsic(prefer_literal=True)
-def prefetch(_: Any, address: Any, level: Any) -> Any:
-    """Start loading the line at ``address``, valid or not, into cache ``level``."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = _I8.as_pointer()
-        kind = ir.FunctionType(ir.VoidType(), [pointer, _I32, _I32, _I32])
-        hint = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        read, locality, data = _I32(0), _I32(4 - level.literal_value), _I32(1)
-        builder.call(hint, [builder.inttoptr(args[0], pointer), read, locality, data])
-
-    return types.void(types.int64, level), generate
-
-
-@intrinsic
-def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointers = [builder.inttoptr(x, _I8.as_pointer()) for x in args[:2]]
-        cgutils.raw_memcpy(builder, *pointers, args[2], 1)
-
-    return types.void(types.int64, types.int64, types.int64), generate
-
-
-@intrinsic
-def read(_: Any, reference: Any, address: Any, index: Any) -> Any:
-    """Element ``index`` of an array at ``address``, which need not be aligned."""
-    scalar = reference.instance_type
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        start = builder.inttoptr(args[1], context.get_data_type(scalar).as_pointer())
-        pointer = builder.gep(start, [args[2]])
-        return context.unpack_value(builder, scalar, pointer, align=1)
-
-    return scalar(reference, types.int64, types.int64), generate
-
-
-@intrinsic
-def write(_: Any, reference: Any, address: Any, value: Any) -> Any:
-    """Put a number of the type given at ``address``."""
-    scalar = reference.instance_type
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = builder.inttoptr(args[1], context.get_data_type(scalar).as_pointer())
-        number = context.cast(builder, args[2], value, scalar)
-        context.pack_value(builder, scalar, number, pointer, align=1)
-
-    return types.void(reference, types.int64, value), generate
-
-
-@intrinsic
-def count_bits(_: Any, word: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.ctpop(args[0])
-
-    return types.int64(types.uint64), generate
-
-
-@intrinsic
-def call(_: Any, address: Any, arrays: Any, numbers: Any) -> Any:
-    """Call the C function at ``address`` with the arrays' addresses, then the numbers."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        values = [
-            builder.ptrtoint(context.make_array(kind)(context, builder, x).data, _I64)
-            for kind, x in zip(
-                arrays, cgutils.unpack_tuple(builder, args[1]), strict=True
+    def _times(self, x: Any, y: Any, total: Any) -> Any:
+        builder, vector, kind = self.builder, self.vector, self.dtype.kind
+        if kind == "c":
+            lanes = range(vector.count)
+            real, imag = (
+                self.shuffle(x, x, [i & ~1 | n for i in lanes]) for n in (0, 1)
             )
-        ]
-        values += cgutils.unpack_tuple(builder, args[2])
-        kind = ir.FunctionType(ir.VoidType(), [_I64] * len(values))
-        builder.call(builder.inttoptr(args[0], kind.as_pointer()), values)
+            imag = builder.fmul(imag, vector([-1.0, 1.0] * self.shape.lanes))
+            cross = builder.fmul(imag, self.shuffle(y, y, [i ^ 1 for i in lanes]))
+            term = self._fused(real, y, cross)
+        elif kind == "f" and total is not None and self.reduce == "sum":
+            return self._fused(x, y, total)
+        else:
+            term = builder.fmul(x, y) if kind == "f" else builder.mul(x, y)
+        return term if total is None else self._add(total, term)
 
-    integers = types.UniTuple(types.int64, len(numbers))
-    return types.void(types.int64, arrays, integers), generate
+    def _fused(self, *operands: Any) -> Any:
+        name = f"llvm.fmuladd.v{self.vector.count}{self.vector.element.intrinsic_name}"
+        return self.code.call(name, self.vector, *operands)
+
+    def mask_from(self, first: Word) -> Any:
+        """For `masked`, to keep the lanes from ``first`` on. That is 0 to ``lanes``."""
+        size = self.shape.lanes * self.dtype.itemsize
+        at = self._steps(size) + size - first * self.dtype.itemsize
+        return self.builder.load(self.code.pointer(at, self._bits()), align=1)
+
+    def masks_of_last(self, kept: Word, count: int) -> Vectors:
+        """For `masked`, to keep the last ``kept`` of ``count`` strips."""
+        size, bits = self.shape.lanes * self.dtype.itemsize, self._bits()
+        at = self._steps(count * size) + kept * size
+        pointers = [self.code.pointer(at, bits, n * size) for n in range(count)]
+        return [self.builder.load(pointer, align=1) for pointer in pointers]
+
+    def masked(self, xs: Vectors, mask: Any) -> Vectors:
+        """With zeros in the place of what is not kept, even of NaN."""
+        builder = self.builder
+        kept = (builder.and_(builder.bitcast(x, mask.type), mask) for x in xs)
+        return [builder.bitcast(x, self.vector) for x in kept]
+
+    def _bits(self) -> ir.VectorType:
+        bits = 8 * self.dtype.itemsize * self.shape.lanes // self.vector.count
+        return ir.VectorType(ir.IntType(bits), self.vector.count)
+
+    def _steps(self, size: int) -> Word:
+        """The address of ``size`` bytes of zeros, followed by as many of ones."""
+        module, name = self.builder.module, f"steps{size}"
+        if name not in module.globals:
+            kind = ir.ArrayType(ir.IntType(8), 2 * size)
+            table = ir.GlobalVariable(module, kind, name)
+            table.initializer = kind(bytearray(size) + b"\xff" * size)
+            table.linkage, table.global_constant, table.align = "internal", True, 64
+        address = self.builder.ptrtoint(module.globals[name], ir.IntType(64))
+        return Word(self.code, address)
+
+    def totals(self, vectors: Vectors) -> Any:
+        """One vector with the sum of each one's lanes, the same however many they are.
+
+        There are 1, 2 or 4, which are halved and joined in pairs.
+        """
+        parts, group = self.vector.count // self.shape.lanes, self.vector.count
+        while group > parts:
+            width, group = vectors[0].type.count, group // 2
+            pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+            places = range(width * min(len(vectors), 2))
+            halves = [[i for i in places if i // group % 2 == n] for n in (0, 1)]
+            vectors = [
+                self._add(*(self.shuffle(x, y, half) for half in halves))
+                for x, y in pairs
+            ]
+        while len(vectors) > 1:
+            both = range(2 * vectors[0].type.count)
+            pairs = zip(vectors[::2], vectors[1::2], strict=True)
+            vectors = [self.shuffle(x, y, both) for x, y in pairs]
+        return vectors[0]
 
 
-@intrinsic
-def acquire(_: Any, address: Any) -> Any:
-    """The int64 at ``address``, after which all that its writer did before is visible."""
+class Sums:
+    """A strip that can change. It starts with nothing added."""
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = builder.inttoptr(args[0], _I64.as_pointer())
-        return builder.load_atomic(pointer, "acquire", 8)
+    def __init__(self, strip: Strip) -> None:
+        self.variables = [Variable(strip.code, x) for x in strip.zeros()]
 
-    return types.int64(types.int64), generate
+    def get(self) -> Vectors:
+        return [variable.value for variable in self.variables]
+
+    def set(self, xs: Vectors) -> None:
+        for variable, x in zip(self.variables, xs, strict=True):
+            variable.set(x)
 
 
-@intrinsic
-def release(_: Any, address: Any, value: Any) -> Any:
-    """Write an int64 for `acquire` to read."""
+class Entries(NamedTuple):
+    """The nonzeros of a block, and where the rows of B that they meet are.
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pointer = builder.inttoptr(args[0], _I64.as_pointer())
-        builder.store_atomic(args[1], pointer, "release", 8)
+    That for index ``j`` is at ``base + j * stride``, or if there is a halo, from
+    ``j = split`` on, at ``halo + j * stride``.
+    """
 
-    return types.void(types.int64, types.int64), generate
+    indices: Array
+    base: Word
+    stride: Word | int
+    halo: Word | None = None
+    split: Word | int = 0
+
+    @classmethod
+    def of(
+        cls,
+        index: np.dtype[Any],
+        indices: Word,
+        base: Word,
+        stride: Word | int,
+        *halo: Word,
+    ) -> Entries:
+        step = 1 if index == ADDRESS else stride
+        return cls(Array(indices, index.itemsize), base, step, *halo)
+
+    def row(self, p: Word) -> Word:
+        code, j = self.base.code, self.indices[p]
+        if self.halo is None:
+            return self.base + j * self.stride
+        return code.select(j < self.split, self.base, self.halo) + j * self.stride
+
+    def moved(self, size: Word) -> Entries:
+        """So many bytes further along each row."""
+        halo = None if self.halo is None else self.halo + size
+        return self._replace(base=self.base + size, halo=halo)

@@ -11,9 +11,9 @@ import numpy as np
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu import Team
 from dask_distspmm.kernels.partials import entry_counts
 from dask_distspmm.kernels.rows import Rows
+from dask_distspmm.kernels.teams import Team
 from dask_distspmm.run.loop.halo import Halo
 from dask_distspmm.run.loop.ranks import Collective, Ranks
 from dask_distspmm.run.resources import spare_bytes

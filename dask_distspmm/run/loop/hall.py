@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.kernels.cpu import barrier
-from dask_distspmm.kernels.cpu.segments import Loan, Segment
-from dask_distspmm.kernels.cpu.vectors import CACHE_LINE
+from dask_distspmm.kernels import cpu
+from dask_distspmm.kernels.processor import CACHE_LINE
+from dask_distspmm.kernels.segments import Loan, Segment
 from dask_distspmm.run.loop.seats import Stopped
 
 #: Microseconds of spinning. Then a rank sleeps, for a share of what it has waited so far,
@@ -31,7 +31,7 @@ class Disagreement(Exception):
 
 def founded(members: int) -> tuple[Segment, Loan]:
     """Memory for a hall of at most so many. Its pages cost nothing until they are used."""
-    segment = Segment(members * barrier.SLOT_BYTES + 2 * _FIRST_BOARD)
+    segment = Segment(members * cpu.SLOT_BYTES + 2 * _FIRST_BOARD)
     return segment, segment.loan(segment.bytes)
 
 
@@ -40,15 +40,15 @@ class Hall:
         self, memory: np.ndarray, member: int, members: int, check: Callable[[], None]
     ) -> None:
         self.member, self.members, self.check = member, members, check
-        self.slots = memory[: members * barrier.SLOT_BYTES].reshape(members, -1)
-        self.address, self.arrive = memory.ctypes.data, barrier.arrive()
+        self.slots = memory[: members * cpu.SLOT_BYTES].reshape(members, -1)
+        self.address, self.arrive = memory.ctypes.data, cpu.arrive()
         self.halves = memory[-2 * _FIRST_BOARD :].reshape(2, -1)
         self.segment: Segment | None = None
         self.barriers = 0
 
     def meet(self, what: str, tag: int) -> None:
         """Wait for the others. ``tag`` is a hash of ``what``, on which all must agree."""
-        if self._wait(tag) == barrier.DISAGREED:  # which all of them have seen
+        if self._wait(tag) == cpu.DISAGREED:  # which all of them have seen
             self._write(what[:200])
             self._wait(0)
             raise Disagreement(*map(self._read, range(self.members)))

@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu import Team
+from dask_distspmm.kernels.teams import Team
 from dask_distspmm.run.loop.halo import Halo
 from dask_distspmm.run.loop.ranks import Collective, Ranks
 

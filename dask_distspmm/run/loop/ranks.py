@@ -26,8 +26,8 @@ from typing import Any
 
 import numpy as np
 
+from dask_distspmm.kernels import segments
 from dask_distspmm.kernels.backends import backend
-from dask_distspmm.kernels.cpu import segments
 from dask_distspmm.run.loop.hall import Disagreement, Hall, founded
 from dask_distspmm.run.loop.seats import Seat
 from dask_distspmm.run.resources import is_on, spare_bytes

@@ -19,8 +19,8 @@ import numpy as np
 from distributed import Client
 from distributed.comm import get_address_host
 
+from dask_distspmm.kernels import segments
 from dask_distspmm.kernels.backends import backend, is_on_device
-from dask_distspmm.kernels.cpu import segments
 from dask_distspmm.run.cluster.plugins import ask
 from dask_distspmm.run.loop import task
 from dask_distspmm.run.loop.launch import Launch, Shared

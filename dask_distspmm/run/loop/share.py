@@ -14,8 +14,8 @@ import numpy as np
 from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import check_values, computing_dtype, is_tensor
-from dask_distspmm.kernels.cpu import Team
 from dask_distspmm.kernels.reducing import UFUNCS
+from dask_distspmm.kernels.teams import Team
 from dask_distspmm.run.loop.edges import Edges
 from dask_distspmm.run.loop.halo import Halo
 from dask_distspmm.run.loop.products import Product, TransposedProduct

@@ -17,7 +17,7 @@ from dask.system import CPU_COUNT
 from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype, is_sparse, is_tensor
-from dask_distspmm.kernels.cpu import Team
+from dask_distspmm.kernels.teams import Team
 from dask_distspmm.run.loop.progress import Progress
 from dask_distspmm.run.loop.ranks import Ranks
 from dask_distspmm.run.loop.seats import Seat, seated

@@ -18,7 +18,7 @@ import pytest
 from distributed import Client, LocalCluster, wait
 
 import dask_distspmm as dsp
-from dask_distspmm.kernels.cpu import segments
+from dask_distspmm.kernels import segments
 from tests.helpers import assert_close, dense, matrix, tiled
 from tests.waiting import until
 

@@ -88,7 +88,7 @@ def test_many_hops_of_growing_width(client, way):
         return np.hstack([Y[:, -3:] for Y in kept]), len(context_of(A).ranks.nodes)
 
     def set_up(way):
-        from dask_distspmm.kernels.cpu.segments import Loan
+        from dask_distspmm.kernels.segments import Loan
 
         dask.config.set({"distspmm.shared-memory": way != "off"})
         Loan.open = vars(Loan).get("real_open", Loan.open)

@@ -24,8 +24,8 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.kernels.cpu.segments import Segment
-from dask_distspmm.kernels.cpu.vectors import CACHE_LINE
+from dask_distspmm.kernels.processor import CACHE_LINE
+from dask_distspmm.kernels.segments import Segment
 
 #: The C library does well enough below this size.
 _LEAST_BYTES = 1 << 20

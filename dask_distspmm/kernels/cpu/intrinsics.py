@@ -1,0 +1,30 @@
+"""Single instructions that Numba's functions have no other way to ask for."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from numba.core import types
+from numba.extending import intrinsic
+
+from dask_distspmm.kernels.cpu.emitting import Code, Word
+
+
+@intrinsic(prefer_literal=True)
+def prefetch(_: Any, address: Any, level: Any) -> Any:
+    """See `Code.prefetch`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        code = Code(builder)
+        code.prefetch(Word(code, args[0]), level.literal_value)
+
+    return types.void(types.int64, level), generate
+
+
+@intrinsic
+def copy_bytes(_: Any, target: Any, source: Any, size: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        code = Code(builder)
+        code.copy(*(Word(code, x) for x in args))
+
+    return types.void(types.int64, types.int64, types.int64), generate

@@ -1,0 +1,158 @@
+"""Turn emitted functions into machine code, which is kept on disk for other processes.
+
+A product's kernels come this way, so that it never waits for Numba to load. A file is
+named for the kernels' source and the processor, is replaced whole, and ends with its
+checksum. So any number of workers, on mixed machines, may share one folder.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from dask_distspmm.kernels.cpu.emitting import module_of
+
+_PATIENCE, _CHECKSUM = 15, 32
+_HERE = Path(__file__).parent
+
+
+@functools.cache
+def target() -> tuple[str, str, str]:
+    """LLVM's triple, processor and features. Numba's variables can name others."""
+    name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
+    features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
+    return (
+        llvm.get_process_triple(),
+        name,
+        os.environ.get("NUMBA_CPU_FEATURES", features),
+    )
+
+
+def registers() -> tuple[int, int]:
+    """The bytes of a vector register, and how many there are."""
+    triple, _, features = target()
+    if not triple.startswith("x86"):
+        return 16, 32
+    found = features.split(",")
+    return (64, 32) if "+avx512f" in found else (32 if "+avx" in found else 16, 16)
+
+
+@functools.cache
+def fingerprint() -> str:
+    """Of all that the machine code depends on."""
+    digest = hashlib.sha256(repr((llvmlite.__version__, target())).encode())
+    for source in sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")]):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+@contextlib.contextmanager
+def turn(path: Path) -> Iterator[None]:
+    """Wait a while for a process that is compiling the same, and so load its work.
+
+    This only saves effort, so it does nothing where files can't be locked.
+    """
+    deadline = time.monotonic() + _PATIENCE
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            file = stack.enter_context(path.with_suffix(".lock").open("a"))
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.02)
+        yield
+
+
+@functools.cache
+def compiled(emit: Callable[..., Any], count: int, *variant: Any) -> Any:
+    """The C function of ``count`` integers that ``emit(*variant, code, *words)`` writes.
+
+    It returns an integer, and holds no GIL. Its own address is its ``address``.
+    """
+    name = "_".join(map(str, (emit.__name__.strip("_"), *variant, fingerprint())))
+
+    def build() -> bytes:
+        module, machine = optimized(functools.partial(emit, *variant), count)
+        return bytes(machine.emit_object(module))
+
+    binary, machine = _stored(f"{name}.o", build), _machine()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
+    engine.finalize_object()
+    entry = engine.get_function_address("kernel")
+    function: Any = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (count + 1))(entry)
+    function.address, function.engine = entry, engine
+    return function
+
+
+def address(array: Any) -> int:
+    """Of a NumPy array's first element."""
+    return int(array.ctypes.data)
+
+
+def optimized(emit: Callable[..., Any], count: int) -> tuple[Any, Any]:
+    """LLVM's module, and the machine that makes an object or assembly of it."""
+    machine = _machine()
+    module = llvm.parse_assembly(str(module_of("kernel", emit, count)))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
+    passes.getModulePassManager().run(module, passes)
+    return module, machine
+
+
+def _machine() -> Any:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    triple, name, features = target()
+    return llvm.Target.from_triple(triple).create_target_machine(
+        name, features, jit=True
+    )
+
+
+def _folders() -> list[Path]:
+    """Any may hold a kernel. A new one goes to the first that can be written."""
+    if chosen := os.environ.get("NUMBA_CACHE_DIR"):
+        return [Path(chosen, "dask_distspmm")]
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return [_HERE / "__pycache__", Path(home, "dask_distspmm")]
+
+
+def _stored(name: str, build: Callable[[], bytes]) -> bytes:
+    paths = [folder / name for folder in _folders()]
+    if binary := next(filter(None, map(_read, paths)), None):
+        return binary
+    for path in paths:
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=path.parent) as scratch, turn(path):
+                if found := _read(path):
+                    return found
+                binary, fresh = binary or build(), Path(scratch, name)
+                fresh.write_bytes(binary + hashlib.sha256(binary).digest())
+                fresh.replace(path)
+                break
+    return binary or build()
+
+
+def _read(path: Path) -> bytes | None:
+    with contextlib.suppress(OSError):
+        content = path.read_bytes()
+        binary, checksum = content[:-_CHECKSUM], content[-_CHECKSUM:]
+        if hashlib.sha256(binary).digest() == checksum:
+            return binary
+    return None

@@ -1,0 +1,169 @@
+"""How the inner loop is run, worked out from the processor's registers and caches.
+
+None of this changes a bit of the result.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import mmap
+import sys
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.cpu.emitting import Word
+from dask_distspmm.kernels.cpu.native import address, registers
+from dask_distspmm.kernels.cpu.vectors import Shape
+from dask_distspmm.kernels.processor import CACHE_LINE, caches
+
+#: Nonzeros between prefetching a row of B and using it, at the least and at the most.
+LEAST_AHEAD, MOST_AHEAD = 8, 48
+#: A lead costs each row of C unaligned stores, which so many nonzeros repay.
+_LEAST_PER_ROW_FOR_A_LEAD = 12
+ANY_LENGTH = 2**31 - 1
+_SAMPLES, _SAMPLE, _LEAST_SAMPLED = 4, 2048, 1 << 19
+
+
+class Tuning(NamedTuple):
+    """Inside a kernel, each field is a `Word`."""
+
+    #: The number of the shape.
+    case: Any
+    accumulate: Any = False
+    #: Whether C's lines are written without being read first.
+    streaming: Any = False
+    #: How many nonzeros ahead rows of B are prefetched; 0 for not at all.
+    ahead: Any = 0
+    #: The columns before the first aligned vector of each row of B; 0 for no matter.
+    lead: Any = 0
+    #: Rows of more nonzeros count as empty: they are left to `sweeping`.
+    longest: Any = ANY_LENGTH
+
+    def words(self) -> tuple[int, int]:
+        """The case, and the rest in one integer: a byte each, then ``longest``."""
+        return self.case, int.from_bytes(self[1:5], "little") | self.longest << 32
+
+    @classmethod
+    def unpacked(cls, word: Word) -> Tuning:
+        accumulate, streaming, ahead, lead = (word >> 8 * n & 255 for n in range(4))
+        longest = word.code.select(word >> 32 < ANY_LENGTH, word >> 32, 2**62)
+        return cls(None, accumulate, streaming, ahead, lead, longest)
+
+
+@functools.cache
+def shapes(source: np.dtype[Any], dtype: np.dtype[Any]) -> list[Shape | None]:
+    """The cases of a kernel. The first is for a contiguous vector."""
+    size, count = registers()
+    lanes = max(size // dtype.itemsize, 1)
+    # Sums alone fill the registers, but for a value and a product. Where numbers have to
+    # be converted or rearranged, or are of a rare type, more shapes aren't worth compiling.
+    is_plain = source == dtype and dtype.kind == "f"
+    most = min(count - 3, 17) if is_plain else max(4, 2 * CACHE_LINE // size)
+    found = (Shape.of(columns, lanes) for columns in range(1, lanes * most + 1))
+    return [None, *dict.fromkeys(found)]
+
+
+@functools.lru_cache(1024)
+def _case(
+    source: np.dtype[Any], dtype: np.dtype[Any], width: int, spare: int
+) -> tuple[int, Shape, bool]:
+    """Its number, its shape, and whether the strips are all whole vectors."""
+    known = shapes(source, dtype)
+    widest: Any = known[-1]
+    lanes, vectors = Shape.of(width, widest.lanes)
+    strips = -(-vectors // (widest.vectors - spare))
+    count = -(-vectors // strips)
+    shape = Shape(lanes, count + spare)
+    return known.index(shape), shape, width == strips * count * lanes
+
+
+def tuned(
+    block: Block,
+    source: np.dtype[Any],
+    b_bytes: int,
+    where: tuple[int, int] | None,
+    out: np.ndarray,
+    accumulate: bool,
+    reused: bool = False,
+) -> Tuning:
+    """``where`` is the base and the stride of B's rows, if they are evenly spaced.
+
+    ``reused`` is for a loop, whose results go to memory that earlier ones have left.
+    """
+    dtype, width = out.dtype, out.size // len(out)
+    case, (lanes, count), is_even = _case(source, dtype, width, 0)
+    size, strip_bytes = lanes * dtype.itemsize, lanes * count * dtype.itemsize
+    base, stride = where or (0, 1)
+    if width == 1 and stride == source.itemsize:
+        case = 0
+
+    # NumPy's arrays start 16 bytes into a cache line, so that every load of 64 bytes
+    # would straddle two. With one vector more, only the first and the last do.
+    lead = 0
+    if (
+        strip_bytes > 2 * CACHE_LINE
+        and base % size
+        and stride % size == base % dtype.itemsize == 0
+        and source == dtype
+        and block.nnz >= _LEAST_PER_ROW_FOR_A_LEAD * block.shape[0]
+        and (shifted := _case(source, dtype, width, 1))[2]
+    ):
+        case, lead = shifted[0], -base % size // dtype.itemsize
+
+    streaming = (
+        out.nbytes > caches().last
+        and not (accumulate or lead)
+        and is_even
+        and strip_bytes % CACHE_LINE == address(out) % CACHE_LINE == 0
+        and (reused or _is_resident(out))
+    )
+    ahead = distance(block, strip_bytes, b_bytes)
+    return Tuning(case, accumulate, streaming, ahead, lead)
+
+
+def ahead_of(row_bytes: int) -> int:
+    """How many rows ahead to prefetch, so that they take a quarter of the first cache."""
+    ahead = caches().first // 4 // (row_bytes + CACHE_LINE)
+    return min(max(ahead, LEAST_AHEAD), MOST_AHEAD)
+
+
+def distance(block: Block, row_bytes: int, b_bytes: int) -> int:
+    """`ahead_of`, or 0 if prefetching B costs more than it saves.
+
+    It doubles the cost of a narrow row, which only misses far beyond the second cache repay.
+    """
+    if row_bytes > CACHE_LINE:
+        pays = b_bytes > caches().second
+    else:
+        pays = b_bytes > 4 * caches().second and _is_scattered(block)
+    return ahead_of(row_bytes) if pays and block.nnz >= 4 else 0
+
+
+def _is_scattered(block: Block) -> bool:
+    """Whether over one nonzero in 8 leaves the lines of a vector that were just read."""
+    if block.nnz < _LEAST_SAMPLED:
+        return True  # finding out would take longer than being wrong
+    stretches = block.indices[: block.nnz // _SAMPLES * _SAMPLES].reshape(_SAMPLES, -1)
+    middle = stretches.shape[1] // 2
+    lines = np.sort(stretches[:, middle : middle + _SAMPLE] >> 3)
+    return bool(8 * np.count_nonzero(lines[:, 1:] != lines[:, :-1]) > lines.size)
+
+
+def _is_resident(array: np.ndarray) -> bool:
+    """Whether its memory has been used before, judging by the page in the middle.
+
+    A new page is zeroed as it is first written, which leaves it in the cache. Streaming
+    to it would save no reading, and would push the zeros out to memory.
+    """
+    if sys.platform != "linux":
+        return False
+    middle = address(array) + array.nbytes // 2
+    page, flags = ctypes.c_void_p(middle - middle % mmap.PAGESIZE), ctypes.c_ubyte()
+    _libc().mincore(page, ctypes.c_size_t(1), ctypes.byref(flags))
+    return bool(flags.value & 1)
+
+
+_libc = functools.cache(functools.partial(ctypes.CDLL, None))

@@ -1,0 +1,30 @@
+"""The sizes of this processor's caches, from which the CPU kernels take their tuning."""
+
+from __future__ import annotations
+
+import functools
+from pathlib import Path
+from typing import NamedTuple
+
+CACHE_LINE = 64
+
+
+class Caches(NamedTuple):
+    """Bytes of data. The defaults stand in for what the system doesn't report."""
+
+    first: int = 32 << 10
+    second: int = 1 << 20
+    #: Of a shared third level, what one core can count on.
+    last: int = 16 << 20
+
+
+@functools.cache
+def caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> Caches:
+    """As Linux lists them, where a size reads ``512K``."""
+    sizes = dict(enumerate(Caches(), 1))
+    for size in folder.glob("index*/size"):
+        level, kind = ((size.parent / name).read_text() for name in ("level", "type"))
+        if kind.strip() != "Instruction":
+            sizes[int(level)] = int(size.read_text().strip("K\n")) << 10 or sizes[1]
+    # A virtual machine is told of all of a third level, however many others share it.
+    return Caches(sizes[1], sizes[2], min(max(sizes[2], sizes[3]), 16 * sizes[2]))

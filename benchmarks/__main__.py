@@ -4,9 +4,18 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks import command, kernel, measuring, overhead, products, scaling
+from benchmarks import command, kernel, measuring, overhead, products, scaling, startup
 
-PARTS = ("kernel", "cluster", "threads", "overhead", "scaling", "loop", "measuring")
+PARTS = (
+    "kernel",
+    "startup",
+    "cluster",
+    "threads",
+    "overhead",
+    "scaling",
+    "loop",
+    "measuring",
+)
 
 
 def main() -> None:
@@ -19,6 +28,8 @@ def main() -> None:
         parser.error("--chunks must be at least 1")
     if "kernel" in args.parts:
         kernel.run(chosen, args.repeats)
+    if "startup" in args.parts:
+        startup.run(args.repeats)
     if "cluster" in args.parts:
         products.on_cluster(chosen, args.repeats, args.chunks)
     if "threads" in args.parts:

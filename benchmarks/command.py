@@ -11,6 +11,23 @@ from typing import Any
 from dask.system import CPU_COUNT
 
 from benchmarks import matrices
+from dask_distspmm.kernels.cpu.native import registers
+
+
+def processor() -> str:
+    """Its name, and since a virtual machine may cut that short, its model and vectors."""
+    listing = Path("/proc/cpuinfo")
+    lines = listing.read_text().splitlines() if listing.exists() else []
+    facts = {
+        name.strip(): x.strip() for name, _, x in (n.partition(":") for n in lines)
+    }
+    name = facts.get("model name") or platform.processor() or platform.machine()
+    model = (
+        f"family {facts['cpu family']}, model {facts['model']}, "
+        if "cpu family" in facts
+        else ""
+    )
+    return f"{name} ({model}{8 * registers()[0]}-bit vectors)"
 
 
 def start(
@@ -36,6 +53,6 @@ def start(
     except (OSError, ValueError) as error:
         parser.error(str(error))
     names = ", ".join(f"{name} {version(name)}" for name in ("dask", "scipy", "numba"))
-    print(f"{CPU_COUNT} cores ({platform.machine()}), {names}")
+    print(f"{CPU_COUNT} cores of {processor()}, {names}")
     print("Ratios are geometric means over the matrices, with their range.")
     return args, chosen

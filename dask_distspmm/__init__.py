@@ -5,6 +5,9 @@ Once this package is imported, ``da.matmul``, ``@``, ``da.dot``, ``da.tensordot`
 arrays that it makes.
 """
 
+import importlib as _importlib
+import typing as _typing
+
 import dask.array as _da
 
 from dask_distspmm import _dask
@@ -14,9 +17,6 @@ from dask_distspmm.api import matmul
 from dask_distspmm.arrays import dispatch as _dispatch
 from dask_distspmm.creation import from_scipy
 from dask_distspmm.dashboard import plugin as _dashboard
-from dask_distspmm.io.reading import read
-from dask_distspmm.io.tables import from_edges
-from dask_distspmm.io.writing import to_zarr
 from dask_distspmm.linalg.conjugate import cg
 from dask_distspmm.linalg.decomposition import svd
 from dask_distspmm.linalg.eigen import eigsh
@@ -43,6 +43,11 @@ from dask_distspmm.run.cluster import serialization as _serialization
 from dask_distspmm.run.cluster import sizes as _sizes
 from dask_distspmm.run.cluster.measuring import Report
 from dask_distspmm.run.cluster.topology import Topology
+
+if _typing.TYPE_CHECKING:
+    from dask_distspmm.io.reading import read
+    from dask_distspmm.io.tables import from_edges
+    from dask_distspmm.io.writing import to_zarr
 
 __all__ = [
     "Plan",
@@ -79,6 +84,22 @@ __all__ = [
     "update",
 ]
 __version__ = "0.1.0"
+
+#: What is imported when it is first used, and from which module of `io`.
+_ON_DEMAND = {"read": "reading", "from_edges": "tables", "to_zarr": "writing"}
+
+if not _typing.TYPE_CHECKING:  # which would take any name for one of ours
+
+    def __getattr__(name: str) -> object:
+        if name not in _ON_DEMAND:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(
+            _importlib.import_module(f"{__name__}.io.{_ON_DEMAND[name]}"), name
+        )
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_ON_DEMAND})
+
 
 _options.register_defaults()
 _sizes.register_sizes()

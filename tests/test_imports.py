@@ -66,6 +66,24 @@ def test_no_module_imports_from_a_higher_level():
     assert upwards == []
 
 
-def test_pytorch_is_not_imported():
-    program = "import dask_distspmm, sys; sys.exit('torch' in sys.modules)"
+def test_nothing_heavy_is_imported_before_it_is_needed():
+    program = """
+import sys
+sys.modules["sparse"] = sys.modules["cupy"] = None  # which Dask imports, and they Numba
+import dask_distspmm as dsp, numpy as np, scipy.sparse as sp
+from distributed import Client
+
+def loaded():
+    heavy = ["bokeh", "dask_distspmm.io.reading", "llvmlite", "numba", "pyarrow", "torch"]
+    return [name for name in heavy if name in sys.modules]
+
+assert loaded() == [], loaded()
+assert set(dsp.__all__) <= set(dir(dsp)) and not hasattr(dsp, "reed")
+with Client(processes=False, n_workers=2, dashboard_address=None):
+    A = dsp.prepare(sp.random_array((300, 300), density=0.02))
+    dsp.matmul(A, A @ np.ones((300, 3)), topology=dsp.Topology(2, 1)).compute()
+assert "llvmlite" in loaded() and "numba" not in loaded()
+from dask_distspmm import *
+assert "dask_distspmm.io.reading" in loaded() and read is dsp.read
+"""
     subprocess.run([sys.executable, "-c", program], check=True)

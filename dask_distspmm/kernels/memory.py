@@ -24,7 +24,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.kernels.processor import CACHE_LINE
+from dask_distspmm.kernels.processor import CACHE_LINE, HUGE_PAGE
 from dask_distspmm.kernels.segments import Segment
 
 #: The C library does well enough below this size.
@@ -62,11 +62,13 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> np.nd
     if size >= _least_shared.get():
         with contextlib.suppress(OSError):  # then it is private, and has to be sent
             return np.ndarray(shape, dtype, np.asarray(_Lease(size, spare, True)))
+    # Up to the first boundary of a huge page, each small page would fault by itself.
+    unit = HUGE_PAGE if size >= 8 * HUGE_PAGE else CACHE_LINE
     if _LEAST_BYTES <= size < spare:
-        room = np.asarray(_Lease(size + CACHE_LINE, spare, False))
+        room = np.asarray(_Lease(size + unit, spare, False))
     else:
-        room = np.empty(size + CACHE_LINE, "u1")
-    return np.ndarray(shape, dtype, room, -room.ctypes.data % CACHE_LINE)
+        room = np.empty(size + unit, "u1")
+    return np.ndarray(shape, dtype, room, -room.ctypes.data % unit)
 
 
 class _Lease:

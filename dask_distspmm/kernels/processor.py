@@ -6,7 +6,7 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
-CACHE_LINE = 64
+CACHE_LINE, HUGE_PAGE = 64, 2 << 20
 
 
 class Caches(NamedTuple):

@@ -20,11 +20,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_distspmm.kernels.processor import HUGE_PAGE
+
 if sys.platform == "linux":
     import fcntl
     import resource
 
-_NAME, _HUGE_PAGE = "distspmm", 2 << 20
+_NAME = "distspmm"
 _MAP_FIXED, _MADV_COLLAPSE, _MFD_CLOEXEC = 0x10, 25, 1
 _alive: weakref.WeakSet[Segment] = weakref.WeakSet()
 
@@ -63,8 +65,8 @@ class Segment:
         region, skip, self.bytes = _mapped(self.fd, size, mmap.PROT_WRITE)
         # Small pages cost several times as much to fill and to map. Linux before 6.1
         # refuses this, and any version wants a page in each range.
-        if huge := size // _HUGE_PAGE * _HUGE_PAGE:
-            self.bytes[:huge:_HUGE_PAGE] = 0
+        if huge := size // HUGE_PAGE * HUGE_PAGE:
+            self.bytes[:huge:HUGE_PAGE] = 0
             with contextlib.suppress(OSError):
                 region.madvise(_MADV_COLLAPSE, skip, huge)
         self.__array_interface__ = self.bytes.__array_interface__
@@ -123,9 +125,9 @@ def _mapped(fd: int, size: int, writing: int) -> tuple[mmap.mmap, int, np.ndarra
 
     Gives the region, where in it the file starts, and the file's bytes.
     """
-    region = mmap.mmap(-1, size + _HUGE_PAGE, mmap.MAP_PRIVATE)
+    region = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE)
     room = np.frombuffer(region, "u1")
-    skip = -room.ctypes.data % _HUGE_PAGE
+    skip = -room.ctypes.data % HUGE_PAGE
     how = (mmap.PROT_READ | writing, mmap.MAP_SHARED | _MAP_FIXED)
     if _mmap()(room.ctypes.data + skip, size, *how, fd, 0) != room.ctypes.data + skip:
         raise OSError(ctypes.get_errno(), "a segment of shared memory can't be mapped")

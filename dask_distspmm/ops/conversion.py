@@ -12,7 +12,6 @@ import scipy.sparse
 from dask_distspmm.arrays import elementwise
 from dask_distspmm.arrays.blockwise import Form, adopted, dense, holds_sparse
 from dask_distspmm.arrays.recutting import in_form
-from dask_distspmm.io.reading import read
 from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.matrix import is_ours
@@ -65,6 +64,8 @@ def asarray(X: Any, *, kind: Any = None) -> da.Array:
 
 def _backed(group: Any) -> da.Array:
     """Workers can't share an open file, so each opens it by its path."""
+    from dask_distspmm.io.reading import read  # loaded on demand
+
     if hasattr(group, "file"):
         return read(group.file.filename, key=group.name)
     if (root := getattr(group.store, "root", None)) is None:

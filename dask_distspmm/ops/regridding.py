@@ -13,7 +13,6 @@ import numpy as np
 
 from dask_distspmm.api import matmul
 from dask_distspmm.io.optional import require
-from dask_distspmm.io.reading import read
 from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.ops.conversion import asarray
 
@@ -135,6 +134,8 @@ def _weights(
 ) -> da.Array:
     height, width = math.prod(new.values()), math.prod(old.values())
     if isinstance(weights, str | os.PathLike):
+        from dask_distspmm.io.reading import read  # loaded on demand
+
         # xESMF's files don't give their shape, and the last cells may have no weight.
         W = read(weights)
         shape = (height if new else int(W.shape[0]), width)
@@ -152,6 +153,8 @@ def _weights(
 
 
 def _widened(W: da.Array, path: Any, shape: tuple[int, int]) -> da.Array:
+    from dask_distspmm.io.reading import read  # loaded on demand
+
     try:
         wider = read(path, shape=shape)
     except ValueError:  # the file does give its shape, which the caller will refuse

@@ -1,7 +1,4 @@
 import itertools
-import os
-import platform
-import subprocess
 import sys
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block, to_block
-from dask_distspmm.kernels.cpu import sifting, sums
+from dask_distspmm.kernels.cpu import product, sifting, sweeping, tuning
+from dask_distspmm.kernels.processor import Caches
 from dask_distspmm.kernels.rows import Layout, Rows
 from tests.helpers import assert_close, dense, matrix
+from tests.kernels.test_repeated import with_lengths
 
 
 def tiled(X, parts=1, keep=slice(None)):
@@ -70,19 +71,105 @@ def test_true_is_any_nonzero_byte():
     assert_close(multiply(uneven("f8"), tiled(X)), uneven("f8") @ np.ones((300, 5)))
 
 
-@pytest.mark.parametrize("width", [1, 16, 32, 50, 256, 272])
-@pytest.mark.slow
-def test_prefetching_and_streaming_change_no_bit(monkeypatch, width):
-    M, rows = uneven(), tiled(dense((300, width), "f4"))
+@pytest.fixture
+def tiny_caches(monkeypatch):
+    """What to call to make every product one that prefetches, streams and sweeps."""
+
+    def shrink():
+        for module in (tuning, sweeping):
+            monkeypatch.setattr(module, "caches", lambda: Caches(1024, 64, 256))
+        monkeypatch.setattr(sweeping, "_LEAST_NONZEROS", 64)
+        monkeypatch.setattr(sweeping, "_SPAN", 10**6)
+        monkeypatch.setattr(sweeping, "_TOTAL_BYTES", 3 * 8 * 200)
+        monkeypatch.setattr(sweeping, "_BATCH_BYTES", 16 * 4 * 200)
+
+    return shrink
+
+
+def starting_at(byte, X):
+    """A copy that starts so far into a cache line."""
+    room = cpu.empty((X.nbytes + 64,), np.dtype("u1"))
+    copy = np.ndarray(X.shape, X.dtype, room, byte)
+    copy[...] = X
+    return copy
+
+
+def test_tuning_changes_no_bit(monkeypatch, tiny_caches):
+    M, seen, tuned = uneven(), [], product.tuned
+    operands = [dense((300, n), "f4") for n in (1, 3, 8, 16, 32, 50, 64, 128, 256, 272)]
+    plain = [multiply(M, Rows.of(starting_at(0, X))) for X in operands]
+    tiny_caches()
+    monkeypatch.setattr(product, "tuned", lambda *a: seen.append(tuned(*a)) or seen[-1])
+    for (X, expected), b, c in itertools.product(
+        zip(operands, plain, strict=True), [0, 4, 16, 48, 61], [0, 4]
+    ):
+        out = starting_at(c, expected + 1)
+        cpu.multiply(to_block(M), 0, Rows.of(starting_at(b, X)), out, accumulate=False)
+        np.testing.assert_array_equal(out, expected)
+    for field in ("ahead", "lead", *["streaming"] * (sys.platform == "linux")):
+        assert any(getattr(x, field) for x in seen), field
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(
+        st.sampled_from([0, 1, 2, 3, 4, 5, 9, 128, 129, 300]), min_size=1, max_size=7
+    ),
+    st.integers(1, 20) | st.integers(1, 300),
+    st.sampled_from([1, 2, 9]),
+)
+def test_no_row_sees_its_neighbours_terms(lengths, width, parts):
+    M, X = with_lengths(lengths, 40, "f4"), dense((40, width), "f4")
+    X[7], M.data[M.indices == 9] = np.nan, np.inf
+    result = multiply(M, tiled(X, parts))
+    assert_close(result, M @ X, 100)
+    for i, row in enumerate(result):
+        start, stop = M.indptr[i : i + 2]
+        alone = (M.data[start:stop], M.indices[start:stop], [0, stop - start])
+        alone = multiply(sp.csr_array(alone, shape=(1, 40)), tiled(X))
+        np.testing.assert_array_equal(alone[0], row)
+
+
+@pytest.mark.parametrize("parts", [1, 3, 20])
+@pytest.mark.parametrize(("dtype", "width"), [("f4", 200), ("f4", 17), ("f8", 32)])
+def test_a_sweep_of_long_rows_changes_no_bit(
+    monkeypatch, tiny_caches, dtype, width, parts
+):
+    M = with_lengths(
+        [3, 700, 0, 256, 257, 5000, 9, 384, 0, 1000, 9000, 300] * 2, 500, dtype
+    )
+    M = sp.vstack([M, M.sorted_indices()], "csr")
+    rows, swept, sweep = tiled(dense((500, width), dtype), parts), [], sweeping._sweep
     plain = multiply(M, rows)
-    monkeypatch.setattr(sums, "_CACHED_BYTES", 0)
-    monkeypatch.setattr(sums, "_CACHED_VECTOR_BYTES", 0)
-    monkeypatch.setattr(sums, "_CACHED_RESULT_BYTES", 0)
-    aligned = cpu.empty(plain.shape, plain.dtype)
-    shifted = cpu.empty((plain.size + 1,), plain.dtype)[1:].reshape(plain.shape)
-    for out in (aligned, shifted):
-        cpu.multiply(to_block(M), 0, rows, out, accumulate=False)
-        np.testing.assert_array_equal(out, plain)
+    tiny_caches()
+    monkeypatch.setattr(sweeping, "_sweep", lambda *a: swept.extend(a[2]) or sweep(*a))
+    with ThreadPoolExecutor(2) as pool:
+        np.testing.assert_array_equal(multiply(M, rows, cpu.Team(pool, 2)), plain)
+    assert sorted(swept) == np.flatnonzero(np.diff(M.indptr) > 256).tolist()
+    twice = plain.copy()
+    assert cpu.multiply(to_block(M), 0, rows, twice, accumulate=True) == M.nnz
+    np.testing.assert_array_equal(twice, 2 * plain)
+
+
+def test_a_sweep_with_only_some_rows_at_hand(tiny_caches):
+    M, X = with_lengths([3, 700, 0, 5000, 300], 500), dense((500, 32))
+    block, out = to_block(M), np.full((5, 32), np.nan)
+    tiny_caches()
+    assert sweeping.longest_unswept(block, X.nbytes // 2, out) == 256
+    steps = [tiled(X, 10, np.s_[n::2]) for n in (0, 1)]
+    used = [
+        cpu.multiply(block, 0, x, out, accumulate=n > 0) for n, x in enumerate(steps)
+    ]
+    assert used == np.bincount(M.indices // 50 % 2).tolist()
+    assert_close(out, M @ X)
+
+
+def test_segments_are_swept_in_the_order_of_the_docstring(monkeypatch):
+    monkeypatch.setattr(sweeping, "SEGMENT", 2)
+    indices = np.array([0, 9, 10, 70, 71, 99, 2, 40, 41, 98])
+    block = Block.of(np.array([0, 6, 10]), indices, np.ones(10), (2, 100))
+    owners, starts, _ = sweeping._segments(block, np.arange(2))
+    assert (owners.tolist(), starts.tolist()) == ([0, 1, 0, 1, 0], [0, 6, 2, 8, 4])
 
 
 @pytest.mark.parametrize("parts", [2, 6, 7, 300, 9000])
@@ -155,75 +242,6 @@ def test_b_is_not_copied(dtype):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < rows.nbytes / 20
-
-
-def run_python(code, *args, **environment):
-    root = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
-    command = [sys.executable, "-c", code, *args]
-    environment = {**os.environ, **environment}
-    return subprocess.Popen(command, cwd=root, env=environment, stdout=-1, text=True)
-
-
-CHECK_WIDTHS = """
-import sys
-from tests.kernels.test_cpu import *
-for width in map(int, sys.argv[1:]):
-    X = dense((300, width), "f4")
-    assert_close(multiply(uneven(), tiled(X)), uneven() @ X)
-"""
-
-
-@pytest.mark.slow
-def test_processes_that_start_together_share_one_cache(tmp_path):
-    cache = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
-    racers = [run_python(CHECK_WIDTHS, *w, **cache) for w in ("23", "32", "4")]
-    for racer in racers:
-        racer.communicate()
-    assert [racer.returncode for racer in racers] == [0, 0, 0]
-    # One variant to an index is what leaves the writers nothing to race for.
-    assert len(list(tmp_path.rglob("*.nbi"))) == len(list(tmp_path.rglob("*.nbc"))) == 3
-    later = run_python(CHECK_WIDTHS, *"234", **cache)
-    log = later.communicate()[0]
-    assert (later.returncode, log.count("data loaded"), log.count("saved")) == (0, 3, 0)
-
-    for damaged in tmp_path.rglob("*.nbc"):
-        damaged.write_bytes(b"")
-    survivor = run_python(CHECK_WIDTHS, "2", **cache)
-    survivor.communicate()
-    assert survivor.returncode == 0
-
-
-@pytest.mark.skipif(platform.machine() != "x86_64", reason="names an x86 processor")
-@pytest.mark.slow
-def test_a_processor_with_only_16_byte_vectors(tmp_path):
-    old = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+sse2"}
-    process = run_python(
-        CHECK_WIDTHS, "1", "7", "129", NUMBA_CACHE_DIR=str(tmp_path), **old
-    )
-    process.communicate()
-    assert process.returncode == 0
-
-
-def test_the_loop_compiles_to_neon(monkeypatch):
-    import llvmlite.binding as llvm
-
-    monkeypatch.setattr(sums, "compile_variant", lambda jit, f, types, _: jit(types)(f))
-    strip = sums.simd.Strip(np.dtype("f4"), np.dtype("f4"), 16, 4)
-    loop = sums._compile.__wrapped__(
-        np.dtype("i4"), strip, True, 0, True, False, True, has_halo=True
-    )
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    module = llvm.parse_assembly(loop.inspect_llvm())
-    module.triple = "aarch64-unknown-linux-gnu"
-    try:
-        machine = llvm.Target.from_triple(module.triple).create_target_machine()
-    except RuntimeError:
-        pytest.skip("this llvmlite was built without the AArch64 target")
-    module.data_layout = str(machine.target_data)
-    assembly = machine.emit_assembly(module)
-    assert "fmla" in assembly
-    assert "prfm" in assembly
 
 
 @pytest.mark.parametrize("index", ["i4", "i8"])

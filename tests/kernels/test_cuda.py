@@ -63,7 +63,9 @@ def uneven(dtype="f4"):
 
 
 def test_the_two_backends_export_the_same_names(cuda):
-    assert set(cpu.__all__) - set(cuda.__all__) == {"Team"}
+    assert set(cpu.__all__) - set(cuda.__all__) == {
+        *("Team", "DISAGREED", "SLOT_BYTES", "arrive", "column_spreads", "merged")
+    }
 
 
 @pytest.mark.parametrize("parts", [1, 3])

@@ -48,13 +48,14 @@ def compile_variant(
     )
     renamed.__qualname__ = name
     options["error_model"] = "numpy"
-    # With no writable folder, a full disk or a damaged file, there is no cache. A real
-    # compilation error is raised again by the last attempt.
+    # With no writable folder or a full disk, there is no cache. A real compilation error
+    # is raised again by the last attempt.
     with contextlib.suppress(Exception):
         cache = FunctionCache(renamed)
         with turn(Path(cache.cache_path, name)):
             try:
                 return decorator(signature, cache=True, **options)(renamed)
             except Exception:
-                cache.flush()  # so that the next process saves it anew
+                cache.flush()  # it may have been damaged
+                return decorator(signature, cache=True, **options)(renamed)
     return decorator(signature, **options)(renamed)

@@ -45,6 +45,14 @@ class Word:
     def is_zero(self) -> Word:
         return _operator("icmp_signed", "==")(self, 0)
 
+    def pinned(self) -> Word:
+        """The same, in one register: LLVM can't fold its sum into the loads that use it."""
+        nothing = ir.InlineAsm(ir.FunctionType(I64, [I64]), "", "=r,0")
+        call = self.code.builder.call(
+            nothing, [self.value], attrs=("readnone", "nounwind")
+        )
+        return Word(self.code, call)
+
     def bits(self) -> Word:
         """How many are set."""
         return Word(self.code, self.code.builder.ctpop(self.value))

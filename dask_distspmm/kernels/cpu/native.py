@@ -25,6 +25,8 @@ from dask_distspmm.kernels.cpu.emitting import module_of
 
 _PATIENCE, _CHECKSUM = 15, 32
 _HERE = Path(__file__).parent
+#: They own the code. Threads that race each load their own, and any may be running.
+_engines: list[Any] = []
 
 
 @functools.cache
@@ -95,7 +97,8 @@ def compiled(emit: Callable[..., Any], count: int, *variant: Any) -> Any:
     engine.finalize_object()
     entry = engine.get_function_address("kernel")
     function: Any = ctypes.CFUNCTYPE(*[ctypes.c_int64] * (count + 1))(entry)
-    function.address, function.engine = entry, engine
+    function.address = entry
+    _engines.append(engine)
     return function
 
 

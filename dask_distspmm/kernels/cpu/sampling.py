@@ -48,7 +48,7 @@ def sample(
     directory, (_, width) = directory_for(rows, block.nnz), left.shape
     types, row_bytes = (rows.layout.dtype, out.dtype), width * out.itemsize
     lanes = Shape.of(width, _most_lanes(out.dtype)).lanes
-    # Each nonzero's sum has to end before it is stored, so even a near cache's latency shows.
+    # Each nonzero's sum ends before it is stored, so even a near cache's latency shows.
     ahead = ahead_of(row_bytes) if 2 * directory.nbytes > caches().second else 0
     tuning = Tuning(lanes.bit_length() - 1, accumulate=True, ahead=ahead)
 
@@ -63,7 +63,9 @@ def sample(
 
         run: Callable[[int, int], int] = direct
     else:
-        places = np.arange(address(out), address(out) + out.nbytes, out.itemsize, "i8")
+        places = np.arange(
+            address(out), address(out) + out.nbytes, out.itemsize, dtype="i8"
+        )
         block = Block(block.indptr, block.indices, places, block.shape)
         block, dots = (
             sifted(block, offset, rows.spans),

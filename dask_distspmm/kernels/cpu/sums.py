@@ -14,7 +14,7 @@ import numpy as np
 
 from dask_distspmm.kernels.cpu.emitting import Array, Code, Variable, Word
 from dask_distspmm.kernels.cpu.native import compiled
-from dask_distspmm.kernels.cpu.tuning import Tuning, shapes
+from dask_distspmm.kernels.cpu.tuning import Tuning, most_vectors, shapes
 from dask_distspmm.kernels.cpu.vectors import Entries, Shape, Strip, Sums, Vectors
 from dask_distspmm.kernels.processor import CACHE_LINE
 
@@ -37,10 +37,10 @@ def row_sums(
     Its arguments are the two `Tuning.words`, then ``indptr, indices, values, n_rows,
     base, stride, out, width, halo, split``, with arrays given by address.
     """
-    return compiled(emit_row_sums, 12, index, source, dtype, reduce, has_halo)
+    return compiled(row_sums_of, 12, index, source, dtype, reduce, has_halo)
 
 
-def emit_row_sums(
+def row_sums_of(
     index: np.dtype[Any],
     source: np.dtype[Any],
     dtype: np.dtype[Any],
@@ -56,7 +56,7 @@ def emit_row_sums(
 
 
 class _Loop:
-    """Emits the loop for one shape, or for `None`, for a contiguous vector."""
+    """Emits the loop for one shape, or for `None`, for a vector in the cache."""
 
     def __init__(
         self,
@@ -78,17 +78,19 @@ class _Loop:
         step = stride if shape else source.itemsize
         entries = Entries.of(index, indices, base, step, *(halo, split) * has_halo)
         bounds = Array(indptr, index.itemsize)
+        self.may_prefetch = shape is not None
         self.last = bounds[n_rows] - 1
         self.is_narrow = lanes * count * dtype.itemsize <= CACHE_LINE
 
         strips, lead = code.word(1), None
         if not self.is_narrow:
-            shifted = self.tuning.lead > 0
-            lead = code.select(shifted, self.tuning.lead, lanes)
-            most = code.select(shifted, lanes * (count - 1), lanes * count)
+            lead = code.select(self.tuning.lead > 0, self.tuning.lead, lanes)
+        if 2 * count >= most_vectors(source, dtype) and not self.is_narrow:
+            most = code.select(self.tuning.lead > 0, lanes * (count - 1), lanes * count)
             strips = (width + most - 1) // most
-        narrowest = width // strips if count > 1 else code.word(lanes)
-        wider = width - narrowest * strips if lead is not None else code.word(0)
+        width = width if count > 1 else code.word(lanes)
+        narrowest = width // strips
+        wider = width - narrowest * strips
         with code.count(0, n_rows) as i:
             start, stop = bounds[i], bounds[i + 1]
             column = Variable(code, 0)
@@ -118,8 +120,8 @@ class _Loop:
                 total.set(segment(start, stop))
             with long:
                 sums = Sums(precise)
-                end = code.select(stop - start > self.tuning.longest, start, stop)
-                with code.count(start, end, SEGMENT) as p:
+                is_ours = stop - start <= self.tuning.longest
+                with code.when(is_ours), code.count(start, stop, SEGMENT) as p:
                     part = segment(p, code.least(p + SEGMENT, stop))
                     sums.set(precise.add(sums.get(), precise.cast(part, strip)))
                 total.set(strip.cast(sums.get(), precise))
@@ -134,12 +136,14 @@ class _Loop:
         size = self.source.itemsize
         # Whole rows go to the second level, which allows more misses in flight.
         level = 1 if self.is_narrow else 2
+        if not self.may_prefetch:
+            return
         with code.when(self.tuning.ahead > 0):
             first = code.least(p + self.tuning.ahead, self.last - (count - 1))
             for row in [self.entries.row(first + n) for n in range(count)]:
-                for byte in range(0, max(vectors - 1, 1) * lanes * size, CACHE_LINE):
+                for byte in range(0, vectors * lanes * size, CACHE_LINE):
                     code.prefetch(row, level, byte)
-                if vectors > 1:
+                if vectors > 1 or lanes * size > 16:  # it may end in the next line
                     code.prefetch(row, level, self.columns * size - 1)
 
     def one_by_one(self, start: Word, stop: Word) -> Vectors:
@@ -168,7 +172,7 @@ class _Loop:
                 strip.add(total.get(), strip.add(strip.add(a, b), strip.add(c, d)))
             )
 
-        with code.repeat(lambda: p + 4 < stop):
+        with code.repeat(lambda: p < stop - 4):
             look_ahead()
             group = None
             for n in range(4):

@@ -44,7 +44,7 @@ def longest_unswept(block: Block, b_bytes: int, out: np.ndarray) -> int:
         return ANY_LENGTH
     longest = max(2 * SEGMENT, SEGMENT * b_bytes // (_SPAN * cache))
     step = block.nnz // _SAMPLES
-    sample = np.arange(step // 2, block.nnz, step, block.indptr.dtype)
+    sample = np.arange(step // 2, block.nnz, step, dtype=block.indptr.dtype)
     rows = block.indptr.searchsorted(sample, "right")
     share = np.mean(block.indptr[rows] - block.indptr[rows - 1] > longest)
     # Unless the long rows meet each row of B a few times, there is nothing to share.

@@ -53,17 +53,22 @@ class Tuning(NamedTuple):
         return cls(None, accumulate, streaming, ahead, lead, longest)
 
 
+def most_vectors(source: np.dtype[Any], dtype: np.dtype[Any]) -> int:
+    """Of a strip. Its sums fill the registers, but for a value and a product.
+
+    Where numbers are converted, or of a rare type, so many shapes aren't worth compiling.
+    """
+    size, count = registers()
+    is_plain = source == dtype and dtype.kind == "f"
+    return min(count - 3, 17) if is_plain else max(4, 2 * CACHE_LINE // size + 1)
+
+
 @functools.cache
 def shapes(source: np.dtype[Any], dtype: np.dtype[Any]) -> list[Shape | None]:
-    """The cases of a kernel. The first is for a contiguous vector."""
-    size, count = registers()
-    lanes = max(size // dtype.itemsize, 1)
-    # Sums alone fill the registers, but for a value and a product. Where numbers have to
-    # be converted or rearranged, or are of a rare type, more shapes aren't worth compiling.
-    is_plain = source == dtype and dtype.kind == "f"
-    most = min(count - 3, 17) if is_plain else max(4, 2 * CACHE_LINE // size)
-    found = (Shape.of(columns, lanes) for columns in range(1, lanes * most + 1))
-    return [None, *dict.fromkeys(found)]
+    """The cases of a kernel. The first is for a contiguous vector in the cache."""
+    lanes = max(registers()[0] // dtype.itemsize, 1)
+    widths = range(1, lanes * most_vectors(source, dtype) + 1)
+    return [None, *dict.fromkeys(Shape.of(width, lanes) for width in widths)]
 
 
 @functools.lru_cache(1024)
@@ -90,6 +95,7 @@ def tuned(
     reused: bool = False,
 ) -> Tuning:
     """``where`` is the base and the stride of B's rows, if they are evenly spaced.
+    If not, they are given by address, or are contiguous and have a halo.
 
     ``reused`` is for a loop, whose results go to memory that earlier ones have left.
     """
@@ -97,7 +103,8 @@ def tuned(
     case, (lanes, count), is_even = _case(source, dtype, width, 0)
     size, strip_bytes = lanes * dtype.itemsize, lanes * count * dtype.itemsize
     base, stride = where or (0, 1)
-    if width == 1 and stride == source.itemsize:
+    ahead = distance(block, width * source.itemsize, b_bytes)
+    if width == 1 and not ahead and (stride == source.itemsize or where is None):
         case = 0
 
     # NumPy's arrays start 16 bytes into a cache line, so that every load of 64 bytes
@@ -120,7 +127,6 @@ def tuned(
         and strip_bytes % CACHE_LINE == address(out) % CACHE_LINE == 0
         and (reused or _is_resident(out))
     )
-    ahead = distance(block, strip_bytes, b_bytes)
     return Tuning(case, accumulate, streaming, ahead, lead)
 
 
@@ -133,12 +139,15 @@ def ahead_of(row_bytes: int) -> int:
 def distance(block: Block, row_bytes: int, b_bytes: int) -> int:
     """`ahead_of`, or 0 if prefetching B costs more than it saves.
 
-    It doubles the cost of a narrow row, which only misses far beyond the second cache repay.
+    It doubles the cost of a narrow row. The processor overlaps such loads by itself,
+    unless they go to memory, or mispredicted ends of short rows keep stopping it.
     """
+    _, second, last = caches()
     if row_bytes > CACHE_LINE:
-        pays = b_bytes > caches().second
+        pays = b_bytes > second
     else:
-        pays = b_bytes > 4 * caches().second and _is_scattered(block)
+        is_short = block.nnz < 8 * block.shape[0]
+        pays = b_bytes > (4 * second if is_short else last) and _is_scattered(block)
     return ahead_of(row_bytes) if pays and block.nnz >= 4 else 0
 
 

@@ -72,7 +72,8 @@ class Strip:
         """Each vector's first column. The second's may be a ``lead`` of under ``lanes``."""
         lanes, count = self.shape
         inner = [
-            (lanes if lead is None else lead) + n * lanes for n in range(count - 2)
+            n * lanes if lead is None else (lead, (n - 1) * lanes)
+            for n in range(1, count - 1)
         ]
         return [0, *inner, columns - lanes][:count]
 
@@ -81,9 +82,17 @@ class Strip:
         number = None if self.reduce == "sum" else identity(self.reduce, self.dtype)
         return [self.vector(number)] * self.shape.vectors
 
-    def _pointers(self, address: Word, places: Sequence[Word | int]) -> Vectors:
-        size = self.dtype.itemsize
-        return [self.code.pointer(address, self.vector, n * size) for n in places]
+    def _pointers(self, address: Word, places: Sequence[Any]) -> Vectors:
+        """Intel's cores split a multiply-add in two if its address has an index."""
+        size, pointers, led = self.dtype.itemsize, [], None
+        for place in places:
+            start = address
+            if isinstance(place, tuple):
+                if led is None:
+                    led = (address + place[0] * size).pinned()
+                start, place = led, place[1]
+            pointers.append(self.code.pointer(start, self.vector, place * size))
+        return pointers
 
     def load(
         self, address: Word, places: Sequence[Word | int], source: Any = None
@@ -100,7 +109,7 @@ class Strip:
             self.builder.store(x, pointer, align=1)
 
     def stream(self, xs: Vectors, address: Word) -> None:
-        """`store` aligned vectors without reading their lines first. A fence must follow."""
+        """`store` aligned vectors without reading their lines. A fence must follow."""
         lanes, count = self.shape
         hint = self.builder.module.add_metadata([I32(1)])
         pointers = self._pointers(address, range(0, lanes * count, lanes))
@@ -213,7 +222,7 @@ class Strip:
             table.initializer = kind(bytearray(size) + b"\xff" * size)
             table.linkage, table.global_constant, table.align = "internal", True, 64
         address = self.builder.ptrtoint(module.globals[name], ir.IntType(64))
-        return Word(self.code, address)
+        return Word(self.code, address).pinned()
 
     def totals(self, vectors: Vectors) -> Any:
         """One vector with the sum of each one's lanes, the same however many they are.

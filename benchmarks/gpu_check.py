@@ -1,7 +1,7 @@
 """Check the GPU path on a card, and time its kernels: python -m benchmarks.gpu_check.
 
 Needs no install and no network. The suites run side by side, each in processes of its
-own, so a crash or a hang costs only its line of the table. Then the kernels are timed.
+own, so a crash or a hang costs only its line of the table. Then come the timings.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from pathlib import Path
 from benchmarks.isolation import UCX_ENVIRONMENT, isolator
 
 ROOT = Path(__file__).parents[1]
-SUITE_SECONDS, TIMING_SECONDS = 320, 130
+SUITE_SECONDS, KERNEL_SECONDS, CLUSTER_SECONDS = 300, 160, 90
 PRODUCTS = [
     f"tests/test_{name}.py" for name in ("product", "preparation", "properties")
 ]
@@ -33,6 +33,12 @@ LEARNING = [
     *("tests/kernels/test_edges.py", "tests/run/loop/test_weighted.py"),
     *(f"tests/test_{name}.py" for name in ("reductions", "attention", "updating")),
 ]
+EXCHANGE = [
+    *(f"tests/run/loop/test_{name}.py" for name in ("spmd", "weighted")),
+    *("tests/linalg/test_backends.py", *LEARNING[2:], "-k", "distributed"),
+]
+#: The line whose cluster is timed, once the others are done.
+TIMED = "2 workers, loops and learning"
 #: Each line's dask-cuda workers (none for the tests' own), protocol and tests.
 SUITES: dict[str, tuple[int, str, list[str]]] = {
     "kernels": (0, "", [KERNELS, "-k", "not more_dense_columns"]),
@@ -47,9 +53,19 @@ SUITES: dict[str, tuple[int, str, list[str]]] = {
     "learning": (0, "", [*LEARNING, "-k", "not distributed"]),
     "every schedule": (0, "", ["tests/test_options.py"]),
     "1 worker": (1, "tcp", ON_A_CLUSTER),
+    TIMED: (2, "tcp", EXCHANGE),
     "3 workers, TCP": (3, "tcp", ON_A_CLUSTER),
     "3 workers, UCX": (3, "ucx", ON_A_CLUSTER),
 }
+#: Columns, ours, the other, and the goal.
+COMPARISONS = [
+    (128, "distspmm", "cusparse", 1.5),
+    (128, "distspmm in 2 steps", "cusparse in 2 steps", None),
+    (128, "distspmm", "cupy @", 2),
+    (128, "distspmm", "pytorch", None),
+    (8, "distspmm", "cusparse", None),
+    (1, "distspmm", "cusparse", None),
+]
 
 
 def run(command: list[str], seconds: int, log: Path) -> tuple[str, str]:
@@ -69,8 +85,11 @@ def run(command: list[str], seconds: int, log: Path) -> tuple[str, str]:
     return verdict, (log.read_text().strip().splitlines() or [""])[-1][:70]
 
 
-def suite(name: str, backend: str) -> int:
-    """Start a line's cluster, all on the first GPU, and run its tests. See `run`."""
+def suite(name: str, backend: str, instead: list[str]) -> int:
+    """Start a line's cluster, all on the first GPU, and run its tests. See `run`.
+
+    ``instead`` may be the arguments of another Python program that takes ``--cluster``.
+    """
     workers, protocol, tests = SUITES[name]
     pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--timeout=120"]
     pytest += ["-p", "no:cacheprovider", f"--backend={backend}", *tests]
@@ -106,7 +125,8 @@ def suite(name: str, backend: str) -> int:
         except Exception:
             print(Path(log.name).read_text(), flush=True)
             raise
-        return subprocess.call([*pytest, f"--cluster={address}"])
+        command = [sys.executable, *instead] if instead else pytest
+        return subprocess.call([*command, f"--cluster={address}"])
 
 
 def attempt(name: str, options: argparse.Namespace) -> tuple[str, str]:
@@ -126,29 +146,31 @@ def attempt(name: str, options: argparse.Namespace) -> tuple[str, str]:
 
 
 def timing_lines(options: argparse.Namespace) -> list[tuple[str, str, str]]:
-    command = [
-        sys.executable,
-        "-m",
-        "benchmarks.gpu_kernels",
-        f"--scale={options.scale}",
-    ]
-    command += [f"--matrices={options.matrices.resolve()}"] if options.matrices else []
-    log = options.logs / "timing.log"
-    verdict, summary = run(command, TIMING_SECONDS, log)
-    times = {}
-    for line in log.read_text().splitlines():
-        times.update(json.loads(line) if line.startswith('{"') else {})
-    lines = [] if verdict == "passed" else [("timing", verdict, summary)]
-    for matrix, row in times.items():
+    sizes = [f"--scale={options.scale}"]
+    sizes += [f"--matrices={options.matrices.resolve()}"] if options.matrices else []
+    cluster = ["-m", "benchmarks.gpu_check", "--suite", TIMED, "--instead"]
+    lines, times = [], {}
+    for name, start, seconds in [
+        ("kernels", [], KERNEL_SECONDS),
+        ("cluster", cluster, CLUSTER_SECONDS),
+    ]:
+        command = [sys.executable, *start, "-m", f"benchmarks.gpu_{name}", *sizes]
+        verdict, summary = run(command, seconds, log := options.logs / f"{name}.log")
+        lines += (
+            [] if verdict == "passed" else [(f"timing the {name}", verdict, summary)]
+        )
+        for line in log.read_text().splitlines():
+            times.update(json.loads(line) if line.startswith('{"') else {})
+    for case, row in times.items():
         cells = (f"{n} {t:.3f}" if t else f"{n} FAILED" for n, t in row.items())
         verdict = "passed" if all(row.values()) else "FAILED"
-        lines.append((f"{matrix}, ms", verdict, ", ".join(cells)))
-    complete = [row for row in times.values() if all(row.values())]
-    for other, goal in [("cusparse", 1.5), ("cupy @", 2), ("pytorch", None)]:
-        if ratios := [row[other] / row["distspmm"] for row in complete if other in row]:
+        lines.append((f"{case}, ms", verdict, ", ".join(cells)))
+    for width, ours, other, goal in COMPARISONS:
+        rows = [row for case, row in times.items() if case.endswith(f" x {width}")]
+        if ratios := [x[other] / x[ours] for x in rows if x.get(other) and x[ours]]:
             mean = f"{statistics.geometric_mean(ratios):.2f}x"
             aim = f"; the goal on an H100 is {goal}x" if goal else ""
-            lines.append((f"distspmm against {other}", mean, f"geometric mean{aim}"))
+            lines.append((f"x {width}, against {other}", mean, f"geometric mean{aim}"))
     return lines
 
 
@@ -170,9 +192,10 @@ def main() -> int:
         help="double rehearses this script without a GPU; its times mean nothing",
     )
     parser.add_argument("--suite", help=argparse.SUPPRESS)
+    parser.add_argument("--instead", nargs="...", default=[], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.suite:
-        return suite(options.suite, options.backend)
+        return suite(options.suite, options.backend, options.instead)
 
     began, paths = time.monotonic(), [ROOT, os.environ.get("PYTHONPATH")]
     if options.backend == "double":
@@ -203,7 +226,7 @@ def main() -> int:
     print(f"\nTook {time.monotonic() - began:.0f} s. The logs are in {options.logs}.\n")
     print("| Check | Result | Details |\n|---|---|---|")
     for line in lines:
-        print("| {:<26} | {:<9} | {} |".format(*line))
+        print("| {:<36} | {:<9} | {} |".format(*line))
     return int(any(line[1] in ("FAILED", "TIMED OUT") for line in lines))
 
 

@@ -1,16 +1,22 @@
 """`plan`, `Topology` and `reports`."""
 
 import json
+import sys
+from types import SimpleNamespace
 
 import dask
 import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from distributed import Event
+from distributed import Client, Event
 
 import dask_distspmm as dsp
+from dask_distspmm.ops import calibration
+from dask_distspmm.plan.network import rated
 from dask_distspmm.run.cluster import hardware
+from dask_distspmm.run.cluster.plugins import teach
+from dask_distspmm.run.cluster.survey import survey_of
 from dask_distspmm.run.cluster.topology import Worker, group, parse
 from tests.helpers import chunked, dense, matrix
 from tests.waiting import until
@@ -129,6 +135,7 @@ def test_reports_tell_of_chains_failures_and_cancellations(client):
     Event("cancelled").set()
 
 
+NVLINK = rated("NVLink", 450e9)
 WORKERS = [
     Worker(f"tcp://{host}:{n}", host, f"w{n}", 1, 0) for n, host in enumerate("baba")
 ]
@@ -183,7 +190,7 @@ def test_the_topology_can_be_set_in_the_configuration(client):
     assert measured.bytes_between_nodes == measured.traffic.sum() > 0
 
 
-def test_infiniband_is_read_from_sysfs(tmp_path):
+def test_a_link_counts_only_if_ucx_has_a_transport_for_it(monkeypatch, tmp_path):
     ports = [("4: ACTIVE", "400 Gb/sec (4X NDR)")] * 2
     ports += [("1: DOWN", "10 Gb/sec (4X SDR)"), ("4: ACTIVE", "")]
     assert hardware.infiniband(tmp_path) is None
@@ -192,7 +199,34 @@ def test_infiniband_is_read_from_sysfs(tmp_path):
         port.mkdir(parents=True)
         (port / "state").write_text(f"{state}\n")
         (port / "rate").write_text(f"{rate}\n")
+    monkeypatch.setattr(hardware, "between_gpus", lambda: NVLINK)
+    transports = {"self", "tcp", "posix", "sysv", "cma", "cuda_copy"}
+    ucxx = SimpleNamespace(get_active_transports=lambda: transports)
+    monkeypatch.setitem(sys.modules, "ucxx", ucxx)
+    assert hardware.links(tmp_path) == {}
+    transports.add("cuda_ipc")  # as in the wheel
+    assert hardware.links(tmp_path) == {"devices": NVLINK}
+    transports.add("rc_mlx5")
     assert hardware.links(tmp_path)["between"][:2] == ("InfiniBand", 50e9)
+
+
+def test_what_is_known_of_devices_outlasts_calibrating(monkeypatch):
+    monkeypatch.setattr(
+        calibration, "_scheduler_costs", lambda *_: (0.01, 0.004, 0.001)
+    )
+    monkeypatch.setattr(calibration, "_worker_costs", lambda *_: (1e-9, 1e-11, 4e9, 1))
+    monkeypatch.setattr(calibration, "_link", lambda *_: (2e9, 1e-3))
+    with Client(processes=False, n_workers=2, dashboard_address=None) as client:
+        for worker in client.cluster.workers.values():
+            worker.monitor.gpu_memory_total = 80 << 30
+        worker.data.device_buffer = SimpleNamespace(n=40 << 30)
+        teach(client, {"devices": NVLINK})
+        assert dsp.calibrate(client).within == NVLINK
+        assert survey_of(client).network.within == ("measured", 2e9, 1e-3)
+        on_devices = survey_of(client, on_device=True)
+        assert on_devices.network.within == NVLINK
+        assert sorted(on_devices.memory) == [40 << 30, 80 << 30]
+        assert on_devices.limits(True) == (40 << 30, 80 << 30)
 
 
 @pytest.mark.parametrize(

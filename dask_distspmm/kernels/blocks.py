@@ -146,12 +146,15 @@ def checked_block(chunk: Any, transposed: bool = False) -> Block:
         block = _from_compressed(chunk, by_columns)
         return block if by_columns == transposed else block.transposed()
     coordinates, data = _coordinates(chunk)
-    for axis, (index, length) in enumerate(zip(coordinates, chunk.shape, strict=True)):
+    for index in coordinates:
         if len(index) != len(data):
             raise ValueError(
                 f"a sparse chunk has {len(data)} values but {len(index)} indices"
             )
-        _check_range(index, length, "row" if axis < chunk.ndim - 1 else "column")
+    ends = _numbers([end for index in coordinates for end in _extremes(index)])
+    for axis, length in enumerate(chunk.shape):
+        name = "row" if axis < chunk.ndim - 1 else "column"
+        _check_range(ends[2 * axis : 2 * axis + 2], length, name)
     if chunk.ndim == 1:
         indptr = xp.asarray([0, len(data)])
         return Block.of(indptr, coordinates[0], data, (1, chunk.shape[0]))
@@ -177,12 +180,24 @@ def _coordinates(chunk: Any) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
     return tuple(coo.coords), coo.data
 
 
-def _check_range(index: np.ndarray, length: int, axis: str) -> None:
+def _extremes(index: np.ndarray) -> list[Any]:
     if index.dtype.kind not in "iu" and len(index):
         raise TypeError(
             f"a sparse chunk has {index.dtype} indices: they must be integers"
         )
-    for extreme in (int(index.min()), int(index.max())) if len(index) else ():
+    return [index.min(), index.max()] if len(index) else []
+
+
+def _numbers(scalars: list[Any]) -> list[int]:
+    """From a device they come together, since each copy waits for all its work."""
+    if not (scalars and is_on_device(scalars[0])):
+        return [*map(int, scalars)]
+    together = namespace(scalars[0]).concatenate([x.reshape(1) for x in scalars])
+    return [*map(int, together.get())]
+
+
+def _check_range(extremes: list[int], length: int, axis: str) -> None:
+    for extreme in extremes:
         if not 0 <= extreme < length:
             raise ValueError(
                 f"a sparse chunk has {axis} index {extreme}, "
@@ -194,23 +209,22 @@ def _from_compressed(chunk: Any, by_columns: bool) -> Block:
     """CSR as it is, or CSC as the CSR of its transpose."""
     major, minor = chunk.shape[::-1] if by_columns else chunk.shape
     indptr = namespace(chunk).asarray(chunk.indptr)
-    stored = min(len(chunk.indices), len(chunk.data))
-    if (
-        indptr.shape != (major + 1,)
-        or indptr.dtype.kind not in "iu"
-        or indptr[0] != 0
-        or indptr[-1] > stored
-        or (indptr[1:] < indptr[:-1]).any()
-    ):
+    indices, data = chunk.indices, chunk.data
+    stored = min(len(indices), len(data))
+    if is_sound := indptr.shape == (major + 1,) and indptr.dtype.kind in "iu":
+        facts = [indptr[0], indptr[-1], (indptr[1:] < indptr[:-1]).any()]
+        first, nnz, falls, *extremes = _numbers(facts + _extremes(indices))
+        is_sound = first == 0 and nnz <= stored and not falls
+    if not is_sound:
         raise ValueError(
             f"a sparse chunk's index pointer is damaged: indptr must be {major + 1} "
             f"integers that rise from 0 to at most {stored}, the number of entries"
         )
-    indices, data, nnz = chunk.indices, chunk.data, int(indptr[-1])
     # If they can, the arrays stay themselves: a GPU's memo goes by their identity.
     if not len(indices) == len(data) == nnz:
         indices, data = indices[:nnz], data[:nnz]
-    _check_range(indices, minor, "row" if by_columns else "column")
+        extremes = _numbers(_extremes(indices))
+    _check_range(extremes, minor, "row" if by_columns else "column")
     return Block.of(indptr, indices, data, (major, minor))
 
 

@@ -36,7 +36,8 @@ def calibrate(client: Client) -> Topology:
 
     This takes a few seconds, in which the cluster should be idle. The scheduler keeps
     the figures for every client's later products. They are those of host memory and of
-    the CPU: for products on GPUs, the speed of arithmetic stays a prediction.
+    the CPU: for products on GPUs, the speed of arithmetic stays a prediction, and NVLink
+    keeps its nominal rate.
 
     Returns
     -------
@@ -69,7 +70,7 @@ def calibrate(client: Client) -> Topology:
         rate, latency = _link(client, cluster, pairs)
         facts["between"] = Link("measured", rate * max(network.sizes), latency)
     teach(client, facts)
-    return survey_of(client).network
+    return Topology.from_client(client)
 
 
 def _scheduler_costs(client: Client, cluster: Survey) -> tuple[float, float, float]:

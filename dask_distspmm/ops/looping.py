@@ -209,7 +209,8 @@ def _bytes(operand: Operand, cluster: Survey) -> int:
 
 
 def _fits(operand: Operand, cluster: Survey) -> bool:
-    room = min(cluster.memory) * len(cluster.memory)
+    each = cluster.capacity if operand.on_device else min(cluster.memory)
+    room = each * len(cluster.memory)
     return (
         _COPIES * _bytes(operand, cluster) <= 0.8 * room
     )  # where Dask pauses a worker

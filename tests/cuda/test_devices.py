@@ -8,6 +8,7 @@ import scipy.sparse as sp
 
 import dask_distspmm as dsp
 from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.blocks import checked_block
 from tests.helpers import (
     FORMATS,
     assert_close,
@@ -53,10 +54,23 @@ def test_sparse_arrays_go_there_and_back(form):
         assert_product(there.T @ np.ones(there.shape[0]), expected.sum(0))
 
 
-def test_a_sparse_array_on_a_gpu_computes_to_one_matrix():
-    whole = dsp.to_gpu(dsp.from_scipy(M, (9, 9))).compute()
+@pytest.mark.parametrize("kind", [sp.csr_array, sp.csr_matrix])
+def test_a_sparse_array_on_a_gpu_computes_to_one_matrix(kind):
+    A = dsp.to_gpu(chunked(M, (9, 9), kind.__name__))
+    whole = A.compute()
     assert is_on_device(whole)
+    assert type(whole) is type(A._meta)
     assert_close(get(whole).toarray(), M.toarray())
+
+
+@pytest.mark.parametrize("form", ["csr_array", "csc_matrix", "coo_array"])
+def test_checking_a_chunk_waits_for_the_device_once(copies, form):
+    from cupy._array import _waits
+
+    chunk = put(FORMATS[form](M))
+    _waits.clear()
+    checked_block(chunk)
+    assert _waits == ["get"]
 
 
 @pytest.mark.parametrize("Y", [X, X.astype(">f4"), X[0, 0, ...], X[:0], X.T, X > 0])
@@ -110,7 +124,7 @@ def test_a_host_operand_moves_once(copies):
             sizes.clear()
         result = C.compute()
         assert moved <= sum(copies[0]) < moved + 2000  # the rest is tiles' addresses
-        assert not copies[1]
+        assert set(copies[1]) <= {5 * 4}  # what the check of a block has found
         assert_close(result, S @ Y)
 
 

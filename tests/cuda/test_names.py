@@ -115,3 +115,21 @@ def test_the_flags_in_the_slurm_script():
         (line,) = re.findall(f"{command} (.*)", script)
         known = {flag for option in resolve(function).params for flag in option.opts}
         assert set() < set(re.findall(r"--[\w-]+", line)) <= known
+
+
+def test_the_double_stacks_as_cupy_does():
+    """CuPy's `bmat` needs a device, so its conditions are read."""
+    source = inspect.getsource(resolve("cupyx.scipy.sparse.bmat"))
+    assert "N == 1 and format in (None, 'csr')" in source
+    assert "M == 1 and format in (None, 'csc')" in source
+    assert source.rstrip().endswith("return A.asformat(format)")
+    program = """
+import cupyx.scipy.sparse as cs, scipy.sparse as sp
+twice = sp.csr_array(([1.0, 2.0], [0, 0], [0, 2]))
+rows, columns = [cs.csr_array(twice)] * 2, [cs.csc_array(twice.T)] * 2
+made = [f(x) for x in (rows, columns) for f in (cs.vstack, cs.hstack)]
+print(*(x.format for x in made), len(cs.hstack(rows, "csr").data))
+"""
+    assert python("-c", program, PYTHONPATH=str(DOUBLE)).split() == [
+        *("csr", "coo", "coo", "csc", "2")
+    ]

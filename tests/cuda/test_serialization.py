@@ -13,6 +13,7 @@ from dask_distspmm.kernels.blocks import to_block
 from dask_distspmm.kernels.partials import Partial
 from dask_distspmm.kernels.rows import Layout, Rows
 from dask_distspmm.kernels.rowsets import RowSet
+from dask_distspmm.run.cluster.survey import survey
 from tests.helpers import FORMATS, assert_close, dense, get, matrix, put, tiled
 
 pytestmark = [pytest.mark.device_only, pytest.mark.usefixtures("backend")]
@@ -76,9 +77,10 @@ def test_spilling_to_the_host_and_on_to_disk(spilling, tmp_path, name):
         store["x"] = make()
         assert "x" in store.device_keys
         assert list(getattr(store, place)) == ["x"]
-        array = read(store["x"])
-        assert is_on_device(array)
-        assert_close(array, expected)
+        for _ in range(2):  # too large for the device's limit, it stays spilled
+            array = read(store["x"])
+            assert is_on_device(array)
+            assert_close(array, expected)
 
 
 def test_host_blocks_are_not_taken_for_device_ones(spilling, tmp_path):
@@ -109,5 +111,9 @@ def test_a_product_under_a_small_device_limit(spilling):
         C = dsp.matmul(A, A @ B, granularity="fine").persist()
         wait(C)
         assert all(client.run(spilled).values())
+        assert survey(on_device=True).limits(True)[0] == 60_000
+        assert_close(
+            dsp.spmd(lambda A, B: A @ B, A, B).compute(), S @ Y, abs(S) @ abs(Y)
+        )
         exact = S.astype("f8") @ (S.astype("f8") @ Y)
         assert_close(get(C.compute()), np.float32(exact), abs(S) @ (abs(S) @ abs(Y)))

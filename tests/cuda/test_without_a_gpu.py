@@ -2,13 +2,17 @@
 
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import metadata
 from pathlib import Path
 
 import numpy as np
 import pytest
+from packaging.requirements import Requirement
 
 from benchmarks.isolation import UCX_ENVIRONMENT, isolator
 from tests.backends import DOUBLE
@@ -39,39 +43,74 @@ def needs(missing):
     return check
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
-def test_the_cuda_source_compiles(needs, missing, architecture):
+@pytest.fixture
+def compiled(needs, missing):
+    """What gives the PTX and the binary of a file, for an architecture."""
     needs("cupy")
     from cupy.cuda import nvrtc
 
     from dask_distspmm.kernels.cuda.launching import source
-    from dask_distspmm.kernels.cuda.own import macros
 
     try:
         nvrtc.getVersion()
     except Exception as error:
         missing(f"NVRTC isn't installed: {error}")
-    variants = [("bfloat16.cu", ())] + [
-        ("spmm.cu", macros(np.dtype(dtype), np.dtype(index), size))
-        for dtype, index, size in [
-            *[("f4", "i4", 4), ("f4", "i8", 8), ("f4", "i4", 16)],
-            *[("f8", "i4", 8), ("f8", "i8", 16), ("c8", "i8", 8)],
-            *[("c8", "i4", 16), ("c16", "i4", 16)],
-        ]
-    ]
-    for file, dtype, size, reduce in [
-        *[("spmm.cu", "f4", 16, "max"), ("spmm.cu", "f8", 8, "min")],
-        *[("edges.cu", "f4", 16, "sum"), ("edges.cu", "c16", 16, "sum")],
-    ]:
-        variants += [(file, macros(np.dtype(dtype), np.dtype("i4"), size, reduce))]
-    for file, options in variants:
+
+    def compile(file, architecture, options):
         program = nvrtc.createProgram(source(file), file, (), ())
         try:
             nvrtc.compileProgram(program, [f"-arch={architecture}", *options])
         finally:
             assert nvrtc.getProgramLog(program) == ""
-        assert nvrtc.getCUBIN(program).startswith(b"\x7fELF")
+        made = nvrtc.getPTX(program).decode(), nvrtc.getCUBIN(program)
         nvrtc.destroyProgram(program)
+        return made
+
+    return compile
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
+def test_the_cuda_source_compiles(compiled, architecture):
+    from dask_distspmm.kernels.cuda.own import macros
+
+    variants = [("bfloat16.cu", ())] + [
+        ("spmm.cu", macros(np.dtype(dtype), np.dtype(index), size, "sum", narrow))
+        for dtype, index, size, narrow in [
+            *[("f4", "i4", 4, True), ("f4", "i8", 8, False), ("f4", "i4", 16, False)],
+            *[("f8", "i4", 8, True), ("f8", "i8", 16, False), ("c8", "i8", 8, True)],
+            *[("c8", "i4", 16, False), ("c16", "i4", 16, True)],
+        ]
+    ]
+    for file, dtype, size, *how in [
+        *[("spmm.cu", "f4", 16, "max"), ("spmm.cu", "f8", 8, "min", True)],
+        *[("edges.cu", "f4", 16, "sum"), ("edges.cu", "c16", 16, "sum")],
+    ]:
+        variants += [(file, macros(np.dtype(dtype), np.dtype("i4"), size, *how))]
+    for file, options in variants:
+        assert compiled(file, architecture, options)[1].startswith(b"\x7fELF")
+
+
+def test_the_inner_loop_tests_for_the_end_once_in_four_nonzeros(compiled):
+    from dask_distspmm.kernels.cuda.own import macros
+
+    ptx, _ = compiled("spmm.cu", "sm_90", macros(np.dtype("f4"), np.dtype("i4"), 16))
+    loops = re.findall(
+        r"(?s)(\$L__\w+):\n(?=(.*?)bra \s*\1;)", ptx[ptx.index("sum_rows") :]
+    )
+    inner = min((body for _, body in loops if body.count("fma.") == 16), key=len)
+    assert (inner.count("setp."), inner.count("selp.")) == (1, 0)
+    assert inner.count(";") < 70
+
+
+@pytest.mark.parametrize("cuda", ["12", "13"])
+def test_the_extras_bring_what_dask_cuda_and_dasks_serializer_import(needs, cuda):
+    needs("dask_cuda")
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    given = map(Requirement, project["optional-dependencies"][f"cuda{cuda}"])
+    extras = {each.name: each.extras for each in given}
+    assert f"rmm-cu{cuda}" in extras
+    assert extras["dask-cuda"] == {f"cu{cuda}"}
+    assert f"cu{cuda}" in metadata("dask-cuda").get_all("Provides-Extra")
 
 
 def test_the_suite_passes_on_the_double(needs, request):
@@ -130,6 +169,9 @@ def multiply(cluster):
             with dask.config.set({"distspmm.topology": nodes}):
                 assert_close(dsp.spmd(lambda A, Y: A @ Y, M, B).compute(), M @ Y)
         print(*client.nthreads())
+        if client.scheduler.address.startswith("ucx"):
+            found = client.run(lambda: __import__("ucxx").get_active_transports())
+            assert all("tcp" in names for names in found.values()), found
 
 local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
 """
@@ -154,18 +196,19 @@ def test_a_product_on_a_local_cuda_cluster(needs):
     assert output.count("tcp://127.0.0.1") >= 2
 
 
-def test_the_example_and_the_timing_run_on_the_double(needs):
+def test_the_example_and_the_timings_run_on_the_double(needs, tmp_path):
     needs("g++", "dask_cuda")
     program = """
-import runpy, sys
+import runpy
 runpy.run_path("examples/gpu/workstation.py")["propagate"](800, 8)
-sys.argv[1:] = ["--scale=8"]
-runpy.run_module("benchmarks.gpu_kernels", run_name="__main__")
 """
-    output = python("-c", program, PYTHONPATH=str(DOUBLE))
-    assert "match SciPy" in output
-    assert output.count('"cusparse": ') == 3
-    assert "null" not in output
+    assert "match SciPy" in python("-c", program, PYTHONPATH=str(DOUBLE))
+    options = ["--backend=double", "--scale=8", f"--logs={tmp_path}", "--only"]
+    table = python("-m", "benchmarks.gpu_check", *options)
+    assert table.count("distspmm in 2 steps") == 9
+    assert [table.count(x) for x in ("sddmm", "its gradient", "a hop of spmd")] == [
+        3
+    ] * 3
 
 
 def test_asking_for_a_gpu_says_what_to_install():

@@ -77,6 +77,30 @@ def test_widths(kernel, dtype, parts):
         assert_close(multiply(M, tiled(X, parts)), M @ X, abs(M) @ abs(X))
 
 
+@pytest.mark.parametrize("width", range(1, 9))
+def test_teams_share_a_narrow_row(cuda, monkeypatch, width):
+    """Mean lengths for every number of teams, with absent rows and infinite values."""
+    own, launches = part("own"), []
+    launch = own.launch
+    X = dense((700, width), "f4")
+    multiply(uneven(), tiled(X))  # the kernel's own check
+    monkeypatch.setattr(own, "launch", lambda *a: launches.append(a[1]) or launch(*a))
+    for mean in (1, 4, 8, 16, 32, 64):
+        empty = sp.csr_array((max(uneven().nnz // mean - 18, 0), 700), dtype="f4")
+        M = sp.vstack([uneven(), empty], "csr")
+        M.data[M.indices == 130] = np.inf
+        whole = multiply(M, tiled(X))
+        assert_close(whole, M @ X, 100)
+        assert launches[-1] >= M.shape[0] * min(mean // 2, 4)
+        out = cuda.empty(whole.shape, whole.dtype)
+        for n in (0, 1):
+            rows = tiled(X, 10, np.s_[n::2])
+            cuda.multiply(cuda.to_block(M), 0, rows, out, accumulate=n > 0)
+        assert_close(out, whole, 100)
+        shifted = put(np.hstack([X[:, :1], X]))[:, 1:]
+        np.testing.assert_array_equal(multiply(M, Rows.of(shifted)), whole)
+
+
 def test_a_row_may_start_and_end_anywhere_in_a_segment():
     X = dense((700, 2))
     for before, length in itertools.product(

@@ -1,6 +1,6 @@
 // What attention and learning need of each nonzero, beside the product.
 //
-// As in `spmm.cu`, nothing is atomic and no thread waits for another.
+// Nothing is atomic, and no thread waits for another.
 
 #include "rows.cuh"
 

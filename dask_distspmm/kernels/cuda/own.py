@@ -19,6 +19,8 @@ from dask_distspmm.kernels.rowsets import RowSet
 
 SEGMENT = 128
 _WARP = 32
+#: Up to so many columns, several teams share a row.
+_NARROW = 8
 #: The most that a grid's second axis may hold.
 _MOST_STRIPS = 65535
 #: Columns are taken in turns if the sums of segments would need more than this.
@@ -28,7 +30,11 @@ _LOCATING_THREADS = 2048 * THREADS
 
 @functools.cache
 def macros(
-    dtype: np.dtype[Any], index: np.dtype[Any], size: int, reduce: str = "sum"
+    dtype: np.dtype[Any],
+    index: np.dtype[Any],
+    size: int,
+    reduce: str = "sum",
+    narrow: bool = False,
 ) -> tuple[str, ...]:
     """The compiler's options for the variant that loads ``size`` bytes at a time."""
     return (
@@ -37,6 +43,7 @@ def macros(
         f"-DLANE={size // dtype.itemsize}",
         f"-DINDEX={'int' if index.itemsize == 4 else 'i64'}",
         f"-DSEGMENT={SEGMENT}",
+        f"-DNARROW={narrow:d}",
         f"-DEXTREME={('min', 'sum', 'max').index(reduce) - 1}",
     )
 
@@ -54,7 +61,9 @@ def multiply(
     row_bytes = out.shape[1] * out.itemsize
     # A vector's address must be a multiple of its size.
     size = math.gcd(16, row_bytes, out.data.ptr, tiles.alignment)
-    options = macros(out.dtype, block.indices.dtype, size, reduce)
+    is_narrow = out.shape[1] <= _NARROW
+    options = macros(out.dtype, block.indices.dtype, size, reduce, is_narrow)
+    long, usual = (split_for(n, out.shape[1]) for n in (SEGMENT, block.nnz // height))
     addresses, origin, stride, used = locate(block, offset, tiles, rows.wanted, options)
 
     values = block.data.astype(out.dtype, copy=False)
@@ -70,11 +79,26 @@ def multiply(
         where = (origin + byte, stride, count, shift, partials)
         if segments > 1:
             function = kernel("spmm.cu", "sum_segments", options)
-            launch(function, segments << shift, strips, *operands, *where, segments)
+            threads = segments << shift + long
+            launch(function, threads, strips, *operands, *where, long, segments)
         target = (out.data.ptr + byte, row_bytes, accumulate)
         function = kernel("spmm.cu", "sum_rows", options)
-        launch(function, height << shift, strips, *operands, *where, *target)
+        launch(
+            function, height << shift + usual, strips, *operands, *where, usual, *target
+        )
     return used
+
+
+def split_for(length: int, width: int) -> int:
+    """The logarithm of the number of teams for a row of so many nonzeros and columns.
+
+    Each gets 2 to 4 nonzeros, as far as a warp has room for a thread to each column. That
+    doesn't depend on how the rows are aligned, so the bits don't either.
+    """
+    room = (
+        (_WARP - 1).bit_length() - (width - 1).bit_length() if width <= _NARROW else 0
+    )
+    return min(max(length.bit_length() - 2, 0), room)
 
 
 def locate(
@@ -85,7 +109,8 @@ def locate(
     options: tuple[str, ...],
 ) -> tuple[Any, int, int, Any]:
     """Each nonzero's address, or else an origin and a stride; and how many have a row."""
-    if whole := tiles.holding(offset, offset + block.shape[1]):
+    whole = tiles.holding(offset, offset + block.shape[1])
+    if whole and 0 <= whole.stride < 2**32:
         return None, whole.origin + offset * whole.stride, whole.stride, block.nnz
     bits: tuple[Any, Any] = (None, None)
     if wanted is not None:

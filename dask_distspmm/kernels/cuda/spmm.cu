@@ -1,7 +1,7 @@
 // CSR times row-major dense rows, wherever those rows lie.
 //
-// A group of up to 32 threads sums one row of C, each thread a vector of LANE columns in
-// registers, so a group reads a row of B in one coalesced sweep. No group takes on
+// A team of up to 32 threads sums one row of C, each thread a vector of LANE columns in
+// registers, so a team reads a row of B in one coalesced sweep. No team takes on
 // 2 * SEGMENT nonzeros: the nonzeros are cut at every multiple of SEGMENT, and a row keeps
 // only its head, up to the first cut that is SEGMENT or more past its start. With
 // SEGMENT = 4, a row that holds nonzeros 3 to 17 is
@@ -9,11 +9,14 @@
 //     head 3..7     segment 2: 8..11     segment 3: 12..15     segment 4: 16..17
 //
 // `sum_segments` sums each such segment, and `sum_rows` then adds those to the head, in
-// order. Nothing is atomic and no thread waits for another, so every run gives the same
-// bits, and A needs no preprocessing.
+// order. Nothing is atomic, so every run gives the same bits, and A needs no preprocessing.
 //
-// Macros: SEGMENT, and EXTREME. If that is 1 or -1, and not 0, then to add is to take the
-// larger or the smaller.
+// A NARROW row needs so few threads that a warp would read A in 32 places at once. So
+// several teams take turns at its nonzeros, which they read side by side, and then add up
+// their sums by shuffles.
+//
+// Macros: SEGMENT, NARROW, and EXTREME. If that is 1 or -1, and not 0, then to add is to
+// take the larger or the smaller.
 
 #include "rows.cuh"
 
@@ -95,39 +98,52 @@ extern "C" __global__ void locate(
     counts[thread_number()] = found;
 }
 
-// Add `count` nonzeros' products to `sum`, and say whether any had its row. That row's
-// vector is at `origin + where[p]` if LOCATED, and else at `origin + where[p] * stride`.
+// Add the products of IN_FLIGHT nonzeros that lie `step` apart to `sum`, and say whether
+// any had its row. Unless FULL, only those before `count` exist. A row's vector is at
+// `origin + where[p]` if LOCATED, and else at `origin + where[p] * stride`.
+template <bool LOCATED, bool FULL, class T>
+__device__ __forceinline__ bool add_group(
+    Vector& sum, const T* __restrict__ where, const Value* __restrict__ values, int count,
+    int step, i64 origin, unsigned stride)
+{
+    i64 address[IN_FLIGHT];
+    bool present[IN_FLIGHT], any = false;
+    Value a[IN_FLIGHT];
+    Vector x[IN_FLIGHT];
+#pragma unroll
+    for (int k = 0; k < IN_FLIGHT; ++k) {
+        bool exists = FULL || k * step < count;
+        T place = where[exists ? k * step : 0];
+        // Unsigned, 32 bits times 32 bits plus 64 is one instruction.
+        u64 number = sizeof(T) == 4 ? (u64)(unsigned)place : (u64)place;
+        address[k] = origin + (LOCATED ? number : number * stride);
+        a[k] = values[exists ? k * step : 0];
+        present[k] = exists && (!LOCATED || address[k] != origin);
+    }
+#pragma unroll
+    for (int k = 0; k < IN_FLIGHT; ++k)
+        if (present[k]) x[k] = load(address[k]);
+#pragma unroll
+    for (int k = 0; k < IN_FLIGHT; ++k) {
+        if (present[k]) add_product(sum, a[k], x[k]);
+        any |= present[k];
+    }
+    return any;
+}
+
+// Of every `step`th of `count` nonzeros. Only the last group has to test for the end.
 template <bool LOCATED, class T>
 __device__ __forceinline__ bool add_products(
     Vector& sum, const T* __restrict__ where, const Value* __restrict__ values, int count,
-    i64 origin, i64 stride)
+    int step, i64 origin, unsigned stride)
 {
     bool any = false;
+    const int group = IN_FLIGHT * step;
 #pragma unroll 1
-    for (int p = 0; p < count; p += IN_FLIGHT) {
-        T place[IN_FLIGHT];
-        bool present[IN_FLIGHT];
-        Value a[IN_FLIGHT];
-        Vector x[IN_FLIGHT];
-#pragma unroll
-        for (int k = 0; k < IN_FLIGHT; ++k) {
-            int q = p + k < count ? p + k : p;
-            place[k] = where[q];
-            a[k] = values[q];
-            present[k] = p + k < count && (!LOCATED || place[k] != 0);
-        }
-#pragma unroll
-        for (int k = 0; k < IN_FLIGHT; ++k) {
-            x[k] = Vector();
-            if (present[k]) x[k] = load(origin + (LOCATED ? place[k] : place[k] * stride));
-        }
-        // An absent term is 0 * 0, even if its value is infinite.
-#pragma unroll
-        for (int k = 0; k < IN_FLIGHT; ++k) {
-            if (!EXTREME || present[k]) add_product(sum, present[k] ? a[k] : Value(), x[k]);
-            any |= present[k];
-        }
-    }
+    for (; count > group - step; count -= group, where += group, values += group)
+        any |= add_group<LOCATED, true>(sum, where, values, count, step, origin, stride);
+    if (count > 0)
+        any |= add_group<LOCATED, false>(sum, where, values, count, step, origin, stride);
     return any;
 }
 
@@ -149,52 +165,85 @@ __device__ __forceinline__ Vector tree_sum<1>(i64 address, i64 stride, i64 count
     return sum;
 }
 
-// Both passes work on `vectors` vectors of each row, with groups of `1 << shift` threads.
-// `addresses` is null if every row of B is at `origin + index * stride`. `partials` has a
-// row of `vectors` vectors for each segment.
+// Both passes work on `vectors` vectors of each row, with `1 << split` teams of `1 << shift`
+// threads. `addresses` is null if every row of B is at `origin + index * stride`, and then
+// the stride is below 2^32. `partials` has a row of `vectors` vectors for each segment.
 #define OPERANDS                                                                      \
     const INDEX* __restrict__ indptr, const INDEX* __restrict__ indices,              \
     const Value* __restrict__ values, const i64* __restrict__ addresses, i64 rows,    \
-    i64 origin, i64 stride, i64 vectors, i64 shift, i64 partials
+    i64 origin, i64 stride, i64 vectors, i64 shift, i64 partials, i64 split
 
-#define ADD_PRODUCTS(sum, first, count)                                               \
-    (addresses                                                                        \
-        ? add_products<true>(sum, addresses + first, values + first, count, origin + byte, 1) \
-        : add_products<false>(sum, indices + first, values + first, count, origin + byte, stride))
+// A thread's place: its row or segment, its team, and its vector.
+struct Place {
+    i64 item, byte;
+    int team, teams, threads;
+    bool is_spare;
 
-__device__ __forceinline__ i64 vector_number(i64 shift) {
-    return ((i64)blockIdx.y << shift) + (threadIdx.x & ((1 << shift) - 1));
-}
+    __device__ __forceinline__ Place(i64 vectors, int shift, int split) {
+        teams = NARROW ? 1 << split : 1;
+        threads = 1 << shift;
+        item = thread_number() >> (NARROW ? shift + split : shift);
+        team = threadIdx.x >> shift & (teams - 1);
+        i64 vector = ((i64)blockIdx.y << shift) + (threadIdx.x & (threads - 1));
+        is_spare = vector >= vectors;
+        byte = vector * (i64)sizeof(Vector);
+    }
+
+    // Give the first team the sum of all teams' sums, and say whether this thread has it.
+    __device__ __forceinline__ bool collects(Vector& sum) const {
+#if NARROW
+        int size = teams * threads;
+        unsigned group = 0xffffffffu >> (32 - size) << (threadIdx.x & (32 - size));
+        for (int distance = size / 2; distance >= threads; distance /= 2) {
+            Vector other;
+#pragma unroll
+            for (int k = 0; k < PARTS * LANE; ++k)
+                other.part[k] = __shfl_down_sync(group, sum.part[k], distance, size);
+            add(sum, other);
+        }
+#endif
+        return team == 0 && !is_spare;
+    }
+};
+
+// This thread's share of `count` nonzeros. A spare thread has none, but takes part in shuffles.
+#define ADD_PRODUCTS(sum, first, count)                                                   \
+    (!me.is_spare && (addresses                                                           \
+        ? add_products<true>(sum, addresses + first + me.team, values + first + me.team,  \
+                             count - me.team, me.teams, origin + me.byte, 1)              \
+        : add_products<false>(sum, indices + first + me.team, values + first + me.team,   \
+                              count - me.team, me.teams, origin + me.byte, (unsigned)stride)))
 
 extern "C" __global__ void __launch_bounds__(THREADS) sum_segments(OPERANDS, i64 segments)
 {
-    i64 segment = thread_number() >> shift, vector = vector_number(shift);
-    if (segment >= segments || vector >= vectors) return;
-    i64 first = segment * SEGMENT, byte = vector * (i64)sizeof(Vector);
-    i64 row = at_most(indptr, rows, first) - 1;
+    const Place me(vectors, shift, split);
+    if (me.item >= segments) return;
+    i64 first = me.item * SEGMENT, row = at_most(indptr, rows, first) - 1;
     if (first < (i64)indptr[row] + SEGMENT) return;  // part of a head
     int count = (int)least(indptr[row + 1] - first, SEGMENT);
     Vector sum = nothing();
-    ADD_PRODUCTS(sum, first, count);
-    store(partials + segment * vectors * (i64)sizeof(Vector) + byte, sum);
+    (void)ADD_PRODUCTS(sum, first, count);
+    if (me.collects(sum))
+        store(partials + me.item * vectors * (i64)sizeof(Vector) + me.byte, sum);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) sum_rows(
     OPERANDS, i64 out, i64 out_stride, i64 accumulate)
 {
-    i64 row = thread_number() >> shift, vector = vector_number(shift);
-    if (row >= rows || vector >= vectors) return;
-    i64 first = indptr[row], last = indptr[row + 1], byte = vector * (i64)sizeof(Vector);
+    const Place me(vectors, shift, split);
+    if (me.item >= rows) return;
+    i64 first = indptr[me.item], last = indptr[me.item + 1];
     i64 segment = (first + 2 * SEGMENT - 1) / SEGMENT;
     int count = (int)(least(last, segment * SEGMENT) - first);
     Vector sum = nothing();
-    bool any = ADD_PRODUCTS(sum, first, count);
+    bool any = ADD_PRODUCTS(sum, first, count) || (NARROW && count);
+    if (!me.collects(sum)) return;
     if (segment * SEGMENT < last) {
         i64 size = vectors * (i64)sizeof(Vector), end = (last + SEGMENT - 1) / SEGMENT;
-        add(sum, tree_sum<FAN_IN * FAN_IN>(partials + segment * size + byte, size, end - segment));
+        add(sum, tree_sum<FAN_IN * FAN_IN>(partials + segment * size + me.byte, size, end - segment));
         any = true;
     }
-    i64 target = out + row * out_stride + byte;
+    i64 target = out + me.item * out_stride + me.byte;
     if (accumulate) {
         if (!any) return;
         add(sum, from_bits(__ldcs((const Bits*)target)));

@@ -1,4 +1,4 @@
-"""The links of the machine that a worker runs on, from sysfs and NVML."""
+"""The links and the device of the machine that a worker runs on."""
 
 from __future__ import annotations
 
@@ -13,12 +13,33 @@ from dask_distspmm.plan.network import Link, rated
 #: Bytes a second in one direction: of one NVLink, and of one lane by PCIe generation.
 _NVLINK, _FIRST_NVLINK = 25e9, 20e9
 _PCIE_LANE = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
+#: How the names of UCX's transports over InfiniBand's own protocol begin.
+_VERBS = ("rc_", "dc_", "ud_")
 
 
 def links(sysfs: Path = Path("/sys")) -> dict[str, Link]:
-    """Those of ``between`` and ``within`` that UCX could use here."""
-    found = {"between": infiniband(sysfs), "within": between_gpus()}
+    """Those ``between`` nodes and between ``devices`` for which UCX has a transport.
+
+    Its wheel has none for InfiniBand, and ``UCX_TLS`` can leave out any. Call this where
+    UCX is in use.
+    """
+    try:
+        transports = importlib.import_module("ucxx").get_active_transports()
+    except ImportError:
+        return {}
+    has_verbs = any(name.startswith(_VERBS) for name in transports)
+    found = {
+        "between": infiniband(sysfs) if has_verbs else None,
+        "devices": between_gpus() if "cuda_ipc" in transports else None,
+    }
     return {tier: link for tier, link in found.items() if link}
+
+
+def device_memory(dask_worker: Any) -> tuple[int, int]:
+    """The bytes at which dask-cuda spills, and the whole device's; 0 for unknown."""
+    total = max(dask_worker.monitor.gpu_memory_total, 0)
+    limit = getattr(getattr(dask_worker.data, "device_buffer", None), "n", 0)
+    return int(limit or total), int(total)
 
 
 def infiniband(sysfs: Path) -> Link | None:

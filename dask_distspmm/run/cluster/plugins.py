@@ -24,7 +24,7 @@ from dask_distspmm.run.loop.rendezvous import RendezvousPlugin
 from dask_distspmm.run.loop.seats import Seats
 
 if TYPE_CHECKING:
-    from distributed.scheduler import Scheduler, WorkerState
+    from distributed.scheduler import Scheduler
 
 _PATIENCE = 1.0
 #: Seconds for which the scheduler is taken to remember a plan that it was given.
@@ -43,9 +43,13 @@ class SurveyPlugin(SchedulerPlugin):
 
     async def start(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        #: The links and speeds that were found or measured, for every client.
+        #: For every client, the links and speeds that were found or measured, and by
+        #: a worker's address, the memory of its device.
         self.known: dict[str, Any] = {}
         scheduler.handlers["distspmm_survey"] = self.survey
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+        self.known.pop(worker, None)
 
     async def survey(
         self, keys: Sequence[Key], learned: Mapping[str, Any]
@@ -70,7 +74,7 @@ class SurveyPlugin(SchedulerPlugin):
                     str(w.name),
                     w.nthreads,
                     w.memory_limit or 0,
-                    _device_memory(w),
+                    *self.known.get(w.address, ()),
                 )
                 for w in self.scheduler.running or paused
             ],
@@ -95,11 +99,6 @@ PLUGINS: list[Any] = [
 ]
 
 
-def _device_memory(worker: WorkerState) -> int:
-    """As the worker found it through NVML when it started; 0 if unknown."""
-    return int((worker.extra.get("gpu") or {}).get("memory-total") or 0)
-
-
 def announce(client: Client, name: str, workers: Sequence[str], plan: Plan) -> None:
     """Have the scheduler know a plan by ``name``, for the reports of products."""
     now, recent = time.monotonic(), _announced.get(client, {})
@@ -112,7 +111,7 @@ def announce(client: Client, name: str, workers: Sequence[str], plan: Plan) -> N
 def teach(
     client: Client, facts: Mapping[str, Sequence[Any]], keys: Sequence[Key] = ()
 ) -> Any:
-    """Have the scheduler remember links and speeds."""
+    """Have the scheduler remember what is `known`."""
     return ask(
         client, "survey", keys=keys, learned={k: list(v) for k, v in facts.items()}
     )

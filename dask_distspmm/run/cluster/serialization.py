@@ -8,6 +8,7 @@ dask-cuda, for its part, spills only what it can tell to be on the device.
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import importlib
 import io
@@ -58,18 +59,27 @@ def register_device_types() -> None:
     for kind in cupyx_classes():
         if kind.__name__.endswith("_array"):
             register_generic(kind, "cuda", cuda_serialize, cuda_deserialize)
+        # Dask's own gives COO for CSR side by side.
+        if kind.__name__.endswith("_array") or kind.__name__ == "csr_matrix":
             concatenate_lookup.register(kind, _concatenate)
 
     with contextlib.suppress(ImportError):
+        from dask_cuda.device_host_file import DeviceSerialized
         from dask_cuda.is_device_object import is_device_object
 
         is_device_object.register((*carriers, *cupyx_classes()), _holds_device_arrays)
+        # Dask takes a dictionary's keys out of the header that it reads, and dask-cuda
+        # reads the same header again for as long as a value stays spilled.
+        DeviceSerialized.header = property(
+            lambda self: copy.deepcopy(vars(self)["header"]),
+            lambda self, header: vars(self).update(header=header),
+        )
 
 
 def _concatenate(chunks: Sequence[Any], axis: int = 0) -> Any:
     from cupyx.scipy.sparse import hstack, vstack
 
-    return (vstack, hstack)[axis](chunks)
+    return (vstack, hstack)[axis](chunks, format=chunks[0].format)
 
 
 def _holds_device_arrays(x: Any) -> bool:

@@ -38,6 +38,8 @@ class Survey:
     sizes: Mapping[Key, int] = field(default_factory=dict)
     #: Each worker's limit in bytes, on the host or the device; infinite if it has none.
     memory: tuple[float, ...] = (math.inf,)
+    #: The most that any can hold. A device holds more than dask-cuda's limit.
+    capacity: float = math.inf
     #: Whether these workers are only imagined, so that nothing can be pinned to them.
     imagined: bool = False
     client: Client | None = None
@@ -49,7 +51,7 @@ class Survey:
 
     def limits(self, on_device: bool = False) -> tuple[float, float]:
         """The memory that a product is cut to fit, and that beyond which it is refused."""
-        least, most = min(self.memory), max(self.memory)
+        least, most = min(self.memory), self.capacity
         if (given := configured_memory()) < math.inf:
             return min(least, given), min(most, given)
         if self.addresses:
@@ -115,6 +117,8 @@ def survey_of(
     _last.pop(client, None)
     network, workers, answer = look_at(client, keys, topology, on_device)
     running = {worker.address for worker in workers}
+    limits = [w.device_limit if on_device else w.memory for w in workers] or [0]
+    most = [w.device_memory for w in workers] if on_device else limits
     return Survey(
         tuple(worker.address for worker in workers),
         max((worker.threads for worker in workers), default=1),
@@ -125,7 +129,7 @@ def survey_of(
             if home in running
         },
         {k: size for k, size in zip(keys, answer["sizes"], strict=True) if size >= 0},
-        tuple((w.device_memory if on_device else w.memory) or math.inf for w in workers)
-        or (math.inf,),
+        tuple(limit or math.inf for limit in limits),
+        max((size or math.inf for size in most), default=math.inf),
         client=client,
     )

@@ -103,9 +103,10 @@ class Topology(Network):
     def from_client(cls, client: Any) -> Topology:
         """The running workers by host, or as ``distspmm.topology`` groups them.
 
-        Speeds are those that `calibrate` measured, or else the hardware's.
+        Speeds are those that `calibrate` measured, or else the hardware's. Where UCX
+        goes from GPU to GPU, that is the link within nodes.
         """
-        network, workers, _ = look_at(client)
+        network, workers, _ = look_at(client, on_device=None)
         if not workers:
             raise ValueError("the cluster has no running workers")
         return network
@@ -138,6 +139,8 @@ class Worker(NamedTuple):
     threads: int
     #: Limits in bytes; 0 for none.
     memory: int
+    #: Once it has been asked: see `hardware.device_memory`.
+    device_limit: int = 0
     device_memory: int = 0
 
 
@@ -175,18 +178,29 @@ def look_at(
     client: Client,
     keys: Sequence[Key] = (),
     setting: Setting = None,
-    on_device: bool = False,
+    on_device: bool | None = False,
 ) -> tuple[Topology, list[Worker], Any]:
-    """A cluster's topology, its running workers node by node, and all that it answered."""
+    """A cluster's topology, its running workers node by node, and all that it answered.
+
+    ``on_device`` is None if that is for no product in particular.
+    """
     setting = setting or configured()
     answer = ask(client, "survey", keys=keys, learned={})
-    workers = {worker[0]: Worker(*worker) for worker in answer["workers"]}
     # Over TCP, Dask uses neither NVLink nor InfiniBand's own protocol.
-    first = next(iter(workers), "")
+    first = answer["workers"][0][0] if answer["workers"] else ""
     if first.startswith("ucx") and "probed" not in answer["known"]:
         with contextlib.suppress(OSError):
             (found,) = client.run(hardware.links, workers=[first]).values()
             answer = teach(client, {**found, **answer["known"], "probed": ()}, keys)
+    new = [
+        worker[0] for worker in answer["workers"] if worker[0] not in answer["known"]
+    ]
+    if on_device and new:
+        with contextlib.suppress(OSError):
+            answer = teach(
+                client, client.run(hardware.device_memory, workers=new), keys
+            )
+    workers = {worker[0]: Worker(*worker) for worker in answer["workers"]}
     nodes = group(list(workers.values()), setting)
     network = described(list(map(len, nodes)), setting, answer["known"], on_device)
     return network, [workers[address] for node in nodes for address in node], answer
@@ -211,13 +225,18 @@ def group(workers: Sequence[Worker], setting: Setting) -> list[list[str]]:
 
 
 def described(
-    sizes: Sequence[int], setting: Setting, known: Mapping[str, Any], on_device: bool
+    sizes: Sequence[int],
+    setting: Setting,
+    known: Mapping[str, Any],
+    on_device: bool | None,
 ) -> Topology:
     """What the user gave, over what is ``known`` of the cluster, over the defaults."""
     defaults = {"between": ETHERNET, "within": LOOPBACK, "speeds": Speeds()}
     values: dict[str, Any] = {
         name: type(d)(*known.get(name, d)) for name, d in defaults.items()
     }
+    if "devices" in known and (on_device is not False or "within" not in known):
+        values["within"] = Link(*known["devices"])  # what was measured is host memory's
     if on_device:  # the scheduler's speeds were measured, but the CPU's arithmetic
         submit, hop, task, *_ = values["speeds"]
         values["speeds"] = GPU_SPEEDS._replace(submit=submit, hop=hop, task=task)

@@ -5,6 +5,8 @@ import numpy as np
 
 #: The bytes of each explicit copy, for tests to count.
 _uploads, _downloads = [], []
+#: The name of each call that would have waited for the device.
+_waits = []
 
 
 def _unwrapped(x):
@@ -95,6 +97,7 @@ class ndarray:
 
     def get(self):
         _downloads.append(self.nbytes)
+        _waits.append("get")
         return self._values.copy()
 
 
@@ -132,10 +135,7 @@ for _name in (
         "reshape",
     ),
     *("squeeze", "sum", "transpose", "view", "conj"),
-    *(
-        f"__{n}__"
-        for n in ("bool", "int", "len", "setitem", "neg", "invert", "abs", "float")
-    ),
+    *(f"__{n}__" for n in ("len", "setitem", "neg", "invert", "abs")),
     *(f"__{n}__" for n in ("eq", "ne", "lt", "le", "gt", "ge")),
     *(
         f"__{side}{n}__"
@@ -154,6 +154,17 @@ for _name in (
     ),
 ):
     setattr(ndarray, _name, _lifted(getattr(np.ndarray, _name)))
+
+
+def _waiting(kind):
+    def convert(self):
+        _waits.append(kind.__name__)
+        return kind(self._values)
+
+    return convert
+
+
+ndarray.__bool__, ndarray.__int__, ndarray.__float__ = map(_waiting, (bool, int, float))
 
 
 def array(x, dtype=None, copy=True):

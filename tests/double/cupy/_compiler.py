@@ -15,7 +15,11 @@ import numpy as np
 from cupy._array import ndarray
 
 _HERE = Path(__file__).parents[1]
-_FAULTS = {1: "misaligned address", 2: "wrong number of arguments"}
+_FAULTS = {
+    1: "misaligned address",
+    2: "wrong number of arguments",
+    3: "divergent shuffle",
+}
 _launches = itertools.count()
 
 
@@ -59,7 +63,11 @@ class RawModule:
 
         def launch(grid, block, args):
             (blocks, strips), (threads,) = grid, block
-            if not (0 < blocks < 2**31 and 0 < strips < 2**16 and 0 < threads <= 1024):
+            if not (
+                0 < blocks < 2**31
+                and 0 < strips < 2**16
+                and threads in range(32, 1025, 32)
+            ):
                 raise RuntimeError(f"invalid configuration: {grid}, {block}")
             # The order changes from launch to launch, which exposes races.
             backwards = next(_launches) % 3 == 0

@@ -1,9 +1,11 @@
 """One device and one stream. Work is done as it is launched."""
 
+import ctypes
 import time
 from types import SimpleNamespace
 
 from cupy import _cusparse as cusparse
+from cupy._array import _waits
 
 __all__ = ["cusparse"]
 
@@ -13,6 +15,8 @@ runtime = SimpleNamespace(
     CUDA_C_32F=4,
     CUDA_C_64F=5,
     CUDARuntimeError=RuntimeError,
+    memcpyDeviceToDevice=3,
+    memcpyAsync=lambda dst, src, size, kind, stream: ctypes.memmove(dst, src, size),
     memGetInfo=lambda: (1 << 34, 1 << 34),
     getDevice=lambda: 0,
     getDeviceCount=lambda: 1,
@@ -22,15 +26,19 @@ device = SimpleNamespace(get_cusparse_handle=lambda: cusparse._HANDLE)
 
 
 class Stream:
+    ptr = 0
+
     def synchronize(self):
-        pass
+        _waits.append("synchronize")
 
 
 def get_current_stream():
     return Stream()
 
 
-class Event(Stream):
+class Event:
+    synchronize = Stream.synchronize
+
     def record(self):
         self._seconds = time.perf_counter()
 

@@ -110,9 +110,20 @@ def _for_cusparse(matrix):
     return matrix._view()
 
 
+def _stack(blocks, format, axis):
+    """As CuPy's `bmat`: COO, with duplicates added up if it is converted, but for
+    blocks that are all compressed along the axis."""
+    stack, views = (sp.vstack, sp.hstack)[axis], [block._view() for block in blocks]
+    along = ("csr", "csc")[axis]
+    if format in (None, along) and all(view.format == along for view in views):
+        return _on_device(stack(views, along))
+    whole = stack([view.tocoo() for view in views], "coo")
+    return _on_device(whole.asformat(format or "coo"))
+
+
 def vstack(blocks, format=None):
-    return _on_device(sp.vstack([block._view() for block in blocks], "csr"))
+    return _stack(blocks, format, 0)
 
 
 def hstack(blocks, format=None):
-    return _on_device(sp.hstack([block._view() for block in blocks], "csr"))
+    return _stack(blocks, format, 1)

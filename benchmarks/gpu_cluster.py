@@ -39,7 +39,7 @@ def _walk(A: Any, X: Any) -> tuple[Any, float]:
 
 def milliseconds(client: Client, M: sp.csr_array, X: np.ndarray) -> dict[str, float]:
     A, expected = dsp.prepare(dsp.to_gpu(M)), by_scipy(M, X)
-    wait(B := dsp.place(A, dsp.to_gpu(X)).persist())
+    wait(B := dsp.place(dsp.to_gpu(X), A).persist())
     products = {
         "tiles": partial(_product, A, B, granularity="coarse", move="rows"),
         "rows": partial(_product, A, B, granularity="fine", move="rows"),

@@ -127,7 +127,9 @@ def timed(name: str, run: Callable[[], Any], expected: Expected, **rounds: int) 
     try:
         result = run()
         host = result.cpu().numpy() if name == "pytorch" else result.get()
-        check(name, np.nan_to_num(host, nan=np.nan), expected)
+        check(
+            name, np.nan_to_num(host, nan=np.nan) if name == "max" else host, expected
+        )
         return milliseconds(run, **rounds)
     except Exception as error:
         print(f"{name}: {error!r}")

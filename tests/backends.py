@@ -17,7 +17,8 @@ def use(name):
     global current
     current = name
     if name == "double":
-        assert "cupy" not in sys.modules, "a pytest plugin has imported CuPy"
+        loaded = Path(getattr(sys.modules.get("cupy"), "__file__", DOUBLE))
+        assert loaded.is_relative_to(DOUBLE), "a pytest plugin has imported CuPy"
         sys.path.insert(0, str(DOUBLE))
         paths = [str(DOUBLE), os.environ.get("PYTHONPATH")]
         os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, paths))

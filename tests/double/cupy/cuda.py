@@ -26,7 +26,8 @@ device = SimpleNamespace(get_cusparse_handle=lambda: cusparse._HANDLE)
 
 
 class Stream:
-    ptr = 0
+    def __init__(self):
+        self.ptr = 0
 
     def synchronize(self):
         _waits.append("synchronize")

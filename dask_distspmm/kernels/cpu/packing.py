@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.emitting import Array, Code, Word
-from dask_distspmm.kernels.cpu.native import address, compiled, registers
+from dask_distspmm.kernels.cpu.native import address, compiled
 from dask_distspmm.kernels.cpu.tuning import ahead_of
 from dask_distspmm.kernels.cpu.vectors import Shape, Strip
 from dask_distspmm.kernels.memory import empty
@@ -42,7 +42,7 @@ def pack(tiles: Rows, wanted: RowSet, spare: int = 0) -> np.ndarray:
         part = message[start:end]
         if tile.dtype == part.dtype and has_contiguous_rows(tile):
             size, rows = tiles.width * part.itemsize, np.ascontiguousarray(rows, "i8")
-            where = (address(tile), tile.strides[0], size, ahead_of(size))
+            where = (address(tile), tile.strides[0], size, ahead_of(size, tile.nbytes))
             compiled(_copy_rows, 7)(address(rows), len(rows), *where, address(part))
         else:
             part[...] = tile[rows]
@@ -77,7 +77,7 @@ def _add_rows(
     source: np.dtype[Any], dtype: np.dtype[Any], reduce: str, code: Code, *words: Word
 ) -> None:
     out, rows, count, values, width = words
-    lanes = max(registers()[0] // dtype.itemsize, 1)
+    lanes = CACHE_LINE // dtype.itemsize
     whole = width & -lanes
     with code.count(0, count) as i:
         target = out + Array(rows)[i] * width * dtype.itemsize

@@ -61,9 +61,11 @@ def multiply(
         sweeping.longest_unswept(block, met, out) if reduce == "sum" else ANY_LENGTH
     )
     run = kernel(met, block, out, accumulate, longest)
+    used = int(in_slices(run, cuts_for(block, row_bytes, team), team))
     if longest < ANY_LENGTH:
-        run = sweeping.after(run, functools.partial(kernel, met), block, out, longest)
-    return int(in_slices(run, cuts_for(block, row_bytes, team), team))
+        of_segments = functools.partial(kernel, met)
+        used += sweeping.add_long_rows(of_segments, block, out, longest, team)
+    return used
 
 
 def _kernel(

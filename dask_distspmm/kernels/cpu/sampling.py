@@ -47,10 +47,15 @@ def sample(
         return 0
     directory, (_, width) = directory_for(rows, block.nnz), left.shape
     types, row_bytes = (rows.layout.dtype, out.dtype), width * out.itemsize
-    lanes = Shape.of(width, _most_lanes(out.dtype)).lanes
+    cases, lanes = _cases(out.dtype), Shape.of(width, CACHE_LINE // out.itemsize).lanes
+    case = cases.index((lanes, width if (lanes, width) in cases else None))
     # Each nonzero's sum ends before it is stored, so even a near cache's latency shows.
-    ahead = ahead_of(row_bytes) if 2 * directory.nbytes > caches().second else 0
-    tuning = Tuning(lanes.bit_length() - 1, accumulate=True, ahead=ahead)
+    ahead = (
+        ahead_of(row_bytes, directory.nbytes)
+        if 2 * directory.nbytes > caches().second
+        else 0
+    )
+    tuning = Tuning(case, accumulate=True, ahead=ahead)
 
     if where := directory.strided(offset, offset + block.shape[1]):
         dots, indptr = compiled(_dots, 12, block.indices.dtype, *types), block.indptr
@@ -75,8 +80,11 @@ def sample(
     return int(in_slices(run, cuts_for(block, row_bytes, team), team))
 
 
-def _most_lanes(dtype: np.dtype[Any]) -> int:
-    return CACHE_LINE // dtype.itemsize
+def _cases(dtype: np.dtype[Any]) -> list[tuple[int, int | None]]:
+    """A vector's lanes, and the width. The commonest widths have unrolled loops."""
+    line = CACHE_LINE // dtype.itemsize
+    general = [(1 << n, None) for n in range(line.bit_length())]
+    return [*general, *((line, line << n) for n in range(4))]
 
 
 def _dots(
@@ -86,15 +94,12 @@ def _dots(
     code: Code,
     *words: Word,
 ) -> None:
-    cases = range(_most_lanes(dtype).bit_length())
-    code.dispatch(
-        [functools.partial(_Loop, index, source, dtype, 1 << n) for n in cases], *words
-    )
+    loop = functools.partial(_Loop, index, source, dtype)
+    code.dispatch([functools.partial(loop, *case) for case in _cases(dtype)], *words)
 
 
 class _Loop:
-    """Emits the loop for vectors of ``lanes``. With `ADDRESS` for ``index``, ``values``
-    holds the address of each value."""
+    """Emits one case. With `ADDRESS` for ``index``, ``values`` has each value's address."""
 
     def __init__(
         self,
@@ -102,47 +107,30 @@ class _Loop:
         source: np.dtype[Any],
         dtype: np.dtype[Any],
         lanes: int,
+        fixed_width: int | None,
         code: Code,
         *words: Word,
     ) -> None:
-        packed, indptr, indices, values, n_rows, base, stride, left, self.width, *_ = (
-            words
-        )
-        self.code, self.source, self.strip = (
-            code,
-            source,
-            Strip(code, dtype, Shape(lanes, 1)),
-        )
-        self.entries, bounds = (
-            Entries.of(index, indices, base, stride),
-            Array(indptr, index.itemsize),
-        )
+        packed, indptr, indices, values, n_rows, base, stride, left, width, *_ = words
+        self.code, self.source, self.width = code, source, fixed_width or width
+        self.strip, one = (Strip(code, dtype, Shape(n, 1)) for n in (lanes, 1))
+        self.entries = Entries.of(index, indices, base, stride)
+        bounds, size = Array(indptr, index.itemsize), dtype.itemsize
         self.ahead, self.last = Tuning.unpacked(packed).ahead, bounds[n_rows] - 1
-        size, one = dtype.itemsize, Strip(code, dtype, Shape(1, 1))
-        parts = one.vector.count
 
         def scale(p: Word, count: int) -> None:
-            totals = self.dots(x, p, count)
+            totals, parts = self.dots(x, p, count), one.vector.count
             for n in range(count):
-                at = (
-                    Array(values)[p + n]
-                    if index == ADDRESS
-                    else values + (p + n) * size
-                )
+                q = p + n
+                at = Array(values)[q] if index == ADDRESS else values + q * size
                 total = one.shuffle(totals, totals, range(n * parts, (n + 1) * parts))
                 one.store(one.times(total, one.load(at, [0])), at, [0])
 
         with code.count(0, n_rows) as i:
-            p, stop, x = (
-                Variable(code, bounds[i]),
-                bounds[i + 1],
-                left + i * self.width * size,
-            )
-            with (
-                code.when(p < stop),
-                code.count(0, self.width * size, CACHE_LINE) as byte,
-            ):
-                code.prefetch(x + _LEFT_AHEAD, 1, byte)
+            p, stop = Variable(code, bounds[i]), bounds[i + 1]
+            x = left + i * self.width * size
+            with code.when(p < stop):
+                self.prefetch([x + _LEFT_AHEAD], size)
             # Four nonzeros share the loads of x, and the shuffles that add up their lanes.
             with code.repeat(lambda: p + 4 <= stop):
                 scale(p, 4)
@@ -150,38 +138,47 @@ class _Loop:
             with code.count(p, stop) as q:
                 scale(q, 1)
 
+    def prefetch(self, rows: list[Word], size: int) -> None:
+        def at(byte: Word | int) -> None:
+            for row in rows:
+                self.code.prefetch(row, 1, byte)
+
+        if isinstance(end := self.width * size, int):
+            for byte in range(0, end, CACHE_LINE):
+                at(byte)
+        else:
+            with self.code.count(0, end, CACHE_LINE) as line:
+                at(line)
+        at(end - 1)
+
     def dots(self, x: Word, p: Word, count: int) -> Any:
         """One vector of the inner products of ``count`` nonzeros."""
         code, strip, lanes = self.code, self.strip, self.strip.shape.lanes
         several = Strip(code, strip.dtype, Shape(lanes, count))
-        result = Strip(code, strip.dtype, Shape(count, 1))
-        ys = [self.entries.row(p + n) for n in range(count)]
-        later = [
-            self.entries.row(code.least(p + n + self.ahead, self.last))
-            for n in range(count)
-        ]
+        ys, sums = [self.entries.row(p + n) for n in range(count)], Sums(several)
+        with code.when(self.ahead > 0):
+            first = code.least(p + self.ahead, self.last - (count - 1))
+            later = [self.entries.row(first + n) for n in range(count)]
+            self.prefetch(later, self.source.itemsize)
 
-        def add(j: Word, mask: Any = None) -> None:
-            with code.when(self.ahead > 0):
-                for y in later:
-                    code.prefetch(y, 1, j * self.source.itemsize)
-                    if mask is not None:
-                        code.prefetch(y, 1, self.width * self.source.itemsize - 1)
-            vectors = strip.load(x, [j]) + [
-                strip.load(y, [j], self.source)[0] for y in ys
-            ]
+        def add(j: Word | int, mask: Any = None) -> None:
+            vectors = strip.load(x, [j])
+            vectors += [strip.load(y, [j], self.source)[0] for y in ys]
             left, *rights = vectors if mask is None else strip.masked(vectors, mask)
             sums.set(several.times(left, rights, sums.get()))
 
-        # The last vector ends with the row, without the columns that it has seen already.
-        whole, start = self.width - 1 & -lanes, Variable(code, 0)
+        if isinstance(self.width, int):
+            for column in range(0, self.width, lanes):
+                add(column)
+            return strip.totals(sums.get())
+
+        result = Strip(code, strip.dtype, Shape(count, 1))
         precise = result.widened()
-        long, sums = Sums(precise), Sums(several)
+        long, whole, start = Sums(precise), self.width - 1 & -lanes, Variable(code, 0)
 
         def so_far() -> Any:
-            return precise.add(
-                long.get(), precise.cast([strip.totals(sums.get())], result)
-            )
+            run = precise.cast([strip.totals(sums.get())], result)
+            return precise.add(long.get(), run)
 
         with code.repeat(lambda: start + _RUN * lanes <= whole):
             with code.count(start, start + _RUN * lanes, lanes) as j:
@@ -191,6 +188,7 @@ class _Loop:
             start.set(start + _RUN * lanes)
         with code.count(start, whole, lanes) as j:
             add(j)
+        # The last vector ends with the row, without the columns that it has seen already.
         add(self.width - lanes, strip.mask_from(whole + lanes - self.width))
         total = Variable(code, strip.totals(sums.get()))
         with code.when(start > 0, False):

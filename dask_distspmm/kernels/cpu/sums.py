@@ -14,7 +14,7 @@ import numpy as np
 
 from dask_distspmm.kernels.cpu.emitting import Array, Code, Variable, Word
 from dask_distspmm.kernels.cpu.native import compiled
-from dask_distspmm.kernels.cpu.tuning import Tuning, most_vectors, shapes
+from dask_distspmm.kernels.cpu.tuning import WIDEST_UNLED, Tuning, most_vectors, shapes
 from dask_distspmm.kernels.cpu.vectors import Entries, Shape, Strip, Sums, Vectors
 from dask_distspmm.kernels.processor import CACHE_LINE
 
@@ -83,7 +83,7 @@ class _Loop:
         self.is_narrow = lanes * count * dtype.itemsize <= CACHE_LINE
 
         strips, lead = code.word(1), None
-        if not self.is_narrow:
+        if lanes * (count - 1) * dtype.itemsize > WIDEST_UNLED and not has_halo:
             lead = code.select(self.tuning.lead > 0, self.tuning.lead, lanes)
         if 2 * count >= most_vectors(source, dtype) and not self.is_narrow:
             most = code.select(self.tuning.lead > 0, lanes * (count - 1), lanes * count)

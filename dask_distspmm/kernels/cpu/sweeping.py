@@ -22,10 +22,11 @@ from dask_distspmm.kernels.cpu.packing import add_rows
 from dask_distspmm.kernels.cpu.sums import SEGMENT
 from dask_distspmm.kernels.cpu.tuning import ANY_LENGTH
 from dask_distspmm.kernels.processor import CACHE_LINE, caches
+from dask_distspmm.kernels.teams import Team, in_slices
 
 Run = Callable[[int, int], int]
 
-#: The most that the totals of the rows of one sweep take, and the sums of one batch.
+#: The most that the totals of the rows being swept take, and the sums of one batch.
 _TOTAL_BYTES, _BATCH_BYTES = 16 << 20, 256 << 10
 _LEAST_NONZEROS, _SAMPLES, _LEAST_SHARE = 1 << 18, 64, 0.2
 #: How many times the last cache a segment's columns may span, on average.
@@ -52,30 +53,31 @@ def longest_unswept(block: Block, b_bytes: int, out: np.ndarray) -> int:
     return longest if share >= _LEAST_SHARE and is_shared else ANY_LENGTH
 
 
-def after(
-    run: Run,
+def add_long_rows(
     kernel: Callable[[Block, np.ndarray], Run],
     block: Block,
     out: np.ndarray,
     longest: int,
-) -> Run:
-    """``run``, which takes rows past ``longest`` for empty, and then a sweep of those."""
-    out = out.reshape(len(out), -1)
-    precise = np.promote_types(out.dtype, "f8")
-    together = _TOTAL_BYTES // (out.shape[1] * precise.itemsize)
+    team: Team | None,
+) -> int:
+    """Add the products of the rows past ``longest``, in one sweep for each thread."""
+    out, lengths = out.reshape(len(out), -1), np.diff(block.indptr)
+    long, precise = np.flatnonzero(lengths > longest), np.promote_types(out.dtype, "f8")
+    threads, ends = team.size if team else 1, lengths[long].cumsum()
+    together = max(_TOTAL_BYTES // (threads * out.shape[1] * precise.itemsize), 1)
 
-    def both(first: int, last: int) -> int:
-        used = run(first, last)
-        long = first + np.flatnonzero(np.diff(block.indptr[first : last + 1]) > longest)
-        for n in range(0, len(long), together):
-            rows = long[n : n + together]
+    def run(first: int, last: int) -> int:
+        used = 0
+        for n in range(first, last, together):
+            rows = long[n : min(n + together, last)]
             totals = np.zeros((len(rows), out.shape[1]), precise)
             used += _sweep(kernel, block, rows, totals)
             with np.errstate(over="ignore", under="ignore"):
                 add_rows(out, rows, totals.astype(out.dtype, copy=False))
         return used
 
-    return both
+    shares = np.linspace(0, ends[-1], threads + 1)
+    return int(in_slices(run, ends.searchsorted(shares, "right").tolist(), team))
 
 
 def _sweep(

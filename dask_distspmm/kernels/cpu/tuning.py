@@ -21,8 +21,9 @@ from dask_distspmm.kernels.processor import CACHE_LINE, caches
 
 #: Nonzeros between prefetching a row of B and using it, at the least and at the most.
 LEAST_AHEAD, MOST_AHEAD = 8, 48
-#: A lead costs each row of C unaligned stores, which so many nonzeros repay.
-_LEAST_PER_ROW_FOR_A_LEAD = 12
+#: A lead costs each nonzero a vector and each row of C unaligned stores. Only strips of
+#: more bytes, in rows of so many nonzeros, repay that.
+WIDEST_UNLED, _LEAST_PER_ROW_FOR_A_LEAD = 128, 12
 ANY_LENGTH = 2**31 - 1
 _SAMPLES, _SAMPLE, _LEAST_SAMPLED = 4, 2048, 1 << 19
 
@@ -111,7 +112,7 @@ def tuned(
     # would straddle two. With one vector more, only the first and the last do.
     lead = 0
     if (
-        strip_bytes > 2 * CACHE_LINE
+        strip_bytes > WIDEST_UNLED
         and base % size
         and stride % size == base % dtype.itemsize == 0
         and source == dtype
@@ -130,9 +131,14 @@ def tuned(
     return Tuning(case, accumulate, streaming, ahead, lead)
 
 
-def ahead_of(row_bytes: int) -> int:
-    """How many rows ahead to prefetch, so that they take a quarter of the first cache."""
-    ahead = caches().first // 4 // (row_bytes + CACHE_LINE)
+def ahead_of(row_bytes: int, b_bytes: int) -> int:
+    """How many rows ahead to prefetch.
+
+    Those on their way from memory take a quarter of the first cache. From the last cache
+    they come sooner, and half as many do.
+    """
+    first, _, last = caches()
+    ahead = first // (4 if b_bytes > last else 8) // (row_bytes + CACHE_LINE)
     return min(max(ahead, LEAST_AHEAD), MOST_AHEAD)
 
 
@@ -148,7 +154,7 @@ def distance(block: Block, row_bytes: int, b_bytes: int) -> int:
     else:
         is_short = block.nnz < 8 * block.shape[0]
         pays = b_bytes > (4 * second if is_short else last) and _is_scattered(block)
-    return ahead_of(row_bytes) if pays and block.nnz >= 4 else 0
+    return ahead_of(row_bytes, b_bytes) if pays and block.nnz >= 4 else 0
 
 
 def _is_scattered(block: Block) -> bool:

@@ -80,6 +80,7 @@ def tiny_caches(monkeypatch):
             monkeypatch.setattr(module, "caches", lambda: Caches(1024, 64, 256))
         monkeypatch.setattr(sweeping, "_LEAST_NONZEROS", 64)
         monkeypatch.setattr(sweeping, "_SPAN", 10**6)
+        monkeypatch.setattr(sweeping, "_LEAST_SEGMENTS", 2)
         monkeypatch.setattr(sweeping, "_TOTAL_BYTES", 3 * 8 * 200)
         monkeypatch.setattr(sweeping, "_BATCH_BYTES", 16 * 4 * 200)
 

@@ -26,7 +26,7 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
 from dask_distspmm.kernels.cpu.emitting import Array, Code, Variable, Word
 from dask_distspmm.kernels.cpu.native import compiled, registers
-from dask_distspmm.kernels.cpu.sums import SEGMENT, STREAM_AHEAD
+from dask_distspmm.kernels.cpu.sums import SEGMENT
 from dask_distspmm.kernels.cpu.tuning import MOST_AHEAD, Tuning
 from dask_distspmm.kernels.cpu.vectors import Entries, Shape, Strip, Sums
 from dask_distspmm.kernels.processor import CACHE_LINE
@@ -34,6 +34,8 @@ from dask_distspmm.kernels.processor import CACHE_LINE
 MOST_COLUMNS = 8
 #: Rows that are sorted together. Their results stay in the first levels of the cache.
 WINDOW = 256
+#: This loop is bound by reading A itself, so that is prefetched, by so many bytes.
+_STREAM_AHEAD = 1024
 
 
 class Runs(NamedTuple):
@@ -153,8 +155,8 @@ def _loop(
     def by_fours(stop: Word) -> list[Sums]:
         totals = [Sums(strip) for _ in range(4)]
         with code.repeat(lambda: p + 4 <= stop):
-            code.prefetch(entries.indices.after(p).address, 1, STREAM_AHEAD // 2)
-            code.prefetch(values + p * size, 1, STREAM_AHEAD // 2)
+            code.prefetch(entries.indices.after(p).address, 1, _STREAM_AHEAD)
+            code.prefetch(values + p * size, 1, _STREAM_AHEAD)
             with code.when(tuning.ahead > 0):
                 for n in range(4):
                     code.prefetch(entries.row(p + tuning.ahead + n), 1)

@@ -8,6 +8,7 @@ It takes plain addresses: see `Entries`. `tuning` chooses what changes only its 
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,6 @@ from dask_distspmm.kernels.processor import CACHE_LINE
 #: Longer rows are summed in segments of this many nonzeros, and the segments in double
 #: precision, so that rounding error does not grow with the length of a row.
 SEGMENT = 128
-#: A narrow product is bound by reading A itself, so that is prefetched, by so many bytes.
-STREAM_AHEAD = 2048
 
 
 def row_sums(
@@ -155,37 +154,56 @@ class _Loop:
 
     def by_fours(self, start: Word, stop: Word) -> Vectors:
         """In a narrow row, the costs are additions that wait for each other and the
-        mispredicted end of the row. So terms are added up in fours first, and the last
-        group is the four that end the row, less those that aren't its own."""
-        code, strip = self.code, self.strip
+        mispredicted end of the row. So terms are added four at a time, and the last
+        four are those that end the row, less any that aren't its own."""
+        code, is_vector = self.code, self.strip.shape == (1, 1)
+        strip = replace(self.strip, shape=Shape(4, 1)) if is_vector else self.strip
+        four_terms = self.side_by_side if is_vector else self.added_up
         total, p = Sums(strip), Variable(code, start)
 
-        def look_ahead() -> None:
-            code.prefetch(self.entries.indices.after(p).address, 1, STREAM_AHEAD)
-            code.prefetch(self.values + p * strip.dtype.itemsize, 1, STREAM_AHEAD)
-            self.look_ahead(p, 4)
-
-        def last_group(positions: list[Word]) -> None:
-            masks = zip(positions, strip.masks_of_last(stop - p, 4), strict=True)
-            a, b, c, d = (strip.masked(self.term(q), mask) for q, mask in masks)
-            total.set(
-                strip.add(total.get(), strip.add(strip.add(a, b), strip.add(c, d)))
-            )
+        def add(
+            places: list[Word], kept: Word | None = None, in_line: bool = True
+        ) -> None:
+            total.set(strip.add(total.get(), four_terms(places, kept, in_line)))
 
         with code.repeat(lambda: p < stop - 4):
-            look_ahead()
-            group = None
-            for n in range(4):
-                group = self.term(p + n, group)
-            total.set(strip.add(total.get(), group or []))
+            self.look_ahead(p, 4)
+            add([p + n for n in range(4)])
             p.set(p + 4)
         with code.either(stop >= 4, True) as (usually, at_the_very_start):
             with usually:
-                look_ahead()
-                last_group([stop - n for n in (4, 3, 2, 1)])
+                self.look_ahead(p, 4)
+                add([stop - n for n in (4, 3, 2, 1)], stop - p)
             with at_the_very_start, code.when(stop > 0):
-                last_group([stop - code.least(stop, n) for n in (4, 3, 2, 1)])
-        return total.get()
+                add([stop - code.least(stop, n) for n in (4, 3, 2, 1)], stop - p, False)
+        return [strip.totals(total.get())] if is_vector else total.get()
+
+    def added_up(self, places: list[Word], kept: Word | None, in_line: bool) -> Vectors:
+        """The sum of four terms, or of the last ``kept``."""
+        strip = self.strip
+        if kept is None:
+            total = self.term(places[0])
+            for p in places[1:]:
+                total = self.term(p, total)
+            return total
+        masks = zip(places, strip.masks_of_last(kept, 4), strict=True)
+        a, b, c, d = (strip.masked(self.term(p), mask) for p, mask in masks)
+        return strip.add(strip.add(a, b), strip.add(c, d))
+
+    def side_by_side(
+        self, places: list[Word], kept: Word | None, in_line: bool
+    ) -> Vectors:
+        """A vector's four terms, one in each lane. Those ``in_line`` are consecutive."""
+        one, four = self.strip, replace(self.strip, shape=Shape(4, 1))
+        if in_line:
+            (values,) = four.load(self.values, places[:1])
+        else:
+            values = one.joined(one.load(self.values, places))
+        rows = [one.load(self.entries.row(p), [0], self.source)[0] for p in places]
+        terms = four.times(values, [one.joined(rows)])
+        return (
+            terms if kept is None else four.masked(terms, four.mask_from(kept * -1 + 4))
+        )
 
     def finish(self, total: Vectors, target: Word) -> None:
         code, strip = self.code, self.strip

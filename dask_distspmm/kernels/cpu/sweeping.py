@@ -29,8 +29,9 @@ Run = Callable[[int, int], int]
 #: The most that the totals of the rows being swept take, and the sums of one batch.
 _TOTAL_BYTES, _BATCH_BYTES = 16 << 20, 256 << 10
 _LEAST_NONZEROS, _SAMPLES, _LEAST_SHARE = 1 << 18, 64, 0.2
-#: How many times the last cache a segment's columns may span, on average.
-_SPAN = 8
+#: How many times the last cache a segment's columns may span, on average; and the
+#: fewest segments of a row that repay their being gathered.
+_SPAN, _LEAST_SEGMENTS = 8, 8
 
 
 def longest_unswept(block: Block, b_bytes: int, out: np.ndarray) -> int:
@@ -43,7 +44,7 @@ def longest_unswept(block: Block, b_bytes: int, out: np.ndarray) -> int:
         or not CACHE_LINE < row_bytes <= _BATCH_BYTES // 16
     ):
         return ANY_LENGTH
-    longest = max(2 * SEGMENT, SEGMENT * b_bytes // (_SPAN * cache))
+    longest = max(_LEAST_SEGMENTS * SEGMENT, SEGMENT * b_bytes // (_SPAN * cache))
     step = block.nnz // _SAMPLES
     sample = np.arange(step // 2, block.nnz, step, dtype=block.indptr.dtype)
     rows = block.indptr.searchsorted(sample, "right")
@@ -76,7 +77,7 @@ def add_long_rows(
                 add_rows(out, rows, totals.astype(out.dtype, copy=False))
         return used
 
-    shares = np.linspace(0, ends[-1], threads + 1)
+    shares = np.linspace(0, ends.max(initial=0), threads + 1)
     return int(in_slices(run, ends.searchsorted(shares, "right").tolist(), team))
 
 

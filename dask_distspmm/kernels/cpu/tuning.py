@@ -151,6 +151,8 @@ def distance(block: Block, row_bytes: int, b_bytes: int) -> int:
     _, second, last = caches()
     if row_bytes > CACHE_LINE:
         pays = b_bytes > second
+    elif block.nnz < _LEAST_SAMPLED:  # finding out would take longer than being wrong
+        pays = b_bytes > last
     else:
         is_short = block.nnz < 8 * block.shape[0]
         pays = b_bytes > (4 * second if is_short else last) and _is_scattered(block)
@@ -158,13 +160,12 @@ def distance(block: Block, row_bytes: int, b_bytes: int) -> int:
 
 
 def _is_scattered(block: Block) -> bool:
-    """Whether over one nonzero in 8 leaves the lines of a vector that were just read."""
-    if block.nnz < _LEAST_SAMPLED:
-        return True  # finding out would take longer than being wrong
+    """Whether over one nonzero in 32 jumps to a line of a vector that was neither just
+    read nor follows one that was."""
     stretches = block.indices[: block.nnz // _SAMPLES * _SAMPLES].reshape(_SAMPLES, -1)
     middle = stretches.shape[1] // 2
     lines = np.sort(stretches[:, middle : middle + _SAMPLE] >> 3)
-    return bool(8 * np.count_nonzero(lines[:, 1:] != lines[:, :-1]) > lines.size)
+    return bool(32 * np.count_nonzero(lines[:, 1:] > lines[:, :-1] + 1) > lines.size)
 
 
 def _is_resident(array: np.ndarray) -> bool:

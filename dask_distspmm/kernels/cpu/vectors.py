@@ -239,6 +239,10 @@ class Strip:
                 self._add(*(self.shuffle(x, y, half) for half in halves))
                 for x, y in pairs
             ]
+        return self.joined(vectors)
+
+    def joined(self, vectors: Vectors) -> Any:
+        """One vector of all the lanes of 1, 2 or 4."""
         while len(vectors) > 1:
             both = range(2 * vectors[0].type.count)
             pairs = zip(vectors[::2], vectors[1::2], strict=True)

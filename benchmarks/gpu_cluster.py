@@ -17,6 +17,7 @@ from distributed import Client, wait
 import dask_distspmm as dsp
 from benchmarks.matrices import load
 from benchmarks.timing import by_scipy, check, medians, operand
+from dask_distspmm.kernels.cuda.choice import dropped
 
 HOPS = 20
 
@@ -65,6 +66,8 @@ def main() -> None:
     with Client(options.cluster) as client:
         for name, M in matrices.items():
             row = milliseconds(client, M, operand(M.shape[1], 128))
+            if any((failed := client.run(dropped)).values()):
+                raise SystemExit(f"these kernels failed their checks: {failed}")
             print(json.dumps({f"{name}, 2 workers": row}), flush=True)
 
 

@@ -19,7 +19,7 @@ from benchmarks.matrices import load
 from benchmarks.timing import Expected, by_scipy, check, operand
 from dask_distspmm.kernels import cpu, cuda
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cuda.choice import KERNELS, chosen_kernel
+from dask_distspmm.kernels.cuda.choice import KERNELS, chosen_kernel, dropped
 from dask_distspmm.kernels.rows import Layout, Rows
 
 TIMED_SET = ("road_ne", "web_cnr2000", "mesh_wave", "bow_20news")
@@ -161,6 +161,8 @@ def main() -> None:
             values = np.nan_to_num(on_the_host[what]())
             sizes = abs(values) + np.finfo("f4").smallest_normal / np.finfo("f4").eps
             row[what] = timed(what, run, Expected(values, sizes), repeats=3, batch=1)
+        if failed := dropped():
+            raise SystemExit(f"{failed} failed their checks, so others did their work")
         print(json.dumps({f"{name}, learning": row}), flush=True)
 
 

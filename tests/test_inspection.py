@@ -227,6 +227,8 @@ def test_what_is_known_of_devices_outlasts_calibrating(monkeypatch):
         assert on_devices.network.within == NVLINK
         assert sorted(on_devices.memory) == [40 << 30, 80 << 30]
         assert on_devices.limits(True) == (40 << 30, 80 << 30)
+        worker.monitor.gpu_memory_total = None  # a device with no memory of its own
+        assert hardware.device_memory(worker) == (40 << 30, 0)
 
 
 @pytest.mark.parametrize(

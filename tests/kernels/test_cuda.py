@@ -269,6 +269,7 @@ def test_a_kernel_that_fails_its_check_is_dropped(monkeypatch, faulty, fault):
     with pytest.warns(RuntimeWarning, match="failed its check") as caught:
         first, second = multiply(M, tiled(X)), multiply(M, tiled(X, 2))
     assert [str(w.message).split("'")[1] for w in caught] == faulty
+    assert choice.dropped() == sorted(faulty)
     assert_close(first, M @ X)
     assert_close(second, M @ X)
 

@@ -6,6 +6,7 @@ import platform
 import re
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -197,3 +198,22 @@ def test_the_sizes_of_caches(tmp_path):
         for name, text in {"level": level, "type": kind, "size": f"{size}K"}.items():
             (folder / name).write_text(f"{text}\n")
     assert caches.__wrapped__(tmp_path) == (48 << 10, 2 << 20, 32 << 20)
+
+
+@pytest.mark.parametrize("dtype", ["f2", ">f4"])
+def test_a_type_that_would_be_misread_is_refused(dtype):
+    rows, out = Rows.of(np.ones((300, 3), dtype)), np.empty((15, 3), "f4")
+    with pytest.raises(TypeError, match="can't read"):
+        cpu.multiply(to_block(uneven()), 0, rows, out, accumulate=False)
+
+
+def test_the_cache_knows_the_source_inside_a_zip(monkeypatch, tmp_path):
+    found = set()
+    for n in range(2):
+        with zipfile.ZipFile(path := tmp_path / f"{n}.zip", "w") as archive:
+            archive.writestr("cpu/sums.py", f"SEGMENT = {n}")
+        monkeypatch.setattr(
+            native.resources, "files", lambda _, p=path: zipfile.Path(p)
+        )
+        found.add(native.fingerprint.__wrapped__())
+    assert len(found) == 2

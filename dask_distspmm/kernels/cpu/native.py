@@ -15,6 +15,7 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from importlib import resources
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,6 @@ import llvmlite.binding as llvm
 from dask_distspmm.kernels.cpu.emitting import module_of
 
 _PATIENCE, _CHECKSUM = 15, 32
-_HERE = Path(__file__).parent
 #: They own the code. Threads that race each load their own, and any may be running.
 _engines: list[Any] = []
 
@@ -54,8 +54,10 @@ def registers() -> tuple[int, int]:
 def fingerprint() -> str:
     """Of all that the machine code depends on."""
     digest = hashlib.sha256(repr((llvmlite.__version__, target())).encode())
-    for source in sorted([*_HERE.glob("*.py"), *_HERE.parent.glob("*.py")]):
-        digest.update(source.read_bytes())
+    kernels = resources.files("dask_distspmm.kernels")
+    for folder in (kernels, kernels / "cpu"):
+        for source in sorted(folder.iterdir(), key=lambda file: file.name):
+            digest.update(source.read_bytes() if source.name.endswith(".py") else b"")
     return digest.hexdigest()[:12]
 
 
@@ -132,7 +134,7 @@ def _folders() -> list[Path]:
     if chosen := os.environ.get("NUMBA_CACHE_DIR"):
         return [Path(chosen, "dask_distspmm")]
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return [_HERE / "__pycache__", Path(home, "dask_distspmm")]
+    return [Path(__file__).with_name("__pycache__"), Path(home, "dask_distspmm")]
 
 
 def _stored(name: str, build: Callable[[], bytes]) -> bytes:

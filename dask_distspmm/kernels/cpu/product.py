@@ -52,8 +52,8 @@ def multiply(
     if out.size == 0:
         return 0
     block = sifted(block, offset, rows.spans)
-    if block.data.dtype != out.dtype:
-        block = replace(block, data=block.data.astype(out.dtype))
+    if (values := np.ascontiguousarray(block.data, out.dtype)) is not block.data:
+        block = replace(block, data=values)
     directory, row_bytes = directory_for(rows, block.nnz), rows.width * out.itemsize
     kernel = functools.partial(_kernel, offset, rows, directory, reduce)
     met = min(directory.nbytes, n_columns * rows.width * rows.layout.dtype.itemsize)

@@ -3,7 +3,8 @@
 Each long row reads all over B, and by the time that the next one starts, the cache has
 lost what it read. But a long row is summed in segments anyway. So the segments of many
 rows are put in the order of their columns, multiplied as if they were rows, and added
-to their rows' totals. Within a row their order stays, and so do the bits::
+to their rows' totals. Within a row their order stays. So do the bits, if all of B is at
+hand; otherwise segments are cut before, not after, absent rows are left out::
 
     row a   a1: 0-9     a2: 10-70   a3: 71-99
     row b   b1: 2-40    b2: 41-98                     a1 b1 a2 b2 a3

@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
+from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.kernels.cpu.emitting import I32, Array, Code, Variable, Word
 from dask_distspmm.kernels.reducing import identity
 
@@ -36,6 +37,8 @@ class Shape(NamedTuple):
 
 def _scalar(dtype: np.dtype[Any]) -> ir.Type:
     """LLVM's type for one number, or for one half of a complex number."""
+    if dtype != computing_dtype(dtype):  # it would be read as another type
+        raise TypeError(f"the kernels can't read {dtype}")
     if dtype.kind in "fc":
         return ir.FloatType() if np.finfo(dtype).bits == 32 else ir.DoubleType()
     return ir.IntType(8 * dtype.itemsize)

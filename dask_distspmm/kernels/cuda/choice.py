@@ -68,6 +68,11 @@ def is_sound(
         return _verdicts[key]
 
 
+def dropped() -> list[str]:
+    """The kernels that have failed their check in this process."""
+    return sorted({name for (name, *_), passed in _verdicts.items() if not passed})
+
+
 def trials(dtype: np.dtype[Any]) -> Iterator[tuple[Block, Any, list[Rows]]]:
     """A block, a dense operand, and that as the rows of some steps.
 

@@ -37,7 +37,7 @@ def links(sysfs: Path = Path("/sys")) -> dict[str, Link]:
 
 def device_memory(dask_worker: Any) -> tuple[int, int]:
     """The bytes at which dask-cuda spills, and the whole device's; 0 for unknown."""
-    total = max(dask_worker.monitor.gpu_memory_total, 0)
+    total = max(dask_worker.monitor.gpu_memory_total or 0, 0)  # -1 or None if unknown
     limit = getattr(getattr(dask_worker.data, "device_buffer", None), "n", 0)
     return int(limit or total), int(total)
 

@@ -235,7 +235,7 @@ def described(
     values: dict[str, Any] = {
         name: type(d)(*known.get(name, d)) for name, d in defaults.items()
     }
-    if "devices" in known and (on_device is not False or "within" not in known):
+    if "devices" in known and on_device is not False:
         values["within"] = Link(*known["devices"])  # what was measured is host memory's
     if on_device:  # the scheduler's speeds were measured, but the CPU's arithmetic
         submit, hop, task, *_ = values["speeds"]

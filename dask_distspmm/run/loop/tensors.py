@@ -45,7 +45,7 @@ def _dtypes(constants: Sequence[Any], tensors: Sequence[Any]) -> np.dtype[Any]:
     leads = own.kind in "fc" and all(
         np.can_cast(c, own, "same_kind") for c in constants
     )
-    return own if leads else np.result_type(own, *constants)
+    return own if leads else computing_dtype(np.result_type(own, *constants))
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from distributed import Client
 
 import dask_distspmm as dsp
 from dask_distspmm.run.loop.products import Product
-from tests.helpers import assert_close, dense
+from tests.helpers import assert_close, dense, reduced
 
 torch = pytest.importorskip("torch")
 
@@ -228,3 +228,17 @@ def changed_in_place(A, x):
 def test_errors(function, error, message):
     with pytest.raises(error, match=message):
         dsp.spmd(function, sp.csr_array(W), torch.tensor(X, requires_grad=True))
+
+
+@pytest.mark.parametrize("reduce", ["sum", "max"])
+def test_half_precision_entries_times_a_tensor_of_integers(reduce):
+    counts = np.arange(12, dtype="u1").reshape(6, 2)
+
+    def multiply(A):
+        halves = dsp.map_entries(A, lambda v, i, j: v, dtype=np.float16)
+        return [dsp.matmul(halves, torch.from_numpy(counts), reduce=reduce)]
+
+    M = sp.csr_array(W.round(), dtype="f4")
+    (result,) = dsp.spmd(multiply, M)
+    expected = M @ counts if reduce == "sum" else reduced(M, counts, reduce)
+    np.testing.assert_array_equal(result, expected)

@@ -11,23 +11,18 @@ from typing import Any
 from dask.system import CPU_COUNT
 
 from benchmarks import matrices
-from dask_distspmm.kernels.cpu.native import registers
 
 
 def processor() -> str:
     """Its name, and since a virtual machine may cut that short, its model and vectors."""
     listing = Path("/proc/cpuinfo")
     lines = listing.read_text().splitlines() if listing.exists() else []
-    facts = {
-        name.strip(): x.strip() for name, _, x in (n.partition(":") for n in lines)
-    }
-    name = facts.get("model name") or platform.processor() or platform.machine()
-    model = (
-        f"family {facts['cpu family']}, model {facts['model']}, "
-        if "cpu family" in facts
-        else ""
-    )
-    return f"{name} ({model}{8 * registers()[0]}-bit vectors)"
+    facts = {key.strip(): x.strip() for key, _, x in (n.partition(":") for n in lines)}
+    if "flags" not in facts:
+        return platform.processor() or platform.machine()
+    vectors = [name for name in ("avx512f", "avx2", "sse2") if name in facts["flags"]]
+    model = f"family {facts['cpu family']}, model {facts['model']}"
+    return f"{facts['model name']} ({model}, {vectors[0]})"
 
 
 def start(

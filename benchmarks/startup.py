@@ -26,8 +26,10 @@ import dask_distspmm as dsp
 
 M = sp.random_array((4000, 4000), density=0.002, format="csr", dtype="f4", rng=0)
 with Client(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"):
+    start = time.perf_counter()
     if sys.argv[1] == "used":
         wait(da.ones(8, chunks=1).persist())
+    print(time.perf_counter() - start)
     for n, width in enumerate([32, 32, 7]):
         X = np.full((4000, width), n, "f4")
         start = time.perf_counter()
@@ -57,9 +59,10 @@ def run(repeats: int) -> None:
             ("workers that have run a Dask array", "used", repeats),
         ]:
             times = [_seconds(_PRODUCTS, cache, state) for _ in range(rounds)]
-            first, second, other = np.median(times, 0)
+            stock, first, second, other = np.median(times, 0)
             print(
                 f"  {what}: a first product {first:.2f}, the second {second:.2f}, "
                 f"one of another width {other:.2f}",
                 flush=True,
             )
+        print(f"  that Dask array, on new workers: {stock:.2f}")

@@ -91,7 +91,8 @@ def test_teams_share_a_narrow_row(cuda, monkeypatch, width):
         M.data[M.indices == 130] = np.inf
         whole = multiply(M, tiled(X))
         assert_close(whole, M @ X, 100)
-        assert launches[-1] >= M.shape[0] * min(mean // 2, 4)
+        vectors = width // np.gcd(width, 4)
+        assert launches[-1] >= M.shape[0] * min(mean // 2, 4) * vectors
         out = cuda.empty(whole.shape, whole.dtype)
         for n in (0, 1):
             rows = tiled(X, 10, np.s_[n::2])

@@ -25,6 +25,25 @@ BATCH = 4096
 _PASSES = 6
 
 
+def directly(
+    block: Block, where: tuple[int, int], kernel: Any, tuning: Tuning, out: np.ndarray
+) -> Callable[[int, int], int]:
+    """As `looking_up`, for rows that need none: ``where`` is their base and stride."""
+    indptr, width = block.indptr, out.size // len(out)
+
+    def direct(first: int, last: int) -> int:
+        arrays = map(address, (indptr[first:], block.indices, block.data))
+        target = (address(out[first:]), width)
+        kernel(*tuning.words(), *arrays, last - first, *where, *target, 0, 0)
+        used = int(indptr[last] - indptr[first])
+        if tuning.longest < ANY_LENGTH:
+            lengths = np.diff(indptr[first : last + 1])
+            used -= int(lengths[lengths > tuning.longest].sum())
+        return used
+
+    return direct
+
+
 def looking_up(
     block: Block,
     offset: int,
@@ -39,8 +58,8 @@ def looking_up(
     The kernel takes `ADDRESS` for its indices, and the block's values as they are.
     """
     indptr = block.indptr
-    loop = compiled(_LookUp, 26, indptr.dtype, block.data.itemsize)
-    how = (kernel.address, *tuning._replace(longest=ANY_LENGTH).words(), tuning.longest)
+    loop = compiled(_LookUp, 24, indptr.dtype, block.data.itemsize)
+    how = (kernel.address, *tuning.words())
     bits = [] if rows.wanted is None else [rows.wanted.words, rows.wanted.before]
     table, slots, shift = directory.tables
 
@@ -48,12 +67,7 @@ def looking_up(
         given = (*map(address, (indptr, block.indices, block.data)), offset)
         packing = [*map(address, bits)] or [0, 0]
         where = (*packing, address(table), table.shape[1], address(slots), shift)
-        target = (
-            address(out),
-            rows.width,
-            rows.width * out.itemsize,
-            tuning.accumulate,
-        )
+        target = (address(out), rows.width, rows.width * out.itemsize)
         progress, room = np.array([first, 0], "i8"), BATCH // 2
         while (row := int(progress[0])) < last:  # it stops at a row that has no room
             room = max(2 * room, int(indptr[row + 1] - indptr[row]))
@@ -72,8 +86,8 @@ class _LookUp:
         self, index: np.dtype[Any], size: int, code: Code, *words: Word
     ) -> None:
         indptr, indices, values, self.offset, self.bits, before, *rest = words
-        table, length, slots, self.shift, kernel, case, settings, longest, *rest = rest
-        out, width, row_bytes, accumulate, progress, last, room, *buffers = rest
+        table, length, slots, self.shift, kernel, case, settings, *rest = rest
+        out, width, row_bytes, progress, last, room, *buffers = rest
         self.code, self.indptr = code, Array(indptr, index.itemsize)
         self.starts, self.stops, self.origins, self.strides = (
             Array(table + 8 * n * length) for n in range(4)
@@ -86,7 +100,7 @@ class _LookUp:
             bounds = self.indptr.after(code.least(state[0], last - 1))
             return (state[0] < last) & (bounds[1] - bounds[0] <= room)
 
-        longest = code.select(longest < ANY_LENGTH, longest, 2**62)
+        tuning = Tuning.unpacked(settings)
         with code.repeat(has_room):
             first = state[0]
             bounds, start = self.indptr.after(first), self.indptr[first]
@@ -96,12 +110,12 @@ class _LookUp:
             self.columns = Array(indices, index.itemsize).after(start)
             low, high = self.extremes()
             near = self.stops.at_most(length, low), self.starts.at_most(length, high)
-            with code.when((near[0] < near[1]) | (accumulate <= 0)):
+            with code.when((near[0] < near[1]) | (tuning.accumulate <= 0)):
                 self.find(*near)
                 with code.count(0, height + 1, vectorized=True) as r:
                     self.pointers[r] = bounds[r] - start
-                with code.when(longest < self.count):
-                    self.leave_out(height, longest)
+                with code.when(tuning.longest < self.count):
+                    self.leave_out(height, tuning.longest)
                 weights = self.drop_absent(height, Array(values, size).after(start))
                 state[1] = state[1] + self.pointers[height]
                 arrays = (self.pointers.address, self.found.address, weights, height)

@@ -11,8 +11,7 @@ import numpy as np
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu import sweeping
 from dask_distspmm.kernels.cpu.directory import Directory, directory_for
-from dask_distspmm.kernels.cpu.lookup import looking_up
-from dask_distspmm.kernels.cpu.native import address
+from dask_distspmm.kernels.cpu.lookup import directly, looking_up
 from dask_distspmm.kernels.cpu.sifting import sifted
 from dask_distspmm.kernels.cpu.sums import row_sums
 from dask_distspmm.kernels.cpu.tuning import ANY_LENGTH, tuned
@@ -80,24 +79,12 @@ def _kernel(
     longest: int = ANY_LENGTH,
 ) -> Callable[[int, int], int]:
     """What multiplies a range of rows, and counts the nonzeros used."""
-    source, indptr, width = rows.layout.dtype, block.indptr, rows.width
+    source = rows.layout.dtype
     where = directory.strided(offset, offset + block.shape[1])
-    tuning = tuned(block, source, b_bytes, where, out, accumulate)._replace(
-        longest=longest
-    )
+    tuning = tuned(block, source, b_bytes, where, out, accumulate)
+    tuning = tuning._replace(longest=longest)
     if where is None:
         sums = row_sums(ADDRESS, source, out.dtype, reduce)
         return looking_up(block, offset, rows, directory, sums, tuning, out)
-    sums = row_sums(indptr.dtype, source, out.dtype, reduce)
-
-    def direct(first: int, last: int) -> int:
-        arrays = map(address, (indptr[first:], block.indices, block.data))
-        target = (address(out[first:]), width)
-        sums(*tuning.words(), *arrays, last - first, *where, *target, 0, 0)
-        used = int(indptr[last] - indptr[first])
-        if longest < ANY_LENGTH:
-            lengths = np.diff(indptr[first : last + 1])
-            used -= int(lengths[lengths > longest].sum())
-        return used
-
-    return direct
+    sums = row_sums(block.indptr.dtype, source, out.dtype, reduce)
+    return directly(block, where, sums, tuning, out)

@@ -7,7 +7,7 @@ it gets the left rows, and it multiplies the values where they lie.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ import numpy as np
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.directory import directory_for
 from dask_distspmm.kernels.cpu.emitting import Array, Code, Variable, Word
-from dask_distspmm.kernels.cpu.lookup import looking_up
+from dask_distspmm.kernels.cpu.lookup import directly, looking_up
 from dask_distspmm.kernels.cpu.native import address, compiled
 from dask_distspmm.kernels.cpu.sifting import sifted
 from dask_distspmm.kernels.cpu.tuning import Tuning, ahead_of
@@ -58,15 +58,8 @@ def sample(
     tuning = Tuning(case, accumulate=True, ahead=ahead)
 
     if where := directory.strided(offset, offset + block.shape[1]):
-        dots, indptr = compiled(_dots, 12, block.indices.dtype, *types), block.indptr
-
-        def direct(first: int, last: int) -> int:
-            arrays = map(address, (indptr[first:], block.indices, out))
-            target = (address(left[first:]), width)
-            dots(*tuning.words(), *arrays, last - first, *where, *target, 0, 0)
-            return int(indptr[last] - indptr[first])
-
-        run: Callable[[int, int], int] = direct
+        dots = compiled(_dots, 12, block.indices.dtype, *types)
+        run = directly(replace(block, data=out), where, dots, tuning, left)
     else:
         places = np.arange(
             address(out), address(out) + out.nbytes, out.itemsize, dtype="i8"

@@ -32,6 +32,7 @@ KERNELS, SENDING = "tests/kernels/test_cuda.py", "tests/cuda/test_serialization.
 LEARNING = [
     *("tests/kernels/test_edges.py", "tests/run/loop/test_weighted.py"),
     *(f"tests/test_{name}.py" for name in ("reductions", "attention", "updating")),
+    "tests/cuda/test_tensors.py",
 ]
 EXCHANGE = [
     *(f"tests/run/loop/test_{name}.py" for name in ("spmd", "weighted")),

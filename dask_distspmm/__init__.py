@@ -9,6 +9,7 @@ import importlib as _importlib
 import typing as _typing
 
 import dask.array as _da
+import distributed as _distributed
 
 from dask_distspmm import _dask
 from dask_distspmm import api as _api
@@ -41,8 +42,8 @@ from dask_distspmm.run import options as _options
 from dask_distspmm.run.cluster import plugins as _plugins
 from dask_distspmm.run.cluster import serialization as _serialization
 from dask_distspmm.run.cluster import sizes as _sizes
-from dask_distspmm.run.cluster.measuring import Report
 from dask_distspmm.run.cluster.topology import Topology
+from dask_distspmm.run.reports.report import Report
 
 if _typing.TYPE_CHECKING:
     from dask_distspmm.io.reading import read
@@ -113,3 +114,10 @@ _dask.divert(_da.store, _saving.on_store)
 _dispatch.install()
 _dask.watch_arrays(_dispatch.on_array, _saving.teach_anndata)
 _dask.watch_persist(_matrix.on_persist)
+_dask.watch_clients(_plugins.greet)
+
+
+async def dask_setup(server: object) -> None:
+    """For ``--preload dask_distspmm``: a scheduler then has the page from its start."""
+    if isinstance(server, _distributed.Scheduler):
+        await _plugins.equip(server)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import operator
@@ -21,6 +22,7 @@ from dask.array import chunk, core, einsumfuncs, routines
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task
+from distributed import Client, default_client
 
 from dask_distspmm.kernels.algebra import transposed
 from dask_distspmm.kernels.checks import is_sparse
@@ -106,6 +108,28 @@ def watch_persist(on_persist: Callable[[Any, Any, Callable[[Any], Any]], Any]) -
         return on_persist(self, dsk, lambda graph: original(self, graph, rename=rename))
 
     core.Array._rebuild = rebuild  # type: ignore[method-assign]
+
+
+def watch_clients(on_start: Callable[[Client], None]) -> None:
+    """Have ``on_start`` see each client once it has connected, and the default one now.
+
+    A worker's own clients are left out.
+    """
+    original = getattr(Client.start, "__wrapped__", Client.start)
+
+    def seen(client: Client) -> None:
+        if not client.id.startswith("Client-worker"):
+            on_start(client)
+
+    @functools.wraps(original)
+    def start(self: Client, **settings: Any) -> None:
+        original(self, **settings)
+        seen(self)
+
+    Client.start = start  # type: ignore[method-assign]
+    if threading.current_thread() is threading.main_thread():
+        with contextlib.suppress(ValueError):  # there is none
+            seen(default_client())
 
 
 def entry_point(frame: types.FrameType | None, package: str) -> str | None:

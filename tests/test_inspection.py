@@ -77,7 +77,7 @@ def test_bytes_counted_by_hand(make, granularity, stages, move, between, within)
 
 def test_a_plan_explains_itself():
     plan = dsp.plan(M, B, dsp.Topology.preset("sxm-a800", 2), stages=2)
-    assert plan.choices["stages"] == (2, "as asked")
+    assert plan.choices["stages"] == (2, "This was asked for.")
     assert all(reason and reason in str(plan) for reason in plan.reasons.values())
     assert "on 8 workers in 2 nodes" in str(plan)
     assert json.loads(json.dumps(plan.to_dict()))["n_tasks"] == plan.n_tasks > 0

@@ -223,7 +223,7 @@ def test_the_plan_says_what_memory_has_overruled(client, tmp_path):
     A, B = stores(tmp_path, SCATTERED)
     found = dsp.plan(A, B, move="sums", granularity="coarse").choices
     assert (found["move"].value, found["granularity"].value) == ("rows", "fine")
-    assert "memory is short" in found["move"].reason
+    assert "Memory is short" in found["move"].reason
     assert "made once" in found["cache"].reason
 
 

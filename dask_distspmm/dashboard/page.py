@@ -1,43 +1,30 @@
-"""The Bokeh page: a table of recent products, and the charts of one of them."""
+"""The Bokeh page: lists of recent entries and their hops, and the charts of one."""
 
 from __future__ import annotations
 
-import html
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from bokeh.document import Document
 from bokeh.layouts import column, row
-from bokeh.models import Button, ColumnDataSource, CustomJS, DataTable, Div, TableColumn
-from dask.utils import format_bytes, format_time
+from bokeh.models import Button, ColumnDataSource, CustomJS, Div
 from distributed.dashboard.components import add_periodic_callback
 from distributed.dashboard.components.scheduler import BOKEH_THEME, env
 from distributed.dashboard.core import BokehApplication
 from distributed.dashboard.scheduler import template_variables
 from tornado.ioloop import IOLoop
 
-from dask_distspmm.dashboard.charts import Load, Tiers, Timeline, Traffic
-from dask_distspmm.dashboard.records import reports_plugin, workers_of
-from dask_distspmm.plan.plan import shapes_of
-from dask_distspmm.run.cluster.measuring import Report
+from dask_distspmm.dashboard import markup
+from dask_distspmm.dashboard.charts import Hops, Split, Tiers, Timeline, Traffic
+from dask_distspmm.dashboard.records import reports_plugin
+from dask_distspmm.run.reports.chains import Chain, runs_of
+from dask_distspmm.run.reports.report import Report
+from dask_distspmm.run.reports.runs import Run
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler
 
 _MILLISECONDS = 500
-#: The table's columns, and their shares of its width.
-_COLUMNS = {
-    "started": 70,
-    "product": 170,
-    "shapes": 240,
-    "nonzeros": 90,
-    "state": 70,
-    "progress": 60,
-    "time": 80,
-    "between nodes": 100,
-    "within nodes": 100,
-}
 
 
 def mount(scheduler: Scheduler, prefix: str, name: str) -> None:
@@ -85,110 +72,80 @@ class Page:
     """What one browser tab sees. Only what has changed is sent again."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
-        #: Newest first, and the row of each by its ``id``.
-        self.reports: list[Report] = []
-        self.rows: dict[int, tuple[str, ...]] = {}
-        #: The product that was clicked on, if any, and the one in the charts.
-        self.chosen: Report | None = None
-        self.shown: Report | None = None
+        self.history = reports_plugin(scheduler).history
+        #: What was clicked on, if anything, after the entry that it is or is part of.
+        self.chosen: tuple[Run | Chain, Run | Chain] | None = None
+        #: What is in the charts, and its report.
+        self.shown: Run | Chain | None = None
+        self.report: Report | None = None
 
-        self.products = ColumnDataSource({c: [] for c in _COLUMNS}, name="products")
-        self.products.selected.on_change("indices", self._choose)
-        table = DataTable(
-            source=self.products,
-            columns=[
-                TableColumn(field=c, title=c, width=w) for c, w in _COLUMNS.items()
-            ],
-            index_position=None,
-            sortable=False,
-            reorderable=False,
-            height=135,
-            sizing_mode="stretch_width",
-        )
-        # Bokeh redraws a table only when the number of its rows has changed.
-        redraw = CustomJS(args={"view": table.view}, code="view.change.emit()")
-        self.products.js_on_change("data", redraw)
+        self.choice = ColumnDataSource(name=markup.CHOICE)
+        self.choice.on_change("tags", self._choose)
         self.follow = Button(label="Follow the newest", disabled=True, name="follow")
-        self.follow.on_click(lambda: self.products.selected.update(indices=[]))
-        self.heading, self.plan = (
-            Div(name=name, disable_math=True, sizing_mode="stretch_width")
-            for name in ("heading", "plan")
+        self.follow.on_click(lambda: self.choice.update(tags=[]))
+        self.entries, self.hops, self.heading, self.totals, self.plan = (
+            Div(
+                name=name,
+                disable_math=True,
+                sizing_mode="stretch_width",
+                stylesheets=[markup.STYLE],
+                margin=(3, 5),
+            )
+            for name in ("entries", "hops", "heading", "totals", "plan")
         )
+        for each in (self.entries, self.hops):
+            each.update(height=140, styles={"overflow": "auto", "min-width": "0"})
+        self.hops.update(sizing_mode="fixed", width=280)
         self.heading.update(
-            text="No product has run yet.", styles={"font-size": "15px"}
+            text="No product has run yet.",
+            styles={"font-size": "14px", "min-width": "0"},
         )
-        self.charts = (Traffic(), Tiers(), Load(), Timeline())
-        self.pace = Pace()
-        *upper, timeline = (chart.figure for chart in self.charts)
+        self.charts = (Split(), Timeline(), Hops(), Traffic(), Tiers())
+        figures = [chart.figure for chart in self.charts]
+        self.pace, wide = Pace(), {"sizing_mode": "stretch_width"}
         self.root = column(
-            table,
-            row(self.heading, self.follow, sizing_mode="stretch_width"),
-            row(*upper, sizing_mode="stretch_width"),
-            timeline,
+            row(self.entries, self.hops, **wide),
+            row(self.heading, self.follow, **wide),
+            self.totals,
+            row(*figures[:3], **wide),
+            row(*figures[3:], **wide),
             self.plan,
-            sizing_mode="stretch_width",
-            tags=[self.pace.sent],  # which puts it in the document
+            tags=[self.pace.sent, self.choice],  # which puts them in the document
+            **wide,
         )
 
     def update(self) -> None:
         self.pace.tick(self._refresh)
 
+    def _choose(self, attr: str, old: list[Any], new: list[Any]) -> None:
+        """What is chosen stays, even when the scheduler has forgotten it."""
+        entries = [*self.history.entries, *(self.chosen or ())[:1]]
+        found = ((e, each) for e in entries for each in (e, *runs_of(e)))
+        self.chosen = next((pair for pair in found if [pair[1].number] == new), None)
+        self._refresh()
+
     def _refresh(self) -> None:
-        reports = reports_plugin(self.scheduler).reports()[::-1]
-        if list(map(id, reports)) != list(self.rows):
-            self.rows = {id(r): self.rows.get(id(r)) or _row(r) for r in reports}
-            self.reports = reports
-            cells = zip(*self.rows.values(), strict=True)
-            self.products.data = dict(zip(_COLUMNS, map(list, cells), strict=True))
-            if (
-                self.chosen
-            ):  # which moves down as products arrive, and at last drops off
-                chosen = (self.chosen.name, self.chosen.started)
-                self.products.selected.indices = [
-                    n for n, r in enumerate(reports) if (r.name, r.started) == chosen
-                ]
-        self._show()
-
-    def _choose(self, attr: str, old: list[int], new: list[int]) -> None:
-        self._show()
-
-    def _show(self) -> None:
-        indices = [n for n in self.products.selected.indices if n < len(self.reports)]
-        self.chosen = self.reports[indices[0]] if indices else None
+        entries = self.history.entries
+        for chain in entries:
+            if isinstance(chain, Chain) and not chain.final:
+                chain.update()
         self.follow.disabled = not self.chosen
-        report = self.chosen or next(iter(self.reports), None)
-        if report is None or report is self.shown:
+        if not entries:
             return
-        before, self.shown, measured = self.shown, report, report.measured
-        self.heading.text = (
-            f"<b>{html.escape(report.name)}</b>: {report.state}, "
-            f"{measured.n_tasks:,} tasks in {format_time(measured.seconds)}"
-        )
-        if before and _stage(before) == _stage(report):
+        entry, shown = self.chosen or (entries[-1], entries[-1])
+        if isinstance(shown, Run):  # which may have become a hop since
+            entry = self.history.chains.get(shown, entry)
+        report = shown.report()
+        self.entries.text = markup.entries(entries, entry)
+        self.hops.update(text=(hops := markup.hops(entry, shown)), visible=bool(hops))
+        self.heading.text = markup.heading(entry, shown, report)
+        if report is self.report:
             return
-        self.plan.text = f"As planned: {report.planned._repr_html_()}"
-        workers = workers_of(report, self.scheduler)
+        is_new, self.shown, self.report = shown is not self.shown, shown, report
+        self.totals.text = markup.totals(report)
+        plan = f"As planned: {report.planned._repr_html_()}"
+        self.plan.text = "" if report.kind == "loop" else plan
         for chart in self.charts:
-            chart.show(report, workers)
-
-
-def _stage(report: Report) -> tuple[Any, ...]:
-    """What differs whenever the charts would."""
-    measured = report.measured
-    return report.name, report.started, measured.n_tasks, int(measured.traffic.sum())
-
-
-def _row(report: Report) -> tuple[str, ...]:
-    plan, measured = report.planned, report.measured
-    return (
-        time.strftime("%H:%M:%S", time.localtime(report.started)),
-        report.name,
-        shapes_of(plan),
-        "unknown" if plan.nnz is None else f"{plan.nnz:,}",
-        report.state,
-        f"{int(report.progress * 100)}%",
-        format_time(measured.seconds),
-        format_bytes(measured.bytes_between_nodes),
-        format_bytes(measured.bytes_within_nodes),
-    )
+            chart.figure.visible = chart.suits(report)
+            if chart.figure.visible:
+                chart.show(report, is_new)

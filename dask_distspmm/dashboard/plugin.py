@@ -6,10 +6,12 @@ Neither does any work until it is asked for, and only the page needs Bokeh.
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import json
 import logging
 import re
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from distributed import SchedulerPlugin
@@ -18,6 +20,7 @@ from tornado.iostream import StreamClosedError
 
 from dask_distspmm.dashboard.records import record_of, reports_plugin
 from dask_distspmm.dashboard.spans import open_span
+from dask_distspmm.run.reports.report import Report
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler
@@ -72,23 +75,26 @@ class _Json(web.RequestHandler):
         self.scheduler = scheduler
 
     async def get(self) -> None:
-        reports = reports_plugin(self.scheduler).reports()
-        if (last := self.get_query_argument("last", None)) is not None:
-            if not re.fullmatch("[0-9]{1,9}", last):
-                raise web.HTTPError(400, reason="last must be a number of products")
-            reports = reports[max(len(reports) - int(last), 0) :]
+        last = self.get_query_argument("last", None)
+        if last is not None and not re.fullmatch("[0-9]{1,9}", last):
+            raise web.HTTPError(400, reason="last must be a number of products")
+        history = reports_plugin(self.scheduler).history
+        reports = list(history.reports(None if last is None else int(last)))
+        chains = {id(report.chain): report.chain for report in reports if report.chain}
         self.set_header("Content-Type", "application/json")
         self.set_header("X-Content-Type-Options", "nosniff")
-        self.write('{"products": [')
-        # One at a time, so that the scheduler gets on with its work in between.
+        with contextlib.suppress(StreamClosedError):
+            await self._write_all('{"products": [', reports)
+            await self._write_all('], "chains": [', chains.values())
+            self.write("]}")
+
+    async def _write_all(self, opening: str, reports: Iterable[Report]) -> None:
+        """One at a time, so that the scheduler gets on with its work in between."""
+        self.write(opening)
         for n, report in enumerate(reports):
-            self.write(", " * bool(n) + json.dumps(record_of(report, self.scheduler)))
-            try:
-                await self.flush()
-            except StreamClosedError:
-                return
+            self.write(", " * bool(n) + json.dumps(record_of(report)))
+            await self.flush()
             await asyncio.sleep(0)
-        self.write("]}")
 
 
 class _NoPage(web.RequestHandler):

@@ -98,7 +98,7 @@ def cg(
         )
     dtype = np.result_type(A.dtype, B.dtype, *([] if x0 is None else [x0.dtype]))
     how = (computing_dtype(floating(dtype)), rtol, atol, most, bool(preconditioner))
-    X, [outcome] = run_loop(_solve, A, (B, x0, *how), _ROW_COST)
+    X, [outcome] = run_loop("cg", _solve, A, (B, x0, *how), _ROW_COST)
     if outcome.residuals:
         cure = "raise maxiter"
         if outcome.iterations < most:
@@ -244,7 +244,7 @@ class _Descent:
             beta, rho = np.divide(new, rho, out=zeros.copy(), where=active), new
             kernels.step_direction(X, P, R, alpha, beta, self.weights)
             worst = (residuals / self.norms).max()
-            A.progress(f"cg: iteration {self.iterations}, residual {worst:.1e}")
+            A.progress(f"cg: iteration {self.iterations}, residual {worst:.1e}", worst)
         for n, column in kept.items():
             if not residuals[n] <= lows[n] and (
                 self.broken[n] or lows[n] <= self.near[n]

@@ -105,7 +105,7 @@ def eigsh(
     # A row's entry in each vector of the basis takes about as long as a nonzero.
     row_cost = _sizes(k, _FIRST_WIDTH)[1]
     how = (wanted, entropy, return_eigenvectors)
-    vectors, [values, doubt] = run_loop(_solve, A, how, row_cost)
+    vectors, [values, doubt] = run_loop("eigsh", _solve, A, how, row_cost)
     if doubt:
         warnings.warn(doubt, RuntimeWarning, stacklevel=2)
     return (values, vectors) if return_eigenvectors else values
@@ -145,6 +145,9 @@ def _iterate(
         best, norm = order[:k], abs(values).max()
         limits = np.maximum(wanted.tol * abs(values[best]), eps * norm)
         met, doubts = errors[best] <= limits, limits + 256 * eps * norm
+        worst = errors[best].max() / (norm or 1)
+        found = f"restart {restarts}, {met.sum()} of {k} found"
+        A.progress(f"eigsh: {found}, residual {worst:.1e}", worst)
         if lanczos.size == space.length:
             break
         if width < k and _may_hide_copies(values[best], met, doubts, width):
@@ -152,10 +155,6 @@ def _iterate(
         restarts += lanczos.is_full
         if met.all() or restarts == wanted.restarts:
             break
-        A.progress(
-            f"eigsh: restart {restarts}, {met.sum()} of {k} found, "
-            f"residual {errors[best].max() / norm:.1e}"
-        )
         if lanczos.is_full:
             lanczos.restart(values[order[:kept]], mixes[order[:kept]])
         steps = (

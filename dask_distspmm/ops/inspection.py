@@ -15,7 +15,6 @@ from dask_distspmm.api import contraction_of
 from dask_distspmm.ops.preparation import recut
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.plan.tiling import best_tiling
-from dask_distspmm.run.cluster.measuring import Report
 from dask_distspmm.run.cluster.plugins import ask
 from dask_distspmm.run.cluster.survey import Survey, survey
 from dask_distspmm.run.cluster.topology import Topology
@@ -24,6 +23,7 @@ from dask_distspmm.run.counting import can_count, count, footprints_of
 from dask_distspmm.run.graph import Builder
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.options import Options
+from dask_distspmm.run.reports.report import Report
 from dask_distspmm.run.situation import assess
 
 
@@ -108,14 +108,15 @@ def _imagined(product: Contraction, options: Options, cluster: Survey) -> Builde
 
 
 def reports(client: Client) -> list[Report]:
-    """The last fifty products that ran on a cluster, for any client, newest last.
+    """The last fifty products and loops that ran on a cluster, for any client, newest last.
 
     Returns
     -------
     list of Report
         Each has a ``name`` and a ``state``, the `Plan` as ``planned``, and as
         ``measured`` the same figures from the workers: ``bytes_between_nodes``,
-        ``bytes_within_nodes``, ``traffic``, ``n_tasks`` and ``seconds``.
+        ``bytes_within_nodes``, ``traffic``, ``n_tasks`` and ``seconds``. Its ``times``
+        say where each worker's seconds went, and its ``diagnosis`` what bounds it.
 
     Examples
     --------

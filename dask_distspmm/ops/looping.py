@@ -55,8 +55,9 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any, row_cost: float = 0) -> A
         are equal if A is square.
     ``A.shape``, ``A.dtype``, ``A.rank``, ``A.ranks``
         The shape is this rank's rows by all columns.
-    ``A.progress(text)``
-        Shows the first rank's text to the caller, if the call takes long.
+    ``A.progress(text, residual=None)``
+        Shows the first rank's text to the caller, if the call takes long. The dashboard
+        and `reports` have the residual of each hop.
 
     All ranks must make the same products and reductions in the same order. If a worker
     is lost, the function starts again on every rank.
@@ -96,12 +97,17 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any, row_cost: float = 0) -> A
         raise TypeError(f"spmd takes a function first, not {type(func).__name__}")
     if not (isinstance(row_cost, Real) and 0 <= row_cost < math.inf):
         raise ValueError(f"row_cost must be a number from 0 up, not {row_cost!r}")
-    return run_loop(func, as_matrix(A, "spmd"), args, row_cost)
+    name = getattr(func, "__name__", type(func).__name__)
+    return run_loop(f"spmd({name})", func, as_matrix(A, "spmd"), args, row_cost)
 
 
 @off_the_pool()
 def run_loop(
-    func: Callable[..., Any], A: da.Array, args: Sequence[Any], row_cost: float = 0
+    name: str,
+    func: Callable[..., Any],
+    A: da.Array,
+    args: Sequence[Any],
+    row_cost: float = 0,
 ) -> Any:
     """`spmd`, for a function in which a row takes as long as ``row_cost`` nonzeros."""
     places = [n for n, arg in enumerate(args) if isinstance(arg, da.Array)]
@@ -111,7 +117,7 @@ def run_loop(
     shared = shared_out(A, on_device, row_cost)
     whole = [None if n in places else arg for n, arg in enumerate(args)]
     arrays = [_cut(args[n], n, shared.cuts) for n in places]
-    return shared.call(Body(func, whole, places), arrays)
+    return shared.call(Body(name, func, whole, places), arrays)
 
 
 def shared_out(A: da.Array, on_device: bool = False, row_cost: float = 0) -> Shared:

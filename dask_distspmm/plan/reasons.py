@@ -13,28 +13,34 @@ from dask_distspmm.plan.problem import Problem
 from dask_distspmm.plan.schedule import Schedule, rows_by_wave
 
 _MEANINGS: dict[tuple[str, Any], str] = {
-    ("placement", None): "tiles stay where they are, or are made on A's diagonal",
-    ("placement", "hsdma"): "tiles go where most of their rows are needed",
-    ("granularity", None): "tiles that are mostly needed go whole, others packed",
-    ("granularity", "coarse"): "packing would cost more than it saves",
-    ("granularity", "fine"): "only needed rows travel",
-    ("stages", None): "rows go straight to each worker",
-    ("stages", 2): "a row crosses to a node once, and is relayed",
-    ("move", None): "only rows of B travel",
-    ("move", "both"): "partial sums travel where they are fewer",
-    ("steps", None): "rows are multiplied while later ones travel",
-    ("steps", 1): "there is too little transfer to hide",
+    ("placement", None): "B's tiles stay where they are, or are made on A's diagonal",
+    ("placement", "hsdma"): "B's tiles go where most of their rows are needed",
+    (
+        "granularity",
+        None,
+    ): "Tiles that are mostly needed travel whole, and others packed",
+    (
+        "granularity",
+        "coarse",
+    ): "Tiles travel whole, as packing costs more than it saves",
+    ("granularity", "fine"): "Only the rows that are needed travel",
+    ("stages", None): "Rows go straight to each worker",
+    ("stages", 2): "A row crosses to a node once, and is passed on inside it",
+    ("move", None): "Only rows of B travel",
+    ("move", "both"): "Partial sums travel where they are fewer than the rows of B",
+    ("steps", None): "Rows are multiplied while later ones travel",
+    ("steps", 1): "Too little travels to be worth hiding under the multiplying",
 }
 _NO_CHOICE = {
-    "placement": "A's columns aren't known: prepare(A) notes them",
-    "granularity": "without A's statistics, all but tiny tiles are packed",
-    "stages": "no node has a neighbour to relay to",
-    "move": "tiles go whole, too little travels, or memory is short",
-    "steps": "no other number is possible",
+    "placement": "Tiles stay where they are until prepare(A) has noted A's columns",
+    "granularity": "Without A's statistics, all but tiny tiles are packed",
+    "stages": "Relaying needs rows that cross to a node of several workers",
+    "move": "Partial sums need packed rows, enough traffic to save, and spare memory",
+    "steps": "No other number of steps is possible",
 }
 _CAUTIOUS = [("stages", 2), ("granularity", "fine"), ("granularity", "mixed")]
-_ONCE = "each chunk of B is made once"
-_EXACT = "values are never rounded unasked"
+_ASKED = "This was asked for"
+_ONCE = "Each chunk of B is made once"
 
 
 def explain(
@@ -48,51 +54,52 @@ def explain(
         meaning = _MEANINGS.get((name, value), _MEANINGS[name, None])
         rival = next((way for way in ways if way[1][name] != value), None)
         if name == "placement" and problem.placed:
-            reason = "tiles lie where place(B, A) puts them"
+            reason = "B's tiles lie where place(B, A) puts them"
         elif wishes[name] == value:
-            reason = "as asked"
+            reason = _ASKED
         elif rival and wishes[name] == "auto":
             reason = (
-                f"{meaning}: {format_time(seconds)}, "
-                f"against {format_time(rival[0])} with {rival[1][name]}"
+                f"{meaning}. That should take {format_time(seconds)}, "
+                f"against {format_time(rival[0])} with {name}={rival[1][name]!r}"
             )
         elif problem.cautious and (name, value) in _CAUTIOUS:
-            reason = "the least crosses between nodes until calibrate measures them"
+            reason = "The least crosses between nodes until calibrate has measured them"
         elif name == "granularity" and problem.footprints:
             reason = meaning
         elif (name, value) == ("stages", 2):
-            reason = "partial results are added inside each node first"
+            reason = "Partial results are added inside each node first"
         else:
             reason = _NO_CHOICE[name]
-        choices[name] = Choice(value, reason)
-    choices["panels"] = Choice(1, "steps cut the rows, so all columns travel together")
+        choices[name] = Choice(value, f"{reason}.")
+    choices["panels"] = Choice(1, "All of a row's columns travel together.")
     wire = wishes["wire"]
-    choices["wire"] = Choice(wire, _EXACT if wire == "exact" else "as asked")
+    why = "Values are rounded only on request" if wire == "exact" else _ASKED
+    choices["wire"] = Choice(wire, f"{why}.")
     return choices
 
 
 def explain_memory(problem: Problem, schedule: Schedule) -> dict[str, Choice]:
     """The choices that the memory limit makes, whatever was asked."""
     rounds, budget = len(schedule.rounds), schedule.budget
-    why = "a wave has as many blocks as memory allows"
+    why = "Each round has as many blocks of A as memory allows."
     choices = {
-        "rounds": Choice(rounds, why if rounds > 1 else "all of A fits at once"),
-        "cache": Choice("memory", f"{_ONCE}, and all fit in memory"),
+        "rounds": Choice(rounds, why if rounds > 1 else "All of A fits at once."),
+        "cache": Choice("memory", f"{_ONCE}, and all fit in memory."),
     }
     if budget and budget.caches_b:
         size = format_bytes(int(problem.b_bytes / problem.network.workers))
-        why = f"{_ONCE}, and up to {size} on each worker wait on its local disk"
+        why = f"{_ONCE}, and up to {size} on each worker wait on its local disk."
         choices["cache"] = Choice("disk", why)
     if budget and budget.paced:
         steps = math.ceil(max(rows_by_wave(schedule)) * problem.row_bytes / budget.step)
         why = (
-            "memory is short, so each wave asks owners for just the rows that it needs"
+            "Memory is short, so a worker asks owners for just the rows that it needs."
         )
         choices |= {
             "granularity": Choice("fine", why),
             "stages": Choice(1, why),
             "move": Choice("rows", why),
-            "steps": Choice(max(steps, 1), "as many as keep B's rows within memory"),
+            "steps": Choice(max(steps, 1), "So many keep B's rows within memory."),
         }
     return choices
 

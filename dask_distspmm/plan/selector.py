@@ -91,21 +91,21 @@ def select(problem: Problem, wishes: Wishes) -> tuple[Schedule, Plan]:
     memory.check_chunks(problem)
     workers, homes = problem.network.workers, problem.block_homes
     if not problem.sizes_known or math.isnan(problem.b_bytes):
-        return left_to_dask(problem, homes, "B's chunk sizes are unknown")
+        return left_to_dask(problem, homes, "B's chunk sizes are unknown.")
     if memory.b_fits(problem) and not problem.reaches:
         few = max(memory.LAZY_BLOCKS, problem.threads_per_worker) * workers
         streams = not problem.a_is_held and len(problem.blocks) > few
         free = wishes == Wishes()
         if workers == 1:
-            return left_to_dask(problem, homes, "all threads share one memory")
+            return left_to_dask(problem, homes, "All threads share one memory.")
         if free and len(problem.blocks) < min(workers, problem.panels):
-            why = "A has too few blocks to share out, so Dask takes them to B's panels"
+            why = "A has too few blocks to share out, so Dask takes them to B's panels."
             return left_to_dask(problem, None, why)
         if free and _goes_to_panels(problem):
-            why = "A is smaller than a panel of B, so Dask takes it to B's panels"
+            why = "A is smaller than a panel of B, so Dask takes it to B's panels."
             return left_to_dask(problem, None, why)
         if free and streams and problem.b_bytes <= SMALL_B_BYTES and not problem.summed:
-            why = "B is small enough to send once, rather than packed for every round"
+            why = "B is small enough to send once, rather than packed for every round."
             return left_to_dask(problem, homes, why)
     return next(
         decision

@@ -112,11 +112,10 @@ def multiply(
                     blocks[j], order.offsets[j], rows, output, sums[j]
                 )
                 sums[j] = steps.add_returned(begun, job.id, returned, output)
-        del received, returned, rows
-    return Results(
-        (job.id, steps.finish(sums[j], blocks[j], outputs[j]))
-        for j, job in enumerate(program.jobs)
-    )
+            del received, returned, rows
+            if step is plan[-1]:  # still timed, since it waits for a device to finish
+                sums = [*map(steps.finish, sums, blocks, outputs)]
+    return Results(zip((job.id for job in program.jobs), sums, strict=True))
 
 
 def _steps(order: Order, routes: Routes, far: Far) -> Iterable[Step]:

@@ -480,10 +480,10 @@ class Visit:
             return future
 
         def take() -> Any:
-            while (
-                not self.pending[0].done() and not wait([self.pending[0]], _POLL).done
-            ):
-                self.check_wanted()
+            if not self.pending[0].done():
+                with self.timed("fetch"):
+                    while not wait([self.pending[0]], _POLL).done:
+                        self.check_wanted()
             value = self.pending.popleft().result()
             if waiting:
                 self.pending.append(start(waiting.popleft()))

@@ -15,9 +15,10 @@ from dask.typing import Key
 
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.run.calls import Label
-from dask_distspmm.run.cluster.pinning import Pin, PinnedCall, pinned_task
+from dask_distspmm.run.cluster.pinning import Pin, noted, pinned_task
 from dask_distspmm.run.cluster.plugins import announce
 from dask_distspmm.run.cluster.survey import Survey
+from dask_distspmm.run.reports.runs import Note
 
 Reader = TypeVar("Reader")
 #: For each reader and each input, before a directory takes fewer.
@@ -86,20 +87,18 @@ class Tasks(dict[Key, Any]):
         return self.add(key, 0, dict, inputs, far=True, urgent=True)
 
     def announce(self, name: str, plan: Plan, digest: str) -> None:
-        """Give the scheduler the plan for its report, and the result's tasks its name."""
-        if self.cluster.client is None or not self.cluster.addresses:
-            return
-        note = f"{digest}-{plan.n_tasks}-{crc32(repr(self.cluster.addresses).encode())}"
-        announce(self.cluster.client, note, self.cluster.addresses, plan)
+        """Give the scheduler the plan for its report, and the result's tasks its name.
+
+        With no cluster yet, they carry the plan to whichever is going to run them.
+        """
+        cluster, note = self.cluster, Note(self.cluster.addresses, plan)
+        label: str | Note = note
+        if cluster.client and cluster.addresses:
+            label = f"{digest}-{plan.n_tasks}-{crc32(repr(cluster.addresses).encode())}"
+            announce(cluster.client, label, note)
         for key, task in self.items():
             if key[0] == name:  # type: ignore[index]
-                call = task.func
-                function, pin = (
-                    (call.function, call.pin)
-                    if isinstance(call, PinnedCall)
-                    else (call, None)
-                )
-                self[key] = type(task)(key, PinnedCall(function, pin, note), *task.args)
+                self[key] = noted(task, label)
 
 
 def _every(labels: Mapping[Any, Sequence[Label]]) -> list[Label]:

@@ -2,6 +2,7 @@ import threading
 import urllib.request
 
 import dask.array as da
+from distributed import wait
 
 import dask_distspmm as dsp
 from tests.helpers import chunked, dense, unknown_rows
@@ -22,13 +23,28 @@ def operands():
     return dsp.prepare(M), B.map_blocks(_gated, meta=B._meta)
 
 
+def gated_chain(hops, gate):
+    """The hop numbered ``gate`` waits for `GATE`."""
+    GATE.clear()
+    A = dsp.prepare(M / 100)
+    x = dsp.place(da.from_array(X, chunks=(25, -1)), A).persist()
+    wait(x)
+    for hop in range(1, hops + 1):
+        x = A @ (x.map_blocks(_gated, meta=x._meta) if hop == gate else x)
+    return x
+
+
+def failing(tile):
+    raise KeyError("<i id=bold>bad tile</i>")
+
+
 def unrouted():
     """A product of unknown sizes, whose plan has no owners."""
     return chunked(M, (50, -1)) @ unknown_rows(da.from_array(X, chunks=-1))
 
 
 def _gated(tile, block_id=None):
-    assert block_id[0] < 3 or GATE.wait(600)
+    assert block_id[0] != 3 or GATE.wait(600)
     return tile
 
 

@@ -6,7 +6,7 @@ import pytest
 from distributed import futures_of, wait
 
 import dask_distspmm as dsp
-from dask_distspmm.run.cluster import measuring
+from dask_distspmm.run.reports import chains, runs
 from tests.dashboard.helpers import EVERY_STEP, GATE, M, X, operands
 from tests.helpers import assert_close
 from tests.waiting import until
@@ -19,7 +19,9 @@ def client(start):
     GATE.set()
     plugin = client.cluster.scheduler.plugins["distspmm-reports"]
     assert not plugin.pending
-    assert not any(run.keys or run.left or run.outputs for run in plugin.runs)
+    assert not plugin.readers
+    assert not plugin.running
+    assert not any(run.keys or run.left or run.outputs for run in plugin.history.recent)
 
 
 def under_way(client, count=1):
@@ -35,8 +37,8 @@ def states(client):
 
 
 def test_every_run_has_a_report_and_history_is_bounded(start, monkeypatch):
-    monkeypatch.setattr(measuring, "MOST_REPORTS", 2)
-    monkeypatch.setattr(measuring, "MOST_SPANS", 3)
+    monkeypatch.setattr(chains, "MOST_REPORTS", 2)
+    monkeypatch.setattr(runs, "MOST_SPANS", 3)
     client = start(dashboard=False)
     A, B = operands()
     GATE.set()
@@ -116,6 +118,7 @@ def test_lost_tasks_are_awaited_and_counted_again(client):
     (report,) = dsp.reports(client)
     assert (report.state, report.progress) == ("finished", 1)
     assert sum(span.step == "tile" for span in report.spans) > 4
+    assert (report.lost, report.bound) == ((worker.name,), "loss")
 
 
 def test_a_restart_cancels(client):

@@ -7,6 +7,8 @@ imported when one of its names is first used, and only then is its compiler.
 import importlib
 from typing import Any
 
+from dask_distspmm.kernels import compiling
+
 _NAMES = {
     "blocks": ["to_block"],
     "memory": ["empty"],
@@ -32,5 +34,6 @@ __all__ = sorted(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = importlib.import_module(f"dask_distspmm.kernels.{_MODULES[name]}")
+    with compiling.timed():
+        module = importlib.import_module(f"dask_distspmm.kernels.{_MODULES[name]}")
     return globals().setdefault(name, getattr(module, name))

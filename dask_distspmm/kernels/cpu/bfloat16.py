@@ -9,7 +9,7 @@ import numba
 import numpy as np
 from numba.core import types
 
-from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
+from dask_distspmm.kernels.cpu.variants import compile_variant, vector_of
 from dask_distspmm.kernels.memory import empty
 
 

@@ -14,7 +14,7 @@ import numba
 import numpy as np
 from numba.core import types
 
-from dask_distspmm.kernels.cpu.compiling import compile_variant
+from dask_distspmm.kernels.cpu.variants import compile_variant
 
 _STRETCH = 256
 

@@ -9,7 +9,7 @@ import numba
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
+from dask_distspmm.kernels.cpu.variants import compile_variant, vector_of
 
 
 def extreme_gradients(

@@ -9,8 +9,8 @@ import numba
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
 from dask_distspmm.kernels.cpu.intrinsics import copy_bytes
+from dask_distspmm.kernels.cpu.variants import compile_variant, vector_of
 
 
 def merged(block: Block, rows: Any, columns: Any, values: np.ndarray) -> Block:

@@ -22,6 +22,7 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
+from dask_distspmm.kernels import compiling
 from dask_distspmm.kernels.cpu.emitting import module_of
 
 _PATIENCE, _CHECKSUM = 15, 32
@@ -82,6 +83,7 @@ def turn(path: Path) -> Iterator[None]:
 
 
 @functools.cache
+@compiling.timed()
 def compiled(emit: Callable[..., Any], count: int, *variant: Any) -> Any:
     """The C function of ``count`` integers that ``emit(*variant, code, *words)`` writes.
 

@@ -23,11 +23,11 @@ import numpy as np
 from numba.core import types
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
 from dask_distspmm.kernels.cpu.emitting import Array, Code, Variable, Word
 from dask_distspmm.kernels.cpu.native import compiled, registers
 from dask_distspmm.kernels.cpu.sums import SEGMENT
 from dask_distspmm.kernels.cpu.tuning import MOST_AHEAD, Tuning
+from dask_distspmm.kernels.cpu.variants import compile_variant, vector_of
 from dask_distspmm.kernels.cpu.vectors import Entries, Shape, Strip, Sums
 from dask_distspmm.kernels.processor import CACHE_LINE
 

@@ -9,8 +9,8 @@ import numba
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.compiling import compile_variant, vector_of
 from dask_distspmm.kernels.cpu.intrinsics import prefetch
+from dask_distspmm.kernels.cpu.variants import compile_variant, vector_of
 
 _AHEAD = 64
 #: One pass won't do for a variance that is this much less than the mean square.

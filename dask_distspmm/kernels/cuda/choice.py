@@ -12,6 +12,7 @@ import cupy
 import dask.config
 import numpy as np
 
+from dask_distspmm.kernels import compiling
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda import library, own
 from dask_distspmm.kernels.cuda.arrays import to_block, to_device
@@ -52,7 +53,8 @@ def is_sound(
     with _lock:
         if key not in _verdicts:
             try:
-                check(dtype)
+                with compiling.timed():
+                    check(dtype)
             except MemoryError:
                 raise  # says nothing of the kernel
             except Exception as error:

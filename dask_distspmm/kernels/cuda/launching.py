@@ -10,6 +10,8 @@ from typing import Any
 import cupy
 import numpy as np
 
+from dask_distspmm.kernels import compiling
+
 #: Threads in a block; the kernels are compiled for at most as many.
 THREADS = 128
 
@@ -25,6 +27,7 @@ def kernel(file: str, name: str, options: tuple[str, ...] = ()) -> Any:
 
 
 @functools.cache
+@compiling.timed()
 def _kernel(file: str, name: str, options: tuple[str, ...], device: int) -> Any:
     return cupy.RawModule(code=source(file), options=options).get_function(name)
 

@@ -24,5 +24,5 @@ STAMP = "distspmm-stamp"
 POSTED = "distspmm-posted"
 #: The metadata in which a task reports its steps and transfers.
 RECORDS = "distspmm-records"
-#: The tasks of `spmd`, one for each rank, and the topic on which they show progress.
-RANK, PROGRESS = "spmd-rank", "distspmm-progress"
+#: The tasks of `spmd`, one for each rank, and the topic on which they say how far they are.
+RANK, SAMPLE = "spmd-rank", "distspmm-sample"

@@ -11,7 +11,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask.task_spec import Task
@@ -55,8 +55,9 @@ class Pin(NamedTuple):
 class PinnedCall:
     function: Callable[..., Any]
     pin: Pin | None
-    #: In the tasks of a product's result, the name under which the scheduler has its plan.
-    note: str | None = field(default=None, compare=False, repr=False)
+    #: In the tasks of a result, the `Note` for its report, or the name under which the
+    #: scheduler has that.
+    note: Any = field(default=None, compare=False, repr=False)
 
     def __call__(self, *args: Any) -> Any:
         return self.function(*args)
@@ -83,6 +84,12 @@ def pinned_task(
     dependencies in different graphs.
     """
     return _UnfusedTask(key, PinnedCall(function, pin) if pin else function, *args)
+
+
+def noted(task: Task, note: Any) -> Task:
+    call = task.func
+    call = call if isinstance(call, PinnedCall) else PinnedCall(call, None)
+    return type(task)(task.key, replace(call, note=note), *task.args)
 
 
 def pin_of(task: Any) -> Pin | None:

@@ -1,8 +1,9 @@
-"""The plugins that the first product installs on a cluster, and how to ask them."""
+"""The plugins that a cluster gets, and how to ask them."""
 
 from __future__ import annotations
 
 import asyncio
+import logging
 import pickle
 import time
 import weakref
@@ -12,20 +13,21 @@ from typing import TYPE_CHECKING, Any
 from dask.typing import Key
 from distributed import Client, SchedulerPlugin, Status
 
-from dask_distspmm.plan.plan import Plan
 from dask_distspmm.run.cache import Cache
 from dask_distspmm.run.cluster.directories import DirectoriesPlugin
 from dask_distspmm.run.cluster.keeping import KeepingPlugin
-from dask_distspmm.run.cluster.measuring import ReportsPlugin
 from dask_distspmm.run.cluster.pinning import PinningPlugin
-from dask_distspmm.run.cluster.transfers import TransfersPlugin
 from dask_distspmm.run.exchange import Exchange
 from dask_distspmm.run.loop.rendezvous import RendezvousPlugin
 from dask_distspmm.run.loop.seats import Seats
+from dask_distspmm.run.reports.plugin import ReportsPlugin
+from dask_distspmm.run.reports.runs import Note
+from dask_distspmm.run.reports.workers import WatchingPlugin
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler
 
+logger = logging.getLogger(__name__)
 _PATIENCE = 1.0
 #: Seconds for which the scheduler is taken to remember a plan that it was given.
 _REMEMBERED = 30.0
@@ -84,14 +86,14 @@ class SurveyPlugin(SchedulerPlugin):
         }
 
 
-#: What the first product installs on a cluster, in order.
+#: In order. The workers get theirs with the first product, since that has them import us.
 PLUGINS: list[Any] = [
     PinningPlugin,
     KeepingPlugin,
     DirectoriesPlugin,
     SurveyPlugin,
     ReportsPlugin,
-    TransfersPlugin,
+    WatchingPlugin,
     RendezvousPlugin,
     Exchange,
     Cache,
@@ -99,11 +101,35 @@ PLUGINS: list[Any] = [
 ]
 
 
-def announce(client: Client, name: str, workers: Sequence[str], plan: Plan) -> None:
-    """Have the scheduler know a plan by ``name``, for the reports of products."""
+def _of_the_scheduler() -> list[SchedulerPlugin]:
+    return [plugin() for plugin in PLUGINS if issubclass(plugin, SchedulerPlugin)]
+
+
+async def equip(scheduler: Scheduler) -> None:
+    for plugin in _of_the_scheduler():
+        await scheduler.register_scheduler_plugin(plugin, idempotent=True)
+
+
+def greet(client: Client) -> None:
+    """Give a new client's scheduler its plugins, so that the dashboard has our page.
+
+    The client may never multiply, so nothing here may fail it. Its first product tries
+    again, and raises the error.
+    """
+    if client.asynchronous or client.status != "running":
+        return
+    try:
+        for plugin in _of_the_scheduler():
+            client.register_plugin(plugin)
+    except Exception as error:
+        logger.info("The scheduler can't run dask_distspmm's plugins: %r", error)
+
+
+def announce(client: Client, name: str, note: Note) -> None:
+    """Have the scheduler know a note by ``name``, for the reports of products."""
     now, recent = time.monotonic(), _announced.get(client, {})
     if now - recent.get(name, -_REMEMBERED) >= _REMEMBERED:
-        ask(client, "announce", name=name, note=pickle.dumps((workers, plan)))
+        ask(client, "announce", name=name, note=pickle.dumps(note))
         recent = {k: then for k, then in recent.items() if now - then < _REMEMBERED}
         _announced[client] = recent | {name: now}
 

@@ -16,6 +16,8 @@ from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.teams import Team
 from dask_distspmm.run.loop.halo import Halo
 from dask_distspmm.run.loop.ranks import Collective, Ranks
+from dask_distspmm.run.loop.stopwatch import BACK, OUT
+from dask_distspmm.run.reports.report import MULTIPLYING
 from dask_distspmm.run.resources import spare_bytes
 
 
@@ -80,7 +82,9 @@ class Edges:
     def _product(self, block: Block, values: Any, rows: Rows, reduce: str) -> Any:
         out = self._empty((block.shape[0], rows.width), values)
         how = {"accumulate": False, "team": self.team, "reduce": reduce}
+        before = self.ranks.watch.begin_hop()
         self.kernels.multiply(algebra.with_values(block, values), 0, rows, out, **how)
+        self.ranks.watch.switch(before)
         return out
 
     @functools.cached_property
@@ -96,7 +100,8 @@ class Edges:
         out = self._empty((self.block.nnz,), left)
         out.fill(min(left.shape[1], 1))
         if left.shape[1]:
-            self.kernels.sample(self.block, 0, Rows.of(X, far), left, out, self.team)
+            operands = (self.block, 0, Rows.of(X, far), left, out, self.team)
+            self.ranks.watch.during(MULTIPLYING, self.kernels.sample, *operands)
         return out
 
 
@@ -107,4 +112,5 @@ def _kind(
         (halo.needed, halo.needing) if returns else (halo.sent, halo.sending)
     )
     what = f"is at {name}, in {dtype} with {width} columns"
-    return Collective(what, [*map(len, rows)], arriving, (width,), dtype, on_device)
+    how = ((width,), dtype, on_device, BACK if returns else OUT)
+    return Collective(what, [*map(len, rows)], arriving, *how)

@@ -22,6 +22,7 @@ from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.plan.statistics import distinct
 from dask_distspmm.run.loop.ranks import Collective, Ranks
+from dask_distspmm.run.loop.stopwatch import BACK, OUT
 
 _WHAT, _INDEX = "is starting", np.dtype("i8")
 
@@ -63,6 +64,22 @@ class Halo:
         return cls(
             range(start, stop), needed, sent, needing, sending, arriving, returns
         )
+
+    def links(
+        self, ranks: Ranks, bounds: Sequence[int]
+    ) -> list[tuple[int, int, int, int]]:
+        """The way, sender, receiver and rows of this rank's part in an exchange.
+
+        That is what it shares with its neighbours, and what it sends to other nodes.
+        """
+        rank, links = ranks.rank, []
+        owners = np.searchsorted(bounds[1:], self.needed[ranks.node], "right")
+        for owner, rows in enumerate(np.bincount(owners).tolist()):
+            links += [(OUT, owner, rank, rows), (BACK, rank, owner, rows)]
+        for node, other in ranks.counterparts:
+            links.append((OUT, rank, other, len(self.sent[node])))
+            links.append((BACK, rank, other, len(self.needed[node])))
+        return [link for link in links if link[-1]]
 
     def for_product(self, block: Block) -> Block:
         """With columns that number this rank's own rows of X, then the board's."""

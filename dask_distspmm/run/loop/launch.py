@@ -11,20 +11,23 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import threading
 import uuid
 from collections.abc import Sequence
 from typing import Any
 
 import dask.array as da
+import numpy as np
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 from distributed import Future, futures_of, wait
 from distributed.protocol.pickle import dumps
 
+from dask_distspmm.plan.plan import Plan
 from dask_distspmm.run.cluster.names import RANK
-from dask_distspmm.run.cluster.pinning import pinned_task
+from dask_distspmm.run.cluster.pinning import noted, pinned_task
 from dask_distspmm.run.cluster.plugins import ask
 from dask_distspmm.run.cluster.survey import Survey
 from dask_distspmm.run.loop import task
@@ -32,6 +35,7 @@ from dask_distspmm.run.loop.progress import Progress
 from dask_distspmm.run.loop.share import Cuts
 from dask_distspmm.run.loop.task import Body, Rows
 from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.reports.runs import Note
 from dask_distspmm.run.stacking import on_top, run_all
 
 _POLL = 0.25
@@ -62,6 +66,23 @@ class Shared:
         with contextlib.closing(Launch(self, body, arrays)) as launch:
             return launch.results()
 
+    def plan(self) -> Plan:
+        """For a report, which has no more of a loop's plan than its sizes."""
+        network, known = self.cluster.network, self.source.known
+        none = np.broadcast_to(0.0, (network.workers,) * 2)
+        return Plan(
+            *(network, none, len(self.blocks), math.nan),
+            shape=(self.cuts.rows[-1], self.cuts.columns[-1], math.nan),
+            nnz=sum(f.nnz for f in known.footprints.values()) if known else None,
+            choices={},
+            exact=False,
+            relocation=none,
+            holdings=none[0],
+            density=none,
+            tile_bounds=np.array(self.cuts.columns),
+            owners=tuple(range(len(self.blocks))),
+        )
+
     def fetched(self, arrays: Sequence[da.Array] = ()) -> tuple[list[Any], list[Any]]:
         """The only rank's blocks and tiles."""
         work = [*self.blocks[0], *(Task(None, _same, _tile(x, 0)) for x in arrays)]
@@ -84,13 +105,21 @@ class Shared:
 class Launch:
     """Its ranks run until they return, or until it is closed or dropped."""
 
-    def __init__(self, shared: Shared, body: Body, arrays: Sequence[da.Array]) -> None:
+    def __init__(
+        self,
+        shared: Shared,
+        body: Body,
+        arrays: Sequence[da.Array],
+        serves: bool = False,
+    ) -> None:
+        """One that ``serves`` a caller never returns, and is meant to be closed."""
         cuts, cluster = shared.cuts, shared.cluster
         assert cluster.client
         self.cluster, self.client = cluster, cluster.client
         self.token = token = uuid.uuid4().hex
         self.name, self.last = name, last = f"{RANK}-{token}", f"spmd-outlines-{token}"
         pickled, layer = DataNode(None, dumps(body)), dict[Any, Any]()
+        note = Note(cluster.addresses, shared.plan(), body.name, serves)
         for rank, blocks in enumerate(shared.blocks):
             node = None if cuts.on_device else int(cluster.network.node_of[rank])
             inputs = (List(*blocks), *(_tile(x, rank) for x in arrays))
@@ -103,7 +132,8 @@ class Launch:
                 pickled,
                 *inputs,
             )
-            layer[name, rank] = pinned_task((name, rank), cluster.pin(rank), *call)
+            own = pinned_task((name, rank), cluster.pin(rank), *call)
+            layer[name, rank] = noted(own, note)
             key = (f"spmd-outline-{token}", rank)
             call = (task.outline, TaskRef((name, rank)), rank)
             layer[key] = pinned_task(key, cluster.pin(rank), *call)

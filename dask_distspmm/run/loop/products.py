@@ -13,6 +13,8 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.teams import Team
 from dask_distspmm.run.loop.halo import Halo
 from dask_distspmm.run.loop.ranks import Collective, Ranks
+from dask_distspmm.run.loop.stopwatch import BACK, OUT
+from dask_distspmm.run.reports.report import MULTIPLYING
 
 #: A slab has at least so many columns, and so many nonzeros in its average row.
 _SLAB_COLUMNS, _SLAB_NONZEROS_PER_ROW = 4096, 32
@@ -26,7 +28,7 @@ class Product:
     On one host there is nothing to hide, and one pass over the result is quicker than two.
     """
 
-    name = "A @ X"
+    name, way = "A @ X", OUT
 
     def __init__(
         self, ranks: Ranks, halo: Halo, block: Block, team: Team | None, on_device: bool
@@ -72,7 +74,7 @@ class TransposedProduct:
     columns, each of which meets few enough rows for them to stay in the CPU's cache.
     """
 
-    name = "A.T @ Y"
+    name, way = "A.T @ Y", BACK
 
     def __init__(
         self, ranks: Ranks, halo: Halo, block: Block, team: Team | None, on_device: bool
@@ -98,8 +100,7 @@ class TransposedProduct:
             for n, (rows, slab) in enumerate(self.parts[node + 1]):
                 slab.times(Y[rows], sums, n > 0)
 
-        board = self.ranks.exchange(
-            kind, multiply, functools.partial(multiply, -1, out)
-        )
+        fill = functools.partial(self.ranks.watch.during, MULTIPLYING, multiply)
+        board = self.ranks.exchange(kind, fill, functools.partial(multiply, -1, out))
         for place, rows in self.halo.returns:
             self.kernels.add_rows(out, rows, board[place])

@@ -30,6 +30,8 @@ from dask_distspmm.kernels import segments
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.run.loop.hall import Disagreement, Hall, founded
 from dask_distspmm.run.loop.seats import Seat
+from dask_distspmm.run.loop.stopwatch import NO_ROWS, Stopwatch
+from dask_distspmm.run.reports.report import EXCHANGING, MULTIPLYING
 from dask_distspmm.run.resources import is_on, spare_bytes
 
 #: Writes this rank's rows for the node of that number to the array.
@@ -47,12 +49,14 @@ class Collective:
         row: tuple[int, ...],
         dtype: np.dtype[Any],
         on_device: bool = False,
+        way: int = NO_ROWS,
     ) -> None:
         """It is ``sending`` rows to each node, and has rows ``arriving`` from each rank."""
         self.what, self.sending, self.row, self.dtype = name, sending, row, dtype
         self.tag = int.from_bytes(blake2b(name.encode(), digest_size=7).digest())
         self.tops = list(itertools.accumulate(arriving, initial=0))
-        self.nbytes = self.tops[-1] * math.prod(row) * dtype.itemsize
+        self.way, self.row_bytes = way, math.prod(row) * dtype.itemsize
+        self.nbytes = self.tops[-1] * self.row_bytes
         self.kernels = backend(on_device)
 
     def empty(self, rows: int) -> Any:
@@ -89,6 +93,7 @@ class Ranks:
             if self.node_of[rank] != self.node and own[rank % len(own)] == self.rank
         ]
         self.turn, self.failure = 0, ""
+        self.watch = seat.watch if seat else Stopwatch()
         self.boards: dict[Collective, list[tuple[np.ndarray, np.ndarray]]] = {}
 
     @classmethod
@@ -122,6 +127,9 @@ class Ranks:
         """This node's board, which is good until the next exchange."""
         self.check()
         self.turn += 1
+        watch = self.watch
+        watch.row_bytes[kind.way] += kind.row_bytes
+        before = watch.switch(EXCHANGING)
         for node, counterpart in self.counterparts:
             assert self.seat
             rows = kind.empty(kind.sending[node])
@@ -133,7 +141,7 @@ class Ranks:
             board, own = self._board(kind)
             fill(self.node, own)
             if meanwhile:
-                meanwhile()
+                watch.during(MULTIPLYING, meanwhile)
             for sender in self.senders:
                 assert self.seat
                 what, rows = self.seat.receive((self.turn, sender))
@@ -146,6 +154,7 @@ class Ranks:
         except Disagreement as error:
             doing = dict(zip(self.nodes[self.node], error.args, strict=True))
             raise self._disagreeing(doing) from None
+        watch.switch(before)
         return board
 
     def _board(self, kind: Collective) -> tuple[Any, Any]:

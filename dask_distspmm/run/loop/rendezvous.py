@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from dask.typing import Key
 from distributed import SchedulerPlugin
 
-from dask_distspmm.run.cluster.names import PROGRESS
+from dask_distspmm.run.cluster.names import SAMPLE
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, TaskState
@@ -95,7 +95,11 @@ class RendezvousPlugin(SchedulerPlugin):
             await asyncio.sleep(0.005)
 
     def log_event(self, topic: str, msg: Any) -> None:
-        if topic == PROGRESS and (attempt := self.attempts.get(msg["name"])):
+        if (
+            topic == SAMPLE
+            and not msg["rank"]
+            and (attempt := self.attempts.get(msg["name"]))
+        ):
             attempt.progress = msg["text"]
 
     def transition(

@@ -21,16 +21,19 @@ from typing import TYPE_CHECKING, Any, cast
 from distributed import Reschedule, Status, WorkerPlugin, get_worker, secede
 from distributed.protocol import to_serialize
 
-from dask_distspmm.run.cluster.names import PROGRESS, RANK
+from dask_distspmm.run.cluster.names import RANK, SAMPLE
 from dask_distspmm.run.lending import is_small
+from dask_distspmm.run.loop.stopwatch import Stopwatch
+from dask_distspmm.run.reports.report import WAITING
+from dask_distspmm.run.reports.runs import Sample
 
 if TYPE_CHECKING:
     from distributed import Worker
 
 logger = logging.getLogger(__name__)
 
-#: Seconds between looks at whether to go on waiting, and between words of progress.
-_POLL, _REPORT = 0.2, 0.25
+#: Seconds between looks at whether to go on waiting, and between reports.
+_POLL, _REPORT = 0.2, 0.5
 #: How often a loop starts again because one peer, which is still there, gets no mail.
 _MOST_FAILURES = 3
 CLIENT = "client"
@@ -101,8 +104,10 @@ def seated(name: str, rank: int, ranks: int) -> Iterator[Seat]:
     seat = Seat(seats, name, rank, ranks)
     seats.taken[seat.ticket] = seat
     secede()
+    seats.loop.call_soon_threadsafe(seats.loop.call_later, _REPORT, seat.keep_reporting)
     try:
-        yield seat
+        with seat.watch.hearing_compilers():
+            yield seat
         seat.flush()
     except Stopped as error:
         logger.info("Rank %d of %s stops: %s", rank, name, error)
@@ -111,6 +116,7 @@ def seated(name: str, rank: int, ranks: int) -> Iterator[Seat]:
         raise Reschedule() from None
     finally:
         del seats.taken[seat.ticket]
+        seat.report()
         seat.box.clear()
         for future in list(seat.posted):
             future.cancel()
@@ -127,7 +133,9 @@ class Seat:
         self.ending: BaseException | None = None
         self.was_told = False
         self.posted: set[Future[Any]] = set()
-        self.rounds, self.reported = 0, 0.0
+        self.rounds, self.watch = 0, Stopwatch()
+        #: The way, the two addresses and the rows of this rank's part in an exchange.
+        self.links: list[tuple[int, str, str, int]] = []
 
     def stop(self, why: str | BaseException) -> None:
         with self.changed:
@@ -175,7 +183,7 @@ class Seat:
         self.check()
         self.rounds += 1
         future = self._start(ask())
-        self.flush()
+        self.watch.during(WAITING, self.flush)
         if future.cancelled() or not (answers := future.result()):
             raise Stopped("the scheduler has ended the attempt")
         return [pickle.loads(answer) for answer in answers]
@@ -211,7 +219,22 @@ class Seat:
                 self.changed.wait(_POLL)
             return self.box.pop(label)
 
-    def show(self, text: str) -> None:
-        if (now := time.monotonic()) - self.reported >= _REPORT:
-            self.reported = now
-            self.worker.log_event(PROGRESS, {"name": self.name, "text": text})
+    def report(self) -> None:
+        """Tell the scheduler what this rank has done so far. For any thread."""
+        watch, is_first = self.watch, self.rank == 0
+        sample = Sample(
+            self.address,
+            watch.totals(),
+            [(a, b, rows * watch.row_bytes[way]) for way, a, b, rows in self.links],
+            self.worker.monitor.get_process_memory(),
+            watch.hops() if is_first else (),
+            watch.text if is_first else "",
+        )
+        message = {"name": self.name, "rank": self.rank, "text": sample.text}
+        self.worker.log_event(SAMPLE, message | {"sample": pickle.dumps(sample)})
+
+    def keep_reporting(self) -> None:
+        """On the event loop, for as long as the seat is taken."""
+        if self.ticket in self.seats.taken:
+            self.report()
+            self.seats.loop.call_later(_REPORT, self.keep_reporting)

@@ -26,6 +26,7 @@ from dask_distspmm.run.loop import task
 from dask_distspmm.run.loop.launch import Launch, Shared
 from dask_distspmm.run.loop.seats import CLIENT, for_the_wire, off_the_wire
 from dask_distspmm.run.loop.share import Share, context_of
+from dask_distspmm.run.reports.report import WAITING
 from dask_distspmm.run.resources import off_the_pool
 
 IDLE_SECONDS = 30.0
@@ -102,7 +103,7 @@ def _serve(A: Share, service: Service) -> None:
     answer, seat = _answering(A, service), context_of(A).ranks.seat
     assert seat
     while True:
-        what, X, future = seat.receive(CLIENT)
+        what, X, future = seat.watch.during(WAITING, seat.receive, CLIENT)
         future.set_result(answer(what, X))
         del X, future
 
@@ -122,7 +123,7 @@ class _Remote:
     def __init__(self, shared: Shared, service: Service) -> None:
         self.cuts, self.launch = (
             shared.cuts,
-            Launch(shared, task.Body(_serve, [service], []), []),
+            Launch(shared, task.Body("operator", _serve, [service], []), [], True),
         )
         self.client, self.close = self.launch.client, self.launch.close
         self.seats: Sequence[Sequence[str]] = ()

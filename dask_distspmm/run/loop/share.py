@@ -20,6 +20,7 @@ from dask_distspmm.run.loop.edges import Edges
 from dask_distspmm.run.loop.halo import Halo
 from dask_distspmm.run.loop.products import Product, TransposedProduct
 from dask_distspmm.run.loop.ranks import Collective, Ranks
+from dask_distspmm.run.reports.report import PREPARING
 from dask_distspmm.run.resources import spare_bytes
 
 #: Results whose memory is kept for the next ones, even past the worker's usual share.
@@ -46,14 +47,23 @@ class Context:
         cuts: Cuts,
         block: Block,
         team: Team | None,
-        show: Callable[[str], None],
+        show: Callable[[str], None] | None = None,
     ) -> None:
+        """``show`` takes words of progress, if there is no seat to send them."""
         self.ranks, self.cuts, self.block, self.show = ranks, cuts, block, show
-        how = (ranks, Halo.of(ranks, block, cuts.columns), block, team, cuts.on_device)
+        halo = Halo.of(ranks, block, cuts.columns)
+        if ranks.seat:
+            addresses = [address for address, _ in ranks.peers]
+            ranks.seat.links = [
+                (way, addresses[sender], addresses[receiver], rows)
+                for way, sender, receiver, rows in halo.links(ranks, cuts.columns)
+            ]
+        how = (ranks, halo, block, team, cuts.on_device)
+        made = functools.partial(ranks.watch.during, PREPARING)
         self.product = functools.cache(
-            lambda transposed: (TransposedProduct if transposed else Product)(*how)
+            lambda transposed: made(TransposedProduct if transposed else Product, *how)
         )
-        self.edges = functools.cache(lambda: Edges(*how))
+        self.edges = functools.cache(lambda: made(Edges, *how))
         self.to_all = functools.lru_cache(256)(
             lambda op, shape, dtype: ranks.to_all(
                 f"is at A.allreduce, for the {op} of {dtype} of shape {shape}",
@@ -126,16 +136,19 @@ class Share:
         dtype, row, kernels = computing_dtype(result), X.shape[1:], backend(on_device)
         what = f"is at {product.name}, in {dtype} with rows of shape {row}"
         kind = Collective(
-            what, product.sending, product.arriving, row, dtype, on_device
+            what, product.sending, product.arriving, row, dtype, on_device, product.way
         )
+        watch = context.ranks.watch
         size = max(height, len(X)) * math.prod(row) * dtype.itemsize
         spare, shape = max(spare_bytes(), _SPARE_RESULTS * size), (height, *row)
         convert = kernels.to_device if on_device else np.ascontiguousarray
 
         # It doesn't close over the product, which a traceback would then keep.
         def multiply(product: Product | TransposedProduct, X: Any) -> Any:
+            before = watch.begin_hop()
             out = kernels.empty(shape, dtype, spare)
             product.run(kind, convert(X, dtype), out)
+            watch.switch(before)
             return out if dtype == result else out.astype(result)
 
         if len(context.known) > 256:
@@ -159,10 +172,17 @@ class Share:
         total = UFUNCS[op].reduce(self._context.ranks.allgather(kind, value))
         return backend(True).to_device(np.asarray(total)) if is_on_device(x) else total
 
-    def progress(self, text: str) -> None:
-        """Have the caller show the first rank's ``text``, if the call takes long."""
-        if self.rank == 0:
-            self._context.show(str(text))
+    def progress(self, text: str, residual: float | None = None) -> None:
+        """Have the caller show the first rank's ``text``, if the call takes long.
+
+        The dashboard shows it too, and each hop's latest ``residual``.
+        """
+        watch, show = self._context.ranks.watch, self._context.show
+        watch.text = str(text)
+        if residual is not None:
+            watch.residual = float(residual)
+        if show:
+            show(watch.text)
 
 
 def context_of(share: Share) -> Context:

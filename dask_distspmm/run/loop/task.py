@@ -22,10 +22,13 @@ from dask_distspmm.run.loop.progress import Progress
 from dask_distspmm.run.loop.ranks import Ranks
 from dask_distspmm.run.loop.seats import Seat, seated
 from dask_distspmm.run.loop.share import Context, Cuts, Share, tensors
+from dask_distspmm.run.reports.report import OTHER
 from dask_distspmm.run.resources import current_team, keeping_freed_memory
 
 
 class Body(NamedTuple):
+    #: For its report.
+    name: str
     function: Callable[..., Any]
     #: With None in the ``places`` of those that are cut to each rank's rows.
     args: Sequence[Any]
@@ -53,7 +56,7 @@ def on_worker(
 
     def attempt(seat: Seat) -> Any:
         ranks, block = Ranks.gathered(seat, node), _stacked(blocks, cuts)
-        context = Context(ranks, cuts, block, current_team(), seat.show)
+        context = Context(ranks, cuts, block, current_team())
         return _run(pickle.loads(body), context, tiles)
 
     with seated(name, rank, count) as seat, keeping_freed_memory(), _freeing_locals():
@@ -125,6 +128,7 @@ def _run(body: Body, context: Context, tiles: Sequence[Any]) -> Any:
     args, ranks = list(body.args), context.ranks
     for place, tile in zip(body.places, tiles, strict=True):
         args[place] = tile.copy()  # Dask's own must stay as it is
+    ranks.watch.switch(OTHER)
     result = _without_tensors(body.function(Share(context), *args))
     if any(isinstance(x, Share) for x in items(result)):
         raise TypeError(

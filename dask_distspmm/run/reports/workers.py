@@ -1,7 +1,11 @@
-"""Count the rows that Dask itself moves for our tasks: a worker tells the scheduler."""
+"""What a worker tells the scheduler besides its tasks' own records.
+
+That is when it compiled a kernel, and the rows that Dask itself moved for our tasks.
+"""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -9,22 +13,35 @@ from dask.task_spec import Alias
 from dask.typing import Key
 from dask.utils import key_split
 from distributed import WorkerPlugin
+from distributed.metrics import time as clock
 
+from dask_distspmm.kernels import compiling
 from dask_distspmm.run.calls import row_bytes
 from dask_distspmm.run.cluster import names
+from dask_distspmm.run.resources import current_worker
 
 if TYPE_CHECKING:
     from distributed import Worker
 
-TOPIC = "distspmm-transfer"
+TRANSFERRED, COMPILED = "distspmm-transfer", "distspmm-compiled"
 
 
-class TransfersPlugin(WorkerPlugin):
-    name = "distspmm-transfers"
+class WatchingPlugin(WorkerPlugin):
+    name = "distspmm-watching"
     idempotent = True
 
     def setup(self, worker: Worker) -> None:
         self.worker = worker
+        compiling.listeners.append(self._compiled)
+
+    def teardown(self, worker: Worker) -> None:
+        compiling.listeners.remove(self._compiled)
+
+    def _compiled(self, seconds: float) -> None:
+        with contextlib.suppress(ValueError):  # the thread is no worker's
+            if current_worker() is self.worker:
+                now = clock() + self.worker.scheduler_delay
+                self.worker.log_event(COMPILED, {"start": now - seconds, "stop": now})
 
     def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
         if start != "flight" or finish != "memory":
@@ -43,7 +60,7 @@ class TransfersPlugin(WorkerPlugin):
             if key in entry["keys"]:
                 times = {"start": entry["start"], "stop": entry["stop"]}
                 event = {"for": users, "from": entry["who"], "bytes": size, **times}
-                worker.log_event(TOPIC, event)
+                worker.log_event(TRANSFERRED, event)
                 return
 
     def _dense_bytes(self, task: Any, kind: str, users: Sequence[Key]) -> int:

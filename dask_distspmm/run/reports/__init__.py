@@ -1,0 +1,1 @@
+"""What products, chains and loops did, and what bounded them."""

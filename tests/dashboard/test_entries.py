@@ -94,7 +94,7 @@ def test_a_solve_is_one_entry_with_its_residuals(client):
     assert [h.first for h in report.hops] == [1] + [
         h.last + 1 for h in report.hops[:-1]
     ]
-    assert report.hops[0].residual > 1e-3
+    assert report.hops[1].residual > 1e-3
     assert report.hops[-1].residual == pytest.approx(
         np.linalg.norm(L @ x - b) / np.linalg.norm(b), abs=1e-9
     )

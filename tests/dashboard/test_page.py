@@ -47,7 +47,7 @@ window.spot = (name, x, y) => {
 }
 window.middle = text => {
     const found = elements().find(e => !e.children.length && e.textContent == text)
-    found.scrollIntoView({block: "nearest"})
+    found.scrollIntoView({block: "center"})
     const box = found.getBoundingClientRect()
     return [box.x + box.width / 2, box.y + box.height / 2]
 }
@@ -195,6 +195,11 @@ def test_a_chain_is_watched_and_clicked_while_it_runs_and_loses_a_worker(start):
         for hop in range(1, 13):  # as the list is drawn again, with hop 13's time
             click(tab, str(hop))
             until(lambda hop=hop: says(tab, f"hop {hop} of 60"))
+        click(tab, "1")
+        until(lambda: says(tab, "hop 1 of 60"))
+        before = tab.evaluate("rows('hops')")
+        until(lambda: tab.evaluate("rows('hops')") != before)
+        assert tab.evaluate("Bokeh.index.find_one(model('hops')).el.scrollTop") > 100
 
         # Of the four workers, the last waits at the gate.
         first = dsp.reports(client)[-1].workers[0]
@@ -204,7 +209,7 @@ def test_a_chain_is_watched_and_clicked_while_it_runs_and_loses_a_worker(start):
         GATE.set()
         wait(x)
         until(lambda: listed(tab)[0][1:] == ["finished, lost a worker", "100%"])
-        assert says(tab, "hop 12 of 60")
+        assert says(tab, "hop 1 of 60")
         assert len(tab.evaluate("rows('hops')")) == 60
         click(tab, "Follow the newest")
         until(lambda: says(tab, f"Worker {worker.name} was lost"))

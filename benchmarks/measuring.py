@@ -26,7 +26,7 @@ from benchmarks.products import (
 )
 from benchmarks.timing import operand
 
-_WORKING = ("pinning", "keeping", "survey", "directories", "exchange")
+_WORKING = ("pinning", "keeping", "state", "directories", "exchange")
 
 
 def _time_hooks(server: Any) -> None:

@@ -30,7 +30,7 @@ from dask_distspmm.plan.cuts import (
 )
 from dask_distspmm.plan.memory import usable
 from dask_distspmm.plan.statistics import Footprint
-from dask_distspmm.run.cluster.survey import Survey, survey
+from dask_distspmm.run.cluster.state import ClusterState, cluster_state
 from dask_distspmm.run.moving import moved_sparse
 from dask_distspmm.run.operands import Operand
 
@@ -90,9 +90,9 @@ def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
     )
     layer, footprints = {}, {}
     for i, row_span in enumerate(rows):
-        strip = whole.rows(*row_span)
+        block_row = whole.rows(*row_span)
         for j, column_span in enumerate(columns):
-            block = strip.columns(*column_span)
+            block = block_row.columns(*column_span)
             layer[name, i, j] = block.to_scipy(kind, copy=True)
             footprints[i, j] = Footprint.of(block.indptr, block.indices, block.shape[1])
     graph = HighLevelGraph(
@@ -118,7 +118,7 @@ def check_chunks(chunks: Any) -> None:
 
 
 def block_bounds(
-    height: int, itemsize: int, cluster: Survey, size: str = "auto"
+    height: int, itemsize: int, cluster: ClusterState, size: str = "auto"
 ) -> Bounds:
     """For blocks of ``size``, such that several fit any worker, with their results."""
     most: float = parse_bytes(
@@ -139,14 +139,14 @@ def block_lengths(
     profile: Profile,
     itemsize: int,
     chunks: str | int,
-    cluster: Survey | None = None,
+    cluster: ClusterState | None = None,
     least: int = LEAST_NONZEROS,
 ) -> tuple[int, ...]:
     """Row counts for a ``chunks`` argument. On "auto", none has fewer than ``least``."""
     height, nnz = int(profile[0][-1]), int(profile[1][-1])
     if not isinstance(chunks, str):
         return equal_lengths(height, height if chunks == -1 else int(chunks))
-    cluster = cluster or survey()
+    cluster = cluster or cluster_state()
     bounds = block_bounds(height, itemsize, cluster, chunks)
     takers = len(cluster.addresses) or CPU_COUNT
     weight = nnz + height * _ROW_BYTES / (4 + itemsize)

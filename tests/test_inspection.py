@@ -16,7 +16,7 @@ from dask_distspmm.ops import calibration
 from dask_distspmm.plan.network import rated
 from dask_distspmm.run.cluster import hardware
 from dask_distspmm.run.cluster.plugins import teach
-from dask_distspmm.run.cluster.survey import survey_of
+from dask_distspmm.run.cluster.state import state_of
 from dask_distspmm.run.cluster.topology import Worker, group, parse
 from tests.helpers import chunked, dense, matrix
 from tests.waiting import until
@@ -222,8 +222,8 @@ def test_what_is_known_of_devices_outlasts_calibrating(monkeypatch):
         worker.data.device_buffer = SimpleNamespace(n=40 << 30)
         teach(client, {"devices": NVLINK})
         assert dsp.calibrate(client).within == NVLINK
-        assert survey_of(client).network.within == ("measured", 2e9, 1e-3)
-        on_devices = survey_of(client, on_device=True)
+        assert state_of(client).network.within == ("measured", 2e9, 1e-3)
+        on_devices = state_of(client, on_device=True)
         assert on_devices.network.within == NVLINK
         assert sorted(on_devices.memory) == [40 << 30, 80 << 30]
         assert on_devices.limits(True) == (40 << 30, 80 << 30)

@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 
 import dask_distspmm as dsp
 from dask_distspmm.api import contraction_of
-from dask_distspmm.run.cluster.survey import Survey
+from dask_distspmm.run.cluster.state import ClusterState
 from dask_distspmm.run.graph import Builder
 from dask_distspmm.run.options import Options
-from dask_distspmm.run.situation import assess
+from dask_distspmm.run.planning import assess
 from tests.helpers import (
     assert_close,
     chunked,
@@ -52,7 +52,7 @@ def hubs(rows, columns, seed=0):
 def imagined(a, b, topology, reduce="sum", **options):
     """The graph for a cluster that isn't there, which any scheduler can run."""
     product, chosen = contraction_of(a, b, reduce), Options.resolve(options)
-    cluster = Survey.imagining(topology)
+    cluster = ClusterState.imagining(topology)
     return Builder(product, *assess(product, chosen, cluster), chosen).array()
 
 
@@ -220,14 +220,14 @@ def test_routes_without_nonzeros_do_not_push_out_those_with_them(nodes):
         C = dsp.matmul(A, da.from_array(X, (rows, -1)), granularity="fine", **options)
         return {span.step for span in run(nodes, C)[1].spans}
 
-    assert "hold" in steps_of(A, 20, move="both")
+    assert "routes" in steps_of(A, 20, move="both")
     relayed = [
         steps_of(A, rows, move="rows", stages=2, placement="keep")
         for rows in (100, 50, 34, 25, 20, 10)
     ]
-    assert sum("hold" in steps for steps in relayed) >= 4
+    assert sum("routes" in steps for steps in relayed) >= 4
     time.sleep(0.3)  # for the scheduler to drop any that are too many
-    assert "hold" not in steps_of(A, 20, move="both")
+    assert "routes" not in steps_of(A, 20, move="both")
 
 
 def test_nonzeros_move_once_and_their_routes_go_with_the_matrix(nodes):
@@ -240,8 +240,8 @@ def test_nonzeros_move_once_and_their_routes_go_with_the_matrix(nodes):
         assert_close(result, M @ Y)
         return {span.step for span in report.spans}
 
-    assert {"cut", "deal", "hold", "partial"} <= steps_of(X)
-    assert not {"cut", "deal", "hold", "needs"} & steps_of(2 * X)
+    assert {"cut", "cover", "routes", "partial"} <= steps_of(X)
+    assert not {"cut", "cover", "routes", "needs"} & steps_of(2 * X)
     A = None
     until(lambda: not task_count(nodes))
     assert not nodes.run_on_scheduler(
@@ -316,6 +316,6 @@ def test_calibration_is_remembered_for_every_client(nodes, five_workers):
     finally:
         nodes.run_on_scheduler(
             lambda dask_scheduler: dask_scheduler.plugins[
-                "distspmm-survey"
+                "distspmm-state"
             ].known.clear()
         )

@@ -122,7 +122,7 @@ def test_a_grid_of_blocks_with_repeated_entries(scheduler):
         (np.full(2 * N, 100, "i1"), np.arange(N).repeat(2), np.arange(N + 1) * 2)
     )
     C = dsp.from_scipy(twice, 200).T @ lazy()
-    assert "spmm-strip" in steps(C)
+    assert "spmm-regroup" in steps(C)
     assert_product(C, 200 * X, 200 * abs(X))
 
 
@@ -212,7 +212,7 @@ def test_the_files_of_a_killed_process_are_cleared_by_the_next(tmp_path):
     assert not left.exists()
 
 
-def test_waves_are_large_only_where_that_spares_reading(tmp_path):
+def test_batches_are_large_only_where_that_spares_reading(tmp_path):
     rounds = {}
     for name, M in {"scattered": SCATTERED, "banded": BANDED}.items():
         rounds[name] = choices(*stores(tmp_path / name, M))["rounds"]
@@ -227,7 +227,7 @@ def test_the_plan_says_what_memory_has_overruled(client, tmp_path):
     assert "made once" in found["cache"].reason
 
 
-def test_a_slice_of_a_stream_computes_only_its_own_wave(client, tmp_path):
+def test_a_slice_of_a_stream_computes_only_its_own_batch(client, tmp_path):
     A, B = stores(tmp_path, BANDED)
     assert_close((A @ B)[-10:].compute(), (BANDED @ X)[-10:])
     report = dsp.reports(client)[-1]

@@ -76,7 +76,7 @@ def test_a_transpose_that_is_regrouped(reduce):
     tall, Y = matrix(40, 3000, 0.02), dense((40, 4))
     with dask.config.set({"distspmm.memory": 300_000}):
         C = dsp.matmul(dsp.from_scipy(with_duplicates(tall), 10).T, Y, reduce=reduce)
-        assert "spmm-strip" in steps(C)
+        assert "spmm-regroup" in steps(C)
         assert_close(C.compute(), reduced(tall.T, Y, reduce), 100)
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import dask_distspmm as dsp
 from dask_distspmm.ops import updating
-from dask_distspmm.run.cluster.survey import survey_of
+from dask_distspmm.run.cluster.state import state_of
 from tests.helpers import (
     assert_close,
     assert_same_entries,
@@ -170,7 +170,7 @@ def test_blocks_go_home_after_dask_has_kept_their_copies_instead(client):
         )
     )
     assert_close((A := dsp.update(A, step)).sum().compute(), M.sum() + 9 * step.sum())
-    assert len(set(survey_of(client, keys(A)).homes.values())) == 2
+    assert len(set(state_of(client, keys(A)).homes.values())) == 2
 
 
 @pytest.mark.slow

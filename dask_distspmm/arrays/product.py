@@ -1,9 +1,9 @@
 """Sparse times sparse: ``C = L @ R``, with SciPy's or cuSPARSE's kernel.
 
-Usually a strip of L stays where it is. It lists the columns that it uses, each block of R
+Usually a block row of L stays where it is. It lists the columns that it uses, each block of R
 sends it just those rows, and it is multiplied by them::
 
-    L's strip ─ needs ─┬─ rows of R's block 0 ─┬─ multiply ─ C's chunk
+    L's block row ─ needs ─┬─ rows of R's block 0 ─┬─ multiply ─ C's chunk
                        └─ rows of R's block 1 ─┘
 
 A short and wide L, such as a group indicator or the transpose of tall counts, has a small
@@ -36,7 +36,7 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.plan.cuts import equal_lengths
 from dask_distspmm.plan.statistics import Footprint
 from dask_distspmm.run.cluster.pinning import pinned_task
-from dask_distspmm.run.cluster.survey import Survey, survey
+from dask_distspmm.run.cluster.state import ClusterState, cluster_state
 from dask_distspmm.run.contraction import check_lengths
 from dask_distspmm.run.operands import Operand
 
@@ -88,21 +88,21 @@ class _Builder:
         self.moves_sums = R.numblocks[0] > 1 and L.shape[0] * _WIDE <= L.shape[1]
         origins = [_origins(x) for x in (L, R)]
         futures = [x for x in itertools.chain(*origins) if isinstance(x, Future)]
-        self.cluster = survey(futures, on_device=form.on_device)
-        strips = self._strips(L)
-        self.used = _used_blocks(L, self.bounds) if strips == L.chunks[0] else None
+        self.cluster = cluster_state(futures, on_device=form.on_device)
+        block_rows = self._block_rows(L)
+        self.used = _used_blocks(L, self.bounds) if block_rows == L.chunks[0] else None
         across = R.chunks[0] if self.moves_sums else (L.shape[1],)
-        self.L = recut(L, (strips, across))
+        self.L = recut(L, (block_rows, across))
         self.left_owners = _owners(_origins(self.L), self.cluster)
         self.right_owners = _owners(origins[1], self.cluster)
         where = (self.cluster.addresses, self.left_owners, self.right_owners)
         self.token = tokenize(self.L.name, R.name, form, where)
         self.name, self.layer = f"spgemm-{self.token}", dict[Key, Task]()
-        #: What a worker sends for the others' n-th strips. It does so before it begins its
+        #: What a worker sends for the others' n-th block rows. It does so before it begins its
         #: own, or they would wait until that is done.
         self.served = defaultdict[tuple[int, int, int], list[Any]](list)
 
-    def _strips(self, L: da.Array) -> tuple[float, ...]:
+    def _block_rows(self, L: da.Array) -> tuple[float, ...]:
         """L's own, unless one would be all of a large result, as in ``A.T @ A``."""
         places, blocks = L.shape[0] * max(self.R.chunks[1]), self.R.numblocks[0]
         if L.numblocks[0] > 1 or blocks == 1 or not places > _SMALL_RESULT:
@@ -201,7 +201,7 @@ class _Builder:
 def _equal_work(
     footprints: Iterable[Footprint], height: int, parts: int
 ) -> tuple[int, ...]:
-    """Strips of ``A.T`` for ``A.T @ A``, where an entry of A meets each one in its row."""
+    """Block rows of ``A.T`` for ``A.T @ A``, where an entry of A meets each one in its row."""
     probed = [f for f in footprints if f.nnz]
     if not probed:
         return (height,)
@@ -218,7 +218,7 @@ def _origins(x: da.Array) -> list[Any]:
     return [operand.origin((x.name, i, 0)) for i in range(x.numblocks[0])]
 
 
-def _owners(origins: Sequence[Any], cluster: Survey) -> list[int]:
+def _owners(origins: Sequence[Any], cluster: ClusterState) -> list[int]:
     homes = (
         cluster.homes.get(x.key) if isinstance(x, Future) else None for x in origins
     )
@@ -231,7 +231,7 @@ def _owners(origins: Sequence[Any], cluster: Survey) -> list[int]:
 
 
 def _used_blocks(L: da.Array, bounds: Sequence[int]) -> list[list[int]] | None:
-    """For each strip, the blocks of R that it may need, if L's statistics tell."""
+    """For each block row, the blocks of R that it may need, if L's statistics tell."""
     if (known := Operand.of(L).known) is None:
         return None
     lefts, edges = np.cumsum([0, *L.chunks[1]]), np.array(bounds)
@@ -257,7 +257,7 @@ def _times_rows(
         left = algebra.taken(left, 1, span)
     blocks, end = [], span.start
     for block, numbers, top, height in rows:
-        if top > end:  # blocks that the strip has no use for
+        if top > end:  # blocks that the block row has no use for
             blocks.append(algebra.empty((top - end, block.shape[1]), block))
         blocks.append(
             block if numbers is None else algebra.spread(block, numbers, height)

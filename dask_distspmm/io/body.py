@@ -16,7 +16,7 @@ from dask_distspmm.io import entries
 from dask_distspmm.io.entries import Entries, Rules, Source, Summary
 from dask_distspmm.io.records import Layout
 from dask_distspmm.io.text import Text
-from dask_distspmm.run.cluster.survey import survey
+from dask_distspmm.run.cluster.state import cluster_state
 
 _GLIMPSES, _GLIMPSE_BYTES = 2048, 256
 
@@ -35,7 +35,7 @@ class Body:
         is_small = self.text.is_shorter_than(entries.SMALL_BYTES)
         ranges: list[tuple[int, int | None]] = [(self.start, None)]
         if self.text.is_seekable and not is_small and (size := self.text.file.size):
-            cluster = survey()
+            cluster = cluster_state()
             takers = len(cluster.addresses) * cluster.threads_per_worker or CPU_COUNT
             count = takers * math.ceil(size / entries.piece_bytes(cluster) / takers)
             count = min(count, 4 * size // entries.SMALL_BYTES)
@@ -81,7 +81,7 @@ class Body:
         sides = [rows] if self.rules.symmetry == "general" else [rows, columns]
         sample = np.concatenate(sides) - self.base
         count = len(sample) * (file.size - self.start) // max(len(lot), 1)
-        if not count or not entries.fits(count, self.rules.dtype, survey()):
+        if not count or not entries.fits(count, self.rules.dtype, cluster_state()):
             return None
         others = [Summary(sample[:0], 0)] * (len(source.pieces) - 1)
         return [Summary(sample, count), *others]

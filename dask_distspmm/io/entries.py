@@ -36,7 +36,7 @@ from dask_distspmm.io.sizes import Shape, check_rows, settled_shape, spans
 from dask_distspmm.matrix import ours
 from dask_distspmm.plan.memory import usable
 from dask_distspmm.run.cluster.pinning import pinned_task
-from dask_distspmm.run.cluster.survey import Survey, survey
+from dask_distspmm.run.cluster.state import ClusterState, cluster_state
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.stacking import on_top, run_all
 
@@ -207,7 +207,7 @@ class Source:
             summaries: Sequence[Summary] = [Summary.of(p, rules) for p in pieces]
         elif guesses is None:
             tasks = [Task(None, Summary.of, piece, rules) for piece in self.pieces]
-            name = f"read-survey-{tokenize(self.token, rules)}"
+            name = f"read-extent-{tokenize(self.token, rules)}"
             summaries = run_all(name, tasks, *self.inputs)
         else:
             summaries = guesses
@@ -219,7 +219,7 @@ class Source:
         if self.is_small and shape[0] <= TALLEST_BLOCK:
             (share,) = _split(itertools.chain(*pieces), np.array([0, shape[0]]), rules)
             return from_scipy(_block([share], 0, shape, rules, verdict), chunks)
-        profile, cluster = _profile(summaries, shape[0]), survey()
+        profile, cluster = _profile(summaries, shape[0]), cluster_state()
         itemsize = rules.dtype.itemsize
         # A block is then made beside copies of its shares.
         if chunks == "auto" and not fits(int(profile[1][-1]), rules.dtype, cluster):
@@ -247,7 +247,7 @@ class Source:
         lengths: tuple[int, ...],
         width: int,
         verdict: str | None,
-        cluster: Survey,
+        cluster: ClusterState,
     ) -> da.Array:
         token = tokenize(self.token, self.rules, lengths, width, verdict)
         name, tops = f"read-block-{token}", np.cumsum([0, *lengths])
@@ -279,7 +279,7 @@ class Source:
             shares = [[] for _ in lengths]
             for p, blocks in touched.items():
                 key: Any = (f"read-split-{token}", p)
-                # Where every block waits for every piece, Dask's queue deals unevenly.
+                # Where every block waits for every piece, Dask's queue assigns them unevenly.
                 worker = p * len(cluster.addresses) // len(self.pieces)
                 pin = None if streams else cluster.pin(worker)
                 call = splits[p]
@@ -321,18 +321,18 @@ class Source:
         return dict(parts[0].dask), shares
 
 
-def _room(cluster: Survey) -> float:
+def _room(cluster: ClusterState) -> float:
     """The memory of a worker, or else of this process, that data may take."""
     return usable(min(cluster.limits()[0], MEMORY_LIMIT))
 
 
-def fits(entries: int, dtype: np.dtype[Any], cluster: Survey) -> bool:
+def fits(entries: int, dtype: np.dtype[Any], cluster: ClusterState) -> bool:
     """Whether so many can wait in memory, beside the blocks that are made of them."""
     room = _room(cluster) * (len(cluster.addresses) or 1)
     return entries * (8 + dtype.itemsize) < room / 3
 
 
-def piece_bytes(cluster: Survey) -> int:
+def piece_bytes(cluster: ClusterState) -> int:
     """Entries may outweigh their text, and a shuffle holds a few copies of them."""
     threads = cluster.threads_per_worker if cluster.addresses else CPU_COUNT
     return int(min(max(_room(cluster) / threads / 16, SMALL_BYTES), LARGEST_PIECE))

@@ -37,7 +37,7 @@ class Manifest:
         return sum(self.chunks[0]), sum(self.chunks[1])
 
     def entry_bounds(self) -> np.ndarray:
-        """The number of entries above each strip, and in all."""
+        """The number of entries above each block row, and in all."""
         counts = np.array([f.nnz for f in self.footprints.values()], "i8")
         return np.cumsum([0, *counts.reshape(len(self.chunks[0]), -1).sum(axis=1)])
 

@@ -22,7 +22,7 @@ from dask_distspmm.io.formats import PARQUET_SUFFIXES
 from dask_distspmm.io.location import Location, naming_damage
 from dask_distspmm.io.sizes import Shape, check_entries
 from dask_distspmm.io.tables import Columns
-from dask_distspmm.run.cluster.survey import survey
+from dask_distspmm.run.cluster.state import cluster_state
 
 #: Spark's and Hadoop's rule for what isn't data. A partition's key may begin with _.
 _HIDDEN = re.compile(r"(^|/)(\.|_[^=/]*(/|$))")
@@ -152,7 +152,7 @@ def _parts(given: Location) -> tuple[Any, Any, list[_Part]]:
         (key, pa.string() if key in texts else pa.int64())
         for key in sorted(dict(pairs))
     )
-    most = entries.piece_bytes(survey()) // entries.ENTRY_BYTES
+    most = entries.piece_bytes(cluster_state()) // entries.ENTRY_BYTES
     partitioning, schemas, parts = ds.HivePartitioning(keys), [], []
     for name, file in files.items():
         with file.open() as raw, naming_damage(file):

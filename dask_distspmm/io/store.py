@@ -69,8 +69,10 @@ def verified(recut: da.Array, stored: da.Array) -> da.Array:
     layer = {task.key: task for task in checks.values()}
     tops = np.cumsum([0, *stored.chunks[0]])
     for i, (top, bottom) in enumerate(spans(recut.chunks[0])):
-        strips = range(tops.searchsorted(top, "right") - 1, tops.searchsorted(bottom))
-        met = itertools.product([stored.name], strips, range(stored.numblocks[1]))
+        block_rows = range(
+            tops.searchsorted(top, "right") - 1, tops.searchsorted(bottom)
+        )
+        met = itertools.product([stored.name], block_rows, range(stored.numblocks[1]))
         before = (checks[key].ref() for key in met)
         layer[name, i, 0] = Task(
             (name, i, 0), _first, recut.dask[recut.name, i, 0], *before
@@ -129,7 +131,7 @@ class _Place(ImportsOnArrival):
     dtype: np.dtype[Any]
     rows: tuple[int, int]
     columns: tuple[int, int]
-    #: Of the whole strip.
+    #: Of the whole block row.
     entries: tuple[int, int]
     nnz: int
     checksum: int
@@ -139,7 +141,7 @@ class _Place(ImportsOnArrival):
         return damaged(self.path, f"in {rows}, {damage}")
 
     def windows(self) -> list[tuple[int, int]]:
-        """The strip's entries, in spans that are small enough to hold."""
+        """The block row's entries, in spans that are small enough to hold."""
         first, last = self.entries
         return list(itertools.pairwise([*range(first, last, _WINDOW), last]))
 
@@ -177,7 +179,7 @@ def _load(place: _Place) -> Any:
             raise place.error("indices holds a column outside the block")
         block = Block.of(indptr, indices - left if left else indices, data, shape)
     else:
-        block = Block.of(*_sifted(place, indptr), shape)
+        block = Block.of(*_filtered(place, indptr), shape)
     place.compare(checksum(block))
     return block.to_scipy()
 
@@ -200,10 +202,10 @@ def _entries(place: _Place, start: int, stop: int) -> tuple[np.ndarray, np.ndarr
     return place.read("indices", start, stop), place.read("data", start, stop)
 
 
-def _sifted(
+def _filtered(
     place: _Place, indptr: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One block's share of a strip, which may be too large to hold."""
+    """One block's share of a block row, which may be too large to hold."""
     first, (left, right) = place.entries[0], place.columns
     pointers, columns, values = np.zeros(len(indptr), "i8"), [], []
     for start, stop in place.windows():

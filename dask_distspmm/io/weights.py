@@ -21,7 +21,7 @@ from dask_distspmm.io.hierarchy import Element
 from dask_distspmm.io.location import Location, damaged, naming_damage
 from dask_distspmm.io.sizes import MOST_GIVEN, Shape, check_entries, settled_shape
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.run.cluster.survey import survey
+from dask_distspmm.run.cluster.state import cluster_state
 
 #: The variables of the links, and the dimensions of the matrix.
 _CONVENTIONS = {
@@ -95,7 +95,7 @@ def read_weights(
             f"a conservative method is of first order, or a number up to {each - 1}"
         )
     check_entries(file, count, file.size or np.inf)
-    step = entries.piece_bytes(survey()) // entries.ENTRY_BYTES
+    step = entries.piece_bytes(cluster_state()) // entries.ENTRY_BYTES
     pieces = [
         Task(None, _piece, file, classic, slice(start, start + step), weight, shape)
         for start in range(0, count, step)

@@ -31,7 +31,7 @@ from dask_distspmm.plan.statistics import Footprint
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.stacking import run_all
 
-#: A zarr chunk is a sixteenth of a strip, so that little is read twice, within these.
+#: A zarr chunk is a sixteenth of a block row, so that little is read twice, within these.
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 1 << 14, 1 << 20
 #: Entries, or rows, that one task copies into the store.
 _SPAN = 1 << 22
@@ -161,14 +161,14 @@ def _create_arrays(root: Any, manifest: Manifest) -> None:
 
 
 @dataclass(frozen=True)
-class _Strip(ImportsOnArrival):
+class _BlockRow(ImportsOnArrival):
     """A row of blocks that have been set down."""
 
     folder: Location
     number: int
     height: int
     width: int
-    #: Entries in the strips above.
+    #: Entries in the block rows above.
     above: int
     #: The number and first column of each block that has entries.
     blocks: tuple[tuple[int, int], ...]
@@ -188,7 +188,7 @@ class _Strip(ImportsOnArrival):
         return total
 
     def entries(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """The columns and values of some of the strip's entries, in row order."""
+        """The columns and values of some of the block row's entries, in row order."""
         if len(self.blocks) == 1:
             ((j, left),) = self.blocks
             columns = self._array(j, "indices")[start:stop]
@@ -221,12 +221,12 @@ def _copies(
 ) -> Iterator[Task]:
     rows, columns = manifest.chunks
     lefts, above = [0, *itertools.accumulate(columns)], manifest.entry_bounds()
-    strips = []
+    block_rows = []
     for i, height in enumerate(rows):
         used = [j for j in range(len(columns)) if manifest.footprints[i, j].nnz]
         blocks = tuple((j, lefts[j]) for j in used)
-        strips.append(
-            _Strip(
+        block_rows.append(
+            _BlockRow(
                 folder,
                 i,
                 height,
@@ -238,27 +238,29 @@ def _copies(
             )
         )
     tops = np.cumsum([0, *rows])
-    tops[-1] += 1  # the last strip also gives the pointer to its end
+    tops[-1] += 1  # the last block row also gives the pointer to its end
     for function, bounds in ((_copy_entries, above), (_copy_pointers, tops)):
         for start in range(0, bounds[-1], _SPAN):
             stop = min(start + _SPAN, bounds[-1])
             spans = np.clip([[start], [stop]], bounds[:-1], bounds[1:]) - bounds[:-1]
             parts = [
-                (strips[i], *spans[:, i].tolist())
+                (block_rows[i], *spans[:, i].tolist())
                 for i in np.flatnonzero(spans[1] > spans[0])
             ]
             yield Task(None, function, store, start, parts)
 
 
 def _copy_pointers(
-    store: Location, start: int, parts: Sequence[tuple[_Strip, int, int]]
+    store: Location, start: int, parts: Sequence[tuple[_BlockRow, int, int]]
 ) -> None:
-    pointers = [strip.above + strip.pointers(*span) for strip, *span in parts]
+    pointers = [
+        block_row.above + block_row.pointers(*span) for block_row, *span in parts
+    ]
     _write(store / "indptr", start, pointers)
 
 
 def _copy_entries(
-    store: Location, start: int, parts: Sequence[tuple[_Strip, int, int]]
+    store: Location, start: int, parts: Sequence[tuple[_BlockRow, int, int]]
 ) -> None:
     columns, values = zip(*(s.entries(*span) for s, *span in parts), strict=True)
     _write(store / "indices", start, columns)

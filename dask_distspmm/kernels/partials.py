@@ -13,7 +13,7 @@ from dask_distspmm.kernels.reducing import UFUNCS, identity
 
 
 class Partial(NamedTuple):
-    #: The strip's rows.
+    #: The block row's rows.
     height: int
     #: Those that ``values`` holds, ascending; None for all.
     rows: np.ndarray | None
@@ -28,7 +28,7 @@ class Partial(NamedTuple):
         return np.arange(self.height) if self.rows is None else self.rows
 
     def part(self, i: int, n: int) -> Partial:
-        """The i-th of n equal ranges of the strip's rows."""
+        """The i-th of n equal ranges of the block row's rows."""
         rows = self.numbers()
         bounds = [self.height * i // n, self.height * (i + 1) // n]
         chosen = slice(*rows.searchsorted(bounds).tolist())
@@ -73,7 +73,7 @@ def compact(rows: np.ndarray) -> np.ndarray:
 
 
 def add_to(out: Any, partial: Partial, on_device: bool, reduce: str) -> None:
-    """Add a partial result, or what was narrowed from it, to all of a strip's rows."""
+    """Add a partial result, or what was narrowed from it, to all of a block row's rows."""
     _add(out, partial.rows, partial.values, on_device, reduce)
 
 

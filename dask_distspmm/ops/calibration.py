@@ -21,9 +21,9 @@ from dask_distspmm.plan.network import Link, Speeds
 from dask_distspmm.run.calls import Elsewhere
 from dask_distspmm.run.cluster.pinning import pinned_task
 from dask_distspmm.run.cluster.plugins import teach
-from dask_distspmm.run.cluster.survey import Survey, survey_of
+from dask_distspmm.run.cluster.state import ClusterState, state_of
 from dask_distspmm.run.cluster.topology import Topology
-from dask_distspmm.run.exchange import Lost, Visit
+from dask_distspmm.run.exchange import Fetcher, Lost
 
 _ROWS, _PER_ROW, _REACH = 100_000, 16, 20_000
 _NARROW, _WIDE = 4, 128
@@ -50,7 +50,7 @@ def calibrate(client: Client) -> Topology:
     >>> topology.bandwidth_between_nodes / 1e6  # doctest: +SKIP
     116.2
     """
-    cluster = survey_of(client)
+    cluster = state_of(client)
     if not cluster.addresses:
         raise ValueError("the cluster has no running workers")
     network = cluster.network
@@ -73,7 +73,9 @@ def calibrate(client: Client) -> Topology:
     return Topology.from_client(client)
 
 
-def _scheduler_costs(client: Client, cluster: Survey) -> tuple[float, float, float]:
+def _scheduler_costs(
+    client: Client, cluster: ClusterState
+) -> tuple[float, float, float]:
     """From graphs of tasks that do nothing: one, a chain, and many side by side."""
 
     def seconds(length: int, chains: int) -> float:
@@ -98,7 +100,9 @@ def _scheduler_costs(client: Client, cluster: Survey) -> tuple[float, float, flo
     return one, max((chain - one) / _CHAIN - task, 1e-4), task
 
 
-def _worker_costs(client: Client, cluster: Survey) -> tuple[float, float, float, float]:
+def _worker_costs(
+    client: Client, cluster: ClusterState
+) -> tuple[float, float, float, float]:
     def run(addresses: Sequence[str], seconds: float) -> np.ndarray:
         futures = [
             client.submit(_time_kernels, seconds, workers=[address], pure=False)
@@ -156,7 +160,7 @@ def _time_kernels(seconds: float) -> list[float]:
 
 
 def _link(
-    client: Client, cluster: Survey, pairs: Sequence[tuple[int, int]]
+    client: Client, cluster: ClusterState, pairs: Sequence[tuple[int, int]]
 ) -> tuple[float, float]:
     """Bytes a second for each pair, and the latency, while all pairs send at once."""
 
@@ -187,7 +191,7 @@ def _time_fetch(message: Elsewhere) -> float:
     """As a product fetches, but never through shared memory, which costs only copying."""
     start = time.perf_counter()
     with contextlib.suppress(Lost):
-        next(Visit().fetch([[message]]))
+        next(Fetcher().fetch([[message]]))
         return time.perf_counter() - start
     raise OSError(
         f"{message.holders[0]} was lost while the cluster was being calibrated"

@@ -16,15 +16,15 @@ from dask_distspmm.ops.preparation import recut
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.plan.tiling import best_tiling
 from dask_distspmm.run.cluster.plugins import ask
-from dask_distspmm.run.cluster.survey import Survey, survey
+from dask_distspmm.run.cluster.state import ClusterState, cluster_state
 from dask_distspmm.run.cluster.topology import Topology
 from dask_distspmm.run.contraction import Contraction
 from dask_distspmm.run.counting import can_count, count, footprints_of
 from dask_distspmm.run.graph import Builder
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.options import Options
+from dask_distspmm.run.planning import assess
 from dask_distspmm.run.reports.report import Report
-from dask_distspmm.run.situation import assess
 
 
 def plan(A: Any, B: Any, topology: Any = None, **options: Any) -> Plan:
@@ -63,13 +63,13 @@ def plan(A: Any, B: Any, topology: Any = None, **options: Any) -> Plan:
         options | ({} if topology is None else {"topology": topology})
     )
     product, wanted = contraction_of(A, B, reduce), chosen.topology
-    running = len(survey().addresses)
+    running = len(cluster_state().addresses)
     if (
         isinstance(wanted, Topology)
         and running != wanted.workers
         and (topology is not None or not running)
     ):
-        builder = _imagined(product, chosen, Survey.imagining(wanted))
+        builder = _imagined(product, chosen, ClusterState.imagining(wanted))
     else:
         builder = Builder(product, *assess(product, chosen), chosen)
     found = copy.deepcopy(builder.plan)
@@ -78,7 +78,7 @@ def plan(A: Any, B: Any, topology: Any = None, **options: Any) -> Plan:
     return dataclasses.replace(found, traffic=count(builder), exact=True)
 
 
-def _imagined(product: Contraction, options: Options, cluster: Survey) -> Builder:
+def _imagined(product: Contraction, options: Options, cluster: ClusterState) -> Builder:
     workers = cluster.network.workers
     if product.sparse.ndim == 2 and math.prod(map(len, product.a_chunks)) < workers:
         product = dataclasses.replace(product, sparse=recut(product.sparse, cluster))

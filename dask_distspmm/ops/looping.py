@@ -23,7 +23,7 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.ops.preparation import prepare
 from dask_distspmm.run.cluster.pinning import pinned_task
-from dask_distspmm.run.cluster.survey import Survey, survey
+from dask_distspmm.run.cluster.state import ClusterState, cluster_state
 from dask_distspmm.run.loop.launch import Shared
 from dask_distspmm.run.loop.share import Cuts
 from dask_distspmm.run.loop.task import Body
@@ -121,9 +121,9 @@ def run_loop(
 
 
 def shared_out(A: da.Array, on_device: bool = False, row_cost: float = 0) -> Shared:
-    """Consecutive blocks for each worker, as `prepare` deals them."""
+    """Consecutive blocks for each worker, as `prepare` assigns them."""
     dtype, operand = A.dtype, Operand.of(A)
-    cluster = _survey(operand)
+    cluster = _cluster_state(operand)
     if not _fits(operand, cluster):
         raise ValueError(
             f"A takes {format_bytes(_bytes(operand, cluster))}, and the workers' memory "
@@ -161,7 +161,7 @@ def _evened(
 
 
 def _shares(
-    A: Operand, tops: Sequence[int], rows: Sequence[int], cluster: Survey
+    A: Operand, tops: Sequence[int], rows: Sequence[int], cluster: ClusterState
 ) -> tuple[Operand, list[list[Any]]]:
     """For each rank, tasks to nest that give its blocks; and what they read."""
     source, checked = checked_blocks(A, dense_too=True)
@@ -193,7 +193,7 @@ def suits_a_loop(A: da.Array) -> bool:
     operand = Operand.of(A).untransposed()[0]
     chunks = map(operand.origin, operand.keys())
     held = all(isinstance(chunk, Future) or is_sparse(chunk) for chunk in chunks)
-    return held and _fits(operand, _survey(operand))
+    return held and _fits(operand, _cluster_state(operand))
 
 
 def _futures(operand: Operand) -> list[Future[Any]]:
@@ -201,11 +201,11 @@ def _futures(operand: Operand) -> list[Future[Any]]:
     return [x for x in map(operand.origin, operand.keys()) if isinstance(x, Future)]
 
 
-def _survey(operand: Operand) -> Survey:
-    return survey(_futures(operand), on_device=operand.on_device)
+def _cluster_state(operand: Operand) -> ClusterState:
+    return cluster_state(_futures(operand), on_device=operand.on_device)
 
 
-def _bytes(operand: Operand, cluster: Survey) -> int:
+def _bytes(operand: Operand, cluster: ClusterState) -> int:
     """As far as is known without reading it."""
     if operand.known:
         return sum(f.nnz for f in operand.known.footprints.values()) * (
@@ -214,7 +214,7 @@ def _bytes(operand: Operand, cluster: Survey) -> int:
     return sum(cluster.sizes.get(future.key, 0) for future in _futures(operand))
 
 
-def _fits(operand: Operand, cluster: Survey) -> bool:
+def _fits(operand: Operand, cluster: ClusterState) -> bool:
     each = cluster.capacity if operand.on_device else min(cluster.memory)
     room = each * len(cluster.memory)
     return (

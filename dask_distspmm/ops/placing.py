@@ -18,11 +18,11 @@ from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.plan.tiling import best_tiling
 from dask_distspmm.run.cluster.names import PLACED
 from dask_distspmm.run.cluster.pinning import pinned_task
-from dask_distspmm.run.cluster.survey import Survey
+from dask_distspmm.run.cluster.state import ClusterState
 from dask_distspmm.run.contraction import Contraction
 from dask_distspmm.run.counting import footprints_of
 from dask_distspmm.run.options import Options
-from dask_distspmm.run.situation import assess
+from dask_distspmm.run.planning import assess
 
 
 def place(B: Any, A: Any) -> da.Array:
@@ -79,7 +79,7 @@ def _pinned(
     product: Contraction,
     lengths: tuple[int, ...],
     owners: list[int],
-    cluster: Survey,
+    cluster: ClusterState,
 ) -> da.Array:
     axis = product.dense_axis
     cut = B.rechunk({axis: lengths}, method="tasks")

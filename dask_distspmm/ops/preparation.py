@@ -35,20 +35,20 @@ from dask_distspmm.matrix import History, Matrix, MatrixLayer, ours
 from dask_distspmm.plan.cuts import (
     LEAST_NONZEROS,
     UNEVEN,
+    assigned,
     bounded_lengths,
-    dealt,
     nonzeros_of,
     overlaps,
 )
 from dask_distspmm.plan.statistics import Footprint, sample_profile
 from dask_distspmm.run import steps
 from dask_distspmm.run.cluster.pinning import pinned_task
-from dask_distspmm.run.cluster.survey import Survey, survey
+from dask_distspmm.run.cluster.state import ClusterState, cluster_state
 from dask_distspmm.run.moving import chunk_to_gpu
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.stacking import on_top, run_all
 
-#: A strip's shape, some of its row boundaries, and the nonzeros above each.
+#: A block row's shape, some of its row boundaries, and the nonzeros above each.
 _Profile = tuple[tuple[int, int], np.ndarray, np.ndarray]
 #: As for `prepare`, or row counts to take after.
 _Chunks = str | int | tuple[int, ...]
@@ -90,7 +90,7 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
 
 def prepared_in(A: da.Array, chunks: _Chunks) -> da.Array:
     dtype, kind = computing_dtype(A.dtype), csr_kind(_dask.meta_of(A))
-    cluster = survey(futures_of(A))
+    cluster = cluster_state(futures_of(A))
 
     operand, meta = Operand.of(A), kind((0, 0), dtype=dtype)
     if operand.on_device:
@@ -118,31 +118,31 @@ def prepared(
     return ours(da.Array(graph, name, chunks, meta=meta))
 
 
-def recut(operand: Operand, cluster: Survey) -> Operand:
+def recut(operand: Operand, cluster: ClusterState) -> Operand:
     """In the blocks that `prepare` would make for ``cluster``, on the host."""
     return Operand.of(_rebalanced(operand, cluster, _host_meta(operand))[0])
 
 
 def collected(operand: Operand) -> Any:
     """The whole matrix, as SciPy's CSR on the client."""
-    return scipy.sparse.vstack(_for_each_block(_strips(operand), _same), "csr")
+    return scipy.sparse.vstack(_for_each_block(_block_rows(operand), _same), "csr")
 
 
-def _same(strip: Any) -> Any:
-    return strip
+def _same(block_row: Any) -> Any:
+    return block_row
 
 
 def _new_name(step: str) -> str:
     return f"spmm-{step}-{uuid.uuid4().hex}"
 
 
-def _strips(operand: Operand) -> da.Array:
+def _block_rows(operand: Operand) -> da.Array:
     """The matrix in its own row chunks, checked, as CSR of full width."""
     source, blocks = checked_blocks(operand, dense_too=True)
-    name, layer = _new_name("strip"), {}
+    name, layer = _new_name("rows"), {}
     for i in range(len(operand.chunks[0])):
-        strip = List(*(blocks[i, j] for j in range(len(operand.chunks[1]))))
-        layer[name, i, 0] = Task((name, i, 0), _side_by_side, strip)
+        block_row = List(*(blocks[i, j] for j in range(len(operand.chunks[1]))))
+        layer[name, i, 0] = Task((name, i, 0), _side_by_side, block_row)
     chunks = (operand.chunks[0], (operand.shape[1],))
     return da.Array(on_top(name, layer, source), name, chunks, meta=_host_meta(operand))
 
@@ -158,11 +158,11 @@ def _for_each_block(array: da.Array, function: Callable[[Any], Any]) -> list[Any
 
 
 def _rebalanced(
-    operand: Operand, cluster: Survey, meta: Any, chunks: _Chunks = "auto"
+    operand: Operand, cluster: ClusterState, meta: Any, chunks: _Chunks = "auto"
 ) -> tuple[da.Array, list[int]]:
     """Persisted row blocks, and the worker of each."""
-    strips = _strips(operand).persist()
-    shapes, rows, before = zip(*_for_each_block(strips, _profile), strict=True)
+    block_rows = _block_rows(operand).persist()
+    shapes, rows, before = zip(*_for_each_block(block_rows, _profile), strict=True)
     if len(widths := {width for _, width in shapes}) > 1:
         raise ValueError(f"chunks don't line up: rows have {sorted(widths)} columns")
     tops = np.cumsum([0, *(height for height, _ in shapes)])
@@ -176,18 +176,18 @@ def _rebalanced(
         lengths = _evened(profile, chunks, meta.dtype.itemsize, cluster)
     else:
         lengths = _lengths(profile, given, meta.dtype.itemsize, cluster, chunks)
-    workers = dealt(nonzeros_of(lengths, *profile), len(cluster.addresses) or 1)
+    workers = assigned(nonzeros_of(lengths, *profile), len(cluster.addresses) or 1)
     name, cut_name, layer = _new_name("prepare"), _new_name("cut"), {}
     for i, pieces in enumerate(overlaps(given, lengths)):
         parts = []
         for s, span in pieces:
             key = (cut_name, i, s)
-            layer[key] = Task(key, _rows, TaskRef((strips.name, s, 0)), span)
+            layer[key] = Task(key, _rows, TaskRef((block_rows.name, s, 0)), span)
             parts.append(TaskRef(key))
         pin = cluster.pin(workers[i], stays=True)
         stack = (List(*parts), csr_kind(meta), meta.dtype, is_on_device(meta))
         layer[name, i, 0] = pinned_task((name, i, 0), pin, _stacked, *stack)
-    graph = on_top(name, layer, Operand.of(strips))
+    graph = on_top(name, layer, Operand.of(block_rows))
     return da.Array(graph, name, (lengths, tuple(widths)), meta=meta).persist(), workers
 
 
@@ -195,7 +195,7 @@ def _lengths(
     profile: Profile,
     given: tuple[int, ...],
     itemsize: int,
-    cluster: Survey,
+    cluster: ClusterState,
     chunks: str | int,
 ) -> tuple[int, ...]:
     """Good cuts stay: they may follow the graph, or have been chosen for a wide result."""
@@ -211,7 +211,8 @@ def _lengths(
     if tiny and len(given) != len(lengths):
         return lengths
     even = (
-        np.bincount(dealt(sizes, takers), sizes).max() < UNEVEN * sizes.sum() / takers
+        np.bincount(assigned(sizes, takers), sizes).max()
+        < UNEVEN * sizes.sum() / takers
     )
     if even and max(given) <= bounds.rows and sizes.max() <= bounds.nonzeros:
         return given
@@ -224,7 +225,7 @@ def _lengths(
 
 
 def _evened(
-    profile: Profile, model: tuple[int, ...], itemsize: int, cluster: Survey
+    profile: Profile, model: tuple[int, ...], itemsize: int, cluster: ClusterState
 ) -> tuple[int, ...]:
     """Even blocks. If the model has more than are needed: as many, and as short."""
     needed = len(block_lengths(profile, itemsize, "auto", cluster, least=1))
@@ -234,7 +235,9 @@ def _evened(
     return bounded_lengths(*profile, parts, bounds, takers=parts)
 
 
-def _needs(blocks: da.Array, workers: Sequence[int], cluster: Survey) -> dict[Any, Any]:
+def _needs(
+    blocks: da.Array, workers: Sequence[int], cluster: ClusterState
+) -> dict[Any, Any]:
     """For each worker's share of the blocks, the future of the rows that it needs."""
     if len(cluster.addresses) < 2:
         return {}
@@ -263,12 +266,12 @@ def _side_by_side(blocks: Sequence[Block]) -> Any:
     return matrices[0] if len(blocks) == 1 else scipy.sparse.hstack(matrices, "csr")
 
 
-def _profile(strip: Any) -> _Profile:
-    return strip.shape, *sample_profile(strip.indptr.astype("i8"))
+def _profile(block_row: Any) -> _Profile:
+    return block_row.shape, *sample_profile(block_row.indptr.astype("i8"))
 
 
-def _rows(strip: Any, span: slice) -> Block:
-    return Block.of_valid_csr(strip).rows(span.start, span.stop)
+def _rows(block_row: Any, span: slice) -> Block:
+    return Block.of_valid_csr(block_row).rows(span.start, span.stop)
 
 
 def _stacked(

@@ -13,7 +13,7 @@ from dask_distspmm.kernels.blocks import host_block
 from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.ops.preparation import collected
 from dask_distspmm.plan.partition import partition
-from dask_distspmm.run.cluster.survey import survey
+from dask_distspmm.run.cluster.state import cluster_state
 from dask_distspmm.run.cluster.topology import Topology
 from dask_distspmm.run.operands import Operand
 
@@ -61,7 +61,7 @@ def reorder(A: Any, topology: Topology | None = None) -> tuple[da.Array, np.ndar
     else:
         kind, M = csr_kind(A), host_block(A).to_scipy()
     _check_square(M.shape)
-    network = topology or survey().network
+    network = topology or cluster_state().network
     anywhere = topology is None and network.workers == 1
     parts = partition(M, (_PARTS,) if anywhere else network.sizes)
     order = parts.argsort(kind="stable")

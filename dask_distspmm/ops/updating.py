@@ -35,7 +35,7 @@ from dask_distspmm.ops.preparation import (
 )
 from dask_distspmm.plan.cuts import UNEVEN
 from dask_distspmm.run.cluster.pinning import pinned_task
-from dask_distspmm.run.cluster.survey import Survey, current_client, survey
+from dask_distspmm.run.cluster.state import ClusterState, cluster_state, current_client
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.resources import keep_freed_memory, off_the_pool
 
@@ -143,7 +143,7 @@ class _Change:
         operand = Operand.of(A)
         self.blocks = [*map(operand.peek, operand.keys())]
         futures = [block for block in self.blocks if isinstance(block, Future)]
-        self.cluster = survey(futures) if futures else Survey()
+        self.cluster = cluster_state(futures) if futures else ClusterState()
 
     def _parts(self, delta: Any) -> dict[int, Any]:
         """Of each block that may change."""

@@ -16,23 +16,25 @@ from dask_distspmm.plan.plan import USAGE, Choice, Plan
 from dask_distspmm.plan.problem import Problem
 from dask_distspmm.plan.reasons import plainly
 from dask_distspmm.plan.reduction import count_sums, reduction
-from dask_distspmm.plan.schedule import Schedule, rows_by_wave, unrouted
+from dask_distspmm.plan.schedule import Schedule, rows_by_batch, unrouted
 
 
 def summing_traffic(
     problem: Problem, schedule: Schedule, occupied: Any = None
 ) -> np.ndarray:
-    """Bytes of the partial results of strips with several jobs.
+    """Bytes of the partial results of block rows with several jobs.
 
     ``occupied(job)`` gives a job's rows; by default, as far as statistics tell.
     """
     network = problem.network
     rows = np.zeros((network.workers,) * 2)
-    for strip, jobs in schedule.strips.items():
+    for block_row, jobs in schedule.block_rows.items():
         if len({job.worker for job in jobs}) > 1:
-            height = int(problem.height(strip))
+            height = int(problem.height(block_row))
             teams = len({job.worker for job in jobs})
-            turns = Counter((strip + panel) % teams for panel in range(problem.panels))
+            turns = Counter(
+                (block_row + panel) % teams for panel in range(problem.panels)
+            )
             for turn, count in turns.items():
                 once = np.zeros_like(rows)
                 total = reduction(jobs, turn, network, schedule.stages)
@@ -73,26 +75,30 @@ def usage_of(
     a_bytes = sum(map(problem.nbytes, problem.blocks))
     b_bytes = np.array(problem.tile_lengths) @ used * problem.row_bytes * problem.panels
     block, tile, chunk = memory.chunk_bytes(problem)
-    waves = [
-        memory.wave_bytes(problem, wave.blocks)
+    batches = [
+        memory.batch_bytes(problem, batch.blocks)
         for round in schedule.rounds
-        for wave in round.waves
+        for batch in round.batches
     ]
-    peak, from_disk = max(waves) + load, 0.0
+    peak, from_disk = max(batches) + load, 0.0
     if not schedule.placements:
         peak = load + threads * (block * (not problem.a_is_held) + chunk)
     elif budget:
-        rows = np.array(list(rows_by_wave(schedule))) * problem.row_bytes
+        rows = np.array(list(rows_by_batch(schedule))) * problem.row_bytes
         if budget.paced:
             load = min(memory.STEPS_AT_ONCE * budget.step, 2 * rows.max())
             load += 0 if budget.caches_b else memory.resident_bytes(problem)
-        running = max(waves) * int(np.clip(budget.running / max(*waves, 1), 1, threads))
+        running = max(batches) * int(
+            np.clip(budget.running / max(*batches, 1), 1, threads)
+        )
         peak = max(running + load + 2 * chunk, 3 * tile) + min(
             budget.cache, 2 * running
         )
         from_disk = rows.sum() * budget.caches_b * problem.panels
-        if max(waves) > budget.cache:  # so that what waits for a wave's end is on disk
-            from_disk += sum(map(problem.height, schedule.strips)) * (
+        if (
+            max(batches) > budget.cache
+        ):  # so that what waits for a batch's end is on disk
+            from_disk += sum(map(problem.height, schedule.block_rows)) * (
                 problem.result_row_bytes * problem.panels
             )
     peak += a_bytes * problem.a_is_held / problem.network.workers

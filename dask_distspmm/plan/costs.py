@@ -69,7 +69,7 @@ class Costs:
         self.multiplying = multiplied * self.per_nonzero + rows * self.row
         self.making = flow.taken_on * self.per_nonzero
         self.adding = 1.5 * flow.sums.sum(0) * self.row
-        self.covering = self._busiest((demand.nonzeros * flow.traded).sum(1))
+        self.covering = self._busiest((demand.nonzeros * flow.coupled).sum(1))
         self.covering *= _COVER_SECONDS / problem.panels
         self.covering /= _REUSES if problem.prepared else 1
 
@@ -109,7 +109,7 @@ class Costs:
     def _routing(self) -> int:
         """Each worker's tasks that work out routes."""
         relays, packs = self.flow.crossing.any(), self.flow.packed.any()
-        return 3 if self.flow.trades else int(relays) * (1 + int(packs))
+        return 3 if self.flow.couplings else int(relays) * (1 + int(packs))
 
     def _pieces(self, steps: int) -> int:
         """Into which a message is cut."""

@@ -97,10 +97,10 @@ def nonzeros_of(
     return np.diff(np.interp(np.cumsum([0, *lengths]), rows, before))
 
 
-def dealt(nonzeros: Sequence[float] | np.ndarray, workers: int) -> list[int]:
+def assigned(nonzeros: Sequence[float] | np.ndarray, workers: int) -> list[int]:
     """A worker for each block: consecutive runs of equal numbers, or else of equal work.
 
-    >>> dealt([1e6, 1e6, 1e6, 1e6], 2), dealt([3e6, 1e6, 1e6, 1e6], 2)
+    >>> assigned([1e6, 1e6, 1e6, 1e6], 2), assigned([3e6, 1e6, 1e6, 1e6], 2)
     ([0, 0, 1, 1], [0, 1, 1, 1])
     """
     weights = np.asarray(nonzeros, float)

@@ -45,11 +45,11 @@ class Flow:
     #: By relay and worker: whether the relay passes on all that it has, unpacked.
     forwards: np.ndarray
     #: By worker and tile: whether partial sums may take the place of rows.
-    traded: np.ndarray
+    coupled: np.ndarray
     #: By worker or node, and tile: the rows that are still needed then.
     needed: np.ndarray
     crossed: np.ndarray
-    #: By sender and receiver, workers or nodes: partial rows of their trade.
+    #: By sender and receiver, workers or nodes: partial rows of their coupling.
     direct_sums: np.ndarray
     crossing_sums: np.ndarray
     #: By sender and receiver: rows of B, and partial rows of C.
@@ -62,7 +62,7 @@ class Flow:
     taken_on: np.ndarray
     given_up: np.ndarray
     #: Ordered pairs that have a cover.
-    trades: int
+    couplings: int
 
 
 def flow_of(
@@ -76,18 +76,22 @@ def flow_of(
     relayed = remote & ~nearby & (method.stages == 2)
     direct = remote & ~relayed
     crossing = network.by_node(relayed.astype(int)) > 0
-    traded = remote & (method.move != "rows") & (~nearby | method.sums_within)
+    coupled = remote & (method.move != "rows") & (~nearby | method.sums_within)
 
     by_worker, by_node = demand.by_worker.copy(), demand.by_node.copy()
-    sums, moved, trades = np.zeros((workers, workers)), np.zeros((workers, workers)), 0
-    if (traded & direct).any():
-        pairs = (traded & direct) @ owned > 0
+    sums, moved, couplings = (
+        np.zeros((workers, workers)),
+        np.zeros((workers, workers)),
+        0,
+    )
+    if (coupled & direct).any():
+        pairs = (coupled & direct) @ owned > 0
         covers = demand.covers(owners, np.arange(workers), method.move == "sums")
-        by_worker *= np.where(traded & direct, covers.kept[:, owners], 1)
+        by_worker *= np.where(coupled & direct, covers.kept[:, owners], 1)
         sums, moved = (covers.sums * pairs).T, covers.nonzeros * pairs
-        trades += int(pairs.sum())
+        couplings += int(pairs.sum())
     direct_sums, crossing_sums = sums, np.zeros((network.nodes,) * 2)
-    if (traded & relayed).any():
+    if (coupled & relayed).any():
         pairs = crossing @ one_hot(node_of[owners], network.nodes) > 0
         covers = demand.covers(owners, node_of, method.move == "sums")
         kept = covers.kept[:, node_of[owners]]
@@ -96,7 +100,7 @@ def flow_of(
         crossing_sums = (covers.sums * pairs).T
         sums = sums + _reduced(problem, crossing_sums.T)
         moved = moved + _spread(problem, covers.nonzeros * pairs)
-        trades += int(pairs.sum())
+        couplings += int(pairs.sum())
 
     # Seconds to send a row, where a node's workers all share its slow link.
     fast = problem.row_bytes / network.within.bandwidth
@@ -123,7 +127,7 @@ def flow_of(
 
     send = np.where(nearby, fast, slow)
     direct_whole = goes_whole(saving(lengths, by_worker, send) * direct, owned)
-    direct_whole &= direct & ~traded
+    direct_whole &= direct & ~coupled
     trading = method.move != "rows"
     crossing_whole = goes_whole(saving(lengths, by_node, slow) * crossing, owned)
     crossing_whole &= crossing & (not trading)
@@ -165,8 +169,8 @@ def flow_of(
 
     return Flow(
         *(method, demand, owners, direct, direct_whole, crossing, crossing_whole),
-        *(relays, forwards, traded, by_worker, by_node, direct_sums, crossing_sums),
-        *(rows, sums, packed, lent, moved.sum(0), moved.sum(1), trades),
+        *(relays, forwards, coupled, by_worker, by_node, direct_sums, crossing_sums),
+        *(rows, sums, packed, lent, moved.sum(0), moved.sum(1), couplings),
     )
 
 

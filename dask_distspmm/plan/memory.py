@@ -1,14 +1,14 @@
 """Fit a product into the workers' memory.
 
 If a worker's sums, blocks and rows of B fit at once, it has one program. Otherwise the
-product is a *stream*: each worker takes its blocks a *wave* at a time, under a `Budget`.
-If a wave's rows of B don't fit either, they come in steps of so many bytes. If B itself
+product is a *stream*: each worker takes its blocks a *batch* at a time, under a `Budget`.
+If a batch's rows of B don't fit either, they come in steps of so many bytes. If B itself
 doesn't fit, each tile is made once and put in its owner's cache.
 
 What a stream reads then depends on the order. A mesh's blocks use different rows of B, so
-small waves read each row about once and leave the memory to the cache. A scattered
-matrix's blocks use the same rows, so its waves are as large as can be. With 420 MB to
-share out, that is a wave of 266 MB, four steps of 30 MB, and a cache of 34 MB.
+small batches read each row about once and leave the memory to the cache. A scattered
+matrix's blocks use the same rows, so its batches are as large as can be. With 420 MB to
+share out, that is a batch of 266 MB, four steps of 30 MB, and a cache of 34 MB.
 """
 
 from __future__ import annotations
@@ -32,8 +32,8 @@ IDLE_BYTES = 300e6
 LAZY_BLOCKS, HELD_BLOCKS = 4, 32
 #: Of the usable memory.
 _FOR_B, _FOR_NEIGHBOURS = 0.4, 0.3
-#: More than this in a small wave, or in a step, gains little.
-_AMPLE_WAVE, _AMPLE_STEP = 1 << 30, 256 << 20
+#: More than this in a small batch, or in a step, gains little.
+_AMPLE_BATCH, _AMPLE_STEP = 1 << 30, 256 << 20
 #: Steps on a worker at once: one in use, one read ahead, and as many for other workers.
 STEPS_AT_ONCE = 4
 
@@ -42,10 +42,10 @@ STEPS_AT_ONCE = 4
 class Budget:
     """How a stream shares out each worker's memory, in bytes."""
 
-    #: The blocks and sums of one wave, and how many blocks it may have.
-    wave: float
+    #: The blocks and sums of one batch, and how many blocks it may have.
+    batch: float
     blocks: float
-    #: All the waves that run at once, with their rows of B.
+    #: All the batches that run at once, with their rows of B.
     running: float
     #: The rows of one step. If this is infinite, steps are the selector's.
     step: float
@@ -71,10 +71,10 @@ def chunk_bytes(problem: Problem) -> tuple[float, float, float]:
     return max(map(problem.nbytes, problem.blocks)), float(tile), float(chunk)
 
 
-def wave_bytes(problem: Problem, blocks: Iterable[Index]) -> float:
+def batch_bytes(problem: Problem, blocks: Iterable[Index]) -> float:
     """What multiplying some blocks adds to a worker's memory, apart from rows of B."""
     blocks = list(blocks)
-    rows = sum(map(problem.height, {strip for strip, _ in blocks}))
+    rows = sum(map(problem.height, {block_row for block_row, _ in blocks}))
     loaded = 0 if problem.a_is_held else sum(map(problem.nbytes, blocks))
     return rows * problem.result_row_bytes + loaded
 
@@ -121,8 +121,8 @@ def _largest(
         return tile, "the dense operand", cure
     if block > chunk:
         cure = recut.format(f'"{format_bytes(rows(1))}"')
-        strip, part = max(problem.blocks, key=problem.nbytes)
-        if 1 in (problem.height(strip), problem.column_lengths[part]):
+        block_row, part = max(problem.blocks, key=problem.nbytes)
+        if 1 in (problem.height(block_row), problem.column_lengths[part]):
             cure = (
                 "that is one row or column, so give dsp.from_scipy chunks for both axes"
             )
@@ -143,14 +143,14 @@ def all_of_b_fits(problem: Problem) -> bool:
     return b_fits(problem, problem.network.workers / problem.panels)
 
 
-def fits_one_wave(problem: Problem, blocks: list[Index]) -> bool:
+def fits_one_batch(problem: Problem, blocks: list[Index]) -> bool:
     """Whether a worker can take all of these blocks at once."""
     room = (1 - _FOR_B) * usable(problem.memory)
     if problem.a_is_held:
-        return wave_bytes(problem, blocks) <= room
+        return batch_bytes(problem, blocks) <= room
     # Until it is checked, a block may be there twice.
-    size = wave_bytes(problem, blocks) + sum(map(problem.nbytes, blocks))
-    return len(blocks) <= _most_blocks(problem) and size <= min(room, _AMPLE_WAVE)
+    size = batch_bytes(problem, blocks) + sum(map(problem.nbytes, blocks))
+    return len(blocks) <= _most_blocks(problem) and size <= min(room, _AMPLE_BATCH)
 
 
 def _most_blocks(problem: Problem) -> int:
@@ -167,17 +167,17 @@ def budget_of(problem: Problem, paced: bool) -> Budget:
     others = 2 * chunk + 3 * (threads - 1) * max(tile, chunk)
     free = memory - min(others, _FOR_NEIGHBOURS * memory)
     free -= 0 if caches_b else resident_bytes(problem)
-    wave = min(0.3 * free / threads, _AMPLE_WAVE)
+    batch = min(0.3 * free / threads, _AMPLE_BATCH)
     if not (paced or caches_b):
         return Budget(
-            wave, _most_blocks(problem), 0.7 * free, math.inf, 0.3 * free, False
+            batch, _most_blocks(problem), 0.7 * free, math.inf, 0.3 * free, False
         )
     step = min(free / 14, _AMPLE_STEP)
     most, cache = float(_most_blocks(problem)), 0.4 * free
     if _is_scattered(problem):
         most, cache = math.inf, 0.08 * free
-        wave = free - STEPS_AT_ONCE * step - cache
-    return Budget(wave, most, free - cache - 2 * step, step, cache, caches_b)
+        batch = free - STEPS_AT_ONCE * step - cache
+    return Budget(batch, most, free - cache - 2 * step, step, cache, caches_b)
 
 
 def resident_bytes(problem: Problem) -> float:

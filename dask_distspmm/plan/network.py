@@ -97,7 +97,7 @@ class Network:
         return range(self.firsts[node], self.firsts[node] + self.sizes[node])
 
     def counterpart(self, worker: int, node: int) -> int:
-        """The worker of ``node`` that deals with this one: that of the same rank.
+        """The worker of ``node`` that is paired with this one: that of the same rank.
 
         A node with more workers than the other takes them in turn, node after node.
         """

@@ -69,7 +69,7 @@ class Step(NamedTuple):
     returns: tuple[Return, ...] = ()
 
 
-class Trade(NamedTuple):
+class Coupling(NamedTuple):
     """The nonzeros of some workers in some others' tiles, which share one cover."""
 
     needers: tuple[int, ...]
@@ -78,25 +78,25 @@ class Trade(NamedTuple):
 
 
 class Exchange(NamedTuple):
-    """How the waves of one round get one panel."""
+    """How the batches of one round get one panel."""
 
-    #: For each wave, the same number of steps, of which some may be empty.
+    #: For each batch, the same number of steps, of which some may be empty.
     steps: tuple[tuple[Step, ...], ...]
-    trades: tuple[Trade, ...] = ()
-    #: Whether the trades send no rows of B at all.
+    couplings: tuple[Coupling, ...] = ()
+    #: Whether the couplings send no rows of B at all.
     only_sums: bool = False
 
 
 def exchange_of(
     problem: Problem, flow: Flow, workers: Sequence[int], steps: int
 ) -> Exchange:
-    """For waves on ``workers``."""
+    """For batches on ``workers``."""
     draft, only_sums = _Draft(problem, flow, steps), flow.method.move == "sums"
     for worker in workers:
         own = np.flatnonzero(flow.demand.reach[worker] & (flow.owners == worker))
         for step, some in draft.whole_steps(own.tolist(), worker, worker):
             draft.tiles[worker, step] += some
-        wanted = flow.direct[worker] & ~(flow.traded[worker] & only_sums)
+        wanted = flow.direct[worker] & ~(flow.coupled[worker] & only_sums)
         whole, needed = flow.direct_whole[worker].tolist(), flow.needed[worker].tolist()
         for owner, tiles in draft.by_owner(wanted):
             for step, route in draft.send(
@@ -107,10 +107,10 @@ def exchange_of(
         for node in range(problem.network.nodes):
             team = tuple(w for w in workers if w in problem.network.members(node))
             draft.relay(node, team)
-    trades = tuple(draft.trades())
+    couplings = tuple(draft.couplings())
     return Exchange(
         tuple(tuple(draft.step(w, n) for n in range(steps)) for w in workers),
-        trades,
+        couplings,
         only_sums,
     )
 
@@ -257,37 +257,39 @@ class _Draft:
                     route = Route(*ends, (), sources, (worker,), *what)
                 self.routes[worker, step].append(route)
 
-    def trades(self) -> Iterator[Trade]:
-        """Each trade, whose returns are added to the steps as it is found."""
+    def couplings(self) -> Iterator[Coupling]:
+        """Each coupling, whose returns are added to the steps as it is found."""
         flow, network = self.flow, self.network
-        if not flow.trades:
+        if not flow.couplings:
             return
         for worker in range(network.workers):
-            for share in self.by_owner(flow.traded[worker] & flow.direct[worker]):
-                trade = Trade((worker,), (share,))
+            for share in self.by_owner(flow.coupled[worker] & flow.direct[worker]):
+                coupling = Coupling((worker,), (share,))
                 self.give_back(
-                    trade, worker, worker, flow.direct_sums[share[0], worker]
+                    coupling, worker, worker, flow.direct_sums[share[0], worker]
                 )
-                yield trade
+                yield coupling
         tile_nodes = network.node_of[flow.owners]
         for node, other in itertools.permutations(range(network.nodes), 2):
             chosen = flow.crossing[node] & (tile_nodes == other)
             if not chosen.any():
                 continue
             members = network.members(node)
-            needers = tuple(w for w in members if flow.traded[w, chosen].any())
-            trade = Trade(needers, tuple(self.by_owner(chosen)))
+            needers = tuple(w for w in members if flow.coupled[w, chosen].any())
+            coupling = Coupling(needers, tuple(self.by_owner(chosen)))
             for needer in needers:
-                alone = len(trade.owners) == 1
+                alone = len(coupling.owners) == 1
                 collector = needer if alone else network.counterpart(needer, other)
                 rows = flow.crossing_sums[other, node] / len(needers)
-                self.give_back(trade, needer, collector, rows)
-            yield trade
+                self.give_back(coupling, needer, collector, rows)
+            yield coupling
 
-    def give_back(self, trade: Trade, needer: int, collector: int, rows: float) -> None:
-        first, count = _turn(self.network, self.steps, trade.owners[0][0], needer)
+    def give_back(
+        self, coupling: Coupling, needer: int, collector: int, rows: float
+    ) -> None:
+        first, count = _turn(self.network, self.steps, coupling.owners[0][0], needer)
         for n in range(count):
             back = Return(
-                collector, needer, trade.owners, (n, count), float(rows) / count
+                collector, needer, coupling.owners, (n, count), float(rows) / count
             )
             self.returns[needer, first + n].append(back)

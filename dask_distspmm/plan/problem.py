@@ -13,31 +13,31 @@ import numpy as np
 from dask_distspmm.plan.network import ETHERNET, Network
 from dask_distspmm.plan.statistics import Footprint, distinct
 
-#: A block's place in A: its strip of rows, then its position along the strip.
+#: A block's place in A: its block row of rows, then its position along the block row.
 Index = tuple[int, int]
 
 #: Guesses, for estimates only, where nothing is known.
-_NONZEROS_PER_ROW, _ROWS_PER_STRIP, _BYTES_PER_NONZERO = 16, 100_000, 10
+_NONZEROS_PER_ROW, _ROWS_PER_BLOCK_ROW, _BYTES_PER_NONZERO = 16, 100_000, 10
 _HARMLESS_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
 class Job:
-    """Blocks of one strip that one task multiplies."""
+    """Blocks of one block row that one task multiplies."""
 
-    strip: int
-    #: The blocks' positions along the strip.
+    block_row: int
+    #: The blocks' positions along the block row.
     columns: tuple[int, ...]
     #: None leaves the choice to Dask.
     worker: int | None
 
     @property
     def id(self) -> Index:
-        return self.strip, self.columns[0]
+        return self.block_row, self.columns[0]
 
     @property
     def blocks(self) -> list[Index]:
-        return [(self.strip, j) for j in self.columns]
+        return [(self.block_row, j) for j in self.columns]
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,16 +90,18 @@ class Problem:
 
     @cached_property
     def blocks(self) -> list[Index]:
-        """Without those known to be empty, but for one in a strip that has no other."""
+        """Without those known to be empty, but for one in a block row that has no other."""
         prints, blocks = self.footprints or self.row_prints, []
         for i in range(len(self.row_lengths)):
-            strip = [(i, j) for j in range(len(self.column_lengths))]
-            blocks += [b for b in strip if not prints or prints[b].nnz] or strip[:1]
+            block_row = [(i, j) for j in range(len(self.column_lengths))]
+            blocks += [
+                b for b in block_row if not prints or prints[b].nnz
+            ] or block_row[:1]
         return blocks
 
     @property
     def summed(self) -> bool:
-        """Whether a strip has several blocks, and so may have several jobs."""
+        """Whether a block row has several blocks, and so may have several jobs."""
         return len(self.column_lengths) > 1
 
     @cached_property
@@ -167,10 +169,10 @@ class Problem:
         assert self.footprints is not None
         return self.footprints[index].columns() + self.column_bounds[index[1]]
 
-    def height(self, strip: int) -> float:
-        """A strip's rows, or a guess."""
-        rows = self.row_lengths[strip]
-        return _ROWS_PER_STRIP if math.isnan(rows) else rows
+    def height(self, block_row: int) -> float:
+        """A block row's rows, or a guess."""
+        rows = self.row_lengths[block_row]
+        return _ROWS_PER_BLOCK_ROW if math.isnan(rows) else rows
 
     def nnz(self, index: Index) -> float:
         """A block's nonzeros, or a guess."""
@@ -190,5 +192,5 @@ class Problem:
         """The rows in which a job has nonzeros, or all that it may have."""
         prints = [self.row_prints[i] for i in job.blocks] if self.row_prints else []
         if not prints or prints[0].stride > 1:
-            return np.arange(int(self.height(job.strip)))
+            return np.arange(int(self.height(job.block_row)))
         return distinct(footprint.columns() for footprint in prints)

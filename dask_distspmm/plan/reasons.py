@@ -10,7 +10,7 @@ from dask.utils import format_bytes, format_time
 
 from dask_distspmm.plan.plan import Choice
 from dask_distspmm.plan.problem import Problem
-from dask_distspmm.plan.schedule import Schedule, rows_by_wave
+from dask_distspmm.plan.schedule import Schedule, rows_by_batch
 
 _MEANINGS: dict[tuple[str, Any], str] = {
     ("placement", None): "B's tiles stay where they are, or are made on A's diagonal",
@@ -91,7 +91,9 @@ def explain_memory(problem: Problem, schedule: Schedule) -> dict[str, Choice]:
         why = f"{_ONCE}, and up to {size} on each worker wait on its local disk."
         choices["cache"] = Choice("disk", why)
     if budget and budget.paced:
-        steps = math.ceil(max(rows_by_wave(schedule)) * problem.row_bytes / budget.step)
+        steps = math.ceil(
+            max(rows_by_batch(schedule)) * problem.row_bytes / budget.step
+        )
         why = (
             "Memory is short, so a worker asks owners for just the rows that it needs."
         )

@@ -1,4 +1,4 @@
-"""Add up a strip that has several jobs, as `A.T @ Y` has: in a fixed order, near first.
+"""Add up a block row that has several jobs, as `A.T @ Y` has: in a fixed order, near first.
 
 Each worker adds its own partial results. With two stages, each other node then adds its
 workers' totals over the fast link, every worker taking a range of the rows, so that a

@@ -1,8 +1,8 @@
 """The schedule: which blocks are multiplied together, where, and by which rows.
 
-A *job* is some blocks from one strip of A's rows; it makes one partial result, and
-usually the strip's only one. A *wave* is jobs on one worker that share their rows of B.
-A *round* is a wave on each worker, and the exchange that is planned for them together.
+A *job* is some blocks from one block row of A's rows; it makes one partial result, and
+usually the block row's only one. A *batch* is jobs on one worker that share their rows of B.
+A *round* is a batch on each worker, and the exchange that is planned for them together.
 
 A product that fits in memory has one round. A stream has as many as its `Budget` takes.
 """
@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.plan.memory import HELD_BLOCKS, LAZY_BLOCKS, Budget, wave_bytes
+from dask_distspmm.plan.memory import HELD_BLOCKS, LAZY_BLOCKS, Budget, batch_bytes
 from dask_distspmm.plan.pipeline import Exchange, Step
 from dask_distspmm.plan.placement import in_order
 from dask_distspmm.plan.problem import Index, Job, Problem
@@ -32,7 +32,7 @@ MANY_TILES = 32
 
 
 @dataclass(frozen=True)
-class Wave:
+class Batch:
     jobs: tuple[Job, ...]
     #: None leaves the choice to Dask.
     worker: int | None
@@ -44,17 +44,17 @@ class Wave:
 
 @dataclass(frozen=True)
 class Round:
-    waves: tuple[Wave, ...]
+    batches: tuple[Batch, ...]
     #: One for each of the schedule's placements.
     exchanges: tuple[Exchange, ...]
 
     @cached_property
     def programs(self) -> tuple[tuple[Program, ...], ...]:
-        """By placement, and then by wave."""
+        """By placement, and then by batch."""
         return tuple(
             tuple(
-                Program(wave.worker or 0, wave.jobs, steps)
-                for wave, steps in zip(self.waves, exchange.steps, strict=True)
+                Program(batch.worker or 0, batch.jobs, steps)
+                for batch, steps in zip(self.batches, exchange.steps, strict=True)
             )
             for exchange in self.exchanges
         )
@@ -74,12 +74,12 @@ class Schedule:
     budget: Budget | None = None
 
     @cached_property
-    def strips(self) -> dict[int, list[Job]]:
-        strips = defaultdict(list)
-        for wave in (wave for round in self.rounds for wave in round.waves):
-            for job in wave.jobs:
-                strips[job.strip].append(job)
-        return dict(strips)
+    def block_rows(self) -> dict[int, list[Job]]:
+        block_rows = defaultdict(list)
+        for batch in (batch for round in self.rounds for batch in round.batches):
+            for job in batch.jobs:
+                block_rows[job.block_row].append(job)
+        return dict(block_rows)
 
     @cached_property
     def settles(self) -> bool:
@@ -89,7 +89,9 @@ class Schedule:
         """Equal for equal schedules. Rounds often share an exchange, which is read once."""
         exchanges = {id(e): e for round in self.rounds for e in round.exchanges}
         hashes = {n: _digest(exchange) for n, exchange in exchanges.items()}
-        rounds = [(r.waves, [hashes[id(e)] for e in r.exchanges]) for r in self.rounds]
+        rounds = [
+            (r.batches, [hashes[id(e)] for e in r.exchanges]) for r in self.rounds
+        ]
         return sha256(repr(replace(self, rounds=rounds)).encode()).hexdigest()  # type: ignore[arg-type]
 
     def owner(self, panel: int, tile: int) -> int | None:
@@ -98,8 +100,8 @@ class Schedule:
         )
 
 
-def rows_by_wave(schedule: Schedule) -> Iterator[float]:
-    """The rows of one panel of B that routes bring to each wave."""
+def rows_by_batch(schedule: Schedule) -> Iterator[float]:
+    """The rows of one panel of B that routes bring to each batch."""
     for round in schedule.rounds:
         for steps in round.exchanges[0].steps:
             yield sum(route.rows for step in steps for route in step.routes)
@@ -112,12 +114,12 @@ def shares_of(workers: Mapping[Index, int]) -> dict[int, list[Index]]:
     return dict(sorted(shares.items()))
 
 
-def wave_of(blocks: Sequence[Index], worker: int) -> Wave:
+def batch_of(blocks: Sequence[Index], worker: int) -> Batch:
     jobs = _jobs(sorted(blocks), dict.fromkeys(blocks, worker), HELD_BLOCKS)
-    return Wave(tuple(jobs), worker)
+    return Batch(tuple(jobs), worker)
 
 
-def waves_by_round(problem: Problem, budget: Budget) -> list[tuple[Wave, ...]]:
+def batches_by_round(problem: Problem, budget: Budget) -> list[tuple[Batch, ...]]:
     """Runs of blocks that fit the budget. Workers take turns, unless they hold blocks."""
     workers, homes = problem.network.workers, problem.block_homes
     runs = _runs(
@@ -128,7 +130,7 @@ def waves_by_round(problem: Problem, budget: Budget) -> list[tuple[Wave, ...]]:
     for worker, blocks in shares_of(held).items():
         shares[worker] += _runs(problem, blocks, budget, 1)
     return [
-        tuple(wave_of(run, w) for w, run in zip(shares, round, strict=True) if run)
+        tuple(batch_of(run, w) for w, run in zip(shares, round, strict=True) if run)
         for round in itertools.zip_longest(*shares.values())
     ]
 
@@ -137,22 +139,22 @@ def _runs(
     problem: Problem, blocks: Sequence[Index], budget: Budget, workers: int
 ) -> list[list[Index]]:
     """As even as they can be in the fewest rounds."""
-    alone = {index: wave_bytes(problem, [index]) for index in blocks}
+    alone = {index: batch_bytes(problem, [index]) for index in blocks}
 
     def cut(most: float) -> list[list[Index]]:
         runs: list[list[Index]] = []
-        size, strips = math.inf, set[int]()
+        size, block_rows = math.inf, set[int]()
         for index in blocks:
             sums = problem.height(index[0]) * problem.result_row_bytes
-            size += alone[index] - sums * (index[0] in strips)
+            size += alone[index] - sums * (index[0] in block_rows)
             if size > most or len(runs[-1]) >= budget.blocks:
                 runs.append([])
-                size, strips = alone[index], set()
+                size, block_rows = alone[index], set()
             runs[-1].append(index)
-            strips.add(index[0])
+            block_rows.add(index[0])
         return runs
 
-    low, high = 0.0, min(budget.wave, sum(alone.values()))
+    low, high = 0.0, min(budget.batch, sum(alone.values()))
     count = math.ceil(len(cut(high)) / workers) * workers
     for _ in range(10):
         middle = (low + high) / 2
@@ -178,7 +180,7 @@ def unrouted(problem: Problem, homes: Mapping[Index, int]) -> Schedule:
     for job, tiles in zip(jobs, demands, strict=True):
         sharing[tiles, job.worker].append(job)
     rounds = tuple(
-        Round((Wave(tuple(group), worker),), (Exchange(((Step(tiles),),)),))
+        Round((Batch(tuple(group), worker),), (Exchange(((Step(tiles),),)),))
         for (tiles, worker), group in sharing.items()
     )
     return Schedule(rounds, (), (0,) * problem.panels)
@@ -216,5 +218,5 @@ def _digest(exchange: Exchange) -> str:
                     routes[r.number] = (*r[:4], sources, r.audience, r.spans)
         returns = [(b.collector, b.owners[0][0], b.part) for b in step.returns]
         steps.append((step.tiles, [route.number for route in step.routes], returns))
-    facts = (steps, routes, exchange.trades, exchange.only_sums)
+    facts = (steps, routes, exchange.couplings, exchange.only_sums)
     return sha256(repr(facts).encode()).hexdigest()

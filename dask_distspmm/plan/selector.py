@@ -37,12 +37,12 @@ from dask_distspmm.plan.problem import Index, Problem
 from dask_distspmm.plan.program import bytes_sent, rows_sent
 from dask_distspmm.plan.reasons import explain, explain_memory
 from dask_distspmm.plan.schedule import (
+    Batch,
     Round,
     Schedule,
-    Wave,
+    batch_of,
+    batches_by_round,
     shares_of,
-    wave_of,
-    waves_by_round,
 )
 
 #: A dense operand this small is cheaper to send once than to pack for every round.
@@ -116,7 +116,7 @@ def select(problem: Problem, wishes: Wishes) -> tuple[Schedule, Plan]:
 
 def _arrangements(
     problem: Problem,
-) -> Iterator[tuple[list[tuple[Wave, ...]], memory.Budget | None]]:
+) -> Iterator[tuple[list[tuple[Batch, ...]], memory.Budget | None]]:
     """Rounds and their budget, from that which takes the most memory to the least."""
     shares = shares_of(place_blocks(problem))
     # Pinned tasks aren't queued, so every panel of a lazy B may be made at once.
@@ -124,12 +124,12 @@ def _arrangements(
     if (
         not problem.reaches
         and not (piles_up and not memory.all_of_b_fits(problem))
-        and all(memory.fits_one_wave(problem, blocks) for blocks in shares.values())
+        and all(memory.fits_one_batch(problem, blocks) for blocks in shares.values())
     ):
-        yield [tuple(wave_of(blocks, w) for w, blocks in shares.items())], None
+        yield [tuple(batch_of(blocks, w) for w, blocks in shares.items())], None
     for paced in (False, True):
         budget = memory.budget_of(problem, paced)
-        yield waves_by_round(problem, budget), budget
+        yield batches_by_round(problem, budget), budget
 
 
 def _goes_to_panels(problem: Problem) -> bool:
@@ -147,23 +147,25 @@ class _Selector:
         self,
         problem: Problem,
         wishes: Wishes,
-        rounds: list[tuple[Wave, ...]],
+        rounds: list[tuple[Batch, ...]],
         budget: memory.Budget | None,
     ) -> None:
         self.problem, self.network = problem, problem.network
         self.rounds, self.budget, self.asked = rounds, budget, wishes
-        #: A paced wave asks owners for its own rows, at its own time: it has no relays.
+        #: A paced batch asks owners for its own rows, at its own time: it has no relays.
         self.paced = budget is not None and budget.paced
         only = {"granularity": "fine", "stages": 1, "move": "rows", "steps": 1}
         self.wishes = replace(wishes, **only) if self.paced else wishes  # type: ignore[arg-type]
-        waves = list(itertools.chain(*rounds))
-        self.total = self._demand(waves)
+        batches = list(itertools.chain(*rounds))
+        self.total = self._demand(batches)
         self.first = self._demand(rounds[0]) if len(rounds) > 1 else self.total
         #: Moving nonzeros makes copies.
         self.tight = not memory.b_fits(problem, self.network.workers)
 
         # Where each panel's tiles are, or will be made if they are left alone.
-        blocks = {index: wave.worker or 0 for wave in waves for index in wave.blocks}
+        blocks = {
+            index: batch.worker or 0 for batch in batches for index in batch.blocks
+        }
         diagonal = place_tiles(problem, blocks, in_turn=len(rounds) > 1)
         self.found = np.tile(diagonal, (problem.panels, 1))
         self.settled = np.full(self.found.shape, problem.b_follows_workers)
@@ -171,7 +173,7 @@ class _Selector:
             self.found[index], self.settled[index] = worker, True
 
     def decide(self) -> tuple[Schedule, Plan] | None:
-        """None if a round's rows of B don't fit beside its waves."""
+        """None if a round's rows of B don't fit beside its batches."""
         problem, placements = self.problem, dict(self._placements())
         ways = sorted(
             self._ways(placements), key=lambda way: way.seconds * way.handicap
@@ -183,9 +185,9 @@ class _Selector:
 
         sent, rounds, load = self._moves(owners), [], 0.0
         known: dict[Any, tuple[Round, np.ndarray]] = {}
-        for turn, waves in enumerate(self.rounds):
-            demand = self._demand(waves) if turn else self.first
-            workers = [wave.worker for wave in waves if wave.worker is not None]
+        for turn, batches in enumerate(self.rounds):
+            demand = self._demand(batches) if turn else self.first
+            workers = [batch.worker for batch in batches if batch.worker is not None]
             alike = (tuple(workers), demand.reach.tobytes(), demand.by_worker.tobytes())
             if alike not in known:
                 exchanges = []
@@ -198,18 +200,18 @@ class _Selector:
                     if not self._fits(load):
                         return None
                     exchanges.append(exchange_of(problem, flow, workers, best.steps))
-                round = Round(waves, tuple(exchanges))
+                round = Round(batches, tuple(exchanges))
                 known[alike] = round, self._sent(round, which, method.narrow)
             round, amounts = known[alike]
             rounds.append(
-                round if round.waves is waves else Round(waves, round.exchanges)
+                round if round.batches is batches else Round(batches, round.exchanges)
             )
             sent += amounts
         how = (method.stages, method.narrow, self.budget)
         schedule = Schedule(tuple(rounds), tuple(numbers), tuple(which), *how)
         summed = summing_traffic(problem, schedule)
         seconds = best.seconds + max(link_seconds(problem, summed))
-        exact = self.total.exact and not best.flow.trades and not problem.summed
+        exact = self.total.exact and not best.flow.couplings and not problem.summed
         priced = [(way.seconds, way.values()) for way in ways]
         choices = explain(problem, asdict(self.asked), priced)
         choices |= explain_memory(problem, schedule)
@@ -221,9 +223,9 @@ class _Selector:
 
     def _fits(self, load: float) -> bool:
         problem, budget = self.problem, self.budget
-        taken = max(memory.wave_bytes(problem, w.blocks) for w in self.rounds[0])
+        taken = max(memory.batch_bytes(problem, w.blocks) for w in self.rounds[0])
         if budget:
-            return load + min(taken, budget.wave) + budget.cache <= memory.usable(
+            return load + min(taken, budget.batch) + budget.cache <= memory.usable(
                 problem.memory
             )
         at_once = min(problem.panels, problem.threads_per_worker)
@@ -237,10 +239,10 @@ class _Selector:
             sent += bytes_sent(problem, *rows, narrow) * which.count(n)
         return sent
 
-    def _demand(self, waves: Sequence[Wave]) -> Demand:
+    def _demand(self, batches: Sequence[Batch]) -> Demand:
         shares: dict[int, list[Index]] = {}
-        for wave in waves:
-            shares.setdefault(wave.worker or 0, []).extend(wave.blocks)
+        for batch in batches:
+            shares.setdefault(batch.worker or 0, []).extend(batch.blocks)
         return demand_of(self.problem, shares)
 
     def _placements(self) -> Iterator[tuple[str, np.ndarray]]:
@@ -293,7 +295,7 @@ class _Selector:
 
     def _ways(self, placements: dict[str, np.ndarray]) -> Iterator[_Way]:
         problem, speeds = self.problem, self.network.speeds
-        jobs = sum(len(wave.jobs) for wave in self.rounds[0])
+        jobs = sum(len(batch.jobs) for batch in self.rounds[0])
         repeats = len(self.rounds) * problem.panels
         # Estimating covers takes time too: not where it couldn't pay for their tasks.
         least = 8 * self.network.workers * speeds.task

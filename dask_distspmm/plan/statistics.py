@@ -124,7 +124,7 @@ def _probes(
 
 
 def sample_profile(cumulative: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A few of the row boundaries of a strip, and the nonzeros before each.
+    """A few of the row boundaries of a block row, and the nonzeros before each.
 
     ``cumulative`` is an index pointer. Both sides of every heavy row are kept.
     """

@@ -2,7 +2,7 @@
 
 A task puts its result in its process's cache, and gives Dask a small `Kept` in its place.
 So it does no harm that Dask runs such tasks far ahead of their use. Dask's own spilling
-would bring back a whole tile, on the event loop, for every wave that wants a few rows of
+would bring back a whole tile, on the event loop, for every batch that wants a few rows of
 it; here the file is mapped, and only those rows are read.
 
 An entry lasts for as long as its worker has the task's key, or where there is no worker,
@@ -180,7 +180,7 @@ def hosted(value: Any) -> Any:
 
 
 class Cache(WorkerPlugin):
-    """A worker's, or else this process's. It also keeps its waves within their budget."""
+    """A worker's, or else this process's. It also keeps its batches within their budget."""
 
     name = "distspmm-cache"
     idempotent = True

@@ -140,8 +140,8 @@ class Contraction:
     def tile_key(self, panel: int, tile: int) -> Key:
         return (self.dense.name, *_inserted(self.panels[panel], self.dense_axis, tile))
 
-    def out_key(self, name: str, panel: int, strip: int) -> Key:
-        return (name, *_inserted(self.panels[panel], self.out_axis, strip))
+    def out_key(self, name: str, panel: int, block_row: int) -> Key:
+        return (name, *_inserted(self.panels[panel], self.out_axis, block_row))
 
     def check_pairing(self) -> None:
         """With unknown sizes, blocks and tiles can only be matched one to one."""

@@ -25,12 +25,12 @@ from dask_distspmm.run.routes import Routes
 from dask_distspmm.run.stacking import run_all
 
 #: Finding more covers than this in one process would take minutes.
-MOST_TRADES = 1024
+MOST_COUPLINGS = 1024
 
 
 def can_count(builder: Builder) -> bool:
     rounds = builder.schedule.rounds
-    return all(len(e.trades) <= MOST_TRADES for r in rounds for e in r.exchanges)
+    return all(len(e.couplings) <= MOST_COUPLINGS for r in rounds for e in r.exchanges)
 
 
 def count(builder: Builder) -> np.ndarray:
@@ -44,7 +44,7 @@ def count(builder: Builder) -> np.ndarray:
         for worker in {*routing.programs, *routing.held}:
             call = (_counted, routing.routes(worker), routing.programs.get(worker))
             questions[routing, worker] = layer.add(layer.key("count"), worker, *call)
-    for jobs in schedule.strips.values():
+    for jobs in schedule.block_rows.values():
         for job in jobs if len({job.worker for job in jobs}) > 1 else ():
             blocks, _ = builder.inputs.blocks(job.blocks)
             ask = (_occupied, blocks, builder.product.on_device)

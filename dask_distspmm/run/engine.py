@@ -26,7 +26,7 @@ from dask_distspmm.plan.program import Program, paced
 from dask_distspmm.plan.reduction import Sum
 from dask_distspmm.run import steps
 from dask_distspmm.run.calls import Far
-from dask_distspmm.run.exchange import Visit
+from dask_distspmm.run.exchange import Fetcher
 from dask_distspmm.run.messages import Messages, Setting, rows_of
 from dask_distspmm.run.routes import NO_ROUTES, Routes
 
@@ -74,8 +74,8 @@ def run(name: str, order: Order, routes: Routes, *inputs: Any) -> Results:
     given = iter(inputs)
     blocks = [[next(given) for _ in at] for at in order.offsets]
     own = {tile: next(given) for tile in order.program.own_tiles}
-    with Visit(order.setting.nodes[order.program.worker]) as visit:
-        return multiply(name, order, routes, blocks, own, next(given), visit)
+    with Fetcher(order.setting.nodes[order.program.worker]) as fetcher:
+        return multiply(name, order, routes, blocks, own, next(given), fetcher)
 
 
 def multiply(
@@ -85,7 +85,7 @@ def multiply(
     blocks: Sequence[Sequence[Block]],
     own: Mapping[int, Any],
     far: Far,
-    visit: Visit,
+    fetcher: Fetcher,
 ) -> Results:
     program, setting = order.program, order.setting
     messages = Messages(name, setting, program.worker, routes, far)
@@ -98,11 +98,11 @@ def multiply(
         [[*map(messages.rows, step.routes)], [*map(messages.sums, step.returns)]]
         for step in plan
     ]
-    arrivals = visit.fetch(calls, paced=bool(setting.step_rows))
+    arrivals = fetcher.fetch(calls, paced=bool(setting.step_rows))
     for n, step in enumerate(plan):
         received, returned = next(arrivals)
         phase = "multiply" if step is plan[-1] else "accumulate" if n else "local"
-        with visit.timed(phase), sharing(order.lends, least):
+        with fetcher.timed(phase), sharing(order.lends, least):
             where = (setting.spans(step.tiles), setting.bounds[-1], setting.layout)
             local = Rows([own[tile] for tile in step.tiles], *where)
             contents = [setting.contents(route) for route in step.routes]
@@ -135,7 +135,7 @@ def _steps(order: Order, routes: Routes, far: Far) -> Iterable[Step]:
 def run_one(key: Key, *arguments: Any) -> Any:
     """`run`, for a worker whose only job makes the chunk of C that has this key."""
     (chunk,) = run(*arguments).values()
-    Visit().post(key, chunk)
+    Fetcher().post(key, chunk)
     return chunk
 
 
@@ -143,7 +143,7 @@ def add_up(name: str, total: Sum, setting: Setting, far: Far) -> Any:
     """A chunk of C from the partial rows of several jobs, added where they lie first."""
     assert total.worker is not None
     messages = Messages(name, setting, total.worker, NO_ROUTES, far)
-    with Visit(setting.nodes[total.worker]) as visit:
-        terms = next(visit.fetch([messages.terms(total)]))
-        with visit.timed("sum"):
+    with Fetcher(setting.nodes[total.worker]) as fetcher:
+        terms = next(fetcher.fetch([messages.terms(total)]))
+        with fetcher.timed("sum"):
             return steps.add(terms, setting.output, total.part)

@@ -72,7 +72,7 @@ class Lost(Exception):
 
 
 @dataclass
-class _Errand:
+class _Trace:
     """What is known while one request is served."""
 
     #: Differs from one submitted graph to the next.
@@ -81,13 +81,13 @@ class _Errand:
     records: list[tuple[Any, ...]] = field(default_factory=list)
 
 
-_errand = ContextVar[_Errand | None]("errand", default=None)
+_trace = ContextVar[_Trace | None]("trace", default=None)
 
 
 def note(figure: str, amount: float) -> None:
     """Tell the report of the running task or call about one of `USAGE`'s figures."""
-    if amount and (errand := _errand.get()):
-        errand.records.append(("", figure, 0, 0, "", int(amount)))
+    if amount and (trace := _trace.get()):
+        trace.records.append(("", figure, 0, 0, "", int(amount)))
 
 
 class _Reply(NamedTuple):
@@ -119,7 +119,7 @@ class Exchange(WorkerPlugin):
         self.worker, self.loop = worker, asyncio.get_running_loop()
         self.shared: dict[Hashable, _Shared] = {}
         #: Peers that seem to share this host, but whose memory can't be opened.
-        self.walled: set[str] = set()
+        self.unmappable: set[str] = set()
         #: Peers that have taken long to connect to, and now get Dask's own timeout.
         self.slow: set[str] = set()
         #: Whether a collection is due, and whether a failure came after it was set.
@@ -176,17 +176,17 @@ class Exchange(WorkerPlugin):
         if not self.loop.is_closed():
             self.loop.call_soon_threadsafe(schedule)
 
-    async def value(self, x: Any, node: int | None, errand: _Errand) -> Any:
+    async def value(self, x: Any, node: int | None, trace: _Trace) -> Any:
         """Of an argument, for a call that is made here, in ``node``."""
         if type(x) is list:
             # Sums that are added here are fetched in turn, or all would be held at once.
             at_once = [n for n, item in enumerate(x) if self._waits(item)]
             found = {}
             if len(at_once) > 1:
-                values = (self.value(x[n], node, errand) for n in at_once)
+                values = (self.value(x[n], node, trace) for n in at_once)
                 found = dict(zip(at_once, await self._all(values), strict=True))
             return [
-                found[n] if n in found else await self.value(item, node, errand)
+                found[n] if n in found else await self.value(item, node, trace)
                 for n, item in enumerate(x)
             ]
         if isinstance(x, Elsewhere):
@@ -198,12 +198,12 @@ class Exchange(WorkerPlugin):
         if not isinstance(x, Call):
             return x
         if address := self.peer(x):
-            return await self._ask(address, x, node, errand)
-        return await (self._once(x, errand) if x.name else self._make(x, errand))
+            return await self._ask(address, x, node, trace)
+        return await (self._once(x, trace) if x.name else self._make(x, trace))
 
     async def alone(self, call: Call) -> Any:
         """The value of a call that is no part of a report."""
-        return await self.value(call, None, _Errand(""))
+        return await self.value(call, None, _Trace(""))
 
     async def _all(self, values: Iterable[Awaitable[Any]]) -> list[Any]:
         """If one fails the others go on, and keep its traceback until they end."""
@@ -228,19 +228,19 @@ class Exchange(WorkerPlugin):
         address = call.address if call.address in holders else holders[0]
         return None if address == self.worker.address else address
 
-    async def _make(self, call: Call, errand: _Errand, shares: bool = False) -> Any:
+    async def _make(self, call: Call, trace: _Trace, shares: bool = False) -> Any:
         if shares and call.step == "lend":
             await lending.adopt(self.worker, call.at, self._offload)
-        args = await self.value(list(call.args), call.node, errand)
+        args = await self.value(list(call.args), call.node, trace)
         if call.step in ("", "lend"):
             return call.function(*args)
 
         def make() -> Any:
             start = self.now()
-            _errand.set(errand)
+            _trace.set(trace)
             with sharing(shares):
                 value = call.function(*args)
-            errand.records.append(
+            trace.records.append(
                 (self.worker.address, call.step, start, self.now(), "", 0)
             )
             return value
@@ -252,11 +252,11 @@ class Exchange(WorkerPlugin):
             raise Lost(f"{self.worker.address} is closing")
         return asyncio.get_running_loop().run_in_executor(self.helpers, function, *args)
 
-    async def _once(self, call: Call, errand: _Errand) -> Any:
+    async def _once(self, call: Call, trace: _Trace) -> Any:
         """Forgetting a result early is always safe: it is only made again."""
-        name = (errand.stamp, call.name)
+        name = (trace.stamp, call.name)
         if (shared := self.shared.get(name)) is None:
-            task = asyncio.ensure_future(self._make(call, errand))
+            task = asyncio.ensure_future(self._make(call, trace))
             shared = self.shared[name] = _Shared(task, call.readers)
 
             def forget() -> None:
@@ -289,17 +289,17 @@ class Exchange(WorkerPlugin):
                 excess -= self.shared.pop(name).nbytes
 
     async def _ask(
-        self, address: str, call: Call, node: int | None, errand: _Errand
+        self, address: str, call: Call, node: int | None, trace: _Trace
     ) -> Any:
-        near = node is not None and call.node == node and address not in self.walled
+        near = node is not None and call.node == node and address not in self.unmappable
         maps = near and not address.startswith("inproc") and is_on("shared-memory")
-        request = (call, errand.stamp, segments.host() if maps else None)
+        request = (call, trace.stamp, segments.host() if maps else None)
         try:
             reply = await self._request(address, pickle.dumps(request))
-        except lending.Walled as error:
+        except lending.Unmappable as error:
             logger.info("Rows from %s will be sent, and not mapped: %s", address, error)
-            self.walled.add(address)
-            return await self._ask(address, call, node, errand)
+            self.unmappable.add(address)
+            return await self._ask(address, call, node, trace)
         except OSError as error:
             self.collect_soon()  # the task that asked may have failed long ago
             raise Lost(f"{address} doesn't answer: {error!r}") from None
@@ -308,10 +308,10 @@ class Exchange(WorkerPlugin):
             _, exception, traceback = clean_exception(**reply.error)
             assert exception
             raise exception.with_traceback(traceback)
-        errand.records += reply.records
+        trace.records += reply.records
         if call.node is not None and (size := row_bytes(reply.value)):
             times = (min(reply.made, self.now()), self.now())
-            errand.records.append(
+            trace.records.append(
                 (self.worker.address, "transfer", *times, address, size)
             )
         return reply.value
@@ -363,21 +363,21 @@ class Exchange(WorkerPlugin):
         call, stamp, host = pickle.loads(request)
         shares = host is not None and host == segments.host()
         async with self.bulky if call.bulky else contextlib.nullcontext():
-            return await self._answer(comm, call, _Errand(stamp), shares, serializers)
+            return await self._answer(comm, call, _Trace(stamp), shares, serializers)
 
     async def _answer(
         self,
         comm: Comm,
         call: Call,
-        errand: _Errand,
+        trace: _Trace,
         shares: bool,
         serializers: list[str] | None,
     ) -> Any:
         try:
             value = await (
-                self._once(call, errand)
+                self._once(call, trace)
                 if call.name
-                else self._make(call, errand, shares)
+                else self._make(call, trace, shares)
             )
             if shares and lending.has_to_copy(value):
                 value = await self._offload(lending.copied, value)
@@ -386,7 +386,7 @@ class Exchange(WorkerPlugin):
             return error_message(error)
         loans = lending.Loans(value if shares else [])
         awaited = call.bulky or bool(loans.segments)
-        reply = _Reply(None, errand.records, self.now(), awaited=awaited)
+        reply = _Reply(None, trace.records, self.now(), awaited=awaited)
         answer: dict[str, Any] = {}
         if loans.segments:
             reply = reply._replace(value=loans.message, lent=True)
@@ -405,7 +405,7 @@ class Exchange(WorkerPlugin):
         return Status.dont_reply
 
 
-class Visit:
+class Fetcher:
     """A task's use of the exchange. Without a worker it makes every call itself."""
 
     def __init__(self, node: int | None = None) -> None:
@@ -417,20 +417,20 @@ class Visit:
             self.key = worker.get_current_task()
             self.task = worker.state.tasks.get(self.key)
         notes = self.exchange and self.task and self.task.annotations
-        self.errand = _Errand((notes or {}).get(STAMP, ""))
+        self.trace = _Trace((notes or {}).get(STAMP, ""))
 
-    def __enter__(self) -> Visit:
-        self.outer = _errand.get()
-        _errand.set(self.errand)
+    def __enter__(self) -> Fetcher:
+        self.outer = _trace.get()
+        _trace.set(self.trace)
         return self
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        _errand.set(self.outer)
+        _trace.set(self.outer)
         for future in self.pending:
             future.cancel()
         if self.exchange and self.task:
             earlier = self.task.metadata.get(RECORDS)
-            records = (pickle.loads(earlier) if earlier else []) + self.errand.records
+            records = (pickle.loads(earlier) if earlier else []) + self.trace.records
             self.task.metadata[RECORDS] = pickle.dumps(records)
         if self.exchange and error:
             self.exchange.collect_soon()
@@ -447,7 +447,7 @@ class Visit:
         yield
         if self.exchange:
             times = (start, self.exchange.now())
-            self.errand.records.append(
+            self.trace.records.append(
                 (self.exchange.worker.address, step, *times, "", 0)
             )
             note("peak_memory", self.exchange.worker.monitor.get_process_memory())
@@ -464,7 +464,7 @@ class Visit:
 
         async def arrive(exchange: Exchange, calls: list[Any]) -> Any:
             async with window:
-                return await exchange.value(calls, self.node, self.errand)
+                return await exchange.value(calls, self.node, self.trace)
 
         def start(calls: list[Any]) -> Future[Any]:
             if exchange is None:
@@ -510,10 +510,10 @@ class Visit:
             return x
         try:
             value = x.function([*map(lending.opened, tiles)], *others)
-        except lending.Walled:
+        except lending.Unmappable:
             return x
         what = ("transfer", start, exchange.now(), sender, row_bytes(value))
-        self.errand.records.append((exchange.worker.address, *what))
+        self.trace.records.append((exchange.worker.address, *what))
         return value
 
     def check_wanted(self) -> None:

@@ -6,9 +6,9 @@
 
 Each is a worker's whole `Program`, and the crossing lines are rows that the workers
 exchange among themselves. A worker with several chunks has one ``run`` and a ``multiply``
-that takes out each. If a strip of A lies on several workers, a ``sum`` makes its chunk.
+that takes out each. If a block row of A lies on several workers, a ``sum`` makes its chunk.
 
-A stream has such a program for each of its `waves`. Where tiles are left to Dask there is
+A stream has such a program for each of its `streaming` batches. Where tiles are left to Dask there is
 simply a ``multiply`` for each job.
 """
 
@@ -31,17 +31,17 @@ from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.plan.problem import Job, Problem
 from dask_distspmm.plan.program import Program
 from dask_distspmm.plan.reduction import Sum, reduction
-from dask_distspmm.run import engine, regrouping, steps, waves
+from dask_distspmm.run import engine, regrouping, steps, streaming
 from dask_distspmm.run.calls import Label
 from dask_distspmm.run.cluster.names import MULTIPLIED, SUMMED
-from dask_distspmm.run.cluster.survey import Survey
+from dask_distspmm.run.cluster.state import ClusterState
 from dask_distspmm.run.contraction import Contraction
 from dask_distspmm.run.inputs import Inputs
 from dask_distspmm.run.layer import Tasks
 from dask_distspmm.run.messages import Setting
 from dask_distspmm.run.options import Options
+from dask_distspmm.run.planning import assess, decide
 from dask_distspmm.run.routing import Routing
-from dask_distspmm.run.situation import assess, decide
 
 _MOST_ORDERS = 8
 
@@ -53,20 +53,24 @@ def build(product: Contraction, options: Options) -> da.Array:
 
 class Builder:
     def __init__(
-        self, product: Contraction, problem: Problem, cluster: Survey, options: Options
+        self,
+        product: Contraction,
+        problem: Problem,
+        cluster: ClusterState,
+        options: Options,
     ) -> None:
-        strips = None
+        block_rows = None
         if regrouping.is_needed(product, problem):
-            strips = regrouping.Regrouping(product, problem)
-            product, problem = strips.regrouped()
+            block_rows = regrouping.Regrouping(product, problem)
+            product, problem = block_rows.regrouped()
         self.product, self.problem = product, problem
         self.decision = decide(product, problem, options)
         self.schedule = schedule = self.decision.schedule
         self.layer = layer = Tasks(cluster)
         layer.always_pins, signature = bool(schedule.budget), self.decision.signature
-        self.inputs = Inputs(product, problem, schedule, layer, signature, strips)
+        self.inputs = Inputs(product, problem, schedule, layer, signature, block_rows)
         layer.token = self.inputs.token
-        self.summed = any(len(jobs) > 1 for jobs in schedule.strips.values())
+        self.summed = any(len(jobs) > 1 for jobs in schedule.block_rows.values())
         self.name = f"{SUMMED if self.summed else MULTIPLIED}-{layer.token}"
         self.routings = [
             [
@@ -98,7 +102,7 @@ class Builder:
         return da.Array(self.inputs.graph_with(self.name), self.name, chunks, meta=meta)
 
     def _is_alone(self, job: Job) -> bool:
-        return len(self.schedule.strips[job.strip]) == 1
+        return len(self.schedule.block_rows[job.block_row]) == 1
 
     def _exchange(self, panel: int) -> None:
         layer, inputs, which = (
@@ -128,7 +132,9 @@ class Builder:
                 *(inputs.tile(panel, tile) for tile in program.own_tiles),
                 far[worker],
             )
-            keys = [self.product.out_key(self.name, panel, job.strip) for job in jobs]
+            keys = [
+                self.product.out_key(self.name, panel, job.block_row) for job in jobs
+            ]
             if finals == (True,):
                 layer.add(keys[0], worker, engine.run_one, *keys, *arguments, far=True)
                 continue
@@ -140,18 +146,20 @@ class Builder:
                     layer.add(key, worker, *call, urgent=True)
 
         totals = self._totals(panel)
-        strips = self.schedule.strips
+        block_rows = self.schedule.block_rows
         far = layer.far(
             layer.key("results"),
             {
-                strip: [("results", job.worker or 0) for job in strips[strip]]
-                for strip in totals
+                block_row: [
+                    ("results", job.worker or 0) for job in block_rows[block_row]
+                ]
+                for block_row in totals
             },
             lambda label: results[label[1]],
         )
-        for strip, total in totals.items():
-            key = self.product.out_key(self.name, panel, strip)
-            terms = (f"{name}-{strip}", total, setting, far[strip])
+        for block_row, total in totals.items():
+            key = self.product.out_key(self.name, panel, block_row)
+            terms = (f"{name}-{block_row}", total, setting, far[block_row])
             layer.add(key, total.worker, engine.add_up, *terms, far=True, urgent=True)
 
     def _far_input(self, panel: int, routing: Routing, label: Label) -> Any:
@@ -188,29 +196,29 @@ class Builder:
                     *map(inputs.waiting, program.blocks),
                     far[worker],
                 )
-                results |= self._wave(panel, program, arguments)
+                results |= self._batch(panel, program, arguments)
         return results
 
-    def _wave(
+    def _batch(
         self, panel: int, program: Program, arguments: Sequence[Any]
     ) -> dict[Job, TaskRef]:
         layer, worker = self.layer, program.worker
         keys = {job: self._key_of(panel, job) for job in program.jobs}
         first, *others = keys
         key = layer.key("run") if others else keys[first]
-        wave = layer.add(key, worker, waves.run, *arguments, far=True)
+        batch = layer.add(key, worker, streaming.run, *arguments, far=True)
         if not others:
-            return {first: wave}
+            return {first: batch}
         return {
             job: layer.add(
-                key, worker, waves.take, wave, job.id, self.product.on_device
+                key, worker, streaming.take, batch, job.id, self.product.on_device
             )
             for job, key in keys.items()
         }
 
     def _key_of(self, panel: int, job: Job) -> Key:
         if self._is_alone(job):
-            return self.product.out_key(self.name, panel, job.strip)
+            return self.product.out_key(self.name, panel, job.block_row)
         return self.layer.key("multiply")
 
     def _order(self, program: Program, setting: Setting, lends: bool) -> engine.Order:
@@ -242,9 +250,9 @@ class Builder:
     def _left_to_dask(self, panel: int) -> dict[Job, TaskRef]:
         results, inputs, setting = {}, self.inputs, self.inputs.setting(panel)
         for round in self.schedule.rounds:
-            (wave,), (((step,),), *_) = round.waves, round.exchanges[0]
-            rows = inputs.gathered(panel, step.tiles, wave.worker, len(wave.jobs))
-            for job in wave.jobs:
+            (batch,), (((step,),), *_) = round.batches, round.exchanges[0]
+            rows = inputs.gathered(panel, step.tiles, batch.worker, len(batch.jobs))
+            for job in batch.jobs:
                 key = self._key_of(panel, job)
                 output = setting.output if self._is_alone(job) else setting.partial
                 call = (
@@ -257,11 +265,11 @@ class Builder:
         return results
 
     def _totals(self, panel: int) -> dict[int, Sum]:
-        """How to add up each strip that has several jobs."""
+        """How to add up each block row that has several jobs."""
         network, stages = self.problem.network, self.schedule.stages
         return {
-            strip: reduction(jobs, strip + panel, network, stages)
-            for strip, jobs in self.schedule.strips.items()
+            block_row: reduction(jobs, block_row + panel, network, stages)
+            for block_row, jobs in self.schedule.block_rows.items()
             if len(jobs) > 1
         }
 
@@ -286,8 +294,10 @@ class Builder:
                 return results[term]
             return added(term, setting.partial, layer.key("add"))
 
-        for strip, total in self._totals(panel).items():
-            added(total, setting.output, self.product.out_key(self.name, panel, strip))
+        for block_row, total in self._totals(panel).items():
+            added(
+                total, setting.output, self.product.out_key(self.name, panel, block_row)
+            )
 
 
 def _far_labels(program: Program) -> list[Label]:

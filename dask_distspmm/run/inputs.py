@@ -27,7 +27,7 @@ from dask_distspmm.kernels.rowsets import is_thin
 from dask_distspmm.plan.memory import LAZY_BLOCKS
 from dask_distspmm.plan.problem import Index, Problem
 from dask_distspmm.plan.schedule import Schedule
-from dask_distspmm.run import steps, waves
+from dask_distspmm.run import steps, streaming
 from dask_distspmm.run.contraction import Contraction
 from dask_distspmm.run.layer import ProductLayer, Tasks
 from dask_distspmm.run.messages import Setting
@@ -52,7 +52,7 @@ class Inputs:
         self.schedule, self.owner, cluster = schedule, schedule.owner, layer.cluster
         a, b, on_device = product.sparse, product.dense, product.on_device
         self.known = None if product.transposed or regrouping else a.known
-        jobs = [job for strip in schedule.strips.values() for job in strip]
+        jobs = [job for block_row in schedule.block_rows.values() for job in block_row]
         self.workers = {index: job.worker for job in jobs for index in job.blocks}
         self.budget = budget = schedule.budget
         self.regrouping, self.caches_b = regrouping, bool(budget and budget.caches_b)
@@ -214,7 +214,7 @@ class Inputs:
     def block(self, index: Index) -> Task | TaskRef:
         if self.budget:
             return Task(
-                None, waves.block_of, self.waiting(index), self.product.on_device
+                None, streaming.block_of, self.waiting(index), self.product.on_device
             )
         return self._with_left(index, self._plain_block(index))
 
@@ -242,25 +242,25 @@ class Inputs:
         return self._checked(index, steps.check, chunk, *self._how(index))
 
     def waiting(self, index: Index) -> Any:
-        """A stream's block, in a form that takes no memory until its wave wants it."""
+        """A stream's block, in a form that takes no memory until its batch wants it."""
         assert self.budget
         if self.regrouping:
-            return self._strips[index]
+            return self._block_rows[index]
         product, problem, how = self.product, self.problem, self._how(index)
         key, shape = product.block_key(index), (problem.height(index[0]),)
         block = self._with_left(index, Task(None, steps.check, TaskRef(key), *how))
         if product.left:
-            return self._checked(index, waves.keep_block, block, self.budget.cache)
+            return self._checked(index, streaming.keep_block, block, self.budget.cache)
         if self._is_at_home(index) or (
             problem.a_is_held and not self.layer.cluster.addresses
         ):
-            return Task(None, waves.Unread, TaskRef(key), how, shape)
+            return Task(None, streaming.Unread, TaskRef(key), how, shape)
         if (load := product.sparse.loader(key)) and self.one_reader:
-            return waves.Unread(load, how, shape, problem.nbytes(index))
-        return self._checked(index, waves.keep_block, block, self.budget.cache)
+            return streaming.Unread(load, how, shape, problem.nbytes(index))
+        return self._checked(index, streaming.keep_block, block, self.budget.cache)
 
     @cached_property
-    def _strips(self) -> dict[Index, TaskRef]:
+    def _block_rows(self) -> dict[Index, TaskRef]:
         assert self.regrouping
         assert self.budget
         return self.regrouping.tasks(self.layer, self.workers, self.budget)
@@ -296,7 +296,7 @@ class Inputs:
             what = (source, self.product.tile_lengths[tile], self.product.layout(panel))
             call: tuple[Any, ...] = (steps.convert, *what, self._copies)
             if self.budget and self.caches_b:
-                call = (waves.keep_tile, *what, self.budget)
+                call = (streaming.keep_tile, *what, self.budget)
             self.layer.add(key, self.owner(panel, tile), *call, pull=True)
         return TaskRef(key)
 

@@ -17,7 +17,7 @@ from dask_distspmm.plan.plan import Plan
 from dask_distspmm.run.calls import Label
 from dask_distspmm.run.cluster.pinning import Pin, noted, pinned_task
 from dask_distspmm.run.cluster.plugins import announce
-from dask_distspmm.run.cluster.survey import Survey
+from dask_distspmm.run.cluster.state import ClusterState
 from dask_distspmm.run.reports.runs import Note
 
 Reader = TypeVar("Reader")
@@ -31,7 +31,7 @@ class Tasks(dict[Key, Any]):
     #: Whether even a lone worker is named, so that what it caches is its own.
     always_pins = False
 
-    def __init__(self, cluster: Survey) -> None:
+    def __init__(self, cluster: ClusterState) -> None:
         self.cluster = cluster
         self.numbers = itertools.count()
 

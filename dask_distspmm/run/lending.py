@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _MOST_POSTED_BYTES = 1 << 20
 
 
-class Walled(Exception):
+class Unmappable(Exception):
     """A peer's memory can't be opened, though it seems to be on this host."""
 
 
@@ -105,7 +105,7 @@ def borrowed(message: Any) -> Any:
     try:
         return map_rows(lambda x: x.open() if isinstance(x, Loan) else x, message)
     except OSError as error:
-        raise Walled(error) from None
+        raise Unmappable(error) from None
 
 
 def post(chunk: Any) -> bytes | None:
@@ -121,10 +121,10 @@ def post(chunk: Any) -> bytes | None:
 
 
 def opened(tile: Any) -> Any:
-    """A tile that is at hand or has been posted. Raises `Walled` for any other."""
+    """A tile that is at hand or has been posted. Raises `Unmappable` for any other."""
     if not isinstance(tile, Elsewhere):
         return tile
     host, loan = pickle.loads(tile.posted) if tile.posted else (None, None)
     if not host or host != segments.host():
-        raise Walled(f"{tile.key} isn't posted on this host")
+        raise Unmappable(f"{tile.key} isn't posted on this host")
     return borrowed(loan)

@@ -151,7 +151,7 @@ class Messages:
         return self.call("reduce", back.collector, *call)
 
     def terms(self, total: Sum) -> list[Any]:
-        """Of a strip that has several jobs, as they reach the worker that adds them."""
+        """Of a block row that has several jobs, as they reach the worker that adds them."""
         terms, partial = [], self.setting.partial
         for term in total.terms:
             made = self.result(term) if isinstance(term, Job) else self.added(term)

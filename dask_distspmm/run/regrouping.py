@@ -1,8 +1,8 @@
 """A product of column blocks whose result, in the chunks of Dask, fits no worker.
 
-The transpose of row blocks is one strip, as is a CSC file, and so has a product of one
-chunk. If that is too large, it is regrouped into strips that do fit. Each block is read
-once, sorted by strip, and put in the cache. Each strip then asks the workers for its
+The transpose of row blocks is one block row, as is a CSC file, and so has a product of one
+chunk. If that is too large, it is regrouped into block rows that do fit. Each block is read
+once, sorted by block row, and put in the cache. Each block row then asks the workers for its
 pieces, and is multiplied as any block of a stream.
 """
 
@@ -29,14 +29,14 @@ from dask_distspmm.plan.problem import Index, Problem
 from dask_distspmm.run.cache import Kept, current_cache, is_on_disk, opened
 from dask_distspmm.run.calls import Call, Elsewhere, Far
 from dask_distspmm.run.contraction import Contraction
-from dask_distspmm.run.exchange import Visit, note
+from dask_distspmm.run.exchange import Fetcher, note
 from dask_distspmm.run.layer import Tasks
-from dask_distspmm.run.waves import Unread, blocks_of
+from dask_distspmm.run.streaming import Unread, blocks_of
 
 #: Partial results alive at once in a tree of additions, beside one for each thread.
 _PARTIALS = 5
-#: So many strips' results, or their nonzeros, fill a worker.
-_STRIPS = 10
+#: So many block rows' results, or their nonzeros, fill a worker.
+_BLOCK_ROWS = 10
 #: While nonzeros are sorted, they take so many times their size as CSR.
 _SORTING = 4
 
@@ -52,12 +52,12 @@ def is_needed(product: Contraction, problem: Problem) -> bool:
 
 
 class Regrouping:
-    """The strips of a ``product``'s sparse operand."""
+    """The block rows of a ``product``'s sparse operand."""
 
     def __init__(self, product: Contraction, problem: Problem) -> None:
         self.product, self.problem = product, problem
         self.tops = np.cumsum([0, *problem.row_lengths], dtype="i8")
-        room, profile = memory.usable(problem.memory) / _STRIPS, self._profile()
+        room, profile = memory.usable(problem.memory) / _BLOCK_ROWS, self._profile()
         rows = max(int(room / max(problem.result_row_bytes, 1)), 1)
         bounds = Bounds(rows, room / (4 + problem.c_itemsize))
         parts = math.ceil(profile[1][-1] / bounds.nonzeros) or 1
@@ -83,18 +83,18 @@ class Regrouping:
 
     @cached_property
     def sources(self) -> list[list[Index]]:
-        """For each strip, the blocks that may have nonzeros in it."""
+        """For each block row, the blocks that may have nonzeros in it."""
         found: list[list[Index]] = [[] for _ in self.lengths]
         for i, j in self.problem.blocks:
             met = (self.cuts[1:] > self.tops[i]) & (self.cuts[:-1] < self.tops[i + 1])
             if self.problem.row_prints:
                 met &= self.problem.row_prints[i, j].tiles(self.tops[i], self.cuts)
-            for strip in np.flatnonzero(met).tolist():
-                found[strip].append((i, j))
+            for block_row in np.flatnonzero(met).tolist():
+                found[block_row].append((i, j))
         return found
 
     def regrouped(self) -> tuple[Contraction, Problem]:
-        """The same product with the strips as its blocks, which `tasks` has to make."""
+        """The same product with the block rows as its blocks, which `tasks` has to make."""
         product, problem = self.product, self.problem
         chunks = (self.lengths, (int(problem.column_bounds[-1]),))
         spans = list(itertools.pairwise(problem.column_bounds.tolist()))
@@ -124,7 +124,7 @@ class Regrouping:
     def tasks(
         self, layer: Tasks, workers: dict[Index, Any], budget: Budget
     ) -> dict[Index, TaskRef]:
-        """For each strip, the task on its worker that puts it in the cache."""
+        """For each block row, the task on its worker that puts it in the cache."""
         product, problem, a = self.product, self.problem, self.product.sparse
         turns = itertools.cycle(range(problem.network.workers))
 
@@ -148,8 +148,8 @@ class Regrouping:
         for s, own in labels.items():
             what = (s, (self.lengths[s], width), dtype, float(self.nonzeros[s]))
             how = (budget, product.on_device, product.adds_duplicates)
-            call = (_strip, *what, tuple(own), *how, far[s])
-            made[s, 0] = layer.add(layer.key("strip"), workers[s, 0], *call, far=True)
+            call = (_block_row, *what, tuple(own), *how, far[s])
+            made[s, 0] = layer.add(layer.key("regroup"), workers[s, 0], *call, far=True)
         return made
 
 
@@ -161,9 +161,9 @@ def _sort(
     cuts: np.ndarray,
     budget: Budget,
 ) -> Kept:
-    """A block's entries by strip, and where each strip's begin."""
+    """A block's entries by block row, and where each block row's begin."""
     cache = current_cache()
-    with Visit(), cache.admitting(_SORTING * size, budget.running):
+    with Fetcher(), cache.admitting(_SORTING * size, budget.running):
         block = blocks_of([unread], False)[0].to_host()
         (top, left), width = corner, block.shape[0 if transposed else 1]
         index = np.dtype("i4" if max(cuts[-1], left + width) < 2**31 else "i8")
@@ -175,28 +175,32 @@ def _sort(
         columns += left
         starts = cuts[:-1].astype(index)
         # NumPy sorts numbers of up to 16 bits by counting.
-        strips = (
+        block_rows = (
             starts[1:].searchsorted(rows, "right").astype(np.min_scalar_type(len(cuts)))
         )
-        rows -= starts[strips]
-        order = strips.argsort(kind="stable")
-        firsts = strips[order].searchsorted(np.arange(len(cuts), dtype=strips.dtype))
+        rows -= starts[block_rows]
+        order = block_rows.argsort(kind="stable")
+        firsts = block_rows[order].searchsorted(
+            np.arange(len(cuts), dtype=block_rows.dtype)
+        )
         rows = rows[order]
         entries = (firsts, rows, columns[order], block.data[order])
         return cache.keep(entries, budget.cache)
 
 
-def _pieces(blocks: Sequence[Any], strip: int) -> list[list[np.ndarray]]:
+def _pieces(blocks: Sequence[Any], block_row: int) -> list[list[np.ndarray]]:
     pieces = []
     for block in blocks:
         firsts, *arrays = opened(block, mapped=True)
-        pieces.append([x[firsts[strip] : firsts[strip + 1]].copy() for x in arrays])
+        pieces.append(
+            [x[firsts[block_row] : firsts[block_row + 1]].copy() for x in arrays]
+        )
         note("bytes_from_cache", sum(x.nbytes for x in pieces[-1]) * is_on_disk(block))
     return pieces
 
 
-def _strip(
-    strip: int,
+def _block_row(
+    block_row: int,
     shape: Index,
     dtype: np.dtype[Any],
     nonzeros: float,
@@ -213,10 +217,10 @@ def _strip(
     for own in by_holder.values():
         blocks = [far[label] for label in own]
         at = tuple(x for x in blocks[:1] if isinstance(x, Elsewhere))
-        calls.append(Call("read", _pieces, (blocks, strip), at, bulky=True))
+        calls.append(Call("read", _pieces, (blocks, block_row), at, bulky=True))
     size = _SORTING * nonzeros * (4 + dtype.itemsize)
-    with Visit() as visit, cache.admitting(size, budget.running):
-        found = itertools.chain(*next(visit.fetch([calls])))
+    with Fetcher() as fetcher, cache.admitting(size, budget.running):
+        found = itertools.chain(*next(fetcher.fetch([calls])))
         # In the plan's order, wherever they lie, so that sums have the same bits.
         pieces = dict(zip(itertools.chain(*by_holder.values()), found, strict=True))
         nothing = [np.zeros(0, "i4"), np.zeros(0, "i4"), np.zeros(0, dtype)]

@@ -1,9 +1,9 @@
 """`Routes`, and the three steps that work them out from A alone, on the host::
 
-    blocks - cut (needs; nonzeros by trade) = deal (a cover for each trade) = hold
+    blocks - cut (needs; nonzeros by coupling) = cover (a cover for each coupling) = collect
 
 Each is one task on each worker, which asks its peers for its part of the step before.
-Without partial sums there is only ``needs``, and ``hold`` if a node's workers share relays.
+Without partial sums there is only ``needs``, and ``collect`` if a node's workers share relays.
 """
 
 from __future__ import annotations
@@ -21,15 +21,15 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.partials import Piece
 from dask_distspmm.kernels.rowsets import RowSet
 from dask_distspmm.plan.cover import columns_to_send
-from dask_distspmm.plan.pipeline import Trade
+from dask_distspmm.plan.pipeline import Coupling
 from dask_distspmm.plan.statistics import distinct
 from dask_distspmm.run import steps
 from dask_distspmm.run.calls import Call, Elsewhere, Far
-from dask_distspmm.run.exchange import Visit
+from dask_distspmm.run.exchange import Fetcher
 from dask_distspmm.run.steps import JobId
 
 Pieces = dict[JobId, Piece]
-#: In a cut, the key of the worker's needs; in a deal, of the rows that no longer travel.
+#: In a cut, the key of the worker's needs; in a cover, of the rows that no longer travel.
 _ROWS = -1
 
 
@@ -46,19 +46,21 @@ NO_ROUTES = Routes({}, {})
 
 
 def direct(worker: int, needs: RowSet) -> Routes:
-    """Where there are neither relays nor trades."""
+    """Where there are neither relays nor couplings."""
     return Routes({(worker,): needs}, {})
 
 
 def cut(
     jobs: Sequence[tuple[JobId, Sequence[Block], Sequence[int]]],
     bounds: np.ndarray,
-    trades: Mapping[int, Trade],
+    couplings: Mapping[int, Coupling],
     on_device: bool,
 ) -> dict[int, Any]:
-    """A wave's nonzeros by trade, and the rows of B that all of them use."""
-    by_tile = _by_tile(bounds, [(n, t) for n in trades for _, t in trades[n].owners])
-    found: dict[int, Any] = {n: {} for n in trades}
+    """A batch's nonzeros by coupling, and the rows of B that all of them use."""
+    by_tile = _by_tile(
+        bounds, [(n, t) for n in couplings for _, t in couplings[n].owners]
+    )
+    found: dict[int, Any] = {n: {} for n in couplings}
     blocks: list[Block] = []
     offsets: list[int] = []
     for job, own, at in jobs:
@@ -71,22 +73,26 @@ def cut(
     return found | {_ROWS: steps.needs(blocks, offsets, int(bounds[-1]), False)}
 
 
-def deal(
-    trades: Mapping[int, Trade], bounds: np.ndarray, only_sums: bool, far: Far
+def cover(
+    couplings: Mapping[int, Coupling], bounds: np.ndarray, only_sums: bool, far: Far
 ) -> dict[tuple[int, int], Any]:
-    """By trade and owner, the nonzeros that move there; and the rows that this spares."""
-    dealt: dict[tuple[int, int], Any] = {}
-    with Visit() as visit:
-        cuts = [[_part(far["cut", w], n) for w in t.needers] for n, t in trades.items()]
-        for (n, trade), own in zip(trades.items(), visit.fetch(cuts), strict=True):
-            by_needer = dict(zip(trade.needers, own, strict=True))
-            shares = _dealt(by_needer, bounds, trade, only_sums)
-            dealt |= {(n, whose): share for whose, share in shares.items()}
-    return dealt
+    """By coupling and owner, the nonzeros that move there; and the rows that this spares."""
+    found: dict[tuple[int, int], Any] = {}
+    with Fetcher() as fetcher:
+        cuts = [
+            [_part(far["cut", w], n) for w in t.needers] for n, t in couplings.items()
+        ]
+        for (n, coupling), own in zip(
+            couplings.items(), fetcher.fetch(cuts), strict=True
+        ):
+            by_needer = dict(zip(coupling.needers, own, strict=True))
+            shares = _covered(by_needer, bounds, coupling, only_sums)
+            found |= {(n, whose): share for whose, share in shares.items()}
+    return found
 
 
-def _dealt(
-    cuts: Mapping[int, Pieces], bounds: np.ndarray, trade: Trade, only_sums: bool
+def _covered(
+    cuts: Mapping[int, Pieces], bounds: np.ndarray, coupling: Coupling, only_sums: bool
 ) -> dict[int, Any]:
     blocks = [piece.block for cut in cuts.values() for piece in cut.values()]
     indices = np.concatenate([np.zeros(0, "i4"), *(block.indices for block in blocks)])
@@ -95,8 +101,8 @@ def _dealt(
         counts = np.concatenate([[0], *(np.diff(block.indptr) for block in blocks)])
         sent = columns_to_send(counts.cumsum(), indices)
     spared = np.setdiff1d(distinct([indices]), sent, assume_unique=True)
-    owners = _by_tile(bounds, trade.owners)
-    shares: dict[int, Any] = {owner: defaultdict(dict) for owner, _ in trade.owners}
+    owners = _by_tile(bounds, coupling.owners)
+    shares: dict[int, Any] = {owner: defaultdict(dict) for owner, _ in coupling.owners}
     for needer, cut in cuts.items():
         for job, piece in cut.items():
             moving = np.flatnonzero(np.isin(piece.block.indices, spared))
@@ -106,7 +112,7 @@ def _dealt(
     return {**shares, _ROWS: spared}
 
 
-def hold(
+def collect(
     worker: int,
     audiences: Sequence[tuple[int, ...]],
     sparing: Sequence[tuple[int, int]],
@@ -115,15 +121,15 @@ def hold(
     on_device: bool,
     far: Far,
 ) -> Routes:
-    """``sparing`` and ``owning`` have each trade concerned, by number, and its dealer."""
+    """``sparing`` and ``owning`` have each coupling concerned, by number, and its solver."""
     team = sorted(set().union(*audiences))
     asked = [
         [far.get(("needs", w)) or _part(far["cut", w], _ROWS) for w in team],
-        [_part(far["deal", dealer], (n, _ROWS)) for n, dealer in sparing],
-        [_part(far["deal", dealer], (n, worker)) for n, dealer in owning],
+        [_part(far["cover", solver], (n, _ROWS)) for n, solver in sparing],
+        [_part(far["cover", solver], (n, worker)) for n, solver in owning],
     ]
-    with Visit() as visit:
-        used, spared, shares = next(visit.fetch([asked]))
+    with Fetcher() as fetcher:
+        used, spared, shares = next(fetcher.fetch([asked]))
     needs, dropped = {}, distinct(spared)
     for audience in audiences:
         rows = distinct(used[team.index(w)].between(0, total) for w in audience)

@@ -38,16 +38,16 @@ class Routing:
         shares = [
             (p.worker, p.jobs, p.audiences, p.helpers) for p in self.programs.values()
         ]
-        problem, (_, trades, only_sums) = self.inputs.problem, self.exchange
-        where = (problem.tile_lengths, problem.network.sizes) if trades else None
+        problem, (_, couplings, only_sums) = self.inputs.problem, self.exchange
+        where = (problem.tile_lengths, problem.network.sizes) if couplings else None
         blocks = self._pattern or self.inputs.blocks_token
-        return tokenize(blocks, repr((shares, trades, only_sums, where)))
+        return tokenize(blocks, repr((shares, couplings, only_sums, where)))
 
     @cached_property
     def _pattern(self) -> str | None:
         """What stands for A, if routes follow from its prepared needs alone."""
         inputs = self.inputs
-        if self.exchange.trades or inputs.pattern_anchor is None:
+        if self.exchange.couplings or inputs.pattern_anchor is None:
             return None
         needs = [inputs.prepared_needs(p.blocks) for p in self.programs.values()]
         keys = [each.key for each in needs if each]
@@ -84,24 +84,28 @@ class Routing:
         )
 
     def _settle(self) -> None:
-        inputs, layer, (_, trades, only_sums) = self.inputs, self.layer, self.exchange
+        inputs, layer, (_, couplings, only_sums) = (
+            self.inputs,
+            self.layer,
+            self.exchange,
+        )
         bounds, on_device = inputs.problem.tile_bounds, inputs.product.on_device
         nodes = inputs.problem.network.node_of.tolist()
-        needing, dealing = defaultdict(dict), defaultdict(dict)  # type: ignore[var-annotated]
+        needing, solving = defaultdict(dict), defaultdict(dict)  # type: ignore[var-annotated]
         sparing, owning = defaultdict(list), defaultdict(list)
         teams = {
             w: a for w, p in self.programs.items() for a in p.audiences if len(a) > 1
         }
-        for n, trade in enumerate(trades):
-            dealer = trade.needers[n % len(trade.needers)]
-            dealing[dealer][n] = trade
-            for needer in trade.needers:
-                needing[needer][n] = trade
-            for owner, _ in trade.owners:
-                owning[owner].append((n, dealer))
-            crosses = nodes[dealer] != nodes[trade.owners[0][0]]
-            for worker in {*trade.needers, *teams.get(dealer, ()) * crosses}:
-                sparing[worker].append((n, dealer))
+        for n, coupling in enumerate(couplings):
+            solver = coupling.needers[n % len(coupling.needers)]
+            solving[solver][n] = coupling
+            for needer in coupling.needers:
+                needing[needer][n] = coupling
+            for owner, _ in coupling.owners:
+                owning[owner].append((n, solver))
+            crosses = nodes[solver] != nodes[coupling.owners[0][0]]
+            for worker in {*coupling.needers, *teams.get(solver, ()) * crosses}:
+                sparing[worker].append((n, solver))
 
         made: dict[Label, Any] = {}
         for worker, own in needing.items():
@@ -114,14 +118,14 @@ class Routing:
             self._key("cuts", 0),
             {
                 w: [("cut", n) for t in own.values() for n in t.needers]
-                for w, own in dealing.items()
+                for w, own in solving.items()
             },
             made.__getitem__,
         )
-        for worker, own in dealing.items():
-            call = (routes.deal, own, bounds, only_sums, cuts[worker])
-            made["deal", worker] = layer.add(
-                self._key("deal", worker), worker, *call, far=True
+        for worker, own in solving.items():
+            call = (routes.cover, own, bounds, only_sums, cuts[worker])
+            made["cover", worker] = layer.add(
+                self._key("cover", worker), worker, *call, far=True
             )
 
         audiences = {w: p.audiences for w, p in self.programs.items()}
@@ -132,19 +136,19 @@ class Routing:
             team = sorted(set().union(*audiences.setdefault(worker, ())))
             sparing[worker] = sparing[worker] if team else []
             read[worker] = [("cut" if w in needing else "needs", w) for w in team]
-            read[worker] += [("deal", d) for _, d in sparing[worker] + owning[worker]]
+            read[worker] += [("cover", d) for _, d in sparing[worker] + owning[worker]]
         far = layer.far(
-            self._key("deals", 0),
+            self._key("covers", 0),
             read,
             lambda label: made.get(label) or self._needs(label[1]),
         )
         for worker in read:
             what = (worker, audiences[worker], sparing[worker], owning[worker])
             self.held[worker] = layer.add(
-                self._key("hold", worker),
+                self._key("routes", worker),
                 worker,
-                *(routes.hold, *what, inputs.total, on_device, far[worker]),
+                *(routes.collect, *what, inputs.total, on_device, far[worker]),
                 far=True,
                 anchor=inputs.pattern_anchor if self._pattern else inputs.anchor,
-                bulky=bool(trades),
+                bulky=bool(couplings),
             )

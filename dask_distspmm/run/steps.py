@@ -31,7 +31,7 @@ from dask_distspmm.run.exchange import note
 from dask_distspmm.run.resources import current_team, spare_bytes
 from dask_distspmm.run.sampling import Sampled
 
-#: A job's strip and first block along it.
+#: A job's block row and first block along it.
 JobId = tuple[int, int]
 #: Partial rows for some of a worker's jobs.
 Partials = dict[JobId, Partial]

@@ -13,7 +13,7 @@ from dask_distspmm.kernels.blocks import to_block
 from dask_distspmm.kernels.partials import Partial
 from dask_distspmm.kernels.rows import Layout, Rows
 from dask_distspmm.kernels.rowsets import RowSet
-from dask_distspmm.run.cluster.survey import survey
+from dask_distspmm.run.cluster.state import cluster_state
 from tests.helpers import FORMATS, assert_close, dense, get, matrix, put, tiled
 
 pytestmark = [pytest.mark.device_only, pytest.mark.usefixtures("backend")]
@@ -111,7 +111,7 @@ def test_a_product_under_a_small_device_limit(spilling):
         C = dsp.matmul(A, A @ B, granularity="fine").persist()
         wait(C)
         assert all(client.run(spilled).values())
-        assert survey(on_device=True).limits(True)[0] == 60_000
+        assert cluster_state(on_device=True).limits(True)[0] == 60_000
         assert_close(
             dsp.spmd(lambda A, B: A @ B, A, B).compute(), S @ Y, abs(S) @ abs(Y)
         )

@@ -63,7 +63,7 @@ def test_each_product_is_a_span_of_tasks_with_plain_names(start):
     with get_task_stream() as stream:
         dsp.matmul(A, B, **EVERY_STEP).compute()
     names = {dask.utils.key_split(task["key"]) for task in stream.data}
-    assert {f"spmm-{s}" for s in ("cut", "deal", "hold", "multiply")} <= names
+    assert {f"spmm-{s}" for s in ("cut", "cover", "routes", "multiply")} <= names
     steps = {span.step for span in dsp.reports(client)[0].spans}
     assert {"pack", "relay", "multiply", "reduce"} <= steps
     with span("mine"):

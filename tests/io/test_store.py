@@ -80,9 +80,11 @@ def test_columns_and_entries_past_32_bits(path, monkeypatch):
     dsp.to_zarr(dsp.from_scipy(wide, (-1, (2**33 - 3, 4))), path)
     assert gathered(dsp.read(path)).indices.tolist() == [2**33, 5]
 
-    # A strip that lies below 2**32 entries, whose chunks are simply not there.
-    strip = writing._Strip(at := Location.of(path), 0, 1, 1, 2**32, (), wide.dtype, {})
-    writing._copy_pointers(at, 0, [(strip, 0, 2)])
+    # A block row that lies below 2**32 entries, whose chunks are simply not there.
+    block_row = writing._BlockRow(
+        at := Location.of(path), 0, 1, 1, 2**32, (), wide.dtype, {}
+    )
+    writing._copy_pointers(at, 0, [(block_row, 0, 2)])
     root = zarr.open_group(path)
     root["indptr"][2] = 2**32 + 1
     for name, value in (("indices", 5), ("data", 2)):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block, to_block
-from dask_distspmm.kernels.cpu import product, sifting, sweeping, tuning
+from dask_distspmm.kernels.cpu import filtering, long_rows, product, tuning
 from dask_distspmm.kernels.processor import Caches
 from dask_distspmm.kernels.rows import Layout, Rows
 from tests.helpers import assert_close, dense, matrix
@@ -73,16 +73,16 @@ def test_true_is_any_nonzero_byte():
 
 @pytest.fixture
 def tiny_caches(monkeypatch):
-    """What to call to make every product one that prefetches, streams and sweeps."""
+    """What to call to make every product one that prefetches, streams and blocks for the cache."""
 
     def shrink():
-        for module in (tuning, sweeping):
+        for module in (tuning, long_rows):
             monkeypatch.setattr(module, "caches", lambda: Caches(1024, 64, 256))
-        monkeypatch.setattr(sweeping, "_LEAST_NONZEROS", 64)
-        monkeypatch.setattr(sweeping, "_SPAN", 10**6)
-        monkeypatch.setattr(sweeping, "_LEAST_SEGMENTS", 2)
-        monkeypatch.setattr(sweeping, "_TOTAL_BYTES", 3 * 8 * 200)
-        monkeypatch.setattr(sweeping, "_BATCH_BYTES", 16 * 4 * 200)
+        monkeypatch.setattr(long_rows, "_LEAST_NONZEROS", 64)
+        monkeypatch.setattr(long_rows, "_SPAN", 10**6)
+        monkeypatch.setattr(long_rows, "_LEAST_SEGMENTS", 2)
+        monkeypatch.setattr(long_rows, "_TOTAL_BYTES", 3 * 8 * 200)
+        monkeypatch.setattr(long_rows, "_BATCH_BYTES", 16 * 4 * 200)
 
     return shrink
 
@@ -133,30 +133,36 @@ def test_no_row_sees_its_neighbours_terms(lengths, width, parts):
 
 @pytest.mark.parametrize("parts", [1, 3, 20])
 @pytest.mark.parametrize(("dtype", "width"), [("f4", 200), ("f4", 17), ("f8", 32)])
-def test_a_sweep_of_long_rows_changes_no_bit(
+def test_taking_long_rows_together_changes_no_bit(
     monkeypatch, tiny_caches, dtype, width, parts
 ):
     M = with_lengths(
         [3, 700, 0, 256, 257, 5000, 9, 384, 0, 1000, 9000, 300] * 2, 500, dtype
     )
     M = sp.vstack([M, M.sorted_indices()], "csr")
-    rows, swept, sweep = tiled(dense((500, width), dtype), parts), [], sweeping._sweep
+    rows, taken, original = (
+        tiled(dense((500, width), dtype), parts),
+        [],
+        long_rows._by_columns,
+    )
     plain = multiply(M, rows)
     tiny_caches()
-    monkeypatch.setattr(sweeping, "_sweep", lambda *a: swept.extend(a[2]) or sweep(*a))
+    monkeypatch.setattr(
+        long_rows, "_by_columns", lambda *a: taken.extend(a[2]) or original(*a)
+    )
     with ThreadPoolExecutor(2) as pool:
         np.testing.assert_array_equal(multiply(M, rows, cpu.Team(pool, 2)), plain)
-    assert sorted(swept) == np.flatnonzero(np.diff(M.indptr) > 256).tolist()
+    assert sorted(taken) == np.flatnonzero(np.diff(M.indptr) > 256).tolist()
     twice = plain.copy()
     assert cpu.multiply(to_block(M), 0, rows, twice, accumulate=True) == M.nnz
     np.testing.assert_array_equal(twice, 2 * plain)
 
 
-def test_a_sweep_with_only_some_rows_at_hand(tiny_caches):
+def test_long_rows_with_only_some_rows_at_hand(tiny_caches):
     M, X = with_lengths([3, 700, 0, 5000, 300], 500), dense((500, 32))
     block, out = to_block(M), np.full((5, 32), np.nan)
     tiny_caches()
-    assert sweeping.longest_unswept(block, X.nbytes // 2, out) == 256
+    assert long_rows.longest_alone(block, X.nbytes // 2, out) == 256
     steps = [tiled(X, 10, np.s_[n::2]) for n in (0, 1)]
     used = [
         cpu.multiply(block, 0, x, out, accumulate=n > 0) for n, x in enumerate(steps)
@@ -165,11 +171,11 @@ def test_a_sweep_with_only_some_rows_at_hand(tiny_caches):
     assert_close(out, M @ X)
 
 
-def test_segments_are_swept_in_the_order_of_the_docstring(monkeypatch):
-    monkeypatch.setattr(sweeping, "SEGMENT", 2)
+def test_segments_are_taken_in_the_order_of_the_docstring(monkeypatch):
+    monkeypatch.setattr(long_rows, "SEGMENT", 2)
     indices = np.array([0, 9, 10, 70, 71, 99, 2, 40, 41, 98])
     block = Block.of(np.array([0, 6, 10]), indices, np.ones(10), (2, 100))
-    owners, starts, _ = sweeping._segments(block, np.arange(2))
+    owners, starts, _ = long_rows._segments(block, np.arange(2))
     assert (owners.tolist(), starts.tolist()) == ([0, 1, 0, 1, 0], [0, 6, 2, 8, 4])
 
 
@@ -247,7 +253,7 @@ def test_b_is_not_copied(dtype):
 
 @pytest.mark.parametrize("index", ["i4", "i8"])
 @pytest.mark.parametrize("keep", [np.s_[:1], np.s_[-1:], np.s_[3:90:10], np.s_[5:8]])
-def test_a_step_of_a_wave_takes_only_its_own_nonzeros(index, keep):
+def test_a_step_of_a_batch_takes_only_its_own_nonzeros(index, keep):
     M = sp.random_array((900, 4000), density=0.03, format="lil", dtype="f4", rng=0)
     M[[0, 1, 500, 899]] = 0
     M, X = M.tocsr(), dense((6000, 5), "f4")
@@ -257,14 +263,14 @@ def test_a_step_of_a_wave_takes_only_its_own_nonzeros(index, keep):
     for span in rows.spans:
         held[slice(*span)] = True
     held, X = held[offset:][:4000], X[offset:][:4000]
-    assert sifting.sifted(block, offset, rows.spans).nnz < M.nnz / 8
+    assert filtering.filtered(block, offset, rows.spans).nnz < M.nnz / 8
     out = np.full((900, 5), np.nan, "f4")
     assert cpu.multiply(block, offset, rows, out, accumulate=False) == M[:, held].nnz
     assert_close(out, M[:, held] @ X[held])
 
 
-def test_sifting_gives_up_when_its_sample_misleads():
-    indices = np.zeros(sifting.LEAST_NONZEROS, "i4")
+def test_filtering_gives_up_when_its_sample_misleads():
+    indices = np.zeros(filtering.LEAST_NONZEROS, "i4")
     indices[::256] = 1
     block = Block.of(np.array([0, len(indices)]), indices, indices + 1.0, (1, 2))
-    assert sifting.sifted(block, 0, [(0, 1)]) is block
+    assert filtering.filtered(block, 0, [(0, 1)]) is block

@@ -143,7 +143,7 @@ def test_more_dense_columns_than_older_cusparse_takes(kernel):
     assert_close(multiply(M, tiled(X)), M @ X)
 
 
-@pytest.mark.parametrize("limit", ["_MOST_STRIPS", "_PARTIAL_BYTES"])
+@pytest.mark.parametrize("limit", ["_MOST_BLOCK_ROWS", "_PARTIAL_BYTES"])
 def test_columns_taken_in_turns(monkeypatch, limit):
     M, rows = uneven(), tiled(dense((700, 300), "f4"), 2)
     at_once = multiply(M, rows)

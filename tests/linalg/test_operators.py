@@ -60,9 +60,9 @@ def test_products_take_no_task(client, direct):
 
 
 def test_the_loop_closes_when_idle_or_dropped(client, monkeypatch):
-    def seats():
+    def mailboxes():
         found = client.run(
-            lambda dask_worker: len(dask_worker.plugins["distspmm-seats"].taken)
+            lambda dask_worker: len(dask_worker.plugins["distspmm-mailboxes"].taken)
         )
         return sum(found.values())
 
@@ -71,11 +71,11 @@ def test_the_loop_closes_when_idle_or_dropped(client, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(serving, "IDLE_SECONDS", 0.2)
         assert_close(operator @ x, M @ x)
-        until(lambda: seats() == 0)
+        until(lambda: mailboxes() == 0)
     assert_close(operator @ x, M @ x)
-    assert seats() == 2
+    assert mailboxes() == 2
     del operator
-    until(lambda: seats() == 0, 10)
+    until(lambda: mailboxes() == 0, 10)
 
 
 def test_a_used_operator_can_be_pickled():

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from dask_distspmm.kernels.rowsets import RowSet
-from dask_distspmm.plan.cuts import Bounds, bounded_lengths, dealt
+from dask_distspmm.plan.cuts import Bounds, assigned, bounded_lengths
 from dask_distspmm.plan.pipeline import Route, Step
 from dask_distspmm.plan.program import paced
 
@@ -20,7 +20,7 @@ def test_no_block_is_too_tall(counts, parts, most, takers):
 
 @given(COUNTS, st.integers(1, 5))
 def test_workers_get_consecutive_blocks_and_no_more_than_by_counting(counts, workers):
-    owners = dealt(counts, workers)
+    owners = assigned(counts, workers)
     assert owners == sorted(owners)
     assert 0 <= owners[0] <= owners[-1] < workers
     by_count = np.arange(len(counts)) * workers // len(counts)

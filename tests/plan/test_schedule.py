@@ -44,7 +44,7 @@ def test_a_worker_gets_only_the_routes_that_it_needs():
     problem = known([[0, 1, 3], [2, 3]], (2, 2), TWO)
     wishes = Wishes(granularity="fine", steps=2, move="rows")
     (round,) = select(problem, wishes)[0].rounds
-    assert [wave.jobs for wave in round.waves] == [
+    assert [batch.jobs for batch in round.batches] == [
         (Job(0, (0,), 0),),
         (Job(1, (0,), 1),),
     ]
@@ -62,11 +62,11 @@ def test_a_matrix_smaller_than_a_panel_goes_to_the_panels(columns, routed):
     assert bool(select(problem, Wishes())[0].placements) == routed
 
 
-def test_a_worker_has_one_wave_only_if_a_is_held():
+def test_a_worker_has_one_batch_only_if_a_is_held():
     def sizes(held):
         problem = Problem((1,) * 16, (4,), (2, 2), a_is_held=held, **WIDE)
         rounds = select(problem, Wishes())[0].rounds
-        return [[len(wave.blocks) for wave in round.waves] for round in rounds]
+        return [[len(batch.blocks) for batch in round.batches] for round in rounds]
 
     assert sizes(held=True) == [[8, 8]]
     assert sizes(held=False) == [[4, 4], [4, 4]]

@@ -92,7 +92,7 @@ def test_comms_serve_where_a_peers_memory_cannot_be_opened(client, received):
 
         loan = segments.Loan
         loan.open, loan.kept = (refuse, loan.open) if on else (loan.kept, None)
-        dask_worker.plugins["distspmm-exchange"].walled.clear()
+        dask_worker.plugins["distspmm-exchange"].unmappable.clear()
 
     (A, B), before = operands(client), received()
     client.run(wall_off, True)
@@ -261,7 +261,7 @@ def test_a_posted_segment_is_never_written_again(monkeypatch):
         del first
         second = memory.empty((10,), np.dtype("u1"), 1 << 30)
     assert memory.segment_of(second)
-    with pytest.raises(lending.Walled):
+    with pytest.raises(lending.Unmappable):
         lending.opened(tile)
 
 

@@ -155,7 +155,7 @@ def test_no_task_on_a_cluster_waits_for_all_of_a_lazy_matrix(client):
     A = chunked(matrix(64, 8), (1, -1)).map_blocks(sp.csr_array)
     C = dsp.matmul(A, da.from_array(X, chunks=(4, -1)), granularity="fine")
     culled = C.dask.cull({(C.name, 0, 0)})
-    assert sum(key[0] == A.name for key in culled) == 4  # its own wave
+    assert sum(key[0] == A.name for key in culled) == 4  # its own batch
 
 
 def test_empty_blocks_get_no_tasks(scheduler):

@@ -11,7 +11,7 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.emitting import Array, Code, Word
 from dask_distspmm.kernels.cpu.native import address, compiled
 from dask_distspmm.kernels.cpu.tuning import ahead_of
-from dask_distspmm.kernels.cpu.vectors import Shape, Strip
+from dask_distspmm.kernels.cpu.vectors import RegisterBlock, Shape
 from dask_distspmm.kernels.memory import empty
 from dask_distspmm.kernels.processor import CACHE_LINE
 from dask_distspmm.kernels.rows import Rows, has_contiguous_rows
@@ -83,12 +83,10 @@ def _add_rows(
         target = out + Array(rows)[i] * width * dtype.itemsize
         terms = values + i * width * source.itemsize
         for start, stop, step in (0, whole, lanes), (whole, width, 1):
-            strip = Strip(code, dtype, Shape(step, 1), reduce)
+            regs = RegisterBlock(code, dtype, Shape(step, 1), reduce)
             with code.count(start, stop, step) as j:
-                sums = strip.add(
-                    strip.load(target, [j]), strip.load(terms, [j], source)
-                )
-                strip.store(sums, target, [j])
+                sums = regs.add(regs.load(target, [j]), regs.load(terms, [j], source))
+                regs.store(sums, target, [j])
 
 
 def _mark(size: int, code: Code, *words: Word) -> None:

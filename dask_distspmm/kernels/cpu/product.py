@@ -9,10 +9,10 @@ from dataclasses import replace
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu import sweeping
+from dask_distspmm.kernels.cpu import long_rows
 from dask_distspmm.kernels.cpu.directory import Directory, directory_for
+from dask_distspmm.kernels.cpu.filtering import filtered
 from dask_distspmm.kernels.cpu.lookup import directly, looking_up
-from dask_distspmm.kernels.cpu.sifting import sifted
 from dask_distspmm.kernels.cpu.sums import row_sums
 from dask_distspmm.kernels.cpu.tuning import ANY_LENGTH, tuned
 from dask_distspmm.kernels.cpu.vectors import ADDRESS
@@ -50,20 +50,20 @@ def multiply(
         )
     if out.size == 0:
         return 0
-    block = sifted(block, offset, rows.spans)
+    block = filtered(block, offset, rows.spans)
     if (values := np.ascontiguousarray(block.data, out.dtype)) is not block.data:
         block = replace(block, data=values)
     directory, row_bytes = directory_for(rows, block.nnz), rows.width * out.itemsize
     kernel = functools.partial(_kernel, offset, rows, directory, reduce)
     met = min(directory.nbytes, n_columns * rows.width * rows.layout.dtype.itemsize)
     longest = (
-        sweeping.longest_unswept(block, met, out) if reduce == "sum" else ANY_LENGTH
+        long_rows.longest_alone(block, met, out) if reduce == "sum" else ANY_LENGTH
     )
     run = kernel(met, block, out, accumulate, longest)
     used = int(in_slices(run, cuts_for(block, row_bytes, team), team))
     if longest < ANY_LENGTH:
         of_segments = functools.partial(kernel, met)
-        used += sweeping.add_long_rows(of_segments, block, out, longest, team)
+        used += long_rows.add_long_rows(of_segments, block, out, longest, team)
     return used
 
 

@@ -28,7 +28,7 @@ from dask_distspmm.kernels.cpu.native import compiled, registers
 from dask_distspmm.kernels.cpu.sums import SEGMENT
 from dask_distspmm.kernels.cpu.tuning import MOST_AHEAD, Tuning
 from dask_distspmm.kernels.cpu.variants import compile_variant, vector_of
-from dask_distspmm.kernels.cpu.vectors import Entries, Shape, Strip, Sums
+from dask_distspmm.kernels.cpu.vectors import Entries, RegisterBlock, Shape, Sums
 from dask_distspmm.kernels.processor import CACHE_LINE
 
 MOST_COLUMNS = 8
@@ -144,16 +144,16 @@ def _loop(
 ) -> None:
     packed, windows, runs, order, indices, values, first, last, base, *halo, out = words
     tuning, size = Tuning.unpacked(packed), dtype.itemsize
-    strip = Strip(code, dtype, Shape.of(width, max(registers()[0] // size, 1)))
-    precise, stride, places = strip.widened(), width * size, strip.places(width)
+    regs = RegisterBlock(code, dtype, Shape.of(width, max(registers()[0] // size, 1)))
+    precise, stride, places = regs.widened(), width * size, regs.places(width)
     entries = Entries.of(index, indices, base, stride, *halo * has_halo)
 
     def add_term(total: Sums, q: Word) -> None:
-        row = strip.load(entries.row(q), places)
-        total.set(strip.times(strip.spread(values, q), row, total.get()))
+        row = regs.load(entries.row(q), places)
+        total.set(regs.times(regs.spread(values, q), row, total.get()))
 
     def by_fours(stop: Word) -> list[Sums]:
-        totals = [Sums(strip) for _ in range(4)]
+        totals = [Sums(regs) for _ in range(4)]
         with code.repeat(lambda: p + 4 <= stop):
             code.prefetch(entries.indices.after(p).address, 1, _STREAM_AHEAD)
             code.prefetch(values + p * size, 1, _STREAM_AHEAD)
@@ -168,21 +168,21 @@ def _loop(
     def finish(total: Sums) -> None:
         target = out + (window * WINDOW + Array(order, 1)[i]) * stride
         with code.when(tuning.accumulate > 0):
-            total.set(strip.add(total.get(), strip.load(target, places)))
-        strip.store(total.get(), target, places)
+            total.set(regs.add(total.get(), regs.load(target, places)))
+        regs.store(total.get(), target, places)
         i.set(i + 1)
 
     def alone(stop: Word) -> Sums:
-        long, total = Sums(precise), Sums(strip)
+        long, total = Sums(precise), Sums(regs)
         with code.repeat(lambda: p < stop):
             end = code.least(p + SEGMENT, stop)
             a, b, c, d = by_fours(end)
             with code.repeat(lambda: p < end):
                 add_term(a, p)
                 p.set(p + 1)
-            part = strip.add(strip.add(a.get(), b.get()), strip.add(c.get(), d.get()))
-            long.set(precise.add(long.get(), precise.cast(part, strip)))
-        total.set(strip.cast(long.get(), precise))
+            part = regs.add(regs.add(a.get(), b.get()), regs.add(c.get(), d.get()))
+            long.set(precise.add(long.get(), precise.cast(part, regs)))
+        total.set(regs.cast(long.get(), precise))
         return total
 
     with code.count(first, last) as window:

@@ -15,11 +15,17 @@ import numpy as np
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.directory import directory_for
 from dask_distspmm.kernels.cpu.emitting import Array, Code, Variable, Word
+from dask_distspmm.kernels.cpu.filtering import filtered
 from dask_distspmm.kernels.cpu.lookup import directly, looking_up
 from dask_distspmm.kernels.cpu.native import address, compiled
-from dask_distspmm.kernels.cpu.sifting import sifted
 from dask_distspmm.kernels.cpu.tuning import Tuning, ahead_of
-from dask_distspmm.kernels.cpu.vectors import ADDRESS, Entries, Shape, Strip, Sums
+from dask_distspmm.kernels.cpu.vectors import (
+    ADDRESS,
+    Entries,
+    RegisterBlock,
+    Shape,
+    Sums,
+)
 from dask_distspmm.kernels.processor import CACHE_LINE, caches
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
@@ -66,7 +72,7 @@ def sample(
         )
         block = Block(block.indptr, block.indices, places, block.shape)
         block, dots = (
-            sifted(block, offset, rows.spans),
+            filtered(block, offset, rows.spans),
             compiled(_dots, 12, ADDRESS, *types),
         )
         run = looking_up(block, offset, rows, directory, dots, tuning, left)
@@ -106,7 +112,7 @@ class _Loop:
     ) -> None:
         packed, indptr, indices, values, n_rows, base, stride, left, width, *_ = words
         self.code, self.source, self.width = code, source, fixed_width or width
-        self.strip, one = (Strip(code, dtype, Shape(n, 1)) for n in (lanes, 1))
+        self.regs, one = (RegisterBlock(code, dtype, Shape(n, 1)) for n in (lanes, 1))
         self.entries = Entries.of(index, indices, base, stride)
         bounds, size = Array(indptr, index.itemsize), dtype.itemsize
         self.ahead, self.last = Tuning.unpacked(packed).ahead, bounds[n_rows] - 1
@@ -146,8 +152,8 @@ class _Loop:
 
     def dots(self, x: Word, p: Word, count: int) -> Any:
         """One vector of the inner products of ``count`` nonzeros."""
-        code, strip, lanes = self.code, self.strip, self.strip.shape.lanes
-        several = Strip(code, strip.dtype, Shape(lanes, count))
+        code, regs, lanes = self.code, self.regs, self.regs.shape.lanes
+        several = RegisterBlock(code, regs.dtype, Shape(lanes, count))
         ys, sums = [self.entries.row(p + n) for n in range(count)], Sums(several)
         with code.when(self.ahead > 0):
             first = code.least(p + self.ahead, self.last - (count - 1))
@@ -155,22 +161,22 @@ class _Loop:
             self.prefetch(later, self.source.itemsize)
 
         def add(j: Word | int, mask: Any = None) -> None:
-            vectors = strip.load(x, [j])
-            vectors += [strip.load(y, [j], self.source)[0] for y in ys]
-            left, *rights = vectors if mask is None else strip.masked(vectors, mask)
+            vectors = regs.load(x, [j])
+            vectors += [regs.load(y, [j], self.source)[0] for y in ys]
+            left, *rights = vectors if mask is None else regs.masked(vectors, mask)
             sums.set(several.times(left, rights, sums.get()))
 
         if isinstance(self.width, int):
             for column in range(0, self.width, lanes):
                 add(column)
-            return strip.totals(sums.get())
+            return regs.totals(sums.get())
 
-        result = Strip(code, strip.dtype, Shape(count, 1))
+        result = RegisterBlock(code, regs.dtype, Shape(count, 1))
         precise = result.widened()
         long, whole, start = Sums(precise), self.width - 1 & -lanes, Variable(code, 0)
 
         def so_far() -> Any:
-            run = precise.cast([strip.totals(sums.get())], result)
+            run = precise.cast([regs.totals(sums.get())], result)
             return precise.add(long.get(), run)
 
         with code.repeat(lambda: start + _RUN * lanes <= whole):
@@ -182,8 +188,8 @@ class _Loop:
         with code.count(start, whole, lanes) as j:
             add(j)
         # The last vector ends with the row, without the columns that it has seen already.
-        add(self.width - lanes, strip.mask_from(whole + lanes - self.width))
-        total = Variable(code, strip.totals(sums.get()))
+        add(self.width - lanes, regs.mask_from(whole + lanes - self.width))
+        total = Variable(code, regs.totals(sums.get()))
         with code.when(start > 0, False):
             total.set(result.cast(so_far(), precise)[0])
         return total.value

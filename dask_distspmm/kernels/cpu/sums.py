@@ -16,7 +16,13 @@ import numpy as np
 from dask_distspmm.kernels.cpu.emitting import Array, Code, Variable, Word
 from dask_distspmm.kernels.cpu.native import compiled
 from dask_distspmm.kernels.cpu.tuning import WIDEST_UNLED, Tuning, most_vectors, shapes
-from dask_distspmm.kernels.cpu.vectors import Entries, Shape, Strip, Sums, Vectors
+from dask_distspmm.kernels.cpu.vectors import (
+    Entries,
+    RegisterBlock,
+    Shape,
+    Sums,
+    Vectors,
+)
 from dask_distspmm.kernels.processor import CACHE_LINE
 
 #: Longer rows are summed in segments of this many nonzeros, and the segments in double
@@ -71,8 +77,8 @@ class _Loop:
         packed, indptr, indices, self.values, n_rows, base, stride, *rest = words
         out, width, halo, split = rest
         self.code, self.source, self.tuning = code, source, Tuning.unpacked(packed)
-        self.strip = Strip(code, dtype, shape or Shape(1, 1), reduce)
-        lanes, count = self.strip.shape
+        self.regs = RegisterBlock(code, dtype, shape or Shape(1, 1), reduce)
+        lanes, count = self.regs.shape
         # A constant stride folds into the load's addressing, which a vector notices.
         step = stride if shape else source.itemsize
         entries = Entries.of(index, indices, base, step, *(halo, split) * has_halo)
@@ -81,26 +87,26 @@ class _Loop:
         self.last = bounds[n_rows] - 1
         self.is_narrow = lanes * count * dtype.itemsize <= CACHE_LINE
 
-        strips, lead = code.word(1), None
+        register_blocks, lead = code.word(1), None
         if lanes * (count - 1) * dtype.itemsize > WIDEST_UNLED and not has_halo:
             lead = code.select(self.tuning.lead > 0, self.tuning.lead, lanes)
         if 2 * count >= most_vectors(source, dtype) and not self.is_narrow:
             most = code.select(self.tuning.lead > 0, lanes * (count - 1), lanes * count)
-            strips = (width + most - 1) // most
+            register_blocks = (width + most - 1) // most
         width = width if count > 1 else code.word(lanes)
-        narrowest = width // strips
-        wider = width - narrowest * strips
+        narrowest = width // register_blocks
+        wider = width - narrowest * register_blocks
         with code.count(0, n_rows) as i:
             start, stop = bounds[i], bounds[i + 1]
             column = Variable(code, 0)
             # Nothing is added to an empty row.
             with (
                 code.when(stop - start >= self.tuning.accumulate, True),
-                code.count(0, strips) as s,
+                code.count(0, register_blocks) as s,
             ):
                 self.columns = narrowest + code.flag(s < wider)
                 self.entries = entries.moved(column * source.itemsize)
-                self.places = self.strip.places(self.columns, lead)
+                self.places = self.regs.places(self.columns, lead)
                 target = out + (i * width + column) * dtype.itemsize
                 self.finish(self.row(start, stop), target)
                 column.set(column + self.columns)
@@ -108,12 +114,12 @@ class _Loop:
             code.builder.fence("seq_cst")
 
     def row(self, start: Word, stop: Word) -> Vectors:
-        code, strip, precise = self.code, self.strip, self.strip.widened()
-        by_fours = self.is_narrow and strip.reduce == "sum"
+        code, regs, precise = self.code, self.regs, self.regs.widened()
+        by_fours = self.is_narrow and regs.reduce == "sum"
         segment = self.by_fours if by_fours else self.one_by_one
-        if strip.reduce != "sum" or strip.dtype.kind not in "fc":
+        if regs.reduce != "sum" or regs.dtype.kind not in "fc":
             return segment(start, stop)
-        total = Sums(strip)
+        total = Sums(regs)
         with code.either(stop - start <= SEGMENT, True) as (short, long):
             with short:
                 total.set(segment(start, stop))
@@ -122,16 +128,16 @@ class _Loop:
                 is_ours = stop - start <= self.tuning.longest
                 with code.when(is_ours), code.count(start, stop, SEGMENT) as p:
                     part = segment(p, code.least(p + SEGMENT, stop))
-                    sums.set(precise.add(sums.get(), precise.cast(part, strip)))
-                total.set(strip.cast(sums.get(), precise))
+                    sums.set(precise.add(sums.get(), precise.cast(part, regs)))
+                total.set(regs.cast(sums.get(), precise))
         return total.get()
 
     def term(self, p: Word, total: Vectors | None = None) -> Vectors:
-        row = self.strip.load(self.entries.row(p), self.places, self.source)
-        return self.strip.times(self.strip.spread(self.values, p), row, total)
+        row = self.regs.load(self.entries.row(p), self.places, self.source)
+        return self.regs.times(self.regs.spread(self.values, p), row, total)
 
     def look_ahead(self, p: Word, count: int) -> None:
-        code, (lanes, vectors) = self.code, self.strip.shape
+        code, (lanes, vectors) = self.code, self.regs.shape
         size = self.source.itemsize
         # Whole rows go to the second level, which allows more misses in flight.
         level = 1 if self.is_narrow else 2
@@ -146,7 +152,7 @@ class _Loop:
                     code.prefetch(row, level, self.columns * size - 1)
 
     def one_by_one(self, start: Word, stop: Word) -> Vectors:
-        total = Sums(self.strip)
+        total = Sums(self.regs)
         with self.code.count(start, stop) as p:
             self.look_ahead(p, 1)
             total.set(self.term(p, total.get()))
@@ -156,15 +162,15 @@ class _Loop:
         """In a narrow row, the costs are additions that wait for each other and the
         mispredicted end of the row. So terms are added four at a time, and the last
         four are those that end the row, less any that aren't its own."""
-        code, is_vector = self.code, self.strip.shape == (1, 1)
-        strip = replace(self.strip, shape=Shape(4, 1)) if is_vector else self.strip
+        code, is_vector = self.code, self.regs.shape == (1, 1)
+        regs = replace(self.regs, shape=Shape(4, 1)) if is_vector else self.regs
         four_terms = self.side_by_side if is_vector else self.added_up
-        total, p = Sums(strip), Variable(code, start)
+        total, p = Sums(regs), Variable(code, start)
 
         def add(
             places: list[Word], kept: Word | None = None, in_line: bool = True
         ) -> None:
-            total.set(strip.add(total.get(), four_terms(places, kept, in_line)))
+            total.set(regs.add(total.get(), four_terms(places, kept, in_line)))
 
         with code.repeat(lambda: p < stop - 4):
             self.look_ahead(p, 4)
@@ -176,25 +182,25 @@ class _Loop:
                 add([stop - n for n in (4, 3, 2, 1)], stop - p)
             with at_the_very_start, code.when(stop > 0):
                 add([stop - code.least(stop, n) for n in (4, 3, 2, 1)], stop - p, False)
-        return [strip.totals(total.get())] if is_vector else total.get()
+        return [regs.totals(total.get())] if is_vector else total.get()
 
     def added_up(self, places: list[Word], kept: Word | None, in_line: bool) -> Vectors:
         """The sum of four terms, or of the last ``kept``."""
-        strip = self.strip
+        regs = self.regs
         if kept is None:
             total = self.term(places[0])
             for p in places[1:]:
                 total = self.term(p, total)
             return total
-        masks = zip(places, strip.masks_of_last(kept, 4), strict=True)
-        a, b, c, d = (strip.masked(self.term(p), mask) for p, mask in masks)
-        return strip.add(strip.add(a, b), strip.add(c, d))
+        masks = zip(places, regs.masks_of_last(kept, 4), strict=True)
+        a, b, c, d = (regs.masked(self.term(p), mask) for p, mask in masks)
+        return regs.add(regs.add(a, b), regs.add(c, d))
 
     def side_by_side(
         self, places: list[Word], kept: Word | None, in_line: bool
     ) -> Vectors:
         """A vector's four terms, one in each lane. Those ``in_line`` are consecutive."""
-        one, four = self.strip, replace(self.strip, shape=Shape(4, 1))
+        one, four = self.regs, replace(self.regs, shape=Shape(4, 1))
         if in_line:
             (values,) = four.load(self.values, places[:1])
         else:
@@ -206,16 +212,16 @@ class _Loop:
         )
 
     def finish(self, total: Vectors, target: Word) -> None:
-        code, strip = self.code, self.strip
-        sums = Sums(strip)
+        code, regs = self.code, self.regs
+        sums = Sums(regs)
         sums.set(total)
         with code.when(self.tuning.accumulate > 0):
-            sums.set(strip.add(total, strip.load(target, self.places)))
-        if strip.shape.lanes * strip.shape.vectors * strip.dtype.itemsize % CACHE_LINE:
-            strip.store(sums.get(), target, self.places)
+            sums.set(regs.add(total, regs.load(target, self.places)))
+        if regs.shape.lanes * regs.shape.vectors * regs.dtype.itemsize % CACHE_LINE:
+            regs.store(sums.get(), target, self.places)
             return
         with code.either(self.tuning.streaming > 0) as (streamed, stored):
             with streamed:
-                strip.stream(sums.get(), target)
+                regs.stream(sums.get(), target)
             with stored:
-                strip.store(sums.get(), target, self.places)
+                regs.store(sums.get(), target, self.places)

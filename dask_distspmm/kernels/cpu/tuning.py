@@ -21,7 +21,7 @@ from dask_distspmm.kernels.processor import CACHE_LINE, caches
 
 #: Nonzeros between prefetching a row of B and using it, at the least and at the most.
 LEAST_AHEAD, MOST_AHEAD = 8, 48
-#: A lead costs each nonzero a vector and each row of C unaligned stores. Only strips of
+#: A lead costs each nonzero a vector and each row of C unaligned stores. Only register blocks of
 #: more bytes, in rows of so many nonzeros, repay that.
 WIDEST_UNLED, _LEAST_PER_ROW_FOR_A_LEAD = 128, 12
 ANY_LENGTH = 2**31 - 1
@@ -40,7 +40,7 @@ class Tuning(NamedTuple):
     ahead: Any = 0
     #: The columns before the first aligned vector of each row of B; 0 for no matter.
     lead: Any = 0
-    #: Rows of more nonzeros count as empty: they are left to `sweeping`.
+    #: Rows of more nonzeros count as empty: they are left to `long_rows`.
     longest: Any = ANY_LENGTH
 
     def words(self) -> tuple[int, int]:
@@ -55,7 +55,7 @@ class Tuning(NamedTuple):
 
 
 def most_vectors(source: np.dtype[Any], dtype: np.dtype[Any]) -> int:
-    """Of a strip. Its sums fill the registers, but for a value and a product.
+    """Of a register block. Its sums fill the registers, but for a value and a product.
 
     Where numbers are converted, or of a rare type, so many shapes aren't worth compiling.
     """
@@ -76,14 +76,14 @@ def shapes(source: np.dtype[Any], dtype: np.dtype[Any]) -> list[Shape | None]:
 def _case(
     source: np.dtype[Any], dtype: np.dtype[Any], width: int, spare: int
 ) -> tuple[int, Shape, bool]:
-    """Its number, its shape, and whether the strips are all whole vectors."""
+    """Its number, its shape, and whether the register blocks are all whole vectors."""
     known = shapes(source, dtype)
     widest: Any = known[-1]
     lanes, vectors = Shape.of(width, widest.lanes)
-    strips = -(-vectors // (widest.vectors - spare))
-    count = -(-vectors // strips)
+    register_blocks = -(-vectors // (widest.vectors - spare))
+    count = -(-vectors // register_blocks)
     shape = Shape(lanes, count + spare)
-    return known.index(shape), shape, width == strips * count * lanes
+    return known.index(shape), shape, width == register_blocks * count * lanes
 
 
 def tuned(
@@ -102,7 +102,7 @@ def tuned(
     """
     dtype, width = out.dtype, out.size // len(out)
     case, (lanes, count), is_even = _case(source, dtype, width, 0)
-    size, strip_bytes = lanes * dtype.itemsize, lanes * count * dtype.itemsize
+    size, regs_bytes = lanes * dtype.itemsize, lanes * count * dtype.itemsize
     base, stride = where or (0, 1)
     ahead = distance(block, width * source.itemsize, b_bytes)
     if width == 1 and not ahead and (stride == source.itemsize or where is None):
@@ -112,7 +112,7 @@ def tuned(
     # would straddle two. With one vector more, only the first and the last do.
     lead = 0
     if (
-        strip_bytes > WIDEST_UNLED
+        regs_bytes > WIDEST_UNLED
         and base % size
         and stride % size == base % dtype.itemsize == 0
         and source == dtype
@@ -125,7 +125,7 @@ def tuned(
         out.nbytes > caches().last
         and not (accumulate or lead)
         and is_even
-        and strip_bytes % CACHE_LINE == address(out) % CACHE_LINE == 0
+        and regs_bytes % CACHE_LINE == address(out) % CACHE_LINE == 0
         and (reused or _is_resident(out))
     )
     return Tuning(case, accumulate, streaming, ahead, lead)

@@ -1,7 +1,7 @@
 """Explicit SIMD: a piece of one row of C, held in registers.
 
-A `Strip` is ``count`` LLVM vectors of ``lanes`` columns each. The vectors sit side by
-side, except that the last is moved left to end at the strip's last column. Seven
+A `RegisterBlock` is ``count`` LLVM vectors of ``lanes`` columns each. The vectors sit side by
+side, except that the last is moved left to end at the register block's last column. Seven
 columns in vectors of four are columns 0-3 and 3-6: column 3 is computed twice, to the
 same bits. So any width needs neither masks nor a scalar remainder, and nothing here is
 specific to one instruction set.
@@ -45,7 +45,7 @@ def _scalar(dtype: np.dtype[Any]) -> ir.Type:
 
 
 @dataclass(frozen=True)
-class Strip:
+class RegisterBlock:
     """Emits arithmetic in ``dtype``. With another ``reduce``, to add is to take the
     larger or the smaller."""
 
@@ -63,10 +63,10 @@ class Strip:
         parts = 1 + (self.dtype.kind == "c")
         return ir.VectorType(_scalar(self.dtype), self.shape.lanes * parts)
 
-    def holding(self, dtype: np.dtype[Any]) -> Strip:
+    def holding(self, dtype: np.dtype[Any]) -> RegisterBlock:
         return replace(self, dtype=dtype)
 
-    def widened(self) -> Strip:
+    def widened(self) -> RegisterBlock:
         """The same columns in double precision."""
         wide = {"f": "f8", "c": "c16"}.get(self.dtype.kind, self.dtype)
         return self.holding(np.dtype(wide))
@@ -81,7 +81,7 @@ class Strip:
         return [0, *inner, columns - lanes][:count]
 
     def zeros(self) -> Vectors:
-        """A strip to which nothing has been added."""
+        """A register block to which nothing has been added."""
         number = None if self.reduce == "sum" else identity(self.reduce, self.dtype)
         return [self.vector(number)] * self.shape.vectors
 
@@ -130,7 +130,7 @@ class Strip:
         (x,) = one.load(values, [p])
         return self.shuffle(x, x, [*range(x.type.count)] * self.shape.lanes)
 
-    def cast(self, xs: Vectors, old: Strip) -> Vectors:
+    def cast(self, xs: Vectors, old: RegisterBlock) -> Vectors:
         """As NumPy does."""
         return [self._cast(x, old.dtype) for x in xs]
 
@@ -200,7 +200,7 @@ class Strip:
         return self.builder.load(self.code.pointer(at, self._bits()), align=1)
 
     def masks_of_last(self, kept: Word, count: int) -> Vectors:
-        """For `masked`, to keep the last ``kept`` of ``count`` strips."""
+        """For `masked`, to keep the last ``kept`` of ``count`` register blocks."""
         size, bits = self.shape.lanes * self.dtype.itemsize, self._bits()
         at = self._steps(count * size) + kept * size
         pointers = [self.code.pointer(at, bits, n * size) for n in range(count)]
@@ -254,10 +254,10 @@ class Strip:
 
 
 class Sums:
-    """A strip that can change. It starts with nothing added."""
+    """A register block that can change. It starts with nothing added."""
 
-    def __init__(self, strip: Strip) -> None:
-        self.variables = [Variable(strip.code, x) for x in strip.zeros()]
+    def __init__(self, regs: RegisterBlock) -> None:
+        self.variables = [Variable(regs.code, x) for x in regs.zeros()]
 
     def get(self) -> Vectors:
         return [variable.value for variable in self.variables]

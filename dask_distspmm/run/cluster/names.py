@@ -5,7 +5,7 @@ MULTIPLIED, SUMMED = RESULT_NAMES = ("spmm-multiply", "spmm-sum")
 #: A result of `place`.
 PLACED = "spmm-place"
 #: Tasks that say where the far inputs of many others lie.
-DIRECTORIES = ("spmm-tiles", "spmm-results", "spmm-cuts", "spmm-deals", "spmm-pieces")
+DIRECTORIES = ("spmm-tiles", "spmm-results", "spmm-cuts", "spmm-covers", "spmm-pieces")
 #: Keys that hold rows of B or of C, and those that may hold them in a container.
 DENSE = ("spmm-tile", "spmm-gather", PLACED)
 WRAPPED = ("spmm-add", MULTIPLIED)

@@ -18,7 +18,6 @@ from dask.task_spec import Task
 from dask.typing import Key
 from distributed import SchedulerPlugin, Status
 
-from dask_distspmm.run.cluster.heirs import Heirs
 from dask_distspmm.run.cluster.names import (
     DIRECTORIES,
     KEEPER,
@@ -26,6 +25,7 @@ from dask_distspmm.run.cluster.names import (
     STALE,
     STAMP,
 )
+from dask_distspmm.run.cluster.successors import Successors
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, TaskState
@@ -132,7 +132,7 @@ class PinningPlugin(SchedulerPlugin):
 
     async def start(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
-        self.heirs = Heirs()
+        self.successors = Successors()
 
     def update_graph(
         self, scheduler: Scheduler, *, tasks: list[Key], stimulus_id: str, **kwargs: Any
@@ -200,15 +200,15 @@ class PinningPlugin(SchedulerPlugin):
     def remove_worker(
         self, scheduler: Scheduler, worker: str, *, stimulus_id: str, **kwargs: Any
     ) -> None:
-        self.heirs.left(worker)
+        self.successors.left(worker)
         self._readmit(lambda restriction: worker in restriction)
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        if self.heirs.joined(worker):
+        if self.successors.joined(worker):
             self._readmit(lambda r: self._now(r.pin.address) == worker)
 
     def _now(self, address: str | None) -> str | None:
-        return self.heirs.now(address, self.scheduler.workers)
+        return self.successors.now(address, self.scheduler.workers)
 
     def _readmit(self, concerned: Callable[[_Restriction], bool]) -> None:
         self._admit(
@@ -244,7 +244,7 @@ class PinningPlugin(SchedulerPlugin):
     def home_of(self, task: TaskState | None) -> str | None:
         """The worker that holds or is making a chunk, steady while copies come and go.
 
-        Once the worker that had it first has left, and has an heir, it is that heir.
+        Once the worker that had it first has left, and has a successor, it is that successor.
         """
         if task is None:
             return None
@@ -254,8 +254,8 @@ class PinningPlugin(SchedulerPlugin):
             restriction.pin.address if isinstance(restriction, _Restriction) else None
         )
         first = pinned or notes.get(_FIRST)
-        if first not in self.scheduler.workers and (heir := self._now(first)):
-            return heir
+        if first not in self.scheduler.workers and (successor := self._now(first)):
+            return successor
         if (
             isinstance(restriction, _Restriction)
             and restriction.pin.stays

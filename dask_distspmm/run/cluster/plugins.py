@@ -18,8 +18,8 @@ from dask_distspmm.run.cluster.directories import DirectoriesPlugin
 from dask_distspmm.run.cluster.keeping import KeepingPlugin
 from dask_distspmm.run.cluster.pinning import PinningPlugin
 from dask_distspmm.run.exchange import Exchange
+from dask_distspmm.run.loop.mailboxes import Mailboxes
 from dask_distspmm.run.loop.rendezvous import RendezvousPlugin
-from dask_distspmm.run.loop.seats import Seats
 from dask_distspmm.run.reports.plugin import ReportsPlugin
 from dask_distspmm.run.reports.runs import Note
 from dask_distspmm.run.reports.workers import WatchingPlugin
@@ -39,8 +39,8 @@ _announced: weakref.WeakKeyDictionary[Client, dict[str, float]] = (
 )
 
 
-class SurveyPlugin(SchedulerPlugin):
-    name = "distspmm-survey"
+class StatePlugin(SchedulerPlugin):
+    name = "distspmm-state"
     idempotent = True
 
     async def start(self, scheduler: Scheduler) -> None:
@@ -48,12 +48,12 @@ class SurveyPlugin(SchedulerPlugin):
         #: For every client, the links and speeds that were found or measured, and by
         #: a worker's address, the memory of its device.
         self.known: dict[str, Any] = {}
-        scheduler.handlers["distspmm_survey"] = self.survey
+        scheduler.handlers["distspmm_state"] = self.state
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         self.known.pop(worker, None)
 
-    async def survey(
+    async def state(
         self, keys: Sequence[Key], learned: Mapping[str, Any]
     ) -> dict[str, Any]:
         self.known |= learned
@@ -91,13 +91,13 @@ PLUGINS: list[Any] = [
     PinningPlugin,
     KeepingPlugin,
     DirectoriesPlugin,
-    SurveyPlugin,
+    StatePlugin,
     ReportsPlugin,
     WatchingPlugin,
     RendezvousPlugin,
     Exchange,
     Cache,
-    Seats,
+    Mailboxes,
 ]
 
 
@@ -139,7 +139,7 @@ def teach(
 ) -> Any:
     """Have the scheduler remember what is `known`."""
     return ask(
-        client, "survey", keys=keys, learned={k: list(v) for k, v in facts.items()}
+        client, "state", keys=keys, learned={k: list(v) for k, v in facts.items()}
     )
 
 

@@ -185,7 +185,7 @@ def look_at(
     ``on_device`` is None if that is for no product in particular.
     """
     setting = setting or configured()
-    answer = ask(client, "survey", keys=keys, learned={})
+    answer = ask(client, "state", keys=keys, learned={})
     # Over TCP, Dask uses neither NVLink nor InfiniBand's own protocol.
     first = answer["workers"][0][0] if answer["workers"] else ""
     if first.startswith("ucx") and "probed" not in answer["known"]:

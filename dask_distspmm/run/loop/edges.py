@@ -51,9 +51,9 @@ class Edges:
         def pack(node: int, rows: Any) -> None:
             self.kernels.take_rows(X, self.halo.sent[node], rows)
 
-        board = self.ranks.exchange(self._kind(name, False, X.shape[1], X.dtype), pack)
+        buffer = self.ranks.exchange(self._kind(name, False, X.shape[1], X.dtype), pack)
         far = self._empty((len(self._places), X.shape[1]), X)
-        self.kernels.take_rows(board, self._places, far)
+        self.kernels.take_rows(buffer, self._places, far)
         return far
 
     def returned(self, sums: Any, name: str) -> Any:
@@ -65,9 +65,9 @@ class Edges:
             rows[...] = sums[tops[node] : tops[node + 1]]
 
         kind, own = self._kind(name, True, sums.shape[1], sums.dtype), sums[: tops[0]]
-        board = self.ranks.exchange(kind, fill)
+        buffer = self.ranks.exchange(kind, fill)
         for place, rows in self.halo.returns:
-            self.kernels.add_rows(own, rows, board[place])
+            self.kernels.add_rows(own, rows, buffer[place])
         return own
 
     def times(self, values: Any, X: Any, far: Any, reduce: str = "sum") -> Any:

@@ -4,10 +4,10 @@ Each tells the owners which rows of X it needs. For ``A @ X`` an owner then send
 the rows that any rank there needs. For ``A.T @ Y`` partial rows go the other way, to
 where the requests went. With X in halves, and A's rows in halves::
 
-    A = 1 . . 2     rank 0 needs row 3      the board has X[1] and X[3]
+    A = 1 . . 2     rank 0 needs row 3      the buffer has X[1] and X[3]
         . 3 . .     rank 1 needs row 1      rank 0's columns 0 1 3 become 0 1 3,
         . 4 5 .                             and rank 1's columns 1 2 3 become 2 0 1:
-        . . . 6                             its own rows, then the board's
+        . . . 6                             its own rows, then the buffer's
 """
 
 from __future__ import annotations
@@ -37,10 +37,10 @@ class Halo:
     #: By rank: how many rows it needs from this node, and how many it sends here.
     needing: list[int]
     sending: list[int]
-    #: The rows of X on this node's board.
+    #: The rows of X on this node's buffer.
     arriving: np.ndarray
     #: For each rank that needs some of this one's rows: where it has put its sums for
-    #: them on the board, and which they are.
+    #: them on the buffer, and which they are.
     returns: list[tuple[slice, np.ndarray]]
 
     @classmethod
@@ -82,7 +82,7 @@ class Halo:
         return [link for link in links if link[-1]]
 
     def for_product(self, block: Block) -> Block:
-        """With columns that number this rank's own rows of X, then the board's."""
+        """With columns that number this rank's own rows of X, then the buffer's."""
         needs = np.concatenate(self.needed)
         width = len(self.arriving) if len(needs) else 0
         return self._renumbered(block, needs, self.arriving.searchsorted(needs), width)

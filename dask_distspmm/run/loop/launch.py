@@ -29,7 +29,7 @@ from dask_distspmm.plan.plan import Plan
 from dask_distspmm.run.cluster.names import RANK
 from dask_distspmm.run.cluster.pinning import noted, pinned_task
 from dask_distspmm.run.cluster.plugins import ask
-from dask_distspmm.run.cluster.survey import Survey
+from dask_distspmm.run.cluster.state import ClusterState
 from dask_distspmm.run.loop import task
 from dask_distspmm.run.loop.progress import Progress
 from dask_distspmm.run.loop.share import Cuts
@@ -49,7 +49,7 @@ class Shared:
         source: Operand,
         blocks: Sequence[Sequence[Any]],
         cuts: Cuts,
-        cluster: Survey,
+        cluster: ClusterState,
     ) -> None:
         """``blocks`` has, for each rank, tasks to nest that read ``source``."""
         self.source, self.blocks, self.cuts, self.cluster = (

@@ -22,7 +22,7 @@ _MOST_SLABS = 16
 
 
 class Product:
-    """Each owner packs what others need. Own rows and the board are read where they lie.
+    """Each owner packs what others need. Own rows and the buffer are read where they lie.
 
     While rows travel from other nodes, the nonzeros that meet own rows are multiplied.
     On one host there is nothing to hide, and one pass over the result is quicker than two.
@@ -51,9 +51,9 @@ class Product:
             self.near.times(X, out, False, self.ranks.exchange(kind, pack))
         else:
             near = functools.partial(self.near.times, X, out)
-            board = self.ranks.exchange(kind, pack, near)
+            buffer = self.ranks.exchange(kind, pack, near)
             for far in self.far:
-                far.times(board, out, True)
+                far.times(buffer, out, True)
 
 
 def _split(block: Block, columns: int) -> list[Block]:
@@ -101,6 +101,6 @@ class TransposedProduct:
                 slab.times(Y[rows], sums, n > 0)
 
         fill = functools.partial(self.ranks.watch.during, MULTIPLYING, multiply)
-        board = self.ranks.exchange(kind, fill, functools.partial(multiply, -1, out))
+        buffer = self.ranks.exchange(kind, fill, functools.partial(multiply, -1, out))
         for place, rows in self.halo.returns:
-            self.kernels.add_rows(out, rows, board[place])
+            self.kernels.add_rows(out, rows, buffer[place])

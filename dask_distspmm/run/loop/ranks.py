@@ -1,12 +1,12 @@
 """The ranks of a loop, and the one collective that all others are made of.
 
-Ranks that share memory are a *node*, and have one *board*. In an exchange each rank has
-some rows for each node, and every board ends up with its rows from all ranks, in their
-order. Rows for the rank's own node are written straight to the board. Those for another
-go to one rank there, its counterpart, which puts them on the board for its neighbours. So
+Ranks that share memory are a *node*, and have one *buffer*. In an exchange each rank has
+some rows for each node, and every buffer ends up with its rows from all ranks, in their
+order. Rows for the rank's own node are written straight to the buffer. Those for another
+go to one rank there, its counterpart, which puts them on the buffer for its neighbours. So
 as in `pipeline`, a row crosses the slow link once for each node::
 
-    node 0: board [0 1 2 3]          node 1: board [0 1 2 3]
+    node 0: buffer [0 1 2 3]          node 1: buffer [0 1 2 3]
     rank 0 ══════════════════════════ rank 2
     rank 1 ══════════════════════════ rank 3
 
@@ -28,9 +28,9 @@ import numpy as np
 
 from dask_distspmm.kernels import segments
 from dask_distspmm.kernels.backends import backend
-from dask_distspmm.run.loop.hall import Disagreement, Hall, founded
-from dask_distspmm.run.loop.seats import Seat
+from dask_distspmm.run.loop.mailboxes import Mailbox
 from dask_distspmm.run.loop.stopwatch import NO_ROWS, Stopwatch
+from dask_distspmm.run.loop.window import Disagreement, Window, founded
 from dask_distspmm.run.reports.report import EXCHANGING, MULTIPLYING
 from dask_distspmm.run.resources import is_on, spare_bytes
 
@@ -66,22 +66,22 @@ class Collective:
 class Ranks:
     def __init__(
         self,
-        seat: Seat | None = None,
+        mailbox: Mailbox | None = None,
         peers: Sequence[tuple[str, str]] = (),
         nodes: Sequence[Sequence[int]] = ((0,),),
         memory: np.ndarray | None = None,
     ) -> None:
         """With no arguments, there is one rank and no cluster."""
-        self.seat, self.peers, self.nodes = seat, peers, nodes
-        self.rank, self.count = seat.rank if seat else 0, sum(map(len, nodes))
+        self.mailbox, self.peers, self.nodes = mailbox, peers, nodes
+        self.rank, self.count = mailbox.rank if mailbox else 0, sum(map(len, nodes))
         self.node_of = np.empty(self.count, "i8")
         for node, members in enumerate(nodes):
             self.node_of[list(members)] = node
         self.node = int(self.node_of[self.rank])
         own = nodes[self.node]
-        self.hall = None
-        if seat and memory is not None:
-            self.hall = Hall(memory, own.index(self.rank), len(own), seat.check)
+        self.window = None
+        if mailbox and memory is not None:
+            self.window = Window(memory, own.index(self.rank), len(own), mailbox.check)
         self.counterparts = [
             (node, members[self.rank % len(members)])
             for node, members in enumerate(nodes)
@@ -93,84 +93,86 @@ class Ranks:
             if self.node_of[rank] != self.node and own[rank % len(own)] == self.rank
         ]
         self.turn, self.failure = 0, ""
-        self.watch = seat.watch if seat else Stopwatch()
-        self.boards: dict[Collective, list[tuple[np.ndarray, np.ndarray]]] = {}
+        self.watch = mailbox.watch if mailbox else Stopwatch()
+        self.buffers: dict[Collective, list[tuple[np.ndarray, np.ndarray]]] = {}
 
     @classmethod
-    def gathered(cls, seat: Seat, node: int | None) -> Ranks:
+    def gathered(cls, mailbox: Mailbox, node: int | None) -> Ranks:
         """Those of an attempt. They share memory only within ``node``, if it is given."""
-        ranks, segment, loan, memory = seat.ranks, None, None, None
+        ranks, segment, loan, memory = mailbox.ranks, None, None, None
         if node is not None and ranks > 1 and is_on("shared-memory"):
             with contextlib.suppress(OSError):
                 segment, loan = founded(ranks)
-        place = (node, segments.host()) if segment else seat.rank
-        said = seat.gather(((seat.address, seat.ticket), place, loan))
+        place = (node, segments.host()) if segment else mailbox.rank
+        said = mailbox.gather(((mailbox.address, mailbox.ticket), place, loan))
         peers, places, loans = zip(*said, strict=True)
         nodes = _grouped(places)
         if len(nodes) < ranks:
             with contextlib.suppress(OSError):
                 memory = loan and loans[places.index(place)].open(True)
-            opened = seat.gather(memory is not None)
+            opened = mailbox.gather(memory is not None)
             nodes = _grouped(places[n] if opened[n] else n for n in range(ranks))
-        shares = any(seat.rank in members and len(members) > 1 for members in nodes)
-        return cls(seat, peers, nodes, memory if shares else None)
+        shares = any(mailbox.rank in members and len(members) > 1 for members in nodes)
+        return cls(mailbox, peers, nodes, memory if shares else None)
 
     def check(self) -> None:
         if self.failure:
             raise RuntimeError(self.failure)
-        if self.seat:
-            self.seat.check()
+        if self.mailbox:
+            self.mailbox.check()
 
     def exchange(
         self, kind: Collective, fill: Fill, meanwhile: Callable[[], None] | None = None
     ) -> Any:
-        """This node's board, which is good until the next exchange."""
+        """This node's buffer, which is good until the next exchange."""
         self.check()
         self.turn += 1
         watch = self.watch
         watch.row_bytes[kind.way] += kind.row_bytes
         before = watch.switch(EXCHANGING)
         for node, counterpart in self.counterparts:
-            assert self.seat
+            assert self.mailbox
             rows = kind.empty(kind.sending[node])
             fill(node, rows)
             kind.kernels.synchronize()
             sent = rows if rows.size else None
-            self.seat.send(self.peers[counterpart], self.turn, kind.what, sent)
+            self.mailbox.send(self.peers[counterpart], self.turn, kind.what, sent)
         try:
-            board, own = self._board(kind)
+            buffer, own = self._buffer(kind)
             fill(self.node, own)
             if meanwhile:
                 watch.during(MULTIPLYING, meanwhile)
             for sender in self.senders:
-                assert self.seat
-                what, rows = self.seat.receive((self.turn, sender))
+                assert self.mailbox
+                what, rows = self.mailbox.receive((self.turn, sender))
                 if what != kind.what:
                     raise self._disagreeing({self.rank: kind.what, sender: what})
                 if rows is not None:
-                    board[kind.tops[sender] : kind.tops[sender + 1]] = rows
-            if self.hall:
-                self.hall.meet(kind.what, kind.tag)
+                    buffer[kind.tops[sender] : kind.tops[sender + 1]] = rows
+            if self.window:
+                self.window.meet(kind.what, kind.tag)
         except Disagreement as error:
             doing = dict(zip(self.nodes[self.node], error.args, strict=True))
             raise self._disagreeing(doing) from None
         watch.switch(before)
-        return board
+        return buffer
 
-    def _board(self, kind: Collective) -> tuple[Any, Any]:
+    def _buffer(self, kind: Collective) -> tuple[Any, Any]:
         """With this rank's part of it."""
-        if (boards := self.boards.get(kind)) is None:
+        if (buffers := self.buffers.get(kind)) is None:
             own = slice(*kind.tops[self.rank : self.rank + 2])
-            if not self.hall:
-                return (board := kind.empty(kind.tops[-1])), board[own]
-            if kind.nbytes > self.hall.halves.shape[1] or len(self.boards) > 256:
-                self.boards.clear()
-            if kind.nbytes > self.hall.halves.shape[1]:
-                self.hall.enlarge(kind.nbytes, kind.what, kind.tag)
+            if not self.window:
+                return (buffer := kind.empty(kind.tops[-1])), buffer[own]
+            if kind.nbytes > self.window.halves.shape[1] or len(self.buffers) > 256:
+                self.buffers.clear()
+            if kind.nbytes > self.window.halves.shape[1]:
+                self.window.enlarge(kind.nbytes, kind.what, kind.tag)
             shape = (kind.tops[-1], *kind.row)
-            halves = (np.ndarray(shape, kind.dtype, half) for half in self.hall.halves)
-            boards = self.boards[kind] = [(half, half[own]) for half in halves]
-        return boards[self.turn & 1]
+            halves = (
+                np.ndarray(shape, kind.dtype, half) for half in self.window.halves
+            )
+            buffers = self.buffers[kind] = [(half, half[own]) for half in halves]
+        return buffers[self.turn & 1]
 
     def _disagreeing(self, doing: Mapping[int, str]) -> RuntimeError:
         firsts = {what: rank for rank, what in sorted(doing.items(), reverse=True)}

@@ -27,7 +27,7 @@ class _Attempt:
     def __init__(self, ranks: int) -> None:
         self.ranks = ranks
         #: By rank: the worker's address, and the ticket by which that worker knows it.
-        self.seats: dict[int, tuple[str, str]] = {}
+        self.mailboxes: dict[int, tuple[str, str]] = {}
         #: What the ranks have said in each round, and whether all of them have.
         self.said: dict[int, dict[int, Any]] = defaultdict(dict)
         self.heard: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
@@ -46,17 +46,17 @@ class RendezvousPlugin(SchedulerPlugin):
         scheduler.handlers["distspmm_gather"] = self.gather
         scheduler.handlers["distspmm_loop"] = self.describe
 
-    def _join(self, name: str, rank: int, ranks: int, seat: Sequence[str]) -> bool:
+    def _join(self, name: str, rank: int, ranks: int, mailbox: Sequence[str]) -> bool:
         """Whether the rank may take part. If not, it should be rescheduled."""
-        tasks, (address, ticket) = self._tasks(name, ranks), seat
+        tasks, (address, ticket) = self._tasks(name, ranks), mailbox
         worker = tasks[rank].processing_on if tasks else None
         if not worker or worker.address != address:
             return False
-        if name in self.attempts and rank in self.attempts[name].seats:
+        if name in self.attempts and rank in self.attempts[name].mailboxes:
             self._stop(name)
         attempt = self.attempts.setdefault(name, _Attempt(ranks))
-        attempt.seats[rank] = (address, ticket)
-        if len(attempt.seats) == 1:
+        attempt.mailboxes[rank] = (address, ticket)
+        if len(attempt.mailboxes) == 1:
             self._summon(name)
         return True
 
@@ -65,15 +65,15 @@ class RendezvousPlugin(SchedulerPlugin):
         name: str,
         rank: int,
         ranks: int,
-        seat: Sequence[str],
+        mailbox: Sequence[str],
         round: int,
         value: bytes,
     ) -> list[bytes] | None:
         """What every rank has said in this round; None if the attempt has been stopped."""
-        if round == 0 and not self._join(name, rank, ranks, seat):
+        if round == 0 and not self._join(name, rank, ranks, mailbox):
             return None
         attempt = self.attempts.get(name)
-        if not attempt or seat[1] not in attempt.seats.get(rank, ()):
+        if not attempt or mailbox[1] not in attempt.mailboxes.get(rank, ()):
             return None
         said = attempt.said[round]
         said[rank] = value
@@ -83,15 +83,15 @@ class RendezvousPlugin(SchedulerPlugin):
         return [said[n] for n in sorted(said)] if len(said) == attempt.ranks else None
 
     async def describe(self, name: str, patience: float = 0) -> dict[str, Any]:
-        """The ranks' seats, once all are taken, and the latest word of progress."""
+        """The ranks' mailboxes, once all are taken, and the latest word of progress."""
         deadline = time.monotonic() + patience
         while True:
             attempt = self.attempts.get(name)
-            if attempt and len(attempt.seats) == attempt.ranks:
-                seats = [attempt.seats[rank] for rank in range(attempt.ranks)]
-                return {"seats": seats, "progress": attempt.progress}
+            if attempt and len(attempt.mailboxes) == attempt.ranks:
+                mailboxes = [attempt.mailboxes[rank] for rank in range(attempt.ranks)]
+                return {"mailboxes": mailboxes, "progress": attempt.progress}
             if time.monotonic() >= deadline:
-                return {"seats": [], "progress": ""}
+                return {"mailboxes": [], "progress": ""}
             await asyncio.sleep(0.005)
 
     def log_event(self, topic: str, msg: Any) -> None:
@@ -109,7 +109,7 @@ class RendezvousPlugin(SchedulerPlugin):
             return
         name, rank = str(key[0]), key[1]
         attempt = self.attempts[name]
-        if rank not in attempt.seats:
+        if rank not in attempt.mailboxes:
             if finish in (
                 "memory",
                 "released",
@@ -141,7 +141,7 @@ class RendezvousPlugin(SchedulerPlugin):
             return
         if not (tasks := self._tasks(name, attempt.ranks)):
             self._stop(name)
-        absent = [task for n, task in enumerate(tasks) if n not in attempt.seats]
+        absent = [task for n, task in enumerate(tasks) if n not in attempt.mailboxes]
         for state, following in ("memory", "released"), ("released", "waiting"):
             moves: Any = {task.key: following for task in absent if task.state == state}
             self.scheduler.transitions(moves, f"distspmm-summon-{time.time()}")
@@ -150,7 +150,7 @@ class RendezvousPlugin(SchedulerPlugin):
         attempt = self.attempts.pop(name)
         for event in attempt.heard.values():
             event.set()
-        for address, ticket in attempt.seats.values():
+        for address, ticket in attempt.mailboxes.values():
             with contextlib.suppress(KeyError):  # that worker has left
                 message = {"op": "distspmm-stop", "ticket": ticket}
                 self.scheduler.worker_send(address, message)

@@ -24,7 +24,7 @@ from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.run.cluster.plugins import ask
 from dask_distspmm.run.loop import task
 from dask_distspmm.run.loop.launch import Launch, Shared
-from dask_distspmm.run.loop.seats import CLIENT, for_the_wire, off_the_wire
+from dask_distspmm.run.loop.mailboxes import CLIENT, for_the_wire, off_the_wire
 from dask_distspmm.run.loop.share import Share, context_of
 from dask_distspmm.run.reports.report import WAITING
 from dask_distspmm.run.resources import off_the_pool
@@ -100,10 +100,10 @@ def _answering(A: Share, service: Service) -> Callable[[str, np.ndarray], np.nda
 
 
 def _serve(A: Share, service: Service) -> None:
-    answer, seat = _answering(A, service), context_of(A).ranks.seat
-    assert seat
+    answer, mailbox = _answering(A, service), context_of(A).ranks.mailbox
+    assert mailbox
     while True:
-        what, X, future = seat.watch.during(WAITING, seat.receive, CLIENT)
+        what, X, future = mailbox.watch.during(WAITING, mailbox.receive, CLIENT)
         future.set_result(answer(what, X))
         del X, future
 
@@ -126,14 +126,14 @@ class _Remote:
             Launch(shared, task.Body("operator", _serve, [service], []), [], True),
         )
         self.client, self.close = self.launch.client, self.launch.close
-        self.seats: Sequence[Sequence[str]] = ()
+        self.mailboxes: Sequence[Sequence[str]] = ()
         self.is_direct = _reaches_workers(self.client, shared.cluster.addresses)
 
     def request(self, what: str, X: np.ndarray, by_columns: bool) -> np.ndarray | None:
         """None if a rank has gone, though not by an error."""
-        while not self._has_ended() and not self.seats:
+        while not self._has_ended() and not self.mailboxes:
             found = ask(self.client, "loop", name=self.launch.name, patience=_POLL)
-            self.seats = found["seats"]
+            self.mailboxes = found["mailboxes"]
         if self._has_ended():
             return None
         bounds = self.cuts.columns if by_columns else self.cuts.rows
@@ -155,8 +155,10 @@ class _Remote:
         self, what: str, tiles: Sequence[np.ndarray]
     ) -> list[Any] | None:
         asks = [
-            asyncio.ensure_future(self._ask(*seat, what=what, rows=for_the_wire(tile)))
-            for seat, tile in zip(self.seats, tiles, strict=True)
+            asyncio.ensure_future(
+                self._ask(*mailbox, what=what, rows=for_the_wire(tile))
+            )
+            for mailbox, tile in zip(self.mailboxes, tiles, strict=True)
         ]
         answers = asyncio.gather(*asks)
         try:
@@ -164,7 +166,7 @@ class _Remote:
             while not (await asyncio.wait([answers], timeout=_POLL))[0]:
                 assert self.client.scheduler
                 found = await self.client.scheduler.distspmm_loop(name=self.launch.name)
-                if found["seats"] != self.seats:
+                if found["mailboxes"] != self.mailboxes:
                     return None
             return answers.result()
         except (OSError, LookupError):

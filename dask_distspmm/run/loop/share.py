@@ -49,12 +49,12 @@ class Context:
         team: Team | None,
         show: Callable[[str], None] | None = None,
     ) -> None:
-        """``show`` takes words of progress, if there is no seat to send them."""
+        """``show`` takes words of progress, if there is no mailbox to send them."""
         self.ranks, self.cuts, self.block, self.show = ranks, cuts, block, show
         halo = Halo.of(ranks, block, cuts.columns)
-        if ranks.seat:
+        if ranks.mailbox:
             addresses = [address for address, _ in ranks.peers]
-            ranks.seat.links = [
+            ranks.mailbox.links = [
                 (way, addresses[sender], addresses[receiver], rows)
                 for way, sender, receiver, rows in halo.links(ranks, cuts.columns)
             ]

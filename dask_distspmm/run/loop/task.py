@@ -18,9 +18,9 @@ from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype, is_sparse, is_tensor
 from dask_distspmm.kernels.teams import Team
+from dask_distspmm.run.loop.mailboxes import Mailbox, open_mailbox
 from dask_distspmm.run.loop.progress import Progress
 from dask_distspmm.run.loop.ranks import Ranks
-from dask_distspmm.run.loop.seats import Seat, seated
 from dask_distspmm.run.loop.share import Context, Cuts, Share, tensors
 from dask_distspmm.run.reports.report import OTHER
 from dask_distspmm.run.resources import current_team, keeping_freed_memory
@@ -54,20 +54,24 @@ def on_worker(
     """``body`` is unpickled afresh for each attempt, since the function may change it."""
     count = len(cuts.rows) - 1
 
-    def attempt(seat: Seat) -> Any:
-        ranks, block = Ranks.gathered(seat, node), _stacked(blocks, cuts)
+    def attempt(mailbox: Mailbox) -> Any:
+        ranks, block = Ranks.gathered(mailbox, node), _stacked(blocks, cuts)
         context = Context(ranks, cuts, block, current_team())
         return _run(pickle.loads(body), context, tiles)
 
-    with seated(name, rank, count) as seat, keeping_freed_memory(), _freeing_locals():
+    with (
+        open_mailbox(name, rank, count) as mailbox,
+        keeping_freed_memory(),
+        _freeing_locals(),
+    ):
         try:
-            return attempt(seat)
+            return attempt(mailbox)
         except SystemExit as error:  # which would end the worker
             raise RuntimeError(
                 f"rank {rank} called sys.exit({error.code!r})"
             ) from error
         except Exception as error:
-            error.add_note(f"Raised on rank {rank} of {count}, {seat.address}.")
+            error.add_note(f"Raised on rank {rank} of {count}, {mailbox.address}.")
             raise
 
 

@@ -113,7 +113,7 @@ class Fatal(WorkerPlugin):
 @pytest.mark.parametrize(
     "step",
     [
-        "deal",
+        "cover",
         "pack",
         "relay",
         "multiply_for_other",
@@ -256,13 +256,13 @@ def test_a_worker_that_replaces_a_lost_one_gets_its_work(client, operand):
     until(lambda: victim not in client.nthreads())
     client.wait_for_workers(4, timeout=120)
     wait(A)
-    (heir,) = set(client.nthreads()) - before
+    (successor,) = set(client.nthreads()) - before
     until(lambda: dsp.Topology.from_client(client).workers == 4)
     with get_task_stream() as stream:
         assert_close((A @ tiles(2 * X)).compute(), M @ (2 * X))
     made = [t["worker"] for t in stream.data if t["key"][0].startswith("spmm-multiply")]
     assert sorted(made) == sorted(client.nthreads())
-    assert heir in made
+    assert successor in made
 
 
 def test_a_worker_killed_while_a_directory_lists_its_tiles(

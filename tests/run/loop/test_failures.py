@@ -32,8 +32,8 @@ def leftovers(client):
         return len(tasks) + len(dask_scheduler.plugins["distspmm-rendezvous"].attempts)
 
     def look_at_worker(dask_worker):
-        seats = dask_worker.plugins["distspmm-seats"].taken
-        return len(seats) + len(dask_worker.state.long_running)
+        mailboxes = dask_worker.plugins["distspmm-mailboxes"].taken
+        return len(mailboxes) + len(dask_worker.state.long_running)
 
     return client.run_on_scheduler(look) + sum(client.run(look_at_worker).values())
 

@@ -74,9 +74,9 @@ def test_a_row_crosses_once_for_each_node(five_workers):
     assert rows == 10
 
 
-@pytest.mark.parametrize("way", ["shared", "nodes", "off", "walled"])
+@pytest.mark.parametrize("way", ["shared", "nodes", "off", "unmappable"])
 def test_many_hops_of_growing_width(client, way):
-    """The board is replaced on the way, and no result or operand is overwritten."""
+    """The buffer is replaced on the way, and no result or operand is overwritten."""
 
     def hops(A, X):
         kept = []
@@ -92,7 +92,7 @@ def test_many_hops_of_growing_width(client, way):
 
         dask.config.set({"distspmm.shared-memory": way != "off"})
         Loan.open = vars(Loan).get("real_open", Loan.open)
-        if way == "walled":
+        if way == "unmappable":
             Loan.real_open, Loan.open = Loan.open, lambda *_: open("/absent")  # noqa: SIM115
 
     client.run(set_up, way)

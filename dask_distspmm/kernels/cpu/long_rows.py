@@ -1,4 +1,4 @@
-"""Multiply long rows together, in one sweep over a B that outgrows the cache.
+"""Multiply long rows together, in one pass over a B that outgrows the cache.
 
 Each long row reads all over B, and by the time that the next one starts, the cache has
 lost what it read. But a long row is summed in segments anyway. So the segments of many
@@ -27,7 +27,7 @@ from dask_distspmm.kernels.teams import Team, in_slices
 
 Run = Callable[[int, int], int]
 
-#: The most that the totals of the rows being swept take, and the sums of one batch.
+#: The most that the totals of the rows of one pass take, and the sums of one batch.
 _TOTAL_BYTES, _BATCH_BYTES = 16 << 20, 256 << 10
 _LEAST_NONZEROS, _SAMPLES, _LEAST_SHARE = 1 << 18, 64, 0.2
 #: How many times the last cache a segment's columns may span, on average; and the
@@ -35,8 +35,8 @@ _LEAST_NONZEROS, _SAMPLES, _LEAST_SHARE = 1 << 18, 64, 0.2
 _SPAN, _LEAST_SEGMENTS = 8, 8
 
 
-def longest_unswept(block: Block, b_bytes: int, out: np.ndarray) -> int:
-    """Rows of more nonzeros are worth a sweep, judging by a sample."""
+def longest_alone(block: Block, b_bytes: int, out: np.ndarray) -> int:
+    """Rows of more nonzeros are worth taking together, judging by a sample."""
     row_bytes, cache = out.nbytes // len(out), caches().last
     if (
         b_bytes <= 4 * cache
@@ -62,7 +62,7 @@ def add_long_rows(
     longest: int,
     team: Team | None,
 ) -> int:
-    """Add the products of the rows past ``longest``, in one sweep for each thread."""
+    """Add the products of the rows past ``longest``, in one pass for each thread."""
     out, lengths = out.reshape(len(out), -1), np.diff(block.indptr)
     long, precise = np.flatnonzero(lengths > longest), np.promote_types(out.dtype, "f8")
     threads, ends = team.size if team else 1, lengths[long].cumsum()
@@ -73,7 +73,7 @@ def add_long_rows(
         for n in range(first, last, together):
             rows = long[n : min(n + together, last)]
             totals = np.zeros((len(rows), out.shape[1]), precise)
-            used += _sweep(kernel, block, rows, totals)
+            used += _by_columns(kernel, block, rows, totals)
             with np.errstate(over="ignore", under="ignore"):
                 add_rows(out, rows, totals.astype(out.dtype, copy=False))
         return used
@@ -82,7 +82,7 @@ def add_long_rows(
     return int(in_slices(run, ends.searchsorted(shares, "right").tolist(), team))
 
 
-def _sweep(
+def _by_columns(
     kernel: Callable[[Block, np.ndarray], Run],
     block: Block,
     rows: np.ndarray,
@@ -113,7 +113,7 @@ def _sweep(
 
 
 def _segments(block: Block, rows: np.ndarray) -> list[np.ndarray]:
-    """In the sweep's order, each one's place in ``rows``, first nonzero and length."""
+    """In the order of their columns, each one's place in ``rows``, first nonzero and length."""
     first, last = (block.indptr[rows + n].astype("i8") for n in (0, 1))
     counts = -((first - last) // SEGMENT)
     owners = np.arange(len(rows)).repeat(counts)

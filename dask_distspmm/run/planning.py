@@ -26,7 +26,7 @@ from dask_distspmm.plan.schedule import Schedule
 from dask_distspmm.plan.selector import select
 from dask_distspmm.run.cluster.names import PLACED
 from dask_distspmm.run.cluster.pinning import pin_of
-from dask_distspmm.run.cluster.survey import Survey, survey
+from dask_distspmm.run.cluster.state import ClusterState, cluster_state
 from dask_distspmm.run.contraction import Contraction
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.options import Options
@@ -55,8 +55,8 @@ _lock = threading.Lock()
 
 
 def assess(
-    product: Contraction, options: Options, cluster: Survey | None = None
-) -> tuple[Problem, Survey]:
+    product: Contraction, options: Options, cluster: ClusterState | None = None
+) -> tuple[Problem, ClusterState]:
     """On ``cluster`` if one is imagined, else on the one that is running."""
     product.check_pairing()
     options.check_wire(product.dense.dtype, product.dtype)
@@ -75,7 +75,7 @@ def assess(
     if cluster is None:
         chunks = itertools.chain(origins.values(), tiles.values())
         futures = [chunk for chunk in chunks if isinstance(chunk, Future)]
-        cluster = survey(futures, options.topology, product.on_device)
+        cluster = cluster_state(futures, options.topology, product.on_device)
     prints = a.known.footprints if a.known else None
     flipped = {(j, i): footprint for (i, j), footprint in (prints or {}).items()}
     least, most = cluster.limits(product.on_device)
@@ -159,16 +159,16 @@ def _decided(product: Contraction, problem: Problem, options: Options) -> Decisi
         if len(_decisions) > _MOST_DECISIONS:
             _decisions.popitem(last=False)
     if problem.prepared and product.sparse.pattern != product.sparse.name:
-        # Routes with trades hold values, so for other values they aren't made already.
+        # Routes with couplings hold values, so for other values they aren't made already.
         rounds = decision.schedule.rounds
-        if any(exchange.trades for each in rounds for exchange in each.exchanges):
+        if any(exchange.couplings for each in rounds for exchange in each.exchanges):
             return _decided(
                 product, dataclasses.replace(problem, prepared=False), options
             )
     return decision
 
 
-def _homes(chunks: Mapping[K, Any], cluster: Survey) -> dict[K, int]:
+def _homes(chunks: Mapping[K, Any], cluster: ClusterState) -> dict[K, int]:
     """The worker of each chunk that is on one, or that an earlier product will make."""
     numbers = {address: n for n, address in enumerate(cluster.addresses)}
     homes = {}

@@ -1,6 +1,6 @@
-"""Where the ranks of one host meet: a barrier, and a board for rows, in shared memory.
+"""Where the ranks of one host meet: a barrier, and a buffer for rows, in shared memory.
 
-The board has two halves, used in turn. A rank writes to one before a barrier, and reads it
+The buffer has two halves, used in turn. A rank writes to one before a barrier, and reads it
 after. It writes there again only after the next barrier, which nobody reaches before they
 have read. So an exchange takes one barrier, and no rank reads another's own arrays.
 """
@@ -17,32 +17,32 @@ import numpy as np
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.processor import CACHE_LINE
 from dask_distspmm.kernels.segments import Loan, Segment
-from dask_distspmm.run.loop.seats import Stopped
+from dask_distspmm.run.loop.mailboxes import Stopped
 
 #: Microseconds of spinning. Then a rank sleeps, for a share of what it has waited so far,
 #: since there may be more ranks than cores.
 _SPIN, _NAP_SHARE, _LONGEST_NAP = 500, 1 / 32, 0.005
-_FIRST_BOARD = 256 << 10
+_FIRST_BUFFER = 256 << 10
 
 
 class Disagreement(Exception):
-    """Holds what each member of the hall is at."""
+    """Holds what each member of the window is at."""
 
 
 def founded(members: int) -> tuple[Segment, Loan]:
-    """Memory for a hall of at most so many. Its pages cost nothing until they are used."""
-    segment = Segment(members * cpu.SLOT_BYTES + 2 * _FIRST_BOARD)
+    """Memory for a window of at most so many. Its pages cost nothing until they are used."""
+    segment = Segment(members * cpu.SLOT_BYTES + 2 * _FIRST_BUFFER)
     return segment, segment.loan(segment.bytes)
 
 
-class Hall:
+class Window:
     def __init__(
         self, memory: np.ndarray, member: int, members: int, check: Callable[[], None]
     ) -> None:
         self.member, self.members, self.check = member, members, check
         self.slots = memory[: members * cpu.SLOT_BYTES].reshape(members, -1)
         self.address, self.arrive = memory.ctypes.data, cpu.arrive()
-        self.halves = memory[-2 * _FIRST_BOARD :].reshape(2, -1)
+        self.halves = memory[-2 * _FIRST_BUFFER :].reshape(2, -1)
         self.segment: Segment | None = None
         self.barriers = 0
 
@@ -65,7 +65,7 @@ class Hall:
         return int(outcome)
 
     def enlarge(self, size: int, what: str, tag: int) -> None:
-        """Have a new board, whose halves hold ``size`` bytes. All members call it."""
+        """Have a new buffer, whose halves hold ``size`` bytes. All members call it."""
         size = -(-size // CACHE_LINE) * CACHE_LINE
         if self.member == 0:
             self.segment = Segment(2 * size)

@@ -1,12 +1,12 @@
-"""The tasks of a stream: the same `engine`, a wave at a time, under a `Budget`::
+"""The tasks of a stream: the same `engine`, a batch at a time, under a `Budget`::
 
     B's chunk - tile -> cache ============+
                                           |
-    A's chunk - check -> cache - run (one wave) -> cache - multiply - C's chunk
+    A's chunk - check -> cache - run (one batch) -> cache - multiply - C's chunk
 
-Nothing holds a task back. Those that run early only add to the `cache`, and a wave takes
+Nothing holds a task back. Those that run early only add to the `cache`, and a batch takes
 no memory until its worker has room for it. A block in a store needs no task, since its
-wave reads it, and a wave of one job returns its chunk at once.
+batch reads it, and a batch of one job returns its chunk at once.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from dask_distspmm.plan.memory import Budget
 from dask_distspmm.run import engine, steps
 from dask_distspmm.run.cache import Kept, current_cache, hosted, opened
 from dask_distspmm.run.calls import Far, map_rows
-from dask_distspmm.run.exchange import Visit, note
+from dask_distspmm.run.exchange import Fetcher, note
 from dask_distspmm.run.moving import chunk_to_gpu
 from dask_distspmm.run.resources import current_team
 from dask_distspmm.run.routes import NO_ROUTES, Routes, direct
@@ -63,7 +63,7 @@ def blocks_of(waiting: Sequence[Unread | Kept | Block], on_device: bool) -> list
 
 
 def block_of(waiting: Unread | Kept | Block, on_device: bool) -> Block:
-    with Visit():
+    with Fetcher():
         return blocks_of([waiting], on_device)[0]
 
 
@@ -78,7 +78,7 @@ def keep_tile(tile: Any, rows: int, layout: Layout, budget: Budget) -> Kept:
         rows * math.prod(layout.panel) * layout.dtype.itemsize,
     )
     # Reading it from a compressed store takes two more copies.
-    with Visit(), cache.admitting(3 * size, budget.running):
+    with Fetcher(), cache.admitting(3 * size, budget.running):
         if isinstance(tile, partial):
             tile = tile()
             note("bytes_read", size)
@@ -113,10 +113,10 @@ def run(
     sizes = [job[0].shape[0] * row_bytes + sum(x.nbytes for x in job) for job in blocks]
     rows = sum(route.rows for step in order.program.steps for route in step.routes)
     arriving = min(rows * row_bytes, 2 * budget.step)
-    with Visit(setting.nodes[order.program.worker]) as visit:
-        for jobs in _batches(sizes, budget.wave):
+    with Fetcher(setting.nodes[order.program.worker]) as fetcher:
+        for jobs in _parts(sizes, budget.batch):
             with cache.admitting(sum(sizes[jobs]) + arriving, budget.running):
-                visit.check_wanted()
+                fetcher.check_wanted()
                 part = dataclasses.replace(
                     order,
                     program=dataclasses.replace(
@@ -125,10 +125,10 @@ def run(
                     offsets=order.offsets[jobs],
                     finals=order.finals[jobs],
                 )
-                made = _multiply(name, part, routes, blocks[jobs], far, visit)
+                made = _multiply(name, part, routes, blocks[jobs], far, fetcher)
                 if len(blocks) == 1:
                     return made.popitem()[1]
-                with visit.timed("cache"):
+                with fetcher.timed("cache"):
                     for job in list(made):
                         results[job] = cache.keep(
                             made.pop(job), budget.cache, on_device
@@ -136,7 +136,7 @@ def run(
     return results
 
 
-def _batches(sizes: Sequence[float], most: float) -> Iterator[slice]:
+def _parts(sizes: Sequence[float], most: float) -> Iterator[slice]:
     """One, unless blocks have turned out far larger than the planner guessed."""
     start, total = 0, 0.0
     for n, size in enumerate(sizes):
@@ -153,24 +153,24 @@ def _multiply(
     routes: Routes | None,
     waiting: Sequence[Sequence[Any]],
     far: Far,
-    visit: Visit,
+    fetcher: Fetcher,
 ) -> engine.Results:
     program, setting = order.program, order.setting
     on_device = setting.output.on_device
-    with visit.timed("read"):
+    with fetcher.timed("read"):
         every = blocks_of([x for job in waiting for x in job], on_device)
-        tiles = next(visit.fetch([[far["tile", tile] for tile in program.own_tiles]]))
+        tiles = next(fetcher.fetch([[far["tile", tile] for tile in program.own_tiles]]))
         if routes is None and program.audiences:
             offsets = [offset for job in order.offsets for offset in job]
             needs = steps.needs(every, offsets, setting.bounds[-1], on_device)
             routes = direct(program.worker, needs)
     given, own = iter(every), dict(zip(program.own_tiles, tiles, strict=True))
     blocks = [[next(given) for _ in job] for job in waiting]
-    return engine.multiply(name, order, routes or NO_ROUTES, blocks, own, far, visit)
+    return engine.multiply(name, order, routes or NO_ROUTES, blocks, own, far, fetcher)
 
 
 def take(results: dict[steps.JobId, Any], job: steps.JobId, on_device: bool) -> Any:
-    with Visit():
+    with Fetcher():
         result = opened(results[job])
     if on_device:
         return map_rows(chunk_to_gpu, result)

@@ -1,6 +1,6 @@
 """Pick out the few nonzeros of a block that one step of a stream has rows for.
 
-A wave passes over a block dozens of times. Comparing columns with a few ranges is
+A batch passes over a block dozens of times. Comparing columns with a few ranges is
 vectorized, and so several times cheaper than looking each of them up.
 """
 
@@ -20,7 +20,7 @@ _MOST_RANGES, _MOST_SHARE, _SAMPLES = 8, 0.125, 256
 _BATCH = 4096
 
 
-def sifted(block: Block, offset: int, spans: Sequence[Span]) -> Block:
+def filtered(block: Block, offset: int, spans: Sequence[Span]) -> Block:
     """The block, or a copy without some nonzeros whose rows of B lie in no span."""
     if block.nnz < LEAST_NONZEROS or not spans:
         return block

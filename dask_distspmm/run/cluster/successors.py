@@ -10,28 +10,30 @@ from distributed.comm import get_address_host
 _MOST = 10_000
 
 
-class Heirs:
+class Successors:
     def __init__(self) -> None:
         #: By the address that left, oldest first; None until a worker joins.
-        self.heirs: OrderedDict[str, str | None] = OrderedDict()
+        self.successors: OrderedDict[str, str | None] = OrderedDict()
 
     def left(self, address: str) -> None:
-        self.heirs[address] = None
-        if len(self.heirs) > _MOST:
-            self.heirs.popitem(last=False)
+        self.successors[address] = None
+        if len(self.successors) > _MOST:
+            self.successors.popitem(last=False)
 
     def joined(self, address: str) -> bool:
         """Whether it fills a vacancy: the latest on its own host, or else the latest."""
-        if self.heirs.pop(address, "") is None:
+        if self.successors.pop(address, "") is None:
             return True
-        vacant = [old for old, heir in self.heirs.items() if heir is None]
+        vacant = [
+            old for old, successor in self.successors.items() if successor is None
+        ]
         near = [a for a in vacant if get_address_host(a) == get_address_host(address)]
         if vacant:
-            self.heirs[(near or vacant)[-1]] = address
+            self.successors[(near or vacant)[-1]] = address
         return bool(vacant)
 
     def now(self, address: str | None, present: Container[str]) -> str | None:
-        """The worker itself while it is present, then its heir, if it has one."""
+        """The worker itself while it is present, then its successor, if it has one."""
         while address is not None and address not in present:
-            address = self.heirs.get(address)
+            address = self.successors.get(address)
         return address

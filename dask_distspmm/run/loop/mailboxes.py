@@ -1,4 +1,4 @@
-"""A worker's part in a loop. A `Seat` is one rank's mailbox, for one attempt.
+"""A worker's part in a loop. A `Mailbox` is one rank's mailbox, for one attempt.
 
 Mail goes over Dask's comms, on the worker's event loop. The rank's own thread leaves the
 worker's pool, so that other tasks, and other loops, run meanwhile: nothing can deadlock.
@@ -58,13 +58,13 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (RANK in text and text.endswith("ended with CancelledError"))
 
 
-class Seats(WorkerPlugin):
-    name = "distspmm-seats"
+class Mailboxes(WorkerPlugin):
+    name = "distspmm-mailboxes"
     idempotent = True
 
     def setup(self, worker: Worker) -> None:
         self.worker, self.loop = worker, asyncio.get_running_loop()
-        self.taken: dict[str, Seat] = {}
+        self.taken: dict[str, Mailbox] = {}
         #: Of mail, by the loop's name and the peer's address.
         self.failures: Counter[tuple[str, str]] = Counter()
         worker.handlers["distspmm_mail"] = self._mail
@@ -73,58 +73,65 @@ class Seats(WorkerPlugin):
         logging.getLogger("distributed.worker.state_machine").addFilter(_is_news)
 
     def teardown(self, worker: Worker) -> None:
-        for seat in list(self.taken.values()):
-            seat.stop("its worker is closing")
+        for mailbox in list(self.taken.values()):
+            mailbox.stop("its worker is closing")
 
     def _stop(self, ticket: str) -> None:
-        if seat := self.taken.get(ticket):
-            seat.was_told = True
-            seat.stop("another rank has failed, or the call has been cancelled")
+        if mailbox := self.taken.get(ticket):
+            mailbox.was_told = True
+            mailbox.stop("another rank has failed, or the call has been cancelled")
 
     def _mail(self, ticket: str, turn: int, sender: int, what: str, rows: Any) -> None:
-        if seat := self.taken.get(ticket):
-            seat.deliver((turn, sender), (what, off_the_wire(rows)))
+        if mailbox := self.taken.get(ticket):
+            mailbox.deliver((turn, sender), (what, off_the_wire(rows)))
 
     async def _request(self, ticket: str, what: str, rows: Any) -> dict[str, Any]:
         """From the client. The answer has no rows if the rank has gone."""
-        if not (seat := self.taken.get(ticket)):
+        if not (mailbox := self.taken.get(ticket)):
             return {"rows": None}
         answer: Future[Any] = Future()
         waiting = asyncio.wrap_future(answer)
-        seat.deliver(CLIENT, (what, off_the_wire(rows), answer))
+        mailbox.deliver(CLIENT, (what, off_the_wire(rows), answer))
         while not waiting.done() and ticket in self.taken:
             await asyncio.wait([waiting], timeout=_POLL)
         return {"rows": for_the_wire(waiting.result()) if waiting.done() else None}
 
 
 @contextlib.contextmanager
-def seated(name: str, rank: int, ranks: int) -> Iterator[Seat]:
+def open_mailbox(name: str, rank: int, ranks: int) -> Iterator[Mailbox]:
     """For the running task, which is rescheduled if its attempt is stopped."""
-    seats = cast(Seats, get_worker().plugins[Seats.name])
-    seat = Seat(seats, name, rank, ranks)
-    seats.taken[seat.ticket] = seat
+    mailboxes = cast(Mailboxes, get_worker().plugins[Mailboxes.name])
+    mailbox = Mailbox(mailboxes, name, rank, ranks)
+    mailboxes.taken[mailbox.ticket] = mailbox
     secede()
-    seats.loop.call_soon_threadsafe(seats.loop.call_later, _REPORT, seat.keep_reporting)
+    mailboxes.loop.call_soon_threadsafe(
+        mailboxes.loop.call_later, _REPORT, mailbox.keep_reporting
+    )
     try:
-        with seat.watch.hearing_compilers():
-            yield seat
-        seat.flush()
+        with mailbox.watch.hearing_compilers():
+            yield mailbox
+        mailbox.flush()
     except Stopped as error:
         logger.info("Rank %d of %s stops: %s", rank, name, error)
-        if not seat.was_told:
+        if not mailbox.was_told:
             time.sleep(_POLL)  # for the scheduler to hear of the cause
         raise Reschedule() from None
     finally:
-        del seats.taken[seat.ticket]
-        seat.report()
-        seat.box.clear()
-        for future in list(seat.posted):
+        del mailboxes.taken[mailbox.ticket]
+        mailbox.report()
+        mailbox.box.clear()
+        for future in list(mailbox.posted):
             future.cancel()
 
 
-class Seat:
-    def __init__(self, seats: Seats, name: str, rank: int, ranks: int) -> None:
-        self.seats, self.worker, self.name, self.rank = seats, seats.worker, name, rank
+class Mailbox:
+    def __init__(self, mailboxes: Mailboxes, name: str, rank: int, ranks: int) -> None:
+        self.mailboxes, self.worker, self.name, self.rank = (
+            mailboxes,
+            mailboxes.worker,
+            name,
+            rank,
+        )
         self.address, self.ticket = self.worker.address, uuid.uuid4().hex
         self.ranks = ranks
         self.box: dict[Hashable, Any] = {}
@@ -149,7 +156,7 @@ class Seat:
             raise type(self.ending)(*self.ending.args)
 
     def _start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
-        future = asyncio.run_coroutine_threadsafe(work, self.seats.loop)
+        future = asyncio.run_coroutine_threadsafe(work, self.mailboxes.loop)
         self.posted.add(future)
         future.add_done_callback(self._ended)
         return future
@@ -172,7 +179,7 @@ class Seat:
         who = {
             "name": self.name,
             "rank": self.rank,
-            "seat": (self.address, self.ticket),
+            "mailbox": (self.address, self.ticket),
         }
         what = {"ranks": self.ranks, "round": self.rounds, "value": pickle.dumps(value)}
 
@@ -190,7 +197,7 @@ class Seat:
 
     def send(self, peer: tuple[str, str], turn: int, what: str, rows: Any) -> None:
         """``rows`` must not be changed afterwards."""
-        (address, ticket), failures = peer, self.seats.failures
+        (address, ticket), failures = peer, self.mailboxes.failures
 
         async def send() -> None:
             mail = self.worker.rpc(address).distspmm_mail
@@ -234,7 +241,7 @@ class Seat:
         self.worker.log_event(SAMPLE, message | {"sample": pickle.dumps(sample)})
 
     def keep_reporting(self) -> None:
-        """On the event loop, for as long as the seat is taken."""
-        if self.ticket in self.seats.taken:
+        """On the event loop, for as long as the mailbox is taken."""
+        if self.ticket in self.mailboxes.taken:
             self.report()
-            self.seats.loop.call_later(_REPORT, self.keep_reporting)
+            self.mailboxes.loop.call_later(_REPORT, self.keep_reporting)

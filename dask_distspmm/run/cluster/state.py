@@ -20,14 +20,14 @@ from dask_distspmm.run.cluster.topology import Setting, Topology, configured, lo
 from dask_distspmm.run.resources import configured_memory
 
 #: Each client's last question, its time, and the answer, which is good for so many seconds.
-_last: weakref.WeakKeyDictionary[Client, tuple[Any, float, Survey]] = (
+_last: weakref.WeakKeyDictionary[Client, tuple[Any, float, ClusterState]] = (
     weakref.WeakKeyDictionary()
 )
 _FRESH = 0.2
 
 
 @dataclass(frozen=True)
-class Survey:
+class ClusterState:
     """Empty where there is no cluster to ask."""
 
     #: Node by node.
@@ -45,7 +45,7 @@ class Survey:
     client: Client | None = None
 
     @classmethod
-    def imagining(cls, topology: Topology) -> Survey:
+    def imagining(cls, topology: Topology) -> ClusterState:
         addresses = tuple(f"imagined-{n}" for n in range(topology.workers))
         return cls(addresses, network=topology, imagined=True)
 
@@ -88,38 +88,38 @@ def current_client(futures: Sequence[Future[Any]] = ()) -> Client | None:
     return None
 
 
-def survey(
+def cluster_state(
     futures: Sequence[Future[Any]] = (),
     topology: Setting = None,
     on_device: bool = False,
-) -> Survey:
+) -> ClusterState:
     """A moment-old answer will do, as pins to a worker that has just left are moved."""
     client = current_client(futures)
     if client is None:
-        return Survey()
+        return ClusterState()
     topology = topology or configured()
     question = ([future.key for future in futures], topology, on_device)
-    asked, then, answer = _last.get(client, (None, 0.0, Survey()))
+    asked, then, answer = _last.get(client, (None, 0.0, ClusterState()))
     if asked != question or time.monotonic() - then >= _FRESH:
-        answer = survey_of(client, *question)
+        answer = state_of(client, *question)
         if answer.addresses and all(future.key in answer.homes for future in futures):
             _last[client] = (question, time.monotonic(), replace(answer, client=None))
     return replace(answer, client=client)
 
 
-def survey_of(
+def state_of(
     client: Client,
     keys: Sequence[Key] = (),
     topology: Setting = None,
     on_device: bool = False,
-) -> Survey:
+) -> ClusterState:
     """One round trip to the scheduler, and a few more the first time."""
     _last.pop(client, None)
     network, workers, answer = look_at(client, keys, topology, on_device)
     running = {worker.address for worker in workers}
     limits = [w.device_limit if on_device else w.memory for w in workers] or [0]
     most = [w.device_memory for w in workers] if on_device else limits
-    return Survey(
+    return ClusterState(
         tuple(worker.address for worker in workers),
         max((worker.threads for worker in workers), default=1),
         network,

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_distspmm as dsp
-from dask_distspmm.run import situation
+from dask_distspmm.run import planning
 from tests.helpers import (
     assert_close,
     assert_same_entries,
@@ -92,7 +92,7 @@ def test_new_values_plan_nothing_anew(client, monkeypatch, move):
     wait([left, right, B])
     expected = dsp.plan(A, B, move=move)
     weights = [dsp.softmax(dsp.sddmm(A, left, right))]
-    monkeypatch.setattr(situation, "select", None)
+    monkeypatch.setattr(planning, "select", None)
     weights += [dsp.softmax(dsp.sddmm(2 * A, left, right))]
     for n, S in enumerate(weights, 1):
         assert dsp.plan(S, B, move=move).choices == expected.choices

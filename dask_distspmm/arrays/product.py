@@ -1,7 +1,7 @@
 """Sparse times sparse: ``C = L @ R``, with SciPy's or cuSPARSE's kernel.
 
-Usually a block row of L stays where it is. It lists the columns that it uses, each block of R
-sends it just those rows, and it is multiplied by them::
+Usually a block row of L stays where it is. It lists the columns that it uses, each
+block of R sends it just those rows, and it is multiplied by them::
 
     L's block row ─ needs ─┬─ rows of R's block 0 ─┬─ multiply ─ C's chunk
                        └─ rows of R's block 1 ─┘
@@ -98,8 +98,8 @@ class _Builder:
         where = (self.cluster.addresses, self.left_owners, self.right_owners)
         self.token = tokenize(self.L.name, R.name, form, where)
         self.name, self.layer = f"spgemm-{self.token}", dict[Key, Task]()
-        #: What a worker sends for the others' n-th block rows. It does so before it begins its
-        #: own, or they would wait until that is done.
+        #: What a worker sends for the others' n-th block rows. It does so before it
+        #: begins its own, or they would wait until that is done.
         self.served = defaultdict[tuple[int, int, int], list[Any]](list)
 
     def _block_rows(self, L: da.Array) -> tuple[float, ...]:
@@ -201,7 +201,7 @@ class _Builder:
 def _equal_work(
     footprints: Iterable[Footprint], height: int, parts: int
 ) -> tuple[int, ...]:
-    """Block rows of ``A.T`` for ``A.T @ A``, where an entry of A meets each one in its row."""
+    """Block rows of ``A.T`` for ``A.T @ A``, where each entry of A meets its whole row."""
     probed = [f for f in footprints if f.nnz]
     if not probed:
         return (height,)

@@ -279,7 +279,7 @@ class Source:
             shares = [[] for _ in lengths]
             for p, blocks in touched.items():
                 key: Any = (f"read-split-{token}", p)
-                # Where every block waits for every piece, Dask's queue assigns them unevenly.
+                # Where every block waits for every piece, Dask's queue is uneven.
                 worker = p * len(cluster.addresses) // len(self.pieces)
                 pin = None if streams else cluster.pin(worker)
                 call = splits[p]

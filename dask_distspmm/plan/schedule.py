@@ -1,7 +1,7 @@
 """The schedule: which blocks are multiplied together, where, and by which rows.
 
 A *job* is some blocks from one block row of A's rows; it makes one partial result, and
-usually the block row's only one. A *batch* is jobs on one worker that share their rows of B.
+usually that row's only one. A *batch* is jobs on one worker that share their rows of B.
 A *round* is a batch on each worker, and the exchange that is planned for them together.
 
 A product that fits in memory has one round. A stream has as many as its `Budget` takes.

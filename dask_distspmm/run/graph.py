@@ -8,8 +8,8 @@ Each is a worker's whole `Program`, and the crossing lines are rows that the wor
 exchange among themselves. A worker with several chunks has one ``run`` and a ``multiply``
 that takes out each. If a block row of A lies on several workers, a ``sum`` makes its chunk.
 
-A stream has such a program for each of its `streaming` batches. Where tiles are left to Dask there is
-simply a ``multiply`` for each job.
+A stream has such a program for each batch: see `streaming`. Where tiles are left to
+Dask there is simply a ``multiply`` for each job.
 """
 
 from __future__ import annotations

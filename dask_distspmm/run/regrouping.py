@@ -2,7 +2,7 @@
 
 The transpose of row blocks is one block row, as is a CSC file, and so has a product of one
 chunk. If that is too large, it is regrouped into block rows that do fit. Each block is read
-once, sorted by block row, and put in the cache. Each block row then asks the workers for its
+once, sorted by block row, and put in the cache. Each new one then asks the workers for its
 pieces, and is multiplied as any block of a stream.
 """
 

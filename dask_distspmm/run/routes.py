@@ -3,7 +3,7 @@
     blocks - cut (needs; nonzeros by coupling) = cover (a cover for each coupling) = collect
 
 Each is one task on each worker, which asks its peers for its part of the step before.
-Without partial sums there is only ``needs``, and ``collect`` if a node's workers share relays.
+Without partial sums there is only ``needs``, and ``collect`` if there are relays.
 """
 
 from __future__ import annotations
@@ -76,7 +76,7 @@ def cut(
 def cover(
     couplings: Mapping[int, Coupling], bounds: np.ndarray, only_sums: bool, far: Far
 ) -> dict[tuple[int, int], Any]:
-    """By coupling and owner, the nonzeros that move there; and the rows that this spares."""
+    """By coupling and owner, the nonzeros that move there; and the rows spared."""
     found: dict[tuple[int, int], Any] = {}
     with Fetcher() as fetcher:
         cuts = [
@@ -121,7 +121,7 @@ def collect(
     on_device: bool,
     far: Far,
 ) -> Routes:
-    """``sparing`` and ``owning`` have each coupling concerned, by number, and its solver."""
+    """``sparing`` and ``owning`` have the couplings concerned: each number and solver."""
     team = sorted(set().union(*audiences))
     asked = [
         [far.get(("needs", w)) or _part(far["cut", w], _ROWS) for w in team],

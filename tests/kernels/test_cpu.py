@@ -73,7 +73,7 @@ def test_true_is_any_nonzero_byte():
 
 @pytest.fixture
 def tiny_caches(monkeypatch):
-    """What to call to make every product one that prefetches, streams and blocks for the cache."""
+    """What to call to make every product behave as if B outgrew the cache."""
 
     def shrink():
         for module in (tuning, long_rows):

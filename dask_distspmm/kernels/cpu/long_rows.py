@@ -113,7 +113,7 @@ def _by_columns(
 
 
 def _segments(block: Block, rows: np.ndarray) -> list[np.ndarray]:
-    """In the order of their columns, each one's place in ``rows``, first nonzero and length."""
+    """Ordered by columns, each one's place in ``rows``, first nonzero and length."""
     first, last = (block.indptr[rows + n].astype("i8") for n in (0, 1))
     counts = -((first - last) // SEGMENT)
     owners = np.arange(len(rows)).repeat(counts)

@@ -21,8 +21,8 @@ from dask_distspmm.kernels.processor import CACHE_LINE, caches
 
 #: Nonzeros between prefetching a row of B and using it, at the least and at the most.
 LEAST_AHEAD, MOST_AHEAD = 8, 48
-#: A lead costs each nonzero a vector and each row of C unaligned stores. Only register blocks of
-#: more bytes, in rows of so many nonzeros, repay that.
+#: A lead costs each nonzero a vector and each row of C unaligned stores. Only register
+#: blocks of more bytes, in rows of so many nonzeros, repay that.
 WIDEST_UNLED, _LEAST_PER_ROW_FOR_A_LEAD = 128, 12
 ANY_LENGTH = 2**31 - 1
 _SAMPLES, _SAMPLE, _LEAST_SAMPLED = 4, 2048, 1 << 19

@@ -1,6 +1,6 @@
 """Explicit SIMD: a piece of one row of C, held in registers.
 
-A `RegisterBlock` is ``count`` LLVM vectors of ``lanes`` columns each. The vectors sit side by
+A `RegisterBlock` is ``count`` LLVM vectors of ``lanes`` columns each. They sit side by
 side, except that the last is moved left to end at the register block's last column. Seven
 columns in vectors of four are columns 0-3 and 3-6: column 3 is computed twice, to the
 same bits. So any width needs neither masks nor a scalar remainder, and nothing here is

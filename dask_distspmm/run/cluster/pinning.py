@@ -244,7 +244,7 @@ class PinningPlugin(SchedulerPlugin):
     def home_of(self, task: TaskState | None) -> str | None:
         """The worker that holds or is making a chunk, steady while copies come and go.
 
-        Once the worker that had it first has left, and has a successor, it is that successor.
+        Once the worker that had it first has left, and has a successor, it is that one.
         """
         if task is None:
             return None

@@ -30,7 +30,7 @@ class Disagreement(Exception):
 
 
 def founded(members: int) -> tuple[Segment, Loan]:
-    """Memory for a window of at most so many. Its pages cost nothing until they are used."""
+    """Memory for a window of at most so many. Unused pages cost nothing."""
     segment = Segment(members * cpu.SLOT_BYTES + 2 * _FIRST_BUFFER)
     return segment, segment.loan(segment.bytes)
 

@@ -126,7 +126,8 @@ def client(two_workers):
     from distributed import Client
 
     workers = set(two_workers.nthreads())
-    with Client(two_workers.scheduler.address) as client:
+    # UCXX serves only one event loop in a process.
+    with Client(two_workers.scheduler.address, loop=two_workers.loop) as client:
         yield client
         client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.validate_state())
     assert set(two_workers.nthreads()) == workers, "a worker has crashed"

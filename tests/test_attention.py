@@ -71,6 +71,7 @@ def test_any_shape_in_any_memory(scheduler, shape, density, width, chunks, limit
 
 
 def test_a_stream_from_a_store(backend, scheduler, tmp_path):
+    pytest.importorskip("zarr")
     M = sp.random_array((2000, 2000), density=0.004, format="csr", dtype="f4", rng=0)
     X = dense((2000, 32), "f4")
     dsp.to_zarr(dsp.from_scipy(M, 100), tmp_path / "A.zarr")

@@ -72,7 +72,7 @@ def test_the_two_backends_export_the_same_names(cuda):
 @pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16"])
 def test_widths(kernel, dtype, parts):
     M = uneven(dtype)
-    for width in [1, 2, 3, 4, 6, 7, 31, 32, 33, 64, 66, 127, 128, 132, 257]:
+    for width in [1, 2, 3, 4, 6, 7, 31, 32, 33, 64, 66, 127, 128, 132, 256, 257]:
         X = dense((700, width), dtype)
         assert_close(multiply(M, tiled(X, parts)), M @ X, abs(M) @ abs(X))
 
@@ -92,7 +92,7 @@ def test_teams_share_a_narrow_row(cuda, monkeypatch, width):
         whole = multiply(M, tiled(X))
         assert_close(whole, M @ X, 100)
         vectors = width // np.gcd(width, 4)
-        assert launches[-1] >= M.shape[0] * min(mean // 2, 4) * vectors
+        assert launches[-2] >= M.shape[0] * min(mean // 2, 4) * vectors
         out = cuda.empty(whole.shape, whole.dtype)
         for n in (0, 1):
             rows = tiled(X, 10, np.s_[n::2])
@@ -105,7 +105,8 @@ def test_teams_share_a_narrow_row(cuda, monkeypatch, width):
 def test_a_row_may_start_and_end_anywhere_in_a_segment():
     X = dense((700, 2))
     for before, length in itertools.product(
-        [0, 1, 127, 128, 129], [0, 127, 128, 129, 255, 256, 257, 383, 384, 385]
+        [0, 1, 63, 127, 128, 129],
+        [0, 64, 65, 127, 128, 129, 255, 256, 257, 383, 384, 385],
     ):
         keep = np.arange(700) < np.array([[before], [length], [0], [300]])
         M = sp.csr_array(dense(keep.shape) * keep)
@@ -143,9 +144,10 @@ def test_more_dense_columns_than_older_cusparse_takes(kernel):
     assert_close(multiply(M, tiled(X)), M @ X)
 
 
-@pytest.mark.parametrize("limit", ["_MOST_BLOCK_ROWS", "_PARTIAL_BYTES"])
-def test_columns_taken_in_turns(monkeypatch, limit):
-    M, rows = uneven(), tiled(dense((700, 300), "f4"), 2)
+@pytest.mark.parametrize("limit", ["_MOST_GROUPS", "_PARTIAL_BYTES"])
+@pytest.mark.parametrize("width", [300, 384])
+def test_columns_taken_in_turns(monkeypatch, limit, width):
+    M, rows = uneven(), tiled(dense((700, width), "f4"), 2)
     at_once = multiply(M, rows)
     monkeypatch.setattr(part("own"), limit, 1)
     np.testing.assert_array_equal(multiply(M, rows), at_once)

@@ -92,7 +92,7 @@ def trials(dtype: np.dtype[Any]) -> Iterator[tuple[Block, Any, list[Rows]]]:
     shape = (len(indptr) - 1, total)
     block = to_block(Block.of(indptr, indices, numbers(len(indices)), shape))
     wanted = rows_needed_by([(block, 0)], total)
-    for width in (3, 136):
+    for width in (3, 136, 128):
         dense = to_device(numbers(total, width))
         layout = Layout(0, (width,), dtype, True)
         local = Rows([dense[:100]], [(0, 100)], total, layout)

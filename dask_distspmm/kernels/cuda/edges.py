@@ -72,7 +72,7 @@ def _sample(block: Block, offset: int, rows: Rows, left: Any, out: Any) -> Any:
     tiles, row_bytes = tiles_in(rows, out.dtype), left.shape[1] * out.itemsize
     size = math.gcd(16, row_bytes, left.data.ptr, tiles.alignment)
     options = own.macros(out.dtype, block.indices.dtype, size)
-    addresses, *strided, used = own.locate(block, offset, tiles, rows.wanted, options)
+    addresses, *strided, used = own.locate(block, offset, tiles, rows.wanted)
     entries = (block.indptr, block.indices, out, addresses, block.shape[0], block.nnz)
     function = kernel("edges.cu", "sample", options)
     launch(function, block.nnz, 1, *entries, *strided, left, row_bytes // size)

@@ -32,8 +32,8 @@ def _kernel(file: str, name: str, options: tuple[str, ...], device: int) -> Any:
     return cupy.RawModule(code=source(file), options=options).get_function(name)
 
 
-def launch(function: Any, threads: int, strips: int, *arguments: Any) -> None:
-    """Run at least ``threads`` threads, ``strips`` times over.
+def launch(function: Any, threads: int, groups: int, *arguments: Any) -> None:
+    """Run at least ``threads`` threads, for each of ``groups`` groups of columns.
 
     An argument is a contiguous device array, an integer, or None for a null pointer.
     """
@@ -41,4 +41,4 @@ def launch(function: Any, threads: int, strips: int, *arguments: Any) -> None:
         words = tuple(
             x if isinstance(x, cupy.ndarray) else np.int64(x or 0) for x in arguments
         )
-        function((-(-threads // THREADS), strips), (THREADS,), words)
+        function((-(-threads // THREADS), groups), (THREADS,), words)

@@ -18,11 +18,15 @@ from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.rowsets import RowSet
 
 SEGMENT = 128
+#: By the bytes of a thread's vector: `spmm.cu`'s ``IN_FLIGHT`` and ``RESIDENT``.
+_DEPTHS = {4: (4, 2048), 8: (4, 2048), 16: (2, 2048), 32: (2, 1536)}
+#: Rows of a multiple of so many bytes get teams of 16, and two words for each thread.
+_PAIRED = 512
 _WARP = 32
 #: Up to so many columns, several teams share a row.
 _NARROW = 8
 #: The most that a grid's second axis may hold.
-_MOST_STRIPS = 65535
+_MOST_GROUPS = 65535
 #: Columns are taken in turns if the sums of segments would need more than this.
 _PARTIAL_BYTES = 256 << 20
 _LOCATING_THREADS = 2048 * THREADS
@@ -35,8 +39,11 @@ def macros(
     size: int,
     reduce: str = "sum",
     narrow: bool = False,
+    located: bool = False,
 ) -> tuple[str, ...]:
     """The compiler's options for the variant that loads ``size`` bytes at a time."""
+    in_flight, resident = _DEPTHS[size]
+    resident -= 256 * (located and size == 32)  # or its registers would spill
     return (
         f"-DREAL={'float' if dtype.char in 'fF' else 'double'}",
         f"-DPARTS={2 if dtype.kind == 'c' else 1}",
@@ -44,6 +51,9 @@ def macros(
         f"-DINDEX={'int' if index.itemsize == 4 else 'i64'}",
         f"-DSEGMENT={SEGMENT}",
         f"-DNARROW={narrow:d}",
+        f"-DLOCATED={located:d}",
+        f"-DIN_FLIGHT={in_flight}",
+        f"-DRESIDENT={resident}",
         f"-DEXTREME={('min', 'sum', 'max').index(reduce) - 1}",
     )
 
@@ -61,32 +71,49 @@ def multiply(
     row_bytes = out.shape[1] * out.itemsize
     # A vector's address must be a multiple of its size.
     size = math.gcd(16, row_bytes, out.data.ptr, tiles.alignment)
-    is_narrow = out.shape[1] <= _NARROW
-    options = macros(out.dtype, block.indices.dtype, size, reduce, is_narrow)
+    size, team = (32, 16) if size == 16 and row_bytes % _PAIRED == 0 else (size, _WARP)
+    addresses, origin, stride, used = locate(block, offset, tiles, rows.wanted)
+    manner = (reduce, out.shape[1] <= _NARROW, addresses is not None)
+    options = macros(out.dtype, block.indices.dtype, size, *manner)
     long, usual = (split_for(n, out.shape[1]) for n in (SEGMENT, block.nnz // height))
-    addresses, origin, stride, used = locate(block, offset, tiles, rows.wanted, options)
+    owners = remembered([block.indptr], "long rows", lambda: _long_rows(block))
 
-    values = block.data.astype(out.dtype, copy=False)
-    vectors, segments = row_bytes // size, -(-block.nnz // SEGMENT)
-    shift = (min(vectors, _WARP) - 1).bit_length()
+    where = block.indices if addresses is None else addresses
+    nonzeros = (where, block.data.astype(out.dtype, copy=False), height)
+    vectors, segments = row_bytes // size, 0 if owners is None else len(owners)
+    shift = (min(vectors, team) - 1).bit_length()
     most = _PARTIAL_BYTES // (max(segments, 1) * size << shift)
-    step = min(max(most, 1), _MOST_STRIPS) << shift
-    partials = cupy.empty(segments * min(step, vectors) * size, "u1")
+    step = min(max(most, 1), _MOST_GROUPS) << shift
+    partials = cupy.empty(segments * min(step, vectors) * size, "u1") if segments else 0
+    blocks = -(-(segments << shift + long) // THREADS)
+    threads = blocks * THREADS + (height << shift + usual)
     for first in range(0, vectors, step):
         count, byte = min(step, vectors - first), first * size
-        strips = -(-count >> shift)
-        operands = (block.indptr, block.indices, values, addresses, height)
-        where = (origin + byte, stride, count, shift, partials)
-        if segments > 1:
-            function = kernel("spmm.cu", "sum_segments", options)
-            threads = segments << shift + long
-            launch(function, threads, strips, *operands, *where, long, segments)
-        target = (out.data.ptr + byte, row_bytes, accumulate)
-        function = kernel("spmm.cu", "sum_rows", options)
-        launch(
-            function, height << shift + usual, strips, *operands, *where, usual, *target
+        groups, target = (
+            -(-count >> shift),
+            (out.data.ptr + byte, row_bytes, accumulate),
         )
+        result = (block.indptr, owners, segments, count, shift, partials, *target)
+        terms = (*nonzeros, origin + byte, stride, blocks, long, usual)
+        launch(kernel("spmm.cu", "sum_rows", options), threads, groups, *result, *terms)
+        if segments:
+            function = kernel("spmm.cu", "add_segments", options)
+            launch(function, segments << shift, groups, *result)
     return used
+
+
+def _long_rows(block: Block) -> Any:
+    """Each segment's row if that is long; None if no row is."""
+    segments = -(-block.nnz // SEGMENT)
+    owners = cupy.zeros(segments + 1, "i8")
+    function = kernel("spmm.cu", "find_long_rows", _any_macros(block))
+    launch(function, segments, 1, block.indptr, block.shape[0], segments, owners)
+    return owners[:-1] if int(owners[-1]) else None
+
+
+def _any_macros(block: Block) -> tuple[str, ...]:
+    """For the kernels that read only a block's indices."""
+    return macros(np.dtype("f4"), block.indices.dtype, 16)
 
 
 def split_for(length: int, width: int) -> int:
@@ -106,7 +133,6 @@ def locate(
     offset: int,
     tiles: Tiles,
     wanted: RowSet | None,
-    options: tuple[str, ...],
 ) -> tuple[Any, int, int, Any]:
     """Each nonzero's address, or else an origin and a stride; and how many have a row."""
     whole = tiles.holding(offset, offset + block.shape[1])
@@ -123,6 +149,6 @@ def locate(
     addresses, counts = cupy.empty(block.nnz, "i8"), cupy.empty(threads, "i8")
     nonzeros = (block.indices, block.nnz, offset)
     stretches = (tiles.table, len(tiles.stretches))
-    function = kernel("spmm.cu", "locate", options)
+    function = kernel("spmm.cu", "locate", _any_macros(block))
     launch(function, threads, 1, *nonzeros, *stretches, *bits, addresses, counts)
     return addresses, 0, 1, counts.sum()

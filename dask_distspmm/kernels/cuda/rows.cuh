@@ -15,23 +15,29 @@ template <int BYTES> struct Word;
 template <> struct Word<4> { typedef int type; };
 template <> struct Word<8> { typedef int2 type; };
 template <> struct Word<16> { typedef int4 type; };
-typedef Word<sizeof(Vector)>::type Bits;
+// A vector of 32 bytes is two words, half a warp's row apart, so that each load is coalesced.
+enum { WORDS = sizeof(Vector) > 16 ? 2 : 1, WORD_GAP = 16 };
+typedef Word<sizeof(Vector) / WORDS>::type Bits;
 
-__device__ __forceinline__ Vector from_bits(Bits bits) {
+// What is used only once is marked as streaming, so that it doesn't push B out of the cache.
+template <bool ONCE = false>
+__device__ __forceinline__ Vector load(i64 address) {
+    Bits bits[WORDS];
+#pragma unroll
+    for (int k = 0; k < WORDS; ++k) {
+        const Bits* word = (const Bits*)address + k * WORD_GAP;
+        bits[k] = ONCE ? __ldcs(word) : __ldg(word);
+    }
     Vector x;
-    memcpy(&x, &bits, sizeof x);
+    memcpy(&x, bits, sizeof x);
     return x;
 }
 
-__device__ __forceinline__ Vector load(i64 address) {
-    return from_bits(__ldg((const Bits*)address));
-}
-
-// Marked as streaming, so that C doesn't push B out of the cache.
 __device__ __forceinline__ void store(i64 address, Vector x) {
-    Bits bits;
-    memcpy(&bits, &x, sizeof x);
-    __stcs((Bits*)address, bits);
+    Bits bits[WORDS];
+    memcpy(bits, &x, sizeof x);
+#pragma unroll
+    for (int k = 0; k < WORDS; ++k) __stcs((Bits*)address + k * WORD_GAP, bits[k]);
 }
 
 __device__ __forceinline__ i64 least(i64 a, i64 b) { return a < b ? a : b; }

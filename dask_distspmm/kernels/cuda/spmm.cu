@@ -1,27 +1,35 @@
 // CSR times row-major dense rows, wherever those rows lie.
 //
 // A team of up to 32 threads sums one row of C, each thread a vector of LANE columns in
-// registers, so a team reads a row of B in one coalesced sweep. No team takes on
-// 2 * SEGMENT nonzeros: the nonzeros are cut at every multiple of SEGMENT, and a row keeps
-// only its head, up to the first cut that is SEGMENT or more past its start. With
-// SEGMENT = 4, a row that holds nonzeros 3 to 17 is
+// registers, so a team reads a row of B in coalesced loads. The time goes to waiting for
+// those, so a thread keeps few registers, and the device has room for many.
 //
-//     head 3..7     segment 2: 8..11     segment 3: 12..15     segment 4: 16..17
+// A row of over SEGMENT nonzeros is cut at the multiples of SEGMENT, but for its first.
+// With SEGMENT = 4, a row that holds nonzeros 3 to 17 is
 //
-// `sum_segments` sums each such segment, and `sum_rows` then adds those to the head, in
-// order. Nothing is atomic, so every run gives the same bits, and A needs no preprocessing.
+//     segment 1: 3..7     segment 2: 8..11     segment 3: 12..15     segment 4: 16..17
+//
+// `sum_rows` sums the segments, which take longest and so go first, and the short rows.
+// `add_segments` then adds up each long row's, in order. Nothing is atomic, so every run
+// gives the same bits.
 //
 // A NARROW row needs so few threads that a warp would read A in 32 places at once. So
 // several teams take turns at its nonzeros, which they read side by side, and then add up
 // their sums by shuffles.
 //
-// Macros: SEGMENT, NARROW, and EXTREME. If that is 1 or -1, and not 0, then to add is to
-// take the larger or the smaller.
+// Macros: SEGMENT and NARROW. IN_FLIGHT is the rows of B that a thread asks for before it
+// uses the first, and RESIDENT the threads that a multiprocessor should have room for. If
+// LOCATED, nonzeros come with addresses in place of columns. If EXTREME is 1 or -1, and
+// not 0, then to add is to take the larger or the smaller.
 
 #include "rows.cuh"
 
-// Rows of B that a thread has asked for before it uses the first.
-#define IN_FLIGHT 4
+#if LOCATED
+typedef i64 Where;
+#else
+typedef INDEX Where;
+#endif
+
 // Segments' sums are added this many at a time, so that rounding errors don't pile up.
 #define FAN_IN 64
 
@@ -101,9 +109,9 @@ extern "C" __global__ void locate(
 // Add the products of IN_FLIGHT nonzeros that lie `step` apart to `sum`, and say whether
 // any had its row. Unless FULL, only those before `count` exist. A row's vector is at
 // `origin + where[p]` if LOCATED, and else at `origin + where[p] * stride`.
-template <bool LOCATED, bool FULL, class T>
+template <bool FULL>
 __device__ __forceinline__ bool add_group(
-    Vector& sum, const T* __restrict__ where, const Value* __restrict__ values, int count,
+    Vector& sum, const Where* __restrict__ where, const Value* __restrict__ values, int count,
     int step, i64 origin, unsigned stride)
 {
     i64 address[IN_FLIGHT];
@@ -113,9 +121,9 @@ __device__ __forceinline__ bool add_group(
 #pragma unroll
     for (int k = 0; k < IN_FLIGHT; ++k) {
         bool exists = FULL || k * step < count;
-        T place = where[exists ? k * step : 0];
+        Where place = where[exists ? k * step : 0];
         // Unsigned, 32 bits times 32 bits plus 64 is one instruction.
-        u64 number = sizeof(T) == 4 ? (u64)(unsigned)place : (u64)place;
+        u64 number = sizeof place == 4 ? (u64)(unsigned)place : (u64)place;
         address[k] = origin + (LOCATED ? number : number * stride);
         a[k] = values[exists ? k * step : 0];
         present[k] = exists && (!LOCATED || address[k] != origin);
@@ -132,18 +140,17 @@ __device__ __forceinline__ bool add_group(
 }
 
 // Of every `step`th of `count` nonzeros. Only the last group has to test for the end.
-template <bool LOCATED, class T>
 __device__ __forceinline__ bool add_products(
-    Vector& sum, const T* __restrict__ where, const Value* __restrict__ values, int count,
+    Vector& sum, const Where* __restrict__ where, const Value* __restrict__ values, int count,
     int step, i64 origin, unsigned stride)
 {
     bool any = false;
     const int group = IN_FLIGHT * step;
 #pragma unroll 1
     for (; count > group - step; count -= group, where += group, values += group)
-        any |= add_group<LOCATED, true>(sum, where, values, count, step, origin, stride);
+        any |= add_group<true>(sum, where, values, count, step, origin, stride);
     if (count > 0)
-        any |= add_group<LOCATED, false>(sum, where, values, count, step, origin, stride);
+        any |= add_group<false>(sum, where, values, count, step, origin, stride);
     return any;
 }
 
@@ -160,33 +167,43 @@ __device__ __forceinline__ Vector tree_sum(i64 address, i64 stride, i64 count) {
 template <>
 __device__ __forceinline__ Vector tree_sum<1>(i64 address, i64 stride, i64 count) {
     Vector sum = nothing();
-#pragma unroll 4
+#pragma unroll 8
     for (int k = 0; k < (int)count; ++k) add(sum, load(address + k * stride));
     return sum;
 }
 
-// Both passes work on `vectors` vectors of each row, with `1 << split` teams of `1 << shift`
-// threads. `addresses` is null if every row of B is at `origin + index * stride`, and then
-// the stride is below 2^32. `partials` has a row of `vectors` vectors for each segment.
-#define OPERANDS                                                                      \
-    const INDEX* __restrict__ indptr, const INDEX* __restrict__ indices,              \
-    const Value* __restrict__ values, const i64* __restrict__ addresses, i64 rows,    \
-    i64 origin, i64 stride, i64 vectors, i64 shift, i64 partials, i64 split
+// Each segment's row, or -1 if that is short. The entry after them is set if any is long.
+extern "C" __global__ void find_long_rows(
+    const INDEX* __restrict__ indptr, i64 rows, i64 segments, i64* __restrict__ owners)
+{
+    i64 segment = thread_number();
+    if (segment >= segments) return;
+    i64 row = at_most(indptr, rows, segment * SEGMENT) - 1;
+    bool is_long = indptr[row + 1] - indptr[row] > SEGMENT;
+    owners[segment] = is_long ? row : -1;
+    if (is_long) owners[segments] = 1;
+}
 
-// A thread's place: its row or segment, its team, and its vector.
+// Both passes work on `vectors` vectors of each row, in teams of `1 << shift` threads.
+// `partials` has a row of that many vectors for each segment.
+#define RESULT                                                                          \
+    const INDEX* __restrict__ indptr, const i64* __restrict__ owners, i64 segments,     \
+    i64 vectors, i64 shift, i64 partials, i64 out, i64 out_stride, i64 accumulate
+
+// A thread's place: its row or segment, which of `1 << split` teams it is in, and its vector.
 struct Place {
     i64 item, byte;
     int team, teams, threads;
     bool is_spare;
 
-    __device__ __forceinline__ Place(i64 vectors, int shift, int split) {
+    __device__ __forceinline__ Place(unsigned block, i64 vectors, int shift, int split) {
         teams = NARROW ? 1 << split : 1;
         threads = 1 << shift;
-        item = thread_number() >> (NARROW ? shift + split : shift);
+        item = ((i64)block * THREADS + threadIdx.x) >> (NARROW ? shift + split : shift);
         team = threadIdx.x >> shift & (teams - 1);
-        i64 vector = ((i64)blockIdx.y << shift) + (threadIdx.x & (threads - 1));
-        is_spare = vector >= vectors;
-        byte = vector * (i64)sizeof(Vector);
+        unsigned first = blockIdx.y << shift, lane = threadIdx.x & (threads - 1);
+        is_spare = first + lane >= (unsigned)vectors;
+        byte = first * (unsigned)sizeof(Vector) + lane * (unsigned)sizeof(Bits);
     }
 
     // Give the first team the sum of all teams' sums, and say whether this thread has it.
@@ -206,47 +223,53 @@ struct Place {
     }
 };
 
-// This thread's share of `count` nonzeros. A spare thread has none, but takes part in shuffles.
-#define ADD_PRODUCTS(sum, first, count)                                                   \
-    (!me.is_spare && (addresses                                                           \
-        ? add_products<true>(sum, addresses + first + me.team, values + first + me.team,  \
-                             count - me.team, me.teams, origin + me.byte, 1)              \
-        : add_products<false>(sum, indices + first + me.team, values + first + me.team,   \
-                              count - me.team, me.teams, origin + me.byte, (unsigned)stride)))
-
-extern "C" __global__ void __launch_bounds__(THREADS) sum_segments(OPERANDS, i64 segments)
+// The first `segment_blocks` blocks take segments. Unless LOCATED, `stride` is below 2^32.
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT / THREADS) sum_rows(
+    RESULT, const Where* __restrict__ where, const Value* __restrict__ values, i64 rows,
+    i64 origin, i64 stride, i64 segment_blocks, i64 segment_split, i64 row_split)
 {
-    const Place me(vectors, shift, split);
-    if (me.item >= segments) return;
-    i64 first = me.item * SEGMENT, row = at_most(indptr, rows, first) - 1;
-    if (first < (i64)indptr[row] + SEGMENT) return;  // part of a head
-    int count = (int)least(indptr[row + 1] - first, SEGMENT);
+    const bool is_segment = blockIdx.x < (unsigned)segment_blocks;
+    const Place me(blockIdx.x - (is_segment ? 0 : (unsigned)segment_blocks), vectors, shift,
+                   is_segment ? segment_split : row_split);
+    INDEX first;
+    int count;
+    i64 target;
+    if (is_segment) {
+        i64 row = me.item < segments ? owners[me.item] : -1, cut = me.item * SEGMENT;
+        if (row < 0) return;
+        first = cut - indptr[row] < SEGMENT ? indptr[row] : cut;
+        count = (int)(least(indptr[row + 1], cut + SEGMENT) - first);
+        target = partials + me.item * vectors * (i64)sizeof(Vector) + me.byte;
+    } else {
+        if (me.item >= rows) return;
+        first = indptr[me.item];
+        INDEX length = indptr[me.item + 1] - first;
+        if (length > SEGMENT) return;
+        count = (int)length;
+        target = out + me.item * out_stride + me.byte;
+    }
+    // A spare thread has no share of the nonzeros, but takes part in shuffles.
     Vector sum = nothing();
-    (void)ADD_PRODUCTS(sum, first, count);
-    if (me.collects(sum))
-        store(partials + me.item * vectors * (i64)sizeof(Vector) + me.byte, sum);
+    bool any = !me.is_spare && add_products(
+        sum, where + first + me.team, values + first + me.team, count - me.team, me.teams,
+        origin + me.byte, (unsigned)stride);
+    if (!me.collects(sum)) return;
+    if (accumulate && !is_segment) {
+        if (!(LOCATED && !NARROW ? any : count)) return;
+        add(sum, load<true>(target));
+    }
+    store(target, sum);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) sum_rows(
-    OPERANDS, i64 out, i64 out_stride, i64 accumulate)
+// A row's first segment does this for it.
+extern "C" __global__ void __launch_bounds__(THREADS) add_segments(RESULT)
 {
-    const Place me(vectors, shift, split);
-    if (me.item >= rows) return;
-    i64 first = indptr[me.item], last = indptr[me.item + 1];
-    i64 segment = (first + 2 * SEGMENT - 1) / SEGMENT;
-    int count = (int)(least(last, segment * SEGMENT) - first);
-    Vector sum = nothing();
-    bool any = ADD_PRODUCTS(sum, first, count) || (NARROW && count);
-    if (!me.collects(sum)) return;
-    if (segment * SEGMENT < last) {
-        i64 size = vectors * (i64)sizeof(Vector), end = (last + SEGMENT - 1) / SEGMENT;
-        add(sum, tree_sum<FAN_IN * FAN_IN>(partials + segment * size + me.byte, size, end - segment));
-        any = true;
-    }
-    i64 target = out + me.item * out_stride + me.byte;
-    if (accumulate) {
-        if (!any) return;
-        add(sum, from_bits(__ldcs((const Bits*)target)));
-    }
+    const Place me(blockIdx.x, vectors, shift, 0);
+    i64 row = me.item < segments && !me.is_spare ? owners[me.item] : -1;
+    if (row < 0 || me.item * SEGMENT - indptr[row] >= SEGMENT) return;
+    i64 size = vectors * (i64)sizeof(Vector), end = ((i64)indptr[row + 1] - 1) / SEGMENT + 1;
+    i64 source = partials + me.item * size + me.byte, target = out + row * out_stride + me.byte;
+    Vector sum = tree_sum<FAN_IN * FAN_IN>(source, size, end - me.item);
+    if (accumulate) add(sum, load<true>(target));
     store(target, sum);
 }

@@ -25,7 +25,7 @@ _launches = itertools.count()
 
 @functools.cache
 def _library(code, options):
-    names = re.findall(r"__global__ void (?:__launch_bounds__\(\w+\) )?(\w+)", code)
+    names = re.findall(r"__global__ void (?:__launch_bounds__\(.+?\) )?(\w+)", code)
     program = (_HERE / "emulator.h").read_text() + code
     for name in names:
         program += (
@@ -62,16 +62,16 @@ class RawModule:
         run = getattr(self._library, f"run_{name}")
 
         def launch(grid, block, args):
-            (blocks, strips), (threads,) = grid, block
+            (blocks, groups), (threads,) = grid, block
             if not (
                 0 < blocks < 2**31
-                and 0 < strips < 2**16
+                and 0 < groups < 2**16
                 and threads in range(32, 1025, 32)
             ):
                 raise RuntimeError(f"invalid configuration: {grid}, {block}")
             # The order changes from launch to launch, which exposes races.
             backwards = next(_launches) % 3 == 0
-            shape = np.array([blocks, strips, threads, len(args), backwards], "i8")
+            shape = np.array([blocks, groups, threads, len(args), backwards], "i8")
             words = np.array([*map(_word, args)], "i8")
             if status := run(shape.ctypes, words.ctypes):
                 raise RuntimeError(f"{name}: {_FAULTS[status]}")

@@ -29,7 +29,7 @@ Y = dense((6, 2), seed=1)
 
 
 def weighted(A, W):
-    return dsp.map_entries(A, lambda _, i, j: W[i, j])
+    return dsp.map_entries(A, lambda _, i, j: W[torch.as_tensor(i), torch.as_tensor(j)])
 
 
 def attention(A, X, Y):

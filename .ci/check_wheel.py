@@ -1,4 +1,7 @@
-"""Build a wheel, install it outside the checkout, and run the README's example on it."""
+"""Install from a wheel and from a git URL, and run the README's example on each.
+
+The URL has what is committed, and the wheel what is in the folder.
+"""
 
 import re
 import subprocess
@@ -9,16 +12,28 @@ from pathlib import Path
 root = Path(__file__).resolve().parents[1]
 example = re.findall(r"```python\n(.*?)```", (root / "README.md").read_text(), re.S)[0]
 
-with tempfile.TemporaryDirectory() as folder:
 
-    def python(*args: object) -> None:
-        subprocess.run([sys.executable, *map(str, args)], cwd=folder, check=True)
+def python(folder: str, *args: object) -> None:
+    subprocess.run([sys.executable, *map(str, args)], cwd=folder, check=True)
 
-    python("-m", "pip", "wheel", "-q", "--no-deps", root)
-    (wheel,) = Path(folder).glob("*.whl")
-    python("-m", "pip", "install", "-q", "--no-deps", "--target", ".", wheel)
-    if not Path(folder, "dask_distspmm", "py.typed").exists():
-        sys.exit("the wheel lacks py.typed")
-    # With -c, the working directory comes before the checkout's editable install.
-    python("-c", f"{example}\nassert not dsp.__file__.startswith({str(root)!r})")
-print("The README's example runs from the wheel.")
+
+def check(source: object, name: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        python(
+            folder, "-m", "pip", "install", "-q", "--no-deps", "--target", ".", source
+        )
+        if not Path(folder, "dask_distspmm", "py.typed").exists():
+            sys.exit(f"the install from {name} lacks py.typed")
+        # With -c, the working directory comes before the checkout's editable install.
+        is_installed = f"assert not dsp.__file__.startswith({str(root)!r})"
+        python(folder, "-c", f"{example}\n{is_installed}")
+    print(f"The README's example runs from {name}.")
+
+
+with tempfile.TemporaryDirectory() as wheels:
+    python(wheels, "-m", "pip", "wheel", "-q", "--no-deps", root)
+    check(*Path(wheels).glob("*.whl"), "the wheel")
+if (root / ".git").exists():
+    check(f"git+{root.as_uri()}", "a git URL")
+else:
+    print("This folder is no git repository, so no install from its URL was tried.")

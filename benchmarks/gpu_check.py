@@ -21,9 +21,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.isolation import UCX_ENVIRONMENT, isolator
+from benchmarks.manual import code_of
 
 ROOT = Path(__file__).parents[1]
-SUITE_SECONDS, KERNEL_SECONDS, CLUSTER_SECONDS = 300, 160, 90
+SUITE_SECONDS, EXAMPLE_SECONDS, KERNEL_SECONDS, CLUSTER_SECONDS = 260, 45, 140, 80
 PRODUCTS = [
     f"tests/test_{name}.py" for name in ("product", "preparation", "properties")
 ]
@@ -57,6 +58,11 @@ SUITES: dict[str, tuple[int, str, list[str]]] = {
     TIMED: (2, "tcp", EXCHANGE),
     "3 workers, TCP": (3, "tcp", ON_A_CLUSTER),
     "3 workers, UCX": (3, "ucx", ON_A_CLUSTER),
+}
+#: Python's arguments. Each takes most of the card for its pool, so they run in turn.
+EXAMPLES = {
+    "the example": ["examples/gpu/workstation.py"],
+    "the manual": ["-c", "\n".join(code_of(ROOT / "docs" / "gpu.md"))],
 }
 #: Columns, ours, the other, and the goal.
 COMPARISONS = [
@@ -132,15 +138,24 @@ def suite(name: str, backend: str, instead: list[str]) -> int:
 
 def attempt(name: str, options: argparse.Namespace) -> tuple[str, str]:
     prefix: tuple[str, ...] | None = ()
-    if SUITES[name][1] == "ucx":
+    if name in EXAMPLES or SUITES[name][1] == "ucx":
         if not importlib.util.find_spec("distributed_ucxx"):
             return "skipped", "distributed-ucxx isn't installed"
         prefix = () if options.ucx_on_host else isolator()
     if prefix is None:
         return "skipped", "no network namespace can be made: see --ucx-on-host"
-    command = [*prefix, sys.executable, "-m", "benchmarks.gpu_check", "--suite", name]
-    log = options.logs / f"suite-{list(SUITES).index(name)}.log"
-    verdict, summary = run([*command, "--backend", options.backend], SUITE_SECONDS, log)
+    tests = [
+        "-m",
+        "benchmarks.gpu_check",
+        "--suite",
+        name,
+        "--backend",
+        options.backend,
+    ]
+    command = [*prefix, sys.executable, *EXAMPLES.get(name, tests)]
+    log = options.logs / f"suite-{[*SUITES, *EXAMPLES].index(name)}.log"
+    seconds = EXAMPLE_SECONDS if name in EXAMPLES else SUITE_SECONDS
+    verdict, summary = run(command, seconds, log)
     if verdict != "passed":
         print(f"--- {name}: the end of {log}\n{log.read_text()[-1500:]}", flush=True)
     return verdict, summary
@@ -222,6 +237,8 @@ def main() -> int:
     with ThreadPoolExecutor(len(SUITES)) as pool:
         results = pool.map(lambda name: attempt(name, options), options.only)
         lines += [(n, *result) for n, result in zip(options.only, results, strict=True)]
+    if options.backend == "gpu":
+        lines += [(name, *attempt(name, options)) for name in EXAMPLES]
     lines += timing_lines(options)
 
     print(f"\nTook {time.monotonic() - began:.0f} s. The logs are in {options.logs}.\n")

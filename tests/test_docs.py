@@ -9,20 +9,17 @@ import numpy as np
 import pytest
 
 from benchmarks import bed
+from benchmarks.manual import code_of
 from benchmarks.timing import race
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]
-PAGES = [
-    p
-    for p in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
-    if "```python" in p.read_text()
-]
+PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
 
 
-def python(*args):
+def python(*args, folder=ROOT):
     command = [sys.executable, *map(str, args)]
-    return subprocess.run(command, cwd=ROOT, check=True, stdout=-1, text=True).stdout
+    return subprocess.run(command, cwd=folder, check=True, stdout=-1, text=True).stdout
 
 
 @pytest.mark.parametrize(
@@ -60,11 +57,19 @@ def test_the_gcn_learns_as_one_process_of_pytorch_does(tmp_path):
     assert expected[-1] < expected[0] / 3
 
 
-@pytest.mark.parametrize("page", sorted(PAGES), ids=lambda p: p.name)
-def test_code_in_the_manual(page):
-    python(
-        "-c", "\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL))
-    )
+# gpu.md's code is run by tests/cuda, and by `make gpu-check`.
+@pytest.mark.parametrize(
+    "page",
+    [p for p in PAGES if code_of(p) and p.name != "gpu.md"],
+    ids=lambda p: p.name,
+)
+def test_code_in_the_manual(page, tmp_path):
+    python("-c", "\n".join(code_of(page)), folder=tmp_path)
+
+
+def test_no_code_in_the_manual_is_left_out():
+    kinds = {kind for p in PAGES for kind in re.findall(r"```(\w+)", p.read_text())}
+    assert kinds == {"python", "sh"}
 
 
 def test_the_benchmark_prints_ratios():

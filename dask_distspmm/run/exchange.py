@@ -61,6 +61,8 @@ _BULKY = 2
 #: Seconds: for a first try to connect to a peer, which may have died, that a relay keeps
 #: rows for a neighbour who may never ask, and between looks at whether to go on waiting.
 _PATIENCE, _KEEP, _POLL = 5.0, 5.0, 0.2
+#: The least seconds between a task's looks at its process's memory, which are slow.
+_LOOKS = 0.02
 
 
 class Lost(Exception):
@@ -418,6 +420,7 @@ class Fetcher:
             self.task = worker.state.tasks.get(self.key)
         notes = self.exchange and self.task and self.task.annotations
         self.trace = _Trace((notes or {}).get(STAMP, ""))
+        self.looked = self.exchange.now() if self.exchange else 0.0
 
     def __enter__(self) -> Fetcher:
         self.outer = _trace.get()
@@ -446,11 +449,11 @@ class Fetcher:
         start = self.exchange.now() if self.exchange else 0
         yield
         if self.exchange:
-            times = (start, self.exchange.now())
-            self.trace.records.append(
-                (self.exchange.worker.address, step, *times, "", 0)
-            )
-            note("peak_memory", self.exchange.worker.monitor.get_process_memory())
+            worker, stop = self.exchange.worker, self.exchange.now()
+            self.trace.records.append((worker.address, step, start, stop, "", 0))
+            if stop - self.looked > _LOOKS:
+                self.looked = stop
+                note("peak_memory", worker.monitor.get_process_memory())
 
     def fetch(self, steps: Sequence[list[Any]], paced: bool = False) -> Iterator[Any]:
         """The values of each list of calls. They start to travel now, a few at a time.

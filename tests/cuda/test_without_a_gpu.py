@@ -15,6 +15,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from benchmarks.isolation import UCX_ENVIRONMENT, isolator
+from benchmarks.manual import code_of
 from tests.backends import DOUBLE
 
 pytestmark = pytest.mark.slow
@@ -83,6 +84,8 @@ def test_the_cuda_source_compiles(compiled, architecture):
     ]
     for file, dtype, size, *how in [
         *[("spmm.cu", "f4", 16, "max"), ("spmm.cu", "f8", 8, "min", True)],
+        *[("spmm.cu", "f4", 32, "sum"), ("spmm.cu", "f8", 32, "max", False, True)],
+        *[("spmm.cu", "f4", 4, "sum", True, True), ("spmm.cu", "c16", 32, "sum")],
         *[("edges.cu", "f4", 16, "sum"), ("edges.cu", "c16", 16, "sum")],
     ]:
         variants += [(file, macros(np.dtype(dtype), np.dtype("i4"), size, *how))]
@@ -90,10 +93,10 @@ def test_the_cuda_source_compiles(compiled, architecture):
         assert compiled(file, architecture, options)[1].startswith(b"\x7fELF")
 
 
-def test_the_inner_loop_tests_for_the_end_once_in_four_nonzeros(compiled):
+def test_the_inner_loop_tests_for_the_end_once_in_a_group(compiled):
     from dask_distspmm.kernels.cuda.own import macros
 
-    ptx, _ = compiled("spmm.cu", "sm_90", macros(np.dtype("f4"), np.dtype("i4"), 16))
+    ptx, _ = compiled("spmm.cu", "sm_90", macros(np.dtype("f4"), np.dtype("i4"), 32))
     loops = re.findall(
         r"(?s)(\$L__\w+):\n(?=(.*?)bra \s*\1;)", ptx[ptx.index("sum_rows") :]
     )
@@ -203,6 +206,8 @@ import runpy
 runpy.run_path("examples/gpu/workstation.py")["propagate"](800, 8)
 """
     assert "match SciPy" in python("-c", program, PYTHONPATH=str(DOUBLE))
+    _cluster, product = code_of(ROOT / "docs" / "gpu.md")
+    assert python("-c", product, PYTHONPATH=str(DOUBLE)) == "(2000, 16)\n"
     options = ["--backend=double", "--scale=8", f"--logs={tmp_path}", "--only"]
     table = python("-m", "benchmarks.gpu_check", *options)
     assert table.count("distspmm in 2 steps") == 9

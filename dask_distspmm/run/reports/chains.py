@@ -144,11 +144,12 @@ class History:
         self.recent: deque[Run] = deque(maxlen=MOST_REPORTS)
         #: Hops that have ended and still have their spans, each with how many.
         self.detailed: deque[tuple[Run, int]] = deque()
-        self.spans = 0
+        self.spans = self.most_workers = 0
 
     def add(self, run: Run, sources: Iterable[Run] = ()) -> None:
         """With the products whose results it reads, it makes one chain."""
         self.recent.append(run)
+        self.most_workers = max(self.most_workers, run.plan.topology.workers)
         found = dict.fromkeys(map(self.entry_of, sources))
         joined = [entry for entry in self.entries if entry in found]
         if not joined:
@@ -169,17 +170,23 @@ class History:
         return run not in self.chains or len(self.chains[run].runs) < MOST_HOPS
 
     def trim(self) -> None:
+        kept = min(self._fitting(), MOST_REPORTS)
+        for run in (run for old in self.entries[:-kept] for run in runs_of(old)):
+            self.chains.pop(run, None)
+        del self.entries[:-kept]
+
+    def _fitting(self) -> int:
+        """How many of the last entries there is room for: at least one."""
+        runs = len(self.entries) + len(self.chains)
+        if runs <= _MOST_RUNS and runs * self.most_workers**2 <= _MOST_PAIRS:
+            return MOST_REPORTS
         runs = pairs = 0
         for age, entry in enumerate(reversed(self.entries)):
             runs += (count := len(runs_of(entry)))
             pairs += count * entry.plan.topology.workers**2
-            if age and (
-                age >= MOST_REPORTS or runs > _MOST_RUNS or pairs > _MOST_PAIRS
-            ):
-                for run in (r for old in self.entries[:-age] for r in runs_of(old)):
-                    self.chains.pop(run, None)
-                del self.entries[:-age]
-                return
+            if age and (runs > _MOST_RUNS or pairs > _MOST_PAIRS):
+                return age
+        return MOST_REPORTS
 
     def ended(self, run: Run) -> None:
         """Old hops give up their spans, once there are as many as full reports have."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -58,6 +59,7 @@ class ReportsPlugin(SchedulerPlugin):
         #: By name, each `Note`, pickled. The latest is last.
         self.notes: dict[str, bytes] = {}
         self.note_bytes = 0
+        self.opened = functools.lru_cache(8)(pickle.loads)
         self.watching: asyncio.Future[Any] | None = None
         scheduler.handlers["distspmm_announce"] = self.announce
         scheduler.handlers["distspmm_reports"] = lambda: pickle.dumps(
@@ -104,7 +106,7 @@ class ReportsPlugin(SchedulerPlugin):
         note = (call := call_of(task.run_spec)) and call.note
         if isinstance(note, str):
             if note not in notes and note in self.notes:
-                notes[note] = pickle.loads(self.notes[note])
+                notes[note] = self.opened(self.notes[note])
             return notes.get(note)
         if note and WatchingPlugin.name not in self.scheduler.worker_plugins:
             plugin = pickle.dumps(WatchingPlugin())

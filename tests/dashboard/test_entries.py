@@ -14,6 +14,7 @@ from distributed import wait
 import dask_distspmm as dsp
 from dask_distspmm.run.loop.stopwatch import Stopwatch
 from dask_distspmm.run.reports import chains
+from dask_distspmm.run.reports.runs import Note, Run
 from tests.dashboard.helpers import GATE, M, X, failing, fetch, gated_chain, operands
 from tests.helpers import assert_close
 from tests.waiting import until
@@ -165,3 +166,19 @@ def test_a_failure_has_its_exception(client, where):
     assert (report.state, report.bound) == ("failed", "failure")
     assert "KeyError('<i id=bold>bad tile</i>')" in report.error
     assert report.error in report.diagnosis
+
+
+@pytest.mark.parametrize("limit", ["_MOST_RUNS", "_MOST_PAIRS"])
+def test_history_keeps_what_it_has_room_for(monkeypatch, limit):
+    monkeypatch.setattr(chains, limit, 5 if limit == "_MOST_RUNS" else 5 * 4**2)
+    note = Note([], dsp.plan(M, X, dsp.Topology(2, 2)))
+    history, sizes = chains.History(), []
+    for hops in (1, 3, 1, 1, 9, 1):
+        before = []
+        for _ in range(hops):
+            history.add(run := Run("product", note, {}), before)
+            before = [run]
+        history.trim()
+        sizes.append([len(chains.runs_of(entry)) for entry in history.entries])
+    assert sizes == [[1], [1, 3], [1, 3, 1], [3, 1, 1], [9], [1]]
+    assert not history.chains

@@ -1,5 +1,6 @@
 """The JSON, Dask's own views, and a scheduler that has no page."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -7,7 +8,8 @@ from urllib.error import HTTPError
 
 import dask
 import pytest
-from distributed import get_task_stream, span, wait
+from distributed import Scheduler, get_task_stream, span, wait
+from tornado.httpclient import AsyncHTTPClient
 
 import dask_distspmm as dsp
 from tests.dashboard.helpers import (
@@ -106,3 +108,16 @@ def test_a_page_sends_nothing_new_until_its_browser_has_caught_up():
         pace.tick(lambda tick=tick: refreshed.append(tick))
         assert pace.sent.tags == [tick]
     assert refreshed == [1, 4, 6]
+
+
+def test_a_preloaded_scheduler_answers_before_any_client():
+    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+
+    async def answer():
+        async with Scheduler(preload=["dask_distspmm"], **settings) as scheduler:
+            address = f"http://127.0.0.1:{scheduler.http_server.port}/distspmm.json"
+            return (await AsyncHTTPClient().fetch(address)).body
+
+    routes = "distributed.scheduler.http.routes"
+    with dask.config.set({routes: list(dask.config.get(routes))}):
+        assert json.loads(asyncio.run(answer())) == {"products": [], "chains": []}

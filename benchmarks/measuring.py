@@ -99,7 +99,8 @@ def _hops(A: Any) -> tuple[float, float]:
         Stopwatch, "switch", autospec=True, side_effect=Stopwatch.switch
     ) as switch:
         A @ x
-    calls = "watch.begin_hop()" + "; watch.switch(0)" * (switch.call_count - 1)
+    calls = "watch.begin_hop(); watch.row_bytes[1] += 4"
+    calls += "; watch.switch(0)" * (switch.call_count - 1)
     timer = timeit.Timer(calls, globals={"watch": Stopwatch()})
     watching = float(np.median(timer.repeat(5, 10_000))) / 10_000
     first = A.allreduce(timeit.timeit(lambda: A @ x, number=10) / 10, "max")

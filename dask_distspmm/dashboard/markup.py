@@ -72,7 +72,7 @@ def _row(
 def _state(entry: Run | Chain) -> tuple[str, bool]:
     """In words, and whether something has gone wrong."""
     lost = any(run.lost for run in runs_of(entry))
-    return entry.stage + ", lost a worker" * lost, lost or entry.state == "failed"
+    return entry.stage + ", lost a worker" * lost, lost or entry.stage == "failed"
 
 
 def _title(entry: Run | Chain) -> str:
@@ -119,12 +119,9 @@ def hops(entry: Run | Chain, shown: Run | Chain) -> str:
         rows = [_row(_loop_cells(hop)[: len(columns)]) for hop in reversed(found)]
         return _table(columns, rows) if found else ""
     runs, rows = entry.runs, []
-    begun = max(
-        (n for n, run in enumerate(runs, 1) if run.begun or run.error), default=0
-    )
+    begun = max((n for n, run in enumerate(runs, 1) if run.begun), default=0)
     if begun < len(runs):
-        stage = "waiting" if entry.state == "running" else "not run"
-        rows.append(_row((_numbers(begun + 1, len(runs)), stage, "")))
+        rows.append(_row((_numbers(begun + 1, len(runs)), runs[-1].stage, "")))
     for n, run in reversed(list(enumerate(runs[:begun], 1))):
         state, bad = _state(run)
         seconds = format_time(run.seconds) if run.begun else ""

@@ -23,7 +23,7 @@ from dask_distspmm.linalg.centring import Centred, CentredShare, on_host
 from dask_distspmm.linalg.lanczos import Lanczos
 from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.linalg.spaces import Space, precise
-from dask_distspmm.ops.looping import spmd, suits_a_loop
+from dask_distspmm.ops.looping import run_loop, suits_a_loop
 from dask_distspmm.run.loop.progress import Progress
 from dask_distspmm.run.loop.share import Share
 
@@ -102,14 +102,18 @@ def svd(
     rng, dtype, is_wide = np.random.default_rng(seed), floating(A.dtype), height < width
     wanted = _Wanted(k, tol, max_passes, rng, computing_dtype(dtype), height, is_wide)
     if suits_a_loop(A):
-        V, means, [gram, converged, drawn] = spmd(_on_rank, A, center, wanted)
+        V, means, [gram, converged, drawn] = run_loop(
+            "svd", _on_rank, A, (center, wanted)
+        )
         V, means = on_host(V, means)
         matrix, rng.bit_generator.state = Centred(A, means), drawn
     else:
         matrix, length = Centred.of(A, center), min(height, width)
         space = Space(slice(0, length), length, wanted.dtype, np.random.default_rng(0))
         with Progress() as progress:
-            V, gram, converged = _leading_vectors(matrix, space, wanted, progress.show)
+            V, gram, converged = _leading_vectors(
+                matrix, space, wanted, lambda text, _: progress.show(text)
+            )
     if not converged:
         warnings.warn(
             f"svd has not converged to tol={tol} in {max_passes} passes: raise "
@@ -138,7 +142,7 @@ def _leading_vectors(
     matrix: Centred | CentredShare,
     space: Space,
     wanted: _Wanted,
-    show: Callable[[str], None],
+    show: Callable[[str, float], None],
 ) -> tuple[Any, np.ndarray, bool]:
     """Of ``A' A``, for the tall A. Then the Gram matrix of ``A V``, and if it converged."""
     k, length, tall = wanted.k, space.length, matrix.T if wanted.is_wide else matrix
@@ -161,10 +165,11 @@ def _leading_vectors(
         noise = 4 * np.finfo(space.dtype).eps * (largest + shift)
         limits = wanted.tol * squares[:k].clip(0) + noise * (largest + noise)
         met = errors[:k] <= limits
+        residual = errors[:k].max() / squares[0] if largest else 0.0
+        found = f"{met.sum()} of {k} found"
+        show(f"svd: pass {turn}, {found}, residual {residual:.1e}", residual)
         if met.all() or turn == wanted.max_passes:
             break
-        residual = errors[:k].max() / squares[0]
-        show(f"svd: pass {turn}, {met.sum()} of {k} found, residual {residual:.1e}")
         if lanczos.is_full:
             kept = _KEPT_BLOCKS * width
             lanczos.restart(squares[:kept], mixes[:kept])

@@ -13,7 +13,7 @@ import numpy as np
 from dask_distspmm.plan.network import ETHERNET, Network
 from dask_distspmm.plan.statistics import Footprint, distinct
 
-#: A block's place in A: its block row of rows, then its position along the block row.
+#: A block's place in A: its block row, then its position along that.
 Index = tuple[int, int]
 
 #: Guesses, for estimates only, where nothing is known.

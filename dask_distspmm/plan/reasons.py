@@ -81,7 +81,7 @@ def explain(
 def explain_memory(problem: Problem, schedule: Schedule) -> dict[str, Choice]:
     """The choices that the memory limit makes, whatever was asked."""
     rounds, budget = len(schedule.rounds), schedule.budget
-    why = "Each round has as many blocks of A as memory allows."
+    why = "A's blocks are taken a batch at a time, so that memory stays bounded."
     choices = {
         "rounds": Choice(rounds, why if rounds > 1 else "All of A fits at once."),
         "cache": Choice("memory", f"{_ONCE}, and all fit in memory."),

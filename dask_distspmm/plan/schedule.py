@@ -1,6 +1,6 @@
 """The schedule: which blocks are multiplied together, where, and by which rows.
 
-A *job* is some blocks from one block row of A's rows; it makes one partial result, and
+A *job* is some blocks from one block row of A; it makes one partial result, and
 usually that row's only one. A *batch* is jobs on one worker that share their rows of B.
 A *round* is a batch on each worker, and the exchange that is planned for them together.
 

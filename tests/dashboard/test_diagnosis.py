@@ -17,6 +17,7 @@ import dask_distspmm as dsp
 from dask_distspmm.kernels import compiling
 from dask_distspmm.run import steps
 from dask_distspmm.run.calls import row_bytes
+from dask_distspmm.run.reports import plugin
 from dask_distspmm.run.reports.report import IDLE
 from dask_distspmm.run.reports.times import split
 from tests.dashboard.helpers import NAMES
@@ -153,6 +154,44 @@ def test_compiling_is_not_multiplying(staged, monkeypatch, in_a_loop):
     assert report.bound == "compiling"
     for times in report.times:
         assert times.compiling > 0.95 * DELAY > times.multiplying + times.other
+
+
+def test_one_ranks_compiling_is_not_the_others_exchanging(staged):
+    client, A, B = staged
+    dsp.spmd(
+        lambda A, X: A @ (compiling.timed()(slowly)(X) if A.rank == 1 else X), A, B
+    )
+    assert last(client).bound == "compiling"
+
+
+def test_a_slow_a_in_several_rounds_is_no_lack_of_memory(staged):
+    client, _, B = staged
+    A = dsp.from_scipy(M, N // 32)
+    A = A.map_blocks(lambda block: time.sleep(0.2) or block, meta=A._meta)
+    wait((A.T @ B).persist())
+    assert last(client).planned.choices["rounds"].value > 1
+    assert last(client).bound in ("waiting", "preparing")
+
+
+def test_a_client_that_pauses_between_hops(staged, monkeypatch):
+    monkeypatch.setattr(plugin, "_PAUSE", 60)
+    client, A, x = staged
+    for _ in range(4):
+        wait(x := (A @ x / 4).persist())
+        time.sleep(0.6)
+    report = dsp.reports(client)[-1].chain
+    assert min(times.waiting for times in report.times) > 0.59 * (len(report.hops) - 1)
+    assert report.diagnosis.startswith("Waiting for the client")
+
+
+def test_a_worker_that_retires_leaves_the_real_bound(staged):
+    client, A, B = staged
+    C = A @ B.map_blocks(slowly, meta=B._meta)
+    client.retire_workers([last(client).workers[0]])
+    wait(C.persist())
+    report = dsp.reports(client)[-1]
+    assert (len(report.lost), report.bound) == (1, "waiting")
+    assert "a worker has left" in report.diagnosis
 
 
 _MOMENTS = st.integers(-2, 12)

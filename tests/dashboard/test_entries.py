@@ -5,6 +5,7 @@ import json
 import time
 from multiprocessing.pool import ThreadPool
 
+import dask
 import dask.array as da
 import numpy as np
 import pytest
@@ -84,6 +85,38 @@ def test_hops_that_are_persisted_in_turn_are_a_chain_and_others_are_not(
     GATE.set()
     wait([x, others])
     assert [len(chains.runs_of(entry)) for entry in entries(client)] == [3, 1, 1, 1]
+
+
+def test_products_of_one_graph_begin_chains_of_their_own(client):
+    A, B = operands()
+    firsts = dask.persist(A @ (B + 1) / 2, A @ (B + 2) / 2)
+    seconds = [(A @ x).persist() for x in firsts]
+    until(lambda: len(dsp.reports(client)) == 4)
+    GATE.set()
+    wait(seconds)
+    assert [len(chains.runs_of(entry)) for entry in entries(client)] == [2, 2]
+
+
+def test_the_hops_after_a_failure_are_not_run(client):
+    A, x = dsp.prepare(M), da.from_array(X, (25, -1))
+    for _ in range(5):
+        x = A @ x.map_blocks(failing, meta=x._meta)
+    with pytest.raises(KeyError):
+        x.compute()
+    until(lambda: dsp.reports(client)[-1].chain.state == "failed")
+    states = [hop.state for hop in dsp.reports(client)[-1].chain.hops]
+    assert states == ["failed"] + ["not run"] * 4
+
+
+def test_svd_has_its_name_and_residuals_and_an_operator_is_finished(client):
+    dsp.svd(A := dsp.prepare(M), 2, tol=1e-6)
+    (report,) = (r for r in dsp.reports(client) if r.kind == "loop")
+    assert report.name == "svd"
+    assert report.hops[-1].residual <= 1e-6
+    operator = dsp.aslinearoperator(A)
+    assert_close(operator @ X, M @ X)
+    report = dsp.reports(client)[-1]
+    assert (report.name, report.state) == ("operator", "finished")
 
 
 def test_a_solve_is_one_entry_with_its_residuals(client):

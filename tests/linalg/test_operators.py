@@ -62,7 +62,7 @@ def test_products_take_no_task(client, direct):
 def test_the_loop_closes_when_idle_or_dropped(client, monkeypatch):
     def mailboxes():
         found = client.run(
-            lambda dask_worker: len(dask_worker.plugins["distspmm-mailboxes"].taken)
+            lambda dask_worker: len(dask_worker.plugins["distspmm-mailboxes"].open)
         )
         return sum(found.values())
 

@@ -37,10 +37,10 @@ class Halo:
     #: By rank: how many rows it needs from this node, and how many it sends here.
     needing: list[int]
     sending: list[int]
-    #: The rows of X on this node's buffer.
+    #: The rows of X in this node's buffer.
     arriving: np.ndarray
     #: For each rank that needs some of this one's rows: where it has put its sums for
-    #: them on the buffer, and which they are.
+    #: them in the buffer, and which they are.
     returns: list[tuple[slice, np.ndarray]]
 
     @classmethod

@@ -1,4 +1,4 @@
-"""A worker's part in a loop. A `Mailbox` is one rank's mailbox, for one attempt.
+"""A worker's part in a loop. A `Mailbox` holds one rank's mail, for one attempt.
 
 Mail goes over Dask's comms, on the worker's event loop. The rank's own thread leaves the
 worker's pool, so that other tasks, and other loops, run meanwhile: nothing can deadlock.
@@ -64,7 +64,7 @@ class Mailboxes(WorkerPlugin):
 
     def setup(self, worker: Worker) -> None:
         self.worker, self.loop = worker, asyncio.get_running_loop()
-        self.taken: dict[str, Mailbox] = {}
+        self.open: dict[str, Mailbox] = {}
         #: Of mail, by the loop's name and the peer's address.
         self.failures: Counter[tuple[str, str]] = Counter()
         worker.handlers["distspmm_mail"] = self._mail
@@ -73,26 +73,26 @@ class Mailboxes(WorkerPlugin):
         logging.getLogger("distributed.worker.state_machine").addFilter(_is_news)
 
     def teardown(self, worker: Worker) -> None:
-        for mailbox in list(self.taken.values()):
+        for mailbox in list(self.open.values()):
             mailbox.stop("its worker is closing")
 
     def _stop(self, ticket: str) -> None:
-        if mailbox := self.taken.get(ticket):
+        if mailbox := self.open.get(ticket):
             mailbox.was_told = True
             mailbox.stop("another rank has failed, or the call has been cancelled")
 
     def _mail(self, ticket: str, turn: int, sender: int, what: str, rows: Any) -> None:
-        if mailbox := self.taken.get(ticket):
+        if mailbox := self.open.get(ticket):
             mailbox.deliver((turn, sender), (what, off_the_wire(rows)))
 
     async def _request(self, ticket: str, what: str, rows: Any) -> dict[str, Any]:
         """From the client. The answer has no rows if the rank has gone."""
-        if not (mailbox := self.taken.get(ticket)):
+        if not (mailbox := self.open.get(ticket)):
             return {"rows": None}
         answer: Future[Any] = Future()
         waiting = asyncio.wrap_future(answer)
         mailbox.deliver(CLIENT, (what, off_the_wire(rows), answer))
-        while not waiting.done() and ticket in self.taken:
+        while not waiting.done() and ticket in self.open:
             await asyncio.wait([waiting], timeout=_POLL)
         return {"rows": for_the_wire(waiting.result()) if waiting.done() else None}
 
@@ -102,7 +102,7 @@ def open_mailbox(name: str, rank: int, ranks: int) -> Iterator[Mailbox]:
     """For the running task, which is rescheduled if its attempt is stopped."""
     mailboxes = cast(Mailboxes, get_worker().plugins[Mailboxes.name])
     mailbox = Mailbox(mailboxes, name, rank, ranks)
-    mailboxes.taken[mailbox.ticket] = mailbox
+    mailboxes.open[mailbox.ticket] = mailbox
     secede()
     mailboxes.loop.call_soon_threadsafe(
         mailboxes.loop.call_later, _REPORT, mailbox.keep_reporting
@@ -117,7 +117,7 @@ def open_mailbox(name: str, rank: int, ranks: int) -> Iterator[Mailbox]:
             time.sleep(_POLL)  # for the scheduler to hear of the cause
         raise Reschedule() from None
     finally:
-        del mailboxes.taken[mailbox.ticket]
+        del mailboxes.open[mailbox.ticket]
         mailbox.report()
         mailbox.box.clear()
         for future in list(mailbox.posted):
@@ -241,7 +241,7 @@ class Mailbox:
         self.worker.log_event(SAMPLE, message | {"sample": pickle.dumps(sample)})
 
     def keep_reporting(self) -> None:
-        """On the event loop, for as long as the mailbox is taken."""
-        if self.ticket in self.mailboxes.taken:
+        """On the event loop, for as long as the mailbox is open."""
+        if self.ticket in self.mailboxes.open:
             self.report()
             self.mailboxes.loop.call_later(_REPORT, self.keep_reporting)

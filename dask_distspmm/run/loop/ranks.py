@@ -3,7 +3,7 @@
 Ranks that share memory are a *node*, and have one *buffer*. In an exchange each rank has
 some rows for each node, and every buffer ends up with its rows from all ranks, in their
 order. Rows for the rank's own node are written straight to the buffer. Those for another
-go to one rank there, its counterpart, which puts them on the buffer for its neighbours. So
+go to one rank there, its counterpart, which puts them in the buffer for its neighbours. So
 as in `pipeline`, a row crosses the slow link once for each node::
 
     node 0: buffer [0 1 2 3]          node 1: buffer [0 1 2 3]

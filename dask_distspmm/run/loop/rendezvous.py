@@ -83,7 +83,7 @@ class RendezvousPlugin(SchedulerPlugin):
         return [said[n] for n in sorted(said)] if len(said) == attempt.ranks else None
 
     async def describe(self, name: str, patience: float = 0) -> dict[str, Any]:
-        """The ranks' mailboxes, once all are taken, and the latest word of progress."""
+        """The ranks' mailboxes, once all are open, and the latest word of progress."""
         deadline = time.monotonic() + patience
         while True:
             attempt = self.attempts.get(name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 
 from dask_distspmm.plan.plan import USAGE, Figures, Plan
 from dask_distspmm.run.reports.diagnosis import Clues
-from dask_distspmm.run.reports.report import IDLE, Hop, Report, Span
+from dask_distspmm.run.reports.report import IDLE, WAITING, Hop, Report, Span
 from dask_distspmm.run.reports.runs import (
     MOST_SPANS,
     Entry,
@@ -76,6 +77,9 @@ class Chain(Entry):
             traffic[np.ix_(own, own)] += report.measured.traffic
             busy[own] += report.busy
             times[own] += report.times
+        paused = _pauses(self.runs)
+        by_client = paused > times[:, WAITING].max(initial=0)
+        times[:, WAITING] += paused
         measured, seconds = [report.measured for report in reports], self.seconds
         tasks = sum(each.n_tasks for each in measured)
         lost = (run.names[address] for run in self.runs for address in run.lost)
@@ -98,10 +102,23 @@ class Chain(Entry):
             hops=self.hops(),
         )
         longest = max(runs, key=lambda run: run.seconds)
-        clues = Clues(longest.clues.awaited, any(run.clues.spilled for run in runs))
+        clues = Clues(
+            "client" if by_client else longest.clues.awaited,
+            any(run.clues.spilled for run in runs),
+            any(run.clues.interrupted for run in runs),
+        )
         report = diagnosed(report, clues)
         self.final = report if self.ended else None
         return report
+
+
+def _pauses(runs: Sequence[Run]) -> float:
+    """The seconds in which all hops so far had ended, and the next was yet to come."""
+    total, until = 0.0, runs[0].started
+    for run in sorted(runs, key=lambda run: run.started):
+        total += max(run.started - until, 0)
+        until = max(until, run.ended or math.inf)
+    return total
 
 
 def _usage(figures: Sequence[Figures]) -> dict[str, int | None]:

@@ -13,6 +13,7 @@ import numpy as np
 from dask.utils import format_bytes, format_time
 
 from dask_distspmm.run.reports.report import (
+    COMPILING,
     EXCHANGING,
     IDLE,
     MULTIPLYING,
@@ -35,17 +36,19 @@ _MANY_TASKS = 20
 class Clues(NamedTuple):
     """What a report doesn't hold."""
 
-    #: The input that came last: "A", "B", "arguments" or "caller".
+    #: The input that came last: one of `_WAITS`.
     awaited: str = "B"
     #: Whether Dask moved any of its data to disk or back.
     spilled: bool = False
+    #: Whether a worker was lost while it ran: not before, and not by retiring.
+    interrupted: bool = False
 
 
 def diagnose(report: Report, clues: Clues) -> tuple[str, str]:
     """The bound, and the sentence."""
     if report.error:
         return "failure", f"It failed with {report.error.rstrip('.')}."
-    if report.lost:
+    if clues.interrupted:
         which = f"{len(report.lost)} workers were"
         which = which if len(report.lost) > 1 else f"Worker {report.lost[0]} was"
         return "loss", (
@@ -54,11 +57,18 @@ def diagnose(report: Report, clues: Clues) -> tuple[str, str]:
         )
     if not (report.times and report.measured.seconds):
         return "", "It has not begun."
+    bound, sentence = _bound(report, clues)
+    left = " (a worker has left, so the bytes aren't the plan's)" * bool(report.lost)
+    return bound, f"{sentence}{left}."
+
+
+def _bound(report: Report, clues: Clues) -> tuple[str, str]:
     times, seconds = np.array(report.times), report.measured.seconds
     hops = max([1, *(hop.last for hop in report.hops if hop.state != "waiting")])
     work = times[:, [MULTIPLYING, PREPARING, OTHER]].sum(1)
     # In a loop all ranks wait for the slowest, and that shows as their exchanging.
-    busiest = work if report.kind == "loop" else seconds - times[:, IDLE]
+    is_loop = report.kind == "loop"
+    busiest = work + times[:, COMPILING] if is_loop else seconds - times[:, IDLE]
     own = _without_latency(times[busiest.argmax()], report, hops)
     kind = int(own.argmax())
 
@@ -70,7 +80,7 @@ def diagnose(report: Report, clues: Clues) -> tuple[str, str]:
     ):
         return "imbalance", _imbalance(report, slowest, usual)
     bound, what, cure = _advice(kind, report, clues, hops)
-    return bound, f"{what} takes {own[kind] / seconds:.0%} of the time: {cure}."
+    return bound, f"{what} takes {own[kind] / seconds:.0%} of the time: {cure}"
 
 
 def _without_latency(times: np.ndarray, report: Report, hops: int) -> np.ndarray:
@@ -96,17 +106,17 @@ def _imbalance(report: Report, worker: int, usual: float) -> str:
         cure = "it is busy with other tasks, so run those elsewhere or at another time"
     return (
         f"Worker {report.names[worker]} works for {format_time(work)} and the others "
-        f"for {format_time(usual)}: {cure}."
+        f"for {format_time(usual)}: {cure}"
     )
 
 
 def _advice(kind: int, report: Report, clues: Clues, hops: int) -> tuple[str, str, str]:
     """The bound, what takes the time, and the cure."""
     name, is_loop = Times._fields[kind], report.kind == "loop"
-    rounds = report.planned.choices.get("rounds")
-    streams = bool(rounds and rounds.value > 1)
+    cache = report.planned.choices.get("cache")
+    on_disk = (cache and cache.value == "disk") or report.measured.bytes_from_cache
     reads = kind == PREPARING or (kind == WAITING and clues.awaited == "A")
-    if reads and (streams or clues.spilled):
+    if reads and (on_disk or clues.spilled):
         cure = "more memory would let the workers keep their operands"
         return "memory", "Reading what doesn't fit in memory", cure
     if kind == WAITING:
@@ -152,9 +162,17 @@ def _scheduling(report: Report, hops: int) -> tuple[str, str]:
 
 
 _WAITS = {
-    "A": ("Waiting for A", "dsp.prepare(A) makes it once, and keeps it on the workers"),
+    "A": (
+        "Waiting for A",
+        "if it fits, dsp.prepare(A) makes it once and keeps it",
+    ),
     "B": ("Waiting for B", "speed up what makes it, or persist it if it is used again"),
     "arguments": ("Waiting for the arguments", "persist those that are used again"),
+    "workers": ("Waiting for workers and operands", "start the workers earlier"),
+    "client": (
+        "Waiting for the client between hops",
+        "build the hops lazily and compute them together, or use dsp.spmd",
+    ),
     "caller": (
         "Waiting for the caller",
         "dsp.cg, dsp.eigsh and dsp.spmd keep the vectors on the workers",
@@ -177,5 +195,8 @@ _LOOPS = {
         "Preparing routes",
         "each call does that, so make fewer, longer calls",
     ),
-    "other": ("The function's own code", "speed that up, or add workers"),
+    "other": (
+        "Work between the products",
+        "add workers, or speed up that code if it is yours",
+    ),
 }

@@ -34,6 +34,7 @@ _READ_A = ("spmm-check", "spmm-sort")
 #: Seconds after a product's end in which one that reads its result continues its chain.
 _PAUSE = 1.0
 _LONGEST_ERROR = 500
+_RETIRING = ("retire-workers", "worker-close-gracefully")
 
 
 class ReportsPlugin(SchedulerPlugin):
@@ -81,13 +82,17 @@ class ReportsPlugin(SchedulerPlugin):
         wanted = [scheduler.tasks[key] for key in keys]
         runs: dict[str, Run] = {}
         notes: dict[str, Note] = {}
+        behind: dict[TaskState, Run] = {}  # the last run that each task needs
         for task in _to_be_run(wanted):
             if (name := task.group.name) not in runs:
                 if not (note := self._note_of(task, notes)):
+                    if found := [behind[s] for s in task.dependencies if s in behind]:
+                        behind[task] = max(found, key=lambda run: run.number)
                     continue
                 kind = Loop if note.title else Run
                 runs[name] = kind(note.title or name, note, scheduler.workers)
             runs[name].outputs.add(task.key)
+            behind[task] = runs[name]
         seen: set[TaskState] = set()
         self.makers = {name: run for name, run in self.makers.items() if _is_warm(run)}
         for name, run in runs.items():
@@ -98,8 +103,9 @@ class ReportsPlugin(SchedulerPlugin):
             for listener in self.listeners * (run.kind == "product"):
                 listener(run.plan, run.keys)
         self.history.trim()
-        if runs and (last := next(reversed(runs.values()))).kind == "product":
-            self.makers |= dict.fromkeys((task.group.name for task in wanted), last)
+        for task in wanted:
+            if task in behind and behind[task].kind == "product":
+                self.makers[task.group.name] = behind[task]
 
     def _note_of(self, task: TaskState, notes: dict[str, Note]) -> Note | None:
         """A task has the note's name, or the note itself if it couldn't be announced."""
@@ -244,7 +250,8 @@ class ReportsPlugin(SchedulerPlugin):
                     run.begin(start)
             elif action == "transfer":  # its bytes come by `log_event`, if they count
                 run.spend(worker, action, start, stop, shown=False)
-            elif action.startswith("disk"):
+            # Dask says "disk" of any slow access.
+            elif action.startswith("disk") and state and state.memory.spilled:
                 run.spend(worker, "spill", start, stop)
                 run.clues = run.clues._replace(spilled=True)
         for worker, step, start, stop, sender, size in records:
@@ -281,8 +288,9 @@ class ReportsPlugin(SchedulerPlugin):
 
     def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
         self.latest.pop(worker, None)
+        has_retired = kwargs.get("stimulus_id", "").startswith(_RETIRING)
         for run in self.running:
-            run.lose(worker)
+            run.lose(worker, suddenly=not has_retired)
 
     def restart(self, scheduler: Scheduler) -> None:
         for run in list(self.running):

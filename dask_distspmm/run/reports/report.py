@@ -39,7 +39,7 @@ class Hop(NamedTuple):
     #: Counted from 1.
     first: int
     last: int
-    #: As a report's, or ``"waiting"`` if it hasn't begun.
+    #: As a report's, or ``"waiting"`` or ``"not run"`` if it hasn't begun.
     state: str
     seconds: float
     residual: float | None = None

@@ -69,8 +69,9 @@ class Entry:
 
     @property
     def stage(self) -> str:
-        is_waiting = self.state == "running" and self.begun is None
-        return "waiting" if is_waiting else self.state
+        if self.begun is not None:
+            return self.state
+        return "waiting" if self.state == "running" else "not run"
 
     def report(self) -> Report:
         """One that has ended gives the same object every time."""
@@ -144,7 +145,7 @@ class Run(Entry):
         #: That of a task which needed this one's result.
         self.later_error: str | None = None
         self.lost: list[str] = []
-        self.clues = Clues()
+        self.clues, self.had_workers = Clues(), bool(alive)
         self.traffic: Counter[tuple[str, str]] = Counter()
         self.usage = dict.fromkeys(USAGE, 0)
         self.busy: defaultdict[str, float] = defaultdict(float)
@@ -204,9 +205,11 @@ class Run(Entry):
             max(now, amount) if figure == "peak_memory" else now + amount
         )
 
-    def lose(self, address: str) -> None:
+    def lose(self, address: str, suddenly: bool = False) -> None:
         if address in self.names and address not in self.lost:
             self.lost.append(address)
+            if suddenly and self.begun:
+                self.clues = self.clues._replace(interrupted=True)
 
     def end(self, state: str) -> None:
         if state == "cancelled" and self.later_error:
@@ -214,7 +217,8 @@ class Run(Entry):
         self.final_progress = 1.0 if state == "finished" else self.progress
         self.state, self.ended = state, time.time()
         if self.inputs:
-            self.fed, self.clues = self.ended, self._clues()
+            self.fed = self.ended
+        self.clues = self._clues()
         if state == "finished":
             self.begin(self.ended)
         for run in self.after:
@@ -270,9 +274,8 @@ class Run(Entry):
         return ()
 
     def _clues(self) -> Clues:
-        return self.clues._replace(
-            awaited=min(self.inputs.values(), default="") or self.clues.awaited
-        )
+        awaited = min(self.inputs.values(), default="") or self.clues.awaited
+        return self.clues._replace(awaited=awaited if self.had_workers else "workers")
 
     def _times(self, seconds: float) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
         """By the workers' own numbers; and the spans in which they waited for inputs."""
@@ -333,7 +336,10 @@ class Loop(Run):
                 for sender, receiver, size in sample.traffic:
                     self.admit(receiver)
                     self.send(sender, receiver, size)
-        return super().report()
+        report = super().report()
+        if self.serves and not self.ended:  # its caller has waited for every product
+            return dataclasses.replace(report, state="finished", progress=1.0)
+        return report
 
     def _times(self, seconds: float) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
         spent = np.zeros((len(self.workers.known), IDLE))

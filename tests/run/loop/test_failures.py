@@ -32,7 +32,7 @@ def leftovers(client):
         return len(tasks) + len(dask_scheduler.plugins["distspmm-rendezvous"].attempts)
 
     def look_at_worker(dask_worker):
-        mailboxes = dask_worker.plugins["distspmm-mailboxes"].taken
+        mailboxes = dask_worker.plugins["distspmm-mailboxes"].open
         return len(mailboxes) + len(dask_worker.state.long_running)
 
     return client.run_on_scheduler(look) + sum(client.run(look_at_worker).values())

@@ -88,7 +88,10 @@ def test_a_worker_that_the_plan_does_not_know_is_counted(client):
     GATE.set()
     C = dsp.matmul(dsp.from_scipy(M, 25), B, granularity="fine", stages=1, move="rows")
     cluster, spec = client.cluster, client.cluster.worker_spec
-    spec.update({f"new {n}": spec.pop(name) for n, name in enumerate(list(spec))})
+    new = {f"new {n}": each for n, each in enumerate(spec.values())}
+    cluster.scale(0)  # first, since only a later worker inherits a place
+    until(lambda: not (cluster.scheduler.workers or cluster.workers))
+    spec.update(new)
     cluster.scale(4)
     until(lambda: {w.name for w in cluster.scheduler.running.copy()} == set(spec))
     assert_close(C.compute(), M @ X)

@@ -88,15 +88,16 @@ def test_a_worker_that_the_plan_does_not_know_is_counted(client):
     GATE.set()
     C = dsp.matmul(dsp.from_scipy(M, 25), B, granularity="fine", stages=1, move="rows")
     cluster, spec = client.cluster, client.cluster.worker_spec
-    new = {f"new {n}": each for n, each in enumerate(spec.values())}
-    cluster.scale(0)  # first, since only a later worker inherits a place
-    until(lambda: not (cluster.scheduler.workers or cluster.workers))
-    spec.update(new)
-    cluster.scale(4)
-    until(lambda: {w.name for w in cluster.scheduler.running.copy()} == set(spec))
+    old, new = set(client.nthreads()), dict(enumerate(spec.values()))
+    while old & set(client.nthreads()):  # again, if a new worker gets an old one's port
+        cluster.scale(0)  # first, since only a later worker inherits a place
+        until(lambda: not (cluster.scheduler.workers or cluster.workers))
+        spec.update(new)
+        cluster.scale(4)
+        until(lambda: {w.name for w in cluster.scheduler.running.copy()} == set(spec))
     assert_close(C.compute(), M @ X)
     (report,) = dsp.reports(client)
-    assert report.measured.topology.sizes == (4, 4)
+    assert report.measured.topology.sizes == (4, 4), (old, report.workers)
     assert [busy > 0 for busy in report.busy] == [False, False, True, True] * 2
     assert report.measured.traffic.sum() > 0
 

@@ -3,14 +3,15 @@
 The URL has what is committed, and the wheel what is in the folder.
 """
 
-import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+from benchmarks.manual import code_of
+
 root = Path(__file__).resolve().parents[1]
-example = re.findall(r"```python\n(.*?)```", (root / "README.md").read_text(), re.S)[0]
+example = code_of(root / "README.md")[0]
 
 
 def python(folder: str, *args: object) -> None:

@@ -1,4 +1,4 @@
-"""The manual's code, for the tests and for `gpu_check`."""
+"""The manual's code, for the checks that run it."""
 
 from __future__ import annotations
 

@@ -60,7 +60,7 @@ class ReportsPlugin(SchedulerPlugin):
         #: By name, each `Note`, pickled. The latest is last.
         self.notes: dict[str, bytes] = {}
         self.note_bytes = 0
-        self.opened = functools.lru_cache(8)(pickle.loads)
+        self.opened: Callable[[bytes], Note] = functools.lru_cache(8)(pickle.loads)
         self.watching: asyncio.Future[Any] | None = None
         scheduler.handlers["distspmm_announce"] = self.announce
         scheduler.handlers["distspmm_reports"] = lambda: pickle.dumps(
@@ -81,11 +81,10 @@ class ReportsPlugin(SchedulerPlugin):
             return
         wanted = [scheduler.tasks[key] for key in keys]
         runs: dict[str, Run] = {}
-        notes: dict[str, Note] = {}
         behind: dict[TaskState, Run] = {}  # the last run that each task needs
         for task in _to_be_run(wanted):
             if (name := task.group.name) not in runs:
-                if not (note := self._note_of(task, notes)):
+                if not (note := self._note_of(task)):
                     if found := [behind[s] for s in task.dependencies if s in behind]:
                         behind[task] = max(found, key=lambda run: run.number)
                     continue
@@ -107,13 +106,11 @@ class ReportsPlugin(SchedulerPlugin):
             if task in behind and behind[task].kind == "product":
                 self.makers[task.group.name] = behind[task]
 
-    def _note_of(self, task: TaskState, notes: dict[str, Note]) -> Note | None:
+    def _note_of(self, task: TaskState) -> Note | None:
         """A task has the note's name, or the note itself if it couldn't be announced."""
         note = (call := call_of(task.run_spec)) and call.note
         if isinstance(note, str):
-            if note not in notes and note in self.notes:
-                notes[note] = self.opened(self.notes[note])
-            return notes.get(note)
+            return self.opened(self.notes[note]) if note in self.notes else None
         if note and WatchingPlugin.name not in self.scheduler.worker_plugins:
             plugin = pickle.dumps(WatchingPlugin())
             self.watching = self.watching or asyncio.ensure_future(

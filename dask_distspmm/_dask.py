@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import operator
@@ -22,7 +21,7 @@ from dask.array import chunk, core, einsumfuncs, routines
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task
-from distributed import Client, default_client
+from distributed import Client
 
 from dask_distspmm.kernels.algebra import transposed
 from dask_distspmm.kernels.checks import is_sparse
@@ -111,25 +110,20 @@ def watch_persist(on_persist: Callable[[Any, Any, Callable[[Any], Any]], Any]) -
 
 
 def watch_clients(on_start: Callable[[Client], None]) -> None:
-    """Have ``on_start`` see each client once it has connected, and the default one now.
+    """Have ``on_start`` see each later client once it has connected, but not a worker's.
 
-    A worker's own clients are left out.
+    One that is connected already is left alone. Its scheduler may be a thread of this
+    process, which could not unpickle anything of ours until the import has ended.
     """
     original = getattr(Client.start, "__wrapped__", Client.start)
-
-    def seen(client: Client) -> None:
-        if not client.id.startswith("Client-worker"):
-            on_start(client)
 
     @functools.wraps(original)
     def start(self: Client, **settings: Any) -> None:
         original(self, **settings)
-        seen(self)
+        if not self.id.startswith("Client-worker"):
+            on_start(self)
 
     Client.start = start  # type: ignore[method-assign]
-    if threading.current_thread() is threading.main_thread():
-        with contextlib.suppress(ValueError):  # there is none
-            seen(default_client())
 
 
 def entry_point(frame: types.FrameType | None, package: str) -> str | None:

@@ -5,6 +5,9 @@ Once this package is imported, ``da.matmul``, ``@``, ``da.dot``, ``da.tensordot`
 arrays that it makes.
 """
 
+from dask_distspmm import _supported  # noqa: F401
+
+# isort: split
 import importlib as _importlib
 import typing as _typing
 
@@ -102,16 +105,21 @@ if not _typing.TYPE_CHECKING:  # which would take any name for one of ours
         return sorted({*globals(), *_ON_DEMAND})
 
 
+_dask.divert(
+    {
+        _da.matmul: _api.on_matmul,
+        _da.tensordot: _api.on_tensordot,
+        _da.einsum: _api.on_einsum,
+        _da.store: _saving.on_store,
+        **_dispatch.handlers(),
+    }
+)
 _options.register_defaults()
 _sizes.register_sizes()
 _serialization.register_device_types()
 _plugins.PLUGINS.append(_dashboard.DashboardPlugin)
-_dask.check_backend()
-_dask.divert(_da.matmul, _api.on_matmul)
-_dask.divert(_da.tensordot, _api.on_tensordot)
-_dask.divert(_da.einsum, _api.on_einsum)
-_dask.divert(_da.store, _saving.on_store)
-_dispatch.install()
+_dispatch.add_methods()
+_dask.cull_exactly()
 _dask.watch_arrays(_dispatch.on_array, _saving.teach_anndata)
 _dask.watch_persist(_matrix.on_persist)
 _dask.watch_clients(_plugins.greet)

@@ -8,8 +8,7 @@ import operator
 import sys
 import threading
 import types
-import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -21,8 +20,10 @@ from dask.array import chunk, core, einsumfuncs, routines
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task
+from dask.typing import Key
 from distributed import Client
 
+from dask_distspmm._supported import refusal
 from dask_distspmm.kernels.algebra import transposed
 from dask_distspmm.kernels.checks import is_sparse
 
@@ -46,6 +47,11 @@ def stock(function: Any) -> Callable[..., Any]:
     """One of Dask's functions as it was before `divert`."""
     # Kept on the function, so that importing this module again finds the original.
     if not hasattr(function, "distspmm_original"):
+        if not isinstance(function, types.FunctionType) or function.__closure__:
+            raise refusal(
+                f"{function!r} is no longer a plain function. Install an older Dask, or "
+                "a newer dask_distspmm, or import it before whatever wraps that function"
+            )
         function.distspmm_original = types.FunctionType(
             function.__code__, function.__globals__, None, function.__defaults__
         )
@@ -54,10 +60,10 @@ def stock(function: Any) -> Callable[..., Any]:
     return original
 
 
-def divert(function: Any, handler: Callable[..., Any]) -> None:
-    """Have one of Dask's functions or methods call ``handler`` with its arguments.
+def divert(handlers: Mapping[Any, Callable[..., Any]]) -> None:
+    """Have each of Dask's functions or methods call its handler; or if one can't, none.
 
-    The function's code is replaced, and not its name, so that a name imported
+    A function's code is replaced, and not its name, so that a name imported
     earlier is diverted too. Dask's own hooks don't serve: ``array_optimize`` runs where
     there is no client, and ``array_plugins`` only after Dask has cut A to match every
     tile of B (a million tasks for a thousand of each); a function there also stops
@@ -67,20 +73,32 @@ def divert(function: Any, handler: Callable[..., Any]) -> None:
     def diverted(*args: Any, _handler: Any, **kwargs: Any) -> Any:
         return _handler(*args, **kwargs)
 
-    original = stock(function)
-    names = {"co_name": function.__name__, "co_qualname": function.__qualname__}
-    function.__signature__ = inspect.signature(original)
-    function.__kwdefaults__ = {"_handler": handler}
-    function.__code__ = diverted.__code__.replace(**names)
+    signatures = {function: inspect.signature(stock(function)) for function in handlers}
+    for function, handler in handlers.items():
+        names = {"co_name": function.__name__, "co_qualname": function.__qualname__}
+        function.__signature__ = signatures[function]
+        function.__kwdefaults__ = {"_handler": handler}
+        function.__code__ = diverted.__code__.replace(**names)
 
 
-def check_backend() -> None:
-    if dask.config.get("array.query-planning", False):
-        warnings.warn(
-            "dask_distspmm doesn't work with Dask's experimental array backend: "
-            "turn array.query-planning off",
-            stacklevel=2,
-        )
+def cull_exactly() -> None:
+    """Mend a shortcut by which Dask submits tasks that nothing needs.
+
+    A layer that is asked for as many keys as it has keeps all of its tasks, though most
+    of those keys may be other layers'. If the scheduler still knows such a task from an
+    earlier graph, where it was fused differently, the new graph fails with a `KeyError`
+    or corrupts the scheduler's state. Slices of one lazy array, computed in turn as
+    AnnData saves them, meet that. The tasks that run are the same either way.
+    """
+    original = getattr(Layer.cull, "__wrapped__", Layer.cull)
+
+    @functools.wraps(original)
+    def cull(self: Layer, keys: set[Key], all_hlg_keys: Collection[Key]) -> Any:
+        if len(keys) == len(self):
+            keys = {key for key in keys if key in self}
+        return original(self, keys, all_hlg_keys)
+
+    Layer.cull = cull  # type: ignore[method-assign]
 
 
 def watch_arrays(*watchers: Callable[[Any, types.FrameType], None]) -> None:
@@ -144,6 +162,13 @@ def einsum_labels(arguments: Sequence[Any]) -> tuple[list[str], str]:
 
 def meta_of(array: Any) -> Any:
     return array._meta
+
+
+def graph_of(array: Any) -> HighLevelGraph:
+    """An array's graph, which its owner may have replaced by a plain mapping."""
+    if isinstance(array.dask, HighLevelGraph):
+        return array.dask
+    return HighLevelGraph.from_collections(array.name, array.dask)
 
 
 def layer_function(layer: Layer) -> Any:

@@ -67,8 +67,6 @@ def matmul(a: Any, b: Any, *, reduce: str = "sum", **options: Any) -> Any:
         Whether float32 is rounded to half its size between nodes.
     steps : "auto" or int, optional
         Passes over each block, each with the rows that have arrived by then.
-    panels : "auto" or int, optional
-        Accepted, and has no effect.
     topology : Topology, optional
         Which workers share a node, if not those that share a host.
 
@@ -140,8 +138,7 @@ def on_matmul(a: Any, b: Any) -> Any:
 
 
 def on_tensordot(lhs: Any, rhs: Any, axes: Any = 2) -> Any:
-    pair = _one_axis_each(axes)
-    if pair is None or not _is_claimed(lhs, rhs):
+    if not _is_claimed(lhs, rhs) or (pair := _one_axis_each(axes)) is None:
         return _stock_tensordot(lhs, rhs, axes)
     a, b = _plain(lhs, rhs)
     normal = np.lib.array_utils.normalize_axis_index

@@ -13,8 +13,6 @@ distspmm:
   wire: exact
   # Passes over each block of A, each with the rows that have arrived.
   steps: auto
-  # Has no effect.
-  panels: auto
   # The most memory for each worker, such as "8GiB". On "auto" it is the worker's own
   # limit, or without a cluster half of the machine's memory, or all of its GPU's.
   memory: auto

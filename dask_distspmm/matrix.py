@@ -89,13 +89,13 @@ def is_checked(array: da.Array) -> bool:
 
 
 def _notes(array: da.Array) -> Any:
-    layer = array.dask.layers.get(array.name)
+    layer = _dask.graph_of(array).layers.get(array.name)
     return getattr(layer, "collection_annotations", None) or {}
 
 
 def chunks_newly_read(array: da.Array) -> Any:
     """Those of our array that this one is made from; None if `ours` has heard of it."""
-    graph = array.dask
+    graph = _dask.graph_of(array)
     if _OURS in _notes(array):
         return None
     names, seen = list(graph.dependencies.get(array.name, ())), set()
@@ -116,7 +116,7 @@ def on_persist(
     array: da.Array, chunks: Mapping[Any, Any], rebuild: Callable[[Any], da.Array]
 ) -> da.Array:
     """``array.persist()``, given its ``chunks``, with all that was known of it."""
-    matrix = matrix_of(array.dask, array.name)
+    matrix = matrix_of(_dask.graph_of(array), array.name)
     if matrix and isinstance(chunks, dict) and (array.name, 0, 0) in chunks:
         layer = MatrixLayer(chunks, matrix)
         chunks = HighLevelGraph({array.name: layer}, {array.name: set()})

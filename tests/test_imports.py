@@ -11,7 +11,7 @@ import dask_distspmm
 ROOT = Path(dask_distspmm.__file__).parent
 #: A module may import only from its own level, and from those before it.
 LEVELS = [
-    {"kernels"},
+    {"kernels", "_supported"},
     {"plan"},
     {"_dask", "matrix"},
     {"run"},

@@ -76,7 +76,6 @@ def cases(draw):
     M, X = uneven(M), dense((inner, 4))
     options = {name: draw(st.sampled_from(values)) for name, values in CHOICES.items()}
     options["steps"] = draw(st.sampled_from(["auto", 1, 2, 3, 7]))
-    options["panels"] = draw(st.sampled_from(["auto", 1, 2]))
     row_chunks = draw(st.sampled_from([1, 4, 9]) | lengths(rows))
     a_chunks = (row_chunks, draw(st.just(-1) | lengths(inner)))
     b_chunks = (

@@ -162,9 +162,15 @@ _READING_NOTHING = (
 _NAMES = {function.__name__ for function in _OURS}
 
 
-def install() -> None:
-    for function, handler in _OURS.items():
-        _dask.divert(function, partial(_dispatch, function, handler))
+def handlers() -> dict[Any, Callable[..., Any]]:
+    """For `_dask.divert`."""
+    return {
+        function: partial(_dispatch, function, handler)
+        for function, handler in _OURS.items()
+    }
+
+
+def add_methods() -> None:
     da.Array.diagonal = property(_diagonal)  # type: ignore[attr-defined]
 
 

@@ -24,6 +24,7 @@ from dask_distspmm.run.cluster.plugins import teach
 from dask_distspmm.run.cluster.state import ClusterState, state_of
 from dask_distspmm.run.cluster.topology import Topology
 from dask_distspmm.run.exchange import Fetcher, Lost
+from dask_distspmm.run.resources import off_the_pool
 
 _ROWS, _PER_ROW, _REACH = 100_000, 16, 20_000
 _NARROW, _WIDE = 4, 128
@@ -31,6 +32,7 @@ _CHAIN, _CROWD = 12, 96
 _FIRST_BYTES, _MOST_BYTES, _LONG_ENOUGH = 1 << 20, 64 << 20, 0.15
 
 
+@off_the_pool()
 def calibrate(client: Client) -> Topology:
     """Measure the cluster's links, its scheduler and its workers, for the selector.
 

@@ -54,8 +54,8 @@ def optimize(x: da.Array) -> da.Array:
     """
     if not isinstance(x, da.Array):
         raise TypeError(f"optimize takes a Dask array, not {type(x).__name__}")
-    rewrite = _Rewrite(x.dask)
-    for name in TopologicalSorter(x.dask.dependencies).static_order():
+    rewrite = _Rewrite(graph := _dask.graph_of(x))
+    for name in TopologicalSorter(graph.dependencies).static_order():
         rewrite.visit(name)
     if x.name in rewrite.products:
         return rewrite.products[x.name]

@@ -46,6 +46,7 @@ from dask_distspmm.run.cluster.pinning import pinned_task
 from dask_distspmm.run.cluster.state import ClusterState, cluster_state
 from dask_distspmm.run.moving import chunk_to_gpu
 from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.resources import off_the_pool
 from dask_distspmm.run.stacking import on_top, run_all
 
 #: A block row's shape, some of its row boundaries, and the nonzeros above each.
@@ -88,6 +89,7 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
     return prepared_in(as_matrix(A, "prepare"), chunks)
 
 
+@off_the_pool()
 def prepared_in(A: da.Array, chunks: _Chunks) -> da.Array:
     dtype, kind = computing_dtype(A.dtype), csr_kind(_dask.meta_of(A))
     cluster = cluster_state(futures_of(A))

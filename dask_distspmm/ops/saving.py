@@ -19,6 +19,7 @@ from dask.tokenize import tokenize
 from distributed import futures_of
 
 from dask_distspmm import _dask
+from dask_distspmm.run.resources import off_the_pool
 
 _LOCAL = ("threads", "threading", "sync", "synchronous", "single-threaded")
 _is_taught = False
@@ -48,14 +49,23 @@ def teach_anndata(*_: Any) -> None:
 
 
 def on_store(sources: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("scheduler") in _LOCAL and kwargs.get("compute", True):
-        is_one = isinstance(sources, da.Array)
-        sources = _fetched(sources) if is_one else [_fetched(x) for x in sources]
-    return _dask.stock(da.store)(sources, *args, **kwargs)
+    store = _dask.stock(da.store)
+    is_one = not isinstance(sources, list | tuple)
+    arrays = [sources] if is_one else sources
+    is_local = kwargs.get("scheduler") in _LOCAL and kwargs.get("compute", True)
+    if not (is_local and any(map(_futures, arrays))):
+        return store(sources, *args, **kwargs)
+    with off_the_pool():
+        arrays = [*map(_fetched, arrays)]
+        return store(arrays[0] if is_one else arrays, *args, **kwargs)
+
+
+def _futures(x: Any) -> list[Any]:
+    return futures_of(x) if isinstance(x, da.Array) else []
 
 
 def _fetched(x: Any) -> Any:
-    if not isinstance(x, da.Array) or not (inputs := futures_of(x)):
+    if not (inputs := _futures(x)):
         return x
     futures = {f.key: f for f in futures_of(inputs[0].client.persist(x))}
     name = f"fetch-{tokenize(x.name)}"

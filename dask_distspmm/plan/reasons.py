@@ -71,7 +71,6 @@ def explain(
         else:
             reason = _NO_CHOICE[name]
         choices[name] = Choice(value, f"{reason}.")
-    choices["panels"] = Choice(1, "All of a row's columns travel together.")
     wire = wishes["wire"]
     why = "Values are rounded only on request" if wire == "exact" else _ASKED
     choices["wire"] = Choice(wire, f"{why}.")
@@ -109,5 +108,5 @@ def explain_memory(problem: Problem, schedule: Schedule) -> dict[str, Choice]:
 def plainly(reason: str) -> dict[str, Choice]:
     """For a product whose tiles are left to Dask."""
     values = {"placement": "keep", "granularity": "coarse", "stages": 1, "move": "rows"}
-    values |= {"steps": 1, "panels": 1, "wire": "exact", "rounds": 1, "cache": "memory"}
+    values |= {"steps": 1, "wire": "exact", "rounds": 1, "cache": "memory"}
     return {name: Choice(value, reason) for name, value in values.items()}

@@ -33,6 +33,7 @@ from distributed.comm import Comm
 from distributed.core import clean_exception, error_message, send_recv
 from distributed.metrics import time as clock
 from distributed.protocol import to_serialize
+from distributed.worker import get_data_from_worker
 
 from dask_distspmm.kernels import segments
 from dask_distspmm.kernels.memory import sharing
@@ -103,6 +104,8 @@ class _Reply(NamedTuple):
     #: Whether its sender waits to hear that it has arrived.
     awaited: bool = False
     error: Any = None
+    #: Whether the peer lacks this package, and so can make no call.
+    lacking: bool = False
 
 
 @dataclass
@@ -298,6 +301,8 @@ class Exchange(WorkerPlugin):
         request = (call, trace.stamp, segments.host() if maps else None)
         try:
             reply = await self._request(address, pickle.dumps(request))
+            if reply.lacking:
+                return await self._make_instead(address, call, trace)
         except lending.Unmappable as error:
             logger.info("Rows from %s will be sent, and not mapped: %s", address, error)
             self.unmappable.add(address)
@@ -317,6 +322,16 @@ class Exchange(WorkerPlugin):
                 (self.worker.address, "transfer", *times, address, size)
             )
         return reply.value
+
+    async def _make_instead(self, address: str, call: Call, trace: _Trace) -> Any:
+        """Here, from whole chunks that are fetched as Dask fetches them."""
+        if call.function is not itself or not isinstance(call.args[0], Elsewhere):
+            return await self._make(call, trace)
+        key, worker = call.args[0].key, self.worker
+        answer: Any = await get_data_from_worker(worker.rpc, [key], address)
+        if key not in answer.get("data", ()):
+            raise Lost(f"{address} doesn't give {key}")
+        return answer["data"][key]
 
     async def _connect(self, address: str) -> Comm:
         patient = address in self.slow
@@ -345,6 +360,8 @@ class Exchange(WorkerPlugin):
                 serializers=pool.serializers,
                 deserializers=pool.deserializers,
             )
+            if "lacking" in answer:
+                return _Reply(lacking=True)
             if "reply" not in answer:
                 return _Reply(error=answer)
             reply: _Reply = pickle.loads(answer["reply"])

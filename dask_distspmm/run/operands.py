@@ -47,7 +47,7 @@ class Operand:
     def of(cls, array: da.Array) -> Operand:
         on_device = is_on_device(_dask.meta_of(array))
         return cls(
-            array.dask, array.name, array.chunks, array.dtype, on_device
+            _dask.graph_of(array), array.name, array.chunks, array.dtype, on_device
         ).located()
 
     def located(self) -> Operand:

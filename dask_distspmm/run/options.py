@@ -22,8 +22,8 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "move": ("auto", "rows", "sums", "both"),
     "wire": ("exact", "bfloat16"),
 }
-_COUNTS, _MOST = ("steps", "panels"), 1024
-_KEYWORDS = (*_CHOICES, *_COUNTS, "topology")
+_MOST_STEPS = 1024
+_KEYWORDS = (*_CHOICES, "steps", "topology")
 _CONFIG_ONLY = ("rewrite", "shared-memory", "gpu-kernel", "progress", "memory")
 
 
@@ -54,7 +54,6 @@ class Options:
                     f"the options are {', '.join(_CONFIG_ONLY)}, {known}"
                 )
         topology = values.pop("topology", None)
-        values.pop("panels", None)  # accepted, but steps do what it did
         return cls(Wishes(**values), topology)
 
     def check_wire(self, dense: np.dtype[Any], result: np.dtype[Any]) -> None:
@@ -71,10 +70,11 @@ def _checked(name: str, value: Any) -> Any:
         return parse(value)
     is_number = isinstance(value, Integral) and not isinstance(value, bool)
     plain = int(value) if is_number else value if isinstance(value, str) else None
-    if name in _COUNTS:
-        if plain != "auto" and not (is_number and 1 <= int(value) <= _MOST):
+    if name == "steps":
+        if plain != "auto" and not (is_number and 1 <= int(value) <= _MOST_STEPS):
             raise ValueError(
-                f"{name} must be 'auto' or a whole number from 1 to {_MOST}, not {value!r}"
+                f"steps must be 'auto' or a whole number from 1 to {_MOST_STEPS}, "
+                f"not {value!r}"
             )
     elif plain not in _CHOICES[name]:
         raise ValueError(f"{name} must be one of {_CHOICES[name]}, not {value!r}")

@@ -12,12 +12,13 @@ import asyncio
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 from dask.task_spec import Task
 from dask.typing import Key
 from distributed import SchedulerPlugin, Status
 
+from dask_distspmm.run.cluster.admission import AdmissionPlugin
 from dask_distspmm.run.cluster.names import (
     DIRECTORIES,
     KEEPER,
@@ -133,6 +134,8 @@ class PinningPlugin(SchedulerPlugin):
     async def start(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.successors = Successors()
+        self.admission = cast(AdmissionPlugin, scheduler.plugins[AdmissionPlugin.name])
+        self.admission.listeners.append(self)
 
     def update_graph(
         self, scheduler: Scheduler, *, tasks: list[Key], stimulus_id: str, **kwargs: Any
@@ -197,18 +200,16 @@ class PinningPlugin(SchedulerPlugin):
         }
         self.scheduler.transitions(spent, f"{STALE}-{time.time()}")
 
-    def remove_worker(
-        self, scheduler: Scheduler, worker: str, *, stimulus_id: str, **kwargs: Any
-    ) -> None:
+    def left(self, worker: str) -> None:
         self.successors.left(worker)
         self._readmit(lambda restriction: worker in restriction)
 
-    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
+    def joined(self, worker: str) -> None:
         if self.successors.joined(worker):
             self._readmit(lambda r: self._now(r.pin.address) == worker)
 
     def _now(self, address: str | None) -> str | None:
-        return self.successors.now(address, self.scheduler.workers)
+        return self.successors.now(address, self.admission.able)
 
     def _readmit(self, concerned: Callable[[_Restriction], bool]) -> None:
         self._admit(
@@ -221,7 +222,8 @@ class PinningPlugin(SchedulerPlugin):
         )
 
     def _restrict(self, pinned: Iterable[tuple[TaskState, Pin]]) -> None:
-        standins = sorted(worker.address for worker in self.scheduler.running)
+        running = {worker.address for worker in self.scheduler.running}
+        standins = sorted(running & self.admission.able)
         for task, pin in pinned:
             if isinstance(task.worker_restrictions, _Restriction):
                 task.worker_restrictions = None
@@ -237,6 +239,7 @@ class PinningPlugin(SchedulerPlugin):
             elif standins:
                 restriction = _Restriction([standins[pin.rank % len(standins)]])
             else:
+                self.admission.restrict(task)
                 continue
             restriction.pin = pin
             task.worker_restrictions = restriction

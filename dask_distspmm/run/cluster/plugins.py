@@ -11,9 +11,10 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from dask.typing import Key
-from distributed import Client, SchedulerPlugin, Status
+from distributed import Client, SchedulerPlugin, Status, Worker
 
 from dask_distspmm.run.cache import Cache
+from dask_distspmm.run.cluster.admission import AdmissionPlugin, installer
 from dask_distspmm.run.cluster.directories import DirectoriesPlugin
 from dask_distspmm.run.cluster.keeping import KeepingPlugin
 from dask_distspmm.run.cluster.pinning import PinningPlugin
@@ -64,10 +65,11 @@ class StatePlugin(SchedulerPlugin):
                 await asyncio.sleep(0.001)
         tasks = [self.scheduler.tasks.get(key) for key in keys]
         pinning: Any = self.scheduler.plugins[PinningPlugin.name]
+        lacking = pinning.admission.lacking
+        able = [w for w in self.scheduler.workers.values() if w.address not in lacking]
+        running = [w for w in able if w.status == Status.running]
         # A pause ends, so if all are paused a product is still to be planned for them.
-        paused = [
-            w for w in self.scheduler.workers.values() if w.status == Status.paused
-        ]
+        paused = [w for w in able if w.status == Status.paused]
         return {
             "workers": [
                 (
@@ -78,7 +80,7 @@ class StatePlugin(SchedulerPlugin):
                     w.memory_limit or 0,
                     *self.known.get(w.address, ()),
                 )
-                for w in self.scheduler.running or paused
+                for w in running or paused
             ],
             "homes": [pinning.home_of(task) for task in tasks],
             "sizes": [task.nbytes if task else -1 for task in tasks],
@@ -86,28 +88,29 @@ class StatePlugin(SchedulerPlugin):
         }
 
 
-#: In order. The workers get theirs with the first product, since that has them import us.
+#: The scheduler's, in order.
 PLUGINS: list[Any] = [
+    AdmissionPlugin,
     PinningPlugin,
     KeepingPlugin,
     DirectoriesPlugin,
     StatePlugin,
     ReportsPlugin,
-    WatchingPlugin,
     RendezvousPlugin,
-    Exchange,
-    Cache,
-    Mailboxes,
 ]
-
-
-def _of_the_scheduler() -> list[SchedulerPlugin]:
-    return [plugin() for plugin in PLUGINS if issubclass(plugin, SchedulerPlugin)]
+#: The workers get theirs with the first product, since that has them import us.
+_OF_WORKERS = (WatchingPlugin, Exchange, Cache, Mailboxes)
 
 
 async def equip(scheduler: Scheduler) -> None:
-    for plugin in _of_the_scheduler():
-        await scheduler.register_scheduler_plugin(plugin, idempotent=True)
+    for plugin in PLUGINS:
+        await scheduler.register_scheduler_plugin(plugin(), idempotent=True)
+
+
+async def equip_worker(worker: Worker) -> None:
+    for plugin in _OF_WORKERS:
+        if plugin.name not in worker.plugins:
+            await worker.plugin_add(plugin(), plugin.name, catch_errors=False)
 
 
 def greet(client: Client) -> None:
@@ -119,8 +122,8 @@ def greet(client: Client) -> None:
     if client.asynchronous or client.status != "running":
         return
     try:
-        for plugin in _of_the_scheduler():
-            client.register_plugin(plugin)
+        for plugin in PLUGINS:
+            client.register_plugin(plugin())
     except Exception as error:
         logger.info("The scheduler can't run dask_distspmm's plugins: %r", error)
 
@@ -153,6 +156,7 @@ def ask(client: Client, question: str, **arguments: Any) -> Any:
     if _installed.get(client) != (stream := id(client.scheduler_comm)):
         for plugin in PLUGINS:
             client.register_plugin(plugin())
+        client.register_plugin(installer(__name__))
         _installed[client] = stream
         _announced.pop(client, None)
     return client.sync(getattr(client.scheduler, f"distspmm_{question}"), **arguments)

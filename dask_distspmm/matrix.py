@@ -20,10 +20,8 @@ class History(NamedTuple):
     """What `update` needs to know of a prepared array, and of no other values."""
 
     name: str
-    #: For each block: whether it is canonical and free of zeros, and how many updates
-    #: the scheduler remembers in order to make it again.
+    #: For each block, whether its entries are sorted and distinct.
     tidy: tuple[bool, ...]
-    ages: tuple[int, ...]
     #: Each block's nonzeros when the rows were last cut.
     cut_for: tuple[int, ...]
     #: The row counts that `prepare` gave it, which later cuts take after.

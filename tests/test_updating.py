@@ -1,5 +1,8 @@
 """`update` gives SciPy's sum, and stays as small and as even as `prepare` would be."""
 
+import os
+import signal
+
 import dask
 import numpy as np
 import pytest
@@ -43,15 +46,37 @@ def changes(M, count, rng, rows=None):
     )
 
 
+def plus(M, delta):
+    """SciPy's sum, but with every entry of either that hasn't cancelled."""
+    stored, total = np.zeros(M.shape, bool), (M + delta).toarray()
+    for term in (M, delta):
+        stored[term.tocoo().coords] = True
+    stored &= (total != 0) | (delta.toarray() == 0)
+    return sp.csr_array((total[stored], stored.nonzero()), M.shape)
+
+
 def keys(A):
     return [future.key for future in futures_of(A)]
 
 
+def lose(client, A):
+    """As if the workers that hold it had died."""
+
+    def drop(keys, dask_scheduler):
+        dask_scheduler.transitions(dict.fromkeys(keys, "released"), "test")
+
+    client.run_on_scheduler(drop, keys(A))
+
+
+def remembered(keys, dask_scheduler):
+    recipes = [dask_scheduler.tasks[key].run_spec.args[0] for key in keys]
+    return sum(len(patch.places) for recipe in recipes for patch in recipe.patches)
+
+
 @pytest.mark.parametrize("form", ["coo", "duplicates", "lazy", "grid"])
 def test_it_equals_scipy(backend, scheduler, form):
-    delta = changes(
-        M := sp.csr_array(matrix(60, 50, 0.2).ceil()), 20, np.random.default_rng(0)
-    )
+    M = sp.csr_array(np.ceil(matrix(60, 50, 0.2).toarray()))
+    delta = changes(M, 20, np.random.default_rng(0))
     given = {
         "coo": lambda: delta.tocoo(),
         "duplicates": lambda: with_duplicates(delta),
@@ -81,10 +106,9 @@ def test_any_changes(shape, densities, dtypes, chunks):
     with dask.config.set(scheduler="sync"):
         A = dsp.prepare(expected, chunks)
         for n in range(1, len(densities)):
-            A, expected = (
-                dsp.update(A, made(n, dtypes[1])),
-                expected + made(n, dtypes[1]),
-            )
+            delta = made(n, dtypes[1])
+            delta.data[n::7] = 0
+            A, expected = dsp.update(A, delta), plus(expected, delta)
             assert_same_entries(A.compute(), expected)
 
 
@@ -107,9 +131,17 @@ def test_only_touched_blocks_and_routes_are_new(client):
 
 def test_other_values_in_a_prepared_pattern(client):
     delta = entries(M, [0], [0], [1])
-    assert_same_entries(
-        dsp.update((0 * dsp.prepare(M)).persist(), delta).compute(), delta
-    )
+    changed = dsp.update((0 * dsp.prepare(M)).persist(), delta)
+    assert_same_entries(changed.compute(), plus(0 * M, delta))
+
+
+def test_duplicates_that_cancel_leave_no_entry(scheduler):
+    def row(columns, values):
+        return sp.csr_array((values, columns, [0, len(values)]), (1, 6))
+
+    A = dsp.prepare(row([0, 0, 1, 1, 2], [1.0, -1, 0, 0, 0]))
+    changed = dsp.update(A, row([2, 2, 3, 3, 4, 4], [1.0, -1, 1, -1, 0, 0]))
+    assert_same_entries(changed.compute(), row([1, 2, 4], [0.0, 0, 0]))
 
 
 def test_many_updates_leave_few_tasks_and_even_blocks(client):
@@ -123,18 +155,22 @@ def test_many_updates_leave_few_tasks_and_even_blocks(client):
     assert_same_entries(A.compute(), expected)
     sizes = np.diff(expected.indptr[np.cumsum([0, *A.chunks[0]])])
     assert sizes.max() < 1.25 * sizes.mean()
-    assert max(tasks) < 100
-    assert min(tasks[-10:]) < 15
+    assert max(tasks) < 50
+    assert (
+        max(client.run(lambda dask_worker: len(dask_worker.state.tasks)).values()) < 20
+    )
+    lose(client, A)
+    assert_same_entries(A.compute(), expected)
 
 
-def test_a_delta_made_from_the_matrix_is_forgotten_too(client, monkeypatch):
-    monkeypatch.setattr(updating, "_REMEMBERED", 2)
+def test_a_delta_made_from_the_matrix_is_forgotten_too(client):
     expected = matrix(40, 40, 0.5)
-    first = entries(expected, [0], [0], [1])  # so that the blocks' ages differ
-    A, expected = dsp.update(expected, first), expected + first
-    for _ in range(5):  # the second and the fifth forget
+    A = dsp.prepare(expected)
+    before = task_count(client)
+    for _ in range(5):
         A, expected = dsp.update(A, -0.1 * A.T), expected - 0.1 * expected.T
-    until(lambda: task_count(client) < 10)
+    until(lambda: task_count(client) <= before + A.numblocks[0])
+    lose(client, A)
     assert_close(A.compute().toarray(), expected.toarray())
 
 
@@ -144,7 +180,7 @@ def test_new_cuts_are_even_and_take_after_the_first(scheduler, chunks):
     first = A = dsp.prepare(expected, chunks)
     for n in range(1, 4):  # each crowds other rows
         crowded = (np.arange(1000) // 250 == n)[:, None]
-        delta = sp.csr_array(matrix(1000, 200, 0.1 * 2**n, seed=n) * crowded)
+        delta = sp.csr_array(matrix(1000, 200, 0.1 * 2**n, seed=n).toarray() * crowded)
         A, expected = dsp.update(A, delta), expected + delta
         sizes = np.diff(expected.indptr[np.cumsum([0, *A.chunks[0]])])
         assert sizes.max() < 1.5 * expected.nnz / first.numblocks[0]
@@ -158,7 +194,7 @@ def test_blocks_go_home_after_dask_has_kept_their_copies_instead(client):
         dask_scheduler.request_remove_replicas(home, [key], stimulus_id="test")
 
     A, step = dsp.prepare(M), sp.csr_array(np.ones(M.shape))
-    for _ in range(updating._REMEMBERED):
+    for _ in range(8):
         A = dsp.update(A, step)
     first = futures_of(A)[0]
     ((home,),) = client.who_has([first]).values()
@@ -173,21 +209,75 @@ def test_blocks_go_home_after_dask_has_kept_their_copies_instead(client):
     assert len(set(state_of(client, keys(A)).homes.values())) == 2
 
 
+@settings(max_examples=12)
+@given(
+    st.lists(
+        st.tuples(
+            st.sampled_from(["few", "crowd", "undo", "lazy", "large", "cast", "lose"]),
+            st.integers(0, 99),
+        ),
+        min_size=3,
+        max_size=10,
+    )
+)
+def test_a_lost_matrix_is_made_again_to_the_bit_after_any_updates(client, history):
+    first = matrix(200, 120, 0.03, "f4")
+    A = dsp.prepare(with_duplicates(first), 40)
+    for step, seed in history:
+        rng, now = np.random.default_rng(seed), A.compute()
+        crowded = (np.arange(200) // 50 == seed % 4)[:, None]
+        deltas = {
+            "few": changes(first, 5, rng),
+            "crowd": sp.csr_array(
+                matrix(200, 120, 0.5, "f4", seed).toarray() * crowded
+            ),
+            "undo": sp.csr_array(-now.multiply(crowded).toarray()),
+            "lazy": dsp.from_scipy(changes(first, 5, rng), 70) / np.float32(3),
+            "large": dsp.from_scipy(matrix(200, 120, 1, "f4", seed)),
+            "cast": matrix(200, 120, 0.001, "f8", seed),
+        }
+        if step == "lose":
+            lose(client, A)
+        else:
+            A = dsp.update(A, deltas[step])
+    before = A.compute()
+    lose(client, A)
+    after = A.compute()
+    for part in ("indptr", "indices", "data"):
+        np.testing.assert_array_equal(getattr(after, part), getattr(before, part))
+
+
+def test_entries_that_came_and_went_are_not_remembered(client):
+    A, window = dsp.prepare(band := sp.csr_array(sp.eye_array(1000))), []
+    for n in range(40):
+        window.append(entries(band, range(0, 1000, 100), [n + 1] * 10, [1] * 10))
+        A = dsp.update(A, window[-1] - window.pop(0) if n > 1 else window[-1])
+    assert client.run_on_scheduler(remembered, keys(A)) <= 3 * 20
+    lose(client, A)
+    assert_same_entries(A.compute(), band + sum(window))
+
+
 @pytest.mark.slow
-def test_a_lost_block_is_made_again_until_its_past_is_forgotten():
-    local = {"dashboard_address": "127.0.0.1:0", "silence_logs": 60, "processes": False}
-    step = sp.csr_array(np.ones(M.shape))
+@pytest.mark.parametrize("leaving", ["one is killed", "all but one retire", "all go"])
+def test_every_version_outlives_its_workers(leaving):
+    local = {"dashboard_address": "127.0.0.1:0", "silence_logs": 60}
+    rng = np.random.default_rng(0)
     with Client(n_workers=3, threads_per_worker=1, **local) as client:
-        young = old = dsp.update(dsp.update(M, step), step)
-        for _ in range(updating._REMEMBERED):
-            old = dsp.update(old, step)
-        (home,) = client.who_has(futures_of(old)[:1]).popitem()[1]
-        (worker,) = (w for w in client.cluster.workers.values() if w.address == home)
-        client.sync(worker.close)
-        until(lambda: len(client.nthreads()) == 2)
-        assert_same_entries(dsp.update(young, step).compute(), M + step + step + step)
-        with pytest.raises(RuntimeError, match="last 8 updates are remembered"):
-            old.compute()
+        A, expected, kept = dsp.prepare(M), M, []
+        for n in range(30):
+            delta = changes(expected, 3, rng)
+            A, expected = dsp.update(A, delta), expected + delta
+            kept += [(A, expected)] * (n % 10 == 9)
+        if leaving == "one is killed":
+            os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
+        else:
+            client.cluster.scale(int(leaving != "all go"))
+            until(lambda: len(client.nthreads()) == (leaving != "all go"))
+            client.cluster.scale(1)
+        for A, expected in kept:
+            assert_same_entries(dsp.update(A, M).compute(), expected + M)
+            assert_close((A @ X).compute(), expected @ X)
+        client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.validate_state())
 
 
 def test_errors():

@@ -42,6 +42,7 @@ from dask_distspmm.plan.cuts import (
 )
 from dask_distspmm.plan.statistics import Footprint, sample_profile
 from dask_distspmm.run import steps
+from dask_distspmm.run.cluster.names import PREPARED
 from dask_distspmm.run.cluster.pinning import pinned_task
 from dask_distspmm.run.cluster.state import ClusterState, cluster_state
 from dask_distspmm.run.moving import chunk_to_gpu
@@ -105,7 +106,7 @@ def prepared_in(A: da.Array, chunks: _Chunks) -> da.Array:
     matrix = Matrix(
         {(i, 0): footprint for i, footprint in enumerate(prints)},
         _needs(blocks, workers, cluster),
-        History(blocks.name, tidy, (0,) * len(sizes), sizes, model),
+        History(blocks.name, tidy, sizes, model),
     )
     return prepared(dict(blocks.dask), matrix, blocks.chunks, _dask.meta_of(blocks))
 
@@ -179,7 +180,7 @@ def _rebalanced(
     else:
         lengths = _lengths(profile, given, meta.dtype.itemsize, cluster, chunks)
     workers = assigned(nonzeros_of(lengths, *profile), len(cluster.addresses) or 1)
-    name, cut_name, layer = _new_name("prepare"), _new_name("cut"), {}
+    name, cut_name, layer = f"{PREPARED}-{uuid.uuid4().hex}", _new_name("cut"), {}
     for i, pieces in enumerate(overlaps(given, lengths)):
         parts = []
         for s, span in pieces:
@@ -292,6 +293,6 @@ def footprint_of(chunk: Any) -> Footprint:
 
 
 def _noted(chunk: Any) -> tuple[Footprint, bool]:
-    """With whether the chunk is canonical and free of zeros."""
+    """With whether the chunk is canonical."""
     host = chunk.get() if is_on_device(chunk) else chunk
-    return footprint_of(host), bool(host.has_canonical_format and host.data.all())
+    return footprint_of(host), bool(host.has_canonical_format)

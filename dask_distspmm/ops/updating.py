@@ -1,23 +1,26 @@
 """`update`: change some entries of a prepared matrix.
 
 A block that a delta touches is merged with its part where it lies. The others keep their
-futures. The scheduler remembers how each block was made, to make it again if its worker
-dies, so a long run of updates would be a long chain of tasks. It is cut now and then.
+futures. Each merge tells the scheduler what it has changed, from which `lineage` can make
+the block again if its worker dies.
 """
 
 from __future__ import annotations
 
-import dataclasses
+import functools
+import math
+import pickle
 import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
+import scipy.sparse
 from dask.base import get_scheduler
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
-from distributed import Future, get_worker
+from distributed import Future, futures_of, get_worker
 
 from dask_distspmm import _dask
 from dask_distspmm.arrays.blockwise import Form, adopted, as_matrix, holds_sparse
@@ -33,14 +36,17 @@ from dask_distspmm.ops.preparation import (
     prepared_in,
     rows_needed,
 )
-from dask_distspmm.plan.cuts import UNEVEN
+from dask_distspmm.plan.cuts import UNEVEN, overlaps
+from dask_distspmm.run.cluster.lineage import Patch, Piece, Recipe
+from dask_distspmm.run.cluster.names import CHANGED, UPDATED
 from dask_distspmm.run.cluster.pinning import pinned_task
+from dask_distspmm.run.cluster.plugins import ask
 from dask_distspmm.run.cluster.state import ClusterState, cluster_state, current_client
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.resources import keep_freed_memory, off_the_pool
 
-#: The most updates of a block that the scheduler remembers.
-_REMEMBERED = 8
+#: A lazy delta's part with more entries is remembered by its tasks, which take less memory.
+_FEW_ENTRIES = 4096
 #: Rows are cut again when a block has grown so many times more than the average one.
 _OUTGROWN = 1.5
 #: So few nonzeros make no block lopsided.
@@ -55,13 +61,18 @@ class _Entries(NamedTuple):
     values: np.ndarray
 
 
-class _Gone(RuntimeError):
-    """A block without a past isn't on its worker."""
+class _Step(NamedTuple):
+    """The keys of a merge and of the block that it changes, for its `Recipe`."""
+
+    key: Key
+    source: Any
+    #: The most entries that are worth a recipe. Negative if the block can have none.
+    most_to_tell: float
 
 
 @off_the_pool()
 def update(A: Any, delta: Any) -> da.Array:
-    """The prepared matrix ``A + delta``, without zeros, and without preparing it again.
+    """The prepared matrix ``A + delta``, without preparing it again.
 
     Only the blocks that ``delta`` touches are made anew. A stays valid, and shares the
     others. Once the blocks have grown uneven, the rows are cut again. Blocks until done.
@@ -71,17 +82,12 @@ def update(A: Any, delta: Any) -> da.Array:
     A : Dask array of sparse chunks, or a sparse matrix in memory
         Unless it comes from `prepare` or `update`, it is prepared first.
     delta : sparse matrix of A's shape, in memory or a Dask array
-        To remove an entry, give its negative.
+        To remove an entry, give its negative. Zeros that either stores stay stored.
 
     Returns
     -------
     dask.array.Array
         Of the type that the sum has.
-
-    Notes
-    -----
-    A block that has had more than eight updates can't be made again if its worker dies.
-    Using it then raises an error, so keep a copy with `to_zarr` from time to time.
 
     Examples
     --------
@@ -98,11 +104,7 @@ def update(A: Any, delta: Any) -> da.Array:
     _check_shape(A := as_matrix(A, "update"), delta)
     if not _is_prepared(Operand.of(A)):
         _check_shape(A := prepare(A), delta)
-    try:
-        change = _Change(A, delta, forgets=True)
-        result = change.made()
-    except _Gone:  # Dask has moved or lost it a moment ago
-        result = (change := _Change(A, delta, forgets=False)).made()
+    result = (change := _Change(A, delta)).made()
     return _recut(result) if change.is_lopsided(result) else result
 
 
@@ -132,18 +134,17 @@ def _known(A: da.Array) -> tuple[Matrix, History]:
 
 
 class _Change:
-    def __init__(self, A: da.Array, delta: Any, forgets: bool) -> None:
-        self.A, self.forgets, (self.matrix, self.history) = A, forgets, _known(A)
+    def __init__(self, A: da.Array, delta: Any) -> None:
+        self.A, (self.matrix, self.history) = A, _known(A)
         self.form = Form.of(A, dtype=np.result_type(A.dtype, delta.dtype))
         self.token, self.graph = uuid.uuid4().hex, dict[Key, Any]()
-        self.name, self.parts = f"spmm-update-{self.token}", self._parts(delta)
-        self.ages = list(self.history.ages)
-        if isinstance(delta, da.Array):  # it may be made from any of A's blocks
-            self.ages = [max(self.ages)] * len(self.ages)
+        self.name, self.parts = f"{UPDATED}-{self.token}", self._parts(delta)
         operand = Operand.of(A)
         self.blocks = [*map(operand.peek, operand.keys())]
         futures = [block for block in self.blocks if isinstance(block, Future)]
         self.cluster = cluster_state(futures) if futures else ClusterState()
+        # A recipe has one type throughout.
+        self.tells = self.form.dtype == A.dtype and _has_recipes(A)
 
     def _parts(self, delta: Any) -> dict[int, Any]:
         """Of each block that may change."""
@@ -155,10 +156,10 @@ class _Change:
         rows, columns, values = _entries_of(delta)
         tops = np.cumsum([0, *self.A.chunks[0]])
         bounds, parts = rows.searchsorted(tops), {}
-        history, is_cast = self.history, self.form.dtype != self.A.dtype
-        for i, (tidy, age) in enumerate(zip(history.tidy, history.ages, strict=True)):
+        is_cast = self.form.dtype != self.A.dtype
+        for i, tidy in enumerate(self.history.tidy):
             own = slice(*bounds[i : i + 2])
-            if own.stop > own.start or not tidy or is_cast or age > _REMEMBERED:
+            if own.stop > own.start or not tidy or is_cast:
                 parts[i] = _Entries(rows[own] - tops[i], columns[own], values[own])
         return parts
 
@@ -178,34 +179,20 @@ class _Change:
         self.graph[key] = pinned_task(key, pin, *call)
         return key
 
-    def _is_to_forget(self, i: int) -> bool:
-        is_old = self.ages[i] >= _REMEMBERED
-        return self.forgets and is_old and self._worker(i) is not None
-
-    def _made_early(self, blocks: set[int]) -> dict[int, Future[Any]]:
-        """A Dask delta's parts beside these blocks, so that its past is forgotten too."""
-        keys, checks = {}, []
-        for i in blocks:
-            part, name = self.parts[i], f"spmm-delta-{self.token}"
-            keys[i] = self._add((name, i), i, part.func, *part.args)
-            checks.append(self._add((f"{name}-made", i), i, len, TaskRef(keys[i])))
-        found = self._run(list(keys.values()), checks) if keys else {}
-        return {i: found[key] for i, key in keys.items()}
+    def _most_to_tell(self, entries: Any) -> float:
+        if not self.tells:
+            return -1
+        return math.inf if isinstance(entries, _Entries) else _FEW_ENTRIES
 
     def made(self) -> da.Array:
         if not self.parts:
             return self.A
-        matrix, history, ages = self.matrix, self.history, self.ages
+        matrix, history = self.matrix, self.history
         keys, prints, needs = {}, {}, {}
-        old = {i for i in self.parts if self._is_to_forget(i)}
-        early = self._made_early({i for i in old if isinstance(self.parts[i], Task)})
         for i, entries in self.parts.items():
-            entries = _Local(early[i].key) if i in early else entries
-            if i in old:
-                source, ages[i] = _Local(self.blocks[i].key), 0
-            else:
-                source, ages[i] = self._held(i), ages[i] + bool(self.cluster.client)
-            call = (_merged, source, entries, history.tidy[i], self.form)
+            source = self.blocks[i].key if isinstance(self.blocks[i], Future) else None
+            step = _Step((self.name, i, 0), source, self._most_to_tell(entries))
+            call = (_merged, self._held(i), entries, history.tidy[i], self.form, step)
             keys[i] = self._add((self.name, i, 0), i, *call)
             key = (f"spmm-statistics-{self.token}", i)
             prints[i, 0] = self._add(key, i, footprint_of, TaskRef(keys[i]))
@@ -224,9 +211,7 @@ class _Change:
         matrix = Matrix(
             {**matrix.footprints, **{i: found[key] for i, key in prints.items()}},
             {**matrix.needs, **{share: found[key] for share, key in needs.items()}},
-            history._replace(
-                name=self.name, tidy=(True,) * len(ages), ages=tuple(ages)
-            ),
+            history._replace(name=self.name, tidy=(True,) * len(blocks)),
         )
         return prepared(blocks, matrix, self.A.chunks, self.form.meta)
 
@@ -261,44 +246,69 @@ def _unevenness(sizes: Sequence[int] | np.ndarray) -> float:
     return float((np.max(sizes) + _SLIGHT) / (np.mean(sizes) + _SLIGHT))
 
 
+def _has_recipes(A: da.Array) -> bool:
+    """A `Patch` numbers its entries in 64 bits."""
+    return bool(futures_of(A)) and math.prod(A.shape) < 2**63
+
+
 def _recut(A: da.Array) -> da.Array:
-    """The new blocks are made from the old ones, and so are older than any."""
-    history = _known(A)[1]
-    age, result = max(history.ages), prepared_in(A, history.model)
-    matrix, history = _known(result)
-    history = history._replace(ages=(age + bool(age),) * len(history.ages))
-    matrix = dataclasses.replace(matrix, history=history)
-    return prepared(dict(result.dask), matrix, result.chunks, _dask.meta_of(result))
+    result = prepared_in(A, _known(A)[1].model)
+    if _has_recipes(A):
+        old, new = (
+            [*map(operand.peek, operand.keys())]
+            for operand in map(Operand.of, (A, result))
+        )
+        function = functools.partial(_made_again, Form.of(A))
+        recipes = {
+            block.key: Recipe(
+                function,
+                A.shape[1],
+                tuple(Piece(old[i].key, rows.start, rows.stop) for i, rows in pieces),
+            )
+            for block, pieces in zip(
+                new, overlaps(A.chunks[0], result.chunks[0]), strict=True
+            )
+        }
+        ask(old[0].client, "recipes", recipes=pickle.dumps(recipes))
+    return result
 
 
 def _entries_of(chunk: Any) -> _Entries:
-    block = algebra.canonical(host_block(chunk))
+    block = _tidied(host_block(chunk))
     return _Entries(block.entry_rows(), block.indices, block.data)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Local:
-    """A value that lies on the worker, read without the scheduler knowing of it."""
-
-    key: Key
-
-    def read(self) -> Any:
-        try:
-            return get_worker().data[self.key]
-        except KeyError:
-            raise _Gone(
-                "a worker that held a block of an updated matrix is gone, and only a "
-                f"block's last {_REMEMBERED} updates are remembered: read the matrix "
-                "again, from a copy that dsp.to_zarr has saved"
-            ) from None
+def _tidied(block: Block) -> Block:
+    """Canonical, and without the duplicates that cancel."""
+    tidy = algebra.canonical(block)
+    if tidy.nnz == block.nnz or tidy.data.all():
+        return tidy
+    had_value = algebra.canonical(algebra.with_values(block, block.data != 0)).data
+    return algebra.selected(tidy, (tidy.data != 0) | ~had_value)
 
 
-def _merged(chunk: Any, entries: Any, tidy: bool, form: Form) -> Any:
+def _merged(chunk: Any, entries: _Entries, tidy: bool, form: Form, step: _Step) -> Any:
     keep_freed_memory()
-    chunk, entries = (
-        x.read() if isinstance(x, _Local) else x for x in (chunk, entries)
-    )
     block = algebra.cast(Block.of_valid_csr(chunk).to_host(), form.dtype)
-    if not tidy:
-        block = algebra.without_zeros(algebra.canonical(block))
-    return form.chunk(cpu.merged(block, *entries), is_canonical=True)
+    block, *changes = cpu.merged(block if tidy else _tidied(block), *entries)
+    if len(entries.values) <= step.most_to_tell:
+        height, width = block.shape
+        patch = Patch(entries.rows.astype("i8") * width + entries.columns, *changes)
+        function = functools.partial(_made_again, form)
+        recipe = Recipe(function, width, (Piece(step.source, 0, height),), (patch,))
+        task = get_worker().state.tasks.get(step.key)
+        if task:  # unless it has been cancelled
+            task.metadata[CHANGED] = pickle.dumps({step.key: recipe})
+    return form.chunk(block, is_canonical=True)
+
+
+def _made_again(form: Form, recipe: Recipe, chunks: Sequence[Any]) -> Any:
+    parts = [
+        Block.of_valid_csr(chunk).to_host().rows(piece.start, piece.stop).to_scipy()
+        for chunk, piece in zip(chunks, recipe.pieces, strict=True)
+    ]
+    block = _tidied(Block.of_valid_csr(scipy.sparse.vstack(parts, "csr")))
+    for patch in recipe.patches:
+        places = np.divmod(patch.places, recipe.width)
+        block, *_ = cpu.merged(block, *places, patch.values, patch.is_stored)
+    return form.chunk(block, is_canonical=True)

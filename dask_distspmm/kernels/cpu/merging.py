@@ -13,24 +13,37 @@ from dask_distspmm.kernels.cpu.intrinsics import copy_bytes
 from dask_distspmm.kernels.cpu.variants import compile_variant, vector_of
 
 
-def merged(block: Block, rows: Any, columns: Any, values: np.ndarray) -> Block:
-    """A canonical block plus some entries, sorted and distinct, without zero sums."""
+def merged(
+    block: Block,
+    rows: Any,
+    columns: Any,
+    values: np.ndarray,
+    stored: np.ndarray | None = None,
+) -> tuple[Block, np.ndarray, np.ndarray, np.ndarray]:
+    """A canonical block plus some entries, sorted and distinct. Those that cancel go.
+
+    Given which of them are to be ``stored``, they replace the block's instead. With the
+    new block come each entry's new value, whether it was stored, and whether it is.
+    """
     room, dtype = block.nnz + len(values), block.data.dtype
     index = block.indices.dtype if room < 2**31 else np.dtype("i8")
     old = (x.astype(index, copy=False) for x in (block.indptr, block.indices))
-    changes = (x.astype("i8", copy=False) for x in (rows, columns))
+    places = (x.astype("i8", copy=False) for x in (rows, columns))
     indptr = np.empty(len(block.indptr), index)
     new = _, indices, data = indptr, np.empty(room, index), np.empty(room, dtype)
-    _compiled(index, dtype)(*old, block.data, *changes, values.astype(dtype), *new)
-    return Block.of(indptr, indices[: indptr[-1]], data[: indptr[-1]], block.shape)
+    is_stored = np.empty(len(values), bool) if stored is None else stored.copy()
+    changes = values.astype(dtype), np.empty(len(values), bool), is_stored
+    _compiled(index, dtype)(*old, block.data, *places, *changes, *new, stored is None)
+    block = Block.of(indptr, indices[: indptr[-1]], data[: indptr[-1]], block.shape)
+    return block, *changes
 
 
 @functools.cache
 def _compiled(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
-    wide = np.dtype("i8")
-    given = (vector_of(x) for x in (index, index, dtype, wide, wide, dtype))
-    made = (numba.from_dtype(x)[::1] for x in (index, index, dtype))
-    signature = numba.void(*given, *made)
+    wide, flag = np.dtype("i8"), np.dtype(bool)
+    given = (vector_of(x) for x in (index, index, dtype, wide, wide))
+    made = (numba.from_dtype(x)[::1] for x in (dtype, flag, flag, index, index, dtype))
+    signature = numba.void(*given, *made, numba.boolean)
     return compile_variant(numba.njit, _merge, signature, f"{index}{dtype}", nogil=True)
 
 
@@ -41,9 +54,12 @@ def _merge(
     rows: Any,
     columns: Any,
     values: Any,
+    was_stored: Any,
+    is_stored: Any,
     new_indptr: Any,
     new_indices: Any,
     new_data: Any,
+    adds: bool,
 ) -> None:
     def copy(target: Any, to: int, source: Any, start: int, stop: int) -> None:
         size = source.itemsize
@@ -70,8 +86,11 @@ def _merge(
         read, written = place, written + place - read
         if is_last:
             return
+        was_stored[n] = read < indptr[row + 1] and indices[read] == columns[n]
+        if adds:
+            is_zero = values[n] == 0
+            if was_stored[n]:
+                values[n] += data[read]
+            is_stored[n] = is_zero or values[n] != 0
         new_indices[written], new_data[written] = columns[n], values[n]
-        if read < indptr[row + 1] and indices[read] == columns[n]:
-            new_data[written] += data[read]
-            read += 1
-        written += new_data[written] != 0
+        read, written = read + was_stored[n], written + is_stored[n]

@@ -4,6 +4,8 @@
 MULTIPLIED, SUMMED = RESULT_NAMES = ("spmm-multiply", "spmm-sum")
 #: A result of `place`.
 PLACED = "spmm-place"
+#: Blocks of a prepared matrix, and those that an update has changed.
+PREPARED, UPDATED = "spmm-prepare", "spmm-update"
 #: Tasks that say where the far inputs of many others lie.
 DIRECTORIES = ("spmm-tiles", "spmm-results", "spmm-cuts", "spmm-covers", "spmm-pieces")
 #: Keys that hold rows of B or of C, and those that may hold them in a container.
@@ -22,6 +24,8 @@ KEEPER = "distspmm-keeper"
 STAMP = "distspmm-stamp"
 #: The metadata, and then its readers' annotation, that says where a small result lies.
 POSTED = "distspmm-posted"
+#: The metadata in which an update says what it has made of its block.
+CHANGED = "distspmm-changed"
 #: The metadata in which a task reports its steps and transfers.
 RECORDS = "distspmm-records"
 #: The tasks of `spmd`, one for each rank, and the topic on which they say how far they are.

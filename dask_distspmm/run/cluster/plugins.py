@@ -17,6 +17,7 @@ from dask_distspmm.run.cache import Cache
 from dask_distspmm.run.cluster.admission import AdmissionPlugin, installer
 from dask_distspmm.run.cluster.directories import DirectoriesPlugin
 from dask_distspmm.run.cluster.keeping import KeepingPlugin
+from dask_distspmm.run.cluster.lineage import DetachingPlugin, LineagePlugin
 from dask_distspmm.run.cluster.pinning import PinningPlugin
 from dask_distspmm.run.exchange import Exchange
 from dask_distspmm.run.loop.mailboxes import Mailboxes
@@ -93,13 +94,14 @@ PLUGINS: list[Any] = [
     AdmissionPlugin,
     PinningPlugin,
     KeepingPlugin,
+    LineagePlugin,
     DirectoriesPlugin,
     StatePlugin,
     ReportsPlugin,
     RendezvousPlugin,
 ]
 #: The workers get theirs with the first product, since that has them import us.
-_OF_WORKERS = (WatchingPlugin, Exchange, Cache, Mailboxes)
+_OF_WORKERS = (WatchingPlugin, Exchange, Cache, Mailboxes, DetachingPlugin)
 
 
 async def equip(scheduler: Scheduler) -> None:

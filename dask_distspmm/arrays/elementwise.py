@@ -3,7 +3,7 @@
 A function runs on the entries that any sparse operand stores, and must give zero for all
 the others. That is tried when it is built, so ``A + 1`` is refused. There is one exception:
 an absent entry multiplies nothing. So ``A / A.sum(1, keepdims=True)`` keeps an empty row
-empty, where NumPy would fill it with NaN.
+empty, where NumPy would fill it with NaN. `patterns` says which zeros a result stores.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ from dask_distspmm.arrays.blockwise import (
     refusal,
     slices_of,
 )
+from dask_distspmm.arrays.patterns import Pattern
 from dask_distspmm.arrays.recutting import recut, same_cuts
 from dask_distspmm.creation import from_scipy
 from dask_distspmm.kernels import algebra
@@ -44,11 +45,6 @@ from dask_distspmm.kernels.checks import (
     is_sparse,
 )
 
-#: Of one sparse operand, these keep every stored entry. Others drop the zeros they make.
-_KEEPING = (
-    *(*TIMES, *OVER, operator.neg, operator.abs, operator.pow, np.negative, np.abs),
-    *(np.power, np.square, np.sqrt, np.log1p, np.expm1, np.conj, np.tanh),
-)
 _ZEROS = "sparse-zeros-"
 _FILLS = "would fill in the zeros of a sparse array"
 
@@ -80,15 +76,22 @@ def elementwise(
         raise ValueError(refusal(f"broadcasting {shapes} to {shape}"))
 
     has_array = sum(map(_is_array, operands)) > 1
-    is_numerator = op in OVER and any(operands[0] is x for x in sparse)
+    matrices = [x if any(x is y for y in sparse) else None for x in operands]
+    is_numerator = op in OVER and matrices[0] is not None
     multiplies = has_array and (op in TIMES or is_numerator)
-    if len(sparse) < len(full) and not (sparse and multiplies):
+    picks = op is np.where and all(
+        matrix is not None or (np.isscalar(x) and x == 0)
+        for x, matrix in zip(operands[1:], matrices[1:], strict=True)
+    )
+    if len(sparse) < len(full) and not (sparse and (multiplies or picks)):
         # The result is no larger than the dense operand.
         like = next(da.asarray(x) for x in full if not holds_sparse(x))
         arrays = [_densified(x, like) if holds_sparse(x) else x for x in operands]
         return _dask.elemwise(function, *arrays, out=out)
-    keeps = op in _KEEPING and len({id(x) for x in sparse}) == 1
-    result = apply(step, function, operands, shape, keeps, checks=not multiplies)
+    pattern = Pattern.of(op, matrices, _result_dtype(function, operands))
+    keeps = pattern is Pattern.UNION and len({id(x) for x in sparse}) == 1
+    checks = not (multiplies or picks)
+    result = apply(step, function, operands, shape, keeps, checks, pattern)
     return _dask.handle_out(out, result)
 
 
@@ -99,8 +102,13 @@ def apply(
     shape: tuple[float, ...],
     keeps_pattern: bool,
     checks: bool,
+    pattern: Pattern = Pattern.UNION,
 ) -> da.Array:
-    """Of numbers and arrays, at least one of them sparse and of the whole ``shape``."""
+    """Of numbers and arrays, at least one of them sparse and of the whole ``shape``.
+
+    ``keeps_pattern`` promises the entries of the only sparse operand, so that its
+    statistics hold. ``checks`` makes sure that absent entries give zero.
+    """
     is_whole = [holds_sparse(x) and _spans(x, shape) for x in operands]
     whole = [x for x, is_so in zip(operands, is_whole, strict=True) if is_so]
     # The result is cut as a Dask operand is, and by rows if one of them is.
@@ -114,12 +122,10 @@ def apply(
             and 1 not in x.shape
         ):
             lead = recut(lead, x.chunks)  # in the sparse one's chunks it might not fit
-    tried = list(itertools.product(*map(_samples, operands, is_whole)))
+    tried = itertools.product(*map(_samples, operands, is_whole))
     if checks and all(_fills(step, function, samples) for samples in tried):
         raise ValueError(refusal(f"this {step}", _FILLS))
-    with np.errstate(all="ignore"):
-        small = (x.ravel()[:1] if isinstance(x, np.ndarray) else x for x in tried[0])
-        dtype = np.asarray(function(*small)).dtype
+    dtype = _result_dtype(function, operands)
 
     arrays, arguments = {lead.name: lead}, []
     for x, is_so in zip(operands, is_whole, strict=True):
@@ -131,7 +137,9 @@ def apply(
     matrices = [x for x in arrays.values() if holds_sparse(x)]
     form = Form.of(*matrices, dtype=dtype)
     dtypes = tuple(x.dtype if holds_sparse(x) else None for x in arrays.values())
-    call = _Call(step, function, tuple(arguments), dtypes, form, keeps_pattern, checks)
+    call = _Call(
+        step, function, tuple(arguments), dtypes, form, keeps_pattern, checks, pattern
+    )
     return mapped(step, call, form.meta, *arrays.values())
 
 
@@ -152,6 +160,7 @@ class _Call:
     form: Form
     keeps_pattern: bool
     checks: bool
+    pattern: Pattern
 
     def __call__(self, *chunks: Any) -> Any:
         sparse = [n for n, dtype in enumerate(self.dtypes) if dtype is not None]
@@ -162,19 +171,24 @@ class _Call:
             if n not in sparse
         }
         _check_shapes(blocks, list(others.values()))
-        pattern = (blocks := algebra.overlaid(blocks))[0]
+        blocks, masks = algebra.overlaid(blocks)
+        union = blocks[0]
         if self.checks and others:
-            xp = namespace(pattern.data)
+            xp = namespace(union.data)
             zeros = {n: xp.zeros(1, self.dtypes[n]) for n in sparse}
             if _fills(self.step, self.function, self._filled(zeros | others)):
                 raise ValueError(refusal(f"this {self.step}", _FILLS))
         values = {n: block.data for n, block in zip(sparse, blocks, strict=True)}
-        values |= {n: _at_entries(pattern, chunk) for n, chunk in others.items()}
+        values |= {n: _at_entries(union, chunk) for n, chunk in others.items()}
         result = self.function(*self._filled(values))
-        if self.keeps_pattern:
-            block = algebra.copied(pattern, result)
+        numbers = [x.number for x in self.arguments if isinstance(x, _Chunk)]
+        own = [sparse.index(n) for n in numbers if n in sparse]
+        stored = [masks[n] for n in own] if masks else []
+        kept = self.pattern.kept(result, [blocks[n].data for n in own], stored)
+        if kept is None:
+            block = algebra.copied(union, result)
         else:
-            block = algebra.without_zeros(algebra.with_values(pattern, result))
+            block = algebra.selected(algebra.with_values(union, result), kept)
         return self.form.chunk(block, is_canonical=True)
 
     def _filled(self, values: dict[int, Any]) -> list[Any]:
@@ -229,6 +243,14 @@ def _samples(x: Any, is_whole: bool) -> list[Any]:
         return [x]
     guesses = [0] if is_whole else [1, -1] if x.dtype.kind in "if" else [1]
     return [np.full(1, guess, x.dtype) for guess in guesses]
+
+
+def _result_dtype(
+    function: Callable[..., Any], operands: Sequence[Any]
+) -> np.dtype[Any]:
+    ones = (np.ones(1, x.dtype) if _is_array(x) else x for x in operands)
+    with np.errstate(all="ignore"):
+        return np.asarray(function(*ones)).dtype
 
 
 def _fills(step: str, function: Callable[..., Any], arguments: Sequence[Any]) -> bool:

@@ -113,11 +113,14 @@ def to_array(block: Block) -> Any:
     return dense
 
 
-def overlaid(blocks: Sequence[Block]) -> list[Block]:
-    """Canonical blocks, each with stored zeros wherever only others have entries."""
+def overlaid(blocks: Sequence[Block]) -> tuple[list[Block], list[Any]]:
+    """Canonical blocks, each with stored zeros wherever only others have entries.
+
+    With them, for each, a mask of its own entries; or no masks if the patterns are equal.
+    """
     first, xp = blocks[0], namespace(blocks[0].data)
     if all(_same_pattern(first, block) for block in blocks[1:]):
-        return list(blocks)
+        return list(blocks), []
     # In the sum of these, bit n of an entry says whether block n has it.
     small = np.dtype("f4" if first.on_device else "u1")
     flags = [
@@ -125,11 +128,12 @@ def overlaid(blocks: Sequence[Block]) -> list[Block]:
     ]
     union = canonical(added(flags))
     bits, laid = union.data.astype("u1", copy=False), []
-    for n, block in enumerate(blocks):
+    masks = [(bits & (1 << n)) != 0 for n in range(len(blocks))]
+    for block, mask in zip(blocks, masks, strict=True):
         values = xp.zeros(union.nnz, block.data.dtype)
-        values[xp.flatnonzero((bits & (1 << n)) != 0)] = block.data
+        values[xp.flatnonzero(mask)] = block.data
         laid.append(with_values(union, values))
-    return laid
+    return laid, masks
 
 
 def _same_pattern(a: Block, b: Block) -> bool:

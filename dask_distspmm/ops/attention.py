@@ -23,7 +23,7 @@ from dask_distspmm.arrays.blockwise import (
 from dask_distspmm.arrays.elementwise import apply
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend, is_on_device, namespace
-from dask_distspmm.kernels.checks import check_values, computing_dtype
+from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
 from dask_distspmm.kernels.rows import Layout, Rows
 from dask_distspmm.matrix import ours
 from dask_distspmm.run import steps
@@ -36,6 +36,11 @@ from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.options import Options
 from dask_distspmm.run.sampling import Sampled
 from dask_distspmm.run.stacking import on_top
+
+_DENSE_SCORES = (
+    "softmax takes a sparse matrix, since in a dense one nothing tells a score of zero "
+    "from an absent entry: pass E * scores, where the sparse E has a one for each edge"
+)
 
 
 def sddmm(A: Any, X: Any, Y: Any) -> Any:
@@ -177,6 +182,10 @@ def softmax(A: Any) -> Any:
     """
     if isinstance(A, Share):
         return weighted.softmax(A)
+    if isinstance(A, da.Array) and not holds_sparse(A):
+        if not Operand.of(A).may_hide_sparse_chunks():
+            raise TypeError(_DENSE_SCORES)
+        A = A.map_blocks(_sparse_scores, meta=_dask.meta_of(A))
     A = adopted(A, "softmax")
     form = Form.of(A, dtype=softmax_dtype(A.dtype))
     if A.numblocks[1] == 1:
@@ -186,6 +195,12 @@ def softmax(A: Any) -> Any:
     largest = matmul(A, ones, reduce="max", wire="exact")
     powers = apply("softmax", _power, [A, largest], A.shape, True, checks=False)
     return powers / powers.sum(axis=1, keepdims=True)
+
+
+def _sparse_scores(chunk: Any) -> Any:
+    if not is_sparse(chunk):
+        raise TypeError(_DENSE_SCORES)
+    return chunk
 
 
 def _power(scores: Any, largest: Any) -> Any:

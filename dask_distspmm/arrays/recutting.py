@@ -27,7 +27,7 @@ from dask_distspmm.arrays.blockwise import (
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.matrix import is_checked, ours
-from dask_distspmm.plan.cuts import overlaps
+from dask_distspmm.plan.cuts import equal_lengths, overlaps
 from dask_distspmm.run.operands import Chunks, Operand
 from dask_distspmm.run.stacking import on_top
 
@@ -88,6 +88,20 @@ def recut(A: da.Array, chunks: Chunks) -> da.Array:
         grid = (List(*(piece(i, j, row, column) for column in across)) for row in down)
         added((name, i, j), _joined, List(*grid), form)
     return form.array(name, layer, chunks, A)
+
+
+def in_whole_rows(A: da.Array) -> da.Array:
+    """In chunks of full width, which on average are no larger than A's own.
+
+    Where in a chunk its entries lie isn't known, so each block row is cut evenly.
+    """
+    parts = A.numblocks[1]
+    if parts == 1:
+        return A
+    check_sizes(A, (0,))
+    cuts = (equal_lengths(int(n), math.ceil(n / parts)) for n in A.chunks[0])
+    rows = tuple(filter(None, itertools.chain(*cuts))) or (0,)
+    return recut(A, (rows, (A.shape[1],)))
 
 
 def _pieces(A: da.Array, axis: int, lengths: Sequence[float]) -> list[list[_Piece]]:

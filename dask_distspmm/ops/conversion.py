@@ -11,7 +11,7 @@ import scipy.sparse
 
 from dask_distspmm.arrays import elementwise
 from dask_distspmm.arrays.blockwise import Form, adopted, dense, holds_sparse
-from dask_distspmm.arrays.recutting import in_form
+from dask_distspmm.arrays.recutting import in_form, in_whole_rows
 from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.matrix import is_ours
@@ -28,17 +28,19 @@ def asarray(X: Any, *, kind: Any = None) -> da.Array:
     Parameters
     ----------
     X : sparse matrix, Dask array, backed AnnData matrix, or NumPy array
-        A Dask array keeps its chunks' sizes, and nothing is computed. They may be in any
-        sparse format, whatever its meta says; of dense ones the nonzeros are kept. A backed
-        matrix, such as ``read_h5ad(path, backed="r").X``, is read lazily from its file.
+        Nothing is computed. A Dask array's chunks may be in any sparse format, whatever
+        its meta says; of dense ones the nonzeros are kept. A backed matrix, such as
+        ``read_h5ad(path, backed="r").X``, is read lazily from its file.
     kind : scipy.sparse.csr_array or scipy.sparse.csr_matrix, optional
-        The class of the chunks, for a library that knows only one: scanpy before 1.12
-        needs ``csr_matrix``. It doesn't change what operators mean.
+        Gives chunks of this class that hold whole rows, for a library that works on one
+        chunk at a time, as scanpy does. Chunks of columns, as of a CSC file, become about
+        as many chunks of rows. It doesn't change what operators mean.
 
     Returns
     -------
     dask.array.Array
-        ``X`` itself, if this package made it.
+        Without ``kind``, in a Dask array's own chunks, and ``X`` itself if this package
+        made it.
 
     Examples
     --------
@@ -59,7 +61,8 @@ def asarray(X: Any, *, kind: Any = None) -> da.Array:
     A = adopted(X, "asarray")
     if kind is None:
         return A
-    return in_form(A, Form.of(A)._replace(as_matrix=kind is scipy.sparse.csr_matrix))
+    form = Form.of(A)._replace(as_matrix=kind is scipy.sparse.csr_matrix)
+    return in_form(in_whole_rows(A), form)
 
 
 def _backed(group: Any) -> da.Array:

@@ -42,7 +42,7 @@ def demonstrate():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("weights", nargs="?", help="from ESMF_RegridWeightGen or xESMF")
+    parser.add_argument("weights", nargs="?", help="from ESMF, xESMF, SCRIP or CDO")
     parser.add_argument("dataset", nargs="?", help="anything that xarray opens")
     parser.add_argument("--target", help="a dataset with the new grid's coordinates")
     parser.add_argument(

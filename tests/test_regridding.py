@@ -71,7 +71,7 @@ def test_missing_values():
     nan = np.nan
     field = xr.DataArray([1, 2, 3, 6, 1, 3, nan, nan, 5, nan, nan, nan], dims="node")
     for options, expected in (
-        ({}, [3, nan, nan, 0]),
+        ({}, [3, nan, nan, nan]),
         ({"skipna": True}, [3, 2, nan, nan]),
         ({"skipna": True, "min_cover": 0}, [3, 2, 5, nan]),
         ({"skipna": True, "min_cover": 1}, [3, nan, nan, nan]),
@@ -93,7 +93,7 @@ def test_a_file_whose_last_cells_have_no_weight(tmp_path):
     with pytest.warns(UserWarning, match="first 7 of 20 old cells.*for these grids"):
         result = dsp.regrid(FIELD, tmp_path / "w.nc", TARGET).values.reshape(3, 6)
     np.testing.assert_allclose(result[:, :2], VALUES.reshape(3, 20)[:, [1, 6]] * [1, 2])
-    assert not result[:, 2:].any()
+    assert np.isnan(result[:, 2:]).all()
 
 
 def test_bad_arguments():

@@ -1,14 +1,17 @@
 """Regridding weights in NetCDF, from ESMF and xESMF, or from SCRIP and CDO.
 
-Both list, counting from 1, a target cell, a source cell and a weight for each link.
+Both list, counting from 1, a target cell, a source cell and a weight for each link. Most
+files also describe the two grids, which `regrid` holds its arguments against.
 """
 
 from __future__ import annotations
 
 import contextlib
+import math
 import warnings
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -21,6 +24,7 @@ from dask_distspmm.io.hierarchy import Element
 from dask_distspmm.io.location import Location, damaged, naming_damage
 from dask_distspmm.io.sizes import MOST_GIVEN, Shape, check_entries, settled_shape
 from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.matrix import pattern_source
 from dask_distspmm.run.cluster.state import cluster_state
 
 #: The variables of the links, and the dimensions of the matrix.
@@ -28,6 +32,37 @@ _CONVENTIONS = {
     ("row", "col", "S"): ("n_b", "n_a"),
     ("dst_address", "src_address", "remap_matrix"): ("dst_grid_size", "src_grid_size"),
 }
+#: For each convention: the latitudes, longitudes and mask of the new grid, and of the old.
+_CENTRES: dict[str, list[tuple[str, ...]]] = {
+    "S": [(f"yc_{side}", f"xc_{side}", f"mask_{side}") for side in "ba"],
+    "remap_matrix": [
+        tuple(f"{side}_grid_{name}" for name in ("center_lat", "center_lon", "imask"))
+        for side in ("dst", "src")
+    ],
+}
+_GRID_DIMS = ("dst_grid_dims", "src_grid_dims")
+#: A small file's grids are read along with its weights, unless they have more cells.
+_FEW_CELLS = 1 << 20
+
+
+class Grid(NamedTuple):
+    """What a file says of one of its grids. None is what it doesn't say."""
+
+    #: The slowest dimension first.
+    shape: tuple[int, ...] | None = None
+    #: The cells' centres, in the order of their numbers. NaN where they are masked.
+    lat: np.ndarray | None = None
+    lon: np.ndarray | None = None
+    units: str = ""
+
+
+class _Contents(NamedTuple):
+    variables: Any
+    #: The lengths of the dimensions.
+    lengths: Mapping[str, Any]
+    method: str
+    #: Of the variables that hold latitudes.
+    units: Mapping[str, Any]
 
 
 def variables_of(file: Any) -> tuple[str, str, str] | None:
@@ -35,13 +70,14 @@ def variables_of(file: Any) -> tuple[str, str, str] | None:
 
 
 @contextlib.contextmanager
-def _opened(file: Location, classic: bool) -> Iterator[tuple[Any, Any, str]]:
-    """The variables, the lengths of the dimensions, and the method."""
+def _opened(file: Location, classic: bool) -> Iterator[_Contents]:
+    latitudes = [names[0] for sides in _CENTRES.values() for names in sides]
     if not classic:
         with Element(file, False).open() as root:
             names = (name for pair in _CONVENTIONS.values() for name in pair)
             lengths = {name: len(root[name]) for name in names if name in root}
-            yield root, lengths, str(root.attrs.get("map_method"))
+            units = {n: root[n].attrs.get("units", "") for n in latitudes if n in root}
+            yield _Contents(root, lengths, str(root.attrs.get("map_method")), units)
         return
     from scipy.io import netcdf_file
 
@@ -58,7 +94,9 @@ def _opened(file: Location, classic: bool) -> Iterator[tuple[Any, Any, str]]:
             raise damaged(file, "its header claims more than it can hold") from None
         try:
             variables = {name: variable.data for name, variable in nc.variables.items()}
-            yield variables, nc.dimensions, str(getattr(nc, "map_method", ""))
+            units = {n: getattr(nc.variables.get(n), "units", "") for n in latitudes}
+            method = str(getattr(nc, "map_method", ""))
+            yield _Contents(variables, nc.dimensions, method, units)
         finally:
             # It warns that views of the file remain. Only copies are kept of them.
             nc.variables.clear()
@@ -69,7 +107,7 @@ def _opened(file: Location, classic: bool) -> Iterator[tuple[Any, Any, str]]:
 def read_weights(
     file: Location, classic: bool, weight: Any, shape: Shape | None, chunks: str | int
 ) -> da.Array:
-    with _opened(file, classic) as (variables, lengths, method):
+    with _opened(file, classic) as (variables, lengths, method, _):
         if not (names := variables_of(variables)):
             raise ValueError(
                 f"{file} is not a file of ESMF or SCRIP weights: it has neither the "
@@ -84,7 +122,11 @@ def read_weights(
         if len(shapes[2]) not in (1, 2) or not shapes[0] == shapes[1] == shapes[2][:1]:
             raise damaged(file, f"{', '.join(names)} have the shapes {shapes}")
         dtype = computing_dtype(variables[names[2]].dtype)
-        if all(claimed := [lengths.get(name) for name in _CONVENTIONS[names]]):
+        claimed = [
+            lengths.get(size) or math.prod(_grid_shape(variables, dims) or [0])
+            for size, dims in zip(_CONVENTIONS[names], _GRID_DIMS, strict=True)
+        ]
+        if all(claimed):
             shape = settled_shape(file, claimed, shape)
     count, each = (*shapes[2], 1)[:2]
     weight = 0 if weight == "auto" and each == 1 else weight
@@ -103,7 +145,67 @@ def read_weights(
     is_small = count * entries.ENTRY_BYTES < entries.SMALL_BYTES
     token = tokenize(repr(file), shape, step, weight)
     source = Source(Rules(str(file), dtype), token, pieces, is_small=is_small)
-    return source.array(shape, chunks, square=False)
+    W = source.array(shape, chunks, square=False)
+    grids: Any = partial(_read_grids, file, classic, W.shape)
+    if is_small and sum(W.shape) < _FEW_CELLS:  # then W doesn't need the file again
+        grids = partial(tuple, grids())
+    W.dask.layers[W.name].grids = grids
+    return W
+
+
+def grids_of(W: da.Array) -> tuple[Grid, Grid]:
+    """The new grid and the old, if `read` gave these weights or what they are a cast of."""
+    layer = W.dask.layers.get(pattern_source(W.dask, W.name))
+    grids = getattr(layer, "grids", None)
+    return grids() if grids else (Grid(), Grid())
+
+
+def _grid_shape(variables: Any, name: str) -> tuple[int, ...] | None:
+    dims = variables[name] if name in variables else np.empty(())
+    if len(dims.shape) != 1 or not 0 < len(dims) < 10 or dims.dtype.kind not in "iuf":
+        return None
+    lengths = np.array(dims[:])[::-1]  # they are in Fortran's order
+    return (
+        tuple(map(int, lengths))
+        if ((lengths >= 1) & (lengths < MOST_GIVEN)).all()
+        else None
+    )
+
+
+def _read_grids(file: Location, classic: bool, sizes: Shape) -> tuple[Grid, ...]:
+    with _opened(file, classic) as contents:
+        names = variables_of(contents.variables)
+        assert names
+        sides = zip(_GRID_DIMS, _CENTRES[names[2]], sizes, strict=True)
+        return tuple(_grid(contents, *side) for side in sides)
+
+
+def _grid(contents: _Contents, dims: str, names: tuple[str, ...], size: int) -> Grid:
+    variables = contents.variables
+    shape = _grid_shape(variables, dims)
+    shape = shape if shape and math.prod(shape) == size else None
+    lat, lon, mask = (
+        np.array(variables[name][...], "f8").ravel()
+        if name in variables and math.prod(variables[name].shape) == size
+        else None
+        for name in names
+    )
+    # A grid that was given by its corners alone may have zeros for its centres.
+    if lat is None or lon is None or not (lat.any() or lon.any()):
+        return Grid(shape)
+    unknown = ~((abs(lat) < 91) & (abs(lon) < 1000))  # a fill value
+    if mask is not None and mask.any():
+        unknown |= mask == 0  # models write anything there
+    if unknown.all():
+        return Grid(shape)
+    lat[unknown] = lon[unknown] = np.nan
+    units = contents.units[names[0]]
+    return Grid(
+        shape,
+        lat,
+        lon,
+        units.decode("latin-1") if isinstance(units, bytes) else str(units),
+    )
 
 
 def _piece(

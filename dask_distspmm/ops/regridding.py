@@ -10,14 +10,23 @@ from typing import Any
 
 import dask.array as da
 import numpy as np
+import scipy.sparse
 
 from dask_distspmm.api import matmul
+from dask_distspmm.arrays import indexing, reductions
 from dask_distspmm.io.optional import require
+from dask_distspmm.kernels.backends import namespace
 from dask_distspmm.linalg.reductions import floating
+from dask_distspmm.ops import grid_variables
 from dask_distspmm.ops.conversion import asarray
+from dask_distspmm.run.operands import Operand
 
 #: The dimension of the result if its grid isn't given.
 _CELL = "cell"
+#: Among a DataArray's variables, the name of its own, which is always regridded.
+_ARRAY: Hashable = object()
+#: A grid's variables, and the length of each of its dimensions.
+_Cells = tuple[dict[Hashable, Any], dict[Hashable, int]]
 
 
 def regrid(
@@ -31,33 +40,38 @@ def regrid(
 ) -> Any:
     """Regrid a ``DataArray``, or each field of a ``Dataset``, lazily.
 
+    If the weights' file describes its grids, the data and the target are checked against
+    it, which reads their latitudes and longitudes. Cells in another order are matched by
+    their centres, and another grid is refused. A new cell without weights is NaN.
+
     Parameters
     ----------
     data : xarray.DataArray or xarray.Dataset
         In any chunks, with its dimensions in any order. Attributes stay, and so do
         coordinates and variables that have none of ``dims``. Those that describe the old
-        grid are left out: its coordinates, and variables with only some of ``dims``.
+        grid are left out: its coordinates, bounds, cell areas, masks and projection, and
+        variables with only some of ``dims``. To regrid one of them, pass it alone.
     weights : path, sparse matrix, or Dask array of sparse chunks
-        A row for each new cell and a column for each old one, as ESMF and xESMF write
-        them. `prepare` them if they serve many times.
+        A row for each new cell and a column for each old one, as ESMF, xESMF, SCRIP and
+        CDO write them. What `read` gives knows its file's grids, as the path does.
     target : Dataset, DataArray or dict, optional
-        The new grid: coordinates with the names in ``dims``, or else just those of the
-        grid, slowest first. They may be two-dimensional. Without it, the result has one
-        dimension "cell".
+        The new grid: coordinates with the names in ``dims``, or else a latitude and a
+        longitude, or else just those of the grid, slowest first. They may be
+        two-dimensional. Without it, the result has one dimension "cell".
     dims : name or names
-        The old grid's dimensions, in the order in which its cells are numbered: the
-        last one varies fastest.
+        The old grid's dimensions. Unless the weights' file says otherwise, its cells are
+        numbered in this order: the last one varies fastest.
     skipna : bool
         Whether missing values are left out, and the other weights scaled up to make up
         for them. Otherwise a NaN spreads to each new cell that it has a weight in.
     min_cover : float
-        With ``skipna``, a new cell is NaN if less than this share of its weight is left,
-        or if it has none.
+        With ``skipna``, a new cell is NaN if less than this share of its weight is left.
 
     Returns
     -------
     xarray.DataArray or xarray.Dataset
-        With the new grid's dimensions last. Floating-point fields keep their dtype.
+        With the new grid's dimensions last, in the target's order. Floating-point fields
+        keep their dtype, and others become floats.
 
     Examples
     --------
@@ -82,50 +96,87 @@ def regrid(
         )
     if not 0 <= min_cover <= 1:
         raise ValueError(f"min_cover must be from 0 to 1, not {min_cover}")
+    old = {name: data.sizes[name] for name in dims}
     grid, sizes = _grid(xr, target, dims)
-    W = _weights(weights, sizes, {name: data.sizes[name] for name in dims})
+    W = _weights(weights, sizes, old)
+    is_array = isinstance(data, xr.DataArray)
+    variables = dict((data.coords if is_array else data).variables)
+    W = _in_order(W, (grid, sizes), (variables, old))
     sizes = sizes or {_CELL: int(W.shape[0])}
-    if taken := (set(data.dims) - set(dims)) & set(sizes):
-        raise ValueError(f"the data has the new grid's dimensions {taken}: rename them")
+    coords, fields = _carried_over(data, is_array, dims, (grid, sizes))
+    mapped = None if skipna else _mapped_cells(W)
 
-    def moved(field: Any) -> Any:
+    def moved(name: Hashable, field: Any) -> Any:
         if field.dtype.kind not in "biufc":
-            raise TypeError(f"{field.name!r} holds {field.dtype}, not numbers: drop it")
-        field = field.variable.transpose(..., *dims)
+            raise TypeError(f"{name!r} holds {field.dtype}, not numbers: drop it")
+        field = field.transpose(..., *dims)
         values = _regridded(W, field.data, len(dims), min_cover if skipna else None)
+        if mapped is not None:
+            values = da.map_blocks(_blanked, values, mapped, meta=values)
         values = values.reshape(*values.shape[:-1], *sizes.values())
-        return xr.Variable((*field.dims[: -len(dims)], *sizes), values, field.attrs)
+        attributes = grid_variables.field_attributes(field)
+        return xr.Variable((*field.dims[: -len(dims)], *sizes), values, attributes)
 
-    kept = {
-        n: c.variable for n, c in data.coords.items() if not set(c.dims) & set(dims)
+    if is_array:
+        return xr.DataArray(
+            moved(data.name, data.variable), coords | grid, name=data.name
+        )
+    fields = {n: moved(n, x) if dims[0] in x.dims else x for n, x in fields.items()}
+    return xr.Dataset(fields, coords | grid, data.attrs)
+
+
+def _carried_over(
+    data: Any, is_array: bool, dims: Sequence[Hashable], new: _Cells
+) -> tuple[dict[Hashable, Any], dict[Hashable, Any]]:
+    """The coordinates and the data variables that mean something on the new grid."""
+    (grid, sizes), coords = new, dict(data.coords.variables)
+    if is_array:
+        fields = {_ARRAY: data.variable}
+    else:
+        fields = {name: data.variables[name] for name in data.data_vars}
+    stale = grid_variables.descriptions(coords | fields, dims) - {_ARRAY}
+    stale |= {n for n, x in fields.items() if n in sizes and set(x.dims) <= set(dims)}
+    coords = {
+        n: x for n, x in coords.items() if n not in stale and not {*x.dims} & {*dims}
     }
-    if isinstance(data, xr.DataArray):
-        return xr.DataArray(moved(data), kept | grid, name=data.name)
-    variables = {
-        name: moved(field) if shared else field.variable
-        for name, field in data.data_vars.items()
-        if (shared := len(set(field.dims) & set(dims))) in (0, len(dims))
+    fields = {
+        n: x
+        for n, x in fields.items()
+        if n not in stale and len({*x.dims} & {*dims}) in (0, len(dims))
     }
-    return xr.Dataset(variables, kept | grid, data.attrs)
+    others = {dim for x in (coords | fields).values() for dim in x.dims} - set(dims)
+    if taken := others & set(sizes):
+        raise ValueError(f"the data has the new grid's dimensions {taken}: rename them")
+    if taken := set(fields) & set(grid):
+        raise ValueError(
+            f"the data has the new grid's coordinates {taken}: rename them"
+        )
+    return coords, fields
 
 
-def _grid(
-    xr: Any, target: Any, dims: Sequence[Hashable]
-) -> tuple[dict[Hashable, Any], dict[Hashable, int]]:
-    """The new coordinates, and the length of each new dimension."""
+def _grid(xr: Any, target: Any, dims: Sequence[Hashable]) -> _Cells:
+    """The order of a dict or a DataArray is meant; that of a Dataset is an accident."""
     if target is None:
         return {}, {}
+    order = target.dims if isinstance(target, xr.DataArray) else ()
+    is_listed = not isinstance(target, xr.DataArray | xr.Dataset)
     if isinstance(target, xr.DataArray):
         target = target.coords.to_dataset()
-    elif not isinstance(target, xr.Dataset):
+    elif is_listed:
         target = xr.Dataset(coords=target)
-    names = (
-        dims if all(name in target.variables for name in dims) else list(target.coords)
-    )
+    found = (grid_variables.positions(target.variables, a) for a in grid_variables.AXES)
+    centres = [names[0] for names in found if names and target[names[0]].ndim]
+    if all(name in target.variables for name in dims):
+        names, order = list(dims), ()
+    elif len(centres) == 2 and len(dims) <= 2 and not is_listed:
+        names = centres
+    else:
+        names = list(target.coords)
     sizes = {d: n for name in names for d, n in target[name].sizes.items()}
     if not sizes:
         raise ValueError(f"target has no coordinates: give it some, such as {dims}")
-    own = {n: target[n].variable for n in (*names, *target.coords)}
+    sizes = {d: sizes[d] for d in (*order, *sizes) if d in sizes}
+    own = {n: target[n].variable for n in (*names, *centres, *target.coords)}
     return {n: c for n, c in own.items() if c.dims and set(c.dims) <= set(sizes)}, sizes
 
 
@@ -149,7 +200,47 @@ def _weights(
                 f"the weights have {W.shape[axis]:,} {unit}, but the {age} "
                 f"grid {dict(sizes)} has {math.prod(sizes.values()):,} cells"
             )
+    return W
+
+
+def _in_order(W: da.Array, new: _Cells, old: _Cells) -> da.Array:
+    """With its rows in the order of the target's cells, and its columns in the data's."""
+    from dask_distspmm.io.weights import grids_of  # loaded on demand
+    from dask_distspmm.ops.cell_order import cell_numbers
+
+    new_grid, old_grid = grids_of(W)
+    columns = cell_numbers(old_grid, *old, "old")
+    rows = cell_numbers(new_grid, *new, "new") if new[1] else None
+    if columns is not None:
+        W = indexing.getitem(W, (slice(None), columns))
+    if rows is not None:
+        W = indexing.getitem(W, rows)
     return W.rechunk({0: tuple(filter(None, W.chunks[0])) or (0,)})
+
+
+def _mapped_cells(W: da.Array) -> da.Array | None:
+    """A mask of the rows that have weights; None if W is at hand, and shows that all do."""
+    operand = Operand.of(W)
+    chunks = map(operand.peek, operand.keys())
+    if all(map(_has_full_rows, chunks)):
+        return None
+    return reductions.count_nonzero(W, axis=1) > 0
+
+
+def _has_full_rows(chunk: Any) -> bool:
+    if not scipy.sparse.issparse(chunk) or chunk.format != "csr":
+        return False
+    starts, ends = chunk.indptr[:-1], chunk.indptr[1:]
+    return bool(
+        (starts < ends).all() and np.logical_or.reduceat(chunk.data, starts).all()
+    )
+
+
+def _blanked(values: Any, mapped: Any) -> Any:
+    if mapped.all():
+        return values
+    xp = namespace(values)
+    return xp.where(xp.asarray(mapped), values, values.dtype.type(np.nan))
 
 
 def _widened(W: da.Array, path: Any, shape: tuple[int, int]) -> da.Array:
@@ -192,5 +283,5 @@ def _made_up(sums: Any, valid: Any, whole: Any, min_cover: float) -> Any:
     with np.errstate(invalid="ignore", divide="ignore"):
         cover = valid / whole
         # Rounding must not take a cell that is covered just enough.
-        enough = (cover >= min_cover - 1e-6) & (cover > 0)
+        enough = (cover >= min_cover - 1e-6) & (cover > 0) & (whole != 0)
         return np.where(enough, sums / cover, np.nan).astype(sums.dtype)

@@ -69,6 +69,15 @@ def matrix_of(graph: HighLevelGraph, name: str) -> Matrix | None:
     return layer.matrix if isinstance(layer, MatrixLayer) else None
 
 
+def with_grids_of(source: da.Array, array: da.Array) -> da.Array:
+    """The same matrix, with what a file of regridding weights said of ``source``."""
+    graph = _dask.graph_of(source)
+    layer = graph.layers.get(pattern_source(graph, source.name))
+    if (grids := getattr(layer, "grids", None)) and array.name in array.dask.layers:
+        array.dask.layers[array.name].grids = grids
+    return array
+
+
 def ours(array: da.Array, is_so: bool = True, is_checked: bool = True) -> da.Array:
     """Note on its layer that NumPy's meanings are to hold for this sparse array.
 
@@ -118,5 +127,5 @@ def on_persist(
     if matrix and isinstance(chunks, dict) and (array.name, 0, 0) in chunks:
         layer = MatrixLayer(chunks, matrix)
         chunks = HighLevelGraph({array.name: layer}, {array.name: set()})
-    result = rebuild(chunks)
+    result = with_grids_of(array, rebuild(chunks))
     return ours(result, True, is_checked(array)) if is_ours(array) else result

@@ -113,6 +113,15 @@ def test_each_kind_of_file(tmp_path, style, units):
     xr.testing.assert_allclose(dsp.regrid(field, weights, NEW), EXPECTED, atol=1e-5)
 
 
+@pytest.mark.parametrize("small", [0, 1 << 20])
+def test_weights_in_memory_remember_their_grids(scheduler, path, monkeypatch, small):
+    monkeypatch.setattr("dask_distspmm.io.entries.SMALL_BYTES", small)
+    read = dsp.read(path)
+    for weights in (dsp.prepare(read), read.rechunk((4, 20)).astype("f4").persist()):
+        result = dsp.regrid(ORDERS["both"](FIELD), weights, NEW)
+        xr.testing.assert_allclose(result, EXPECTED, atol=1e-5)
+
+
 def test_a_file_that_the_workers_read(scheduler, path, monkeypatch):
     monkeypatch.setattr("dask_distspmm.io.entries.SMALL_BYTES", 0)
     target = ORDERS["both"](EXPECTED)

@@ -26,7 +26,7 @@ from dask_distspmm.arrays.blockwise import (
 )
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.matrix import is_checked, ours
+from dask_distspmm.matrix import is_checked, ours, with_grids_of
 from dask_distspmm.plan.cuts import equal_lengths, overlaps
 from dask_distspmm.run.operands import Chunks, Operand
 from dask_distspmm.run.stacking import on_top
@@ -50,7 +50,7 @@ def rechunk(x: da.Array, chunks: Any = "auto", *_: Any, **__: Any) -> da.Array:
         own if given is None or isinstance(given, str) else given
         for given, own in zip(chunks, x.chunks, strict=True)
     )
-    return recut(x, normalize_chunks(wanted, x.shape))
+    return with_grids_of(x, recut(x, normalize_chunks(wanted, x.shape)))
 
 
 def same_cuts(a: Sequence[float], b: Sequence[float]) -> bool:

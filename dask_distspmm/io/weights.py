@@ -154,7 +154,7 @@ def read_weights(
 
 
 def grids_of(W: da.Array) -> tuple[Grid, Grid]:
-    """The new grid and the old, if `read` gave these weights or what they are a cast of."""
+    """The new grid and the old, if these weights come from a file that `read` opened."""
     layer = W.dask.layers.get(pattern_source(W.dask, W.name))
     grids = getattr(layer, "grids", None)
     return grids() if grids else (Grid(), Grid())

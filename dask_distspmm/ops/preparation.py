@@ -31,7 +31,7 @@ from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.kernels.rowsets import RowSet
-from dask_distspmm.matrix import History, Matrix, MatrixLayer, ours
+from dask_distspmm.matrix import History, Matrix, MatrixLayer, ours, with_grids_of
 from dask_distspmm.plan.cuts import (
     LEAST_NONZEROS,
     UNEVEN,
@@ -87,7 +87,8 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
     array([4., 4., 4.])
     """
     check_chunks(chunks)
-    return prepared_in(as_matrix(A, "prepare"), chunks)
+    A = as_matrix(A, "prepare")
+    return with_grids_of(A, prepared_in(A, chunks))
 
 
 @off_the_pool()

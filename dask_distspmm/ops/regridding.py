@@ -54,6 +54,7 @@ def regrid(
     weights : path, sparse matrix, or Dask array of sparse chunks
         A row for each new cell and a column for each old one, as ESMF, xESMF, SCRIP and
         CDO write them. What `read` gives knows its file's grids, as the path does.
+        `prepare` that if it serves many times.
     target : Dataset, DataArray or dict, optional
         The new grid: coordinates with the names in ``dims``, or else a latitude and a
         longitude, or else just those of the grid, slowest first. They may be

@@ -35,7 +35,7 @@ def _walk(A: Any, X: Any) -> tuple[Any, float]:
     for _ in range(HOPS):
         last = A @ X
     A.allreduce(last[:1].sum())
-    return first, (time.perf_counter() - start) / HOPS
+    return first, A.allreduce((time.perf_counter() - start) / HOPS, "max")
 
 
 def milliseconds(client: Client, M: sp.csr_array, X: np.ndarray) -> dict[str, float]:

@@ -52,7 +52,7 @@ def _hops(A: Any, columns: int, hops: int) -> tuple[np.ndarray, float]:
     for _ in range(hops):
         x = A @ x
     A.allreduce(0)
-    seconds = (time.perf_counter() - start) / hops
+    seconds = A.allreduce((time.perf_counter() - start) / hops, "max")
     return x.reshape(len(x), -1)[:, -1].copy(), seconds
 
 

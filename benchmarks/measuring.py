@@ -88,7 +88,7 @@ def _share(client: Client, work: Callable[[], Any]) -> tuple[float, Any]:
     return (_total() + sum(client.run(_total).values()) - before) / seconds, result
 
 
-def _hops(A: Any) -> tuple[float, float]:
+def _hops(A: Any) -> list[float]:
     """A hop's seconds, on one column, and those of the stopwatch in it.
 
     Its calls are too short to time singly, so they are counted, and timed in a row.
@@ -105,7 +105,7 @@ def _hops(A: Any) -> tuple[float, float]:
     watching = float(np.median(timer.repeat(5, 10_000))) / 10_000
     first = A.allreduce(timeit.timeit(lambda: A @ x, number=10) / 10, "max")
     hops = int(np.ceil(1 / first))
-    return timeit.timeit(lambda: A @ x, number=hops) / hops, watching
+    return [timeit.timeit(lambda: A @ x, number=hops) / hops, watching]
 
 
 def run(matrices: Mapping[str, Any], repeats: int) -> None:

@@ -39,7 +39,8 @@ def _train(
 
 
 def on_a_rank(A: Any, features: Any, labels: Any, classes: int, epochs: int) -> Run:
-    return _train(A, features, labels, classes, epochs, A.allreduce)
+    losses, seconds = _train(A, features, labels, classes, epochs, A.allreduce)
+    return losses, A.allreduce(seconds, "max")
 
 
 def by_pytorch(A: Any, features: Any, labels: np.ndarray, epochs: int) -> Run:

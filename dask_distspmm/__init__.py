@@ -42,6 +42,7 @@ from dask_distspmm.ops.reordering import reorder
 from dask_distspmm.ops.updating import update
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.run import options as _options
+from dask_distspmm.run import spilling as _spilling
 from dask_distspmm.run.cluster import plugins as _plugins
 from dask_distspmm.run.cluster import serialization as _serialization
 from dask_distspmm.run.cluster import sizes as _sizes
@@ -122,6 +123,7 @@ _dispatch.add_methods()
 _dask.cull_exactly()
 _dask.watch_arrays(_dispatch.on_array, _saving.teach_anndata)
 _dask.watch_persist(_matrix.on_persist)
+_dask.watch_local_runs(_spilling.results_for)
 _dask.watch_clients(_plugins.greet)
 
 

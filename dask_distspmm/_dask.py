@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import dask.config
+import dask.local
 import dask.threaded
 import numpy as np
 from dask._task_spec import convert_legacy_graph
@@ -125,6 +126,20 @@ def watch_persist(on_persist: Callable[[Any, Any, Callable[[Any], Any]], Any]) -
         return on_persist(self, dsk, lambda graph: original(self, graph, rename=rename))
 
     core.Array._rebuild = rebuild  # type: ignore[method-assign]
+
+
+def watch_local_runs(results_for: Callable[[Mapping[Key, Any], Any], Any]) -> None:
+    """Have local schedulers keep results in ``results_for(graph, their own mapping)``."""
+    start = dask.local.start_state_from_dask
+    original = getattr(start, "__wrapped__", start)
+
+    @functools.wraps(original)
+    def start_state(dsk: Any, *args: Any, **kwargs: Any) -> Any:
+        state = original(dsk, *args, **kwargs)
+        state["cache"] = results_for(dsk, state["cache"])
+        return state
+
+    dask.local.start_state_from_dask = start_state
 
 
 def watch_clients(on_start: Callable[[Client], None]) -> None:

@@ -40,6 +40,7 @@ from dask_distspmm.plan.cuts import (
     nonzeros_of,
     overlaps,
 )
+from dask_distspmm.plan.memory import usable
 from dask_distspmm.plan.statistics import Footprint, sample_profile
 from dask_distspmm.run import steps
 from dask_distspmm.run.cluster.names import PREPARED
@@ -104,9 +105,10 @@ def prepared_in(A: da.Array, chunks: _Chunks) -> da.Array:
     prints, tidy = zip(*_for_each_block(blocks, _noted), strict=True)
     sizes = tuple(footprint.nnz for footprint in prints)
     model = chunks if isinstance(chunks, tuple) else blocks.chunks[0]
+    fit = fits_a_worker(np.bincount(workers, sizes).max(), dtype, cluster)
     matrix = Matrix(
         {(i, 0): footprint for i, footprint in enumerate(prints)},
-        _needs(blocks, workers, cluster),
+        _needs(blocks, workers, cluster) if fit else {},
         History(blocks.name, tidy, sizes, model),
     )
     return prepared(dict(blocks.dask), matrix, blocks.chunks, _dask.meta_of(blocks))
@@ -237,6 +239,11 @@ def _evened(
     if len(model) > needed:
         bounds = bounds._replace(rows=min(bounds.rows, max(model)))
     return bounded_lengths(*profile, parts, bounds, takers=parts)
+
+
+def fits_a_worker(nonzeros: float, dtype: np.dtype[Any], cluster: ClusterState) -> bool:
+    """Whether one task can read a whole share. If not, products take it in batches."""
+    return nonzeros * (4 + dtype.itemsize) <= usable(min(cluster.memory))
 
 
 def _needs(

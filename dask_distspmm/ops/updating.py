@@ -7,6 +7,7 @@ the block again if its worker dies.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 import pickle
@@ -30,6 +31,7 @@ from dask_distspmm.kernels import algebra, cpu
 from dask_distspmm.kernels.blocks import Block, host_block
 from dask_distspmm.matrix import History, Matrix
 from dask_distspmm.ops.preparation import (
+    fits_a_worker,
     footprint_of,
     prepare,
     prepared,
@@ -196,6 +198,9 @@ class _Change:
             keys[i] = self._add((self.name, i, 0), i, *call)
             key = (f"spmm-statistics-{self.token}", i)
             prints[i, 0] = self._add(key, i, footprint_of, TaskRef(keys[i]))
+        sizes = (sum(matrix.footprints[i].nnz for i in share) for share in matrix.needs)
+        if not fits_a_worker(max(sizes, default=0), self.form.dtype, self.cluster):
+            matrix = dataclasses.replace(matrix, needs={})
         for n, share in enumerate(matrix.needs):
             if any(i in keys for i, _ in share):
                 own = (

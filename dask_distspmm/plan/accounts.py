@@ -101,7 +101,10 @@ def usage_of(
             from_disk += sum(map(problem.height, schedule.block_rows)) * (
                 problem.result_row_bytes * problem.panels
             )
-    peak += a_bytes * problem.a_is_held / problem.network.workers
+    share = a_bytes * problem.a_is_held / problem.network.workers
+    peak += (
+        min(share, memory.usable(problem.memory)) if problem.a_is_on_workers else share
+    )
     peak += b_bytes * problem.b_is_at_hand
     read = a_bytes * (not problem.a_is_held) + b_bytes * (not problem.b_is_held)
     figures = (peak + memory.IDLE_BYTES, read, from_disk)

@@ -63,6 +63,12 @@ def usable(limit: float) -> float:
     return max(_SPILLS_AT * limit - IDLE_BYTES, 0.15 * limit)
 
 
+def room_around(problem: Problem, budget: Budget | None) -> float:
+    """For Dask's own results. A stream takes the usable memory, and leaves them a rest."""
+    limit = problem.memory
+    return (_KILLS_AT - _PAUSES_AT) * limit if budget else usable(limit)
+
+
 def chunk_bytes(problem: Problem) -> tuple[float, float, float]:
     """Of the largest block of A, tile of B and chunk of C. The first may be a guess."""
     height = max(map(problem.height, range(len(problem.row_lengths))))
@@ -75,8 +81,33 @@ def batch_bytes(problem: Problem, blocks: Iterable[Index]) -> float:
     """What multiplying some blocks adds to a worker's memory, apart from rows of B."""
     blocks = list(blocks)
     rows = sum(map(problem.height, {block_row for block_row, _ in blocks}))
-    loaded = 0 if problem.a_is_held else sum(map(problem.nbytes, blocks))
+    copies = (not problem.a_is_held) + problem.samples
+    loaded = copies and copies * sum(map(problem.nbytes, blocks))
     return rows * problem.result_row_bytes + loaded
+
+
+def held_bytes(problem: Problem, blocks: Iterable[Index]) -> float:
+    """Of blocks that a worker holds, and can't spill while a task reads them.
+
+    Unless they are known to be CSR, each may be converted too.
+    """
+    copies = problem.a_is_on_workers * (1 if problem.footprints else 2)
+    return copies and copies * sum(map(problem.nbytes, blocks))
+
+
+def a_is_bulky(problem: Problem) -> bool:
+    """Whether the workers lack room to move the nonzeros that they hold."""
+    share = held_bytes(problem, problem.blocks) / problem.network.workers
+    return 3 * share > usable(problem.memory)
+
+
+def blocks_in_a_job(problem: Problem) -> int:
+    """The most that a job reads, if it isn't part of a batch."""
+    if not problem.a_is_held:
+        return LAZY_BLOCKS
+    largest = max(held_bytes(problem, [index]) for index in problem.blocks)
+    room = (1 - _FOR_B) * usable(problem.memory) / problem.threads_per_worker
+    return int(np.clip(room / max(largest, 1), 2, HELD_BLOCKS))
 
 
 def check_chunks(problem: Problem) -> None:
@@ -147,7 +178,9 @@ def fits_one_batch(problem: Problem, blocks: list[Index]) -> bool:
     """Whether a worker can take all of these blocks at once."""
     room = (1 - _FOR_B) * usable(problem.memory)
     if problem.a_is_held:
-        return batch_bytes(problem, blocks) <= room
+        size = batch_bytes(problem, blocks)
+        whole = size + held_bytes(problem, blocks)
+        return size <= room and whole <= usable(problem.memory)
     # Until it is checked, a block may be there twice.
     size = batch_bytes(problem, blocks) + sum(map(problem.nbytes, blocks))
     return len(blocks) <= _most_blocks(problem) and size <= min(room, _AMPLE_BATCH)

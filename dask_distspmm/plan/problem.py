@@ -55,6 +55,8 @@ class Problem:
     #: Bytes of an entry of B and of C.
     b_itemsize: int = 4
     c_itemsize: int = 4
+    #: Whether the result has A's entries, as that of `sddmm` has.
+    samples: bool = False
     #: One worker where all threads share memory.
     network: Network = field(default_factory=Network)
     threads_per_worker: int = 1
@@ -63,8 +65,10 @@ class Problem:
     #: The least and the most of the workers' limits, in bytes.
     memory: float = math.inf
     most_memory: float = math.inf
-    #: Whether A is in memory anyway, so that waiting for all of it costs none.
+    #: Whether A's blocks exist already, so that waiting for all of them costs no memory.
     a_is_held: bool = False
+    #: Whether workers hold them, and so keep on disk those that don't fit.
+    a_is_on_workers: bool = False
     #: Whether B is too, and whether that is the memory of the one process that computes.
     b_is_held: bool = False
     b_is_at_hand: bool = False

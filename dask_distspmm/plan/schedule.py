@@ -20,7 +20,13 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.plan.memory import HELD_BLOCKS, LAZY_BLOCKS, Budget, batch_bytes
+from dask_distspmm.plan.memory import (
+    HELD_BLOCKS,
+    Budget,
+    batch_bytes,
+    blocks_in_a_job,
+    held_bytes,
+)
 from dask_distspmm.plan.pipeline import Exchange, Step
 from dask_distspmm.plan.placement import in_order
 from dask_distspmm.plan.problem import Index, Job, Problem
@@ -139,7 +145,7 @@ def _runs(
     problem: Problem, blocks: Sequence[Index], budget: Budget, workers: int
 ) -> list[list[Index]]:
     """As even as they can be in the fewest rounds."""
-    alone = {index: batch_bytes(problem, [index]) for index in blocks}
+    alone = {i: batch_bytes(problem, [i]) + held_bytes(problem, [i]) for i in blocks}
 
     def cut(most: float) -> list[list[Index]]:
         runs: list[list[Index]] = []
@@ -164,8 +170,8 @@ def _runs(
 
 def unrouted(problem: Problem, homes: Mapping[Index, int]) -> Schedule:
     """Jobs read whole tiles, which Dask brings to them if need be."""
-    size = HELD_BLOCKS if problem.a_is_held else LAZY_BLOCKS
-    jobs = _jobs(problem.blocks, homes, size if problem.sizes_known else 1)
+    size = blocks_in_a_job(problem) if problem.sizes_known else 1
+    jobs = _jobs(problem.blocks, homes, size)
     if problem.sizes_known:
         demands = [_tiles(problem, job) for job in jobs]
         if problem.footprints is not None:

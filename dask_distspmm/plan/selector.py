@@ -160,7 +160,8 @@ class _Selector:
         self.total = self._demand(batches)
         self.first = self._demand(rounds[0]) if len(rounds) > 1 else self.total
         #: Moving nonzeros makes copies.
-        self.tight = not memory.b_fits(problem, self.network.workers)
+        b_fits = memory.b_fits(problem, self.network.workers)
+        self.tight = not b_fits or memory.a_is_bulky(problem)
 
         # Where each panel's tiles are, or will be made if they are left alone.
         blocks = {
@@ -224,12 +225,12 @@ class _Selector:
     def _fits(self, load: float) -> bool:
         problem, budget = self.problem, self.budget
         taken = max(memory.batch_bytes(problem, w.blocks) for w in self.rounds[0])
+        held = max(memory.held_bytes(problem, w.blocks) for w in self.rounds[0])
+        room = memory.usable(problem.memory)
         if budget:
-            return load + min(taken, budget.batch) + budget.cache <= memory.usable(
-                problem.memory
-            )
+            return load + min(taken + held, budget.batch) + budget.cache <= room
         at_once = min(problem.panels, problem.threads_per_worker)
-        return (load + taken) * at_once <= memory.usable(problem.memory)
+        return (load + taken) * at_once + held <= room
 
     def _sent(self, round: Round, which: list[int], narrow: bool) -> np.ndarray:
         """Bytes by sender and receiver, for panels of ``which`` placements."""

@@ -58,7 +58,7 @@ _ADVICE = (
 )
 
 
-class _File:
+class File:
     """A pickle, with its arrays laid out so that they can be used where they lie."""
 
     def __init__(self, value: Any, folder: str) -> None:
@@ -98,7 +98,7 @@ _folders: dict[str, WorkDir] = {}
 _making_folder = threading.Lock()
 
 
-def _folder() -> str:
+def own_folder() -> str:
     """This process's own, like a worker's: if it is killed, the next one clears it away."""
     base = dask.config.get("temporary-directory", None) or tempfile.gettempdir()
     with _making_folder, naming_a_full_disk(base, _ADVICE):
@@ -121,7 +121,7 @@ class _Memory:
         return self.held
 
 
-_entries = weakref.WeakValueDictionary[str, _File | _Memory]()
+_entries = weakref.WeakValueDictionary[str, File | _Memory]()
 
 
 class Kept:
@@ -140,7 +140,7 @@ class Kept:
 
 
 def is_on_disk(x: Any) -> bool:
-    return isinstance(x, Kept) and isinstance(_entries.get(x.name), _File)
+    return isinstance(x, Kept) and isinstance(_entries.get(x.name), File)
 
 
 def opened(x: Any, mapped: bool = False) -> Any:
@@ -152,7 +152,7 @@ def opened(x: Any, mapped: bool = False) -> Any:
         return x
     if (entry := _entries.get(x.name)) is None:
         return _from_its_home(x)
-    if isinstance(entry, _File) and not mapped:
+    if isinstance(entry, File) and not mapped:
         note("bytes_from_cache", x.nbytes)
     return entry.value(mapped)
 
@@ -214,10 +214,10 @@ class Cache(WorkerPlugin):
             value = hosted(value) if is_on_device(array) else value
             room = usable(host_limit()) / 2 if on_device else room
             level = host if size + sum(host.copy().values()) <= room else None
-        entry: _File | _Memory
+        entry: File | _Memory
         if level is None:
-            entry = _File(
-                value, self.worker.local_directory if self.worker else _folder()
+            entry = File(
+                value, self.worker.local_directory if self.worker else own_folder()
             )
         else:
             entry, level[name] = _Memory(value), size

@@ -28,6 +28,7 @@ from dask.typing import Key
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block, chunk_of
 from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.plan.memory import room_around
 from dask_distspmm.plan.problem import Job, Problem
 from dask_distspmm.plan.program import Program
 from dask_distspmm.plan.reduction import Sum, reduction
@@ -91,7 +92,8 @@ class Builder:
         self.plan = dataclasses.replace(self.decision.plan, n_tasks=len(layer))
 
     def array(self) -> da.Array:
-        self.layer.announce(self.name, self.plan, self.decision.digest)
+        room = room_around(self.problem, self.schedule.budget)
+        self.layer.announce(self.name, self.plan, self.decision.digest, room)
         product, chunks = self.product, self.product.out_chunks
         meta = backend(product.on_device).meta(len(chunks), product.dtype)
         if product.left:

@@ -86,10 +86,11 @@ class Tasks(dict[Key, Any]):
         inputs = _argument(every, {label: find(label) for label in every})
         return self.add(key, 0, dict, inputs, far=True, urgent=True)
 
-    def announce(self, name: str, plan: Plan, digest: str) -> None:
+    def announce(self, name: str, plan: Plan, digest: str, room: float) -> None:
         """Give the scheduler the plan for its report, and the result's tasks its name.
 
         With no cluster yet, they carry the plan to whichever is going to run them.
+        They also carry the ``room`` for `spilling`.
         """
         cluster, note = self.cluster, Note(self.cluster.addresses, plan)
         label: str | Note = note
@@ -98,7 +99,7 @@ class Tasks(dict[Key, Any]):
             announce(cluster.client, label, note)
         for key, task in self.items():
             if key[0] == name:  # type: ignore[index]
-                self[key] = noted(task, label)
+                self[key] = noted(task, label, room)
 
 
 def _every(labels: Mapping[Any, Sequence[Label]]) -> list[Label]:

@@ -95,6 +95,7 @@ def assess(
         panels=len(product.panels),
         b_itemsize=computing_dtype(b.dtype).itemsize,
         c_itemsize=computing_dtype(product.dtype).itemsize,
+        samples=bool(product.left),
         network=cluster.network,
         threads_per_worker=cluster.threads_per_worker,
         shares_memory=_shares_memory(cluster.network, product.on_device),
@@ -102,6 +103,7 @@ def assess(
         most_memory=most,
         a_is_held=imagined
         or all(isinstance(x, Future) or is_sparse(x) for x in blocks.values()),
+        a_is_on_workers=len(persisted) == len(blocks),
         b_is_held=b_is_held,
         b_is_at_hand=b_is_held
         and not cluster.addresses

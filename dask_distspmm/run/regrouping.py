@@ -106,6 +106,7 @@ class Regrouping:
                 row_lengths=chunks[0],
                 column_lengths=chunks[1],
                 a_is_held=False,
+                a_is_on_workers=False,
                 prepared=False,
                 block_homes={},
                 block_bytes={},

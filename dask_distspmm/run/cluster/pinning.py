@@ -59,6 +59,8 @@ class PinnedCall:
     #: In the tasks of a result, the `Note` for its report, or the name under which the
     #: scheduler has that.
     note: Any = field(default=None, compare=False, repr=False)
+    #: In those tasks too: the bytes that a local scheduler may hold around the product.
+    room: float | None = field(default=None, compare=False, repr=False)
 
     def __call__(self, *args: Any) -> Any:
         return self.function(*args)
@@ -87,10 +89,10 @@ def pinned_task(
     return _UnfusedTask(key, PinnedCall(function, pin) if pin else function, *args)
 
 
-def noted(task: Task, note: Any) -> Task:
+def noted(task: Task, note: Any, room: float | None = None) -> Task:
     call = task.func
     call = call if isinstance(call, PinnedCall) else PinnedCall(call, None)
-    return type(task)(task.key, replace(call, note=note), *task.args)
+    return type(task)(task.key, replace(call, note=note, room=room), *task.args)
 
 
 def pin_of(task: Any) -> Pin | None:

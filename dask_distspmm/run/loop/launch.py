@@ -10,11 +10,10 @@ Only the outlines tell what the function returns, so the last tasks are submitte
 from __future__ import annotations
 
 import contextlib
-import itertools
 import math
 import threading
 import uuid
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import dask.array as da
@@ -30,15 +29,17 @@ from dask_distspmm.run.cluster.names import RANK
 from dask_distspmm.run.cluster.pinning import noted, pinned_task
 from dask_distspmm.run.cluster.plugins import ask
 from dask_distspmm.run.cluster.state import ClusterState
-from dask_distspmm.run.loop import task
+from dask_distspmm.run.loop import outlines, task
+from dask_distspmm.run.loop.outlines import Dense, MixedRuns, Outline, Verdict, judged
 from dask_distspmm.run.loop.progress import Progress
 from dask_distspmm.run.loop.share import Cuts
-from dask_distspmm.run.loop.task import Body, Rows
+from dask_distspmm.run.loop.task import Body
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.reports.runs import Note
 from dask_distspmm.run.stacking import on_top, run_all
 
 _POLL = 0.25
+SecondOpinion = Callable[[], Sequence[Verdict]]
 
 
 class Shared:
@@ -59,12 +60,26 @@ class Shared:
             cluster,
         )
 
-    def call(self, body: Body, arrays: Sequence[da.Array]) -> Any:
-        """Each array has one chunk for each rank."""
+    def call(
+        self,
+        body: Body,
+        arrays: Sequence[da.Array],
+        second_opinion: SecondOpinion | None = None,
+    ) -> Any:
+        """Each array has one chunk for each rank.
+
+        A ``second_opinion`` comes from a run on other shares, where a verdict is in doubt.
+        """
         if self.cluster.client is None:
             return self._here(body, arrays)
+        while True:  # for as long as workers are lost just as the ranks return
+            launch = Launch(self, body, arrays)
+            with contextlib.closing(launch), contextlib.suppress(MixedRuns):
+                return launch.results(second_opinion)
+
+    def verdicts(self, body: Body, arrays: Sequence[da.Array]) -> list[Verdict]:
         with contextlib.closing(Launch(self, body, arrays)) as launch:
-            return launch.results()
+            return judged(launch.outlines(), self.cuts)
 
     def plan(self) -> Plan:
         """For a report, which has no more of a loop's plan than its sizes."""
@@ -93,13 +108,13 @@ class Shared:
     def _here(self, body: Body, arrays: Sequence[da.Array]) -> Any:
         blocks, tiles = self.fetched(arrays)
         result = task.here(self.cuts, body, blocks, *tiles)
-        kind, items = task.outline(result, 0)
-        for n, item in enumerate(items):
-            if isinstance(item, Rows):
+        items = list(outlines.items(result))
+        for n, x in enumerate(items):
+            if outlines.is_dense(x):
                 name = f"spmd-result-{uuid.uuid4().hex}"
-                layer = {(name, *_index(item.meta, 0)): task.items(result)[n]}
-                items[n] = _array(layer, name, [item])
-        return task.packed(kind, items)
+                layer = {(name, *_index(x, 0)): x}
+                items[n] = _array(layer, name, [Dense(len(x), x[:0].copy())])
+        return outlines.packed(outlines.kind_of(result), items)
 
 
 class Launch:
@@ -115,7 +130,7 @@ class Launch:
         """One that ``serves`` a caller never returns, and is meant to be closed."""
         cuts, cluster = shared.cuts, shared.cluster
         assert cluster.client
-        self.cluster, self.client = cluster, cluster.client
+        self.cuts, self.cluster, self.client = cuts, cluster, cluster.client
         self.token = token = uuid.uuid4().hex
         self.name, self.last = name, last = f"{RANK}-{token}", f"spmd-outlines-{token}"
         pickled, layer = DataNode(None, dumps(body)), dict[Any, Any]()
@@ -135,10 +150,10 @@ class Launch:
             own = pinned_task((name, rank), cluster.pin(rank), *call)
             layer[name, rank] = noted(own, note)
             key = (f"spmd-outline-{token}", rank)
-            call = (task.outline, TaskRef((name, rank)), rank)
+            call = (outlines.outline, TaskRef((name, rank)), rank)
             layer[key] = pinned_task(key, cluster.pin(rank), *call)
-        outlines = (TaskRef(key) for key in layer if key[0] != name)
-        layer[last] = pinned_task(last, None, list, List(*outlines))
+        each = (TaskRef(key) for key in layer if key[0] != name)
+        layer[last] = pinned_task(last, None, list, List(*each))
         graph = on_top(name, layer, shared.source, *map(Operand.of, arrays))
         keys = [last, *((name, rank) for rank in range(len(shared.blocks)))]
         held = self.client.persist([Delayed(key, graph, layer=name) for key in keys])
@@ -149,7 +164,7 @@ class Launch:
         for future in self.futures:
             future.release()
 
-    def results(self) -> Any:
+    def outlines(self) -> list[Outline]:
         # Not `wait` with a timeout, whose tracebacks would keep the results in a cycle.
         ended = threading.Event()
         self.futures[0].add_done_callback(lambda _: ended.set())
@@ -157,54 +172,45 @@ class Launch:
             while not (ended.wait(_POLL) or self.futures[0].done()):
                 if progress.is_due():
                     progress.show(ask(self.client, "loop", name=self.name)["progress"])
-        kind, columns = _compared(self.futures[0].result())
+        return self.futures[0].result()
+
+    def results(self, second_opinion: SecondOpinion | None) -> Any:
+        first, *_ = found = self.outlines()
+        verdicts = judged(found, self.cuts)
+        is_rows = [verdict.is_rows for verdict in verdicts]
+        doubts = [n for n, verdict in enumerate(verdicts) if verdict.is_doubtful]
+        if doubts and second_opinion:
+            # If other shares make it fail, then its arrays do depend on the shares.
+            with contextlib.suppress(Exception):
+                others = second_opinion()
+                for n in doubts:
+                    is_rows[n] = others[n].is_rows
         items = [
-            self._joined(n, column) if isinstance(column[0], Rows) else column[0]
-            for n, column in enumerate(columns)
+            self._joined(n, parts if is_rows[n] else parts[:1], first.run)
+            if isinstance(parts[0], Dense)
+            else parts[0].value
+            for n, (parts, *_) in enumerate(verdicts)
         ]
-        places = [n for n, column in enumerate(columns) if isinstance(column[0], Rows)]
+        places = [n for n, x in enumerate(first.items) if isinstance(x, Dense)]
         arrays = self.client.persist([items[n] for n in places]) if places else []
         for n, array in zip(places, arrays, strict=True):
             items[n] = array
-        wait(arrays)
-        return task.packed(kind, items)
+        for future in wait(arrays).done:
+            if future.status == "error":
+                future.result()
+        return outlines.packed(first.kind, items)
 
-    def _joined(self, n: int, parts: Sequence[Rows]) -> da.Array:
+    def _joined(self, n: int, parts: Sequence[Dense], run: str) -> da.Array:
         name, layer = f"spmd-result-{n}{self.token[1:]}", dict[Any, Any]()
-        for rank in range(len(parts)):
-            key: Any = (name, *_index(parts[0].meta, rank))
-            call = (task.item, TaskRef((self.name, rank)), n, TaskRef(self.last))
+        for rank, part in enumerate(parts):
+            key: Any = (name, *_index(part.meta, rank))
+            returned, first = TaskRef((self.name, rank)), (run, part.fingerprint)
+            call = (outlines.item, returned, n, first, TaskRef(self.last))
             layer[key] = pinned_task(key, self.cluster.pin(rank), *call)
         futures = {future.key: future for future in self.futures}
         layers = {self.name: futures, name: layer}
         graph = HighLevelGraph(layers, {self.name: set(), name: {self.name}})
         return _array(graph, name, parts)
-
-
-def _compared(outlines: Sequence[Any]) -> tuple[type | None, list[tuple[Any, ...]]]:
-    """The type of tuple, and for each item what every rank has for it."""
-
-    def described(kind: type | None, items: Sequence[Any]) -> str:
-        words = [
-            f"{type(x.meta).__module__} array of {x.meta.dtype} with rows of shape "
-            f"{x.meta.shape[1:]}"
-            if isinstance(x, Rows)
-            else "no array"
-            for x in items
-        ]
-        return f"({', '.join(words)})" if kind else words[0]
-
-    if any(isinstance(x, Rows) for _, items in outlines for x in items):
-        first, *others = itertools.starmap(described, outlines)
-        for rank, other in enumerate(others, 1):
-            if other != first:
-                raise ValueError(
-                    "the ranks' results can't be joined by rows: rank 0 returned "
-                    f"{first}, but rank {rank} returned {other}"
-                )
-    else:
-        outlines = outlines[:1]
-    return outlines[0][0], list(zip(*(items for _, items in outlines), strict=True))
 
 
 def _index(like: Any, rank: int) -> tuple[int, ...]:
@@ -215,7 +221,7 @@ def _tile(array: da.Array, rank: int) -> TaskRef:
     return TaskRef((array.name, *_index(array, rank)))
 
 
-def _array(graph: Any, name: str, parts: Sequence[Rows]) -> da.Array:
+def _array(graph: Any, name: str, parts: Sequence[Dense]) -> da.Array:
     meta = parts[0].meta
     chunks = (tuple(part.length for part in parts), *((n,) for n in meta.shape[1:]))
     return da.Array(graph, name, chunks, meta=meta)

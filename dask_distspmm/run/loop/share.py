@@ -71,6 +71,8 @@ class Context:
                 dtype,
             )
         )
+        #: The shapes of all that `allreduce` has given.
+        self.reduced: set[tuple[int, ...]] = set()
         #: By whether it is transposed, and the dense operand's type, shape and dtype.
         self.known: dict[Any, Callable[[Any], Any]] = {}
 
@@ -168,6 +170,7 @@ class Share:
         if value.dtype.kind not in "biufc":
             raise TypeError(f"allreduce takes numbers, not {value.dtype} values")
         kind = self._context.to_all(op, value.shape, value.dtype)
+        self._context.reduced.add(value.shape)
         # Each rank adds the same numbers in the same order, and so gets the same bits.
         total = UFUNCS[op].reduce(self._context.ranks.allgather(kind, value))
         return backend(True).to_device(np.asarray(total)) if is_on_device(x) else total

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pickle
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -14,11 +15,12 @@ import numpy as np
 import scipy.sparse
 from dask.system import CPU_COUNT
 
-from dask_distspmm.kernels.backends import backend, is_on_device
+from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.checks import computing_dtype, is_sparse, is_tensor
+from dask_distspmm.kernels.checks import computing_dtype, is_tensor
 from dask_distspmm.kernels.teams import Team
 from dask_distspmm.run.loop.mailboxes import Mailbox, open_mailbox
+from dask_distspmm.run.loop.outlines import Run, is_dense, items, kind_of, packed
 from dask_distspmm.run.loop.progress import Progress
 from dask_distspmm.run.loop.ranks import Ranks
 from dask_distspmm.run.loop.share import Context, Cuts, Share, tensors
@@ -35,13 +37,6 @@ class Body(NamedTuple):
     places: Sequence[int]
 
 
-class Rows(NamedTuple):
-    """Stands for an array that a rank has returned."""
-
-    length: int
-    meta: Any
-
-
 def on_worker(
     name: str,
     rank: int,
@@ -50,14 +45,18 @@ def on_worker(
     body: bytes,
     blocks: Sequence[Block],
     *tiles: Any,
-) -> Any:
+) -> tuple[Any, Run]:
     """``body`` is unpickled afresh for each attempt, since the function may change it."""
     count = len(cuts.rows) - 1
 
-    def attempt(mailbox: Mailbox) -> Any:
+    def attempt(mailbox: Mailbox) -> tuple[Any, Run]:
         ranks, block = Ranks.gathered(mailbox, node), _stacked(blocks, cuts)
         context = Context(ranks, cuts, block, current_team())
-        return _run(pickle.loads(body), context, tiles)
+        own = pickle.loads(body)
+        result = _run(own, context, tiles)
+        whole = [x.shape for x in own.args if is_dense(x) or is_tensor(x)]
+        shapes = [*whole, *(tile.shape[1:] for tile in tiles), *context.reduced]
+        return result, Run(ranks.peers[0][1], frozenset(itertools.chain(*shapes)))
 
     with (
         open_mailbox(name, rank, count) as mailbox,
@@ -154,31 +153,4 @@ def _without_tensors(result: Any) -> Any:
 
     if not any(map(is_tensor, items(result))):
         return result
-    kind = type(result) if isinstance(result, tuple) else None
-    return packed(kind, [*map(plain, items(result))])
-
-
-def packed(kind: Any, items: list[Any]) -> Any:
-    return items[0] if kind is None else getattr(kind, "_make", tuple)(items)
-
-
-def items(result: Any) -> tuple[Any, ...]:
-    return result if isinstance(result, tuple) else (result,)
-
-
-def item(result: Any, n: int, _: Any) -> Any:
-    """The last argument keeps all ranks' tasks known, for any of them to run again."""
-    return items(result)[n]
-
-
-def outline(result: Any, rank: int) -> tuple[type | None, list[Any]]:
-    """The type of tuple, if it is one, and each item: `Rows`, or the first rank's value."""
-
-    def outlined(x: Any) -> Any:
-        dense = isinstance(x, np.ndarray) or (is_on_device(x) and not is_sparse(x))
-        if dense and hasattr(x, "ndim") and x.ndim:
-            return Rows(len(x), x[:0].copy())
-        return x if rank == 0 else None
-
-    kind = type(result) if isinstance(result, tuple) else None
-    return kind, [outlined(x) for x in items(result)]
+    return packed(kind_of(result), [*map(plain, items(result))])

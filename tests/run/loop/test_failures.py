@@ -96,7 +96,7 @@ def test_memory_is_freed_with_no_garbage_collection(client, ending):
     def loop(A):
         sys.kept_by_loop = weakref.ref(kept := A @ np.ones((A.shape[0], 9000)))
         ending(A)
-        return len(A @ kept)
+        return [len(A @ kept)]
 
     def is_held():
         mapped = Path("/proc/self/maps").read_text() if segments.host() else ""
@@ -245,9 +245,40 @@ class TestLostWorkers:
                     os.kill(os.getpid(), signal.SIGKILL)
                 return 1
 
-        y, _ = dsp.spmd(lambda A, x: (A @ x, Fatal() if A.rank else 0), M, tiled(x))
+        y, _ = dsp.spmd(lambda A, x: (A @ x, Fatal() if A.rank else None), M, tiled(x))
         assert (tmp_path / "killed").exists()
         assert_close(y.compute(), M @ x)
+
+    def test_a_lost_result_is_never_mixed_with_another_run(self, client):
+        def draw(A):
+            own = np.random.default_rng().normal(size=A.shape[0])
+            return own, A @ own, np.arange(30)[A.rows], A.allreduce(own.sum())[None]
+
+        drawn, y, steady, total = dsp.spmd(draw, dsp.prepare(M))
+        ((holder,),) = client.who_has(total).values()
+        os.kill(client.run(os.getpid)[holder], signal.SIGKILL)
+        until(lambda: holder not in client.nthreads())
+        assert steady.compute().tolist() == list(range(30))
+        for lost in (drawn, y, total):
+            with pytest.raises(RuntimeError, match="other values when it ran again"):
+                lost.compute()
+
+    def test_a_loss_as_the_ranks_return_gives_one_run(self, client, tmp_path):
+        class Fatal(float):
+            def __eq__(self, other):  # which is asked once the rank's task has ended
+                if not Path(tmp_path, "killed").exists():
+                    Path(tmp_path, "killed").touch()
+                    time.sleep(0.5)
+                    os.kill(os.getpid(), signal.SIGKILL)
+                return float(self) == other
+
+        def draw(A):
+            own = np.random.default_rng().normal(size=A.shape[0])
+            return own, [A.allreduce(own.sum())], Fatal(1) if A.rank else 1
+
+        drawn, (total,), _ = dsp.spmd(draw, dsp.prepare(M))
+        assert (tmp_path / "killed").exists()
+        assert drawn.sum().compute() == pytest.approx(total)
 
     def test_an_open_operator(self, client):
         operator = dsp.aslinearoperator(dsp.prepare(M))

@@ -109,14 +109,16 @@ def test_many_hops_of_growing_width(client, way):
 
 @pytest.mark.parametrize("nodes", [1, 5])
 def test_allreduce_gives_every_rank_the_same_bits(five_workers, nodes):
+    own = [np.random.default_rng(n).normal(size=50) * 10.0 ** (4 * n) for n in range(5)]
+
     def reduce(A):
-        own = np.random.default_rng(A.rank).normal(size=50) * 10.0 ** (4 * A.rank)
         numbers = [A.allreduce(A.rank, op) for op in ("sum", "max", "min")]
-        return own[None], A.allreduce(own)[None], [*numbers, A.allreduce(A.rank > 1)]
+        totals = np.tile(A.allreduce(own[A.rank]), (A.shape[0], 1))
+        return totals, [*numbers, A.allreduce(A.rank > 1)]
 
     with dask.config.set({"distspmm.topology": dsp.Topology(nodes, 5 // nodes)}):
-        own, totals, numbers = dask.compute(*dsp.spmd(reduce, M))
-    assert totals.shape == (5, 50)
+        totals, numbers = dask.compute(*dsp.spmd(reduce, M))
+    assert totals.shape == (30, 50)
     assert {row.tobytes() for row in totals} == {sum(own).tobytes()}
     assert numbers == [10, 4, 0, 3]
 
@@ -188,7 +190,7 @@ def test_a_long_call_shows_its_progress(request, monkeypatch, capsys, where):
 
 def test_costly_rows_are_shared_out_too(client):
     def rows(A):
-        return A.rows.stop
+        return A.allreduce(A.rows.stop, "min")
 
     hubs = sp.vstack([matrix(20, 400, 1), matrix(380, 400, 0.005)], "csr")
     assert dsp.spmd(rows, hubs) < 20

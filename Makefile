@@ -11,7 +11,7 @@ FOLDER = $(if $(MATRICES),--matrices "$(MATRICES)")
 # Each process of tests has clusters of its own, so more than a few gain nothing.
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
-.PHONY: demo test test-slow test-gpuless gpu-check lint wheel-check
+.PHONY: demo test test-slow test-gpuless test-lowest gpu-check lint wheel-check
 .PHONY: bench bench-loops bench-solvers bench-nodes bench-release bench-traffic
 .PHONY: bench-arrays bench-learning bench-ooc bench-reading bench-workflows chaos
 
@@ -27,6 +27,16 @@ test-slow: $(VENV)/.test$(DASK)
 # Both tiers, with the tools that check the GPU path without a GPU. These pin Dask.
 test-gpuless: $(VENV)/.test$(DASK) $(VENV)/.gpuless$(DASK)
 	$(PYTEST) --no-missing-tools $(ARGS)
+
+# The quick tier, with the lowest versions that pyproject.toml allows.
+test-lowest: .venv-lowest/.lowest
+	$(PYTEST:$(BIN)/%=.venv-lowest/bin/%) -m "not slow" $(ARGS)
+
+.venv-lowest/.lowest: pyproject.toml .ci/lowest.py
+	$(PYTHON) -m venv $(@D)
+	$(PYTHON) .ci/lowest.py >$(@D)/lowest.txt
+	$(@D)/bin/python -m pip install -q -e ".[test-base]" -c $(@D)/lowest.txt
+	touch $@
 
 # Uses the Python that has your CuPy, and installs nothing.
 gpu-check:

@@ -48,7 +48,7 @@ def stock(function: Any) -> Callable[..., Any]:
     """One of Dask's functions as it was before `divert`."""
     # Kept on the function, so that importing this module again finds the original.
     if not hasattr(function, "distspmm_original"):
-        if not isinstance(function, types.FunctionType) or function.__closure__:
+        if getattr(function, "__closure__", True):
             raise refusal(
                 f"{function!r} is no longer a plain function. Install an older Dask, or "
                 "a newer dask_distspmm, or import it before whatever wraps that function"

@@ -7,6 +7,7 @@ import re
 import subprocess
 import sys
 import time
+import weakref
 from pathlib import Path
 
 import dask
@@ -410,3 +411,67 @@ def test_a_real_limit_on_one_worker_process(tmp_path, transposed):
         report = dsp.reports(client)[-1]
     assert 0.5 < report.measured.peak_memory / report.planned.peak_memory < 1.3
     np.testing.assert_array_equal(sums, np.where(order < 5, 672, 224))
+
+
+def test_what_waits_around_a_product_goes_to_disk_with_no_cluster(tmp_path):
+    values, alive, most = dense((N, 128), "f4"), [], [0]
+
+    def make(block_id):
+        tile = values[200 * block_id[0] :][:200].copy()  # 100 kB of 2 MB
+        alive.append(weakref.ref(tile))
+        most[0] = max(most[0], sum(each() is not None for each in alive))
+        return tile
+
+    B = da.map_blocks(make, chunks=((200,) * 20, (128,)), meta=values)
+    A, expected = dsp.from_scipy(SCATTERED, 200), SCATTERED @ values
+    for lazy_result, result in [
+        (A @ B + B, expected + values),
+        (A @ (B - B.mean(0)), SCATTERED @ (values - values.mean(0))),
+    ]:
+        found = lazy_result.max(axis=1).compute(scheduler="sync")
+        assert_close(found, result.max(axis=1), scale=100)
+    assert (len(alive), most[0] < 8) == (40, True)
+    gc.collect()
+    assert not files_in(tmp_path)
+
+    (B - B.mean(0)).max().compute(scheduler="sync")  # which is none of our business
+    assert most[0] == 20
+
+
+@pytest.mark.parametrize("way", ["A @ x", "A.T @ x", "sddmm"])
+def test_no_task_reads_more_of_a_prepared_matrix_than_fits(client, way):
+    M = sp.random_array((N, N), density=0.02, format="csr", rng=0)  # 3.8 MB
+    A, x = dsp.prepare(M, 50), X[:, :1].astype("f8")
+    C, expected = {
+        "A @ x": lambda: (A @ x, M @ x),
+        "A.T @ x": lambda: (A.T @ x, M.T @ x),
+        "sddmm": lambda: (dsp.sddmm(A, x, x), M.multiply(x).multiply(x.T)),
+    }[way]()
+    reads = [
+        sum(key[0] == A.name for key in getattr(task, "dependencies", ()))
+        for task in C.dask.layers[C.name].values()
+    ]
+    assert 0 < max(reads) * M.data.nbytes * 1.5 / A.numblocks[0] < LIMIT / 4
+    assert_close(C.sum(axis=1).compute(), expected.sum(axis=1), scale=100)
+
+
+def _ones(block_id):
+    """24 MiB."""
+    columns = np.tile(np.arange(128, dtype="i4") * 4096 + block_id[0], 1 << 14)
+    indptr = np.arange(0, len(columns) + 1, 128, dtype="i4")
+    return sp.csr_array((np.ones(len(columns)), columns, indptr), (1 << 14, 1 << 19))
+
+
+@pytest.mark.slow
+def test_a_prepared_matrix_larger_than_its_workers():
+    chunks = ((1 << 14,) * 64, (1 << 19,))
+    A = dsp.asarray(da.map_blocks(_ones, chunks=chunks, meta=sp.csr_array((0, 0))))
+    local = {"dashboard_address": "127.0.0.1:0", "silence_logs": 50}
+    with (
+        dask.config.set({"distspmm.memory": "auto"}),
+        Client(n_workers=2, threads_per_worker=1, memory_limit="700MiB", **local) as c,
+    ):
+        workers, A = set(c.nthreads()), dsp.prepare(A)
+        assert ((A @ da.ones(1 << 19)) == 128).all().compute()
+        assert (A.T @ da.ones(1 << 20)).sum().compute() == 128 << 20
+        assert set(c.nthreads()) == workers

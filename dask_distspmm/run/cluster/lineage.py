@@ -90,7 +90,7 @@ class Recipe:
                 pieces.append(piece)
             else:
                 pieces += _rows_of(inner.pieces, piece.start, piece.stop)
-                ends = [piece.start * self.width, piece.stop * self.width]
+                ends = (piece.start * self.width, piece.stop * self.width)
                 shift = (top - piece.start) * self.width
                 patches += [patch.part(*ends, shift) for patch in inner.patches]
             top += piece.stop - piece.start
@@ -166,7 +166,7 @@ class LineagePlugin(SchedulerPlugin):
     def _replace(self, task: TaskState, recipe: Recipe) -> None:
         keys = [piece.key for piece in recipe.pieces]
         sources = {self.scheduler.tasks[key] for key in keys}
-        call = (_follow, recipe, *map(TaskRef, keys))
+        call: tuple[Any, ...] = (_follow, recipe, *map(TaskRef, keys))
         task.run_spec = pinned_task(task.key, pin_of(task.run_spec), *call)
         unneeded: Any = {}
         for old in task.dependencies - sources:

@@ -17,6 +17,10 @@ LINES_LOOKED_AT = 200
 #: A spreadsheet's empty row too.
 EMPTY = '^[\\s,;|"\xa0]*$'
 COMMENT = r'^\s*"*(#|%|//|```)'
+#: What a spreadsheet shows for a failed formula. It begins an edge, and not a comment.
+FAILED_FORMULA = r'^\s*"?#(N/A\b|NAME\?|(REF|VALUE|NUM|NULL|DIV/0)!)'
+#: How an absent value is spelled, in lower case.
+MISSING = {"na", "n/a", "#n/a", "null", "none", "-", "?"}
 #: Fortran leaves the letter out before an exponent of three digits.
 NUMBER = r"[+-]?((\d+(\.\d*)?|\.\d+)([ed][+-]?\d+)?|\d*\.\d+[+-]\d{3}|inf(inity)?|nan)"
 
@@ -52,7 +56,11 @@ class Head(NamedTuple):
         head = cls([], [])
         for line in lines:
             line = line._replace(text=line.text[: 16 * _LONGEST].rstrip())
-            if comments is not False and re.match(COMMENT, line.text):
+            if (
+                comments is not False
+                and re.match(COMMENT, line.text)
+                and (comments or not re.match(FAILED_FORMULA, line.text))
+            ):
                 head.comments.append(line)
                 del head.comments[LINES_LOOKED_AT:-LINES_LOOKED_AT]
             elif not re.match(EMPTY, line.text):
@@ -101,11 +109,12 @@ def is_numeric(field: str) -> bool:
     return len(field) < _LONGEST and bool(_NUMBER.fullmatch(field))
 
 
-def doubt(comment: str, delimiter: str | None, count: int) -> str | None:
-    """Among names, "#python,#java" may be a comment or an edge."""
-    fields = split(comment, delimiter)
-    if len(fields) != count or not fields[0].strip("#%/`"):
-        return None
+def is_tag(text: str) -> bool:
+    """Whether a comment's mark may be part of a name: "#cats", but not "# cats"."""
+    return bool(re.match(r'\s*"*[#%/`]+[^\s#%/`]', text))
+
+
+def doubt(comment: str) -> str:
     return (
         f"it is ambiguous whether {shown(comment)} is a comment: pass comments=True if "
         "so, or comments=False if every line is an edge"

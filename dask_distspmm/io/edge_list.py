@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -41,6 +42,11 @@ class _Form:
     least: Shape = (0, 0)
     #: A count of edges, and the line that gives it.
     promise: tuple[int, Line] | None = None
+    #: The comments before the first edge and below any header, which may be edges too.
+    comments: Sequence[Line] = ()
+    #: The ids on the first lines, and whether a header or a title is above them.
+    ids: frozenset[str] = frozenset()
+    has_header: bool = False
 
 
 def read_edge_list(
@@ -58,8 +64,10 @@ def read_edge_list(
         check_is_edge_list(text, head)
     if kind == "dimacs":
         form = _dimacs(text, options)
+    elif kind == "konect":
+        form = _konect(text, head, spelling, options)
     else:
-        form = (_konect if kind == "konect" else _plain)(text, head, spelling, options)
+        form = _plain(text, head, spelling, options, is_vouched_for)
     options, base = form.options, form.base
     options.check_shape(shape)
     ends: list[dict[str, Any]]
@@ -90,6 +98,9 @@ def read_edge_list(
         }
     rules = options.rules(text, np.dtype("f8"), **promise)
     layout = dataclasses.replace(form.layout, fields=fields)
+    for line in form.comments:
+        if layout.may_be_edge(line.text, lambda: form.ids, not form.has_header):
+            raise text.error(line.start, dialect.doubt(line.text))
     source = (body := Body(text, form.start, layout, rules, base)).source()
     guesses = body.guesses(source) if shape else None
     return options.matrix(
@@ -98,8 +109,9 @@ def read_edge_list(
 
 
 def _table(
-    text: Text, head: Head, lines: list[str], spelling: Spelling, has_names: bool
+    text: Text, head: Head, lines: list[str], spelling: Spelling, options: EdgeOptions
 ) -> Table:
+    has_names = options.relabel
     sniff = dialect.delimiter_among_names if has_names else dialect.delimiter_of
     try:
         delimiter = spelling.separator(lambda: sniff(lines))
@@ -113,39 +125,40 @@ def _table(
             rows.append(row)
     except ValueError as error:
         raise ValueError(f"in {text}, {error}") from None
-    return Table(text, head, delimiter, rows)
+    return Table(text, head, delimiter, rows, options)
 
 
-def _plain(text: Text, head: Head, spelling: Spelling, options: EdgeOptions) -> _Form:
-    if spelling.comments is False:
-        head = Head.of(text.lines(), comments=False)
+def _plain(
+    text: Text, head: Head, spelling: Spelling, options: EdgeOptions, as_it_stands: bool
+) -> _Form:
+    if spelling.comments is not None:
+        head = Head.of(text.lines(), spelling.comments)
     lines = [line.text for line in head.lines]
     if has_dictionaries := bool(lines and lines[-1].endswith("}")):
         ends = [line.partition("{")[0] or line for line in lines]
-        table = _table(text, head, ends, spelling, options.relabel)
+        table = _table(text, head, ends, spelling, options)
         has_dictionaries = lines[-1][len(ends[-1]) :].startswith(("{}", "{'"))
         # More fields make it a table, unless they may be the words of names.
         are_words = options.relabel and not table.delimiter
-        has_dictionaries &= are_words or len(table.rows[-1]) == 2
+        has_dictionaries &= are_words or len(table.rows[-1]) <= 2
     if not has_dictionaries:
-        table = _table(text, head, lines, spelling, options.relabel)
+        table = _table(text, head, lines, spelling, options)
     delimiter, rows = table.delimiter, table.rows
-    first, names = table.heading(spelling.header, options.relabel)
+    first, names = table.heading(spelling.header, as_it_stands)
+    top = head.lines[first - 1].stop if 0 < first <= len(rows) else 0
+    comments = [x for x in head.comments if x.start >= top and not spelling.comments]
     if first >= len(rows):
+        for line in comments:
+            name, *others = dialect.words(line.text)
+            if dialect.is_tag(name) and others and not name.endswith(":"):
+                raise text.error(line.start, dialect.doubt(line.text))
         end = head.lines[-1].stop if head.lines else 0
         layout = Layout(delimiter, ".", 2, (), spelling.comments)
         return _Form(end, layout, [0, 1], [0, 1], options, promise=_snap(head, None))
 
     start, body, attribute = head.lines[first].start, rows[first:], None
-    if options.relabel:  # "#python #java" is yet to be judged, unlike "# Made in May"
-        top = head.lines[first - 1].stop if first else 0
-        tags = (
-            line.start
-            for line in head.comments
-            if re.match(r"\W+?\w", line.text.split()[0])
-            and not named_ends(dialect.words(line.text))
-        )
-        start = min([start, *(at for at in tags if at >= top)])
+    if not (first or has_dictionaries):
+        names = table.with_index(names, as_it_stands)
     columns = [[row[n] for row in body if n < len(row)] for n in range(len(names))]
     try:
         if has_dictionaries:
@@ -171,9 +184,19 @@ def _plain(text: Text, head: Head, spelling: Spelling, options: EdgeOptions) -> 
         (),
         spelling.comments,
         attribute,
+        begins_with_text=0 not in numbers and not all(map(is_numeric, columns[0])),
     )
-    promise = _snap(head, head.lines[first].start)
-    return _Form(start, layout, positions, names, options, promise=promise)
+    return _Form(
+        start,
+        layout,
+        positions,
+        names,
+        options,
+        promise=_snap(head, start),
+        comments=[line for line in comments if line.start < start],
+        ids=frozenset(columns[positions[0]] + columns[positions[1]]),
+        has_header=first > 0,
+    )
 
 
 def _snap(head: Head, start: int | None) -> tuple[int, Line] | None:
@@ -191,7 +214,8 @@ def _may_be_weights(column: list[str]) -> bool:
 
 
 def _real(field: str) -> float:
-    return float(field) if re.fullmatch(r"\d+(\.\d*)?(e\+?\d+)?", field) else np.nan
+    is_real = re.fullmatch(r"-?\d+([.,]\d*)?(e[+-]?\d+)?", field, re.I | re.ASCII)
+    return float(field.replace(",", ".")) if is_real else np.nan
 
 
 def _if_dense(rows: list[list[str]]) -> str:
@@ -229,7 +253,8 @@ def _konect(text: Text, head: Head, spelling: Spelling, options: EdgeOptions) ->
     changes: dict[str, Any] = {structure: True} if structure else {}
     if options.weight == "auto":
         changes["weight"] = 2 if width > 2 else None
-    form = _plain(text, head, spelling, dataclasses.replace(options, **changes))
+    spelling = spelling._replace(comments=spelling.comments is not False)
+    form = _plain(text, head, spelling, dataclasses.replace(options, **changes), True)
     for line in head.comments[1:2]:
         if sizes := _KONECT_SIZES.match(line.text.strip()):
             count, *sides = map(int, sizes.groups())

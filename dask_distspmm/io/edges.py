@@ -32,6 +32,11 @@ _WEIGHTS = {"weight", "weights", "w", "wt", "value", "values", "val", "data"}
 _MEASURE = re.compile(
     r"weight|value|rating|score|count$|play|star|amount|cost|dist|freq|strength|prob|^\d+$"
 )
+#: The last word of a name, or else the first, that rules out ids.
+_NO_IDS = re.compile(
+    r"(^| )((weight|value|rating|score|count|cost|amount|distance)s?|dist|plays|stars|"
+    r"freq(uency)?|prob(ability)?|strength|similarity)$|^weights? "
+)
 #: What pandas, R and people call a table's own row numbers.
 _ROW_NUMBERS = {"", "unnamed0", "index", "id", "edge", "e"}
 _TIMES = {"timestamp", "ts", "unixts", "unixtime", "date", "datetime", "time", "year"}
@@ -133,6 +138,9 @@ class EdgeOptions:
         else:
             found = named_ends(names[:own]) or named_ends(names)
             ends = found or self._first_two(names, numeric, own)
+            if not found:
+                reals = [n for n in ends if self.relabel and n < own and numeric[n]]
+                _check_ends(names, ends, {n: sample(n) for n in reals})
         if self.weight != "auto" or "auto" in names:
             weights = [] if self.weight is None else [_position(self.weight, names)]
         else:
@@ -165,7 +173,12 @@ class EdgeOptions:
         examples = []
         for reading in [index + order, order] if index else [order]:
             likely = [n for n in reading if not _numbers_rows(names[n])]
+            likely.sort(key=lambda n: _is_weight(names[n]))
             source, target, *others = likely if len(likely) > 1 else reading
+            if not examples:
+                _check_ends(names, [source, target], {})
+            elif _is_weight(names[source]) or _is_weight(names[target]):
+                continue
             others = [
                 n for n in others if numeric[n] and _plain(names[n]) not in _TIMES
             ]
@@ -194,7 +207,7 @@ class EdgeOptions:
             return named
         others = [n for n in others if n < own]
         is_third = len(others) == 1 and isinstance(names[others[0]], int)
-        if is_third and not (numeric[others[0]] and _are_times(sample(others[0]))):
+        if is_third and not (numeric[others[0]] and are_times(sample(others[0]))):
             if self.source is None:
                 return others
         elif is_third:
@@ -238,7 +251,49 @@ def _numbers_rows(name: Any) -> bool:
     return _plain(name) in _ROW_NUMBERS
 
 
-def _are_times(values: Any) -> bool:
+def _is_weight(name: Any) -> bool:
+    """'edge_weight', 'playCount' and 'Cost (EUR)', but not 'account' or 'value_id'."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|[(\[].*", " ", str(name))
+    words = " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
+    return words in _WEIGHTS or bool(_NO_IDS.search(words))
+
+
+def _check_ends(names: Sequence[Any], ends: list[int], samples: dict[int, Any]) -> None:
+    """Refuse ends that were only guessed, if one of them may be a weight."""
+    source, target = (names[n] for n in ends)
+    values = {n: np.asarray(some, complex).real for n, some in samples.items()}
+    reals = [
+        names[n]
+        for n, some in values.items()
+        if np.isfinite(some).all() and (some % 1).any()
+    ]
+    if weights := list(filter(_is_weight, (source, target))):
+        cause = f"{weights[0]!r} is named like a weight"
+    elif len(reals) == 1:
+        cause = f"column {reals[0]!r} has fractions, like a weight"
+    elif _end_named(source) == 1 or _end_named(target) == 0:
+        cause = f"{source!r} and {target!r} aren't named like a source and its target"
+    else:
+        return
+    raise ValueError(
+        f"the columns {list(names)[:20]} seem to lack one end of an edge, since {cause}: "
+        "add the missing column, or name those that hold the ids with source= and target="
+    )
+
+
+def _end_named(name: Any) -> int | None:
+    """0 for a word that means a source, and 1 for a target."""
+    pairs = (pair for pair in _ENDS if _plain(name) in pair and len(pair[0]) > 1)
+    return next((pair.index(_plain(name)) for pair in pairs), None)
+
+
+def names_columns(words: Sequence[str]) -> bool:
+    """Whether some words, which may be a comment's, are plainly a header."""
+    has_end = any(_end_named(word) is not None for word in words)
+    return bool(named_ends(words)) or (has_end and any(map(_is_weight, words)))
+
+
+def are_times(values: Any) -> bool:
     values = np.asarray(values).real
     return len(values) > 0 and any(
         ((first <= values) & (values <= last)).all() for first, last in _CLOCKS

@@ -8,13 +8,20 @@ from typing import Any, NamedTuple
 
 from dask_distspmm.io import dialect
 from dask_distspmm.io.dialect import Head, is_numeric, shown
-from dask_distspmm.io.edges import RELABEL, named_ends
+from dask_distspmm.io.edges import (
+    RELABEL,
+    EdgeOptions,
+    are_times,
+    named_ends,
+    names_columns,
+)
 from dask_distspmm.io.text import Line, Text
 
 #: A title or a row of units may have as many fields as the header.
 _HEADER_LINES = 2
 _TITLE_LINES = 10
-_MISSING = {"na", "n/a", "#n/a", "null", "none", "-", "?"}
+#: Lines that it takes to show a habit of their writer's, from a strong or a weak sign.
+_SOME, _MANY = 4, 20
 _SETTLE = "pass header=True if it is a header, or header=False if it is an edge"
 
 
@@ -25,21 +32,22 @@ class Table(NamedTuple):
     head: Head
     delimiter: str | None
     rows: list[list[str]]
+    options: EdgeOptions
 
     def error(self, n: int, cause: str) -> ValueError:
         line = self.head.lines[n]
         return self.text.error(line.start, cause.replace("{}", shown(line.text)))
 
-    def heading(self, header: bool | None, has_names: bool) -> tuple[int, list[Any]]:
+    def heading(self, header: bool | None, as_it_stands: bool) -> tuple[int, list[Any]]:
         """The first row that is an edge, and the names; a column without is numbered."""
-        rows = self.rows
+        rows, has_names = self.rows, self.options.relabel
         numbers = [row for row in rows if sum(map(is_numeric, row)) > 1]
         below = rows[min(len(rows) // 2, 4) :]
         widths = Counter(map(len, below if has_names or header else numbers))
         width = max(widths, key=widths.__getitem__, default=2)
         if header is not None:
             first = int(header)
-        elif self._has_pandas_header(width):
+        elif self._has_pandas_header(width, as_it_stands):
             return 1, ["" if name == "" else int(name) for name in rows[0]]
         elif has_names and not self._has_numbers_for_ids(width):
             first = self._first_among_names(width)
@@ -49,26 +57,100 @@ class Table(NamedTuple):
             return first, rows[-1] if rows and len(rows[-1]) > 1 else [0, 1]
         return first, self._names(first, max(width, 2), bool(header))
 
-    def _has_pandas_header(self, width: int) -> bool:
+    def _has_pandas_header(self, width: int, as_it_stands: bool) -> bool:
         """Unless it is told otherwise, pandas calls the columns 0, 1, 2."""
-        if not self.delimiter or not self.rows:
-            return False
-        top, *below = self.rows
+        top, *below = self.rows or [[]]
         if len(top) > 2 and top == ["", *map(str, range(len(top) - 1))]:
             return True
-        if top == list(map(str, range(width))):
-            if below and not any(is_numeric(field) for r in below for field in r[:2]):
+        if top != list(map(str, range(width))) or not self._may_be_by_pandas(0):
+            return False
+        if below and not any(is_numeric(field) for row in below for field in row[:2]):
+            return True
+        for n, column in enumerate(zip(*below, strict=False)):
+            if any(field.lstrip("-").isdecimal() for field in column):
+                continue
+            # The writer of these would have made an edge's 2 into 2.0.
+            is_typed = any(field.endswith(".0") for field in column)
+            if len(column) >= (_MANY if not is_typed else 1 if n < 2 else _SOME):
                 return True
-            for column in zip(*below, strict=False):
-                # The writer of these would have made an edge's 2 into 2.0.
-                is_typed = len(column) > 2 or any(x.endswith(".0") for x in column)
-                if (
-                    width > 2
-                    and is_typed
-                    and not any(x.lstrip("-").isdecimal() for x in column)
-                ):
-                    raise self.error(0, f"{{}} is ambiguous: {_SETTLE}")
-        return False
+        if as_it_stands or not self._is_table_of_pandas(below):
+            return False
+        # Graphs that are published with blanks or comments often begin with "0 1".
+        if not self.delimiter or self._comments_above(0):
+            sources = [int(row[0]) for row in below if row and row[0].isdecimal()]
+            nearby = {field for row in below[:3] for field in row[:2]}
+            if sources == sorted(sources) or nearby & {"0", "1"}:
+                return False
+        raise self.error(
+            0, f"{{}} is ambiguous, since pandas names columns so: {_SETTLE}"
+        )
+
+    def with_index(self, names: list[Any], as_it_stands: bool) -> list[Any]:
+        """With no header, pandas' index stands where the sources would."""
+        rows = self.rows
+        if names != list(range(max(len(names), 3))) or [row[:1] for row in rows] != [
+            [str(n)] for n in range(max(len(rows), 2))
+        ]:
+            return names
+        if self.options.source is not None:
+            return ["", *names[1:]]  # so it is not taken for a weight
+        if not as_it_stands:
+            self._check_is_no_index(len(names))
+        return names
+
+    def _check_is_no_index(self, width: int) -> None:
+        rows = self.rows
+        if any(len(row) < 3 or "" in row[:3] for row in rows) or not (
+            self._may_be_by_pandas(1) and self._is_table_of_pandas(rows)
+        ):
+            return
+        if not self.delimiter and (len(rows) < _SOME or rows[0][1] == "1"):
+            return  # a path or a ring, as people type one
+        _, sources, targets, *_ = zip(*rows, strict=False)
+        if all(map(is_numeric, targets)):
+            # Ids are whole, and two columns of them are spelled alike.
+            whole = r"-?\d+\.0" if all(x.endswith(".0") for x in sources) else r"-?\d+"
+            if not all(re.fullmatch(whole, x) for x in targets):
+                return
+            if not self.options.relabel and (
+                any(x[0] == "-" for x in targets)
+                or are_times(list(map(float, targets)))
+            ):
+                return
+        choices = ["source=1, target=2", "source=0, target=1"]
+        if self.options.weight == "auto":
+            choices[0] += f", weight={3 if width > 3 else None}"
+            choices[1] += ", weight=2"
+        raise self.error(
+            0,
+            "it is ambiguous whether the first column, which counts the lines, is pandas' "
+            f"index: pass {choices[0]} if so, or {choices[1]} if it holds the sources",
+        )
+
+    def _may_be_by_pandas(self, n: int) -> bool:
+        """It pads no field, and writes no comment of the kind that SNAP does."""
+        mark = self.delimiter or " "
+        line = self.head.lines[n].text.replace('"', "").rstrip(mark)
+        comments = (
+            dialect.words(x.text.lstrip("#%/")) for x in self._comments_above(n)
+        )
+        return (
+            len(mark) == 1
+            and line.replace("\t", mark) == mark.join(self.rows[n])
+            and not any(map(named_ends, comments))
+        )
+
+    @staticmethod
+    def _is_table_of_pandas(rows: list[list[str]]) -> bool:
+        """A column of its numbers has one type, so it writes 7.0 beside 2.5, and not 7."""
+        return bool(rows) and not any(
+            all(map(is_numeric, column))
+            and len({field.lstrip("-").isdecimal() for field in column}) > 1
+            for column in zip(*rows, strict=False)
+        )
+
+    def _comments_above(self, n: int) -> list[Line]:
+        return [x for x in self.head.comments if x.start < self.head.lines[n].start]
 
     def _has_numbers_for_ids(self, width: int) -> bool:
         """Then relabelling changes nothing in how the first lines are understood."""
@@ -112,7 +194,7 @@ class Table(NamedTuple):
         row, below = rows[top], rows[top + 1 :]
         for name, column in zip(row, zip(*below, strict=False), strict=False):
             if all(map(is_numeric, column)):
-                return 0 if name.lower() in _MISSING else top + 1
+                return 0 if name.lower() in dialect.MISSING else top + 1
         # "n7 n3" is an edge if others are like it, but "node1 node2" may be a header.
         forms = {re.sub(r"\d+", "0", field) for r in below for field in r[:2]}
         is_alike = any(re.sub(r"\d+", "0", field) in forms for field in row[:2])
@@ -123,23 +205,21 @@ class Table(NamedTuple):
 
     def _names(self, first: int, width: int, is_told: bool) -> list[Any]:
         """From a header, or a comment that is plainly one."""
-        above, start = self.head.lines[:first], self.head.lines[first].start
-        comments = [line for line in self.head.comments if line.start < start]
+        above, comments = self.head.lines[:first], self._comments_above(first)
         marks = dict.fromkeys((self.delimiter, "\t", ",", ";", None))
         for line in [*above[::-1], *comments[::-1]]:
             for mark in marks:
                 names = dialect.split(line.text.lstrip("#%/ "), mark)
-                if named_ends(names) and (len(names) == width or line in above):
-                    return self._fitted(line, names, width)
+                if len(names) == width and names_columns(names):
+                    return names
+                if named_ends(names) and line in above:
+                    return self._fitted(first, line, names, width)
         # R quotes a header, and gives its row names no heading.
         if above and len(self.rows[first - 1]) == width - 1 > 1:
             is_quoted = above[-1].text[0] == self.head.lines[first].text[0] == '"'
             if is_quoted or (is_told and not is_numeric(self.rows[0][0])):
                 return ["", *self.rows[first - 1]]
-            counted = [row[:1] for row in self.rows[first:]]
-            if len(counted) > 2 and counted == [
-                [str(n + 1)] for n in range(len(counted))
-            ]:
+            if self._counts_from_one(first):
                 raise self.error(
                     first - 1,
                     "{} is ambiguous: pass header=True if it names the columns after the "
@@ -150,10 +230,28 @@ class Table(NamedTuple):
         names = next((h for h in headers if len(h) == width), numbers)
         return numbers if names == list(map(str, numbers)) else names
 
-    def _fitted(self, line: Line, names: list[str], width: int) -> list[str]:
+    def _counts_from_one(self, first: int) -> bool:
+        counted = [row[:1] for row in self.rows[first:]]
+        return counted == [[str(n + 1)] for n in range(max(len(counted), 3))]
+
+    def _fitted(
+        self, first: int, line: Line, names: list[str], width: int
+    ) -> list[Any]:
+        """A header that isn't as wide as the edges."""
         if len(names) == width - 1:
-            return ["", *names]  # R gives its row names no heading
-        if len(names) == width or (len(names) > width and self.delimiter):
+            if isinstance(self.options.source, int):
+                return list(range(width))
+            is_quoted = line.text[0] == self.head.lines[first].text[0] == '"'
+            if is_quoted or self._counts_from_one(first):
+                return ["", *names]  # R gives its row names no heading
+            source, target = named_ends(names) or ()
+            raise self.text.error(
+                line.start,
+                "it is ambiguous which column the header leaves out: pass "
+                f"source={source + 1}, target={target + 1} if the first holds row names, "
+                f"or source={source}, target={target} if the last has no heading",
+            )
+        if len(names) > width and self.delimiter:
             return names  # any further columns are empty so far
         cause = f"the header has {len(names)} columns but the edges have {width}"
         raise self.text.error(line.start, cause)
@@ -164,7 +262,8 @@ class Table(NamedTuple):
         for n, row in enumerate(self.rows[:first]):
             alike += len(row) == width
             suspects = [row[p] for p in positions] if len(row) == width else row[:1]
-            if row[1:] == list(map(str, range(width - 1))) and not row[0]:
+            numbered = list(map(str, range(width)))
+            if row in (numbered, ["", *numbered[:-1]]):  # pandas' header
                 continue
             if alike > _HEADER_LINES or any(map(is_numeric, suspects)):
                 raise self.error(

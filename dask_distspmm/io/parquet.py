@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 import pandas as pd
@@ -27,6 +30,7 @@ from dask_distspmm.run.cluster.state import cluster_state
 #: Spark's and Hadoop's rule for what isn't data. A partition's key may begin with _.
 _HIDDEN = re.compile(r"(^|/)(\.|_[^=/]*(/|$))")
 _UNNAMED = re.compile(r"__index_level_\d+__|__null_dask_index__")
+_WHOLE = re.compile(r"0|-?[1-9][0-9]{0,19}")
 _ROWS_AT_A_TIME = 1 << 20
 
 
@@ -35,8 +39,8 @@ class _Part:
     """Some row groups of a file."""
 
     file: Location
-    #: What the names of its folders say of its rows.
-    partition: Any
+    #: The folders, as KEY=VALUE, that give its rows the columns that it lacks.
+    folders: tuple[str, ...]
     groups: list[int]
     #: The rows above it in the file, and its own.
     above: int
@@ -48,7 +52,8 @@ class _Part:
         name, start, step = self.counted or (None, 0, 1)
         stored, top = [n for n in names if n != name], self.above
         with self.file.open() as raw, naming_damage(self.file):
-            fragment = _fragment(raw, self.partition).subset(row_group_ids=self.groups)
+            partition = ds.HivePartitioning(schema).parse("/".join([*self.folders, ""]))
+            fragment = _fragment(raw, partition).subset(row_group_ids=self.groups)
             table = fragment.to_table(schema=schema, columns=stored, use_threads=False)
         for batch in table.to_batches(_ROWS_AT_A_TIME):
             frame = batch.to_pandas(ignore_metadata=True, use_threads=False)
@@ -67,14 +72,14 @@ def _fragment(raw: Any, partition: Any = None) -> Any:
 def read_parquet(
     given: Location, shape: Shape | None, chunks: str | int, options: EdgeOptions
 ) -> Any:
-    schema, keys, parts = _parts(given)
+    schema, parts = _parts(given)
     with naming_damage(given):
+        keys = _keys(parts, schema)
         described = (schema.pandas_metadata or {}).get("index_columns", ())
         levels = [name for name in described if name in schema.names]
         if counted := next((part.counted for part in parts if part.counted), None):
             levels = [counted[0]]
             schema = schema.append(pa.field(counted[0], pa.int64()))
-        keys = [key for key in keys if key.name not in schema.names]
         names = [name for name in schema.names if name not in levels]
         schema = pa.schema(map(_without_decimals, [*schema, *keys]))
         kinds = schema.empty_table().to_pandas().dtypes
@@ -102,13 +107,49 @@ def read_parquet(
             f"partition has no place among the columns: pass {source=}, {target=}, or the "
             "other way round"
         )
+    if options.relabel and not options.bipartite:
+        schema = _with_ids_alike(schema, wanted[:2], keys)
     pieces = [Task(None, _piece, part, schema, wanted, chosen) for part in parts]
     is_small = (
         sum(part.length for part in parts) * entries.ENTRY_BYTES < entries.SMALL_BYTES
     )
-    token = tokenize(repr(parts), wanted, chosen)
+    token = tokenize(repr(parts), str(schema.types), wanted, chosen)
     edges = Source(chosen.rules, token, pieces, is_small=is_small)
     return options.matrix(edges, shape, chunks)
+
+
+def _keys(parts: list[_Part], schema: Any) -> list[Any]:
+    """A field for each key of the partitions, of a type that keeps every value exact.
+
+    Arrow's own choice would take 007 for the number 7.
+    """
+    pairs = sorted({tuple(x.split("=", 1)) for part in parts for x in part.folders})
+    described = (schema.pandas_metadata or {}).get("columns", ())
+    texts = {c["name"] for c in described if c["pandas_type"] == "unicode"}
+    fields = []
+    for key, group in itertools.groupby(pairs, operator.itemgetter(0)):
+        values = [x for _, x in group if x != "__HIVE_DEFAULT_PARTITION__"] or ["0"]
+        kind = pa.string()
+        if key not in texts and all(map(_WHOLE.fullmatch, values)):
+            least, most = min(map(int, values)), max(map(int, values))
+            if -(2**63) <= least and most < 2**63:
+                kind = pa.int64()
+            elif least >= 0 and most < 2**64:
+                kind = pa.uint64()
+        fields.append(pa.field(unquote(key), kind))
+    return [field for field in fields if field.name not in schema.names]
+
+
+def _with_ids_alike(schema: Any, ends: list[str], keys: list[Any]) -> Any:
+    """If one end is text, then so is the other's key, though it has only digits."""
+    kinds = [schema.field(name).type for name in ends]
+    kinds = [
+        kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds
+    ]
+    if not any("string" in str(kind) for kind in kinds):
+        return schema
+    texts = {key.name for key in keys} & set(ends)
+    return pa.schema(f.with_type(pa.string()) if f.name in texts else f for f in schema)
 
 
 def _without_decimals(field: Any) -> Any:
@@ -141,36 +182,27 @@ def _files(given: Location) -> dict[str, Location]:
     return files
 
 
-def _parts(given: Location) -> tuple[Any, Any, list[_Part]]:
-    files = _files(given)
-    pairs = {pair for name in files for pair in re.findall(r"([^/=]+)=([^/]*)/", name)}
-    # Arrow would take 007 for the number 7.
-    texts = {
-        key for key, x in pairs if not re.fullmatch(r"0|-?[1-9]\d{0,17}|__HIVE_\w+", x)
-    }
-    keys = pa.schema(
-        (key, pa.string() if key in texts else pa.int64())
-        for key in sorted(dict(pairs))
-    )
+def _parts(given: Location) -> tuple[Any, list[_Part]]:
     most = entries.piece_bytes(cluster_state()) // entries.ENTRY_BYTES
-    partitioning, schemas, parts = ds.HivePartitioning(keys), [], []
-    for name, file in files.items():
+    schemas, parts = [], []
+    for name, file in _files(given).items():
         with file.open() as raw, naming_damage(file):
             fragment = _fragment(raw)
             schemas.append(schema := fragment.physical_schema)
             lengths = [group.num_rows for group in fragment.row_groups]
             counted = _counted(schema, sum(lengths))
-            partition = partitioning.parse(f"/{name}")
+        pairs = re.findall(r"(([^/=]+)=[^/]*)/", name)
+        folders = tuple(pair for pair, key in pairs if unquote(key) not in schema.names)
         check_entries(file, sum(lengths), np.inf)
         above = np.cumsum([0, *lengths])
         numbers = above[:-1] // most
         for groups in (np.flatnonzero(numbers == n) for n in np.unique(numbers)):
             top, bottom = above[[groups[0], groups[-1] + 1]].tolist()
             parts.append(
-                _Part(file, partition, groups.tolist(), top, bottom - top, counted)
+                _Part(file, folders, groups.tolist(), top, bottom - top, counted)
             )
     with naming_damage(given):
-        return pa.unify_schemas(schemas, promote_options="permissive"), keys, parts
+        return pa.unify_schemas(schemas, promote_options="permissive"), parts
 
 
 def _counted(schema: Any, length: int) -> tuple[str, int, int] | None:

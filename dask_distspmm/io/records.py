@@ -8,8 +8,10 @@ slower and knows where each line is. SciPy's and pandas' parsers would take the 
 
 from __future__ import annotations
 
+import functools
 import re
-from dataclasses import dataclass
+from collections.abc import Callable, Container
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import Any, NamedTuple
 
@@ -20,7 +22,7 @@ from pyarrow import csv
 
 from dask_distspmm.io import dialect
 from dask_distspmm.io.dialect import shown
-from dask_distspmm.io.edges import RELABEL
+from dask_distspmm.io.edges import RELABEL, named_ends
 from dask_distspmm.io.text import Text, decoded
 
 #: What makes a line of names other than plain fields between separators.
@@ -70,6 +72,8 @@ class Layout:
     attribute: str | None = None
     #: In DIMACS, the letter before each edge. A comment has "c" there.
     letter: str = ""
+    #: Whether the first column holds text, which may begin as a comment does.
+    begins_with_text: bool = False
 
     @property
     def _has_labels(self) -> bool:
@@ -162,11 +166,56 @@ class Layout:
         if self.comments is False:
             return blank
         comments = _matches(lines, r"^\s*c(\s|$)" if self.letter else dialect.COMMENT)
-        if self.comments is None and self._has_labels:
+        if self.comments or not comments.any():
+            return blank | comments
+        comments &= ~_matches(lines, dialect.FAILED_FORMULA)
+        if self.begins_with_text or self._has_labels:
+            ids = functools.cache(
+                lambda: set(dialect.words(" ".join(lines.filter(~comments).tolist())))
+            )
             for n in np.flatnonzero(comments):
-                if cause := dialect.doubt(lines[n].as_py(), self.delimiter, self.count):
-                    raise _BadLine(n, cause)
+                if self.may_be_edge(line := lines[n].as_py(), ids):
+                    raise _BadLine(n, dialect.doubt(line))
         return blank | comments
+
+    def may_be_edge(
+        self, comment: str, ids: Callable[[], Container[str]], is_on_top: bool = False
+    ) -> bool:
+        """Whether a line that begins as a comment has what the edges have.
+
+        ``ids`` gives those of the lines nearby. Above the first edge, a comment may
+        be a header.
+        """
+        try:
+            found = replace(self, attribute=self.attribute and "")._fields(comment)
+        except ValueError:
+            return False
+        ends, is_tag = self.fields[:2], dialect.is_tag(comment)
+        is_named = any(
+            field.position == 0 and field.label is not None for field in ends
+        )
+        if not (self.begins_with_text or (is_named and is_tag)) or not all(
+            dialect.is_numeric(found[field.position])
+            if field.label is None
+            else found[field.position]
+            for field in ends
+        ):
+            return False
+        is_tag &= not (is_on_top and named_ends(found))
+        if self.attribute is not None:
+            if "{" in comment:
+                return True
+        elif len(self.fields) > 2:
+            weight = found[self.fields[2].position]
+            if dialect.is_numeric(weight):
+                return is_tag or not found[1].endswith((":", "="))  # "# Edges: 7"
+            return is_tag and (
+                (weight.lower() or "na") in dialect.MISSING
+                or any(map(str.isdigit, weight))
+            )
+        if is_tag or not self._has_labels or (self.delimiter and not is_on_top):
+            return True
+        return any(found[field.position] in ids() for field in ends)
 
     def _rows(self, lines: Any) -> Any:
         """For each line, a list of ``count`` strings."""

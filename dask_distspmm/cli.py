@@ -23,6 +23,7 @@ from dask_distspmm.arrays.blockwise import checked_blocks
 from dask_distspmm.io.dense import on_disk, read_dense, storing
 from dask_distspmm.io.destination import check_free, replacing
 from dask_distspmm.io.formats import NAMED, identify
+from dask_distspmm.io.location import Location
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.stacking import run_all
 
@@ -30,7 +31,8 @@ _COUNT = click.IntRange(min=1)
 #: How long a cluster may take to get its first worker, in seconds.
 _PATIENCE = 600
 _KEYWORDS = re.compile(
-    r"(?<= )(key|shape|source|target|weight|format|delimiter|decimal|header|comments)="
+    r"(?<= )(key|shape|source|target|weight|format|delimiter|decimal|header|comments|"
+    r"absent_chunks)="
 )
 
 
@@ -50,7 +52,7 @@ class _OneLineErrors(click.Group):
                 message = f"{type(error).__name__}: {message}"
             # The readers speak of keywords, which are options here.
             message = re.sub(r"\b(relabel|bipartite)=True", r"--\1", message)
-            message = _KEYWORDS.sub(r"--\1=", message)
+            message = _KEYWORDS.sub(lambda m: f"--{m[1].replace('_', '-')}=", message)
             raise click.ClickException(message) from error
 
 
@@ -97,6 +99,11 @@ def _sparse_argument(command: Callable[..., None]) -> Callable[..., None]:
         ("decimal", "The decimal mark of text.", {"type": click.Choice([".", ","])}),
         ("header", "Whether the first line names the columns.", {"type": bool}),
         ("comments", "Whether # and % begin comments.", {"type": bool}),
+        (
+            "absent-chunks",
+            "What to make of those that AnnData's zarr store lacks.",
+            {"type": click.Choice(["refuse", "zeros"]), "default": "refuse"},
+        ),
     ]
     for name, text, how in reversed(options):
         command = click.option(f"--{name}", help=text, **how)(command)
@@ -156,6 +163,7 @@ def multiply(
             "--workers is for a local cluster: leave it or --scheduler out"
         )
     # What can be found wrong without a cluster is, before waiting for one.
+    _check_spares_inputs(path, Location.of(a), on_disk(b))
     check_free(path, overwrite, "--overwrite")
     identify(a, named=reading["format"])
     read_dense(b)
@@ -170,6 +178,16 @@ def multiply(
                     progress(stored, notebook=False)
             stored.compute()
     click.echo(f"Wrote {output}: {' x '.join(map(str, C.shape))}, {C.dtype}")
+
+
+def _check_spares_inputs(output: Location, a: Location, b: Location) -> None:
+    """C may take B's place, as in a loop, but not that of A or of a store around either."""
+    top, dense = (Path(place.address()) for place in (output, b))
+    for name, place in (("A", Path(a.address())), ("B", dense.parent)):
+        if place.is_relative_to(top):
+            raise ValueError(
+                f"the output {output} would replace the input {name}: choose another path"
+            )
 
 
 @contextlib.contextmanager

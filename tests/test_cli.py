@@ -77,6 +77,24 @@ def test_an_error_is_one_line_and_changes_nothing(run, tmp_path, line, message):
     np.testing.assert_array_equal(np.load("B.npy"), B)
 
 
+@pytest.mark.parametrize(
+    "line", ["A.zarr B.npy -o ./A.zarr", "A.mtx A.zarr/B.npy -o A.zarr"]
+)
+def test_the_output_replaces_no_store_that_holds_an_input(run, line):
+    dsp.to_zarr(M, "A.zarr")
+    np.save("A.zarr/B.npy", B)
+    result = run(f"multiply {line} --overwrite")
+    assert "would replace the input" in result.output
+    assert (dsp.read("A.zarr").compute() != M).nnz == 0
+
+
+def test_absent_chunks(run):
+    zarr.create_array("D.zarr", data=np.eye(4), chunks=(2, 2))
+    assert "pass --absent-chunks='zeros'" in run("info D.zarr").output
+    found = json.loads(run("info D.zarr --absent-chunks=zeros --json").output)
+    assert found["nonzeros"] == 4
+
+
 def test_info(run, tmp_path):
     facts = json.loads(run("info A.mtx --json").output)
     assert (facts["shape"], facts["nonzeros"]) == ([13, 9], M.nnz)

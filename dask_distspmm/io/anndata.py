@@ -12,8 +12,10 @@ from dask.task_spec import Task
 from dask.tokenize import tokenize
 
 from dask_distspmm.creation import block_lengths
+from dask_distspmm.io import absent
 from dask_distspmm.io.compressed import read_compressed
 from dask_distspmm.io.hierarchy import Element
+from dask_distspmm.io.in_use import protect
 from dask_distspmm.io.location import Location, damaged
 from dask_distspmm.io.sizes import Shape, check_entries, settled_shape, spans
 from dask_distspmm.io.store import is_store, open_store, verified
@@ -31,16 +33,20 @@ def read_element(
     key: str | None,
     shape: Shape | None,
     chunks: str | int,
+    absent_are_zeros: bool,
 ) -> da.Array:
     with Element(file, is_zarr).open() as root:
         key = _resolved(file, root, key)
         node = root[key] if key else root
-        stored = open_store(file / key, node) if is_zarr and is_store(node) else None
-        if stored is not None:
+        place, stored = file / key, None
+        if is_zarr and is_store(node):
+            stored = open_store(place, node)
+            protect(place, place)
             settled_shape(file, stored.shape, shape or stored.shape)
             if chunks == "auto":
                 return stored
         element, encoding = Element.of(file, is_zarr, key), _encoding(node)
+        protect(element, place if is_zarr else file)
         if encoding == "array":
             claimed, dtype = node.shape, node.dtype
         elif "shape" in node:
@@ -49,16 +55,26 @@ def read_element(
             claimed := node.attrs.get("shape", node.attrs.get("h5sparse_shape"))
         ) is None:
             raise damaged(element, "it has no attribute shape")
-    if stored is not None:
-        return verified(
-            read_compressed(element, stored.shape, False, chunks, True), stored
-        )
+        values = node if encoding == "array" else node.get("data") if is_zarr else None
+    if stored is not None:  # whose checksums tell of a lost chunk
+        recut = read_compressed(element, stored.shape, False, chunks, True, True)
+        return verified(recut, stored)
     is_confirmed, shape = shape is not None, settled_shape(element, claimed, shape)
-    if encoding != "array":
-        return read_compressed(element, shape, encoding == "csc", chunks, is_confirmed)
-    # Zeros that were never written take no room, so the file's size says nothing.
-    check_entries(element, shape[0] * shape[1], math.inf)
-    return _from_dense(element, shape, computing_dtype(dtype), chunks)
+    if encoding == "array":
+        # Zeros that were never written take no room, so the file's size says nothing.
+        check_entries(element, shape[0] * shape[1], math.inf)
+        name, folder = "the array", place
+        A = _from_dense(
+            element, shape, computing_dtype(dtype), chunks, absent_are_zeros
+        )
+    else:
+        name, folder = "data", place / "data"
+        A = read_compressed(
+            element, shape, encoding == "csc", chunks, is_confirmed, absent_are_zeros
+        )
+    if is_zarr and not absent_are_zeros:
+        absent.check_listing(element, name, folder, values)
+    return A
 
 
 def _encoding(node: Any) -> str | None:
@@ -114,19 +130,31 @@ def _resolved(path: Location, root: Any, key: str | None) -> str:
 
 
 def _from_dense(
-    element: Element, shape: Shape, dtype: np.dtype[Any], chunks: str | int
+    element: Element,
+    shape: Shape,
+    dtype: np.dtype[Any],
+    chunks: str | int,
+    absent_are_zeros: bool,
 ) -> da.Array:
     rows = np.unique(np.linspace(0, shape[0], 1 << 16).astype("i8"))
     lengths = block_lengths((rows, rows * shape[1]), dtype.itemsize, chunks)
-    name = f"read-block-{tokenize(repr(element), lengths)}"
+    name = f"read-block-{tokenize(repr(element), lengths, absent_are_zeros)}"
     layer = {
-        (name, i, 0): Task((name, i, 0), _nonzeros, element, *span, dtype)
+        (name, i, 0): Task(
+            (name, i, 0), _nonzeros, element, span, dtype, absent_are_zeros
+        )
         for i, span in enumerate(spans(lengths))
     }
     meta = scipy.sparse.csr_array((0, 0), dtype=dtype)
     return ours(da.Array(on_top(name, layer), name, (lengths, shape[1:]), meta=meta))
 
 
-def _nonzeros(element: Element, start: int, stop: int, dtype: np.dtype[Any]) -> Any:
+def _nonzeros(
+    element: Element,
+    span: tuple[int, int],
+    dtype: np.dtype[Any],
+    absent_are_zeros: bool,
+) -> Any:
     with element.open() as array:
-        return scipy.sparse.csr_array(np.asarray(array[start:stop], dtype))
+        rows = absent.read_values(element, "the array", array, span, absent_are_zeros)
+    return scipy.sparse.csr_array(np.asarray(rows, dtype))

@@ -12,6 +12,7 @@ from dask.task_spec import Task
 from dask.tokenize import tokenize
 
 from dask_distspmm.creation import Profile, block_lengths
+from dask_distspmm.io import absent
 from dask_distspmm.io.location import damaged
 from dask_distspmm.io.sizes import Shape, check_entries, check_rows, spans
 from dask_distspmm.kernels.blocks import Block
@@ -40,18 +41,23 @@ def read_compressed(
     by_columns: bool,
     chunks: str | int,
     is_confirmed: bool,
+    absent_are_zeros: bool = False,
 ) -> da.Array:
     """CSC stays CSC, in blocks of whole columns, since that is how it can be sliced."""
     major, minor = shape[::-1] if by_columns else shape
     with holder.open() as arrays:
-        profile = checked_profile(holder, arrays, major, is_confirmed)
+        profile = checked_profile(
+            holder, arrays, (major, minor), is_confirmed, absent_are_zeros
+        )
         dtype = computing_dtype(arrays["data"].dtype)
     lengths = block_lengths(profile, dtype.itemsize, chunks)
-    name = f"read-block-{tokenize(repr(holder), lengths)}"
+    name = f"read-block-{tokenize(repr(holder), lengths, absent_are_zeros)}"
     layer = {}
     for n, span in enumerate(spans(lengths)):
         key = (name, 0, n) if by_columns else (name, n, 0)
-        layer[key] = Task(key, _load, holder, *span, minor, by_columns)
+        layer[key] = Task(
+            key, _load, holder, *span, minor, by_columns, absent_are_zeros
+        )
     kind = scipy.sparse.csc_array if by_columns else scipy.sparse.csr_array
     cuts = ((minor,), lengths) if by_columns else (lengths, (minor,))
     meta = kind((0, 0), dtype=dtype)
@@ -59,8 +65,13 @@ def read_compressed(
 
 
 def checked_profile(
-    holder: Holder, arrays: Any, major: int, is_confirmed: bool
+    holder: Holder,
+    arrays: Any,
+    sides: Shape,
+    is_confirmed: bool,
+    absent_are_zeros: bool = False,
 ) -> Profile:
+    major, minor = sides
     for name in ("indptr", "indices", "data"):
         if name not in arrays or len(getattr(arrays[name], "shape", ())) != 1:
             raise damaged(holder, f"it has no array {name} of one dimension")
@@ -79,7 +90,10 @@ def checked_profile(
         check_rows(holder, major, int(min(count, holder.size)))
     rows, before = [], []
     for start in range(0, max(major, 1), _POINTERS_AT_A_TIME):
-        pointers = np.asarray(indptr[start : start + _POINTERS_AT_A_TIME + 1], "i8")
+        span = (start, min(start + _POINTERS_AT_A_TIME, major) + 1)
+        pointers = absent.read_pointers(
+            holder, indptr, span, arrays["data"].shape[0], minor, absent_are_zeros
+        )
         if (pointers[0] and not start) or (np.diff(pointers) < 0).any():
             raise damaged(holder, "indptr doesn't rise from 0")
         some, counts = sample_profile(pointers - pointers[0])
@@ -88,22 +102,27 @@ def checked_profile(
     return np.concatenate(rows), np.concatenate(before)
 
 
-def _load(holder: Holder, start: int, stop: int, minor: int, by_columns: bool) -> Any:
+def _load(
+    holder: Holder,
+    start: int,
+    stop: int,
+    minor: int,
+    by_columns: bool,
+    absent_are_zeros: bool,
+) -> Any:
     with holder.open() as arrays:
-        indptr = np.array(arrays["indptr"][start : stop + 1], "i8")
-        entries = slice(int(indptr[0]), int(indptr[-1]))
-        indices, data = (
-            np.asarray(arrays[name][entries]) for name in ("indices", "data")
+        count = arrays["data"].shape[0]
+        indptr = absent.read_pointers(
+            holder, arrays["indptr"], (start, stop + 1), count, minor, absent_are_zeros
         )
-        # zarr leaves out a chunk of zeros, and so reads a lost one as zeros. Of indices
-        # that shows: a row has column 0 once at most.
-        if (
-            len(indices) - np.count_nonzero(indices) > stop - start
-            and hasattr(stored := arrays["indices"], "nchunks")
-            and stored.nchunks_initialized < stored.nchunks
-        ):
-            raise damaged(holder, "indices lacks some of its chunks")
-    indptr -= indptr[0]
+        entries = (int(indptr[0]), int(indptr[-1]))
+        indices = absent.read_indices(
+            holder, arrays["indices"], indptr, minor, absent_are_zeros
+        )
+        data = absent.read_values(
+            holder, "data", arrays["data"], entries, absent_are_zeros
+        )
+    indptr = indptr - indptr[0]
     if (np.diff(indptr) < 0).any() or not len(indices) == len(data) == indptr[-1]:
         raise damaged(holder, "it has changed since it was opened")
     for extreme in (indices.min(), indices.max()) if len(indices) else ():

@@ -1,15 +1,32 @@
-"""Write beside the destination and rename, so that nothing half written is ever there."""
+"""Write beside the destination and rename, so that nothing half written is ever there.
+
+The folder that is written in is named for its writer, so that the next one can tell whether
+that is alive: ``PATH.partial-HOST-PID-TIME-RANDOM``.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import hashlib
+import os
+import re
+import socket
+import time
 import uuid
 from collections.abc import Iterator
 from glob import has_magic
 from pathlib import Path
 
+import psutil  # type: ignore[import-untyped]
+
 from dask_distspmm.io.location import Location
 from dask_distspmm.run.resources import naming_a_full_disk
+
+#: After so many seconds, a writer on another host is taken for dead.
+_LONGEST_WRITE = 7 * 24 * 3600
+_WRITER = re.compile(r"(?:([0-9a-f]{8})-(\d{1,9})-(\d{1,12})-)?[0-9a-f]{12}")
+#: The writers of this process that are at work.
+_writers: set[str] = set()
 
 
 def check_free(place: Location, overwrite: bool, how: str = "overwrite=True") -> None:
@@ -35,17 +52,19 @@ def check_free(place: Location, overwrite: bool, how: str = "overwrite=True") ->
 @contextlib.contextmanager
 def replacing(place: Location, overwrite: bool) -> Iterator[Location]:
     """Give an empty folder. On success, its file or folder "new" is moved to ``place``."""
+    if not place.is_http and (place.is_local or not has_magic(place.path)):
+        _clear_leftovers(place)
     check_free(place, overwrite)
-    fs, (folder, slash, name) = place.fs, place.path.rstrip("/").rpartition("/")
-    path = f"{folder}{slash}{name[:100]}.partial-{uuid.uuid4().hex[:12]}"
-    scratch = Location(fs, path, path)
+    writer = f"{_host()}-{os.getpid()}-{int(time.time())}-{uuid.uuid4().hex[:12]}"
+    scratch = _scratch(place, writer)
     new, old = scratch / "new", scratch / "old"
     advice = "nothing there has changed. Make room, or choose another disk"
     # Whether ``place`` is between its two states, and whether it had a first.
     is_changing = had_one = False
+    _writers.add(writer)
     try:
         with naming_a_full_disk(place, advice):
-            fs.makedirs(scratch.path)
+            place.fs.makedirs(scratch.path, exist_ok=True)
             yield scratch
             check_free(place, overwrite)
             # Only a file can replace a file in one step.
@@ -53,17 +72,101 @@ def replacing(place: Location, overwrite: bool) -> Iterator[Location]:
                 if had_one := place.exists():
                     _transfer(place, old)
                 is_changing = True
+                if not place.is_local:
+                    place.fs.pipe_file((scratch / "changing").path, b"")
                 _remove(place)
             _transfer(new, place)
             is_changing = had_one = False
     finally:
-        # If this fails too, the scratch folder stays, with the old store in it.
-        if is_changing:
-            _remove(place)
-        if had_one and not place.exists():
-            _transfer(old, place)
-        with contextlib.suppress(OSError):
-            _remove(scratch)
+        try:
+            # If this fails too, the scratch folder stays, with the old store in it.
+            if is_changing:
+                _remove(place)
+            if had_one and not place.exists():
+                _transfer(old, place)
+            _discard(scratch)
+        finally:
+            _writers.remove(writer)
+
+
+def _scratch(place: Location, writer: str) -> Location:
+    folder, slash, name = place.path.rstrip("/").rpartition("/")
+    if len(os.fsencode(name)) > 150:  # a name may have 255 bytes
+        name = f"{name[:30]}-{_digest(name)}"
+    path = f"{folder}{slash}{name}.partial-{writer}"
+    return Location(place.fs, path, path)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:8]
+
+
+def _host() -> str:
+    """Stands for the processes whose ids this one sees. A container has its own."""
+    space = Path("/proc/self/ns/pid")
+    return _digest(f"{socket.gethostname()} {space.exists() and space.readlink()}")
+
+
+def _is_dead(writer: str) -> bool:
+    if not (parts := _WRITER.fullmatch(writer)):
+        return False  # the folder is somebody else's
+    host, pid, began = parts.groups()
+    if host != _host():
+        return time.time() - int(began or 0) > _LONGEST_WRITE
+    if int(pid) == os.getpid():
+        return writer not in _writers
+    try:
+        return psutil.Process(int(pid)).status() == psutil.STATUS_ZOMBIE
+    except psutil.Error as error:
+        return isinstance(error, psutil.NoSuchProcess)
+
+
+def _clear_leftovers(place: Location) -> None:
+    """Remove dead writers' folders, after putting back a store that one had moved aside."""
+    folder, _, prefix = _scratch(place, "").path.rpartition("/")
+    place.fs.invalidate_cache()
+    try:
+        paths = place.fs.ls(folder or place.fs.root_marker, detail=False)
+    except (FileNotFoundError, NotADirectoryError, PermissionError):
+        return
+    names = (path.rstrip("/").rpartition("/")[2] for path in paths)
+    writers = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    dead = sorted(
+        filter(_is_dead, writers), key=lambda w: w.split("-")[2:], reverse=True
+    )
+    for scratch in (_scratch(place, writer) for writer in dead):
+        with contextlib.suppress(FileNotFoundError):  # another writer was quicker
+            if (scratch / "old").exists() and _is_unfinished(place, scratch):
+                _remove(place)
+                _transfer(scratch / "old", place)
+            _discard(scratch)
+
+
+def _is_unfinished(place: Location, scratch: Location) -> bool:
+    """Whether ``place`` has nothing, or only a part of what a writer was copying."""
+    if not place.exists():
+        return True
+    if not place.is_folder():
+        return False
+
+    def listed(folder: Location) -> set[tuple[str, int | None]]:
+        return {(name, file.size) for name, file in folder.files().items()}
+
+    there = listed(place)
+    return not there or (
+        (scratch / "changing").exists()
+        and any(there < listed(scratch / name) for name in ("old", "new"))
+    )
+
+
+def _discard(scratch: Location) -> None:
+    """So that a process killed meanwhile leaves no part of a store to be put back."""
+    with contextlib.suppress(OSError):
+        _remove(scratch / "changing")
+        if scratch.is_local and (old := scratch / "old").exists():
+            _transfer(old, scratch / "discarded")
+    with contextlib.suppress(OSError):
+        _remove(scratch)
 
 
 def _transfer(source: Location, target: Location) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 from dask_distspmm.io import dialect
 from dask_distspmm.io.body import Body
 from dask_distspmm.io.dialect import Head, Spelling, is_numeric
-from dask_distspmm.io.edges import RELABEL, EdgeOptions, named_ends
+from dask_distspmm.io.edges import RELABEL, EdgeOptions
 from dask_distspmm.io.foreign import check_is_edge_list
 from dask_distspmm.io.formats import DIMACS_LINE, KONECT_LINE
 from dask_distspmm.io.heading import Table

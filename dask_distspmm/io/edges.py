@@ -170,7 +170,7 @@ class EdgeOptions:
             return order[:2]
         if (len(order) == 2 and not index) or isinstance(names[order[0]], int):
             return order[:2]
-        examples = []
+        examples: list[str] = []
         for reading in [index + order, order] if index else [order]:
             likely = [n for n in reading if not _numbers_rows(names[n])]
             likely.sort(key=lambda n: _is_weight(names[n]))

@@ -7,14 +7,17 @@ import os
 import re
 import zipfile
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import PurePath
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import fsspec
 
 from dask_distspmm.io import dialect, foreign
 from dask_distspmm.io.hierarchy import Element
+from dask_distspmm.io.in_use import protect
 from dask_distspmm.io.location import ZARR_MARKERS, Location, naming_damage
+from dask_distspmm.io.optional import require
 from dask_distspmm.io.text import COMPRESSIONS, START, Line, Text
 from dask_distspmm.io.weights import variables_of
 
@@ -133,6 +136,24 @@ def find_banner(text: Text) -> Line | None:
     return None
 
 
+@dataclass
+class _Archive:
+    """For fsspec's zip file system, which opens it again wherever it is unpickled."""
+
+    file: Location
+
+    def __enter__(self) -> IO[bytes]:
+        self._raw = self.file.open()
+        return self._raw
+
+    def __exit__(self, *_: object) -> None:
+        if raw := vars(self).pop("_raw", None):
+            raw.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Archive, (self.file,)
+
+
 def _of_zip(file: Location, named: str | None) -> Identity:
     with file.open() as raw, naming_damage(file), zipfile.ZipFile(raw) as archive:
         names = archive.namelist()
@@ -144,8 +165,11 @@ def _of_zip(file: Location, named: str | None) -> Identity:
         raise foreign.refusal(file, "a spreadsheet")
     names = [name for name in names if not re.search("^__MACOSX/|/$", name)]
     if markers := [n for n in names if n.rpartition("/")[2] in ZARR_MARKERS]:
-        inside = fsspec.filesystem("zip", fo=fsspec.core.OpenFile(file.fs, file.path))
+        with naming_damage(file):
+            inside = fsspec.filesystem("zip", fo=_Archive(file))
         root = min(markers, key=lambda name: name.count("/")).rpartition("/")[0]
+        require("zarr", f"reading {file}")
+        protect(inside, file, "zarr")
         return Identity(ZARR, Location(inside, root, file.name))
     if len(names) != 1:
         raise ValueError(

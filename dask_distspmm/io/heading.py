@@ -244,7 +244,7 @@ class Table(NamedTuple):
             is_quoted = line.text[0] == self.head.lines[first].text[0] == '"'
             if is_quoted or self._counts_from_one(first):
                 return ["", *names]  # R gives its row names no heading
-            source, target = named_ends(names) or ()
+            source, target = named_ends(names) or (0, 1)
             raise self.text.error(
                 line.start,
                 "it is ambiguous which column the header leaves out: pass "

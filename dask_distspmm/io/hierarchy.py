@@ -20,7 +20,7 @@ class Element(ImportsOnArrival):
     file: Location
     is_zarr: bool
     key: str = ""
-    #: In a store, the element's newest file, whose change shows that it is rewritten.
+    #: In a store, the element's newest known file, whose change shows that it is rewritten.
     newest: Location | None = None
     #: Stands for all its files' versions, or is new each time if they can't be listed.
     version: str = ""
@@ -32,7 +32,7 @@ class Element(ImportsOnArrival):
         if not is_zarr:
             return cls(file, False, key, size=file.size or math.inf)
         if not (files := list((file / key).files().values())):
-            return cls(file, True, key, version=uuid.uuid4().hex)
+            return cls(file, True, key, (file / key).metadata(), uuid.uuid4().hex)
         newest = max(files, key=lambda f: f.version or "").opened()
         size = sum(f.size or 0 for f in files)
         return cls(file, True, key, newest, tokenize(repr(files)), size)

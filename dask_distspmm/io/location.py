@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -14,11 +13,18 @@ from typing import IO, Any
 import fsspec
 import numpy as np
 
+from dask_distspmm.io.retrying import (
+    SECRETS,
+    RetryingFileSystem,
+    Unreachable,
+    causes,
+    retried,
+)
+
 #: Of a binary file that can't be read in parts, and so is held whole.
 LARGEST_HELD = 1 << 30
 #: What file systems call the mark of a file's version.
 _VERSIONS = ("mtime", "ETag", "etag", "Last-Modified", "LastModified", "CRC", "created")
-_SECRETS = re.compile(r"(?<=://)[^/@]*:[^/@]*@|\?.*")
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 
 
@@ -44,8 +50,10 @@ class Location:
         if not isinstance(options, Mapping | None):
             raise TypeError(f"storage_options must be a dict, not {type(options)}")
         if "://" in (url := os.fspath(given)):
-            fs, path = fsspec.url_to_fs(url, **options or {})
-            return cls(fs, path, _SECRETS.sub("", url))
+            # A chained file system, such as an archive's, reads as it is made.
+            fs, path = retried(url, lambda: fsspec.url_to_fs(url, **options or {}))
+            fs = fs if "local" in fs.protocol else RetryingFileSystem(fs)
+            return cls(fs, path, SECRETS.sub("", url))
         # Absolute, because workers have working directories of their own.
         path = Path(url).expanduser().resolve().as_posix()
         return cls(fsspec.filesystem("file"), path, path)
@@ -67,11 +75,24 @@ class Location:
     def is_http(self) -> bool:
         return "http" in self.fs.protocol
 
+    def address(self) -> str:
+        """The same for every spelling of the path."""
+        if self.is_local:
+            return os.path.realpath(self.path)
+        protocol = self.fs.protocol
+        protocol = protocol if isinstance(protocol, str) else protocol[0]
+        return f"{protocol}://{self.path.strip('/')}"
+
     def exists(self) -> bool:
         return self.fs.exists(self.path)
 
     def is_zarr(self) -> bool:
         return any(self.fs.isfile((self / marker).path) for marker in ZARR_MARKERS)
+
+    def metadata(self) -> Location:
+        """Of a group or an array in a store: a file that changes if that is rewritten."""
+        markers = (self / marker for marker in ZARR_MARKERS)
+        return next(filter(Location.exists, markers)).opened()
 
     def is_folder(self) -> bool:
         if not self.is_http:
@@ -85,15 +106,33 @@ class Location:
     def files(self) -> dict[str, Location]:
         """All that lie below a folder, by their paths from it. A server may list none."""
         self.fs.invalidate_cache()
-        found = {} if self.is_http else self.fs.find(self.path, detail=True)
+        found = {} if self.is_http else self._found()
         files: dict[str, Location] = {}
         for path, info in sorted(found.items()):
             name = path.removeprefix(self.path).lstrip("/")
-            if info.get("islink") and (self / name).is_folder():
+            is_link = info.get("islink") and (self / name).is_folder()
+            if is_link or info.get("type") == "directory":
+                if not name:  # a listing may include the folder itself
+                    continue
                 files |= {f"{name}/{n}": f for n, f in (self / name).files().items()}
             else:
                 files[name] = (self / name)._with(info)
-        return files
+        return dict(sorted(files.items()))
+
+    def _found(self) -> dict[str, Any]:
+        """What an object store lists in one request, or else the folder's own items.
+
+        fsspec's general ``find`` passes over a folder that it fails to list.
+        """
+        kind = type(getattr(self.fs, "inner", self.fs))
+        find = getattr(kind, "_find" if self.fs.async_impl else "find", None)
+        if find and find.__module__ not in ("fsspec.spec", "fsspec.asyn"):
+            return self.fs.find(self.path, detail=True)
+        try:
+            listing = self.fs.ls(self.path, detail=True)
+        except FileNotFoundError:
+            return {}
+        return {info["name"].rstrip("/"): info for info in listing}
 
     def _with(self, info: Mapping[str, Any]) -> Location:
         version = next((str(info[key]) for key in _VERSIONS if key in info), "")
@@ -105,7 +144,7 @@ class Location:
         try:
             info = self.fs.info(self.path)
         except FileNotFoundError as error:
-            cause = _SECRETS.sub("", f", or is out of reach: {error.__cause__}")
+            cause = SECRETS.sub("", f", or is out of reach: {error.__cause__}")
             raise FileNotFoundError(
                 f"{self} does not exist{cause if error.__cause__ else ''}"
             ) from None
@@ -196,6 +235,13 @@ def damaged(what: object, damage: object) -> ValueError:
     return ValueError(f"{what} is truncated or inconsistent: {damage}")
 
 
+def check_reached(error: Exception) -> None:
+    """Raise the server's failure, if a library has made ``error`` of one."""
+    for cause in causes(error):
+        if isinstance(cause, Unreachable | PermissionError):
+            raise cause from None
+
+
 @contextlib.contextmanager
 def naming_damage(file: Location) -> Iterator[None]:
     """Each library and codec has errors of its own for bytes that make no sense."""
@@ -212,6 +258,7 @@ def naming_damage(file: Location) -> Iterator[None]:
     ):
         raise
     except Exception as error:
+        check_reached(error)
         if isinstance(error, ValueError) and str(file) in str(error):
             raise
         raise damaged(file, f"{type(error).__name__}: {error}") from error

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_distspmm.io.location import check_reached
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.plan.statistics import Footprint
 
@@ -57,6 +58,7 @@ class Manifest:
             try:
                 arrays[name] = root[NAME][name][...]
             except Exception as error:  # each codec has errors of its own
+                check_reached(error)
                 raise ValueError(
                     f"its statistics {NAME}/{name} are missing or unreadable"
                 ) from error

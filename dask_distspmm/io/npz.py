@@ -93,7 +93,7 @@ def read_npz(
     if form == "csr" and not is_small:
         (indptr,) = archive.load("indptr")
         arrays = {**members, "indptr": indptr}
-        count = int(checked_profile(archive, arrays, shape[0], True)[1][-1])
+        count = int(checked_profile(archive, arrays, shape, True)[1][-1])
         places = np.linspace(0, count, min(count, 1 << 16), endpoint=False).astype("i8")
         guesses = [Summary(indptr.searchsorted(places, "right") - 1, count)]
     rules = Rules(str(file), computing_dtype(members["data"].dtype))

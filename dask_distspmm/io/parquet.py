@@ -132,7 +132,7 @@ def _keys(parts: list[_Part], schema: Any) -> list[Any]:
         kind = pa.string()
         if key not in texts and all(map(_WHOLE.fullmatch, values)):
             least, most = min(map(int, values)), max(map(int, values))
-            if -(2**63) <= least and most < 2**63:
+            if least >= -(2**63) and most < 2**63:
                 kind = pa.int64()
             elif least >= 0 and most < 2**64:
                 kind = pa.uint64()

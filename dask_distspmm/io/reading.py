@@ -21,6 +21,7 @@ from dask_distspmm.io.formats import (
     PARQUET,
     ZARR,
 )
+from dask_distspmm.io.in_use import protect
 from dask_distspmm.io.npz import read_npz
 from dask_distspmm.io.sizes import given_shape
 from dask_distspmm.io.weights import read_weights
@@ -45,6 +46,7 @@ def read(
     decimal: str | None = None,
     header: bool | None = None,
     comments: bool | None = None,
+    absent_chunks: str = "refuse",
     storage_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """Open a sparse matrix lazily, in blocks of about equal nonzeros.
@@ -52,7 +54,8 @@ def read(
     The format is told from the contents: Matrix Market or an edge list as text, plain
     or compressed; Parquet; SciPy ``.npz``; ``.h5ad``; a zarr store of AnnData's or of
     `to_zarr`; regridding weights. Large files are read by the workers, each time the
-    result is computed: for repeated use, see `prepare` and `to_zarr`.
+    result is computed: for repeated use, see `prepare` and `to_zarr`. While the result
+    or an array made from it lives, h5py and zarr refuse to save over its file.
 
     Parameters
     ----------
@@ -79,8 +82,11 @@ def read(
     header : bool, optional
         Whether an edge list's first line, comments aside, names the columns.
     comments : bool, optional
-        Whether an edge list's lines that begin with #, % or // are comments. The first
+        Whether an edge list's lines that begin with #, % or // are comments. The
         lines usually show this and the three above; if they don't, an error asks.
+    absent_chunks : {"refuse", "zeros"}
+        zarr doesn't write a chunk of zeros, so in AnnData's stores that looks like a
+        chunk that was lost. Pass "zeros" for a store that is known to be whole.
     storage_options : dict, optional
         For the file system of a URL, such as credentials. They travel to the workers.
 
@@ -95,6 +101,8 @@ def read(
     ValueError
         If the file is broken or ambiguous. For a large one, this may come only when
         the result is computed.
+    OSError
+        If the file is missing, or its server still fails after several attempts.
 
     Examples
     --------
@@ -115,6 +123,7 @@ def read(
     spelling = Spelling(delimiter, decimal, header, comments)
     check_choice("format", format, (None, *formats.NAMED))
     check_choice("decimal", decimal, (None, ".", ","))
+    check_choice("absent_chunks", absent_chunks, ("refuse", "zeros"))
     for name, flag in (("header", header), ("comments", comments)):
         check_choice(name, flag, (None, True, False))
     for name, string in (("key", key), ("delimiter", delimiter)):
@@ -132,6 +141,7 @@ def read(
         ("delimiter=", delimiter is not None, (*EDGE_LISTS, MATRIX_MARKET)),
         ("header=", header is not None, EDGE_LISTS),
         ("comments=", comments is not None, EDGE_LISTS),
+        ("absent_chunks=", absent_chunks != "refuse", (ZARR,)),
         ("weight=", weight != "auto", (*tables, *weights)),
         ("an option for edges", edges != EdgeOptions(weight=weight), tables),
     ):
@@ -142,10 +152,14 @@ def read(
     edges.check_shape(shape)
     if kind == NPZ:
         return read_npz(file, key, shape, chunks)
+    if kind == NETCDF_4:
+        protect(file, file)
     if kind in weights:
         return read_weights(file, kind == NETCDF_3, weight, shape, chunks)
     if kind in (HDF5, ZARR):
-        return read_element(file, kind == ZARR, key, shape, chunks)
+        return read_element(
+            file, kind == ZARR, key, shape, chunks, absent_chunks == "zeros"
+        )
 
     # These import Arrow, which takes a while.
     from dask_distspmm.io.edge_list import read_edge_list

@@ -17,7 +17,7 @@ from dask.task_spec import Task
 from dask.tokenize import tokenize
 
 from dask_distspmm import _dask
-from dask_distspmm.io.location import Location, damaged
+from dask_distspmm.io.location import Location, check_reached, damaged
 from dask_distspmm.io.manifest import NAME, VERSION, Manifest, checksum, checksum_of
 from dask_distspmm.io.optional import ImportsOnArrival, require
 from dask_distspmm.io.sizes import spans
@@ -159,6 +159,7 @@ class _Place(ImportsOnArrival):
         except MemoryError:
             raise
         except Exception as error:  # each codec has errors of its own
+            check_reached(error)
             raise self.error(f"{name} can't be read ({error})") from error
         if values.shape != (stop - start,):
             raise self.error(f"{name} ends early")

@@ -50,7 +50,8 @@ def from_edges(
         index counts among the columns.
     source, target : column name or number, optional
         By default those with the usual names, such as "src" and "dst", or else the
-        first two.
+        only two besides a weight. A column that looks like a weight is never guessed
+        to hold ids.
     weight : column name or number, None or "auto"
         None gives every edge the weight 1. "auto" takes a column named like "weight"
         or "value", and refuses to guess about another.

@@ -50,7 +50,8 @@ def to_zarr(
 
     The store is a zarr group in AnnData's CSR encoding, with the statistics that a
     product is planned by. It appears at ``path`` only once it is complete. Blocks until
-    then; the matrix is computed once, a few blocks at a time.
+    then; the matrix is computed once, a few blocks at a time. What a killed writer left
+    beside ``path`` is cleared first, and a store that it had moved aside is put back.
 
     Parameters
     ----------
@@ -121,8 +122,8 @@ def _set_down(
         # Dask may run a task twice, and at the same time.
         draft = folder / uuid.uuid4().hex
         # Not as .npy, whose header Python 3.11 can't safely parse on several threads.
-        with folder.fs.open(draft.path, "wb") as file:
-            file.write(getattr(block, name).view("u1").data)
+        raw = getattr(block, name).view("u1").data
+        folder.fs.pipe_file(draft.path, raw if folder.is_local else bytes(raw))
         folder.fs.mv(draft.path, _file(folder, index, name).path)
     footprint = Footprint.of(block.indptr, block.indices, block.shape[1])
     return block.shape, footprint, checksum(block), block.indices.dtype

@@ -1,7 +1,6 @@
 """AnnData's files, SciPy's, and ESMF's."""
 
 import pickle
-import shutil
 import sys
 import zipfile
 
@@ -75,25 +74,6 @@ def test_inconsistent_hdf5(tmp_path, changes, message):
     path.write_bytes(path.read_bytes()[:-100])
     with pytest.raises(ValueError, match="truncated"):
         dsp.read(path)
-
-
-def test_a_lost_chunk_of_anndatas_store_is_not_read_as_zeros(tmp_path):
-    root = zarr.create_group(path := tmp_path / "A.zarr")
-    write_csr(root)
-    (path / "indices/c/0").unlink()
-    with pytest.raises(ValueError, match="indices lacks some of its chunks"):
-        dsp.read(path).compute()
-
-
-def test_a_chunk_of_stored_zeros_is_not_written(tmp_path):
-    zeros = sp.csr_array(np.ones((20, 9))) * 0
-    zeros.data[-1] = 5
-    root = zarr.create_group(path := tmp_path / "A.zarr")
-    write_csr(root, shape=(20, 9), indptr=zeros.indptr, indices=zeros.indices)
-    root.create_array("data", data=zeros.data, chunks=(100,), overwrite=True)
-    assert not (path / "data/c/0").exists()
-    assert_same(dsp.read(path), zeros)
-    assert_same(dsp.read(shutil.make_archive(path, "zip", tmp_path, path.name)), zeros)
 
 
 @pytest.mark.parametrize("group", ["matrix", "GRCh38"])

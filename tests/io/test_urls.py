@@ -153,11 +153,12 @@ def test_a_failure_while_copying_leaves_the_old_store(memory, monkeypatch, faili
     copy, count = type(memory).cp_file, itertools.count()
 
     def flaky(fs, source, target, **options):
-        if failing in source and next(count) == 7:
+        if failing in source and next(count) >= 7:
             raise ConnectionError
         copy(fs, source, target, **options)
 
     monkeypatch.setattr(type(memory), "cp_file", flaky)
+    monkeypatch.setattr("dask_distspmm.io.retrying.DELAYS", (0,))
     with pytest.raises(ConnectionError):
         dsp.to_zarr(2 * M, url, overwrite=True)
     assert_same(dsp.read(url), M)

@@ -1,0 +1,123 @@
+"""Chunks that a zarr store lacks.
+
+zarr doesn't write a chunk that holds only its fill value, which for AnnData is 0. So a
+chunk that was lost, as in an interrupted copy, would read as zeros.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from dask_distspmm.io.location import ZARR_MARKERS, Location, damaged
+
+
+def doubt(what: object, name: str) -> ValueError:
+    return ValueError(
+        f"in {what}, {name} lacks a chunk, which either is lost or held only zeros, since "
+        "zarr doesn't write those. If the store is known to be whole, pass "
+        "absent_chunks='zeros'; otherwise copy it again"
+    )
+
+
+def _lost(what: object, name: str) -> ValueError:
+    return damaged(
+        what, f"{name} lacks some of its chunks, which can't have been zeros"
+    )
+
+
+def check_listing(what: object, name: str, folder: Location, array: Any) -> None:
+    """Tells at once of a chunk that is a file, wherever files can be listed."""
+    if not (files := folder.files()):
+        return
+    sides = zip(array.shape, array.shards or array.chunks, strict=True)
+    needed = math.prod(math.ceil(length / step) for length, step in sides)
+    if len(files.keys() - {*ZARR_MARKERS, ".zattrs"}) < needed:
+        raise doubt(what, name)
+
+
+def read_rows(array: Any, start: int, stop: int) -> tuple[np.ndarray, list[slice]]:
+    """``array[start:stop]``, and which of its rows lie in absent chunks.
+
+    The array is read with an odd fill value, which shows such chunks at no cost, also
+    inside a shard and on a server that lists nothing. Only where a chunk begins with
+    that value is it read again with the true one.
+    """
+    if not hasattr(array, "store_path") or start >= stop:  # HDF5 or NumPy
+        return np.asarray(array[start:stop]), []
+    import zarr
+
+    odd = np.array(113).astype(array.dtype)[()]
+    odd = np.zeros_like(odd)[()] if odd == array.fill_value else odd
+    metadata = dataclasses.replace(array.metadata, fill_value=odd)
+    marking = zarr.Array(zarr.AsyncArray(metadata, array.store_path))
+    values, step = np.asarray(marking[start:stop]), array.chunks[0]
+    tops = [0, *range(step - start % step, len(values), step)]
+    corners: Any = (tops, *(slice(None, None, width) for width in array.chunks[1:]))
+    if not (values[corners] == odd).any():
+        return values, []
+    true = np.asarray(array[start:stop])
+    differ = (values[corners] == odd) & (true[corners] != odd)
+    spans = itertools.starmap(slice, itertools.pairwise([*tops, len(values)]))
+    return true, list(itertools.compress(spans, differ.reshape(len(tops), -1).any(1)))
+
+
+def read_values(
+    what: object, name: str, array: Any, span: tuple[int, int], are_zeros: bool
+) -> np.ndarray:
+    if are_zeros:
+        return np.asarray(array[slice(*span)])
+    values, absent = read_rows(array, *span)
+    if absent:
+        raise doubt(what, name)
+    return values
+
+
+def read_indices(
+    what: object, array: Any, indptr: np.ndarray, minor: int, are_zeros: bool
+) -> np.ndarray:
+    """A row has column 0 once at most, so most lost chunks can't pass for zeros."""
+    start = int(indptr[0])
+    indices, absent = read_rows(array, start, int(indptr[-1]))
+    for span in absent:
+        inside = np.clip(indptr - start, span.start, span.stop)
+        if minor > 1 and np.diff(inside).max() > 1:
+            raise _lost(what, "indices")
+    # With no chunk at all, it is a matrix that uses only its first column.
+    if absent and minor > 1 and not are_zeros and _has_a_chunk(array):
+        raise doubt(what, "indices")
+    return indices
+
+
+def _has_a_chunk(array: Any) -> bool:
+    firsts = range(0, array.shape[0], array.chunks[0])
+    return any(not read_rows(array, first, first + 1)[1] for first in firsts)
+
+
+def read_pointers(
+    what: object,
+    array: Any,
+    span: tuple[int, int],
+    count: int,
+    minor: int,
+    are_zeros: bool,
+) -> np.ndarray:
+    """Pointers never fall, so only those of the first rows may be zeros.
+
+    ``count`` is the length of the values.
+    """
+    pointers, absent = read_rows(array, *span)
+    for rows in absent:
+        stop = span[0] + rows.stop
+        if pointers[: rows.start].any() or (count and stop == array.shape[0]):
+            raise _lost(what, "indptr")
+        # Were the chunk lost, the entries of all its rows would fall to the last.
+        if (following := pointers[rows.stop :][:1].sum()) > minor:
+            raise _lost(what, "indptr")
+        if following and not are_zeros:
+            raise doubt(what, "indptr")
+    return pointers.astype("i8", copy=False)

@@ -1,0 +1,231 @@
+"""A remote file system whose passing errors are retried, and whose lasting ones are named.
+
+fsspec's HTTP file system never retries, and reports any failure of ``info`` as a missing
+file. ``exists`` and its kin answer False on any failure, in most file systems. To a reader
+of zarr, a missing file is a chunk of zeros.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import io
+import random
+import re
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeVar
+
+_T = TypeVar("_T")
+
+#: The most seconds before each further attempt.
+DELAYS = (0.1, 0.3, 1.0, 2.0, 4.0)
+SECRETS = re.compile(r"(?<=://)[^/@]*:[^/@]*@|\?.*")
+#: What a second attempt would only repeat.
+_ANSWERS = (
+    FileExistsError,
+    FileNotFoundError,
+    ImportError,
+    IsADirectoryError,
+    LookupError,
+    MemoryError,
+    NotADirectoryError,
+    NotImplementedError,
+    PermissionError,
+    TypeError,
+    ValueError,
+)
+#: Request Timeout and Too Many Requests. Other statuses pass only from 500 on.
+_BUSY = (408, 429)
+_SKIPPED_AT_A_TIME = 1 << 20
+
+
+class Unreachable(ConnectionError):
+    """The server failed or refused, which says nothing about the file."""
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def retried(path: object, call: Callable[[], _T]) -> _T:
+    attempts = 0
+    while True:
+        try:
+            return call()
+        except Exception as error:
+            is_wrapped = isinstance(error, FileNotFoundError) and error.__cause__
+            cause = error.__cause__ if is_wrapped else error
+            # As aiohttp has it. The file systems of object stores raise OSErrors.
+            status = getattr(cause, "status", None)
+            if isinstance(status, int):
+                may_pass = status in _BUSY or status >= 500
+                is_answer = not may_pass and isinstance(error, _ANSWERS)
+            else:
+                may_pass = not is_wrapped or _is_of_network(cause)
+                is_answer = not may_pass or _is_answer(cause)
+            if is_answer:
+                raise
+            reason = f"{type(cause).__name__}: {cause}"
+        if not may_pass or attempts == len(DELAYS):
+            # With no chained cause, since aiohttp's errors can't be pickled.
+            tries = f", in {attempts + 1} attempts" * bool(attempts)
+            where, why = (SECRETS.sub("", str(text)) for text in (path, reason))
+            raise Unreachable(f"the request for {where} failed{tries}: {why}")
+        time.sleep(DELAYS[attempts] * random.SystemRandom().uniform(0.5, 1))
+        attempts += 1
+
+
+def _is_of_network(error: Any) -> bool:
+    return isinstance(error, OSError) or type(error).__module__.startswith("aiohttp")
+
+
+def _is_answer(error: Any) -> bool:
+    is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+    return is_full or isinstance(error, (Unreachable, *_ANSWERS))
+
+
+def _retrying(name: str) -> Callable[..., Any]:
+    def method(self: RetryingFileSystem, path: Any, *args: Any, **kwargs: Any) -> Any:
+        call = partial(getattr(self.inner, name), path, *args, **kwargs)
+        return retried(path[0] if isinstance(path, list) else path, call)
+
+    return method
+
+
+class RetryingFileSystem:
+    """Stands in for one of fsspec's, in the calls that this package and zarr make."""
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.inner,)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.inner, name)
+
+    copy = _retrying("copy")
+    cp_file = _retrying("cp_file")
+    find = _retrying("find")
+    info = _retrying("info")
+    ls = _retrying("ls")
+    makedirs = _retrying("makedirs")
+    mv = _retrying("mv")
+    pipe_file = _retrying("pipe_file")
+    rm = _retrying("rm")
+
+    def _type(self, path: str) -> str | None:
+        try:
+            return self.info(path)["type"]
+        except (FileNotFoundError, NotADirectoryError, PermissionError):
+            return None
+
+    def exists(self, path: str) -> bool:
+        return self._type(path) is not None
+
+    def isfile(self, path: str) -> bool:
+        return self._type(path) == "file"
+
+    def isdir(self, path: str) -> bool:
+        return self._type(path) == "directory"
+
+    def cat_file(
+        self, path: str, start: int | None = None, end: int | None = None
+    ) -> bytes:
+        data = retried(path, lambda: self.inner.cat_file(path, start=start, end=end))
+        # A web server that serves no ranges sends the whole file.
+        most = -(start or 0) if end is None else end - (start or 0)
+        return data[start:end] if 0 < most < len(data) else data
+
+    def open(self, path: str, mode: str = "rb", **how: Any) -> Any:
+        if mode != "rb":
+            raise NotImplementedError("only whole files are written: use pipe_file")
+        return _File(path, partial(self.inner.open, path, mode, **how))
+
+
+class _File(io.RawIOBase):
+    """After a failure it is opened again, at the place that the reading had come to."""
+
+    def __init__(self, path: str, opener: Callable[[], Any]) -> None:
+        self._path, self._opener, self._position = path, opener, 0
+        self._failure: Unreachable | None = None
+        self._file: Any = None
+        retried(path, self._opened)
+
+    def _retried(self, call: Callable[[], _T]) -> _T:
+        try:
+            return retried(self._path, call)
+        except Unreachable as error:
+            self._failure = error
+            raise
+
+    def _opened(self) -> Any:
+        if self._file is None:
+            file = self._opener()
+            try:
+                file.seek(self._position)
+            except ValueError:  # a server without ranges starts at the beginning
+                while (left := self._position - file.tell()) > 0:
+                    if not file.read(min(left, _SKIPPED_AT_A_TIME)):
+                        raise ConnectionError(
+                            "the file ends earlier than before"
+                        ) from None
+            self._file = file
+        return self._file
+
+    def _drop(self) -> None:
+        file, self._file = self._file, None
+        if file is not None:
+            with contextlib.suppress(OSError):
+                file.close()
+
+    def _some(self, size: int) -> bytes:
+        try:
+            data = self._opened().read(size)
+        except Exception:
+            self._drop()
+            raise
+        self._position += len(data)
+        return data
+
+    def read(self, size: int | None = -1) -> bytes:
+        left, parts = -1 if size is None else size, []
+        while left and (part := self._retried(partial(self._some, left))):
+            parts.append(part)
+            left = max(left - len(part), -1)
+        return b"".join(parts)
+
+    def readinto(self, buffer: Any) -> int:
+        view = memoryview(buffer).cast("B")
+        data = self.read(len(view))
+        view[: len(data)] = data
+        return len(data)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        file = self._retried(self._opened)
+        file.seek(offset, whence)
+        self._position = file.tell()
+        return self._position
+
+    def tell(self) -> int:
+        return self._position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        self._drop()
+        super().close()
+
+    def __exit__(self, *_: Any) -> None:
+        """A library may have taken the failure for damage, or for a missing part."""
+        self.close()
+        if self._failure:
+            raise self._failure from None

@@ -166,6 +166,8 @@ class EdgeOptions:
             if (numeric[n] or self.relabel)
             and _plain(names[n]) not in (*_TIMES, "level0", "level1")
         ]
+        if len(order) < 2:
+            order = list(range(own))
         if len(order) == 3 and is_weighted and not _numbers_rows(names[order[0]]):
             return order[:2]
         if (len(order) == 2 and not index) or isinstance(names[order[0]], int):

@@ -47,8 +47,10 @@ class Table(NamedTuple):
         width = max(widths, key=widths.__getitem__, default=2)
         if header is not None:
             first = int(header)
-        elif self._has_pandas_header(width, as_it_stands):
-            return 1, ["" if name == "" else int(name) for name in rows[0]]
+        elif self._is_pandas_header(
+            top := self._below_title(width), width, as_it_stands
+        ):
+            return top + 1, ["" if name == "" else int(name) for name in rows[top]]
         elif has_names and not self._has_numbers_for_ids(width):
             first = self._first_among_names(width)
         else:
@@ -57,12 +59,18 @@ class Table(NamedTuple):
             return first, rows[-1] if rows and len(rows[-1]) > 1 else [0, 1]
         return first, self._names(first, max(width, 2), bool(header))
 
-    def _has_pandas_header(self, width: int, as_it_stands: bool) -> bool:
+    def _below_title(self, width: int) -> int:
+        rows = enumerate(self.rows[:_TITLE_LINES])
+        return next(
+            (n for n, row in rows if len(row) == width or _is_edge(row, width)), 0
+        )
+
+    def _is_pandas_header(self, at: int, width: int, as_it_stands: bool) -> bool:
         """Unless it is told otherwise, pandas calls the columns 0, 1, 2."""
-        top, *below = self.rows or [[]]
+        top, *below = self.rows[at:] or [[]]
         if len(top) > 2 and top == ["", *map(str, range(len(top) - 1))]:
             return True
-        if top != list(map(str, range(width))) or not self._may_be_by_pandas(0):
+        if top != list(map(str, range(width))) or "{" in self.head.lines[at].text:
             return False
         if below and not any(is_numeric(field) for row in below for field in row[:2]):
             return True
@@ -70,19 +78,19 @@ class Table(NamedTuple):
             if any(field.lstrip("-").isdecimal() for field in column):
                 continue
             # The writer of these would have made an edge's 2 into 2.0.
-            is_typed = any(field.endswith(".0") for field in column)
+            is_typed = any(field.endswith((".0", ",0")) for field in column)
             if len(column) >= (_MANY if not is_typed else 1 if n < 2 else _SOME):
                 return True
-        if as_it_stands or not self._is_table_of_pandas(below):
+        if as_it_stands or not self._may_be_by_pandas(at, below):
             return False
         # Graphs that are published with blanks or comments often begin with "0 1".
-        if not self.delimiter or self._comments_above(0):
+        if not self.delimiter or self._comments_above(at):
             sources = [int(row[0]) for row in below if row and row[0].isdecimal()]
             nearby = {field for row in below[:3] for field in row[:2]}
             if sources == sorted(sources) or nearby & {"0", "1"}:
                 return False
         raise self.error(
-            0, f"{{}} is ambiguous, since pandas names columns so: {_SETTLE}"
+            at, f"{{}} is ambiguous, since pandas names columns so: {_SETTLE}"
         )
 
     def with_index(self, names: list[Any], as_it_stands: bool) -> list[Any]:
@@ -101,7 +109,7 @@ class Table(NamedTuple):
     def _check_is_no_index(self, width: int) -> None:
         rows = self.rows
         if any(len(row) < 3 or "" in row[:3] for row in rows) or not (
-            self._may_be_by_pandas(1) and self._is_table_of_pandas(rows)
+            self._may_be_by_pandas(1, rows)
         ):
             return
         if not self.delimiter and (len(rows) < _SOME or rows[0][1] == "1"):
@@ -127,26 +135,23 @@ class Table(NamedTuple):
             f"index: pass {choices[0]} if so, or {choices[1]} if it holds the sources",
         )
 
-    def _may_be_by_pandas(self, n: int) -> bool:
-        """It pads no field, and writes no comment of the kind that SNAP does."""
+    def _may_be_by_pandas(self, n: int, body: list[list[str]]) -> bool:
+        """It pads no field, writes no comment as SNAP does, and has 7.0 beside 2.5, not 7."""
         mark = self.delimiter or " "
         line = self.head.lines[n].text.replace('"', "").rstrip(mark)
         comments = (
             dialect.words(x.text.lstrip("#%/")) for x in self._comments_above(n)
         )
-        return (
-            len(mark) == 1
-            and line.replace("\t", mark) == mark.join(self.rows[n])
-            and not any(map(named_ends, comments))
-        )
-
-    @staticmethod
-    def _is_table_of_pandas(rows: list[list[str]]) -> bool:
-        """A column of its numbers has one type, so it writes 7.0 beside 2.5, and not 7."""
-        return bool(rows) and not any(
+        is_mixed = any(
             all(map(is_numeric, column))
             and len({field.lstrip("-").isdecimal() for field in column}) > 1
-            for column in zip(*rows, strict=False)
+            for column in zip(*body, strict=False)
+        )
+        return (
+            bool(body)
+            and len(mark) == 1
+            and line.replace("\t", mark) == mark.join(self.rows[n])
+            and not (is_mixed or any(map(named_ends, comments)))
         )
 
     def _comments_above(self, n: int) -> list[Line]:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import math
+import threading
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +15,27 @@ from dask.tokenize import tokenize
 
 from dask_distspmm.io.location import Location, naming_damage
 from dask_distspmm.io.optional import ImportsOnArrival, require
+
+
+#: h5py serves one thread at a time anyway.
+_remote_hdf5 = threading.RLock()
+
+
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """h5py holds its lock while it waits for fsspec's thread to fetch some bytes.
+
+    If Python collected a dead object of h5py's in that thread, each would wait for the
+    other for ever.
+    """
+    with _remote_hdf5:
+        was_enabled = gc.isenabled()
+        gc.disable()
+        try:
+            yield
+        finally:
+            if was_enabled:
+                gc.enable()
 
 
 @dataclass(frozen=True)
@@ -54,6 +77,9 @@ class Element(ImportsOnArrival):
                 # A consolidated copy of the metadata may be out of date.
                 root = library.open(file.store(), mode="r", use_consolidated=False)
             else:
-                raw = file.path if file.is_local else stack.enter_context(file.open())
+                raw: Any = file.path
+                if not file.is_local:
+                    raw = stack.enter_context(file.open())
+                    stack.enter_context(_without_collecting())
                 root = stack.enter_context(library.File(raw, "r"))
             yield root[self.key] if self.key else root

@@ -218,6 +218,8 @@ def test_either_answer_about_pandas(tmp_path, content, choice, expected):
         ("0,1\n" + "ann,5\n" * 20, {"relabel": True}, 1),
         ("0,1,2\n3,4,2.5\n4,3,7\n", {}, 3),
         ("0, 1\n3, 4\n", {}, 2),
+        ("A title\n0, 1, 2\n" + "3, 4, 2.0\n" * 4, {}, 1),
+        ("0 1 {}\na b {}\n", {"relabel": True}, 2),
         ("0 1\n0 2\n7 3\n4 5\n", {}, 4),
         ("# FromNodeId\tToNodeId\n0\t1\n7\t3\n4\t5\n", {}, 3),
         ("0,1\n3,4\n", {"format": "edges"}, 2),

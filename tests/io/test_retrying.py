@@ -1,5 +1,6 @@
 """Servers that fail now and then, or for good."""
 
+import gc
 import io
 import itertools
 import pickle
@@ -9,6 +10,7 @@ import struct
 
 import anndata
 import fsspec
+import h5py
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
@@ -117,6 +119,21 @@ def test_a_missing_file_is_not_asked_for_again_and_secrets_stay_out(served):
     ):
         dsp.read(f"{url}/A.mtx?signature=secret")
     assert "secret" not in str(caught.value)
+
+
+@pytest.mark.timeout(60)
+def test_garbage_of_h5pys_does_not_block_a_download(served):
+    def litter(request):
+        cycle = [groups.pop()]
+        cycle.append(cycle)
+        del cycle
+        [[] for _ in range(3 * gc.get_threshold()[0])]  # sets off a collection
+
+    with h5py.File(served / "A.h5ad") as file:
+        groups = [file["X"] for _ in range(300)]
+        with serving(failing(WithRangesAndKey, litter), served) as url:
+            assert_same(dsp.read(f"{url}/A.h5ad", storage_options=KEY), M)
+    assert gc.isenabled()
 
 
 class Flaky(MemoryFileSystem):

@@ -136,7 +136,7 @@ class Table(NamedTuple):
         )
 
     def _may_be_by_pandas(self, n: int, body: list[list[str]]) -> bool:
-        """It pads no field, writes no comment as SNAP does, and has 7.0 beside 2.5, not 7."""
+        """It pads no field, comments on none, and writes 7.0 beside 2.5, never 7."""
         mark = self.delimiter or " "
         line = self.head.lines[n].text.replace('"', "").rstrip(mark)
         comments = (
@@ -182,8 +182,17 @@ class Table(NamedTuple):
     def _first_among_names(self, width: int) -> int:
         rows = self.rows
 
+        tagged = (x.text for x in self.head.comments if dialect.is_tag(x.text))
+        tags = [row for row in map(dialect.words, tagged) if not named_ends(row)]
+
         def recurs(n: int) -> bool:
+            alike = [
+                row
+                for row in tags
+                if len(row) == width and row[0].lstrip("#%/") != rows[n][0]
+            ]
             others = {field for row in rows if row != rows[n] for field in row}
+            others.update(*alike)
             return any(field in others for field in rows[n][:2])
 
         # Where nodes are letters, "u v" is no header.

@@ -16,7 +16,6 @@ from dask.tokenize import tokenize
 from dask_distspmm.io.location import Location, naming_damage
 from dask_distspmm.io.optional import ImportsOnArrival, require
 
-
 #: h5py serves one thread at a time anyway.
 _remote_hdf5 = threading.RLock()
 

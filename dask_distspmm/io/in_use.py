@@ -19,6 +19,7 @@ import gc
 import inspect
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,8 @@ from dask_distspmm.io.location import Location
 from dask_distspmm.io.optional import require
 
 _UNFINISHED = ("waiting", "queued", "no-worker", "processing")
+#: How often the scheduler is asked before its tasks are assumed to read the file.
+_ASKINGS = 50
 
 
 @dataclass
@@ -113,19 +116,25 @@ def _is_being_read(place: Location) -> bool:
         client = default_client()
     except ValueError:
         return False
-    keys = [k for k, state in list(client.futures.items()) if state.status == "pending"]
-    if not keys or client.asynchronous:
-        return bool(keys)
-    return client.run_on_scheduler(_will_read, keys, os.fsencode(place.path))
+    for _ in range(_ASKINGS):
+        states = list(client.futures.items())
+        keys = [key for key, state in states if state.status == "pending"]
+        if not keys or client.asynchronous:
+            return bool(keys)
+        answer = client.run_on_scheduler(_will_read, keys, os.fsencode(place.path))
+        if answer is not None:
+            return answer
+        time.sleep(0.1)
+    return True
 
 
-def _will_read(keys: list[Any], path: bytes, dask_scheduler: Any) -> bool:
+def _will_read(keys: list[Any], path: bytes, dask_scheduler: Any) -> bool | None:
+    """None if the question has overtaken a graph."""
     tasks = dask_scheduler.tasks
-    # The question can overtake the graph.
-    return not all(key in tasks for key in keys) or any(
-        task.state in _UNFINISHED and path in dumps(task.run_spec)
-        for task in tasks.values()
-    )
+    if not all(key in tasks for key in keys):
+        return None
+    unfinished = (task for task in tasks.values() if task.state in _UNFINISHED)
+    return any(path in dumps(task.run_spec) for task in unfinished)
 
 
 def _before(owner: type, name: str, target: Callable[..., Location | None]) -> None:

@@ -18,6 +18,7 @@ from dask_distspmm.io.retrying import (
     RetryingFileSystem,
     Unreachable,
     causes,
+    files_below,
     retried,
 )
 
@@ -106,33 +107,15 @@ class Location:
     def files(self) -> dict[str, Location]:
         """All that lie below a folder, by their paths from it. A server may list none."""
         self.fs.invalidate_cache()
-        found = {} if self.is_http else self._found()
+        found = {} if self.is_http else files_below(self.fs, self.path)
         files: dict[str, Location] = {}
         for path, info in sorted(found.items()):
             name = path.removeprefix(self.path).lstrip("/")
-            is_link = info.get("islink") and (self / name).is_folder()
-            if is_link or info.get("type") == "directory":
-                if not name:  # a listing may include the folder itself
-                    continue
+            if info.get("islink") and (self / name).is_folder():
                 files |= {f"{name}/{n}": f for n, f in (self / name).files().items()}
             else:
                 files[name] = (self / name)._with(info)
-        return dict(sorted(files.items()))
-
-    def _found(self) -> dict[str, Any]:
-        """What an object store lists in one request, or else the folder's own items.
-
-        fsspec's general ``find`` passes over a folder that it fails to list.
-        """
-        kind = type(getattr(self.fs, "inner", self.fs))
-        find = getattr(kind, "_find" if self.fs.async_impl else "find", None)
-        if find and find.__module__ not in ("fsspec.spec", "fsspec.asyn"):
-            return self.fs.find(self.path, detail=True)
-        try:
-            listing = self.fs.ls(self.path, detail=True)
-        except FileNotFoundError:
-            return {}
-        return {info["name"].rstrip("/"): info for info in listing}
+        return files
 
     def _with(self, info: Mapping[str, Any]) -> Location:
         version = next((str(info[key]) for key in _VERSIONS if key in info), "")

@@ -88,6 +88,28 @@ def _is_answer(error: Any) -> bool:
     return is_full or isinstance(error, (Unreachable, *_ANSWERS))
 
 
+def files_below(fs: Any, path: str) -> dict[str, Any]:
+    """fsspec's general ``find`` passes over a folder that it fails to list.
+
+    An object store has one of its own, which takes fewer requests.
+    """
+    inner = fs.inner if isinstance(fs, RetryingFileSystem) else fs
+    find = getattr(type(inner), "_find" if inner.async_impl else "find")
+    if find.__module__ not in ("fsspec.spec", "fsspec.asyn"):
+        return retried(path, lambda: inner.find(path, detail=True))
+    try:
+        listing = fs.ls(path, detail=True)
+    except FileNotFoundError:
+        return {}
+    found = {}
+    for info in listing:
+        if info["type"] != "directory":
+            found[info["name"]] = info
+        elif info["name"].rstrip("/") != path.rstrip("/"):
+            found |= files_below(fs, info["name"])
+    return found
+
+
 def _retrying(name: str) -> Callable[..., Any]:
     def method(self: RetryingFileSystem, path: Any, *args: Any, **kwargs: Any) -> Any:
         call = partial(getattr(self.inner, name), path, *args, **kwargs)
@@ -110,13 +132,17 @@ class RetryingFileSystem:
 
     copy = _retrying("copy")
     cp_file = _retrying("cp_file")
-    find = _retrying("find")
     info = _retrying("info")
     ls = _retrying("ls")
     makedirs = _retrying("makedirs")
     mv = _retrying("mv")
     pipe_file = _retrying("pipe_file")
     rm = _retrying("rm")
+
+    def find(self, path: str, detail: bool = False, **_: Any) -> Any:
+        """Files only, at any depth."""
+        found = files_below(self, path)
+        return found if detail else sorted(found)
 
     def _type(self, path: str) -> str | None:
         try:

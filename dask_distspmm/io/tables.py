@@ -115,7 +115,8 @@ def from_edges(
     index = [(level.name, level.dtype) for level in index]
 
     def sample(n: int) -> Any:
-        return frame.iloc[:, [n]].head(LINES_LOOKED_AT).dropna().to_numpy().ravel()
+        first = frame if in_memory else frame.partitions[0]
+        return first.iloc[:, [n]].head(LINES_LOOKED_AT).dropna().to_numpy().ravel()
 
     chosen = Columns.of("the table", columns, index, sample, shape, options, dtype)
     # Negative for a level of the index.

@@ -100,14 +100,11 @@ def test_a_persisted_array_needs_the_file_until_it_is_computed(client, path):
     event.set()
     wait(A)
     unrelated = client.submit((other := Event()).wait, 60)
-    while not client.run_on_scheduler(
-        lambda k, dask_scheduler: k in dask_scheduler.tasks, unrelated.key
-    ):
-        pass
     try:
         save(3 * M, path)
     finally:
         other.set()
+    assert unrelated.result()
     assert load(path) == (3 * M).toarray().tolist()
     assert_same(A, 2 * M)
 

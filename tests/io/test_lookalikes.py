@@ -64,6 +64,7 @@ def test_no_edge_is_dropped_as_a_comment(size, tmp_path, form, name, at, has_hea
         ("#cats #dogs\n#dogs #pets\n", {}),
         ("src,dst\n% of all,zoe\na,b\n", {"relabel": True}),
         ("% of all,zoe,2\na,b,1\n", {"relabel": True}),
+        ("#cats ann\nbob ann\n", {"relabel": True}),
         ("a b 1\n#cats b NA\n", {"relabel": True}),
         ("a b 1\n#cats b 2 # a note\n", {"relabel": True}),
         ("tag,src,dst\n#cats,0,1\ndogs,1,0\n", {}),

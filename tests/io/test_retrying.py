@@ -136,6 +136,16 @@ def test_garbage_of_h5pys_does_not_block_a_download(served):
     assert gc.isenabled()
 
 
+def test_on_workers(client, served):
+    faults = []
+    handler = failing(WithRangesAndKey, lambda _: faults.pop() if faults else None)
+    with serving(handler, served) as url:
+        A = dsp.read(f"{url}/A.h5ad", storage_options=KEY)
+        faults += [503, "reset", 429]
+        assert_same(A, M)
+    assert not faults
+
+
 class Flaky(MemoryFileSystem):
     """An object store that times out on each kind of call the first time for a path."""
 
@@ -173,4 +183,6 @@ def test_an_object_store_that_times_out(served, memory, monkeypatch):
     assert_same(dsp.read("flaky://bucket/parts"), 2 * M)
     memory.put(str(served / "cells.zarr"), "/bucket/cells.zarr", recursive=True)
     assert_same(dsp.read("flaky://bucket/cells.zarr"), M)
-    assert {kind for kind, _ in Flaky.seen} == {"ls", "cat_file"}
+    dsp.to_zarr(M, "flaky://bucket/A.zarr")
+    assert_same(dsp.read("flaky://bucket/A.zarr"), M)
+    assert {kind for kind, _ in Flaky.seen} == {"ls", "cat_file", "pipe_file"}

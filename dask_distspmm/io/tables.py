@@ -50,7 +50,8 @@ def from_edges(
         index counts among the columns.
     source, target : column name or number, optional
         By default those with the usual names, such as "src" and "dst", or else the
-        first two.
+        only two besides a weight. A column that looks like a weight is never guessed
+        to hold ids.
     weight : column name or number, None or "auto"
         None gives every edge the weight 1. "auto" takes a column named like "weight"
         or "value", and refuses to guess about another.
@@ -114,7 +115,8 @@ def from_edges(
     index = [(level.name, level.dtype) for level in index]
 
     def sample(n: int) -> Any:
-        return frame.iloc[:, [n]].head(LINES_LOOKED_AT).dropna().to_numpy().ravel()
+        first = frame if in_memory else frame.partitions[0]
+        return first.iloc[:, [n]].head(LINES_LOOKED_AT).dropna().to_numpy().ravel()
 
     chosen = Columns.of("the table", columns, index, sample, shape, options, dtype)
     # Negative for a level of the index.

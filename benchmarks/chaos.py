@@ -127,6 +127,7 @@ def loop(killer: Killer, M: Any, X: np.ndarray, rng: random.Random) -> str:
     except RuntimeError as error:
         if is_seeded or "other values when it ran again" not in str(error):
             raise
+        error.__traceback__ = None  # the client keeps it, and so this frame's arrays
         return f"{what}: refused"
     check("the loop", end, by_scipy(M, start))
     np.testing.assert_allclose(start.sum(dtype="f8"), total, rtol=1e-12)

@@ -195,9 +195,10 @@ class Launch:
         arrays = self.client.persist([items[n] for n in places]) if places else []
         for n, array in zip(places, arrays, strict=True):
             items[n] = array
-        for future in wait(arrays).done:
-            if future.status == "error":
-                future.result()
+        made = wait(arrays).done
+        if failed := [future for future in made if future.status == "error"]:
+            self.futures += made  # for `close`
+            failed[0].result()
         return outlines.packed(first.kind, items)
 
     def _joined(self, n: int, parts: Sequence[Dense], run: str) -> da.Array:

@@ -17,7 +17,6 @@ import numpy as np
 from dask_distspmm import _dask
 from dask_distspmm.api import matmul
 from dask_distspmm.kernels.backends import is_on_device, namespace
-from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.linalg.spaces import precise
 from dask_distspmm.run.loop.share import Share
 
@@ -31,10 +30,11 @@ class Centred:
     is_transposed: bool = False
 
     @classmethod
-    def of(cls, A: da.Array, center: bool) -> Centred:
+    def of(cls, A: da.Array, center: bool, dtype: np.dtype[Any]) -> Centred:
+        """The means are found in ``dtype``."""
         if not center:
             return cls(A, None)
-        ones = da.ones(A.shape[0], chunks=(A.chunks[0],), dtype=floating(A.dtype))
+        ones = da.ones(A.shape[0], chunks=(A.chunks[0],), dtype=dtype)
         return cls(A, on_host(matmul(A.T, ones))[0] / A.shape[0])
 
     @property
@@ -87,10 +87,10 @@ class CentredShare:
     is_transposed: bool = False
 
     @classmethod
-    def of(cls, A: Share, center: bool) -> CentredShare:
+    def of(cls, A: Share, center: bool, dtype: np.dtype[Any]) -> CentredShare:
         if not center:
             return cls(A, None)
-        ones = np.ones(A.shape[0], floating(A.dtype))
+        ones = np.ones(A.shape[0], dtype)
         return cls(A, (A.T @ ones) * (1 / max(A.T.shape[1], 1)))
 
     @property

@@ -1,7 +1,8 @@
 """`cg`: conjugate gradients under `spmd`, for many right-hand sides at once.
 
 Each column has its own coefficients, and rests once it has converged. They share each pass
-over A, and each of an iteration's two reductions.
+over A, and each of an iteration's two reductions. If memory is short, the columns are
+solved a batch at a time.
 """
 
 from __future__ import annotations
@@ -16,13 +17,22 @@ import numpy as np
 from dask_distspmm import _dask
 from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
+from dask_distspmm.linalg.budget import Holding, RankBudget
+from dask_distspmm.linalg.magnitudes import diagonal
 from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.linalg.spaces import Space, check_symmetric, square
-from dask_distspmm.ops.looping import run_loop
+from dask_distspmm.ops.loop_memory import ARGUMENT_COPIES, Needs
+from dask_distspmm.ops.looping import room_of, run_loop
 from dask_distspmm.run.loop.share import Share, context_of
 
 #: An iteration's passes over a row of the vectors take about as long as so many nonzeros.
 _ROW_COST = 8
+#: Vectors for each column of a batch; and those of the diagonal and the check of symmetry.
+_VECTORS, _OTHER_VECTORS = 9, 12
+#: With each row divided by its diagonal entry, the residual may be this much over rtol.
+_SCALED_SLACK = 100
+#: Iterations see only the plain residual, so to lower the other they aim this much lower.
+_AIM = 16
 
 
 class _Outcome(NamedTuple):
@@ -44,7 +54,9 @@ def cg(
     """Solve ``A X = B`` for a symmetric, or Hermitian, positive definite A.
 
     It iterates now, under `spmd`, until ``|b - A x| <= max(rtol * |b|, atol)`` for each
-    column. That residual is computed afresh at the end, so it can be relied on.
+    column. That residual is computed afresh at the end, so it can be relied on. So
+    that a few huge rows can't hide the others, the same must hold within a factor of 100
+    with each row divided by its diagonal entry.
 
     Parameters
     ----------
@@ -69,8 +81,8 @@ def cg(
     Raises
     ------
     ValueError
-        If A isn't symmetric, turns out indefinite or singular with no solution, or a
-        number isn't finite.
+        If A isn't symmetric, turns out indefinite or singular with no solution, a number
+        isn't finite, or A and B don't fit in memory.
 
     Examples
     --------
@@ -97,8 +109,10 @@ def cg(
             f'preconditioner must be "jacobi" or None, not {preconditioner!r}'
         )
     dtype = np.result_type(A.dtype, B.dtype, *([] if x0 is None else [x0.dtype]))
-    how = (computing_dtype(floating(dtype)), rtol, atol, most, bool(preconditioner))
-    X, [outcome] = run_loop("cg", _solve, A, (B, x0, *how), _ROW_COST)
+    dtype = computing_dtype(floating(dtype))
+    how = (dtype, rtol, atol, most, bool(preconditioner), room_of(A))
+    needs = Needs(False, dtype.itemsize, B.size * dtype.itemsize)
+    X, [outcome] = run_loop("cg", _solve, A, (B, x0, *how), _ROW_COST, needs)
     if outcome.residuals:
         cure = "raise maxiter"
         if outcome.iterations < most:
@@ -133,46 +147,76 @@ def _solve(
     atol: float,
     most: int,
     jacobi: bool,
+    room: float,
 ) -> tuple[Any, list[_Outcome]]:
     space, shape = Space.of(A, dtype), B.shape
+    count = shape[1] if B.ndim == 2 else 1
+    given = B.nbytes + (0 if x0 is None else x0.nbytes)
+    budget = RankBudget(
+        "cg", "use fewer right-hand sides", room, A, held=ARGUMENT_COPIES * given
+    )
+    widths = [max(-(-count // 2**n), 1) for n in range(count.bit_length() + 1)]
+    options = [
+        Holding(dtype, count + _VECTORS * w + _OTHER_VECTORS, 0, w) for w in widths
+    ]
+    width = widths[budget.choice(options)]
     check_symmetric(A, space, "cg")
-    matrix = (shape[0], shape[1] if B.ndim == 2 else 1)
-    B = space.put(B).reshape(matrix)
-    # In units of each column's largest entry, whose square might be out of range.
-    largest = space.host(abs(B).max(axis=0)) if len(B) else np.zeros(matrix[1])
-    largest = A.allreduce(largest.astype("f8"), "max")
-    units = np.ldexp(1.0, np.frexp(largest)[1].clip(np.finfo(dtype).minexp + 2) - 1)
-    B = B * space.put(1 / units)
-    X = namespace(B).zeros(matrix, dtype)
-    if x0 is not None:
-        X += space.put(x0).reshape(matrix) * space.put((largest > 0) / units)
-    weights = np.ones(len(B))
-    if jacobi and len(B):
-        diagonal = abs(
-            context_of(A).block.to_scipy().diagonal(A.rows.start).astype("c16")
+    sizes = abs(diagonal(A))
+    inverses = np.divide(1, sizes, out=np.ones(len(sizes)), where=sizes > 0)
+    weights = space.put(inverses if jacobi else np.ones(len(sizes)), np.dtype("f8"))
+    least = A.allreduce(sizes[sizes > 0].min(initial=np.inf), "min")
+    scales = None
+    if A.allreduce(sizes.max(initial=0), "max") > _SCALED_SLACK * least:
+        scales = space.put((least / sizes.clip(least))[:, None], np.dtype("f8"))
+    B, x0 = (x if x is None else x.reshape(shape[0], count) for x in (B, x0))
+    result, outcome = backend(space.on_device).empty(B.shape, dtype), _Outcome(0, [])
+    for start in range(0, count, width):
+        batch = np.s_[:, start : start + width]
+        sides = space.put(B[batch])
+        # In units of each column's largest entry, whose square might be out of range.
+        largest = (
+            space.host(abs(sides).max(axis=0)) if len(B) else np.zeros(sides.shape[1])
         )
-        np.divide(1, diagonal, out=weights, where=diagonal > 0)
-    descent = _Descent(A, B, X, space.put(weights, np.dtype("f8")), rtol, atol / units)
-    outcome = descent.run(most)
-    return (X * space.put(units)).reshape(shape), [outcome]
+        largest = A.allreduce(largest.astype("f8"), "max")
+        units = np.ldexp(1.0, np.frexp(largest)[1].clip(np.finfo(dtype).minexp + 2) - 1)
+        sides = sides * space.put(1 / units)
+        X = namespace(sides).zeros(sides.shape, dtype)
+        if x0 is not None:
+            X += space.put(x0[batch]) * space.put((largest > 0) / units)
+        new = _Descent(A, sides, X, weights, scales, rtol, atol / units).run(most)
+        X *= space.put(units)
+        result[batch] = X
+        outcome = _Outcome(
+            max(outcome.iterations, new.iterations), outcome.residuals + new.residuals
+        )
+    return result.reshape(shape), [outcome]
 
 
 class _Descent:
     def __init__(
-        self, A: Share, B: Any, X: Any, weights: Any, rtol: float, atol: np.ndarray
+        self,
+        A: Share,
+        B: Any,
+        X: Any,
+        weights: Any,
+        scales: Any,
+        rtol: float,
+        atol: np.ndarray,
     ) -> None:
-        self.A, self.B, self.X, self.weights = A, B, X, weights
+        """``scales`` makes all rows' diagonal entries alike; None if they are already."""
+        self.A, self.B, self.X, self.weights, self.scales = A, B, X, weights, scales
         self.kernels = backend(context_of(A).cuts.on_device)
-        norms = np.sqrt(A.allreduce(self.kernels.column_dots(B, B)))
-        self.norms, self.goals = (
-            np.where(norms, norms, 1),
-            np.maximum(rtol * norms, atol),
-        )
+        norms = self._norms(B)
+        self.norms, self.atol = np.where(norms, norms, 1), atol
+        self.goals = np.maximum(rtol * norms, atol)
         self.eps, self.iterations = float(np.finfo(X.dtype).eps), 0
         #: A column that breaks down below this has only met A's own rounding.
         self.near = max(self.eps, np.finfo(floating(A.dtype)).eps) ** (1 / 3) * norms
         #: The columns that have run away, or met a direction that curves the wrong way.
         self.broken = np.zeros(len(norms), bool)
+
+    def _norms(self, R: Any) -> np.ndarray:
+        return np.sqrt(self.A.allreduce(self.kernels.column_dots(R, R)))
 
     def run(self, most: int) -> _Outcome:
         """Rounding makes the residual drift, so it starts over from the true one."""
@@ -184,19 +228,37 @@ class _Descent:
                 raise ValueError(
                     "B or x0 holds NaN or infinity, or x0 is far too large"
                 )
-            unmet = residuals > self.goals
-            if (self.broken & unmet & (residuals > self.near)).any():
+            errors, goals = residuals, self.goals
+            if (self.broken & (residuals > goals) & (residuals > self.near)).any():
                 raise np.linalg.LinAlgError(
                     "cg needs a positive definite matrix, but this one is indefinite, or "
                     "singular with no solution: try scipy.sparse.linalg.minres on "
                     "dsp.aslinearoperator(A)"
                 )
-            active = unmet & ~self.broken & (residuals < before / 2)
-            if self.iterations == most or not active.any():
-                return _Outcome(
-                    self.iterations, (residuals / self.norms)[unmet].tolist()
+            if self.scales is not None:
+                errors = np.maximum(
+                    self._scaled(R) * (residuals > self.atol), residuals
                 )
-            self._descend(R, before := residuals, rho, active, most)
+            if (is_hidden := (errors > residuals) & (errors > goals)).any():
+                # Huge rows make up the norm. Their rounding would hide the other rows.
+                R *= abs(R) > 4 * self.eps * abs(self.B)
+                residuals, rho = self._step_residual(R, self.B, zeros)
+                shares = np.divide(
+                    residuals, _AIM * errors, out=zeros + 1, where=is_hidden
+                )
+                goals = goals * shares
+            unmet = errors > self.goals
+            active = unmet & ~self.broken & (errors < before / 2)
+            if self.iterations == most or not active.any():
+                return _Outcome(self.iterations, (errors / self.norms)[unmet].tolist())
+            before = errors
+            self._descend(R, residuals, goals, rho, active, most)
+
+    def _scaled(self, R: Any) -> np.ndarray:
+        """The residuals with all rows scaled alike, in the units of the goals."""
+        sides = self._norms(self.B * self.scales)
+        shares = self._norms(R * self.scales) / np.where(sides, sides, np.inf)
+        return shares * self.norms / _SCALED_SLACK
 
     def _step_residual(self, R: Any, Q: Any, alpha: np.ndarray) -> tuple[Any, Any]:
         sums = self.A.allreduce(self.kernels.step_residual(R, Q, alpha, self.weights))
@@ -206,6 +268,7 @@ class _Descent:
         self,
         R: Any,
         residuals: np.ndarray,
+        goals: np.ndarray,
         rho: np.ndarray,
         active: np.ndarray,
         most: int,
@@ -218,7 +281,7 @@ class _Descent:
             np.zeros(len(rho)),
         )
         goals, P = (
-            np.maximum(self.goals, self.eps * residuals),
+            np.maximum(goals, self.eps * residuals),
             namespace(R).zeros(R.shape, R.dtype),
         )
         # Past its best, a singular system's iterate runs away. So columns are kept, when

@@ -1,47 +1,38 @@
-"""`svd`, by `lanczos` on the shorter side of the matrix.
+"""`svd`: a `Search` on the matrix's shorter side, and the factors that it leads to.
 
-For a tall A, the operator is ``A' A``, and a wide random block makes the most of each pass
-over A. A matrix in memory is decomposed under `spmd`. A lazy one may not fit, so each pass
-is then a Dask computation, of which only a small result reaches the client.
+A matrix in memory is decomposed under `spmd`. A lazy one may not fit, so each pass is then
+a Dask computation, of which only a small result reaches the client.
 """
 
 from __future__ import annotations
 
+import functools
 import operator
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import dask.array as da
 import numpy as np
 
 from dask_distspmm import _dask
-from dask_distspmm.arrays.blockwise import as_matrix, check_sizes
-from dask_distspmm.kernels.backends import backend, is_on_device
+from dask_distspmm.arrays.blockwise import adopted, as_matrix, check_sizes
+from dask_distspmm.kernels.backends import backend, is_on_device, namespace
 from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.linalg.budget import ClientBudget, Holding, RankBudget
 from dask_distspmm.linalg.centring import Centred, CentredShare, on_host
-from dask_distspmm.linalg.lanczos import Lanczos
+from dask_distspmm.linalg.magnitudes import Magnitudes
 from dask_distspmm.linalg.reductions import floating
+from dask_distspmm.linalg.singular import Found, Search, Wanted, shapes
 from dask_distspmm.linalg.spaces import Space, precise
-from dask_distspmm.ops.looping import run_loop, suits_a_loop
+from dask_distspmm.ops.loop_memory import Needs
+from dask_distspmm.ops.looping import room_in_a_loop, room_of, run_loop
 from dask_distspmm.run.loop.progress import Progress
 from dask_distspmm.run.loop.share import Share
 
-_LEAST_SPARE, _WIDTH_STEP = 8, 16
-#: The basis holds up to so many blocks, and is then cut down to its best vectors.
-_MOST_BLOCKS, _KEPT_BLOCKS = 8, 3
-
-
-class _Wanted(NamedTuple):
-    k: int
-    tol: float
-    max_passes: int
-    #: Each rank draws the whole start from its own copy, so their number doesn't matter.
-    rng: np.random.Generator
-    dtype: np.dtype[Any]
-    #: Of the matrix before any transposing.
-    height: int
-    is_wide: bool
+#: Copies of the shorter side's k vectors that the client makes on the way to the factors.
+_CLIENT_COPIES = 5
+#: The most of a process's room that a chunk of the longer side's vectors may take.
+_CHUNK_SHARE = 1 / 8
 
 
 def svd(
@@ -56,8 +47,9 @@ def svd(
     """The ``k`` largest singular values of a sparse matrix, and their vectors.
 
     It iterates now, with a pass over A each time, so `prepare` A first if it fits the
-    cluster's memory. It takes about ``12 * (k + 16)`` vectors as long as A's shorter
-    side: on the workers, or for a lazy A on the client. Those of the longer side stay lazy.
+    cluster's memory. It takes about ``15 * (k + 16)`` vectors as long as A's shorter
+    side: on the workers, or for a lazy A on the client. If memory is short it takes as
+    few as ``10 * k``, and more passes. Those of the longer side stay lazy.
 
     Parameters
     ----------
@@ -69,8 +61,9 @@ def svd(
     seed : int, numpy.random.Generator or None
         Of the random start. None draws another at each call.
     tol : float
-        It stops once ``|A' u - s v| <= tol * s`` for each triplet, or rounding allows no
-        better. The values are then usually right to about ``tol ** 2``.
+        It stops once ``|A' u - s v| <= tol * s`` for each triplet, and no larger value
+        can have been missed by more than ``tol``. The values are then usually right to
+        about ``tol ** 2``. Values far below the largest take more passes, and float64.
     max_passes : int
         After this many it gives what it has, with a warning.
 
@@ -78,7 +71,14 @@ def svd(
     -------
     U, s, Vt : dask.array.Array
         With ``s`` falling, and ``(U * s) @ Vt`` nearest to A. Each vector of the shorter
-        side has its largest entry positive. Where a value is 0, so is the longer vector.
+        side has its largest entry positive. The vectors are orthonormal, also where a
+        value is 0. They come with a `RuntimeWarning` if rounding in float64 leaves a
+        value in doubt.
+
+    Raises
+    ------
+    ValueError
+        If the vectors don't fit in memory, or a number isn't finite.
 
     Examples
     --------
@@ -100,30 +100,18 @@ def svd(
     if not tol >= 0 or max_passes < 1:
         raise ValueError("tol must be at least 0, and max_passes at least 1")
     rng, dtype, is_wide = np.random.default_rng(seed), floating(A.dtype), height < width
-    wanted = _Wanted(k, tol, max_passes, rng, computing_dtype(dtype), height, is_wide)
-    if suits_a_loop(A):
-        V, means, [gram, converged, drawn] = run_loop(
-            "svd", _on_rank, A, (center, wanted)
-        )
-        V, means = on_host(V, means)
-        matrix, rng.bit_generator.state = Centred(A, means), drawn
-    else:
-        matrix, length = Centred.of(A, center), min(height, width)
-        space = Space(slice(0, length), length, wanted.dtype, np.random.default_rng(0))
-        with Progress() as progress:
-            V, gram, converged = _leading_vectors(
-                matrix, space, wanted, lambda text, _: progress.show(text)
-            )
-    if not converged:
-        warnings.warn(
-            f"svd has not converged to tol={tol} in {max_passes} passes: raise "
-            "max_passes, or tol",
-            RuntimeWarning,
-            stacklevel=2,
-        )
-    values, V = _refined(V, gram)
+    how = (tol, max_passes, rng, computing_dtype(dtype), height, is_wide)
+    V, means, found = _searched(A, Wanted(k, center, *how))
+    if found.doubt:
+        warnings.warn(found.doubt, RuntimeWarning, stacklevel=2)
+    values, working = found.values, V.dtype
+    matrix = Centred(_in_short_chunks(A, k * V.itemsize), means)
+    V = V.astype(precise(working), copy=False) @ found.turn
+    largest = V[np.abs(V).argmax(axis=0), np.arange(k)]
+    V *= np.abs(largest) / largest
     inverses = np.divide(1, values, out=np.zeros(k), where=values > 0)
-    U = (matrix.T if is_wide else matrix).times((V * inverses).astype(dtype))
+    U = (matrix.T if is_wide else matrix).times((V * inverses).astype(working))
+    U = _completed(U, int(np.count_nonzero(values))).astype(dtype)
     small = [values.astype(np.finfo(dtype).dtype), V.conj().T.astype(dtype)]
     if is_on_device(_dask.meta_of(U)):
         small = [backend(True).to_device(x) for x in small]
@@ -131,64 +119,78 @@ def svd(
     return (Vt.T, s, U.T) if is_wide else (U, s, Vt)
 
 
-def _on_rank(A: Share, center: bool, wanted: _Wanted) -> tuple[Any, Any, list[Any]]:
-    matrix = CentredShare.of(A, center)
-    space = Space.of(A.T if wanted.is_wide else A, wanted.dtype)
-    V, gram, converged = _leading_vectors(matrix, space, wanted, A.progress)
-    return V, matrix.means, [gram, converged, wanted.rng.bit_generator.state]
-
-
-def _leading_vectors(
-    matrix: Centred | CentredShare,
-    space: Space,
-    wanted: _Wanted,
-    show: Callable[[str, float], None],
-) -> tuple[Any, np.ndarray, bool]:
-    """Of ``A' A``, for the tall A. Then the Gram matrix of ``A V``, and if it converged."""
-    k, length, tall = wanted.k, space.length, matrix.T if wanted.is_wide else matrix
-    width = min(-(-(k + _LEAST_SPARE) // _WIDTH_STEP) * _WIDTH_STEP, length)
-    shift = 0.0  # the norm of what centring takes away
-    if matrix.means is not None:
-        shift = (wanted.height * space.gram(matrix.means[None]).real.item()) ** 0.5
-    start = [wanted.rng.standard_normal(length)[space.own].copy() for _ in range(width)]
-    lanczos = Lanczos(
-        space, tall.normal, space.put(np.array(start)), _MOST_BLOCKS * width
-    )
-    for turn in range(1, wanted.max_passes + 1):
-        if not lanczos.extend():
-            raise ValueError(
-                "the matrix holds NaN or infinity, or values whose squares overflow "
-                f"{space.dtype}, so it has no SVD"
+def _searched(A: da.Array, wanted: Wanted) -> tuple[np.ndarray, Any, Found]:
+    k, dtype, length = wanted.k, wanted.dtype, min(A.shape)
+    client = ClientBudget.of("svd", "lower k", A, length)
+    client.choice(
+        [
+            Holding(
+                dtype,
+                _CLIENT_COPIES * k * precise(dtype).itemsize / dtype.itemsize,
+                0,
+                k,
+                k,
             )
-        squares, mixes, errors = (x[::-1] for x in lanczos.ritz())
-        largest = max(squares[0], 0) ** 0.5
-        noise = 4 * np.finfo(space.dtype).eps * (largest + shift)
-        limits = wanted.tol * squares[:k].clip(0) + noise * (largest + noise)
-        met = errors[:k] <= limits
-        residual = errors[:k].max() / squares[0] if largest else 0.0
-        found = f"{met.sum()} of {k} found"
-        show(f"svd: pass {turn}, {found}, residual {residual:.1e}", residual)
-        if met.all() or turn == wanted.max_passes:
-            break
-        if lanczos.is_full:
-            kept = _KEPT_BLOCKS * width
-            lanczos.restart(squares[:kept], mixes[:kept])
-    V = space.put(lanczos.vectors(mixes[:k]).T)
-    return V, tall.gram(V), bool(met.all())
+        ]
+    )
+    least = shapes(k, length)[-1].holding(k, length, dtype)
+    needs = Needs(both_ways=True)
+    if room_in_a_loop(A, needs._replace(dense=least.bytes(length, max(A.shape)))) >= 0:
+        V, means, [found, wanted.rng.bit_generator.state] = run_loop(
+            "svd", _on_rank, A, (wanted, room_of(A)), needs=needs
+        )
+        V, means = on_host(V, means)
+        return V, means, found
+    A = _in_short_chunks(A, shapes(k, length)[0].width * precise(dtype).itemsize)
+    with Progress() as progress:
+        return Search(
+            functools.partial(Centred.of, A, wanted.center),
+            functools.partial(Magnitudes.of_array, A),
+            Space(slice(0, length), length, dtype, np.random.default_rng(0)),
+            client,
+            wanted,
+            lambda text, _: progress.show(text),
+        ).run()
 
 
-def _refined(V: np.ndarray, gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The singular values and right vectors of A within the span of V.
+def _on_rank(A: Share, wanted: Wanted, room: float) -> tuple[Any, Any, list[Any]]:
+    tall = A.T if wanted.is_wide else A
+    V, means, found = Search(
+        functools.partial(CentredShare.of, A, wanted.center),
+        functools.partial(Magnitudes.of_share, A),
+        Space.of(tall, wanted.dtype),
+        RankBudget("svd", "lower k", room, tall, both_ways=True),
+        wanted,
+        A.progress,
+    ).run()
+    return V, means, [found, wanted.rng.bit_generator.state]
 
-    Squaring A has cost the small values half of their digits. They are restored from
-    ``A V``, whose columns are nearly orthogonal, so that its Gram matrix loses none.
+
+def _in_short_chunks(A: da.Array, row_bytes: int) -> da.Array:
+    """With its longer side cut, if a chunk of dense rows that long would crowd a worker."""
+    axis, most = int(A.shape[0] < A.shape[1]), _CHUNK_SHARE * room_of(A) / row_bytes
+    if max(A.chunks[axis]) <= most:
+        return A
+    rows = max(int(most), 1)
+    pieces = (min(rows, n - top) for n in A.chunks[axis] for top in range(0, n, rows))
+    return adopted(A, "svd").rechunk({axis: tuple(pieces)})
+
+
+def _completed(U: da.Array, rank: int) -> da.Array:
+    """With orthonormal vectors in place of the zeros after the first ``rank`` columns.
+
+    Any will do that are at right angles to those, and k rows have room for enough.
     """
-    norms = np.sqrt(gram.diagonal().real)
-    units = np.where(norms > 0, norms, 1)
-    weights, axes = np.linalg.eigh(gram / np.outer(units, units))
-    factor = np.sqrt(weights.clip(0))[:, None] * axes.conj().T * norms
-    _, values, turn = np.linalg.svd(factor)
-    values[values <= 4 * np.finfo(V.dtype).eps * values[0]] = 0
-    V = V.astype(precise(V.dtype)) @ turn.conj().T
-    largest = V[np.abs(V).argmax(axis=0), np.arange(len(values))]
-    return values, V * (np.abs(largest) / largest)
+    if rank == (k := U.shape[1]):
+        return U
+    top = np.linalg.qr(on_host(U[:k])[0][:, :rank], "complete")[0].astype(U.dtype)
+    top[:, :rank] = 0
+    return U.map_blocks(_plus_top_rows, top, meta=_dask.meta_of(U))
+
+
+def _plus_top_rows(chunk: Any, top: np.ndarray, block_info: Any = None) -> Any:
+    own = top[tuple(slice(*span) for span in block_info[0]["array-location"])]
+    if len(own):
+        chunk = chunk.copy()
+        chunk[: len(own)] += namespace(chunk).asarray(own)
+    return chunk

@@ -4,48 +4,85 @@ A block of vectors is multiplied by a symmetric operator. What that adds to the 
 far, made orthonormal, is the next block. The best vectors in the basis are the
 eigenvectors of the operator's small projection onto it, and what each still gets wrong
 lies in the next block. A full basis is cut down to its best vectors.
+
+Rounding blurs every value by about ``eps`` times the largest. To see smaller ones, the
+largest eigenvectors are *locked*, and a new run works at right angles to them.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from dask_distspmm.linalg.spaces import Space, precise
 
+Operator = Callable[[Any], Any]
+
 #: One round of `orthonormal` is enough if it magnifies rounding errors less than this.
 _HARMLESS = 16
+#: How often a random start may be so poor in an eigenvector that `may_hide` overlooks it.
+_BAD_LUCK = 1e-3
+#: Numbers that `may_hide` keeps. In a run that needs more, every value has had time to show.
+_MOST_HISTORY = 1 << 20
+
+
+class Ritz(NamedTuple):
+    #: Ascending.
+    values: np.ndarray
+    #: In each row, a value's vector as a mix of the basis.
+    mixes: np.ndarray
+    #: The norms of their residuals, but for rounding.
+    errors: np.ndarray
+
+
+class _Cycle(NamedTuple):
+    """The Ritz vectors at some moment since the last restart."""
+
+    values: np.ndarray
+    #: Their residuals along the next block, and their parts along the cycle's first.
+    residuals: np.ndarray
+    origins: np.ndarray
 
 
 class Lanczos:
     def __init__(
-        self, space: Space, operator: Callable[[Any], Any], start: Any, room: int
+        self, space: Space, operator: Operator, start: Any, room: int, locked: Any
     ) -> None:
         """``operator`` takes and gives vectors as columns. ``room`` is the basis's."""
         self.space, self.operator = space, operator
-        self.room = room if room + len(start) < space.length else space.length
-        self.basis = space.empty(self.room)
+        self.dimension = space.length - len(locked)
+        self.room = room if room + len(start) < self.dimension else self.dimension
+        self.held = space.empty(len(locked) + self.room)
+        self.locked, self.basis = self.held[: len(locked)], self.held[len(locked) :]
+        self.locked[:] = locked
         self.projection = np.zeros((self.room, self.room), precise(space.dtype))
-        self.next = orthonormal(space, start, self.basis[:0])[0]
-        self.size = 0
+        self.next = orthonormal(space, start[: self.dimension], self.locked)[0]
+        self.size, self.width = 0, len(self.next)
         #: The parts along the next block of the images of the basis's last vectors. They
         #: are carried along, since measuring them would put rounding under the residuals.
-        self.coupling = np.zeros((len(start), 0))
+        self.coupling = np.zeros((self.width, 0))
         #: About the operator's norm; and in its units, the next block's least length.
         self.scale = self.shortest = 0.0
+        #: One for each restart; and where in the basis the block after the last one is.
+        self.cycles: list[_Cycle] = []
+        self.first = slice(0, self.width)
+
+    @property
+    def is_complete(self) -> bool:
+        return self.size == self.dimension
 
     @property
     def is_full(self) -> bool:
-        return self.size + len(self.next) > self.room or self.size == self.space.length
+        return self.size + len(self.next) > self.room or self.is_complete
 
     def extend(self) -> bool:
         """One product. False if it isn't finite."""
         space, new = self.space, slice(self.size, self.size + len(self.next))
         recent = slice(new.start - self.coupling.shape[1], new.stop)
-        self.basis[new], self.size = self.next, new.stop
-        block = space.put(self.operator(space.columns(self.next)).T)
+        self.basis[new], self.size, self.next = self.next, new.stop, self.basis[:0]
+        block = self._image(self.basis[new])
         parts = space.remove(self.basis[recent], block)
         if not np.isfinite(parts).all():
             return False
@@ -56,38 +93,113 @@ class Lanczos:
             max(self.scale, abs(parts).max(), np.finfo(space.dtype).tiny)
         )
         block *= 1 / self.scale
-        basis, left = self.basis[: self.size], space.length - self.size
+        held, left = (
+            self.held[: len(self.locked) + self.size],
+            self.dimension - self.size,
+        )
         if left < len(block):  # any vectors will do that complete the space
-            self.next = orthonormal(space, space.random(left), basis)[0]
+            self.next = orthonormal(space, space.random(left), held)[0]
             mixes = space.dots(self.next, block)
         else:
             self.next, mixes, self.shortest = orthonormal(
-                space, block, basis, self.shortest
+                space, block, held, self.shortest
             )
         self.coupling = mixes.astype(self.projection.dtype) * self.scale
         return True
 
-    def ritz(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Ascending values, their vectors as mixes of the basis, and their residuals."""
+    def _image(self, block: Any) -> Any:
+        return self._unlocked(self.space.image(self.operator, block))
+
+    def _unlocked(self, block: Any) -> Any:
+        """Twice, since the parts along the locked vectors may dwarf the rest."""
+        for _ in range(2 if len(self.locked) else 0):
+            self.space.remove(self.locked, block)
+        return block
+
+    def ritz(self) -> Ritz:
         values, mixes = self.space.eigh(self.projection[: self.size, : self.size])
         errors = np.linalg.norm(self._coupling_of(mixes.T) / self.scale, axis=0)
-        # One rank's, so that all decide alike.
-        return (
-            values,
-            mixes.T,
-            self.space.allreduce(errors * self.scale * (self.space.rank == 0)),
-        )
+        return Ritz(values, mixes.T, self.space.agreed(errors * self.scale))
 
     def _coupling_of(self, mixes: np.ndarray) -> np.ndarray:
         return self.coupling @ mixes[:, self.size - self.coupling.shape[1] :].T
 
     def vectors(self, mixes: np.ndarray) -> Any:
-        return self.space.put(mixes) @ self.basis[: self.size]
+        return self._unlocked(self.space.put(mixes) @ self.basis[: self.size])
 
-    def restart(self, values: np.ndarray, mixes: np.ndarray) -> None:
-        self.basis[: len(values)] = self.vectors(mixes)
-        self.coupling, self.size = self._coupling_of(mixes), len(values)
-        self.projection[: self.size, : self.size] = np.diag(values)
+    def to_lock(self, values: np.ndarray, mixes: np.ndarray) -> Any:
+        """The vectors of some of the largest values, after one more product.
+
+        A sum of the basis has errors of ``eps`` in every entry. The product shrinks those
+        of the small entries, which a much larger value would otherwise magnify.
+        """
+        vectors = self.vectors(mixes)
+        block = self._image(vectors * self.space.put(1 / values[:, None]))
+        if not self.space.norms(block - vectors).sum() < 0.1:  # it is mostly rounding
+            return vectors
+        return self.space.straightened(block)
+
+    def restart(self, ritz: Ritz, kept: np.ndarray) -> None:
+        """``kept`` has the places in ``ritz`` of the vectors that stay."""
+        if not self._is_long:
+            self.cycles.append(self._cycle(ritz))
+        self.basis[: len(kept)] = self.vectors(ritz.mixes[kept])
+        self.coupling, self.size = self._coupling_of(ritz.mixes[kept]), len(kept)
+        self.projection[: self.size, : self.size] = np.diag(ritz.values[kept])
+        self.first = slice(self.size, self.size + self.width)
+
+    @property
+    def _is_long(self) -> bool:
+        return len(self.cycles) * self.room * (2 * self.width + 1) > _MOST_HISTORY
+
+    def _cycle(self, ritz: Ritz) -> _Cycle:
+        origins = ritz.mixes[:, self.first].conj()
+        return _Cycle(ritz.values, self._coupling_of(ritz.mixes), origins)
+
+    def may_hide(self, ritz: Ritz, points: np.ndarray) -> bool:
+        """Whether one of ``points`` could be an eigenvalue that hasn't shown yet.
+
+        Small residuals prove that the values found are eigenvalues, but not that none
+        lies between or beyond them. Let z be an eigenvector for t, T the projection and C
+        the coupling. Then ``z' basis = (z' next) C inv(t - T)``, and ``|z' next| <= 1``.
+        That bounds z's part in the cycle's first block, and so, cycle by cycle, in the
+        start. If a random start would hardly ever have so little of z, there is no z.
+        """
+        from scipy.special import gammaincinv
+
+        if self.is_complete or self._is_long or not len(points):
+            return False
+        bounds = np.eye(self.width)
+        with np.errstate(all="ignore"):
+            for values, residuals, origins in (*self.cycles, self._cycle(ritz)):
+                distances = points[:, None, None] - values
+                bounds = (residuals / np.where(distances, distances, np.inf)) @ (
+                    origins @ bounds
+                )
+        largest = np.inf
+        if np.isfinite(bounds).all():
+            largest = np.linalg.norm(bounds, 2, axis=(1, 2)).max()
+        least = (2 * gammaincinv(self.width / 2, _BAD_LUCK) / self.dimension) ** 0.5
+        return bool(self.space.agreed(np.float64(largest > least)))
+
+
+def gaps(
+    values: np.ndarray, margins: np.ndarray, low: float, high: float
+) -> np.ndarray:
+    """Points from ``low`` to ``high`` that are more than its margin from every value.
+
+    They are the ends and the middles of such stretches. Next to a value is where
+    `Lanczos.may_hide` can rule out the least.
+    """
+    ends = np.sort(np.r_[values - 1.01 * margins, values + 1.01 * margins])
+    points = np.r_[ends, (ends[1:] + ends[:-1]) / 2]
+    is_clear = (abs(points[:, None] - values) > margins).all(axis=1)
+    return points[is_clear & (low <= points) & (points <= high)]
+
+
+def layer(dtype: np.dtype[Any]) -> float:
+    """Values down to this share of the largest have vectors that are fit to be locked."""
+    return float(np.finfo(dtype).eps) ** 0.25
 
 
 def orthonormal(
@@ -109,11 +221,15 @@ def orthonormal(
     for turn in range(64):
         parts = space.remove(basis, block, _HARMLESS * eps * expected)
         weights, axes = space.eigh(space.gram(block))
-        lost = int((weights < 1e-4).sum()) if turn > 1 else 0
-        lost = lost if weights[-1] > 1e-50 else len(block)
         factors = np.sqrt(weights.clip(max(1e-14 * weights[-1], 1e-64)))
         block = space.put((axes / factors).T) @ block
         mixes = (axes * factors).conj().T @ mixes
+        lost = 0 if weights[-1] > 1e-50 else len(block)
+        if turn > 1 and weights[0] < 1e-4 and not lost:
+            shares = space.agreed(abs(mixes).max(axis=1))
+            lost = int(
+                ((weights < 1e-4) & (shares <= eps * shares.max())).cumprod().sum()
+            )
         shortest = shortest or float(factors[0])
         largest = max(weights[-1] + (abs(parts) ** 2).sum(axis=0).max(), expected**2)
         if lost:

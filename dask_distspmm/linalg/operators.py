@@ -10,9 +10,12 @@ import dask.array as da
 import numpy as np
 
 from dask_distspmm.arrays.blockwise import as_matrix, check_sizes
+from dask_distspmm.linalg.budget import TASK_COPIES
 from dask_distspmm.linalg.centring import Centred, CentredShare, on_host
 from dask_distspmm.linalg.reductions import floating
-from dask_distspmm.ops.looping import shared_out, suits_a_loop
+from dask_distspmm.linalg.spaces import precise
+from dask_distspmm.ops.loop_memory import Needs, refusal
+from dask_distspmm.ops.looping import room_in_a_loop, room_of, shared_out
 from dask_distspmm.run.loop.serving import OpenLoop
 from dask_distspmm.run.loop.share import Share
 
@@ -26,6 +29,7 @@ def aslinearoperator(A: Any, center: bool = False) -> LinearOperator:
     The solver's vectors are NumPy arrays on the client, also if A is on GPUs. For an A in
     memory, a loop stays open on the workers, and a product is one request to each. A lazy
     A is read again by a Dask computation for each product, so `prepare` it if it fits.
+    Many columns are multiplied a batch at a time, if memory is short.
 
     Parameters
     ----------
@@ -37,6 +41,11 @@ def aslinearoperator(A: Any, center: bool = False) -> LinearOperator:
     -------
     scipy.sparse.linalg.LinearOperator
         Of A's dtype, or float64 for bool and integers.
+
+    Raises
+    ------
+    ValueError
+        If the workers' memory can't hold one vector and its product.
 
     Examples
     --------
@@ -52,13 +61,22 @@ def aslinearoperator(A: Any, center: bool = False) -> LinearOperator:
     A = as_matrix(A, "aslinearoperator")
     check_sizes(A)
     product: Callable[[np.ndarray, bool], np.ndarray]
-    if suits_a_loop(A):
+    dtype = floating(A.dtype)
+    # SciPy's solvers bring vectors in double precision.
+    itemsize = precise(dtype).itemsize
+    column = TASK_COPIES * max(A.shape) * itemsize
+    needs = Needs(True, itemsize, column)
+    if (room := room_in_a_loop(A, needs)) >= 0:
         service = functools.partial(_service, center)
         product = functools.partial(
-            _by_loop, OpenLoop(functools.partial(shared_out, A), service)
+            _by_loop, OpenLoop(functools.partial(shared_out, A, needs=needs), service)
         )
+    elif (room := room_of(A)) < column:
+        cure = "use A @ X on Dask arrays"
+        raise refusal("aslinearoperator", "copies of one vector", column, room, cure)
     else:
-        product = functools.partial(_by_graph, Centred.of(A, center))
+        product = functools.partial(_by_graph, Centred.of(A, center, precise(dtype)))
+    product = functools.partial(_in_batches, product, room / max(column, 1))
     forward = functools.partial(_times, product, A, False)
     backward = functools.partial(_times, product, A, True)
     return LinearOperator(
@@ -67,7 +85,7 @@ def aslinearoperator(A: Any, center: bool = False) -> LinearOperator:
         rmatvec=backward,
         matmat=forward,
         rmatmat=backward,
-        dtype=floating(A.dtype),
+        dtype=dtype,
     )
 
 
@@ -84,6 +102,19 @@ def _times(
     return product(X, adjoint)
 
 
+def _in_batches(
+    product: Callable[[np.ndarray, bool], np.ndarray],
+    most: float,
+    X: np.ndarray,
+    transposed: bool,
+) -> np.ndarray:
+    """The workers have room for ``most`` columns in double precision, and at least one."""
+    if X.shape[1] <= (most := max(most * min(8 / X.itemsize, 1), 1)):
+        return product(X, transposed)
+    batches = np.array_split(X, -(-X.shape[1] // int(most)), axis=1)
+    return np.hstack([product(np.ascontiguousarray(x), transposed) for x in batches])
+
+
 def _by_graph(matrix: Centred, X: np.ndarray, transposed: bool) -> np.ndarray:
     return on_host((matrix.T if transposed else matrix).times(X))[0]
 
@@ -93,5 +124,5 @@ def _by_loop(loop: OpenLoop, X: np.ndarray, transposed: bool) -> np.ndarray:
 
 
 def _service(center: bool, A: Share) -> Callable[[str, Any], Any]:
-    matrix = CentredShare.of(A, center)
+    matrix = CentredShare.of(A, center, precise(floating(A.dtype)))
     return lambda which, X: (matrix.T if which == "A.T" else matrix).times(X)

@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 
 from dask_distspmm.arrays.blockwise import as_matrix, check_sizes
-from dask_distspmm.kernels.backends import backend, is_on_device
+from dask_distspmm.kernels.backends import backend, is_on_device, namespace
 from dask_distspmm.run.loop.share import Share, context_of
 
 #: Of A's norm. A matrix that was scaled in float32 is about a hundredth of this.
@@ -85,6 +85,33 @@ class Space:
         block = block.astype(precise(self.dtype), copy=False)
         return self.dots(block, block)
 
+    def norms(self, block: Any) -> np.ndarray:
+        """Also of vectors whose squares would be out of range."""
+        norms, kernels = np.zeros(len(block)), backend(self.on_device)
+        if block.size:
+            norms = self.host(abs(block).max(axis=1)).astype("f8")
+        units = self.allreduce(norms, "max").clip(1e-300)
+        for n, unit in enumerate(units.tolist()):
+            v = block[n : n + 1].astype(precise(self.dtype)) * (1 / unit)
+            norms[n] = kernels.inner_products(v, v).real.item()
+        return np.sqrt(self.allreduce(norms)) * units
+
+    def image(self, operator: Callable[[Any], Any], block: Any) -> Any:
+        """Of a block, under an operator that takes and gives vectors as columns."""
+        return self.put(operator(self.columns(block)).T)
+
+    def joined(self, *blocks: Any) -> Any:
+        return namespace(blocks[0]).concatenate(blocks)
+
+    def straightened(self, block: Any) -> Any:
+        """Nearly orthonormal vectors made so, each mixed only with those before it."""
+        factor = np.linalg.cholesky(self.gram(block))
+        return self.put(self.agreed(np.tril(np.linalg.inv(factor)).conj())) @ block
+
+    def agreed(self, x: Any) -> Any:
+        """The first rank's, so that all decide alike though their CPUs round otherwise."""
+        return self.allreduce(x if self.rank == 0 else np.zeros_like(x))
+
     def eigh(self, matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """By its upper triangle. One rank's, since another CPU might choose other axes."""
         both = np.zeros((len(matrix) + 1, len(matrix)), matrix.dtype)
@@ -109,7 +136,7 @@ def check_symmetric(A: Share, space: Space, function: str) -> None:
     if not space.length:
         return
     X = space.random(2).astype(precise(space.dtype))
-    Y = space.put((A @ space.columns(X)).T, X.dtype)
+    Y = space.image(A.__matmul__, X).astype(X.dtype, copy=False)
     largest = A.allreduce(float(abs(Y).max()) if Y.size else 0.0, "max")
     if not np.isfinite(largest):
         raise ValueError(f"{function} can't use a matrix that holds NaN or infinity")

@@ -14,14 +14,16 @@ from typing import Any
 import dask.array as da
 import numpy as np
 from dask.task_spec import Task, TaskRef
-from dask.utils import format_bytes
 from distributed import Future
 
 from dask_distspmm import _dask
 from dask_distspmm.arrays.blockwise import as_matrix, checked_blocks
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import is_sparse
+from dask_distspmm.ops import loop_memory
+from dask_distspmm.ops.loop_memory import ARGUMENT_COPIES, Needs
 from dask_distspmm.ops.preparation import prepare
+from dask_distspmm.plan.cuts import UNEVEN
 from dask_distspmm.run.cluster.pinning import pinned_task
 from dask_distspmm.run.cluster.state import ClusterState, cluster_state
 from dask_distspmm.run.loop.launch import Shared
@@ -31,8 +33,7 @@ from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.resources import off_the_pool
 from dask_distspmm.run.stacking import on_top
 
-#: A rank holds its blocks, and a copy in the kernels' form for each way round.
-_COPIES = 3
+_NO_NEEDS = Needs()
 #: A solver has rows moved if some rank would have this much of an even share of its work.
 _UNEVEN = 1.15
 
@@ -108,45 +109,72 @@ def run_loop(
     A: da.Array,
     args: Sequence[Any],
     row_cost: float = 0,
+    needs: Needs = _NO_NEEDS,
 ) -> Any:
     """`spmd`, for a function in which a row takes as long as ``row_cost`` nonzeros."""
     places = [n for n, arg in enumerate(args) if isinstance(arg, da.Array)]
     for place in places:
         _check_dense(args[place], place, A.shape)
     on_device = any(Operand.of(args[n]).on_device for n in places)
-    shared = shared_out(A, on_device, row_cost)
+    dense = needs.dense + ARGUMENT_COPIES * sum(args[n].nbytes for n in places)
+    itemsize = max([needs.itemsize, *(args[n].itemsize for n in places)])
+    needs = needs._replace(itemsize=itemsize, dense=dense)
+    shared = shared_out(A, on_device, row_cost, needs)
     whole = [None if n in places else arg for n, arg in enumerate(args)]
     arrays = [_cut(args[n], n, shared.cuts) for n in places]
     return shared.call(Body(name, func, whole, places), arrays)
 
 
-def shared_out(A: da.Array, on_device: bool = False, row_cost: float = 0) -> Shared:
+def shared_out(
+    A: da.Array, on_device: bool = False, row_cost: float = 0, needs: Needs = _NO_NEEDS
+) -> Shared:
     """Consecutive blocks for each worker, as `prepare` assigns them."""
     dtype, operand = A.dtype, Operand.of(A)
     cluster = _cluster_state(operand)
-    if not _fits(operand, cluster):
-        raise ValueError(
-            f"A takes {format_bytes(_bytes(operand, cluster))}, and the workers' memory "
-            f"can't hold it {_COPIES} times, as a loop may: add workers, or use A @ X, "
-            "which streams"
-        )
+    room = loop_memory.rank_room(cluster, operand.on_device)
+    share = loop_memory.even_share(operand, cluster, needs, room)
+    loop_memory.check(share, cluster, needs, room)
     count = max(len(cluster.addresses), 1)
-    prepared = operand.known and len(operand.known.needs) == count
-    if A.numblocks[1] > 1 or math.isnan(sum(A.shape)) or not (prepared or count == 1):
+    if not _is_shared_out(operand, count):
         operand = Operand.of(A := prepare(A))
-    tops, blocks = np.cumsum([0, *A.chunks[0]]), A.numblocks[0]
-    firsts = [-(-rank * blocks // count) for rank in range(count + 1)]
-    rows = columns = tuple(tops[firsts].tolist())
-    if row_cost and operand.known and count > 1:
-        nonzeros = [operand.known.footprints[i, 0].nnz for i in range(blocks)]
-        rows = columns = _evened(
-            rows, tops, np.cumsum([0, *nonzeros]) + row_cost * tops
-        )
+    tops = np.cumsum([0, *A.chunks[0]])
+    rows = columns = _row_bounds(operand, count, row_cost)
+    if operand.known:
+        loop_memory.check(_largest_share(operand, rows, needs), cluster, needs, room)
     source, shares = _shares(operand, tops.tolist(), rows, cluster)
     if A.shape[0] != A.shape[1]:
         columns = tuple(A.shape[1] * rank // count for rank in range(count + 1))
     cuts = Cuts(rows, columns, dtype, on_device or operand.on_device)
     return Shared(source, shares, cuts, cluster)
+
+
+def _is_shared_out(A: Operand, count: int) -> bool:
+    """Whether its blocks can go to so many ranks as they are."""
+    is_prepared = A.known and len(A.known.needs) == count
+    is_in_rows = len(A.chunks[1]) == 1 and not math.isnan(sum(A.shape))
+    return bool(is_in_rows and (is_prepared or count == 1))
+
+
+def _row_bounds(A: Operand, count: int, row_cost: float) -> tuple[int, ...]:
+    tops, blocks = np.cumsum([0, *A.chunks[0]]), len(A.chunks[0])
+    firsts = [-(-rank * blocks // count) for rank in range(count + 1)]
+    rows = tuple(tops[firsts].tolist())
+    if row_cost and A.known and count > 1:
+        return _evened(rows, tops, _nonzeros_above(A) + row_cost * tops)
+    return rows
+
+
+def _nonzeros_above(A: Operand) -> np.ndarray:
+    """For each block, and then all."""
+    assert A.known
+    prints = A.known.footprints
+    return np.cumsum([0, *(prints[i, 0].nnz for i in range(len(A.chunks[0])))])
+
+
+def _largest_share(A: Operand, rows: Sequence[int], needs: Needs) -> float:
+    tops = np.cumsum([0, *A.chunks[0]])
+    nonzeros = np.diff(np.interp(rows, tops, _nonzeros_above(A)))
+    return loop_memory.largest_share(nonzeros, rows, A.dtype, needs)
 
 
 def _evened(
@@ -188,12 +216,24 @@ def _shares(
     return source, shares
 
 
-def suits_a_loop(A: da.Array) -> bool:
-    """Whether a matrix is in memory already, with room for a loop's copies of it."""
-    operand = Operand.of(A).untransposed()[0]
-    chunks = map(operand.origin, operand.keys())
-    held = all(isinstance(chunk, Future) or is_sparse(chunk) for chunk in chunks)
-    return held and _fits(operand, _cluster_state(operand))
+def room_of(A: da.Array) -> float:
+    """The bytes that a loop on A may fill on each rank."""
+    operand = Operand.of(A)
+    return loop_memory.rank_room(_cluster_state(operand), operand.on_device)
+
+
+def room_in_a_loop(A: da.Array, needs: Needs) -> float:
+    """What each rank would have left. Negative if A doesn't fit, or isn't in memory yet."""
+    plain = (operand := Operand.of(A)).untransposed()[0]
+    chunks = map(plain.origin, plain.keys())
+    if not all(isinstance(chunk, Future) or is_sparse(chunk) for chunk in chunks):
+        return -math.inf
+    cluster, room = _cluster_state(operand), room_of(A)
+    count = max(len(cluster.addresses), 1)
+    if operand.known and _is_shared_out(operand, count):
+        return room - _largest_share(operand, _row_bounds(operand, count, 0), needs)
+    share = loop_memory.even_share(operand, cluster, needs, room)
+    return room - share * (UNEVEN if count > 1 else 1)
 
 
 def _futures(operand: Operand) -> list[Future[Any]]:
@@ -203,23 +243,6 @@ def _futures(operand: Operand) -> list[Future[Any]]:
 
 def _cluster_state(operand: Operand) -> ClusterState:
     return cluster_state(_futures(operand), on_device=operand.on_device)
-
-
-def _bytes(operand: Operand, cluster: ClusterState) -> int:
-    """As far as is known without reading it."""
-    if operand.known:
-        return sum(f.nnz for f in operand.known.footprints.values()) * (
-            4 + operand.dtype.itemsize
-        )
-    return sum(cluster.sizes.get(future.key, 0) for future in _futures(operand))
-
-
-def _fits(operand: Operand, cluster: ClusterState) -> bool:
-    each = cluster.capacity if operand.on_device else min(cluster.memory)
-    room = each * len(cluster.memory)
-    return (
-        _COPIES * _bytes(operand, cluster) <= 0.8 * room
-    )  # where Dask pauses a worker
 
 
 def _check_dense(x: da.Array, place: int, shape: Sequence[float]) -> None:

@@ -1,0 +1,130 @@
+"""Which of a solver's sizes fit in memory, found before it makes any vector."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+from distributed import futures_of
+
+from dask_distspmm.linalg.spaces import precise
+from dask_distspmm.ops.loop_memory import Needs, rank_room, refusal
+from dask_distspmm.ops.looping import room_of
+from dask_distspmm.run.cluster.state import ClusterState, current_client
+from dask_distspmm.run.loop.share import Share, context_of
+from dask_distspmm.run.resources import configured_memory, host_limit
+
+#: Copies of the projection that finding its eigenvectors takes; and more for each rank.
+_PROJECTIONS, _PROJECTIONS_PER_RANK = 7, 2
+#: The indices for each row that travels.
+_ROUTE_BYTES = 32
+#: A worker may hold a whole operand from the client, its product, and copies on the way.
+TASK_COPIES = 5
+
+
+class Holding(NamedTuple):
+    """What a solver holds at its peak."""
+
+    dtype: np.dtype[Any]
+    #: Vectors that are as long as X in ``A @ X``, and as long as the product.
+    vectors: float
+    images: float
+    #: The most columns in one product.
+    width: int
+    #: The size of its largest small square matrix.
+    projection: int = 0
+
+    def bytes(self, length: int, height: int, ranks: int = 1) -> float:
+        copies = _PROJECTIONS + _PROJECTIONS_PER_RANK * ranks
+        small = copies * self.projection**2 * precise(self.dtype).itemsize
+        return (
+            self.vectors * length + self.images * height
+        ) * self.dtype.itemsize + small
+
+
+@dataclass(frozen=True)
+class Budget:
+    #: The function's name, and what its caller can change.
+    function: str
+    cure: str
+    #: The bytes that a process may fill.
+    room: float
+
+    def choice(self, options: Sequence[Holding]) -> int:
+        """The place of the first that fits. On ranks it is a collective."""
+        sizes = self.sizes(options)
+        if sizes.min() > self.room:
+            least = options[int(sizes.argmin())]
+            what = f"{least.vectors + least.images:.0f} vectors in {least.dtype}"
+            raise refusal(self.function, what, sizes.min(), self.room, self.cure)
+        return int((sizes <= self.room).argmax())
+
+    def sizes(self, options: Sequence[Holding]) -> np.ndarray:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class RankBudget(Budget):
+    """For vectors that are shared out, beside the rank's share of A."""
+
+    A: Share
+    both_ways: bool = False
+    #: Bytes that this rank holds besides.
+    held: float = 0
+
+    def sizes(self, options: Sequence[Holding]) -> np.ndarray:
+        return self.A.allreduce(np.array([*map(self._bytes, options)]), "max")
+
+    def _bytes(self, option: Holding) -> float:
+        A, itemsize = self.A, option.dtype.itemsize
+        context = context_of(A)
+        block, halo = context.block, context.product(False).halo
+        needs = Needs(self.both_ways, itemsize)
+        matrix = needs.matrix_bytes(block.nnz, block.shape[0], A.dtype)
+        # The node's buffer has two halves, and messages are held beside it.
+        travelling = max(sum(halo.sending), sum(halo.needing) * self.both_ways)
+        copies = 2 if len(context.ranks.nodes) == 1 else 4
+        buffers = travelling * (copies * option.width * itemsize + _ROUTE_BYTES)
+        own = option.bytes(A.columns.stop - A.columns.start, A.shape[0], A.ranks)
+        return float(matrix + buffers + own + self.held)
+
+
+@dataclass(frozen=True)
+class ClientBudget(Budget):
+    """For whole vectors on the client, whose products are Dask's."""
+
+    length: int
+    #: The bytes that a worker may fill; None if the tasks run in this process.
+    worker_room: float | None
+
+    @classmethod
+    def of(cls, function: str, cure: str, A: da.Array, length: int) -> ClientBudget:
+        if current_client(futures_of(A)) is None:
+            on_host = rank_room(ClusterState(), on_device=False)
+            return cls(function, cure, on_host, length, None)
+        room = min(host_limit(), configured_memory())
+        return cls(function, cure, room, length, room_of(A))
+
+    def choice(self, options: Sequence[Holding]) -> int:
+        first = 0
+        if self.worker_room is not None:
+            sizes = np.array([*map(self._in_tasks, options)])
+            if sizes[-1] > self.worker_room:
+                what = f"copies of {options[-1].width} whole vectors on a worker"
+                raise refusal(
+                    self.function, what, sizes[-1], self.worker_room, self.cure
+                )
+            first = int((sizes <= self.worker_room).argmax())
+        return first + super().choice(options[first:])
+
+    def sizes(self, options: Sequence[Holding]) -> np.ndarray:
+        is_here = self.worker_room is None
+        return np.array(
+            [x.bytes(self.length, 0) + is_here * self._in_tasks(x) for x in options]
+        )
+
+    def _in_tasks(self, option: Holding) -> float:
+        return TASK_COPIES * self.length * option.width * option.dtype.itemsize

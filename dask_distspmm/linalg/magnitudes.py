@@ -1,0 +1,91 @@
+"""How large a matrix's numbers are, which tells a small value from one that is zero.
+
+Beside one huge entry, every other value of a matrix looks like rounding. So a value counts
+as zero only if it is also far below the matrix's *modest* numbers: its lowest tenth.
+"""
+
+from __future__ import annotations
+
+import uuid
+from typing import NamedTuple
+
+import dask.array as da
+import numpy as np
+from dask.task_spec import Task
+
+from dask_distspmm.arrays.blockwise import checked_blocks
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.run.loop.share import Share, context_of
+from dask_distspmm.run.operands import Operand
+from dask_distspmm.run.stacking import run_all
+
+#: The binary exponents of float64 lie within this of 0.
+_EXPONENTS = 1075
+#: Entries that are looked at together, which bounds the temporary arrays.
+_BATCH = 1 << 18
+
+
+class Magnitudes(NamedTuple):
+    """Of some nonzero numbers, as powers of two. Both are 0 if there are none."""
+
+    modest: float
+    largest: float
+
+    @classmethod
+    def of_counts(cls, counts: np.ndarray) -> Magnitudes:
+        if not (total := counts.sum()):
+            return cls(0.0, 0.0)
+        places = counts.cumsum().searchsorted([total / 10, total])
+        return cls(*np.ldexp(0.5, places - _EXPONENTS).tolist())
+
+    @classmethod
+    def of_share(cls, A: Share, numbers: np.ndarray | None = None) -> Magnitudes:
+        """Of all ranks' ``numbers``, or else of A's entries. A collective."""
+        numbers = context_of(A).block.data if numbers is None else numbers
+        return cls.of_counts(A.allreduce(_counts(numbers)))
+
+    @classmethod
+    def of_array(cls, A: da.Array) -> Magnitudes:
+        """Of its entries, in one pass."""
+        source, blocks = checked_blocks(Operand.of(A), dense_too=True)
+        tasks = [Task(None, _counts_in, block) for block in blocks.values()]
+        name = f"magnitudes-{uuid.uuid4().hex}"
+        return cls.of_counts(np.sum(run_all(name, tasks, source), axis=0))
+
+
+def diagonal(A: Share) -> np.ndarray:
+    """The real part of this rank's stretch of it."""
+    if not A.shape[0]:
+        return np.zeros(0)
+    return context_of(A).block.to_scipy().diagonal(A.rows.start).real.astype("f8")
+
+
+def row_sizes(A: Share) -> np.ndarray:
+    """The sum of the entries' magnitudes in each of this rank's rows."""
+    block, sums = context_of(A).block, np.zeros(A.shape[0])
+    for start in range(0, block.nnz, _BATCH):
+        entries = np.arange(start, min(start + _BATCH, block.nnz))
+        rows = (
+            block.indptr.searchsorted(entries.astype(block.indptr.dtype), "right") - 1
+        )
+        sizes = np.bincount(rows - rows[0], _sizes(block.data[entries]))
+        sums[rows[0] : rows[-1] + 1] += sizes
+    return sums
+
+
+def _sizes(numbers: np.ndarray) -> np.ndarray:
+    return abs(numbers.astype(np.result_type(numbers.dtype, "f8")))
+
+
+def _counts_in(block: Block) -> np.ndarray:
+    return _counts(block.to_host().data)
+
+
+def _counts(numbers: np.ndarray) -> np.ndarray:
+    """How many have each binary exponent."""
+    counts = np.zeros(2 * _EXPONENTS, "i8")
+    for start in range(0, len(numbers), _BATCH):
+        sizes = _sizes(numbers[start : start + _BATCH])
+        exponents = np.frexp(sizes[sizes > 0])[1] + _EXPONENTS
+        counts += np.bincount(exponents, minlength=len(counts))
+    return counts

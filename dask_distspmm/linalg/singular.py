@@ -1,0 +1,318 @@
+"""The leading singular vectors of a tall matrix, by `lanczos` on ``A' A``.
+
+A wide random block makes the most of each pass over A. Squaring A blurs the values that
+are far below the largest. If some of those are wanted, the search goes on in *stages*:
+each locks the largest vectors, so that the next sees smaller values. Where float32 can't
+show them even so, it starts again in float64.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_distspmm.linalg.budget import Budget, Holding
+from dask_distspmm.linalg.centring import Centred, CentredShare
+from dask_distspmm.linalg.lanczos import Lanczos, Ritz, gaps, layer
+from dask_distspmm.linalg.magnitudes import Magnitudes
+from dask_distspmm.linalg.spaces import Space, precise
+
+_LEAST_SPARE, _WIDTH_STEP = 8, 16
+#: The basis holds up to so many blocks, and is then cut down to its best vectors.
+_MOST_BLOCKS, _FEWEST_BLOCKS, _KEPT_SHARE = 8, 3, 3 / 8
+#: Rounding, in units of ``eps`` times the numbers that meet in a product.
+_NOISE = 2
+#: By the bytes of a real number: the share of a square that rounding may take unremarked.
+_ACCURACY = {4: 1e-3, 8: 1e-9}
+#: A value is 0 if it is within so many ``eps`` of the largest, and this far below the
+#: matrix's modest entries.
+_ZERO_EPS, _NEGLIGIBLE = 1e3, 1e-6
+#: A value is in doubt if rounding may have changed it by more than this share, or ``tol``.
+_DOUBTFUL = 1e-3
+#: In units of ``tol``: how far from the squares found another one must be ruled out.
+_MARGIN = 2
+
+
+class Wanted(NamedTuple):
+    k: int
+    center: bool
+    tol: float
+    max_passes: int
+    #: Each rank draws the whole start from its own copy, so their number doesn't matter.
+    rng: np.random.Generator
+    dtype: np.dtype[Any]
+    #: Of the matrix before any transposing.
+    height: int
+    is_wide: bool
+
+
+class Found(NamedTuple):
+    #: Falling.
+    values: np.ndarray
+    #: In each column, a value's vector as a mix of those that come with this.
+    turn: np.ndarray
+    #: What to warn of, if anything.
+    doubt: str
+
+
+class Shape(NamedTuple):
+    width: int
+    blocks: int
+
+    @property
+    def kept(self) -> int:
+        return int(max(_KEPT_SHARE * self.blocks, 1.5) * self.width)
+
+    def holding(self, k: int, length: int, dtype: np.dtype[Any]) -> Holding:
+        room = min(self.blocks * self.width, length)
+        # Besides the basis: the locked vectors twice, and a restart's or a product's own.
+        passing = max(self.kept + 3 * self.width, 5 * self.width)
+        return Holding(dtype, room + 2 * k + passing, 3 * self.width, self.width, room)
+
+
+def shapes(k: int, length: int) -> list[Shape]:
+    """From that which takes the fewest passes to that which takes the least memory."""
+    widths = (
+        -(-(k + _LEAST_SPARE) // _WIDTH_STEP) * _WIDTH_STEP,
+        k + _LEAST_SPARE,
+        k + 1,
+    )
+    most = [Shape(min(width, length), _MOST_BLOCKS) for width in widths]
+    fewer = range(_MOST_BLOCKS - 1, _FEWEST_BLOCKS - 1, -1)
+    return most + [most[-1]._replace(blocks=blocks) for blocks in fewer]
+
+
+class _OutOfRange(Exception):
+    """The squares overflow or underflow."""
+
+
+class _Blurred(Exception):
+    """Single precision can't show the values."""
+
+
+class Search:
+    def __init__(
+        self,
+        centred: Callable[[np.dtype[Any]], Centred | CentredShare],
+        magnitudes: Callable[[], Magnitudes],
+        space: Space,
+        budget: Budget,
+        wanted: Wanted,
+        show: Callable[[str, float], None],
+    ) -> None:
+        """``centred`` gives the matrix, with any means found in the given precision."""
+        self.centred, self.magnitudes = centred, functools.cache(magnitudes)
+        self.space, self.budget, self.wanted, self.show = space, budget, wanted, show
+        self.passes = 0
+        #: It works on A times this.
+        self.unit = 1.0
+
+    def run(self) -> tuple[Any, Any, Found]:
+        """Vectors as columns, the means that A's columns lose, and what those make."""
+        while True:
+            try:
+                return self._attempt()
+            except (_Blurred, _OutOfRange):
+                if self._is_single:
+                    wide = precise(self.space.dtype)
+                    self.space = dataclasses.replace(self.space, dtype=wide)
+                elif self.unit == 1 and (largest := self.magnitudes().largest) not in (
+                    0,
+                    1,
+                ):
+                    self.unit = 1 / max(largest, 1e-300)
+                else:
+                    raise ValueError(
+                        "the matrix holds NaN or infinity, so it has no SVD"
+                    ) from None
+
+    @property
+    def _is_single(self) -> bool:
+        return bool(self.space.dtype != precise(self.space.dtype))
+
+    def _attempt(self) -> tuple[Any, Any, Found]:
+        space, wanted, k = self.space, self.wanted, self.wanted.k
+        options = shapes(k, space.length)
+        holdings = [shape.holding(k, space.length, space.dtype) for shape in options]
+        self.shape = options[self.budget.choice(holdings)]
+        matrix = self.centred(space.dtype)
+        self.tall = matrix.T if wanted.is_wide else matrix
+        self.means = None if matrix.means is None else matrix.means[None] * self.unit
+        #: The norm of what centring takes away; and of its part beside the locked vectors.
+        self.whole_shift = self.shift = self._shift()
+        self.noise = _NOISE * float(np.finfo(space.dtype).eps)
+        #: Those of the vectors that are locked.
+        self.squares, self.locked = np.zeros(0), space.empty(0)
+        while len(self.squares) < k:
+            is_met = self._stage()
+        V = space.columns(self.locked)
+        del self.locked
+        gram = self.tall.gram(V * self.unit if self.unit != 1 else V)
+        values, turn = _refined(gram)
+        values = space.agreed(values)
+        values[[*map(self._is_zero, values)]] = 0
+        doubt = (
+            self._doubt(values, turn.conj().T @ gram @ turn)
+            if is_met
+            else self._unconverged()
+        )
+        if doubt and is_met and self._is_single:
+            raise _Blurred
+        return V, matrix.means, Found(values / self.unit, turn, doubt)
+
+    def _normal(self, X: Any) -> Any:
+        if self.unit == 1:
+            return self.tall.normal(X)
+        return self.tall.normal(X * self.unit) * self.unit
+
+    def _start(self) -> Any:
+        space = self.space
+        start = space.empty(self.shape.width)
+        for n in range(len(start)):
+            start[n] = space.put(
+                self.wanted.rng.standard_normal(space.length)[space.own]
+            )
+        return start
+
+    def _stage(self) -> bool:
+        """Locks some more vectors, or all that are missing. False if out of passes."""
+        wanted, (width, blocks) = self.wanted, self.shape
+        count = wanted.k - len(self.squares)
+        how = (self._normal, self._start(), blocks * width, self.locked)
+        lanczos = Lanczos(self.space, *how)
+        del how
+        while True:
+            with np.errstate(over="ignore", invalid="ignore"):
+                if not lanczos.extend():
+                    raise _OutOfRange
+            self.passes += 1
+            ritz = Ritz(*(x[::-1] for x in lanczos.ritz()))
+            squares, mixes = ritz.values[:count].clip(0), ritz.mixes[:count]
+            taken = self._ready(lanczos, ritz, count)
+            if 0 < taken < count and self.passes < wanted.max_passes:
+                self._lock(
+                    squares[:taken], lanczos.to_lock(squares[:taken], mixes[:taken])
+                )
+                return True
+            if taken == count or self.passes >= wanted.max_passes:
+                self._lock(squares, lanczos.vectors(mixes))
+                return taken == count
+            if lanczos.is_full:
+                lanczos.restart(ritz, np.arange(self.shape.kept))
+
+    def _lock(self, squares: np.ndarray, vectors: Any) -> None:
+        self.squares = np.r_[self.squares, squares]
+        self.locked = self.space.joined(self.locked, vectors)
+        if self.means is not None and not (self.wanted.is_wide or self._is_single):
+            self.means = self.space.put(self.means)
+            self.space.remove(vectors.conj(), self.means)
+            self.shift = self._shift()
+
+    def _shift(self) -> float:
+        if self.means is None:
+            return 0.0
+        return float(self.wanted.height**0.5 * self.space.norms(self.means)[0])
+
+    def _ready(self, lanczos: Lanczos, ritz: Ritz, count: int) -> int:
+        """How many of the first ``count`` vectors to take now."""
+        k, tol, limits = self.wanted.k, self.wanted.tol, np.finfo(self.space.dtype)
+        squares, errors = ritz.values[:count].clip(0), ritz.errors[:count]
+        top, least = squares[0] ** 0.5, squares[-1] ** 0.5
+        if not len(self.squares) and not self._is_in_range(squares[0]):
+            raise _OutOfRange
+        floor = self.noise * top * (top + self.shift)
+        met = errors <= tol * squares + floor
+        residual = errors.max() / (squares[0] or 1)
+        found = f"{k - count + met.sum()} of {k} found"
+        self.show(
+            f"svd: pass {self.passes}, {found}, residual {residual:.1e}", residual
+        )
+        # One block's Ritz values may be far too low, but not those of two.
+        is_under_way = lanczos.size > lanczos.width or lanczos.is_complete
+        if is_under_way and self._is_zero(top):
+            return count
+        accuracy = max(tol, _ACCURACY[limits.dtype.itemsize])
+        leading = int((squares >= layer(limits.dtype) * squares[0]).sum())
+        # No stage is rid of the rounding in A's products with the vectors it wants.
+        blur = self.noise * (self._largest(top) + self.shift)
+        if self._is_single:
+            is_clear = blur * top <= accuracy * least**2
+        else:
+            is_clear = floor <= accuracy * least**2 or leading == count
+        if is_clear:
+            margins = _MARGIN * tol * squares + 256 * floor
+            points = gaps(squares, margins, squares[-1], np.inf)
+            return count * (met.all() and not lanczos.may_hide(ritz, points))
+        if not (is_under_way and (errors[:leading] <= floor).all()):
+            return 0
+        if self._is_single and (leading == count or blur > accuracy * least):
+            raise _Blurred
+        return leading
+
+    def _is_in_range(self, square: float) -> bool:
+        limits = np.finfo(self.space.dtype)
+        if limits.tiny**0.5 < square < limits.max**0.5 or self.unit != 1:
+            return True
+        return not self._is_single and self.magnitudes().largest in (0, 1)
+
+    def _largest(self, value: float) -> float:
+        return float(max([value, *self.squares[:1] ** 0.5]))
+
+    def _is_zero(self, value: float) -> bool:
+        eps = np.finfo(self.space.dtype).eps
+        if self._is_single or value > _ZERO_EPS * eps * (
+            self._largest(value) + self.whole_shift
+        ):
+            return False
+        return value <= _NEGLIGIBLE * self.magnitudes().modest * self.unit
+
+    def _doubt(self, values: np.ndarray, gram: np.ndarray) -> str:
+        """Rounding shows where ``A' A`` and ``A V`` disagree, or in ``A V``'s angles."""
+        squared = np.sort(self.squares)[::-1] ** 0.5
+        errors = abs(values - squared) + self.noise * self.shift
+        inverses = np.divide(1, values, out=np.zeros(len(values)), where=values > 0)
+        angles = np.tril(abs(gram - np.diag(values**2))) * inverses
+        errors = self.space.agreed(
+            np.maximum(errors, angles.max(axis=1) * (values > 0))
+        )
+        allowed = max(self.wanted.tol, _DOUBTFUL) * values
+        count = sum(
+            error > most and not self._is_zero(max(value, other))
+            for error, most, value, other in zip(
+                errors, allowed, values, squared, strict=True
+            )
+        )
+        if not count:
+            return ""
+        return (
+            f"rounding in {self.space.dtype} keeps svd from finding {count} of the "
+            f"{len(values)} values, which are too small beside the matrix's largest "
+            "numbers: scale its rows or columns alike, or lower k"
+        )
+
+    def _unconverged(self) -> str:
+        return (
+            f"svd has not converged to tol={self.wanted.tol} in {self.passes} passes: "
+            "raise max_passes, or tol"
+        )
+
+
+def _refined(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The singular values of ``A V``, and its right vectors, from its Gram matrix.
+
+    Squaring A has cost the small values half of their digits. But the columns of ``A V``
+    are nearly orthogonal, so that its Gram matrix loses none.
+    """
+    import scipy.linalg
+
+    norms = np.sqrt(gram.diagonal().real)
+    units = np.where(norms > 0, norms, 1)
+    weights, axes = np.linalg.eigh(gram / units / units[:, None])
+    factor = np.sqrt(weights.clip(0))[:, None] * axes.conj().T * norms
+    # Unlike the default driver, this one keeps small values right beside large ones.
+    _, values, turn = scipy.linalg.svd(np.linalg.qr(factor, "r"), lapack_driver="gesvd")
+    return values, turn.conj().T

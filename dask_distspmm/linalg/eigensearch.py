@@ -169,7 +169,9 @@ class Search:
         pairs, residuals = self._measured(pairs, locked)
         # Where huge terms cancel, the product's rounding may even fake a small residual.
         terms = self._weighted_norms(pairs.vectors, self._row_sizes**0.5) ** 2
-        residuals = np.maximum(residuals, np.finfo(self.space.dtype).eps * terms)
+        residuals = np.maximum(
+            residuals, rounding := np.finfo(self.space.dtype).eps * terms
+        )
         sizes, share = abs(pairs.values), max(self.wanted.tol, _DOUBTFUL)
         doubtful = ~(residuals <= 1.1 * share * sizes)
         if doubtful.any():
@@ -179,7 +181,12 @@ class Search:
                 beside = max(
                     beside, _DOUBTFUL * min(self._modest, sizes[~doubtful].min())
                 )
-            doubtful &= ~(residuals <= beside)
+            is_zero = residuals <= beside
+            if self.space.dtype != precise(self.space.dtype):
+                is_zero &= (
+                    sizes <= _MOST_ROUNDING * rounding
+                )  # or float64 would show it
+            doubtful &= ~is_zero
         rough = self._is_dwarfed(pairs, abs(extreme))
         if rough.any():
             rough &= residuals > 1.1 * self._goals(
@@ -250,9 +257,12 @@ class Search:
         if which == "SM" and pairs.values.min() < -reach:
             return None
         pairs = Pairs(sign * pairs.values, pairs.vectors).plus(below, space)
-        if which == "BE":
-            others = np.argsort(-sign * run.pairs.values)[: k - count]
-            pairs = pairs.plus(run.pairs.at(others), space)
+        if which == "BE" and count < k:
+            end = wanted._replace(k=k - count, which="LA" if sign > 0 else "SA")
+            other = wanted_pairs(dataclasses.replace(problem, wanted=end), locked)
+            if other.missing:
+                return None
+            pairs = pairs.plus(other.pairs, space)
         return self._judged(
             pairs.at(wanted.order(pairs.values)[:k]), below, run.extreme
         )

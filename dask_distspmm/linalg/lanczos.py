@@ -24,7 +24,7 @@ Operator = Callable[[Any], Any]
 _HARMLESS = 16
 #: How often a random start may be so poor in an eigenvector that `may_hide` overlooks it.
 _BAD_LUCK = 1e-3
-#: Numbers that `may_hide` keeps. In a run that needs more, every value has had time to show.
+#: Numbers that `may_hide` keeps. In a longer run, every value has had time to show.
 _MOST_HISTORY = 1 << 20
 
 

@@ -27,6 +27,7 @@ from dask_distspmm.plan.cuts import UNEVEN
 from dask_distspmm.run.cluster.pinning import pinned_task
 from dask_distspmm.run.cluster.state import ClusterState, cluster_state
 from dask_distspmm.run.loop.launch import Shared
+from dask_distspmm.run.loop.outlines import Verdict
 from dask_distspmm.run.loop.share import Cuts
 from dask_distspmm.run.loop.task import Body
 from dask_distspmm.run.operands import Operand
@@ -78,8 +79,10 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any, row_cost: float = 0) -> A
 
     Returns
     -------
-    What ``func`` returns. Dense arrays and tensors, alone or in a tuple, are joined by rows
-    into persisted Dask arrays. Anything else, such as a list of them, is the first rank's.
+    What ``func`` returns, alone or in a tuple. A dense array or tensor with each rank's
+    own rows is joined into a persisted Dask array. Any other array, and any number, must
+    be the same on all ranks, as what `allreduce` gives is, and comes back once; the array
+    as a Dask array too. Anything else, such as a list or a dict, is the first rank's.
 
     Examples
     --------
@@ -99,7 +102,8 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any, row_cost: float = 0) -> A
     if not (isinstance(row_cost, Real) and 0 <= row_cost < math.inf):
         raise ValueError(f"row_cost must be a number from 0 up, not {row_cost!r}")
     name = getattr(func, "__name__", type(func).__name__)
-    return run_loop(f"spmd({name})", func, as_matrix(A, "spmd"), args, row_cost)
+    A = as_matrix(A, "spmd")
+    return run_loop(f"spmd({name})", func, A, args, row_cost, returns_rows=False)
 
 
 @off_the_pool()
@@ -110,8 +114,12 @@ def run_loop(
     args: Sequence[Any],
     row_cost: float = 0,
     needs: Needs = _NO_NEEDS,
+    returns_rows: bool = True,
 ) -> Any:
-    """`spmd`, for a function in which a row takes as long as ``row_cost`` nonzeros."""
+    """`spmd`, for a function in which a row takes as long as ``row_cost`` nonzeros.
+
+    Unless it is known that it ``returns_rows``, an array may be as long as they by chance.
+    """
     places = [n for n, arg in enumerate(args) if isinstance(arg, da.Array)]
     for place in places:
         _check_dense(args[place], place, A.shape)
@@ -119,14 +127,27 @@ def run_loop(
     dense = needs.dense + ARGUMENT_COPIES * sum(args[n].nbytes for n in places)
     itemsize = max([needs.itemsize, *(args[n].itemsize for n in places)])
     needs = needs._replace(itemsize=itemsize, dense=dense)
-    shared = shared_out(A, on_device, row_cost, needs)
     whole = [None if n in places else arg for n, arg in enumerate(args)]
-    arrays = [_cut(args[n], n, shared.cuts) for n in places]
-    return shared.call(Body(name, func, whole, places), arrays)
+    body = Body(name, func, whole, places)
+
+    def operands(uneven: bool) -> tuple[Shared, list[da.Array]]:
+        shared = shared_out(A, on_device, row_cost, needs, uneven)
+        return shared, [_cut(args[n], n, shared.cuts) for n in places]
+
+    def second_opinion() -> list[Verdict]:
+        shared, arrays = operands(uneven=True)
+        return shared.verdicts(body, arrays)
+
+    shared, arrays = operands(uneven=False)
+    return shared.call(body, arrays, None if returns_rows else second_opinion)
 
 
 def shared_out(
-    A: da.Array, on_device: bool = False, row_cost: float = 0, needs: Needs = _NO_NEEDS
+    A: da.Array,
+    on_device: bool = False,
+    row_cost: float = 0,
+    needs: Needs = _NO_NEEDS,
+    uneven: bool = False,
 ) -> Shared:
     """Consecutive blocks for each worker, as `prepare` assigns them."""
     dtype, operand = A.dtype, Operand.of(A)
@@ -141,11 +162,20 @@ def shared_out(
     rows = columns = _row_bounds(operand, count, row_cost)
     if operand.known:
         loop_memory.check(_largest_share(operand, rows, needs), cluster, needs, room)
-    source, shares = _shares(operand, tops.tolist(), rows, cluster)
     if A.shape[0] != A.shape[1]:
         columns = tuple(A.shape[1] * rank // count for rank in range(count + 1))
+    if uneven:
+        rows, columns = _unequal(rows), _unequal(columns)
+    source, shares = _shares(operand, tops.tolist(), rows, cluster)
     cuts = Cuts(rows, columns, dtype, on_device or operand.on_device)
     return Shared(source, shares, cuts, cluster)
+
+
+def _unequal(bounds: tuple[int, ...]) -> tuple[int, ...]:
+    """If all ranks have as many rows, the first gets one of the second's."""
+    if len(bounds) < 3 or not bounds[-1] or np.ptp(np.diff(bounds)):
+        return bounds
+    return (0, bounds[1] + 1, *bounds[2:])
 
 
 def _is_shared_out(A: Operand, count: int) -> bool:

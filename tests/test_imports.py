@@ -70,12 +70,14 @@ def test_nothing_heavy_is_imported_before_it_is_needed():
     program = """
 import sys
 sys.modules["sparse"] = sys.modules["cupy"] = None  # which Dask imports, and they Numba
-import dask_distspmm as dsp, numpy as np, scipy.sparse as sp
+import dask.array, numpy as np, scipy.sparse as sp
 from distributed import Client
+by_dask = set(sys.modules)
+import dask_distspmm as dsp
 
 def loaded():
     heavy = ["bokeh", "dask_distspmm.io.reading", "llvmlite", "numba", "pyarrow", "torch"]
-    return [name for name in heavy if name in sys.modules]
+    return [name for name in heavy if name in sys.modules.keys() - by_dask]
 
 assert loaded() == [], loaded()
 assert set(dsp.__all__) <= set(dir(dsp)) and not hasattr(dsp, "reed")

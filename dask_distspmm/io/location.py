@@ -192,7 +192,10 @@ class Location:
         from zarr.storage import FsspecStore
 
         fs = AsyncFileSystemWrapper(self.fs, asynchronous=True)
-        return FsspecStore(fs, path=self.path)
+        # Before fsspec 2026.9, what a zip lacks is a KeyError.
+        absent = (FileNotFoundError, IsADirectoryError, NotADirectoryError, KeyError)
+        is_zip = "zip" in self.fs.protocol
+        return FsspecStore(fs, path=self.path, allowed_exceptions=absent[: 3 + is_zip])
 
 
 @dataclass(frozen=True)

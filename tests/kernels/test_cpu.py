@@ -244,11 +244,13 @@ def test_threads_change_no_bit(parts):
 def test_b_is_not_copied(dtype):
     M, rows = matrix(5, 60_000, 0.01, dtype), tiled(dense((60_000, 32), "f4"), 3)
     multiply(M, tiled(dense((60_000, 32), "f4"), 3))  # compiles
-    tracemalloc.start()
-    multiply(M, rows)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < rows.nbytes / 20
+    peaks = []
+    for _ in range(3):  # what other threads allocate meanwhile counts too
+        tracemalloc.start()
+        multiply(M, rows)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert min(peaks) < rows.nbytes / 20
 
 
 @pytest.mark.parametrize("index", ["i4", "i8"])

@@ -2,6 +2,8 @@
 
 import contextlib
 import operator
+import os
+import signal
 import subprocess
 import sys
 
@@ -24,6 +26,7 @@ from tests.helpers import (
     lazily,
     matrix,
 )
+from tests.waiting import until
 
 M, X = matrix(40, 40), dense((40, 3))
 SQUARE = laplacian(40) + sp.eye_array(40)
@@ -228,6 +231,7 @@ def _after_the_gate(block):
 def test_work_goes_round_a_worker_that_joins_without_the_package(able):
     with Client(n_workers=able, threads_per_worker=1, **QUIET) as client:
         A = dsp.prepare(M)
+        dsp.spmd(lambda A: None, A)
         rows = lazily(dsp.from_scipy(M, 1))
         queued = client.compute(rows.map_blocks(_after_the_gate, meta=rows._meta).sum())
         with worker_without_the_package(client) as bare:
@@ -237,6 +241,7 @@ def test_work_goes_round_a_worker_that_joins_without_the_package(able):
             assert_close((A @ B + 1).compute(), M @ (X + 1) + 1)
             assert_close(dsp.spmd(operator.matmul, M, B).compute(), M @ (X + 1))
             assert_same_entries((2 * rows).compute(), 2 * M)
+            assert_close(dsp.aslinearoperator(A) @ X, M @ X)
             assert dsp.Topology.from_client(client).workers == able
 
             # Dask may keep only the copy of a tile that is on that worker.
@@ -247,6 +252,22 @@ def test_work_goes_round_a_worker_that_joins_without_the_package(able):
             client.replicate(futures_of(tiles))
             client.run_on_scheduler(_keep_only_on, bare, keys)
             assert_close(C.compute(), M @ X)
+
+
+@pytest.mark.slow
+def test_workers_retire_and_restart_beside_one_without_the_package():
+    built_before = dsp.from_scipy(M, 5) @ X
+    with (
+        Client(n_workers=2, threads_per_worker=1, **QUIET) as client,
+        worker_without_the_package(client) as bare,
+    ):
+        assert_close(built_before.compute(), M @ X)
+        A, (first, second) = dsp.prepare(M), client.nthreads().keys() - {bare}
+        assert_close((A @ X).compute(), M @ X)
+        assert first in client.retire_workers([first])
+        os.kill(client.run(os.getpid, workers=[second])[second], signal.SIGKILL)
+        until(lambda: client.nthreads().keys() - {first, second, bare})
+        assert_close((A @ X).compute(), M @ X)
 
 
 def _keep_only_on(address, keys, dask_scheduler):
@@ -263,3 +284,4 @@ def test_the_worker_is_named_if_none_has_the_package():
         for work in (lambda: dsp.prepare(M), (dsp.from_scipy(M) @ X).compute):
             with pytest.raises(ImportError, match=f"on {bare} that gave"):
                 work()
+        assert client.submit(len, "/dask_distspmm/A.npz").result(30) == 20

@@ -220,7 +220,11 @@ def test_blocks_go_home_after_dask_has_kept_their_copies_instead(client):
         max_size=10,
     )
 )
-def test_a_lost_matrix_is_made_again_to_the_bit_after_any_updates(client, history):
+def test_a_lost_matrix_is_made_again_to_the_bit_after_any_updates(
+    client, monkeypatch, history
+):
+    monkeypatch.setattr(updating, "_MOST_LAZY", 0)
+    monkeypatch.setattr(updating, "_MOST_LAZY_EACH", 1000)
     first = matrix(200, 120, 0.03, "f4")
     A = dsp.prepare(with_duplicates(first), 40)
     for step, seed in history:
@@ -245,6 +249,17 @@ def test_a_lost_matrix_is_made_again_to_the_bit_after_any_updates(client, histor
     after = A.compute()
     for part in ("indptr", "indices", "data"):
         np.testing.assert_array_equal(getattr(after, part), getattr(before, part))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_a_lazy_delta_need_not_be_readable_again(client, tmp_path, dtype):
+    expected = matrix(300, 300, 0.01, "f4")
+    A = dsp.prepare(expected)
+    for batch in (matrix(300, 300, 0.5, dtype, seed) for seed in range(2)):
+        dsp.to_zarr(dsp.from_scipy(batch), tmp_path / "batch.zarr", overwrite=True)
+        A, expected = dsp.update(A, dsp.read(tmp_path / "batch.zarr")), expected + batch
+    lose(client, A)
+    assert_same_entries(A.compute(), expected)
 
 
 def test_entries_that_came_and_went_are_not_remembered(client):

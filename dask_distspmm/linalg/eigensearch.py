@@ -96,7 +96,8 @@ class Search:
         ):
             return run.pairs, self._unconverged(run)
         if not run.missing and (doubt := self._asymmetry(run, judged)):
-            return run.pairs, doubt
+            # In single precision, rounding may look the same.
+            return (run.pairs, doubt) if space.dtype == precise(space.dtype) else None
         if judged.passes and not run.missing:
             return judged.pairs, ""
         if space.dtype != precise(space.dtype):

@@ -47,8 +47,9 @@ from dask_distspmm.run.cluster.state import ClusterState, cluster_state, current
 from dask_distspmm.run.operands import Operand
 from dask_distspmm.run.resources import keep_freed_memory, off_the_pool
 
-#: A lazy delta's part with more entries is remembered by its tasks, which take less memory.
-_FEW_ENTRIES = 4096
+#: The most entries of a lazy delta that the scheduler is told: in all, or else for each
+#: block. A larger part is remembered by its tasks, since it may not fit that one machine.
+_MOST_LAZY, _MOST_LAZY_EACH = 1 << 24, 1 << 16
 #: Rows are cut again when a block has grown so many times more than the average one.
 _OUTGROWN = 1.5
 #: So few nonzeros make no block lopsided.
@@ -145,8 +146,7 @@ class _Change:
         self.blocks = [*map(operand.peek, operand.keys())]
         futures = [block for block in self.blocks if isinstance(block, Future)]
         self.cluster = cluster_state(futures) if futures else ClusterState()
-        # A recipe has one type throughout.
-        self.tells = self.form.dtype == A.dtype and _has_recipes(A)
+        self.tells = _has_recipes(A)
 
     def _parts(self, delta: Any) -> dict[int, Any]:
         """Of each block that may change."""
@@ -184,7 +184,9 @@ class _Change:
     def _most_to_tell(self, entries: Any) -> float:
         if not self.tells:
             return -1
-        return math.inf if isinstance(entries, _Entries) else _FEW_ENTRIES
+        if isinstance(entries, _Entries):
+            return math.inf
+        return max(_MOST_LAZY / len(self.blocks), _MOST_LAZY_EACH)
 
     def made(self) -> da.Array:
         if not self.parts:
@@ -294,8 +296,9 @@ def _tidied(block: Block) -> Block:
 
 def _merged(chunk: Any, entries: _Entries, tidy: bool, form: Form, step: _Step) -> Any:
     keep_freed_memory()
-    block = algebra.cast(Block.of_valid_csr(chunk).to_host(), form.dtype)
-    block, *changes = cpu.merged(block if tidy else _tidied(block), *entries)
+    block = Block.of_valid_csr(chunk).to_host()
+    block = algebra.cast(block if tidy else _tidied(block), form.dtype)
+    block, *changes = cpu.merged(block, *entries)
     if len(entries.values) <= step.most_to_tell:
         height, width = block.shape
         patch = Patch(entries.rows.astype("i8") * width + entries.columns, *changes)
@@ -308,11 +311,11 @@ def _merged(chunk: Any, entries: _Entries, tidy: bool, form: Form, step: _Step) 
 
 
 def _made_again(form: Form, recipe: Recipe, chunks: Sequence[Any]) -> Any:
-    parts = [
-        Block.of_valid_csr(chunk).to_host().rows(piece.start, piece.stop).to_scipy()
-        for chunk, piece in zip(chunks, recipe.pieces, strict=True)
-    ]
-    block = _tidied(Block.of_valid_csr(scipy.sparse.vstack(parts, "csr")))
+    parts = []
+    for chunk, piece in zip(chunks, recipe.pieces, strict=True):
+        rows = Block.of_valid_csr(chunk).to_host().rows(piece.start, piece.stop)
+        parts.append(algebra.cast(_tidied(rows), form.dtype).to_scipy())
+    block = Block.of_valid_csr(scipy.sparse.vstack(parts, "csr"))
     for patch in recipe.patches:
         places = np.divmod(patch.places, recipe.width)
         block, *_ = cpu.merged(block, *places, patch.values, patch.is_stored)

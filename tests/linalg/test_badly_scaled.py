@@ -176,3 +176,11 @@ def test_ordinary_float32_matrices_take_one_run_in_float32(columns):
     dsp.eigsh(M + M.T, 4)
     assert len(columns) < 600
     assert set(columns) == {np.dtype("f4")}
+
+
+def test_rounding_in_single_precision_is_not_taken_for_asymmetry():
+    S = sp.random_array((120, 120), density=0.1, rng=0, format="csr")
+    blocks = [(S + S.T).astype("f4")[part, part] for part in (np.s_[:60], np.s_[60:])]
+    A = sp.block_diag([blocks[0] * np.float32(1e7), blocks[1]], "csr")
+    with pytest.warns(RuntimeWarning, match="too small beside the matrix's largest"):
+        dsp.eigsh(A, 3, "SM")

@@ -9,9 +9,12 @@ from __future__ import annotations
 
 import asyncio
 import importlib
+import logging
+import math
 import pickle
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 from dask.typing import Key
@@ -22,13 +25,21 @@ if TYPE_CHECKING:
     from distributed import Worker
     from distributed.scheduler import Scheduler, TaskState
 
+logger = logging.getLogger(__name__)
+
 INSTALLER = "distspmm-installer"
 #: No worker's address. Without it, an empty restriction would allow every worker.
 _NOBODY = "a worker that has dask_distspmm"
+#: The name of the package or of one of its modules, as a pickle has it.
+_IN_A_PICKLE = re.compile(rb"dask_distspmm[.\x94]")
+#: Seconds for which the last worker that had the package may be on its way back.
+_GRACE = 60.0
+#: The types of results that any worker can hold.
+_PORTABLE = ("numpy.", "scipy.", "cupy.", "cupyx.")
 
 
-def installer(module: str) -> WorkerPlugin:
-    """It awaits that module's ``equip_worker``. Its class is local, so pickled whole."""
+def installer() -> WorkerPlugin:
+    """Its class is local, and so is pickled whole rather than by name."""
 
     class Installer(WorkerPlugin):
         name = INSTALLER
@@ -37,7 +48,8 @@ def installer(module: str) -> WorkerPlugin:
         async def setup(self, worker: Worker) -> None:
             failure = ""
             try:
-                await importlib.import_module(module).equip_worker(worker)
+                plugins = importlib.import_module("dask_distspmm.run.cluster.plugins")
+                await plugins.equip_worker(worker)
             except Exception as error:
                 failure = repr(error)
                 # Dask may still leave the only copy of a tile here: see `Exchange`.
@@ -55,6 +67,17 @@ def _none_is_able(lacking: Mapping[str, str]) -> ImportError:
         f"no worker can import dask_distspmm: on {worker} that gave {failure}. Install "
         "it in the workers' environment, and restart them"
     )
+
+
+def _is_free(task: TaskState) -> bool:
+    return not (
+        task.worker_restrictions or task.host_restrictions or task.resource_restrictions
+    )
+
+
+def _is_ours(task: TaskState) -> bool:
+    pickled = dumps(task.run_spec, buffer_callback=lambda _: None)
+    return bool(_IN_A_PICKLE.search(pickled))
 
 
 class Listener(Protocol):
@@ -77,9 +100,39 @@ class AdmissionPlugin(SchedulerPlugin):
         self.joining: dict[str, dict[str, Any]] = {}
         #: The other workers. Tasks share this very set as their restriction.
         self.able = {_NOBODY, *scheduler.workers}
-        self.is_checking = False
+        self.is_checking, self.last_able_left = False, -math.inf
+        #: While `install` is under way: the restriction of the tasks that wait for it.
+        self.installing: asyncio.Future[None] | None = None
+        self.on_hold = {_NOBODY}
+        self.acquire_replicas = scheduler.request_acquire_replicas
+        scheduler.request_acquire_replicas = self._replicate  # type: ignore[method-assign]
         scheduler.stream_handlers["worker-status-change"] = self._change_status
         scheduler.handlers["distspmm_admit"] = self._admit
+
+    def install(self, tasks: Iterable[TaskState]) -> None:
+        """For a graph that was built with no client. It waits for the workers to tell."""
+        if INSTALLER not in self.scheduler.worker_plugins and not self.installing:
+            self.installing = asyncio.ensure_future(self._install())
+        for task in tasks if self.installing else ():
+            if task.state == "released" and _is_free(task):
+                task.worker_restrictions = self.on_hold
+
+    async def _install(self) -> None:
+        scheduler = self.scheduler
+        try:
+            await scheduler.register_worker_plugin(
+                None, dumps(installer()), INSTALLER, idempotent=True
+            )
+        except OSError as error:  # from a worker that has just died
+            logger.info("A worker did not take dask_distspmm's plugins: %r", error)
+        self.installing, again = None, dict[Key, Any]()
+        for task in scheduler.tasks.values():
+            if task.worker_restrictions is self.on_hold:
+                task.worker_restrictions = None
+                self.restrict(task)
+                if task.state == "no-worker":
+                    again[task.key] = "released"
+        scheduler.transitions(again, f"{self.name}-{time.time()}")
 
     def add_worker(self, scheduler: Scheduler, worker: str) -> None:
         if INSTALLER in scheduler.worker_plugins:
@@ -92,6 +145,7 @@ class AdmissionPlugin(SchedulerPlugin):
         self.lacking.pop(worker, None)
         if worker in self.able:
             self.able.remove(worker)
+            self.last_able_left = time.monotonic()
             for listener in self.listeners:
                 listener.left(worker)
         self._check_soon()
@@ -129,9 +183,7 @@ class AdmissionPlugin(SchedulerPlugin):
 
     def restrict(self, task: TaskState) -> bool:
         """Keep a task off the workers that lack the package, if it is free and ours."""
-        if not self.lacking or task.worker_restrictions:
-            return False
-        if b"dask_distspmm" not in dumps(task.run_spec, buffer_callback=lambda _: None):
+        if not (self.lacking and _is_free(task) and _is_ours(task)):
             return False
         task.worker_restrictions = self.able
         return True
@@ -145,6 +197,25 @@ class AdmissionPlugin(SchedulerPlugin):
         self.scheduler.transitions(again, f"{self.name}-{time.time()}")
         self._check_soon()
 
+    def _replicate(self, addr: str, keys: Iterable[Key], *, stimulus_id: str) -> None:
+        """As when a worker retires. What ``addr`` couldn't unpickle goes to another."""
+        scheduler = self.scheduler
+        if addr not in self.lacking:
+            return self.acquire_replicas(addr, keys, stimulus_id=stimulus_id)
+        others = [w for w in scheduler.running if w.address in self.able]
+        for task in map(scheduler.tasks.__getitem__, keys):
+            if (task.type or "").startswith(_PORTABLE) or not _is_ours(task):
+                self.acquire_replicas(addr, [task.key], stimulus_id=stimulus_id)
+            elif others:
+                taker = min(others, key=lambda worker: worker.nbytes).address
+                self.acquire_replicas(taker, [task.key], stimulus_id=stimulus_id)
+            else:  # it is made again once there is a worker for it
+                asyncio.get_running_loop().call_soon(self._release, task.key)
+
+    def _release(self, key: Key) -> None:
+        if (task := self.scheduler.tasks.get(key)) and task.state == "memory":
+            self.scheduler.transitions({key: "released"}, f"{self.name}-{time.time()}")
+
     def _check_soon(self) -> None:
         if self.lacking and not self.is_checking:
             self.is_checking = True
@@ -154,6 +225,10 @@ class AdmissionPlugin(SchedulerPlugin):
         """If every worker lacks the package, our tasks would wait for ever."""
         self.is_checking, scheduler = False, self.scheduler
         if not self.lacking or len(self.lacking) < len(scheduler.workers):
+            return
+        if (left := self.last_able_left + _GRACE - time.monotonic()) > 0:
+            self.is_checking = True
+            asyncio.get_running_loop().call_later(left, self._fail_stranded)
             return
         error = pickle.dumps(_none_is_able(self.lacking))
         stimulus = f"{self.name}-{time.time()}"

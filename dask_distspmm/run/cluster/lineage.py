@@ -194,5 +194,7 @@ class DetachingPlugin(WorkerPlugin):
     def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
         if finish == "memory" and key_split(key) in (PREPARED, UPDATED):
             task = self.tasks[key]
+            # A new dictionary, since the old one is still on its way to the scheduler.
+            task.metadata = {k: v for k, v in task.metadata.items() if k != CHANGED}
             while task.dependencies:
                 task.dependencies.pop().dependents.discard(task)

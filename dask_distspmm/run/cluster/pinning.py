@@ -18,7 +18,7 @@ from dask.task_spec import Task
 from dask.typing import Key
 from distributed import SchedulerPlugin, Status
 
-from dask_distspmm.run.cluster.admission import AdmissionPlugin
+from dask_distspmm.run.cluster.admission import INSTALLER, AdmissionPlugin
 from dask_distspmm.run.cluster.names import (
     DIRECTORIES,
     KEEPER,
@@ -159,6 +159,10 @@ class PinningPlugin(SchedulerPlugin):
                 if pin.urgent and task.priority:
                     task.priority = (*task.priority[:-1], task.priority[-1] - 2**31)
         self._restrict(pinned)
+        if self.admission.installing or INSTALLER not in scheduler.worker_plugins:
+            new = [*map(scheduler.tasks.__getitem__, tasks)]
+            if any(call_of(task.run_spec) for task in new):
+                self.admission.install(new)
 
     def transition(
         self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any

@@ -158,7 +158,7 @@ def ask(client: Client, question: str, **arguments: Any) -> Any:
     if _installed.get(client) != (stream := id(client.scheduler_comm)):
         for plugin in PLUGINS:
             client.register_plugin(plugin())
-        client.register_plugin(installer(__name__))
+        client.register_plugin(installer())
         _installed[client] = stream
         _announced.pop(client, None)
     return client.sync(getattr(client.scheduler, f"distspmm_{question}"), **arguments)

@@ -39,6 +39,10 @@ from dask_distspmm.run.reports.runs import Note
 from dask_distspmm.run.stacking import on_top, run_all
 
 _POLL = 0.25
+_SECOND_RUN = (
+    "This was a second run, on unequal shares: the function had returned an array that "
+    "may be as long as each rank's share only by chance."
+)
 SecondOpinion = Callable[[], Sequence[Verdict]]
 
 
@@ -73,9 +77,10 @@ class Shared:
         if self.cluster.client is None:
             return self._here(body, arrays)
         while True:  # for as long as workers are lost just as the ranks return
-            launch = Launch(self, body, arrays)
-            with contextlib.closing(launch), contextlib.suppress(MixedRuns):
-                return launch.results(second_opinion)
+            with contextlib.closing(Launch(self, body, arrays)) as launch:
+                found = launch.outlines()  # which raises an argument's own MixedRuns
+                with contextlib.suppress(MixedRuns):
+                    return launch.results(found, second_opinion)
 
     def verdicts(self, body: Body, arrays: Sequence[da.Array]) -> list[Verdict]:
         with contextlib.closing(Launch(self, body, arrays)) as launch:
@@ -174,17 +179,20 @@ class Launch:
                     progress.show(ask(self.client, "loop", name=self.name)["progress"])
         return self.futures[0].result()
 
-    def results(self, second_opinion: SecondOpinion | None) -> Any:
-        first, *_ = found = self.outlines()
-        verdicts = judged(found, self.cuts)
+    def results(
+        self, found: Sequence[Outline], second_opinion: SecondOpinion | None
+    ) -> Any:
+        first, verdicts = found[0], judged(found, self.cuts)
         is_rows = [verdict.is_rows for verdict in verdicts]
         doubts = [n for n, verdict in enumerate(verdicts) if verdict.is_doubtful]
         if doubts and second_opinion:
-            # If other shares make it fail, then its arrays do depend on the shares.
-            with contextlib.suppress(Exception):
+            try:
                 others = second_opinion()
-                for n in doubts:
-                    is_rows[n] = others[n].is_rows
+            except Exception as error:
+                error.add_note(_SECOND_RUN)
+                raise
+            for n in doubts:
+                is_rows[n] = others[n].is_rows
         items = [
             self._joined(n, parts if is_rows[n] else parts[:1], first.run)
             if isinstance(parts[0], Dense)

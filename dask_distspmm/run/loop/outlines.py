@@ -41,8 +41,9 @@ class Dense(NamedTuple):
     length: int
     meta: Any
     fingerprint: Hashable = None
-    #: Whether all of its rows are equal, and no argument or sum has an axis as long.
-    is_plain: bool = False
+    #: Whether all of its rows are equal, and whether one of a `Run`'s axes is as long.
+    is_uniform: bool = False
+    has_known_length: bool = False
 
 
 class Other(NamedTuple):
@@ -83,11 +84,13 @@ def outline(returned: tuple[Any, Run], rank: int) -> Outline:
     def outlined(x: Any) -> Dense | Other:
         if not is_dense(x):
             return Other(x if rank == 0 else None, _fingerprint(x))
-        is_plain = len(x) not in run.lengths and all(
+        is_uniform = all(
             _fingerprint(a) == _fingerprint(b)
             for a, b in [(x[:1], x[-1:]), (x[1:], x[:-1])]
         )
-        return Dense(len(x), x[:0].copy(), _fingerprint(x), is_plain)
+        return Dense(
+            len(x), x[:0].copy(), _fingerprint(x), is_uniform, len(x) in run.lengths
+        )
 
     return Outline(run.id, kind_of(result), [*map(outlined, items(result))])
 
@@ -144,7 +147,7 @@ class Verdict(NamedTuple):
     parts: Sequence[Any]
     #: Whether those are joined by rows, or else the first stands for all.
     is_rows: bool
-    #: Whether they are all the same, and might have that length by chance.
+    #: Whether they may have the length of the ranks' shares by chance.
     is_doubtful: bool = False
 
 
@@ -174,10 +177,16 @@ def judged(outlines: Sequence[Outline], cuts: Cuts) -> list[Verdict]:
                 "doesn't have each rank's own rows. Combine the ranks' values with "
                 "A.allreduce, or return it in a list to get the first rank's"
             )
-        may_be_shared = is_rows and len(parts) > 1 and not any(differing)
-        is_doubtful = may_be_shared and parts[0].length and not parts[0].is_plain
-        verdicts.append(Verdict(parts, is_rows, bool(is_doubtful)))
+        is_doubtful = is_rows and _may_be_chance(parts, not any(differing))
+        verdicts.append(Verdict(parts, is_rows, is_doubtful))
     return verdicts
+
+
+def _may_be_chance(parts: Sequence[Dense], are_equal: bool) -> bool:
+    first, *others = parts
+    if not (others and first.length) or any(x.length != first.length for x in others):
+        return False
+    return first.has_known_length or (are_equal and not first.is_uniform)
 
 
 def _described(outline: Outline) -> str:

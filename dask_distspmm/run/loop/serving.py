@@ -196,6 +196,7 @@ def _reaches_workers(client: Client, addresses: Sequence[str]) -> bool:
         return bool(client.direct_to_workers)
     local = {get_address_host(address) for address in addresses} == {"127.0.0.1"}
     inside = all(address.startswith("inproc") for address in addresses)
-    return inside or (
-        local and set(client.run(segments.host).values()) == {segments.host()}
-    )
+    if inside or not local:
+        return inside
+    hosts = client.run(segments.host, workers=list(addresses))
+    return set(hosts.values()) == {segments.host()}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import functools
 import pickle
 import time
@@ -20,7 +19,7 @@ from dask_distspmm.run.cluster.pinning import call_of
 from dask_distspmm.run.reports.chains import History
 from dask_distspmm.run.reports.diagnosis import LATENCY
 from dask_distspmm.run.reports.runs import Loop, Note, Run
-from dask_distspmm.run.reports.workers import COMPILED, TRANSFERRED, WatchingPlugin
+from dask_distspmm.run.reports.workers import COMPILED, TRANSFERRED
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, TaskState
@@ -61,7 +60,6 @@ class ReportsPlugin(SchedulerPlugin):
         self.notes: dict[str, bytes] = {}
         self.note_bytes = 0
         self.opened: Callable[[bytes], Note] = functools.lru_cache(8)(pickle.loads)
-        self.watching: asyncio.Future[Any] | None = None
         scheduler.handlers["distspmm_announce"] = self.announce
         scheduler.handlers["distspmm_reports"] = lambda: pickle.dumps(
             list(self.history.reports())
@@ -111,13 +109,6 @@ class ReportsPlugin(SchedulerPlugin):
         note = (call := call_of(task.run_spec)) and call.note
         if isinstance(note, str):
             return self.opened(self.notes[note]) if note in self.notes else None
-        if note and WatchingPlugin.name not in self.scheduler.worker_plugins:
-            plugin = pickle.dumps(WatchingPlugin())
-            self.watching = self.watching or asyncio.ensure_future(
-                self.scheduler.register_worker_plugin(
-                    None, plugin, WatchingPlugin.name, idempotent=True
-                )
-            )
         return note or None
 
     def _claim(

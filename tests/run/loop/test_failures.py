@@ -262,6 +262,8 @@ class TestLostWorkers:
         for lost in (drawn, y, total):
             with pytest.raises(RuntimeError, match="other values when it ran again"):
                 lost.compute()
+        with pytest.raises(RuntimeError, match="other values when it ran again"):
+            dsp.spmd(lambda A, y: A @ y, M, y)
 
     def test_a_loss_as_the_ranks_return_gives_one_run(self, client, tmp_path):
         class Fatal(float):

@@ -57,6 +57,12 @@ def test_an_array_that_is_as_long_as_every_share(client, function, expected):
     assert result.compute().tolist() == expected
 
 
+def test_a_forgotten_allreduce_that_is_as_long_as_every_share(client):
+    A = dsp.prepare(sp.eye_array(6), chunks=3)
+    with pytest.raises(ValueError, match=r"differs between rank 0 .* A\.allreduce"):
+        dsp.spmd(lambda A, X: X.T @ X, A, tiled(dense((6, 3))))
+
+
 def test_equal_rows_alone_are_no_reason_to_run_again(client, tmp_path):
     def ones(A):
         (tmp_path / str(A.rank)).touch(exist_ok=False)

@@ -17,6 +17,8 @@ LINES_LOOKED_AT = 200
 #: A spreadsheet's empty row too.
 EMPTY = '^[\\s,;|"\xa0]*$'
 COMMENT = r'^\s*"*(#|%|//|```)'
+#: A comment's mark that may be part of a name: "#cats", but not "# cats".
+TAG = r'^\s*"*[#%/`]+[^\s#%/`]'
 #: What a spreadsheet shows for a failed formula. It begins an edge, and not a comment.
 FAILED_FORMULA = r'^\s*"?#(N/A\b|NAME\?|(REF|VALUE|NUM|NULL|DIV/0)!)'
 #: How an absent value is spelled, in lower case.
@@ -109,15 +111,19 @@ def is_numeric(field: str) -> bool:
     return len(field) < _LONGEST and bool(_NUMBER.fullmatch(field))
 
 
+def is_word(field: str) -> bool:
+    """Neither a number, nor what may stand for a missing one."""
+    return not is_numeric(field) and (field.lower() or "na") not in MISSING
+
+
 def is_tag(text: str) -> bool:
-    """Whether a comment's mark may be part of a name: "#cats", but not "# cats"."""
-    return bool(re.match(r'\s*"*[#%/`]+[^\s#%/`]', text))
+    return bool(re.match(TAG, text))
 
 
 def doubt(comment: str) -> str:
     return (
         f"it is ambiguous whether {shown(comment)} is a comment: pass comments=True if "
-        "so, or comments=False if every line is an edge"
+        "so, or comments=False if every such line with the fields of an edge is one"
     )
 
 

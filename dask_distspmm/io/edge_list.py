@@ -128,11 +128,39 @@ def _table(
     return Table(text, head, delimiter, rows, options)
 
 
+def _without_remarks(text: Text, spelling: Spelling, options: EdgeOptions) -> Head:
+    """With comments=False, only those lines are comments that are unlike the edges."""
+    lines = Head.of(text.lines(), False).lines
+    marked = [x for x in Head.of(lines, True).comments if not dialect.is_tag(x.text)]
+    others = [x.text for x in lines if x not in marked]
+    if not (marked and others):
+        return Head([], lines)
+    if has_dictionaries := others[-1].endswith("}"):
+        others = [line.partition("{")[0] or line for line in others]
+    table = _table(text, Head([], []), others, spelling, options)
+    edge, may_be_header = table.rows[-1], spelling.header and table.delimiter
+
+    def is_remark(line: Line) -> bool:
+        if has_dictionaries:
+            return "{" not in line.text
+        row = line.text.split(table.delimiter)
+        return len(row) != len(edge) or (
+            is_numeric(edge[-1])
+            and dialect.is_word(row[-1].strip())
+            and not may_be_header
+        )
+
+    remarks = list(filter(is_remark, marked))
+    return Head(remarks, [line for line in lines if line not in remarks])
+
+
 def _plain(
     text: Text, head: Head, spelling: Spelling, options: EdgeOptions, as_it_stands: bool
 ) -> _Form:
-    if spelling.comments is not None:
-        head = Head.of(text.lines(), spelling.comments)
+    if spelling.comments:
+        head = Head.of(text.lines(), True)
+    elif spelling.comments is False:
+        head = _without_remarks(text, spelling, options)
     lines = [line.text for line in head.lines]
     if has_dictionaries := bool(lines and lines[-1].endswith("}")):
         ends = [line.partition("{")[0] or line for line in lines]
@@ -143,10 +171,13 @@ def _plain(
         has_dictionaries &= are_words or len(table.rows[-1]) <= 2
     if not has_dictionaries:
         table = _table(text, head, lines, spelling, options)
+        table = table.with_blank_heading(spelling.header)
     delimiter, rows = table.delimiter, table.rows
     first, names = table.heading(spelling.header, as_it_stands)
     top = head.lines[first - 1].stop if 0 < first <= len(rows) else 0
-    comments = [x for x in head.comments if x.start >= top and not spelling.comments]
+    comments = [
+        x for x in head.comments if x.start >= top and spelling.comments is None
+    ]
     if first >= len(rows):
         for line in comments:
             name, *others = dialect.words(line.text)
@@ -187,7 +218,9 @@ def _plain(
         begins_with_text=0 not in numbers and not all(map(is_numeric, columns[0])),
     )
     return _Form(
-        start,
+        top
+        if spelling.comments is False
+        else start,  # the layout judges what is between
         layout,
         positions,
         names,

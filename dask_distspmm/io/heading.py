@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 from collections import Counter
 from typing import Any, NamedTuple
@@ -21,8 +22,15 @@ from dask_distspmm.io.text import Line, Text
 _HEADER_LINES = 2
 _TITLE_LINES = 10
 #: Lines that it takes to show a habit of their writer's, from a strong or a weak sign.
-_SOME, _MANY = 4, 20
+_SOME, _SEVERAL, _MANY = 4, 8, 20
 _SETTLE = "pass header=True if it is a header, or header=False if it is an edge"
+_INDEX = (
+    "it is ambiguous whether the first column is pandas' index or R's row names: pass"
+)
+_SHORT_HEADER = (
+    "{} is ambiguous: pass header=True if it names the columns after the row numbers, "
+    "or put # before it if it is a title"
+)
 
 
 class Table(NamedTuple):
@@ -38,6 +46,22 @@ class Table(NamedTuple):
         line = self.head.lines[n]
         return self.text.error(line.start, cause.replace("{}", shown(line.text)))
 
+    def with_blank_heading(self, header: bool | None) -> Table:
+        """pandas' index has an empty heading, which between blanks is only an indent."""
+        if self.delimiter or header is False or len(self.rows) < 2:
+            return self
+        (top, *lines), (names, *rows) = self.head.lines, self.rows
+        if (
+            not re.match(r" \S+ \S", top.text)
+            or any(line.text[0].isspace() for line in lines)
+            or max(map(len, rows)) != len(names) + 1
+        ):
+            return self
+        if not (header or named_ends(names) or _are_numbered(names)):
+            raise self.error(0, _SHORT_HEADER)
+        head = self.head._replace(lines=[top._replace(text=f'""{top.text}'), *lines])
+        return self._replace(head=head, rows=[["", *names], *rows])
+
     def heading(self, header: bool | None, as_it_stands: bool) -> tuple[int, list[Any]]:
         """The first row that is an edge, and the names; a column without is numbered."""
         rows, has_names = self.rows, self.options.relabel
@@ -45,12 +69,13 @@ class Table(NamedTuple):
         below = rows[min(len(rows) // 2, 4) :]
         widths = Counter(map(len, below if has_names or header else numbers))
         width = max(widths, key=widths.__getitem__, default=2)
-        if header is not None:
-            first = int(header)
-        elif self._is_pandas_header(
-            top := self._below_title(width), width, as_it_stands
+        top = 0 if header else self._below_title(width)
+        if header is not False and self._is_pandas_header(
+            top, width, bool(header), as_it_stands
         ):
             return top + 1, ["" if name == "" else int(name) for name in rows[top]]
+        if header is not None:
+            first = int(header)
         elif has_names and not self._has_numbers_for_ids(width):
             first = self._first_among_names(width)
         else:
@@ -65,14 +90,16 @@ class Table(NamedTuple):
             (n for n, row in rows if len(row) == width or _is_edge(row, width)), 0
         )
 
-    def _is_pandas_header(self, at: int, width: int, as_it_stands: bool) -> bool:
+    def _is_pandas_header(
+        self, at: int, width: int, is_told: bool, as_it_stands: bool
+    ) -> bool:
         """Unless it is told otherwise, pandas calls the columns 0, 1, 2."""
         top, *below = self.rows[at:] or [[]]
-        if len(top) > 2 and top == ["", *map(str, range(len(top) - 1))]:
+        if len(top) > 2 and top[0] == "" and _are_numbered(top[1:]):
             return True
         if top != list(map(str, range(width))) or "{" in self.head.lines[at].text:
             return False
-        if below and not any(is_numeric(field) for row in below for field in row[:2]):
+        if is_told or (below and not any(is_numeric(f) for r in below for f in r[:2])):
             return True
         for n, column in enumerate(zip(*below, strict=False)):
             if any(field.lstrip("-").isdecimal() for field in column):
@@ -94,26 +121,44 @@ class Table(NamedTuple):
         )
 
     def with_index(self, names: list[Any], as_it_stands: bool) -> list[Any]:
-        """With no header, pandas' index stands where the sources would."""
-        rows = self.rows
-        if names != list(range(max(len(names), 3))) or [row[:1] for row in rows] != [
-            [str(n)] for n in range(max(len(rows), 2))
-        ]:
+        """With no header, pandas' index or R's row names stand where the sources would."""
+        rows, options = self.rows, self.options
+        if names != list(range(max(len(names), 3))) or not all(
+            row and re.fullmatch(r"\d{1,18}", row[0]) for row in rows
+        ):
             return names
-        if self.options.source is not None:
+        index = [int(row[0]) for row in rows]
+        rises = all(a < b for a, b in itertools.pairwise(index)) and len(index) > 1
+        counts = rises and index[-1] - index[0] == len(index) - 1
+        # R quotes its row names, in whatever order, and no other numbers.
+        is_quoted = all(re.match(r'"\d+"\W[^"]*$', x.text) for x in self.head.lines)
+        is_numbered = is_quoted or (
+            counts and (index[0] == 0 or (index[0] == 1 and len(index) >= _SOME))
+        )
+        weight = f"weight={3 if len(names) > 3 else None}"
+        if options.source is None:
+            if not as_it_stands and (is_numbered or (rises and len(index) >= _SEVERAL)):
+                self._check_is_no_index(weight, is_quoted, counts and index[0] == 0)
+        elif is_numbered:
             return ["", *names[1:]]  # so it is not taken for a weight
-        if not as_it_stands:
-            self._check_is_no_index(len(names))
+        elif rises and options.weight == "auto" and options.source and options.target:
+            raise self.error(
+                0, f"{_INDEX} {weight} if so, or weight=0 if it holds weights"
+            )
         return names
 
-    def _check_is_no_index(self, width: int) -> None:
+    def _check_is_no_index(self, weight: str, is_quoted: bool, is_range: bool) -> None:
         rows = self.rows
         if any(len(row) < 3 or "" in row[:3] for row in rows) or not (
-            self._may_be_by_pandas(1, rows)
+            is_quoted or self._may_be_by_pandas(1, [row[:3] for row in rows])
         ):
             return
-        if not self.delimiter and (len(rows) < _SOME or rows[0][1] == "1"):
-            return  # a path or a ring, as people type one
+        is_path = all(a[1] == b[0] for a, b in itertools.pairwise(rows))
+        is_typed = is_path or len(rows) < (
+            _SEVERAL if rows[0][:2] == ["0", "1"] else _SOME
+        )
+        if is_typed and not (is_quoted or (is_range and self.delimiter)):
+            return  # a path or a small example, as people type one
         _, sources, targets, *_ = zip(*rows, strict=False)
         if all(map(is_numeric, targets)):
             # Ids are whole, and two columns of them are spelled alike.
@@ -127,12 +172,10 @@ class Table(NamedTuple):
                 return
         choices = ["source=1, target=2", "source=0, target=1"]
         if self.options.weight == "auto":
-            choices[0] += f", weight={3 if width > 3 else None}"
+            choices[0] += f", {weight}"
             choices[1] += ", weight=2"
         raise self.error(
-            0,
-            "it is ambiguous whether the first column, which counts the lines, is pandas' "
-            f"index: pass {choices[0]} if so, or {choices[1]} if it holds the sources",
+            0, f"{_INDEX} {choices[0]} if so, or {choices[1]} if it holds the sources"
         )
 
     def _may_be_by_pandas(self, n: int, body: list[list[str]]) -> bool:
@@ -198,16 +241,27 @@ class Table(NamedTuple):
         # Where nodes are letters, "u v" is no header.
         are_letters = len(rows) > 1 and all(len(f) == 1 for r in rows for f in r[:2])
         for n, row in enumerate(() if are_letters else rows[:_TITLE_LINES]):
-            if named_ends(row) and not recurs(n) and not any(map(is_numeric, row)):
+            # pandas heads a column that has no name, such as the sizes of groups, with 0.
+            if (
+                named_ends(row)
+                and not recurs(n)
+                and set(filter(is_numeric, row)) <= {"0"}
+            ):
                 return n + 1
             if len(row) == width:  # so it is no title
                 break
         top = next((n for n, row in enumerate(rows) if len(row) == width), 0)
-        if not rows or any(map(is_numeric, rows[top])) or recurs(top):
+        if not rows or recurs(top):
             return 0
         row, below = rows[top], rows[top + 1 :]
+        numbers = list(filter(is_numeric, row))
+        is_unnamed = numbers == ["0"] == row[2:][-1:] and all(
+            r[-1:] != ["0"] for r in below
+        )
+        if numbers and not (is_unnamed or named_ends(row)):
+            return 0
         for name, column in zip(row, zip(*below, strict=False), strict=False):
-            if all(map(is_numeric, column)):
+            if not numbers and all(map(is_numeric, column)):
                 return 0 if name.lower() in dialect.MISSING else top + 1
         # "n7 n3" is an edge if others are like it, but "node1 node2" may be a header.
         forms = {re.sub(r"\d+", "0", field) for r in below for field in r[:2]}
@@ -234,11 +288,7 @@ class Table(NamedTuple):
             if is_quoted or (is_told and not is_numeric(self.rows[0][0])):
                 return ["", *self.rows[first - 1]]
             if self._counts_from_one(first):
-                raise self.error(
-                    first - 1,
-                    "{} is ambiguous: pass header=True if it names the columns after the "
-                    "row numbers, or put # before it if it is a title",
-                )
+                raise self.error(first - 1, _SHORT_HEADER)
         headers = (dialect.split(x.text, mark) for x in above[-1:] for mark in marks)
         numbers: list[Any] = list(range(width))
         names = next((h for h in headers if len(h) == width), numbers)
@@ -253,12 +303,14 @@ class Table(NamedTuple):
     ) -> list[Any]:
         """A header that isn't as wide as the edges."""
         if len(names) == width - 1:
+            source, target = named_ends(names) or (0, 1)
             if isinstance(self.options.source, int):
-                return list(range(width))
+                ends = {self.options.source, self.options.target}
+                is_shifted = ends == {source + 1, target + 1}
+                return ["", *names] if is_shifted else list(range(width))
             is_quoted = line.text[0] == self.head.lines[first].text[0] == '"'
             if is_quoted or self._counts_from_one(first):
                 return ["", *names]  # R gives its row names no heading
-            source, target = named_ends(names) or (0, 1)
             raise self.text.error(
                 line.start,
                 "it is ambiguous which column the header leaves out: pass "
@@ -272,12 +324,16 @@ class Table(NamedTuple):
 
     def check_above(self, first: int, positions: list[int], width: int) -> None:
         """A title or a header is passed over, but not what may be a broken edge."""
-        alike = 0
+        alike, ends = 0, positions[:2]
         for n, row in enumerate(self.rows[:first]):
             alike += len(row) == width
-            suspects = [row[p] for p in positions] if len(row) == width else row[:1]
-            numbered = list(map(str, range(width)))
-            if row in (numbered, ["", *numbered[:-1]]):  # pandas' header
+            # Beside the names of the ends, a number may name the weights.
+            is_header = named_ends(row) or self.options.source in row
+            suspects = [
+                row[p] for p in (ends if is_header else positions) if p < len(row)
+            ]
+            suspects = suspects if len(row) == width else row[:1]
+            if len(row) == width and _are_numbered(row[row[0] == "" :]):  # by pandas
                 continue
             if alike > _HEADER_LINES or any(map(is_numeric, suspects)):
                 raise self.error(
@@ -285,6 +341,10 @@ class Table(NamedTuple):
                     f"{{}} has ids that are not numbers: if they are names, {RELABEL}, "
                     "and if this is a title, put # before it",
                 )
+
+
+def _are_numbered(names: list[str]) -> bool:
+    return names == list(map(str, range(len(names))))
 
 
 def _is_edge(row: list[str], width: int) -> bool:

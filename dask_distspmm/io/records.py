@@ -163,10 +163,13 @@ class Layout:
 
     def _are_blank(self, lines: Any) -> np.ndarray:
         blank = _matches(lines, dialect.EMPTY)
-        if self.comments is False:
-            return blank
         comments = _matches(lines, r"^\s*c(\s|$)" if self.letter else dialect.COMMENT)
-        if self.comments or not comments.any():
+        if self.comments is False:
+            comments &= ~_matches(lines, dialect.TAG)
+            comments[comments] = list(
+                map(self._is_no_edge, lines.filter(comments).tolist())
+            )
+        if self.comments is not None or not comments.any():
             return blank | comments
         comments &= ~_matches(lines, dialect.FAILED_FORMULA)
         if self.begins_with_text or self._has_labels:
@@ -177,6 +180,17 @@ class Layout:
                 if self.may_be_edge(line := lines[n].as_py(), ids):
                     raise _BadLine(n, dialect.doubt(line))
         return blank | comments
+
+    def _is_no_edge(self, line: str) -> bool:
+        """Whether it has too few fields or too many, or words in place of numbers."""
+        try:
+            found = replace(self, attribute=self.attribute and "")._fields(line)
+        except ValueError:
+            return True
+        if self.attribute is not None:
+            return "{" not in line
+        numbers = (found[f.position] for f in self.fields if f.label is None)
+        return any(map(dialect.is_word, numbers))
 
     def may_be_edge(
         self, comment: str, ids: Callable[[], Container[str]], is_on_top: bool = False

@@ -150,7 +150,7 @@ def test_a_header_that_is_one_name_short(tmp_path):
         ValueError, match="which column the header leaves out"
     ) as caught:
         dsp.read(path)
-    assert edges(followed(path, caught.value, 0, weight=None)) == [(1, 5, 1)]
+    assert edges(followed(path, caught.value, 0)) == [(1, 5, 1)]
     assert edges(followed(path, caught.value, 1, weight=2)) == [(4, 1, 5)]
 
 
@@ -232,6 +232,126 @@ def test_either_answer_about_pandas(tmp_path, content, choice, expected):
 )
 def test_the_lines_below_settle_it(tmp_path, content, options, count):
     assert len(edges(dsp.read(saved(tmp_path, content), **options))) == count
+
+
+PAIRS = [(7, 3), (2, 9), (2, 4), (0, 5), (8, 8), (6, 1), (3, 7), (5, 0), (9, 2)]
+UNWEIGHTED = sorted((*pair, 1) for pair in PAIRS)
+
+
+def numbered(form, index, pairs=PAIRS):
+    rows = zip(index, pairs, strict=False)
+    return "".join(form.format(n, *pair) + "\n" for n, pair in rows)
+
+
+@pytest.mark.parametrize(
+    ("form", "index"),
+    [
+        ('"{}" {} {}', range(1, 10)),
+        ('"{}" {} {}', [5]),
+        ('"{}",{},{}', [5, 2, 9]),
+        ("{} {} {}", range(1, 5)),
+        ("{}\t{}\t{}", range(1, 10)),
+        ("{},{},{}", [0, 2, 3, 7, 8, 11, 12, 20]),
+        ("{} {} {}", range(100, 109)),
+    ],
+)
+def test_row_numbers_without_a_header(tmp_path, form, index):
+    path = saved(tmp_path, numbered(form, index))
+    with pytest.raises(ValueError, match="row names") as caught:
+        dsp.read(path)
+    pairs = PAIRS[: len(index)]
+    assert edges(followed(path, caught.value)) == sorted((*p, 1) for p in pairs)
+    weighted = [(n, *pair) for n, pair in zip(index, pairs, strict=True) if pair[1]]
+    assert [e for e in edges(followed(path, caught.value, 1)) if e[2]] == sorted(
+        weighted
+    )
+
+
+def test_row_names_before_weights_as_r_spells_them(tmp_path):
+    path = saved(tmp_path, "1 7 3 2\n2 2 9 0.5\n3 2 4 1\n4 0 5 3\n")
+    with pytest.raises(ValueError, match="row names") as caught:
+        dsp.read(path)
+    expected = [(0, 5, 3), (2, 4, 1), (2, 9, 0.5), (7, 3, 2)]
+    assert edges(followed(path, caught.value)) == expected
+
+
+def test_row_numbers_are_not_offered_as_weights(tmp_path):
+    path = saved(tmp_path, numbered("{} {} {}", range(1, 10)))
+    assert edges(dsp.read(path, source=1, target=2)) == UNWEIGHTED
+    path = saved(tmp_path, numbered("{} {} {}", range(2, 20, 2)))
+    with pytest.raises(ValueError, match="row names") as caught:
+        dsp.read(path, source=1, target=2)
+    assert edges(followed(path, caught.value, source=1, target=2)) == UNWEIGHTED
+
+
+@pytest.mark.parametrize("mark", " ,")
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [(1 + n // 2, n, 3) for n in range(30)],
+        [(n, 7, n + 0.5) for n in range(1, 30)],
+        [(n, n + 1, 3) for n in range(1, 30)],
+        [(1, 5, 2), (3, 4, 2), (4, 1, 7), (8, 2, 1)],
+    ],
+)
+def test_sorted_edges_are_no_row_numbers(tmp_path, rows, mark):
+    content = "".join(mark.join(map(str, row)) + "\n" for row in rows)
+    assert edges(dsp.read(saved(tmp_path, content))) == rows
+
+
+@pytest.mark.parametrize("options", [{}, {"header": True}, {"relabel": True}])
+@pytest.mark.parametrize("names", [[0, 1], [0, 1, 2], ["source", "target", "weight"]])
+@pytest.mark.parametrize("mark", " ,")
+def test_pandas_header_above_its_index(size, tmp_path, mark, names, options):
+    rows = [(*pair, 4 if len(names) > 2 else 1) for pair in PAIRS]
+    table = pd.DataFrame([row[: len(names)] for row in rows], columns=names)
+    table[::-1].to_csv(path := tmp_path / "A", sep=mark)
+    assert edges(dsp.read(path, **options)) == sorted(rows)
+
+
+def test_an_indented_header_may_be_a_title(tmp_path):
+    pd.DataFrame(PAIRS, columns=["user", "item"]).to_csv(
+        path := tmp_path / "A", sep=" "
+    )
+    with pytest.raises(ValueError, match="title") as caught:
+        dsp.read(path)
+    assert edges(followed(path, caught.value)) == UNWEIGHTED
+
+
+@pytest.mark.parametrize("keys", [["source", "target"], ["user", "item"]])
+@pytest.mark.parametrize("ids", [[3, 1, 4, 2], ["ann", "bo", "cy", "di"]])
+@pytest.mark.parametrize("has_index", [False, True])
+def test_the_sizes_of_groups(tmp_path, keys, ids, has_index):
+    a, b, c, d = ids
+    sizes = pd.DataFrame([(a, b), (c, d), (a, b)], columns=keys).groupby(keys).size()
+    sizes.reset_index().to_csv(path := tmp_path / "A", index=has_index)
+    options = {"relabel": isinstance(a, str)}
+    if options["relabel"] and keys[0] == "user":
+        with pytest.raises(ValueError, match="header=True"):
+            dsp.read(path, **options)
+        options["header"] = True
+    with pytest.raises(ValueError, match="weight='0'") as caught:
+        dsp.read(path, **options)
+    assert edges(followed(path, caught.value, **options)) == [(a, b, 2), (c, d, 1)]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("remark", ["# my graph", "% it's \"all of them", "#"])
+def test_comments_beside_edges_that_look_like_them(size, tmp_path, form, remark):
+    pairs = [("#cats", "ann"), ("ann", "bob"), ("bob", "ann")]
+    first, *others = (form.format(*pair) for pair in pairs)
+    path = saved(tmp_path, "\n".join([remark, first, remark, *others, remark]))
+    with pytest.raises(ValueError, match="comments=False") as caught:
+        dsp.read(path, relabel=True)
+    found = edges(followed(path, caught.value, 1, relabel=True))
+    assert found == [(*pair, 1) for pair in pairs]
+
+
+@pytest.mark.parametrize("line", ["#cats ann", "#cats ann x", "# ann NA"])
+def test_a_broken_edge_is_no_comment(tmp_path, line):
+    path = saved(tmp_path, f"a b 1\nb a 1\n{line}\nb c 1\nc a 1\n")
+    with pytest.raises(ValueError, match="line 3"):
+        dsp.read(path, relabel=True, comments=False)
 
 
 @pytest.mark.parametrize("keys", [["src"], ["dst"], ["src", "dst"]])

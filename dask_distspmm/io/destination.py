@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 import socket
@@ -37,6 +38,8 @@ def check_free(place: Location, overwrite: bool, how: str = "overwrite=True") ->
             f"{place} has *, ? or [ in it, which fsspec takes for a pattern"
         )
     place.fs.invalidate_cache()
+    if not place.path.endswith(".npy"):
+        _check_groups_around(place)
     is_folder = place.is_folder()
     if not place.exists() or (is_folder and not place.fs.ls(place.path)):
         return
@@ -47,6 +50,41 @@ def check_free(place: Location, overwrite: bool, how: str = "overwrite=True") ->
             f"{place} is a folder but not a zarr store, so it is not replaced: "
             "remove it yourself, or choose another path"
         )
+
+
+def _check_groups_around(place: Location) -> None:
+    """They would go on describing what was there before, or not see the new member."""
+    path = place.path.rstrip("/")
+    while path := path.rpartition("/")[0]:
+        group = Location(place.fs, path, path)
+        try:
+            if not group.is_zarr():
+                return
+            flaw = _flaw_as_a_parent(group)
+        except PermissionError:  # credentials may reach no higher than the destination
+            return
+        if flaw:
+            raise ValueError(
+                f"{place} is inside the zarr store {group}, which {flaw}, so it would "
+                "not be read back right: choose a path outside that store. To change "
+                "AnnData's matrix, set data.X = dsp.asarray(A, kind=scipy.sparse."
+                "csr_matrix) and call data.write_zarr with a new path"
+            )
+
+
+def _flaw_as_a_parent(group: Location) -> str | None:
+    if any((group / marker).exists() for marker in (".zgroup", ".zarray")):
+        return "is in version 2 of zarr's format"
+    try:
+        metadata = dict(json.loads(group.fs.cat_file((group / "zarr.json").path)))
+    except (ValueError, TypeError):
+        return "has unreadable metadata"
+    if metadata.get("consolidated_metadata"):
+        return "has consolidated metadata"
+    encoding = (metadata.get("attributes") or {}).get("encoding-type")
+    if metadata.get("node_type") != "group" or encoding in ("csr_matrix", "csc_matrix"):
+        return "is itself one array"
+    return None
 
 
 @contextlib.contextmanager

@@ -2,9 +2,10 @@
 
 AnnData's writers empty their destination first and compute its arrays afterwards, so
 saving over an array's own source would lose both. A file is in use while a task that
-reads it is alive in this process, or is unfinished on its cluster.
+reads it is alive in this process, or a live future descends from one: a cluster that
+loses a worker runs such tasks again.
 
-h5py and zarr are asked to check, from the first time that `read` opens a file of theirs.
+h5py and zarr are asked to check, from the first time that a file of theirs is held.
 Holding the HDF5 file open would make h5py refuse by itself, but this process would then
 see stale contents if another rewrote the file, and a writer in another would empty it
 before failing to get the lock.
@@ -18,87 +19,221 @@ import functools
 import gc
 import inspect
 import os
+import sys
 import threading
 import time
+import traceback
 import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
-from distributed import default_client
+import dask.array as da
+from dask.blockwise import Blockwise
+from dask.highlevelgraph import MaterializedLayer
+from dask.task_spec import DataNode, Task
+from dask.tokenize import tokenize
+from distributed import Client
 from distributed.protocol.pickle import dumps
+from fsspec import AbstractFileSystem
 
+from dask_distspmm import _dask
+from dask_distspmm.arrays.blockwise import mapped
 from dask_distspmm.io.location import Location
 from dask_distspmm.io.optional import require
 
-_UNFINISHED = ("waiting", "queued", "no-worker", "processing")
 #: How often the scheduler is asked before its tasks are assumed to read the file.
 _ASKINGS = 50
+_HOLDING = "hold-sources"
+_ADVICE = (
+    "Save to another path and rename that, or first compute the arrays and delete the "
+    "Dask ones, persisted or not"
+)
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Use:
     place: Location
+    address: str
     #: A file of it as it was opened. Once that has changed, there is nothing to protect.
     witness: Location
     inode: tuple[int, int] | None
-    #: What the tasks hold of the file, by id.
-    readers: weakref.WeakValueDictionary[int, Any] = field(
-        default_factory=weakref.WeakValueDictionary
-    )
+    library: str
+    #: Stands for the address and version, and so shows in a pickled task what it reads.
+    mark: str
 
 
-_uses: dict[str, _Use] = {}
+@dataclass(eq=False)
+class _Hold:
+    """Keeps a file while it lives. So does a copy, unless that is a cluster's own."""
+
+    use: _Use
+
+    def __post_init__(self) -> None:
+        watch = _watch_zarr if self.use.library == "zarr" else _watch_h5py
+        with _lock:
+            if watch not in _watching:
+                watch()
+                _watching.add(watch)
+            _, holds = _uses.setdefault(self.use.mark, (self.use, weakref.WeakSet()))
+            holds.add(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if not _is_called_by_a_cluster():
+            with contextlib.suppress(ImportError):  # then that library writes nothing
+                self.__post_init__()
+
+    def __dask_tokenize__(self) -> str:
+        return self.use.mark
+
+
+_uses: dict[str, tuple[_Use, weakref.WeakSet[_Hold]]] = {}
 _watching: set[Callable[[], None]] = set()
 _lock = threading.Lock()
 
 
+def _is_called_by_a_cluster() -> bool:
+    """A scheduler or a worker, which keeps tasks for longer than their arrays live."""
+    frames = traceback.walk_stack(sys._getframe())
+    modules = {str(frame.f_globals.get("__name__")) for frame, _ in frames}
+    return "distributed.client" not in modules and any(
+        name.startswith("distributed.") for name in modules
+    )
+
+
 def protect(reader: object, place: Location, library: str | None = None) -> None:
-    """Keep a file, or a folder in a store, for as long as ``reader`` lives.
+    """Keep a file, or a folder in a store, while ``reader`` or a copy of it lives.
 
     ``reader`` is something that every task which reads it holds. A file must have been
     `opened`, and is taken for HDF5 unless another ``library`` is named.
     """
+    if isinstance(reader, AbstractFileSystem):
+        reader = place  # of an archive's file system, no more is pickled
+    vars(reader)["_hold"] = _hold(place, library)
+
+
+def _hold(place: Location, library: str | None = None) -> _Hold | None:
     if place.is_http or "zip" in place.fs.protocol:
-        return  # a server can't be written, and an archive is protected as a whole
-    witness = place
+        return None  # a server can't be written, and an archive is protected as a whole
+    witness, address = place, place.address()
     if place.version is None:
         witness, library = place.metadata(), "zarr"
-    with _lock:
-        if (
-            watch := _watch_zarr if library == "zarr" else _watch_h5py
-        ) not in _watching:
-            _watching.add(watch)
-            watch()
-        use = _uses.get(address := place.address())
-        if not use or (use.witness.version, use.witness.size) != (
-            witness.version,
-            witness.size,
-        ):
-            # Copies, since the reader may be the very object.
-            use = _uses[address] = _Use(replace(place), replace(witness), _inode(place))
-        use.readers[id(reader)] = reader
+    mark = f"reads-{tokenize(address, witness.version, witness.size)}"
+    for other, (use, _) in list(_uses.items()):
+        if use.address == address and other != mark:
+            _uses.pop(other, None)
+    # Copies, since the reader may be the very object.
+    place, witness = replace(place), replace(witness)
+    return _Hold(_Use(place, address, witness, _inode(place), library or "h5py", mark))
 
 
-def _check_unused(target: Location) -> None:
+def holding_sources(A: da.Array) -> da.Array:
+    """The same array, which keeps the HDF5 files and zarr stores in its graph."""
+    graph, holds, nodes = _dask.graph_of(A), {}, dict[int, Any]()
+    names, seen = list(A.__dask_layers__()), set()
+    while names:
+        name = names.pop()
+        if name in seen or str(name).startswith(_HOLDING):
+            continue
+        seen.add(name)
+        names += graph.dependencies.get(name, ())
+        nodes |= {id(node): node for node in _nodes_in(graph.layers.get(name))}
+    for node in nodes.values():
+        # What is gone, or was never on a disk, can't be lost.
+        with contextlib.suppress(FileNotFoundError, StopIteration):
+            if hold := _hold_of(node):
+                holds[hold.use.mark] = hold
+    if not holds:
+        return A
+    call = _Holding(tuple(holds[mark] for mark in sorted(holds)))
+    return mapped(_HOLDING, call, _dask.meta_of(A), A)
+
+
+@dataclass(frozen=True, eq=False)
+class _Holding:
+    holds: tuple[_Hold, ...]
+    keeps_pattern = True
+
+    def __call__(self, chunk: Any) -> Any:
+        return chunk
+
+
+def _library_of(x: Any) -> str:
+    return str(getattr(x, "__module__", "")).partition(".")[0]
+
+
+def _nodes_in(x: Any) -> Iterator[Any]:
+    """The paths of HDF5 files, and the arrays and groups of h5py and zarr."""
+    parts: Any = ()
+    if isinstance(x, Blockwise):
+        parts = (x.task, *(value for value, index in x.indices if index is None))
+    elif isinstance(x, dict | MaterializedLayer):
+        parts = x.values()
+    elif isinstance(x, tuple | list):
+        parts = x
+    elif isinstance(x, Task):
+        parts = (x.func, x.args, x.kwargs)
+    elif isinstance(x, DataNode):
+        parts = (x.value,)
+    elif isinstance(x, functools.partial):
+        parts = (x.func, x.args, x.keywords)
+        if _library_of(x.func) == "anndata":  # which opens the file in each task
+            yield from (path for path in x.args if isinstance(path, os.PathLike))
+    elif (library := _library_of(type(x))) == "anndata":
+        parts = (getattr(x, "group", None),)
+    elif library in ("h5py", "zarr"):
+        yield x
+    for part in parts:
+        yield from _nodes_in(part)
+
+
+def _hold_of(node: Any) -> _Hold | None:
+    if isinstance(node, os.PathLike):
+        return _hold(Location.of(node).opened())
+    if _library_of(type(node)) == "h5py":
+        # It may be closed, or read from a file object, which has no path.
+        path = node.file.filename if hasattr(type(node), "file") and node else ""
+        return _hold(Location.of(path).opened()) if os.path.isfile(path) else None
+    from zarr.storage import FsspecStore, LocalStore, ZipStore
+
+    store = getattr(node, "store", None)
+    if isinstance(store, LocalStore):
+        return _hold(Location.of(store.root) / node.path)
+    if isinstance(store, ZipStore):
+        return _hold(Location.of(store.path).opened(), "zarr")
+    if isinstance(store, FsspecStore):
+        fs = getattr(store.fs, "sync_fs", store.fs)
+        if getattr(fs, "asynchronous", False):
+            options = {**fs.storage_options, "asynchronous": False}
+            fs = type(fs)(*fs.storage_args, **options)
+        return _hold(Location(fs, store.path, store.path) / node.path)
+    return None
+
+
+def check_unused(
+    target: Location, advice: str = _ADVICE, may_be_the_matrix: bool = False
+) -> None:
+    """``may_be_the_matrix`` lets a folder pass that is read, and holds nothing else."""
     address, inode = f"{target.address()}/", _inode(target)
-    for name, use in list(_uses.items()):
-        is_linked = inode is not None and inode == use.inode
-        if not (
-            is_linked or address.startswith(f"{name}/") or name.startswith(address)
-        ):
+    for use, holds in list(_uses.values()):
+        name = f"{use.address}/"
+        is_same = name == address or (inode is not None and inode == use.inode)
+        if not (is_same or address.startswith(name) or name.startswith(address)):
+            continue
+        if is_same and may_be_the_matrix and use.place.version is None:
             continue
         try:
             use.witness.check()
         except (FileNotFoundError, ValueError):
             continue
-        if use.readers:
-            gc.collect()
-        if use.readers or _is_being_read(use.place):
+        if not (holds or _has_futures(use)):
+            continue
+        gc.collect()
+        if holds or _has_futures(use):
             raise PermissionError(
-                f"{use.place} is not overwritten, since an array of dask_distspmm.read, "
-                "or one made from it, still reads it. Save to another path and rename "
-                "that, or first load the arrays into memory and delete the lazy ones"
+                f"{use.place} is not overwritten, since an array of dask_distspmm, or "
+                f"one made from it, still reads it. {advice}"
             )
 
 
@@ -110,31 +245,48 @@ def _inode(place: Location) -> tuple[int, int] | None:
     return None
 
 
-def _is_being_read(place: Location) -> bool:
-    """`persist` returns at once, and its result keeps no task in this process."""
-    try:
-        client = default_client()
-    except ValueError:
-        return False
+def _has_futures(use: _Use) -> bool:
+    """A persisted array keeps no task in this process."""
+    clients = [c for c in list(Client._instances) if c.status == "running"]
+    return any(client.futures and _descends(client, use.mark) for client in clients)
+
+
+def _descends(client: Any, mark: str) -> bool:
+    if client.asynchronous or client._asynchronous:
+        return True  # its loop may be waiting for this very call
+
+    async def statuses() -> dict[Any, str]:
+        # A future that is deleted is released by a callback, which comes before this.
+        return {key: state.status for key, state in list(client.futures.items())}
+
     for _ in range(_ASKINGS):
-        states = list(client.futures.items())
-        keys = [key for key, state in states if state.status == "pending"]
-        if not keys or client.asynchronous:
-            return bool(keys)
-        answer = client.run_on_scheduler(_will_read, keys, os.fsencode(place.path))
+        live = client.sync(statuses)
+        keys = [key for key, status in live.items() if status != "cancelled"]
+        pending = [key for key, status in live.items() if status == "pending"]
+        answer = client.run_on_scheduler(_may_read, keys, pending, mark.encode())
         if answer is not None:
-            return answer
+            return bool(answer)
         time.sleep(0.1)
     return True
 
 
-def _will_read(keys: list[Any], path: bytes, dask_scheduler: Any) -> bool | None:
+def _may_read(
+    keys: list[Any], pending: list[Any], mark: bytes, dask_scheduler: Any
+) -> bool | None:
     """None if the question has overtaken a graph."""
     tasks = dask_scheduler.tasks
-    if not all(key in tasks for key in keys):
+    if not all(key in tasks for key in pending):
         return None
-    unfinished = (task for task in tasks.values() if task.state in _UNFINISHED)
-    return any(path in dumps(task.run_spec) for task in unfinished)
+    seen = {tasks[key] for key in keys if key in tasks}
+    unread = list(seen)
+    while unread:
+        task = unread.pop()
+        # The callback leaves the contents of arrays out.
+        if mark in dumps(task.run_spec, buffer_callback=lambda _: False):
+            return True
+        unread += task.dependencies - seen
+        seen |= task.dependencies
+    return False
 
 
 def _before(owner: type, name: str, target: Callable[..., Location | None]) -> None:
@@ -144,7 +296,7 @@ def _before(owner: type, name: str, target: Callable[..., Location | None]) -> N
     @functools.wraps(method)
     def checked(*args: Any, **kwargs: Any) -> Any:
         if place := target(*args, **kwargs):
-            _check_unused(place)
+            check_unused(place)
         return method(*args, **kwargs)
 
     @functools.wraps(method)

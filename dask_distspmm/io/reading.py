@@ -55,7 +55,8 @@ def read(
     or compressed; Parquet; SciPy ``.npz``; ``.h5ad``; a zarr store of AnnData's or of
     `to_zarr`; regridding weights. Large files are read by the workers, each time the
     result is computed: for repeated use, see `prepare` and `to_zarr`. While the result
-    or an array made from it lives, h5py and zarr refuse to save over its file.
+    or an array made from it lives, even a persisted one, h5py and zarr refuse to save
+    over its file.
 
     Parameters
     ----------

@@ -22,6 +22,7 @@ from dask.task_spec import Task
 
 from dask_distspmm.arrays.blockwise import as_matrix, checked_blocks
 from dask_distspmm.io.destination import replacing
+from dask_distspmm.io.in_use import check_unused, holding_sources
 from dask_distspmm.io.location import Location, Stored
 from dask_distspmm.io.manifest import Manifest, checksum, index_dtype
 from dask_distspmm.io.optional import ImportsOnArrival, require
@@ -60,7 +61,8 @@ def to_zarr(
     path : str or path
         On a file system that the workers share, or a URL that fsspec can write to.
     overwrite : bool
-        Whether to replace a store that is there, even the one that ``A`` is read from.
+        Whether to replace a store that is there, even the one that ``A`` is read from;
+        but not an HDF5 file, or a store with more than the matrix, that is still read.
     storage_options : dict, optional
         For the file system of a URL, such as credentials. They travel to the workers.
 
@@ -68,6 +70,8 @@ def to_zarr(
     ------
     OSError
         If the disk fills up. What was at ``path`` is then as it was.
+    ValueError
+        If ``path`` is inside a zarr group of version 2, or with consolidated metadata.
 
     Examples
     --------
@@ -83,7 +87,10 @@ def to_zarr(
     A = as_matrix(A, "to_zarr")
     dtype, token = computing_dtype(A.dtype), uuid.uuid4().hex
     source, blocks = checked_blocks(Operand.of(A))
-    with replacing(Location.of(path, storage_options), overwrite) as folder:
+    place = Location.of(path, storage_options)
+    if overwrite:
+        _check_spares_source(A, place)
+    with replacing(place, overwrite) as folder:
         store = folder / "new"
         folder.fs.pipe_file((folder / _MARK).path, b"")
         tasks = [
@@ -100,6 +107,16 @@ def to_zarr(
         # Last, so that not even AnnData takes what a killed process left for a matrix.
         encoding = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0"}
         root.attrs.update({**encoding, "shape": list(manifest.shape)})
+
+
+def _check_spares_source(A: Any, place: Location) -> None:
+    held = holding_sources(A)
+    advice = (
+        f"to_zarr would replace all of {place} by the matrix alone, without any obs, "
+        "var or layers: choose another path"
+    )
+    check_unused(place, advice, may_be_the_matrix=True)
+    del held
 
 
 def _file(folder: Location, index: tuple[int, int], name: str) -> Location:

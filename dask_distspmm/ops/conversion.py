@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -30,7 +31,8 @@ def asarray(X: Any, *, kind: Any = None) -> da.Array:
     X : sparse matrix, Dask array, backed AnnData matrix, or NumPy array
         Nothing is computed. A Dask array's chunks may be in any sparse format, whatever
         its meta says; of dense ones the nonzeros are kept. A backed matrix, such as
-        ``read_h5ad(path, backed="r").X``, is read lazily from its file.
+        ``read_h5ad(path, backed="r").X``, is read lazily from its file. An HDF5 file or
+        zarr store that a Dask array reads is kept from being saved over, as by `read`.
     kind : scipy.sparse.csr_array or scipy.sparse.csr_matrix, optional
         Gives chunks of this class that hold whole rows, for a library that works on one
         chunk at a time, as scanpy does. Chunks of columns, as of a CSC file, become about
@@ -59,6 +61,10 @@ def asarray(X: Any, *, kind: Any = None) -> da.Array:
     elif isinstance(X, np.ndarray) or (is_on_device(X) and not is_sparse(X)):
         X = da.asanyarray(X.view(np.ndarray) if isinstance(X, np.matrix) else X)
     A = adopted(X, "asarray")
+    if isinstance(X, da.Array) and {"h5py", "zarr"} & sys.modules.keys():
+        from dask_distspmm.io.in_use import holding_sources  # loaded on demand
+
+        A = holding_sources(A)
     if kind is None:
         return A
     form = Form.of(A)._replace(as_matrix=kind is scipy.sparse.csr_matrix)

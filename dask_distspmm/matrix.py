@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -46,22 +46,23 @@ class MatrixLayer(MaterializedLayer):
         self.matrix = matrix
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Only the client plans: don't send the statistics with every graph.
-        return MaterializedLayer, (
-            self.mapping,
-            self.annotations,
-            self.collection_annotations,
-        )
+        # Only the client plans: don't send the statistics with every graph. But without
+        # its grids, a pickled copy would regrid wrongly.
+        arguments = (self.mapping, self.annotations, self.collection_annotations)
+        grids = getattr(self, "grids", None)
+        return MaterializedLayer, arguments, {"grids": grids} if grids else None
+
+
+def _of_one_pattern(graph: HighLevelGraph, name: str | None) -> Iterator[str]:
+    while name:
+        yield name
+        layer = graph.layers.get(name)
+        name = getattr(layer, "pattern_of", None) or _dask.rescaled_from(layer)
 
 
 def pattern_source(graph: HighLevelGraph, name: str) -> str:
     """The first array that has the pattern of this one, as far as the graph shows."""
-    while True:
-        layer = graph.layers.get(name)
-        source = getattr(layer, "pattern_of", None) or _dask.rescaled_from(layer)
-        if not source:
-            return name
-        name = source
+    return [name, *_of_one_pattern(graph, name)][-1]
 
 
 def matrix_of(graph: HighLevelGraph, name: str) -> Matrix | None:
@@ -69,11 +70,17 @@ def matrix_of(graph: HighLevelGraph, name: str) -> Matrix | None:
     return layer.matrix if isinstance(layer, MatrixLayer) else None
 
 
-def with_grids_of(source: da.Array, array: da.Array) -> da.Array:
-    """The same matrix, with what a file of regridding weights said of ``source``."""
-    graph = _dask.graph_of(source)
-    layer = graph.layers.get(pattern_source(graph, source.name))
-    if (grids := getattr(layer, "grids", None)) and array.name in array.dask.layers:
+def grids_reader(array: da.Array) -> Callable[[], Any] | None:
+    """What gives the two grids, if this is a matrix of weights that knows them."""
+    graph = _dask.graph_of(array)
+    layers = map(graph.layers.get, _of_one_pattern(graph, array.name))
+    return next(filter(None, (getattr(layer, "grids", None) for layer in layers)), None)
+
+
+def with_grids_of(source: Any, array: da.Array) -> da.Array:
+    """A matrix over the same cells, with what a file of weights said of ``source``."""
+    grids = grids_reader(source) if isinstance(source, da.Array) else None
+    if grids and array.name in array.dask.layers:
         array.dask.layers[array.name].grids = grids
     return array
 

@@ -1,5 +1,8 @@
 """`regrid` holds the data and the target against the grids in the weights' file."""
 
+import pickle
+import shutil
+
 import dask
 import dask.array as da
 import h5py
@@ -7,6 +10,7 @@ import numpy as np
 import pytest
 import scipy.sparse as sp
 import xarray as xr
+import zarr
 
 import dask_distspmm as dsp
 from tests.helpers import dense, lazily, matrix
@@ -120,6 +124,53 @@ def test_weights_in_memory_remember_their_grids(scheduler, path, monkeypatch, sm
     for weights in (dsp.prepare(read), read.rechunk((4, 20)).astype("f4").persist()):
         result = dsp.regrid(ORDERS["both"](FIELD), weights, NEW)
         xr.testing.assert_allclose(result, EXPECTED, atol=1e-5)
+
+
+SAME_WEIGHTS = {
+    "no zeros": lambda w: w * (w != 0),
+    "rows": lambda w: w / w.sum(1, keepdims=True) * W.sum(1)[:, None],
+    "second": lambda w: (dsp.from_scipy(W, 2) + w) / 2,
+    "dense factor": lambda w: w * da.ones(W.shape, chunks=4),
+    "dense result": lambda w: w + np.zeros(W.shape),
+    "where": lambda w: np.where(w > 0, w, 0),
+    "kind": lambda w: dsp.asarray(w.rechunk(4), kind=sp.csr_matrix),
+    "entries": lambda w: dsp.map_entries(w, lambda v, i, j: v),
+    "pickled": lambda w: pickle.loads(pickle.dumps(dsp.prepare(w))),
+}
+
+
+@pytest.mark.parametrize("how", SAME_WEIGHTS)
+def test_elementwise_operations_keep_the_grids(path, how):
+    weights = SAME_WEIGHTS[how](dsp.read(path))
+    result = dsp.regrid(ORDERS["both"](FIELD), weights, NEW)
+    xr.testing.assert_allclose(result, EXPECTED)
+
+
+@pytest.mark.parametrize("few", [0, 1 << 20])
+def test_a_store_keeps_the_grids(tmp_path, monkeypatch, few):
+    monkeypatch.setattr("dask_distspmm.io.weights._FEW_CELLS", few)
+    mask = np.int32(np.arange(36) != 7)
+    file = written(tmp_path / "w.nc", style="scrip", units="radians", mask=mask)
+    dsp.to_zarr(dsp.read(file), store := tmp_path / "w.zarr")
+    dsp.to_zarr(abs(dsp.read(store)), store, overwrite=True)
+    copy = pickle.loads(pickle.dumps(dsp.read(store)))
+    for weights in (store, dsp.read(store, chunks=2), copy):
+        result = dsp.regrid(ORDERS["both"](FIELD), weights, NEW)
+        xr.testing.assert_allclose(result, EXPECTED)
+    zarr.open_array(store / "distspmm/old_centres")[0, 0] = 1
+    with pytest.raises(ValueError, match="grids don't match their checksum"):
+        dsp.regrid(FIELD, store, NEW)
+    shutil.rmtree(store / "distspmm/old_centres")
+    with pytest.raises(ValueError, match="grids are missing"):
+        dsp.regrid(FIELD, store, NEW)
+
+
+def test_a_store_keeps_shapes_without_centres(tmp_path):
+    file = written(tmp_path / "w.nc", has_centres=False)
+    dsp.to_zarr(dsp.read(file), store := tmp_path / "w.zarr")
+    xr.testing.assert_allclose(dsp.regrid(FIELD, store, NEW), EXPECTED)
+    with pytest.raises(ValueError, match="grid"):
+        dsp.regrid(FIELD, store, {"lat": range(3), "lon": range(2)})
 
 
 def test_a_file_that_the_workers_read(scheduler, path, monkeypatch):

@@ -44,6 +44,7 @@ from dask_distspmm.kernels.checks import (
     is_pandas,
     is_sparse,
 )
+from dask_distspmm.matrix import grids_reader, with_grids_of
 
 _ZEROS = "sparse-zeros-"
 _FILLS = "would fill in the zeros of a sparse array"
@@ -87,7 +88,7 @@ def elementwise(
         # The result is no larger than the dense operand.
         like = next(da.asarray(x) for x in full if not holds_sparse(x))
         arrays = [_densified(x, like) if holds_sparse(x) else x for x in operands]
-        return _dask.elemwise(function, *arrays, out=out)
+        return _dask.handle_out(out, _on_grids(full, _dask.elemwise(function, *arrays)))
     pattern = Pattern.of(op, matrices, _result_dtype(function, operands))
     keeps = pattern is Pattern.UNION and len({id(x) for x in sparse}) == 1
     checks = not (multiplies or picks)
@@ -140,7 +141,14 @@ def apply(
     call = _Call(
         step, function, tuple(arguments), dtypes, form, keeps_pattern, checks, pattern
     )
-    return mapped(step, call, form.meta, *arrays.values())
+    full = [x for x in operands if _is_array(x) and _spans(x, shape)]
+    return _on_grids(full, mapped(step, call, form.meta, *arrays.values()))
+
+
+def _on_grids(operands: Sequence[Any], result: da.Array) -> da.Array:
+    """Each entry keeps its place, so regridding weights keep their grids."""
+    known = (x for x in operands if isinstance(x, da.Array) and grids_reader(x))
+    return with_grids_of(next(known, None), result)
 
 
 @dataclass(frozen=True)
@@ -418,7 +426,7 @@ def triangle(compare: Callable[..., Any], m: da.Array, k: int = 0) -> da.Array:
     """The entries for which ``compare(column - row, k)`` holds."""
     form = Form.of(m)
     call = partial(_triangle, compare, operator.index(k), form)
-    return mapped("triangle", call, form.meta, m, slices_of(m))
+    return with_grids_of(m, mapped("triangle", call, form.meta, m, slices_of(m)))
 
 
 def _triangle(

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import hashlib
 import itertools
+import json
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,10 @@ NAME = "distspmm"
 VERSION = 1
 _ARRAYS = ("row_lengths", "column_lengths", "blocks", "ranges", "runs", "probes")
 _ROWS_PER_CHUNK = 1 << 18
+#: The grids of regridding weights: that of the rows, and that of the columns.
+_SIDES = ("new", "old")
+#: The fields of `weights.Grid`.
+_Grid = tuple[tuple[int, ...] | None, np.ndarray | None, np.ndarray | None, str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +99,50 @@ class Manifest:
         tables = [np.array(table, "i8") for table in (*self.chunks, blocks)]
         tables += map(np.concatenate, (ranges, runs, probes))
         return dict(zip(_ARRAYS, tables, strict=True))
+
+
+def write_grids(root: Any, grids: Sequence[_Grid]) -> None:
+    """After the manifest. A store of any other matrix has no note of grids."""
+    if all(shape is None and lat is None for shape, lat, _, _ in grids):
+        return
+    note: dict[str, Any] = {"sha256": _grids_digest(grids)}
+    for side, (shape, lat, lon, units) in zip(_SIDES, grids, strict=True):
+        note[side] = {"shape": shape, "units": units, "centres": lat is not None}
+        if lat is not None and lon is not None:
+            centres, chunks = np.stack([lat, lon]), (1, min(len(lat), _ROWS_PER_CHUNK))
+            root[NAME].create_array(f"{side}_centres", data=centres, chunks=chunks)
+    root.attrs[NAME] = {**root.attrs[NAME], "grids": note}
+
+
+def read_grids(root: Any, note: Any) -> tuple[_Grid, ...]:
+    """Raises `ValueError` with the damage alone, for the caller to add the path."""
+    grids = []
+    try:
+        for side in _SIDES:
+            shape, units, has_centres = (
+                note[side][n] for n in ("shape", "units", "centres")
+            )
+            lat, lon = (
+                root[NAME][f"{side}_centres"][...] if has_centres else (None, None)
+            )
+            grids.append((shape and tuple(shape), lat, lon, units))
+    except Exception as error:  # each codec has errors of its own
+        check_reached(error)
+        raise ValueError("its grids are missing or unreadable") from error
+    if _grids_digest(grids) != note.get("sha256"):
+        raise ValueError("its grids don't match their checksum")
+    return tuple(grids)
+
+
+def _grids_digest(grids: Sequence[_Grid]) -> str:
+    digest = hashlib.sha256()
+    for shape, lat, lon, units in grids:
+        digest.update(json.dumps([shape, units]).encode())
+        for angles in (lat, lon):
+            if angles is not None:
+                # NaN has many spellings, of which zarr may keep another.
+                digest.update(_little(np.where(np.isnan(angles), np.inf, angles)).data)
+    return digest.hexdigest()
 
 
 def index_dtype(width: int) -> np.dtype[Any]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -17,12 +18,21 @@ from dask.task_spec import Task
 from dask.tokenize import tokenize
 
 from dask_distspmm import _dask
+from dask_distspmm.io.hierarchy import Element
 from dask_distspmm.io.location import Location, check_reached, damaged
-from dask_distspmm.io.manifest import NAME, VERSION, Manifest, checksum, checksum_of
+from dask_distspmm.io.manifest import (
+    NAME,
+    VERSION,
+    Manifest,
+    checksum,
+    checksum_of,
+    read_grids,
+)
 from dask_distspmm.io.optional import ImportsOnArrival, require
 from dask_distspmm.io.sizes import spans
+from dask_distspmm.io.weights import Grid, with_grids
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.matrix import Matrix, MatrixLayer, ours
+from dask_distspmm.matrix import Matrix, MatrixLayer, ours, with_grids_of
 from dask_distspmm.run.stacking import on_top
 
 #: Entries read at a time for a block that shares its rows with others.
@@ -54,7 +64,18 @@ def open_store(path: Location, root: Any) -> da.Array:
         layer[name, i, j] = Task((name, i, j), _load, place)
     graph = on_top(name, MatrixLayer(layer, Matrix(manifest.footprints)))
     meta = scipy.sparse.csr_array((0, 0), dtype=manifest.dtype)
-    return ours(da.Array(graph, name, manifest.chunks, meta=meta))
+    A = ours(da.Array(graph, name, manifest.chunks, meta=meta))
+    if (note := root.attrs[NAME].get("grids")) is None:
+        return A
+    return with_grids(A, partial(_grids, path, note), is_small=True)
+
+
+def _grids(path: Location, note: Any) -> tuple[Grid, ...]:
+    with Element(path, True).open() as root:
+        try:
+            return tuple(map(Grid._make, read_grids(root, note)))
+        except ValueError as error:
+            raise damaged(path, error) from error
 
 
 def verified(recut: da.Array, stored: da.Array) -> da.Array:
@@ -78,7 +99,8 @@ def verified(recut: da.Array, stored: da.Array) -> da.Array:
             (name, i, 0), _first, recut.dask[recut.name, i, 0], *before
         )
     meta = _dask.meta_of(recut)
-    return ours(da.Array(on_top(name, layer), name, recut.chunks, meta=meta))
+    A = ours(da.Array(on_top(name, layer), name, recut.chunks, meta=meta))
+    return with_grids_of(stored, A)
 
 
 def _first(block: Any, *checks: None) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import math
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -24,7 +24,7 @@ from dask_distspmm.io.hierarchy import Element
 from dask_distspmm.io.location import Location, damaged, naming_damage
 from dask_distspmm.io.sizes import MOST_GIVEN, Shape, check_entries, settled_shape
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.matrix import pattern_source
+from dask_distspmm.matrix import grids_reader
 from dask_distspmm.run.cluster.state import cluster_state
 
 #: The variables of the links, and the dimensions of the matrix.
@@ -146,18 +146,20 @@ def read_weights(
     token = tokenize(repr(file), shape, step, weight)
     source = Source(Rules(str(file), dtype), token, pieces, is_small=is_small)
     W = source.array(shape, chunks, square=False)
-    grids: Any = partial(_read_grids, file, classic, W.shape)
-    if is_small and sum(W.shape) < _FEW_CELLS:  # then W doesn't need the file again
-        grids = partial(tuple, grids())
-    W.dask.layers[W.name].grids = grids
+    return with_grids(W, partial(_read_grids, file, classic, W.shape), is_small)
+
+
+def with_grids(W: da.Array, read: Callable[[], Any], is_small: bool) -> da.Array:
+    if is_small and sum(W.shape) < _FEW_CELLS:  # then they don't need the file again
+        read = partial(tuple, read())
+    W.dask.layers[W.name].grids = read
     return W
 
 
 def grids_of(W: da.Array) -> tuple[Grid, Grid]:
     """The new grid and the old, if these weights come from a file that `read` opened."""
-    layer = W.dask.layers.get(pattern_source(W.dask, W.name))
-    grids = getattr(layer, "grids", None)
-    return grids() if grids else (Grid(), Grid())
+    read = grids_reader(W)
+    return read() if read else (Grid(), Grid())
 
 
 def _grid_shape(variables: Any, name: str) -> tuple[int, ...] | None:

@@ -24,8 +24,9 @@ from dask_distspmm.arrays.blockwise import as_matrix, checked_blocks
 from dask_distspmm.io.destination import replacing
 from dask_distspmm.io.in_use import check_unused, holding_sources
 from dask_distspmm.io.location import Location, Stored
-from dask_distspmm.io.manifest import Manifest, checksum, index_dtype
+from dask_distspmm.io.manifest import Manifest, checksum, index_dtype, write_grids
 from dask_distspmm.io.optional import ImportsOnArrival, require
+from dask_distspmm.io.weights import grids_of
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.plan.statistics import Footprint
@@ -50,9 +51,11 @@ def to_zarr(
     """Store a sparse matrix, so that `read` opens it at once and in the same chunks.
 
     The store is a zarr group in AnnData's CSR encoding, with the statistics that a
-    product is planned by. It appears at ``path`` only once it is complete. Blocks until
-    then; the matrix is computed once, a few blocks at a time. What a killed writer left
-    beside ``path`` is cleared first, and a store that it had moved aside is put back.
+    product is planned by, and the grids of regridding weights.
+
+    It appears at ``path`` only once it is complete. Blocks until then; the matrix is
+    computed once, a few blocks at a time. What a killed writer left beside ``path`` is
+    cleared first, and a store that it had moved aside is put back.
 
     Parameters
     ----------
@@ -87,7 +90,7 @@ def to_zarr(
     A = as_matrix(A, "to_zarr")
     dtype, token = computing_dtype(A.dtype), uuid.uuid4().hex
     source, blocks = checked_blocks(Operand.of(A))
-    place = Location.of(path, storage_options)
+    place, grids = Location.of(path, storage_options), grids_of(A)
     if overwrite:
         _check_spares_source(A, place)
     with replacing(place, overwrite) as folder:
@@ -104,6 +107,7 @@ def to_zarr(
         _create_arrays(root, manifest)
         run_all(f"to-zarr-copy-{token}", list(_copies(manifest, notes, folder, store)))
         manifest.write(root)
+        write_grids(root, grids)
         # Last, so that not even AnnData takes what a killed process left for a matrix.
         encoding = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0"}
         root.attrs.update({**encoding, "shape": list(manifest.shape)})

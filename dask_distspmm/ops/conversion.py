@@ -15,7 +15,7 @@ from dask_distspmm.arrays.blockwise import Form, adopted, dense, holds_sparse
 from dask_distspmm.arrays.recutting import in_form, in_whole_rows
 from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.checks import is_sparse
-from dask_distspmm.matrix import is_ours
+from dask_distspmm.matrix import is_ours, with_grids_of
 from dask_distspmm.run.loop import weighted
 from dask_distspmm.run.loop.share import Share
 from dask_distspmm.run.operands import Operand
@@ -60,7 +60,7 @@ def asarray(X: Any, *, kind: Any = None) -> da.Array:
         X = _backed(X.group)
     elif isinstance(X, np.ndarray) or (is_on_device(X) and not is_sparse(X)):
         X = da.asanyarray(X.view(np.ndarray) if isinstance(X, np.matrix) else X)
-    A = adopted(X, "asarray")
+    A = with_grids_of(X, adopted(X, "asarray"))
     if isinstance(X, da.Array) and {"h5py", "zarr"} & sys.modules.keys():
         from dask_distspmm.io.in_use import holding_sources  # loaded on demand
 
@@ -68,7 +68,7 @@ def asarray(X: Any, *, kind: Any = None) -> da.Array:
     if kind is None:
         return A
     form = Form.of(A)._replace(as_matrix=kind is scipy.sparse.csr_matrix)
-    return in_form(in_whole_rows(A), form)
+    return with_grids_of(A, in_form(in_whole_rows(A), form))
 
 
 def _backed(group: Any) -> da.Array:
@@ -107,7 +107,8 @@ def to_dense(A: Any) -> da.Array:
     looks_dense = isinstance(A, da.Array) and not holds_sparse(A)
     if looks_dense and not (A.ndim == 2 and Operand.of(A).may_hide_sparse_chunks()):
         return A
-    return dense(A if is_ours(A) and A.ndim == 1 else adopted(A, "to_dense"))
+    matrix = A if is_ours(A) and A.ndim == 1 else adopted(A, "to_dense")
+    return with_grids_of(A, dense(matrix))
 
 
 def map_entries(A: Any, f: Callable[..., Any], *, dtype: Any = None) -> Any:
@@ -142,7 +143,7 @@ def map_entries(A: Any, f: Callable[..., Any], *, dtype: Any = None) -> Any:
         raise TypeError(f"map_entries takes a function, not {type(f).__name__}")
     if isinstance(A, Share):
         return weighted.map_entries(A, f, dtype)
-    A = adopted(A, "map_entries")
+    A = with_grids_of(A, adopted(A, "map_entries"))
     if dtype is None:
         xp = namespace(Form.of(A).dense_meta(1))
         try:

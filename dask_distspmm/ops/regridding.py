@@ -53,8 +53,9 @@ def regrid(
         variables with only some of ``dims``. To regrid one of them, pass it alone.
     weights : path, sparse matrix, or Dask array of sparse chunks
         A row for each new cell and a column for each old one, as ESMF, xESMF, SCRIP and
-        CDO write them. What `read` gives knows its file's grids, as the path does.
-        `prepare` that if it serves many times.
+        CDO write them. What `read` gives knows its file's grids, as the path does, and
+        keeps them through elementwise operations and `to_zarr`. `prepare` that if it
+        serves many times.
     target : Dataset, DataArray or dict, optional
         The new grid: coordinates with the names in ``dims``, or else a latitude and a
         longitude, or else just those of the grid, slowest first. They may be

@@ -22,9 +22,11 @@ from dask.task_spec import Task
 
 from dask_distspmm.arrays.blockwise import as_matrix, checked_blocks
 from dask_distspmm.io.destination import replacing
+from dask_distspmm.io.in_use import check_unused, holding_sources
 from dask_distspmm.io.location import Location, Stored
-from dask_distspmm.io.manifest import Manifest, checksum, index_dtype
+from dask_distspmm.io.manifest import Manifest, checksum, index_dtype, write_grids
 from dask_distspmm.io.optional import ImportsOnArrival, require
+from dask_distspmm.io.weights import grids_of
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.plan.statistics import Footprint
@@ -49,9 +51,11 @@ def to_zarr(
     """Store a sparse matrix, so that `read` opens it at once and in the same chunks.
 
     The store is a zarr group in AnnData's CSR encoding, with the statistics that a
-    product is planned by. It appears at ``path`` only once it is complete. Blocks until
-    then; the matrix is computed once, a few blocks at a time. What a killed writer left
-    beside ``path`` is cleared first, and a store that it had moved aside is put back.
+    product is planned by, and the grids of regridding weights.
+
+    It appears at ``path`` only once it is complete. Blocks until then; the matrix is
+    computed once, a few blocks at a time. What a killed writer left beside ``path`` is
+    cleared first, and a store that it had moved aside is put back.
 
     Parameters
     ----------
@@ -60,7 +64,8 @@ def to_zarr(
     path : str or path
         On a file system that the workers share, or a URL that fsspec can write to.
     overwrite : bool
-        Whether to replace a store that is there, even the one that ``A`` is read from.
+        Whether to replace a store that is there, even the one that ``A`` is read from;
+        but not an HDF5 file, or a store with more than the matrix, that is still read.
     storage_options : dict, optional
         For the file system of a URL, such as credentials. They travel to the workers.
 
@@ -68,6 +73,8 @@ def to_zarr(
     ------
     OSError
         If the disk fills up. What was at ``path`` is then as it was.
+    ValueError
+        If ``path`` is inside a zarr group of version 2, or with consolidated metadata.
 
     Examples
     --------
@@ -83,7 +90,10 @@ def to_zarr(
     A = as_matrix(A, "to_zarr")
     dtype, token = computing_dtype(A.dtype), uuid.uuid4().hex
     source, blocks = checked_blocks(Operand.of(A))
-    with replacing(Location.of(path, storage_options), overwrite) as folder:
+    place, grids = Location.of(path, storage_options), grids_of(A)
+    if overwrite:
+        _check_spares_source(A, place)
+    with replacing(place, overwrite) as folder:
         store = folder / "new"
         folder.fs.pipe_file((folder / _MARK).path, b"")
         tasks = [
@@ -97,9 +107,20 @@ def to_zarr(
         _create_arrays(root, manifest)
         run_all(f"to-zarr-copy-{token}", list(_copies(manifest, notes, folder, store)))
         manifest.write(root)
+        write_grids(root, grids)
         # Last, so that not even AnnData takes what a killed process left for a matrix.
         encoding = {"encoding-type": "csr_matrix", "encoding-version": "0.1.0"}
         root.attrs.update({**encoding, "shape": list(manifest.shape)})
+
+
+def _check_spares_source(A: Any, place: Location) -> None:
+    held = holding_sources(A)
+    advice = (
+        f"to_zarr would replace all of {place} by the matrix alone, without any obs, "
+        "var or layers: choose another path"
+    )
+    check_unused(place, advice, may_be_the_matrix=True)
+    del held
 
 
 def _file(folder: Location, index: tuple[int, int], name: str) -> Location:

@@ -28,6 +28,8 @@ _PRIVATE_NAMES = (
     "dask.highlevelgraph:Layer.cull",
     "dask.local:start_state_from_dask",
     "dask.threaded:pools",
+    "distributed.client:Client._instances",
+    "distributed.scheduler:Scheduler.request_acquire_replicas",
     "distributed.scheduler:Scheduler.handle_worker_status_change",
     "distributed.scheduler:TaskState.add_dependency",
 )

@@ -68,6 +68,12 @@ class Search:
         self.A, self.space, self.budget, self.wanted = A, space, budget, wanted
         #: Whether Lanczos gets all of its restarts, and whether a run has not.
         self.is_patient = self.gave_up = False
+        # Collectives, so not `cached_property`: in Python 3.11, all ranks of a process
+        # would share its lock.
+        self._row_sizes = sizes = functools.cache(lambda: magnitudes.row_sizes(A))
+        self._magnitudes = functools.cache(
+            lambda: magnitudes.Magnitudes.of_share(A, sizes())
+        )
 
     def run(self) -> tuple[Pairs, str]:
         """With what to warn of, if anything."""
@@ -120,24 +126,16 @@ class Search:
 
     def _gives_up(self) -> bool:
         if not self.is_patient:
-            self.gave_up = self._magnitudes.largest > _DWARFED * self._modest
+            self.gave_up = self._magnitudes().largest > _DWARFED * self._modest
         return self.gave_up
-
-    @functools.cached_property
-    def _row_sizes(self) -> np.ndarray:
-        return magnitudes.row_sizes(self.A)
-
-    @functools.cached_property
-    def _magnitudes(self) -> magnitudes.Magnitudes:
-        return magnitudes.Magnitudes.of_share(self.A, self._row_sizes)
 
     @property
     def _modest(self) -> float:
-        return self._magnitudes.modest
+        return self._magnitudes().modest
 
     def _own_scales(self, pairs: Pairs) -> np.ndarray:
         """How large the numbers are that meet in each vector's product."""
-        met = self._weighted_norms(pairs.vectors, self._row_sizes)
+        met = self._weighted_norms(pairs.vectors, self._row_sizes())
         return np.maximum(met, np.maximum(abs(pairs.values), self._modest or 1))
 
     def _weighted_norms(self, vectors: Any, weights: np.ndarray) -> np.ndarray:
@@ -169,7 +167,7 @@ class Search:
         """With values that are found afresh from the vectors, which squares their error."""
         pairs, residuals = self._measured(pairs, locked)
         # Where huge terms cancel, the product's rounding may even fake a small residual.
-        terms = self._weighted_norms(pairs.vectors, self._row_sizes**0.5) ** 2
+        terms = self._weighted_norms(pairs.vectors, self._row_sizes() ** 0.5) ** 2
         residuals = np.maximum(
             residuals, rounding := np.finfo(self.space.dtype).eps * terms
         )
@@ -243,7 +241,7 @@ class Search:
             space,
             lambda X: (A @ X) * sign,
             sign * magnitudes.diagonal(A),
-            self._row_sizes,
+            self._row_sizes(),
             self._modest,
             count,
             below.vectors,

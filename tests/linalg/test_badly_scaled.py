@@ -4,6 +4,7 @@ import dask
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from distributed import Client
 
 import dask_distspmm as dsp
 from dask_distspmm.run.loop.share import Share
@@ -184,3 +185,16 @@ def test_rounding_in_single_precision_is_not_taken_for_asymmetry():
     A = sp.block_diag([blocks[0] * np.float32(1e7), blocks[1]], "csr")
     with pytest.warns(RuntimeWarning, match="too small beside the matrix's largest"):
         dsp.eigsh(A, 3, "SM")
+
+
+@pytest.mark.timeout(120)
+def test_every_remedy_works_on_ranks_that_share_a_process():
+    with Client(n_workers=2, processes=False, dashboard_address=None):
+        for rows in ([7, 90], EDGE):
+            A, every = pinned(GRID, rows, 1e16)
+            np.testing.assert_allclose(dsp.eigsh(A, 2, "SA")[0], every[:2], rtol=1e-8)
+            b = np.ones(240)
+            np.testing.assert_allclose(A @ dsp.cg(A, b, rtol=1e-8).compute(), b, 1e-4)
+        A, every = pinned(GRID, [7], 1e9)
+        values = dsp.svd(A.astype("f4"), 3)[1]
+        np.testing.assert_allclose(values, every[:-4:-1], rtol=2e-3)

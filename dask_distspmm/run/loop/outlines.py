@@ -18,8 +18,9 @@ from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.checks import is_pandas, is_sparse, is_tensor
 from dask_distspmm.run.loop.share import Cuts, tensors
 
-#: A checksum lays an array's bytes out in lines of so many.
-_LINE = 4096
+#: A checksum lays an array out in lines of so many 64-bit words. Their sums wrap around, so
+#: an even number of changed signs cancels; with a prime, no set of columns does so always.
+_LINE = 509
 
 
 class MixedRuns(RuntimeError):
@@ -132,10 +133,10 @@ def _fingerprint(x: Any) -> Hashable:
 def _checksum(x: Any) -> int:
     """Of the sums along and across its lines, so that little has to leave a device."""
     data = namespace(x).ascontiguousarray(x).reshape(-1).view("u1")
-    whole = len(data) - len(data) % _LINE
-    lines = data[:whole].view("u4").reshape(-1, _LINE // 4)
+    whole = len(data) - len(data) % (8 * _LINE)
+    lines = data[:whole].view("u8").reshape(-1, _LINE)
     total = 0
-    for part in (*(lines.sum(axis, dtype="u8") for axis in (0, 1)), data[whole:]):
+    for part in (*(lines.sum(axis) for axis in (0, 1)), data[whole:]):
         total = zlib.crc32(part.get() if is_on_device(part) else part, total)
     return total
 

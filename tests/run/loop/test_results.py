@@ -100,5 +100,6 @@ def test_a_fingerprint_tells_signs_orders_and_single_entries(backend, dtype):
     last = x.copy()
     last[-1, -1] += 1
     others = [-x, x[::-1], x[:, ::-1], np.roll(x, 1024, 0), last, x.reshape(4, -1)]
+    others += [x * np.array(signs, dtype) for signs in ([1, -1, 1, 1], [1, -1, 1, -1])]
     found = {_fingerprint(put(y)) for y in [x, np.asfortranarray(x), *others]}
     assert len(found) == 1 + len(others)

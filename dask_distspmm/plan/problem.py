@@ -69,7 +69,7 @@ class Problem:
     a_is_held: bool = False
     #: Whether workers hold them, and so keep on disk those that don't fit.
     a_is_on_workers: bool = False
-    #: Whether B is too, and whether that is the memory of the one process that computes.
+    #: Whether B's tiles exist already, and whether in the one process that computes.
     b_is_held: bool = False
     b_is_at_hand: bool = False
     #: Whether routes, once worked out, are kept for later products.

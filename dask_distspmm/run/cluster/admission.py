@@ -69,7 +69,7 @@ def _none_is_able(lacking: Mapping[str, str]) -> ImportError:
     )
 
 
-def _is_free(task: TaskState) -> bool:
+def is_unrestricted(task: TaskState) -> bool:
     return not (
         task.worker_restrictions or task.host_restrictions or task.resource_restrictions
     )
@@ -114,7 +114,7 @@ class AdmissionPlugin(SchedulerPlugin):
         if INSTALLER not in self.scheduler.worker_plugins and not self.installing:
             self.installing = asyncio.ensure_future(self._install())
         for task in tasks if self.installing else ():
-            if task.state == "released" and _is_free(task):
+            if task.state == "released" and is_unrestricted(task):
                 task.worker_restrictions = self.on_hold
 
     async def _install(self) -> None:
@@ -183,7 +183,7 @@ class AdmissionPlugin(SchedulerPlugin):
 
     def restrict(self, task: TaskState) -> bool:
         """Keep a task off the workers that lack the package, if it is free and ours."""
-        if not (self.lacking and _is_free(task) and _is_ours(task)):
+        if not (self.lacking and is_unrestricted(task) and _is_ours(task)):
             return False
         task.worker_restrictions = self.able
         return True

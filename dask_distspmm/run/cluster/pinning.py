@@ -18,7 +18,11 @@ from dask.task_spec import Task
 from dask.typing import Key
 from distributed import SchedulerPlugin, Status
 
-from dask_distspmm.run.cluster.admission import INSTALLER, AdmissionPlugin
+from dask_distspmm.run.cluster.admission import (
+    INSTALLER,
+    AdmissionPlugin,
+    is_unrestricted,
+)
 from dask_distspmm.run.cluster.names import (
     DIRECTORIES,
     KEEPER,
@@ -233,11 +237,7 @@ class PinningPlugin(SchedulerPlugin):
         for task, pin in pinned:
             if isinstance(task.worker_restrictions, _Restriction):
                 task.worker_restrictions = None
-            if (
-                task.worker_restrictions
-                or task.host_restrictions
-                or task.resource_restrictions
-            ):
+            if not is_unrestricted(task):
                 continue  # the user's word stands
             worker = self.scheduler.workers.get(self._now(pin.address) or "")
             if worker and worker.status != Status.closing_gracefully:

@@ -31,7 +31,7 @@ test-gpuless: $(VENV)/.test$(DASK) $(VENV)/.gpuless$(DASK)
 # The quick tier, with the lowest versions that pyproject.toml allows.
 test-lowest: .venv-lowest/.lowest
 	$(PYTEST:$(BIN)/%=.venv-lowest/bin/%) -m "not slow" \
-		--ignore dask_distspmm/run/loop/tensors.py $(ARGS)
+		--ignore dask_distspmm/runtime/spmd/tensors.py $(ARGS)
 
 .venv-lowest/.lowest: pyproject.toml .ci/lowest.py
 	$(PYTHON) -m venv $(@D)

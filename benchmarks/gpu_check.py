@@ -26,17 +26,26 @@ from benchmarks.manual import code_of
 ROOT = Path(__file__).parents[1]
 SUITE_SECONDS, EXAMPLE_SECONDS, KERNEL_SECONDS, CLUSTER_SECONDS = 260, 45, 140, 80
 PRODUCTS = [
-    f"tests/test_{name}.py" for name in ("product", "preparation", "properties")
+    f"tests/array/test_{name}.py" for name in ("matmul", "prepare", "properties")
 ]
-ON_A_CLUSTER = [*PRODUCTS, "tests/test_real_matrices.py", "-k", "distributed or real_m"]
-KERNELS, SENDING = "tests/kernels/test_cuda.py", "tests/cuda/test_serialization.py"
+ON_A_CLUSTER = [
+    *PRODUCTS,
+    "tests/array/test_real_matrices.py",
+    "-k",
+    "distributed or real_m",
+]
+KERNELS, SENDING = (
+    "tests/kernels/cuda/test_kernels.py",
+    "tests/kernels/cuda/test_serialization.py",
+)
 LEARNING = [
-    *("tests/kernels/test_edges.py", "tests/run/loop/test_weighted.py"),
-    *(f"tests/test_{name}.py" for name in ("reductions", "attention", "updating")),
-    "tests/cuda/test_tensors.py",
+    *("tests/kernels/test_edges.py", "tests/runtime/spmd/test_weighted.py"),
+    *("tests/array/test_reduce.py", "tests/nn/test_attention.py"),
+    "tests/array/test_update.py",
+    "tests/kernels/cuda/test_tensors.py",
 ]
 EXCHANGE = [
-    *(f"tests/run/loop/test_{name}.py" for name in ("spmd", "weighted")),
+    *(f"tests/runtime/spmd/test_{name}.py" for name in ("spmd", "weighted")),
     *("tests/linalg/test_backends.py", *LEARNING[2:], "-k", "distributed"),
 ]
 #: The line whose cluster is timed, once the others are done.
@@ -45,15 +54,15 @@ TIMED = "2 workers, loops and learning"
 SUITES: dict[str, tuple[int, str, list[str]]] = {
     "kernels": (0, "", [KERNELS, "-k", "not more_dense_columns"]),
     "1,048,584 dense columns": (0, "", [KERNELS, "-k", "more_dense_columns"]),
-    "moves and errors": (0, "", ["tests/cuda/test_devices.py"]),
+    "moves and errors": (0, "", ["tests/kernels/cuda/test_devices.py"]),
     "sending and spilling": (0, "", [SENDING]),
     "no cluster": (
         0,
         "",
-        [*PRODUCTS, "tests/test_optimization.py", "-k", "not distrib"],
+        [*PRODUCTS, "tests/array/test_optimize.py", "-k", "not distrib"],
     ),
     "learning": (0, "", [*LEARNING, "-k", "not distributed"]),
-    "every schedule": (0, "", ["tests/test_options.py"]),
+    "every schedule": (0, "", ["tests/runtime/test_options.py"]),
     "1 worker": (1, "tcp", ON_A_CLUSTER),
     TIMED: (2, "tcp", EXCHANGE),
     "3 workers, TCP": (3, "tcp", ON_A_CLUSTER),

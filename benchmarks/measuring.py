@@ -29,12 +29,12 @@ from benchmarks.products import (
     two_workers,
 )
 from benchmarks.timing import operand
-from dask_distspmm.run import layer
-from dask_distspmm.run.exchange import Fetcher
-from dask_distspmm.run.loop.mailboxes import Mailbox
-from dask_distspmm.run.loop.stopwatch import Stopwatch
-from dask_distspmm.run.reports.plugin import ReportsPlugin
-from dask_distspmm.run.reports.workers import WatchingPlugin
+from dask_distspmm.comm.pull import Fetcher
+from dask_distspmm.diagnostics.reports.plugin import ReportsPlugin
+from dask_distspmm.diagnostics.reports.workers import WatchingPlugin
+from dask_distspmm.runtime import layer
+from dask_distspmm.runtime.spmd.mailboxes import Mailbox
+from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
 #: Seconds that this process has spent on measuring, call by call.
 _spent: list[float] = []

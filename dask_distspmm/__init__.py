@@ -5,7 +5,7 @@ Once this package is imported, ``da.matmul``, ``@``, ``da.dot``, ``da.tensordot`
 arrays that it makes.
 """
 
-from dask_distspmm import _supported  # noqa: F401
+from dask_distspmm.compat import supported  # noqa: F401
 
 # isort: split
 import importlib as _importlib
@@ -14,45 +14,45 @@ import typing as _typing
 import dask.array as _da
 import distributed as _distributed
 
-from dask_distspmm import _dask
-from dask_distspmm import api as _api
-from dask_distspmm import matrix as _matrix
-from dask_distspmm.api import matmul
-from dask_distspmm.arrays import dispatch as _dispatch
-from dask_distspmm.creation import from_scipy
-from dask_distspmm.dashboard import plugin as _dashboard
-from dask_distspmm.linalg.conjugate import cg
+from dask_distspmm.array import dispatch as _dispatch
+from dask_distspmm.array import matmul as _api
+from dask_distspmm.array.conversion import asarray, map_entries, to_dense
+from dask_distspmm.array.creation import from_scipy
+from dask_distspmm.array.devices import to_cpu, to_gpu
+from dask_distspmm.array.matmul import matmul
+from dask_distspmm.array.optimize import optimize
+from dask_distspmm.array.place import place
+from dask_distspmm.array.prepare import prepare
+from dask_distspmm.array.reorder import reorder
+from dask_distspmm.array.spmd import spmd
+from dask_distspmm.array.update import update
+from dask_distspmm.compat import dask_private
+from dask_distspmm.diagnostics.calibration import calibrate
+from dask_distspmm.diagnostics.dashboard import plugin as _dashboard
+from dask_distspmm.diagnostics.inspection import plan, reports
+from dask_distspmm.diagnostics.reports.report import Report
+from dask_distspmm.grids.regrid import regrid
+from dask_distspmm.io import save_hooks as _saving
+from dask_distspmm.linalg.cg import cg
 from dask_distspmm.linalg.decomposition import svd
 from dask_distspmm.linalg.eigen import eigsh
 from dask_distspmm.linalg.operators import aslinearoperator
 from dask_distspmm.linalg.reductions import mean, sum
 from dask_distspmm.linalg.scaling import scale
-from dask_distspmm.ops import saving as _saving
-from dask_distspmm.ops.attention import sddmm, softmax
-from dask_distspmm.ops.calibration import calibrate
-from dask_distspmm.ops.conversion import asarray, map_entries, to_dense
-from dask_distspmm.ops.devices import to_cpu, to_gpu
-from dask_distspmm.ops.inspection import plan, reports
-from dask_distspmm.ops.looping import spmd
-from dask_distspmm.ops.optimization import optimize
-from dask_distspmm.ops.placing import place
-from dask_distspmm.ops.preparation import prepare
-from dask_distspmm.ops.regridding import regrid
-from dask_distspmm.ops.reordering import reorder
-from dask_distspmm.ops.updating import update
+from dask_distspmm.nn.attention import sddmm, softmax
 from dask_distspmm.plan.plan import Plan
-from dask_distspmm.run import options as _options
-from dask_distspmm.run import spilling as _spilling
-from dask_distspmm.run.cluster import plugins as _plugins
-from dask_distspmm.run.cluster import serialization as _serialization
-from dask_distspmm.run.cluster import sizes as _sizes
-from dask_distspmm.run.cluster.topology import Topology
-from dask_distspmm.run.reports.report import Report
+from dask_distspmm.runtime import matrix as _matrix
+from dask_distspmm.runtime import options as _options
+from dask_distspmm.runtime import spill as _spilling
+from dask_distspmm.runtime.cluster import plugins as _plugins
+from dask_distspmm.runtime.cluster import serialization as _serialization
+from dask_distspmm.runtime.cluster import sizes as _sizes
+from dask_distspmm.runtime.cluster.topology import Topology
 
 if _typing.TYPE_CHECKING:
-    from dask_distspmm.io.reading import read
+    from dask_distspmm.io.read import read
     from dask_distspmm.io.tables import from_edges
-    from dask_distspmm.io.writing import to_zarr
+    from dask_distspmm.io.write import to_zarr
 
 __all__ = [
     "Plan",
@@ -91,7 +91,7 @@ __all__ = [
 __version__ = "0.1.0"
 
 #: What is imported when it is first used, and from which module of `io`.
-_ON_DEMAND = {"read": "reading", "from_edges": "tables", "to_zarr": "writing"}
+_ON_DEMAND = {"read": "read", "from_edges": "tables", "to_zarr": "write"}
 
 if not _typing.TYPE_CHECKING:  # which would take any name for one of ours
 
@@ -106,7 +106,7 @@ if not _typing.TYPE_CHECKING:  # which would take any name for one of ours
         return sorted({*globals(), *_ON_DEMAND})
 
 
-_dask.divert(
+dask_private.divert(
     {
         _da.matmul: _api.on_matmul,
         _da.tensordot: _api.on_tensordot,
@@ -120,11 +120,11 @@ _sizes.register_sizes()
 _serialization.register_device_types()
 _plugins.PLUGINS.append(_dashboard.DashboardPlugin)
 _dispatch.add_methods()
-_dask.cull_exactly()
-_dask.watch_arrays(_dispatch.on_array, _saving.teach_anndata)
-_dask.watch_persist(_matrix.on_persist)
-_dask.watch_local_runs(_spilling.results_for)
-_dask.watch_clients(_plugins.greet)
+dask_private.cull_exactly()
+dask_private.watch_arrays(_dispatch.on_array, _saving.teach_anndata)
+dask_private.watch_persist(_matrix.on_persist)
+dask_private.watch_local_runs(_spilling.results_for)
+dask_private.watch_clients(_plugins.greet)
 
 
 async def dask_setup(server: object) -> None:

@@ -19,13 +19,13 @@ from dask.task_spec import Task
 from distributed import Client, LocalCluster, progress
 
 import dask_distspmm as dsp
-from dask_distspmm.arrays.blockwise import checked_blocks
+from dask_distspmm.array.blockwise import checked_blocks
 from dask_distspmm.io.dense import on_disk, read_dense, storing
 from dask_distspmm.io.destination import check_free, replacing
 from dask_distspmm.io.formats import NAMED, identify
 from dask_distspmm.io.location import Location
-from dask_distspmm.run.operands import Operand
-from dask_distspmm.run.stacking import run_all
+from dask_distspmm.runtime.graphs import run_all
+from dask_distspmm.runtime.operands import Operand
 
 _COUNT = click.IntRange(min=1)
 #: How long a cluster may take to get its first worker, in seconds.

@@ -12,7 +12,7 @@ from distributed import wait
 
 import dask_distspmm as dsp
 from dask_distspmm.kernels.backends import is_on_device
-from dask_distspmm.run.cluster.pinning import pin_of
+from dask_distspmm.runtime.cluster.pins import pin_of
 from tests import backends
 
 FORMATS = {

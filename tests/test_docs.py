@@ -57,7 +57,7 @@ def test_the_gcn_learns_as_one_process_of_pytorch_does(tmp_path):
     assert expected[-1] < expected[0] / 3
 
 
-# gpu.md's code is run by tests/cuda, and by `make gpu-check`.
+# gpu.md's code is run by tests/kernels/cuda, and by `make gpu-check`.
 @pytest.mark.parametrize(
     "page",
     [p for p in PAGES if code_of(p) and p.name != "gpu.md"],

@@ -51,7 +51,7 @@ def imports():
 
 def test_there_is_no_cycle():
     graph = imports()
-    assert "run.graph" in graph["api"]
+    assert "runtime.lazy.graph" in graph["array.matmul"]
     TopologicalSorter(graph).prepare()
 
 
@@ -76,7 +76,7 @@ by_dask = set(sys.modules)
 import dask_distspmm as dsp
 
 def loaded():
-    heavy = ["bokeh", "dask_distspmm.io.reading", "llvmlite", "numba", "pyarrow", "torch"]
+    heavy = ["bokeh", "dask_distspmm.io.read", "llvmlite", "numba", "pyarrow", "torch"]
     return [name for name in heavy if name in sys.modules.keys() - by_dask]
 
 assert loaded() == [], loaded()
@@ -86,6 +86,6 @@ with Client(processes=False, n_workers=2, dashboard_address=None):
     dsp.matmul(A, A @ np.ones((300, 3)), topology=dsp.Topology(2, 1)).compute()
 assert "llvmlite" in loaded() and "numba" not in loaded()
 from dask_distspmm import *
-assert "dask_distspmm.io.reading" in loaded() and read is dsp.read
+assert "dask_distspmm.io.read" in loaded() and read is dsp.read
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -11,7 +11,7 @@ import scipy.sparse
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
-from dask_distspmm.creation import block_lengths
+from dask_distspmm.array.creation import block_lengths
 from dask_distspmm.io import absent
 from dask_distspmm.io.compressed import read_compressed
 from dask_distspmm.io.hierarchy import Element
@@ -20,8 +20,8 @@ from dask_distspmm.io.location import Location, damaged
 from dask_distspmm.io.sizes import Shape, check_entries, settled_shape, spans
 from dask_distspmm.io.store import is_store, open_store, verified
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.matrix import ours
-from dask_distspmm.run.stacking import on_top
+from dask_distspmm.runtime.graphs import on_top
+from dask_distspmm.runtime.matrix import ours
 
 _TOP = ("X", "raw/X", "raw.X", "matrix")
 _GROUPS = ("layers", "obsp", "varp", "obsm", "varm")

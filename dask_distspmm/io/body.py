@@ -16,7 +16,7 @@ from dask_distspmm.io import entries
 from dask_distspmm.io.entries import Entries, Rules, Source, Summary
 from dask_distspmm.io.records import Layout
 from dask_distspmm.io.text import Text
-from dask_distspmm.run.cluster.state import cluster_state
+from dask_distspmm.runtime.cluster.state import cluster_state
 
 _GLIMPSES, _GLIMPSE_BYTES = 2048, 256
 

@@ -11,15 +11,15 @@ import scipy.sparse
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
-from dask_distspmm.creation import Profile, block_lengths
+from dask_distspmm.array.creation import Profile, block_lengths
 from dask_distspmm.io import absent
 from dask_distspmm.io.location import damaged
 from dask_distspmm.io.sizes import Shape, check_entries, check_rows, spans
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.matrix import ours
 from dask_distspmm.plan.statistics import sample_profile
-from dask_distspmm.run.stacking import on_top
+from dask_distspmm.runtime.graphs import on_top
+from dask_distspmm.runtime.matrix import ours
 
 _POINTERS_AT_A_TIME = 1 << 22
 

@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil  # type: ignore[import-untyped]
 
 from dask_distspmm.io.location import Location
-from dask_distspmm.run.resources import naming_a_full_disk
+from dask_distspmm.runtime.resources import naming_a_full_disk
 
 #: After so many seconds, a writer on another host is taken for dead.
 _LONGEST_WRITE = 7 * 24 * 3600

@@ -30,15 +30,20 @@ from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 from distributed.system import MEMORY_LIMIT
 
-from dask_distspmm.creation import TALLEST_BLOCK, Profile, block_lengths, from_scipy
+from dask_distspmm.array.creation import (
+    TALLEST_BLOCK,
+    Profile,
+    block_lengths,
+    from_scipy,
+)
 from dask_distspmm.io.manifest import index_dtype
 from dask_distspmm.io.sizes import Shape, check_rows, settled_shape, spans
-from dask_distspmm.matrix import ours
 from dask_distspmm.plan.memory import usable
-from dask_distspmm.run.cluster.pinning import pinned_task
-from dask_distspmm.run.cluster.state import ClusterState, cluster_state
-from dask_distspmm.run.operands import Operand
-from dask_distspmm.run.stacking import on_top, run_all
+from dask_distspmm.runtime.cluster.pins import pinned_task
+from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
+from dask_distspmm.runtime.graphs import on_top, run_all
+from dask_distspmm.runtime.matrix import ours
+from dask_distspmm.runtime.operands import Operand
 
 #: A source of fewer bytes is read at once.
 SMALL_BYTES = 4 << 20

@@ -37,8 +37,8 @@ from distributed import Client
 from distributed.protocol.pickle import dumps
 from fsspec import AbstractFileSystem
 
-from dask_distspmm import _dask
-from dask_distspmm.arrays.blockwise import mapped
+from dask_distspmm.array.blockwise import mapped
+from dask_distspmm.compat import dask_private
 from dask_distspmm.io.location import Location
 from dask_distspmm.io.optional import require
 
@@ -130,7 +130,7 @@ def _hold(place: Location, library: str | None = None) -> _Hold | None:
 
 def holding_sources(A: da.Array) -> da.Array:
     """The same array, which keeps the HDF5 files and zarr stores in its graph."""
-    graph, holds, nodes = _dask.graph_of(A), {}, dict[int, Any]()
+    graph, holds, nodes = dask_private.graph_of(A), {}, dict[int, Any]()
     names, seen = list(A.__dask_layers__()), set()
     while names:
         name = names.pop()
@@ -147,7 +147,7 @@ def holding_sources(A: da.Array) -> da.Array:
     if not holds:
         return A
     call = _Holding(tuple(holds[mark] for mark in sorted(holds)))
-    return mapped(_HOLDING, call, _dask.meta_of(A), A)
+    return mapped(_HOLDING, call, dask_private.meta_of(A), A)
 
 
 @dataclass(frozen=True, eq=False)

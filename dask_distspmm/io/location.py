@@ -13,7 +13,7 @@ from typing import IO, Any
 import fsspec
 import numpy as np
 
-from dask_distspmm.io.retrying import (
+from dask_distspmm.io.retry import (
     SECRETS,
     RetryingFileSystem,
     Unreachable,

@@ -25,7 +25,7 @@ from dask_distspmm.io.formats import PARQUET_SUFFIXES
 from dask_distspmm.io.location import Location, naming_damage
 from dask_distspmm.io.sizes import Shape, check_entries
 from dask_distspmm.io.tables import Columns
-from dask_distspmm.run.cluster.state import cluster_state
+from dask_distspmm.runtime.cluster.state import cluster_state
 
 #: Spark's and Hadoop's rule for what isn't data. A partition's key may begin with _.
 _HIDDEN = re.compile(r"(^|/)(\.|_[^=/]*(/|$))")

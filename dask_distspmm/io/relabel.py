@@ -22,8 +22,8 @@ from dask.tokenize import tokenize
 from tlz import partition_all
 
 from dask_distspmm.io.entries import Entries, Source
-from dask_distspmm.run.operands import Operand
-from dask_distspmm.run.stacking import on_top
+from dask_distspmm.runtime.graphs import on_top
+from dask_distspmm.runtime.operands import Operand
 
 _MERGED_AT_A_TIME = 8
 #: More ids than this are found again whenever the matrix is computed.

@@ -17,7 +17,7 @@ import scipy.sparse
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
-from dask_distspmm import _dask
+from dask_distspmm.compat import dask_private
 from dask_distspmm.io.hierarchy import Element
 from dask_distspmm.io.location import Location, check_reached, damaged
 from dask_distspmm.io.manifest import (
@@ -32,8 +32,8 @@ from dask_distspmm.io.optional import ImportsOnArrival, require
 from dask_distspmm.io.sizes import spans
 from dask_distspmm.io.weights import Grid, with_grids
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.matrix import Matrix, MatrixLayer, ours, with_grids_of
-from dask_distspmm.run.stacking import on_top
+from dask_distspmm.runtime.graphs import on_top
+from dask_distspmm.runtime.matrix import Matrix, MatrixLayer, ours, with_grids_of
 
 #: Entries read at a time for a block that shares its rows with others.
 _WINDOW = 1 << 22
@@ -98,7 +98,7 @@ def verified(recut: da.Array, stored: da.Array) -> da.Array:
         layer[name, i, 0] = Task(
             (name, i, 0), _first, recut.dask[recut.name, i, 0], *before
         )
-    meta = _dask.meta_of(recut)
+    meta = dask_private.meta_of(recut)
     A = ours(da.Array(on_top(name, layer), name, recut.chunks, meta=meta))
     return with_grids_of(stored, A)
 

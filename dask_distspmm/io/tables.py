@@ -12,14 +12,14 @@ import numpy as np
 from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 
-from dask_distspmm.creation import check_chunks
+from dask_distspmm.array.creation import check_chunks
 from dask_distspmm.io.dialect import LINES_LOOKED_AT
 from dask_distspmm.io.edges import RELABEL, EdgeOptions
 from dask_distspmm.io.entries import Entries, Rules, Source
 from dask_distspmm.io.sizes import MOST_GIVEN, Shape, given_shape
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.run.operands import Operand
-from dask_distspmm.run.stacking import on_top
+from dask_distspmm.runtime.graphs import on_top
+from dask_distspmm.runtime.operands import Operand
 
 
 def from_edges(

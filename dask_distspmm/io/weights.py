@@ -24,8 +24,8 @@ from dask_distspmm.io.hierarchy import Element
 from dask_distspmm.io.location import Location, damaged, naming_damage
 from dask_distspmm.io.sizes import MOST_GIVEN, Shape, check_entries, settled_shape
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.matrix import grids_reader
-from dask_distspmm.run.cluster.state import cluster_state
+from dask_distspmm.runtime.cluster.state import cluster_state
+from dask_distspmm.runtime.matrix import grids_reader
 
 #: The variables of the links, and the dimensions of the matrix.
 _CONVENTIONS = {

@@ -25,7 +25,7 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels.processor import CACHE_LINE, HUGE_PAGE
-from dask_distspmm.kernels.segments import Segment
+from dask_distspmm.kernels.shared_memory import Segment
 
 #: The C library does well enough below this size.
 _LEAST_BYTES = 1 << 20

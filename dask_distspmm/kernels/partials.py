@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.reducing import UFUNCS, identity
+from dask_distspmm.kernels.reductions import UFUNCS, identity
 
 
 class Partial(NamedTuple):

@@ -10,12 +10,12 @@ import dask.array as da
 import numpy as np
 from distributed import futures_of
 
+from dask_distspmm.array.loop_memory import Needs, rank_room, refusal
+from dask_distspmm.array.spmd import room_of
 from dask_distspmm.linalg.spaces import precise
-from dask_distspmm.ops.loop_memory import Needs, rank_room, refusal
-from dask_distspmm.ops.looping import room_of
-from dask_distspmm.run.cluster.state import ClusterState, current_client
-from dask_distspmm.run.loop.share import Share, context_of
-from dask_distspmm.run.resources import configured_memory, host_limit
+from dask_distspmm.runtime.cluster.state import ClusterState, current_client
+from dask_distspmm.runtime.resources import configured_memory, host_limit
+from dask_distspmm.runtime.spmd.share import Share, context_of
 
 #: Copies of the projection that finding its eigenvectors takes; and more for each rank.
 _PROJECTIONS, _PROJECTIONS_PER_RANK = 7, 2

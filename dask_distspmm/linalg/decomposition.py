@@ -14,20 +14,20 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_distspmm import _dask
-from dask_distspmm.arrays.blockwise import adopted, as_matrix, check_sizes
+from dask_distspmm.array.blockwise import adopted, as_matrix, check_sizes
+from dask_distspmm.array.loop_memory import Needs
+from dask_distspmm.array.spmd import room_in_a_loop, room_of, run_loop
+from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.backends import backend, is_on_device, namespace
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.linalg.budget import ClientBudget, Holding, RankBudget
-from dask_distspmm.linalg.centring import Centred, CentredShare, on_host
+from dask_distspmm.linalg.centred import Centred, CentredShare, on_host
 from dask_distspmm.linalg.magnitudes import Magnitudes
 from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.linalg.singular import Found, Search, Wanted, shapes
 from dask_distspmm.linalg.spaces import Space, precise
-from dask_distspmm.ops.loop_memory import Needs
-from dask_distspmm.ops.looping import room_in_a_loop, room_of, run_loop
-from dask_distspmm.run.loop.progress import Progress
-from dask_distspmm.run.loop.share import Share
+from dask_distspmm.runtime.spmd.progress import Progress
+from dask_distspmm.runtime.spmd.share import Share
 
 #: Copies of the shorter side's k vectors that the client makes on the way to the factors.
 _CLIENT_COPIES = 5
@@ -113,7 +113,7 @@ def svd(
     U = (matrix.T if is_wide else matrix).times((V * inverses).astype(working))
     U = _completed(U, int(np.count_nonzero(values))).astype(dtype)
     small = [values.astype(np.finfo(dtype).dtype), V.conj().T.astype(dtype)]
-    if is_on_device(_dask.meta_of(U)):
+    if is_on_device(dask_private.meta_of(U)):
         small = [backend(True).to_device(x) for x in small]
     s, Vt = (da.from_array(x, chunks=-1, asarray=False) for x in small)
     return (Vt.T, s, U.T) if is_wide else (U, s, Vt)
@@ -185,7 +185,7 @@ def _completed(U: da.Array, rank: int) -> da.Array:
         return U
     top = np.linalg.qr(on_host(U[:k])[0][:, :rank], "complete")[0].astype(U.dtype)
     top[:, :rank] = 0
-    return U.map_blocks(_plus_top_rows, top, meta=_dask.meta_of(U))
+    return U.map_blocks(_plus_top_rows, top, meta=dask_private.meta_of(U))
 
 
 def _plus_top_rows(chunk: Any, top: np.ndarray, block_info: Any = None) -> Any:

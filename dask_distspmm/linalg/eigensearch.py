@@ -30,7 +30,7 @@ from dask_distspmm.linalg.eigenpairs import (
     wanted_pairs,
 )
 from dask_distspmm.linalg.spaces import Space, precise
-from dask_distspmm.run.loop.share import Share
+from dask_distspmm.runtime.spmd.share import Share
 
 #: Of the values: the residual that is put down to the rounding of A's own entries.
 _SLACK = 1e-5

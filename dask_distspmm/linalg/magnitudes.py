@@ -13,11 +13,11 @@ import dask.array as da
 import numpy as np
 from dask.task_spec import Task
 
-from dask_distspmm.arrays.blockwise import checked_blocks
+from dask_distspmm.array.blockwise import checked_blocks
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.run.loop.share import Share, context_of
-from dask_distspmm.run.operands import Operand
-from dask_distspmm.run.stacking import run_all
+from dask_distspmm.runtime.graphs import run_all
+from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.spmd.share import Share, context_of
 
 #: The binary exponents of float64 lie within this of 0.
 _EXPONENTS = 1075

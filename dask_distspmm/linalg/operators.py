@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.arrays.blockwise import as_matrix, check_sizes
+from dask_distspmm.array.blockwise import as_matrix, check_sizes
+from dask_distspmm.array.loop_memory import Needs, refusal
+from dask_distspmm.array.spmd import room_in_a_loop, room_of, shared_out
 from dask_distspmm.linalg.budget import TASK_COPIES
-from dask_distspmm.linalg.centring import Centred, CentredShare, on_host
+from dask_distspmm.linalg.centred import Centred, CentredShare, on_host
 from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.linalg.spaces import precise
-from dask_distspmm.ops.loop_memory import Needs, refusal
-from dask_distspmm.ops.looping import room_in_a_loop, room_of, shared_out
-from dask_distspmm.run.loop.serving import OpenLoop
-from dask_distspmm.run.loop.share import Share
+from dask_distspmm.runtime.spmd.open_loop import OpenLoop
+from dask_distspmm.runtime.spmd.share import Share
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator

@@ -7,8 +7,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.arrays.blockwise import adopted
-from dask_distspmm.arrays.reductions import total
+from dask_distspmm.array.blockwise import adopted
+from dask_distspmm.array.reductions import total
 
 
 def sum(A: Any, axis: Any = None, *, keepdims: bool = False) -> da.Array:

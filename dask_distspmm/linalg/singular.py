@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_distspmm.linalg.budget import Budget, Holding
-from dask_distspmm.linalg.centring import Centred, CentredShare
+from dask_distspmm.linalg.centred import Centred, CentredShare
 from dask_distspmm.linalg.lanczos import Lanczos, Ritz, gaps, layer
 from dask_distspmm.linalg.magnitudes import Magnitudes
 from dask_distspmm.linalg.spaces import Space, precise

@@ -9,9 +9,9 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.arrays.blockwise import as_matrix, check_sizes
+from dask_distspmm.array.blockwise import as_matrix, check_sizes
 from dask_distspmm.kernels.backends import backend, is_on_device, namespace
-from dask_distspmm.run.loop.share import Share, context_of
+from dask_distspmm.runtime.spmd.share import Share, context_of
 
 #: Of A's norm. A matrix that was scaled in float32 is about a hundredth of this.
 _MOST_ASYMMETRY = 1e-5

@@ -18,10 +18,10 @@ import zarr
 from distributed import get_client
 
 import dask_distspmm as dsp
-from dask_distspmm.io import store, writing
+from dask_distspmm.io import store, write
 from dask_distspmm.io.dense import read_dense
 from dask_distspmm.io.location import Location
-from dask_distspmm.run.operands import Operand
+from dask_distspmm.runtime.operands import Operand
 from tests.helpers import assert_product, chunked, dense, matrix, unknown_rows
 from tests.io.helpers import assert_same, gathered
 
@@ -30,8 +30,8 @@ M = matrix(23, 17)
 
 @pytest.fixture(autouse=True)
 def tiny_chunks(monkeypatch):
-    monkeypatch.setattr(writing, "_SHORTEST_CHUNK", 16)
-    monkeypatch.setattr(writing, "_SPAN", 32)
+    monkeypatch.setattr(write, "_SHORTEST_CHUNK", 16)
+    monkeypatch.setattr(write, "_SPAN", 32)
     monkeypatch.setattr(store, "_WINDOW", 25)
 
 
@@ -81,10 +81,10 @@ def test_columns_and_entries_past_32_bits(path, monkeypatch):
     assert gathered(dsp.read(path)).indices.tolist() == [2**33, 5]
 
     # A block row that lies below 2**32 entries, whose chunks are simply not there.
-    block_row = writing._BlockRow(
+    block_row = write._BlockRow(
         at := Location.of(path), 0, 1, 1, 2**32, (), wide.dtype, {}
     )
-    writing._copy_pointers(at, 0, [(block_row, 0, 2)])
+    write._copy_pointers(at, 0, [(block_row, 0, 2)])
     root = zarr.open_group(path)
     root["indptr"][2] = 2**32 + 1
     for name, value in (("indices", 5), ("data", 2)):

@@ -158,7 +158,7 @@ def test_a_failure_while_copying_leaves_the_old_store(memory, monkeypatch, faili
         copy(fs, source, target, **options)
 
     monkeypatch.setattr(type(memory), "cp_file", flaky)
-    monkeypatch.setattr("dask_distspmm.io.retrying.DELAYS", (0,))
+    monkeypatch.setattr("dask_distspmm.io.retry.DELAYS", (0,))
     with pytest.raises(ConnectionError):
         dsp.to_zarr(2 * M, url, overwrite=True)
     assert_same(dsp.read(url), M)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block, to_block
-from dask_distspmm.kernels.cpu import filtering, long_rows, product, tuning
+from dask_distspmm.kernels.cpu import filters, long_rows, spmm, tuning
 from dask_distspmm.kernels.processor import Caches
 from dask_distspmm.kernels.rows import Layout, Rows
 from tests.helpers import assert_close, dense, matrix
@@ -96,11 +96,11 @@ def starting_at(byte, X):
 
 
 def test_tuning_changes_no_bit(monkeypatch, tiny_caches):
-    M, seen, tuned = uneven(), [], product.tuned
+    M, seen, tuned = uneven(), [], spmm.tuned
     operands = [dense((300, n), "f4") for n in (1, 3, 8, 16, 32, 50, 64, 128, 256, 272)]
     plain = [multiply(M, Rows.of(starting_at(0, X))) for X in operands]
     tiny_caches()
-    monkeypatch.setattr(product, "tuned", lambda *a: seen.append(tuned(*a)) or seen[-1])
+    monkeypatch.setattr(spmm, "tuned", lambda *a: seen.append(tuned(*a)) or seen[-1])
     for (X, expected), b, c in itertools.product(
         zip(operands, plain, strict=True), [0, 4, 16, 48, 61], [0, 4]
     ):
@@ -265,14 +265,14 @@ def test_a_step_of_a_batch_takes_only_its_own_nonzeros(index, keep):
     for span in rows.spans:
         held[slice(*span)] = True
     held, X = held[offset:][:4000], X[offset:][:4000]
-    assert filtering.filtered(block, offset, rows.spans).nnz < M.nnz / 8
+    assert filters.filtered(block, offset, rows.spans).nnz < M.nnz / 8
     out = np.full((900, 5), np.nan, "f4")
     assert cpu.multiply(block, offset, rows, out, accumulate=False) == M[:, held].nnz
     assert_close(out, M[:, held] @ X[held])
 
 
 def test_filtering_gives_up_when_its_sample_misleads():
-    indices = np.zeros(filtering.LEAST_NONZEROS, "i4")
+    indices = np.zeros(filters.LEAST_NONZEROS, "i4")
     indices[::256] = 1
     block = Block.of(np.array([0, len(indices)]), indices, indices + 1.0, (1, 2))
-    assert filtering.filtered(block, 0, [(0, 1)]) is block
+    assert filters.filtered(block, 0, [(0, 1)]) is block

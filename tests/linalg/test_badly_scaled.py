@@ -7,7 +7,7 @@ import scipy.sparse as sp
 from distributed import Client
 
 import dask_distspmm as dsp
-from dask_distspmm.run.loop.share import Share
+from dask_distspmm.runtime.spmd.share import Share
 from tests.helpers import chunked, dense, get, laplacian, lazily, matrix
 
 pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")

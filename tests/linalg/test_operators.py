@@ -6,7 +6,7 @@ import scipy.sparse as sp
 import scipy.sparse.linalg as sla
 
 import dask_distspmm as dsp
-from dask_distspmm.run.loop import serving
+from dask_distspmm.runtime.spmd import open_loop
 from tests.helpers import assert_close, chunked, dense, lazily, matrix
 from tests.waiting import until
 
@@ -69,7 +69,7 @@ def test_the_loop_closes_when_idle_or_dropped(client, monkeypatch):
     M, x = matrix(9, 9), dense(9)
     operator = dsp.aslinearoperator(dsp.prepare(M))
     with monkeypatch.context() as patch:
-        patch.setattr(serving, "IDLE_SECONDS", 0.2)
+        patch.setattr(open_loop, "IDLE_SECONDS", 0.2)
         assert_close(operator @ x, M @ x)
         until(lambda: mailboxes() == 0)
     assert_close(operator @ x, M @ x)

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from benchmarks.matrices import counts, rmat
-from dask_distspmm.plan.cover import cheap_cover, columns_to_send, exact_cover
 from dask_distspmm.plan.hsdma import hsdma
 from dask_distspmm.plan.network import Network
+from dask_distspmm.plan.vertex_cover import cheap_cover, columns_to_send, exact_cover
 
 
 def balanced(owners, workers):

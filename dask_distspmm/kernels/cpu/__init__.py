@@ -7,7 +7,7 @@ imported when one of its names is first used, and only then is its compiler.
 import importlib
 from typing import Any
 
-from dask_distspmm.kernels import compiling
+from dask_distspmm.kernels import compile_time
 
 _NAMES = {
     "blocks": ["to_block"],
@@ -17,13 +17,13 @@ _NAMES = {
     "cpu.barrier": ["DISAGREED", "SLOT_BYTES", "arrive"],
     "cpu.bases": ["inner_products", "subtract_parts"],
     "cpu.bfloat16": ["narrow", "widen"],
-    "cpu.descent": ["column_dots", "step_direction", "step_residual"],
+    "cpu.cg": ["column_dots", "step_direction", "step_residual"],
     "cpu.extremes": ["extreme_gradients"],
-    "cpu.merging": ["merged"],
+    "cpu.merge": ["merged"],
     "cpu.packing": ["add_rows", "pack", "rows_needed_by", "take_rows"],
-    "cpu.product": ["multiply"],
+    "cpu.spmm": ["multiply"],
     "cpu.repeated": ["Repeated"],
-    "cpu.sampling": ["sample"],
+    "cpu.sddmm": ["sample"],
     "cpu.weights": ["softmax"],
     "cpu.totals": ["column_spreads", "line_sums"],
 }
@@ -34,6 +34,6 @@ __all__ = sorted(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    with compiling.timed():
+    with compile_time.timed():
         module = importlib.import_module(f"dask_distspmm.kernels.{_MODULES[name]}")
     return globals().setdefault(name, getattr(module, name))

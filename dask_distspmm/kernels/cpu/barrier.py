@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from dask_distspmm.kernels.cpu.emitting import I32, I64, Code, Variable, Word
+from dask_distspmm.kernels.cpu.codegen import I32, I64, Code, Variable, Word
 from dask_distspmm.kernels.cpu.native import compiled
 
 SLOT_BYTES = 1024

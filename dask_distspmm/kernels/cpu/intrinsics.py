@@ -7,7 +7,7 @@ from typing import Any
 from numba.core import types
 from numba.extending import intrinsic
 
-from dask_distspmm.kernels.cpu.emitting import Code, Word
+from dask_distspmm.kernels.cpu.codegen import Code, Word
 
 
 @intrinsic(prefer_literal=True)

@@ -17,7 +17,7 @@ from collections.abc import Callable
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.emitting import Array, Code, Word
+from dask_distspmm.kernels.cpu.codegen import Array, Code, Word
 from dask_distspmm.kernels.cpu.native import address, compiled
 from dask_distspmm.kernels.cpu.packing import add_rows
 from dask_distspmm.kernels.cpu.sums import SEGMENT

@@ -22,8 +22,8 @@ from typing import Any
 import llvmlite
 import llvmlite.binding as llvm
 
-from dask_distspmm.kernels import compiling
-from dask_distspmm.kernels.cpu.emitting import module_of
+from dask_distspmm.kernels import compile_time
+from dask_distspmm.kernels.cpu.codegen import module_of
 
 _PATIENCE, _CHECKSUM = 15, 32
 #: They own the code. Threads that race each load their own, and any may be running.
@@ -83,7 +83,7 @@ def turn(path: Path) -> Iterator[None]:
 
 
 @functools.cache
-@compiling.timed()
+@compile_time.timed()
 def compiled(emit: Callable[..., Any], count: int, *variant: Any) -> Any:
     """The C function of ``count`` integers that ``emit(*variant, code, *words)`` writes.
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.emitting import Array, Code, Word
+from dask_distspmm.kernels.cpu.codegen import Array, Code, Word
 from dask_distspmm.kernels.cpu.native import address, compiled
 from dask_distspmm.kernels.cpu.tuning import ahead_of
 from dask_distspmm.kernels.cpu.vectors import RegisterBlock, Shape

@@ -23,7 +23,7 @@ import numpy as np
 from numba.core import types
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.emitting import Array, Code, Variable, Word
+from dask_distspmm.kernels.cpu.codegen import Array, Code, Variable, Word
 from dask_distspmm.kernels.cpu.native import compiled, registers
 from dask_distspmm.kernels.cpu.sums import SEGMENT
 from dask_distspmm.kernels.cpu.tuning import MOST_AHEAD, Tuning

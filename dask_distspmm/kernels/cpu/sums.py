@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.kernels.cpu.emitting import Array, Code, Variable, Word
+from dask_distspmm.kernels.cpu.codegen import Array, Code, Variable, Word
 from dask_distspmm.kernels.cpu.native import compiled
 from dask_distspmm.kernels.cpu.tuning import WIDEST_UNLED, Tuning, most_vectors, shapes
 from dask_distspmm.kernels.cpu.vectors import (

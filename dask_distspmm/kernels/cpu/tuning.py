@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.emitting import Word
+from dask_distspmm.kernels.cpu.codegen import Word
 from dask_distspmm.kernels.cpu.native import address, registers
 from dask_distspmm.kernels.cpu.vectors import Shape
 from dask_distspmm.kernels.processor import CACHE_LINE, caches

@@ -20,7 +20,7 @@ import numpy as np
 from numba.core.caching import FunctionCache
 from numpy.typing import DTypeLike
 
-from dask_distspmm.kernels import compiling
+from dask_distspmm.kernels import compile_time
 from dask_distspmm.kernels.cpu.native import fingerprint, turn
 
 
@@ -30,7 +30,7 @@ def vector_of(dtype: DTypeLike) -> Any:
     return numba.types.Array(item, 1, "C", readonly=True, aligned=False)
 
 
-@compiling.timed()
+@compile_time.timed()
 def compile_variant(
     decorator: Callable[..., Any],
     function: Callable[..., Any],

@@ -17,8 +17,8 @@ import numpy as np
 from llvmlite import ir
 
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.kernels.cpu.emitting import I32, Array, Code, Variable, Word
-from dask_distspmm.kernels.reducing import identity
+from dask_distspmm.kernels.cpu.codegen import I32, Array, Code, Variable, Word
+from dask_distspmm.kernels.reductions import identity
 
 Vectors = list[Any]
 #: The type of indices that are the rows' addresses.

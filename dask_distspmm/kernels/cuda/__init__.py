@@ -17,14 +17,14 @@ from dask_distspmm.kernels.cuda.arrays import (
 )
 from dask_distspmm.kernels.cuda.bases import inner_products, subtract_parts
 from dask_distspmm.kernels.cuda.bfloat16 import narrow, widen
-from dask_distspmm.kernels.cuda.descent import (
+from dask_distspmm.kernels.cuda.cg import (
     column_dots,
     step_direction,
     step_residual,
 )
 from dask_distspmm.kernels.cuda.edges import extreme_gradients, sample, softmax
 from dask_distspmm.kernels.cuda.packing import add_rows, pack, rows_needed_by, take_rows
-from dask_distspmm.kernels.cuda.product import Repeated, multiply
+from dask_distspmm.kernels.cuda.spmm import Repeated, multiply
 from dask_distspmm.kernels.cuda.totals import line_sums
 
 __all__ = [

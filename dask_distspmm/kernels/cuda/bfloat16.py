@@ -6,7 +6,7 @@ from typing import Any
 
 import cupy
 
-from dask_distspmm.kernels.cuda.launching import kernel, launch
+from dask_distspmm.kernels.cuda.launch import kernel, launch
 
 
 def narrow(values: Any, spare: int = 0) -> Any:

@@ -12,7 +12,7 @@ import cupy
 import dask.config
 import numpy as np
 
-from dask_distspmm.kernels import compiling
+from dask_distspmm.kernels import compile_time
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda import library, own
 from dask_distspmm.kernels.cuda.arrays import to_block, to_device
@@ -53,7 +53,7 @@ def is_sound(
     with _lock:
         if key not in _verdicts:
             try:
-                with compiling.timed():
+                with compile_time.timed():
                     check(dtype)
             except MemoryError:
                 raise  # says nothing of the kernel

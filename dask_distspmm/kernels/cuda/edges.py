@@ -20,7 +20,7 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda import own
 from dask_distspmm.kernels.cuda.arrays import check_arithmetic, to_block, to_device
 from dask_distspmm.kernels.cuda.choice import chosen_kernel, is_sound, trials
-from dask_distspmm.kernels.cuda.launching import kernel, launch
+from dask_distspmm.kernels.cuda.launch import kernel, launch
 from dask_distspmm.kernels.cuda.tiles import tiles_in
 from dask_distspmm.kernels.rows import Layout, Rows
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda.arrays import to_device
-from dask_distspmm.kernels.cuda.launching import THREADS, kernel, launch
+from dask_distspmm.kernels.cuda.launch import THREADS, kernel, launch
 from dask_distspmm.kernels.cuda.memo import remembered
 from dask_distspmm.kernels.cuda.tiles import Tiles, tiles_in
 from dask_distspmm.kernels.rows import Rows

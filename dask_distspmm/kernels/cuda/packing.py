@@ -11,7 +11,7 @@ import numpy as np
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda.arrays import to_device
 from dask_distspmm.kernels.cuda.memo import remembered
-from dask_distspmm.kernels.reducing import UFUNCS
+from dask_distspmm.kernels.reductions import UFUNCS
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.rowsets import RowSet, is_thin
 

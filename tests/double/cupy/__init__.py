@@ -2,7 +2,7 @@
 
 Its arrays refuse every implicit conversion to or from NumPy, and explicit ones are
 noted. CUDA C is compiled by g++ and run on the CPU. It has only what the package, Dask
-and the tests use, and ``tests/cuda/test_names.py`` checks that CuPy has all of that too.
+and the tests use, and ``test_names.py`` checks that CuPy has all of that too.
 """
 
 import numpy as _np

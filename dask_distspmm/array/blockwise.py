@@ -1,0 +1,269 @@
+"""Apply a function to every block of a sparse Dask array, whatever its chunks' format."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.blockwise import blockwise
+from dask.highlevelgraph import HighLevelGraph
+from dask.layers import ArrayChunkShapeDep, ArraySliceDep
+from dask.task_spec import List, Task, TaskRef
+from dask.tokenize import tokenize
+from dask.typing import Key
+
+from dask_distspmm.array.creation import from_scipy
+from dask_distspmm.compat import dask_private
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.backends import backend, is_on_device
+from dask_distspmm.kernels.blocks import Block, checked_block, chunk_of
+from dask_distspmm.kernels.checks import (
+    check_chunk,
+    check_values,
+    computing_dtype,
+    is_matrix,
+    is_sparse,
+)
+from dask_distspmm.runtime.graphs import on_top
+from dask_distspmm.runtime.matrix import is_checked, is_ours, ours
+from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.resources import keep_freed_memory
+
+#: The most results that one task of a `tree` combines.
+FAN_IN = 8
+
+
+class Form(NamedTuple):
+    """What the CSR chunks of one of our arrays are."""
+
+    dtype: np.dtype[Any]
+    as_matrix: bool
+    on_device: bool
+
+    @classmethod
+    def of(cls, *arrays: da.Array, dtype: Any = None) -> Form:
+        """For a result of these: in the first one's class, and on GPUs if any is."""
+        metas = [dask_private.meta_of(array) for array in arrays]
+        dtype = np.result_type(*(x.dtype for x in arrays)) if dtype is None else dtype
+        on_device = any(map(is_on_device, metas))
+        return cls(computing_dtype(np.dtype(dtype)), is_matrix(metas[0]), on_device)
+
+    @property
+    def meta(self) -> Any:
+        empty = scipy.sparse.csr_array((0, 0), dtype=self.dtype)
+        return self.chunk(Block.of_valid_csr(empty))
+
+    def dense_meta(self, ndim: int) -> Any:
+        empty = np.empty((0,) * ndim, self.dtype)
+        return backend(True).to_device(empty) if self.on_device else empty
+
+    def block(self, chunk: Any, dtype: np.dtype[Any] | None = None) -> Block:
+        """Any chunk, canonical, where these chunks are, in their type or in ``dtype``."""
+        keep_freed_memory()
+        block = algebra.cast(algebra.canonical(chunk), dtype or self.dtype)
+        return backend(True).to_block(block) if self.on_device else block.to_host()
+
+    def chunk(self, block: Block, is_canonical: bool = False) -> Any:
+        chunk = chunk_of(
+            algebra.cast(block, self.dtype), self.as_matrix, self.on_device
+        )
+        if is_canonical and not self.on_device:
+            chunk.has_canonical_format = True  # which spares the next step a pass
+        return chunk
+
+    def array(self, name: str, layer: Any, chunks: Any, *sources: Any) -> da.Array:
+        operands = (Operand.of(x) if isinstance(x, da.Array) else x for x in sources)
+        graph = on_top(name, layer, *operands)
+        return ours(da.Array(graph, name, chunks, meta=self.meta))
+
+
+def refusal(what: str, why: str = "isn't available for sparse arrays") -> str:
+    return (
+        f"{what} {why}: if a dense array is what you want, and its chunks will fit in "
+        "memory, make it with dsp.to_dense(A) first"
+    )
+
+
+def holds_sparse(x: Any) -> bool:
+    if not isinstance(x, da.Array):
+        return is_sparse(x)
+    return is_sparse(dask_private.meta_of(x)) or Operand.of(x).shows_sparse_chunks()
+
+
+def check_sizes(A: da.Array, axes: tuple[int, ...] = (0, 1)) -> None:
+    if any(math.isnan(A.shape[axis]) for axis in axes):
+        raise ValueError(
+            f"the matrix has shape {A.shape}, and its sizes must be known: "
+            "call .compute_chunk_sizes() or prepare first"
+        )
+
+
+def adopted(A: Any, function: str) -> da.Array:
+    """`as_matrix`, as one of our arrays."""
+    A = as_matrix(A, function)
+    return checked(A) if is_ours(A) else converted(A)
+
+
+def checked(A: da.Array) -> da.Array:
+    """One of our arrays, whose chunks have the shapes and the dtype that it declares."""
+    if is_checked(A):
+        return A
+    call, shapes = partial(_as_declared, A.dtype), ArrayChunkShapeDep(A.chunks)
+    return mapped("check", call, dask_private.meta_of(A), A, shapes)
+
+
+def _as_declared(dtype: np.dtype[Any], chunk: Any, shape: tuple[float, ...]) -> Any:
+    if hasattr(chunk, "dtype"):
+        check_chunk(chunk, shape, dtype, "sparse")
+    return chunk
+
+
+def converted(A: da.Array) -> da.Array:
+    """Any Dask matrix in checked CSR chunks. Of a dense chunk, the nonzeros."""
+    operand = Operand.of(A)
+    as_matrix = operand.chunk_type().endswith("_matrix") or is_matrix(
+        dask_private.meta_of(A)
+    )
+    form = Form(computing_dtype(A.dtype), as_matrix, operand.on_device)
+    name = f"asarray-{tokenize(A.name, form)}"
+    source, transposed, stored = _stored_chunks(operand)
+    layer = {
+        (name, *index): Task((name, *index), _converted, chunk, shape, transposed, form)
+        for index, (chunk, shape) in stored.items()
+    }
+    return form.array(name, layer, A.chunks, source)
+
+
+def _converted(
+    chunk: Any, shape: tuple[float, ...], transposed: bool, form: Form
+) -> Any:
+    block = algebra.canonical(_as_declared(form.dtype, chunk, shape), transposed)
+    return form.chunk(algebra.copied(block, block.data), is_canonical=True)
+
+
+def map_chunks(
+    step: str, function: Callable[..., Any], A: da.Array, *others: Any, out: str = "ij"
+) -> tuple[str, HighLevelGraph]:
+    """A layer that calls ``function`` on each chunk of A, and those that go with it.
+
+    Each of ``others`` is `slices_of`, or a Dask array that is cut as A is or broadcasts.
+    If it has several chunks along an axis on which A has one, they come as a list. So does
+    A's one chunk along an axis, ``i`` or ``j``, that ``out`` lacks. Dask fuses such layers,
+    so a chain of them makes one task for each chunk.
+    """
+    arrays: list[Any] = [A, *(x for x in others if isinstance(x, da.Array))]
+    name = f"{step}-{tokenize(function, out, *(x.name for x in arrays))}"
+    pairs: list[Any] = []
+    for place, x in enumerate((A, *others)):
+        letters = list("ij"[2 - getattr(x, "ndim", 2) :])
+        for n in range(-len(letters), 0):
+            letters[n] += str(place) * (x.numblocks[n] > A.numblocks[n])
+        pairs += (x.name if isinstance(x, da.Array) else x, tuple(letters))
+    numblocks = {x.name: x.numblocks for x in arrays}
+    layer = blockwise(function, name, out, *pairs, numblocks=numblocks)
+    return name, HighLevelGraph.from_collections(name, layer, arrays)
+
+
+def mapped(
+    step: str, function: Callable[..., Any], meta: Any, A: da.Array, *others: Any
+) -> da.Array:
+    """`map_chunks`, for a result in the same chunks."""
+    name, graph = map_chunks(step, function, A, *others)
+    return ours(da.Array(graph, name, A.chunks, meta=meta), is_sparse(meta))
+
+
+def oriented(axis: int, along: Any, across: Any) -> tuple[Any, Any]:
+    """What belongs to ``axis`` and what to the other one, in the order of the axes."""
+    return (across, along) if axis else (along, across)
+
+
+def slices_of(A: da.Array) -> ArraySliceDep:
+    """For `map_chunks`: each chunk's rows and columns in the whole matrix."""
+    check_sizes(A)
+    return ArraySliceDep(A.chunks)
+
+
+def tree(
+    terms: Sequence[Any],
+    combine: Callable[[List, Key], TaskRef],
+    prefix: tuple[Any, ...],
+    fan_in: int = FAN_IN,
+) -> List:
+    """At most ``fan_in`` terms that stand for all. ``combine`` adds a task with a key."""
+    level = 0
+    while len(terms) > fan_in:
+        groups = [terms[n : n + fan_in] for n in range(0, len(terms), fan_in)]
+        terms = [combine(List(*g), (*prefix, level, n)) for n, g in enumerate(groups)]
+        level += 1
+    return List(*terms)
+
+
+def dense(A: da.Array) -> da.Array:
+    """One of our matrices or vectors, in dense chunks."""
+    form = Form.of(A)
+    if A.ndim == 1:
+        meta = form.dense_meta(1)
+        return A.map_blocks(_dense_vector, form, meta=meta)
+    return mapped("to-dense", partial(_dense, form), form.dense_meta(2), A)
+
+
+def _dense(form: Form, chunk: Any) -> Any:
+    return algebra.to_array(form.block(chunk))
+
+
+def _dense_vector(chunk: Any, form: Form) -> Any:
+    return _dense(form, chunk)[0]
+
+
+def as_matrix(A: Any, function: str) -> da.Array:
+    """The argument of a public function, as a Dask array of two dimensions."""
+    if is_sparse(A) and A.ndim == 2:
+        return from_scipy(A)
+    if not isinstance(A, da.Array) and not is_sparse(A):
+        raise TypeError(f"{function} takes a sparse matrix, not {type(A).__name__}")
+    if A.ndim != 2:
+        raise ValueError(f"{function} takes a matrix, but this has shape {A.shape}")
+    check_values(dask_private.meta_of(A))
+    return A
+
+
+def checked_blocks(
+    A: Operand, dense_too: bool = False
+) -> tuple[Operand, dict[tuple[int, int], Task]]:
+    """For each chunk, a task to nest that gives it as a `Block`; and what they read."""
+    plain, transposed, stored = _stored_chunks(A)
+    how = (plain.dtype, transposed, dense_too)
+    return plain, {
+        index: Task(None, _checked, *own, *how) for index, own in stored.items()
+    }
+
+
+def _stored_chunks(A: Operand) -> tuple[Operand, bool, dict[tuple[int, int], Any]]:
+    """The array under any ``.T``, whether A is its transpose, and chunks with shapes."""
+    plain, transposed = A.untransposed()
+    plain, stored = plain.safely_cut(), {}
+    for i, j in np.ndindex(*map(len, A.chunks)):
+        row, column = (j, i) if transposed else (i, j)
+        shape = (plain.chunks[0][row], plain.chunks[1][column])
+        stored[i, j] = TaskRef((plain.name, row, column)), shape
+    return plain, transposed, stored
+
+
+def _checked(
+    chunk: Any,
+    shape: tuple[float, float],
+    dtype: np.dtype[Any],
+    transposed: bool,
+    dense_too: bool,
+) -> Block:
+    if not is_sparse(chunk) and not dense_too:
+        raise TypeError(
+            f"this takes a sparse matrix, but a chunk is of type {type(chunk).__name__}: "
+            "use Dask's own functions for a dense array"
+        )
+    return checked_block(_as_declared(dtype, chunk, shape), transposed)

@@ -1,0 +1,229 @@
+"""How Dask's functions, and so NumPy's, come to mean the right thing for our arrays.
+
+Our arrays are plain Dask arrays of plain SciPy chunks, as scanpy, xarray and users' own
+``map_blocks`` expect. They are known by a note on their layer, which every sparse array
+made from one inherits. `_OURS` lists the few functions of Dask that are diverted when they
+meet one. Most others are written in terms of those, and so just work. The rest would hand
+NumPy a SciPy chunk, for a wrong number or a hang, so `on_array` refuses what they build.
+"""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import re
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FrameType
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from dask_distspmm.array import elementwise, indexing, rechunk, reductions
+from dask_distspmm.array.blockwise import checked, dense, refusal
+from dask_distspmm.compat import dask_private
+from dask_distspmm.kernels.checks import is_pandas, is_pydata, is_sparse
+from dask_distspmm.runtime.matrix import chunks_newly_read, is_checked, is_ours, ours
+from dask_distspmm.runtime.resources import is_on
+
+#: These run the user's own function on each chunk.
+_MAPPING = {
+    *(
+        "map_blocks",
+        "blockwise",
+        "reduction",
+        "map_overlap",
+        "overlap",
+        "trim_internal",
+    ),
+    *("apply_gufunc", "gufunc.__call__", "from_delayed"),
+    *("Array.map_blocks", "Array.map_overlap", "Array.compute_chunk_sizes"),
+}
+#: These only pick chunks or entries, which Dask does well enough.
+_PICKING = {
+    "BlockView.__getitem__",
+    "BlockView.ravel",
+    "Array._rebuild",
+    "Array._vindex",
+}
+_PICKING |= {"shuffle", "Array.shuffle"}
+#: SciPy's operators give way to ours if their other operand turns into no array.
+_OPERATORS = re.compile(
+    r"\.(dot|__[ri]?(mul|matmul|truediv|add|sub|eq|ne|[lg][te])__)$"
+)
+_ALIASES: dict[Any, Any] = {np.amax: np.max, np.amin: np.min, np.around: np.round}
+_REDUCTIONS = ("sum", "mean", "var", "std", "min", "max", "any", "all")
+
+
+def _named(handler: Callable[..., Any], *names: str) -> dict[Any, Callable[..., Any]]:
+    return {getattr(da, name): partial(handler, name) for name in names}
+
+
+def _as_numpy(A: da.Array, *args: Any, **kwargs: Any) -> Any:
+    if _OPERATORS.search(
+        dask_private.entry_point(sys._getframe(3), "scipy.sparse") or ""
+    ):
+        return np.array(None)
+    raise TypeError(refusal("Converting to a NumPy array", "would fill in the zeros"))
+
+
+def _numpy_function(
+    A: da.Array, function: Any, types: Any, args: Any, kwargs: Any
+) -> Any:
+    """Where Dask lacks a function, it would compute A and pass it to NumPy's."""
+    function = _ALIASES.get(function, function)
+    name = ".".join([*function.__module__.split(".")[1:], function.__name__])
+    if function in (np.size, np.iscomplexobj, np.isrealobj):
+        shape = A.shape if function is np.size else ()
+        return function(
+            np.broadcast_to(np.zeros((), A.dtype), shape), *args[1:], **kwargs
+        )
+    if name.removeprefix("nan") in _REDUCTIONS:
+        # Dask takes their arguments in another order.
+        kwargs = inspect.signature(function).bind(*args, **kwargs).arguments
+        args = (kwargs.pop("a"),)
+        if others := set(kwargs) - {"axis", "dtype", "out", "keepdims", "ddof"}:
+            raise TypeError(refusal(f"np.{name} with {min(others)}="))
+    try:
+        known = operator.attrgetter(name)(da) is not function
+    except AttributeError:
+        known = False
+    # Unlike NumPy's, Dask's take doesn't flatten when it has no axis.
+    if not known or (function is np.take and len(args) < 3 and "axis" not in kwargs):
+        raise TypeError(refusal(f"np.{name}"))
+    try:
+        return dask_private.stock(da.Array.__array_function__)(
+            A, function, types, args, kwargs
+        )
+    except Exception as error:
+        if function.__name__ not in _NAMES and "to_dense" not in str(error):
+            error.add_note(refusal(f"np.{name}", "may not take sparse arrays"))
+        raise
+
+
+def _diagonal(A: da.Array) -> Any:
+    """The method that NumPy's arrays have, and Dask's lack."""
+    if not is_ours(A):
+        raise AttributeError("'Array' object has no attribute 'diagonal'")
+    return partial(da.diagonal, A)
+
+
+def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
+    raise TypeError(refusal(name))
+
+
+def _advise(function: str, *args: Any, **kwargs: Any) -> None:
+    raise TypeError(refusal(f"Dask's {function}", f"is dense, unlike dsp.{function}"))
+
+
+def _gives_way(A: da.Array, other: Any) -> bool:
+    return not is_pandas(other) and dask_private.stock(dask_private.should_delegate)(
+        A, other
+    )
+
+
+_OURS: dict[Any, Callable[..., Any]] = {
+    dask_private.elemwise: elementwise.elementwise,
+    da.Array.astype: elementwise.astype,
+    da.round: elementwise.round,
+    **_named(
+        elementwise.filled_like, "zeros_like", "ones_like", "full_like", "empty_like"
+    ),
+    da.triu: partial(elementwise.triangle, operator.ge),
+    da.tril: partial(elementwise.triangle, operator.le),
+    **_named(reductions.total, "sum", "mean", "nansum", "nanmean"),
+    **_named(reductions.spread, "var", "std", "nanvar", "nanstd"),
+    **_named(reductions.extreme, "min", "max", "nanmin", "nanmax"),
+    **_named(reductions.truth, "any", "all"),
+    da.count_nonzero: reductions.count_nonzero,
+    da.diagonal: reductions.diagonal,
+    da.diag: reductions.diag,
+    da.Array.__getitem__: indexing.getitem,
+    dask_private.vindex: indexing.vindex,
+    da.delete: indexing.delete,
+    da.rechunk: rechunk.rechunk,
+    da.concatenate: rechunk.concatenate,
+    da.transpose: rechunk.transpose,
+    da.swapaxes: rechunk.swapaxes,
+    da.Array.__array__: _as_numpy,
+    da.Array.__array_function__: _numpy_function,
+    dask_private.should_delegate: _gives_way,
+    # These would fail obscurely before `on_array` saw them, or would get past it.
+    **_named(_refuse, "argmin", "argmax", "nanargmin", "nanargmax", "stack", "pad"),
+    **_named(_refuse, "frexp", "modf", "repeat"),
+    da.linalg.svd: partial(_advise, "svd"),
+    **_named(_advise, "to_zarr"),
+}
+_READING_NOTHING = (
+    da.transpose,
+    da.swapaxes,
+    dask_private.should_delegate,
+    da.Array.__array__,
+    da.Array.__array_function__,
+)
+_NAMES = {function.__name__ for function in _OURS}
+
+
+def handlers() -> dict[Any, Callable[..., Any]]:
+    """For `_dask.divert`."""
+    return {
+        function: partial(_dispatch, function, handler)
+        for function, handler in _OURS.items()
+    }
+
+
+def add_methods() -> None:
+    da.Array.diagonal = property(_diagonal)  # type: ignore[attr-defined]
+
+
+def _dispatch(function: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    found = list(_ours_among([*args, *kwargs.values()]))
+    if not found or not is_on("rewrite"):
+        return dask_private.stock(function)(*args, **kwargs)
+    if any(x.ndim == 1 for x in _ours_among(args)):
+        # A row or a column is small enough to be dense, and then all of Dask serves.
+        args, kwargs = _replaced(lambda x: dense(x) if x.ndim == 1 else x, args, kwargs)
+        return function(*args, **kwargs)
+    if function is da.Array.__getitem__ and not is_ours(args[0]):
+        raise IndexError(refusal("A sparse index"))
+    if function not in _READING_NOTHING and not all(map(is_checked, found)):
+        args, kwargs = _replaced(checked, args, kwargs)
+    return handler(*args, **kwargs)
+
+
+def _ours_among(values: Any, depth: int = 2) -> Iterator[da.Array]:
+    for x in values:
+        if isinstance(x, da.Array):
+            yield from [x] * is_ours(x)
+        elif depth and type(x) in (list, tuple) and x and not np.isscalar(x[-1]):
+            yield from _ours_among(x, depth - 1)
+
+
+def _replaced(change: Callable[[da.Array], da.Array], args: Any, kwargs: Any) -> Any:
+    def changed(x: Any) -> Any:
+        if type(x) in (list, tuple):
+            return type(x)(map(changed, x))
+        return change(x) if is_ours(x) else x
+
+    # `out` has to stay the object that it is.
+    return changed(args), {
+        k: v if k == "out" else changed(v) for k, v in kwargs.items()
+    }
+
+
+def on_array(array: da.Array, maker: FrameType) -> None:
+    if (before := chunks_newly_read(array)) is None:
+        return
+    meta, is_diverted = dask_private.meta_of(array), is_on("rewrite")
+    entry = dask_private.entry_point(maker, "dask.array")
+    if is_diverted and entry and entry not in _MAPPING | _PICKING:
+        name = entry.removeprefix("Array.").strip("_")
+        raise TypeError(refusal(f"Dask's {name}"))
+    is_scipy = is_sparse(meta) and not is_pydata(meta) and array.ndim == 2
+    # Where a function fails on an empty chunk, as `max` does, Dask keeps the sparse meta.
+    if is_scipy and entry in _MAPPING:
+        pairs = zip(array.chunks, before, strict=False)
+        is_scipy = not any(set(new) == {1} and new != old for new, old in pairs)
+    ours(array, is_diverted and is_scipy, is_checked=False)

@@ -1,0 +1,440 @@
+"""Functions of each entry: operators, ufuncs, and what depends on an entry's place.
+
+A function runs on the entries that any sparse operand stores, and must give zero for all
+the others. That is tried when it is built, so ``A + 1`` is refused. There is one exception:
+an absent entry multiplies nothing. So ``A / A.sum(1, keepdims=True)`` keeps an empty row
+empty, where NumPy would fill it with NaN. `patterns` says which zeros a result stores.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.utils import funcname
+
+from dask_distspmm.array.blockwise import (
+    FAN_IN,
+    Form,
+    adopted,
+    dense,
+    holds_sparse,
+    mapped,
+    refusal,
+    slices_of,
+)
+from dask_distspmm.array.creation import from_scipy
+from dask_distspmm.array.patterns import Pattern
+from dask_distspmm.array.rechunk import recut, same_cuts
+from dask_distspmm.compat import dask_private
+from dask_distspmm.compat.dask_private import OVER, TIMES
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.backends import is_on_device, namespace
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import (
+    check_values,
+    computing_dtype,
+    is_pandas,
+    is_sparse,
+)
+from dask_distspmm.runtime.matrix import grids_reader, with_grids_of
+
+_ZEROS = "sparse-zeros-"
+_FILLS = "would fill in the zeros of a sparse array"
+
+
+def elementwise(
+    op: Callable[..., Any],
+    *args: Any,
+    out: Any = None,
+    where: Any = True,
+    dtype: Any = None,
+    name: str | None = None,
+    **kwargs: Any,
+) -> da.Array:
+    """Takes the place of Dask's ``elemwise``, which all operators and ufuncs call."""
+    step = funcname(op).strip("_")
+    if where is not True:
+        raise TypeError(refusal(f"{step} with where="))
+    if dtype is not None and isinstance(op, np.ufunc):
+        kwargs["dtype"] = dtype
+    function = partial(op, **kwargs) if kwargs else op
+    operands = [_operand(x) for x in args]
+    shapes = [x.shape for x in operands if _is_array(x)]
+    shape = _broadcast(shapes)
+    if any(holds_sparse(x) and x.shape == shape for x in operands):
+        operands = [x.dtype.type(0) if _is_zeros(x) else x for x in operands]
+    full = [x for x in operands if _is_array(x) and _spans(x, shape)]
+    sparse = [x for x in full if holds_sparse(x)]
+    if len(shape) != 2 or not full:
+        raise ValueError(refusal(f"broadcasting {shapes} to {shape}"))
+
+    has_array = sum(map(_is_array, operands)) > 1
+    matrices = [x if any(x is y for y in sparse) else None for x in operands]
+    is_numerator = op in OVER and matrices[0] is not None
+    multiplies = has_array and (op in TIMES or is_numerator)
+    picks = op is np.where and all(
+        matrix is not None or (np.isscalar(x) and x == 0)
+        for x, matrix in zip(operands[1:], matrices[1:], strict=True)
+    )
+    if len(sparse) < len(full) and not (sparse and (multiplies or picks)):
+        # The result is no larger than the dense operand.
+        like = next(da.asarray(x) for x in full if not holds_sparse(x))
+        arrays = [_densified(x, like) if holds_sparse(x) else x for x in operands]
+        return dask_private.handle_out(
+            out, _on_grids(full, dask_private.elemwise(function, *arrays))
+        )
+    pattern = Pattern.of(op, matrices, _result_dtype(function, operands))
+    keeps = pattern is Pattern.UNION and len({id(x) for x in sparse}) == 1
+    checks = not (multiplies or picks)
+    result = apply(step, function, operands, shape, keeps, checks, pattern)
+    return dask_private.handle_out(out, result)
+
+
+def apply(
+    step: str,
+    function: Callable[..., Any],
+    operands: Sequence[Any],
+    shape: tuple[float, ...],
+    keeps_pattern: bool,
+    checks: bool,
+    pattern: Pattern = Pattern.UNION,
+) -> da.Array:
+    """Of numbers and arrays, at least one of them sparse and of the whole ``shape``.
+
+    ``keeps_pattern`` promises the entries of the only sparse operand, so that its
+    statistics hold. ``checks`` makes sure that absent entries give zero.
+    """
+    is_whole = [holds_sparse(x) and _spans(x, shape) for x in operands]
+    whole = [x for x, is_so in zip(operands, is_whole, strict=True) if is_so]
+    # The result is cut as a Dask operand is, and by rows if one of them is.
+    lazy = [x for x in whole if isinstance(x, da.Array)] or whole
+    lead = adopted(min(lazy, key=lambda x: getattr(x, "numblocks", (1, 1))[1]), step)
+    for x in operands:
+        if (
+            isinstance(x, da.Array)
+            and not holds_sparse(x)
+            and x.ndim == 2
+            and 1 not in x.shape
+        ):
+            lead = recut(lead, x.chunks)  # in the sparse one's chunks it might not fit
+    tried = itertools.product(*map(_samples, operands, is_whole))
+    if checks and all(_fills(step, function, samples) for samples in tried):
+        raise ValueError(refusal(f"this {step}", _FILLS))
+    dtype = _result_dtype(function, operands)
+
+    arrays, arguments = {lead.name: lead}, []
+    for x, is_so in zip(operands, is_whole, strict=True):
+        if _is_array(x):
+            x = _cut_like(lead, x, step) if is_so else _broadcast_to(lead, x)
+            arrays.setdefault(x.name, x)
+            x = _Chunk(list(arrays).index(x.name))
+        arguments.append(x)
+    matrices = [x for x in arrays.values() if holds_sparse(x)]
+    form = Form.of(*matrices, dtype=dtype)
+    dtypes = tuple(x.dtype if holds_sparse(x) else None for x in arrays.values())
+    call = _Call(
+        step, function, tuple(arguments), dtypes, form, keeps_pattern, checks, pattern
+    )
+    full = [x for x in operands if _is_array(x) and _spans(x, shape)]
+    return _on_grids(full, mapped(step, call, form.meta, *arrays.values()))
+
+
+def _on_grids(operands: Sequence[Any], result: da.Array) -> da.Array:
+    """Each entry keeps its place, so regridding weights keep their grids."""
+    known = (x for x in operands if isinstance(x, da.Array) and grids_reader(x))
+    return with_grids_of(next(known, None), result)
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    """In place of an argument that is an array: its number among a task's chunks."""
+
+    number: int
+
+
+@dataclass(frozen=True, eq=False)
+class _Call:
+    step: str
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    #: Of each chunk that is sparse, and None for the others.
+    dtypes: tuple[np.dtype[Any] | None, ...]
+    form: Form
+    keeps_pattern: bool
+    checks: bool
+    pattern: Pattern
+
+    def __call__(self, *chunks: Any) -> Any:
+        sparse = [n for n, dtype in enumerate(self.dtypes) if dtype is not None]
+        blocks = [self.form.block(chunks[n], self.dtypes[n]) for n in sparse]
+        others = {
+            n: algebra.beside(blocks[0], _joined(chunk))
+            for n, chunk in enumerate(chunks)
+            if n not in sparse
+        }
+        _check_shapes(blocks, list(others.values()))
+        blocks, masks = algebra.overlaid(blocks)
+        union = blocks[0]
+        if self.checks and others:
+            xp = namespace(union.data)
+            zeros = {n: xp.zeros(1, self.dtypes[n]) for n in sparse}
+            if _fills(self.step, self.function, self._filled(zeros | others)):
+                raise ValueError(refusal(f"this {self.step}", _FILLS))
+        values = {n: block.data for n, block in zip(sparse, blocks, strict=True)}
+        values |= {n: _at_entries(union, chunk) for n, chunk in others.items()}
+        result = self.function(*self._filled(values))
+        numbers = [x.number for x in self.arguments if isinstance(x, _Chunk)]
+        own = [sparse.index(n) for n in numbers if n in sparse]
+        stored = [masks[n] for n in own] if masks else []
+        kept = self.pattern.kept(result, [blocks[n].data for n in own], stored)
+        if kept is None:
+            block = algebra.copied(union, result)
+        else:
+            block = algebra.selected(algebra.with_values(union, result), kept)
+        return self.form.chunk(block, is_canonical=True)
+
+    def _filled(self, values: dict[int, Any]) -> list[Any]:
+        return [
+            values[x.number] if isinstance(x, _Chunk) else x for x in self.arguments
+        ]
+
+
+def _operand(x: Any) -> Any:
+    """A number, None, or an array that is sparse, in memory or Dask's."""
+    if isinstance(x, list | tuple) or is_pandas(x):
+        x = np.asarray(x)
+    check_values(dask_private.meta_of(x) if isinstance(x, da.Array) else x)
+    if is_sparse(x) and x.ndim == 1:
+        return x.todense()
+    if isinstance(x, np.ndarray):
+        return np.asarray(x) if x.ndim else x[()]
+    if _is_array(x) or x is None or np.isscalar(x):
+        return x
+    raise TypeError(f"a sparse array can't be combined with a {type(x).__name__}")
+
+
+def _broadcast(shapes: Sequence[tuple[float, ...]]) -> tuple[float, ...]:
+    try:
+        return dask_private.broadcast_shapes(*shapes)
+    except ValueError as error:
+        if not np.isnan(np.concatenate(shapes)).any():
+            raise
+        raise ValueError(f"{error}: call .compute_chunk_sizes() first") from None
+
+
+def _is_zeros(x: Any) -> bool:
+    """As in xarray's ``sum``, which is of ``where(isnan(A), zeros_like(A), A)``."""
+    return isinstance(x, da.Array) and x.name.startswith(_ZEROS)
+
+
+def _is_array(x: Any) -> bool:
+    return isinstance(x, da.Array | np.ndarray) or is_sparse(x) or is_on_device(x)
+
+
+def _spans(x: Any, shape: tuple[float, ...]) -> bool:
+    """Whether an array has the result's shape without being broadcast."""
+    own = (1,) * (len(shape) - x.ndim) + x.shape
+    return bool(x.ndim) and all(
+        m != 1 or n == 1 for m, n in zip(own, shape, strict=True)
+    )
+
+
+def _samples(x: Any, is_whole: bool) -> list[Any]:
+    """What an operand is where the sparse ones are zero. For lazy values, some guesses."""
+    if not _is_array(x) or isinstance(x, np.ndarray):
+        return [x]
+    guesses = [0] if is_whole else [1, -1] if x.dtype.kind in "if" else [1]
+    return [np.full(1, guess, x.dtype) for guess in guesses]
+
+
+def _result_dtype(
+    function: Callable[..., Any], operands: Sequence[Any]
+) -> np.dtype[Any]:
+    ones = (np.ones(1, x.dtype) if _is_array(x) else x for x in operands)
+    with np.errstate(all="ignore"):
+        return np.asarray(function(*ones)).dtype
+
+
+def _fills(step: str, function: Callable[..., Any], arguments: Sequence[Any]) -> bool:
+    shapes = [getattr(x, "shape", ()) for x in arguments]
+    if sum(length > 1 for length in np.broadcast_shapes(*shapes)) > 1:
+        raise ValueError(refusal(f"{step} with both a row and a column"))
+    # Integers have no negative powers, so a guess may fail.
+    with np.errstate(all="ignore"), contextlib.suppress(ValueError):
+        return bool((function(*arguments) != 0).any())
+    return False
+
+
+def _joined(chunk: Any) -> Any:
+    if not isinstance(chunk, list):
+        return chunk
+    return namespace(chunk[0]).concatenate(chunk, axis=-1)
+
+
+def _check_shapes(blocks: Sequence[Block], others: Sequence[Any]) -> None:
+    """Where the sizes of chunks were unknown, they may differ."""
+    shape = blocks[0].shape
+    fits = [x.shape == shape for x in blocks] + [
+        all(m in (1, n) for m, n in zip(x.shape[::-1], shape[::-1], strict=False))
+        for x in others
+    ]
+    if not all(fits):
+        raise ValueError(
+            f"chunks of shapes {[x.shape for x in (*blocks, *others)]} don't line up: "
+            "call .compute_chunk_sizes() on the arrays first"
+        )
+
+
+def _at_entries(block: Block, chunk: Any) -> Any:
+    """A dense chunk's value at each of a block's entries."""
+    height, width = (1, 1, *chunk.shape)[-2:]
+    if height == width == 1:
+        return chunk.reshape(())
+    if 1 in (height, width):
+        return algebra.by_entry(block, int(width == 1), chunk.ravel())
+    return chunk[block.entry_rows(), block.indices]
+
+
+def _cut_like(lead: da.Array, x: Any, step: str) -> da.Array:
+    if is_sparse(x) and not np.isnan(lead.shape).any():
+        return from_scipy(x, lead.chunks)
+    x = adopted(x, step)
+    _check_unknown(lead.chunks, x.chunks)
+    return recut(x, lead.chunks)
+
+
+def _broadcast_to(lead: da.Array, x: Any) -> da.Array:
+    """As a dense Dask array, cut as ``lead`` is along the axes that it has."""
+    x = dense(adopted(x, "broadcasting")) if holds_sparse(x) else x
+    chunks = tuple(
+        (1,) if length == 1 else cuts
+        for length, cuts in zip(x.shape, lead.chunks[2 - x.ndim :], strict=True)
+    )
+    if not isinstance(x, da.Array):
+        _check_unknown(chunks, tuple((length,) for length in x.shape))
+        own = tuple(-1 if len(cuts) == 1 else cuts for cuts in chunks)
+        return da.from_array(x, own, asarray=False)
+    _check_unknown(chunks, x.chunks)
+    changes = {
+        axis: -1 if len(cuts) == 1 else cuts
+        for axis, cuts in enumerate(chunks)
+        if not same_cuts(cuts, x.chunks[axis])
+    }
+    # Each task may as well join the few chunks of a vector, which saves a round trip.
+    is_row = x.ndim > 0 and 1 < x.size == x.shape[-1]
+    if not changes or (
+        is_row and changes == {x.ndim - 1: -1} and x.npartitions <= FAN_IN
+    ):
+        return x
+    return x.rechunk(changes, method="tasks")
+
+
+def _check_unknown(wanted: Any, given: Any) -> None:
+    for a, b in zip(wanted, given, strict=True):
+        if not same_cuts(a, b) and np.isnan(sum(a) + sum(b)):
+            raise ValueError(
+                f"chunks {a} and {b} can't be lined up, since some sizes are unknown: "
+                "call .compute_chunk_sizes() first"
+            )
+
+
+def _densified(x: Any, like: da.Array) -> da.Array:
+    """In the chunks of a dense array, since its own might be far too large."""
+    x = adopted(x, "to_dense")
+    return dense(recut(x, like.chunks) if x.shape == like.shape else x)
+
+
+def astype(a: da.Array, dtype: Any, casting: Any = "unsafe", **_: Any) -> da.Array:
+    dtype = np.dtype(dtype)
+    if dtype == a.dtype:
+        return a
+    if not np.can_cast(a.dtype, dtype, casting):
+        raise TypeError(f"can't cast {a.dtype} to {dtype} by the rule {casting!r}")
+    if computing_dtype(dtype).itemsize != dtype.itemsize:
+        raise TypeError(f"SciPy's sparse arrays can't hold {dtype}: use float32")
+    return apply(
+        "astype", operator.methodcaller("astype", dtype), [a], a.shape, True, False
+    )
+
+
+def round(a: da.Array, decimals: int = 0) -> da.Array:
+    return elementwise(np.round, a, decimals=decimals)
+
+
+def filled_like(name: str, a: da.Array, *args: Any, **options: Any) -> da.Array:
+    """``zeros_like`` and its kin, which are dense. But `elementwise` knows the zeros."""
+    result = getattr(da, name)(dense(a), *args, **options)
+    fill = args[0] if args else options.get("fill_value")
+    is_zero = name == "zeros_like" or (
+        name == "full_like" and np.isscalar(fill) and not fill
+    )
+    if not is_zero or result.shape != a.shape or np.isnan(a.shape).any():
+        return result
+    how = {
+        "dtype": result.dtype,
+        "chunks": result.chunks,
+        "meta": dask_private.meta_of(result),
+    }
+    return da.zeros(a.shape, name=f"{_ZEROS}{result.name}", **how)
+
+
+def map_entries(A: da.Array, f: Callable[..., Any], dtype: Any) -> da.Array:
+    form = Form.of(A, dtype=dtype)
+    call = _EntryMap(f, A.dtype, form)
+    return mapped("map-entries", call, form.meta, A, slices_of(A))
+
+
+@dataclass(frozen=True, eq=False)
+class _EntryMap:
+    f: Callable[..., Any]
+    dtype: np.dtype[Any]
+    form: Form
+    keeps_pattern = True
+
+    def __call__(self, chunk: Any, where: tuple[slice, slice]) -> Any:
+        block = self.form.block(chunk, self.dtype)
+        xp = namespace(block.data)
+        values = xp.zeros(block.nnz, self.form.dtype)
+        if block.nnz:
+            given = xp.asarray(self.f(block.data.copy(), *_places(block, where)))
+            if given.shape not in ((), values.shape):
+                raise ValueError(
+                    f"map_entries' function gave shape {given.shape} for {block.nnz} "
+                    "entries: it must give one value for each"
+                )
+            if not np.can_cast(given.dtype, values.dtype, "same_kind"):
+                raise TypeError(
+                    f"map_entries' function gave {given.dtype} where {values.dtype} was "
+                    "expected: pass dtype="
+                )
+            values[:] = given
+        return self.form.chunk(algebra.copied(block, values), is_canonical=True)
+
+
+def _places(block: Block, where: tuple[slice, slice]) -> tuple[Any, Any]:
+    rows, columns = block.entry_rows().astype("i8"), block.indices.astype("i8")
+    return rows + where[0].start, columns + where[1].start
+
+
+def triangle(compare: Callable[..., Any], m: da.Array, k: int = 0) -> da.Array:
+    """The entries for which ``compare(column - row, k)`` holds."""
+    form = Form.of(m)
+    call = partial(_triangle, compare, operator.index(k), form)
+    return with_grids_of(m, mapped("triangle", call, form.meta, m, slices_of(m)))
+
+
+def _triangle(
+    compare: Callable[..., Any], k: int, form: Form, chunk: Any, where: Any
+) -> Any:
+    block = form.block(chunk)
+    rows, columns = _places(block, where)
+    kept = algebra.selected(block, compare(columns - rows, k))
+    return form.chunk(kept, is_canonical=True)

@@ -1,0 +1,261 @@
+"""Picking rows and columns: by slices, and by NumPy's or Dask's integers and masks.
+
+One axis is picked at a time. Each block gives up its own rows where it lies, and a chunk
+of the result is stacked from those and put in order.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.task_spec import Alias, List, Task, TaskRef
+from dask.tokenize import tokenize
+
+from dask_distspmm.array.blockwise import Form, check_sizes, dense, oriented, refusal
+from dask_distspmm.array.rechunk import in_form, recut, same_cuts
+from dask_distspmm.compat import dask_private
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.runtime.graphs import on_top
+from dask_distspmm.runtime.matrix import ours
+from dask_distspmm.runtime.operands import Operand
+
+_ALL = slice(None)
+#: For each chunk of the result along the axis: its length, the blocks that it draws on
+#: with what each gives, and the order to put that in, if it isn't in order already.
+_Plan = list[tuple[float, list[tuple[int, Any]], Any]]
+
+
+def getitem(A: da.Array, index: Any) -> da.Array:
+    indices = _both_axes(index)
+    numbers = [axis for axis in range(2) if isinstance(indices[axis], Integral)]
+    for axis, own in enumerate(indices):
+        if isinstance(own, da.Array):
+            A = _picked_lazily(A, axis, own)
+        elif not (isinstance(own, slice) and own == _ALL):
+            check_sizes(A, (axis,))
+            A = _picked(
+                A, axis, _plan(A.chunks[axis], _normal(own, A.shape[axis])), own
+            )
+    if not numbers:
+        return A
+    if len(numbers) == 2 or Form.of(A).on_device:
+        return dense(A)[tuple(0 if axis in numbers else _ALL for axis in range(2))]
+    return _vector(A, numbers[0])
+
+
+def delete(arr: da.Array, obj: Any, axis: int) -> da.Array:
+    """Dask's would take a mask for the numbers 0 and 1."""
+    axis = np.lib.array_utils.normalize_axis_index(axis, 2)
+    check_sizes(arr, (axis,))
+    kept = np.delete(np.arange(arr.shape[axis]), obj)
+    return getitem(arr, oriented(axis, kept, _ALL))
+
+
+def vindex(A: da.Array, key: Any) -> da.Array:
+    """Single entries. Dask picks them, but would keep two dimensions of a matrix's."""
+    if not isinstance(key, tuple) or any(isinstance(x, slice) for x in key):
+        raise IndexError("vindex takes rows and columns: for whole rows, write A[rows]")
+    arrays = in_form(A, Form.of(A)._replace(as_matrix=False))
+    picked = dask_private.stock(dask_private.vindex)(arrays, key)
+    meta = Form.of(A).dense_meta(picked.ndim)
+    return da.Array(picked.dask, picked.name, picked.chunks, meta=meta)
+
+
+def _both_axes(index: Any) -> list[Any]:
+    given = list(index) if isinstance(index, tuple) else [index]
+    if dots := [n for n, x in enumerate(given) if x is Ellipsis]:
+        given[dots[0] : dots[0] + 1] = [_ALL] * (3 - len(given))
+    if any(x is None for x in given):
+        raise IndexError(refusal("a new axis"))
+    if len(given) > 2:
+        raise IndexError(f"too many indices for a matrix: {len(given)}")
+    indices = [_as_index(x) for x in (*given, _ALL, _ALL)[:2]]
+    shapes: list[Any] = [getattr(x, "shape", ()) for x in indices]
+    if [len(s) for s in shapes] == [2, 2] and shapes[0][1] == shapes[1][0] == 1:
+        return [indices[0][:, 0], indices[1][0]]  # from np.ix_
+    if any(len(shape) > 1 for shape in shapes):
+        raise IndexError(refusal("an index of more than one dimension"))
+    if all(shapes):
+        raise IndexError(
+            "two arrays pick single entries, which Dask's arrays don't do: "
+            "write A.vindex[rows, columns], or for whole ones A[rows][:, columns]"
+        )
+    return indices
+
+
+def _as_index(x: Any) -> Any:
+    if isinstance(x, slice) or (isinstance(x, Integral) and not isinstance(x, bool)):
+        return x
+    if not isinstance(x, da.Array):
+        x = np.asarray(x.get() if is_on_device(x) else x)
+        x = x if x.size or x.dtype == bool else x.astype(np.intp)
+    if x.dtype.kind not in ("biu" if x.ndim else "iu"):
+        raise IndexError(
+            f"an index must be integers, a mask or a slice, not {x.dtype} {x.shape}"
+        )
+    if not x.ndim and isinstance(x, da.Array):
+        raise IndexError("a lazy number can't be an index: compute it first")
+    return x if x.ndim else int(x)
+
+
+def _normal(index: Any, length: int) -> slice | np.ndarray:
+    """A slice with a step of one, or integers from 0 up."""
+    if isinstance(index, slice):
+        start, stop, step = index.indices(length)
+        return (
+            slice(start, max(start, stop))
+            if step == 1
+            else np.arange(start, stop, step)
+        )
+    index = np.atleast_1d(index.get() if is_on_device(index) else index)
+    if index.dtype == bool:
+        if len(index) != length:
+            raise IndexError(
+                f"a mask of length {len(index)} doesn't fit {length} items"
+            )
+        return np.flatnonzero(index)
+    for extreme in (int(index.min()), int(index.max())) if len(index) else ():
+        if not -length <= extreme < length:
+            raise IndexError(f"index {extreme} is out of bounds for length {length}")
+    index = index.astype(np.intp)
+    return np.where(index < 0, index + length, index)
+
+
+def _plan(lengths: Sequence[int], index: slice | np.ndarray) -> _Plan:
+    bounds, plan = np.cumsum([0, *lengths]), _Plan()
+    if isinstance(index, slice):
+        for n, length in enumerate(lengths):
+            start, stop = np.clip(
+                [index.start, index.stop] - bounds[n], 0, length
+            ).tolist()
+            if start < stop:
+                own = None if stop - start == length else slice(start, stop)
+                plan.append((stop - start, [(n, own)], None))
+    elif len(index):
+        # Long runs within one block stay there. Otherwise chunks are as long as A's.
+        cuts = np.flatnonzero(np.diff(bounds.searchsorted(index, "right"))) + 1
+        if len(cuts) >= 2 * len(lengths):
+            parts = math.ceil(len(index) * len(lengths) / bounds[-1])
+            cuts = np.unique(np.arange(1, parts) * len(index) // parts)
+        for part in np.split(index, cuts[cuts > 0]):
+            plan.append((len(part), *_by_block(part, bounds)))
+    return plan or [(0, [(0, slice(0, 0))], None)]
+
+
+def _by_block(
+    index: np.ndarray, bounds: np.ndarray
+) -> tuple[list[tuple[int, Any]], Any]:
+    owners = bounds.searchsorted(index, "right") - 1
+    order = np.argsort(owners, kind="stable")
+    blocks, starts = np.unique(owners[order], return_index=True)
+    parts = np.split(index[order], starts[1:])
+    pieces = [
+        (int(n), part - bounds[n]) for n, part in zip(blocks, parts, strict=False)
+    ]
+    return pieces, np.argsort(order) if (np.diff(owners) < 0).any() else None
+
+
+def _picked(
+    A: da.Array, axis: int, plan: _Plan, index: Any, *lazy: da.Array
+) -> da.Array:
+    form, token = Form.of(A), tokenize(A.name, axis, index)
+    name, layer = f"getitem-{token}", dict[Any, Any]()
+    # CSC is cut as it stands, and only the part is converted.
+    flips = getattr(dask_private.meta_of(A), "format", None) == "csc"
+    whole = in_form(A, form)
+    for (place, (_, pieces, order)), m in itertools.product(
+        enumerate(plan), range(A.numblocks[1 - axis])
+    ):
+        key = (name, *oriented(axis, place, m))
+        if pieces[0][1] is None:
+            layer[key] = Alias(key, (whole.name, *oriented(axis, pieces[0][0], m)))
+            continue
+        parts: list[Any] = []
+        for n, own in pieces:
+            chunk = TaskRef((A.name, *oriented(axis, n, m)))
+            part = Task(
+                (f"getitem-part-{token}", place, m, n), _part, chunk, axis, own, flips
+            )
+            if len(pieces) > 1:
+                layer[part.key] = part
+            parts.append(part.ref() if len(pieces) > 1 else part)
+        layer[key] = Task(key, _stacked, List(*parts), axis, order, form)
+    chunks = oriented(axis, tuple(length for length, _, _ in plan), A.chunks[1 - axis])
+    return form.array(name, layer, chunks, A, whole, *lazy)
+
+
+def _part(chunk: Any, axis: int, index: Any, flips: bool) -> Block:
+    block = algebra.canonical(chunk, flips)
+    if not isinstance(index, slice) and index.dtype.kind == "b":
+        index = _normal(index, block.shape[axis != flips])
+    part = algebra.taken(block, int(axis != flips), index)
+    return part.transposed() if flips else part
+
+
+def _stacked(parts: Sequence[Block], axis: int, order: Any, form: Form) -> Any:
+    block = algebra.stacked(parts, axis)
+    return form.chunk(block if order is None else algebra.taken(block, axis, order))
+
+
+def _picked_lazily(A: da.Array, axis: int, index: da.Array) -> da.Array:
+    lengths = A.chunks[axis]
+    if index.dtype == bool:
+        if not same_cuts(index.shape, [A.shape[axis]]):
+            raise IndexError(
+                f"a mask of length {index.shape[0]} doesn't fit {A.shape[axis]} items"
+            )
+        if not same_cuts(index.chunks[0], lengths):
+            check_sizes(A, (axis,))
+            index = index.rechunk((lengths,), method="tasks")
+        masks = (TaskRef((index.name, n)) for n in range(len(lengths)))
+        plan: _Plan = [(math.nan, [(n, mask)], None) for n, mask in enumerate(masks)]
+        return _picked(A, axis, plan, index, index)
+
+    check_sizes(A, (axis,))
+    if not math.isnan(index.shape[0]) and max(index.chunks[0]) > max(*lengths, 1):
+        index = index.rechunk(max(*lengths, 1), method="tasks")
+    # Any chunk of the index may want rows of any block.
+    sorting = index.map_blocks(_sorted_out, lengths, meta=np.empty(0, object))
+    plan = []
+    for place, length in enumerate(index.chunks[0]):
+        found = TaskRef((sorting.name, place))
+        pieces = [(n, Task(None, _item, found, n)) for n in range(len(lengths))]
+        plan.append((length, pieces, Task(None, _item, found, -1)))
+    return _picked(A, axis, plan, index, sorting)
+
+
+def _sorted_out(index: Any, lengths: Sequence[int]) -> dict[int, Any]:
+    """What each block gives; and under -1, the order."""
+    numbers = _normal(index, sum(lengths))
+    assert isinstance(numbers, np.ndarray)
+    pieces, order = _by_block(numbers, np.cumsum([0, *lengths]))
+    return {-1: order, **dict(pieces)}
+
+
+def _item(found: dict[int, Any], n: int) -> Any:
+    return found.get(n, slice(0, 0))
+
+
+def _vector(A: da.Array, axis: int) -> da.Array:
+    """A row or column, in one chunk, since SciPy can't stack those of one dimension."""
+    A = recut(A, tuple((length,) for length in A.shape))
+    name, meta = (
+        f"vector-{tokenize(A.name, axis)}",
+        scipy.sparse.coo_array((0,), dtype=A.dtype),
+    )
+    layer = {(name, 0): Task((name, 0), _flat, TaskRef((A.name, 0, 0)))}
+    graph = on_top(name, layer, Operand.of(A))
+    return ours(da.Array(graph, name, (A.chunks[1 - axis],), meta=meta))
+
+
+def _flat(chunk: Any) -> Any:
+    return scipy.sparse.coo_array(chunk).reshape(-1)

@@ -1,0 +1,125 @@
+"""Whether a loop fits its workers. Dask can spill nothing that a running rank holds."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.task_spec import Task
+from dask.utils import format_bytes
+from distributed import Future
+from distributed.system import MEMORY_LIMIT
+
+from dask_distspmm.array.blockwise import checked_blocks
+from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import computing_dtype, is_sparse
+from dask_distspmm.plan.memory import IDLE_BYTES
+from dask_distspmm.runtime.cluster.state import ClusterState
+from dask_distspmm.runtime.graphs import run_all
+from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.resources import configured_memory
+
+#: A cut argument is held as Dask's own chunks, as the rank's tile, and as a copy of that.
+ARGUMENT_COPIES = 3
+#: For each of a rank's rows: where it starts in each copy, and its routes.
+_ROW_BYTES = 40
+
+
+class Needs(NamedTuple):
+    """What is known beforehand of a loop's function."""
+
+    #: Whether it multiplies by A's transpose too.
+    both_ways: bool = False
+    #: Of the dense operands, if they may be wider than A's values.
+    itemsize: int = 0
+    #: The least bytes of dense arrays that all ranks hold together.
+    dense: float = 0
+
+    def matrix_bytes(self, nnz: Any, rows: Any, dtype: np.dtype[Any]) -> Any:
+        """What a rank holds for so much of A."""
+        size = computing_dtype(dtype).itemsize
+        stored, wide = 4 + size, max(size, self.itemsize)
+        # Renumbered or transposed, then sorted for the kernel, perhaps through a cast.
+        kernel = 4 + wide + wide * (wide > size)
+        ways = 4 + kernel + (stored + kernel) * self.both_ways
+        # Dask's blocks, and the one block that is made of them.
+        return nnz * (2 * stored + ways) + rows * _ROW_BYTES * (1 + self.both_ways)
+
+
+def rank_room(cluster: ClusterState, on_device: bool) -> float:
+    """The bytes that a loop may fill on each worker, or with no cluster in this process."""
+    if on_device:
+        return 0.8 * cluster.limits(on_device)[1]
+    limit = min(cluster.memory) if cluster.client else MEMORY_LIMIT
+    # Dask pauses a worker at 0.8 of its limit, and ends it at 0.95.
+    room = max(min(0.8 * limit, 0.9 * limit - IDLE_BYTES), 0.15 * limit)
+    return min(room, configured_memory())
+
+
+def largest_share(
+    nonzeros: np.ndarray, rows: Sequence[int], dtype: np.dtype[Any], needs: Needs
+) -> float:
+    """The bytes on the fullest rank, by each one's nonzeros and first row."""
+    heights = np.diff(rows)
+    dense = needs.dense * heights / max(rows[-1], 1)
+    return float((needs.matrix_bytes(nonzeros, heights, dtype) + dense).max())
+
+
+def check(size: float, cluster: ClusterState, needs: Needs, room: float) -> None:
+    if size > room:
+        dense = min(needs.dense / max(len(cluster.addresses), 1), size)
+        cure = "use A @ X, which streams" if dense < size / 2 else "use fewer vectors"
+        what = f"its copies of A and {format_bytes(int(dense))} of dense arrays"
+        raise refusal("a loop", what, size, room, cure)
+
+
+def refusal(who: str, what: str, size: float, room: float, cure: str) -> ValueError:
+    return ValueError(
+        f"{who} needs {format_bytes(int(size))} of memory in one process, counting {what}, "
+        f"but has room for {format_bytes(int(room))}: {cure}; or use a Client with more or "
+        "larger workers, and raise distspmm.memory if it is set"
+    )
+
+
+def even_share(A: Operand, cluster: ClusterState, needs: Needs, room: float) -> float:
+    """The bytes on each rank if all got the same, which is known before A is prepared.
+
+    A lazy A is read to count it, unless it fits ``room`` or not whatever it holds.
+    """
+    count, (height, width) = max(len(cluster.addresses), 1), A.shape
+
+    def share(nnz: float) -> float:
+        rows = 0 if math.isnan(height) else height
+        return float(needs.matrix_bytes(nnz, rows, A.dtype) + needs.dense) / count
+
+    if (nnz := _known_nonzeros(A, cluster)) is not None:
+        return share(nnz)
+    if room == math.inf or share(0) > room or share(height * width) <= room:
+        return share(0)
+    source, blocks = checked_blocks(A, dense_too=True)
+    tasks = [Task(None, _nonzeros, block) for block in blocks.values()]
+    return share(sum(run_all(f"spmd-count-{uuid.uuid4().hex}", tasks, source)))
+
+
+def _known_nonzeros(A: Operand, cluster: ClusterState) -> float | None:
+    A = A.untransposed()[0]
+    if A.known:
+        return sum(footprint.nnz for footprint in A.known.footprints.values())
+    total = 0.0
+    for key in A.keys():  # noqa: SIM118
+        chunk = A.origin(key)
+        if is_sparse(chunk):
+            total += chunk.data.size if is_on_device(chunk) else chunk.nnz
+        elif isinstance(chunk, Future) and chunk.key in cluster.sizes and A.future(key):
+            total += cluster.sizes[chunk.key] / (4 + A.dtype.itemsize)
+        else:
+            return None
+    return total
+
+
+def _nonzeros(block: Block) -> int:
+    return block.nnz

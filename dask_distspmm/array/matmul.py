@@ -1,0 +1,287 @@
+"""`matmul`, and what Dask's `matmul`, `tensordot` and `einsum` do once diverted."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Sequence
+from numbers import Integral
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+
+from dask_distspmm.array.blockwise import dense, holds_sparse
+from dask_distspmm.array.creation import from_scipy
+from dask_distspmm.array.spgemm import sparse_product
+from dask_distspmm.compat import dask_private
+from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.checks import (
+    check_values,
+    is_pandas,
+    is_pydata,
+    is_sparse,
+    is_tensor,
+)
+from dask_distspmm.kernels.reductions import check_reduce
+from dask_distspmm.runtime.contraction import Contraction
+from dask_distspmm.runtime.lazy.graph import build
+from dask_distspmm.runtime.matrix import is_ours
+from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.options import Options
+from dask_distspmm.runtime.resources import is_on
+from dask_distspmm.runtime.spmd import weighted
+from dask_distspmm.runtime.spmd.share import Share, tensors
+
+_stock_matmul, _stock_tensordot, _stock_einsum = map(
+    dask_private.stock, (da.matmul, da.tensordot, da.einsum)
+)
+
+
+def matmul(a: Any, b: Any, *, reduce: str = "sum", **options: Any) -> Any:
+    """Multiply a sparse operand by a dense one, in either order, or by a sparse one.
+
+    ``a @ b`` does the same. This function also takes options, works with
+    ``distspmm.rewrite`` off, and finds sparse chunks under a dense meta, as
+    `dask.array.from_delayed` makes them.
+
+    Parameters
+    ----------
+    a, b : Dask array, NumPy array, DataFrame, or SciPy or pydata sparse array
+        The sparse one has one or two dimensions, and the dense one any number. If
+        neither meta is sparse, the sparse one is that whose chunks come from your own
+        code: ``a``, if both do. Two dense arrays, or two of pydata's, get Dask's own
+        product. Options have no effect on two sparse matrices.
+    reduce : {"sum", "mean", "max", "min"}, optional
+        What becomes of the terms ``a[i, k] * b[k, j]``, over the entries that are stored
+        in row ``i``. An empty row gives 0. Inside `spmd`, ``a`` may be the rank's share.
+    placement : {"auto", "keep", "hsdma"}, optional
+        Whether B's tiles stay where they are, or go where they are needed most.
+    granularity : {"auto", "coarse", "fine"}, optional
+        Whether whole tiles or only needed rows travel between workers.
+    stages : {"auto", 1, 2}, optional
+        Whether rows go straight to each worker, or once to each node and then on.
+    move : {"auto", "rows", "sums", "both"}, optional
+        Whether rows of B travel, partial rows of the result, or whichever are fewer.
+    wire : {"exact", "bfloat16"}, optional
+        Whether float32 is rounded to half its size between nodes.
+    steps : "auto" or int, optional
+        Passes over each block, each with the rows that have arrived by then.
+    topology : Topology, optional
+        Which workers share a node, if not those that share a host.
+
+        Each option's default is under ``distspmm.`` in Dask's configuration.
+
+    Returns
+    -------
+    dask.array.Array
+        Lazy, in the chunks that `dask.array.matmul` would give. Dense if an operand is.
+
+    Examples
+    --------
+    >>> import numpy as np, scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> A = scipy.sparse.csr_array([[0, 2], [3, 0]])
+    >>> dsp.matmul(A, np.array([10, 1])).compute()
+    array([ 2, 30])
+    >>> A = scipy.sparse.csr_array([[1, 1], [0, 0]])
+    >>> dsp.matmul(A, np.array([-5, -3]), reduce="max").compute()
+    array([-3,  0])
+    """
+    check_reduce(reduce)
+    if isinstance(a, Share):
+        if options:
+            raise TypeError(f"inside spmd, matmul takes reduce=, but not {[*options]}")
+        return weighted.product(a, b, reduce)
+    chosen = Options.resolve(options)
+    if reduce != "sum":
+        return build(contraction_of(a, b, reduce), chosen)
+    a, b = _plain(a, b)
+    if _are_sparse_matrices(a, b):
+        return sparse_product(a, b)
+    product = _explicit(a, b)
+    return _stock_matmul(a, b) if product is None else build(product, chosen)
+
+
+def contraction_of(a: Any, b: Any, reduce: str = "sum") -> Contraction:
+    """What `matmul` would build."""
+    check_reduce(reduce)
+    if (product := _explicit(*_plain(a, b))) is None:
+        reason = "" if reduce == "sum" else f'for reduce="{reduce}", '
+        raise TypeError(
+            f"{reason}one operand must be a sparse matrix, and the other dense"
+        )
+    return dataclasses.replace(product, reduce=reduce)
+
+
+def _explicit(a: Any, b: Any) -> Contraction | None:
+    arrays = [_as_array(a), _as_array(b)]
+    sparse = [holds_sparse(x) for x in arrays]
+    if not any(sparse):
+        hiding = [
+            x.ndim == 2 and Operand.of(x).may_hide_sparse_chunks() for x in arrays
+        ]
+        sparse = [hiding[0], hiding[1] and not hiding[0]]
+    if (side := _sparse_side(arrays, sparse)) is None:
+        return None
+    return Contraction.of_matmul(_operands(arrays), side)
+
+
+def on_matmul(a: Any, b: Any) -> Any:
+    if _is_claimed(a, b):
+        a, b = _plain(a, b)
+        if _are_sparse_matrices(a, b):
+            return sparse_product(a, b)
+        if found := _sparse_and_dense(a, b):
+            return build(Contraction.of_matmul(*found), Options.resolve({}))
+    return _stock_matmul(a, b)
+
+
+def on_tensordot(lhs: Any, rhs: Any, axes: Any = 2) -> Any:
+    if not _is_claimed(lhs, rhs) or (pair := _one_axis_each(axes)) is None:
+        return _stock_tensordot(lhs, rhs, axes)
+    a, b = _plain(lhs, rhs)
+    normal = np.lib.array_utils.normalize_axis_index
+    if _are_sparse_matrices(a, b):
+        a, b = (a if normal(pair[0], 2) else a.T), (b.T if normal(pair[1], 2) else b)
+        return sparse_product(a, b)
+    if (found := _sparse_and_dense(a, b)) is None:
+        return _stock_tensordot(a, b, axes)
+    operands, side = found
+    pair = [normal(axis, x.ndim) for axis, x in zip(pair, operands, strict=True)]
+    return build(Contraction.of_tensordot(operands, pair, side), Options.resolve({}))
+
+
+def on_einsum(*arguments: Any, **keywords: Any) -> Any:
+    product = _plain_einsum(list(arguments), keywords)
+    return _stock_einsum(*arguments, **keywords) if product is None else product
+
+
+def _plain_einsum(arguments: list[Any], keywords: dict[str, Any]) -> da.Array | None:
+    """The product, if one axis of each of two operands is contracted, and no more."""
+    if len(arguments) == 3 and isinstance(arguments[0], str):
+        places = [1, 2]
+    elif len(arguments) in (4, 5) and not isinstance(arguments[0], str):
+        places = [0, 2]
+    else:
+        return None
+    if sum(holds_sparse(arguments[n]) for n in places) != 1 or not is_on("rewrite"):
+        return None
+    arrays = [_as_array(arguments[n]) for n in places]
+    for n, array in zip(places, arrays, strict=True):
+        arguments[n] = array
+    (left, right), output = dask_private.einsum_labels(arguments)
+    shared = set(left) & set(right)
+    free = [label for label in left + right if label not in shared]
+    side = _sparse_side(arrays, [holds_sparse(x) for x in arrays])
+    if (
+        side is None
+        or len(shared) != 1
+        or len(free) != len(left + right) - 2
+        or sorted(free) != sorted(set(output))
+        or len(output) != len(free)
+        or set(keywords) - {"dtype", "optimize", "split_every", "order", "casting"}
+    ):
+        return None
+    axes = [labels.index(min(shared)) for labels in (left, right)]
+    lengths = [array.shape[axis] for array, axis in zip(arrays, axes, strict=True)]
+    if lengths.count(1) == 1:
+        return None  # einsum broadcasts an axis of length one
+    if (dtype := keywords.get("dtype")) is not None:
+        for array in arrays:
+            if not np.can_cast(array.dtype, dtype, keywords.get("casting", "safe")):
+                raise TypeError(f"einsum can't cast {array.dtype} to {np.dtype(dtype)}")
+        for n, array in enumerate(arrays):
+            if n != side or not np.can_cast(array.dtype, dtype):
+                arrays[n] = array.astype(dtype)
+    contraction = Contraction.of_tensordot(_operands(arrays), axes, side)
+    product = build(contraction, Options.resolve({}))
+    order = [free.index(label) for label in output]
+    return product if order == sorted(order) else product.transpose(order)
+
+
+def _one_axis_each(axes: Any) -> list[int] | None:
+    if not isinstance(axes, Iterable):
+        return [-1, 0] if axes == 1 else None
+    if not isinstance(axes, Sequence | np.ndarray) or len(axes) != 2:
+        return None
+    sides = [[side] if isinstance(side, Integral) else list(side) for side in axes]
+    return (
+        [int(side[0]) for side in sides]
+        if all(len(side) == 1 for side in sides)
+        else None
+    )
+
+
+def _is_claimed(a: Any, b: Any) -> bool:
+    return (holds_sparse(a) or holds_sparse(b)) and is_on("rewrite")
+
+
+def _plain(a: Any, b: Any) -> tuple[Any, Any]:
+    """With `plain_array`s, and a sparse vector dense beside a sparse matrix."""
+    a, b = map(plain_array, (a, b))
+    if holds_sparse(a) and holds_sparse(b):
+        a, b = (_dense_vector(x) if x.ndim == 1 else x for x in (a, b))
+    return a, b
+
+
+def _dense_vector(x: Any) -> Any:
+    return dense(x) if is_ours(x) else x.toarray() if scipy.sparse.issparse(x) else x
+
+
+def plain_array(x: Any) -> Any:
+    """Of a tensor, or of pandas' object, whose rows count by position and not index."""
+    if is_tensor(x):
+        if x.requires_grad:
+            raise TypeError(
+                "a lazy result has no gradient: call this inside spmd, or detach the tensor"
+            )
+        return tensors().to_array(x)
+    if not is_pandas(x):
+        return x
+    dtypes = dict(x.dtypes.items()) if x.ndim == 2 else {x.name: x.dtype}
+    if others := [name for name, dtype in dtypes.items() if dtype.kind not in "biufc"]:
+        raise TypeError(f"the columns {others} don't hold numbers: drop them first")
+    plain = (getattr(dtype, "numpy_dtype", dtype) for dtype in dtypes.values())
+    dtype = np.result_type(bool, *(getattr(each, "subtype", each) for each in plain))
+    if x.isna().to_numpy().any():
+        return x.to_numpy(np.result_type(dtype, "f4"), na_value=np.nan)
+    return x.to_numpy(dtype)
+
+
+def _are_sparse_matrices(a: Any, b: Any) -> bool:
+    """Two of pydata's are left to Dask, which multiplies them well enough."""
+    metas = [dask_private.meta_of(x) if isinstance(x, da.Array) else x for x in (a, b)]
+    matrices = all(holds_sparse(x) and x.ndim == 2 for x in (a, b))
+    return matrices and not all(map(is_pydata, metas))
+
+
+def _sparse_and_dense(a: Any, b: Any) -> tuple[list[Operand], int] | None:
+    """The operands and the sparse one's side, if the other is dense."""
+    if holds_sparse(a) and holds_sparse(b):
+        return None
+    arrays = [_as_array(a), _as_array(b)]
+    side = _sparse_side(arrays, [holds_sparse(x) for x in arrays])
+    return None if side is None else (_operands(arrays), side)
+
+
+def _as_array(x: Any) -> da.Array:
+    if is_sparse(x) and x.ndim == 2:
+        return from_scipy(x, chunks=-1)
+    return da.asanyarray(x)
+
+
+def _sparse_side(arrays: Sequence[da.Array], sparse: Sequence[bool]) -> int | None:
+    if sum(sparse) != 1:
+        return None
+    side = sparse.index(True)
+    other = arrays[1 - side]
+    meta = dask_private.meta_of(other)
+    readable = isinstance(meta, np.ndarray) or is_on_device(meta)
+    return side if arrays[side].ndim in (1, 2) and other.ndim and readable else None
+
+
+def _operands(arrays: Sequence[da.Array]) -> list[Operand]:
+    for array in arrays:
+        check_values(dask_private.meta_of(array))
+    return [Operand.of(array) for array in arrays]

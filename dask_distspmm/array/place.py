@@ -1,0 +1,104 @@
+"""`place`: cut B into tiles, and put each where HSDMA wants it."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Any
+
+import dask.array as da
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import TaskRef
+from dask.tokenize import tokenize
+from distributed import Future
+
+from dask_distspmm.array.matmul import contraction_of
+from dask_distspmm.compat import dask_private
+from dask_distspmm.kernels.backends import backend, is_on_device
+from dask_distspmm.plan.tiles import best_tiling
+from dask_distspmm.runtime.cluster.names import PLACED
+from dask_distspmm.runtime.cluster.pins import pinned_task
+from dask_distspmm.runtime.cluster.state import ClusterState
+from dask_distspmm.runtime.contraction import Contraction
+from dask_distspmm.runtime.decision import assess
+from dask_distspmm.runtime.lazy.byte_counts import footprints_of
+from dask_distspmm.runtime.options import Options
+
+
+def place(B: Any, A: Any) -> da.Array:
+    """B, in tiles that lie where the product ``A @ B`` moves the fewest rows.
+
+    Parameters
+    ----------
+    B : Dask or NumPy array
+        If it is persisted, it is moved now, once, and the result is persisted too.
+        Otherwise the result is lazy.
+    A : Dask array of sparse chunks
+        Best prepared. It is read unless its statistics are known.
+
+    Returns
+    -------
+    dask.array.Array
+        The same values, in new chunks along the contracted axis. With fewer than two
+        workers there is nothing to gain, and the chunks stay. If other tasks copy its
+        tiles, Dask's active memory manager may keep the copies and drop the originals.
+        ``client.amm.stop()`` prevents that.
+
+    Examples
+    --------
+    >>> import dask.array as da, scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> A = dsp.prepare(scipy.sparse.eye_array(3))
+    >>> B = dsp.place(da.ones((3, 2)), A)
+    >>> float((A @ B).sum().compute())
+    6.0
+    """
+    B = da.asanyarray(B)
+    product = contraction_of(A, B)
+    if product.dense.name != B.name:
+        raise TypeError("place takes the dense operand first, and then the sparse one")
+    options = Options.resolve({"wire": "exact"})
+    problem, cluster = assess(product, options)
+    if len(cluster.addresses) < 2:
+        return B
+    if not problem.sizes_known:
+        raise ValueError(
+            "place needs the chunks' sizes: call .compute_chunk_sizes() first"
+        )
+    if problem.footprints is None:
+        problem = dataclasses.replace(problem, footprints=footprints_of(product))
+    lengths, owners = best_tiling(problem, options.wishes.move)
+    placed = _pinned(B, product, lengths, owners, cluster)
+    tiles = map(product.dense.peek, product.dense.keys())
+    persisted = all(isinstance(tile, Future) for tile in tiles)
+    return placed.persist() if persisted else placed
+
+
+def _pinned(
+    B: da.Array,
+    product: Contraction,
+    lengths: tuple[int, ...],
+    owners: list[int],
+    cluster: ClusterState,
+) -> da.Array:
+    axis = product.dense_axis
+    cut = B.rechunk({axis: lengths}, method="tasks")
+    name = f"{PLACED}-" + tokenize(cut.name, owners, cluster.addresses)
+    # A tile is made on its owner only if that doesn't draw a larger chunk there.
+    pull = cut.name == B.name
+    layer: dict[Any, Any] = {}
+    for index in itertools.product(*map(range, cut.numblocks)):
+        key: Any = (name, *index)
+        pin = cluster.pin(owners[index[axis]], pull)
+        layer[key] = pinned_task(key, pin, _own, TaskRef((cut.name, *index)))
+    graph = HighLevelGraph.from_collections(name, layer, [cut])
+    return da.Array(graph, name, cut.chunks, meta=dask_private.meta_of(B))
+
+
+def _own(tile: Any) -> Any:
+    """Not a view, which would keep all of a larger chunk in memory."""
+    whole = tile.base.nbytes if hasattr(getattr(tile, "base", None), "nbytes") else 0
+    if whole > 1.1 * tile.nbytes + 64:
+        tile = tile.copy()
+        backend(is_on_device(tile)).synchronize()
+    return tile

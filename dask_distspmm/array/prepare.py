@@ -1,0 +1,314 @@
+"""`prepare`: do once what every product with a matrix would otherwise do again."""
+
+from __future__ import annotations
+
+import math
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.delayed import Delayed
+from dask.highlevelgraph import HighLevelGraph
+from dask.system import CPU_COUNT
+from dask.task_spec import List, Task, TaskRef
+from distributed import futures_of, wait
+
+from dask_distspmm.array.blockwise import as_matrix, checked_blocks
+from dask_distspmm.array.creation import (
+    Profile,
+    block_bounds,
+    block_lengths,
+    check_chunks,
+    csr_kind,
+)
+from dask_distspmm.compat import dask_private
+from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.kernels.rowsets import RowSet
+from dask_distspmm.plan.cuts import (
+    LEAST_NONZEROS,
+    UNEVEN,
+    assigned,
+    bounded_lengths,
+    nonzeros_of,
+    overlaps,
+)
+from dask_distspmm.plan.memory import usable
+from dask_distspmm.plan.statistics import Footprint, sample_profile
+from dask_distspmm.runtime.cluster.names import PREPARED
+from dask_distspmm.runtime.cluster.pins import pinned_task
+from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
+from dask_distspmm.runtime.device_transfer import chunk_to_gpu
+from dask_distspmm.runtime.graphs import on_top, run_all
+from dask_distspmm.runtime.lazy import steps
+from dask_distspmm.runtime.matrix import (
+    History,
+    Matrix,
+    MatrixLayer,
+    ours,
+    with_grids_of,
+)
+from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.resources import off_the_pool
+
+#: A block row's shape, some of its row boundaries, and the nonzeros above each.
+_Profile = tuple[tuple[int, int], np.ndarray, np.ndarray]
+#: As for `prepare`, or row counts to take after.
+_Chunks = str | int | tuple[int, ...]
+
+
+def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
+    """Persist a sparse matrix in the form that repeated products are fastest on.
+
+    The matrix is checked, converted to CSR and cut into row blocks. Each worker gets
+    a consecutive share of about equal nonzeros, and notes which rows of a dense
+    operand that share needs. Blocks until all of this is done. Chunks on a GPU
+    are recut in host memory, so that the device never holds a third copy, and go back.
+
+    Parameters
+    ----------
+    A : Dask array of sparse chunks, or a sparse matrix in memory
+        In any chunks, whose sizes may be unknown.
+    chunks : "auto", str or int
+        As for `from_scipy`. ``"auto"`` keeps A's own row chunks if they are neither tiny
+        nor too large, and can be shared out evenly.
+
+    Returns
+    -------
+    dask.array.Array
+        The same values in row blocks. What was noted stays known through ``persist()``,
+        ``astype``, and scaling by a number or by `scale`.
+
+    Examples
+    --------
+    >>> import numpy as np, scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> A = dsp.prepare(2 * scipy.sparse.eye_array(3))
+    >>> (A @ (A @ np.ones(3))).compute()
+    array([4., 4., 4.])
+    """
+    check_chunks(chunks)
+    A = as_matrix(A, "prepare")
+    return with_grids_of(A, prepared_in(A, chunks))
+
+
+@off_the_pool()
+def prepared_in(A: da.Array, chunks: _Chunks) -> da.Array:
+    dtype, kind = computing_dtype(A.dtype), csr_kind(dask_private.meta_of(A))
+    cluster = cluster_state(futures_of(A))
+
+    operand, meta = Operand.of(A), kind((0, 0), dtype=dtype)
+    if operand.on_device:
+        meta = chunk_to_gpu(meta)
+
+    blocks, workers = _rebalanced(operand, cluster, meta, chunks)
+    prints, tidy = zip(*_for_each_block(blocks, _noted), strict=True)
+    sizes = tuple(footprint.nnz for footprint in prints)
+    model = chunks if isinstance(chunks, tuple) else blocks.chunks[0]
+    fit = fits_a_worker(np.bincount(workers, sizes).max(), dtype, cluster)
+    matrix = Matrix(
+        {(i, 0): footprint for i, footprint in enumerate(prints)},
+        _needs(blocks, workers, cluster) if fit else {},
+        History(blocks.name, tidy, sizes, model),
+    )
+    return prepared(
+        dict(blocks.dask), matrix, blocks.chunks, dask_private.meta_of(blocks)
+    )
+
+
+def prepared(
+    blocks: dict[Any, Any], matrix: Matrix, chunks: Any, meta: Any
+) -> da.Array:
+    """The array of some chunks, or their futures."""
+    assert matrix.history
+    name = matrix.history.name
+    graph = HighLevelGraph({name: MatrixLayer(blocks, matrix)}, {name: set()})
+    return ours(da.Array(graph, name, chunks, meta=meta))
+
+
+def recut(operand: Operand, cluster: ClusterState) -> Operand:
+    """In the blocks that `prepare` would make for ``cluster``, on the host."""
+    return Operand.of(_rebalanced(operand, cluster, _host_meta(operand))[0])
+
+
+def collected(operand: Operand) -> Any:
+    """The whole matrix, as SciPy's CSR on the client."""
+    return scipy.sparse.vstack(_for_each_block(_block_rows(operand), _same), "csr")
+
+
+def _same(block_row: Any) -> Any:
+    return block_row
+
+
+def _new_name(step: str) -> str:
+    return f"spmm-{step}-{uuid.uuid4().hex}"
+
+
+def _block_rows(operand: Operand) -> da.Array:
+    """The matrix in its own row chunks, checked, as CSR of full width."""
+    source, blocks = checked_blocks(operand, dense_too=True)
+    name, layer = _new_name("rows"), {}
+    for i in range(len(operand.chunks[0])):
+        block_row = List(*(blocks[i, j] for j in range(len(operand.chunks[1]))))
+        layer[name, i, 0] = Task((name, i, 0), _side_by_side, block_row)
+    chunks = (operand.chunks[0], (operand.shape[1],))
+    return da.Array(on_top(name, layer, source), name, chunks, meta=_host_meta(operand))
+
+
+def _host_meta(operand: Operand) -> Any:
+    return scipy.sparse.csr_array((0, 0), dtype=computing_dtype(operand.dtype))
+
+
+def _for_each_block(array: da.Array, function: Callable[[Any], Any]) -> list[Any]:
+    chunks = (TaskRef((array.name, i, 0)) for i in range(array.numblocks[0]))
+    work = [Task(None, function, chunk) for chunk in chunks]
+    return run_all(_new_name("statistics"), work, Operand.of(array))
+
+
+def _rebalanced(
+    operand: Operand, cluster: ClusterState, meta: Any, chunks: _Chunks = "auto"
+) -> tuple[da.Array, list[int]]:
+    """Persisted row blocks, and the worker of each."""
+    block_rows = _block_rows(operand).persist()
+    shapes, rows, before = zip(*_for_each_block(block_rows, _profile), strict=True)
+    if len(widths := {width for _, width in shapes}) > 1:
+        raise ValueError(f"chunks don't line up: rows have {sorted(widths)} columns")
+    tops = np.cumsum([0, *(height for height, _ in shapes)])
+    above = np.cumsum([0, *(counts[-1] for counts in before)])
+    profile = (
+        np.concatenate([r + top for r, top in zip(rows, tops, strict=False)]),
+        np.concatenate([b + n for b, n in zip(before, above, strict=False)]),
+    )
+    given = tuple(np.diff(tops).tolist())
+    if isinstance(chunks, tuple):
+        lengths = _evened(profile, chunks, meta.dtype.itemsize, cluster)
+    else:
+        lengths = _lengths(profile, given, meta.dtype.itemsize, cluster, chunks)
+    workers = assigned(nonzeros_of(lengths, *profile), len(cluster.addresses) or 1)
+    name, cut_name, layer = f"{PREPARED}-{uuid.uuid4().hex}", _new_name("cut"), {}
+    for i, pieces in enumerate(overlaps(given, lengths)):
+        parts = []
+        for s, span in pieces:
+            key = (cut_name, i, s)
+            layer[key] = Task(key, _rows, TaskRef((block_rows.name, s, 0)), span)
+            parts.append(TaskRef(key))
+        pin = cluster.pin(workers[i], stays=True)
+        stack = (List(*parts), csr_kind(meta), meta.dtype, is_on_device(meta))
+        layer[name, i, 0] = pinned_task((name, i, 0), pin, _stacked, *stack)
+    graph = on_top(name, layer, Operand.of(block_rows))
+    return da.Array(graph, name, (lengths, tuple(widths)), meta=meta).persist(), workers
+
+
+def _lengths(
+    profile: Profile,
+    given: tuple[int, ...],
+    itemsize: int,
+    cluster: ClusterState,
+    chunks: str | int,
+) -> tuple[int, ...]:
+    """Good cuts stay: they may follow the graph, or have been chosen for a wide result."""
+    lengths = block_lengths(profile, itemsize, chunks, cluster, least=1)
+    if chunks != "auto":
+        return lengths
+    height, takers = sum(given), len(cluster.addresses) or CPU_COUNT
+    bounds, sizes = (
+        block_bounds(height, itemsize, cluster),
+        nonzeros_of(given, *profile),
+    )
+    tiny = sizes.sum() + height < len(given) * LEAST_NONZEROS / 4
+    if tiny and len(given) != len(lengths):
+        return lengths
+    even = (
+        np.bincount(assigned(sizes, takers), sizes).max()
+        < UNEVEN * sizes.sum() / takers
+    )
+    if even and max(given) <= bounds.rows and sizes.max() <= bounds.nonzeros:
+        return given
+    if len(given) <= len(lengths):
+        return lengths
+    bounds = bounds._replace(rows=min(bounds.rows, max(given)))
+    return bounded_lengths(
+        *profile, math.ceil(len(lengths) / takers) * takers, bounds, takers
+    )
+
+
+def _evened(
+    profile: Profile, model: tuple[int, ...], itemsize: int, cluster: ClusterState
+) -> tuple[int, ...]:
+    """Even blocks. If the model has more than are needed: as many, and as short."""
+    needed = len(block_lengths(profile, itemsize, "auto", cluster, least=1))
+    bounds, parts = block_bounds(sum(model), itemsize, cluster), max(needed, len(model))
+    if len(model) > needed:
+        bounds = bounds._replace(rows=min(bounds.rows, max(model)))
+    return bounded_lengths(*profile, parts, bounds, takers=parts)
+
+
+def fits_a_worker(nonzeros: float, dtype: np.dtype[Any], cluster: ClusterState) -> bool:
+    """Whether one task can read a whole share. If not, products take it in batches."""
+    return nonzeros * (4 + dtype.itemsize) <= usable(min(cluster.memory))
+
+
+def _needs(
+    blocks: da.Array, workers: Sequence[int], cluster: ClusterState
+) -> dict[Any, Any]:
+    """For each worker's share of the blocks, the future of the rows that it needs."""
+    if len(cluster.addresses) < 2:
+        return {}
+    shares = defaultdict(list)
+    for i, worker in enumerate(workers):
+        shares[worker].append((i, 0))
+    name, layer = _new_name("needs"), {}
+    for worker, share in shares.items():
+        key, own = (name, worker), (TaskRef((blocks.name, *i)) for i in share)
+        layer[key] = pinned_task(key, cluster.pin(worker), rows_needed, *own)
+    graph = on_top(name, layer, Operand.of(blocks))
+    persisted = dask.persist(*(Delayed(key, graph, layer=name) for key in layer))
+    futures = [futures_of(needs)[0] for needs in persisted]
+    wait(futures)
+    return dict(zip(map(tuple, shares.values()), futures, strict=True))
+
+
+def rows_needed(*chunks: Any) -> RowSet:
+    blocks = [Block.of_valid_csr(chunk) for chunk in chunks]
+    width, on_device = blocks[0].shape[1], blocks[0].on_device
+    return steps.needs(blocks, [0] * len(blocks), width, on_device)
+
+
+def _side_by_side(blocks: Sequence[Block]) -> Any:
+    matrices = [block.to_scipy() for block in blocks]
+    return matrices[0] if len(blocks) == 1 else scipy.sparse.hstack(matrices, "csr")
+
+
+def _profile(block_row: Any) -> _Profile:
+    return block_row.shape, *sample_profile(block_row.indptr.astype("i8"))
+
+
+def _rows(block_row: Any, span: slice) -> Block:
+    return Block.of_valid_csr(block_row).rows(span.start, span.stop)
+
+
+def _stacked(
+    parts: Sequence[Block], kind: Any, dtype: np.dtype[Any], on_device: bool
+) -> Any:
+    # Always a copy: it owns its memory, aligned, whatever the parts were views of.
+    rows = scipy.sparse.vstack([part.to_scipy() for part in parts], "csr")
+    data = rows.data.astype(dtype, copy=False)
+    chunk = Block.of(rows.indptr, rows.indices, data, rows.shape).to_scipy(kind)
+    return chunk_to_gpu(chunk) if on_device else chunk
+
+
+def footprint_of(chunk: Any) -> Footprint:
+    block = Block.of_valid_csr(chunk).to_host()
+    return Footprint.of(block.indptr, block.indices, block.shape[1])
+
+
+def _noted(chunk: Any) -> tuple[Footprint, bool]:
+    """With whether the chunk is canonical."""
+    host = chunk.get() if is_on_device(chunk) else chunk
+    return footprint_of(host), bool(host.has_canonical_format)

@@ -1,0 +1,206 @@
+"""The same entries in other chunks: `rechunk`, `concatenate` and `transpose`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.array.core import normalize_chunks
+from dask.blockwise import blockwise
+from dask.task_spec import Alias, List, Task, TaskRef
+from dask.tokenize import tokenize
+
+from dask_distspmm.array.blockwise import (
+    Form,
+    adopted,
+    check_sizes,
+    mapped,
+    oriented,
+    refusal,
+)
+from dask_distspmm.compat import dask_private
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.plan.cuts import equal_lengths, overlaps
+from dask_distspmm.runtime.graphs import on_top
+from dask_distspmm.runtime.matrix import is_checked, ours, with_grids_of
+from dask_distspmm.runtime.operands import Chunks, Operand
+
+#: With more pieces than this for each chunk, old or new, a recut goes in two steps.
+_PIECES_PER_CHUNK = 16
+#: The chunk that a piece comes from, and its span there. None is all of it.
+_Piece = tuple[int, slice | None]
+
+
+def rechunk(x: da.Array, chunks: Any = "auto", *_: Any, **__: Any) -> da.Array:
+    """As Dask's, but a size in bytes, which is one of dense values, changes nothing."""
+    if isinstance(chunks, dict):
+        axis = partial(np.lib.array_utils.normalize_axis_index, ndim=2)
+        chunks = [{axis(n): c for n, c in chunks.items()}.get(n) for n in range(2)]
+    if not isinstance(chunks, tuple | list):
+        chunks = (chunks, chunks)
+    if len(chunks) != 2:
+        raise ValueError(f"a matrix has chunks along two axes, not {chunks!r}")
+    wanted = tuple(
+        own if given is None or isinstance(given, str) else given
+        for given, own in zip(chunks, x.chunks, strict=True)
+    )
+    return with_grids_of(x, recut(x, normalize_chunks(wanted, x.shape)))
+
+
+def same_cuts(a: Sequence[float], b: Sequence[float]) -> bool:
+    """Unknown lengths are taken to agree, until their chunks meet."""
+    return len(a) == len(b) and all(
+        m == n or math.isnan(m + n) for m, n in zip(a, b, strict=True)
+    )
+
+
+def recut(A: da.Array, chunks: Chunks) -> da.Array:
+    """Each chunk is cut into pieces where it lies, and only they travel."""
+    if all(map(same_cuts, A.chunks, chunks)):
+        return A
+    rows, columns = (_pieces(A, axis, chunks[axis]) for axis in range(2))
+    count = sum(map(len, rows)) * sum(map(len, columns))
+    if count > _PIECES_PER_CHUNK * (A.npartitions + len(rows) * len(columns)):
+        halfway = tuple(map(_coarser, A.chunks, chunks))
+        if halfway not in (A.chunks, chunks):
+            return recut(recut(A, halfway), chunks)
+
+    form, token = Form.of(A), tokenize(A.name, chunks)
+    name, layer = f"recut-{token}", dict[Any, Any]()
+
+    def added(key: Any, *call: Any) -> TaskRef:
+        layer.setdefault(key, Task(key, *call))
+        return TaskRef(key)
+
+    def piece(i: int, j: int, row: _Piece, column: _Piece) -> TaskRef:
+        index, spans = (row[0], column[0]), (row[1], column[1])
+        chunk = TaskRef((A.name, *index))
+        whole = added((f"recut-check-{token}", *index), form.block, chunk)
+        return added((f"recut-piece-{token}", i, j, *index), _cut, whole, *spans)
+
+    for (i, down), (j, across) in itertools.product(*map(enumerate, (rows, columns))):
+        grid = (List(*(piece(i, j, row, column) for column in across)) for row in down)
+        added((name, i, j), _joined, List(*grid), form)
+    return form.array(name, layer, chunks, A)
+
+
+def in_whole_rows(A: da.Array) -> da.Array:
+    """In chunks of full width, which on average are no larger than A's own.
+
+    Where in a chunk its entries lie isn't known, so each block row is cut evenly.
+    """
+    parts = A.numblocks[1]
+    if parts == 1:
+        return A
+    check_sizes(A, (0,))
+    cuts = (equal_lengths(int(n), math.ceil(n / parts)) for n in A.chunks[0])
+    rows = tuple(filter(None, itertools.chain(*cuts))) or (0,)
+    return recut(A, (rows, (A.shape[1],)))
+
+
+def _pieces(A: da.Array, axis: int, lengths: Sequence[float]) -> list[list[_Piece]]:
+    """What makes up each new chunk along an axis."""
+    old = A.chunks[axis]
+    if same_cuts(old, lengths):
+        return [[(n, None)] for n in range(len(old))]
+    if len(lengths) == 1:
+        return [[(n, None) for n in range(len(old))]]
+    check_sizes(A, (axis,))
+    return [
+        [(n, None if span == slice(0, old[n]) else span) for n, span in own]
+        for own in overlaps(old, lengths)
+    ]
+
+
+def _coarser(old: Sequence[float], new: Sequence[float]) -> tuple[float, ...]:
+    """The finer of two cuts, joined in runs to lie halfway between them."""
+    fine, coarse = (old, new) if len(old) > len(new) else (new, old)
+    run = round(math.sqrt(len(fine) / len(coarse)))
+    return tuple(sum(fine[n : n + run]) for n in range(0, len(fine), run))
+
+
+def _cut(block: Block, rows: slice | None, columns: slice | None) -> Block:
+    if rows:
+        block = block.rows(rows.start, rows.stop)
+    return algebra.taken(block, 1, columns) if columns else block
+
+
+def _joined(grid: Sequence[Sequence[Block]], form: Form) -> Any:
+    block = algebra.stacked([algebra.stacked(row, 1) for row in grid], 0)
+    if len(grid) == len(grid[0]) == 1:  # it may be a view of a much larger block
+        block = algebra.copied(block, block.data)
+    return form.chunk(block, is_canonical=True)
+
+
+def in_form(A: da.Array, form: Form) -> da.Array:
+    meta = dask_private.meta_of(A)
+    if type(meta) is type(form.meta) and meta.dtype == form.dtype:
+        return A
+    return mapped("convert", _Converter(form), form.meta, A)
+
+
+class _Converter:
+    keeps_pattern = True
+
+    def __init__(self, form: Form) -> None:
+        self.form = form
+
+    def __call__(self, chunk: Any) -> Any:
+        block = self.form.block(chunk)
+        return self.form.chunk(algebra.copied(block, block.data), is_canonical=True)
+
+
+def concatenate(
+    seq: Sequence[Any], axis: int | None = 0, allow_unknown_chunksizes: bool = False
+) -> da.Array:
+    """Across the axis, in the chunks of the first array. Dense ones become sparse."""
+    if axis is None:
+        raise TypeError(refusal("concatenate with axis=None"))
+    axis = np.lib.array_utils.normalize_axis_index(axis, 2)
+    given = (da.asarray(x) if isinstance(x, np.ndarray | list) else x for x in seq)
+    arrays = [adopted(x, "concatenate") for x in given]
+    form, across = Form.of(*arrays), arrays[0].chunks[1 - axis]
+    for x in arrays:
+        if not allow_unknown_chunksizes:
+            check_sizes(x, (1 - axis,))
+        if not same_cuts([x.shape[1 - axis]], [sum(across)]):
+            raise ValueError(
+                f"shapes {arrays[0].shape} and {x.shape} can't be joined along axis {axis}"
+            )
+    arrays = [x for x in arrays if x.shape[axis] != 0] or arrays[:1]
+    arrays = [
+        in_form(recut(x, oriented(axis, x.chunks[axis], across)), form) for x in arrays
+    ]
+    name = f"concatenate-{tokenize(*(x.name for x in arrays), axis)}"
+    sources = [(x, n) for x in arrays for n in range(x.numblocks[axis])]
+    layer = {}
+    for (place, (x, n)), m in itertools.product(enumerate(sources), range(len(across))):
+        key = (name, *oriented(axis, place, m))
+        layer[key] = Alias(key, (x.name, *oriented(axis, n, m)))
+    along = tuple(x.chunks[axis][n] for x, n in sources)
+    return form.array(name, layer, oriented(axis, along, across), *arrays)
+
+
+def transpose(a: da.Array, axes: Sequence[int] | None = None) -> da.Array:
+    """Moves nothing: CSR chunks become CSC, and products look through it."""
+    order = np.lib.array_utils.normalize_axis_tuple(axes or (1, 0), 2)
+    if len(order) != 2:
+        raise ValueError(f"axes {axes} don't match a matrix")
+    if order == (0, 1):
+        return a
+    name, numblocks = f"transpose-{tokenize(a.name)}", {a.name: a.numblocks}
+    layer = blockwise(algebra.transposed, name, "ji", a.name, "ij", numblocks=numblocks)
+    graph = on_top(name, layer, Operand.of(a))
+    result = da.Array(graph, name, a.chunks[::-1], meta=dask_private.meta_of(a).T)
+    return ours(result, True, is_checked(a))
+
+
+def swapaxes(a: da.Array, axis1: int, axis2: int) -> da.Array:
+    axes = np.lib.array_utils.normalize_axis_tuple((axis1, axis2), 2, None, True)
+    return a if axes[0] == axes[1] else transpose(a)

@@ -1,0 +1,135 @@
+"""Whether a product of sparse blocks will fit in memory, found before it is made.
+
+Its size can't be told from its operands' sizes: one full column makes ``A @ A.T`` dense.
+So each task counts its multiplications, and if they are too many to be sure of, makes a
+few rows to see how many of them fall together.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.sizeof import sizeof
+from dask.utils import format_bytes
+from distributed import get_worker
+
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.backends import backend, namespace
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.plan.memory import usable
+from dask_distspmm.runtime.resources import configured_memory, host_limit
+
+_SAMPLED_ROWS = 32
+#: A chunk smaller than this isn't worth a look at the others.
+_NEGLIGIBLE = 1 << 16
+_INSTEAD = "If it is only to be multiplied again, write A @ (B @ X) for (A @ B) @ X"
+
+#: The bytes of each product that a thread of this process is making.
+_making: list[float] = []
+_turn = threading.Condition()
+#: Outside a worker: the chunks that are still in use, by their array's name and their id.
+_alive: weakref.WeakValueDictionary[tuple[str, int], Any] = (
+    weakref.WeakValueDictionary()
+)
+
+
+class Limits(NamedTuple):
+    #: Of the result.
+    name: str
+    #: How many blocks of a chunk's size have to fit at once: the chunk, and what the next
+    #: task or a spill makes of it; perhaps the chunk before it, and a term of its sum.
+    copies: int
+
+    def multiplied(self, left: Block, right: Block) -> Block:
+        room, most = (
+            usable(_limit(left)) / self.copies,
+            algebra.most_per_row(left, right),
+        )
+        size = _size(left, right, most, room)
+        self._check(size, room, left.shape[0])
+        with _reserved(size, room):
+            return algebra.multiplied(left, right, most)
+
+    def added(self, terms: Sequence[Block]) -> Block:
+        most = usable(_limit(terms[0])) / self.copies
+        total = algebra.added(terms)
+        self._check(total.nbytes * (len(terms) > 1), most, total.shape[0])
+        return total
+
+    def kept(self, chunk: Any) -> Any:
+        """Refuses a result that is piling up here, rather than being used as it comes."""
+        if (size := sizeof(chunk)) < _NEGLIGIBLE:
+            return chunk
+        limit = _limit(Block.of_valid_csr(chunk))
+        if (held := size + self._held(chunk)) > limit:
+            raise ValueError(
+                f"the product of these sparse matrices doesn't fit: a process with "
+                f"{format_bytes(int(limit))} has to hold {format_bytes(held)} or more. "
+                f"Store it with dsp.to_zarr, reduce it, or use more workers. {_INSTEAD}"
+            )
+        return chunk
+
+    def _held(self, chunk: Any) -> int:
+        try:
+            tasks = list(get_worker().state.tasks.values())
+        except ValueError:
+            with _turn:
+                others = [x for (name, _), x in _alive.items() if name == self.name]
+                _alive[self.name, id(chunk)] = chunk
+            return sum(map(sizeof, others))
+        own = (t for t in tasks if isinstance(t.key, tuple) and t.key[0] == self.name)
+        return sum(task.nbytes or 0 for task in own if task.state == "memory")
+
+    def _check(self, size: float, most: float, height: int) -> None:
+        if size > most:
+            rows = max(int(height * most / size / 4), 1)
+            raise ValueError(
+                f"the product of these sparse matrices doesn't fit: {height:,} of its rows "
+                f"take about {format_bytes(int(size))}, and there is room for "
+                f"{format_bytes(int(most))}. To store or reduce it a chunk at a time, give "
+                f"the left operand fewer rows in each: .rechunk({{0: {rows}}}). {_INSTEAD}"
+            )
+
+
+def _limit(block: Block) -> float:
+    limit = backend(True).device_memory() if block.on_device else host_limit()
+    return float(min(limit, configured_memory()))
+
+
+def _size(left: Block, right: Block, most: np.ndarray, room: float) -> float:
+    """The bytes that multiplying takes. Any bound will do if it is far below ``room``."""
+    # A GPU may hold the result in double precision too.
+    per_entry = 4 + left.data.itemsize * (3 if left.on_device else 1)
+    if (bound := per_entry * float(most.sum())) < room / 4:
+        return bound
+    evenly = (np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS * most.sum()
+    rows = most.cumsum().searchsorted(evenly, "right")
+    # Of the patterns, so that no sum happens to cancel.
+    sample = _pattern(algebra.taken(left, 0, rows))
+    made = np.diff(
+        algebra.multiplied(sample, _pattern(right), most[rows]).to_host().indptr
+    )
+    return bound * float(np.mean(made / most[rows]))
+
+
+def _pattern(block: Block) -> Block:
+    return algebra.with_values(block, namespace(block.data).full(block.nnz, True))
+
+
+@contextlib.contextmanager
+def _reserved(size: float, most: float) -> Iterator[None]:
+    """Threads take turns where their products don't fit together."""
+    with _turn:
+        _turn.wait_for(lambda: sum(_making) + size <= most)
+        _making.append(size)
+    try:
+        yield
+    finally:
+        with _turn:
+            _making.remove(size)
+            _turn.notify_all()

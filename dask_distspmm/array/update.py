@@ -1,0 +1,326 @@
+"""`update`: change some entries of a prepared matrix.
+
+A block that a delta touches is merged with its part where it lies. The others keep their
+futures. Each merge tells the scheduler what it has changed, from which `lineage` can make
+the block again if its worker dies.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import pickle
+import uuid
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.base import get_scheduler
+from dask.task_spec import Task, TaskRef
+from dask.typing import Key
+from distributed import Future, futures_of, get_worker
+
+from dask_distspmm.array.blockwise import Form, adopted, as_matrix, holds_sparse
+from dask_distspmm.array.creation import block_bounds
+from dask_distspmm.array.prepare import (
+    fits_a_worker,
+    footprint_of,
+    prepare,
+    prepared,
+    prepared_in,
+    rows_needed,
+)
+from dask_distspmm.array.rechunk import recut
+from dask_distspmm.compat import dask_private
+from dask_distspmm.kernels import algebra, cpu
+from dask_distspmm.kernels.blocks import Block, host_block
+from dask_distspmm.plan.cuts import UNEVEN, overlaps
+from dask_distspmm.runtime.cluster.lineage import Patch, Piece, Recipe
+from dask_distspmm.runtime.cluster.names import CHANGED, UPDATED
+from dask_distspmm.runtime.cluster.pins import pinned_task
+from dask_distspmm.runtime.cluster.plugins import ask
+from dask_distspmm.runtime.cluster.state import (
+    ClusterState,
+    cluster_state,
+    current_client,
+)
+from dask_distspmm.runtime.matrix import History, Matrix
+from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.resources import keep_freed_memory, off_the_pool
+
+#: The most entries of a lazy delta that the scheduler is told: in all, or else for each
+#: block. A larger part is remembered by its tasks, since it may not fit that one machine.
+_MOST_LAZY, _MOST_LAZY_EACH = 1 << 24, 1 << 16
+#: Rows are cut again when a block has grown so many times more than the average one.
+_OUTGROWN = 1.5
+#: So few nonzeros make no block lopsided.
+_SLIGHT = 64
+
+
+class _Entries(NamedTuple):
+    """Sorted and distinct. An index pointer would be as long as the block."""
+
+    rows: np.ndarray
+    columns: np.ndarray
+    values: np.ndarray
+
+
+class _Step(NamedTuple):
+    """The keys of a merge and of the block that it changes, for its `Recipe`."""
+
+    key: Key
+    source: Any
+    #: The most entries that are worth a recipe. Negative if the block can have none.
+    most_to_tell: float
+
+
+@off_the_pool()
+def update(A: Any, delta: Any) -> da.Array:
+    """The prepared matrix ``A + delta``, without preparing it again.
+
+    Only the blocks that ``delta`` touches are made anew. A stays valid, and shares the
+    others. Once the blocks have grown uneven, the rows are cut again. Blocks until done.
+
+    Parameters
+    ----------
+    A : Dask array of sparse chunks, or a sparse matrix in memory
+        Unless it comes from `prepare` or `update`, it is prepared first.
+    delta : sparse matrix of A's shape, in memory or a Dask array
+        To remove an entry, give its negative. Zeros that either stores stay stored.
+
+    Returns
+    -------
+    dask.array.Array
+        Of the type that the sum has.
+
+    Examples
+    --------
+    >>> import scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> A = dsp.prepare(scipy.sparse.csr_array([[1, 2], [0, 3]]))
+    >>> changed = dsp.update(A, scipy.sparse.coo_array([[0, -2], [5, 1]])).compute()
+    >>> changed.toarray(), changed.nnz
+    (array([[1, 0],
+           [5, 4]]), 3)
+    """
+    if not (holds_sparse(delta) or isinstance(delta, da.Array)):
+        raise TypeError(f"delta must be a sparse matrix, not {type(delta).__name__}")
+    _check_shape(A := as_matrix(A, "update"), delta)
+    if not _is_prepared(Operand.of(A)):
+        _check_shape(A := prepare(A), delta)
+    result = (change := _Change(A, delta)).made()
+    return _recut(result) if change.is_lopsided(result) else result
+
+
+def _is_prepared(A: Operand) -> bool:
+    """With these very values, and on the cluster if there is one."""
+    if not (A.known and A.known.history and A.known.history.name == A.name):
+        return False
+    return bool(A.future((A.name, 0, 0))) or current_client() is None
+
+
+def _check_shape(A: da.Array, delta: Any) -> None:
+    if np.isnan(delta.shape).any():
+        raise ValueError("delta has unknown sizes: call .compute_chunk_sizes() first")
+    lengths = zip(A.shape, delta.shape, strict=False)
+    if delta.ndim != 2 or any(m != n and not np.isnan(m) for m, n in lengths):
+        raise ValueError(
+            f"delta has shape {delta.shape}, but the matrix has shape {A.shape}: give it "
+            "the matrix's shape, as in coo_array((values, (rows, cols)), shape=A.shape)"
+        )
+
+
+def _known(A: da.Array) -> tuple[Matrix, History]:
+    matrix = Operand.of(A).known
+    assert matrix
+    assert matrix.history
+    return matrix, matrix.history
+
+
+class _Change:
+    def __init__(self, A: da.Array, delta: Any) -> None:
+        self.A, (self.matrix, self.history) = A, _known(A)
+        self.form = Form.of(A, dtype=np.result_type(A.dtype, delta.dtype))
+        self.token, self.graph = uuid.uuid4().hex, dict[Key, Any]()
+        self.name, self.parts = f"{UPDATED}-{self.token}", self._parts(delta)
+        operand = Operand.of(A)
+        self.blocks = [*map(operand.peek, operand.keys())]
+        futures = [block for block in self.blocks if isinstance(block, Future)]
+        self.cluster = cluster_state(futures) if futures else ClusterState()
+        self.tells = _has_recipes(A)
+
+    def _parts(self, delta: Any) -> dict[int, Any]:
+        """Of each block that may change."""
+        if isinstance(delta, da.Array):
+            delta = recut(adopted(delta, "update"), self.A.chunks)
+            self.graph.update(dask_private.convert_legacy_graph(delta.__dask_graph__()))
+            chunks = (TaskRef((delta.name, i, 0)) for i in range(delta.numblocks[0]))
+            return {i: Task(None, _entries_of, x) for i, x in enumerate(chunks)}
+        rows, columns, values = _entries_of(delta)
+        tops = np.cumsum([0, *self.A.chunks[0]])
+        bounds, parts = rows.searchsorted(tops), {}
+        is_cast = self.form.dtype != self.A.dtype
+        for i, tidy in enumerate(self.history.tidy):
+            own = slice(*bounds[i : i + 2])
+            if own.stop > own.start or not tidy or is_cast:
+                parts[i] = _Entries(rows[own] - tops[i], columns[own], values[own])
+        return parts
+
+    def _worker(self, i: int) -> int | None:
+        home = self.cluster.homes.get(getattr(self.blocks[i], "key", ""))
+        return self.cluster.addresses.index(home) if home else None
+
+    def _held(self, i: int) -> Any:
+        if not isinstance(block := self.blocks[i], Future):
+            return block
+        self.graph[block.key] = block
+        return TaskRef(block.key)
+
+    def _add(self, key: Key, i: int, *call: Any) -> Key:
+        """A task beside block ``i``."""
+        pin = self.cluster.pin(self._worker(i), stays=True)
+        self.graph[key] = pinned_task(key, pin, *call)
+        return key
+
+    def _most_to_tell(self, entries: Any) -> float:
+        if not self.tells:
+            return -1
+        if isinstance(entries, _Entries):
+            return math.inf
+        return max(_MOST_LAZY / len(self.blocks), _MOST_LAZY_EACH)
+
+    def made(self) -> da.Array:
+        if not self.parts:
+            return self.A
+        matrix, history = self.matrix, self.history
+        keys, prints, needs = {}, {}, {}
+        for i, entries in self.parts.items():
+            source = self.blocks[i].key if isinstance(self.blocks[i], Future) else None
+            step = _Step((self.name, i, 0), source, self._most_to_tell(entries))
+            call = (_merged, self._held(i), entries, history.tidy[i], self.form, step)
+            keys[i] = self._add((self.name, i, 0), i, *call)
+            key = (f"spmm-statistics-{self.token}", i)
+            prints[i, 0] = self._add(key, i, footprint_of, TaskRef(keys[i]))
+        sizes = (sum(matrix.footprints[i].nnz for i in share) for share in matrix.needs)
+        if not fits_a_worker(max(sizes, default=0), self.form.dtype, self.cluster):
+            matrix = dataclasses.replace(matrix, needs={})
+        for n, share in enumerate(matrix.needs):
+            if any(i in keys for i, _ in share):
+                own = (
+                    TaskRef(keys[i]) if i in keys else self._held(i) for i, _ in share
+                )
+                key = (f"spmm-needs-{self.token}", n)
+                needs[share] = self._add(key, share[0][0], rows_needed, *own)
+        found = self._run([*keys.values(), *needs.values()], list(prints.values()))
+        blocks = {
+            (self.name, i, 0): found[keys[i]] if i in keys else block
+            for i, block in enumerate(self.blocks)
+        }
+        matrix = Matrix(
+            {**matrix.footprints, **{i: found[key] for i, key in prints.items()}},
+            {**matrix.needs, **{share: found[key] for share, key in needs.items()}},
+            history._replace(name=self.name, tidy=(True,) * len(blocks)),
+        )
+        return prepared(blocks, matrix, self.A.chunks, self.form.meta)
+
+    def _run(self, kept: list[Key], fetched: list[Key]) -> dict[Key, Any]:
+        """Futures of some keys if there is a cluster, and the values of others."""
+        keys = [*kept, *fetched]
+        if (client := self.cluster.client) is None:
+            compute = get_scheduler(collections=[self.A])
+            return dict(zip(keys, compute(self.graph, keys), strict=True))
+        futures = client.get(self.graph, keys, sync=False)
+        values = client.gather(futures[len(kept) :])
+        return dict(zip(keys, [*futures[: len(kept)], *values], strict=True))
+
+    def is_lopsided(self, result: da.Array) -> bool:
+        """Beside how `prepare` left it, since a few full rows may allow no better."""
+        matrix, history = _known(result)
+        now = np.array([footprint.nnz for footprint in matrix.footprints.values()])
+        then = np.array(history.cut_for)
+        shares = [[i for i, _ in share] for share in matrix.needs] or [[0]]
+        loads = [[sizes[share].sum() for share in shares] for sizes in (now, then)]
+        most = block_bounds(
+            result.shape[0], result.dtype.itemsize, self.cluster
+        ).nonzeros
+        return bool(
+            _unevenness(loads[0]) > UNEVEN * _unevenness(loads[1])
+            or _unevenness(now) > _OUTGROWN * _unevenness(then)
+            or now.max() > _OUTGROWN * max(most, then.max())
+        )
+
+
+def _unevenness(sizes: Sequence[int] | np.ndarray) -> float:
+    return float((np.max(sizes) + _SLIGHT) / (np.mean(sizes) + _SLIGHT))
+
+
+def _has_recipes(A: da.Array) -> bool:
+    """A `Patch` numbers its entries in 64 bits."""
+    return bool(futures_of(A)) and math.prod(A.shape) < 2**63
+
+
+def _recut(A: da.Array) -> da.Array:
+    result = prepared_in(A, _known(A)[1].model)
+    if _has_recipes(A):
+        old, new = (
+            [*map(operand.peek, operand.keys())]
+            for operand in map(Operand.of, (A, result))
+        )
+        function = functools.partial(_made_again, Form.of(A))
+        recipes = {
+            block.key: Recipe(
+                function,
+                A.shape[1],
+                tuple(Piece(old[i].key, rows.start, rows.stop) for i, rows in pieces),
+            )
+            for block, pieces in zip(
+                new, overlaps(A.chunks[0], result.chunks[0]), strict=True
+            )
+        }
+        ask(old[0].client, "recipes", recipes=pickle.dumps(recipes))
+    return result
+
+
+def _entries_of(chunk: Any) -> _Entries:
+    block = _tidied(host_block(chunk))
+    return _Entries(block.entry_rows(), block.indices, block.data)
+
+
+def _tidied(block: Block) -> Block:
+    """Canonical, and without the duplicates that cancel."""
+    tidy = algebra.canonical(block)
+    if tidy.nnz == block.nnz or tidy.data.all():
+        return tidy
+    had_value = algebra.canonical(algebra.with_values(block, block.data != 0)).data
+    return algebra.selected(tidy, (tidy.data != 0) | ~had_value)
+
+
+def _merged(chunk: Any, entries: _Entries, tidy: bool, form: Form, step: _Step) -> Any:
+    keep_freed_memory()
+    block = Block.of_valid_csr(chunk).to_host()
+    block = algebra.cast(block if tidy else _tidied(block), form.dtype)
+    block, *changes = cpu.merged(block, *entries)
+    if len(entries.values) <= step.most_to_tell:
+        height, width = block.shape
+        patch = Patch(entries.rows.astype("i8") * width + entries.columns, *changes)
+        function = functools.partial(_made_again, form)
+        recipe = Recipe(function, width, (Piece(step.source, 0, height),), (patch,))
+        task = get_worker().state.tasks.get(step.key)
+        if task:  # unless it has been cancelled
+            task.metadata[CHANGED] = pickle.dumps({step.key: recipe})
+    return form.chunk(block, is_canonical=True)
+
+
+def _made_again(form: Form, recipe: Recipe, chunks: Sequence[Any]) -> Any:
+    parts = []
+    for chunk, piece in zip(chunks, recipe.pieces, strict=True):
+        rows = Block.of_valid_csr(chunk).to_host().rows(piece.start, piece.stop)
+        parts.append(algebra.cast(_tidied(rows), form.dtype).to_scipy())
+    block = Block.of_valid_csr(scipy.sparse.vstack(parts, "csr"))
+    for patch in recipe.patches:
+        places = np.divmod(patch.places, recipe.width)
+        block, *_ = cpu.merged(block, *places, patch.values, patch.is_stored)
+    return form.chunk(block, is_canonical=True)

@@ -1,0 +1,1 @@
+"""How rows get from one worker to another."""

@@ -1,0 +1,130 @@
+"""Hand a message to a worker on the same host by telling it where the rows lie."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from dask_distspmm.comm.calls import Elsewhere, arrays_of, map_rows, row_bytes
+from dask_distspmm.kernels import memory, shared_memory
+from dask_distspmm.kernels.shared_memory import Loan, Segment
+from dask_distspmm.runtime.resources import spare_bytes
+
+if TYPE_CHECKING:
+    from distributed import Worker
+
+_MOST_POSTED_BYTES = 1 << 20
+
+
+class Unmappable(Exception):
+    """A peer's memory can't be opened, though it seems to be on this host."""
+
+
+def _is_private(array: Any) -> bool:
+    """Whether it is worth sharing, and isn't shared yet."""
+    large = type(array) is np.ndarray and array.nbytes >= memory.LEAST_SHARED_BYTES
+    return large and not array.dtype.hasobject and not memory.segment_of(array)
+
+
+def has_to_copy(message: Any) -> bool:
+    return any(map(_is_private, arrays_of(message)))
+
+
+def is_small(message: Any) -> bool:
+    """Whether it is in host memory, and a copy of it costs next to nothing."""
+    on_host = all(type(array) is np.ndarray for array in arrays_of(message))
+    return on_host and row_bytes(message) < memory.LEAST_SHARED_BYTES
+
+
+def copied(message: Any) -> Any:
+    """With its large arrays in shared memory, as far as there is any."""
+
+    def copy(array: Any) -> Any:
+        if not _is_private(array):
+            return array
+        with memory.sharing():
+            room = memory.empty(array.shape, array.dtype, spare_bytes())
+        if not memory.segment_of(room):
+            return array
+        room[...] = array
+        return room
+
+    return map_rows(copy, message)
+
+
+async def adopt(
+    worker: Worker, tiles: Sequence[Elsewhere], offload: Callable[..., Awaitable[Any]]
+) -> None:
+    """Replace a worker's tiles by copies in shared memory, which later products find."""
+
+    def holds(tile: Elsewhere, array: Any) -> bool:
+        return tile.key in worker.data and worker.data[tile.key] is array
+
+    for tile in tiles:
+        array: Any = worker.data.get(tile.key)
+        if _is_private(array) and array.flags.c_contiguous:
+            # Neighbours ask at the same time, and only the first needs a copy made.
+            copies = vars(worker).setdefault("distspmm_copies", {})
+            if first := id(array) not in copies:
+                copies[id(array)] = offload(copied, array)
+            try:
+                copy = await copies[id(array)]
+                if holds(tile, array):
+                    worker.data[tile.key] = copy
+            finally:
+                if first:
+                    del copies[id(array)]
+
+
+class Loans:
+    """A message with a `Loan` in the place of each array that lies in shared memory.
+
+    None of that memory is used again until `settle` says that the reader has locked it.
+    """
+
+    def __init__(self, message: Any) -> None:
+        self.segments: list[Segment] = []
+        self.message = map_rows(self._lent, message)
+
+    def _lent(self, array: Any) -> Any:
+        if not (segment := memory.segment_of(array)) or not array.size:
+            return array
+        segment.unsettled += 1
+        self.segments.append(segment)
+        return segment.loan(array)
+
+    def settle(self) -> None:
+        for segment in self.segments:
+            segment.unsettled -= 1
+
+
+def borrowed(message: Any) -> Any:
+    try:
+        return map_rows(lambda x: x.open() if isinstance(x, Loan) else x, message)
+    except OSError as error:
+        raise Unmappable(error) from None
+
+
+def post(chunk: Any) -> bytes | None:
+    """Where a small result lies, for the scheduler to tell the tasks that will read it.
+
+    That spares each a request, which costs more than a small product. They find the
+    segment as it is now, or not at all. A large one is worth more if it can be reused.
+    """
+    if not (segment := memory.segment_of(chunk)) or len(segment) > _MOST_POSTED_BYTES:
+        return None
+    segment.posted = True
+    return pickle.dumps((shared_memory.host(), segment.loan(chunk)))
+
+
+def opened(tile: Any) -> Any:
+    """A tile that is at hand or has been posted. Raises `Unmappable` for any other."""
+    if not isinstance(tile, Elsewhere):
+        return tile
+    host, loan = pickle.loads(tile.posted) if tile.posted else (None, None)
+    if not host or host != shared_memory.host():
+        raise Unmappable(f"{tile.key} isn't posted on this host")
+    return borrowed(loan)

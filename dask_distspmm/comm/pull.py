@@ -1,0 +1,549 @@
+"""The exchange: workers make calls for each other, over Dask's comms or shared memory.
+
+A task's last argument may be marked *far*. The scheduler treats its keys as any other
+dependencies: it starts the task when they exist, keeps them until it ends, and makes them
+again if they are lost. But the worker doesn't fetch them. It gives the task an `Elsewhere`
+for each, and the task sends `Call` trees to their holders: "pack these rows of that tile".
+
+A holder answers from its event loop and a few threads of its own, so the answer waits for
+no task, and nothing can deadlock. A neighbour on the same host is told where the rows lie
+in shared memory; others get them through the comm, as Dask would send a chunk. If a
+holder or a key is gone, the task is rescheduled. Nothing else has to be undone.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import gc
+import logging
+import math
+import pickle
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from dask.typing import Key
+from distributed import Reschedule, Status, WorkerPlugin, get_worker
+from distributed.comm import Comm
+from distributed.core import clean_exception, error_message, send_recv
+from distributed.metrics import time as clock
+from distributed.protocol import to_serialize
+from distributed.worker import get_data_from_worker
+
+from dask_distspmm.comm import loans
+from dask_distspmm.comm.calls import (
+    Call,
+    Elsewhere,
+    has_calls,
+    itself,
+    made_here,
+    row_bytes,
+)
+from dask_distspmm.kernels import shared_memory
+from dask_distspmm.kernels.memory import sharing
+from dask_distspmm.runtime.cluster.names import POSTED, RECORDS, STALE, STAMP
+from dask_distspmm.runtime.cluster.pins import with_far_inputs
+from dask_distspmm.runtime.resources import enlist, is_on
+
+if TYPE_CHECKING:
+    from distributed import Worker
+
+logger = logging.getLogger(__name__)
+
+#: Steps whose messages are on their way at once.
+_WINDOW = 2
+#: Bulky answers that a worker has under way at once.
+_BULKY = 2
+#: Seconds: for a first try to connect to a peer, which may have died, that a relay keeps
+#: rows for a neighbour who may never ask, and between looks at whether to go on waiting.
+_PATIENCE, _KEEP, _POLL = 5.0, 5.0, 0.2
+#: The least seconds between a task's looks at its process's memory, which are slow.
+_LOOKS = 0.02
+
+
+class Lost(Exception):
+    """A peer can't be reached, or no longer has a key, or an ``entry`` of its cache."""
+
+    def __init__(self, message: str, entry: str | None = None) -> None:
+        super().__init__(message)
+        self.entry = entry
+
+
+@dataclass
+class _Trace:
+    """What is known while one request is served."""
+
+    #: Differs from one submitted graph to the next.
+    stamp: str
+    #: ``(worker, step, start, stop, sender, bytes)``, for the product's report.
+    records: list[tuple[Any, ...]] = field(default_factory=list)
+
+
+_trace = ContextVar[_Trace | None]("trace", default=None)
+
+
+def note(figure: str, amount: float) -> None:
+    """Tell the report of the running task or call about one of `USAGE`'s figures."""
+    if amount and (trace := _trace.get()):
+        trace.records.append(("", figure, 0, 0, "", int(amount)))
+
+
+class _Reply(NamedTuple):
+    """It is pickled here, since Dask takes far longer to size and encode as much."""
+
+    #: Unless it is large or on a device. Then Dask sends it, without a copy.
+    value: Any = None
+    records: Sequence[tuple[Any, ...]] = ()
+    made: float = 0
+    lent: bool = False
+    #: Whether its sender waits to hear that it has arrived.
+    awaited: bool = False
+    error: Any = None
+    #: Whether the peer lacks this package, and so can make no call.
+    lacking: bool = False
+
+
+@dataclass
+class _Shared:
+    task: asyncio.Task[Any]
+    readers: int
+    expiry: asyncio.TimerHandle | None = None
+    nbytes: int = 0
+
+
+class Exchange(WorkerPlugin):
+    name = "distspmm-exchange"
+    idempotent = True
+
+    def setup(self, worker: Worker) -> None:
+        self.worker, self.loop = worker, asyncio.get_running_loop()
+        self.shared: dict[Hashable, _Shared] = {}
+        #: Peers that seem to share this host, but whose memory can't be opened.
+        self.unmappable: set[str] = set()
+        #: Peers that have taken long to connect to, and now get Dask's own timeout.
+        self.slow: set[str] = set()
+        #: Whether a collection is due, and whether a failure came after it was set.
+        self.collecting = self.collects_again = False
+        self.bulky = asyncio.Semaphore(_BULKY)
+        self.helpers = ThreadPoolExecutor(
+            worker.state.nthreads, "distspmm-exchange", enlist, (worker,)
+        )
+        self.compute_task = worker.stream_handlers["compute-task"]
+        worker.stream_handlers["compute-task"] = self._compute_task
+        worker.handlers["distspmm_call"] = self._serve
+
+    def teardown(self, worker: Worker) -> None:
+        worker.stream_handlers["compute-task"] = self.compute_task
+        self.helpers.shutdown(wait=False, cancel_futures=True)
+        self.shared.clear()
+
+    def _compute_task(self, **message: Any) -> None:
+        def stand_in(key: Key) -> Elsewhere:
+            posted = message["annotations"].get(POSTED, {}).get(key)
+            return Elsewhere(key, tuple(sorted(message["who_has"][key])), posted)
+
+        task = with_far_inputs(message["run_spec"], stand_in)
+        if task is not None:
+            message["run_spec"] = task
+            for name in ("who_has", "nbytes"):
+                message[name] = {key: message[name][key] for key in task.dependencies}
+        self.compute_task(**message)
+
+    def now(self) -> float:
+        return float(clock() + self.worker.scheduler_delay)
+
+    def collect_soon(self) -> None:
+        """After a failure, whose tracebacks hold buffers in cycles. For any thread.
+
+        A collection that is already due may come while the failure is being handled,
+        so another follows it.
+        """
+
+        def schedule() -> None:
+            if self.collecting:
+                self.collects_again = True
+            else:
+                self.collecting = True
+                self.loop.call_later(_KEEP, collect)
+
+        def collect() -> None:
+            gc.collect()
+            self.collecting = False
+            if self.collects_again:
+                self.collects_again = False
+                schedule()
+
+        if not self.loop.is_closed():
+            self.loop.call_soon_threadsafe(schedule)
+
+    async def value(self, x: Any, node: int | None, trace: _Trace) -> Any:
+        """Of an argument, for a call that is made here, in ``node``."""
+        if type(x) is list:
+            # Sums that are added here are fetched in turn, or all would be held at once.
+            at_once = [n for n, item in enumerate(x) if self._waits(item)]
+            found = {}
+            if len(at_once) > 1:
+                values = (self.value(x[n], node, trace) for n in at_once)
+                found = dict(zip(at_once, await self._all(values), strict=True))
+            return [
+                found[n] if n in found else await self.value(item, node, trace)
+                for n, item in enumerate(x)
+            ]
+        if isinstance(x, Elsewhere):
+            if x.key in self.worker.data:
+                return self.worker.data[x.key]
+            if self.worker.address in x.holders:
+                raise Lost(f"{x.key} has left {self.worker.address}")
+            x = Call("", itself, (x,), (x,), node=-1)
+        if not isinstance(x, Call):
+            return x
+        if address := self.peer(x):
+            return await self._ask(address, x, node, trace)
+        return await (self._once(x, trace) if x.name else self._make(x, trace))
+
+    async def alone(self, call: Call) -> Any:
+        """The value of a call that is no part of a report."""
+        return await self.value(call, None, _Trace(""))
+
+    async def _all(self, values: Iterable[Awaitable[Any]]) -> list[Any]:
+        """If one fails the others go on, and keep its traceback until they end."""
+        tasks = [*map(asyncio.ensure_future, values)]
+        try:
+            return await asyncio.gather(*tasks)
+        except Exception:
+            rest = asyncio.gather(*tasks, return_exceptions=True)
+            rest.add_done_callback(lambda _: self.collect_soon())
+            raise
+
+    def _waits(self, x: Any) -> bool:
+        if isinstance(x, Call):
+            return x.step != "add" or bool(self.peer(x))
+        return type(x) is list and bool(x)
+
+    def peer(self, call: Call) -> str | None:
+        """Where a call is to be made, unless that is here."""
+        if all(self.worker.address in x.holders for x in call.at):
+            return None
+        holders = call.at[0].holders
+        address = call.address if call.address in holders else holders[0]
+        return None if address == self.worker.address else address
+
+    async def _make(self, call: Call, trace: _Trace, shares: bool = False) -> Any:
+        if shares and call.step == "lend":
+            await loans.adopt(self.worker, call.at, self._offload)
+        args = await self.value(list(call.args), call.node, trace)
+        if call.step in ("", "lend"):
+            return call.function(*args)
+
+        def make() -> Any:
+            start = self.now()
+            _trace.set(trace)
+            with sharing(shares):
+                value = call.function(*args)
+            trace.records.append(
+                (self.worker.address, call.step, start, self.now(), "", 0)
+            )
+            return value
+
+        return await self._offload(make)
+
+    def _offload(self, function: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
+        if self.worker.status in (Status.closing, Status.closed):
+            raise Lost(f"{self.worker.address} is closing")
+        return asyncio.get_running_loop().run_in_executor(self.helpers, function, *args)
+
+    async def _once(self, call: Call, trace: _Trace) -> Any:
+        """Forgetting a result early is always safe: it is only made again."""
+        name = (trace.stamp, call.name)
+        if (shared := self.shared.get(name)) is None:
+            task = asyncio.ensure_future(self._make(call, trace))
+            shared = self.shared[name] = _Shared(task, call.readers)
+
+            def forget() -> None:
+                if getattr(self.shared.get(name), "task", None) is task:
+                    del self.shared[name]
+
+            def ended(task: asyncio.Task[Any]) -> None:
+                if task.cancelled() or task.exception():
+                    forget()
+                elif (kept := self.shared.get(name)) and kept.task is task:
+                    kept.expiry = task.get_loop().call_later(_KEEP, forget)
+                    kept.nbytes = row_bytes(task.result())
+                    self._forget_oldest()
+
+            task.add_done_callback(ended)
+        shared.readers -= 1
+        if shared.readers <= 0:
+            del self.shared[name]
+            if shared.expiry:
+                shared.expiry.cancel()
+        return await asyncio.shield(shared.task)
+
+    def _forget_oldest(self) -> None:
+        """In a stream a neighbour may be rounds behind, and its rows mustn't pile up."""
+        limit = self.worker.memory_manager.memory_limit or math.inf
+        excess = sum(shared.nbytes for shared in self.shared.values()) - limit / 3
+        for name, shared in list(self.shared.items()):
+            if excess > 0 and shared.expiry:
+                shared.expiry.cancel()
+                excess -= self.shared.pop(name).nbytes
+
+    async def _ask(
+        self, address: str, call: Call, node: int | None, trace: _Trace
+    ) -> Any:
+        near = node is not None and call.node == node and address not in self.unmappable
+        maps = near and not address.startswith("inproc") and is_on("shared-memory")
+        request = (call, trace.stamp, shared_memory.host() if maps else None)
+        try:
+            reply = await self._request(address, pickle.dumps(request))
+            if reply.lacking:
+                return await self._make_instead(address, call, trace)
+        except loans.Unmappable as error:
+            logger.info("Rows from %s will be sent, and not mapped: %s", address, error)
+            self.unmappable.add(address)
+            return await self._ask(address, call, node, trace)
+        except OSError as error:
+            self.collect_soon()  # the task that asked may have failed long ago
+            raise Lost(f"{address} doesn't answer: {error!r}") from None
+        if reply.error:
+            self.collect_soon()
+            _, exception, traceback = clean_exception(**reply.error)
+            assert exception
+            raise exception.with_traceback(traceback)
+        trace.records += reply.records
+        if call.node is not None and (size := row_bytes(reply.value)):
+            times = (min(reply.made, self.now()), self.now())
+            trace.records.append(
+                (self.worker.address, "transfer", *times, address, size)
+            )
+        return reply.value
+
+    async def _make_instead(self, address: str, call: Call, trace: _Trace) -> Any:
+        """Here, from whole chunks that are fetched as Dask fetches them."""
+        if call.function is not itself or not isinstance(call.args[0], Elsewhere):
+            return await self._make(call, trace)
+        key, worker = call.args[0].key, self.worker
+        answer: Any = await get_data_from_worker(worker.rpc, [key], address)
+        if key not in answer.get("data", ()):
+            raise Lost(f"{address} doesn't give {key}")
+        return answer["data"][key]
+
+    async def _connect(self, address: str) -> Comm:
+        patient = address in self.slow
+        # A slow peer may be a dead one: before a new connection, ask the scheduler.
+        doubtful = patient and not self.worker.rpc.available.get(address)
+        if doubtful and not await self.worker.scheduler.ncores(workers=[address]):
+            raise ConnectionError("it has left the cluster")
+        try:
+            async with asyncio.timeout(None if patient else _PATIENCE):
+                return await self.worker.rpc.connect(address)
+        except OSError as error:
+            if patient:
+                logger.warning("A product waits for rows from %s: %s", address, error)
+            elif isinstance(error, TimeoutError):
+                self.slow.add(address)
+            raise
+
+    async def _request(self, address: str, request: bytes) -> _Reply:
+        pool = self.worker.rpc
+        comm = await self._connect(address)
+        try:
+            answer = await send_recv(
+                comm,
+                op="distspmm_call",
+                request=request,
+                serializers=pool.serializers,
+                deserializers=pool.deserializers,
+            )
+            if "lacking" in answer:
+                return _Reply(lacking=True)
+            if "reply" not in answer:
+                return _Reply(error=answer)
+            reply: _Reply = pickle.loads(answer["reply"])
+            if reply.lent:
+                reply = reply._replace(value=loans.borrowed(reply.value))
+            if reply.awaited:
+                await comm.write("OK")
+            return reply._replace(value=answer.get("value", reply.value))
+        except BaseException:
+            comm.abort()  # the peer may be waiting to hear from it
+            raise
+        finally:
+            pool.reuse(address, comm)
+
+    async def _serve(
+        self, comm: Comm, request: bytes, serializers: list[str] | None = None
+    ) -> Any:
+        call, stamp, host = pickle.loads(request)
+        shares = host is not None and host == shared_memory.host()
+        async with self.bulky if call.bulky else contextlib.nullcontext():
+            return await self._answer(comm, call, _Trace(stamp), shares, serializers)
+
+    async def _answer(
+        self,
+        comm: Comm,
+        call: Call,
+        trace: _Trace,
+        shares: bool,
+        serializers: list[str] | None,
+    ) -> Any:
+        try:
+            value = await (
+                self._once(call, trace)
+                if call.name
+                else self._make(call, trace, shares)
+            )
+            if shares and loans.has_to_copy(value):
+                value = await self._offload(loans.copied, value)
+        except Exception as error:
+            self.collect_soon()
+            return error_message(error)
+        lent = loans.Loans(value if shares else [])
+        awaited = call.bulky or bool(lent.segments)
+        reply = _Reply(None, trace.records, self.now(), awaited=awaited)
+        answer: dict[str, Any] = {}
+        if lent.segments:
+            reply = reply._replace(value=lent.message, lent=True)
+        elif call.node is not None and loans.is_small(value):
+            reply = reply._replace(value=value)
+        else:
+            answer = {"value": to_serialize(value)}
+        answer["reply"] = pickle.dumps(reply)
+        if not awaited:
+            return answer
+        # Dask would log the error, and its log would keep the rows.
+        with contextlib.suppress(OSError):
+            await comm.write(answer, serializers)
+            await comm.read()
+            lent.settle()
+        return Status.dont_reply
+
+
+class Fetcher:
+    """A task's use of the exchange. Without a worker it makes every call itself."""
+
+    def __init__(self, node: int | None = None) -> None:
+        self.node, self.pending = node, deque[Future[Any]]()
+        self.exchange: Exchange | None = None
+        with contextlib.suppress(ValueError):
+            worker = get_worker()
+            self.exchange = cast(Exchange | None, worker.plugins.get(Exchange.name))
+            self.key = worker.get_current_task()
+            self.task = worker.state.tasks.get(self.key)
+        notes = self.exchange and self.task and self.task.annotations
+        self.trace = _Trace((notes or {}).get(STAMP, ""))
+        self.looked = self.exchange.now() if self.exchange else 0.0
+
+    def __enter__(self) -> Fetcher:
+        self.outer = _trace.get()
+        _trace.set(self.trace)
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        _trace.set(self.outer)
+        for future in self.pending:
+            future.cancel()
+        if self.exchange and self.task:
+            earlier = self.task.metadata.get(RECORDS)
+            records = (pickle.loads(earlier) if earlier else []) + self.trace.records
+            self.task.metadata[RECORDS] = pickle.dumps(records)
+        if self.exchange and error:
+            self.exchange.collect_soon()
+        if self.exchange and isinstance(error, Lost | CancelledError):
+            logger.info("%s has to run again: %s", self.key, error)
+            entry = error.entry if isinstance(error, Lost) else None
+            self.exchange.worker.log_event(STALE, {"key": self.key, "entry": entry})
+            time.sleep(_POLL)  # for the scheduler to hear of the loss
+            raise Reschedule() from None
+
+    @contextlib.contextmanager
+    def timed(self, step: str) -> Iterator[None]:
+        start = self.exchange.now() if self.exchange else 0
+        yield
+        if self.exchange:
+            worker, stop = self.exchange.worker, self.exchange.now()
+            self.trace.records.append((worker.address, step, start, stop, "", 0))
+            if stop - self.looked > _LOOKS:
+                self.looked = stop
+                note("peak_memory", worker.monitor.get_process_memory())
+
+    def fetch(self, steps: Sequence[list[Any]], paced: bool = False) -> Iterator[Any]:
+        """The values of each list of calls. They start to travel now, a few at a time.
+
+        If ``paced``, each starts only when the one before it is taken.
+        """
+        named: dict[Hashable, Any] = {}
+        if not (exchange := self.exchange) and not paced:
+            return (made_here(calls, named) for calls in steps)
+        window, waiting = asyncio.Semaphore(_WINDOW), deque(steps)
+
+        async def arrive(exchange: Exchange, calls: list[Any]) -> Any:
+            async with window:
+                return await exchange.value(calls, self.node, self.trace)
+
+        def start(calls: list[Any]) -> Future[Any]:
+            if exchange is None:
+                helper = ThreadPoolExecutor(1, "distspmm-ahead")
+                future = helper.submit(made_here, calls, named)
+                helper.shutdown(wait=False)
+            elif has_calls(calls := self._mapped(exchange, calls)):
+                future = asyncio.run_coroutine_threadsafe(
+                    arrive(exchange, calls), exchange.loop
+                )
+            else:
+                (future := Future()).set_result(calls)
+            return future
+
+        def take() -> Any:
+            if not self.pending[0].done():
+                with self.timed("fetch"):
+                    while not wait([self.pending[0]], _POLL).done:
+                        self.check_wanted()
+            value = self.pending.popleft().result()
+            if waiting:
+                self.pending.append(start(waiting.popleft()))
+            return value
+
+        while waiting and not (paced and self.pending):
+            self.pending.append(start(waiting.popleft()))
+        return (take() for _ in steps)
+
+    def post(self, key: Key, chunk: Any) -> None:
+        """Unless a user's task is computing a product inside itself, under its own key."""
+        is_result = self.exchange and self.key == key
+        if is_result and self.task and (posted := loans.post(chunk)):
+            self.task.metadata[POSTED] = posted
+
+    def _mapped(self, exchange: Exchange, x: Any) -> Any:
+        """With the values of those calls that only ask a neighbour for posted tiles."""
+        if type(x) is list:
+            return [self._mapped(exchange, item) for item in x]
+        if not (isinstance(x, Call) and x.step == "lend" and x.node == self.node):
+            return x
+        start, (tiles, *others) = exchange.now(), x.args
+        if not (sender := exchange.peer(x)) or not is_on("shared-memory"):
+            return x
+        try:
+            value = x.function([*map(loans.opened, tiles)], *others)
+        except loans.Unmappable:
+            return x
+        what = ("transfer", start, exchange.now(), sender, row_bytes(value))
+        self.trace.records.append((exchange.worker.address, *what))
+        return value
+
+    def check_wanted(self) -> None:
+        if not self.exchange:
+            return
+        if self.exchange.worker.status in (
+            Status.closing,
+            Status.closed,
+            Status.failed,
+        ):
+            raise Lost("its worker is closing")
+        if self.task and self.task.state in ("cancelled", "resumed"):
+            raise Lost("it has been cancelled")

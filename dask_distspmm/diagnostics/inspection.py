@@ -1,0 +1,131 @@
+"""`plan` and `reports`: what a product will move, and what recent ones did."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import math
+import pickle
+from typing import Any
+
+import dask.array as da
+from distributed import Client
+
+from dask_distspmm.array.matmul import contraction_of
+from dask_distspmm.array.prepare import recut
+from dask_distspmm.diagnostics.reports.report import Report
+from dask_distspmm.plan.plan import Plan
+from dask_distspmm.plan.tiles import best_tiling
+from dask_distspmm.runtime.cluster.plugins import ask
+from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
+from dask_distspmm.runtime.cluster.topology import Topology
+from dask_distspmm.runtime.contraction import Contraction
+from dask_distspmm.runtime.decision import assess
+from dask_distspmm.runtime.lazy.byte_counts import can_count, count, footprints_of
+from dask_distspmm.runtime.lazy.graph import Builder
+from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.options import Options
+
+
+def plan(A: Any, B: Any, topology: Any = None, **options: Any) -> Plan:
+    """How ``matmul(A, B)`` would run, and what it would move. B is not computed.
+
+    Parameters
+    ----------
+    A, B : as for `matmul`
+        The sparse one is read, unless its statistics already tell all.
+    topology : Topology, optional
+        By default, that of the running cluster. For any other number of workers, this
+        is the plan after `prepare` and `place` there. A keeps its chunks if there is one
+        for each worker, and B keeps its own if ``placement`` is given.
+    **options
+        As for `matmul`.
+
+    Returns
+    -------
+    Plan
+        With ``bytes_between_nodes``, ``bytes_within_nodes``, ``n_tasks``, predicted
+        ``seconds``, and ``choices``, which has a ``value`` and a ``reason`` for each
+        option. It prints as a table.
+
+    Examples
+    --------
+    >>> import dask.array as da, scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> A = scipy.sparse.diags_array([1.0, 1.0], offsets=[0, 1], shape=(1000, 1000))
+    >>> B = da.empty((1000, 16), dtype="float32", chunks=(250, -1))
+    >>> p = dsp.plan(A, B, dsp.Topology(2, 2), granularity="fine")
+    >>> p.bytes_between_nodes, p.bytes_within_nodes
+    (64, 128)
+    """
+    reduce = options.pop("reduce", "sum")
+    chosen = Options.resolve(
+        options | ({} if topology is None else {"topology": topology})
+    )
+    product, wanted = contraction_of(A, B, reduce), chosen.topology
+    running = len(cluster_state().addresses)
+    if (
+        isinstance(wanted, Topology)
+        and running != wanted.workers
+        and (topology is not None or not running)
+    ):
+        builder = _imagined(product, chosen, ClusterState.imagining(wanted))
+    else:
+        builder = Builder(product, *assess(product, chosen), chosen)
+    found = copy.deepcopy(builder.plan)
+    if found.exact or not builder.schedule.placements or not can_count(builder):
+        return found
+    return dataclasses.replace(found, traffic=count(builder), exact=True)
+
+
+def _imagined(product: Contraction, options: Options, cluster: ClusterState) -> Builder:
+    workers = cluster.network.workers
+    if product.sparse.ndim == 2 and math.prod(map(len, product.a_chunks)) < workers:
+        product = dataclasses.replace(product, sparse=recut(product.sparse, cluster))
+    problem, _ = assess(product, options, cluster)
+    if problem.footprints is None and problem.sizes_known:
+        problem = dataclasses.replace(
+            problem, footprints=footprints_of(product), prepared=True
+        )
+    wish = options.wishes.placement
+    too_few = wish == "hsdma" and len(problem.tile_lengths) < workers
+    if problem.sizes_known and (wish == "auto" or too_few):
+        lengths, owners = best_tiling(problem, options.wishes.move)
+        b = product.dense
+        chunks = (
+            *b.chunks[: product.dense_axis],
+            lengths,
+            *b.chunks[product.dense_axis + 1 :],
+        )
+        tiles = da.empty(b.shape, dtype=b.dtype, chunks=chunks)
+        dense = dataclasses.replace(Operand.of(tiles), on_device=b.on_device)
+        product = dataclasses.replace(product, dense=dense)
+        homes = {(p, t): w for p in range(problem.panels) for t, w in enumerate(owners)}
+        problem = dataclasses.replace(
+            problem, tile_lengths=lengths, tile_homes=homes, placed=True
+        )
+    return Builder(product, problem, cluster, options)
+
+
+def reports(client: Client) -> list[Report]:
+    """The last fifty products and loops that ran on a cluster, for any client, newest last.
+
+    Returns
+    -------
+    list of Report
+        Each has a ``name`` and a ``state``, the `Plan` as ``planned``, and as
+        ``measured`` the same figures from the workers: ``bytes_between_nodes``,
+        ``bytes_within_nodes``, ``traffic``, ``n_tasks`` and ``seconds``. Its ``times``
+        say where each worker's seconds went, and its ``diagnosis`` what bounds it.
+
+    Examples
+    --------
+    >>> import numpy as np, scipy.sparse
+    >>> from distributed import Client
+    >>> import dask_distspmm as dsp
+    >>> with Client(processes=False, dashboard_address="127.0.0.1:0") as client:
+    ...     _ = dsp.matmul(scipy.sparse.eye_array(3), np.ones(3)).compute()
+    ...     print(dsp.reports(client)[-1].state)
+    finished
+    """
+    return list(pickle.loads(ask(client, "reports")))

@@ -1,0 +1,347 @@
+"""The scheduler's plugin that files tasks, steps and transfers under their product."""
+
+from __future__ import annotations
+
+import functools
+import pickle
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from dask.task_spec import Alias, DataNode
+from dask.typing import Key
+from dask.utils import key_split
+from distributed import SchedulerPlugin
+
+from dask_distspmm.diagnostics.reports.chains import History
+from dask_distspmm.diagnostics.reports.diagnosis import LATENCY
+from dask_distspmm.diagnostics.reports.runs import Loop, Note, Run
+from dask_distspmm.diagnostics.reports.workers import COMPILED, TRANSFERRED
+from dask_distspmm.plan.plan import USAGE, Plan
+from dask_distspmm.runtime.cluster.names import ON_ROUTE, RANK, RECORDS, SAMPLE
+from dask_distspmm.runtime.cluster.pins import call_of
+
+if TYPE_CHECKING:
+    from distributed.scheduler import Scheduler, TaskState
+
+#: Of plans that are kept for products that have been built, and may yet be run.
+_MOST_PLAN_BYTES = 64 << 20
+#: A task that has timed its own steps is shown by those, without its waiting.
+_OWN_STEPS = ("multiply", "sum")
+#: Tasks that read chunks of A. Those of other tasks are B's.
+_READ_A = ("spmm-check", "spmm-sort")
+#: Seconds after a product's end in which one that reads its result continues its chain.
+_PAUSE = 1.0
+_LONGEST_ERROR = 500
+_RETIRING = ("retire-workers", "worker-close-gracefully")
+
+
+class ReportsPlugin(SchedulerPlugin):
+    """A task that products share, and what is fetched for it, counts for the first."""
+
+    name = "distspmm-reports"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self.scheduler, self.history = scheduler, History()
+        #: The run of each task, until that run ends: a lost task is run again.
+        self.pending: dict[Key, Run] = {}
+        #: The run that waits for each chunk of an operand, and whether that reads it.
+        self.readers: dict[Key, tuple[Run, bool]] = {}
+        #: Those that haven't ended, each with the keys that its graph was asked for.
+        self.running: dict[Run, set[Key]] = {}
+        #: The last product behind each of the arrays that recent graphs were asked for.
+        self.makers: dict[str, Run] = {}
+        #: Of each worker's latest task: its run if it has one, and when it ended.
+        self.latest: dict[str, tuple[Run | None, float]] = {}
+        #: Each is told of a product's plan and tasks, before any of them runs.
+        self.listeners: list[Callable[[Plan, Iterable[Key]], None]] = []
+        #: By name, each `Note`, pickled. The latest is last.
+        self.notes: dict[str, bytes] = {}
+        self.note_bytes = 0
+        self.opened: Callable[[bytes], Note] = functools.lru_cache(8)(pickle.loads)
+        scheduler.handlers["distspmm_announce"] = self.announce
+        scheduler.handlers["distspmm_reports"] = lambda: pickle.dumps(
+            list(self.history.reports())
+        )
+
+    def announce(self, name: str, note: bytes) -> None:
+        self.note_bytes += len(note) - len(self.notes.pop(name, b""))
+        self.notes[name] = note
+        while self.note_bytes > _MOST_PLAN_BYTES and len(self.notes) > 1:
+            self.note_bytes -= len(self.notes.pop(next(iter(self.notes))))
+
+    def update_graph(
+        self, scheduler: Scheduler, *, tasks: list[Key], keys: set[Key], **kwargs: Any
+    ) -> None:
+        ours = ("spmm-", RANK)
+        if not any(isinstance(k, tuple) and str(k[0]).startswith(ours) for k in tasks):
+            return
+        wanted = [scheduler.tasks[key] for key in keys]
+        runs: dict[str, Run] = {}
+        behind: dict[TaskState, Run] = {}  # the last run that each task needs
+        for task in _to_be_run(wanted):
+            if (name := task.group.name) not in runs:
+                if not (note := self._note_of(task)):
+                    if found := [behind[s] for s in task.dependencies if s in behind]:
+                        behind[task] = max(found, key=lambda run: run.number)
+                    continue
+                kind = Loop if note.title else Run
+                runs[name] = kind(note.title or name, note, scheduler.workers)
+            runs[name].outputs.add(task.key)
+            behind[task] = runs[name]
+        seen: set[TaskState] = set()
+        self.makers = {name: run for name, run in self.makers.items() if _is_warm(run)}
+        for name, run in runs.items():
+            self.running[run] = keys
+            self.history.add(run, self._claim(run, name, runs, seen))
+            for address in run.names.keys() - scheduler.workers.keys():
+                run.lose(address)
+            for listener in self.listeners * (run.kind == "product"):
+                listener(run.plan, run.keys)
+        self.history.trim()
+        for task in wanted:
+            if task in behind and behind[task].kind == "product":
+                self.makers[task.group.name] = behind[task]
+
+    def _note_of(self, task: TaskState) -> Note | None:
+        """A task has the note's name, or the note itself if it couldn't be announced."""
+        note = (call := call_of(task.run_spec)) and call.note
+        if isinstance(note, str):
+            return self.opened(self.notes[note]) if note in self.notes else None
+        return note or None
+
+    def _claim(
+        self, run: Run, name: str, runs: Mapping[str, Run], seen: set[TaskState]
+    ) -> list[Run]:
+        """Give a run the tasks that no earlier one has. Returns the hops before it."""
+        sources: dict[Run, None] = {}
+        unvisited = [self.scheduler.tasks[key] for key in run.outputs]
+        while unvisited:
+            task = unvisited.pop()
+            if task.state != "released":
+                if (
+                    maker := self.makers.get(task.group.name)
+                ) and self.history.has_room(maker):
+                    sources[maker] = None
+                continue
+            if task.group.name != name and (other := runs.get(task.group.name)):
+                sources[other] = None
+                continue
+            if task in seen:
+                continue
+            seen.add(task)
+            if task.key in run.outputs or _is_ours(task, run):
+                run.keys.add(task.key)
+                run.expect(task.key)
+                self.pending[task.key] = run
+                for source in task.dependencies:
+                    self._await(run, name, task, source)
+            if not task.exception_blame:
+                unvisited += task.dependencies
+        if run.kind == "loop":
+            return []
+        hops = [other for other in sources if other.kind == "product"]
+        for other in hops:
+            if other.number < run.number:
+                run.follow(other)
+        return hops
+
+    def _await(self, run: Run, name: str, task: TaskState, source: TaskState) -> None:
+        """Note a task's dependency, if that is a chunk of an operand yet to be made."""
+        call = call_of(source.run_spec)
+        is_result = bool(call and call.note) and source.group.name != name
+        if source.state in ("memory", "erred") or (
+            _is_ours(source, run) and not is_result
+        ):
+            return
+        reads = source.state == "released" and not isinstance(source.run_spec, DataNode)
+        if source.key not in self.readers:
+            operand = "A" if task.prefix.name in _READ_A else "B"
+            run.inputs[source.key] = (
+                run.clues.awaited if run.kind == "loop" else operand
+            )
+            self.readers[source.key] = (run, reads)
+
+    def transition(
+        self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any
+    ) -> None:
+        records = (kwargs.get("metadata") or {}).get(RECORDS, ())
+        if records:
+            records = pickle.loads(records)
+            (self.scheduler.tasks[key].metadata or {}).pop(RECORDS, None)
+        if finish == "memory" and key in self.readers:
+            reader, reads = self.readers.pop(key)
+            reader.note("bytes_read", reads * self.scheduler.tasks[key].nbytes)
+            reader.clues = reader.clues._replace(awaited=reader.inputs.pop(key))
+            reader.fed = time.time()
+        if finish == "erred" and self.running and start == "processing":
+            self._blame(self.scheduler.tasks[key])
+        run, earlier = self.pending.get(key), None
+        if finish == "memory" and self.running and (worker := kwargs.get("worker")):
+            earlier, self.latest[worker] = self.latest.get(worker), (run, time.time())
+        if run is None:
+            return
+        if finish == "waiting":
+            run.expect(key)
+        elif finish == "processing":
+            run.assigned[key] = time.time()
+        elif finish == "memory":
+            self._file(run, key, records, kwargs, self._held_up(run, key, earlier))
+            run.left.discard(key)
+            self._settle(run, key, "finished")
+        elif finish == "erred":
+            run.error = _error_of(self.scheduler.tasks[key])
+            self._end(run, "failed")
+        elif finish == "forgotten":
+            self._settle(run, key, "cancelled")
+        elif finish == "released" and key in run.outputs_left:
+            task = self.scheduler.tasks[key]
+            if not task.who_wants and not any(
+                user.state == "waiting" for user in task.dependents
+            ):
+                self._settle(run, key, "cancelled")
+
+    def _held_up(
+        self, run: Run, key: Key, earlier: tuple[Run | None, float] | None
+    ) -> float | None:
+        """When a task was given to its worker, if that has since run a stranger's."""
+        assigned, entry_of = run.assigned.pop(key, None), self.history.entry_of
+        other, ended = earlier or (None, 0)
+        is_stranger = other is None or entry_of(other) is not entry_of(run)
+        return assigned if assigned and is_stranger and ended > assigned else None
+
+    def _file(
+        self,
+        run: Run,
+        key: Key,
+        records: Sequence[Any],
+        message: Mapping[str, Any],
+        queued: float | None,
+    ) -> None:
+        """What a worker says of a task that it has finished."""
+        run.done += 1
+        worker = message.get("worker", "")
+        if state := self.scheduler.workers.get(worker):
+            run.note("peak_memory", state.metrics.get("memory", 0))
+        is_timed = run.kind == "loop" or any(r[1] in _OWN_STEPS for r in records)
+        for span in message.get("startstops", ()):
+            action, start, stop = span["action"], span["start"], span["stop"]
+            if action == "compute":
+                run.admit(worker)
+                run.busy[worker] += stop - start
+                if not is_timed:
+                    run.spend(worker, key_split(key)[len("spmm-") :], start, stop)
+                if queued and start - queued > LATENCY:
+                    run.spend(worker, "queue", queued, start)
+                if is_timed or key in run.outputs:  # which may be before its turn
+                    run.begin(start)
+            elif action == "transfer":  # its bytes come by `log_event`, if they count
+                run.spend(worker, action, start, stop, shown=False)
+            # Dask says "disk" of any slow access.
+            elif action.startswith("disk") and state and state.memory.spilled:
+                run.spend(worker, "spill", start, stop)
+                run.clues = run.clues._replace(spilled=True)
+        for worker, step, start, stop, sender, size in records:
+            if step in USAGE:
+                run.note(step, size)
+                continue
+            run.spend(worker, step, start, stop)
+            if size:
+                run.send(sender, worker, size)
+
+    def _blame(self, task: TaskState) -> None:
+        """A run that this error leaves unwanted has failed, and wasn't cancelled."""
+        doomed, unvisited = {task.key}, [task]
+        while unvisited:
+            users = [u for u in unvisited.pop().dependents if u.key not in doomed]
+            doomed.update(user.key for user in users)
+            unvisited += users
+        for run, wanted in self.running.items():
+            if not doomed.isdisjoint(wanted):
+                run.later_error = run.later_error or _error_of(task)
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic == TRANSFERRED and (run := self._run_waiting_for(msg["for"])):
+            run.spend(msg["worker"], "transfer", msg["start"], msg["stop"])
+            run.send(msg["from"], msg["worker"], msg["bytes"])
+        elif topic == COMPILED:
+            for run in self.running:
+                if run.begun and run.kind == "product":
+                    run.spend(msg["worker"], "compile", msg["start"], msg["stop"])
+        elif topic == SAMPLE:
+            loop = self.pending.get((msg["name"], msg["rank"]))
+            if isinstance(loop, Loop):
+                loop.sample(msg["rank"], pickle.loads(msg["sample"]))
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+        self.latest.pop(worker, None)
+        has_retired = kwargs.get("stimulus_id", "").startswith(_RETIRING)
+        for run in self.running:
+            run.lose(worker, suddenly=not has_retired)
+
+    def restart(self, scheduler: Scheduler) -> None:
+        for run in list(self.running):
+            self._end(run, "cancelled")
+
+    def _run_waiting_for(self, keys: Iterable[Key]) -> Run | None:
+        """Looks past aliases, and past shared tasks whose first product was cancelled."""
+        tasks = {task for key in keys if (task := self.scheduler.tasks.get(key))}
+        while tasks:
+            for task in tasks:
+                if (run := self.pending.get(task.key)) and task.key in run.left:
+                    return run
+            tasks = {
+                user
+                for task in tasks
+                if isinstance(task.run_spec, Alias) or task.prefix.name in ON_ROUTE
+                for user in task.dependents
+                if user.state == "waiting"
+            }
+        return None
+
+    def _settle(self, run: Run, key: Key, state: str) -> None:
+        """A run ends as the last chunk that was still wanted of it does."""
+        if key in run.outputs_left:
+            run.outputs_left.remove(key)
+            if not run.outputs_left:
+                self._end(run, state)
+
+    def _end(self, run: Run, state: str) -> None:
+        for key in run.keys:
+            if self.pending.get(key) is run:
+                del self.pending[key]
+        for key in run.inputs:
+            del self.readers[key]
+        del self.running[run]
+        run.end(state)
+        self.history.ended(run)
+
+
+def _to_be_run(wanted: Iterable[TaskState]) -> Iterator[TaskState]:
+    """Down to what is made or under way, and each task after those that it needs."""
+    unvisited, seen = [(task, False) for task in wanted], set()
+    while unvisited:
+        task, is_ready = unvisited.pop()
+        if is_ready:
+            yield task
+        elif task not in seen and task.state == "released":
+            seen.add(task)
+            unvisited.append((task, True))
+            if not task.exception_blame:
+                unvisited += [(source, False) for source in task.dependencies]
+
+
+def _is_ours(task: TaskState, run: Run) -> bool:
+    return run.kind == "product" and task.prefix.name.startswith("spmm-")
+
+
+def _is_warm(run: Run) -> bool:
+    return time.time() - (run.ended or time.time()) < _PAUSE
+
+
+def _error_of(task: TaskState) -> str:
+    cause = task.exception_blame or task
+    text = cause.exception_text or "KilledWorker('its workers kept dying')"
+    text = text if len(text) <= _LONGEST_ERROR else text[:_LONGEST_ERROR] + "…"
+    return f"{text}, in a task of {cause.prefix.name}"

@@ -1,0 +1,367 @@
+"""A product or a loop as the scheduler follows it. All is kept by workers' addresses."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import time
+from array import array
+from collections import Counter, defaultdict, deque
+from collections.abc import Container, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.typing import Key
+from distributed.comm import get_address_host
+
+from dask_distspmm.diagnostics.reports.diagnosis import Clues, diagnose
+from dask_distspmm.diagnostics.reports.report import (
+    IDLE,
+    WAITING,
+    Hop,
+    Report,
+    Span,
+    Times,
+)
+from dask_distspmm.diagnostics.reports.times import MESSAGES, filled, kind_of, split
+from dask_distspmm.plan.network import Network
+from dask_distspmm.plan.plan import USAGE, Figures, Plan
+
+MOST_SPANS = 4000
+_numbers = itertools.count(1)
+
+
+class Note(NamedTuple):
+    """What the client tells the scheduler of a product or a loop."""
+
+    workers: Sequence[str]
+    plan: Plan
+    #: Of a loop: its name, and whether it serves a caller until it is closed.
+    title: str = ""
+    serves: bool = False
+
+
+class Sample(NamedTuple):
+    """What a rank has done so far. Only the first rank has ``hops`` and ``text``."""
+
+    address: str
+    #: By kind, without the idle ones.
+    seconds: Sequence[float]
+    #: Sender, receiver and bytes.
+    traffic: Sequence[tuple[str, str, int]]
+    memory: int
+    hops: Sequence[Hop]
+    text: str
+
+
+class Entry:
+    """Whatever has a report."""
+
+    name: str
+    state: str
+    plan: Plan
+    started: float
+    begun: float | None
+    ended: float | None
+
+    def __init__(self) -> None:
+        self.number = next(_numbers)
+
+    @property
+    def seconds(self) -> float:
+        if self.begun is None:
+            return 0.0
+        return max((self.ended or time.time()) - self.begun, 0.0)
+
+    @property
+    def stage(self) -> str:
+        if self.begun is not None:
+            return self.state
+        return "waiting" if self.state == "running" else "not run"
+
+    def report(self) -> Report:
+        """One that has ended gives the same object every time."""
+        raise NotImplementedError
+
+
+class Workers:
+    """Those of a run, node by node."""
+
+    def __init__(self, addresses: Sequence[str], network: Network) -> None:
+        self.planned = network
+        self.nodes = [
+            list(addresses[first : first + size])
+            for first, size in zip(network.firsts, network.sizes, strict=True)
+            if addresses
+        ]
+        #: In the order in which they became known.
+        self.known = {address: n for n, address in enumerate(addresses)}
+
+    def admit(self, address: str, alive: Container[str]) -> int:
+        """A worker that the plan doesn't know joins its host's most depleted node."""
+        if (number := self.known.get(address)) is not None:
+            return number
+        host, sizes = get_address_host(address), self.planned.sizes
+        vacancies = {
+            n: sum(sizes[n : n + 1]) - sum(member in alive for member in node)
+            for n, node in enumerate(self.nodes)
+            if host in map(get_address_host, node)
+        }
+        if vacancies:
+            self.nodes[max(vacancies, key=vacancies.__getitem__)].append(address)
+        else:
+            self.nodes.append([address])
+        return self.known.setdefault(address, len(self.known))
+
+    def numbered(self) -> tuple[dict[str, int], Network]:
+        network, sizes = self.planned, tuple(map(len, self.nodes))
+        if sizes != network.sizes:
+            network = Network(sizes, network.between, network.within, network.speeds)
+        return {w: n for n, w in enumerate(itertools.chain(*self.nodes))}, network
+
+
+class Run(Entry):
+    """A product. ``alive`` has the scheduler's workers."""
+
+    kind = "product"
+
+    def __init__(self, name: str, note: Note, alive: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.name, self.plan, self.alive = name, note.plan, alive
+        self.workers = Workers(note.workers, note.plan.topology)
+        self.names: dict[str, str] = {}
+        for address in note.workers or sorted(alive):
+            self.admit(address)
+        self.keys: set[Key] = set()
+        self.outputs: set[Key] = set()
+        #: The operands' chunks that are yet to be made, each with "A" or "B".
+        self.inputs: dict[Key, str] = {}
+        #: The tasks, and of those the chunks of the result, that are yet to be made.
+        self.left: set[Key] = set()
+        self.outputs_left: set[Key] = set()
+        #: When each task was given to its worker.
+        self.assigned: dict[Key, float] = {}
+        #: The hops that it waits for, and those that wait for it.
+        self.before: set[Run] = set()
+        self.after: list[Run] = []
+        self.state, self.done, self.final_progress = "running", 0, 0.0
+        self.started = self.fed = time.time()
+        self.begun, self.ended = self.started, None
+        self.error: str | None = None
+        #: That of a task which needed this one's result.
+        self.later_error: str | None = None
+        self.lost: list[str] = []
+        self.clues, self.had_workers = Clues(), bool(alive)
+        self.traffic: Counter[tuple[str, str]] = Counter()
+        self.usage = dict.fromkeys(USAGE, 0)
+        self.busy: defaultdict[str, float] = defaultdict(float)
+        #: The tasks' own steps, and those of messages, which are left out first.
+        self.spans: deque[tuple[str, str, float, float]] = deque(maxlen=MOST_SPANS)
+        self.messages = self.spans.copy()
+        #: All that are timed, as rows for `split`.
+        self.intervals = array("d")
+        self.final: Report | None = None
+
+    @property
+    def progress(self) -> float:
+        return (
+            self.final_progress if self.ended else 1 - len(self.left) / len(self.keys)
+        )
+
+    @property
+    def span_count(self) -> int:
+        if self.final:
+            return len(self.final.spans)
+        return min(len(self.spans) + len(self.messages), MOST_SPANS)
+
+    def admit(self, address: str) -> int:
+        if address not in self.names:
+            self.names[address] = str(getattr(self.alive.get(address), "name", address))
+        return self.workers.admit(address, self.alive)
+
+    def expect(self, key: Key) -> None:
+        self.left.add(key)
+        if key in self.outputs:
+            self.outputs_left.add(key)
+
+    def follow(self, other: Run) -> None:
+        if not other.ended and other not in self.before:
+            self.before.add(other)
+            other.after.append(self)
+            self.begun = None
+
+    def begin(self, now: float) -> None:
+        self.begun = max(min(self.begun or now, now), self.started)
+
+    def spend(
+        self, worker: str, step: str, start: float, stop: float, shown: bool = True
+    ) -> None:
+        self.intervals.extend((self.admit(worker), kind_of(step), start, stop))
+        if shown:
+            spans = self.messages if step in MESSAGES else self.spans
+            spans.append((worker, step, start, stop))
+
+    def send(self, sender: str, receiver: str, size: int) -> None:
+        self.admit(sender)
+        self.traffic[sender, receiver] += size
+
+    def note(self, figure: str, amount: int) -> None:
+        now = self.usage[figure]
+        self.usage[figure] = (
+            max(now, amount) if figure == "peak_memory" else now + amount
+        )
+
+    def lose(self, address: str, suddenly: bool = False) -> None:
+        if address in self.names and address not in self.lost:
+            self.lost.append(address)
+            if suddenly and self.begun:
+                self.clues = self.clues._replace(interrupted=True)
+
+    def end(self, state: str) -> None:
+        if state == "cancelled" and self.later_error:
+            state, self.error = "failed", self.later_error
+        self.final_progress = 1.0 if state == "finished" else self.progress
+        self.state, self.ended = state, time.time()
+        if self.inputs:
+            self.fed = self.ended
+        self.clues = self._clues()
+        if state == "finished":
+            self.begin(self.ended)
+        for run in self.after:
+            run.before.discard(self)
+            if not run.before and not run.ended and state == "finished":
+                run.begin(self.ended)
+        keys = (self.keys, self.inputs, self.outputs, self.left, self.outputs_left)
+        for each in (*keys, self.assigned, self.before, self.after):
+            each.clear()
+        if self.span_count == MOST_SPANS:
+            self.report()  # which frees the intervals
+
+    def forget_spans(self) -> None:
+        self.final = dataclasses.replace(self.report(), spans=())
+
+    def report(self) -> Report:
+        if self.final:
+            return self.final
+        numbers, network = self.workers.numbered()
+        traffic = np.zeros((len(numbers),) * 2, "i8")
+        for (sender, receiver), size in self.traffic.items():
+            traffic[numbers[sender], numbers[receiver]] = size
+        seconds = self.seconds
+        times, waits = self._times(seconds)
+        spans = [*self.messages, *waits, *self.spans][-MOST_SPANS:]
+        report = Report(
+            name=self.name,
+            state=self.state,
+            planned=self.plan,
+            measured=Figures(network, traffic, self.done, seconds, **self.usage),
+            workers=tuple(numbers),
+            started=self.started,
+            progress=self.progress,
+            spans=tuple(Span(numbers[span[0]], *span[1:]) for span in spans),
+            busy=tuple(self.busy[worker] for worker in numbers),
+            kind=self.kind,
+            names=tuple(self.names[worker] for worker in numbers),
+            begun=self.begun,
+            times=as_times(times[[self.workers.known[worker] for worker in numbers]]),
+            error=self.error,
+            lost=tuple(self.names[worker] for worker in self.lost),
+            hops=self.hops(),
+        )
+        report = diagnosed(report, self._clues())
+        if self.ended:
+            self.final, self.intervals = report, array("d")
+            self.spans.clear()
+            self.messages.clear()
+            self.traffic.clear()
+        return report
+
+    def hops(self) -> tuple[Hop, ...]:
+        return ()
+
+    def _clues(self) -> Clues:
+        awaited = min(self.inputs.values(), default="") or self.clues.awaited
+        return self.clues._replace(awaited=awaited if self.had_workers else "workers")
+
+    def _times(self, seconds: float) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
+        """By the workers' own numbers; and the spans in which they waited for inputs."""
+        count, begun = len(self.workers.known), self.begun or self.started
+        rows = np.array(self.intervals).reshape(-1, 4)
+        # A worker waits until the last input exists, unless it has ended before that.
+        until = np.full(count, begun + seconds if self.inputs else self.fed)
+        if self.state == "finished":
+            last = np.full(count, -math.inf)
+            np.maximum.at(last, rows[:, 0].astype(int), rows[:, 3])
+            until = np.minimum(until, last)
+        waits = [
+            (n, WAITING, begun, t) for n, t in enumerate(until.tolist()) if t > begun
+        ]
+        rows = np.vstack([rows, np.reshape(waits, (-1, 4))])
+        addresses = list(self.workers.known)
+        spans = [(addresses[n], "wait", *times) for n, _, *times in waits]
+        return split(rows, count, begun, begun + seconds), spans
+
+
+class Loop(Run):
+    """A call of `spmd` or of a solver. Its ranks time themselves."""
+
+    kind = "loop"
+
+    def __init__(self, name: str, note: Note, alive: Mapping[str, Any]) -> None:
+        super().__init__(name, note, alive)
+        self.serves, self.samples = note.serves, dict[int, Sample]()
+        self.clues = Clues("caller" if note.serves else "arguments")
+        #: When each rank was first heard of, less the time that it had spent by then.
+        self.starts: dict[int, float] = {}
+
+    @property
+    def text(self) -> str:
+        """The first rank's latest word of progress."""
+        return self.samples[0].text if 0 in self.samples else ""
+
+    def sample(self, rank: int, sample: Sample) -> None:
+        self.samples[rank], self.final = sample, None
+        self.starts[rank] = time.time() - sum(sample.seconds)
+        self.admit(sample.address)
+        self.note("peak_memory", sample.memory)
+
+    def end(self, state: str) -> None:
+        closed = self.serves and state == "cancelled"
+        super().end("finished" if closed else state)
+
+    def hops(self) -> tuple[Hop, ...]:
+        if 0 not in self.samples or not self.samples[0].hops:
+            return ()
+        *past, last = self.samples[0].hops
+        return (*past, last._replace(state=self.state))
+
+    def report(self) -> Report:
+        if not self.final:
+            self.traffic.clear()
+            for sample in self.samples.values():
+                for sender, receiver, size in sample.traffic:
+                    self.admit(receiver)
+                    self.send(sender, receiver, size)
+        report = super().report()
+        if self.serves and not self.ended:  # its caller has waited for every product
+            return dataclasses.replace(report, state="finished", progress=1.0)
+        return report
+
+    def _times(self, seconds: float) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
+        spent = np.zeros((len(self.workers.known), IDLE))
+        spent[:, WAITING] = seconds if self.inputs else max(self.fed - self.started, 0)
+        for rank, sample in self.samples.items():
+            row = spent[self.workers.known[sample.address]]
+            row[WAITING] = min(row[WAITING], max(self.starts[rank] - self.started, 0))
+            row += sample.seconds
+        return filled(spent, seconds), []
+
+
+def as_times(seconds: np.ndarray) -> tuple[Times, ...]:
+    return tuple(itertools.starmap(Times, seconds.tolist()))
+
+
+def diagnosed(report: Report, clues: Clues) -> Report:
+    bound, sentence = diagnose(report, clues)
+    return dataclasses.replace(report, bound=bound, diagnosis=sentence)

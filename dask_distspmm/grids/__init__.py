@@ -1,0 +1,1 @@
+"""`regrid`, and the grids that a matrix of weights maps between."""

@@ -1,0 +1,90 @@
+"""One block of A times rows of B, on one thread or several."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.cpu import long_rows
+from dask_distspmm.kernels.cpu.directory import Directory, directory_for
+from dask_distspmm.kernels.cpu.filters import filtered
+from dask_distspmm.kernels.cpu.lookup import directly, looking_up
+from dask_distspmm.kernels.cpu.sums import row_sums
+from dask_distspmm.kernels.cpu.tuning import ANY_LENGTH, tuned
+from dask_distspmm.kernels.cpu.vectors import ADDRESS
+from dask_distspmm.kernels.rows import Rows
+from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
+
+
+def multiply(
+    block: Block,
+    offset: int,
+    rows: Rows,
+    out: np.ndarray,
+    *,
+    accumulate: bool,
+    team: Team | None = None,
+    reduce: str = "sum",
+) -> int:
+    """Set or add to ``out`` the product of ``block`` and those rows that are at hand.
+
+    Column ``j`` of the block meets row ``offset + j`` of B. ``out`` is C-ordered, and
+    its dtype is that of the arithmetic. The bits don't depend on ``team``.
+    With ``"max"`` or ``"min"`` for ``reduce``, a row that has met no row of B gets the
+    `identity`. Returns how many nonzeros found their row.
+    """
+    n_rows, n_columns = block.shape
+    if out.shape != (n_rows, *rows.panel) or not out.flags.c_contiguous:
+        raise ValueError(
+            f"chunks don't line up: a block of {n_rows} rows times a panel of shape "
+            f"{rows.panel} can't be added to a result of shape {out.shape}"
+        )
+    if not 0 <= offset <= rows.total - n_columns:
+        raise ValueError(
+            f"the sparse operand has {offset + n_columns} columns "
+            f"but the dense one has {rows.total} rows"
+        )
+    if out.size == 0:
+        return 0
+    block = filtered(block, offset, rows.spans)
+    if (values := np.ascontiguousarray(block.data, out.dtype)) is not block.data:
+        block = replace(block, data=values)
+    directory, row_bytes = directory_for(rows, block.nnz), rows.width * out.itemsize
+    kernel = functools.partial(_kernel, offset, rows, directory, reduce)
+    met = min(directory.nbytes, n_columns * rows.width * rows.layout.dtype.itemsize)
+    longest = (
+        long_rows.longest_alone(block, met, out) if reduce == "sum" else ANY_LENGTH
+    )
+    run = kernel(met, block, out, accumulate, longest)
+    used = int(in_slices(run, cuts_for(block, row_bytes, team), team))
+    if longest < ANY_LENGTH:
+        of_segments = functools.partial(kernel, met)
+        used += long_rows.add_long_rows(of_segments, block, out, longest, team)
+    return used
+
+
+def _kernel(
+    offset: int,
+    rows: Rows,
+    directory: Directory,
+    reduce: str,
+    b_bytes: int,
+    block: Block,
+    out: np.ndarray,
+    accumulate: bool = False,
+    longest: int = ANY_LENGTH,
+) -> Callable[[int, int], int]:
+    """What multiplies a range of rows, and counts the nonzeros used."""
+    source = rows.layout.dtype
+    where = directory.strided(offset, offset + block.shape[1])
+    tuning = tuned(block, source, b_bytes, where, out, accumulate)
+    tuning = tuning._replace(longest=longest)
+    if where is None:
+        sums = row_sums(ADDRESS, source, out.dtype, reduce)
+        return looking_up(block, offset, rows, directory, sums, tuning, out)
+    sums = row_sums(block.indptr.dtype, source, out.dtype, reduce)
+    return directly(block, where, sums, tuning, out)

@@ -1,0 +1,44 @@
+"""Compile this folder's CUDA C on first use, and launch its kernels."""
+
+from __future__ import annotations
+
+import functools
+import re
+from importlib import resources
+from typing import Any
+
+import cupy
+import numpy as np
+
+from dask_distspmm.kernels import compile_time
+
+#: Threads in a block; the kernels are compiled for at most as many.
+THREADS = 128
+
+
+def source(file: str) -> str:
+    """With the files that it includes, which CuPy's cache of binaries wouldn't watch."""
+    text = resources.files(__package__).joinpath(file).read_text()
+    return re.sub(r'#include "(.+)"', lambda found: source(found[1]), text)
+
+
+def kernel(file: str, name: str, options: tuple[str, ...] = ()) -> Any:
+    return _kernel(file, name, options, cupy.cuda.runtime.getDevice())
+
+
+@functools.cache
+@compile_time.timed()
+def _kernel(file: str, name: str, options: tuple[str, ...], device: int) -> Any:
+    return cupy.RawModule(code=source(file), options=options).get_function(name)
+
+
+def launch(function: Any, threads: int, groups: int, *arguments: Any) -> None:
+    """Run at least ``threads`` threads, for each of ``groups`` groups of columns.
+
+    An argument is a contiguous device array, an integer, or None for a null pointer.
+    """
+    if threads:
+        words = tuple(
+            x if isinstance(x, cupy.ndarray) else np.int64(x or 0) for x in arguments
+        )
+        function((-(-threads // THREADS), groups), (THREADS,), words)

@@ -1,0 +1,1 @@
+"""What graph neural networks need beside the product."""

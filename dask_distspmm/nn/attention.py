@@ -1,0 +1,219 @@
+"""`sddmm` and `softmax`: new values in a matrix's pattern."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.blockwise import blockwise
+from dask.tokenize import tokenize
+
+from dask_distspmm.array.blockwise import (
+    Form,
+    adopted,
+    check_sizes,
+    holds_sparse,
+    mapped,
+)
+from dask_distspmm.array.elementwise import apply
+from dask_distspmm.array.matmul import matmul, plain_array
+from dask_distspmm.compat import dask_private
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.backends import backend, is_on_device, namespace
+from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
+from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.runtime.contraction import Contraction
+from dask_distspmm.runtime.graphs import on_top
+from dask_distspmm.runtime.lazy import steps
+from dask_distspmm.runtime.lazy.graph import build
+from dask_distspmm.runtime.lazy.sddmm import Sampled
+from dask_distspmm.runtime.matrix import ours
+from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.options import Options
+from dask_distspmm.runtime.spmd import weighted
+from dask_distspmm.runtime.spmd.operations import softmax_dtype
+from dask_distspmm.runtime.spmd.share import Share
+
+_DENSE_SCORES = (
+    "softmax takes a sparse matrix, since in a dense one nothing tells a score of zero "
+    "from an absent entry: pass E * scores, where the sparse E has a one for each edge"
+)
+
+
+def sddmm(A: Any, X: Any, Y: Any) -> Any:
+    """``A[i, j] * (X[i] @ Y[j])`` for each stored entry of A, lazily.
+
+    The rows of Y travel as they would for ``A @ Y``, and ``X @ Y.T`` is never made.
+
+    Parameters
+    ----------
+    A : Dask array of sparse chunks, or a sparse matrix in memory
+        Inside `spmd`, a rank's share. Then X and Y are its rows, and may be tensors.
+    X, Y : dense matrices of equal width
+        With a row for each of A's rows, and for each of its columns.
+
+    Returns
+    -------
+    dask.array.Array
+        In A's chunks and pattern, zeros too, so what was known of A stays known.
+
+    Examples
+    --------
+    >>> import numpy as np, scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> A, X = scipy.sparse.csr_array([[0, 1], [2, 0]]), np.array([[1, 2], [3, 4]])
+    >>> dsp.sddmm(A, X, X).compute().toarray()
+    array([[ 0, 11],
+           [22,  0]])
+    """
+    if isinstance(A, Share):
+        return weighted.sddmm(A, X, Y)
+    check_sizes(A := adopted(A, "sddmm"))
+    X, Y = _dense(X, "X"), _dense(Y, "Y")
+    weighted.check_factors(X, Y)
+    for name, x, length, unit in zip(
+        "XY", (X, Y), A.shape, ("rows", "columns"), strict=True
+    ):
+        if len(x) != length:
+            raise ValueError(
+                f"{name} has {len(x)} rows, but the matrix has {length} {unit}"
+            )
+    if not X.shape[1]:  # the kernels take no empty rows
+        X, Y = (np.zeros_like(_meta(x), shape=(len(x), 1)) for x in (X, Y))
+    if A.numblocks[1] > 1 and Operand.of(A).untransposed()[1]:
+        return _sddmm(A.T, Y, X).T
+    return _sddmm(A, X, Y)
+
+
+def _meta(x: Any) -> Any:
+    return dask_private.meta_of(x) if isinstance(x, da.Array) else x
+
+
+def _dense(x: Any, name: str) -> Any:
+    if holds_sparse(x := plain_array(x)):
+        raise TypeError(
+            f"sddmm's {name} must be dense: make it with dsp.to_dense({name})"
+        )
+    if not (isinstance(x, da.Array) or is_on_device(x)):
+        x = np.asanyarray(x)
+    check_values(_meta(x))
+    computing_dtype(x.dtype)
+    if math.isnan(sum(x.shape)):
+        raise ValueError(f"{name} has unknown sizes: call .compute_chunk_sizes() first")
+    return x
+
+
+def _in_rows(x: Any, rows: tuple[int, ...] | None) -> da.Array:
+    """Of full width. Without ``rows``, a Dask array keeps its own."""
+    chunks = (rows, (x.shape[1],))
+    if not isinstance(
+        x, da.Array
+    ):  # to name it by its hash would take longer than sddmm
+        return da.from_array(x, (rows or "auto", -1), name=False, asarray=False)
+    if x.size:
+        return x.rechunk(chunks, method="tasks")
+    return da.zeros_like(x, chunks=(rows or -1, -1))  # Dask wouldn't rechunk it
+
+
+def _sddmm(A: da.Array, X: Any, Y: Any) -> da.Array:
+    by_rows, own = A.numblocks[1] == 1, Form.of(A)
+    X, Y = _in_rows(X, A.chunks[0]), _in_rows(Y, None if by_rows else A.chunks[1])
+    if by_rows:
+        operands = (Operand.of(A), False, Operand.of(Y), 0, 0)
+        product = Contraction(*operands, left=Operand.of(X), as_matrix=own.as_matrix)
+        options = Options.resolve({"move": "rows", "wire": "exact"})
+        return ours(build(product, options))
+    on_device = any(Operand.of(x).on_device for x in (A, X, Y))
+    dtype = computing_dtype(np.result_type(A.dtype, X.dtype, Y.dtype))
+    form = Form(dtype, own.as_matrix, on_device)
+    name = f"sddmm-{tokenize(A.name, X.name, Y.name)}"
+    pairs = (A.name, "ij", X.name, "ik", Y.name, "jk")
+    numblocks = {x.name: x.numblocks for x in (A, X, Y)}
+    layer = blockwise(_Sampler(A.dtype, form), name, "ij", *pairs, numblocks=numblocks)
+    graph = on_top(name, layer, *map(Operand.of, (A, X, Y)))
+    return ours(da.Array(graph, name, A.chunks, meta=form.meta))
+
+
+@dataclass(frozen=True, eq=False)
+class _Sampler:
+    """For a grid of blocks, each of which meets just one chunk of X and one of Y."""
+
+    dtype: np.dtype[Any]
+    form: Form
+    keeps_pattern = True
+
+    def __call__(self, chunk: Any, X: list[Any], Y: list[Any]) -> Any:
+        form = self.form
+        layout = Layout(0, (X[0].shape[1],), form.dtype, form.on_device)
+        block = Sampled.beside(
+            form.block(chunk, self.dtype), X[0], layout, form.as_matrix
+        )
+        rows = Rows(Y, [(0, block.shape[1])], block.shape[1], layout)
+        output = steps.Output(form.dtype, 0, form.on_device)
+        return steps.multiply_at_once([block], [0], rows, output)
+
+
+def softmax(A: Any) -> Any:
+    """The softmax of each row, over its stored entries, lazily.
+
+    An absent entry stays absent, and a stored zero counts as a score. The row's largest
+    score is subtracted first, so none is too large.
+
+    Parameters
+    ----------
+    A : Dask array of sparse chunks, or a sparse matrix in memory
+        Inside `spmd`, a rank's share, such as `sddmm` gives.
+
+    Returns
+    -------
+    dask.array.Array
+        Of floats, in A's chunks and pattern, so what was known of A stays known.
+
+    Examples
+    --------
+    >>> import scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> dsp.softmax(scipy.sparse.csr_array([[9000, 9000], [0, -4]])).compute().toarray()
+    array([[0.5, 0.5],
+           [0. , 1. ]])
+    """
+    if isinstance(A, Share):
+        return weighted.softmax(A)
+    if isinstance(A, da.Array) and not holds_sparse(A):
+        if not Operand.of(A).may_hide_sparse_chunks():
+            raise TypeError(_DENSE_SCORES)
+        A = A.map_blocks(_sparse_scores, meta=dask_private.meta_of(A))
+    A = adopted(A, "softmax")
+    form = Form.of(A, dtype=softmax_dtype(A.dtype))
+    if A.numblocks[1] == 1:
+        return mapped("softmax", _Softmax(form), form.meta, A)
+    check_sizes(A)
+    ones = da.ones((A.shape[1], 1), dtype=form.dtype, chunks=(A.chunks[1], 1))
+    largest = matmul(A, ones, reduce="max", wire="exact")
+    powers = apply("softmax", _power, [A, largest], A.shape, True, checks=False)
+    return powers / powers.sum(axis=1, keepdims=True)
+
+
+def _sparse_scores(chunk: Any) -> Any:
+    if not is_sparse(chunk):
+        raise TypeError(_DENSE_SCORES)
+    return chunk
+
+
+def _power(scores: Any, largest: Any) -> Any:
+    with np.errstate(all="ignore"):
+        return namespace(scores).exp(scores - largest)
+
+
+@dataclass(frozen=True, eq=False)
+class _Softmax:
+    form: Form
+    keeps_pattern = True
+
+    def __call__(self, chunk: Any) -> Any:
+        block = self.form.block(chunk)
+        values = backend(block.on_device).softmax(block)
+        return self.form.chunk(algebra.copied(block, values), is_canonical=True)

@@ -1,1 +1,0 @@
-"""The public functions around the product: preparing, placing, moving, inspecting."""

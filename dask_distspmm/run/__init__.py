@@ -1,1 +1,0 @@
-"""Run a plan: its tasks, and the exchange of rows between workers."""

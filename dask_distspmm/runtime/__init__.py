@@ -1,0 +1,1 @@
+"""Run a plan: as a lazy product, out of core, or as a loop."""

@@ -1,0 +1,310 @@
+"""Keep tasks on chosen workers.
+
+Dask's ``workers=`` annotations are lost when it optimizes a graph. So a pin rides on
+the task's function, and a scheduler plugin turns it into a restriction. Restrictions
+are strict, because work stealing ignores loose ones, and so the plugin must move them
+when their worker leaves.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
+
+from dask.task_spec import Task
+from dask.typing import Key
+from distributed import SchedulerPlugin, Status
+
+from dask_distspmm.runtime.cluster.admission import (
+    INSTALLER,
+    AdmissionPlugin,
+    is_unrestricted,
+)
+from dask_distspmm.runtime.cluster.failover import Successors
+from dask_distspmm.runtime.cluster.names import (
+    DIRECTORIES,
+    KEEPER,
+    POSTED,
+    STALE,
+    STAMP,
+)
+
+if TYPE_CHECKING:
+    from distributed.scheduler import Scheduler, TaskState
+
+_HOME, _FIRST = "distspmm-home", "distspmm-first-home"
+
+
+class Pin(NamedTuple):
+    address: str
+    #: The worker's number, which picks a stand-in if that address is gone.
+    rank: int
+    #: Whether the tasks that only serve to make this one's input run there too.
+    pull: bool = False
+    #: Whether other workers wait for it, so that it goes before multiplying.
+    urgent: bool = False
+    #: A key: the result stays in memory for as long as a client wants that one.
+    anchor: Key | None = None
+    #: Whether what is kept so has copies of nonzeros, and not just numbers of rows.
+    bulky: bool = False
+    #: Whether the inputs in the task's last argument stay where they are.
+    far: bool = False
+    #: Whether this stays the result's home, even if Dask keeps only a copy elsewhere.
+    stays: bool = False
+
+
+@dataclass(frozen=True)
+class PinnedCall:
+    function: Callable[..., Any]
+    pin: Pin | None
+    #: In the tasks of a result, the `Note` for its report, or the name under which the
+    #: scheduler has that.
+    note: Any = field(default=None, compare=False, repr=False)
+    #: In those tasks too: the bytes that a local scheduler may hold around the product.
+    room: float | None = field(default=None, compare=False, repr=False)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+    @property
+    def __name__(self) -> str:
+        return self.function.__name__
+
+
+class _UnfusedTask(Task):
+    __slots__ = ()
+
+    @property
+    def block_fusion(self) -> bool:
+        return True
+
+
+def pinned_task(
+    key: Key, pin: Pin | None, function: Callable[..., Any], *args: Any
+) -> Task:
+    """A task that is never fused, with or without a pin.
+
+    Fusing would lose the pin, and would give a key that products share different
+    dependencies in different graphs.
+    """
+    return _UnfusedTask(key, PinnedCall(function, pin) if pin else function, *args)
+
+
+def noted(task: Task, note: Any, room: float | None = None) -> Task:
+    call = task.func
+    call = call if isinstance(call, PinnedCall) else PinnedCall(call, None)
+    return type(task)(task.key, replace(call, note=note, room=room), *task.args)
+
+
+def pin_of(task: Any) -> Pin | None:
+    return call.pin if (call := call_of(task)) else None
+
+
+def call_of(task: Any) -> PinnedCall | None:
+    if not isinstance(task, Task):
+        return None
+    if isinstance(task.func, PinnedCall):
+        return task.func
+    # Under `delayed`, Dask wraps a task in another.
+    first = task.args[0] if task.args else None
+    return call_of(first) if isinstance(first, _UnfusedTask) else None
+
+
+def with_far_inputs(task: Any, stand_in: Callable[[Key], Any]) -> Task | None:
+    """A task with a stand-in for each of its far inputs; None if it has none."""
+    if not (pin := pin_of(task)) or not pin.far:
+        return None
+    if not isinstance(task.func, PinnedCall):
+        inner = with_far_inputs(task.args[0], stand_in)
+        return inner and Task(task.key, task.func, inner, *task.args[1:], **task.kwargs)
+    *near, far = task.args
+    if not isinstance(far, Task):  # a directory has the stand-ins
+        return None
+    values = far({key: stand_in(key) for key in far.dependencies})
+    return Task(task.key, task.func, *near, values)
+
+
+class _Restriction(set[str]):
+    """A worker restriction that came from a pin and not from the user."""
+
+    pin: Pin
+
+
+class PinningPlugin(SchedulerPlugin):
+    name = "distspmm-pinning"
+    idempotent = True
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self.scheduler = scheduler
+        self.successors = Successors()
+        self.admission = cast(AdmissionPlugin, scheduler.plugins[AdmissionPlugin.name])
+        self.admission.listeners.append(self)
+
+    def update_graph(
+        self, scheduler: Scheduler, *, tasks: list[Key], stimulus_id: str, **kwargs: Any
+    ) -> None:
+        pinned = []
+        for task in map(scheduler.tasks.__getitem__, tasks):
+            if task.state != "released":
+                continue
+            if isinstance(task.worker_restrictions, _Restriction):
+                # Known from an earlier graph: its worker may have retired since.
+                pinned.append((task, task.worker_restrictions.pin))
+        for task in map(scheduler.tasks.__getitem__, tasks):
+            if task.state == "released" and (pin := pin_of(task.run_spec)):
+                pinned.append((task, pin))
+                if pin.far:
+                    task.annotations = {**(task.annotations or {}), STAMP: stimulus_id}
+                if pin.pull:
+                    pinned += [(source, pin) for source in _sources(task)]
+                if pin.urgent and task.priority:
+                    task.priority = (*task.priority[:-1], task.priority[-1] - 2**31)
+        self._restrict(pinned)
+        if self.admission.installing or INSTALLER not in scheduler.worker_plugins:
+            new = [*map(scheduler.tasks.__getitem__, tasks)]
+            if any(call_of(task.run_spec) for task in new):
+                self.admission.install(new)
+
+    def transition(
+        self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any
+    ) -> None:
+        if posted := (kwargs.get("metadata") or {}).get(POSTED):
+            for reader in self.scheduler.tasks[key].dependents:
+                if reader.annotations and STAMP in reader.annotations:
+                    reader.annotations.setdefault(POSTED, {})[key] = posted
+        if finish != "no-worker":
+            return
+        task = self.scheduler.tasks[key]
+        if not isinstance(restriction := task.worker_restrictions, _Restriction):
+            return
+        worker = self.scheduler.workers.get(min(restriction))
+        if not worker or worker.status == Status.closing_gracefully:
+            asyncio.get_running_loop().call_soon(self._admit, {key})
+
+    def _admit(self, keys: Iterable[Key]) -> None:
+        """Restrict tasks afresh, and start those that were waiting for that."""
+        pinned = [
+            (task, task.worker_restrictions.pin)
+            for task in map(self.scheduler.tasks.get, keys)
+            if task and isinstance(task.worker_restrictions, _Restriction)
+        ]
+        self._restrict(pinned)
+        stuck = [task for task, _ in pinned if task.state == "no-worker"]
+        stuck.sort(key=lambda task: task.priority or (), reverse=True)
+        starts: Any = {task.key: "processing" for task in stuck}
+        self.scheduler.transitions(starts, f"distspmm-admit-{time.time()}")
+
+    def log_event(self, topic: str, msg: Any) -> None:
+        if topic != STALE or not (task := self.scheduler.tasks.get(msg["key"])):
+            return
+        directories = [s for s in task.dependencies if s.prefix.name in DIRECTORIES]
+        sources = task.dependencies.union(*(each.dependencies for each in directories))
+        gone = [each for each in sources if _has_left_its_cache(each, msg["entry"])]
+        spent: Any = {
+            source.key: "released"
+            for source in (*directories, *gone)
+            if source.state == "memory"
+        }
+        self.scheduler.transitions(spent, f"{STALE}-{time.time()}")
+
+    def left(self, worker: str) -> None:
+        self.successors.left(worker)
+        self._readmit(lambda restriction: worker in restriction)
+
+    def joined(self, worker: str) -> None:
+        if self.successors.joined(worker):
+            self._readmit(lambda r: self._now(r.pin.address) == worker)
+
+    def _now(self, address: str | None) -> str | None:
+        return self.successors.now(address, self.admission.able)
+
+    def _readmit(self, concerned: Callable[[_Restriction], bool]) -> None:
+        self._admit(
+            [
+                task.key
+                for task in self.scheduler.tasks.values()
+                if isinstance(task.worker_restrictions, _Restriction)
+                and concerned(task.worker_restrictions)
+            ]
+        )
+
+    def _restrict(self, pinned: Iterable[tuple[TaskState, Pin]]) -> None:
+        running = {worker.address for worker in self.scheduler.running}
+        standins = sorted(running & self.admission.able)
+        for task, pin in pinned:
+            if isinstance(task.worker_restrictions, _Restriction):
+                task.worker_restrictions = None
+            if not is_unrestricted(task):
+                continue  # the user's word stands
+            worker = self.scheduler.workers.get(self._now(pin.address) or "")
+            if worker and worker.status != Status.closing_gracefully:
+                restriction = _Restriction([worker.address])
+            elif standins:
+                restriction = _Restriction([standins[pin.rank % len(standins)]])
+            else:
+                self.admission.restrict(task)
+                continue
+            restriction.pin = pin
+            task.worker_restrictions = restriction
+
+    def home_of(self, task: TaskState | None) -> str | None:
+        """The worker that holds or is making a chunk, steady while copies come and go.
+
+        Once the worker that had it first has left, and has a successor, it is that one.
+        """
+        if task is None:
+            return None
+        notes = task.metadata = task.metadata or {}
+        restriction = task.worker_restrictions
+        pinned = (
+            restriction.pin.address if isinstance(restriction, _Restriction) else None
+        )
+        first = pinned or notes.get(_FIRST)
+        if first not in self.scheduler.workers and (successor := self._now(first)):
+            return successor
+        if (
+            isinstance(restriction, _Restriction)
+            and restriction.pin.stays
+            and pinned in restriction
+            and self.scheduler.workers.get(pinned or "") in self.scheduler.running
+        ):
+            return pinned
+        if not task.who_has:
+            if pinned and restriction:
+                return min(restriction)
+            return task.processing_on.address if task.processing_on else None
+        holders = {worker.address for worker in task.who_has}
+        if notes.get(_HOME) not in holders:
+            choices = sorted(holders & (restriction or holders) or holders)
+            # Where every worker has a copy of every tile, don't name one owner for all.
+            parts = task.key if isinstance(task.key, tuple) else ()
+            turn = sum([n for n in parts if isinstance(n, int)])
+            notes[_HOME] = choices[turn % len(choices)]
+        notes.setdefault(_FIRST, notes[_HOME])
+        return str(notes[_HOME])
+
+
+def _has_left_its_cache(task: TaskState, missed: str | None) -> bool:
+    """As when a worker retires: Dask saves the `Kept`, but not what it stands for.
+
+    Dask may have brought the `Kept` back since, so a task says which entry it ``missed``.
+    """
+    keeper, entries = (task.metadata or {}).get(KEEPER, (None, ()))
+    moved = keeper and all(w.address != keeper for w in task.who_has or ())
+    return bool(moved) or missed in entries
+
+
+def _sources(task: TaskState) -> Iterator[TaskState]:
+    """The chain of tasks, yet to run, that leads only to ``task``."""
+    while len(task.dependencies) == 1:
+        (task,) = task.dependencies
+        if (
+            task.state != "released"
+            or len(task.dependents) > 1
+            or pin_of(task.run_spec)
+        ):
+            return
+        yield task

@@ -1,0 +1,140 @@
+"""Ask the cluster, as a graph is built, which workers it has and where chunks lie."""
+
+from __future__ import annotations
+
+import math
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import dask.config
+from dask.typing import Key
+from distributed import Client, Future
+from distributed.system import MEMORY_LIMIT
+
+from dask_distspmm.kernels.backends import backend
+from dask_distspmm.runtime.cluster.pins import Pin
+from dask_distspmm.runtime.cluster.topology import (
+    Setting,
+    Topology,
+    configured,
+    look_at,
+)
+from dask_distspmm.runtime.resources import configured_memory
+
+#: Each client's last question, its time, and the answer, which is good for so many seconds.
+_last: weakref.WeakKeyDictionary[Client, tuple[Any, float, ClusterState]] = (
+    weakref.WeakKeyDictionary()
+)
+_FRESH = 0.2
+
+
+@dataclass(frozen=True)
+class ClusterState:
+    """Empty where there is no cluster to ask."""
+
+    #: Node by node.
+    addresses: tuple[str, ...] = ()
+    threads_per_worker: int = 1
+    network: Topology = field(default_factory=lambda: Topology(1, 1))
+    homes: Mapping[Key, str] = field(default_factory=dict)
+    sizes: Mapping[Key, int] = field(default_factory=dict)
+    #: Each worker's limit in bytes, on the host or the device; infinite if it has none.
+    memory: tuple[float, ...] = (math.inf,)
+    #: The most that any can hold. A device holds more than dask-cuda's limit.
+    capacity: float = math.inf
+    #: Whether these workers are only imagined, so that nothing can be pinned to them.
+    imagined: bool = False
+    client: Client | None = None
+
+    @classmethod
+    def imagining(cls, topology: Topology) -> ClusterState:
+        addresses = tuple(f"imagined-{n}" for n in range(topology.workers))
+        return cls(addresses, network=topology, imagined=True)
+
+    def limits(self, on_device: bool = False) -> tuple[float, float]:
+        """The memory that a product is cut to fit, and that beyond which it is refused."""
+        least, most = min(self.memory), self.capacity
+        if (given := configured_memory()) < math.inf:
+            return min(least, given), min(most, given)
+        if self.addresses:
+            return least, most
+        if on_device:
+            return (backend(True).device_memory(),) * 2
+        return MEMORY_LIMIT / 2, math.inf if self.client else MEMORY_LIMIT
+
+    def pin(
+        self, worker: int | None, pull: bool = False, stays: bool = False
+    ) -> Pin | None:
+        if worker is None or len(self.addresses) < 2 or self.imagined:
+            return None
+        return Pin(self.addresses[worker], worker, pull, stays=stays)
+
+
+def current_client(futures: Sequence[Future[Any]] = ()) -> Client | None:
+    """The client that will compute, if there is one and it can be waited on."""
+    client = next((future.client for future in futures), None)
+    if client is None:
+        chosen = dask.config.get("scheduler", None)
+        client = getattr(chosen, "__self__", chosen)
+        if chosen in (None, "dask.distributed", "distributed"):
+            try:
+                client = Client.current()
+            except ValueError:
+                return None
+    if (
+        isinstance(client, Client)
+        and client.status == "running"
+        and not client.asynchronous
+    ):
+        return client
+    return None
+
+
+def cluster_state(
+    futures: Sequence[Future[Any]] = (),
+    topology: Setting = None,
+    on_device: bool = False,
+) -> ClusterState:
+    """A moment-old answer will do, as pins to a worker that has just left are moved."""
+    client = current_client(futures)
+    if client is None:
+        return ClusterState()
+    topology = topology or configured()
+    question = ([future.key for future in futures], topology, on_device)
+    asked, then, answer = _last.get(client, (None, 0.0, ClusterState()))
+    if asked != question or time.monotonic() - then >= _FRESH:
+        answer = state_of(client, *question)
+        if answer.addresses and all(future.key in answer.homes for future in futures):
+            _last[client] = (question, time.monotonic(), replace(answer, client=None))
+    return replace(answer, client=client)
+
+
+def state_of(
+    client: Client,
+    keys: Sequence[Key] = (),
+    topology: Setting = None,
+    on_device: bool = False,
+) -> ClusterState:
+    """One round trip to the scheduler, and a few more the first time."""
+    _last.pop(client, None)
+    network, workers, answer = look_at(client, keys, topology, on_device)
+    running = {worker.address for worker in workers}
+    limits = [w.device_limit if on_device else w.memory for w in workers] or [0]
+    most = [w.device_memory for w in workers] if on_device else limits
+    return ClusterState(
+        tuple(worker.address for worker in workers),
+        max((worker.threads for worker in workers), default=1),
+        network,
+        {
+            k: home
+            for k, home in zip(keys, answer["homes"], strict=True)
+            if home in running
+        },
+        {k: size for k, size in zip(keys, answer["sizes"], strict=True) if size >= 0},
+        tuple(limit or math.inf for limit in limits),
+        max((size or math.inf for size in most), default=math.inf),
+        client=client,
+    )

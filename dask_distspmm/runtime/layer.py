@@ -1,0 +1,136 @@
+"""A product's tasks as they are made, and the layer that then holds them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
+from zlib import crc32
+
+from dask.base import clone_key
+from dask.graph_manipulation import chunks
+from dask.highlevelgraph import Layer, MaterializedLayer
+from dask.task_spec import Task, TaskRef
+from dask.typing import Key
+
+from dask_distspmm.comm.calls import Label
+from dask_distspmm.diagnostics.reports.runs import Note
+from dask_distspmm.plan.plan import Plan
+from dask_distspmm.runtime.cluster.pins import Pin, noted, pinned_task
+from dask_distspmm.runtime.cluster.plugins import announce
+from dask_distspmm.runtime.cluster.state import ClusterState
+
+Reader = TypeVar("Reader")
+#: For each reader and each input, before a directory takes fewer.
+_EDGES = 16
+
+
+class Tasks(dict[Key, Any]):
+    #: Ends the names of the tasks that are this product's alone.
+    token = ""
+    #: Whether even a lone worker is named, so that what it caches is its own.
+    always_pins = False
+
+    def __init__(self, cluster: ClusterState) -> None:
+        self.cluster = cluster
+        self.numbers = itertools.count()
+
+    def key(self, step: str) -> Key:
+        return (f"spmm-{step}-{self.token}", next(self.numbers))
+
+    def add(
+        self,
+        key: Key,
+        worker: int | None,
+        function: Callable[..., Any],
+        *args: Any,
+        **manner: Any,
+    ) -> TaskRef:
+        """``manner`` has the fields of a `Pin`, after the worker."""
+        pin = self.cluster.pin(worker)
+        if (
+            self.always_pins
+            and not pin
+            and len(self.cluster.addresses) == 1
+            and not self.cluster.imagined
+        ):
+            pin = Pin(self.cluster.addresses[0], 0)
+        self[key] = pinned_task(key, pin and pin._replace(**manner), function, *args)
+        return TaskRef(key)
+
+    def far(
+        self,
+        key: Key,
+        labels: Mapping[Reader, Sequence[Label]],
+        find: Callable[[Label], Any],
+    ) -> dict[Reader, Task | TaskRef]:
+        """For each reader, the last argument of its task: its far inputs, by label.
+
+        If that takes many edges, they all read one directory, which gets ``key``.
+        """
+        if directory := self.directory(key, labels, find):
+            return dict.fromkeys(labels, directory)
+        found = {label: find(label) for label in _every(labels)}
+        return {reader: _argument(own, found) for reader, own in labels.items()}
+
+    def directory(
+        self,
+        key: Key,
+        labels: Mapping[Reader, Sequence[Label]],
+        find: Callable[[Label], Any],
+    ) -> TaskRef | None:
+        """None if the readers' own edges would be few enough."""
+        every = _every(labels)
+        if sum(map(len, labels.values())) <= _EDGES * (len(labels) + len(every)):
+            return None
+        inputs = _argument(every, {label: find(label) for label in every})
+        return self.add(key, 0, dict, inputs, far=True, urgent=True)
+
+    def announce(self, name: str, plan: Plan, digest: str, room: float) -> None:
+        """Give the scheduler the plan for its report, and the result's tasks its name.
+
+        With no cluster yet, they carry the plan to whichever is going to run them.
+        They also carry the ``room`` for `spilling`.
+        """
+        cluster, note = self.cluster, Note(self.cluster.addresses, plan)
+        label: str | Note = note
+        if cluster.client and cluster.addresses:
+            label = f"{digest}-{plan.n_tasks}-{crc32(repr(cluster.addresses).encode())}"
+            announce(cluster.client, label, note)
+        for key, task in self.items():
+            if key[0] == name:  # type: ignore[index]
+                self[key] = noted(task, label, room)
+
+
+def _every(labels: Mapping[Any, Sequence[Label]]) -> list[Label]:
+    return list(dict.fromkeys(itertools.chain(*labels.values())))
+
+
+def _argument(labels: Iterable[Label], found: Mapping[Label, Any]) -> Task:
+    own = tuple(dict.fromkeys(labels))
+    return Task(None, _by_label, own, *(found[label] for label in own))
+
+
+def _by_label(labels: Sequence[Label], *values: Any) -> dict[Label, Any]:
+    return dict(zip(labels, values, strict=True))
+
+
+class ProductLayer(MaterializedLayer):
+    #: If its result is sparse, the name of the array whose pattern that has.
+    pattern_of: str | None = None
+
+    def clone(
+        self, keys: set[Key], seed: Hashable, bind_to: Key | None = None
+    ) -> tuple[Layer, bool]:
+        """For `dask.graph_manipulation`. Dask's own misses references inside a `Task`."""
+        cloned: dict[Key, Any] = {}
+        bound = False
+        for key, task in self.items():
+            if key in keys:
+                key = clone_key(key, seed)
+                renamed = {k: clone_key(k, seed) for k in task.dependencies & keys}
+                task = task.substitute(renamed, key=key)
+                if bind_to is not None and not renamed:
+                    task, bound = Task(key, chunks.bind, task, TaskRef(bind_to)), True
+            cloned[key] = task
+        return ProductLayer(cloned), bound

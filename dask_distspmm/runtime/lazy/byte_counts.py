@@ -1,0 +1,126 @@
+"""What only reading A can tell: its statistics, and a product's exact traffic."""
+
+from __future__ import annotations
+
+import itertools
+import uuid
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from dask.delayed import Delayed
+from dask.task_spec import List, Task, TaskRef
+
+from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.plan.accounts import summing_traffic
+from dask_distspmm.plan.halo import Routes
+from dask_distspmm.plan.pipeline import Return, Route
+from dask_distspmm.plan.problem import Index
+from dask_distspmm.plan.program import Program, ReturnedRows, bytes_sent, rows_sent
+from dask_distspmm.plan.statistics import Footprint, distinct
+from dask_distspmm.runtime.contraction import Contraction
+from dask_distspmm.runtime.graphs import run_all
+from dask_distspmm.runtime.lazy import steps
+from dask_distspmm.runtime.lazy.graph import Builder
+
+#: Finding more covers than this in one process would take minutes.
+MOST_COUPLINGS = 1024
+
+
+def can_count(builder: Builder) -> bool:
+    rounds = builder.schedule.rounds
+    return all(len(e.couplings) <= MOST_COUPLINGS for r in rounds for e in r.exchanges)
+
+
+def count(builder: Builder) -> np.ndarray:
+    """Bytes by sender and receiver, from running only the tasks that work out routes.
+
+    This adds tasks to ``builder``, which is then spent.
+    """
+    problem, schedule, layer = builder.problem, builder.schedule, builder.layer
+    questions: dict[Any, TaskRef] = {}
+    for routing in itertools.chain(*builder.routings):
+        for worker in {*routing.programs, *routing.held}:
+            call = (_counted, routing.routes(worker), routing.programs.get(worker))
+            questions[routing, worker] = layer.add(layer.key("count"), worker, *call)
+    for jobs in schedule.block_rows.values():
+        for job in jobs if len({job.worker for job in jobs}) > 1 else ():
+            blocks, _ = builder.inputs.blocks(job.blocks)
+            ask = (_occupied, blocks, builder.product.on_device)
+            questions[job] = layer.add(layer.key("count"), job.worker, *ask)
+    name = f"spmm-count-{layer.token}"
+    layer[name] = Task(name, list, List(*questions.values()))
+    graph = builder.inputs.graph_with(name)
+    answers = dict(zip(questions, Delayed(name, graph).compute(), strict=True))
+
+    sent = builder.plan.relocation + summing_traffic(
+        problem, schedule, answers.__getitem__
+    )
+    for routings in builder.routings:
+        for n, routing in enumerate(routings):
+            own = {w: answers[routing, w] for w in {*routing.programs, *routing.held}}
+            rows = _rows_sent(list(routing.programs.values()), own, len(sent))
+            amounts = bytes_sent(problem, *rows, schedule.narrow)
+            sent = sent + amounts * schedule.placement_of.count(n)
+    return sent
+
+
+def _counted(routes: Routes, program: Program | None) -> tuple[Any, Any]:
+    """The rows of a worker's packed routes, and those that it makes for others' jobs."""
+    packed = {
+        route.number: sum(needs.rank(b) - needs.rank(a) for a, b in route.spans or ())
+        for route in (program.routes() if program else ())
+        if (needs := routes.needs.get(route.audience))
+    }
+    made = {
+        needer: {job: (piece.height, piece.rows) for job, piece in pieces.items()}
+        for needer, pieces in routes.held.items()
+    }
+    return packed, made
+
+
+def _rows_sent(
+    programs: Sequence[Program], answers: Mapping[int, Any], workers: int
+) -> tuple[np.ndarray, np.ndarray]:
+    packed = {n: rows for own, _ in answers.values() for n, rows in own.items()}
+
+    def routed(route: Route) -> float:
+        if route.sources and not route.spans:
+            return sum(map(routed, route.sources))
+        return packed.get(route.number, route.rows)
+
+    def returned(back: Return) -> ReturnedRows:
+        (i, n), terms, by_job = back.part, [], dict[Any, list[np.ndarray]]()
+        for owner, _ in back.owners:
+            terms.append(0)
+            for job, (height, rows) in answers[owner][1].get(back.receiver, {}).items():
+                part = rows[(rows >= height * i // n) & (rows < height * (i + 1) // n)]
+                by_job.setdefault(job, []).append(part)
+                terms[-1] += len(part)
+        return terms, sum(len(distinct(parts)) for parts in by_job.values())
+
+    return rows_sent(programs, workers, routed, returned)
+
+
+def footprints_of(product: Contraction) -> dict[Index, Footprint]:
+    """Read A, a few blocks at a time, for its statistics."""
+    a, name = product.sparse, f"spmm-statistics-{uuid.uuid4().hex}"
+    work = []
+    rows, columns = product.a_chunks
+    indices = list(itertools.product(range(len(rows)), range(len(columns))))
+    for index in indices:
+        chunk = TaskRef(product.block_key(index))
+        how = (product.stored_shape(index), a.dtype, product.transposed, a.on_device)
+        block = Task(None, steps.check, chunk, *how)
+        work.append(Task(None, _footprint, block, a.on_device))
+    return dict(zip(indices, run_all(name, work, a), strict=True))
+
+
+def _footprint(block: Block, on_device: bool) -> Footprint:
+    block = backend(on_device).to_host(block)
+    return Footprint.of(block.indptr, block.indices, block.shape[1])
+
+
+def _occupied(blocks: Sequence[Block], on_device: bool) -> np.ndarray:
+    return np.asarray(backend(on_device).occupied_rows(blocks))

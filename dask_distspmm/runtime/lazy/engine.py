@@ -1,0 +1,149 @@
+"""Run a `Program`: one task on each worker, which asks its peers for what it lacks.
+
+The task depends on every tile and route that it or its helpers read, so it starts only
+when all of them exist, and never waits for another task. But those that are *far* stay
+where they are (see `exchange`). Their rows come as messages, two steps at a time, while
+this thread multiplies by the rows of the step before.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import pickle
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from dask.typing import Key
+
+from dask_distspmm.comm.calls import Far
+from dask_distspmm.comm.pull import Fetcher
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.memory import LEAST_SHARED_BYTES, sharing
+from dask_distspmm.kernels.partials import Partial
+from dask_distspmm.kernels.rows import Rows
+from dask_distspmm.plan.halo import NO_ROUTES, Routes
+from dask_distspmm.plan.pipeline import Step
+from dask_distspmm.plan.program import Program, paced
+from dask_distspmm.plan.reduction import Sum
+from dask_distspmm.runtime.lazy import steps
+from dask_distspmm.runtime.lazy.messages import Messages, Setting, rows_of
+
+
+class Results(dict[steps.JobId, Any]):
+    """Of a worker's jobs. Finished chunks count against its memory under their own keys."""
+
+    def partial_bytes(self) -> int:
+        return sum(r.values.nbytes for r in self.values() if isinstance(r, Partial))
+
+
+@dataclass(frozen=True, eq=False)
+class Order:
+    """All of a worker's task that is the same for every product of one plan."""
+
+    program: Program
+    setting: Setting
+    #: For each job, the first column of each of its blocks.
+    offsets: tuple[Sequence[int], ...]
+    #: For each job, whether it makes a chunk of C rather than partial rows.
+    finals: tuple[bool, ...]
+    #: Whether that lies in shared memory, for the next product to read it there.
+    lends: bool
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _order, (self.pickled,)
+
+    @functools.cached_property
+    def pickled(self) -> bytes:
+        return pickle.dumps([getattr(self, f.name) for f in dataclasses.fields(self)])
+
+
+@functools.lru_cache(64)
+def _order(pickled: bytes) -> Order:
+    order = Order(*pickle.loads(pickled))
+    vars(order)["pickled"] = pickled
+    return order
+
+
+def run(name: str, order: Order, routes: Routes, *inputs: Any) -> Results:
+    """``inputs`` are each job's blocks, then the worker's own tiles, and then `Far`.
+
+    Dask would take longer over nested lists than a small product takes.
+    """
+    given = iter(inputs)
+    blocks = [[next(given) for _ in at] for at in order.offsets]
+    own = {tile: next(given) for tile in order.program.own_tiles}
+    with Fetcher(order.setting.nodes[order.program.worker]) as fetcher:
+        return multiply(name, order, routes, blocks, own, next(given), fetcher)
+
+
+def multiply(
+    name: str,
+    order: Order,
+    routes: Routes,
+    blocks: Sequence[Sequence[Block]],
+    own: Mapping[int, Any],
+    far: Far,
+    fetcher: Fetcher,
+) -> Results:
+    program, setting = order.program, order.setting
+    messages = Messages(name, setting, program.worker, routes, far)
+    plan = [step for step in _steps(order, routes, far) if any(step)] or [Step()]
+    outputs = [setting.output if final else setting.partial for final in order.finals]
+    sums: list[Any] = [None] * len(blocks)
+    # A worker's only chunk can be posted, which is worth a segment however small it is.
+    least = 1 if order.finals == (True,) else LEAST_SHARED_BYTES
+    calls = [
+        [[*map(messages.rows, step.routes)], [*map(messages.sums, step.returns)]]
+        for step in plan
+    ]
+    arrivals = fetcher.fetch(calls, paced=bool(setting.step_rows))
+    for n, step in enumerate(plan):
+        received, returned = next(arrivals)
+        phase = "multiply" if step is plan[-1] else "accumulate" if n else "local"
+        with fetcher.timed(phase), sharing(order.lends, least):
+            where = (setting.spans(step.tiles), setting.bounds[-1], setting.layout)
+            local = Rows([own[tile] for tile in step.tiles], *where)
+            contents = [setting.contents(route) for route in step.routes]
+            rows = rows_of(local, received, contents, routes.needs)
+            for j, (job, output) in enumerate(zip(program.jobs, outputs, strict=True)):
+                begun = steps.multiply(
+                    blocks[j], order.offsets[j], rows, output, sums[j]
+                )
+                sums[j] = steps.add_returned(begun, job.id, returned, output)
+            del received, returned, rows
+            if step is plan[-1]:  # still timed, since it waits for a device to finish
+                sums = [*map(steps.finish, sums, blocks, outputs)]
+    return Results(zip((job.id for job in program.jobs), sums, strict=True))
+
+
+def _steps(order: Order, routes: Routes, far: Far) -> Iterable[Step]:
+    """The program's, or where memory is short as many as its rows turn out to take."""
+    program, setting = order.program, order.setting
+    if not setting.step_rows or not program.audiences:
+        return program.steps
+    (step,), worker = program.steps, program.worker
+
+    def holders(tile: int) -> Hashable:
+        return getattr(far["tile", tile], "holders", None)
+
+    turn = worker / len(setting.nodes)
+    return paced(step, routes.needs[worker,], setting.step_rows, turn, holders)
+
+
+def run_one(key: Key, *arguments: Any) -> Any:
+    """`run`, for a worker whose only job makes the chunk of C that has this key."""
+    (chunk,) = run(*arguments).values()
+    Fetcher().post(key, chunk)
+    return chunk
+
+
+def add_up(name: str, total: Sum, setting: Setting, far: Far) -> Any:
+    """A chunk of C from the partial rows of several jobs, added where they lie first."""
+    assert total.worker is not None
+    messages = Messages(name, setting, total.worker, NO_ROUTES, far)
+    with Fetcher(setting.nodes[total.worker]) as fetcher:
+        terms = next(fetcher.fetch([messages.terms(total)]))
+        with fetcher.timed("sum"):
+            return steps.add(terms, setting.output, total.part)

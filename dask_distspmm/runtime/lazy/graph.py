@@ -1,0 +1,315 @@
+"""A plan as Dask tasks. For one panel of B, on a cluster::
+
+    A's blocks - (routes) -+- multiply, on worker 0 - C's chunk
+                           X
+    B's tiles -------------+- multiply, on worker 1 - C's chunk
+
+Each is a worker's whole `Program`, and the crossing lines are rows that the workers
+exchange among themselves. A worker with several chunks has one ``run`` and a ``multiply``
+that takes out each. If a block row of A lies on several workers, a ``sum`` makes its chunk.
+
+A stream has such a program for each batch: see `streaming`. Where tiles are left to
+Dask there is simply a ``multiply`` for each job.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+import dask.array as da
+import scipy.sparse
+from dask.task_spec import List, TaskRef
+from dask.typing import Key
+
+from dask_distspmm.comm.calls import Label
+from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.blocks import Block, chunk_of
+from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.plan.memory import room_around
+from dask_distspmm.plan.problem import Job, Problem
+from dask_distspmm.plan.program import Program
+from dask_distspmm.plan.reduction import Sum, reduction
+from dask_distspmm.runtime.cluster.names import MULTIPLIED, SUMMED
+from dask_distspmm.runtime.cluster.state import ClusterState
+from dask_distspmm.runtime.contraction import Contraction
+from dask_distspmm.runtime.decision import assess, decide
+from dask_distspmm.runtime.halo_tasks import Routing
+from dask_distspmm.runtime.layer import Tasks
+from dask_distspmm.runtime.lazy import engine, steps
+from dask_distspmm.runtime.lazy.inputs import Inputs
+from dask_distspmm.runtime.lazy.messages import Setting
+from dask_distspmm.runtime.options import Options
+from dask_distspmm.runtime.out_of_core import regroup, stream
+
+_MOST_ORDERS = 8
+
+
+def build(product: Contraction, options: Options) -> da.Array:
+    """The lazy result. Reads no chunk."""
+    return Builder(product, *assess(product, options), options).array()
+
+
+class Builder:
+    def __init__(
+        self,
+        product: Contraction,
+        problem: Problem,
+        cluster: ClusterState,
+        options: Options,
+    ) -> None:
+        block_rows = None
+        if regroup.is_needed(product, problem):
+            block_rows = regroup.Regrouping(product, problem)
+            product, problem = block_rows.regrouped()
+        self.product, self.problem = product, problem
+        self.decision = decide(product, problem, options)
+        self.schedule = schedule = self.decision.schedule
+        self.layer = layer = Tasks(cluster)
+        layer.always_pins, signature = bool(schedule.budget), self.decision.signature
+        self.inputs = Inputs(product, problem, schedule, layer, signature, block_rows)
+        layer.token = self.inputs.token
+        self.summed = any(len(jobs) > 1 for jobs in schedule.block_rows.values())
+        self.name = f"{SUMMED if self.summed else MULTIPLIED}-{layer.token}"
+        self.routings = [
+            [
+                Routing(layer, self.inputs, programs, exchange)
+                for programs, exchange in zip(
+                    round.programs, round.exchanges, strict=True
+                )
+            ]
+            for round in (schedule.rounds if schedule.placements else ())
+        ]
+        for panel in range(problem.panels):
+            if not schedule.placements:
+                self._add_up(panel, self._left_to_dask(panel))
+            elif schedule.budget:
+                self._add_up(panel, self._stream(panel))
+            else:
+                self._exchange(panel)
+        self.plan = dataclasses.replace(self.decision.plan, n_tasks=len(layer))
+
+    def array(self) -> da.Array:
+        room = room_around(self.problem, self.schedule.budget)
+        self.layer.announce(self.name, self.plan, self.decision.digest, room)
+        product, chunks = self.product, self.product.out_chunks
+        meta = backend(product.on_device).meta(len(chunks), product.dtype)
+        if product.left:
+            empty = scipy.sparse.csr_array((0, 0), dtype=computing_dtype(product.dtype))
+            meta = chunk_of(
+                Block.of_valid_csr(empty), product.as_matrix, product.on_device
+            )
+        return da.Array(self.inputs.graph_with(self.name), self.name, chunks, meta=meta)
+
+    def _is_alone(self, job: Job) -> bool:
+        return len(self.schedule.block_rows[job.block_row]) == 1
+
+    def _exchange(self, panel: int) -> None:
+        layer, inputs, which = (
+            self.layer,
+            self.inputs,
+            self.schedule.placement_of[panel],
+        )
+        programs, routing = (
+            self.schedule.rounds[0].programs[which],
+            self.routings[0][which],
+        )
+        setting, name = inputs.setting(panel), f"{layer.token}-{panel}"
+        far = layer.far(
+            layer.key("tiles"),
+            {p.worker: _far_labels(p) for p in programs},
+            partial(self._far_input, panel, routing),
+        )
+        results = {}
+        for order in self._orders(which, setting):
+            program, finals = order.program, order.finals
+            worker, jobs = program.worker, program.jobs
+            arguments = (
+                name,
+                order,
+                routing.routes(worker, inline=self.problem.panels == 1),
+                *map(inputs.block, program.blocks),
+                *(inputs.tile(panel, tile) for tile in program.own_tiles),
+                far[worker],
+            )
+            keys = [
+                self.product.out_key(self.name, panel, job.block_row) for job in jobs
+            ]
+            if finals == (True,):
+                layer.add(keys[0], worker, engine.run_one, *keys, *arguments, far=True)
+                continue
+            key = layer.key("multiply" if self.summed else "run")
+            results[worker] = layer.add(key, worker, engine.run, *arguments, far=True)
+            for key, job, final in zip(keys, jobs, finals, strict=True):
+                if final:
+                    call = (operator.getitem, results[worker], job.id)
+                    layer.add(key, worker, *call, urgent=True)
+
+        totals = self._totals(panel)
+        block_rows = self.schedule.block_rows
+        far = layer.far(
+            layer.key("results"),
+            {
+                block_row: [
+                    ("results", job.worker or 0) for job in block_rows[block_row]
+                ]
+                for block_row in totals
+            },
+            lambda label: results[label[1]],
+        )
+        for block_row, total in totals.items():
+            key = self.product.out_key(self.name, panel, block_row)
+            terms = (f"{name}-{block_row}", total, setting, far[block_row])
+            layer.add(key, total.worker, engine.add_up, *terms, far=True, urgent=True)
+
+    def _far_input(self, panel: int, routing: Routing, label: Label) -> Any:
+        if label[0] == "tile":
+            return self.inputs.tile(panel, label[1])
+        return routing.routes(label[1])
+
+    def _stream(self, panel: int) -> dict[Job, TaskRef]:
+        layer, inputs, schedule = self.layer, self.inputs, self.schedule
+        which, setting = schedule.placement_of[panel], inputs.setting(panel)
+        routings = [each[which] for each in self.routings]
+        # Routes are a round's own. Tiles are every round's, and so is their directory.
+        programs = [p for routing in routings for p in routing.programs.values()]
+        tiles = layer.directory(
+            layer.key("tiles"),
+            dict(enumerate(map(_tile_labels, programs))),
+            lambda label: inputs.tile(panel, label[1]),
+        )
+        results: dict[Job, TaskRef] = {}
+        for n, routing in enumerate(routings):
+            labels = {
+                w: ([] if tiles else _tile_labels(p)) + _helper_labels(p)
+                for w, p in routing.programs.items()
+            }
+            find = partial(self._far_input, panel, routing)
+            far = layer.far(layer.key("tiles"), labels, find)
+            for worker, program in routing.programs.items():
+                arguments = (
+                    f"{layer.token}-{panel}-{n}",
+                    self._order(program, setting, False),
+                    schedule.budget,
+                    routing.routes(worker) if routing.settles else None,
+                    tiles,
+                    *map(inputs.waiting, program.blocks),
+                    far[worker],
+                )
+                results |= self._batch(panel, program, arguments)
+        return results
+
+    def _batch(
+        self, panel: int, program: Program, arguments: Sequence[Any]
+    ) -> dict[Job, TaskRef]:
+        layer, worker = self.layer, program.worker
+        keys = {job: self._key_of(panel, job) for job in program.jobs}
+        first, *others = keys
+        key = layer.key("run") if others else keys[first]
+        batch = layer.add(key, worker, stream.run, *arguments, far=True)
+        if not others:
+            return {first: batch}
+        return {
+            job: layer.add(
+                key, worker, stream.take, batch, job.id, self.product.on_device
+            )
+            for job, key in keys.items()
+        }
+
+    def _key_of(self, panel: int, job: Job) -> Key:
+        if self._is_alone(job):
+            return self.product.out_key(self.name, panel, job.block_row)
+        return self.layer.key("multiply")
+
+    def _order(self, program: Program, setting: Setting, lends: bool) -> engine.Order:
+        offsets = tuple(self.inputs.offsets(job.blocks) for job in program.jobs)
+        finals = tuple(map(self._is_alone, program.jobs))
+        return engine.Order(program, setting, offsets, finals, lends)
+
+    def _orders(self, which: int, setting: Setting) -> list[engine.Order]:
+        """Kept with the decision, so that an iteration pickles them once."""
+        orders, programs = self.decision.orders, self.schedule.rounds[0].programs[which]
+        if (found := orders.get((which, setting))) is None:
+            lends = self._lends(programs)
+            found = [self._order(program, setting, lends) for program in programs]
+            if len(orders) >= _MOST_ORDERS:
+                orders.clear()
+            orders[which, setting] = found
+        return found
+
+    def _lends(self, programs: Sequence[Program]) -> bool:
+        """Whether a product with this result as B would read whole tiles of a neighbour."""
+        problem = self.problem
+        return (
+            problem.shares_memory
+            and sum(problem.row_lengths) == sum(problem.tile_lengths)
+            and self.decision.plan.choices["granularity"].value != "fine"
+            and any(step.routes for program in programs for step in program.steps)
+        )
+
+    def _left_to_dask(self, panel: int) -> dict[Job, TaskRef]:
+        results, inputs, setting = {}, self.inputs, self.inputs.setting(panel)
+        for round in self.schedule.rounds:
+            (batch,), (((step,),), *_) = round.batches, round.exchanges[0]
+            rows = inputs.gathered(panel, step.tiles, batch.worker, len(batch.jobs))
+            for job in batch.jobs:
+                key = self._key_of(panel, job)
+                output = setting.output if self._is_alone(job) else setting.partial
+                call = (
+                    steps.multiply_at_once,
+                    *inputs.blocks(job.blocks),
+                    rows,
+                    output,
+                )
+                results[job] = self.layer.add(key, job.worker, *call)
+        return results
+
+    def _totals(self, panel: int) -> dict[int, Sum]:
+        """How to add up each block row that has several jobs."""
+        network, stages = self.problem.network, self.schedule.stages
+        return {
+            block_row: reduction(jobs, block_row + panel, network, stages)
+            for block_row, jobs in self.schedule.block_rows.items()
+            if len(jobs) > 1
+        }
+
+    def _add_up(self, panel: int, results: dict[Job, TaskRef]) -> None:
+        """By a tree of tasks, so that a stream's partial results don't pile up."""
+        layer, setting = self.layer, self.inputs.setting(panel)
+
+        def added(total: Sum, output: steps.Output, key: Key) -> TaskRef:
+            terms = List(*(sent(term, total.worker) for term in total.terms))
+            call = (steps.add, terms, output, total.part)
+            return layer.add(key, total.worker, *call, urgent=True)
+
+        def sent(term: Sum | Job, receiver: int | None) -> TaskRef:
+            if not setting.narrows(term.worker, receiver):
+                return made(term)
+            call = (steps.for_the_wire, made(term), setting.partial)
+            return layer.add(layer.key("add"), term.worker, *call, urgent=True)
+
+        @cache
+        def made(term: Sum | Job) -> TaskRef:
+            if isinstance(term, Job):
+                return results[term]
+            return added(term, setting.partial, layer.key("add"))
+
+        for block_row, total in self._totals(panel).items():
+            added(
+                total, setting.output, self.product.out_key(self.name, panel, block_row)
+            )
+
+
+def _far_labels(program: Program) -> list[Label]:
+    return [("tile", tile) for tile in program.far_tiles] + _helper_labels(program)
+
+
+def _tile_labels(program: Program) -> list[Label]:
+    return [("tile", tile) for tile in (*program.own_tiles, *program.far_tiles)]
+
+
+def _helper_labels(program: Program) -> list[Label]:
+    return [("routes", worker) for worker in program.helpers]

@@ -1,0 +1,307 @@
+"""The tasks that make chunks ready for the kernels: A's checked, B's in row order.
+
+Each is done once, however many jobs use the chunk. They are also what draws a lazy
+chunk to the worker that the schedule chose for it. In a stream they put it in the cache.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property, partial
+from hashlib import sha256
+from typing import Any
+
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import List, Task, TaskRef
+from dask.typing import Key
+from distributed import Future
+
+from dask_distspmm.compat import dask_private
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import computing_dtype, is_sparse
+from dask_distspmm.kernels.rows import Layout
+from dask_distspmm.kernels.rowsets import is_thin
+from dask_distspmm.plan.memory import LAZY_BLOCKS
+from dask_distspmm.plan.problem import Index, Problem
+from dask_distspmm.plan.schedule import Schedule
+from dask_distspmm.runtime.contraction import Contraction
+from dask_distspmm.runtime.layer import ProductLayer, Tasks
+from dask_distspmm.runtime.lazy import steps
+from dask_distspmm.runtime.lazy.messages import Setting
+from dask_distspmm.runtime.lazy.sddmm import Sampled
+from dask_distspmm.runtime.out_of_core import stream
+from dask_distspmm.runtime.out_of_core.regroup import Regrouping
+
+#: Up to this many readers, or things read, each reader may refer to each thing.
+FEW = 4
+
+
+class Inputs:
+    def __init__(
+        self,
+        product: Contraction,
+        problem: Problem,
+        schedule: Schedule,
+        layer: Tasks,
+        signature: str,
+        regrouping: Regrouping | None = None,
+    ) -> None:
+        self.product, self.problem, self.layer = product, problem, layer
+        self.schedule, self.owner, cluster = schedule, schedule.owner, layer.cluster
+        a, b, on_device = product.sparse, product.dense, product.on_device
+        self.known = None if product.transposed or regrouping else a.known
+        jobs = [job for block_row in schedule.block_rows.values() for job in block_row]
+        self.workers = {index: job.worker for job in jobs for index in job.blocks}
+        self.budget = budget = schedule.budget
+        self.regrouping, self.caches_b = regrouping, bool(budget and budget.caches_b)
+        exchanges = bool(schedule.placements) and not budget
+        #: Whether tiles' tasks read B's storage themselves, so that no chunk waits.
+        self.loads_b = self.caches_b and dask_private.reads_storage(b.graph, b.name)
+        # Another task costs a cluster a round trip, so chunks that are in place, and that
+        # few tasks read, are left for those tasks to check.
+        self.convert_tiles = self.caches_b or not (
+            len(problem.tile_homes) == problem.panels * len(problem.tile_lengths)
+            and all(self.owner(*i) in (None, w) for i, w in problem.tile_homes.items())
+            and product.dense_axis == 0
+            and b.on_device == on_device
+            and (
+                bool(schedule.placements)
+                or max(Counter(job.worker for job in jobs).values()) <= LAZY_BLOCKS
+            )
+        )
+        self.one_reader = problem.panels == 1 and not schedule.settles
+        self.read_once = exchanges and self.one_reader
+        self.total = int(problem.tile_bounds[-1]) if problem.sizes_known else 0
+        #: Keys that are wanted for as long as routes are worth keeping: any routes, and
+        #: those that hold for other values in the same pattern.
+        self.anchor = self.pattern_anchor = None
+        if problem.prepared and not budget:
+            first = a.origin(key := product.block_key((0, 0)))
+            self.pattern_anchor = first.key if isinstance(first, Future) else key
+            self.anchor = self.pattern_anchor if a.pattern == a.name else None
+
+        # A key names one value, so these differ whenever the tasks would.
+        form = (
+            product.transposed,
+            product.dense_axis,
+            product.out_axis,
+            product.reduce,
+        )
+        before = regrouping and (regrouping.product.sparse.chunks, regrouping.sources)
+        left = product.left and product.left.name
+        own = repr((a.name, a.chunks, b.name, b.chunks, left, form, signature, before))
+        self.where = where = (cluster.addresses, problem.network.sizes, on_device)
+        room = budget and (budget.cache, self.one_reader, regrouping and own)
+        sampled = budget and left and (left, product.dtype.str)
+        self.check_name = "spmm-check-" + _token(
+            a.name,
+            product.transposed,
+            where,
+            self.workers,
+            room,
+            product.adds_duplicates,
+            sampled,
+        )
+        placements = (schedule.placements, schedule.placement_of)
+        self.tile_name = "spmm-tile-" + _token(
+            b.name,
+            product.dense_axis,
+            where,
+            placements,
+            budget and (room, self.caches_b),
+        )
+        homes = sorted(problem.block_homes.items())
+        known = (self.known and sorted(self.known.needs), self.anchor, self.read_once)
+        self.blocks_token = _token(self.check_name, a.chunks, homes, known)
+        self.token = _token(self.blocks_token, self.tile_name, self.convert_tiles, own)
+        self.futures: dict[Key, Any] = {}
+        self._readers: Counter[tuple[Any, ...]] = Counter()
+        self._gathered: dict[tuple[Any, ...], TaskRef] = {}
+
+    def setting(self, panel: int) -> Setting:
+        product, problem, layout = (
+            self.product,
+            self.problem,
+            self.product.layout(panel),
+        )
+        return Setting(
+            layout.after_conversion() if self.convert_tiles else layout,
+            self._bounds,
+            steps.Output(
+                product.dtype, product.out_axis, product.on_device, True, product.reduce
+            ),
+            self.layer.cluster.addresses,
+            tuple(problem.network.node_of.tolist()),
+            self.schedule.narrow,
+            self._step_rows(layout),
+        )
+
+    @cached_property
+    def _bounds(self) -> tuple[int, ...]:
+        return (
+            tuple(self.problem.tile_bounds.tolist()) if self.problem.sizes_known else ()
+        )
+
+    @cached_property
+    def _copies(self) -> bool:
+        """Whether a tile in another layout is worth copying whole."""
+        return not is_thin(self.total, sum(map(self.problem.nnz, self.problem.blocks)))
+
+    def _step_rows(self, layout: Layout) -> int:
+        if not (self.budget and self.budget.paced):
+            return 0
+        row_bytes = math.prod(layout.panel) * layout.dtype.itemsize
+        return max(int(self.budget.step / max(row_bytes, 1)), 1)
+
+    def blocks(self, indices: Sequence[Index]) -> tuple[List, list[int] | None]:
+        """Blocks, and the column at which each starts if that is known."""
+        offsets = self.offsets(indices) if self.problem.sizes_known else None
+        return List(*map(self.block, indices)), offsets
+
+    def offsets(self, indices: Sequence[Index]) -> list[int]:
+        return [int(self.problem.column_bounds[j]) for _, j in indices]
+
+    def prepared_needs(self, indices: tuple[Index, ...]) -> TaskRef | None:
+        future = self.known.needs.get(indices) if self.known else None
+        return None if future is None else self._held(future)
+
+    def _held(self, future: Future[Any]) -> TaskRef:
+        """By its own key, which needs no task to rename it."""
+        self.futures[future.key] = future
+        return TaskRef(future.key)
+
+    def gathered(
+        self, panel: int, tiles: tuple[int, ...], worker: int | None, readers: int
+    ) -> Task | TaskRef:
+        """Tiles for more readers: from a task of their own, once that saves many edges."""
+        which = (panel, tiles, worker)
+        if which in self._gathered:
+            return self._gathered[which]
+        self._readers[which] += readers
+        setting = self.setting(panel)
+        chunks = List(*(self.tile(panel, tile) for tile in tiles))
+        spans = setting.spans(tiles) if self.problem.sizes_known else None
+        call = (steps.gather, chunks, spans, self.total, setting.layout)
+        if min(self._readers[which], len(tiles)) <= FEW:
+            return Task(None, *call)
+        self._gathered[which] = self.layer.add(self.layer.key("gather"), worker, *call)
+        return self._gathered[which]
+
+    def graph_with(self, name: str) -> HighLevelGraph:
+        """The whole graph, once all of the product's tasks are made.
+
+        Products may share these tasks' keys, but not a layer of them: Dask merges
+        layers by name, and each product has only the tasks that it needs.
+        """
+        product, b = self.product, self.product.dense
+        layers: dict[str, Any] = {}
+        dependencies = {name: {operand.name for operand in product.operands}}
+        for operand in product.operands:
+            layers.update(operand.graph.layers)
+            dependencies.update(operand.graph.dependencies)
+        layers[name] = ProductLayer(dict(self.layer))
+        layers[name].pattern_of = product.left and product.sparse.name
+        if self.loads_b:
+            dependencies[name] |= dependencies[b.name]
+        if self.futures:
+            needs = f"prepared-{name}"
+            layers[needs], dependencies[needs] = self.futures, set()
+            dependencies[name].add(needs)
+        return HighLevelGraph(layers, dependencies)
+
+    def block(self, index: Index) -> Task | TaskRef:
+        if self.budget:
+            return Task(
+                None, stream.block_of, self.waiting(index), self.product.on_device
+            )
+        return self._with_left(index, self._plain_block(index))
+
+    def _with_left(self, index: Index, block: Task | TaskRef) -> Task | TaskRef:
+        product = self.product
+        if not product.left:
+            return block
+        rows = TaskRef((product.left.name, index[0], 0))
+        panel = product.left.chunks[1]
+        layout = Layout(0, panel, computing_dtype(product.dtype), product.on_device)
+        return Task(None, Sampled.beside, block, rows, layout, product.as_matrix)
+
+    def _plain_block(self, index: Index) -> Task | TaskRef:
+        product, key = self.product, self.product.block_key(index)
+        chunk = TaskRef(key)
+        if self._is_at_home(index):
+            if self.known and product.sparse.on_device == product.on_device:
+                if (future := product.sparse.future(key)) and future.key != key:
+                    chunk = self._held(future)
+                if product.adds_duplicates:
+                    return Task(None, algebra.canonical, chunk, False, True)
+                return Task(None, Block.of_valid_csr, chunk)
+            if self.read_once or self.layer.cluster.imagined:
+                return Task(None, steps.check, chunk, *self._how(index))
+        return self._checked(index, steps.check, chunk, *self._how(index))
+
+    def waiting(self, index: Index) -> Any:
+        """A stream's block, in a form that takes no memory until its batch wants it."""
+        assert self.budget
+        if self.regrouping:
+            return self._block_rows[index]
+        product, problem, how = self.product, self.problem, self._how(index)
+        key, shape = product.block_key(index), (problem.height(index[0]),)
+        block = self._with_left(index, Task(None, steps.check, TaskRef(key), *how))
+        if product.left:
+            return self._checked(index, stream.keep_block, block, self.budget.cache)
+        if self._is_at_home(index) or (
+            problem.a_is_held and not self.layer.cluster.addresses
+        ):
+            return Task(None, stream.Unread, TaskRef(key), how, shape)
+        if (load := product.sparse.loader(key)) and self.one_reader:
+            return stream.Unread(load, how, shape, problem.nbytes(index))
+        return self._checked(index, stream.keep_block, block, self.budget.cache)
+
+    @cached_property
+    def _block_rows(self) -> dict[Index, TaskRef]:
+        assert self.regrouping
+        assert self.budget
+        return self.regrouping.tasks(self.layer, self.workers, self.budget)
+
+    def _is_at_home(self, index: Index) -> bool:
+        chunk = self.product.sparse.peek(self.product.block_key(index))
+        if self.known and not self.layer.cluster.addresses and is_sparse(chunk):
+            return True
+        held = isinstance(chunk, Future)
+        there = self.workers[index] == self.problem.block_homes.get(index)
+        return self.layer.cluster.imagined or (held and there)
+
+    def _how(self, index: Index) -> tuple[Any, ...]:
+        product = self.product
+        shape, dtype = product.stored_shape(index), product.sparse.dtype
+        manner = (product.transposed, product.on_device, product.adds_duplicates)
+        return shape, dtype, *manner
+
+    def _checked(self, index: Index, *call: Any) -> TaskRef:
+        if (key := (self.check_name, *index)) not in self.layer:
+            self.layer.add(key, self.workers[index], *call, pull=True)
+        return TaskRef(key)
+
+    def tile(self, panel: int, tile: int) -> TaskRef:
+        b, chunk = self.product.dense, self.product.tile_key(panel, tile)
+        if not self.convert_tiles:
+            return TaskRef(chunk)
+        if (key := (self.tile_name, panel, tile)) not in self.layer:
+            source: Task | TaskRef = TaskRef(chunk)
+            if self.loads_b:
+                read = b.graph.layers[b.name][chunk]
+                source = Task(None, partial, read.func, *read.args, **read.kwargs)
+            what = (source, self.product.tile_lengths[tile], self.product.layout(panel))
+            call: tuple[Any, ...] = (steps.convert, *what, self._copies)
+            if self.budget and self.caches_b:
+                call = (stream.keep_tile, *what, self.budget)
+            self.layer.add(key, self.owner(panel, tile), *call, pull=True)
+        return TaskRef(key)
+
+
+def _token(*facts: Any) -> str:
+    """Of strings and numbers in plain containers, whose ``repr`` tells all of them."""
+    return sha256(repr(facts).encode()).hexdigest()[:32]

@@ -1,0 +1,325 @@
+"""What a program's steps do to blocks and rows, on a CPU or a GPU."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_distspmm.comm.pull import note
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import check_chunk, computing_dtype, is_sparse
+from dask_distspmm.kernels.partials import (
+    Partial,
+    Piece,
+    add_to,
+    compact,
+    conclude,
+    entry_counts,
+    merged,
+)
+from dask_distspmm.kernels.reductions import combining
+from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.rowsets import RowSet, Span, is_thin
+from dask_distspmm.runtime.lazy.sddmm import Sampled
+from dask_distspmm.runtime.out_of_core.cache import Kept, is_on_disk, opened
+from dask_distspmm.runtime.resources import current_team, spare_bytes
+
+#: A job's block row and first block along it.
+JobId = tuple[int, int]
+#: Partial rows for some of a worker's jobs.
+Partials = dict[JobId, Partial]
+_MAPPED_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Output:
+    """What a job returns."""
+
+    dtype: np.dtype[Any]
+    #: Where A's rows go among the result's axes; None if A is a vector.
+    axis: int | None
+    on_device: bool = False
+    #: False for a `Partial`, which has only the rows with nonzeros.
+    final: bool = True
+    reduce: str = "sum"
+
+    def shaped(self, sums: Partial) -> Any:
+        if not self.final:
+            return ready(sums, self.on_device)
+        if sums.counts is not None:
+            conclude(sums.values, sums.counts, self.reduce)
+        values = ready(sums.values.astype(self.dtype, copy=False), self.on_device)
+        return (
+            values[0, ...] if self.axis is None else np.moveaxis(values, 0, self.axis)
+        )
+
+    def merged(self, partials: Sequence[Partial]) -> Partial:
+        dtype, how = computing_dtype(self.dtype), (self.final, combining(self.reduce))
+        return merged(partials, dtype, self.on_device, spare_bytes(), *how)
+
+
+class Picks(NamedTuple):
+    """The rows to pack from some arrays, numbered as if those were stacked."""
+
+    #: No other picks have it.
+    name: str
+    lengths: tuple[int, ...]
+    rows: RowSet
+
+
+def ready(result: Any, on_device: bool) -> Any:
+    """Once a device has finished it, so that another thread or worker may read it."""
+    backend(on_device).synchronize()
+    return result
+
+
+def cut(whole: Block, rows: slice, columns: slice) -> Any:
+    return (
+        whole.rows(rows.start, rows.stop)
+        .columns(columns.start, columns.stop)
+        .to_scipy()
+    )
+
+
+def check(
+    chunk: Any,
+    shape: tuple[float, ...],
+    dtype: np.dtype[Any],
+    transposed: bool,
+    on_device: bool,
+    adds_duplicates: bool = False,
+) -> Block:
+    if is_sparse(chunk) or isinstance(chunk, np.ndarray):
+        check_chunk(chunk, shape, dtype, "sparse")
+    block = backend(on_device).to_block(chunk, transposed)
+    return ready(algebra.canonical(block) if adds_duplicates else block, on_device)
+
+
+def convert(tile: Any, rows: float, layout: Layout, copies: bool) -> Any:
+    view = layout.view(tile, rows)
+    return ready(
+        layout.converted(view, spare_bytes()) if copies else view, layout.on_device
+    )
+
+
+def gather(
+    tiles: Sequence[Any], spans: Sequence[Span] | None, total: int, layout: Layout
+) -> Rows:
+    """Whole tiles, whose ``spans`` may be unknown."""
+    if spans is None:
+        return Rows.stacked(tiles, layout)
+    return Rows(tiles, spans, total, layout)
+
+
+def needs(
+    blocks: Sequence[Block], offsets: Sequence[int], total: int, on_device: bool
+) -> RowSet:
+    placed = list(zip(blocks, offsets, strict=True))
+    return backend(on_device).rows_needed_by(placed, total)
+
+
+def whole(tiles: Sequence[Any], lengths: Sequence[int], layout: Layout) -> list[Any]:
+    """A message of tiles as they lie. Any message is a list of arrays of rows."""
+    return [layout.view(tile, n) for tile, n in zip(tiles, lengths, strict=True)]
+
+
+def pack(tiles: Sequence[Any], picks: Picks, layout: Layout, narrow: bool) -> list[Any]:
+    kernels = backend(layout.on_device)
+    if layout.on_device:  # which remembers positions by the identity of their set
+        picks = _first_seen(picks.name).setdefault("picks", picks)
+    bounds = list(itertools.accumulate(picks.lengths, initial=0))
+    spans = list(itertools.pairwise(bounds))
+    if any(isinstance(tile, Kept) for tile in tiles):
+        message = _from_the_cache(tiles, spans, picks.rows, layout)
+    else:
+        message = kernels.pack(
+            Rows(tiles, spans, bounds[-1], layout), picks.rows, spare_bytes()
+        )
+    if narrow:
+        message = kernels.narrow(message, spare_bytes())
+    return ready([message], layout.on_device)
+
+
+def _from_the_cache(
+    tiles: Sequence[Kept], spans: Sequence[Span], wanted: RowSet, layout: Layout
+) -> Any:
+    """A mapped page counts as the worker's memory, so files are mapped a part at a time."""
+    cpu, shape = backend(False), (wanted.rank(spans[-1][1]), *map(int, layout.panel))
+    message = cpu.empty(shape, layout.dtype, spare_bytes())
+    for tile, (start, stop) in zip(tiles, spans, strict=True):
+        rows, part = (
+            wanted.between(start, stop),
+            message[wanted.rank(start) : wanted.rank(stop)],
+        )
+        count = 1 + tile.nbytes // _MAPPED_BYTES if is_on_disk(tile) else 1
+        cuts = rows.searchsorted(np.linspace(0, stop - start, count + 1)).tolist()
+        for low, high in itertools.pairwise(dict.fromkeys(cuts)):
+            values = opened(tile, mapped=True)
+            if values.flags.c_contiguous and values.dtype == part.dtype:
+                cpu.take_rows(values, rows[low:high], part[low:high])
+            else:
+                part[low:high] = values[rows[low:high]]
+        note("bytes_from_cache", part.nbytes * is_on_disk(tile))
+    return backend(True).to_device(message) if layout.on_device else message
+
+
+@functools.lru_cache(1024)
+def _first_seen(name: str) -> dict[str, Picks]:
+    return {}
+
+
+def relay(messages: Sequence[list[Any]], picks: Picks | None, layout: Layout) -> Any:
+    """What a neighbour needs of some messages; all of them if there are no ``picks``."""
+    arrays = list(itertools.chain(*messages))
+    return arrays if picks is None else pack(arrays, picks, layout, False)
+
+
+def widen(message: list[Any], on_device: bool) -> list[Any]:
+    return ready([backend(on_device).widen(message[0], spare_bytes())], on_device)
+
+
+def multiply(
+    blocks: Sequence[Block],
+    offsets: Sequence[int] | None,
+    rows: Rows,
+    output: Output,
+    sums: Partial | None = None,
+) -> Partial:
+    """A job's blocks times those rows that are at hand, added to ``sums`` in place.
+
+    ``offsets`` is None for one block that has to match the rows as they turn out.
+    """
+    if offsets is None:
+        offsets = [0]
+        if blocks[0].shape[1] != rows.total:
+            raise ValueError(
+                f"a chunk of the sparse operand has {blocks[0].shape[1]} columns "
+                f"but the dense chunks that meet it have {rows.total} rows"
+            )
+    begun, kernels = sums is not None, backend(output.on_device)
+    if begun and not rows.spans:
+        return sums  # type: ignore[return-value]
+    sums = sums or _unfilled(blocks, rows, output)
+    used, team = sums.used, current_team()
+    for n, (block, offset) in enumerate(zip(blocks, offsets, strict=True)):
+        block, met = block if sums.rows is None else block.only_rows(sums.rows), rows
+        if is_thin(rows.total, block.nnz):
+            (block, met), offset = _thinned(block, offset, rows), 0
+        if isinstance(job := blocks[n], Sampled):
+            used = used + kernels.sample(
+                block, offset, met, job.left, sums.values, team
+            )
+            continue
+        how = {"accumulate": begun or n > 0, "reduce": combining(output.reduce)}
+        used = used + kernels.multiply(
+            block, offset, met, sums.values, team=team, **how
+        )
+    return sums._replace(used=used)
+
+
+def _unfilled(blocks: Sequence[Block], rows: Rows, output: Output) -> Partial:
+    kernels, height = backend(output.on_device), blocks[0].shape[0]
+    if isinstance(blocks[0], Sampled):
+        return Partial(height, None, blocks[0].values())
+    if len(heights := {block.shape[0] for block in blocks}) > 1:
+        raise ValueError(
+            f"chunks don't line up: blocks side by side have {sorted(heights)} rows"
+        )
+    occupied = None if output.final else compact(kernels.occupied_rows(blocks))
+    occupied = None if occupied is None or len(occupied) == height else occupied
+    shape = (height if occupied is None else len(occupied), *rows.panel)
+    values = kernels.empty(shape, computing_dtype(output.dtype), spare_bytes())
+    return Partial(height, occupied, values)
+
+
+def _thinned(block: Block, offset: int, rows: Rows) -> tuple[Block, Rows]:
+    """Only the rows that a block meets, and the block with its columns numbered by them.
+
+    One more column stands for all the rows that aren't at hand.
+    """
+    host, wanted = block.to_host(), RowSet.used_by([(block, offset)], rows.total)
+    columns, found = host.indices.astype("i8") + offset, rows.at_hand(wanted)
+    places, count = found.searchsorted(columns), len(found)
+    places[np.append(found, -1)[places] != columns] = count
+    met = backend(rows.layout.on_device).pack(rows, wanted)
+    return (
+        Block.of(host.indptr, places, host.data, (block.shape[0], count + 1)),
+        Rows([met], [(0, count)], count + 1, rows.layout.after_conversion()),
+    )
+
+
+def add_returned(
+    sums: Partial, job: JobId, returned: Sequence[Partials], output: Output
+) -> Partial:
+    """Add, in place, what other workers have multiplied for a job."""
+    for partial in (message[job] for message in returned if job in message):
+        if sums.rows is not None:
+            partial = partial._replace(rows=sums.rows.searchsorted(partial.numbers()))
+        add_to(sums.values, partial, output.on_device, combining(output.reduce))
+        sums = sums._replace(used=sums.used + partial.used)
+    return sums
+
+
+def finish(sums: Partial, blocks: Sequence[Block], output: Output) -> Any:
+    """A job's result, once each of its nonzeros has met its row exactly once."""
+    if sums.values.size and int(sums.used) != sum(block.nnz for block in blocks):
+        raise ValueError(
+            "a chunk of the sparse operand has changed since its columns were noted: "
+            "chunks must not be modified in place, nor come out differently when "
+            "computed again"
+        )
+    if isinstance(blocks[0], Sampled):
+        return blocks[0].chunk(sums.values)
+    counts = None if output.reduce == "sum" else entry_counts(blocks, sums.rows)
+    return output.shaped(sums._replace(used=0, counts=counts))
+
+
+def multiply_at_once(
+    blocks: Sequence[Block], offsets: Sequence[int] | None, rows: Rows, output: Output
+) -> Any:
+    return finish(multiply(blocks, offsets, rows, output), blocks, output)
+
+
+def multiply_for_other(
+    pieces: Mapping[JobId, Piece],
+    part: tuple[int, int],
+    rows: Rows,
+    output: Output,
+    narrow: bool,
+) -> Partials:
+    """Partial rows for another worker, from its nonzeros that have moved here."""
+    message, every_row = {}, replace(output, axis=0, final=True)
+    for job, whole_piece in pieces.items():
+        if len((piece := whole_piece.part(*part)).rows):
+            sums = multiply([piece.block], [0], rows, every_row)
+            partial = Partial(piece.height, piece.rows, sums.values, int(sums.used))
+            message[job] = for_the_wire(partial, output) if narrow else partial
+    return ready(message, output.on_device)
+
+
+def collect(messages: Sequence[Partials], output: Output, narrow: bool) -> Partials:
+    """Add up a node's partial rows for one worker elsewhere."""
+    message = {}
+    for job in sorted(set().union(*messages)):
+        terms = [each[job] for each in messages if job in each]
+        total = terms[0] if len(terms) == 1 else output.merged(terms)
+        message[job] = for_the_wire(total, output) if narrow else total
+    return ready(message, output.on_device)
+
+
+def for_the_wire(partial: Partial, output: Output) -> Partial:
+    halves = backend(output.on_device).narrow(partial.values, spare_bytes())
+    return ready(partial._replace(values=halves), output.on_device)
+
+
+def add(partials: Sequence[Partial], output: Output, part: tuple[int, int]) -> Any:
+    if part != (0, 1):
+        return partials[0].part(*part)
+    return output.shaped(output.merged(partials))

@@ -1,0 +1,138 @@
+"""`Matrix`: what is known of A without reading it, and how a graph carries that."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import dask.array as da
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+
+from dask_distspmm.compat import dask_private
+from dask_distspmm.plan.problem import Index
+from dask_distspmm.plan.statistics import Footprint
+
+_OURS, _CHECKED = "distspmm", "distspmm-checked"
+
+
+class History(NamedTuple):
+    """What `update` needs to know of a prepared array, and of no other values."""
+
+    name: str
+    #: For each block, whether its entries are sorted and distinct.
+    tidy: tuple[bool, ...]
+    #: Each block's nonzeros when the rows were last cut.
+    cut_for: tuple[int, ...]
+    #: The row counts that `prepare` gave it, which later cuts take after.
+    model: tuple[int, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Of blocks that are valid CSR. It holds for any values in the same pattern."""
+
+    footprints: Mapping[Index, Footprint]
+    #: For each worker's share of the blocks, the future of the rows of B that it uses.
+    needs: Mapping[tuple[Index, ...], Any] = field(default_factory=dict)
+    history: History | None = None
+
+
+class MatrixLayer(MaterializedLayer):
+    """The chunks of `from_scipy`, `prepare` or a store."""
+
+    def __init__(self, mapping: Mapping[Any, Any], matrix: Matrix) -> None:
+        super().__init__(mapping)
+        self.matrix = matrix
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only the client plans: don't send the statistics with every graph. But without
+        # its grids, a pickled copy would regrid wrongly.
+        arguments = (self.mapping, self.annotations, self.collection_annotations)
+        grids = getattr(self, "grids", None)
+        return MaterializedLayer, arguments, {"grids": grids} if grids else None
+
+
+def _of_one_pattern(graph: HighLevelGraph, name: str | None) -> Iterator[str]:
+    while name:
+        yield name
+        layer = graph.layers.get(name)
+        name = getattr(layer, "pattern_of", None) or dask_private.rescaled_from(layer)
+
+
+def pattern_source(graph: HighLevelGraph, name: str) -> str:
+    """The first array that has the pattern of this one, as far as the graph shows."""
+    return [name, *_of_one_pattern(graph, name)][-1]
+
+
+def matrix_of(graph: HighLevelGraph, name: str) -> Matrix | None:
+    layer = graph.layers.get(pattern_source(graph, name))
+    return layer.matrix if isinstance(layer, MatrixLayer) else None
+
+
+def grids_reader(array: da.Array) -> Callable[[], Any] | None:
+    """What gives the two grids, if this is a matrix of weights that knows them."""
+    graph = dask_private.graph_of(array)
+    layers = map(graph.layers.get, _of_one_pattern(graph, array.name))
+    return next(filter(None, (getattr(layer, "grids", None) for layer in layers)), None)
+
+
+def with_grids_of(source: Any, array: da.Array) -> da.Array:
+    """A matrix over the same cells, with what a file of weights said of ``source``."""
+    grids = grids_reader(source) if isinstance(source, da.Array) else None
+    if grids and array.name in array.dask.layers:
+        array.dask.layers[array.name].grids = grids
+    return array
+
+
+def ours(array: da.Array, is_so: bool = True, is_checked: bool = True) -> da.Array:
+    """Note on its layer that NumPy's meanings are to hold for this sparse array.
+
+    If a user's function makes the chunks, they aren't known to be what it declares.
+    """
+    _notes(array).update({_OURS: is_so, _CHECKED: is_checked})
+    return array
+
+
+def is_ours(x: Any) -> bool:
+    return isinstance(x, da.Array) and bool(_notes(x).get(_OURS))
+
+
+def is_checked(array: da.Array) -> bool:
+    return bool(_notes(array).get(_CHECKED))
+
+
+def _notes(array: da.Array) -> Any:
+    layer = dask_private.graph_of(array).layers.get(array.name)
+    return getattr(layer, "collection_annotations", None) or {}
+
+
+def chunks_newly_read(array: da.Array) -> Any:
+    """Those of our array that this one is made from; None if `ours` has heard of it."""
+    graph = dask_private.graph_of(array)
+    if _OURS in _notes(array):
+        return None
+    names, seen = list(graph.dependencies.get(array.name, ())), set()
+    while names:
+        layer = graph.layers.get(name := names.pop())
+        notes = getattr(layer, "collection_annotations", None)
+        if notes and notes.get(_OURS):
+            return notes["chunks"]
+        # Look through the inner layers of one of Dask's functions, but not `delayed`.
+        is_delayed = isinstance(layer, MaterializedLayer) and name in layer
+        if not (notes or is_delayed or name in seen):
+            seen.add(name)
+            names += graph.dependencies.get(name, ())
+    return None
+
+
+def on_persist(
+    array: da.Array, chunks: Mapping[Any, Any], rebuild: Callable[[Any], da.Array]
+) -> da.Array:
+    """``array.persist()``, given its ``chunks``, with all that was known of it."""
+    matrix = matrix_of(dask_private.graph_of(array), array.name)
+    if matrix and isinstance(chunks, dict) and (array.name, 0, 0) in chunks:
+        layer = MatrixLayer(chunks, matrix)
+        chunks = HighLevelGraph({array.name: layer}, {array.name: set()})
+    result = with_grids_of(array, rebuild(chunks))
+    return ours(result, True, is_checked(array)) if is_ours(array) else result

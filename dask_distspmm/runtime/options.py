@@ -1,0 +1,81 @@
+"""Options: keywords of `matmul`, and keys under ``distspmm.`` in `dask.config`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from importlib import resources
+from numbers import Integral
+from typing import Any
+
+import dask.config
+import numpy as np
+import yaml
+
+from dask_distspmm.plan.selector import Wishes
+from dask_distspmm.runtime.cluster.topology import Setting, parse
+
+_CHOICES: dict[str, tuple[Any, ...]] = {
+    "placement": ("auto", "keep", "hsdma"),
+    "granularity": ("auto", "coarse", "fine"),
+    "stages": ("auto", 1, 2),
+    "move": ("auto", "rows", "sums", "both"),
+    "wire": ("exact", "bfloat16"),
+}
+_MOST_STEPS = 1024
+_KEYWORDS = (*_CHOICES, "steps", "topology")
+_CONFIG_ONLY = ("rewrite", "shared-memory", "gpu-kernel", "progress", "memory")
+
+
+def register_defaults() -> None:
+    text = resources.files("dask_distspmm").joinpath("distspmm.yaml").read_text()
+    dask.config.update_defaults(yaml.safe_load(text))
+
+
+@dataclass(frozen=True)
+class Options:
+    wishes: Wishes
+    topology: Setting = None
+
+    @classmethod
+    def resolve(cls, keywords: Mapping[str, Any]) -> Options:
+        """Keywords over configuration, both checked."""
+        known = ", ".join(_KEYWORDS)
+        for name in keywords:
+            if name not in _KEYWORDS:
+                raise TypeError(f"unknown option {name!r}: the options are {known}")
+        values = {}
+        for name, value in {**dask.config.get("distspmm", {}), **keywords}.items():
+            if name in _KEYWORDS:
+                values[name] = _checked(name, value)
+            elif name.replace("_", "-") not in _CONFIG_ONLY:
+                raise ValueError(
+                    f"unknown option distspmm.{name} in Dask's configuration: "
+                    f"the options are {', '.join(_CONFIG_ONLY)}, {known}"
+                )
+        topology = values.pop("topology", None)
+        return cls(Wishes(**values), topology)
+
+    def check_wire(self, dense: np.dtype[Any], result: np.dtype[Any]) -> None:
+        types = {f"{dtype.kind}{dtype.itemsize}" for dtype in (dense, result)}
+        if self.wishes.wire == "bfloat16" and types != {"f4"}:
+            raise ValueError(
+                f'wire="bfloat16" is for float32, but the dense operand is {dense} and '
+                f'the result {result}: convert with .astype("float32"), or use "exact"'
+            )
+
+
+def _checked(name: str, value: Any) -> Any:
+    if name == "topology":
+        return parse(value)
+    is_number = isinstance(value, Integral) and not isinstance(value, bool)
+    plain = int(value) if is_number else value if isinstance(value, str) else None
+    if name == "steps":
+        if plain != "auto" and not (is_number and 1 <= int(value) <= _MOST_STEPS):
+            raise ValueError(
+                f"steps must be 'auto' or a whole number from 1 to {_MOST_STEPS}, "
+                f"not {value!r}"
+            )
+    elif plain not in _CHOICES[name]:
+        raise ValueError(f"{name} must be one of {_CHOICES[name]}, not {value!r}")
+    return plain

@@ -1,0 +1,177 @@
+"""The tasks of a stream: the same `engine`, a batch at a time, under a `Budget`::
+
+    B's chunk - tile -> cache ============+
+                                          |
+    A's chunk - check -> cache - run (one batch) -> cache - multiply - C's chunk
+
+Nothing holds a task back. Those that run early only add to the `cache`, and a batch takes
+no memory until its worker has room for it. A block in a store needs no task, since its
+batch reads it, and a batch of one job returns its chunk at once.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from dask.task_spec import Task
+
+from dask_distspmm.comm.calls import Far, map_rows
+from dask_distspmm.comm.pull import Fetcher, note
+from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.kernels.rows import Layout
+from dask_distspmm.plan.halo import NO_ROUTES, Routes, direct
+from dask_distspmm.plan.memory import Budget
+from dask_distspmm.runtime.device_transfer import chunk_to_gpu
+from dask_distspmm.runtime.lazy import engine, steps
+from dask_distspmm.runtime.out_of_core.cache import Kept, current_cache, hosted, opened
+from dask_distspmm.runtime.resources import current_team
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A block whose chunk is in memory anyway, or is a task that loads it."""
+
+    chunk: Any
+    #: The other arguments of `steps.check`.
+    how: tuple[Any, ...]
+    #: The block's, and what it is going to add to memory.
+    shape: tuple[float, ...]
+    nbytes: float = 0
+
+    def read(self) -> Block:
+        chunk = self.chunk() if isinstance(self.chunk, Task) else self.chunk
+        return steps.check(chunk, *self.how)
+
+
+def blocks_of(waiting: Sequence[Unread | Kept | Block], on_device: bool) -> list[Block]:
+    """Read on all of the worker's threads."""
+    team, unread = current_team(), [x for x in waiting if isinstance(x, Unread)]
+    read = iter(
+        team.pool.map(Unread.read, unread) if team else map(Unread.read, unread)
+    )
+    note("bytes_read", sum(x.nbytes for x in unread))
+    blocks = [next(read) if isinstance(x, Unread) else opened(x) for x in waiting]
+    return list(map(backend(True).to_block, blocks)) if on_device else blocks
+
+
+def block_of(waiting: Unread | Kept | Block, on_device: bool) -> Block:
+    with Fetcher():
+        return blocks_of([waiting], on_device)[0]
+
+
+def keep_block(block: Block, room: float) -> Kept:
+    return current_cache().keep(block, room, block.on_device)
+
+
+def keep_tile(tile: Any, rows: int, layout: Layout, budget: Budget) -> Kept:
+    """On the host, where its rows are packed. A ``tile`` may be a call that reads it."""
+    cache, size = (
+        current_cache(),
+        rows * math.prod(layout.panel) * layout.dtype.itemsize,
+    )
+    # Reading it from a compressed store takes two more copies.
+    with Fetcher(), cache.admitting(3 * size, budget.running):
+        if isinstance(tile, partial):
+            tile = tile()
+            note("bytes_read", size)
+        view = hosted(layout.view(tile, rows))
+        if view.strides[0]:  # one that is broadcast takes no memory as it is
+            view = np.ascontiguousarray(view, layout.dtype)
+        return cache.keep(view, budget.cache, layout.on_device)
+
+
+def run(
+    name: str,
+    order: engine.Order,
+    budget: Budget,
+    routes: Routes | None,
+    tiles: Far | None,
+    *inputs: Any,
+) -> Any:
+    """``inputs`` are each job's blocks, which may be waiting, and then `Far`.
+
+    All tiles are far, or else in the directory ``tiles``. Without ``routes``, it works out
+    its own. Gives the result of its only job, or else by job the results in the cache.
+    """
+    given = iter(inputs)
+    blocks = [[next(given) for _ in at] for at in order.offsets]
+    far = {**(tiles or {}), **next(given)}
+    setting, cache, results = order.setting, current_cache(), {}
+    on_device, itemsize = (
+        setting.output.on_device,
+        computing_dtype(setting.output.dtype).itemsize,
+    )
+    row_bytes = math.prod(setting.layout.panel) * itemsize
+    sizes = [job[0].shape[0] * row_bytes + sum(x.nbytes for x in job) for job in blocks]
+    rows = sum(route.rows for step in order.program.steps for route in step.routes)
+    arriving = min(rows * row_bytes, 2 * budget.step)
+    with Fetcher(setting.nodes[order.program.worker]) as fetcher:
+        for jobs in _parts(sizes, budget.batch):
+            with cache.admitting(sum(sizes[jobs]) + arriving, budget.running):
+                fetcher.check_wanted()
+                part = dataclasses.replace(
+                    order,
+                    program=dataclasses.replace(
+                        order.program, jobs=order.program.jobs[jobs]
+                    ),
+                    offsets=order.offsets[jobs],
+                    finals=order.finals[jobs],
+                )
+                made = _multiply(name, part, routes, blocks[jobs], far, fetcher)
+                if len(blocks) == 1:
+                    return made.popitem()[1]
+                with fetcher.timed("cache"):
+                    for job in list(made):
+                        results[job] = cache.keep(
+                            made.pop(job), budget.cache, on_device
+                        )
+    return results
+
+
+def _parts(sizes: Sequence[float], most: float) -> Iterator[slice]:
+    """One, unless blocks have turned out far larger than the planner guessed."""
+    start, total = 0, 0.0
+    for n, size in enumerate(sizes):
+        if n > start and total + size > 1.05 * most:
+            yield slice(start, n)
+            start, total = n, 0
+        total += size
+    yield slice(start, None)
+
+
+def _multiply(
+    name: str,
+    order: engine.Order,
+    routes: Routes | None,
+    waiting: Sequence[Sequence[Any]],
+    far: Far,
+    fetcher: Fetcher,
+) -> engine.Results:
+    program, setting = order.program, order.setting
+    on_device = setting.output.on_device
+    with fetcher.timed("read"):
+        every = blocks_of([x for job in waiting for x in job], on_device)
+        tiles = next(fetcher.fetch([[far["tile", tile] for tile in program.own_tiles]]))
+        if routes is None and program.audiences:
+            offsets = [offset for job in order.offsets for offset in job]
+            needs = steps.needs(every, offsets, setting.bounds[-1], on_device)
+            routes = direct(program.worker, needs)
+    given, own = iter(every), dict(zip(program.own_tiles, tiles, strict=True))
+    blocks = [[next(given) for _ in job] for job in waiting]
+    return engine.multiply(name, order, routes or NO_ROUTES, blocks, own, far, fetcher)
+
+
+def take(results: dict[steps.JobId, Any], job: steps.JobId, on_device: bool) -> Any:
+    with Fetcher():
+        result = opened(results[job])
+    if on_device:
+        return map_rows(chunk_to_gpu, result)
+    return result

@@ -1,0 +1,189 @@
+"""The threads, memory and disk that the running task may use.
+
+Dask runs a task on one thread, which would leave cores idle whenever blocks are few or
+uneven. So tasks hand slices of rows to one pool per worker and wait for them: however
+many tasks do so at once, no more threads compute than the worker has.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import errno
+import math
+import os
+import threading
+import time
+import weakref
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import ContextVar
+
+import dask.config
+from dask.utils import parse_bytes
+from distributed import Worker, get_worker, rejoin, secede
+from distributed.system import MEMORY_LIMIT
+
+from dask_distspmm.compat.dask_private import local_pool_of_this_thread
+from dask_distspmm.kernels.teams import Team
+
+_teams: weakref.WeakKeyDictionary[object, Team] = weakref.WeakKeyDictionary()
+_helping = ContextVar[Worker | None]("helping", default=None)
+_lock = threading.Lock()
+_loops: set[object] = set()
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_TRIMMED_AT, _KEPT_SECONDS = 64 << 20, 2
+_kept_until = 0.0
+#: Less than this is a mistake, such as a number of gigabytes.
+_LEAST_MEMORY = 4096
+_WRITING = "while writing"
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_teams.clear)
+
+
+def is_on(name: str) -> bool:
+    """Of a switch under ``distspmm.`` in the configuration."""
+    value = dask.config.get(f"distspmm.{name}", True)
+    if value not in (True, False):
+        raise ValueError(f"distspmm.{name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def configured_memory() -> float:
+    """``distspmm.memory`` in bytes; infinite on "auto"."""
+    value = dask.config.get("distspmm.memory", "auto")
+    if value in ("auto", None):
+        return math.inf
+    with contextlib.suppress(ValueError, TypeError, AttributeError, OverflowError):
+        if (size := parse_bytes(value)) >= _LEAST_MEMORY:
+            return float(size)
+    raise ValueError(
+        f'distspmm.memory must be "auto" or a size such as "8GiB", not {value!r}'
+    )
+
+
+def enlist(worker: Worker) -> None:
+    """Make this thread, which runs no task, one of a worker's."""
+    _helping.set(worker)
+
+
+def current_worker() -> Worker:
+    """That of this task or helper thread. Raises `ValueError` if there is none."""
+    return _helping.get() or get_worker()
+
+
+def host_limit() -> float:
+    """The memory of the running task's worker, or else this process's share."""
+    with contextlib.suppress(ValueError):
+        return float(current_worker().memory_manager.memory_limit or MEMORY_LIMIT)
+    return MEMORY_LIMIT / 2
+
+
+def current_team() -> Team | None:
+    """The team for the running task; None if it is to use only its own thread."""
+    owner: object
+    try:
+        worker = get_worker()
+        owner, size = worker, worker.state.nthreads
+    except ValueError:
+        owner, size = local_pool_of_this_thread() or (None, 1)
+    if size < 2:
+        return None
+    with _lock:
+        if owner not in _teams:
+            _teams[owner] = Team(ThreadPoolExecutor(size, "distspmm"), size)
+        return _teams[owner]
+
+
+@contextlib.contextmanager
+def off_the_pool() -> Iterator[None]:
+    """If this is a task, let its worker run those that it is about to wait for."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(
+            ValueError, KeyError, AttributeError
+        ):  # no pool has it
+            secede()
+            stack.callback(rejoin)
+        yield
+
+
+def release_freed_memory() -> None:
+    """Have glibc give back the holes in its heap. Other C libraries have no such call."""
+    with contextlib.suppress(OSError, AttributeError):
+        ctypes.CDLL("libc.so.6").malloc_trim(0)
+
+
+@contextlib.contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """Let glibc reuse a loop's temporary arrays, as it does outside Dask.
+
+    A nanny has it unmap each freed block of over 128 KiB, so that every step of a loop
+    would fault in new pages. These are the limits that glibc itself would rise to.
+    """
+    if not (trim := os.environ.get("MALLOC_TRIM_THRESHOLD_", "")).isdigit():
+        yield
+        return
+    with _lock:
+        _loops.add(token := object())
+        _set_thresholds(_TRIMMED_AT, _TRIMMED_AT // 2)
+    try:
+        yield
+    finally:
+        with _lock:
+            _loops.remove(token)
+            if not _loops:
+                least = os.environ.get("MALLOC_MMAP_THRESHOLD_", 128 << 10)
+                _set_thresholds(int(trim), int(least))
+                release_freed_memory()
+
+
+def keep_freed_memory() -> None:
+    """`keeping_freed_memory` for the next moment, if this worker can spare it.
+
+    Short tasks on sparse blocks otherwise spend most of their time on new pages.
+    """
+    global _kept_until
+    if "MALLOC_TRIM_THRESHOLD_" not in os.environ or spare_bytes() < 4 * _TRIMMED_AT:
+        return
+    with _lock:
+        is_kept, _kept_until = bool(_kept_until), time.monotonic() + _KEPT_SECONDS
+    if not is_kept:
+        threading.Thread(target=_keep, name="distspmm-keep", daemon=True).start()
+
+
+def _keep() -> None:
+    global _kept_until
+    with keeping_freed_memory():
+        while True:
+            with _lock:
+                if (left := _kept_until - time.monotonic()) <= 0:
+                    _kept_until = 0
+                    return
+            time.sleep(left)
+
+
+def _set_thresholds(trim: int, mapped: int) -> None:
+    with contextlib.suppress(OSError, AttributeError):
+        mallopt = ctypes.CDLL("libc.so.6").mallopt
+        mallopt(_M_TRIM_THRESHOLD, trim)
+        mallopt(_M_MMAP_THRESHOLD, mapped)
+
+
+def spare_bytes() -> int:
+    """How much freed memory may be kept for reuse: a tenth of the limit.
+
+    Dask can't spill it, but by default has a fifth between spilling and pausing.
+    """
+    return int(min(host_limit(), configured_memory())) // 10
+
+
+@contextlib.contextmanager
+def naming_a_full_disk(path: object, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if not is_full or _WRITING in str(error):  # a cache has named its own disk
+            raise
+        cause = os.strerror(error.errno or 0)
+        raise OSError(error.errno, f"{cause} {_WRITING} {path}: {advice}") from error

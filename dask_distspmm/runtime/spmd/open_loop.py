@@ -1,0 +1,202 @@
+"""A loop that is kept open, so that the client can have products made without a graph.
+
+Each request brings every rank its rows of X, and the answer has its rows of the result. A
+loop that has been idle for a while is closed, and the next request opens another.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import threading
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from distributed import Client
+from distributed.comm import get_address_host
+
+from dask_distspmm.diagnostics.reports.report import WAITING
+from dask_distspmm.kernels import shared_memory
+from dask_distspmm.kernels.backends import backend, is_on_device
+from dask_distspmm.runtime.cluster.plugins import ask
+from dask_distspmm.runtime.resources import off_the_pool
+from dask_distspmm.runtime.spmd import task
+from dask_distspmm.runtime.spmd.launch import Launch, Shared
+from dask_distspmm.runtime.spmd.mailboxes import CLIENT, for_the_wire, off_the_wire
+from dask_distspmm.runtime.spmd.share import Share, context_of
+
+IDLE_SECONDS = 30.0
+_MOST_TRIES, _POLL = 4, 0.5
+
+#: On each rank: makes, from its share, the function of a request's word and rows.
+Service = Callable[[Share], Callable[[str, Any], Any]]
+
+
+class OpenLoop:
+    def __init__(self, share_out: Callable[[], Shared], service: Service) -> None:
+        """``share_out`` is called for each loop, since the workers may have changed."""
+        self.share_out, self.service = share_out, service
+        self.lock = threading.Lock()
+        self.session: _Remote | _Local | None = None
+        self.used = 0.0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OpenLoop, (self.share_out, self.service)
+
+    def request(self, what: str, X: np.ndarray, by_columns: bool) -> np.ndarray:
+        """X is cut as A's columns are, or as its rows."""
+        with off_the_pool(), self.lock:
+            for _ in range(_MOST_TRIES):
+                # After Ctrl-C only some ranks may have the request: then they are dropped.
+                session, self.session = self.session or self._opened(), None
+                with contextlib.ExitStack() as failing:
+                    failing.callback(session.close)
+                    if (Y := session.request(what, X, by_columns)) is not None:
+                        failing.pop_all()
+                        self.session, self.used = session, time.monotonic()
+                        return Y
+        raise ConnectionError(
+            f"the workers were lost in {_MOST_TRIES} tries at a product"
+        )
+
+    def _opened(self) -> _Remote | _Local:
+        shared = self.share_out()
+        if shared.cluster.client is None:
+            return _Local(shared, self.service)
+        session = _Remote(shared, self.service)
+        watch = (weakref.ref(self), weakref.ref(session))
+        threading.Thread(target=_close_when_idle, args=watch, daemon=True).start()
+        return session
+
+    def close_if_idle(self) -> None:
+        with self.lock:
+            if self.session and time.monotonic() - self.used >= IDLE_SECONDS:
+                self.session.close()
+                self.session = None
+
+
+def _close_when_idle(
+    loop: weakref.ref[OpenLoop], session: weakref.ref[_Remote]
+) -> None:
+    while session():
+        time.sleep(IDLE_SECONDS / 4)
+        if found := loop():
+            found.close_if_idle()
+        del found
+
+
+def _answering(A: Share, service: Service) -> Callable[[str, np.ndarray], np.ndarray]:
+    serve, on_device = service(A), context_of(A).cuts.on_device
+
+    def answer(what: str, X: np.ndarray) -> np.ndarray:
+        Y = serve(what, backend(True).to_device(X) if on_device else X)
+        return Y.get() if is_on_device(Y) else Y
+
+    return answer
+
+
+def _serve(A: Share, service: Service) -> None:
+    answer, mailbox = _answering(A, service), context_of(A).ranks.mailbox
+    assert mailbox
+    while True:
+        what, X, future = mailbox.watch.during(WAITING, mailbox.receive, CLIENT)
+        future.set_result(answer(what, X))
+        del X, future
+
+
+class _Local:
+    def __init__(self, shared: Shared, service: Service) -> None:
+        self.stack = contextlib.ExitStack()
+        self.close = self.stack.close
+        context = task.alone(shared.cuts, shared.fetched()[0], print, self.stack)
+        self.answer = _answering(Share(context), service)
+
+    def request(self, what: str, X: np.ndarray, by_columns: bool) -> np.ndarray:
+        return self.answer(what, X)
+
+
+class _Remote:
+    def __init__(self, shared: Shared, service: Service) -> None:
+        self.cuts, self.launch = (
+            shared.cuts,
+            Launch(shared, task.Body("operator", _serve, [service], []), [], True),
+        )
+        self.client, self.close = self.launch.client, self.launch.close
+        self.mailboxes: Sequence[Sequence[str]] = ()
+        self.is_direct = _reaches_workers(self.client, shared.cluster.addresses)
+
+    def request(self, what: str, X: np.ndarray, by_columns: bool) -> np.ndarray | None:
+        """None if a rank has gone, though not by an error."""
+        while not self._has_ended() and not self.mailboxes:
+            found = ask(self.client, "loop", name=self.launch.name, patience=_POLL)
+            self.mailboxes = found["mailboxes"]
+        if self._has_ended():
+            return None
+        bounds = self.cuts.columns if by_columns else self.cuts.rows
+        tiles = [X[start:stop] for start, stop in itertools.pairwise(bounds)]
+        parts = self.client.sync(self._ask_all, what, tiles)
+        if parts is not None:
+            return np.concatenate(parts)
+        time.sleep(_POLL)  # for the scheduler to hear why
+        self._has_ended()
+        return None
+
+    def _has_ended(self) -> bool:
+        """With its client, or by a restart. A rank's own error is raised."""
+        if (future := self.launch.futures[0]).status == "error":
+            future.result()
+        return bool(self.client.status != "running" or future.done())
+
+    async def _ask_all(
+        self, what: str, tiles: Sequence[np.ndarray]
+    ) -> list[Any] | None:
+        asks = [
+            asyncio.ensure_future(
+                self._ask(*mailbox, what=what, rows=for_the_wire(tile))
+            )
+            for mailbox, tile in zip(self.mailboxes, tiles, strict=True)
+        ]
+        answers = asyncio.gather(*asks)
+        try:
+            # Dask would go on dialling a worker that has gone.
+            while not (await asyncio.wait([answers], timeout=_POLL))[0]:
+                assert self.client.scheduler
+                found = await self.client.scheduler.distspmm_loop(name=self.launch.name)
+                if found["mailboxes"] != self.mailboxes:
+                    return None
+            return answers.result()
+        except (OSError, LookupError):
+            return None
+        finally:
+            answers.add_done_callback(lambda done: done.cancelled() or done.exception())
+            for each in asks:
+                each.cancel()
+
+    async def _ask(self, address: str, ticket: str, **request: Any) -> np.ndarray:
+        if self.is_direct:
+            answer = await self.client.rpc(address).distspmm_request(
+                ticket=ticket, **request
+            )
+        else:
+            assert self.client.scheduler
+            message = {"op": "distspmm_request", "ticket": ticket, **request}
+            answer = await self.client.scheduler.proxy(msg=message, worker=address)
+        if answer["rows"] is None:
+            raise LookupError(f"{address} has no such rank")
+        return off_the_wire(answer["rows"])
+
+
+def _reaches_workers(client: Client, addresses: Sequence[str]) -> bool:
+    """If not, as behind a gateway or a tunnel, requests go by way of the scheduler."""
+    if client.direct_to_workers is not None:
+        return bool(client.direct_to_workers)
+    local = {get_address_host(address) for address in addresses} == {"127.0.0.1"}
+    inside = all(address.startswith("inproc") for address in addresses)
+    if inside or not local:
+        return inside
+    hosts = client.run(shared_memory.host, workers=list(addresses))
+    return set(hosts.values()) == {shared_memory.host()}

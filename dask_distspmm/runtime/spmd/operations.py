@@ -1,0 +1,120 @@
+"""Operations on a rank's `Edges`, each with its gradient. They know nothing of PyTorch.
+
+``forward`` takes the entries' values and dense matrices, all of one type. It gives the
+result, then the arrays that ``backward`` needs after the result's gradient. That gives the
+gradient of each operand, or None for one that isn't ``wanted``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.backends import namespace
+from dask_distspmm.kernels.partials import conclude
+from dask_distspmm.kernels.reductions import combining, fractional, reduced_dtype
+from dask_distspmm.runtime.spmd.edges import Edges
+
+
+@dataclass(frozen=True)
+class Operation:
+    edges: Edges
+    name: str
+
+    def dtype(self, terms: np.dtype[Any]) -> np.dtype[Any]:
+        """The result's, if the operands have this one in common."""
+        return terms
+
+    def forward(self, *operands: Any) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    def backward(self, wanted: Sequence[bool], *arrays: Any) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    @property
+    def back(self) -> str:
+        return f"the gradient of {self.name}"
+
+
+@dataclass(frozen=True)
+class Reduction(Operation):
+    reduce: str
+
+    def dtype(self, terms: np.dtype[Any]) -> np.dtype[Any]:
+        return reduced_dtype(self.reduce, terms)
+
+    def forward(self, *operands: Any) -> tuple[Any, ...]:
+        (values, X), edges, how = operands, self.edges, combining(self.reduce)
+        out = edges.times(values, X, far := edges.far_rows(X, self.name), how)
+        if self.reduce != "sum":
+            conclude(out, edges.counts, self.reduce)
+        return out, values, X, far, *[out] * (how != "sum")
+
+    def backward(self, wanted: Sequence[bool], *arrays: Any) -> tuple[Any, ...]:
+        (gradient, values, X, far, *extremes), edges = arrays, self.edges
+        if extremes:
+            rows = namespace(X).concatenate([X, far]) if len(far) else X
+            terms = (algebra.with_values(edges.block, values), rows, *extremes)
+            of_values, sums = edges.kernels.extreme_gradients(*terms, gradient)
+            return of_values, edges.returned(sums, self.back) if wanted[1] else None
+        if self.reduce == "mean":
+            conclude(gradient := gradient.copy(), edges.counts, "mean")
+        return (
+            edges.dots(gradient, X, far) if wanted[0] else None,
+            edges.transposed_times(values, gradient, self.back) if wanted[1] else None,
+        )
+
+
+class TransposedSum(Operation):
+    def forward(self, *operands: Any) -> tuple[Any, ...]:
+        values, Y = operands
+        return self.edges.transposed_times(values, Y, self.name), values, Y
+
+    def backward(self, wanted: Sequence[bool], *arrays: Any) -> tuple[Any, ...]:
+        (gradient, values, Y), edges = arrays, self.edges
+        far = edges.far_rows(gradient, self.back)
+        return (
+            edges.dots(Y, gradient, far) if wanted[0] else None,
+            edges.times(values, gradient, far) if wanted[1] else None,
+        )
+
+
+class Sampling(Operation):
+    def forward(self, *operands: Any) -> tuple[Any, ...]:
+        values, X, Y = operands
+        dots = self.edges.dots(X, Y, far := self.edges.far_rows(Y, self.name))
+        return values * dots, values, X, Y, far, dots
+
+    def backward(self, wanted: Sequence[bool], *arrays: Any) -> tuple[Any, ...]:
+        (gradient, values, X, Y, far, dots), edges = arrays, self.edges
+        weights = gradient * values
+        return (
+            gradient * dots if wanted[0] else None,
+            edges.times(weights, Y, far) if wanted[1] else None,
+            edges.transposed_times(weights, X, self.back) if wanted[2] else None,
+        )
+
+
+class Softmax(Operation):
+    def dtype(self, terms: np.dtype[Any]) -> np.dtype[Any]:
+        return softmax_dtype(terms)
+
+    def forward(self, *operands: Any) -> tuple[Any, ...]:
+        block = algebra.with_values(self.edges.block, operands[0])
+        return (self.edges.kernels.softmax(block),) * 2
+
+    def backward(self, wanted: Sequence[bool], *arrays: Any) -> tuple[Any, ...]:
+        gradient, out = arrays
+        terms = algebra.with_values(self.edges.block, gradient * out)
+        sums = self.edges.kernels.line_sums(terms, 1).astype(out.dtype)
+        return (terms.data - out * algebra.by_entry(terms, 1, sums),)
+
+
+def softmax_dtype(scores: np.dtype[Any]) -> np.dtype[Any]:
+    if scores.kind == "c":
+        raise TypeError(f"softmax needs real numbers, but these are {scores}")
+    return fractional(scores)

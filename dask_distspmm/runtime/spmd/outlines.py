@@ -1,0 +1,201 @@
+"""What the ranks have returned, in outline, and what the caller is to get of it.
+
+An array with each rank's own rows is joined. Any other array, and any number, has to be the
+same on all ranks, and comes back once. So the answer doesn't depend on how many there are.
+"""
+
+from __future__ import annotations
+
+import numbers
+import zlib
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.tokenize import tokenize
+
+from dask_distspmm.kernels.backends import is_on_device, namespace
+from dask_distspmm.kernels.checks import is_pandas, is_sparse, is_tensor
+from dask_distspmm.runtime.spmd.share import Cuts, tensors
+
+#: A checksum lays an array out in lines of so many 64-bit words. Their sums wrap around, so
+#: an even number of changed signs cancels; with a prime, no set of columns does so always.
+_LINE = 509
+
+
+class MixedRuns(RuntimeError):
+    """Parts of a result would come from two runs of the function, which differ."""
+
+
+class Run(NamedTuple):
+    """Goes with what a rank has returned."""
+
+    #: The same for ranks that ran together.
+    id: str = ""
+    #: The lengths of the axes that no rank's share has decided: of arguments and sums.
+    lengths: frozenset[int] = frozenset()
+
+
+class Dense(NamedTuple):
+    """Stands for an array."""
+
+    length: int
+    meta: Any
+    fingerprint: Hashable = None
+    #: Whether all of its rows are equal, and whether one of a `Run`'s axes is as long.
+    is_uniform: bool = False
+    has_known_length: bool = False
+
+
+class Other(NamedTuple):
+    #: On the first rank only.
+    value: Any
+    #: None for what needn't be the same on all ranks.
+    fingerprint: Hashable
+
+
+class Outline(NamedTuple):
+    run: str
+    #: The type of tuple, if it is one.
+    kind: type | None
+    items: list[Dense | Other]
+
+
+def packed(kind: Any, items: list[Any]) -> Any:
+    return items[0] if kind is None else getattr(kind, "_make", tuple)(items)
+
+
+def items(result: Any) -> tuple[Any, ...]:
+    return result if isinstance(result, tuple) else (result,)
+
+
+def kind_of(result: Any) -> type | None:
+    return type(result) if isinstance(result, tuple) else None
+
+
+def is_dense(x: Any) -> bool:
+    """Whether it is an array with rows."""
+    is_array = isinstance(x, np.ndarray) or (is_on_device(x) and not is_sparse(x))
+    return is_array and bool(getattr(x, "ndim", 0))
+
+
+def outline(returned: tuple[Any, Run], rank: int) -> Outline:
+    result, run = returned
+
+    def outlined(x: Any) -> Dense | Other:
+        if not is_dense(x):
+            return Other(x if rank == 0 else None, _fingerprint(x))
+        is_uniform = all(
+            _fingerprint(a) == _fingerprint(b)
+            for a, b in [(x[:1], x[-1:]), (x[1:], x[:-1])]
+        )
+        return Dense(
+            len(x), x[:0].copy(), _fingerprint(x), is_uniform, len(x) in run.lengths
+        )
+
+    return Outline(run.id, kind_of(result), [*map(outlined, items(result))])
+
+
+def item(returned: tuple[Any, Run], n: int, first: tuple[str, Hashable], _: Any) -> Any:
+    """An array, if it is as in the ``first`` run, of which that has the id and fingerprint.
+
+    The last argument keeps all ranks' tasks known, for any of them to run again.
+    """
+    (result, run), (first_id, fingerprint) = returned, first
+    found = items(result)[n : n + 1]
+    if run.id != first_id and [*map(_fingerprint, found)] != [fingerprint]:
+        raise MixedRuns(
+            "part of this result of spmd was lost with a worker, and the function gave "
+            "other values when it ran again. Call spmd again; with seeded random "
+            "numbers, a lost part can be made again"
+        )
+    return found[0]
+
+
+def _fingerprint(x: Any) -> Hashable:
+    """Equal for equal numbers and arrays, also inside tuples. None for anything else."""
+    x = tensors().to_array(x) if is_tensor(x) else x
+    if isinstance(x, tuple):
+        parts = tuple(map(_fingerprint, x))
+        return None if all(part is None for part in parts) else parts
+    if is_sparse(x) or is_pandas(x):
+        return tokenize(x.get() if is_on_device(x) else x)
+    if is_dense(x):
+        is_bytes = not x.dtype.hasobject and not np.ma.isMaskedArray(x)
+        return (x.dtype.str, x.shape, _checksum(x) if is_bytes else tokenize(x))
+    if isinstance(x, np.generic | np.ndarray) or is_on_device(x):
+        x = x.item()
+    if isinstance(x, numbers.Number):
+        return x if x == x else "nan"
+    return None
+
+
+def _checksum(x: Any) -> int:
+    """Of the sums along and across its lines, so that little has to leave a device."""
+    data = namespace(x).ascontiguousarray(x).reshape(-1).view("u1")
+    whole = len(data) - len(data) % (8 * _LINE)
+    lines = data[:whole].view("u8").reshape(-1, _LINE)
+    total = 0
+    for part in (*(lines.sum(axis) for axis in (0, 1)), data[whole:]):
+        total = zlib.crc32(part.get() if is_on_device(part) else part, total)
+    return total
+
+
+class Verdict(NamedTuple):
+    """On one item of the result."""
+
+    #: What each rank has for it.
+    parts: Sequence[Any]
+    #: Whether those are joined by rows, or else the first stands for all.
+    is_rows: bool
+    #: Whether they may have the length of the ranks' shares by chance.
+    is_doubtful: bool = False
+
+
+def judged(outlines: Sequence[Outline], cuts: Cuts) -> list[Verdict]:
+    """Raises `ValueError` if the ranks have returned what depends on their number."""
+    if len({each.run for each in outlines}) > 1:
+        raise MixedRuns("a worker was lost as the ranks returned")
+    first = outlines[0]
+    if all(x.fingerprint is None for each in outlines for x in each.items):
+        return [Verdict([x], False) for x in first.items]
+    for rank, other in enumerate(outlines):
+        if _described(other) != _described(first):
+            raise ValueError(
+                f"the ranks' results can't be joined: rank 0 returned {_described(first)}, "
+                f"but rank {rank} returned {_described(other)}. Return the same on all "
+                "ranks, from A.allreduce if need be"
+            )
+    shares = [np.diff(bounds).tolist() for bounds in (cuts.rows, cuts.columns)]
+    verdicts = []
+    for n, parts in enumerate(zip(*(each.items for each in outlines), strict=True)):
+        differing = [part.fingerprint != parts[0].fingerprint for part in parts]
+        is_rows = [getattr(part, "length", None) for part in parts] in shares
+        if any(differing) and not is_rows:
+            what = f"item {n} of the result" if first.kind else "the result"
+            raise ValueError(
+                f"{what} differs between rank 0 and rank {differing.index(True)}, and "
+                "doesn't have each rank's own rows. Combine the ranks' values with "
+                "A.allreduce, or return it in a list to get the first rank's"
+            )
+        is_doubtful = is_rows and _may_be_chance(parts, not any(differing))
+        verdicts.append(Verdict(parts, is_rows, is_doubtful))
+    return verdicts
+
+
+def _may_be_chance(parts: Sequence[Dense], are_equal: bool) -> bool:
+    first, *others = parts
+    if not (others and first.length) or any(x.length != first.length for x in others):
+        return False
+    return first.has_known_length or (are_equal and not first.is_uniform)
+
+
+def _described(outline: Outline) -> str:
+    words = [
+        f"{type(x.meta).__module__} array of {x.meta.dtype} with rows of shape "
+        f"{x.meta.shape[1:]}"
+        if isinstance(x, Dense)
+        else "no array"
+        for x in outline.items
+    ]
+    return f"({', '.join(words)})" if outline.kind else words[0]

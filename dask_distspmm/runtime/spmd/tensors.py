@@ -1,0 +1,153 @@
+"""PyTorch's tensors in a loop. This module is imported only once one has been seen.
+
+A tensor and the array that the kernels get share their memory, both ways.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.runtime.spmd.operations import Operation
+
+_HALVES = (torch.float16, torch.bfloat16)
+#: ``times(X, dtype, transposed)``, on arrays.
+_Product = Callable[[Any, np.dtype[Any], bool], Any]
+
+
+def check_dense(x: torch.Tensor) -> None:
+    if x.layout != torch.strided:
+        raise TypeError(f"a tensor must be dense, not {x.layout}: use SciPy's matrices")
+
+
+def to_array(x: torch.Tensor) -> Any:
+    """NumPy has no bfloat16, so that becomes float32."""
+    check_dense(x)
+    x = x.detach().resolve_conj().resolve_neg()
+    x = x.float() if x.dtype == torch.bfloat16 else x
+    return importlib.import_module("cupy").from_dlpack(x) if x.is_cuda else x.numpy()
+
+
+def to_tensor(x: Any) -> torch.Tensor:
+    return torch.from_dlpack(x) if is_on_device(x) else torch.as_tensor(x)
+
+
+def _dtypes(constants: Sequence[Any], tensors: Sequence[Any]) -> np.dtype[Any]:
+    """A model's precision holds, so float64 weights in A don't widen float32 tensors."""
+    own = np.result_type(*(_numpy_dtype(x.dtype) for x in tensors))
+    leads = own.kind in "fc" and all(
+        np.can_cast(c, own, "same_kind") for c in constants
+    )
+    return own if leads else computing_dtype(np.result_type(own, *constants))
+
+
+@functools.cache
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return computing_dtype(to_array(torch.empty(0, dtype=dtype, device="cpu")).dtype)
+
+
+def _cast(x: Any, dtype: np.dtype[Any]) -> torch.Tensor:
+    tensor = x if isinstance(x, torch.Tensor) else to_tensor(x)
+    return tensor.to(getattr(torch, dtype.name)).contiguous()
+
+
+def entries(made: torch.Tensor, count: int, dtype: Any) -> torch.Tensor:
+    """What `map_entries`' function has given."""
+    if dtype is not None:
+        is_own = isinstance(dtype, torch.dtype)
+        made = made.to(dtype) if is_own else _cast(made, np.dtype(dtype))
+    return made if made.ndim else made.expand(count)
+
+
+def _like(result: torch.Tensor, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Half precision is computed in single, and given back."""
+    given = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
+    return (
+        result.to(given) if given in _HALVES and result.is_floating_point() else result
+    )
+
+
+def product(
+    times: _Product, entries: np.dtype[Any], X: torch.Tensor, transposed: bool
+) -> torch.Tensor:
+    """With a matrix whose ``entries`` are constants."""
+    dtype = _dtypes([entries], [X])
+    return _like(_Linear.apply(_cast(X, dtype), times, dtype, transposed), [X])
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, X: torch.Tensor, *how: Any) -> torch.Tensor:
+        times, dtype, transposed = how
+        ctx.adjoint = (times, dtype, not transposed)
+        return to_tensor(times(to_array(X), dtype, transposed))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        return _Linear.apply(gradients[0].conj(), *ctx.adjoint).conj(), None, None, None
+
+
+def apply(operation: Operation, values: Any, dense: Sequence[Any]) -> torch.Tensor:
+    """Some operand is a tensor. With None for ``values``, they are A's own."""
+    edges = operation.edges
+    given = [edges.whole.data if values is None else values, *dense]
+    tensors = [x for x in given if isinstance(x, torch.Tensor)]
+    constants = [x.dtype for x in given if not isinstance(x, torch.Tensor)]
+    dtype = operation.dtype(_dtypes(constants, tensors))
+    learns = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
+    if dtype.kind == "c" and learns:
+        raise TypeError(f"{operation.name} has no gradient for complex numbers")
+    if learns:  # PyTorch wouldn't notice a change to an array before backward()
+        given[1:] = (x if isinstance(x, torch.Tensor) else x.copy() for x in dense)
+    given[0] = edges.values(dtype) if values is None else values
+    return _like(
+        _Operation.apply(operation, *(_cast(x, dtype) for x in given)), tensors
+    )
+
+
+class _Operation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operation: Operation, *tensors: torch.Tensor) -> torch.Tensor:
+        arrays = [to_array(x) for x in tensors]
+        out, *kept = operation.forward(*arrays)
+        ctx.operation, result = operation, to_tensor(out)
+        # As the very tensors, so that PyTorch notices a change in place.
+        known = dict(zip(map(id, (*arrays, out)), (*tensors, result), strict=True))
+        ctx.save_for_backward(
+            *(known[id(x)] if id(x) in known else to_tensor(x) for x in kept)
+        )
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        # Not `once_differentiable`, which lets `autograd.grad` take them to be zero.
+        if torch.is_grad_enabled():
+            raise RuntimeError(
+                f"{ctx.operation.name} has no second gradient: leave out create_graph=True"
+            )
+        arrays = map(to_array, (gradients[0].contiguous(), *ctx.saved_tensors))
+        found = ctx.operation.backward(ctx.needs_input_grad[1:], *arrays)
+        return None, *(None if x is None else to_tensor(x) for x in found)
+
+
+class Allreduce(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, x: torch.Tensor, allreduce: Callable[[Any], Any]
+    ) -> torch.Tensor:
+        return _like(to_tensor(allreduce(to_array(x.cpu()))), [x]).to(x.device)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
+        # For a loss that all ranks share it is the identity, and otherwise a sum.
+        raise RuntimeError(
+            "A.allreduce has no gradient: call backward() on each rank's own part of "
+            "the loss, then sum each parameter's with p.grad = A.allreduce(p.grad)"
+        )

@@ -20,7 +20,7 @@ from benchmarks.timing import Expected, by_scipy, check, operand
 from dask_distspmm.kernels import cpu, cuda
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda.choice import KERNELS, chosen_kernel, dropped
-from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.rows import Rows, TileFormat
 
 TIMED_SET = ("road_ne", "web_cnr2000", "mesh_wave", "bow_20news")
 WIDTHS, LEARNING_WIDTH = (128, 8, 1), 32
@@ -54,7 +54,7 @@ def as_exchanged(block: Block, B: Any) -> list[Rows]:
     """As one of two workers has them: its own tile, then the rows packed for it."""
     (total, width), half = B.shape, len(B) // 2
     layout, wanted = (
-        Layout(0, (width,), B.dtype, True),
+        TileFormat(0, (width,), B.dtype, True),
         cuda.rows_needed_by([(block, 0)], total),
     )
     remote = Rows([B[half:]], [(half, total)], total, layout)

@@ -17,7 +17,7 @@ from benchmarks.command import processor
 from benchmarks.timing import Times, by_scipy, medians, operand, race, report
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block, to_block
-from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.rows import Rows, TileFormat
 
 #: The headline is over the first two.
 CASES = [(n, "f4") for n in (32, 128, 1, 3, 8, 50, 200)] + [(32, "f8"), (128, "f8")]
@@ -37,7 +37,7 @@ def _mkl() -> Callable[..., Any] | None:
 
 
 def product(block: Block, B: np.ndarray, spare: int = 0) -> np.ndarray:
-    rows = Rows([B], [(0, len(B))], len(B), Layout(0, B.shape[1:], B.dtype))
+    rows = Rows([B], [(0, len(B))], len(B), TileFormat(0, B.shape[1:], B.dtype))
     out = cpu.empty((block.shape[0], B.shape[1]), B.dtype, spare)
     cpu.multiply(block, 0, rows, out, accumulate=False)
     return out

@@ -31,6 +31,7 @@ from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.kernels.rowsets import RowSet
+from dask_distspmm.plan import halo
 from dask_distspmm.plan.cuts import (
     LEAST_NONZEROS,
     UNEVEN,
@@ -46,7 +47,6 @@ from dask_distspmm.runtime.cluster.pins import pinned_task
 from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
 from dask_distspmm.runtime.device_transfer import chunk_to_gpu
 from dask_distspmm.runtime.graphs import on_top, run_all
-from dask_distspmm.runtime.lazy import steps
 from dask_distspmm.runtime.matrix import (
     History,
     Matrix,
@@ -277,7 +277,7 @@ def _needs(
 def rows_needed(*chunks: Any) -> RowSet:
     blocks = [Block.of_valid_csr(chunk) for chunk in chunks]
     width, on_device = blocks[0].shape[1], blocks[0].on_device
-    return steps.needs(blocks, [0] * len(blocks), width, on_device)
+    return halo.needs(blocks, [0] * len(blocks), width, on_device)
 
 
 def _side_by_side(blocks: Sequence[Block]) -> Any:

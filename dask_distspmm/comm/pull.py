@@ -116,7 +116,7 @@ class _Shared:
     nbytes: int = 0
 
 
-class Exchange(WorkerPlugin):
+class PullServer(WorkerPlugin):
     name = "distspmm-exchange"
     idempotent = True
 
@@ -429,10 +429,10 @@ class Fetcher:
 
     def __init__(self, node: int | None = None) -> None:
         self.node, self.pending = node, deque[Future[Any]]()
-        self.exchange: Exchange | None = None
+        self.exchange: PullServer | None = None
         with contextlib.suppress(ValueError):
             worker = get_worker()
-            self.exchange = cast(Exchange | None, worker.plugins.get(Exchange.name))
+            self.exchange = cast(PullServer | None, worker.plugins.get(PullServer.name))
             self.key = worker.get_current_task()
             self.task = worker.state.tasks.get(self.key)
         notes = self.exchange and self.task and self.task.annotations
@@ -482,7 +482,7 @@ class Fetcher:
             return (made_here(calls, named) for calls in steps)
         window, waiting = asyncio.Semaphore(_WINDOW), deque(steps)
 
-        async def arrive(exchange: Exchange, calls: list[Any]) -> Any:
+        async def arrive(exchange: PullServer, calls: list[Any]) -> Any:
             async with window:
                 return await exchange.value(calls, self.node, self.trace)
 
@@ -519,7 +519,7 @@ class Fetcher:
         if is_result and self.task and (posted := loans.post(chunk)):
             self.task.metadata[POSTED] = posted
 
-    def _mapped(self, exchange: Exchange, x: Any) -> Any:
+    def _mapped(self, exchange: PullServer, x: Any) -> Any:
         """With the values of those calls that only ask a neighbour for posted tiles."""
         if type(x) is list:
             return [self._mapped(exchange, item) for item in x]

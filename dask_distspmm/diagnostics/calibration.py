@@ -17,7 +17,7 @@ from dask_distspmm.comm.calls import Elsewhere
 from dask_distspmm.comm.pull import Fetcher, Lost
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.rows import Rows, TileFormat
 from dask_distspmm.kernels.rowsets import RowSet
 from dask_distspmm.plan.network import Link, Speeds
 from dask_distspmm.runtime.cluster.pins import pinned_task
@@ -139,7 +139,7 @@ def _time_kernels(seconds: float) -> list[float]:
 
     def rows(width: int) -> Rows:
         B = np.ones((_ROWS, width), "f4")
-        return Rows([B], [(0, _ROWS)], _ROWS, Layout(0, (width,), B.dtype))
+        return Rows([B], [(0, _ROWS)], _ROWS, TileFormat(0, (width,), B.dtype))
 
     def product(B: Rows) -> None:
         out = cpu.empty((_ROWS, B.width), np.dtype("f4"), 1 << 30)

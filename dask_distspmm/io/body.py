@@ -14,7 +14,7 @@ from dask.tokenize import tokenize
 
 from dask_distspmm.io import entries
 from dask_distspmm.io.entries import Entries, Rules, Source, Summary
-from dask_distspmm.io.records import Layout
+from dask_distspmm.io.records import RecordFormat
 from dask_distspmm.io.text import Text
 from dask_distspmm.runtime.cluster.state import cluster_state
 
@@ -26,7 +26,7 @@ class Body:
     text: Text
     start: int
     #: Its fields are the row, the column, then none, one or both parts of the value.
-    layout: Layout
+    layout: RecordFormat
     rules: Rules
     #: The number of the first row and column.
     base: int = 0

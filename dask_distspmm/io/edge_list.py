@@ -16,7 +16,7 @@ from dask_distspmm.io.edges import RELABEL, EdgeOptions
 from dask_distspmm.io.foreign import check_is_edge_list
 from dask_distspmm.io.formats import DIMACS_LINE, KONECT_LINE
 from dask_distspmm.io.heading import Table
-from dask_distspmm.io.records import Field, Layout
+from dask_distspmm.io.records import Field, RecordFormat
 from dask_distspmm.io.sizes import MOST_CLAIMED, Shape, settled_shape
 from dask_distspmm.io.text import Line, Text
 
@@ -34,7 +34,7 @@ class _Form:
 
     start: int
     #: Its fields are yet to be named and bounded.
-    layout: Layout
+    layout: RecordFormat
     positions: list[int]
     names: list[Any]
     options: EdgeOptions
@@ -184,7 +184,7 @@ def _plain(
             if dialect.is_tag(name) and others and not name.endswith(":"):
                 raise text.error(line.start, dialect.doubt(line.text))
         end = head.lines[-1].stop if head.lines else 0
-        layout = Layout(delimiter, ".", 2, (), spelling.comments)
+        layout = RecordFormat(delimiter, ".", 2, (), spelling.comments)
         return _Form(end, layout, [0, 1], [0, 1], options, promise=_snap(head, None))
 
     start, body, attribute = head.lines[first].start, rows[first:], None
@@ -208,7 +208,7 @@ def _plain(
         table.check_above(first, positions, len(names))
     numbers = positions[2:] if options.relabel else positions
     decimal = dialect.decimal_mark(field for p in numbers for field in columns[p])
-    layout = Layout(
+    layout = RecordFormat(
         delimiter,
         spelling.decimal or decimal,
         len(names),
@@ -258,7 +258,7 @@ def _if_dense(rows: list[list[str]]) -> str:
 
 
 def _attribute(lines: list[Line], options: EdgeOptions) -> str:
-    """Which key of networkx's dictionaries holds the weight, as `Layout` takes it."""
+    """Which key of networkx's dictionaries holds the weight, as `RecordFormat` takes it."""
     if options.weight is None:
         return ""
     found: dict[str, str] = {}
@@ -311,6 +311,6 @@ def _dimacs(text: Text, options: EdgeOptions) -> _Form:
     if options.source is not None or options.weight not in ("auto", None):
         raise text.error(0, "a DIMACS graph has no columns to choose among")
     least = settled_shape(f"{text}, line {lines[0].number},", [int(said[2])] * 2, None)
-    layout = Layout(None, ".", width, (), True, letter=letter)
+    layout = RecordFormat(None, ".", width, (), True, letter=letter)
     promise = (int(said[3]), lines[0])
     return _Form(lines[0].stop, layout, positions, [0] * 4, options, 1, least, promise)

@@ -16,7 +16,7 @@ from dask_distspmm.io.body import Body, values_of
 from dask_distspmm.io.dialect import Head, Spelling, shown, words
 from dask_distspmm.io.entries import Entries, Rules, Source
 from dask_distspmm.io.formats import BANNER, find_banner
-from dask_distspmm.io.records import Field, Layout
+from dask_distspmm.io.records import Field, RecordFormat
 from dask_distspmm.io.sizes import MOST_ENTRIES, Shape, settled_shape
 from dask_distspmm.io.text import Line, Text
 
@@ -67,7 +67,7 @@ def read_matrix_market(
         delimiter = head[0][-1] if head and head[0][-1] in ",;" else None
         seen = [dialect.split(line, delimiter) for line in head]
     decimal = spelling.decimal or dialect.decimal_mark(itertools.chain(*seen))
-    layout = Layout(delimiter, decimal, len(fields), fields)
+    layout = RecordFormat(delimiter, decimal, len(fields), fields)
     rules = Rules(
         str(text),
         dtype,

@@ -57,7 +57,7 @@ class _BadLine(Exception):
 
 
 @dataclass(frozen=True)
-class Layout:
+class RecordFormat:
     """What every line of a file's body holds."""
 
     #: None for blanks.

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Layout:
+class TileFormat:
     """What the tiles of one panel look like."""
 
     #: The contracted axis.
@@ -62,8 +62,8 @@ class Layout:
         copy[...] = view
         return copy
 
-    def after_conversion(self) -> Layout:
-        return Layout(0, self.panel, self.dtype, self.on_device)
+    def after_conversion(self) -> TileFormat:
+        return TileFormat(0, self.panel, self.dtype, self.on_device)
 
 
 def has_contiguous_rows(view: np.ndarray) -> bool:
@@ -82,7 +82,7 @@ class Rows:
         tiles: Sequence[Any],
         spans: Sequence[Span],
         total: int,
-        layout: Layout,
+        layout: TileFormat,
         wanted: RowSet | None = None,
     ) -> None:
         self.tiles, self.spans, self.total = tiles, spans, total
@@ -97,11 +97,11 @@ class Rows:
     def of(cls, *arrays: Any) -> Rows:
         """Arrays of one type, each on top of the next, to be read where they are."""
         first = arrays[0]
-        layout = Layout(0, first.shape[1:], first.dtype, is_on_device(first))
+        layout = TileFormat(0, first.shape[1:], first.dtype, is_on_device(first))
         return cls.stacked(arrays, layout)
 
     @classmethod
-    def stacked(cls, tiles: Sequence[Any], layout: Layout) -> Rows:
+    def stacked(cls, tiles: Sequence[Any], layout: TileFormat) -> Rows:
         """Consecutive tiles whose lengths weren't known beforehand."""
         lengths = (len(layout.view(tile, math.nan)) for tile in tiles)
         bounds = [0, *itertools.accumulate(lengths)]
@@ -113,7 +113,7 @@ class Rows:
         messages: Sequence[np.ndarray],
         spans: Sequence[Sequence[Span]],
         total: int,
-        layout: Layout,
+        layout: TileFormat,
         wanted: RowSet | None,
     ) -> Rows:
         """Messages, each with the ``wanted`` rows of the given spans, or all of them."""

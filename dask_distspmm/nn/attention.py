@@ -24,7 +24,7 @@ from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend, is_on_device, namespace
 from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
-from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.rows import Rows, TileFormat
 from dask_distspmm.runtime.contraction import Contraction
 from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.lazy import steps
@@ -147,7 +147,7 @@ class _Sampler:
 
     def __call__(self, chunk: Any, X: list[Any], Y: list[Any]) -> Any:
         form = self.form
-        layout = Layout(0, (X[0].shape[1],), form.dtype, form.on_device)
+        layout = TileFormat(0, (X[0].shape[1],), form.dtype, form.on_device)
         block = Sampled.beside(
             form.block(chunk, self.dtype), X[0], layout, form.as_matrix
         )

@@ -1,14 +1,16 @@
-"""`Routes`, and the three steps that work them out from A alone, on the host::
+"""`HaloPlan`: the rows that one rank takes from others, and the nonzeros moved to it.
 
-    blocks - cut (needs; nonzeros by coupling) = cover (a cover for each coupling) = collect
+A rank's *halo* is the rows of B that its blocks use and that other ranks own. Lazy
+products, loops and sparse times sparse all find it here, from A alone and on the host::
 
-Each is one task on each worker, which asks its peers for its part of the step before.
-Without partial sums there is only ``needs``, and ``collect`` if there are relays.
+    blocks - cut (needs; nonzeros by coupling) = cover (one for each coupling) = collect
+
+Each step is a task on each worker (see `halo_tasks`), which reads its peers' results of the
+step before. Without partial sums there is only ``needs``, and ``collect`` for relays.
 """
 
 from __future__ import annotations
 
-import operator
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,8 +18,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import scipy.sparse
 
-from dask_distspmm.comm.calls import Call, Elsewhere, Far
-from dask_distspmm.comm.pull import Fetcher
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.partials import Piece
@@ -25,16 +25,16 @@ from dask_distspmm.kernels.rowsets import RowSet
 from dask_distspmm.plan.pipeline import Coupling
 from dask_distspmm.plan.statistics import distinct
 from dask_distspmm.plan.vertex_cover import columns_to_send
-from dask_distspmm.runtime.lazy import steps
-from dask_distspmm.runtime.lazy.steps import JobId
 
+#: A job's block row and first block along it.
+JobId = tuple[int, int]
 Pieces = dict[JobId, Piece]
 #: In a cut, the key of the worker's needs; in a cover, of the rows that no longer travel.
-_ROWS = -1
+ROWS = -1
 
 
-class Routes(NamedTuple):
-    """What one worker knows of an exchange."""
+class HaloPlan(NamedTuple):
+    """One rank's. Its `Program` says which messages carry these rows."""
 
     #: The rows of B that are sent to it, and to its node, each by that audience.
     needs: Mapping[Any, RowSet]
@@ -42,12 +42,20 @@ class Routes(NamedTuple):
     held: Mapping[int, Pieces]
 
 
-NO_ROUTES = Routes({}, {})
+NO_HALO = HaloPlan({}, {})
 
 
-def direct(worker: int, needs: RowSet) -> Routes:
+def direct(worker: int, needs: RowSet) -> HaloPlan:
     """Where there are neither relays nor couplings."""
-    return Routes({(worker,): needs}, {})
+    return HaloPlan({(worker,): needs}, {})
+
+
+def needs(
+    blocks: Sequence[Block], offsets: Sequence[int], total: int, on_device: bool
+) -> RowSet:
+    """The rows of B that some blocks use. Each block starts at its column offset."""
+    placed = list(zip(blocks, offsets, strict=True))
+    return backend(on_device).rows_needed_by(placed, total)
 
 
 def cut(
@@ -70,30 +78,13 @@ def cut(
             found[n][job] = whole.select(entries)
         blocks += hosted
         offsets += at
-    return found | {_ROWS: steps.needs(blocks, offsets, int(bounds[-1]), False)}
+    return found | {ROWS: needs(blocks, offsets, int(bounds[-1]), False)}
 
 
 def cover(
-    couplings: Mapping[int, Coupling], bounds: np.ndarray, only_sums: bool, far: Far
-) -> dict[tuple[int, int], Any]:
-    """By coupling and owner, the nonzeros that move there; and the rows spared."""
-    found: dict[tuple[int, int], Any] = {}
-    with Fetcher() as fetcher:
-        cuts = [
-            [_part(far["cut", w], n) for w in t.needers] for n, t in couplings.items()
-        ]
-        for (n, coupling), own in zip(
-            couplings.items(), fetcher.fetch(cuts), strict=True
-        ):
-            by_needer = dict(zip(coupling.needers, own, strict=True))
-            shares = _covered(by_needer, bounds, coupling, only_sums)
-            found |= {(n, whose): share for whose, share in shares.items()}
-    return found
-
-
-def _covered(
     cuts: Mapping[int, Pieces], bounds: np.ndarray, coupling: Coupling, only_sums: bool
 ) -> dict[int, Any]:
+    """By owner, the nonzeros of one coupling that move there; and the rows spared."""
     blocks = [piece.block for cut in cuts.values() for piece in cut.values()]
     indices = np.concatenate([np.zeros(0, "i4"), *(block.indices for block in blocks)])
     sent = np.zeros(0, "i8")
@@ -109,46 +100,25 @@ def _covered(
             labels = _labels(piece.block.indices[moving], bounds, owners)
             for owner, entries in _grouped(labels):
                 shares[owner][needer][job] = piece.select(moving[entries])
-    return {**shares, _ROWS: spared}
+    return {**shares, ROWS: spared}
 
 
 def collect(
-    worker: int,
     audiences: Sequence[tuple[int, ...]],
-    sparing: Sequence[tuple[int, int]],
-    owning: Sequence[tuple[int, int]],
+    used: Mapping[int, RowSet],
+    spared: Sequence[np.ndarray],
+    shares: Sequence[Mapping[int, Pieces]],
     total: int,
-    on_device: bool,
-    far: Far,
-) -> Routes:
-    """``sparing`` and ``owning`` have the couplings concerned: each number and solver."""
-    team = sorted(set().union(*audiences))
-    asked = [
-        [far.get(("needs", w)) or _part(far["cut", w], _ROWS) for w in team],
-        [_part(far["cover", solver], (n, _ROWS)) for n, solver in sparing],
-        [_part(far["cover", solver], (n, worker)) for n, solver in owning],
-    ]
-    with Fetcher() as fetcher:
-        used, spared, shares = next(fetcher.fetch([asked]))
+) -> HaloPlan:
+    """From the rows ``used`` by each rank of its audiences, and its parts of the covers."""
     needs, dropped = {}, distinct(spared)
     for audience in audiences:
-        rows = distinct(used[team.index(w)].between(0, total) for w in audience)
+        rows = distinct(used[rank].between(0, total) for rank in audience)
         needs[audience] = RowSet.of(
             np.setdiff1d(rows, dropped, assume_unique=True), total
         )
     held = {needer: pieces for share in shares for needer, pieces in share.items()}
-    if on_device:
-        moved = backend(True).to_block
-        held = {
-            needer: {job: p._replace(block=moved(p.block)) for job, p in pieces.items()}
-            for needer, pieces in held.items()
-        }
-    return steps.ready(Routes(needs, held), on_device)
-
-
-def _part(whole: Any, which: Any) -> Call:
-    at = (whole,) * isinstance(whole, Elsewhere)
-    return Call("", operator.getitem, (whole, which), at)
+    return HaloPlan(needs, held)
 
 
 def _by_tile(

@@ -77,7 +77,7 @@ class Coupling(NamedTuple):
     owners: tuple[tuple[int, tuple[int, ...]], ...]
 
 
-class Exchange(NamedTuple):
+class Pipeline(NamedTuple):
     """How the batches of one round get one panel."""
 
     #: For each batch, the same number of steps, of which some may be empty.
@@ -87,9 +87,9 @@ class Exchange(NamedTuple):
     only_sums: bool = False
 
 
-def exchange_of(
+def pipeline_of(
     problem: Problem, flow: Flow, workers: Sequence[int], steps: int
-) -> Exchange:
+) -> Pipeline:
     """For batches on ``workers``."""
     draft, only_sums = _Draft(problem, flow, steps), flow.method.move == "sums"
     for worker in workers:
@@ -108,14 +108,14 @@ def exchange_of(
             team = tuple(w for w in workers if w in problem.network.members(node))
             draft.relay(node, team)
     couplings = tuple(draft.couplings())
-    return Exchange(
+    return Pipeline(
         tuple(tuple(draft.step(w, n) for n in range(steps)) for w in workers),
         couplings,
         only_sums,
     )
 
 
-def packed_exchange(problem: Problem, flow: Flow, workers: Sequence[int]) -> Exchange:
+def packed_pipeline(problem: Problem, flow: Flow, workers: Sequence[int]) -> Pipeline:
     """One step of a route from each owner, the worker itself too, for `paced` to cut."""
     draft, never = _Draft(problem, flow, 1), [False] * len(flow.owners)
     for worker in workers:
@@ -123,7 +123,7 @@ def packed_exchange(problem: Problem, flow: Flow, workers: Sequence[int]) -> Exc
         for owner, tiles in draft.by_owner(flow.demand.reach[worker]):
             sent = draft.send(owner, worker, (worker,), tiles, never, needed)
             draft.routes[worker, 0] += (route for _, route in sent)
-    return Exchange(tuple((draft.step(worker, 0),) for worker in workers))
+    return Pipeline(tuple((draft.step(worker, 0),) for worker in workers))
 
 
 def _turn(network: Network, steps: int, owner: int, receiver: int) -> tuple[int, int]:

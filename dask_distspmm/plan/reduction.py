@@ -25,9 +25,9 @@ _FAN_IN = 4
 
 
 @dataclass(frozen=True, eq=False)
-class Sum:
+class SumTree:
     worker: int | None
-    terms: tuple[Sum | Job, ...]
+    terms: tuple[SumTree | Job, ...]
     #: ``(i, n)`` takes only the i-th of n equal ranges of rows.
     part: tuple[int, int] = (0, 1)
 
@@ -36,14 +36,14 @@ def batched(items: Sequence[T], size: int) -> Iterator[tuple[T, ...]]:
     return (tuple(items[i : i + size]) for i in range(0, len(items), size))
 
 
-def reduction(jobs: Sequence[Job], turn: int, network: Network, stages: int) -> Sum:
+def reduction(jobs: Sequence[Job], turn: int, network: Network, stages: int) -> SumTree:
     """``turn`` picks the worker that gets the total, among those of the jobs."""
-    by_worker: dict[int | None, list[Sum | Job]] = defaultdict(list)
+    by_worker: dict[int | None, list[SumTree | Job]] = defaultdict(list)
     for job in jobs:
         by_worker[job.worker].append(job)
     owner = list(by_worker)[turn % len(by_worker)]
     terms = _folded(by_worker.pop(owner), owner, _FAN_IN if not by_worker else 1)
-    by_node: dict[int | None, list[Sum | Job]] = defaultdict(list)
+    by_node: dict[int | None, list[SumTree | Job]] = defaultdict(list)
     for worker, own in by_worker.items():
         node = None if worker is None or stages == 1 else network.node_of[worker]
         by_node[node] += _folded(own, worker, 1)
@@ -52,22 +52,24 @@ def reduction(jobs: Sequence[Job], turn: int, network: Network, stages: int) -> 
             terms += totals
             continue
         for n, reducer in enumerate(totals):
-            parts = (Sum(t.worker, (t,), (n, len(totals))) for t in totals)
-            terms.append(Sum(reducer.worker, tuple(parts)))
-    return Sum(owner, tuple(_folded(terms, owner, _FAN_IN)))
+            parts = (SumTree(t.worker, (t,), (n, len(totals))) for t in totals)
+            terms.append(SumTree(reducer.worker, tuple(parts)))
+    return SumTree(owner, tuple(_folded(terms, owner, _FAN_IN)))
 
 
-def _folded(terms: list[Sum | Job], worker: int | None, most: int) -> list[Sum | Job]:
+def _folded(
+    terms: list[SumTree | Job], worker: int | None, most: int
+) -> list[SumTree | Job]:
     while len(terms) > most:
         batches = batched(terms, _FAN_IN)
         terms = [
-            Sum(worker, batch) if len(batch) > 1 else batch[0] for batch in batches
+            SumTree(worker, batch) if len(batch) > 1 else batch[0] for batch in batches
         ]
     return terms
 
 
 def count_sums(
-    total: Sum | Job,
+    total: SumTree | Job,
     height: int,
     occupied: Callable[[Job], np.ndarray],
     rows: np.ndarray,

@@ -27,7 +27,7 @@ from dask_distspmm.plan.memory import (
     blocks_in_a_job,
     held_bytes,
 )
-from dask_distspmm.plan.pipeline import Exchange, Step
+from dask_distspmm.plan.pipeline import Pipeline, Step
 from dask_distspmm.plan.placement import in_order
 from dask_distspmm.plan.problem import Index, Job, Problem
 from dask_distspmm.plan.program import Program
@@ -52,7 +52,7 @@ class Batch:
 class Round:
     batches: tuple[Batch, ...]
     #: One for each of the schedule's placements.
-    exchanges: tuple[Exchange, ...]
+    exchanges: tuple[Pipeline, ...]
 
     @cached_property
     def programs(self) -> tuple[tuple[Program, ...], ...]:
@@ -186,7 +186,7 @@ def unrouted(problem: Problem, homes: Mapping[Index, int]) -> Schedule:
     for job, tiles in zip(jobs, demands, strict=True):
         sharing[tiles, job.worker].append(job)
     rounds = tuple(
-        Round((Batch(tuple(group), worker),), (Exchange(((Step(tiles),),)),))
+        Round((Batch(tuple(group), worker),), (Pipeline(((Step(tiles),),)),))
         for (tiles, worker), group in sharing.items()
     )
     return Schedule(rounds, (), (0,) * problem.panels)
@@ -212,7 +212,7 @@ def _tiles(problem: Problem, job: Job) -> tuple[int, ...]:
     return tuple(np.flatnonzero(mask).tolist())
 
 
-def _digest(exchange: Exchange) -> str:
+def _digest(exchange: Pipeline) -> str:
     """Of what is done, whatever the estimates. Shared messages are read once."""
     routes: dict[int, Any] = {}
     steps = []

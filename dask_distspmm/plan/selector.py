@@ -30,7 +30,7 @@ from dask_distspmm.plan.costs import Costs, link_seconds, traffic
 from dask_distspmm.plan.demand import Demand, demand_of
 from dask_distspmm.plan.flow import Flow, Method, flow_of
 from dask_distspmm.plan.hsdma import hsdma
-from dask_distspmm.plan.pipeline import exchange_of, packed_exchange
+from dask_distspmm.plan.pipeline import packed_pipeline, pipeline_of
 from dask_distspmm.plan.placement import place_blocks, place_tiles
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.plan.problem import Index, Problem
@@ -195,12 +195,12 @@ class _Selector:
                 for placement in numbers:
                     flow = flow_of(problem, demand, np.array(placement), method)
                     if self.paced:
-                        exchanges.append(packed_exchange(problem, flow, workers))
+                        exchanges.append(packed_pipeline(problem, flow, workers))
                         continue
                     load = max(load, memory.loads(problem, flow).max())
                     if not self._fits(load):
                         return None
-                    exchanges.append(exchange_of(problem, flow, workers, best.steps))
+                    exchanges.append(pipeline_of(problem, flow, workers, best.steps))
                 round = Round(batches, tuple(exchanges))
                 known[alike] = round, self._sent(round, which, method.narrow)
             round, amounts = known[alike]

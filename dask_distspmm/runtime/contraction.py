@@ -15,7 +15,7 @@ from dask.typing import Key
 
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.kernels.reductions import reduced_dtype
-from dask_distspmm.kernels.rows import Layout
+from dask_distspmm.kernels.rows import TileFormat
 from dask_distspmm.plan.problem import Index
 from dask_distspmm.runtime.operands import Chunks, Operand
 
@@ -115,12 +115,12 @@ class Contraction:
             return self.sparse.chunks
         return _inserted(self.panel_chunks, self.out_axis, self.a_chunks[0])
 
-    def layout(self, panel: int) -> Layout:
+    def layout(self, panel: int) -> TileFormat:
         shape = (
             c[n] for c, n in zip(self.panel_chunks, self.panels[panel], strict=True)
         )
         dtype = computing_dtype(self.dense.dtype)
-        return Layout(self.dense_axis, tuple(shape), dtype, self.on_device)
+        return TileFormat(self.dense_axis, tuple(shape), dtype, self.on_device)
 
     def stored_index(self, index: Index) -> tuple[int, ...]:
         """Which chunk of ``sparse`` a block of A is."""

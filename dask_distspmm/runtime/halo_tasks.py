@@ -1,102 +1,122 @@
-"""The tasks of `routes` for one exchange. A prepared matrix keeps the last of them."""
+"""The tasks that make each worker's `HaloPlan`. A prepared matrix keeps their results."""
 
 from __future__ import annotations
 
+import operator
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
+from dask.typing import Key
 
-from dask_distspmm.comm.calls import Label
+from dask_distspmm.comm.calls import Call, Elsewhere, Far, Label
+from dask_distspmm.comm.pull import Fetcher
+from dask_distspmm.kernels.backends import backend
 from dask_distspmm.plan import halo
-from dask_distspmm.plan.pipeline import Exchange
+from dask_distspmm.plan.halo import NO_HALO, ROWS, HaloPlan
+from dask_distspmm.plan.pipeline import Coupling, Pipeline
+from dask_distspmm.plan.problem import Index, Problem
 from dask_distspmm.plan.program import Program
 from dask_distspmm.runtime.layer import Tasks
-from dask_distspmm.runtime.lazy import steps
-from dask_distspmm.runtime.lazy.inputs import Inputs
 
 
-class Routing:
+class BlockSource(NamedTuple):
+    """How tasks get at A."""
+
+    problem: Problem
+    on_device: bool
+    #: Differs whenever the blocks' values or workers do.
+    token: str
+    #: A list of `Block` objects to nest in a task, and the first column of each.
+    blocks: Callable[[Sequence[Index]], tuple[List, Any]]
+    #: The rows that some blocks use, if `prepare` has kept them.
+    prepared_needs: Callable[[tuple[Index, ...]], TaskRef | None] = lambda blocks: None
+    #: Results are kept for as long as these keys are wanted: any results, and those
+    #: that hold for other values in the same pattern on the workers ``where``.
+    anchor: Key | None = None
+    pattern_anchor: Key | None = None
+    where: Any = None
+
+
+class HaloTasks:
     def __init__(
         self,
         layer: Tasks,
-        inputs: Inputs,
+        source: BlockSource,
         programs: Sequence[Program],
-        exchange: Exchange,
+        pipeline: Pipeline,
+        lists_own_needs: bool = False,
     ) -> None:
-        self.layer, self.inputs, self.exchange = layer, inputs, exchange
+        """With ``lists_own_needs``, a plan has those even if no route asks for them."""
+        self.layer, self.source, self.pipeline = layer, source, pipeline
         self.programs = {program.worker: program for program in programs}
+        self.audiences = {
+            p.worker: tuple(sorted({*p.audiences, *[(p.worker,)] * lists_own_needs}))
+            for p in programs
+        }
         #: Whether workers have to settle anything among themselves.
         self.settles = any(program.settles for program in programs)
-        self.held: dict[int, TaskRef] = {}
+        self.total = int(source.problem.tile_bounds[-1])
+        self.made: dict[int, TaskRef] = {}
 
     @cached_property
     def token(self) -> str:
         """Not the product's: products with other dense operands share these tasks."""
         shares = [
-            (p.worker, p.jobs, p.audiences, p.helpers) for p in self.programs.values()
+            (w, p.jobs, self.audiences[w], p.helpers) for w, p in self.programs.items()
         ]
-        problem, (_, couplings, only_sums) = self.inputs.problem, self.exchange
+        problem, (_, couplings, only_sums) = self.source.problem, self.pipeline
         where = (problem.tile_lengths, problem.network.sizes) if couplings else None
-        blocks = self._pattern or self.inputs.blocks_token
+        blocks = self._pattern or self.source.token
         return tokenize(blocks, repr((shares, couplings, only_sums, where)))
 
     @cached_property
     def _pattern(self) -> str | None:
-        """What stands for A, if routes follow from its prepared needs alone."""
-        inputs = self.inputs
-        if self.exchange.couplings or inputs.pattern_anchor is None:
+        """What stands for A, if the plans follow from its prepared needs alone."""
+        source = self.source
+        if self.pipeline.couplings or source.pattern_anchor is None:
             return None
-        needs = [inputs.prepared_needs(p.blocks) for p in self.programs.values()]
+        needs = [source.prepared_needs(p.blocks) for p in self.programs.values()]
         keys = [each.key for each in needs if each]
-        facts = (keys, inputs.where, inputs.pattern_anchor)
+        facts = (keys, source.where, source.pattern_anchor)
         return repr(facts) if len(keys) == len(needs) else None
 
-    def routes(self, worker: int, inline: bool = False) -> Any:
-        """A worker's `Routes`; ``inline`` if only one task is going to read them."""
+    def plan(self, worker: int, inline: bool = False) -> Any:
+        """A worker's `HaloPlan`; ``inline`` if only one task is going to read it."""
         if self.settles:
-            if not self.held:
+            if not self.made:
                 self._settle()
-            return self.held.get(worker, halo.NO_ROUTES)
-        if not self.programs[worker].audiences:
-            return halo.NO_ROUTES
+            return self.made.get(worker, NO_HALO)
+        if not self.audiences[worker]:
+            return NO_HALO
         return Task(None, halo.direct, worker, self._needs(worker, inline))
 
     def _key(self, step: str, worker: int) -> Any:
         return (f"spmm-{step}-{self.token}", worker)
 
     def _needs(self, worker: int, inline: bool = False) -> Task | TaskRef:
-        inputs, blocks = self.inputs, self.programs[worker].blocks
-        if prepared := inputs.prepared_needs(blocks):
+        source, blocks = self.source, self.programs[worker].blocks
+        if prepared := source.prepared_needs(blocks):
             return prepared
-        call = (
-            steps.needs,
-            *inputs.blocks(blocks),
-            inputs.total,
-            inputs.product.on_device,
-        )
-        if inline and inputs.anchor is None:
+        call = (halo.needs, *source.blocks(blocks), self.total, source.on_device)
+        if inline and source.anchor is None:
             return Task(None, *call)
-        return self.layer.add(
-            self._key("needs", worker), worker, *call, anchor=inputs.anchor
-        )
+        key = self._key("needs", worker)
+        return self.layer.add(key, worker, *call, anchor=source.anchor)
 
     def _settle(self) -> None:
-        inputs, layer, (_, couplings, only_sums) = (
-            self.inputs,
-            self.layer,
-            self.exchange,
-        )
-        bounds, on_device = inputs.problem.tile_bounds, inputs.product.on_device
-        nodes = inputs.problem.network.node_of.tolist()
+        source, layer = self.source, self.layer
+        _, couplings, only_sums = self.pipeline
+        bounds, on_device = source.problem.tile_bounds, source.on_device
+        nodes = source.problem.network.node_of.tolist()
         needing, solving = defaultdict(dict), defaultdict(dict)  # type: ignore[var-annotated]
         sparing, owning = defaultdict(list), defaultdict(list)
-        teams = {
-            w: a for w, p in self.programs.items() for a in p.audiences if len(a) > 1
-        }
+        audiences = dict(self.audiences)
+        teams = {w: a for w, own in audiences.items() for a in own if len(a) > 1}
         for n, coupling in enumerate(couplings):
             solver = coupling.needers[n % len(coupling.needers)]
             solving[solver][n] = coupling
@@ -111,7 +131,7 @@ class Routing:
         made: dict[Label, Any] = {}
         for worker, own in needing.items():
             jobs = (
-                List(j.id, *inputs.blocks(j.blocks)) for j in self.programs[worker].jobs
+                List(j.id, *source.blocks(j.blocks)) for j in self.programs[worker].jobs
             )
             call: tuple[Any, ...] = (halo.cut, List(*jobs), bounds, own, on_device)
             made["cut", worker] = layer.add(self._key("cut", worker), worker, *call)
@@ -124,12 +144,11 @@ class Routing:
             made.__getitem__,
         )
         for worker, own in solving.items():
-            call = (halo.cover, own, bounds, only_sums, cuts[worker])
+            call = (_cover, own, bounds, only_sums, cuts[worker])
             made["cover", worker] = layer.add(
                 self._key("cover", worker), worker, *call, far=True
             )
 
-        audiences = {w: p.audiences for w, p in self.programs.items()}
         read: dict[int, list[Label]] = {}
         for worker in sorted(
             set(audiences).union(*(p.helpers for p in self.programs.values()))
@@ -145,11 +164,62 @@ class Routing:
         )
         for worker in read:
             what = (worker, audiences[worker], sparing[worker], owning[worker])
-            self.held[worker] = layer.add(
+            self.made[worker] = layer.add(
                 self._key("routes", worker),
                 worker,
-                *(halo.collect, *what, inputs.total, on_device, far[worker]),
+                *(_collect, *what, self.total, on_device, far[worker]),
                 far=True,
-                anchor=inputs.pattern_anchor if self._pattern else inputs.anchor,
+                anchor=source.pattern_anchor if self._pattern else source.anchor,
                 bulky=bool(couplings),
             )
+
+
+def _cover(
+    couplings: Mapping[int, Coupling], bounds: np.ndarray, only_sums: bool, far: Far
+) -> dict[tuple[int, int], Any]:
+    """`halo.cover`, by coupling and then owner."""
+    found: dict[tuple[int, int], Any] = {}
+    cuts = [[_part(far["cut", w], n) for w in t.needers] for n, t in couplings.items()]
+    with Fetcher() as fetcher:
+        arrivals = fetcher.fetch(cuts)
+        for (n, coupling), own in zip(couplings.items(), arrivals, strict=True):
+            by_needer = dict(zip(coupling.needers, own, strict=True))
+            shares = halo.cover(by_needer, bounds, coupling, only_sums)
+            found |= {(n, whose): share for whose, share in shares.items()}
+    return found
+
+
+def _collect(
+    worker: int,
+    audiences: Sequence[tuple[int, ...]],
+    sparing: Sequence[tuple[int, int]],
+    owning: Sequence[tuple[int, int]],
+    total: int,
+    on_device: bool,
+    far: Far,
+) -> HaloPlan:
+    """``sparing`` and ``owning`` have the couplings concerned: each number and solver."""
+    team = sorted(set().union(*audiences))
+    asked = [
+        [far.get(("needs", w)) or _part(far["cut", w], ROWS) for w in team],
+        [_part(far["cover", solver], (n, ROWS)) for n, solver in sparing],
+        [_part(far["cover", solver], (n, worker)) for n, solver in owning],
+    ]
+    with Fetcher() as fetcher:
+        used, spared, shares = next(fetcher.fetch([asked]))
+    by_rank = dict(zip(team, used, strict=True))
+    plan = halo.collect(audiences, by_rank, spared, shares, total)
+    if not on_device:
+        return plan
+    kernels = backend(True)
+    held = {
+        needer: {j: p._replace(block=kernels.to_block(p.block)) for j, p in own.items()}
+        for needer, own in plan.held.items()
+    }
+    kernels.synchronize()
+    return plan._replace(held=held)
+
+
+def _part(whole: Any, which: Any) -> Call:
+    at = (whole,) * isinstance(whole, Elsewhere)
+    return Call("", operator.getitem, (whole, which), at)

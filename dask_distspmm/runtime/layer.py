@@ -14,11 +14,11 @@ from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 
 from dask_distspmm.comm.calls import Label
-from dask_distspmm.diagnostics.reports.runs import Note
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.runtime.cluster.pins import Pin, noted, pinned_task
 from dask_distspmm.runtime.cluster.plugins import announce
 from dask_distspmm.runtime.cluster.state import ClusterState
+from dask_distspmm.runtime.records import Note
 
 Reader = TypeVar("Reader")
 #: For each reader and each input, before a directory takes fewer.

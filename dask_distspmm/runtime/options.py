@@ -13,7 +13,7 @@ import numpy as np
 import yaml
 
 from dask_distspmm.plan.selector import Wishes
-from dask_distspmm.runtime.cluster.topology import Setting, parse
+from dask_distspmm.runtime.cluster.topology import TopologyOption, parse
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "placement": ("auto", "keep", "hsdma"),
@@ -35,7 +35,7 @@ def register_defaults() -> None:
 @dataclass(frozen=True)
 class Options:
     wishes: Wishes
-    topology: Setting = None
+    topology: TopologyOption = None
 
     @classmethod
     def resolve(cls, keywords: Mapping[str, Any]) -> Options:

@@ -367,7 +367,7 @@ def test_only_a_peer_that_is_still_in_the_cluster_is_given_longer(client):
 
 def test_a_collection_follows_the_last_of_several_requests_if_one_failed():
     async def story():
-        plugin, events = pull.Exchange(), []
+        plugin, events = pull.PullServer(), []
         plugin.collect_soon = lambda: events.append("collection")
         failing, late = asyncio.Future(), asyncio.Future()
         failing.set_exception(pull.Lost("a peer has left"))
@@ -387,7 +387,7 @@ def test_a_failure_just_before_a_collection_gets_another(
     monkeypatch, failures, expected
 ):
     timers, collections = [], []
-    plugin = pull.Exchange()
+    plugin = pull.PullServer()
     plugin.collecting = plugin.collects_again = False
     plugin.loop = SimpleNamespace(
         is_closed=lambda: False,

@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 import dask_distspmm as dsp
 from dask_distspmm.comm.calls import row_bytes
 from dask_distspmm.diagnostics.reports import plugin
-from dask_distspmm.diagnostics.reports.report import IDLE
 from dask_distspmm.diagnostics.reports.times import split
 from dask_distspmm.kernels import compile_time
 from dask_distspmm.runtime.lazy import steps
+from dask_distspmm.runtime.records import IDLE
 from tests.diagnostics.helpers import NAMES
 from tests.helpers import dense, laplacian
 from tests.waiting import until

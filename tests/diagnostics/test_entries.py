@@ -14,7 +14,8 @@ from distributed import wait
 
 import dask_distspmm as dsp
 from dask_distspmm.diagnostics.reports import chains
-from dask_distspmm.diagnostics.reports.runs import Note, Run
+from dask_distspmm.diagnostics.reports.runs import Run
+from dask_distspmm.runtime.records import Note
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 from tests.diagnostics.helpers import GATE, M, X, failing, fetch, gated_chain, operands
 from tests.helpers import assert_close

@@ -9,7 +9,8 @@ import scipy.sparse as sp
 from distributed import wait
 
 import dask_distspmm as dsp
-from dask_distspmm.diagnostics.reports.runs import Note, Run
+from dask_distspmm.diagnostics.reports.runs import Run
+from dask_distspmm.runtime.records import Note
 from tests.diagnostics.browser import CHROMIUM, browser
 from tests.diagnostics.helpers import (
     EVERY_STEP,

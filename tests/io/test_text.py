@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import dask_distspmm as dsp
 from dask_distspmm.io import entries as sorting
 from dask_distspmm.io.location import Location
-from dask_distspmm.io.records import Field, Layout
+from dask_distspmm.io.records import Field, RecordFormat
 from dask_distspmm.io.text import Text
 from tests.helpers import assert_product, dense, matrix
 from tests.io.helpers import assert_same, gathered, saved
@@ -109,7 +109,10 @@ def parsed(layout, lot, tmp_path):
 
 @pytest.mark.parametrize("remark", ["", "% line by line\n"])
 def test_numbers_are_rounded_as_python_does(tmp_path, remark):
-    layout, rng = Layout(None, ".", 1, (Field(0, "value"),)), np.random.default_rng(0)
+    layout, rng = (
+        RecordFormat(None, ".", 1, (Field(0, "value"),)),
+        np.random.default_rng(0),
+    )
     values = rng.standard_normal(3000) * 10.0 ** rng.integers(-320, 300, 3000)
     lines = [
         f.format(x) for f in ("{!r}", "{:.18e}", "{:.5e}") for x in values.tolist()
@@ -129,7 +132,7 @@ def test_the_quick_way_accepts_no_line_that_is_otherwise_read_differently(
     fields = (Field(1, "id", 0, 99), Field(2, "weight"))
     if label is not None:
         fields = (Field(0, "id", label=""), Field(1, "id", label=""), fields[1])
-    layout = Layout(delimiter, "," if delimiter == ";" else ".", 3, fields, True)
+    layout = RecordFormat(delimiter, "," if delimiter == ";" else ".", 3, fields, True)
     parts = [*'0123456789.,;eD+- \t\r"#%/x\xa0', "", "", "e1", "000"]
     for _ in range(400):
         line = list((delimiter or " ").join(["ab", "12", f"3{layout.decimal}5"]))

@@ -13,7 +13,7 @@ from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block, to_block
 from dask_distspmm.kernels.cpu import filters, long_rows, spmm, tuning
 from dask_distspmm.kernels.processor import Caches
-from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.rows import Rows, TileFormat
 from tests.helpers import assert_close, dense, matrix
 from tests.kernels.test_repeated import with_lengths
 
@@ -22,7 +22,7 @@ def tiled(X, parts=1, keep=slice(None)):
     bounds = np.linspace(0, len(X), parts + 1).astype(int).tolist()
     spans = list(itertools.pairwise(bounds))[keep]
     tiles = [X[start:stop].copy() for start, stop in spans]
-    return Rows(tiles, spans, len(X), Layout(0, X.shape[1:], X.dtype))
+    return Rows(tiles, spans, len(X), TileFormat(0, X.shape[1:], X.dtype))
 
 
 def multiply(M, rows, team=None):
@@ -223,7 +223,7 @@ def test_columns_beyond_32_bits():
     tiles = [np.arange(6.0).reshape(3, 2), 10 * np.arange(6.0).reshape(3, 2)]
     spans = [(0, 3), (first, first + 3)]
     rows, out = (
-        Rows(tiles, spans, first + 3, Layout(0, (2,), np.dtype("f8"))),
+        Rows(tiles, spans, first + 3, TileFormat(0, (2,), np.dtype("f8"))),
         np.empty((1, 2)),
     )
     cpu.multiply(block, 0, rows, out, accumulate=False)

@@ -9,7 +9,7 @@ import scipy.sparse as sp
 
 from dask_distspmm.kernels import backends, cpu
 from dask_distspmm.kernels.blocks import to_block
-from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.rows import Rows, TileFormat
 from tests.helpers import (
     assert_close,
     dense,
@@ -42,7 +42,7 @@ def in_steps(X, count):
     spans = list(
         itertools.pairwise(np.linspace(0, len(X), 2 * count, dtype=int).tolist())
     )
-    layout = Layout(0, X.shape[1:], X.dtype, on_device())
+    layout = TileFormat(0, X.shape[1:], X.dtype, on_device())
     for own in (spans[n::count] for n in range(count)):
         yield Rows([put(X[slice(*span)].copy()) for span in own], own, len(X), layout)
 

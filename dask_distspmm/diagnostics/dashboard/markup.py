@@ -14,9 +14,10 @@ import numpy as np
 from dask.utils import format_time
 
 from dask_distspmm.diagnostics.reports.chains import Chain, runs_of
-from dask_distspmm.diagnostics.reports.report import Hop, Report
+from dask_distspmm.diagnostics.reports.report import Report
 from dask_distspmm.diagnostics.reports.runs import Loop, Run
 from dask_distspmm.plan.plan import shapes_of
+from dask_distspmm.runtime.records import Hop
 
 #: In the order in which they are drawn, with colours that the colour-blind can tell apart.
 COLORS = {

@@ -6,8 +6,9 @@ import math
 from typing import TYPE_CHECKING, Any, cast
 
 from dask_distspmm.diagnostics.reports.plugin import ReportsPlugin
-from dask_distspmm.diagnostics.reports.report import Hop, Report
+from dask_distspmm.diagnostics.reports.report import Report
 from dask_distspmm.plan.plan import Plan
+from dask_distspmm.runtime.records import Hop
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler

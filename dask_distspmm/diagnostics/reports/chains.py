@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.diagnostics.reports.diagnosis import Clues
-from dask_distspmm.diagnostics.reports.report import IDLE, WAITING, Hop, Report, Span
+from dask_distspmm.diagnostics.reports.report import Report, Span
 from dask_distspmm.diagnostics.reports.runs import (
     MOST_SPANS,
     Entry,
@@ -22,6 +22,7 @@ from dask_distspmm.diagnostics.reports.runs import (
 )
 from dask_distspmm.diagnostics.reports.times import filled
 from dask_distspmm.plan.plan import USAGE, Figures, Plan
+from dask_distspmm.runtime.records import IDLE, WAITING, Hop
 
 MOST_REPORTS = 50
 #: A chain that grows graph by graph ends at so many hops, and the next one begins.

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from dask.utils import format_bytes, format_time
 
-from dask_distspmm.diagnostics.reports.report import (
+from dask_distspmm.diagnostics.reports.report import Report, Times
+from dask_distspmm.runtime.records import (
     COMPILING,
     EXCHANGING,
     IDLE,
@@ -20,8 +21,6 @@ from dask_distspmm.diagnostics.reports.report import (
     OTHER,
     PREPARING,
     WAITING,
-    Report,
-    Times,
 )
 
 #: Seconds for each hop that may be no more than latency.

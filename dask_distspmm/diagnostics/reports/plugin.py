@@ -15,11 +15,12 @@ from distributed import SchedulerPlugin
 
 from dask_distspmm.diagnostics.reports.chains import History
 from dask_distspmm.diagnostics.reports.diagnosis import LATENCY
-from dask_distspmm.diagnostics.reports.runs import Loop, Note, Run
+from dask_distspmm.diagnostics.reports.runs import Loop, Run
 from dask_distspmm.diagnostics.reports.workers import COMPILED, TRANSFERRED
 from dask_distspmm.plan.plan import USAGE, Plan
 from dask_distspmm.runtime.cluster.names import ON_ROUTE, RANK, RECORDS, SAMPLE
 from dask_distspmm.runtime.cluster.pins import call_of
+from dask_distspmm.runtime.records import Note
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, TaskState

@@ -6,6 +6,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 from dask_distspmm.plan.plan import Figures, Plan
+from dask_distspmm.runtime.records import Hop
 
 
 class Span(NamedTuple):
@@ -28,21 +29,6 @@ class Times(NamedTuple):
     waiting: float
     other: float
     idle: float
-
-
-COMPILING, MULTIPLYING, PREPARING, EXCHANGING, WAITING, OTHER, IDLE = range(7)
-
-
-class Hop(NamedTuple):
-    """A product of a chain, or the products ``first`` to ``last`` of a loop."""
-
-    #: Counted from 1.
-    first: int
-    last: int
-    #: As a report's, or ``"waiting"`` or ``"not run"`` if it hasn't begun.
-    state: str
-    seconds: float
-    residual: float | None = None
 
 
 @dataclass(frozen=True, repr=False)

@@ -9,50 +9,21 @@ import time
 from array import array
 from collections import Counter, defaultdict, deque
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from dask.typing import Key
 from distributed.comm import get_address_host
 
 from dask_distspmm.diagnostics.reports.diagnosis import Clues, diagnose
-from dask_distspmm.diagnostics.reports.report import (
-    IDLE,
-    WAITING,
-    Hop,
-    Report,
-    Span,
-    Times,
-)
+from dask_distspmm.diagnostics.reports.report import Report, Span, Times
 from dask_distspmm.diagnostics.reports.times import MESSAGES, filled, kind_of, split
 from dask_distspmm.plan.network import Network
 from dask_distspmm.plan.plan import USAGE, Figures, Plan
+from dask_distspmm.runtime.records import IDLE, WAITING, Hop, Note, Sample
 
 MOST_SPANS = 4000
 _numbers = itertools.count(1)
-
-
-class Note(NamedTuple):
-    """What the client tells the scheduler of a product or a loop."""
-
-    workers: Sequence[str]
-    plan: Plan
-    #: Of a loop: its name, and whether it serves a caller until it is closed.
-    title: str = ""
-    serves: bool = False
-
-
-class Sample(NamedTuple):
-    """What a rank has done so far. Only the first rank has ``hops`` and ``text``."""
-
-    address: str
-    #: By kind, without the idle ones.
-    seconds: Sequence[float]
-    #: Sender, receiver and bytes.
-    traffic: Sequence[tuple[str, str, int]]
-    memory: int
-    hops: Sequence[Hop]
-    text: str
 
 
 class Entry:

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from dask_distspmm.diagnostics.reports.report import (
+from dask_distspmm.runtime.records import (
     COMPILING,
     EXCHANGING,
     IDLE,

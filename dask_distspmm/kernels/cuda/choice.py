@@ -17,7 +17,7 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda import library, own
 from dask_distspmm.kernels.cuda.arrays import to_block, to_device
 from dask_distspmm.kernels.cuda.packing import pack, rows_needed_by
-from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.rows import Rows, TileFormat
 
 Kernel = Callable[[Block, int, Rows, Any, bool], Any]
 
@@ -94,7 +94,7 @@ def trials(dtype: np.dtype[Any]) -> Iterator[tuple[Block, Any, list[Rows]]]:
     wanted = rows_needed_by([(block, 0)], total)
     for width in (3, 136, 128):
         dense = to_device(numbers(total, width))
-        layout = Layout(0, (width,), dtype, True)
+        layout = TileFormat(0, (width,), dtype, True)
         local = Rows([dense[:100]], [(0, 100)], total, layout)
         remote = Rows([dense[100:]], [(100, total)], total, layout)
         packed = Rows([pack(remote, wanted)], remote.spans, total, layout, wanted)

@@ -22,7 +22,7 @@ from dask_distspmm.kernels.cuda.arrays import check_arithmetic, to_block, to_dev
 from dask_distspmm.kernels.cuda.choice import chosen_kernel, is_sound, trials
 from dask_distspmm.kernels.cuda.launch import kernel, launch
 from dask_distspmm.kernels.cuda.tiles import tiles_in
-from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.rows import Rows, TileFormat
 
 
 def extremes(
@@ -97,7 +97,7 @@ def _gradients(block: Block, X: Any, result: Any, gradient: Any) -> list[Any]:
 
 def _hosted(x: Any) -> Any:
     if isinstance(x, Rows):
-        layout = Layout(0, x.layout.panel, x.layout.dtype)
+        layout = TileFormat(0, x.layout.panel, x.layout.dtype)
         return Rows([*map(_hosted, x.views)], x.spans, x.total, layout, x.wanted)
     return x.to_host() if isinstance(x, Block) else x.get() if is_on_device(x) else x
 

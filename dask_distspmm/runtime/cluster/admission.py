@@ -54,7 +54,7 @@ def installer() -> WorkerPlugin:
                 await plugins.equip_worker(worker)
             except Exception as error:
                 failure = repr(error)
-                # Dask may still leave the only copy of a tile here: see `Exchange`.
+                # Dask may still leave the only copy of a tile here: see `PullServer`.
                 worker.handlers["distspmm_call"] = lambda **_: {"lacking": True}
             await worker.scheduler.distspmm_admit(
                 worker=worker.address, failure=failure

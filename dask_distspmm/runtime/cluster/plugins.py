@@ -13,9 +13,8 @@ from typing import TYPE_CHECKING, Any
 from dask.typing import Key
 from distributed import Client, SchedulerPlugin, Status, Worker
 
-from dask_distspmm.comm.pull import Exchange
+from dask_distspmm.comm.pull import PullServer
 from dask_distspmm.diagnostics.reports.plugin import ReportsPlugin
-from dask_distspmm.diagnostics.reports.runs import Note
 from dask_distspmm.diagnostics.reports.workers import WatchingPlugin
 from dask_distspmm.runtime.cluster.admission import AdmissionPlugin, installer
 from dask_distspmm.runtime.cluster.directories import DirectoriesPlugin
@@ -23,6 +22,7 @@ from dask_distspmm.runtime.cluster.lineage import DetachingPlugin, LineagePlugin
 from dask_distspmm.runtime.cluster.pins import PinningPlugin
 from dask_distspmm.runtime.cluster.route_cache import KeepingPlugin
 from dask_distspmm.runtime.out_of_core.cache import Cache
+from dask_distspmm.runtime.records import Note
 from dask_distspmm.runtime.spmd.mailboxes import Mailboxes
 from dask_distspmm.runtime.spmd.rendezvous import RendezvousPlugin
 
@@ -101,7 +101,7 @@ PLUGINS: list[Any] = [
     RendezvousPlugin,
 ]
 #: The workers get theirs with the first product, since that has them import us.
-_OF_WORKERS = (WatchingPlugin, Exchange, Cache, Mailboxes, DetachingPlugin)
+_OF_WORKERS = (WatchingPlugin, PullServer, Cache, Mailboxes, DetachingPlugin)
 
 
 async def equip(scheduler: Scheduler) -> None:

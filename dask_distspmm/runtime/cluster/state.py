@@ -17,8 +17,8 @@ from distributed.system import MEMORY_LIMIT
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.runtime.cluster.pins import Pin
 from dask_distspmm.runtime.cluster.topology import (
-    Setting,
     Topology,
+    TopologyOption,
     configured,
     look_at,
 )
@@ -95,7 +95,7 @@ def current_client(futures: Sequence[Future[Any]] = ()) -> Client | None:
 
 def cluster_state(
     futures: Sequence[Future[Any]] = (),
-    topology: Setting = None,
+    topology: TopologyOption = None,
     on_device: bool = False,
 ) -> ClusterState:
     """A moment-old answer will do, as pins to a worker that has just left are moved."""
@@ -115,7 +115,7 @@ def cluster_state(
 def state_of(
     client: Client,
     keys: Sequence[Key] = (),
-    topology: Setting = None,
+    topology: TopologyOption = None,
     on_device: bool = False,
 ) -> ClusterState:
     """One round trip to the scheduler, and a few more the first time."""

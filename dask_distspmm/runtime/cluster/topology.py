@@ -145,10 +145,10 @@ class Worker(NamedTuple):
 
 
 #: A topology, or for each node the addresses, names or hosts of its workers.
-Setting = Topology | tuple[tuple[str, ...], ...] | None
+TopologyOption = Topology | tuple[tuple[str, ...], ...] | None
 
 
-def parse(value: Any) -> Setting:
+def parse(value: Any) -> TopologyOption:
     """The ``topology`` option, checked."""
     if value is None or isinstance(value, Topology):
         return value
@@ -170,14 +170,14 @@ def parse(value: Any) -> Setting:
     )
 
 
-def configured() -> Setting:
+def configured() -> TopologyOption:
     return parse(dask.config.get("distspmm.topology", None))
 
 
 def look_at(
     client: Client,
     keys: Sequence[Key] = (),
-    setting: Setting = None,
+    setting: TopologyOption = None,
     on_device: bool | None = False,
 ) -> tuple[Topology, list[Worker], Any]:
     """A cluster's topology, its running workers node by node, and all that it answered.
@@ -206,7 +206,7 @@ def look_at(
     return network, [workers[address] for node in nodes for address in node], answer
 
 
-def group(workers: Sequence[Worker], setting: Setting) -> list[list[str]]:
+def group(workers: Sequence[Worker], setting: TopologyOption) -> list[list[str]]:
     """Addresses by node. Workers may have come or gone since ``setting`` was written."""
     nodes: dict[Any, list[str]] = defaultdict(list)
     ordered = sorted(workers, key=lambda worker: (worker.host, worker.address))
@@ -226,7 +226,7 @@ def group(workers: Sequence[Worker], setting: Setting) -> list[list[str]]:
 
 def described(
     sizes: Sequence[int],
-    setting: Setting,
+    setting: TopologyOption,
     known: Mapping[str, Any],
     on_device: bool | None,
 ) -> Topology:

@@ -14,7 +14,7 @@ from dask.task_spec import List, Task, TaskRef
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.plan.accounts import summing_traffic
-from dask_distspmm.plan.halo import Routes
+from dask_distspmm.plan.halo import HaloPlan
 from dask_distspmm.plan.pipeline import Return, Route
 from dask_distspmm.plan.problem import Index
 from dask_distspmm.plan.program import Program, ReturnedRows, bytes_sent, rows_sent
@@ -41,8 +41,8 @@ def count(builder: Builder) -> np.ndarray:
     problem, schedule, layer = builder.problem, builder.schedule, builder.layer
     questions: dict[Any, TaskRef] = {}
     for routing in itertools.chain(*builder.routings):
-        for worker in {*routing.programs, *routing.held}:
-            call = (_counted, routing.routes(worker), routing.programs.get(worker))
+        for worker in {*routing.programs, *routing.made}:
+            call = (_counted, routing.plan(worker), routing.programs.get(worker))
             questions[routing, worker] = layer.add(layer.key("count"), worker, *call)
     for jobs in schedule.block_rows.values():
         for job in jobs if len({job.worker for job in jobs}) > 1 else ():
@@ -59,14 +59,14 @@ def count(builder: Builder) -> np.ndarray:
     )
     for routings in builder.routings:
         for n, routing in enumerate(routings):
-            own = {w: answers[routing, w] for w in {*routing.programs, *routing.held}}
+            own = {w: answers[routing, w] for w in {*routing.programs, *routing.made}}
             rows = _rows_sent(list(routing.programs.values()), own, len(sent))
             amounts = bytes_sent(problem, *rows, schedule.narrow)
             sent = sent + amounts * schedule.placement_of.count(n)
     return sent
 
 
-def _counted(routes: Routes, program: Program | None) -> tuple[Any, Any]:
+def _counted(routes: HaloPlan, program: Program | None) -> tuple[Any, Any]:
     """The rows of a worker's packed routes, and those that it makes for others' jobs."""
     packed = {
         route.number: sum(needs.rank(b) - needs.rank(a) for a, b in route.spans or ())

@@ -23,15 +23,15 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.memory import LEAST_SHARED_BYTES, sharing
 from dask_distspmm.kernels.partials import Partial
 from dask_distspmm.kernels.rows import Rows
-from dask_distspmm.plan.halo import NO_ROUTES, Routes
+from dask_distspmm.plan.halo import NO_HALO, HaloPlan, JobId
 from dask_distspmm.plan.pipeline import Step
 from dask_distspmm.plan.program import Program, paced
-from dask_distspmm.plan.reduction import Sum
+from dask_distspmm.plan.reduction import SumTree
 from dask_distspmm.runtime.lazy import steps
-from dask_distspmm.runtime.lazy.messages import Messages, Setting, rows_of
+from dask_distspmm.runtime.lazy.messages import Messages, PanelSpec, rows_of
 
 
-class Results(dict[steps.JobId, Any]):
+class Results(dict[JobId, Any]):
     """Of a worker's jobs. Finished chunks count against its memory under their own keys."""
 
     def partial_bytes(self) -> int:
@@ -43,7 +43,7 @@ class Order:
     """All of a worker's task that is the same for every product of one plan."""
 
     program: Program
-    setting: Setting
+    setting: PanelSpec
     #: For each job, the first column of each of its blocks.
     offsets: tuple[Sequence[int], ...]
     #: For each job, whether it makes a chunk of C rather than partial rows.
@@ -66,7 +66,7 @@ def _order(pickled: bytes) -> Order:
     return order
 
 
-def run(name: str, order: Order, routes: Routes, *inputs: Any) -> Results:
+def run(name: str, order: Order, routes: HaloPlan, *inputs: Any) -> Results:
     """``inputs`` are each job's blocks, then the worker's own tiles, and then `Far`.
 
     Dask would take longer over nested lists than a small product takes.
@@ -81,7 +81,7 @@ def run(name: str, order: Order, routes: Routes, *inputs: Any) -> Results:
 def multiply(
     name: str,
     order: Order,
-    routes: Routes,
+    routes: HaloPlan,
     blocks: Sequence[Sequence[Block]],
     own: Mapping[int, Any],
     far: Far,
@@ -118,7 +118,7 @@ def multiply(
     return Results(zip((job.id for job in program.jobs), sums, strict=True))
 
 
-def _steps(order: Order, routes: Routes, far: Far) -> Iterable[Step]:
+def _steps(order: Order, routes: HaloPlan, far: Far) -> Iterable[Step]:
     """The program's, or where memory is short as many as its rows turn out to take."""
     program, setting = order.program, order.setting
     if not setting.step_rows or not program.audiences:
@@ -139,10 +139,10 @@ def run_one(key: Key, *arguments: Any) -> Any:
     return chunk
 
 
-def add_up(name: str, total: Sum, setting: Setting, far: Far) -> Any:
+def add_up(name: str, total: SumTree, setting: PanelSpec, far: Far) -> Any:
     """A chunk of C from the partial rows of several jobs, added where they lie first."""
     assert total.worker is not None
-    messages = Messages(name, setting, total.worker, NO_ROUTES, far)
+    messages = Messages(name, setting, total.worker, NO_HALO, far)
     with Fetcher(setting.nodes[total.worker]) as fetcher:
         terms = next(fetcher.fetch([messages.terms(total)]))
         with fetcher.timed("sum"):

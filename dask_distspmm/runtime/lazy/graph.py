@@ -32,16 +32,16 @@ from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.plan.memory import room_around
 from dask_distspmm.plan.problem import Job, Problem
 from dask_distspmm.plan.program import Program
-from dask_distspmm.plan.reduction import Sum, reduction
+from dask_distspmm.plan.reduction import SumTree, reduction
 from dask_distspmm.runtime.cluster.names import MULTIPLIED, SUMMED
 from dask_distspmm.runtime.cluster.state import ClusterState
 from dask_distspmm.runtime.contraction import Contraction
 from dask_distspmm.runtime.decision import assess, decide
-from dask_distspmm.runtime.halo_tasks import Routing
+from dask_distspmm.runtime.halo_tasks import HaloTasks
 from dask_distspmm.runtime.layer import Tasks
 from dask_distspmm.runtime.lazy import engine, steps
 from dask_distspmm.runtime.lazy.inputs import Inputs
-from dask_distspmm.runtime.lazy.messages import Setting
+from dask_distspmm.runtime.lazy.messages import PanelSpec
 from dask_distspmm.runtime.options import Options
 from dask_distspmm.runtime.out_of_core import regroup, stream
 
@@ -76,7 +76,7 @@ class Builder:
         self.name = f"{SUMMED if self.summed else MULTIPLIED}-{layer.token}"
         self.routings = [
             [
-                Routing(layer, self.inputs, programs, exchange)
+                HaloTasks(layer, self.inputs.source, programs, exchange)
                 for programs, exchange in zip(
                     round.programs, round.exchanges, strict=True
                 )
@@ -130,7 +130,7 @@ class Builder:
             arguments = (
                 name,
                 order,
-                routing.routes(worker, inline=self.problem.panels == 1),
+                routing.plan(worker, inline=self.problem.panels == 1),
                 *map(inputs.block, program.blocks),
                 *(inputs.tile(panel, tile) for tile in program.own_tiles),
                 far[worker],
@@ -165,10 +165,10 @@ class Builder:
             terms = (f"{name}-{block_row}", total, setting, far[block_row])
             layer.add(key, total.worker, engine.add_up, *terms, far=True, urgent=True)
 
-    def _far_input(self, panel: int, routing: Routing, label: Label) -> Any:
+    def _far_input(self, panel: int, routing: HaloTasks, label: Label) -> Any:
         if label[0] == "tile":
             return self.inputs.tile(panel, label[1])
-        return routing.routes(label[1])
+        return routing.plan(label[1])
 
     def _stream(self, panel: int) -> dict[Job, TaskRef]:
         layer, inputs, schedule = self.layer, self.inputs, self.schedule
@@ -194,7 +194,7 @@ class Builder:
                     f"{layer.token}-{panel}-{n}",
                     self._order(program, setting, False),
                     schedule.budget,
-                    routing.routes(worker) if routing.settles else None,
+                    routing.plan(worker) if routing.settles else None,
                     tiles,
                     *map(inputs.waiting, program.blocks),
                     far[worker],
@@ -224,12 +224,12 @@ class Builder:
             return self.product.out_key(self.name, panel, job.block_row)
         return self.layer.key("multiply")
 
-    def _order(self, program: Program, setting: Setting, lends: bool) -> engine.Order:
+    def _order(self, program: Program, setting: PanelSpec, lends: bool) -> engine.Order:
         offsets = tuple(self.inputs.offsets(job.blocks) for job in program.jobs)
         finals = tuple(map(self._is_alone, program.jobs))
         return engine.Order(program, setting, offsets, finals, lends)
 
-    def _orders(self, which: int, setting: Setting) -> list[engine.Order]:
+    def _orders(self, which: int, setting: PanelSpec) -> list[engine.Order]:
         """Kept with the decision, so that an iteration pickles them once."""
         orders, programs = self.decision.orders, self.schedule.rounds[0].programs[which]
         if (found := orders.get((which, setting))) is None:
@@ -267,7 +267,7 @@ class Builder:
                 results[job] = self.layer.add(key, job.worker, *call)
         return results
 
-    def _totals(self, panel: int) -> dict[int, Sum]:
+    def _totals(self, panel: int) -> dict[int, SumTree]:
         """How to add up each block row that has several jobs."""
         network, stages = self.problem.network, self.schedule.stages
         return {
@@ -280,19 +280,19 @@ class Builder:
         """By a tree of tasks, so that a stream's partial results don't pile up."""
         layer, setting = self.layer, self.inputs.setting(panel)
 
-        def added(total: Sum, output: steps.Output, key: Key) -> TaskRef:
+        def added(total: SumTree, output: steps.Output, key: Key) -> TaskRef:
             terms = List(*(sent(term, total.worker) for term in total.terms))
             call = (steps.add, terms, output, total.part)
             return layer.add(key, total.worker, *call, urgent=True)
 
-        def sent(term: Sum | Job, receiver: int | None) -> TaskRef:
+        def sent(term: SumTree | Job, receiver: int | None) -> TaskRef:
             if not setting.narrows(term.worker, receiver):
                 return made(term)
             call = (steps.for_the_wire, made(term), setting.partial)
             return layer.add(layer.key("add"), term.worker, *call, urgent=True)
 
         @cache
-        def made(term: Sum | Job) -> TaskRef:
+        def made(term: SumTree | Job) -> TaskRef:
             if isinstance(term, Job):
                 return results[term]
             return added(term, setting.partial, layer.key("add"))

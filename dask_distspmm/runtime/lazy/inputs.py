@@ -22,15 +22,16 @@ from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype, is_sparse
-from dask_distspmm.kernels.rows import Layout
+from dask_distspmm.kernels.rows import TileFormat
 from dask_distspmm.kernels.rowsets import is_thin
 from dask_distspmm.plan.memory import LAZY_BLOCKS
 from dask_distspmm.plan.problem import Index, Problem
 from dask_distspmm.plan.schedule import Schedule
 from dask_distspmm.runtime.contraction import Contraction
+from dask_distspmm.runtime.halo_tasks import BlockSource
 from dask_distspmm.runtime.layer import ProductLayer, Tasks
 from dask_distspmm.runtime.lazy import steps
-from dask_distspmm.runtime.lazy.messages import Setting
+from dask_distspmm.runtime.lazy.messages import PanelSpec
 from dask_distspmm.runtime.lazy.sddmm import Sampled
 from dask_distspmm.runtime.out_of_core import stream
 from dask_distspmm.runtime.out_of_core.regroup import Regrouping
@@ -121,13 +122,20 @@ class Inputs:
         self._readers: Counter[tuple[Any, ...]] = Counter()
         self._gathered: dict[tuple[Any, ...], TaskRef] = {}
 
-    def setting(self, panel: int) -> Setting:
+    @property
+    def source(self) -> BlockSource:
+        return BlockSource(
+            *(self.problem, self.product.on_device, self.blocks_token, self.blocks),
+            *(self.prepared_needs, self.anchor, self.pattern_anchor, self.where),
+        )
+
+    def setting(self, panel: int) -> PanelSpec:
         product, problem, layout = (
             self.product,
             self.problem,
             self.product.layout(panel),
         )
-        return Setting(
+        return PanelSpec(
             layout.after_conversion() if self.convert_tiles else layout,
             self._bounds,
             steps.Output(
@@ -150,7 +158,7 @@ class Inputs:
         """Whether a tile in another layout is worth copying whole."""
         return not is_thin(self.total, sum(map(self.problem.nnz, self.problem.blocks)))
 
-    def _step_rows(self, layout: Layout) -> int:
+    def _step_rows(self, layout: TileFormat) -> int:
         if not (self.budget and self.budget.paced):
             return 0
         row_bytes = math.prod(layout.panel) * layout.dtype.itemsize
@@ -225,7 +233,7 @@ class Inputs:
             return block
         rows = TaskRef((product.left.name, index[0], 0))
         panel = product.left.chunks[1]
-        layout = Layout(0, panel, computing_dtype(product.dtype), product.on_device)
+        layout = TileFormat(0, panel, computing_dtype(product.dtype), product.on_device)
         return Task(None, Sampled.beside, block, rows, layout, product.as_matrix)
 
     def _plain_block(self, index: Index) -> Task | TaskRef:

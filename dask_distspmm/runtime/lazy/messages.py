@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.comm.calls import Call, Elsewhere, Far, itself
-from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.rows import Rows, TileFormat
 from dask_distspmm.kernels.rowsets import RowSet, Span
-from dask_distspmm.plan.halo import Routes
+from dask_distspmm.plan.halo import HaloPlan
 from dask_distspmm.plan.pipeline import Return, Route
 from dask_distspmm.plan.problem import Job
-from dask_distspmm.plan.reduction import Sum
+from dask_distspmm.plan.reduction import SumTree
 from dask_distspmm.runtime.lazy import steps
 from dask_distspmm.runtime.lazy.steps import Output, Picks
 
@@ -32,11 +32,11 @@ _MOST_REMEMBERED = 8192
 
 
 @dataclass(frozen=True)
-class Setting:
+class PanelSpec:
     """What all of a panel's programs have in common."""
 
     #: Of the tiles, and the first row of each, followed by the number of rows.
-    layout: Layout
+    layout: TileFormat
     bounds: tuple[int, ...]
     #: Of the result's chunks.
     output: Output
@@ -71,7 +71,7 @@ class Messages:
     """One worker's. ``name`` is that of the product's round and panel."""
 
     def __init__(
-        self, name: str, setting: Setting, worker: int, routes: Routes, far: Far
+        self, name: str, setting: PanelSpec, worker: int, routes: HaloPlan, far: Far
     ) -> None:
         self.setting = setting
         self.name, self.worker, self.own, self.far = name, worker, routes, far
@@ -150,7 +150,7 @@ class Messages:
         call = (steps.collect, terms, setting.partial, narrow)
         return self.call("reduce", back.collector, *call)
 
-    def terms(self, total: Sum) -> list[Any]:
+    def terms(self, total: SumTree) -> list[Any]:
         """Of a block row that has several jobs, as they reach the worker that adds them."""
         terms, partial = [], self.setting.partial
         for term in total.terms:
@@ -160,7 +160,7 @@ class Messages:
             terms.append(made)
         return terms
 
-    def added(self, total: Sum) -> Call:
+    def added(self, total: SumTree) -> Call:
         terms = self.terms(total)
         if (readers := total.part[1]) > 1:  # each of a node asks for a part of one sum
             name = (self.name, total.terms[0].worker)
@@ -176,7 +176,7 @@ def _partial(
     tiles: Sequence[Any],
     spans: Sequence[Span],
     total: int,
-    layout: Layout,
+    layout: TileFormat,
     output: Output,
     narrow: bool,
 ) -> steps.Partials:

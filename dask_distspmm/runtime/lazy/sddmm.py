@@ -11,7 +11,7 @@ from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block, chunk_of
 from dask_distspmm.kernels.memory import sharing
-from dask_distspmm.kernels.rows import Layout
+from dask_distspmm.kernels.rows import TileFormat
 from dask_distspmm.runtime.resources import spare_bytes
 
 
@@ -25,7 +25,7 @@ class Sampled(Block):
 
     @classmethod
     def beside(
-        cls, block: Block, tile: Any, layout: Layout, as_matrix: bool
+        cls, block: Block, tile: Any, layout: TileFormat, as_matrix: bool
     ) -> Sampled:
         convert = backend(True).to_device if block.on_device else np.ascontiguousarray
         left = convert(layout.view(tile, block.shape[0]), layout.dtype)

@@ -25,14 +25,13 @@ from dask_distspmm.kernels.partials import (
     merged,
 )
 from dask_distspmm.kernels.reductions import combining
-from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.rows import Rows, TileFormat
 from dask_distspmm.kernels.rowsets import RowSet, Span, is_thin
+from dask_distspmm.plan.halo import JobId
 from dask_distspmm.runtime.lazy.sddmm import Sampled
 from dask_distspmm.runtime.out_of_core.cache import Kept, is_on_disk, opened
 from dask_distspmm.runtime.resources import current_team, spare_bytes
 
-#: A job's block row and first block along it.
-JobId = tuple[int, int]
 #: Partial rows for some of a worker's jobs.
 Partials = dict[JobId, Partial]
 _MAPPED_BYTES = 16 << 20
@@ -102,7 +101,7 @@ def check(
     return ready(algebra.canonical(block) if adds_duplicates else block, on_device)
 
 
-def convert(tile: Any, rows: float, layout: Layout, copies: bool) -> Any:
+def convert(tile: Any, rows: float, layout: TileFormat, copies: bool) -> Any:
     view = layout.view(tile, rows)
     return ready(
         layout.converted(view, spare_bytes()) if copies else view, layout.on_device
@@ -110,7 +109,7 @@ def convert(tile: Any, rows: float, layout: Layout, copies: bool) -> Any:
 
 
 def gather(
-    tiles: Sequence[Any], spans: Sequence[Span] | None, total: int, layout: Layout
+    tiles: Sequence[Any], spans: Sequence[Span] | None, total: int, layout: TileFormat
 ) -> Rows:
     """Whole tiles, whose ``spans`` may be unknown."""
     if spans is None:
@@ -118,19 +117,16 @@ def gather(
     return Rows(tiles, spans, total, layout)
 
 
-def needs(
-    blocks: Sequence[Block], offsets: Sequence[int], total: int, on_device: bool
-) -> RowSet:
-    placed = list(zip(blocks, offsets, strict=True))
-    return backend(on_device).rows_needed_by(placed, total)
-
-
-def whole(tiles: Sequence[Any], lengths: Sequence[int], layout: Layout) -> list[Any]:
+def whole(
+    tiles: Sequence[Any], lengths: Sequence[int], layout: TileFormat
+) -> list[Any]:
     """A message of tiles as they lie. Any message is a list of arrays of rows."""
     return [layout.view(tile, n) for tile, n in zip(tiles, lengths, strict=True)]
 
 
-def pack(tiles: Sequence[Any], picks: Picks, layout: Layout, narrow: bool) -> list[Any]:
+def pack(
+    tiles: Sequence[Any], picks: Picks, layout: TileFormat, narrow: bool
+) -> list[Any]:
     kernels = backend(layout.on_device)
     if layout.on_device:  # which remembers positions by the identity of their set
         picks = _first_seen(picks.name).setdefault("picks", picks)
@@ -148,7 +144,7 @@ def pack(tiles: Sequence[Any], picks: Picks, layout: Layout, narrow: bool) -> li
 
 
 def _from_the_cache(
-    tiles: Sequence[Kept], spans: Sequence[Span], wanted: RowSet, layout: Layout
+    tiles: Sequence[Kept], spans: Sequence[Span], wanted: RowSet, layout: TileFormat
 ) -> Any:
     """A mapped page counts as the worker's memory, so files are mapped a part at a time."""
     cpu, shape = backend(False), (wanted.rank(spans[-1][1]), *map(int, layout.panel))
@@ -175,7 +171,9 @@ def _first_seen(name: str) -> dict[str, Picks]:
     return {}
 
 
-def relay(messages: Sequence[list[Any]], picks: Picks | None, layout: Layout) -> Any:
+def relay(
+    messages: Sequence[list[Any]], picks: Picks | None, layout: TileFormat
+) -> Any:
     """What a neighbour needs of some messages; all of them if there are no ``picks``."""
     arrays = list(itertools.chain(*messages))
     return arrays if picks is None else pack(arrays, picks, layout, False)

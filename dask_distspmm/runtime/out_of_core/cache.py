@@ -34,7 +34,7 @@ from distributed import WorkerPlugin, get_worker
 from distributed.diskutils import WorkDir, WorkSpace
 
 from dask_distspmm.comm.calls import Call, Elsewhere, arrays_of, itself, map_rows
-from dask_distspmm.comm.pull import Exchange, Lost, note
+from dask_distspmm.comm.pull import Lost, PullServer, note
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.memory import empty
@@ -160,7 +160,7 @@ def opened(x: Any, mapped: bool = False) -> Any:
 def _from_its_home(kept: Kept) -> Any:
     """Dask has moved a `Kept`, as it does if a task's place has changed."""
     assert kept.home
-    exchange: Any = current_worker().plugins[Exchange.name]
+    exchange: Any = current_worker().plugins[PullServer.name]
     call = Call("", _mapped_here, (kept.name,), (kept.home,))
     return asyncio.run_coroutine_threadsafe(
         exchange.alone(call), exchange.loop

@@ -26,8 +26,8 @@ from dask_distspmm.comm.pull import Fetcher, note
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.kernels.rows import Layout
-from dask_distspmm.plan.halo import NO_ROUTES, Routes, direct
+from dask_distspmm.kernels.rows import TileFormat
+from dask_distspmm.plan.halo import NO_HALO, HaloPlan, JobId, direct, needs
 from dask_distspmm.plan.memory import Budget
 from dask_distspmm.runtime.device_transfer import chunk_to_gpu
 from dask_distspmm.runtime.lazy import engine, steps
@@ -71,7 +71,7 @@ def keep_block(block: Block, room: float) -> Kept:
     return current_cache().keep(block, room, block.on_device)
 
 
-def keep_tile(tile: Any, rows: int, layout: Layout, budget: Budget) -> Kept:
+def keep_tile(tile: Any, rows: int, layout: TileFormat, budget: Budget) -> Kept:
     """On the host, where its rows are packed. A ``tile`` may be a call that reads it."""
     cache, size = (
         current_cache(),
@@ -92,7 +92,7 @@ def run(
     name: str,
     order: engine.Order,
     budget: Budget,
-    routes: Routes | None,
+    routes: HaloPlan | None,
     tiles: Far | None,
     *inputs: Any,
 ) -> Any:
@@ -150,7 +150,7 @@ def _parts(sizes: Sequence[float], most: float) -> Iterator[slice]:
 def _multiply(
     name: str,
     order: engine.Order,
-    routes: Routes | None,
+    routes: HaloPlan | None,
     waiting: Sequence[Sequence[Any]],
     far: Far,
     fetcher: Fetcher,
@@ -162,14 +162,14 @@ def _multiply(
         tiles = next(fetcher.fetch([[far["tile", tile] for tile in program.own_tiles]]))
         if routes is None and program.audiences:
             offsets = [offset for job in order.offsets for offset in job]
-            needs = steps.needs(every, offsets, setting.bounds[-1], on_device)
-            routes = direct(program.worker, needs)
+            used = needs(every, offsets, setting.bounds[-1], on_device)
+            routes = direct(program.worker, used)
     given, own = iter(every), dict(zip(program.own_tiles, tiles, strict=True))
     blocks = [[next(given) for _ in job] for job in waiting]
-    return engine.multiply(name, order, routes or NO_ROUTES, blocks, own, far, fetcher)
+    return engine.multiply(name, order, routes or NO_HALO, blocks, own, far, fetcher)
 
 
-def take(results: dict[steps.JobId, Any], job: steps.JobId, on_device: bool) -> Any:
+def take(results: dict[JobId, Any], job: JobId, on_device: bool) -> Any:
     with Fetcher():
         result = opened(results[job])
     if on_device:

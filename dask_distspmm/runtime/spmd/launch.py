@@ -24,7 +24,6 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 from distributed import Future, futures_of, wait
 from distributed.protocol.pickle import dumps
 
-from dask_distspmm.diagnostics.reports.runs import Note
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.runtime.cluster.names import RANK
 from dask_distspmm.runtime.cluster.pins import noted, pinned_task
@@ -32,6 +31,7 @@ from dask_distspmm.runtime.cluster.plugins import ask
 from dask_distspmm.runtime.cluster.state import ClusterState
 from dask_distspmm.runtime.graphs import on_top, run_all
 from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.records import Note
 from dask_distspmm.runtime.spmd import outlines, task
 from dask_distspmm.runtime.spmd.outlines import (
     Dense,

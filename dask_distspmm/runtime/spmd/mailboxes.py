@@ -22,9 +22,8 @@ from distributed import Reschedule, Status, WorkerPlugin, get_worker, secede
 from distributed.protocol import to_serialize
 
 from dask_distspmm.comm.loans import is_small
-from dask_distspmm.diagnostics.reports.report import WAITING
-from dask_distspmm.diagnostics.reports.runs import Sample
 from dask_distspmm.runtime.cluster.names import RANK, SAMPLE
+from dask_distspmm.runtime.records import WAITING, Sample
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
 if TYPE_CHECKING:

@@ -19,10 +19,10 @@ import numpy as np
 from distributed import Client
 from distributed.comm import get_address_host
 
-from dask_distspmm.diagnostics.reports.report import WAITING
 from dask_distspmm.kernels import shared_memory
 from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.runtime.cluster.plugins import ask
+from dask_distspmm.runtime.records import WAITING
 from dask_distspmm.runtime.resources import off_the_pool
 from dask_distspmm.runtime.spmd import task
 from dask_distspmm.runtime.spmd.launch import Launch, Shared

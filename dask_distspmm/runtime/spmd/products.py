@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.diagnostics.reports.report import MULTIPLYING
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.teams import Team
+from dask_distspmm.runtime.records import MULTIPLYING
 from dask_distspmm.runtime.spmd.halo import Halo
 from dask_distspmm.runtime.spmd.ranks import Collective, Ranks
 from dask_distspmm.runtime.spmd.stopwatch import BACK, OUT

@@ -27,9 +27,9 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.comm.window import Disagreement, Window, founded
-from dask_distspmm.diagnostics.reports.report import EXCHANGING, MULTIPLYING
 from dask_distspmm.kernels import shared_memory
 from dask_distspmm.kernels.backends import backend
+from dask_distspmm.runtime.records import EXCHANGING, MULTIPLYING
 from dask_distspmm.runtime.resources import is_on, spare_bytes
 from dask_distspmm.runtime.spmd.mailboxes import Mailbox
 from dask_distspmm.runtime.spmd.stopwatch import NO_ROWS, Stopwatch

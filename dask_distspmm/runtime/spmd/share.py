@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.diagnostics.reports.report import PREPARING
 from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import check_values, computing_dtype, is_tensor
 from dask_distspmm.kernels.reductions import UFUNCS
 from dask_distspmm.kernels.teams import Team
+from dask_distspmm.runtime.records import PREPARING
 from dask_distspmm.runtime.resources import spare_bytes
 from dask_distspmm.runtime.spmd.edges import Edges
 from dask_distspmm.runtime.spmd.halo import Halo

@@ -9,14 +9,8 @@ from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
-from dask_distspmm.diagnostics.reports.report import (
-    COMPILING,
-    IDLE,
-    MULTIPLYING,
-    PREPARING,
-    Hop,
-)
 from dask_distspmm.kernels import compile_time
+from dask_distspmm.runtime.records import COMPILING, IDLE, MULTIPLYING, PREPARING, Hop
 
 #: Past so many marks, every other one is dropped, and hops are listed in groups.
 _MOST_MARKS = 128

@@ -15,11 +15,11 @@ import numpy as np
 import scipy.sparse
 from dask.system import CPU_COUNT
 
-from dask_distspmm.diagnostics.reports.report import OTHER
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype, is_tensor
 from dask_distspmm.kernels.teams import Team
+from dask_distspmm.runtime.records import OTHER
 from dask_distspmm.runtime.resources import current_team, keeping_freed_memory
 from dask_distspmm.runtime.spmd.mailboxes import Mailbox, open_mailbox
 from dask_distspmm.runtime.spmd.outlines import Run, is_dense, items, kind_of, packed

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 
 from dask_distspmm.kernels import backends, cpu
 from dask_distspmm.kernels.blocks import Block, to_block
-from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.rows import Rows, TileFormat
 from tests.helpers import assert_close, dense, get, matrix, put
 
 pytestmark = [
@@ -40,7 +40,7 @@ def tiled(X, parts=1, keep=slice(None)):
     bounds = np.linspace(0, len(X), parts + 1).astype(int).tolist()
     spans = list(itertools.pairwise(bounds))[keep]
     tiles = [put(X[start:stop]) for start, stop in spans]
-    return Rows(tiles, spans, len(X), Layout(0, X.shape[1:], X.dtype, True))
+    return Rows(tiles, spans, len(X), TileFormat(0, X.shape[1:], X.dtype, True))
 
 
 def multiply(M, rows, offset=0):
@@ -166,7 +166,7 @@ def test_the_bits_depend_on_neither_the_run_nor_the_tiles():
 def test_tiles_that_are_views(kernel, view):
     M, X = uneven(), dense((700, 18), "f4")
     tile = put(X)[view]
-    rows = Rows([tile], [(0, 700)], 700, Layout(0, tile.shape[1:], X.dtype, True))
+    rows = Rows([tile], [(0, 700)], 700, TileFormat(0, tile.shape[1:], X.dtype, True))
     assert_close(multiply(M, rows), M @ X[view])
 
 
@@ -180,7 +180,7 @@ def test_columns_beyond_32_bits(cuda):
     first, tile = 2**33, np.arange(6.0).reshape(3, 2)
     indices = np.array([first + 2, 1])
     block = Block.of(np.array([0, 2]), indices, np.ones(2), (1, first + 3))
-    spans, layout = [(0, 3), (first, first + 3)], Layout(0, (2,), tile.dtype, True)
+    spans, layout = [(0, 3), (first, first + 3)], TileFormat(0, (2,), tile.dtype, True)
     rows = Rows([put(tile), put(10 * tile)], spans, first + 3, layout)
     out = cuda.empty((1, 2), tile.dtype)
     cuda.multiply(cuda.to_block(block), 0, rows, out, accumulate=False)

@@ -11,7 +11,7 @@ from dask_distspmm.kernels.backends import backend as kernels
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import to_block
 from dask_distspmm.kernels.partials import Partial
-from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.rows import Rows, TileFormat
 from dask_distspmm.kernels.rowsets import RowSet
 from dask_distspmm.runtime.cluster.state import cluster_state
 from tests.helpers import FORMATS, assert_close, dense, get, matrix, put, tiled
@@ -23,7 +23,7 @@ M, X = matrix(100, 100), dense((100, 40))
 
 def rows():
     every = RowSet.spliced([((0, 100), None)], 100)
-    tiles, layout = [put(X)[:30], put(X)[30:]], Layout(0, (40,), X.dtype, True)
+    tiles, layout = [put(X)[:30], put(X)[30:]], TileFormat(0, (40,), X.dtype, True)
     return Rows(tiles, [(0, 30), (30, 100)], 100, layout, every)
 
 

@@ -122,12 +122,14 @@ def test_the_suite_passes_on_the_double(needs, request):
     strict = ["--no-missing-tools"] * request.config.getoption("no_missing_tools")
     # A sample, to save time. `pytest --backend double` runs them all.
     sample = [
-        "(test_cuda or test_devices or test_serialization) and not (GCXS or double-COO])",
+        "(test_kernels or test_devices or test_serialization)"
+        " and not (GCXS or double-COO])",
         "distributed and (test_solvers or test_spmd and 45)",
         "svd_and_operator and True",
         "test_edges or test_reduce and every_route or test_attention and sync",
         "test_weighted and arrays_on_any or test_update and equals_scipy and sync",
-        "arrays and not (distributed or threads)",
+        "(test_chains or test_dispatch or test_operations or test_patterns"
+        " or test_spgemm or test_whole_rows) and not (distributed or threads)",
         "every_combination and not auto",
         "stock_dask and csr_array-many",
         "distributed and (chunkings and csr_array or transposes and coo_matrix)",

@@ -6,14 +6,15 @@ from hypothesis import strategies as st
 
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import to_block
-from dask_distspmm.kernels.rows import Layout, Rows
+from dask_distspmm.kernels.rows import Rows, TileFormat
 from dask_distspmm.runtime.lazy import steps
 from tests.helpers import assert_close, dense, matrix
 
 M, X = matrix(50, 8), dense((8, 3))
 BLOCKS, OUTPUT = [to_block(M)], steps.Output(X.dtype, 0)
 HALVES = [
-    Rows([X[a:b]], [(a, b)], 8, Layout(0, (3,), X.dtype)) for a, b in [(0, 4), (4, 8)]
+    Rows([X[a:b]], [(a, b)], 8, TileFormat(0, (3,), X.dtype))
+    for a, b in [(0, 4), (4, 8)]
 ]
 
 

@@ -1,0 +1,46 @@
+"""What the client and the workers tell the scheduler, for a run's report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from dask_distspmm.plan.plan import Plan
+
+#: What a worker's time is spent on, in the order of a report's `Times`.
+COMPILING, MULTIPLYING, PREPARING, EXCHANGING, WAITING, OTHER, IDLE = range(7)
+
+
+class Hop(NamedTuple):
+    """A product of a chain, or the products ``first`` to ``last`` of a loop."""
+
+    #: Counted from 1.
+    first: int
+    last: int
+    #: As a report's, or ``"waiting"`` or ``"not run"`` if it hasn't begun.
+    state: str
+    seconds: float
+    residual: float | None = None
+
+
+class Note(NamedTuple):
+    """What the client tells the scheduler of a product or a loop."""
+
+    workers: Sequence[str]
+    plan: Plan
+    #: Of a loop: its name, and whether it serves a caller until it is closed.
+    title: str = ""
+    serves: bool = False
+
+
+class Sample(NamedTuple):
+    """What a rank has done so far. Only the first rank has ``hops`` and ``text``."""
+
+    address: str
+    #: By kind, without the idle ones.
+    seconds: Sequence[float]
+    #: Sender, receiver and bytes.
+    traffic: Sequence[tuple[str, str, int]]
+    memory: int
+    hops: Sequence[Hop]
+    text: str

@@ -15,7 +15,7 @@ import scipy.sparse
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
-from dask.task_spec import List, Task, TaskRef
+from dask.task_spec import Task, TaskRef
 from distributed import futures_of, wait
 
 from dask_distspmm.array.blockwise import as_matrix, checked_blocks
@@ -26,7 +26,9 @@ from dask_distspmm.array.creation import (
     check_chunks,
     csr_kind,
 )
+from dask_distspmm.array.rechunk import rechunk_tasks
 from dask_distspmm.compat import dask_private
+from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
@@ -38,7 +40,6 @@ from dask_distspmm.plan.cuts import (
     assigned,
     bounded_lengths,
     nonzeros_of,
-    overlaps,
 )
 from dask_distspmm.plan.memory import usable
 from dask_distspmm.plan.statistics import Footprint, sample_profile
@@ -69,7 +70,7 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
     The matrix is checked, converted to CSR and cut into row blocks. Each worker gets
     a consecutive share of about equal nonzeros, and notes which rows of a dense
     operand that share needs. Blocks until all of this is done. Chunks on a GPU
-    are recut in host memory, so that the device never holds a third copy, and go back.
+    are rechunked in host memory, so that the device never holds a third copy, and go back.
 
     Parameters
     ----------
@@ -132,7 +133,7 @@ def prepared(
     return ours(da.Array(graph, name, chunks, meta=meta))
 
 
-def recut(operand: Operand, cluster: ClusterState) -> Operand:
+def rebalanced_for(operand: Operand, cluster: ClusterState) -> Operand:
     """In the blocks that `prepare` would make for ``cluster``, on the host."""
     return Operand.of(_rebalanced(operand, cluster, _host_meta(operand))[0])
 
@@ -153,11 +154,11 @@ def _new_name(step: str) -> str:
 def _block_rows(operand: Operand) -> da.Array:
     """The matrix in its own row chunks, checked, as CSR of full width."""
     source, blocks = checked_blocks(operand, dense_too=True)
-    name, layer = _new_name("rows"), {}
-    for i in range(len(operand.chunks[0])):
-        block_row = List(*(blocks[i, j] for j in range(len(operand.chunks[1]))))
-        layer[name, i, 0] = Task((name, i, 0), _side_by_side, block_row)
-    chunks = (operand.chunks[0], (operand.shape[1],))
+    name, chunks = _new_name("rows"), (operand.chunks[0], (operand.shape[1],))
+    on_host = {i: Task(None, Block.to_host, block) for i, block in blocks.items()}
+    layer, rows = rechunk_tasks(name, on_host, operand.chunks, chunks)
+    for index, block in rows.items():
+        layer[(name, *index)] = Task((name, *index), Block.to_scipy, block)
     return da.Array(on_top(name, layer, source), name, chunks, meta=_host_meta(operand))
 
 
@@ -191,18 +192,19 @@ def _rebalanced(
     else:
         lengths = _lengths(profile, given, meta.dtype.itemsize, cluster, chunks)
     workers = assigned(nonzeros_of(lengths, *profile), len(cluster.addresses) or 1)
-    name, cut_name, layer = f"{PREPARED}-{uuid.uuid4().hex}", _new_name("cut"), {}
-    for i, pieces in enumerate(overlaps(given, lengths)):
-        parts = []
-        for s, span in pieces:
-            key = (cut_name, i, s)
-            layer[key] = Task(key, _rows, TaskRef((block_rows.name, s, 0)), span)
-            parts.append(TaskRef(key))
+    old = {
+        (i, 0): Task(None, Block.of_valid_csr, TaskRef((block_rows.name, i, 0)))
+        for i in range(len(given))
+    }
+    chunked, wanted = (given, tuple(widths)), (lengths, tuple(widths))
+    layer, new = rechunk_tasks(_new_name("cut"), old, chunked, wanted, copy=True)
+    name = f"{PREPARED}-{uuid.uuid4().hex}"
+    for (i, _), block in new.items():
         pin = cluster.pin(workers[i], stays=True)
-        stack = (List(*parts), csr_kind(meta), meta.dtype, is_on_device(meta))
-        layer[name, i, 0] = pinned_task((name, i, 0), pin, _stacked, *stack)
+        call = (_chunk, block, csr_kind(meta), meta.dtype, is_on_device(meta))
+        layer[name, i, 0] = pinned_task((name, i, 0), pin, *call)
     graph = on_top(name, layer, Operand.of(block_rows))
-    return da.Array(graph, name, (lengths, tuple(widths)), meta=meta).persist(), workers
+    return da.Array(graph, name, wanted, meta=meta).persist(), workers
 
 
 def _lengths(
@@ -280,26 +282,12 @@ def rows_needed(*chunks: Any) -> RowSet:
     return halo.needs(blocks, [0] * len(blocks), width, on_device)
 
 
-def _side_by_side(blocks: Sequence[Block]) -> Any:
-    matrices = [block.to_scipy() for block in blocks]
-    return matrices[0] if len(blocks) == 1 else scipy.sparse.hstack(matrices, "csr")
-
-
 def _profile(block_row: Any) -> _Profile:
     return block_row.shape, *sample_profile(block_row.indptr.astype("i8"))
 
 
-def _rows(block_row: Any, span: slice) -> Block:
-    return Block.of_valid_csr(block_row).rows(span.start, span.stop)
-
-
-def _stacked(
-    parts: Sequence[Block], kind: Any, dtype: np.dtype[Any], on_device: bool
-) -> Any:
-    # Always a copy: it owns its memory, aligned, whatever the parts were views of.
-    rows = scipy.sparse.vstack([part.to_scipy() for part in parts], "csr")
-    data = rows.data.astype(dtype, copy=False)
-    chunk = Block.of(rows.indptr, rows.indices, data, rows.shape).to_scipy(kind)
+def _chunk(block: Block, kind: Any, dtype: np.dtype[Any], on_device: bool) -> Any:
+    chunk = algebra.cast(block, dtype).to_scipy(kind)
     return chunk_to_gpu(chunk) if on_device else chunk
 
 

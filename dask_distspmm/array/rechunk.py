@@ -1,10 +1,17 @@
-"""The same entries in other chunks: `rechunk`, `concatenate` and `transpose`."""
+"""The same entries in other chunks: `rechunk`, `concatenate` and `transpose`.
+
+`rechunk_tasks` is how any matrix in memory gets other blocks, also in `prepare` and `spmd`.
+Each old block is cut into pieces where it lies, so that only they travel, and a new block
+is the pieces joined.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+import uuid
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,11 +21,13 @@ from dask.array.core import normalize_chunks
 from dask.blockwise import blockwise
 from dask.task_spec import Alias, List, Task, TaskRef
 from dask.tokenize import tokenize
+from dask.typing import Key
 
 from dask_distspmm.array.blockwise import (
     Form,
     adopted,
     check_sizes,
+    checked_blocks,
     mapped,
     oriented,
     refusal,
@@ -27,14 +36,18 @@ from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.plan.cuts import equal_lengths, overlaps
+from dask_distspmm.plan.problem import Index
+from dask_distspmm.runtime.cluster.pins import Pin, pinned_task
 from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.matrix import is_checked, ours, with_grids_of
 from dask_distspmm.runtime.operands import Chunks, Operand
 
-#: With more pieces than this for each chunk, old or new, a recut goes in two steps.
+#: With more pieces than this for each chunk, old or new, rechunking takes two steps.
 _PIECES_PER_CHUNK = 16
 #: The chunk that a piece comes from, and its span there. None is all of it.
 _Piece = tuple[int, slice | None]
+#: A task to nest in another, or a reference to one, that gives a `Block`.
+BlockTask = Task | TaskRef
 
 
 def rechunk(x: da.Array, chunks: Any = "auto", *_: Any, **__: Any) -> da.Array:
@@ -61,33 +74,84 @@ def same_cuts(a: Sequence[float], b: Sequence[float]) -> bool:
 
 
 def recut(A: da.Array, chunks: Chunks) -> da.Array:
-    """Each chunk is cut into pieces where it lies, and only they travel."""
+    """One of our arrays in other ``chunks``, which are given in full."""
     if all(map(same_cuts, A.chunks, chunks)):
         return A
-    rows, columns = (_pieces(A, axis, chunks[axis]) for axis in range(2))
-    count = sum(map(len, rows)) * sum(map(len, columns))
-    if count > _PIECES_PER_CHUNK * (A.npartitions + len(rows) * len(columns)):
+    for axis, lengths in enumerate(chunks):
+        if len(lengths) > 1 and not same_cuts(A.chunks[axis], lengths):
+            check_sizes(A, (axis,))
+    count = math.prod(sum(map(len, own)) for own in map(_pieces, A.chunks, chunks))
+    if count > _PIECES_PER_CHUNK * (A.npartitions + math.prod(map(len, chunks))):
         halfway = tuple(map(_coarser, A.chunks, chunks))
         if halfway not in (A.chunks, chunks):
             return recut(recut(A, halfway), chunks)
 
     form, token = Form.of(A), tokenize(A.name, chunks)
-    name, layer = f"recut-{token}", dict[Any, Any]()
+    name, layer, old = f"sparse-rechunk-{token}", dict[Any, Any](), {}
+    for i, j in np.ndindex(A.numblocks):
+        key = (f"sparse-check-{token}", i, j)
+        layer[key] = Task(key, form.block, TaskRef((A.name, i, j)))
+        old[i, j] = TaskRef(key)
+    cut = f"sparse-cut-{token}"
+    pieces, new = rechunk_tasks(cut, old, A.chunks, chunks, copy=True)
+    for index, block in new.items():
+        key = (name, *index)
+        layer[key] = Task(key, form.chunk, block, is_canonical=True)
+    return form.array(name, layer | pieces, chunks, A)
 
-    def added(key: Any, *call: Any) -> TaskRef:
-        layer.setdefault(key, Task(key, *call))
+
+def rechunk_rows(
+    A: Operand, lengths: Sequence[int], pins: Sequence[Pin | None] = ()
+) -> tuple[Operand, list[BlockTask]]:
+    """`rechunk_tasks` for a matrix in blocks of whole rows, checked unless it is known.
+
+    Gives what the new blocks read, to put them `on_top` of, and a task to nest for each.
+    """
+    source, old = checked_blocks(A, dense_too=True)
+    if A.known:
+        old = {i: Task(None, Block.of_valid_csr, TaskRef((A.name, *i))) for i in old}
+    name, chunks = f"spmm-cut-{uuid.uuid4().hex}", (tuple(lengths), A.chunks[1])
+    pieces, new = rechunk_tasks(name, old, A.chunks, chunks, pins)
+    if pieces:
+        graph = on_top(name, pieces, source)
+        source = dataclasses.replace(source, graph=graph, name=name)
+    return source, list(new.values())
+
+
+def rechunk_tasks(
+    name: str,
+    blocks: Mapping[Index, BlockTask],
+    old: Chunks,
+    new: Chunks,
+    pins: Sequence[Pin | None] = (),
+    copy: bool = False,
+) -> tuple[dict[Key, Task], dict[Index, BlockTask]]:
+    """The tasks that cut pieces from ``blocks``, and a task to nest for each new block.
+
+    The pieces have keys under ``name``. ``pins`` has one for each old row of blocks, and
+    says where it is cut. A new block is joined wherever the caller nests its task.
+
+    A block that doesn't change is given as it came, and one of a single piece may be a
+    view of a much larger one. With ``copy``, every new block owns its memory.
+    """
+    layer: dict[Key, Task] = {}
+
+    def piece(target: Index, row: _Piece, column: _Piece) -> BlockTask:
+        (i, rows), (j, columns) = row, column
+        if not (rows or columns):
+            return blocks[i, j]
+        key, call = (name, *target, i, j), (_cut, blocks[i, j], rows, columns)
+        layer[key] = pinned_task(key, pins[i], *call) if pins else Task(key, *call)
         return TaskRef(key)
 
-    def piece(i: int, j: int, row: _Piece, column: _Piece) -> TaskRef:
-        index, spans = (row[0], column[0]), (row[1], column[1])
-        chunk = TaskRef((A.name, *index))
-        whole = added((f"recut-check-{token}", *index), form.block, chunk)
-        return added((f"recut-piece-{token}", i, j, *index), _cut, whole, *spans)
-
-    for (i, down), (j, across) in itertools.product(*map(enumerate, (rows, columns))):
-        grid = (List(*(piece(i, j, row, column) for column in across)) for row in down)
-        added((name, i, j), _joined, List(*grid), form)
-    return form.array(name, layer, chunks, A)
+    made, axes = {}, map(enumerate, map(_pieces, old, new))
+    for (i, down), (j, across) in itertools.product(*axes):
+        grid = [[piece((i, j), row, column) for column in across] for row in down]
+        if len(down) == len(across) == 1:
+            made[i, j] = Task(None, _copied, grid[0][0]) if copy else grid[0][0]
+        else:
+            made[i, j] = Task(None, _joined, List(*(List(*row) for row in grid)))
+    return layer, made
 
 
 def in_whole_rows(A: da.Array) -> da.Array:
@@ -104,14 +168,12 @@ def in_whole_rows(A: da.Array) -> da.Array:
     return recut(A, (rows, (A.shape[1],)))
 
 
-def _pieces(A: da.Array, axis: int, lengths: Sequence[float]) -> list[list[_Piece]]:
+def _pieces(old: Sequence[float], lengths: Sequence[float]) -> list[list[_Piece]]:
     """What makes up each new chunk along an axis."""
-    old = A.chunks[axis]
     if same_cuts(old, lengths):
         return [[(n, None)] for n in range(len(old))]
     if len(lengths) == 1:
         return [[(n, None) for n in range(len(old))]]
-    check_sizes(A, (axis,))
     return [
         [(n, None if span == slice(0, old[n]) else span) for n, span in own]
         for own in overlaps(old, lengths)
@@ -131,11 +193,12 @@ def _cut(block: Block, rows: slice | None, columns: slice | None) -> Block:
     return algebra.taken(block, 1, columns) if columns else block
 
 
-def _joined(grid: Sequence[Sequence[Block]], form: Form) -> Any:
-    block = algebra.stacked([algebra.stacked(row, 1) for row in grid], 0)
-    if len(grid) == len(grid[0]) == 1:  # it may be a view of a much larger block
-        block = algebra.copied(block, block.data)
-    return form.chunk(block, is_canonical=True)
+def _joined(grid: Sequence[Sequence[Block]]) -> Block:
+    return algebra.stacked([algebra.stacked(row, 1) for row in grid], 0)
+
+
+def _copied(block: Block) -> Block:
+    return algebra.copied(block, block.data)
 
 
 def in_form(A: da.Array, form: Form) -> da.Array:
@@ -152,8 +215,7 @@ class _Converter:
         self.form = form
 
     def __call__(self, chunk: Any) -> Any:
-        block = self.form.block(chunk)
-        return self.form.chunk(algebra.copied(block, block.data), is_canonical=True)
+        return self.form.chunk(_copied(self.form.block(chunk)), is_canonical=True)
 
 
 def concatenate(

@@ -112,7 +112,7 @@ def update(A: Any, delta: Any) -> da.Array:
     if not _is_prepared(Operand.of(A)):
         _check_shape(A := prepare(A), delta)
     result = (change := _Change(A, delta)).made()
-    return _recut(result) if change.is_lopsided(result) else result
+    return _rebalanced(result) if change.is_lopsided(result) else result
 
 
 def _is_prepared(A: Operand) -> bool:
@@ -262,7 +262,7 @@ def _has_recipes(A: da.Array) -> bool:
     return bool(futures_of(A)) and math.prod(A.shape) < 2**63
 
 
-def _recut(A: da.Array) -> da.Array:
+def _rebalanced(A: da.Array) -> da.Array:
     result = prepared_in(A, _known(A)[1].model)
     if _has_recipes(A):
         old, new = (

@@ -12,7 +12,7 @@ import dask.array as da
 from distributed import Client
 
 from dask_distspmm.array.matmul import contraction_of
-from dask_distspmm.array.prepare import recut
+from dask_distspmm.array.prepare import rebalanced_for
 from dask_distspmm.diagnostics.reports.report import Report
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.plan.tiles import best_tiling
@@ -81,7 +81,8 @@ def plan(A: Any, B: Any, topology: Any = None, **options: Any) -> Plan:
 def _imagined(product: Contraction, options: Options, cluster: ClusterState) -> Builder:
     workers = cluster.network.workers
     if product.sparse.ndim == 2 and math.prod(map(len, product.a_chunks)) < workers:
-        product = dataclasses.replace(product, sparse=recut(product.sparse, cluster))
+        blocks = rebalanced_for(product.sparse, cluster)
+        product = dataclasses.replace(product, sparse=blocks)
     problem, _ = assess(product, options, cluster)
     if problem.footprints is None and problem.sizes_known:
         problem = dataclasses.replace(

@@ -181,7 +181,7 @@ def stacked(blocks: Sequence[Block], axis: int) -> Block:
     module = sys.modules["cupyx.scipy.sparse"] if blocks[0].on_device else scipy.sparse
     stack = module.hstack if axis else module.vstack
     whole = stack([_library(block) for block in blocks], format="csr")
-    return _block(whole, blocks[0].data.dtype)
+    return _block(whole, np.result_type(*{block.data.dtype for block in blocks}))
 
 
 def used_columns(block: Block) -> Any:

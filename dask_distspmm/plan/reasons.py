@@ -64,7 +64,9 @@ def explain(
             )
         elif problem.cautious and (name, value) in _CAUTIOUS:
             reason = "The least crosses between nodes until calibrate has measured them"
-        elif name == "granularity" and problem.footprints:
+        elif (name == "granularity" and problem.footprints) or (
+            problem.is_loop and (name, value) == ("stages", 2)
+        ):
             reason = meaning
         elif (name, value) == ("stages", 2):
             reason = "Partial results are added inside each node first"

@@ -121,11 +121,11 @@ def select_fixed(
 
     The caller sees to it that this fits in memory.
     """
-    problem = replace(problem, memory=math.inf, most_memory=math.inf)
+    unlimited = replace(problem, memory=math.inf, most_memory=math.inf)
     batches = tuple(batch_of(shares[worker], worker) for worker in sorted(shares))
-    found = _Selector(
-        problem, replace(wishes, placement="keep"), [batches], None
-    ).decide()
+    selector = _Selector(unlimited, replace(wishes, placement="keep"), [batches], None)
+    selector.tight = memory.a_is_bulky(problem)
+    found = selector.decide()
     assert found
     schedule, plan = found
     stays = Choice("keep", "Each worker keeps the rows that it has.")
@@ -285,12 +285,15 @@ class _Selector:
 
     def _methods(self) -> Iterator[Method]:
         wishes, network = self.wishes, self.network
-        cautious = self.problem.cautious
+        # In a loop's buffer, a row that is passed on or packed costs no more than another.
+        cautious = self.problem.cautious or self.problem.is_loop
         relayable = 1 < network.nodes < network.workers
         stages = [1, 2][: 1 + relayable] if wishes.stages == "auto" else [wishes.stages]
         if wishes.stages == "auto" and relayable and (self.problem.summed or cautious):
             stages = [2]  # which never sends more between nodes
         granularities = [wishes.granularity]
+        if wishes.granularity == "auto" and self.problem.is_loop:
+            granularities = ["fine"]
         if (
             wishes.granularity == "auto"
             and self.total.probes is not None

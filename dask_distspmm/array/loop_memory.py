@@ -43,11 +43,9 @@ class Needs(NamedTuple):
         """What a rank holds for so much of A."""
         size = computing_dtype(dtype).itemsize
         stored, wide = 4 + size, max(size, self.itemsize)
-        # Renumbered or transposed, then sorted for the kernel, perhaps through a cast.
-        kernel = 4 + wide + wide * (wide > size)
-        ways = 4 + kernel + (stored + kernel) * self.both_ways
-        # Dask's blocks, and the one block that is made of them.
-        return nnz * (2 * stored + ways) + rows * _ROW_BYTES * (1 + self.both_ways)
+        # Dask's blocks, and their form for the kernel. A transpose is made from a copy.
+        each = stored + (4 + wide) + self.both_ways * (2 * stored + 4 + 4 + wide)
+        return nnz * each + rows * _ROW_BYTES * (1 + self.both_ways)
 
 
 def rank_room(cluster: ClusterState, on_device: bool) -> float:

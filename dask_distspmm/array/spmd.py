@@ -2,41 +2,40 @@
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
+import functools
 import itertools
 import math
-import uuid
 from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import Any
 
 import dask.array as da
 import numpy as np
-from dask.task_spec import Task, TaskRef
+import scipy.sparse
+from dask.task_spec import Task
 from distributed import Future
 
 from dask_distspmm.array import loop_memory
-from dask_distspmm.array.blockwise import as_matrix, checked_blocks
+from dask_distspmm.array.blockwise import as_matrix
 from dask_distspmm.array.loop_memory import ARGUMENT_COPIES, Needs
-from dask_distspmm.array.prepare import prepare
+from dask_distspmm.array.prepare import footprint_of, prepare
+from dask_distspmm.array.rechunk import rechunk_rows
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.checks import is_sparse
+from dask_distspmm.kernels.checks import computing_dtype, is_sparse
 from dask_distspmm.plan.cuts import UNEVEN
-from dask_distspmm.runtime.cluster.pins import pinned_task
+from dask_distspmm.plan.layout import Layout
 from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
-from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.options import Options
 from dask_distspmm.runtime.resources import off_the_pool
 from dask_distspmm.runtime.spmd.launch import Shared
 from dask_distspmm.runtime.spmd.outlines import Verdict
-from dask_distspmm.runtime.spmd.share import Cuts
+from dask_distspmm.runtime.spmd.setup import Shares, setup_for
 from dask_distspmm.runtime.spmd.task import Body
 
 _NO_NEEDS = Needs()
-#: A solver has rows moved if some rank would have this much of an even share of its work.
-_UNEVEN = 1.15
 
 
 def spmd(func: Callable[..., Any], A: Any, *args: Any, row_cost: float = 0) -> Any:
@@ -103,7 +102,7 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any, row_cost: float = 0) -> A
         raise ValueError(f"row_cost must be a number from 0 up, not {row_cost!r}")
     name = getattr(func, "__name__", type(func).__name__)
     A = as_matrix(A, "spmd")
-    return run_loop(f"spmd({name})", func, A, args, row_cost, returns_rows=False)
+    return run_loop(f"spmd({name})", func, A, args, row_cost, is_solver=False)
 
 
 @off_the_pool()
@@ -114,11 +113,11 @@ def run_loop(
     args: Sequence[Any],
     row_cost: float = 0,
     needs: Needs = _NO_NEEDS,
-    returns_rows: bool = True,
+    is_solver: bool = True,
 ) -> Any:
     """`spmd`, for a function in which a row takes as long as ``row_cost`` nonzeros.
 
-    Unless it is known that it ``returns_rows``, an array may be as long as they by chance.
+    A solver's rows always travel exactly, and no array of its has their length by chance.
     """
     places = [n for n, arg in enumerate(args) if isinstance(arg, da.Array)]
     for place in places:
@@ -131,15 +130,15 @@ def run_loop(
     body = Body(name, func, whole, places)
 
     def operands(uneven: bool) -> tuple[Shared, list[da.Array]]:
-        shared = shared_out(A, on_device, row_cost, needs, uneven)
-        return shared, [_cut(args[n], n, shared.cuts) for n in places]
+        shared = shared_out(A, on_device, row_cost, needs, uneven, rounds=not is_solver)
+        return shared, [_cut(args[n], n, shared.setup.layout) for n in places]
 
     def second_opinion() -> list[Verdict]:
         shared, arrays = operands(uneven=True)
         return shared.verdicts(body, arrays)
 
     shared, arrays = operands(uneven=False)
-    return shared.call(body, arrays, None if returns_rows else second_opinion)
+    return shared.call(body, arrays, None if is_solver else second_opinion)
 
 
 def shared_out(
@@ -148,34 +147,28 @@ def shared_out(
     row_cost: float = 0,
     needs: Needs = _NO_NEEDS,
     uneven: bool = False,
+    rounds: bool = False,
 ) -> Shared:
-    """Consecutive blocks for each worker, as `prepare` assigns them."""
-    dtype, operand = A.dtype, Operand.of(A)
+    """A, set up for loops. Only one that ``rounds`` may send rows as bfloat16."""
+    wishes, operand = Options.resolve({}).wishes, Operand.of(A)
+    wishes = wishes if rounds else dataclasses.replace(wishes, wire="exact")
     cluster = _cluster_state(operand)
     room = loop_memory.rank_room(cluster, operand.on_device)
     share = loop_memory.even_share(operand, cluster, needs, room)
     loop_memory.check(share, cluster, needs, room)
     count = max(len(cluster.addresses), 1)
     if not _is_shared_out(operand, count):
-        operand = Operand.of(A := prepare(A))
-    tops = np.cumsum([0, *A.chunks[0]])
-    rows = columns = _row_bounds(operand, count, row_cost)
+        operand = dataclasses.replace(Operand.of(prepare(A)), dtype=A.dtype)
+    layout = _layout(operand, count, row_cost)
     if operand.known:
-        loop_memory.check(_largest_share(operand, rows, needs), cluster, needs, room)
-    if A.shape[0] != A.shape[1]:
-        columns = tuple(A.shape[1] * rank // count for rank in range(count + 1))
-    if uneven:
-        rows, columns = _unequal(rows), _unequal(columns)
-    source, shares = _shares(operand, tops.tolist(), rows, cluster)
-    cuts = Cuts(rows, columns, dtype, on_device or operand.on_device)
-    return Shared(source, shares, cuts, cluster)
-
-
-def _unequal(bounds: tuple[int, ...]) -> tuple[int, ...]:
-    """If all ranks have as many rows, the first gets one of the second's."""
-    if len(bounds) < 3 or not bounds[-1] or np.ptp(np.diff(bounds)):
-        return bounds
-    return (0, bounds[1] + 1, *bounds[2:])
+        loop_memory.check(
+            _largest_share(operand, layout.rows, needs), cluster, needs, room
+        )
+    layout = layout.unequal() if uneven else layout
+    shares = functools.partial(_shares, operand, layout, cluster)
+    how = (cluster, wishes, on_device or operand.on_device)
+    source = operand if operand.known else operand.untransposed()[0]
+    return Shared(source, setup_for(operand, layout, shares, *how), cluster)
 
 
 def _is_shared_out(A: Operand, count: int) -> bool:
@@ -185,13 +178,10 @@ def _is_shared_out(A: Operand, count: int) -> bool:
     return bool(is_in_rows and (is_prepared or count == 1))
 
 
-def _row_bounds(A: Operand, count: int, row_cost: float) -> tuple[int, ...]:
-    tops, blocks = np.cumsum([0, *A.chunks[0]]), len(A.chunks[0])
-    firsts = [-(-rank * blocks // count) for rank in range(count + 1)]
-    rows = tuple(tops[firsts].tolist())
-    if row_cost and A.known and count > 1:
-        return _evened(rows, tops, _nonzeros_above(A) + row_cost * tops)
-    return rows
+def _layout(A: Operand, count: int, row_cost: float = 0) -> Layout:
+    tops = np.cumsum([0, *A.chunks[0]])
+    costs = _nonzeros_above(A) + row_cost * tops if row_cost and A.known else None
+    return Layout.of(tops, int(A.shape[1]), count, costs)
 
 
 def _nonzeros_above(A: Operand) -> np.ndarray:
@@ -207,43 +197,23 @@ def _largest_share(A: Operand, rows: Sequence[int], needs: Needs) -> float:
     return loop_memory.largest_share(nonzeros, rows, A.dtype, needs)
 
 
-def _evened(
-    rows: tuple[int, ...], tops: np.ndarray, costs: np.ndarray
-) -> tuple[int, ...]:
-    """Other bounds, if that pays. ``costs`` are of the rows above each of the ``tops``."""
-    count = len(rows) - 1
-    if np.diff(np.interp(rows, tops, costs)).max() <= _UNEVEN * costs[-1] / count:
-        return rows
-    inner = np.interp(costs[-1] * np.arange(1, count) / count, costs, tops)
-    return (0, *inner.round().astype(int).tolist(), rows[-1])
-
-
-def _shares(
-    A: Operand, tops: Sequence[int], rows: Sequence[int], cluster: ClusterState
-) -> tuple[Operand, list[list[Any]]]:
-    """For each rank, tasks to nest that give its blocks; and what they read."""
-    source, checked = checked_blocks(A, dense_too=True)
-    name, layer = f"spmd-part-{uuid.uuid4().hex}", dict[Any, Any]()
-    shares: list[list[Any]] = [[] for _ in rows[1:]]
-    for i, (top, bottom) in enumerate(itertools.pairwise(tops)):
-        valid = Task(None, Block.of_valid_csr, TaskRef((A.name, i, 0)))
-        block = valid if A.known else checked[i, 0]
-        for rank in range(
-            bisect.bisect(rows, top) - 1, bisect.bisect_left(rows, bottom)
-        ):
-            span = (max(rows[rank], top) - top, min(rows[rank + 1], bottom) - top)
-            if span == (0, bottom - top):
-                shares[rank].append(block)
-                continue
-            pin = cluster.pin(i * len(shares) // (len(tops) - 1))
-            key = (name, i, rank)
-            layer[key] = pinned_task(key, pin, Block.rows, block, *span)
-            shares[rank].append(TaskRef(key))
-    if layer:
-        source = dataclasses.replace(
-            source, graph=on_top(name, layer, source), name=name
-        )
-    return source, shares
+def _shares(A: Operand, layout: Layout, cluster: ClusterState) -> Shares:
+    """A block that two ranks share is cut in two. A rank with no rows gets an empty one."""
+    tops, width = np.cumsum([0, *A.chunks[0]]), layout.columns[-1]
+    cuts, old = np.union1d(tops, layout.rows), len(A.chunks[0])
+    pins = [cluster.pin(i * layout.ranks // old) for i in range(old)]
+    source, tasks = rechunk_rows(A, np.diff(cuts).tolist() or [0], pins)
+    none = scipy.sparse.csr_array((0, width), dtype=computing_dtype(A.dtype))
+    empty = (Task(None, Block.of_valid_csr, none), 0, footprint_of(none))
+    blocks: list[Any] = []
+    for rank, span in enumerate(itertools.pairwise(layout.rows)):
+        own = []
+        for n in range(*cuts.searchsorted(span)):
+            parent = int(tops.searchsorted(cuts[n], "right")) - 1
+            footprint = A.known and A.known.footprints[parent, 0]
+            own.append((tasks[n], int(cuts[n + 1] - cuts[n]), footprint))
+        blocks += [(task, rank, *about) for task, *about in own or [empty]]
+    return Shares(source, blocks)
 
 
 def room_of(A: da.Array) -> float:
@@ -261,7 +231,7 @@ def room_in_a_loop(A: da.Array, needs: Needs) -> float:
     cluster, room = _cluster_state(operand), room_of(A)
     count = max(len(cluster.addresses), 1)
     if operand.known and _is_shared_out(operand, count):
-        return room - _largest_share(operand, _row_bounds(operand, count, 0), needs)
+        return room - _largest_share(operand, _layout(operand, count).rows, needs)
     share = loop_memory.even_share(operand, cluster, needs, room)
     return room - share * (UNEVEN if count > 1 else 1)
 
@@ -289,9 +259,9 @@ def _check_dense(x: da.Array, place: int, shape: Sequence[float]) -> None:
         )
 
 
-def _cut(x: da.Array, place: int, cuts: Cuts) -> da.Array:
-    _check_dense(x, place, (cuts.rows[-1], cuts.columns[-1]))
-    bounds = cuts.rows if len(x) == cuts.rows[-1] else cuts.columns
+def _cut(x: da.Array, place: int, layout: Layout) -> da.Array:
+    _check_dense(x, place, (layout.rows[-1], layout.columns[-1]))
+    bounds = layout.rows if len(x) == layout.rows[-1] else layout.columns
     chunks = (tuple(np.diff(bounds).tolist()), *((n,) for n in x.shape[1:]))
     if x.size:
         return x.rechunk(chunks, method="tasks")

@@ -80,13 +80,11 @@ class RankBudget(Budget):
 
     def _bytes(self, option: Holding) -> float:
         A, itemsize = self.A, option.dtype.itemsize
-        context = context_of(A)
-        block, halo = context.block, context.product(False).halo
-        needs = Needs(self.both_ways, itemsize)
-        matrix = needs.matrix_bytes(block.nnz, block.shape[0], A.dtype)
+        local, nnz = context_of(A).local, sum(x.nnz for x in context_of(A).blocks)
+        matrix = Needs(self.both_ways, itemsize).matrix_bytes(nnz, A.shape[0], A.dtype)
         # The node's buffer has two halves, and messages are held beside it.
-        travelling = max(sum(halo.sending), sum(halo.needing) * self.both_ways)
-        copies = 2 if len(context.ranks.nodes) == 1 else 4
+        travelling = max(local.product.height, local.transposed.height * self.both_ways)
+        copies = 2 if len(local.nodes) == 1 else 4
         buffers = travelling * (copies * option.width * itemsize + _ROUTE_BYTES)
         own = option.bytes(A.columns.stop - A.columns.start, A.shape[0], A.ranks)
         return float(matrix + buffers + own + self.held)

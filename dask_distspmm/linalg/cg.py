@@ -205,7 +205,7 @@ class _Descent:
     ) -> None:
         """``scales`` makes all rows' diagonal entries alike; None if they are already."""
         self.A, self.B, self.X, self.weights, self.scales = A, B, X, weights, scales
-        self.kernels = backend(context_of(A).cuts.on_device)
+        self.kernels = backend(context_of(A).local.on_device)
         norms = self._norms(B)
         self.norms, self.atol = np.where(norms, norms, 1), atol
         self.goals = np.maximum(rtol * norms, atol)

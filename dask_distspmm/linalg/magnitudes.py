@@ -41,8 +41,9 @@ class Magnitudes(NamedTuple):
     @classmethod
     def of_share(cls, A: Share, numbers: np.ndarray | None = None) -> Magnitudes:
         """Of all ranks' ``numbers``, or else of A's entries. A collective."""
-        numbers = context_of(A).block.data if numbers is None else numbers
-        return cls.of_counts(A.allreduce(_counts(numbers)))
+        blocks = context_of(A).blocks
+        counts = sum(map(_counts_in, blocks)) if numbers is None else _counts(numbers)
+        return cls.of_counts(A.allreduce(counts))
 
     @classmethod
     def of_array(cls, A: da.Array) -> Magnitudes:
@@ -55,14 +56,20 @@ class Magnitudes(NamedTuple):
 
 def diagonal(A: Share) -> np.ndarray:
     """The real part of this rank's stretch of it."""
-    if not A.shape[0]:
-        return np.zeros(0)
-    return context_of(A).block.to_scipy().diagonal(A.rows.start).real.astype("f8")
+    parts, top = [np.zeros(0)], A.rows.start
+    for block in context_of(A).blocks:
+        parts += [block.to_scipy().diagonal(top).real] if block.shape[0] else []
+        top += block.shape[0]
+    return np.concatenate(parts, dtype="f8")
 
 
 def row_sizes(A: Share) -> np.ndarray:
     """The sum of the entries' magnitudes in each of this rank's rows."""
-    block, sums = context_of(A).block, np.zeros(A.shape[0])
+    return np.concatenate([_row_sizes(x.to_host()) for x in context_of(A).blocks])
+
+
+def _row_sizes(block: Block) -> np.ndarray:
+    sums = np.zeros(block.shape[0])
     for start in range(0, block.nnz, _BATCH):
         entries = np.arange(start, min(start + _BATCH, block.nnz))
         rows = (

@@ -39,7 +39,7 @@ class Space:
         """That of X in ``A @ X``."""
         rng, on_device = (
             np.random.default_rng([seed, A.rank]),
-            context_of(A).cuts.on_device,
+            context_of(A).local.on_device,
         )
         return cls(A.columns, A.shape[1], dtype, rng, on_device, A.rank, A.allreduce)
 

@@ -98,7 +98,7 @@ def assess(
         samples=bool(product.left),
         network=cluster.network,
         threads_per_worker=cluster.threads_per_worker,
-        shares_memory=_shares_memory(cluster.network, product.on_device),
+        shares_memory=shares_memory(cluster.network, product.on_device),
         memory=least,
         most_memory=most,
         a_is_held=imagined
@@ -124,7 +124,7 @@ def assess(
     return problem, cluster
 
 
-def _shares_memory(network: Network, on_device: bool) -> bool:
+def shares_memory(network: Network, on_device: bool) -> bool:
     """Judging by this machine. A link that the user has described is believed."""
     on_host = not on_device and network.speeds.copies_transfers
     described = network.within.name == GIVEN

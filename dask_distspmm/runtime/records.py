@@ -39,8 +39,8 @@ class Sample(NamedTuple):
     address: str
     #: By kind, without the idle ones.
     seconds: Sequence[float]
-    #: Sender, receiver and bytes.
-    traffic: Sequence[tuple[str, str, int]]
+    #: Each receiver, with the bytes that were planned for it and those that were sent.
+    traffic: Sequence[tuple[str, int, int]]
     memory: int
     hops: Sequence[Hop]
     text: str

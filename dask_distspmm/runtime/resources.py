@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import errno
+import functools
 import math
 import os
 import threading
@@ -20,6 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 
 import dask.config
+from dask.system import CPU_COUNT
 from dask.utils import parse_bytes
 from distributed import Worker, get_worker, rejoin, secede
 from distributed.system import MEMORY_LIMIT
@@ -87,6 +89,25 @@ def current_team() -> Team | None:
         owner, size = worker, worker.state.nthreads
     except ValueError:
         owner, size = local_pool_of_this_thread() or (None, 1)
+    return _team(owner, size)
+
+
+def team_of_the_caller() -> Team | None:
+    """For work outside any task: as many threads as Dask's own scheduler would use."""
+    scheduler = dask.config.get("scheduler", None)
+    if scheduler in ("sync", "synchronous", "single-threaded"):
+        return None
+    size = dask.config.get("num_workers", None) or CPU_COUNT
+    return _team(_callers_of(size), size)
+
+
+@functools.cache
+def _callers_of(size: int) -> object:
+    """Stands for all callers that want so many threads, as the owner of their team."""
+    return threading.Event()
+
+
+def _team(owner: object, size: int) -> Team | None:
     if size < 2:
         return None
     with _lock:

@@ -225,7 +225,7 @@ class Run(Entry):
         report = Report(
             name=self.name,
             state=self.state,
-            planned=self.plan,
+            planned=self.planned(numbers, network),
             measured=Figures(network, traffic, self.done, seconds, **self.usage),
             workers=tuple(numbers),
             started=self.started,
@@ -250,6 +250,9 @@ class Run(Entry):
 
     def hops(self) -> tuple[Hop, ...]:
         return ()
+
+    def planned(self, numbers: Mapping[str, int], network: Network) -> Plan:
+        return self.plan
 
     def _clues(self) -> Clues:
         awaited = min(self.inputs.values(), default="") or self.clues.awaited
@@ -307,13 +310,29 @@ class Loop(Run):
         *past, last = self.samples[0].hops
         return (*past, last._replace(state=self.state))
 
+    def planned(self, numbers: Mapping[str, int], network: Network) -> Plan:
+        """The rows of its halo plans, times the width of each hop so far."""
+        traffic = np.zeros((len(numbers),) * 2, "i8")
+        for sample in self.samples.values():
+            for receiver, size, _ in sample.traffic:
+                traffic[numbers[sample.address], numbers[receiver]] += size
+        none = np.zeros_like(traffic)
+        return dataclasses.replace(
+            self.plan,
+            topology=network,
+            traffic=traffic,
+            exact=True,
+            relocation=none,
+            holdings=none[0],
+        )
+
     def report(self) -> Report:
         if not self.final:
             self.traffic.clear()
             for sample in self.samples.values():
-                for sender, receiver, size in sample.traffic:
+                for receiver, _, size in sample.traffic:
                     self.admit(receiver)
-                    self.send(sender, receiver, size)
+                    self.send(sample.address, receiver, size)
         report = super().report()
         if self.serves and not self.ended:  # its caller has waited for every product
             return dataclasses.replace(report, state="finished", progress=1.0)

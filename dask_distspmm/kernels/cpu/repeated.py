@@ -21,11 +21,23 @@ _Kernel = Callable[[int, int, int, int, int], None]
 class Repeated:
     """The block is on the host. Its columns number a rank's own rows, then its halo."""
 
-    def __init__(self, block: Block, team: Team | None = None) -> None:
-        self.block, self.team = block, team
-        self.runs = functools.cache(functools.partial(Runs.of, block))
-        self.values = functools.cache(functools.partial(block.data.astype, copy=False))
+    def __init__(
+        self, block: Block, team: Team | None, dtype: np.dtype[Any], width: int
+    ) -> None:
+        """For operands of this ``dtype``, and of any width that has the same `form_for`."""
+        self.team, self.shape, self.runs = team, block.shape, None
+        indices, values = block.indices, block.data.astype(dtype, copy=False)
+        if self.form_for(width) == "runs":
+            self.runs = Runs.of(block, dtype)
+            # Only the runs are multiplied by. Their order will do to choose a tuning.
+            indices, values = self.runs.indices[: block.nnz], self.runs.values
+        self.block = Block(block.indptr, indices, values, block.shape)
+        self.nbytes = self.block.nbytes + sum(x.nbytes for x in (self.runs or ())[:3])
         self.kernels: dict[Any, tuple[_Kernel, list[int]]] = {}
+
+    @staticmethod
+    def form_for(width: int) -> str:
+        return "runs" if width <= MOST_COLUMNS else "rows"
 
     def times(
         self,
@@ -38,7 +50,7 @@ class Repeated:
         if not out.size:
             return
         target = out.ctypes.data
-        form = (own.shape, own.dtype, accumulate, target % 64)
+        form = (own.shape, accumulate, target % 64)
         if (found := self.kernels.get(form)) is None:
             found = self.kernels[form] = self._kernel(len(own), out, accumulate)
         kernel, cuts = found
@@ -56,11 +68,11 @@ class Repeated:
         stride, index = width * dtype.itemsize, block.indices.dtype
         size, has_halo = block.shape[1] * stride, split < block.shape[1]
         cuts = cuts_for(block, stride, self.team)
-        if width <= MOST_COLUMNS:
+        if self.runs:
             ahead = distance(block, stride, size)
             words = Tuning(width - 1, accumulate, ahead=ahead).words()
             sums = run_sums(index, dtype, has_halo)
-            runs = [array.ctypes.data for array in self.runs(dtype)]
+            runs = [array.ctypes.data for array in self.runs]
 
             def by_runs(own: int, halo: int, out: int, first: int, last: int) -> None:
                 sums(*words, *runs, first, last, own, halo, split, out)
@@ -70,7 +82,7 @@ class Repeated:
         sums = row_sums(index, dtype, dtype, "sum", has_halo)
         words = tuned(block, dtype, size, None, out, accumulate, reused=True).words()
         indptr = block.indptr.ctypes.data
-        entries = (block.indices.ctypes.data, self.values(dtype).ctypes.data)
+        entries = (block.indices.ctypes.data, block.data.ctypes.data)
 
         def by_rows(own: int, halo: int, out: int, first: int, last: int) -> None:
             rows = (indptr + first * index.itemsize, *entries, last - first)

@@ -49,8 +49,13 @@ def multiply(
 class Repeated:
     """It takes no halo: devices share no memory, so a halo has a block of its own."""
 
-    def __init__(self, block: Block, team: Any = None) -> None:
+    def __init__(self, block: Block, team: Any, dtype: Any, width: int) -> None:
         self.block = to_block(block)
+        self.shape, self.nbytes = block.shape, block.nbytes
+
+    @staticmethod
+    def form_for(width: int) -> str:
+        return "rows"
 
     def times(self, own: Any, out: Any, accumulate: bool = False) -> None:
         multiply(self.block, 0, Rows.of(own), out, accumulate=accumulate)

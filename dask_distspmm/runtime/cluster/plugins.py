@@ -23,7 +23,7 @@ from dask_distspmm.runtime.cluster.pins import PinningPlugin
 from dask_distspmm.runtime.cluster.route_cache import KeepingPlugin
 from dask_distspmm.runtime.out_of_core.cache import Cache
 from dask_distspmm.runtime.records import Note
-from dask_distspmm.runtime.spmd.mailboxes import Mailboxes
+from dask_distspmm.runtime.spmd.attempt import Attempts
 from dask_distspmm.runtime.spmd.rendezvous import RendezvousPlugin
 
 if TYPE_CHECKING:
@@ -101,7 +101,7 @@ PLUGINS: list[Any] = [
     RendezvousPlugin,
 ]
 #: The workers get theirs with the first product, since that has them import us.
-_OF_WORKERS = (WatchingPlugin, PullServer, Cache, Mailboxes, DetachingPlugin)
+_OF_WORKERS = (WatchingPlugin, PullServer, Cache, Attempts, DetachingPlugin)
 
 
 async def equip(scheduler: Scheduler) -> None:

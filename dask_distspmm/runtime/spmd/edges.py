@@ -3,71 +3,98 @@
 from __future__ import annotations
 
 import functools
-import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from dask_distspmm.comm.communicator import Communicator
+from dask_distspmm.comm.exchange import Exchange
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.partials import entry_counts
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.teams import Team
-from dask_distspmm.runtime.records import MULTIPLYING
+from dask_distspmm.runtime.local import LocalMatrix, stacked
+from dask_distspmm.runtime.records import EXCHANGING, MULTIPLYING
 from dask_distspmm.runtime.resources import spare_bytes
-from dask_distspmm.runtime.spmd.halo import Halo
-from dask_distspmm.runtime.spmd.ranks import Collective, Ranks
-from dask_distspmm.runtime.spmd.stopwatch import BACK, OUT
+from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
+
+
+class _Entries:
+    """The form that a `LocalMatrix` keeps for `Edges`."""
+
+    def __init__(self, local: LocalMatrix, blocks: Sequence[Block]) -> None:
+        needed, self.kernels = local.gather.needed, backend(local.on_device)
+        self.whole = algebra.canonical(stacked(blocks))
+        self.on_host = local.renumbered(self.whole, needed, np.arange(len(needed)))
+        self.block = (
+            self.kernels.to_block(self.on_host) if local.on_device else self.on_host
+        )
+        self.counts = entry_counts([self.whole])
+        self.values = functools.cache(self.block.data.astype)
+        self.nbytes = 3 * self.whole.nbytes  # with the values and the transpose to come
+
+    @functools.cached_property
+    def transpose(self) -> tuple[Block, np.ndarray]:
+        """With the place in ``block`` of each of its entries."""
+        numbered = algebra.with_values(self.on_host, np.arange(self.block.nnz))
+        turned = numbered.transposed()
+        block = self.kernels.to_block(turned) if self.block.on_device else turned
+        return block, turned.data
 
 
 class Edges:
     """Values come in the order of ``whole``. Dense operands are C-ordered matrices."""
 
     def __init__(
-        self, ranks: Ranks, halo: Halo, block: Block, team: Team | None, on_device: bool
+        self,
+        local: LocalMatrix,
+        blocks: Sequence[Block],
+        comm: Communicator,
+        watch: Stopwatch,
+        team: Team | None,
     ) -> None:
-        self.ranks, self.halo, self.team = ranks, halo, team
-        self.kernels = kernels = backend(on_device)
+        self.local, self.watch, self.team = local, watch, team
+        self._entries = entries = local.form(Edges, lambda: _Entries(local, blocks))
         #: Canonical, on the host, and with the columns of the whole matrix.
-        self.whole = algebra.canonical(block)
-        self._renumbered = halo.for_transpose(self.whole)
+        self.whole = entries.whole
         #: Its columns number this rank's own rows of X, then those of `far_rows`.
-        self.block = (
-            kernels.to_block(self._renumbered) if on_device else self._renumbered
+        self.block = entries.block
+        #: Of each row's entries; and what gives A's own values in some type.
+        self.counts, self.values = entries.counts, entries.values
+        self.kernels = entries.kernels
+        self._exchange = functools.lru_cache(256)(
+            functools.partial(_exchange, local, comm)
         )
-        self.counts = entry_counts([self.whole])
-        #: A's own, in some type.
-        self.values = functools.cache(self.block.data.astype)
-        self._places = halo.arriving.searchsorted(np.concatenate(halo.needed))
-        self._kind = functools.lru_cache(256)(functools.partial(_kind, halo, on_device))
 
     def _empty(self, shape: tuple[int, ...], like: Any) -> Any:
         return self.kernels.empty(shape, like.dtype, spare_bytes())
 
     def far_rows(self, X: Any, name: str) -> Any:
         """A collective: the rows of X that this rank needs of others."""
-
-        def pack(node: int, rows: Any) -> None:
-            self.kernels.take_rows(X, self.halo.sent[node], rows)
-
-        buffer = self.ranks.exchange(self._kind(name, False, X.shape[1], X.dtype), pack)
-        far = self._empty((len(self._places), X.shape[1]), X)
-        self.kernels.take_rows(buffer, self._places, far)
+        exchange = self._exchange(name, False, X.shape[1], X.dtype)
+        before, places = self.watch.switch(EXCHANGING), exchange.hop.places
+        exchange.begin(X)
+        far = self._empty((len(places), X.shape[1]), X)
+        self.kernels.take_rows(exchange.end(), places, far)
+        exchange.add_sums(None)  # of which there are none
+        self.watch.switch(before)
         return far
 
     def returned(self, sums: Any, name: str) -> Any:
         """A collective, the adjoint of `far_rows`: each row is added at its owner."""
-        lengths = map(len, (self.halo.own, *self.halo.needed))
-        tops = list(itertools.accumulate(lengths))
 
-        def fill(node: int, rows: Any) -> None:
-            rows[...] = sums[tops[node] : tops[node + 1]]
+        def copy(terms: Any) -> None:
+            terms[...] = sums[len(own) :]
 
-        kind, own = self._kind(name, True, sums.shape[1], sums.dtype), sums[: tops[0]]
-        buffer = self.ranks.exchange(kind, fill)
-        for place, rows in self.halo.returns:
-            self.kernels.add_rows(own, rows, buffer[place])
+        exchange = self._exchange(name, True, sums.shape[1], sums.dtype)
+        before, own = self.watch.switch(EXCHANGING), sums[: len(self.local.own)]
+        exchange.begin(None, copy)
+        exchange.end()
+        exchange.add_sums(own)
+        self.watch.switch(before)
         return own
 
     def times(self, values: Any, X: Any, far: Any, reduce: str = "sum") -> Any:
@@ -75,25 +102,20 @@ class Edges:
 
     def transposed_times(self, values: Any, Y: Any, name: str) -> Any:
         """A collective."""
-        (block, order), moved = self._transpose, self._empty(values.shape, values)
+        (block, order), moved = (
+            self._entries.transpose,
+            self._empty(values.shape, values),
+        )
         self.kernels.take_rows(values, order, moved)
         return self.returned(self._product(block, moved, Rows.of(Y), "sum"), name)
 
     def _product(self, block: Block, values: Any, rows: Rows, reduce: str) -> Any:
         out = self._empty((block.shape[0], rows.width), values)
         how = {"accumulate": False, "team": self.team, "reduce": reduce}
-        before = self.ranks.watch.begin_hop()
+        before = self.watch.begin_hop()
         self.kernels.multiply(algebra.with_values(block, values), 0, rows, out, **how)
-        self.ranks.watch.switch(before)
+        self.watch.switch(before)
         return out
-
-    @functools.cached_property
-    def _transpose(self) -> tuple[Block, np.ndarray]:
-        """With the place in ``block`` of each of its entries."""
-        numbered = algebra.with_values(self._renumbered, np.arange(self.block.nnz))
-        turned = numbered.transposed()
-        block = self.kernels.to_block(turned) if self.block.on_device else turned
-        return block, turned.data
 
     def dots(self, left: Any, X: Any, far: Any) -> Any:
         """``left[i] @ X[j]`` for each entry."""
@@ -101,16 +123,18 @@ class Edges:
         out.fill(min(left.shape[1], 1))
         if left.shape[1]:
             operands = (self.block, 0, Rows.of(X, far), left, out, self.team)
-            self.ranks.watch.during(MULTIPLYING, self.kernels.sample, *operands)
+            self.watch.during(MULTIPLYING, self.kernels.sample, *operands)
         return out
 
 
-def _kind(
-    halo: Halo, on_device: bool, name: str, returns: bool, width: int, dtype: Any
-) -> Collective:
-    rows, arriving = (
-        (halo.needed, halo.needing) if returns else (halo.sent, halo.sending)
-    )
+def _exchange(
+    local: LocalMatrix,
+    comm: Communicator,
+    name: str,
+    back: bool,
+    width: int,
+    dtype: Any,
+) -> Exchange:
     what = f"is at {name}, in {dtype} with {width} columns"
-    how = ((width,), dtype, on_device, BACK if returns else OUT)
-    return Collective(what, [*map(len, rows)], arriving, *how)
+    how = ((width,), dtype, local.on_device, local.narrow, spare_bytes())
+    return Exchange(comm, local.transposed if back else local.gather, what, *how)

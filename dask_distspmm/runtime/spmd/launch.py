@@ -1,47 +1,43 @@
 """A loop as Dask tasks, and its results as Dask arrays. For two ranks::
 
-    blocks, tiles - rank 0 - outline -+            +- rank 0's rows of each array
-                      ║               +- outlines -+
-    blocks, tiles - rank 1 - outline -+            +- rank 1's
+    local matrix, tiles - rank 0 -+- rank 0's rows of the first array
+                            ║     X
+    local matrix, tiles - rank 1 -+- rank 1's
 
-Only the outlines tell what the function returns, so the last tasks are submitted after.
+A result depends on all ranks, though it reads only its own, so that all run again if it is
+lost. Only the ranks' outlines tell what the function returns. Most return one array, so the
+tasks that take out the first are submitted with the ranks, and any others afterwards.
 """
 
 from __future__ import annotations
 
 import contextlib
-import math
+import pickle
 import threading
 import uuid
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import dask.array as da
-import numpy as np
-from dask.delayed import Delayed
-from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
-from distributed import Future, futures_of, wait
+from dask.typing import Key
+from distributed import Future, wait
 from distributed.protocol.pickle import dumps
 
-from dask_distspmm.plan.plan import Plan
+from dask_distspmm.comm.calls import itself
 from dask_distspmm.runtime.cluster.names import RANK
-from dask_distspmm.runtime.cluster.pins import noted, pinned_task
+from dask_distspmm.runtime.cluster.pins import noted
 from dask_distspmm.runtime.cluster.plugins import ask
 from dask_distspmm.runtime.cluster.state import ClusterState
 from dask_distspmm.runtime.graphs import on_top, run_all
+from dask_distspmm.runtime.layer import Tasks
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.records import Note
 from dask_distspmm.runtime.spmd import outlines, task
-from dask_distspmm.runtime.spmd.outlines import (
-    Dense,
-    MixedRuns,
-    Outline,
-    Verdict,
-    judged,
-)
+from dask_distspmm.runtime.spmd.outlines import Dense, MixedRuns, Outline, Verdict
 from dask_distspmm.runtime.spmd.progress import Progress
-from dask_distspmm.runtime.spmd.share import Cuts
+from dask_distspmm.runtime.spmd.setup import Setup
+from dask_distspmm.runtime.spmd.share import Context
 from dask_distspmm.runtime.spmd.task import Body
 
 _POLL = 0.25
@@ -52,23 +48,13 @@ _SECOND_RUN = (
 SecondOpinion = Callable[[], Sequence[Verdict]]
 
 
-class Shared:
+class Shared(NamedTuple):
     """A matrix as it is shared out among the workers of a cluster, or held by one rank."""
 
-    def __init__(
-        self,
-        source: Operand,
-        blocks: Sequence[Sequence[Any]],
-        cuts: Cuts,
-        cluster: ClusterState,
-    ) -> None:
-        """``blocks`` has, for each rank, tasks to nest that read ``source``."""
-        self.source, self.blocks, self.cuts, self.cluster = (
-            source,
-            blocks,
-            cuts,
-            cluster,
-        )
+    #: What the setup's blocks read.
+    source: Operand
+    setup: Setup
+    cluster: ClusterState
 
     def call(
         self,
@@ -84,47 +70,35 @@ class Shared:
             return self._here(body, arrays)
         while True:  # for as long as workers are lost just as the ranks return
             with contextlib.closing(Launch(self, body, arrays)) as launch:
-                found = launch.outlines()  # which raises an argument's own MixedRuns
-                with contextlib.suppress(MixedRuns):
-                    return launch.results(found, second_opinion)
+                try:
+                    return launch.results(second_opinion)
+                except MixedRuns as error:
+                    if error.loop != launch.name:  # but an argument's
+                        raise
 
     def verdicts(self, body: Body, arrays: Sequence[da.Array]) -> list[Verdict]:
         with contextlib.closing(Launch(self, body, arrays)) as launch:
-            return judged(launch.outlines(), self.cuts)
+            return outlines.judged(launch.outlines(), self.setup.layout)
 
-    def plan(self) -> Plan:
-        """For a report, which has no more of a loop's plan than its sizes."""
-        network, known = self.cluster.network, self.source.known
-        none = np.broadcast_to(0.0, (network.workers,) * 2)
-        return Plan(
-            *(network, none, len(self.blocks), math.nan),
-            shape=(self.cuts.rows[-1], self.cuts.columns[-1], math.nan),
-            nnz=sum(f.nnz for f in known.footprints.values()) if known else None,
-            choices={},
-            exact=False,
-            relocation=none,
-            holdings=none[0],
-            density=none,
-            tile_bounds=np.array(self.cuts.columns),
-            owners=tuple(range(len(self.blocks))),
-        )
-
-    def fetched(self, arrays: Sequence[da.Array] = ()) -> tuple[list[Any], list[Any]]:
-        """The only rank's blocks and tiles."""
-        work = [*self.blocks[0], *(Task(None, _same, _tile(x, 0)) for x in arrays)]
+    def alone(
+        self, show: Callable[[str], None], arrays: Sequence[da.Array] = ()
+    ) -> tuple[Context, list[Any]]:
+        """The only rank, and its tiles."""
+        (blocks,), (local,) = self.setup.blocks, self.setup.locals
+        work = [*blocks, *(Task(None, itself, _tile(x, 0)) for x in arrays)]
         sources = (self.source, *map(Operand.of, arrays))
         found = run_all(f"spmd-inputs-{uuid.uuid4().hex}", work, *sources)
-        return found[: len(self.blocks[0])], found[len(self.blocks[0]) :]
+        return task.alone(local, found[: len(blocks)], show), found[len(blocks) :]
 
     def _here(self, body: Body, arrays: Sequence[da.Array]) -> Any:
-        blocks, tiles = self.fetched(arrays)
-        result = task.here(self.cuts, body, blocks, *tiles)
+        with Progress() as progress:
+            context, tiles = self.alone(progress.show, arrays)
+            result = task.here(context, body, tiles)
         items = list(outlines.items(result))
         for n, x in enumerate(items):
             if outlines.is_dense(x):
                 name = f"spmd-result-{uuid.uuid4().hex}"
-                layer = {(name, *_index(x, 0)): x}
-                items[n] = _array(layer, name, [Dense(len(x), x[:0].copy())])
+                items[n] = _array(name, [x], [Dense(len(x), x[:0].copy())])
         return outlines.packed(outlines.kind_of(result), items)
 
 
@@ -139,56 +113,85 @@ class Launch:
         serves: bool = False,
     ) -> None:
         """One that ``serves`` a caller never returns, and is meant to be closed."""
-        cuts, cluster = shared.cuts, shared.cluster
+        source, setup, cluster = shared
         assert cluster.client
-        self.cuts, self.cluster, self.client = cuts, cluster, cluster.client
-        self.token = token = uuid.uuid4().hex
-        self.name, self.last = name, last = f"{RANK}-{token}", f"spmd-outlines-{token}"
-        pickled, layer = DataNode(None, dumps(body)), dict[Any, Any]()
-        note = Note(cluster.addresses, shared.plan(), body.name, serves)
-        for rank, blocks in enumerate(shared.blocks):
-            node = None if cuts.on_device else int(cluster.network.node_of[rank])
-            inputs = (List(*blocks), *(_tile(x, rank) for x in arrays))
-            call: tuple[Any, ...] = (
-                task.on_worker,
-                name,
-                rank,
-                node,
-                cuts,
-                pickled,
-                *inputs,
-            )
-            own = pinned_task((name, rank), cluster.pin(rank), *call)
-            layer[name, rank] = noted(own, note)
-            key = (f"spmd-outline-{token}", rank)
-            call = (outlines.outline, TaskRef((name, rank)), rank)
-            layer[key] = pinned_task(key, cluster.pin(rank), *call)
-        each = (TaskRef(key) for key in layer if key[0] != name)
-        layer[last] = pinned_task(last, None, list, List(*each))
-        graph = on_top(name, layer, shared.source, *map(Operand.of, arrays))
-        keys = [last, *((name, rank) for rank in range(len(shared.blocks)))]
-        held = self.client.persist([Delayed(key, graph, layer=name) for key in keys])
-        self.futures: list[Future[Any]] = [futures_of(each)[0] for each in held]
+        self.layout, self.cluster, self.client = setup.layout, cluster, cluster.client
+        self.token = uuid.uuid4().hex
+        self.name = name = f"{RANK}-{self.token}"
+        self.ranks = [(name, rank) for rank in range(setup.layout.ranks)]
+        #: Whether the scheduler may be keeping the ranks' results for this client.
+        self.is_holding = True
+        layer, about = (
+            Tasks(cluster),
+            (name, self.client.id, DataNode(None, dumps(body))),
+        )
+        note = Note(cluster.addresses, setup.plan, body.name, serves)
+        for rank, (local, blocks) in enumerate(
+            zip(setup.locals, setup.blocks, strict=True)
+        ):
+            inputs = (local, List(*blocks), *(_tile(x, rank) for x in arrays))
+            key = DataNode(None, local.key)
+            layer.add((name, rank), rank, task.on_worker, *about, key, *inputs)
+            layer[name, rank] = noted(layer[name, rank], note)
+        # Its key is the chunk's own, if the result has as many axes as is likely.
+        keys = self._items(layer, 0, arrays[0].ndim if arrays else 2, len(self.ranks))
+        sources = (source, *map(Operand.of, arrays))
+        self.futures = self._submit({**layer, **setup.futures}, keys, *sources)
+
+    def _items(self, layer: Tasks, n: int, ndim: int, ranks: int) -> list[Key]:
+        """Add the tasks that take the n-th array out of the first ranks' results."""
+        name, layer.token = self._result_name(n), self.token
+        others = {
+            rank: [("rank", r) for r in range(len(self.ranks)) if r != rank]
+            for rank in range(ranks)
+        }
+        far = layer.far(
+            layer.key("results"), others, lambda x: TaskRef(self.ranks[x[1]])
+        )
+        keys: list[Key] = [(name, rank, *[0] * (ndim - 1)) for rank in range(ranks)]
+        for rank, key in enumerate(keys):
+            call = (outlines.item, TaskRef(self.ranks[rank]), n, self.name, far[rank])
+            layer.add(key, rank, *call, far=True)
+        return keys
+
+    def _result_name(self, n: int) -> str:
+        return f"spmd-result-{n}{self.token[1:]}"
+
+    def _submit(
+        self, layer: Mapping[Key, Any], keys: Sequence[Key], *sources: Operand
+    ) -> list[Future[Any]]:
+        graph = on_top(self.name, layer, *sources).cull(keys)
+        return list(self.client.get(graph, list(keys), sync=False))
+
+    def _future(self, key: Key) -> Future[Any]:
+        """Of a key that the scheduler is keeping for this client."""
+        return Future(key, self.client)
 
     def close(self) -> None:
         """Now, though a traceback may keep this object for long."""
-        for future in self.futures:
+        held = map(self._future, self.ranks * self.is_holding)
+        for future in (*self.futures, *held):
             future.release()
 
     def outlines(self) -> list[Outline]:
         # Not `wait` with a timeout, whose tracebacks would keep the results in a cycle.
-        ended = threading.Event()
-        self.futures[0].add_done_callback(lambda _: ended.set())
         with Progress() as progress:
-            while not (ended.wait(_POLL) or self.futures[0].done()):
-                if progress.is_due():
-                    progress.show(ask(self.client, "loop", name=self.name)["progress"])
-        return self.futures[0].result()
+            for future in self.futures:
+                ended = threading.Event()
+                if not future.done():
+                    future.add_done_callback(lambda _, ended=ended: ended.set())
+                while not (future.done() or ended.wait(_POLL)):
+                    if progress.is_due():
+                        found = ask(self.client, "loop", name=self.name)
+                        progress.show(found["progress"])
+                _raise_failure(future)
+        found = [*map(pickle.loads, ask(self.client, "outlines", name=self.name))]
+        self.is_holding = any(len(each.fingerprints()) > 1 for each in found)
+        return found
 
-    def results(
-        self, found: Sequence[Outline], second_opinion: SecondOpinion | None
-    ) -> Any:
-        first, verdicts = found[0], judged(found, self.cuts)
+    def results(self, second_opinion: SecondOpinion | None) -> Any:
+        found = self.outlines()
+        verdicts = outlines.judged(found, self.layout)
         is_rows = [verdict.is_rows for verdict in verdicts]
         doubts = [n for n, verdict in enumerate(verdicts) if verdict.is_doubtful]
         if doubts and second_opinion:
@@ -200,47 +203,46 @@ class Launch:
             for n in doubts:
                 is_rows[n] = others[n].is_rows
         items = [
-            self._joined(n, parts if is_rows[n] else parts[:1], first.run)
-            if isinstance(parts[0], Dense)
-            else parts[0].value
-            for n, (parts, *_) in enumerate(verdicts)
+            (parts if rows else parts[:1]) if isinstance(parts[0], Dense) else parts[0]
+            for rows, (parts, *_) in zip(is_rows, verdicts, strict=True)
         ]
-        places = [n for n, x in enumerate(first.items) if isinstance(x, Dense)]
-        arrays = self.client.persist([items[n] for n in places]) if places else []
-        for n, array in zip(places, arrays, strict=True):
-            items[n] = array
-        made = wait(arrays).done
-        if failed := [future for future in made if future.status == "error"]:
-            self.futures += made  # for `close`
-            failed[0].result()
-        return outlines.packed(first.kind, items)
+        dense = [x for x in items if not isinstance(x, outlines.Other)]
+        layer = Tasks(self.cluster)
+        keys = [future.key for future in self.futures[: len(dense[0]) if dense else 0]]
+        for n, parts in enumerate(dense[1:], 1):
+            later = self._items(layer, n, parts[0].meta.ndim, len(parts))
+            keys += later
+        if layer:
+            ranks = dict[Key, Any](
+                zip(self.ranks, map(self._future, self.ranks), strict=True)
+            )
+            self.futures += ranks.values()
+            made = self._submit(layer | ranks, keys[len(dense[0]) :])
+            self.futures += made
+            for future in wait(made).done:
+                _raise_failure(future)
+        futures = map(self._future, keys)
+        arrays = (
+            _array(self._result_name(n), [next(futures) for _ in parts], parts)
+            for n, parts in enumerate(dense)
+        )
+        values = [
+            x.value if isinstance(x, outlines.Other) else next(arrays) for x in items
+        ]
+        return outlines.packed(found[0].kind, values)
 
-    def _joined(self, n: int, parts: Sequence[Dense], run: str) -> da.Array:
-        name, layer = f"spmd-result-{n}{self.token[1:]}", dict[Any, Any]()
-        for rank, part in enumerate(parts):
-            key: Any = (name, *_index(part.meta, rank))
-            returned, first = TaskRef((self.name, rank)), (run, part.fingerprint)
-            call = (outlines.item, returned, n, first, TaskRef(self.last))
-            layer[key] = pinned_task(key, self.cluster.pin(rank), *call)
-        futures = {future.key: future for future in self.futures}
-        layers = {self.name: futures, name: layer}
-        graph = HighLevelGraph(layers, {self.name: set(), name: {self.name}})
-        return _array(graph, name, parts)
 
-
-def _index(like: Any, rank: int) -> tuple[int, ...]:
-    return (rank, *[0] * (like.ndim - 1))
+def _raise_failure(future: Future[Any]) -> None:
+    if future.status in ("error", "cancelled"):
+        future.result()
 
 
 def _tile(array: da.Array, rank: int) -> TaskRef:
-    return TaskRef((array.name, *_index(array, rank)))
+    return TaskRef((array.name, rank, *[0] * (array.ndim - 1)))
 
 
-def _array(graph: Any, name: str, parts: Sequence[Dense]) -> da.Array:
+def _array(name: str, chunks: Sequence[Any], parts: Sequence[Dense]) -> da.Array:
     meta = parts[0].meta
-    chunks = (tuple(part.length for part in parts), *((n,) for n in meta.shape[1:]))
-    return da.Array(graph, name, chunks, meta=meta)
-
-
-def _same(x: Any) -> Any:
-    return x
+    layer = {(name, rank, *[0] * (meta.ndim - 1)): x for rank, x in enumerate(chunks)}
+    lengths = (tuple(part.length for part in parts), *((n,) for n in meta.shape[1:]))
+    return da.Array(layer, name, lengths, meta=meta)

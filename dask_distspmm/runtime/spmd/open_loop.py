@@ -25,8 +25,8 @@ from dask_distspmm.runtime.cluster.plugins import ask
 from dask_distspmm.runtime.records import WAITING
 from dask_distspmm.runtime.resources import off_the_pool
 from dask_distspmm.runtime.spmd import task
+from dask_distspmm.runtime.spmd.attempt import CLIENT, for_the_wire, off_the_wire
 from dask_distspmm.runtime.spmd.launch import Launch, Shared
-from dask_distspmm.runtime.spmd.mailboxes import CLIENT, for_the_wire, off_the_wire
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
 IDLE_SECONDS = 30.0
@@ -90,7 +90,7 @@ def _close_when_idle(
 
 
 def _answering(A: Share, service: Service) -> Callable[[str, np.ndarray], np.ndarray]:
-    serve, on_device = service(A), context_of(A).cuts.on_device
+    serve, on_device = service(A), context_of(A).local.on_device
 
     def answer(what: str, X: np.ndarray) -> np.ndarray:
         Y = serve(what, backend(True).to_device(X) if on_device else X)
@@ -100,20 +100,20 @@ def _answering(A: Share, service: Service) -> Callable[[str, np.ndarray], np.nda
 
 
 def _serve(A: Share, service: Service) -> None:
-    answer, mailbox = _answering(A, service), context_of(A).ranks.mailbox
-    assert mailbox
+    answer, attempt = _answering(A, service), context_of(A).attempt
+    assert attempt
     while True:
-        what, X, future = mailbox.watch.during(WAITING, mailbox.receive, CLIENT)
+        what, X, future = attempt.watch.during(WAITING, attempt.receive, CLIENT)
         future.set_result(answer(what, X))
         del X, future
 
 
 class _Local:
     def __init__(self, shared: Shared, service: Service) -> None:
-        self.stack = contextlib.ExitStack()
-        self.close = self.stack.close
-        context = task.alone(shared.cuts, shared.fetched()[0], print, self.stack)
-        self.answer = _answering(Share(context), service)
+        self.answer = _answering(Share(shared.alone(print)[0]), service)
+
+    def close(self) -> None:
+        del self.answer
 
     def request(self, what: str, X: np.ndarray, by_columns: bool) -> np.ndarray:
         return self.answer(what, X)
@@ -121,22 +121,22 @@ class _Local:
 
 class _Remote:
     def __init__(self, shared: Shared, service: Service) -> None:
-        self.cuts, self.launch = (
-            shared.cuts,
-            Launch(shared, task.Body("operator", _serve, [service], []), [], True),
+        self.layout = shared.setup.layout
+        self.launch = Launch(
+            shared, task.Body("operator", _serve, [service], []), [], True
         )
         self.client, self.close = self.launch.client, self.launch.close
-        self.mailboxes: Sequence[Sequence[str]] = ()
+        self.attempts: Sequence[Sequence[str]] = ()
         self.is_direct = _reaches_workers(self.client, shared.cluster.addresses)
 
     def request(self, what: str, X: np.ndarray, by_columns: bool) -> np.ndarray | None:
         """None if a rank has gone, though not by an error."""
-        while not self._has_ended() and not self.mailboxes:
+        while not self._has_ended() and not self.attempts:
             found = ask(self.client, "loop", name=self.launch.name, patience=_POLL)
-            self.mailboxes = found["mailboxes"]
+            self.attempts = found["attempts"]
         if self._has_ended():
             return None
-        bounds = self.cuts.columns if by_columns else self.cuts.rows
+        bounds = self.layout.columns if by_columns else self.layout.rows
         tiles = [X[start:stop] for start, stop in itertools.pairwise(bounds)]
         parts = self.client.sync(self._ask_all, what, tiles)
         if parts is not None:
@@ -156,9 +156,9 @@ class _Remote:
     ) -> list[Any] | None:
         asks = [
             asyncio.ensure_future(
-                self._ask(*mailbox, what=what, rows=for_the_wire(tile))
+                self._ask(*attempt, what=what, rows=for_the_wire(tile))
             )
-            for mailbox, tile in zip(self.mailboxes, tiles, strict=True)
+            for attempt, tile in zip(self.attempts, tiles, strict=True)
         ]
         answers = asyncio.gather(*asks)
         try:
@@ -166,7 +166,7 @@ class _Remote:
             while not (await asyncio.wait([answers], timeout=_POLL))[0]:
                 assert self.client.scheduler
                 found = await self.client.scheduler.distspmm_loop(name=self.launch.name)
-                if found["mailboxes"] != self.mailboxes:
+                if found["attempts"] != self.attempts:
                     return None
             return answers.result()
         except (OSError, LookupError):

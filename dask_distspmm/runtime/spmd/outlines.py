@@ -6,9 +6,10 @@ same on all ranks, and comes back once. So the answer doesn't depend on how many
 
 from __future__ import annotations
 
+import itertools
 import numbers
 import zlib
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,8 @@ from dask.tokenize import tokenize
 
 from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.checks import is_pandas, is_sparse, is_tensor
-from dask_distspmm.runtime.spmd.share import Cuts, tensors
+from dask_distspmm.plan.layout import Layout
+from dask_distspmm.runtime.spmd.share import tensors
 
 #: A checksum lays an array out in lines of so many 64-bit words. Their sums wrap around, so
 #: an even number of changed signs cancels; with a prime, no set of columns does so always.
@@ -26,14 +28,22 @@ _LINE = 509
 class MixedRuns(RuntimeError):
     """Parts of a result would come from two runs of the function, which differ."""
 
+    #: The name of the ranks' tasks.
+    loop = ""
 
-class Run(NamedTuple):
-    """Goes with what a rank has returned."""
 
-    #: The same for ranks that ran together.
-    id: str = ""
-    #: The lengths of the axes that no rank's share has decided: of arguments and sums.
-    lengths: frozenset[int] = frozenset()
+class Returned(NamedTuple):
+    """The result of a rank's task."""
+
+    result: Any
+    #: Which of its arrays, by their order, are as they were in the loop's first whole run.
+    steady: frozenset[int]
+
+    @classmethod
+    def of(cls, result: Any, prints: Sequence[Any], first: Sequence[Any]) -> Returned:
+        """From the fingerprints of its arrays, now and in that run."""
+        pairs = itertools.zip_longest(prints or [None], first or [None])
+        return cls(result, frozenset(n for n, (a, b) in enumerate(pairs) if a == b))
 
 
 class Dense(NamedTuple):
@@ -42,7 +52,7 @@ class Dense(NamedTuple):
     length: int
     meta: Any
     fingerprint: Hashable = None
-    #: Whether all of its rows are equal, and whether one of a `Run`'s axes is as long.
+    #: Whether all of its rows are equal, and whether an argument or a sum is as long.
     is_uniform: bool = False
     has_known_length: bool = False
 
@@ -55,10 +65,13 @@ class Other(NamedTuple):
 
 
 class Outline(NamedTuple):
-    run: str
     #: The type of tuple, if it is one.
     kind: type | None
     items: list[Dense | Other]
+
+    def fingerprints(self) -> list[Hashable]:
+        """Of its arrays."""
+        return [x.fingerprint for x in self.items if isinstance(x, Dense)]
 
 
 def packed(kind: Any, items: list[Any]) -> Any:
@@ -79,8 +92,8 @@ def is_dense(x: Any) -> bool:
     return is_array and bool(getattr(x, "ndim", 0))
 
 
-def outline(returned: tuple[Any, Run], rank: int) -> Outline:
-    result, run = returned
+def outline(result: Any, rank: int, lengths: Container[int]) -> Outline:
+    """``lengths`` are those of the axes of arguments and sums, which no share decides."""
 
     def outlined(x: Any) -> Dense | Other:
         if not is_dense(x):
@@ -90,26 +103,23 @@ def outline(returned: tuple[Any, Run], rank: int) -> Outline:
             for a, b in [(x[:1], x[-1:]), (x[1:], x[:-1])]
         )
         return Dense(
-            len(x), x[:0].copy(), _fingerprint(x), is_uniform, len(x) in run.lengths
+            len(x), x[:0].copy(), _fingerprint(x), is_uniform, len(x) in lengths
         )
 
-    return Outline(run.id, kind_of(result), [*map(outlined, items(result))])
+    return Outline(kind_of(result), [*map(outlined, items(result))])
 
 
-def item(returned: tuple[Any, Run], n: int, first: tuple[str, Hashable], _: Any) -> Any:
-    """An array, if it is as in the ``first`` run, of which that has the id and fingerprint.
-
-    The last argument keeps all ranks' tasks known, for any of them to run again.
-    """
-    (result, run), (first_id, fingerprint) = returned, first
-    found = items(result)[n : n + 1]
-    if run.id != first_id and [*map(_fingerprint, found)] != [fingerprint]:
-        raise MixedRuns(
+def item(returned: Returned, n: int, loop: str, _: Any) -> Any:
+    """A rank's n-th array, if it has so many. The last argument is the other ranks'."""
+    if n not in returned.steady:
+        error = MixedRuns(
             "part of this result of spmd was lost with a worker, and the function gave "
             "other values when it ran again. Call spmd again; with seeded random "
             "numbers, a lost part can be made again"
         )
-    return found[0]
+        error.loop = loop
+        raise error
+    return next(iter([*filter(is_dense, items(returned.result))][n:]), None)
 
 
 def _fingerprint(x: Any) -> Hashable:
@@ -152,10 +162,8 @@ class Verdict(NamedTuple):
     is_doubtful: bool = False
 
 
-def judged(outlines: Sequence[Outline], cuts: Cuts) -> list[Verdict]:
+def judged(outlines: Sequence[Outline], layout: Layout) -> list[Verdict]:
     """Raises `ValueError` if the ranks have returned what depends on their number."""
-    if len({each.run for each in outlines}) > 1:
-        raise MixedRuns("a worker was lost as the ranks returned")
     first = outlines[0]
     if all(x.fingerprint is None for each in outlines for x in each.items):
         return [Verdict([x], False) for x in first.items]
@@ -166,7 +174,7 @@ def judged(outlines: Sequence[Outline], cuts: Cuts) -> list[Verdict]:
                 f"but rank {rank} returned {_described(other)}. Return the same on all "
                 "ranks, from A.allreduce if need be"
             )
-    shares = [np.diff(bounds).tolist() for bounds in (cuts.rows, cuts.columns)]
+    shares = [np.diff(bounds).tolist() for bounds in layout]
     verdicts = []
     for n, parts in enumerate(zip(*(each.items for each in outlines), strict=True)):
         differing = [part.fingerprint != parts[0].fingerprint for part in parts]

@@ -1,106 +1,114 @@
-"""A rank's block in the kernels' form, and what it does for ``A @ X`` and ``A.T @ Y``."""
+"""A rank's blocks in the kernels' form, and one hop of ``A @ X`` or ``A.T @ Y`` on them."""
 
 from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from dask_distspmm.kernels.backends import backend
+from dask_distspmm.comm.exchange import Exchange
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.teams import Team
-from dask_distspmm.runtime.records import MULTIPLYING
-from dask_distspmm.runtime.spmd.halo import Halo
-from dask_distspmm.runtime.spmd.ranks import Collective, Ranks
-from dask_distspmm.runtime.spmd.stopwatch import BACK, OUT
+from dask_distspmm.runtime.local import LocalMatrix, columns_of, in_batches, stacked
+from dask_distspmm.runtime.records import EXCHANGING, MULTIPLYING
+from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
 #: A slab has at least so many columns, and so many nonzeros in its average row.
 _SLAB_COLUMNS, _SLAB_NONZEROS_PER_ROW = 4096, 32
 _MOST_SLABS = 16
+#: Puts a block in the kernels' form, which has ``times`` and ``nbytes``.
+Former = Callable[[Block], Any]
 
 
 class Product:
-    """Each owner packs what others need. Own rows and the buffer are read where they lie.
+    """Own rows and the buffer are read where they lie.
 
     While rows travel from other nodes, the nonzeros that meet own rows are multiplied.
     On one host there is nothing to hide, and one pass over the result is quicker than two.
     """
 
-    name, way = "A @ X", OUT
+    name = "A @ X"
 
     def __init__(
-        self, ranks: Ranks, halo: Halo, block: Block, team: Team | None, on_device: bool
+        self, local: LocalMatrix, blocks: Sequence[Block], form: Former
     ) -> None:
-        self.ranks, self.halo, self.kernels = ranks, halo, backend(on_device)
-        self.sending, self.arriving = [len(rows) for rows in halo.sent], halo.sending
-        blocks = [halo.for_product(block)]
-        if len(ranks.nodes) > 1 and blocks[0].shape[1] > len(halo.own):
-            blocks = _split(blocks[0], len(halo.own))
-        self.near, *self.far = (self.kernels.Repeated(part, team) for part in blocks)
+        hop, own = local.product, len(local.own)
+        self.moved: Any = local.moved and form(local.moved)
+        #: With their rows of the result: what meets own rows, the buffer's, and both.
+        self.near, self.far, self.both = [], [], []
+        for rows, batch in in_batches(blocks):
+            block = local.renumbered(batch, hop.needed, hop.places)
+            if block.shape[1] == own:
+                self.near.append((rows, form(block)))
+            elif local.overlaps:
+                self.near.append((rows, form(columns_of(block, 0, own))))
+                self.far.append((rows, form(columns_of(block, own, block.shape[1]))))
+            else:
+                self.both.append((rows, form(block)))
+        parts = [part for _, part in (*self.near, *self.far, *self.both)]
+        self.nbytes = sum(part.nbytes for part in (*parts, self.moved) if part)
 
-    def run(self, kind: Collective, X: Any, out: Any) -> None:
-        def pack(node: int, rows: Any) -> None:
-            self.kernels.take_rows(X, self.halo.sent[node], rows)
+    def run(
+        self, exchange: Exchange | None, watch: Stopwatch, X: Any, out: Any
+    ) -> None:
+        def make_terms(terms: Any) -> None:
+            watch.during(MULTIPLYING, self.moved.times, X, terms)
 
-        if self.ranks.count == 1:
-            self.ranks.check()
-            self.near.times(X, out)
-        elif len(self.ranks.nodes) == 1:
-            self.near.times(X, out, False, self.ranks.exchange(kind, pack))
-        else:
-            near = functools.partial(self.near.times, X, out)
-            buffer = self.ranks.exchange(kind, pack, near)
-            for far in self.far:
-                far.times(buffer, out, True)
-
-
-def _split(block: Block, columns: int) -> list[Block]:
-    """So many columns, and the rest. Each keeps its duplicates."""
-    parts, is_far = [], block.indices >= columns
-    for chosen, start, stop in (~is_far, 0, columns), (is_far, columns, block.shape[1]):
-        entries = np.flatnonzero(chosen)
-        arrays = (block.indices[entries] - start, block.data[entries])
-        shape = (block.shape[0], stop - start)
-        parts.append(Block.of(entries.searchsorted(block.indptr), *arrays, shape))
-    return parts
+        if exchange:
+            watch.switch(EXCHANGING)
+            exchange.begin(X, make_terms)
+            watch.switch(MULTIPLYING)
+        for rows, part in self.near:
+            part.times(X, out[rows])
+        if exchange:
+            watch.switch(EXCHANGING)
+            buffer = exchange.end()
+            watch.switch(MULTIPLYING)
+            for rows, part in self.both:
+                part.times(X, out[rows], False, buffer)
+            for rows, part in self.far:
+                part.times(buffer[: part.shape[1]], out[rows], True)
+            exchange.add_sums(out)
 
 
 class TransposedProduct:
-    """Each rank makes partial rows for their owners, who add them in the ranks' order.
+    """Each rank makes partial rows for their owners, and then its own rows meanwhile.
 
     A transpose of long rows reads all over Y in every row. So it is cut into slabs of
     columns, each of which meets few enough rows for them to stay in the CPU's cache.
     """
 
-    name, way = "A.T @ Y", BACK
+    name = "A.T @ Y"
 
     def __init__(
-        self, ranks: Ranks, halo: Halo, block: Block, team: Team | None, on_device: bool
+        self, local: LocalMatrix, blocks: Sequence[Block], form: Former
     ) -> None:
-        self.ranks, self.halo, self.kernels = ranks, halo, backend(on_device)
-        self.sending, self.arriving = [len(rows) for rows in halo.needed], halo.needing
-        block = halo.for_transpose(block)
-        height, per_row = block.shape[0], block.nnz // max(block.shape[1], 1)
+        needed, own = local.gather.needed, len(local.own)
+        block = local.renumbered(stacked(blocks), needed, np.arange(len(needed)))
+        (height, width), per_row = block.shape, block.nnz // max(block.shape[1], 1)
         count = min(height // _SLAB_COLUMNS, per_row // _SLAB_NONZEROS_PER_ROW)
-        count = 1 if on_device else max(min(count, _MOST_SLABS), 1)
-        tops = list(itertools.accumulate([len(halo.own), *self.sending], initial=0))
-        #: For its own rows and then for each node: the slabs, each with its rows of Y.
-        self.parts: list[list[tuple[slice, Any]]] = [[] for _ in tops[1:]]
+        count = 1 if local.on_device else max(min(count, _MOST_SLABS), 1)
+        #: With their rows of Y: the slabs for its own rows, and for others'.
+        self.near, self.far = [], []
         for span in itertools.pairwise(height * n // count for n in range(count + 1)):
             slab = block.rows(*span).transposed()
-            for part, rows in zip(self.parts, itertools.pairwise(tops), strict=True):
-                part.append(
-                    (slice(*span), self.kernels.Repeated(slab.rows(*rows), team))
-                )
+            self.near.append((slice(*span), form(slab.rows(0, own))))
+            self.far.append((slice(*span), form(slab.rows(own, width))))
+        self.nbytes = sum(slab.nbytes for _, slab in self.near + self.far)
 
-    def run(self, kind: Collective, Y: Any, out: Any) -> None:
-        def multiply(node: int, sums: Any) -> None:
-            for n, (rows, slab) in enumerate(self.parts[node + 1]):
+    def run(
+        self, exchange: Exchange | None, watch: Stopwatch, Y: Any, out: Any
+    ) -> None:
+        def multiply(slabs: Sequence[tuple[slice, Any]], sums: Any) -> None:
+            for n, (rows, slab) in enumerate(slabs):
                 slab.times(Y[rows], sums, n > 0)
 
-        fill = functools.partial(self.ranks.watch.during, MULTIPLYING, multiply)
-        buffer = self.ranks.exchange(kind, fill, functools.partial(multiply, -1, out))
-        for place, rows in self.halo.returns:
-            self.kernels.add_rows(out, rows, buffer[place])
+        if exchange:
+            make = functools.partial(watch.during, MULTIPLYING, multiply, self.far)
+            watch.during(EXCHANGING, exchange.begin, None, make)
+        multiply(self.near, out)
+        if exchange:
+            watch.during(EXCHANGING, exchange.end)
+            exchange.add_sums(out)

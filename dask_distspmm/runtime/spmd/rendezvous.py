@@ -23,14 +23,22 @@ if TYPE_CHECKING:
     from distributed.scheduler import Scheduler, TaskState
 
 
+#: The first rank's metadata: what all ranks returned in their first whole run.
+_FINGERPRINTS, _OUTLINES = "distspmm-fingerprints", "distspmm-outlines"
+#: A rank, its worker's address, and the ticket by which that worker knows the attempt.
+Who = tuple[int, str, str]
+
+
 class _Attempt:
     def __init__(self, ranks: int) -> None:
         self.ranks = ranks
-        #: By rank: the worker's address, and the ticket by which that worker knows it.
-        self.mailboxes: dict[int, tuple[str, str]] = {}
+        #: By rank: its address and ticket.
+        self.members: dict[int, tuple[str, str]] = {}
         #: What the ranks have said in each round, and whether all of them have.
         self.said: dict[int, dict[int, Any]] = defaultdict(dict)
         self.heard: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
+        #: By rank: the number of the first collective in its history, and that.
+        self.histories: dict[int, tuple[int, Sequence[str]]] = {}
         self.finished = 0
         self.progress = ""
 
@@ -43,55 +51,100 @@ class RendezvousPlugin(SchedulerPlugin):
         self.scheduler = scheduler
         #: By the name of the ranks' tasks.
         self.attempts: dict[str, _Attempt] = {}
-        scheduler.handlers["distspmm_gather"] = self.gather
-        scheduler.handlers["distspmm_loop"] = self.describe
+        for handler in (
+            self.gather,
+            self.finish,
+            self.compare,
+            self.loop,
+            self.outlines,
+        ):
+            scheduler.handlers[f"distspmm_{handler.__name__}"] = handler
 
-    def _join(self, name: str, rank: int, ranks: int, mailbox: Sequence[str]) -> bool:
+    def _join(self, name: str, who: Who, ranks: int) -> bool:
         """Whether the rank may take part. If not, it should be rescheduled."""
-        tasks, (address, ticket) = self._tasks(name, ranks), mailbox
+        tasks, (rank, address, ticket) = self._tasks(name, ranks), who
         worker = tasks[rank].processing_on if tasks else None
         if not worker or worker.address != address:
             return False
-        if name in self.attempts and rank in self.attempts[name].mailboxes:
+        if name in self.attempts and rank in self.attempts[name].members:
             self._stop(name)
         attempt = self.attempts.setdefault(name, _Attempt(ranks))
-        attempt.mailboxes[rank] = (address, ticket)
-        if len(attempt.mailboxes) == 1:
+        attempt.members[rank] = (address, ticket)
+        if len(attempt.members) == 1:
             self._summon(name)
         return True
 
+    def _attempt_of(self, name: str, who: Who) -> _Attempt | None:
+        """None if it has been stopped."""
+        (rank, _, ticket), attempt = who, self.attempts.get(name)
+        return attempt if attempt and ticket in attempt.members.get(rank, ()) else None
+
     async def gather(
-        self,
-        name: str,
-        rank: int,
-        ranks: int,
-        mailbox: Sequence[str],
-        round: int,
-        value: bytes,
-    ) -> list[bytes] | None:
+        self, name: str, who: Who, round: int, value: Any, ranks: int = 0
+    ) -> list[Any] | None:
         """What every rank has said in this round; None if the attempt has been stopped."""
-        if round == 0 and not self._join(name, rank, ranks, mailbox):
+        if round == 1 and not self._join(name, who, ranks):
             return None
-        attempt = self.attempts.get(name)
-        if not attempt or mailbox[1] not in attempt.mailboxes.get(rank, ()):
+        if not (attempt := self._attempt_of(name, who)):
             return None
         said = attempt.said[round]
-        said[rank] = value
+        said[who[0]] = value
         if len(said) == attempt.ranks:
             attempt.heard[round].set()
         await attempt.heard[round].wait()
         return [said[n] for n in sorted(said)] if len(said) == attempt.ranks else None
 
-    async def describe(self, name: str, patience: float = 0) -> dict[str, Any]:
-        """The ranks' mailboxes, once all are open, and the latest word of progress."""
+    async def finish(self, name: str, who: Who, round: int, value: Any) -> Any:
+        """The last round: see `Attempt.finish`. A rank is told None if they disagree."""
+        said = await self.gather(name, who, round, value)
+        if not (said and self._attempt_of(name, who)):
+            return None
+        digests, fingerprints, outlines, holders = zip(*said, strict=True)
+        if len(set(digests)) > 1:
+            return [None]
+        first = self.scheduler.tasks[name, 0]
+        notes = first.metadata = first.metadata or {}
+        if _FINGERPRINTS not in notes:
+            notes |= {_FINGERPRINTS: fingerprints, _OUTLINES: outlines}
+            for client in {*holders} & self.scheduler.clients.keys():
+                keys = [(name, rank) for rank in range(len(said))]
+                self.scheduler.client_desires_keys(keys, client)
+        return [notes[_FINGERPRINTS][who[0]]]
+
+    def outlines(self, name: str) -> Sequence[bytes]:
+        """Once, for the client, when the ranks have finished."""
+        return (self.scheduler.tasks[name, 0].metadata or {}).pop(_OUTLINES)
+
+    def compare(
+        self, name: str, who: Who, first: int, history: Sequence[str]
+    ) -> str | None:
+        """How a rank's collectives differ from those of another that is waiting, if so."""
+        if not (attempt := self._attempt_of(name, who)):
+            return None
+        attempt.histories[who[0]] = (first, history)
+        for rank, (start, other) in sorted(attempt.histories.items()):
+            both = (history[max(start - first, 0) :], other[max(first - start, 0) :])
+            for own, theirs in zip(*both, strict=False):
+                if own != theirs:
+                    each = sorted([(who[0], own), (rank, theirs)])
+                    return (
+                        "the ranks disagree on the next collective: "
+                        + ", but ".join(f"rank {n} {what}" for n, what in each)
+                        + ". All must make the same calls in the same order, so decide "
+                        "when to stop by a value from A.allreduce"
+                    )
+        return None
+
+    async def loop(self, name: str, patience: float = 0) -> dict[str, Any]:
+        """The ranks' addresses and tickets once all have joined, and their progress."""
         deadline = time.monotonic() + patience
         while True:
             attempt = self.attempts.get(name)
-            if attempt and len(attempt.mailboxes) == attempt.ranks:
-                mailboxes = [attempt.mailboxes[rank] for rank in range(attempt.ranks)]
-                return {"mailboxes": mailboxes, "progress": attempt.progress}
+            if attempt and len(attempt.members) == attempt.ranks:
+                attempts = [attempt.members[rank] for rank in range(attempt.ranks)]
+                return {"attempts": attempts, "progress": attempt.progress}
             if time.monotonic() >= deadline:
-                return {"mailboxes": [], "progress": ""}
+                return {"attempts": [], "progress": ""}
             await asyncio.sleep(0.005)
 
     def log_event(self, topic: str, msg: Any) -> None:
@@ -109,7 +162,7 @@ class RendezvousPlugin(SchedulerPlugin):
             return
         name, rank = str(key[0]), key[1]
         attempt = self.attempts[name]
-        if rank not in attempt.mailboxes:
+        if rank not in attempt.members:
             if finish in (
                 "memory",
                 "released",
@@ -141,7 +194,7 @@ class RendezvousPlugin(SchedulerPlugin):
             return
         if not (tasks := self._tasks(name, attempt.ranks)):
             self._stop(name)
-        absent = [task for n, task in enumerate(tasks) if n not in attempt.mailboxes]
+        absent = [task for n, task in enumerate(tasks) if n not in attempt.members]
         for state, following in ("memory", "released"), ("released", "waiting"):
             moves: Any = {task.key: following for task in absent if task.state == state}
             self.scheduler.transitions(moves, f"distspmm-summon-{time.time()}")
@@ -150,7 +203,7 @@ class RendezvousPlugin(SchedulerPlugin):
         attempt = self.attempts.pop(name)
         for event in attempt.heard.values():
             event.set()
-        for address, ticket in attempt.mailboxes.values():
+        for address, ticket in attempt.members.values():
             with contextlib.suppress(KeyError):  # that worker has left
                 message = {"op": "distspmm-stop", "ticket": ticket}
                 self.scheduler.worker_send(address, message)

@@ -6,75 +6,96 @@ import functools
 import importlib
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import zict
 
+from dask_distspmm.comm.communicator import Communicator
+from dask_distspmm.comm.exchange import Exchange
 from dask_distspmm.kernels.backends import backend, is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import check_values, computing_dtype, is_tensor
 from dask_distspmm.kernels.reductions import UFUNCS
 from dask_distspmm.kernels.teams import Team
-from dask_distspmm.runtime.records import PREPARING
+from dask_distspmm.runtime.local import LocalMatrix
+from dask_distspmm.runtime.records import EXCHANGING, PREPARING
 from dask_distspmm.runtime.resources import spare_bytes
+from dask_distspmm.runtime.spmd.attempt import Attempt
 from dask_distspmm.runtime.spmd.edges import Edges
-from dask_distspmm.runtime.spmd.halo import Halo
 from dask_distspmm.runtime.spmd.products import Product, TransposedProduct
-from dask_distspmm.runtime.spmd.ranks import Collective, Ranks
+from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
 #: Results whose memory is kept for the next ones, even past the worker's usual share.
 _SPARE_RESULTS = 3
-
-
-@dataclass(frozen=True)
-class Cuts:
-    """How a loop shares out A and the dense arrays. It is the same on every rank."""
-
-    #: Each rank's first row, then the total: of A and ``A @ X``; of X and ``A.T @ Y``.
-    rows: Sequence[int]
-    columns: Sequence[int]
-    dtype: np.dtype[Any]
-    on_device: bool
+#: Kinds of operand that a loop remembers what to do with.
+_MOST_OPERANDS = 256
 
 
 class Context:
-    """What a share and its transpose have in common."""
+    """One rank in one loop: what a share and its transpose have in common."""
 
     def __init__(
         self,
-        ranks: Ranks,
-        cuts: Cuts,
-        block: Block,
+        local: LocalMatrix,
+        blocks: Sequence[Block],
+        comm: Communicator,
+        watch: Stopwatch,
         team: Team | None,
+        attempt: Attempt | None = None,
         show: Callable[[str], None] | None = None,
     ) -> None:
-        """``show`` takes words of progress, if there is no mailbox to send them."""
-        self.ranks, self.cuts, self.block, self.show = ranks, cuts, block, show
-        halo = Halo.of(ranks, block, cuts.columns)
-        if ranks.mailbox:
-            addresses = [address for address, _ in ranks.peers]
-            ranks.mailbox.links = [
-                (way, addresses[sender], addresses[receiver], rows)
-                for way, sender, receiver, rows in halo.links(ranks, cuts.columns)
-            ]
-        how = (ranks, halo, block, team, cuts.on_device)
-        made = functools.partial(ranks.watch.during, PREPARING)
-        self.product = functools.cache(
-            lambda transposed: made(TransposedProduct if transposed else Product, *how)
-        )
-        self.edges = functools.cache(lambda: made(Edges, *how))
-        self.to_all = functools.lru_cache(256)(
-            lambda op, shape, dtype: ranks.to_all(
-                f"is at A.allreduce, for the {op} of {dtype} of shape {shape}",
-                shape,
-                dtype,
+        """A worker has an ``attempt``. Otherwise ``show`` takes words of progress."""
+        self.local, self.blocks, self.comm, self.watch = local, blocks, comm, watch
+        self.team, self.attempt, self.show = team, attempt, show
+        self.edges = functools.cache(
+            functools.partial(
+                watch.during, PREPARING, Edges, local, blocks, comm, watch, team
             )
         )
         #: The shapes of all that `allreduce` has given.
         self.reduced: set[tuple[int, ...]] = set()
         #: By whether it is transposed, and the dense operand's type, shape and dtype.
-        self.known: dict[Any, Callable[[Any], Any]] = {}
+        self.known: Any = zict.LRU(_MOST_OPERANDS, {})
+
+    def multiplier(
+        self, transposed: bool, X: Any, result: np.dtype[Any]
+    ) -> Callable[[Any], Any]:
+        """What makes a product with any operand like X. It doesn't refer to the context."""
+        local, comm, watch, team = self.local, self.comm, self.watch, self.team
+        kind = TransposedProduct if transposed else Product
+        dtype, row, kernels = (
+            computing_dtype(result),
+            X.shape[1:],
+            backend(local.on_device),
+        )
+        width = math.prod(row)
+        form = functools.partial(kernels.Repeated, team=team, dtype=dtype, width=width)
+        key = (kind, dtype, kernels.Repeated.form_for(width), team)
+        make = functools.partial(kind, local, self.blocks, form)
+        product = watch.during(PREPARING, local.form, key, make)
+
+        bounds = local.layout[transposed][local.rank : local.rank + 2]
+        shape = (bounds[1] - bounds[0], *row)
+        size = max(shape[0], len(X)) * width * dtype.itemsize
+        spare, exchange = max(spare_bytes(), _SPARE_RESULTS * size), None
+        if comm.count > 1:
+            what = f"is at {kind.name}, in {dtype} with rows of shape {row}"
+            hop = local.transposed if transposed else local.product
+            how = (row, dtype, local.on_device, local.narrow, spare)
+            exchange = Exchange(comm, hop, what, *how)
+        convert = kernels.to_device if local.on_device else np.ascontiguousarray
+
+        # It doesn't close over the product and the exchange, which a traceback would keep.
+        def multiply(product: Any, exchange: Exchange | None, X: Any) -> Any:
+            comm.check()
+            before = watch.begin_hop()
+            out = kernels.empty(shape, dtype, spare)
+            product.run(exchange, watch, convert(X, dtype), out)
+            watch.switch(before)
+            return out if dtype == result else out.astype(result)
+
+        return functools.partial(multiply, product, exchange)
 
 
 class Share:
@@ -84,17 +105,14 @@ class Share:
 
     def __init__(self, context: Context, transposed: bool = False) -> None:
         self._context, self._transposed = context, transposed
-        cuts, self.rank, self.ranks = (
-            context.cuts,
-            context.ranks.rank,
-            context.ranks.count,
-        )
-        rows, columns = (cuts.rows, cuts.columns)[:: -1 if transposed else 1]
+        local = context.local
+        self.rank, self.ranks = local.rank, local.layout.ranks
+        rows, columns = local.layout[:: -1 if transposed else 1]
         self.rows = slice(*rows[self.rank : self.rank + 2])
         self.columns = slice(*columns[self.rank : self.rank + 2])
         self.shape, self.dtype = (
             (self.rows.stop - self.rows.start, columns[-1]),
-            cuts.dtype,
+            local.dtype,
         )
 
     def __repr__(self) -> str:
@@ -117,45 +135,22 @@ class Share:
             getattr(X, "shape", 0),
             getattr(X, "dtype", 0),
         )
-        if (multiply := self._context.known.get(key)) is None:
+        context = self._context
+        if (multiply := context.known.get(key)) is None:
             check_operand(self, X, "A.T @ Y" if self._transposed else "A @ X")
             if is_tensor(X):
                 return tensors().product(self._times, self.dtype, X, self._transposed)
-            multiply = self._multiplier(key, X, np.result_type(self.dtype, X.dtype))
+            result = np.result_type(self.dtype, X.dtype)
+            multiply = context.multiplier(self._transposed, X, result)
+            context.known[key] = multiply
         return multiply(X)
 
     def _times(self, X: Any, dtype: np.dtype[Any], transposed: bool) -> Any:
         """For a tensor's array, which is checked, and either way round."""
         context, key = self._context, (transposed, None, X.shape, dtype)
-        share = self if transposed == self._transposed else self.T
-        return (context.known.get(key) or share._multiplier(key, X, dtype))(X)
-
-    def _multiplier(
-        self, key: Any, X: Any, result: np.dtype[Any]
-    ) -> Callable[[Any], Any]:
-        context, height = self._context, self.shape[0]
-        product, on_device = context.product(self._transposed), context.cuts.on_device
-        dtype, row, kernels = computing_dtype(result), X.shape[1:], backend(on_device)
-        what = f"is at {product.name}, in {dtype} with rows of shape {row}"
-        kind = Collective(
-            what, product.sending, product.arriving, row, dtype, on_device, product.way
-        )
-        watch = context.ranks.watch
-        size = max(height, len(X)) * math.prod(row) * dtype.itemsize
-        spare, shape = max(spare_bytes(), _SPARE_RESULTS * size), (height, *row)
-        convert = kernels.to_device if on_device else np.ascontiguousarray
-
-        # It doesn't close over the product, which a traceback would then keep.
-        def multiply(product: Product | TransposedProduct, X: Any) -> Any:
-            before = watch.begin_hop()
-            out = kernels.empty(shape, dtype, spare)
-            product.run(kind, convert(X, dtype), out)
-            watch.switch(before)
-            return out if dtype == result else out.astype(result)
-
-        if len(context.known) > 256:
-            context.known.clear()
-        return context.known.setdefault(key, functools.partial(multiply, product))
+        if (multiply := context.known.get(key)) is None:
+            multiply = context.known[key] = context.multiplier(transposed, X, dtype)
+        return multiply(X)
 
     def allreduce(self, x: Any, op: str = "sum") -> Any:
         """The ``"sum"``, ``"max"`` or ``"min"`` of a number or an array, over all ranks."""
@@ -169,10 +164,11 @@ class Share:
         value = x.get() if is_on_device(x) else np.asarray(x)
         if value.dtype.kind not in "biufc":
             raise TypeError(f"allreduce takes numbers, not {value.dtype} values")
-        kind = self._context.to_all(op, value.shape, value.dtype)
-        self._context.reduced.add(value.shape)
+        context, what = self._context, _at_allreduce(op, value.shape, value.dtype)
+        context.reduced.add(value.shape)
+        table = context.watch.during(EXCHANGING, context.comm.allgather, what, value)
         # Each rank adds the same numbers in the same order, and so gets the same bits.
-        total = UFUNCS[op].reduce(self._context.ranks.allgather(kind, value))
+        total = UFUNCS[op].reduce(table)
         return backend(True).to_device(np.asarray(total)) if is_on_device(x) else total
 
     def progress(self, text: str, residual: float | None = None) -> None:
@@ -180,12 +176,17 @@ class Share:
 
         The dashboard shows it too, and each hop's latest ``residual``.
         """
-        watch, show = self._context.ranks.watch, self._context.show
+        watch, show = self._context.watch, self._context.show
         watch.text = str(text)
         if residual is not None:
             watch.residual = float(residual)
         if show:
             show(watch.text)
+
+
+@functools.lru_cache(_MOST_OPERANDS)
+def _at_allreduce(op: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
+    return f"is at A.allreduce, for the {op} of {dtype} of shape {shape}"
 
 
 def context_of(share: Share) -> Context:
@@ -205,7 +206,7 @@ def tensors() -> Any:
 def check_operand(share: Share, X: Any, name: str, axis: str = "columns") -> None:
     """That X is dense, and has the rows that this rank has of one ``axis`` of A."""
     check_values(X)
-    on_device = context_of(share).cuts.on_device
+    on_device = context_of(share).local.on_device
     if is_tensor(X):
         tensors().check_dense(X)
         if X.is_cuda != on_device:

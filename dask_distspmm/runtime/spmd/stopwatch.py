@@ -14,23 +14,18 @@ from dask_distspmm.runtime.records import COMPILING, IDLE, MULTIPLYING, PREPARIN
 
 #: Past so many marks, every other one is dropped, and hops are listed in groups.
 _MOST_MARKS = 128
-#: The ways in which an exchange moves dense rows: not at all, to those who need them,
-#: and back to their owners.
-NO_ROWS, OUT, BACK = range(3)
 
 
 class Stopwatch:
     """Only the rank's thread changes it. Others may read it at any time."""
 
     __slots__ = (
-        *("seconds", "kind", "since", "row_bytes"),
+        *("seconds", "kind", "since"),
         *("count", "due", "stride", "marks", "residual", "text"),
     )
 
     def __init__(self) -> None:
         self.seconds, self.kind, self.since = [0.0] * IDLE, PREPARING, perf_counter()
-        #: By way, the sum over all exchanges of the bytes in one row.
-        self.row_bytes = [0, 0, 0]
         #: Hops begun, and the number at which the next is marked.
         self.count, self.due, self.stride = 0, 0, 1
         #: The hops before each mark, its time, and the residual then.

@@ -7,25 +7,31 @@ import itertools
 import pickle
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import dask.config
 import numpy as np
-import scipy.sparse
-from dask.system import CPU_COUNT
+from dask.typing import Key
+from distributed.protocol.pickle import dumps
 
+from dask_distspmm.comm.communicator import Communicator
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.checks import computing_dtype, is_tensor
-from dask_distspmm.kernels.teams import Team
+from dask_distspmm.kernels.checks import is_tensor
+from dask_distspmm.runtime.local import LocalMatrix
 from dask_distspmm.runtime.records import OTHER
-from dask_distspmm.runtime.resources import current_team, keeping_freed_memory
-from dask_distspmm.runtime.spmd.mailboxes import Mailbox, open_mailbox
-from dask_distspmm.runtime.spmd.outlines import Run, is_dense, items, kind_of, packed
-from dask_distspmm.runtime.spmd.progress import Progress
-from dask_distspmm.runtime.spmd.ranks import Ranks
-from dask_distspmm.runtime.spmd.share import Context, Cuts, Share, tensors
+from dask_distspmm.runtime.resources import (
+    current_team,
+    keeping_freed_memory,
+    team_of_the_caller,
+)
+from dask_distspmm.runtime.spmd import outlines
+from dask_distspmm.runtime.spmd.attempt import attempting
+from dask_distspmm.runtime.spmd.outlines import Returned, is_dense, items
+from dask_distspmm.runtime.spmd.share import Context, Share, tensors
+from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
+
+if TYPE_CHECKING:
+    from distributed import Worker
 
 
 class Body(NamedTuple):
@@ -39,39 +45,51 @@ class Body(NamedTuple):
 
 def on_worker(
     name: str,
-    rank: int,
-    node: int | None,
-    cuts: Cuts,
+    client: str,
     body: bytes,
+    key: Key,
+    local: LocalMatrix,
     blocks: Sequence[Block],
     *tiles: Any,
-) -> tuple[Any, Run]:
-    """``body`` is unpickled afresh for each attempt, since the function may change it."""
-    count = len(cuts.rows) - 1
+) -> Returned:
+    """``body`` is unpickled afresh for each attempt, since the function may change it.
 
-    def attempt(mailbox: Mailbox) -> tuple[Any, Run]:
-        ranks, block = Ranks.gathered(mailbox, node), _stacked(blocks, cuts)
-        context = Context(ranks, cuts, block, current_team())
-        own = pickle.loads(body)
+    ``key`` is that of ``local``.
+    """
+
+    def run() -> Returned:
+        comm, own = attempt.join(), pickle.loads(body)
+        context = Context(local, blocks, comm, attempt.watch, current_team(), attempt)
         result = _run(own, context, tiles)
         whole = [x.shape for x in own.args if is_dense(x) or is_tensor(x)]
         shapes = [*whole, *(tile.shape[1:] for tile in tiles), *context.reduced]
-        return result, Run(ranks.peers[0][1], frozenset(itertools.chain(*shapes)))
+        outline = outlines.outline(result, local.rank, set(itertools.chain(*shapes)))
+        prints = outline.fingerprints()
+        holder = client if len(prints) > 1 else None
+        return Returned.of(
+            result, prints, attempt.finish(dumps(outline), prints, holder)
+        )
 
-    with (
-        open_mailbox(name, rank, count) as mailbox,
-        keeping_freed_memory(),
-        _freeing_locals(),
-    ):
+    size = local.__sizeof__()
+    with attempting(name, local) as attempt, keeping_freed_memory(), _freeing_locals():
         try:
-            return attempt(mailbox)
+            returned = run()
         except SystemExit as error:  # which would end the worker
-            raise RuntimeError(
-                f"rank {rank} called sys.exit({error.code!r})"
-            ) from error
+            why = f"rank {local.rank} called sys.exit({error.code!r})"
+            raise RuntimeError(why) from error
         except Exception as error:
-            error.add_note(f"Raised on rank {rank} of {count}, {mailbox.address}.")
+            where = f"{local.rank} of {local.layout.ranks}, {attempt.worker.address}"
+            error.add_note(f"Raised on rank {where}.")
             raise
+    if local.__sizeof__() != size:
+        attempt.attempts.loop.call_soon_threadsafe(_weigh, attempt.worker, key, local)
+    return returned
+
+
+def _weigh(worker: Worker, key: Key, local: LocalMatrix) -> None:
+    """Have a worker count what a loop has added to its `LocalMatrix`."""
+    if key in worker.data and worker.data[key] is local:
+        worker.data[key] = local
 
 
 @contextlib.contextmanager
@@ -87,10 +105,8 @@ def _freeing_locals() -> Iterator[None]:
         raise
 
 
-def here(cuts: Cuts, body: Body, blocks: Sequence[Block], *tiles: Any) -> Any:
-    with contextlib.ExitStack() as stack:
-        context = alone(cuts, blocks, stack.enter_context(Progress()).show, stack)
-        return _run(body._replace(args=[*map(_own, body.args)]), context, tiles)
+def here(context: Context, body: Body, tiles: Sequence[Any]) -> Any:
+    return _run(body._replace(args=[*map(_own, body.args)]), context, tiles)
 
 
 def _own(x: Any) -> Any:
@@ -101,45 +117,25 @@ def _own(x: Any) -> Any:
 
 
 def alone(
-    cuts: Cuts,
-    blocks: Sequence[Block],
-    show: Callable[[str], None],
-    stack: contextlib.ExitStack,
+    local: LocalMatrix, blocks: Sequence[Block], show: Callable[[str], None]
 ) -> Context:
-    """The only rank, with as many threads as Dask's scheduler would use."""
-    size, team = dask.config.get("num_workers", None) or CPU_COUNT, None
-    if dask.config.get("scheduler", None) not in (
-        "sync",
-        "synchronous",
-        "single-threaded",
-    ):
-        team = Team(stack.enter_context(ThreadPoolExecutor(size, "distspmm")), size)
-    return Context(Ranks(), cuts, _stacked(blocks, cuts), team, show)
-
-
-def _stacked(blocks: Sequence[Block], cuts: Cuts) -> Block:
-    """On the host."""
-    if len(blocks) == 1:
-        return blocks[0].to_host()
-    dtype = computing_dtype(cuts.dtype)
-    none = scipy.sparse.csr_array((0, cuts.columns[-1]), dtype=dtype)
-    rows = [none, *(block.to_scipy() for block in blocks)]
-    return Block.of_valid_csr(scipy.sparse.vstack(rows, "csr"))
+    """The only rank, where there is no cluster."""
+    team = team_of_the_caller()
+    return Context(local, blocks, Communicator(), Stopwatch(), team, show=show)
 
 
 def _run(body: Body, context: Context, tiles: Sequence[Any]) -> Any:
-    args, ranks = list(body.args), context.ranks
+    args = list(body.args)
     for place, tile in zip(body.places, tiles, strict=True):
         args[place] = tile.copy()  # Dask's own must stay as it is
-    ranks.watch.switch(OTHER)
+    context.watch.switch(OTHER)
     result = _without_tensors(body.function(Share(context), *args))
     if any(isinstance(x, Share) for x in items(result)):
         raise TypeError(
             "a rank's share of a matrix can't leave spmd: return dense arrays, or call "
             "sddmm, softmax or map_entries outside it"
         )
-    backend(context.cuts.on_device).synchronize()
-    ranks.allgather(ranks.to_all("has returned", (0,), np.dtype("u1")), 0)
+    backend(context.local.on_device).synchronize()
     return result
 
 
@@ -153,4 +149,4 @@ def _without_tensors(result: Any) -> Any:
 
     if not any(map(is_tensor, items(result))):
         return result
-    return packed(kind_of(result), [*map(plain, items(result))])
+    return outlines.packed(outlines.kind_of(result), [*map(plain, items(result))])

@@ -94,7 +94,7 @@ def softmax(A: Share) -> Share:
 
 def map_entries(A: Share, f: Callable[..., Any], dtype: Any) -> Share:
     edges, values = (context := context_of(A)).edges(), _values_of(A)
-    top = context.cuts.rows[A.rank]
+    top = context.local.layout.rows[A.rank]
     places = (
         edges.whole.entry_rows().astype("i8") + top,
         edges.whole.indices.astype("i8"),

@@ -1,4 +1,4 @@
-"""Nothing hangs. All on worker processes, in shared memory and by mail."""
+"""Nothing hangs. All on worker processes, in shared memory and over channels."""
 
 import contextlib
 import gc
@@ -173,8 +173,8 @@ def test_a_peer_that_cannot_be_reached(client):
         async def hang_up(comm, **_):
             comm.abort()
 
-        dask_worker.kept = dask_worker.handlers["distspmm_mail"]
-        dask_worker.handlers["distspmm_mail"] = hang_up
+        dask_worker.kept = dask_worker.handlers["distspmm_channel"]
+        dask_worker.handlers["distspmm_channel"] = hang_up
 
     A = dsp.prepare(M)
     client.run(deafen)
@@ -187,7 +187,7 @@ def test_a_peer_that_cannot_be_reached(client):
     finally:
         client.run(
             lambda dask_worker: dask_worker.handlers.update(
-                distspmm_mail=dask_worker.kept
+                distspmm_channel=dask_worker.kept
             )
         )
     until(lambda: not leftovers(client))

@@ -1,3 +1,4 @@
+import operator
 from collections import namedtuple
 
 import dask
@@ -62,16 +63,12 @@ def test_any_nodes(five_workers, shape, density, sizes, row):
 
 
 def test_a_row_crosses_once_for_each_node(five_workers):
-    def traffic(A):
-        ranks, halo = context_of(A).ranks, context_of(A).product(False).halo
-        sent = [len(rows) for node, rows in enumerate(halo.sent) if node != ranks.node]
-        return A.allreduce(sum(sent)), ranks.nodes
-
     workers = list(five_workers.nthreads())
     with dask.config.set({"distspmm.topology": [workers[:2], workers[2:]]}):
-        rows, nodes = dsp.spmd(traffic, sp.csr_array(np.ones((10, 10))))
-    assert sorted(map(len, nodes)) == [2, 3]
-    assert rows == 10
+        dsp.spmd(operator.matmul, sp.csr_array(np.ones((10, 10))), da.ones(10))
+    measured = dsp.reports(five_workers)[-1].measured
+    assert sorted(measured.topology.sizes) == [2, 3]
+    assert 0 < measured.bytes_between_nodes <= 10 * 8
 
 
 @pytest.mark.parametrize("way", ["shared", "nodes", "off", "unmappable"])
@@ -85,7 +82,9 @@ def test_many_hops_of_growing_width(client, way):
             kept.append(A @ wide)
             wide[:] = np.nan
             X = kept[-1][:, :3]
-        return np.hstack([Y[:, -3:] for Y in kept]), len(context_of(A).ranks.nodes)
+        return np.hstack([Y[:, -3:] for Y in kept]), 1 if context_of(
+            A
+        ).comm.window else 2
 
     def set_up(way):
         from dask_distspmm.kernels.shared_memory import Loan

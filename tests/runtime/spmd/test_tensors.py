@@ -133,7 +133,7 @@ def test_values_and_gradients(ranks, case, learns_weights):
 
 def test_nothing_is_copied(monkeypatch):
     seen, run = [], Product.run
-    monkeypatch.setattr(Product, "run", lambda *x: seen.extend(x[2:]) or run(*x))
+    monkeypatch.setattr(Product, "run", lambda *x: seen.extend(x[3:]) or run(*x))
 
     def addresses(A):
         x = torch.tensor(X, dtype=torch.float32, requires_grad=True)

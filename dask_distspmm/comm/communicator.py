@@ -1,0 +1,224 @@
+"""`Communicator`: one rank's channels and window, and the order of its collectives.
+
+A rank talks only to those that it has rows for, so no one message can show that all ranks
+are at the same collective. Instead each keeps a *history* of its collectives, and every
+message and barrier carries a hash of it. A rank never uses what came with another hash.
+If it waits for long, it gives its history to the scheduler, which compares the ranks'.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import time
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from hashlib import blake2b
+from typing import Any, NoReturn, Protocol
+
+import numpy as np
+
+from dask_distspmm.comm.transport import Channel, Mismatch
+from dask_distspmm.comm.window import Window
+
+#: Seconds for which a rank polls its channels before it sleeps, and the longest sleep.
+_SPIN, _POLL = 0.002, 0.1
+#: With more bytes under way than a socket is sure to hold, a thread keeps them moving.
+_BUFFERED_BYTES = 128 << 10
+#: A history is dropped once all ranks have agreed on it, which they check this often.
+_LONGEST_HISTORY = 1 << 16
+_offer_core = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
+
+
+class Host(Protocol):
+    """The task in which a rank runs."""
+
+    def check(self) -> None:
+        """Raise if the loop is over."""
+
+    def open(self, peers: Sequence[int]) -> dict[int, Channel]:
+        """New channels. Each peer asks for its end in the same collective."""
+
+    def fail(self, peer: int, error: Exception) -> NoReturn:
+        """After a `Mismatch`, or an `OSError` on the way to a peer."""
+
+
+@functools.lru_cache(1024)
+def _tag(what: str) -> int:
+    return int.from_bytes(blake2b(what.encode(), digest_size=7).digest())
+
+
+class Communicator:
+    """After a loop that ended well, it can serve the next on the same ranks."""
+
+    def __init__(
+        self,
+        rank: int = 0,
+        groups: Sequence[range] = (range(1),),
+        window: Window | None = None,
+        name: str = "",
+    ) -> None:
+        """``groups`` has all ranks, in order. Those of one group share a window."""
+        self.rank, self.window, self.name = rank, window, name
+        self.count, self.rounds = groups[-1].stop, _rounds(rank, groups)
+        self.leads = len(groups) > 1 and any(rank == group[0] for group in groups)
+        self.channels: dict[int, Channel] = {}
+        self.helper = ThreadPoolExecutor(1, "distspmm-channels")
+        self.turn = self.digest = 0
+        self.serve(None)
+
+    def serve(self, host: Host | None) -> None:
+        """Begin a loop, or with None end one."""
+        self.host, self.check = host, host.check if host else _nothing
+        #: The number of the first collective that not all have agreed on, and those since.
+        self.history: tuple[int, list[str]] = (self.turn, [])
+        #: Channels with something under way, by peer, and the thread that moves it.
+        self.busy: dict[int, Channel] = {}
+        self.moving: Future[None] | None = None
+        #: For reports: bytes of rows by receiver, and the bytes in a row by `Hop`.
+        self.sent: Counter[int] = Counter()
+        self.hops: Counter[Any] = Counter()
+
+    def close(self) -> None:
+        for channel in self.channels.values():
+            channel.close()
+        self.window = None
+        self.host, self.check = None, _nothing
+
+    def enter(self, what: str) -> None:
+        """Begin a collective. ``what`` ends a sentence that begins with "rank 3"."""
+        self.check()
+        if len(self.history[1]) == _LONGEST_HISTORY:
+            self.history[1].append("checks that all ranks agree")
+            self.turn += 1
+            self.allgather("", np.zeros(0, "u1"))
+        if what and self.count > 1:
+            self.history[1].append(what)
+            self.turn += 1
+            self.digest = (self.digest * 1_000_003 + _tag(what)) % (2**61 - 1)
+            self.header = self.digest.to_bytes(8)
+
+    def connect(self, peers: Iterable[int]) -> None:
+        if new := sorted(set(peers) - self.channels.keys()):
+            assert self.host
+            self.channels |= (opened := self.host.open(new))
+            self.busy |= opened
+            self.wait()
+
+    def send(self, peer: int, array: Any) -> None:
+        """The array has to stay as it is until `wait` returns."""
+        channel = self.busy[peer] = self.channels[peer]
+        channel.send(self.header, array)
+
+    def receive(self, peer: int, array: Any) -> None:
+        """The array is full once `wait` returns."""
+        channel = self.busy[peer] = self.channels[peer]
+        channel.receive(self.header, array)
+
+    def start(self, size: int = 0) -> None:
+        """Write what can be written now. If ``size`` bytes are many, a thread goes on."""
+        for peer, channel in self.busy.items():
+            try:
+                channel.write()
+            except OSError as error:
+                self._fail(peer, error)
+        if size > _BUFFERED_BYTES:
+            self.moving = self.helper.submit(self._move, True, 0)
+
+    def wait(self, for_sends: bool = True) -> None:
+        if moving := self.moving:
+            self.moving = None
+            moving.result()
+        if self.busy:
+            self._move(for_sends, _SPIN)
+
+    def _move(self, for_sends: bool, spin: float) -> None:
+        busy, awake = self.busy, time.perf_counter() + spin
+        while True:
+            for peer, channel in list(busy.items()):
+                try:
+                    channel.write()
+                    channel.read()
+                except (OSError, Mismatch) as error:
+                    self._fail(peer, error)
+                if not (channel.incoming or channel.outgoing):
+                    del busy[peer]
+            if not (busy if for_sends else any(x.incoming for x in busy.values())):
+                return
+            if time.perf_counter() < awake:
+                _offer_core()
+            else:
+                self.check()
+                channels = list(busy.values())
+                channels[0].sleep(channels, _POLL)
+
+    def _fail(self, peer: int, error: Exception) -> NoReturn:
+        assert self.host
+        self.host.fail(peer, error)
+
+    def meet(self) -> None:
+        """At the window's barrier."""
+        assert self.window
+        try:
+            self.window.meet(self.digest, self.check)
+        except Mismatch as error:
+            self._fail(self.rank, error)
+
+    def shared(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
+        """This collective's array in the window. All of the group must ask for the same."""
+        window, size = self.window, math.prod(shape) * dtype.itemsize
+        assert window
+        if size > window.halves.shape[1]:
+            try:
+                window.enlarge(size, self.digest, self.check)
+            except (FileNotFoundError, Mismatch) as error:
+                self._fail(self.rank - window.member, error)
+        return np.ndarray(shape, dtype, window.halves[self.turn & 1])
+
+    def allgather(self, what: str, value: np.ndarray) -> np.ndarray:
+        """A collective: a row for each rank, which is good until the next collective."""
+        self.enter(what)
+        shape = (self.count, *value.shape)
+        table = (self.shared if self.window else np.empty)(shape, value.dtype)
+        table[self.rank] = value
+        if self.window:
+            self.meet()
+        for receiver, sent, sender, wanted in self.rounds if self.leads else ():
+            self.connect([receiver, sender])
+            self.send(receiver, table[sent])
+            self.receive(
+                sender, rows := np.empty((len(wanted), *shape[1:]), value.dtype)
+            )
+            self.wait()
+            table[wanted] = rows
+        if self.window and self.rounds:
+            self.meet()
+        self.history = (self.turn, [])
+        return table
+
+
+def _rounds(
+    rank: int, groups: Sequence[range]
+) -> list[tuple[int, np.ndarray, int, np.ndarray]]:
+    """For `allgather`: whom a group's first rank sends which rows, and who sends it which.
+
+    In each round a group passes all that it has to the one twice as far on as before. So
+    after about log2(groups) rounds every group has everything (Bruck's algorithm).
+    """
+    count, rounds = len(groups), []
+    own = next(n for n, group in enumerate(groups) if rank in group)
+
+    def rows(last: int, many: int) -> np.ndarray:
+        return np.concatenate([groups[(last - n) % count] for n in range(many)])
+
+    for distance in (1 << n for n in range((count - 1).bit_length())):
+        many, before = min(distance, count - distance), (own - distance) % count
+        receiver, sender = groups[(own + distance) % count][0], groups[before][0]
+        rounds.append((receiver, rows(own, many), sender, rows(before, many)))
+    return rounds
+
+
+def _nothing() -> None:
+    pass

@@ -1,0 +1,218 @@
+"""Channels: connections between two ranks, which Dask makes and which then stay open.
+
+Both ends know the size and order of all messages, so a message is eight bytes that say
+which collective it belongs to, and then the array's own bytes. Nothing is acknowledged.
+Over TCP and TLS the rank's own thread writes to the socket. Any other comm, such as UCX's,
+is written to on the worker's event loop, and moves device arrays as they are.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import selectors
+import socket
+import ssl
+import weakref
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from typing import Any
+
+import numpy as np
+from distributed.comm import Comm, connect
+from distributed.comm.tcp import TCP
+from distributed.protocol import to_serialize
+
+from dask_distspmm.compat.sockets import take_socket
+from dask_distspmm.kernels.backends import backend, is_on_device
+
+#: Up to so many bytes, copying an array behind its header beats a second system call.
+_JOINED_BYTES = 32 << 10
+_WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_HELLO, _NOTHING = b"distspmm", np.zeros(0, "u1")
+_POLL_SECONDS = 0.5
+
+
+class Mismatch(Exception):
+    """A message belongs to another collective than the one that its receiver is at."""
+
+
+class SocketChannel:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self.socket, self.close = connection, weakref.finalize(self, connection.close)
+        #: What is left to write; what is left to fill, each with what is to be done then.
+        self.outgoing: deque[memoryview] = deque()
+        self.incoming: deque[tuple[memoryview, Callable[[], None] | None]] = deque()
+
+    def send(self, header: bytes, array: Any) -> None:
+        """The array is C-ordered, and has to stay as it is while any is ``outgoing``."""
+        array = array.get() if is_on_device(array) else array
+        if array.nbytes <= _JOINED_BYTES:
+            self.outgoing.append(memoryview(header + array.tobytes()))
+        else:
+            self.outgoing += (memoryview(header), _bytes_of(array))
+
+    def receive(self, header: bytes, array: Any) -> None:
+        """The array is C-ordered, and is full once nothing is ``incoming``."""
+        found, on_device = bytearray(len(header)), is_on_device(array)
+        host = np.empty(array.shape, array.dtype) if on_device else array
+
+        def check() -> None:
+            if found != header:
+                raise Mismatch
+
+        def upload() -> None:
+            array[...] = backend(True).to_device(host)
+
+        self.incoming.append((memoryview(found), check))
+        if array.size:
+            self.incoming.append((_bytes_of(host), upload if on_device else None))
+
+    def write(self) -> None:
+        """As much as can be without waiting."""
+        outgoing = self.outgoing
+        try:
+            while outgoing:
+                if (count := self.socket.send(outgoing[0])) < len(outgoing[0]):
+                    outgoing[0] = outgoing[0][count:]
+                else:
+                    outgoing.popleft()
+        except _WOULD_BLOCK:
+            return
+
+    def read(self) -> None:
+        """As much as can be without waiting."""
+        incoming = self.incoming
+        try:
+            while incoming:
+                view, then = incoming[0]
+                if not (count := self.socket.recv_into(view)):
+                    raise ConnectionResetError("the connection has been closed")
+                if count < len(view):
+                    incoming[0] = (view[count:], then)
+                else:
+                    incoming.popleft()
+                    if then:
+                        then()
+        except _WOULD_BLOCK:
+            return
+
+    @staticmethod
+    def sleep(channels: Sequence[Any], seconds: float) -> None:
+        """Until one of some channels can go on."""
+        with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
+            for each in channels:
+                events = selectors.EVENT_READ * bool(each.incoming)
+                events |= selectors.EVENT_WRITE * bool(each.outgoing)
+                selector.register(each.socket, events)
+            selector.select(seconds)
+
+
+def _bytes_of(array: np.ndarray) -> memoryview:
+    return array.reshape(-1).view("u1").data
+
+
+class CommChannel:
+    """As `SocketChannel`, for a comm that has no socket. It is made on the event loop."""
+
+    def __init__(self, comm: Comm) -> None:
+        self.comm, self.loop = comm, asyncio.get_running_loop()
+        self.close = weakref.finalize(self, _abort, self.loop, comm)
+        #: They are taken in the order in which they are asked for.
+        self.writing, self.reading = asyncio.Lock(), asyncio.Lock()
+        self.outgoing: deque[Future[Any]] = deque()
+        self.incoming: deque[Future[Any]] = deque()
+        self.targets: deque[tuple[bytes, Any]] = deque()
+
+    def _start(self, lock: asyncio.Lock, call: Any, *args: Any) -> Future[Any]:
+        async def in_turn() -> Any:
+            async with lock:
+                return await call(*args)
+
+        return asyncio.run_coroutine_threadsafe(in_turn(), self.loop)
+
+    def send(self, header: bytes, array: Any) -> None:
+        on_device = is_on_device(array)
+        backend(on_device).synchronize()
+        message: Any = [header, to_serialize(array)]
+        if not on_device and array.nbytes <= _JOINED_BYTES:
+            message = [header, array.tobytes()]
+        self.outgoing.append(self._start(self.writing, self.comm.write, message))
+
+    def receive(self, header: bytes, array: Any) -> None:
+        self.incoming.append(self._start(self.reading, self.comm.read))
+        self.targets.append((header, array))
+
+    def write(self) -> None:
+        while self.outgoing and self.outgoing[0].done():
+            self.outgoing.popleft().result()
+
+    def read(self) -> None:
+        while self.incoming and self.incoming[0].done():
+            found, values = self.incoming.popleft().result()
+            header, array = self.targets.popleft()
+            if found != header:
+                raise Mismatch
+            if isinstance(values, bytes):
+                values = np.frombuffer(values, array.dtype).reshape(array.shape)
+            array[...] = values
+            backend(is_on_device(array)).synchronize()  # before `values` is freed
+
+    @staticmethod
+    def sleep(channels: Sequence[Any], seconds: float) -> None:
+        firsts = [
+            x[0] for each in channels for x in (each.incoming, each.outgoing) if x
+        ]
+        wait(firsts, seconds, FIRST_COMPLETED)
+
+
+def _abort(loop: asyncio.AbstractEventLoop, comm: Comm) -> None:
+    with contextlib.suppress(RuntimeError):  # its worker has closed
+        loop.call_soon_threadsafe(comm.abort)
+
+
+Channel = SocketChannel | CommChannel
+
+
+async def dial(address: str, security: Any, **request: Any) -> Channel:
+    """To a worker, whose handler of ``request`` calls `accept`.
+
+    Nothing may be sent before the greeting that is ``incoming`` has been read.
+    """
+    comm, channel = await connect(address, **security), None
+    try:
+        if address.startswith("inproc"):
+            own, request["connection"] = socket.socketpair()
+            channel = SocketChannel(own)
+        await comm.write({**request, "reply": False})
+    except BaseException:
+        comm.abort()
+        raise
+    if channel:
+        await comm.close()
+    found = channel or _channel_of(comm)
+    found.receive(_HELLO, _NOTHING.copy())
+    return found
+
+
+def accept(
+    comm: Comm, connection: socket.socket | None
+) -> tuple[Channel, Coroutine[Any, Any, None]]:
+    """With what the handler has to await, lest Dask's server go on reading the comm."""
+
+    async def lent() -> None:
+        while not (connection or comm.closed()):
+            await asyncio.sleep(_POLL_SECONDS)
+
+    channel = SocketChannel(connection) if connection else _channel_of(comm)
+    channel.send(_HELLO, _NOTHING)
+    channel.write()
+    return channel, lent()
+
+
+def _channel_of(comm: Comm) -> Channel:
+    return (
+        SocketChannel(take_socket(comm)) if isinstance(comm, TCP) else CommChannel(comm)
+    )

@@ -1,0 +1,146 @@
+"""`LocalMatrix`: what a rank keeps of a matrix from one loop to the next.
+
+That is its hops, its channels, and its blocks in the kernels' form. A form is made when it
+is first used, since only then are the dense operand's type and width known.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+import scipy.sparse
+import zict
+from dask.sizeof import sizeof
+
+from dask_distspmm.comm.communicator import Communicator
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.plan.hop import Hop
+from dask_distspmm.plan.layout import Layout
+from dask_distspmm.runtime.resources import spare_bytes
+
+T = TypeVar("T")
+#: Blocks are put in the kernels' form about so many nonzeros at a time.
+_BATCH_NONZEROS = 1 << 22
+#: Forms that are kept may fill so many times `spare_bytes`; the latest is always kept.
+_KEPT_SPARES = 2
+
+
+@dataclass(eq=False)
+class LocalMatrix:
+    """A task's result: Dask counts it, may spill it, and remakes it if it is lost."""
+
+    rank: int
+    #: The hop of ``A @ X``; the one that brings all rows that a rank's nonzeros meet,
+    #: which is another if the cover has moved some; and that of ``A.T @ Y``.
+    product: Hop
+    gather: Hop
+    transposed: Hop
+    #: The nonzeros that the cover has moved here. Columns number this rank's rows of X.
+    moved: Block | None
+    layout: Layout
+    #: The ranks of each node.
+    nodes: Sequence[range]
+    dtype: np.dtype[Any]
+    on_device: bool
+    #: Whether float32 crosses between nodes as bfloat16.
+    narrow: bool
+    #: Whether the nonzeros that meet own rows are multiplied while other rows travel.
+    overlaps: bool
+    #: The bytes of the rank's blocks, which the first form is going to take too.
+    expected: int
+
+    def __post_init__(self) -> None:
+        self.forms: Any = zict.LRU(0, {}, weight=lambda _, form: form.nbytes)
+        self.lock = threading.Lock()
+        #: That of the last loop, unless a loop is using it.
+        self.idle: deque[Communicator] = deque(maxlen=1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LocalMatrix, tuple(getattr(self, name) for name in self.__match_args__)
+
+    def __sizeof__(self) -> int:
+        hops = {self.product, self.gather, self.transposed}
+        frozen = sizeof([self.moved, *(list(vars(hop).values()) for hop in hops)])
+        buffer = sum(x.window.halves.nbytes for x in self.idle.copy() if x.window)
+        return int(frozen + max(self.forms.total_weight, self.expected) + buffer)
+
+    @property
+    def own(self) -> range:
+        """The rows of X that this rank has."""
+        return range(*self.layout.columns[self.rank : self.rank + 2])
+
+    def form(self, key: Hashable, make: Callable[[], T]) -> T:
+        """What ``make`` gives, which has ``nbytes``, is kept for later loops."""
+        with self.lock:
+            if key not in self.forms:
+                made: Any = make()
+                self.forms.n = max(_KEPT_SPARES * spare_bytes(), made.nbytes)
+                self.forms[key] = made
+            return self.forms[key]
+
+    def take_idle(self) -> Communicator | None:
+        with contextlib.suppress(IndexError):
+            return self.idle.pop()
+        return None
+
+    def renumbered(self, block: Block, needed: np.ndarray, places: np.ndarray) -> Block:
+        """With columns that number this rank's own rows of X, then ``places`` after those.
+
+        The nonzeros in any other column, which the cover has moved away, are left out.
+        """
+        (height, total), own = block.shape, self.own
+        if len(own) == total:
+            return block
+        width = len(own) + int(places.max(initial=-1)) + 1
+        kind = block.indices.dtype if width < 2**31 else np.dtype("i8")
+        if total < 16 * block.nnz:
+            table = np.full(total, -1, kind)
+            table[own.start : own.stop] = np.arange(len(own), dtype=kind)
+            table[needed] = len(own) + places
+            indices = table[block.indices]
+        else:
+            indices = (block.indices - own.start).astype(kind, copy=False)
+            far = np.flatnonzero((indices < 0) | (indices >= len(own)))
+            found = needed.searchsorted(columns := block.indices[far])
+            is_needed = np.append(needed, -1)[found] == columns
+            indices[far] = np.where(
+                is_needed, len(own) + np.append(places, 0)[found], -1
+            )
+        whole = Block.of(block.indptr, indices, block.data, (height, width))
+        return whole if indices.min(initial=0) >= 0 else columns_of(whole, 0, width)
+
+
+def columns_of(block: Block, start: int, stop: int) -> Block:
+    """Some columns. Unlike SciPy's slicing, it keeps the order and doesn't check."""
+    entries = np.flatnonzero((block.indices >= start) & (block.indices < stop))
+    arrays = (block.indices[entries] - start, block.data[entries])
+    shape = (block.shape[0], stop - start)
+    return Block.of(entries.searchsorted(block.indptr), *arrays, shape)
+
+
+def stacked(blocks: Sequence[Block]) -> Block:
+    """On the host, with any duplicates kept."""
+    if len(blocks) == 1:
+        return blocks[0].to_host()
+    return Block.of_valid_csr(
+        scipy.sparse.vstack([x.to_scipy() for x in blocks], "csr")
+    )
+
+
+def in_batches(blocks: Sequence[Block]) -> Iterator[tuple[slice, Block]]:
+    """Small blocks joined and large ones cut, on the host, each with its rows."""
+    top, above = 0, itertools.accumulate(block.nnz for block in blocks)
+    for _, group in itertools.groupby(blocks, lambda _: next(above) // _BATCH_NONZEROS):
+        block = stacked(list(group))
+        shares = np.linspace(0, block.nnz, block.nnz // _BATCH_NONZEROS + 2)[1:-1]
+        cuts = [0, *block.indptr.searchsorted(shares).tolist(), block.shape[0]]
+        for start, stop in itertools.pairwise(cuts):
+            yield slice(top + start, top + stop), block.rows(start, stop)
+        top += block.shape[0]

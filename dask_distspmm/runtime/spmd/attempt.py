@@ -1,0 +1,365 @@
+"""A worker's part in a loop. An `Attempt` is one run of one rank.
+
+The rank's thread leaves the worker's pool, so that other tasks, and other loops, run
+meanwhile: nothing can deadlock. It hears from the scheduler, the client and new peers by
+way of the worker's event loop.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import logging
+import pickle
+import socket
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Coroutine, Hashable, Iterator, Sequence
+from concurrent.futures import Future
+from typing import TYPE_CHECKING, Any, NoReturn, cast
+
+from distributed import Reschedule, Status, WorkerPlugin, get_worker, secede
+from distributed.comm import Comm
+from distributed.protocol import to_serialize
+
+from dask_distspmm.comm import transport
+from dask_distspmm.comm.communicator import Communicator
+from dask_distspmm.comm.exchange import traffic
+from dask_distspmm.comm.loans import is_small
+from dask_distspmm.comm.transport import Channel, Mismatch
+from dask_distspmm.comm.window import Window, segment_for
+from dask_distspmm.kernels import shared_memory
+from dask_distspmm.runtime.cluster.names import RANK, SAMPLE
+from dask_distspmm.runtime.local import LocalMatrix
+from dask_distspmm.runtime.records import WAITING, Sample
+from dask_distspmm.runtime.resources import is_on
+from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
+
+if TYPE_CHECKING:
+    from distributed import Worker
+
+logger = logging.getLogger(__name__)
+
+#: Seconds between looks at whether to go on waiting, and between reports; and for which
+#: a rank whose channel has broken waits to hear of the cause.
+_POLL, _REPORT, _PATIENCE = 0.2, 0.5, 1.5
+#: How often a loop starts again because one peer, which is still there, can't be reached.
+_MOST_FAILURES = 3
+CLIENT = "client"
+
+
+class Stopped(BaseException):
+    """The attempt is over. It isn't an `Exception`, so that a user's code lets it pass."""
+
+    def __init__(self, why: str, error: type[Exception] | None = None) -> None:
+        """The task raises ``error`` if there is one, and otherwise runs again."""
+        super().__init__(why)
+        self.error = error
+
+
+def for_the_wire(rows: Any) -> Any:
+    """Small arrays are pickled here, since Dask takes far longer to encode them."""
+    return pickle.dumps(rows) if is_small(rows) else to_serialize(rows)
+
+
+def off_the_wire(rows: Any) -> Any:
+    return pickle.loads(rows) if isinstance(rows, bytes) else rows
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Closing a cluster while an idle loop is open is no cause for Dask's warning."""
+    text = record.getMessage()
+    return not (RANK in text and text.endswith("ended with CancelledError"))
+
+
+class Attempts(WorkerPlugin):
+    name = "distspmm-mailboxes"
+    idempotent = True
+
+    def setup(self, worker: Worker) -> None:
+        self.worker, self.loop = worker, asyncio.get_running_loop()
+        #: By ticket.
+        self.open: dict[str, Attempt] = {}
+        #: Of channels, by the loop's name and the peer's address.
+        self.failures: Counter[tuple[str, str]] = Counter()
+        worker.handlers["distspmm_channel"] = self._accept
+        worker.handlers["distspmm_request"] = self._request
+        worker.stream_handlers["distspmm-stop"] = self._stop
+        logging.getLogger("distributed.worker.state_machine").addFilter(_is_news)
+
+    def teardown(self, worker: Worker) -> None:
+        for attempt in list(self.open.values()):
+            attempt.stop("its worker is closing")
+
+    def _stop(self, ticket: str) -> None:
+        if attempt := self.open.get(ticket):
+            attempt.was_told = True
+            attempt.stop("another rank has failed, or the call has been cancelled")
+
+    async def _accept(
+        self,
+        comm: Comm,
+        ticket: str,
+        rank: int,
+        connection: socket.socket | None = None,
+    ) -> None:
+        channel, lent = transport.accept(comm, connection)
+        if ticket in self.open:
+            self.open[ticket].deliver(rank, channel)
+        del channel, connection  # or it would stay open for as long as this handler
+        await lent
+
+    async def _request(self, ticket: str, what: str, rows: Any) -> dict[str, Any]:
+        """From the client. The answer has no rows if the rank has gone."""
+        if not (attempt := self.open.get(ticket)):
+            return {"rows": None}
+        answer: Future[Any] = Future()
+        waiting = asyncio.wrap_future(answer)
+        attempt.deliver(CLIENT, (what, off_the_wire(rows), answer))
+        while not waiting.done() and ticket in self.open:
+            await asyncio.wait([waiting], timeout=_POLL)
+        return {"rows": for_the_wire(waiting.result()) if waiting.done() else None}
+
+
+@contextlib.contextmanager
+def attempting(name: str, local: LocalMatrix) -> Iterator[Attempt]:
+    """For the running task, which is rescheduled if its attempt is stopped."""
+    attempts = cast(Attempts, get_worker().plugins[Attempts.name])
+    attempt, loop = Attempt(attempts, name, local), attempts.loop
+    attempts.open[attempt.ticket] = attempt
+    secede()
+    later = functools.partial(
+        loop.call_later, _REPORT, _watch, attempts, attempt.ticket, -1
+    )
+    loop.call_soon_threadsafe(later)
+    try:
+        with attempt.watch.hearing_compilers():
+            yield attempt
+    except Stopped as stop:
+        if stop.error:
+            raise stop.error(*stop.args).with_traceback(stop.__traceback__) from None
+        logger.info("Rank %d of %s stops: %s", local.rank, name, stop)
+        if not attempt.was_told:
+            time.sleep(_POLL)  # for the scheduler to hear of the cause
+        raise Reschedule() from None
+    finally:
+        del attempts.open[attempt.ticket]
+        attempt.close()
+
+
+def _watch(attempts: Attempts, ticket: str, turn: int) -> None:
+    """On the event loop, while an attempt is open. It was at ``turn`` last time."""
+    if attempt := attempts.open.get(ticket):
+        attempt.report()
+        if attempt.comm.turn == turn:
+            attempt.give_history()
+        attempts.loop.call_later(_REPORT, _watch, attempts, ticket, attempt.comm.turn)
+
+
+class Attempt:
+    def __init__(self, attempts: Attempts, name: str, local: LocalMatrix) -> None:
+        self.attempts, self.worker, self.name = attempts, attempts.worker, name
+        self.local, self.rank, self.ticket = local, local.rank, uuid.uuid4().hex
+        #: Each rank's address and ticket, once all have joined.
+        self.peers: Sequence[tuple[str, str]] = ()
+        #: A peer's new channel by its rank, and a request by `CLIENT`.
+        self.box: dict[Hashable, Any] = {}
+        self.changed = threading.Condition()
+        #: The arguments of the `Stopped` that every collective raises from now on.
+        self.ending: tuple[str, type[Exception] | None] | None = None
+        self.was_told = self.has_finished = False
+        self.started: set[Future[Any]] = set()
+        self.rounds, self.watch, self.comm = 0, Stopwatch(), Communicator()
+        #: The turn at which it last gave the scheduler its history.
+        self.compared = -1
+
+    def join(self) -> Communicator:
+        """Meet the other ranks. If all still have the last loop's channels, those serve."""
+        local, shares = self.local, is_on("shared-memory") and not self.local.on_device
+        idle = local.take_idle()
+        own = ((self.worker.address, self.ticket), idle and idle.name, shares)
+        self.peers, names, sharing = zip(*self.gather(own), strict=True)
+        # It has a window only if all wished for one when it was made.
+        wish = f"{all(sharing)}-"
+        if idle and len(set(names)) == 1 and idle.name.startswith(wish):
+            self.comm = idle
+        else:
+            groups, window = self._windows(all(sharing))
+            self.comm = Communicator(self.rank, groups, window, wish + self.peers[0][1])
+        self.comm.serve(self)
+        return self.comm
+
+    def _windows(self, shares: bool) -> tuple[list[range], Window | None]:
+        """A node has one if all of its ranks can open the memory of its first."""
+        nodes, segment, memory = self.local.nodes, None, None
+        node = next(node for node in nodes if self.rank in node)
+        opened = [False] * len(self.peers)
+        if shares and len(nodes) < len(self.peers):
+            with contextlib.suppress(OSError):
+                if self.rank == node[0] != node[-1]:
+                    segment = segment_for(len(node))
+            own = (shared_memory.host(), segment and segment.loan(segment.bytes))
+            host, loan = self.gather(own)[node[0]]
+            with contextlib.suppress(OSError):
+                memory = loan.open(True) if loan and host == own[0] else None
+            opened = self.gather(memory is not None)
+        groups = [
+            group
+            for n in nodes
+            for group in (
+                [n] if all(opened[r] for r in n) else [range(r, r + 1) for r in n]
+            )
+        ]
+        if memory is None or node not in groups:
+            return groups, None
+        return groups, Window(memory, node.index(self.rank), len(node))
+
+    def finish(self, outline: bytes, fingerprints: Any, holder: str | None) -> Any:
+        """The last collective. Gives the ``fingerprints`` of this rank's first whole run.
+
+        The scheduler keeps the ``outline`` for the client, and if there is a ``holder``,
+        keeps the ranks' results in memory for the client of that id.
+        """
+        self.comm.enter("has returned")
+        said = (self.comm.digest, pickle.dumps(fingerprints), outline, holder)
+        if (first := self._ask("finish", value=said)[0]) is None:
+            self.fail(self.rank, Mismatch())
+        self.has_finished = True
+        return pickle.loads(first)
+
+    def close(self) -> None:
+        self.report()
+        self.box.clear()
+        for future in list(self.started):
+            future.cancel()
+        self.stop("it has ended")  # for a thread that is still moving its rows
+        if self.has_finished:
+            self.comm.serve(None)
+            self.local.idle.append(self.comm)
+        else:
+            self.comm.close()
+
+    def stop(self, why: str, error: type[Exception] | None = None) -> None:
+        with self.changed:
+            self.ending = self.ending or (why, error)
+            self.changed.notify_all()
+
+    def check(self) -> None:
+        if self.worker.status in (Status.closing, Status.closed, Status.failed):
+            self.stop("its worker is closing")
+        if self.ending:
+            raise Stopped(*self.ending)
+
+    def _until(self, condition: Callable[[], Any]) -> None:
+        with self.changed:
+            while not condition():
+                self.check()
+                self.changed.wait(_POLL)
+
+    def _start(self, work: Coroutine[Any, Any, Any]) -> Future[Any]:
+        def ended(future: Future[Any]) -> None:
+            with self.changed:
+                self.started.discard(future)
+                self.changed.notify_all()
+
+        future = asyncio.run_coroutine_threadsafe(work, self.attempts.loop)
+        self.started.add(future)
+        future.add_done_callback(ended)
+        return future
+
+    async def _call(self, question: str, **arguments: Any) -> Any:
+        """One of `Rendezvous`' handlers; None if the scheduler can't be reached."""
+        who = (self.rank, self.worker.address, self.ticket)
+        with contextlib.suppress(OSError):
+            handler = getattr(self.worker.scheduler, f"distspmm_{question}")
+            return await handler(name=self.name, who=who, **arguments)
+
+    def _ask(self, question: str, **arguments: Any) -> Sequence[Any]:
+        """A question that is answered once all ranks have asked it."""
+        self.check()
+        self.rounds += 1
+        future = self._start(self._call(question, round=self.rounds, **arguments))
+        self.watch.during(WAITING, self._until, future.done)
+        if future.cancelled() or not (answers := future.result()):
+            raise Stopped("the scheduler has ended the attempt")
+        return answers
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's ``value``, by way of the scheduler. The first call joins them."""
+        ranks = self.local.layout.ranks
+        return [
+            *map(
+                pickle.loads,
+                self._ask("gather", ranks=ranks, value=pickle.dumps(value)),
+            )
+        ]
+
+    def give_history(self) -> None:
+        """For the scheduler to compare with the other ranks'. For any thread."""
+
+        async def give(first: int, history: list[str]) -> None:
+            if difference := await self._call("compare", first=first, history=history):
+                self.stop(difference, RuntimeError)
+
+        if self.compared != self.comm.turn and len(self.peers) > 1:
+            self.compared, (first, history) = self.comm.turn, self.comm.history
+            self._start(give(first, list(history)))
+
+    def open(self, peers: Sequence[int]) -> dict[int, Channel]:
+        """Of two ranks, the lower dials."""
+
+        def dialled(peer: int) -> Future[Channel]:
+            (address, ticket), security = self.peers[peer], self.worker.connection_args
+            request = {"op": "distspmm_channel", "ticket": ticket, "rank": self.rank}
+            return self._start(transport.dial(address, security, **request))
+
+        channels = {}
+        for peer, future in {p: dialled(p) for p in peers if p > self.rank}.items():
+            self._until(future.done)
+            try:
+                channels[peer] = future.result()
+            except OSError as error:
+                self.fail(peer, error)
+        return channels | {p: self.receive(p) for p in peers if p < self.rank}
+
+    def fail(self, peer: int, error: Exception) -> NoReturn:
+        """Usually the scheduler knows why: another rank has ended, or disagrees."""
+        if isinstance(error, Mismatch):
+            self.give_history()
+            self._until(lambda: False)
+        deadline, address = time.monotonic() + _PATIENCE, self.peers[peer][0]
+        self._until(lambda: time.monotonic() > deadline)
+        self.attempts.failures[self.name, address] += 1
+        why = f"{self.worker.address} can't reach {address}: {error}"
+        lasts = self.attempts.failures[self.name, address] >= _MOST_FAILURES
+        raise Stopped(why, ConnectionError if lasts else None)
+
+    def deliver(self, label: Hashable, item: Any) -> None:
+        with self.changed:
+            self.box[label] = item
+            self.changed.notify_all()
+
+    def receive(self, label: Hashable) -> Any:
+        self._until(lambda: label in self.box)
+        return self.box.pop(label)
+
+    def report(self) -> None:
+        """Tell the scheduler what this rank has done so far. For any thread."""
+        watch, is_first = self.watch, self.rank == 0
+        planned, measured = traffic(self.comm)
+        sample = Sample(
+            self.worker.address,
+            watch.totals(),
+            [
+                (self.peers[r][0], planned[r], measured[r])
+                for r in {*planned, *measured}
+            ],
+            self.worker.monitor.get_process_memory(),
+            watch.hops() if is_first else (),
+            watch.text if is_first else "",
+        )
+        message = {"name": self.name, "rank": self.rank, "text": sample.text}
+        self.worker.log_event(SAMPLE, message | {"sample": pickle.dumps(sample)})

@@ -1,0 +1,239 @@
+"""`Setup`: a matrix made ready for loops, once. The selector plans, and tasks do the rest::
+
+    blocks - `HaloPlan`, as for a lazy product = `LocalMatrix`, on each worker
+
+The client holds their futures for as long as it holds the prepared matrix.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+import threading
+import uuid
+import weakref
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import zict
+from dask.task_spec import List, Task, TaskRef
+from dask.typing import Key
+from distributed import Future, wait
+
+from dask_distspmm.comm.calls import Call, Elsewhere, Far
+from dask_distspmm.comm.pull import Fetcher
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.plan.halo import NO_HALO, HaloPlan
+from dask_distspmm.plan.hop import Hops, Messages, Summary, messages_of
+from dask_distspmm.plan.layout import Layout
+from dask_distspmm.plan.plan import USAGE, Plan
+from dask_distspmm.plan.problem import Problem
+from dask_distspmm.plan.schedule import Schedule
+from dask_distspmm.plan.selector import Wishes, select_fixed
+from dask_distspmm.plan.statistics import Footprint
+from dask_distspmm.runtime.cluster.state import ClusterState
+from dask_distspmm.runtime.decision import shares_memory
+from dask_distspmm.runtime.graphs import on_top
+from dask_distspmm.runtime.halo_tasks import BlockSource, HaloTasks
+from dask_distspmm.runtime.layer import Tasks
+from dask_distspmm.runtime.local import LocalMatrix, columns_of, stacked
+from dask_distspmm.runtime.operands import Operand
+
+#: A loop's operands aren't known beforehand, so its one plan is priced for so many columns.
+_PRICED_COLUMNS = 128
+#: Setups kept for one matrix, each for some layout, workers and options.
+_MOST_SETUPS = 4
+#: By the identity of a prepared matrix's layer, for as long as that lives.
+_kept: dict[int, Any] = {}
+_lock = threading.Lock()
+
+
+class Shares(NamedTuple):
+    """A in blocks that each belong to one rank."""
+
+    #: What the tasks read.
+    source: Operand
+    #: For each block: a task to nest, its rank and rows, and statistics that cover it.
+    blocks: Sequence[tuple[Any, int, int, Footprint | None]]
+
+
+class Setup(NamedTuple):
+    layout: Layout
+    plan: Plan
+    #: For each rank: tasks to nest that give its blocks, and its `LocalMatrix`.
+    blocks: Sequence[Sequence[Any]]
+    locals: Sequence[Any]
+    #: Those that they refer to, besides A's own chunks.
+    futures: Mapping[Key, Future[Any]]
+
+
+def setup_for(
+    A: Operand,
+    layout: Layout,
+    share_out: Callable[[], Shares],
+    cluster: ClusterState,
+    wishes: Wishes,
+    on_device: bool,
+) -> Setup:
+    """The one that a prepared A has kept, or else a new one."""
+    where = (cluster.client and cluster.client.id, cluster.addresses, cluster.network)
+    key: Hashable = (layout, *where, wishes, on_device)
+    kept: Any = {}
+    if A.known and A.known.history:
+        layer = A.graph.layers[A.name]
+        with _lock:
+            if id(layer) not in _kept:
+                weakref.finalize(layer, _kept.pop, id(layer)).atexit = False
+            kept = _kept.setdefault(id(layer), zict.LRU(_MOST_SETUPS, {}))
+    found: Setup | None = kept.get(key)
+    if not found or any(map(_has_failed, found.futures.values())):
+        kept[key] = found = _made(A, layout, share_out(), cluster, wishes, on_device)
+    return found
+
+
+def _has_failed(future: Future[Any]) -> bool:
+    return future.status in ("error", "cancelled")
+
+
+def _made(
+    A: Operand,
+    layout: Layout,
+    shares: Shares,
+    cluster: ClusterState,
+    wishes: Wishes,
+    on_device: bool,
+) -> Setup:
+    tasks, ranks, heights, prints = zip(*shares.blocks, strict=True)
+    network, itemsize = cluster.network, computing_dtype(A.dtype).itemsize
+    problem = Problem(
+        row_lengths=heights,
+        column_lengths=(layout.columns[-1],),
+        tile_lengths=tuple(np.diff(layout.columns).tolist()),
+        b_columns=_PRICED_COLUMNS,
+        b_itemsize=itemsize,
+        c_itemsize=itemsize,
+        network=network,
+        threads_per_worker=cluster.threads_per_worker,
+        shares_memory=shares_memory(network, on_device),
+        memory=cluster.limits()[0],
+        a_is_held=True,
+        a_is_on_workers=True,
+        is_loop=True,
+        prepared=True,
+        tile_homes={(0, rank): rank for rank in range(layout.ranks)},
+        footprints={(i, 0): x for i, x in enumerate(prints)} if all(prints) else None,
+    )
+    own = {r: [(i, 0) for i, x in enumerate(ranks) if x == r] for r in set(ranks)}
+    if wishes.steps != "auto":
+        wishes = dataclasses.replace(wishes, steps=min(int(wishes.steps), 2))
+    schedule, plan = select_fixed(problem, wishes, own)
+    # Extremes, attention and `A.T` need just the rows that a rank's own nonzeros meet.
+    schedules = [schedule]
+    if (plan.choices["move"].value, wishes.granularity == "coarse") != ("rows", False):
+        rows_only = dataclasses.replace(wishes, move="rows", granularity="fine")
+        schedules.append(select_fixed(problem, rows_only, own)[0])
+
+    def on_host(indices: Sequence[tuple[int, int]]) -> tuple[List, list[int]]:
+        blocks = (Task(None, Block.to_host, tasks[i]) for i, _ in indices)
+        return List(*blocks), [0] * len(indices)
+
+    layer = Tasks(cluster)
+    layer.token = uuid.uuid4().hex
+    source = BlockSource(problem, False, layer.token, on_host)
+    halos = [_halos(layer, source, each) for each in schedules]
+    messages = [messages_of(each.rounds[0].programs[0], network) for each in schedules]
+    labels = {
+        rank: [
+            (str(n), p) for n, each in enumerate(messages) for p in each[rank].peers()
+        ]
+        for rank in own
+    }
+    far = layer.far(layer.key("covers"), labels, lambda x: halos[int(x[0])][x[1]])
+    overlaps = plan.choices["steps"].value > 1 and network.nodes > 1
+    # Without shared memory, rows travel inside a node too. A device's kernel needs it.
+    overlaps |= not problem.shares_memory and wishes.steps != 1
+    nodes = [network.members(node) for node in range(network.nodes)]
+    settings = {
+        "layout": layout,
+        "nodes": nodes,
+        "dtype": A.dtype,
+        "on_device": on_device,
+        "narrow": schedule.narrow,
+        "overlaps": overlaps or on_device,
+    }
+    name, tops = f"spmm-local-{layer.token}", [0, *itertools.accumulate(heights)]
+    for rank, blocks in own.items():
+        expected = int(sum(map(problem.nbytes, blocks))) * bool(problem.footprints)
+        about = (
+            [each[rank] for each in messages],
+            tops,
+            settings | {"expected": expected},
+        )
+        call = (_local_matrix, *about, halos[0][rank], far[rank])
+        layer.add((name, rank), rank, *call, far=True)
+
+    blocks_of = [[tasks[i] for i, _ in own[rank]] for rank in range(layout.ranks)]
+    plan = dataclasses.replace(
+        plan,
+        shape=(*plan.shape[:2], math.nan),
+        nnz=sum(x.nnz for x in A.known.footprints.values()) if A.known else None,
+        seconds=math.nan,
+        holdings=0 * plan.holdings,
+        n_tasks=layout.ranks,
+        **dict.fromkeys(USAGE),  # type: ignore[arg-type]
+    )
+    keys = [(name, rank) for rank in range(layout.ranks)]
+    if not cluster.client:
+        return Setup(layout, plan, blocks_of, [layer[keys[0]]()], {})
+    pieces = shares.source.graph.layers[shares.source.name]
+    wanted = [*keys, *(pieces if A.known and shares.source.name != A.name else ())]
+    graph = on_top(name, layer, shares.source).cull(wanted)
+    futures = cluster.client.get(graph, wanted, sync=False)
+    for future in wait(futures).done:
+        if _has_failed(future):
+            future.result()
+    by_key = {future.key: future for future in futures}
+    return Setup(layout, plan, blocks_of, [*map(TaskRef, keys)], by_key)
+
+
+def _halos(layer: Tasks, source: BlockSource, schedule: Schedule) -> list[Any]:
+    """Each rank's `HaloPlan`, as a task's result unless there is nothing to exchange."""
+    (round,) = schedule.rounds
+    if len(round.batches) == 1:
+        return [NO_HALO]
+    tasks = HaloTasks(layer, source, round.programs[0], round.exchanges[0], True)
+    plans = [tasks.plan(rank, inline=True) for rank in range(len(round.batches))]
+    return [
+        layer.add(layer.key("routes"), rank, x.func, *x.args) if type(x) is Task else x
+        for rank, x in enumerate(plans)
+    ]
+
+
+def _local_matrix(
+    messages: Sequence[Messages],
+    tops: Sequence[int],
+    settings: Mapping[str, Any],
+    halo: HaloPlan,
+    far: Far,
+) -> LocalMatrix:
+    """``messages`` are those of ``A @ X`` and, if they differ, of a hop of rows only."""
+    rank, layout = messages[0].rank, settings["layout"]
+    hops = []
+    for n, each in enumerate(messages):
+        plans = [far[str(n), peer] for peer in each.peers()]
+        asked = [
+            Call("", Summary.of, (x, tuple(tops)), (x,) * isinstance(x, Elsewhere))
+            for x in plans
+        ]
+        with Fetcher() as fetcher:
+            found = next(fetcher.fetch([asked]))
+        hops.append(Hops(each, dict(zip(each.peers(), found, strict=True)), layout))
+    product = hops[0].product()
+    gather = hops[1].product() if hops[1:] else product
+    pieces = [own[j].block for _, own in sorted(halo.held.items()) for j in sorted(own)]
+    span = layout.columns[rank : rank + 2]
+    moved = columns_of(stacked(pieces), *span) if pieces else None
+    return LocalMatrix(rank, product, gather, hops[-1].transposed(), moved, **settings)

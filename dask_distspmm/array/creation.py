@@ -27,7 +27,7 @@ from dask_distspmm.plan.cuts import (
     bounded_lengths,
     equal_lengths,
 )
-from dask_distspmm.plan.memory import usable
+from dask_distspmm.plan.room import usable
 from dask_distspmm.plan.statistics import Footprint
 from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
 from dask_distspmm.runtime.device_transfer import moved_sparse

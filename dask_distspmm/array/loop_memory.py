@@ -17,7 +17,7 @@ from dask_distspmm.array.blockwise import checked_blocks
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype, is_sparse
-from dask_distspmm.plan.memory import IDLE_BYTES
+from dask_distspmm.plan.room import check_fits, usable_in_a_loop
 from dask_distspmm.runtime.cluster.state import ClusterState
 from dask_distspmm.runtime.graphs import run_all
 from dask_distspmm.runtime.operands import Operand
@@ -53,11 +53,9 @@ class Needs(NamedTuple):
 def rank_room(cluster: ClusterState, on_device: bool) -> float:
     """The bytes that a loop may fill on each worker, or with no cluster in this process."""
     if on_device:
-        return 0.8 * cluster.limits(on_device)[1]
+        return usable_in_a_loop(cluster.limits(on_device)[1], on_device)
     limit = min(cluster.memory) if cluster.client else MEMORY_LIMIT
-    # Dask pauses a worker at 0.8 of its limit, and ends it at 0.95.
-    room = max(min(0.8 * limit, 0.9 * limit - IDLE_BYTES), 0.15 * limit)
-    return min(room, configured_memory())
+    return min(usable_in_a_loop(limit, on_device), configured_memory())
 
 
 def largest_share(
@@ -70,19 +68,10 @@ def largest_share(
 
 
 def check(size: float, cluster: ClusterState, needs: Needs, room: float) -> None:
-    if size > room:
-        dense = min(needs.dense / max(len(cluster.addresses), 1), size)
-        cure = "use A @ X, which streams" if dense < size / 2 else "use fewer vectors"
-        what = f"its copies of A and {format_bytes(int(dense))} of dense arrays"
-        raise refusal("a loop", what, size, room, cure)
-
-
-def refusal(who: str, what: str, size: float, room: float, cure: str) -> ValueError:
-    return ValueError(
-        f"{who} needs {format_bytes(int(size))} of memory in one process, counting {what}, "
-        f"but has room for {format_bytes(int(room))}: {cure}; or use a Client with more or "
-        "larger workers, and raise distspmm.memory if it is set"
-    )
+    dense = min(needs.dense / max(len(cluster.addresses), 1), size)
+    cure = "use A @ X, which streams" if dense < size / 2 else "use fewer vectors"
+    held = f"its copies of A and {format_bytes(int(dense))} of dense arrays"
+    check_fits("a loop", held, size, room, f"{cure}, or more workers")
 
 
 def even_share(A: Operand, cluster: ClusterState, needs: Needs, room: float) -> float:

@@ -41,7 +41,7 @@ from dask_distspmm.plan.cuts import (
     bounded_lengths,
     nonzeros_of,
 )
-from dask_distspmm.plan.memory import usable
+from dask_distspmm.plan.room import usable
 from dask_distspmm.plan.statistics import Footprint, sample_profile
 from dask_distspmm.runtime.cluster.names import PREPARED
 from dask_distspmm.runtime.cluster.pins import pinned_task

@@ -15,19 +15,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from dask.sizeof import sizeof
-from dask.utils import format_bytes
 from distributed import get_worker
 
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.plan.memory import usable
+from dask_distspmm.plan.room import check_fits, usable
 from dask_distspmm.runtime.resources import configured_memory, host_limit
 
 _SAMPLED_ROWS = 32
 #: A chunk smaller than this isn't worth a look at the others.
 _NEGLIGIBLE = 1 << 16
-_INSTEAD = "If it is only to be multiplied again, write A @ (B @ X) for (A @ B) @ X"
+_PRODUCT = "the product of these sparse matrices"
+_INSTEAD = "or, if it is only to be multiplied again, write A @ (B @ X) for (A @ B) @ X"
 
 #: The bytes of each product that a thread of this process is making.
 _making: list[float] = []
@@ -46,33 +46,30 @@ class Limits(NamedTuple):
     copies: int
 
     def multiplied(self, left: Block, right: Block) -> Block:
-        room, most = (
-            usable(_limit(left)) / self.copies,
-            algebra.most_per_row(left, right),
-        )
+        room, most = self._room(left), algebra.most_per_row(left, right)
         size = _size(left, right, most, room)
-        self._check(size, room, left.shape[0])
+        _check_rows(left.shape[0], size, room)
         with _reserved(size, room):
             return algebra.multiplied(left, right, most)
 
     def added(self, terms: Sequence[Block]) -> Block:
-        most = usable(_limit(terms[0])) / self.copies
         total = algebra.added(terms)
-        self._check(total.nbytes * (len(terms) > 1), most, total.shape[0])
+        if len(terms) > 1:
+            _check_rows(total.shape[0], total.nbytes, self._room(total))
         return total
 
     def kept(self, chunk: Any) -> Any:
         """Refuses a result that is piling up here, rather than being used as it comes."""
-        if (size := sizeof(chunk)) < _NEGLIGIBLE:
-            return chunk
-        limit = _limit(Block.of_valid_csr(chunk))
-        if (held := size + self._held(chunk)) > limit:
-            raise ValueError(
-                f"the product of these sparse matrices doesn't fit: a process with "
-                f"{format_bytes(int(limit))} has to hold {format_bytes(held)} or more. "
-                f"Store it with dsp.to_zarr, reduce it, or use more workers. {_INSTEAD}"
+        if (size := sizeof(chunk)) >= _NEGLIGIBLE:
+            size, limit = size + self._held(chunk), _limit(Block.of_valid_csr(chunk))
+            cure = (
+                f"store it with dsp.to_zarr, reduce it, or use more workers; {_INSTEAD}"
             )
+            check_fits(_PRODUCT, "the chunks made so far", size, limit, cure)
         return chunk
+
+    def _room(self, block: Block) -> float:
+        return usable(_limit(block)) / self.copies
 
     def _held(self, chunk: Any) -> int:
         try:
@@ -85,15 +82,14 @@ class Limits(NamedTuple):
         own = (t for t in tasks if isinstance(t.key, tuple) and t.key[0] == self.name)
         return sum(task.nbytes or 0 for task in own if task.state == "memory")
 
-    def _check(self, size: float, most: float, height: int) -> None:
-        if size > most:
-            rows = max(int(height * most / size / 4), 1)
-            raise ValueError(
-                f"the product of these sparse matrices doesn't fit: {height:,} of its rows "
-                f"take about {format_bytes(int(size))}, and there is room for "
-                f"{format_bytes(int(most))}. To store or reduce it a chunk at a time, give "
-                f"the left operand fewer rows in each: .rechunk({{0: {rows}}}). {_INSTEAD}"
-            )
+
+def _check_rows(height: int, size: float, room: float) -> None:
+    rows = max(int(min(room / max(size, 1) / 4, 1) * height), 1)
+    cure = (
+        "to store or reduce it a chunk at a time, give the left operand fewer rows in "
+        f"each, with .rechunk({{0: {rows}}}); {_INSTEAD}"
+    )
+    check_fits(_PRODUCT, f"{height:,} of its rows", size, room, cure)
 
 
 def _limit(block: Block) -> float:

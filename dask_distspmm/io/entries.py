@@ -38,7 +38,7 @@ from dask_distspmm.array.creation import (
 )
 from dask_distspmm.io.manifest import index_dtype
 from dask_distspmm.io.sizes import Shape, check_rows, settled_shape, spans
-from dask_distspmm.plan.memory import usable
+from dask_distspmm.plan.room import usable
 from dask_distspmm.runtime.cluster.pins import pinned_task
 from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
 from dask_distspmm.runtime.graphs import on_top, run_all

@@ -10,9 +10,10 @@ import dask.array as da
 import numpy as np
 from distributed import futures_of
 
-from dask_distspmm.array.loop_memory import Needs, rank_room, refusal
+from dask_distspmm.array.loop_memory import Needs, rank_room
 from dask_distspmm.array.spmd import room_of
 from dask_distspmm.linalg.spaces import precise
+from dask_distspmm.plan.room import check_fits
 from dask_distspmm.runtime.cluster.state import ClusterState, current_client
 from dask_distspmm.runtime.resources import configured_memory, host_limit
 from dask_distspmm.runtime.spmd.share import Share, context_of
@@ -56,10 +57,9 @@ class Budget:
     def choice(self, options: Sequence[Holding]) -> int:
         """The place of the first that fits. On ranks it is a collective."""
         sizes = self.sizes(options)
-        if sizes.min() > self.room:
-            least = options[int(sizes.argmin())]
-            what = f"{least.vectors + least.images:.0f} vectors in {least.dtype}"
-            raise refusal(self.function, what, sizes.min(), self.room, self.cure)
+        least = options[int(sizes.argmin())]
+        held = f"{least.vectors + least.images:.0f} vectors in {least.dtype}"
+        check_fits(self.function, held, sizes.min(), self.room, self.cure)
         return int((sizes <= self.room).argmax())
 
     def sizes(self, options: Sequence[Holding]) -> np.ndarray:
@@ -112,11 +112,8 @@ class ClientBudget(Budget):
         first = 0
         if self.worker_room is not None:
             sizes = np.array([*map(self._in_tasks, options)])
-            if sizes[-1] > self.worker_room:
-                what = f"copies of {options[-1].width} whole vectors on a worker"
-                raise refusal(
-                    self.function, what, sizes[-1], self.worker_room, self.cure
-                )
+            held = f"copies of {options[-1].width} whole vectors for its tasks"
+            check_fits(self.function, held, sizes[-1], self.worker_room, self.cure)
             first = int((sizes <= self.worker_room).argmax())
         return first + super().choice(options[first:])
 

@@ -152,9 +152,8 @@ def _solve(
     space, shape = Space.of(A, dtype), B.shape
     count = shape[1] if B.ndim == 2 else 1
     given = B.nbytes + (0 if x0 is None else x0.nbytes)
-    budget = RankBudget(
-        "cg", "use fewer right-hand sides", room, A, held=ARGUMENT_COPIES * given
-    )
+    cure = "use fewer right-hand sides, or more workers"
+    budget = RankBudget("cg", cure, room, A, held=ARGUMENT_COPIES * given)
     widths = [max(-(-count // 2**n), 1) for n in range(count.bit_length() + 1)]
     options = [
         Holding(dtype, count + _VECTORS * w + _OTHER_VECTORS, 0, w) for w in widths

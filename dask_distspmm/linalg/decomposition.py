@@ -159,7 +159,7 @@ def _on_rank(A: Share, wanted: Wanted, room: float) -> tuple[Any, Any, list[Any]
         functools.partial(CentredShare.of, A, wanted.center),
         functools.partial(Magnitudes.of_share, A),
         Space.of(tall, wanted.dtype),
-        RankBudget("svd", "lower k", room, tall, both_ways=True),
+        RankBudget("svd", "lower k, or use more workers", room, tall, both_ways=True),
         wanted,
         A.progress,
     ).run()

@@ -109,9 +109,8 @@ def _solve(
 ) -> tuple[Any, list[Any]]:
     space = Space.of(A, dtype, seed)
     check_symmetric(A, space, "eigsh")
-    pairs, doubt = Search(
-        A, space, RankBudget("eigsh", "lower k", room, A), wanted
-    ).run()
+    budget = RankBudget("eigsh", "lower k, or use more workers", room, A)
+    pairs, doubt = Search(A, space, budget, wanted).run()
     values, vectors = pairs.at(pairs.values.argsort(kind="stable"))
     values = values.astype(np.finfo(dtype).dtype)
     return space.put(vectors.T) if with_vectors else None, [values, doubt]

@@ -10,12 +10,13 @@ import dask.array as da
 import numpy as np
 
 from dask_distspmm.array.blockwise import as_matrix, check_sizes
-from dask_distspmm.array.loop_memory import Needs, refusal
+from dask_distspmm.array.loop_memory import Needs
 from dask_distspmm.array.spmd import room_in_a_loop, room_of, shared_out
 from dask_distspmm.linalg.budget import TASK_COPIES
 from dask_distspmm.linalg.centred import Centred, CentredShare, on_host
 from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.linalg.spaces import precise
+from dask_distspmm.plan.room import check_fits
 from dask_distspmm.runtime.spmd.open_loop import OpenLoop
 from dask_distspmm.runtime.spmd.share import Share
 
@@ -71,10 +72,9 @@ def aslinearoperator(A: Any, center: bool = False) -> LinearOperator:
         product = functools.partial(
             _by_loop, OpenLoop(functools.partial(shared_out, A, needs=needs), service)
         )
-    elif (room := room_of(A)) < column:
-        cure = "use A @ X on Dask arrays"
-        raise refusal("aslinearoperator", "copies of one vector", column, room, cure)
     else:
+        room, cure = room_of(A), "use A @ X on Dask arrays"
+        check_fits("aslinearoperator", "copies of one vector", column, room, cure)
         product = functools.partial(_by_graph, Centred.of(A, center, precise(dtype)))
     product = functools.partial(_in_batches, product, room / max(column, 1))
     forward = functools.partial(_times, product, A, False)

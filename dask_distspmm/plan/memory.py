@@ -23,11 +23,8 @@ from dask.utils import format_bytes
 
 from dask_distspmm.plan.flow import Flow
 from dask_distspmm.plan.problem import Index, Problem
+from dask_distspmm.plan.room import IDLE_BYTES, KILLS_AT, PAUSES_AT, check_fits, usable
 
-#: The fractions of its limit at which Dask has a worker spill, pause and die.
-_SPILLS_AT, _PAUSES_AT, _KILLS_AT = 0.7, 0.8, 0.95
-#: What a worker needs for its libraries and compiled code.
-IDLE_BYTES = 300e6
 #: The most blocks that one task waits for, if their sizes are unknown and if they are not.
 LAZY_BLOCKS, HELD_BLOCKS = 4, 32
 #: Of the usable memory.
@@ -59,14 +56,10 @@ class Budget:
         return math.isfinite(self.step)
 
 
-def usable(limit: float) -> float:
-    return max(_SPILLS_AT * limit - IDLE_BYTES, 0.15 * limit)
-
-
 def room_around(problem: Problem, budget: Budget | None) -> float:
     """For Dask's own results. A stream takes the usable memory, and leaves them a rest."""
     limit = problem.memory
-    return (_KILLS_AT - _PAUSES_AT) * limit if budget else usable(limit)
+    return (KILLS_AT - PAUSES_AT) * limit if budget else usable(limit)
 
 
 def chunk_bytes(problem: Problem) -> tuple[float, float, float]:
@@ -120,20 +113,15 @@ def check_chunks(problem: Problem) -> None:
     chunk *= not math.isnan(sum(problem.row_lengths))
     limit = problem.most_memory
     needed = min(IDLE_BYTES, limit / 4) + block + tile + chunk
-    fits = needed <= _PAUSES_AT * limit
-    if fits and needed + chunk <= _KILLS_AT * limit:
+    if needed <= PAUSES_AT * limit and needed + chunk <= KILLS_AT * limit:
         return
     size, what, cure = _largest(problem, block, tile, chunk)
-    cause = (
-        f"a chunk of {what} takes {format_bytes(int(size))}, which with the chunks that "
-        "it meets"
+    advice = (
+        f"a chunk of {what} takes {format_bytes(int(size))} of the limit of "
+        f"{format_bytes(int(limit))}; {cure}"
     )
-    advice = f"{format_bytes(int(limit))} of memory: {cure}, or raise the memory limit"
-    if not fits:
-        raise ValueError(f"{cause} is too much for {advice}")
-    warnings.warn(
-        f"{cause} leaves no room to store a result from {advice}", stacklevel=2
-    )
+    check_fits("the product", "one task", needed, PAUSES_AT * limit, advice)
+    warnings.warn(f"there is no room to store a result: {advice}", stacklevel=2)
 
 
 def _largest(
@@ -144,21 +132,21 @@ def _largest(
     def rows(row_bytes: float) -> int:
         return 1 << max(int(usable(problem.memory) / 8 / row_bytes), 1).bit_length() - 1
 
-    recut = "pass chunks={} to dsp.read, dsp.from_scipy or dsp.prepare"
+    rechunk = "pass chunks={} to dsp.read, dsp.from_scipy or dsp.prepare"
     if tile > max(block, chunk):
         cure = (
             f"make or store it in smaller chunks, of {rows(problem.row_bytes):,} rows"
         )
         return tile, "the dense operand", cure
     if block > chunk:
-        cure = recut.format(f'"{format_bytes(rows(1))}"')
+        cure = rechunk.format(f'"{format_bytes(rows(1))}"')
         block_row, part = max(problem.blocks, key=problem.nbytes)
         if 1 in (problem.height(block_row), problem.column_lengths[part]):
             cure = (
                 "that is one row or column, so give dsp.from_scipy chunks for both axes"
             )
         return block, "the sparse operand", cure
-    cure = recut.format(rows(problem.result_row_bytes))
+    cure = rechunk.format(rows(problem.result_row_bytes))
     if max(problem.row_lengths) == 1:
         cure = "give the dense operand's other axes smaller chunks"
     return chunk, "the result", cure

@@ -24,10 +24,10 @@ from dask_distspmm.comm.calls import Call, Elsewhere, Far
 from dask_distspmm.comm.pull import Fetcher, note
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.plan import memory
 from dask_distspmm.plan.cuts import Bounds, bounded_lengths, nonzeros_of
-from dask_distspmm.plan.memory import Budget
+from dask_distspmm.plan.memory import Budget, chunk_bytes
 from dask_distspmm.plan.problem import Index, Problem
+from dask_distspmm.plan.room import usable
 from dask_distspmm.runtime.contraction import Contraction
 from dask_distspmm.runtime.layer import Tasks
 from dask_distspmm.runtime.out_of_core.cache import (
@@ -52,7 +52,7 @@ def is_needed(product: Contraction, problem: Problem) -> bool:
     if not (product.transposed or (by_columns and matrix)) or not problem.sizes_known:
         return False
     copies = _PARTIALS + problem.threads_per_worker if problem.summed else 2
-    too_large = memory.chunk_bytes(problem)[2] * copies > memory.usable(problem.memory)
+    too_large = chunk_bytes(problem)[2] * copies > usable(problem.memory)
     return too_large and not math.isnan(sum(problem.row_lengths))
 
 
@@ -62,7 +62,7 @@ class Regrouping:
     def __init__(self, product: Contraction, problem: Problem) -> None:
         self.product, self.problem = product, problem
         self.tops = np.cumsum([0, *problem.row_lengths], dtype="i8")
-        room, profile = memory.usable(problem.memory) / _BLOCK_ROWS, self._profile()
+        room, profile = usable(problem.memory) / _BLOCK_ROWS, self._profile()
         rows = max(int(room / max(problem.result_row_bytes, 1)), 1)
         bounds = Bounds(rows, room / (4 + problem.c_itemsize))
         parts = math.ceil(profile[1][-1] / bounds.nonzeros) or 1

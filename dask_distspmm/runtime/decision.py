@@ -6,13 +6,12 @@ import dataclasses
 import itertools
 import math
 import pickle
-import threading
 import warnings
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from hashlib import sha256
 from typing import Any, NamedTuple, TypeVar
 
+import zict
 from dask.highlevelgraph import MaterializedLayer
 from distributed import Future
 
@@ -47,11 +46,9 @@ class Decision(NamedTuple):
 
 
 #: Recent decisions, since an iteration asks the same question at every step.
-_decisions: OrderedDict[Hashable, Decision] = OrderedDict()
-_MOST_DECISIONS = 16
+_decisions = zict.LRU[Hashable, Decision](16, {})
 #: Given so many times its size, all of a matrix's new values may be made at once.
 _ROOM_FOR_OTHER_VALUES = 8
-_lock = threading.Lock()
 
 
 def assess(
@@ -152,17 +149,11 @@ def _decided(product: Contraction, problem: Problem, options: Options) -> Decisi
         facts[name] = facts[name] and product.sparse.pattern
     values = (tuple(x.items()) if isinstance(x, Mapping) else x for x in facts.values())
     question = (*values, options.wishes)
-    with _lock:
-        decision = _decisions.get(question)
-    if decision is None:
+    if (decision := _decisions.get(question)) is None:
         schedule, plan = select(problem, options.wishes)
         digest = sha256(pickle.dumps(plan)).hexdigest()
         decision = Decision(schedule, plan, schedule.digest(), digest, {})
-    with _lock:
         _decisions[question] = decision
-        _decisions.move_to_end(question)
-        if len(_decisions) > _MOST_DECISIONS:
-            _decisions.popitem(last=False)
     if problem.prepared and product.sparse.pattern != product.sparse.name:
         # Routes with couplings hold values, so for other values they aren't made already.
         rounds = decision.schedule.rounds

@@ -15,16 +15,14 @@ import click
 import dask.array as da
 import dask.config
 from dask.system import CPU_COUNT
-from dask.task_spec import Task
 from distributed import Client, LocalCluster, progress
 
 import dask_distspmm as dsp
-from dask_distspmm.array.blockwise import checked_blocks
+from dask_distspmm.array.blockwise import block_nonzeros
 from dask_distspmm.io.dense import on_disk, read_dense, storing
 from dask_distspmm.io.destination import check_free, replacing
 from dask_distspmm.io.formats import NAMED, identify
 from dask_distspmm.io.location import Location
-from dask_distspmm.runtime.graphs import run_all
 from dask_distspmm.runtime.operands import Operand
 
 _COUNT = click.IntRange(min=1)
@@ -217,7 +215,7 @@ def _client(address: str | None, workers: int | None) -> Iterator[Client]:
 def info(a: str, as_json: bool, **reading: Any) -> None:
     """Describe a sparse matrix. Any but a store of to_zarr is read, and so checked."""
     A, ids = _read(a, reading)
-    counts = _nonzeros(A)
+    counts = block_nonzeros(Operand.of(A))
     rows, columns = A.shape
     facts = {
         "format": identify(a, named=reading["format"]).kind,
@@ -236,14 +234,6 @@ def info(a: str, as_json: bool, **reading: Any) -> None:
             value = " x ".join(f"{length:,}" for length in value)
         spelling = {int: ",", float: ".3g"}.get(type(value), "")
         click.echo(f"{name.replace('_', ' '):<26}{value:{spelling}}")
-
-
-def _nonzeros(A: da.Array) -> list[int]:
-    if known := Operand.of(A).known:
-        return [footprint.nnz for footprint in known.footprints.values()]
-    source, blocks = checked_blocks(Operand.of(A))
-    tasks = [Task(None, getattr, block, "nnz") for block in blocks.values()]
-    return run_all(f"nonzeros-{A.name}", tasks, source)
 
 
 @distspmm.command()

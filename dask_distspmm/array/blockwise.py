@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import operator
+import uuid
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,7 +32,7 @@ from dask_distspmm.kernels.checks import (
     is_matrix,
     is_sparse,
 )
-from dask_distspmm.runtime.graphs import on_top
+from dask_distspmm.runtime.graphs import on_top, run_all
 from dask_distspmm.runtime.matrix import is_checked, is_ours, ours
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import keep_freed_memory
@@ -42,8 +45,8 @@ class Form(NamedTuple):
     """What the CSR chunks of one of our arrays are."""
 
     dtype: np.dtype[Any]
-    as_matrix: bool
-    on_device: bool
+    as_matrix: bool = False
+    on_device: bool = False
 
     @classmethod
     def of(cls, *arrays: da.Array, dtype: Any = None) -> Form:
@@ -101,6 +104,21 @@ def check_sizes(A: da.Array, axes: tuple[int, ...] = (0, 1)) -> None:
             f"the matrix has shape {A.shape}, and its sizes must be known: "
             "call .compute_chunk_sizes() or prepare first"
         )
+
+
+def check_dense(x: Any, name: str) -> None:
+    """Of an argument in memory or in Dask, which must hold numbers and have a shape."""
+    if holds_sparse(x):
+        raise TypeError(f"{name} must be dense: make it with dsp.to_dense")
+    check_values(meta_or_self(x))
+    computing_dtype(x.dtype)
+    if math.isnan(sum(x.shape)):
+        raise ValueError(f"{name} has unknown sizes: call .compute_chunk_sizes() first")
+
+
+def meta_or_self(x: Any) -> Any:
+    """What shows the kind of an array's chunks, be it Dask's or in memory."""
+    return dask_private.meta_of(x) if isinstance(x, da.Array) else x
 
 
 def adopted(A: Any, function: str) -> da.Array:
@@ -177,6 +195,34 @@ def mapped(
     return ours(da.Array(graph, name, A.chunks, meta=meta), is_sparse(meta))
 
 
+def revalued(
+    step: str,
+    values: Callable[..., Any],
+    form: Form,
+    A: da.Array,
+    *others: Any,
+    dtype: np.dtype[Any] | None = None,
+) -> da.Array:
+    """A's pattern, and so its statistics, with ``values(block, *others)`` in each block.
+
+    The blocks are canonical, and in ``dtype`` if that isn't the result's.
+    """
+    return mapped(step, _Revaluing(values, form, dtype), form.meta, A, *others)
+
+
+@dataclass(frozen=True, eq=False)
+class _Revaluing:
+    values: Callable[..., Any]
+    form: Form
+    dtype: np.dtype[Any] | None
+    keeps_pattern = True
+
+    def __call__(self, chunk: Any, *others: Any) -> Any:
+        block = self.form.block(chunk, self.dtype)
+        block = algebra.copied(block, self.values(block, *others))
+        return self.form.chunk(block, is_canonical=True)
+
+
 def oriented(axis: int, along: Any, across: Any) -> tuple[Any, Any]:
     """What belongs to ``axis`` and what to the other one, in the order of the axes."""
     return (across, along) if axis else (along, across)
@@ -241,6 +287,22 @@ def checked_blocks(
     return plain, {
         index: Task(None, _checked, *own, *how) for index, own in stored.items()
     }
+
+
+def for_each_block(
+    A: Operand, step: str, function: Callable[[Block], Any], dense_too: bool = False
+) -> list[Any]:
+    """A small result for each of `checked_blocks`, in row-major order, computed now."""
+    source, blocks = checked_blocks(A, dense_too)
+    tasks = [Task(None, function, block) for block in blocks.values()]
+    return run_all(f"{step}-{uuid.uuid4().hex}", tasks, source)
+
+
+def block_nonzeros(A: Operand, dense_too: bool = False) -> list[int]:
+    """Of each block. Unless they are known, A is read to count them."""
+    if A.known:
+        return [footprint.nnz for footprint in A.known.footprints.values()]
+    return for_each_block(A, "nonzeros", operator.attrgetter("nnz"), dense_too)
 
 
 def _stored_chunks(A: Operand) -> tuple[Operand, bool, dict[tuple[int, int], Any]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from numbers import Integral
 from typing import Any
@@ -12,7 +11,6 @@ import dask.config
 import numpy as np
 import scipy.sparse
 from dask.array.core import normalize_chunks
-from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
 from dask.tokenize import tokenize
 from dask.utils import parse_bytes
@@ -26,11 +24,13 @@ from dask_distspmm.plan.cuts import (
     Bounds,
     bounded_lengths,
     equal_lengths,
+    spans,
 )
 from dask_distspmm.plan.room import usable
 from dask_distspmm.plan.statistics import Footprint
 from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
 from dask_distspmm.runtime.device_transfer import moved_sparse
+from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.matrix import Matrix, MatrixLayer, ours
 from dask_distspmm.runtime.operands import Operand
 
@@ -85,9 +85,7 @@ def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
     kind = csr_kind(M)
     token = tokenize(whole.indptr, whole.indices, whole.data, chunks, kind.__name__)
     name = f"from-scipy-{token}"
-    rows, columns = (
-        list(itertools.pairwise([0, *itertools.accumulate(c)])) for c in chunks
-    )
+    rows, columns = map(spans, chunks)
     layer, footprints = {}, {}
     for i, row_span in enumerate(rows):
         block_row = whole.rows(*row_span)
@@ -95,9 +93,7 @@ def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
             block = block_row.columns(*column_span)
             layer[name, i, j] = block.to_scipy(kind, copy=True)
             footprints[i, j] = Footprint.of(block.indptr, block.indices, block.shape[1])
-    graph = HighLevelGraph(
-        {name: MatrixLayer(layer, Matrix(footprints))}, {name: set()}
-    )
+    graph = on_top(name, MatrixLayer(layer, Matrix(footprints)))
     meta = kind((0, 0), dtype=whole.data.dtype)
     array = ours(da.Array(graph, name, chunks, meta=meta))
     return moved_sparse(Operand.of(array), meta, True) if is_on_device(M) else array

@@ -9,7 +9,7 @@ import numpy as np
 
 from dask_distspmm.array.creation import from_scipy
 from dask_distspmm.compat import dask_private
-from dask_distspmm.kernels.backends import is_on_device, require_gpu
+from dask_distspmm.kernels.backends import is_on_device, on_host, require_gpu
 from dask_distspmm.kernels.checks import (
     check_values,
     is_sparse,
@@ -92,7 +92,7 @@ def to_cpu(x: Any) -> da.Array:
         return array
     if array.ndim == 2 and (is_sparse(meta) or operand.shows_sparse_chunks()):
         return moved_sparse(operand, meta, on_device=False)
-    return moved(operand, MOVE_NAMES[1], _to_host(meta), _to_host)
+    return moved(operand, MOVE_NAMES[1], on_host(meta), on_host)
 
 
 def _as_array(x: Any, function: str) -> da.Array:
@@ -103,7 +103,3 @@ def _as_array(x: Any, function: str) -> da.Array:
     if isinstance(x, np.ndarray) or is_on_device(x):
         return da.asanyarray(x)
     raise TypeError(f"{function} takes an array, not {type(x).__name__}")
-
-
-def _to_host(chunk: Any) -> Any:
-    return chunk.get() if is_on_device(chunk) else chunk

@@ -27,7 +27,9 @@ from dask_distspmm.array.blockwise import (
     dense,
     holds_sparse,
     mapped,
+    meta_or_self,
     refusal,
+    revalued,
     slices_of,
 )
 from dask_distspmm.array.creation import from_scipy
@@ -211,7 +213,7 @@ def _operand(x: Any) -> Any:
     """A number, None, or an array that is sparse, in memory or Dask's."""
     if isinstance(x, list | tuple) or is_pandas(x):
         x = np.asarray(x)
-    check_values(dask_private.meta_of(x) if isinstance(x, da.Array) else x)
+    check_values(meta_or_self(x))
     if is_sparse(x) and x.ndim == 1:
         return x.todense()
     if isinstance(x, np.ndarray):
@@ -388,35 +390,32 @@ def filled_like(name: str, a: da.Array, *args: Any, **options: Any) -> da.Array:
 
 def map_entries(A: da.Array, f: Callable[..., Any], dtype: Any) -> da.Array:
     form = Form.of(A, dtype=dtype)
-    call = _EntryMap(f, A.dtype, form)
-    return mapped("map-entries", call, form.meta, A, slices_of(A))
+    values = partial(_mapped_values, f, form.dtype)
+    return revalued("map-entries", values, form, A, slices_of(A), dtype=A.dtype)
 
 
-@dataclass(frozen=True, eq=False)
-class _EntryMap:
-    f: Callable[..., Any]
-    dtype: np.dtype[Any]
-    form: Form
-    keeps_pattern = True
-
-    def __call__(self, chunk: Any, where: tuple[slice, slice]) -> Any:
-        block = self.form.block(chunk, self.dtype)
-        xp = namespace(block.data)
-        values = xp.zeros(block.nnz, self.form.dtype)
-        if block.nnz:
-            given = xp.asarray(self.f(block.data.copy(), *_places(block, where)))
-            if given.shape not in ((), values.shape):
-                raise ValueError(
-                    f"map_entries' function gave shape {given.shape} for {block.nnz} "
-                    "entries: it must give one value for each"
-                )
-            if not np.can_cast(given.dtype, values.dtype, "same_kind"):
-                raise TypeError(
-                    f"map_entries' function gave {given.dtype} where {values.dtype} was "
-                    "expected: pass dtype="
-                )
-            values[:] = given
-        return self.form.chunk(algebra.copied(block, values), is_canonical=True)
+def _mapped_values(
+    f: Callable[..., Any],
+    dtype: np.dtype[Any],
+    block: Block,
+    where: tuple[slice, slice],
+) -> Any:
+    xp = namespace(block.data)
+    values = xp.zeros(block.nnz, dtype)
+    if block.nnz:
+        given = xp.asarray(f(block.data.copy(), *_places(block, where)))
+        if given.shape not in ((), values.shape):
+            raise ValueError(
+                f"map_entries' function gave shape {given.shape} for {block.nnz} "
+                "entries: it must give one value for each"
+            )
+        if not np.can_cast(given.dtype, dtype, "same_kind"):
+            raise TypeError(
+                f"map_entries' function gave {given.dtype} where {dtype} was "
+                "expected: pass dtype="
+            )
+        values[:] = given
+    return values
 
 
 def _places(block: Block, where: tuple[slice, slice]) -> tuple[Any, Any]:

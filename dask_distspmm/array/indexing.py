@@ -22,8 +22,9 @@ from dask_distspmm.array.blockwise import Form, check_sizes, dense, oriented, re
 from dask_distspmm.array.rechunk import in_form, recut, same_cuts
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra
-from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.backends import on_host
 from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.plan.cuts import overlaps
 from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.matrix import ours
 from dask_distspmm.runtime.operands import Operand
@@ -96,7 +97,7 @@ def _as_index(x: Any) -> Any:
     if isinstance(x, slice) or (isinstance(x, Integral) and not isinstance(x, bool)):
         return x
     if not isinstance(x, da.Array):
-        x = np.asarray(x.get() if is_on_device(x) else x)
+        x = np.asarray(on_host(x))
         x = x if x.size or x.dtype == bool else x.astype(np.intp)
     if x.dtype.kind not in ("biu" if x.ndim else "iu"):
         raise IndexError(
@@ -116,7 +117,7 @@ def _normal(index: Any, length: int) -> slice | np.ndarray:
             if step == 1
             else np.arange(start, stop, step)
         )
-    index = np.atleast_1d(index.get() if is_on_device(index) else index)
+    index = np.atleast_1d(on_host(index))
     if index.dtype == bool:
         if len(index) != length:
             raise IndexError(
@@ -133,13 +134,12 @@ def _normal(index: Any, length: int) -> slice | np.ndarray:
 def _plan(lengths: Sequence[int], index: slice | np.ndarray) -> _Plan:
     bounds, plan = np.cumsum([0, *lengths]), _Plan()
     if isinstance(index, slice):
-        for n, length in enumerate(lengths):
-            start, stop = np.clip(
-                [index.start, index.stop] - bounds[n], 0, length
-            ).tolist()
-            if start < stop:
-                own = None if stop - start == length else slice(start, stop)
-                plan.append((stop - start, [(n, own)], None))
+        around = (index.start, index.stop - index.start)
+        for n, span in overlaps(lengths, around)[1]:
+            if length := span.stop - span.start:
+                plan.append(
+                    (length, [(n, None if length == lengths[n] else span)], None)
+                )
     elif len(index):
         # Long runs within one block stay there. Otherwise chunks are as long as A's.
         cuts = np.flatnonzero(np.diff(bounds.searchsorted(index, "right"))) + 1

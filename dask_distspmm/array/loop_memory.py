@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import math
-import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.task_spec import Task
 from dask.utils import format_bytes
 from distributed import Future
 from distributed.system import MEMORY_LIMIT
 
-from dask_distspmm.array.blockwise import checked_blocks
+from dask_distspmm.array.blockwise import block_nonzeros
 from dask_distspmm.kernels.backends import is_on_device
-from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype, is_sparse
 from dask_distspmm.plan.room import check_fits, usable_in_a_loop
 from dask_distspmm.runtime.cluster.state import ClusterState
-from dask_distspmm.runtime.graphs import run_all
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import configured_memory
 
@@ -89,15 +85,13 @@ def even_share(A: Operand, cluster: ClusterState, needs: Needs, room: float) -> 
         return share(nnz)
     if room == math.inf or share(0) > room or share(height * width) <= room:
         return share(0)
-    source, blocks = checked_blocks(A, dense_too=True)
-    tasks = [Task(None, _nonzeros, block) for block in blocks.values()]
-    return share(sum(run_all(f"spmd-count-{uuid.uuid4().hex}", tasks, source)))
+    return share(sum(block_nonzeros(A, dense_too=True)))
 
 
 def _known_nonzeros(A: Operand, cluster: ClusterState) -> float | None:
     A = A.untransposed()[0]
     if A.known:
-        return sum(footprint.nnz for footprint in A.known.footprints.values())
+        return sum(block_nonzeros(A))
     total = 0.0
     for key in A.keys():  # noqa: SIM118
         chunk = A.origin(key)
@@ -108,7 +102,3 @@ def _known_nonzeros(A: Operand, cluster: ClusterState) -> float | None:
         else:
             return None
     return total
-
-
-def _nonzeros(block: Block) -> int:
-    return block.nnz

@@ -11,7 +11,7 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 
-from dask_distspmm.array.blockwise import dense, holds_sparse
+from dask_distspmm.array.blockwise import dense, holds_sparse, meta_or_self
 from dask_distspmm.array.creation import from_scipy
 from dask_distspmm.array.spgemm import sparse_product
 from dask_distspmm.compat import dask_private
@@ -251,9 +251,8 @@ def plain_array(x: Any) -> Any:
 
 def _are_sparse_matrices(a: Any, b: Any) -> bool:
     """Two of pydata's are left to Dask, which multiplies them well enough."""
-    metas = [dask_private.meta_of(x) if isinstance(x, da.Array) else x for x in (a, b)]
     matrices = all(holds_sparse(x) and x.ndim == 2 for x in (a, b))
-    return matrices and not all(map(is_pydata, metas))
+    return matrices and not all(is_pydata(meta_or_self(x)) for x in (a, b))
 
 
 def _sparse_and_dense(a: Any, b: Any) -> tuple[list[Operand], int] | None:

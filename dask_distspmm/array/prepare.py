@@ -13,23 +13,20 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 from dask.delayed import Delayed
-from dask.highlevelgraph import HighLevelGraph
 from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 from distributed import futures_of, wait
+from tlz import identity
 
-from dask_distspmm.array.blockwise import as_matrix, checked_blocks
+from dask_distspmm.array.blockwise import Form, as_matrix, checked_blocks
 from dask_distspmm.array.creation import (
     Profile,
     block_bounds,
     block_lengths,
     check_chunks,
-    csr_kind,
 )
 from dask_distspmm.array.rechunk import rechunk_tasks
-from dask_distspmm.compat import dask_private
-from dask_distspmm.kernels import algebra
-from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.backends import on_host
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.kernels.rowsets import RowSet
@@ -46,13 +43,11 @@ from dask_distspmm.plan.statistics import Footprint, sample_profile
 from dask_distspmm.runtime.cluster.names import PREPARED
 from dask_distspmm.runtime.cluster.pins import pinned_task
 from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
-from dask_distspmm.runtime.device_transfer import chunk_to_gpu
 from dask_distspmm.runtime.graphs import on_top, run_all
 from dask_distspmm.runtime.matrix import (
     History,
     Matrix,
     MatrixLayer,
-    ours,
     with_grids_of,
 )
 from dask_distspmm.runtime.operands import Operand
@@ -101,50 +96,37 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
 
 @off_the_pool()
 def prepared_in(A: da.Array, chunks: _Chunks) -> da.Array:
-    dtype, kind = computing_dtype(A.dtype), csr_kind(dask_private.meta_of(A))
-    cluster = cluster_state(futures_of(A))
-
-    operand, meta = Operand.of(A), kind((0, 0), dtype=dtype)
-    if operand.on_device:
-        meta = chunk_to_gpu(meta)
-
-    blocks, workers = _rebalanced(operand, cluster, meta, chunks)
+    cluster, operand = cluster_state(futures_of(A)), Operand.of(A)
+    form = Form.of(A)._replace(on_device=operand.on_device)
+    blocks, workers = _rebalanced(operand, cluster, form, chunks)
     prints, tidy = zip(*_for_each_block(blocks, _noted), strict=True)
     sizes = tuple(footprint.nnz for footprint in prints)
     model = chunks if isinstance(chunks, tuple) else blocks.chunks[0]
-    fit = fits_a_worker(np.bincount(workers, sizes).max(), dtype, cluster)
+    fit = fits_a_worker(np.bincount(workers, sizes).max(), form.dtype, cluster)
     matrix = Matrix(
         {(i, 0): footprint for i, footprint in enumerate(prints)},
         _needs(blocks, workers, cluster) if fit else {},
         History(blocks.name, tidy, sizes, model),
     )
-    return prepared(
-        dict(blocks.dask), matrix, blocks.chunks, dask_private.meta_of(blocks)
-    )
+    return prepared(dict(blocks.dask), matrix, blocks.chunks, form)
 
 
 def prepared(
-    blocks: dict[Any, Any], matrix: Matrix, chunks: Any, meta: Any
+    blocks: dict[Any, Any], matrix: Matrix, chunks: Any, form: Form
 ) -> da.Array:
     """The array of some chunks, or their futures."""
     assert matrix.history
-    name = matrix.history.name
-    graph = HighLevelGraph({name: MatrixLayer(blocks, matrix)}, {name: set()})
-    return ours(da.Array(graph, name, chunks, meta=meta))
+    return form.array(matrix.history.name, MatrixLayer(blocks, matrix), chunks)
 
 
 def rebalanced_for(operand: Operand, cluster: ClusterState) -> Operand:
     """In the blocks that `prepare` would make for ``cluster``, on the host."""
-    return Operand.of(_rebalanced(operand, cluster, _host_meta(operand))[0])
+    return Operand.of(_rebalanced(operand, cluster, _on_host(operand))[0])
 
 
 def collected(operand: Operand) -> Any:
     """The whole matrix, as SciPy's CSR on the client."""
-    return scipy.sparse.vstack(_for_each_block(_block_rows(operand), _same), "csr")
-
-
-def _same(block_row: Any) -> Any:
-    return block_row
+    return scipy.sparse.vstack(_for_each_block(_block_rows(operand), identity), "csr")
 
 
 def _new_name(step: str) -> str:
@@ -159,11 +141,11 @@ def _block_rows(operand: Operand) -> da.Array:
     layer, rows = rechunk_tasks(name, on_host, operand.chunks, chunks)
     for index, block in rows.items():
         layer[(name, *index)] = Task((name, *index), Block.to_scipy, block)
-    return da.Array(on_top(name, layer, source), name, chunks, meta=_host_meta(operand))
+    return _on_host(operand).array(name, layer, chunks, source)
 
 
-def _host_meta(operand: Operand) -> Any:
-    return scipy.sparse.csr_array((0, 0), dtype=computing_dtype(operand.dtype))
+def _on_host(operand: Operand) -> Form:
+    return Form(computing_dtype(operand.dtype))
 
 
 def _for_each_block(array: da.Array, function: Callable[[Any], Any]) -> list[Any]:
@@ -173,7 +155,7 @@ def _for_each_block(array: da.Array, function: Callable[[Any], Any]) -> list[Any
 
 
 def _rebalanced(
-    operand: Operand, cluster: ClusterState, meta: Any, chunks: _Chunks = "auto"
+    operand: Operand, cluster: ClusterState, form: Form, chunks: _Chunks = "auto"
 ) -> tuple[da.Array, list[int]]:
     """Persisted row blocks, and the worker of each."""
     block_rows = _block_rows(operand).persist()
@@ -188,9 +170,9 @@ def _rebalanced(
     )
     given = tuple(np.diff(tops).tolist())
     if isinstance(chunks, tuple):
-        lengths = _evened(profile, chunks, meta.dtype.itemsize, cluster)
+        lengths = _evened(profile, chunks, form.dtype.itemsize, cluster)
     else:
-        lengths = _lengths(profile, given, meta.dtype.itemsize, cluster, chunks)
+        lengths = _lengths(profile, given, form.dtype.itemsize, cluster, chunks)
     workers = assigned(nonzeros_of(lengths, *profile), len(cluster.addresses) or 1)
     old = {
         (i, 0): Task(None, Block.of_valid_csr, TaskRef((block_rows.name, i, 0)))
@@ -201,10 +183,8 @@ def _rebalanced(
     name = f"{PREPARED}-{uuid.uuid4().hex}"
     for (i, _), block in new.items():
         pin = cluster.pin(workers[i], stays=True)
-        call = (_chunk, block, csr_kind(meta), meta.dtype, is_on_device(meta))
-        layer[name, i, 0] = pinned_task((name, i, 0), pin, *call)
-    graph = on_top(name, layer, Operand.of(block_rows))
-    return da.Array(graph, name, wanted, meta=meta).persist(), workers
+        layer[name, i, 0] = pinned_task((name, i, 0), pin, form.chunk, block)
+    return form.array(name, layer, wanted, block_rows).persist(), workers
 
 
 def _lengths(
@@ -286,11 +266,6 @@ def _profile(block_row: Any) -> _Profile:
     return block_row.shape, *sample_profile(block_row.indptr.astype("i8"))
 
 
-def _chunk(block: Block, kind: Any, dtype: np.dtype[Any], on_device: bool) -> Any:
-    chunk = algebra.cast(block, dtype).to_scipy(kind)
-    return chunk_to_gpu(chunk) if on_device else chunk
-
-
 def footprint_of(chunk: Any) -> Footprint:
     block = Block.of_valid_csr(chunk).to_host()
     return Footprint.of(block.indptr, block.indices, block.shape[1])
@@ -298,5 +273,5 @@ def footprint_of(chunk: Any) -> Footprint:
 
 def _noted(chunk: Any) -> tuple[Footprint, bool]:
     """With whether the chunk is canonical."""
-    host = chunk.get() if is_on_device(chunk) else chunk
+    host = on_host(chunk)
     return footprint_of(host), bool(host.has_canonical_format)

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import operator
 import uuid
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -28,14 +29,14 @@ from dask_distspmm.array.blockwise import (
     adopted,
     check_sizes,
     checked_blocks,
-    mapped,
     oriented,
     refusal,
+    revalued,
 )
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.plan.cuts import equal_lengths, overlaps
+from dask_distspmm.plan.cuts import overlaps, split_lengths
 from dask_distspmm.plan.problem import Index
 from dask_distspmm.runtime.cluster.pins import Pin, pinned_task
 from dask_distspmm.runtime.graphs import on_top
@@ -163,8 +164,7 @@ def in_whole_rows(A: da.Array) -> da.Array:
     if parts == 1:
         return A
     check_sizes(A, (0,))
-    cuts = (equal_lengths(int(n), math.ceil(n / parts)) for n in A.chunks[0])
-    rows = tuple(filter(None, itertools.chain(*cuts))) or (0,)
+    rows = split_lengths(A.chunks[0], lambda length: math.ceil(length / parts))
     return recut(A, (rows, (A.shape[1],)))
 
 
@@ -205,17 +205,7 @@ def in_form(A: da.Array, form: Form) -> da.Array:
     meta = dask_private.meta_of(A)
     if type(meta) is type(form.meta) and meta.dtype == form.dtype:
         return A
-    return mapped("convert", _Converter(form), form.meta, A)
-
-
-class _Converter:
-    keeps_pattern = True
-
-    def __init__(self, form: Form) -> None:
-        self.form = form
-
-    def __call__(self, chunk: Any) -> Any:
-        return self.form.chunk(_copied(self.form.block(chunk)), is_canonical=True)
+    return revalued("convert", operator.attrgetter("data"), form, A)
 
 
 def concatenate(

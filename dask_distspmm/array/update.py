@@ -224,7 +224,7 @@ class _Change:
             {**matrix.needs, **{share: found[key] for share, key in needs.items()}},
             history._replace(name=self.name, tidy=(True,) * len(blocks)),
         )
-        return prepared(blocks, matrix, self.A.chunks, self.form.meta)
+        return prepared(blocks, matrix, self.A.chunks, self.form)
 
     def _run(self, kept: list[Key], fetched: list[Key]) -> dict[Key, Any]:
         """Futures of some keys if there is a cluster, and the values of others."""

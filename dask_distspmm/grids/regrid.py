@@ -18,7 +18,7 @@ from dask_distspmm.array.matmul import matmul
 from dask_distspmm.grids import grid_variables
 from dask_distspmm.io.optional import require
 from dask_distspmm.kernels.backends import namespace
-from dask_distspmm.linalg.reductions import floating
+from dask_distspmm.kernels.checks import floating
 from dask_distspmm.runtime.operands import Operand
 
 #: The dimension of the result if its grid isn't given.

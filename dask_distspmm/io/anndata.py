@@ -11,17 +11,17 @@ import scipy.sparse
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
+from dask_distspmm.array.blockwise import Form
 from dask_distspmm.array.creation import block_lengths
 from dask_distspmm.io import absent
 from dask_distspmm.io.compressed import read_compressed
 from dask_distspmm.io.hierarchy import Element
 from dask_distspmm.io.in_use import protect
 from dask_distspmm.io.location import Location, damaged
-from dask_distspmm.io.sizes import Shape, check_entries, settled_shape, spans
+from dask_distspmm.io.sizes import Shape, check_entries, settled_shape
 from dask_distspmm.io.store import is_store, open_store, verified
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.runtime.graphs import on_top
-from dask_distspmm.runtime.matrix import ours
+from dask_distspmm.plan.cuts import spans
 
 _TOP = ("X", "raw/X", "raw.X", "matrix")
 _GROUPS = ("layers", "obsp", "varp", "obsm", "varm")
@@ -57,8 +57,8 @@ def read_element(
             raise damaged(element, "it has no attribute shape")
         values = node if encoding == "array" else node.get("data") if is_zarr else None
     if stored is not None:  # whose checksums tell of a lost chunk
-        recut = read_compressed(element, stored.shape, False, chunks, True, True)
-        return verified(recut, stored)
+        blocks = read_compressed(element, stored.shape, False, chunks, True, True)
+        return verified(blocks, stored)
     is_confirmed, shape = shape is not None, settled_shape(element, claimed, shape)
     if encoding == "array":
         # Zeros that were never written take no room, so the file's size says nothing.
@@ -145,8 +145,7 @@ def _from_dense(
         )
         for i, span in enumerate(spans(lengths))
     }
-    meta = scipy.sparse.csr_array((0, 0), dtype=dtype)
-    return ours(da.Array(on_top(name, layer), name, (lengths, shape[1:]), meta=meta))
+    return Form(dtype).array(name, layer, (lengths, shape[1:]))
 
 
 def _nonzeros(

@@ -14,9 +14,10 @@ from dask.tokenize import tokenize
 from dask_distspmm.array.creation import Profile, block_lengths
 from dask_distspmm.io import absent
 from dask_distspmm.io.location import damaged
-from dask_distspmm.io.sizes import Shape, check_entries, check_rows, spans
+from dask_distspmm.io.sizes import Shape, check_entries, check_rows
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.kernels.checks import computing_dtype, index_dtype
+from dask_distspmm.plan.cuts import spans
 from dask_distspmm.plan.statistics import sample_profile
 from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.matrix import ours
@@ -59,9 +60,9 @@ def read_compressed(
             key, _load, holder, *span, minor, by_columns, absent_are_zeros
         )
     kind = scipy.sparse.csc_array if by_columns else scipy.sparse.csr_array
-    cuts = ((minor,), lengths) if by_columns else (lengths, (minor,))
+    grid = ((minor,), lengths) if by_columns else (lengths, (minor,))
     meta = kind((0, 0), dtype=dtype)
-    return ours(da.Array(on_top(name, layer), name, cuts, meta=meta))
+    return ours(da.Array(on_top(name, layer), name, grid, meta=meta))
 
 
 def checked_profile(
@@ -130,6 +131,6 @@ def _load(
             axis = "row" if by_columns else "column"
             cause = f"the {axis} index {extreme} is out of range for {minor} {axis}s"
             raise damaged(holder, cause)
-    indices = indices.astype("i4" if minor < 2**31 else "i8", copy=False)
+    indices = indices.astype(index_dtype(minor), copy=False)
     block = Block.of(indptr, indices, data, (stop - start, minor)).to_scipy()
     return block.T if by_columns else block

@@ -30,19 +30,20 @@ from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 from distributed.system import MEMORY_LIMIT
 
+from dask_distspmm.array.blockwise import Form
 from dask_distspmm.array.creation import (
     TALLEST_BLOCK,
     Profile,
     block_lengths,
     from_scipy,
 )
-from dask_distspmm.io.manifest import index_dtype
-from dask_distspmm.io.sizes import Shape, check_rows, settled_shape, spans
+from dask_distspmm.io.sizes import Shape, check_rows, settled_shape
+from dask_distspmm.kernels.checks import index_dtype
+from dask_distspmm.plan.cuts import spans
 from dask_distspmm.plan.room import usable
 from dask_distspmm.runtime.cluster.pins import pinned_task
 from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
 from dask_distspmm.runtime.graphs import on_top, run_all
-from dask_distspmm.runtime.matrix import ours
 from dask_distspmm.runtime.operands import Operand
 
 #: A source of fewer bytes is read at once.
@@ -297,9 +298,9 @@ class Source:
         for i, (top, bottom) in enumerate(spans(lengths)):
             arguments = (top, (bottom - top, width), self.rules, verdict)
             layer[name, i, 0] = Task((name, i, 0), _block, shares[i], *arguments)
-        meta = scipy.sparse.csr_array((0, 0), dtype=self.rules.dtype)
-        graph = on_top(name, layer, *self.inputs)
-        return ours(da.Array(graph, name, (lengths, (width,)), meta=meta))
+        return Form(self.rules.dtype).array(
+            name, layer, (lengths, (width,)), *self.inputs
+        )
 
     def _shuffled(
         self, token: str, splits: dict[int, Any], touched: dict[int, range], count: int

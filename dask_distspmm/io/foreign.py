@@ -119,7 +119,7 @@ def check_is_edge_list(text: Text, head: Head) -> None:
     sizes = [int(x) for x in rows[0] if x.isdecimal() and len(x) < 19]
     if len(sizes) < len(rows[0]):
         return
-    if _is_metis(text, head, sizes):
+    if _is_metis(head, sizes):
         cause = str(refusal(text, "a METIS graph"))
         raise ValueError(f"{cause}. If every line is an edge, pass format='edges'")
     ends = [[float(x) for x in row[:2] if x.isdecimal()] for row in rows[1:]]
@@ -157,7 +157,7 @@ def _lines_below(text: Text, head: Head, most: int) -> int:
     return count
 
 
-def _is_metis(text: Text, head: Head, sizes: list[int]) -> bool:
+def _is_metis(head: Head, sizes: list[int]) -> bool:
     """After "nodes edges [flags [node weights]]", line i lists node i's neighbours."""
     nodes, edges, flags, weights = sizes + [0, 1][len(sizes) - 2 :]
     if flags not in (0, 1, 10, 11, 100, 101, 110, 111) or not edges:

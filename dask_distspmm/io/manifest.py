@@ -17,6 +17,7 @@ import numpy as np
 
 from dask_distspmm.io.location import check_reached
 from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import index_dtype
 from dask_distspmm.plan.statistics import Footprint
 
 #: The name of the attribute, and of the group of statistics.
@@ -143,10 +144,6 @@ def _grids_digest(grids: Sequence[_Grid]) -> str:
                 # NaN has many spellings, of which zarr may keep another.
                 digest.update(_little(np.where(np.isnan(angles), np.inf, angles)).data)
     return digest.hexdigest()
-
-
-def index_dtype(width: int) -> np.dtype[Any]:
-    return np.dtype("i4" if width < 2**31 else "i8")
 
 
 def checksum(block: Block) -> int:

@@ -17,15 +17,15 @@ import dask.array as da
 import numpy as np
 import pandas as pd
 from dask.delayed import Delayed
-from dask.task_spec import DataNode, List, Task, TaskRef
+from dask.task_spec import DataNode, Task, TaskRef
 from dask.tokenize import tokenize
-from tlz import partition_all
+from dask.typing import Key
 
+from dask_distspmm.array.blockwise import tree
 from dask_distspmm.io.entries import Entries, Source
 from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.operands import Operand
 
-_MERGED_AT_A_TIME = 8
 #: More ids than this are found again whenever the matrix is computed.
 MOST_IN_GRAPH = 1 << 18
 #: With a zero in front, it is a code and not a number. NumPy and R write the last form.
@@ -45,23 +45,26 @@ def relabelled(
     """The matrix, and the ids of its rows and columns."""
     token, inputs = tokenize(source.token, bipartite), list(source.inputs)
     how = (source.rules.source, is_text)
-    level = [
+    distinct = [
         Task(None, _distinct, piece, bipartite, is_text) for piece in source.pieces
     ]
-    level = level or [Task(None, _distinct, (), bipartite, is_text)]
+    distinct = distinct or [Task(None, _distinct, (), bipartite, is_text)]
     known: Any
     if source.is_small:
-        numbering = known = _numbering([task() for task in level], *how)
+        numbering = known = _numbering([task() for task in distinct], *how)
     else:
         name = f"read-ids-{token}"
         layer: dict[Any, Task] = {}
-        while len(level) > 1:
-            keys = [(name, len(layer) + n) for n in range(len(level))]
-            for key, task in zip(keys, level, strict=True):
-                layer[key] = Task(key, task.func, *task.args)
-            groups = partition_all(_MERGED_AT_A_TIME, map(TaskRef, keys))
-            level = [Task(None, _merged, List(*group), is_text) for group in groups]
-        layer[name] = Task(name, _numbering, List(*level), *how)
+
+        def added(key: Key, *call: Any) -> TaskRef:
+            layer[key] = Task(key, *call)
+            return TaskRef(key)
+
+        own = [
+            added((name, n), task.func, *task.args) for n, task in enumerate(distinct)
+        ]
+        last = tree(own, lambda ids, key: added(key, _merged, ids, is_text), (name,))
+        added(name, _numbering, last, *how)
         graph = on_top(name, layer, *inputs)
         # Held while the source is surveyed. The array mustn't depend on one client's data.
         held = Delayed(name, graph).persist()

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -73,7 +71,3 @@ def check_entries(source: object, entries: int, size: float) -> None:
             f"{source} claims {entries:,} entries, over the limit of {MOST_ENTRIES:,} "
             f"(2**44) or {ENTRIES_PER_BYTE:,} for each of its bytes: is it truncated?"
         )
-
-
-def spans(lengths: Sequence[int]) -> list[tuple[int, int]]:
-    return list(itertools.pairwise([0, *itertools.accumulate(lengths)]))

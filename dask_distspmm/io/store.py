@@ -17,7 +17,7 @@ import scipy.sparse
 from dask.task_spec import Task
 from dask.tokenize import tokenize
 
-from dask_distspmm.compat import dask_private
+from dask_distspmm.array.blockwise import Form
 from dask_distspmm.io.hierarchy import Element
 from dask_distspmm.io.location import Location, check_reached, damaged
 from dask_distspmm.io.manifest import (
@@ -29,11 +29,10 @@ from dask_distspmm.io.manifest import (
     read_grids,
 )
 from dask_distspmm.io.optional import ImportsOnArrival, require
-from dask_distspmm.io.sizes import spans
 from dask_distspmm.io.weights import Grid, with_grids
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.runtime.graphs import on_top
-from dask_distspmm.runtime.matrix import Matrix, MatrixLayer, ours, with_grids_of
+from dask_distspmm.plan.cuts import overlaps, spans
+from dask_distspmm.runtime.matrix import Matrix, MatrixLayer, with_grids_of
 
 #: Entries read at a time for a block that shares its rows with others.
 _WINDOW = 1 << 22
@@ -62,9 +61,8 @@ def open_store(path: Location, root: Any) -> da.Array:
             manifest.checksums[i, j],
         )
         layer[name, i, j] = Task((name, i, j), _load, place)
-    graph = on_top(name, MatrixLayer(layer, Matrix(manifest.footprints)))
-    meta = scipy.sparse.csr_array((0, 0), dtype=manifest.dtype)
-    A = ours(da.Array(graph, name, manifest.chunks, meta=meta))
+    blocks = MatrixLayer(layer, Matrix(manifest.footprints))
+    A = Form(manifest.dtype).array(name, blocks, manifest.chunks)
     if (note := root.attrs[NAME].get("grids")) is None:
         return A
     return with_grids(A, partial(_grids, path, note), is_small=True)
@@ -78,29 +76,22 @@ def _grids(path: Location, note: Any) -> tuple[Grid, ...]:
             raise damaged(path, error) from error
 
 
-def verified(recut: da.Array, stored: da.Array) -> da.Array:
+def verified(A: da.Array, stored: da.Array) -> da.Array:
     """Other row blocks of a store, each after the checksums of those that it overlaps."""
-    if recut.chunks == stored.chunks:
+    if A.chunks == stored.chunks:
         return stored
-    name = f"read-zarr-{tokenize(recut.name, stored.name)}"
+    name = f"read-zarr-{tokenize(A.name, stored.name)}"
     checks = {
-        key: Task(("verify-" + stored.name, *key[1:]), _verify, *task.args)
+        key[1:]: Task(("verify-" + stored.name, *key[1:]), _verify, *task.args)
         for key, task in stored.dask.items()
     }
     layer = {task.key: task for task in checks.values()}
-    tops = np.cumsum([0, *stored.chunks[0]])
-    for i, (top, bottom) in enumerate(spans(recut.chunks[0])):
-        block_rows = range(
-            tops.searchsorted(top, "right") - 1, tops.searchsorted(bottom)
+    for i, pieces in enumerate(overlaps(stored.chunks[0], A.chunks[0])):
+        before = (
+            checks[n, j].ref() for n, _ in pieces for j in range(stored.numblocks[1])
         )
-        met = itertools.product([stored.name], block_rows, range(stored.numblocks[1]))
-        before = (checks[key].ref() for key in met)
-        layer[name, i, 0] = Task(
-            (name, i, 0), _first, recut.dask[recut.name, i, 0], *before
-        )
-    meta = dask_private.meta_of(recut)
-    A = ours(da.Array(on_top(name, layer), name, recut.chunks, meta=meta))
-    return with_grids_of(stored, A)
+        layer[name, i, 0] = Task((name, i, 0), _first, A.dask[A.name, i, 0], *before)
+    return with_grids_of(stored, Form.of(A).array(name, layer, A.chunks))
 
 
 def _first(block: Any, *checks: None) -> Any:

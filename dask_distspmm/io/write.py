@@ -24,11 +24,13 @@ from dask_distspmm.array.blockwise import as_matrix, checked_blocks
 from dask_distspmm.io.destination import replacing
 from dask_distspmm.io.in_use import check_unused, holding_sources
 from dask_distspmm.io.location import Location, Stored
-from dask_distspmm.io.manifest import Manifest, checksum, index_dtype, write_grids
+from dask_distspmm.io.manifest import Manifest, checksum, write_grids
 from dask_distspmm.io.optional import ImportsOnArrival, require
 from dask_distspmm.io.weights import grids_of
+from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.kernels.checks import computing_dtype, index_dtype
+from dask_distspmm.plan.cuts import equal_lengths, overlaps
 from dask_distspmm.plan.statistics import Footprint
 from dask_distspmm.runtime.graphs import run_all
 from dask_distspmm.runtime.operands import Operand
@@ -136,9 +138,7 @@ def _set_down(
             f"a worker can't see {folder}: to_zarr needs a path on a file "
             "system that the client and the workers share"
         )
-    block = block.to_host()
-    data = block.data.astype(dtype, copy=False)
-    block = Block.of(block.indptr, block.indices, data, block.shape)
+    block = algebra.cast(block.to_host(), dtype)
     for name in ("indptr", "indices", "data") if block.nnz else ():
         # Dask may run a task twice, and at the same time.
         draft = folder / uuid.uuid4().hex
@@ -247,29 +247,17 @@ def _copies(
     for i, height in enumerate(rows):
         used = [j for j in range(len(columns)) if manifest.footprints[i, j].nnz]
         blocks = tuple((j, lefts[j]) for j in used)
-        block_rows.append(
-            _BlockRow(
-                folder,
-                i,
-                height,
-                lefts[-1],
-                int(above[i]),
-                blocks,
-                manifest.dtype,
-                {j: notes[i, j][3] for j in used},
-            )
-        )
+        indices = {j: notes[i, j][3] for j in used}
+        place = (folder, i, height, lefts[-1], int(above[i]))
+        block_rows.append(_BlockRow(*place, blocks, manifest.dtype, indices))
     tops = np.cumsum([0, *rows])
     tops[-1] += 1  # the last block row also gives the pointer to its end
     for function, bounds in ((_copy_entries, above), (_copy_pointers, tops)):
-        for start in range(0, bounds[-1], _SPAN):
-            stop = min(start + _SPAN, bounds[-1])
-            spans = np.clip([[start], [stop]], bounds[:-1], bounds[1:]) - bounds[:-1]
-            parts = [
-                (block_rows[i], *spans[:, i].tolist())
-                for i in np.flatnonzero(spans[1] > spans[0])
-            ]
-            yield Task(None, function, store, start, parts)
+        windows = equal_lengths(int(bounds[-1]), _SPAN)
+        for n, pieces in enumerate(overlaps(np.diff(bounds).tolist(), windows)):
+            parts = [(block_rows[i], s.start, s.stop) for i, s in pieces if s.stop]
+            if parts:
+                yield Task(None, function, store, n * _SPAN, parts)
 
 
 def _copy_pointers(

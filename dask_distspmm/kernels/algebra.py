@@ -18,7 +18,7 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse._sparsetools import csr_matmat
 
-from dask_distspmm.kernels.backends import backend, is_on_device, namespace
+from dask_distspmm.kernels.backends import backend, namespace, on_host
 from dask_distspmm.kernels.blocks import Block, checked_block
 from dask_distspmm.kernels.checks import is_sparse
 
@@ -54,9 +54,7 @@ def cast(block: Block, dtype: np.dtype[Any]) -> Block:
 
 def beside(block: Block, array: Any) -> Any:
     """A dense array, in the memory that the block is in."""
-    if block.on_device:
-        return namespace(block.data).asarray(array)
-    return array.get() if is_on_device(array) else array
+    return namespace(block.data).asarray(array) if block.on_device else on_host(array)
 
 
 def canonical(chunk: Any, transposed: bool = False, is_valid: bool = False) -> Block:
@@ -210,7 +208,7 @@ def most_per_row(left: Block, right: Block) -> np.ndarray:
     terms = backend(left.on_device).line_sums(
         with_values(left, xp.take(lengths, left.indices)), 1
     )
-    return np.minimum(terms.get() if left.on_device else terms, shape[1]).astype("i8")
+    return np.minimum(on_host(terms), shape[1]).astype("i8")
 
 
 def multiplied(left: Block, right: Block, most: np.ndarray) -> Block:

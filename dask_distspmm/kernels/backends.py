@@ -34,6 +34,11 @@ def namespace(array: Any) -> Any:
     return sys.modules["cupy"] if is_on_device(array) else np
 
 
+def on_host(x: Any) -> Any:
+    """A chunk, sparse or dense, in host memory. Anything else is given back as it is."""
+    return x.get() if is_on_device(x) else x
+
+
 @functools.cache
 def backend(on_device: bool) -> Any:
     if on_device and "dask_distspmm.kernels.cuda" not in sys.modules:

@@ -82,6 +82,16 @@ def check_chunk(
         )
 
 
+def floating(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The type in which solvers work on such numbers: single precision at least."""
+    return np.result_type(dtype, "f4" if dtype.kind in "fc" else "f8")
+
+
+def index_dtype(length: int) -> np.dtype[Any]:
+    """The narrowest type of the indices along an axis."""
+    return np.dtype("i4" if length < 2**31 else "i8")
+
+
 def computing_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     """The type in which the kernels read and add numbers of ``dtype``."""
     if dtype.kind not in "biufc" or dtype.itemsize > (16 if dtype.kind == "c" else 8):

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_distspmm.kernels.backends import backend, namespace
+from dask_distspmm.kernels.backends import backend, namespace, on_host
 from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import index_dtype
 from dask_distspmm.kernels.reductions import UFUNCS, identity
 
 
@@ -69,7 +70,7 @@ class Piece(NamedTuple):
 
 def compact(rows: np.ndarray) -> np.ndarray:
     """Ascending row numbers, in as few bytes as they can travel in."""
-    return rows.astype("i4" if not len(rows) or rows[-1] < 2**31 else "i8", copy=False)
+    return rows.astype(index_dtype(rows[-1] if len(rows) else 0), copy=False)
 
 
 def add_to(out: Any, partial: Partial, on_device: bool, reduce: str) -> None:
@@ -120,8 +121,7 @@ def entry_counts(blocks: Sequence[Block], rows: np.ndarray | None = None) -> np.
     counts: Any = sum(
         block.indptr[1:] - block.indptr[:-1].astype("i8") for block in blocks
     )
-    on_host = counts.get() if blocks[0].on_device else counts
-    return np.asarray(on_host if rows is None else on_host[rows])
+    return np.asarray(on_host(counts) if rows is None else on_host(counts)[rows])
 
 
 def conclude(values: Any, counts: np.ndarray, reduce: str) -> None:

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import index_dtype
 
 Span = tuple[int, int]
 
@@ -35,7 +36,7 @@ class RowSet:
     @staticmethod
     def of(members: np.ndarray, total: int) -> RowSet:
         """Of some ascending numbers, in the form that takes fewer bytes."""
-        listed = _Listed(members.astype("i4" if total < 2**31 else "i8"), total)
+        listed = _Listed(members.astype(index_dtype(total)), total)
         return listed if listed.nbytes < total // 8 else RowSet(listed.words)
 
     @staticmethod

@@ -17,6 +17,7 @@ import numpy as np
 from dask_distspmm.kernels import algebra, cpu
 from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.reductions import identity
 
 #: Lines are listed one by one where a range of them would be this many times as long.
 _SCATTERED = 4
@@ -165,12 +166,8 @@ class Extreme(Statistic):
             block = algebra.cast(block, np.dtype("f4"))
         xp, values = namespace(block.data), block.data
         lines = block.entry_rows() if axis else block.indices
-        limits = (-np.inf, np.inf)
-        if values.dtype.kind in "iu":
-            limits = (np.iinfo(values.dtype).min, np.iinfo(values.dtype).max)
-        out = xp.full(
-            block.shape[1 - axis], limits[self.name == "minimum"], values.dtype
-        )
+        start = identity(self.name[:3], values.dtype)
+        out = xp.full(block.shape[1 - axis], start, values.dtype)
         out[_stored(block, axis) < counts] = 0
         with np.errstate(invalid="ignore"):
             getattr(xp, self.name).at(out, lines, values)

@@ -16,7 +16,7 @@ import numpy as np
 
 from dask_distspmm.array.matmul import matmul
 from dask_distspmm.compat import dask_private
-from dask_distspmm.kernels.backends import is_on_device, namespace
+from dask_distspmm.kernels.backends import namespace, on_host
 from dask_distspmm.linalg.spaces import precise
 from dask_distspmm.runtime.spmd.share import Share
 
@@ -35,7 +35,7 @@ class Centred:
         if not center:
             return cls(A, None)
         ones = da.ones(A.shape[0], chunks=(A.chunks[0],), dtype=dtype)
-        return cls(A, on_host(matmul(A.T, ones))[0] / A.shape[0])
+        return cls(A, computed(matmul(A.T, ones))[0] / A.shape[0])
 
     @property
     def matrix(self) -> da.Array:
@@ -63,9 +63,9 @@ class Centred:
         Y = Y.conj() if Y.dtype.kind == "c" else Y
         Z = matmul(self.T.matrix, Y)
         if self.means is not None and not self.is_transposed:
-            result, sums = on_host(Z, Y.sum(axis=0, dtype=precise(Y.dtype)))
+            result, sums = computed(Z, Y.sum(axis=0, dtype=precise(Y.dtype)))
             return np.conj(result - np.outer(self.means, sums))
-        (result,) = on_host(Z)
+        (result,) = computed(Z)
         if self.means is not None:
             result = result - result.mean(axis=0, dtype=precise(result.dtype))
         return np.conj(result)
@@ -75,7 +75,7 @@ class Centred:
         Y, k = self.times(X), X.shape[1]
         meta = dask_private.meta_of(Y).astype(precise(Y.dtype))[None]
         grams = Y.map_blocks(_gram, chunks=(1, k, k), new_axis=2, meta=meta)
-        return on_host(grams.sum(axis=0))[0]
+        return computed(grams.sum(axis=0))[0]
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,12 +115,12 @@ class CentredShare:
         return self.T.times(Y)
 
     def gram(self, X: Any) -> np.ndarray:
-        gram = _gram(self.times(X))[0]
-        return self.stored.allreduce(gram.get() if is_on_device(gram) else gram)
+        return self.stored.allreduce(on_host(_gram(self.times(X))[0]))
 
 
-def on_host(*arrays: Any) -> list[np.ndarray]:
-    return [x.get() if is_on_device(x) else x for x in dask.compute(*arrays)]
+def computed(*arrays: Any) -> list[np.ndarray]:
+    """Together, and on the host."""
+    return [*map(on_host, dask.compute(*arrays))]
 
 
 def _less(chunk: Any, row: np.ndarray) -> Any:

@@ -14,14 +14,17 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
+from dask_distspmm.array.blockwise import check_dense
 from dask_distspmm.array.loop_memory import ARGUMENT_COPIES, Needs
 from dask_distspmm.array.spmd import room_of, run_loop
-from dask_distspmm.compat import dask_private
-from dask_distspmm.kernels.backends import backend, namespace
-from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
+from dask_distspmm.kernels.backends import backend, namespace, on_host
+from dask_distspmm.kernels.checks import (
+    computing_dtype,
+    floating,
+    is_sparse,
+)
 from dask_distspmm.linalg.budget import Holding, RankBudget
 from dask_distspmm.linalg.magnitudes import diagonal
-from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.linalg.spaces import Space, check_symmetric, square
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
@@ -129,12 +132,7 @@ def cg(
 
 def _dense(x: Any, name: str) -> da.Array:
     x = x if is_sparse(x) else da.asanyarray(x)
-    if is_sparse(x) or is_sparse(dask_private.meta_of(x)):
-        raise TypeError(f"{name} must be dense, but it is sparse")
-    if np.isnan(x.shape).any():
-        raise ValueError(f"{name} has unknown sizes: call .compute_chunk_sizes() first")
-    check_values(dask_private.meta_of(x))
-    computing_dtype(x.dtype)
+    check_dense(x, name)
     return x
 
 
@@ -174,7 +172,7 @@ def _solve(
         sides = space.put(B[batch])
         # In units of each column's largest entry, whose square might be out of range.
         largest = (
-            space.host(abs(sides).max(axis=0)) if len(B) else np.zeros(sides.shape[1])
+            on_host(abs(sides).max(axis=0)) if len(B) else np.zeros(sides.shape[1])
         )
         largest = A.allreduce(largest.astype("f8"), "max")
         units = np.ldexp(1.0, np.frexp(largest)[1].clip(np.finfo(dtype).minexp + 2) - 1)

@@ -19,13 +19,13 @@ from dask_distspmm.array.loop_memory import Needs
 from dask_distspmm.array.spmd import room_in_a_loop, room_of, run_loop
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.backends import backend, is_on_device, namespace
-from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.kernels.checks import computing_dtype, floating
 from dask_distspmm.linalg.budget import ClientBudget, Holding, RankBudget
-from dask_distspmm.linalg.centred import Centred, CentredShare, on_host
+from dask_distspmm.linalg.centred import Centred, CentredShare, computed
 from dask_distspmm.linalg.magnitudes import Magnitudes
-from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.linalg.singular import Found, Search, Wanted, shapes
 from dask_distspmm.linalg.spaces import Space, precise
+from dask_distspmm.plan.cuts import split_lengths
 from dask_distspmm.runtime.spmd.progress import Progress
 from dask_distspmm.runtime.spmd.share import Share
 
@@ -139,7 +139,7 @@ def _searched(A: da.Array, wanted: Wanted) -> tuple[np.ndarray, Any, Found]:
         V, means, [found, wanted.rng.bit_generator.state] = run_loop(
             "svd", _on_rank, A, (wanted, room_of(A)), needs=needs
         )
-        V, means = on_host(V, means)
+        V, means = computed(V, means)
         return V, means, found
     A = _in_short_chunks(A, shapes(k, length)[0].width * precise(dtype).itemsize)
     with Progress() as progress:
@@ -171,9 +171,8 @@ def _in_short_chunks(A: da.Array, row_bytes: int) -> da.Array:
     axis, most = int(A.shape[0] < A.shape[1]), _CHUNK_SHARE * room_of(A) / row_bytes
     if max(A.chunks[axis]) <= most:
         return A
-    rows = max(int(most), 1)
-    pieces = (min(rows, n - top) for n in A.chunks[axis] for top in range(0, n, rows))
-    return adopted(A, "svd").rechunk({axis: tuple(pieces)})
+    lengths = split_lengths(A.chunks[axis], lambda _: max(int(most), 1))
+    return adopted(A, "svd").rechunk({axis: lengths})
 
 
 def _completed(U: da.Array, rank: int) -> da.Array:
@@ -183,7 +182,7 @@ def _completed(U: da.Array, rank: int) -> da.Array:
     """
     if rank == (k := U.shape[1]):
         return U
-    top = np.linalg.qr(on_host(U[:k])[0][:, :rank], "complete")[0].astype(U.dtype)
+    top = np.linalg.qr(computed(U[:k])[0][:, :rank], "complete")[0].astype(U.dtype)
     top[:, :rank] = 0
     return U.map_blocks(_plus_top_rows, top, meta=dask_private.meta_of(U))
 

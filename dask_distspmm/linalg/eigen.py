@@ -10,11 +10,10 @@ import numpy as np
 
 from dask_distspmm.array.loop_memory import Needs
 from dask_distspmm.array.spmd import room_of, run_loop
-from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.kernels.checks import computing_dtype, floating
 from dask_distspmm.linalg.budget import RankBudget
 from dask_distspmm.linalg.eigenpairs import FIRST_WIDTH, RANKINGS, Wanted, shapes
 from dask_distspmm.linalg.eigensearch import Search
-from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.linalg.spaces import Space, check_symmetric, square
 from dask_distspmm.runtime.spmd.share import Share
 

@@ -12,9 +12,9 @@ import numpy as np
 from dask_distspmm.array.blockwise import as_matrix, check_sizes
 from dask_distspmm.array.loop_memory import Needs
 from dask_distspmm.array.spmd import room_in_a_loop, room_of, shared_out
+from dask_distspmm.kernels.checks import floating
 from dask_distspmm.linalg.budget import TASK_COPIES
-from dask_distspmm.linalg.centred import Centred, CentredShare, on_host
-from dask_distspmm.linalg.reductions import floating
+from dask_distspmm.linalg.centred import Centred, CentredShare, computed
 from dask_distspmm.linalg.spaces import precise
 from dask_distspmm.plan.room import check_fits
 from dask_distspmm.runtime.spmd.open_loop import OpenLoop
@@ -116,7 +116,7 @@ def _in_batches(
 
 
 def _by_graph(matrix: Centred, X: np.ndarray, transposed: bool) -> np.ndarray:
-    return on_host((matrix.T if transposed else matrix).times(X))[0]
+    return computed((matrix.T if transposed else matrix).times(X))[0]
 
 
 def _by_loop(loop: OpenLoop, X: np.ndarray, transposed: bool) -> np.ndarray:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from typing import Any
 
 import dask.array as da
-import numpy as np
 
 from dask_distspmm.array.blockwise import adopted
 from dask_distspmm.array.reductions import total
@@ -61,7 +60,3 @@ def mean(A: Any, axis: Any = None, *, keepdims: bool = False) -> da.Array:
     array([0.5, 3. ])
     """
     return total("mean", adopted(A, "mean"), axis, keepdims=keepdims)
-
-
-def floating(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return np.result_type(dtype, "f4" if dtype.kind in "fc" else "f8")

@@ -8,9 +8,8 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.array.blockwise import adopted, check_sizes
+from dask_distspmm.array.blockwise import adopted, check_sizes, meta_or_self
 from dask_distspmm.array.elementwise import apply
-from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.checks import check_values, computing_dtype
 
@@ -53,7 +52,7 @@ def _factors(A: da.Array, axis: int, given: Any) -> Any:
     """None, a number, or an array that broadcasts along A's other axis."""
     if given is None or isinstance(given, int | float | complex | np.number):
         return given
-    check_values(dask_private.meta_of(given) if isinstance(given, da.Array) else given)
+    check_values(meta_or_self(given))
     if not isinstance(given, da.Array) and not is_on_device(given):
         given = np.array(given)
     name, unit = (("rows", "rows"), ("cols", "columns"))[axis]

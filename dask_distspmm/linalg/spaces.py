@@ -10,7 +10,7 @@ import dask.array as da
 import numpy as np
 
 from dask_distspmm.array.blockwise import as_matrix, check_sizes
-from dask_distspmm.kernels.backends import backend, is_on_device, namespace
+from dask_distspmm.kernels.backends import backend, namespace, on_host
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
 #: Of A's norm. A matrix that was scaled in float32 is about a hundredth of this.
@@ -47,9 +47,6 @@ class Space:
         """Where the vectors are, in C order and their dtype."""
         convert = backend(True).to_device if self.on_device else np.ascontiguousarray
         return convert(x, dtype or self.dtype)
-
-    def host(self, x: Any) -> np.ndarray:
-        return x.get() if is_on_device(x) else x
 
     def empty(self, count: int) -> Any:
         shape = (count, self.own.stop - self.own.start)
@@ -89,7 +86,7 @@ class Space:
         """Also of vectors whose squares would be out of range."""
         norms, kernels = np.zeros(len(block)), backend(self.on_device)
         if block.size:
-            norms = self.host(abs(block).max(axis=1)).astype("f8")
+            norms = on_host(abs(block).max(axis=1)).astype("f8")
         units = self.allreduce(norms, "max").clip(1e-300)
         for n, unit in enumerate(units.tolist()):
             v = block[n : n + 1].astype(precise(self.dtype)) * (1 / unit)

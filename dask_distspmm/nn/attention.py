@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,19 +13,20 @@ from dask.tokenize import tokenize
 from dask_distspmm.array.blockwise import (
     Form,
     adopted,
+    check_dense,
     check_sizes,
     holds_sparse,
-    mapped,
+    meta_or_self,
+    revalued,
 )
 from dask_distspmm.array.elementwise import apply
 from dask_distspmm.array.matmul import matmul, plain_array
 from dask_distspmm.compat import dask_private
-from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend, is_on_device, namespace
-from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import computing_dtype, is_sparse
 from dask_distspmm.kernels.rows import Rows, TileFormat
 from dask_distspmm.runtime.contraction import Contraction
-from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.lazy import steps
 from dask_distspmm.runtime.lazy.graph import build
 from dask_distspmm.runtime.lazy.sddmm import Sampled
@@ -82,36 +82,25 @@ def sddmm(A: Any, X: Any, Y: Any) -> Any:
                 f"{name} has {len(x)} rows, but the matrix has {length} {unit}"
             )
     if not X.shape[1]:  # the kernels take no empty rows
-        X, Y = (np.zeros_like(_meta(x), shape=(len(x), 1)) for x in (X, Y))
+        X, Y = (np.zeros_like(meta_or_self(x), shape=(len(x), 1)) for x in (X, Y))
     if A.numblocks[1] > 1 and Operand.of(A).untransposed()[1]:
         return _sddmm(A.T, Y, X).T
     return _sddmm(A, X, Y)
 
 
-def _meta(x: Any) -> Any:
-    return dask_private.meta_of(x) if isinstance(x, da.Array) else x
-
-
 def _dense(x: Any, name: str) -> Any:
-    if holds_sparse(x := plain_array(x)):
-        raise TypeError(
-            f"sddmm's {name} must be dense: make it with dsp.to_dense({name})"
-        )
-    if not (isinstance(x, da.Array) or is_on_device(x)):
+    x = plain_array(x)
+    if not (isinstance(x, da.Array) or is_on_device(x) or is_sparse(x)):
         x = np.asanyarray(x)
-    check_values(_meta(x))
-    computing_dtype(x.dtype)
-    if math.isnan(sum(x.shape)):
-        raise ValueError(f"{name} has unknown sizes: call .compute_chunk_sizes() first")
+    check_dense(x, name)
     return x
 
 
 def _in_rows(x: Any, rows: tuple[int, ...] | None) -> da.Array:
     """Of full width. Without ``rows``, a Dask array keeps its own."""
     chunks = (rows, (x.shape[1],))
-    if not isinstance(
-        x, da.Array
-    ):  # to name it by its hash would take longer than sddmm
+    if not isinstance(x, da.Array):
+        # To name it by its hash would take longer than sddmm.
         return da.from_array(x, (rows or "auto", -1), name=False, asarray=False)
     if x.size:
         return x.rechunk(chunks, method="tasks")
@@ -133,8 +122,7 @@ def _sddmm(A: da.Array, X: Any, Y: Any) -> da.Array:
     pairs = (A.name, "ij", X.name, "ik", Y.name, "jk")
     numblocks = {x.name: x.numblocks for x in (A, X, Y)}
     layer = blockwise(_Sampler(A.dtype, form), name, "ij", *pairs, numblocks=numblocks)
-    graph = on_top(name, layer, *map(Operand.of, (A, X, Y)))
-    return ours(da.Array(graph, name, A.chunks, meta=form.meta))
+    return form.array(name, layer, A.chunks, A, X, Y)
 
 
 @dataclass(frozen=True, eq=False)
@@ -189,7 +177,7 @@ def softmax(A: Any) -> Any:
     A = adopted(A, "softmax")
     form = Form.of(A, dtype=softmax_dtype(A.dtype))
     if A.numblocks[1] == 1:
-        return mapped("softmax", _Softmax(form), form.meta, A)
+        return revalued("softmax", _softmax, form, A)
     check_sizes(A)
     ones = da.ones((A.shape[1], 1), dtype=form.dtype, chunks=(A.chunks[1], 1))
     largest = matmul(A, ones, reduce="max", wire="exact")
@@ -208,12 +196,5 @@ def _power(scores: Any, largest: Any) -> Any:
         return namespace(scores).exp(scores - largest)
 
 
-@dataclass(frozen=True, eq=False)
-class _Softmax:
-    form: Form
-    keeps_pattern = True
-
-    def __call__(self, chunk: Any) -> Any:
-        block = self.form.block(chunk)
-        values = backend(block.on_device).softmax(block)
-        return self.form.chunk(algebra.copied(block, values), is_canonical=True)
+def _softmax(block: Block) -> Any:
+    return backend(block.on_device).softmax(block)

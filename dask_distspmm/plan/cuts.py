@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -65,17 +65,24 @@ def bounded_lengths(
         share = before[-1] / takers / (2 if takers > 1 else 1)
         if heaviest <= min(bounds.nonzeros, max(share, 1.05 * before[-1] / parts)):
             return even
-    return tuple(
-        piece
-        for length in lengths
-        for piece in equal_lengths(
-            length, -(-length // (-(-length // bounds.rows) or 1))
-        )
-    )
+    return split_lengths(lengths, lambda n: -(-n // (-(-n // bounds.rows) or 1)))
 
 
 def equal_lengths(height: int, most: int) -> tuple[int, ...]:
     return tuple(min(most, height - top) for top in range(0, height, most or 1)) or (0,)
+
+
+def split_lengths(
+    lengths: Sequence[int], most: Callable[[int], int]
+) -> tuple[int, ...]:
+    """Each length in equal pieces of ``most(length)``, without any empty one."""
+    pieces = (equal_lengths(int(length), most(length)) for length in lengths)
+    return tuple(filter(None, itertools.chain(*pieces))) or (0,)
+
+
+def spans(lengths: Sequence[int]) -> list[tuple[int, int]]:
+    """Where each chunk starts and stops."""
+    return list(itertools.pairwise([0, *itertools.accumulate(lengths)]))
 
 
 def overlaps(
@@ -86,8 +93,8 @@ def overlaps(
     for start, stop in itertools.pairwise(np.cumsum([0, *new])):
         first = min(int(bounds.searchsorted(start, "right")), len(old)) - 1
         met = range(first, max(int(bounds.searchsorted(stop)), first + 1))
-        spans = (np.clip([start, stop] - bounds[n], 0, old[n]).tolist() for n in met)
-        found.append([(n, slice(*span)) for n, span in zip(met, spans, strict=True)])
+        ends = (np.clip([start, stop] - bounds[n], 0, old[n]).tolist() for n in met)
+        found.append([(n, slice(*span)) for n, span in zip(met, ends, strict=True)])
     return found
 
 

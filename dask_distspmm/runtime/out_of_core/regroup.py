@@ -23,7 +23,7 @@ from dask.task_spec import Task, TaskRef
 from dask_distspmm.comm.calls import Call, Elsewhere, Far
 from dask_distspmm.comm.pull import Fetcher, note
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.kernels.checks import computing_dtype, index_dtype
 from dask_distspmm.plan.cuts import Bounds, bounded_lengths, nonzeros_of
 from dask_distspmm.plan.memory import Budget, chunk_bytes
 from dask_distspmm.plan.problem import Index, Problem
@@ -172,7 +172,7 @@ def _sort(
     with Fetcher(), cache.admitting(_SORTING * size, budget.running):
         block = blocks_of([unread], False)[0].to_host()
         (top, left), width = corner, block.shape[0 if transposed else 1]
-        index = np.dtype("i4" if max(cuts[-1], left + width) < 2**31 else "i8")
+        index = index_dtype(max(cuts[-1], left + width))
         rows = np.arange(block.shape[0], dtype=index).repeat(np.diff(block.indptr))
         columns = block.indices.astype(index)
         if transposed:

@@ -34,7 +34,7 @@ from dask_distspmm.array.blockwise import (
 )
 from dask_distspmm.array.creation import from_scipy
 from dask_distspmm.array.patterns import Pattern
-from dask_distspmm.array.rechunk import recut, same_cuts
+from dask_distspmm.array.rechunk import recut, same_chunks
 from dask_distspmm.compat import dask_private
 from dask_distspmm.compat.dask_private import OVER, TIMES
 from dask_distspmm.kernels import algebra
@@ -317,18 +317,18 @@ def _broadcast_to(lead: da.Array, x: Any) -> da.Array:
     """As a dense Dask array, cut as ``lead`` is along the axes that it has."""
     x = dense(adopted(x, "broadcasting")) if holds_sparse(x) else x
     chunks = tuple(
-        (1,) if length == 1 else cuts
-        for length, cuts in zip(x.shape, lead.chunks[2 - x.ndim :], strict=True)
+        (1,) if length == 1 else lengths
+        for length, lengths in zip(x.shape, lead.chunks[2 - x.ndim :], strict=True)
     )
     if not isinstance(x, da.Array):
         _check_unknown(chunks, tuple((length,) for length in x.shape))
-        own = tuple(-1 if len(cuts) == 1 else cuts for cuts in chunks)
+        own = tuple(-1 if len(lengths) == 1 else lengths for lengths in chunks)
         return da.from_array(x, own, asarray=False)
     _check_unknown(chunks, x.chunks)
     changes = {
-        axis: -1 if len(cuts) == 1 else cuts
-        for axis, cuts in enumerate(chunks)
-        if not same_cuts(cuts, x.chunks[axis])
+        axis: -1 if len(lengths) == 1 else lengths
+        for axis, lengths in enumerate(chunks)
+        if not same_chunks(lengths, x.chunks[axis])
     }
     # Each task may as well join the few chunks of a vector, which saves a round trip.
     is_row = x.ndim > 0 and 1 < x.size == x.shape[-1]
@@ -341,7 +341,7 @@ def _broadcast_to(lead: da.Array, x: Any) -> da.Array:
 
 def _check_unknown(wanted: Any, given: Any) -> None:
     for a, b in zip(wanted, given, strict=True):
-        if not same_cuts(a, b) and np.isnan(sum(a) + sum(b)):
+        if not same_chunks(a, b) and np.isnan(sum(a) + sum(b)):
             raise ValueError(
                 f"chunks {a} and {b} can't be lined up, since some sizes are unknown: "
                 "call .compute_chunk_sizes() first"

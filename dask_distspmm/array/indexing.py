@@ -19,7 +19,7 @@ from dask.task_spec import Alias, List, Task, TaskRef
 from dask.tokenize import tokenize
 
 from dask_distspmm.array.blockwise import Form, check_sizes, dense, oriented, refusal
-from dask_distspmm.array.rechunk import in_form, recut, same_cuts
+from dask_distspmm.array.rechunk import in_form, recut, same_chunks
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import on_host
@@ -209,11 +209,11 @@ def _stacked(parts: Sequence[Block], axis: int, order: Any, form: Form) -> Any:
 def _picked_lazily(A: da.Array, axis: int, index: da.Array) -> da.Array:
     lengths = A.chunks[axis]
     if index.dtype == bool:
-        if not same_cuts(index.shape, [A.shape[axis]]):
+        if not same_chunks(index.shape, [A.shape[axis]]):
             raise IndexError(
                 f"a mask of length {index.shape[0]} doesn't fit {A.shape[axis]} items"
             )
-        if not same_cuts(index.chunks[0], lengths):
+        if not same_chunks(index.chunks[0], lengths):
             check_sizes(A, (axis,))
             index = index.rechunk((lengths,), method="tasks")
         masks = (TaskRef((index.name, n)) for n in range(len(lengths)))
@@ -248,10 +248,8 @@ def _item(found: dict[int, Any], n: int) -> Any:
 def _vector(A: da.Array, axis: int) -> da.Array:
     """A row or column, in one chunk, since SciPy can't stack those of one dimension."""
     A = recut(A, tuple((length,) for length in A.shape))
-    name, meta = (
-        f"vector-{tokenize(A.name, axis)}",
-        scipy.sparse.coo_array((0,), dtype=A.dtype),
-    )
+    name = f"vector-{tokenize(A.name, axis)}"
+    meta = scipy.sparse.coo_array((0,), dtype=A.dtype)
     layer = {(name, 0): Task((name, 0), _flat, TaskRef((A.name, 0, 0)))}
     graph = on_top(name, layer, Operand.of(A))
     return ours(da.Array(graph, name, (A.chunks[1 - axis],), meta=meta))

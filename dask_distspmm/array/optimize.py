@@ -100,10 +100,8 @@ class _Rewrite:
             ):
                 self.on_device.add(name)
         else:
-            self.layers[name], self.dependencies[name] = (
-                self.old.layers[name],
-                set(sources),
-            )
+            self.layers[name] = self.old.layers[name]
+            self.dependencies[name] = set(sources)
 
     def graph_of(self, name: str) -> HighLevelGraph:
         names, unvisited = {name}, [name]

@@ -194,15 +194,13 @@ def _lengths(
     cluster: ClusterState,
     chunks: str | int,
 ) -> tuple[int, ...]:
-    """Good cuts stay: they may follow the graph, or have been chosen for a wide result."""
+    """Good chunks stay: they may follow the graph, or be meant for a wide result."""
     lengths = block_lengths(profile, itemsize, chunks, cluster, least=1)
     if chunks != "auto":
         return lengths
     height, takers = sum(given), len(cluster.addresses) or CPU_COUNT
-    bounds, sizes = (
-        block_bounds(height, itemsize, cluster),
-        nonzeros_of(given, *profile),
-    )
+    bounds = block_bounds(height, itemsize, cluster)
+    sizes = nonzeros_of(given, *profile)
     tiny = sizes.sum() + height < len(given) * LEAST_NONZEROS / 4
     if tiny and len(given) != len(lengths):
         return lengths

@@ -67,7 +67,7 @@ def rechunk(x: da.Array, chunks: Any = "auto", *_: Any, **__: Any) -> da.Array:
     return with_grids_of(x, recut(x, normalize_chunks(wanted, x.shape)))
 
 
-def same_cuts(a: Sequence[float], b: Sequence[float]) -> bool:
+def same_chunks(a: Sequence[float], b: Sequence[float]) -> bool:
     """Unknown lengths are taken to agree, until their chunks meet."""
     return len(a) == len(b) and all(
         m == n or math.isnan(m + n) for m, n in zip(a, b, strict=True)
@@ -76,10 +76,10 @@ def same_cuts(a: Sequence[float], b: Sequence[float]) -> bool:
 
 def recut(A: da.Array, chunks: Chunks) -> da.Array:
     """One of our arrays in other ``chunks``, which are given in full."""
-    if all(map(same_cuts, A.chunks, chunks)):
+    if all(map(same_chunks, A.chunks, chunks)):
         return A
     for axis, lengths in enumerate(chunks):
-        if len(lengths) > 1 and not same_cuts(A.chunks[axis], lengths):
+        if len(lengths) > 1 and not same_chunks(A.chunks[axis], lengths):
             check_sizes(A, (axis,))
     count = math.prod(sum(map(len, own)) for own in map(_pieces, A.chunks, chunks))
     if count > _PIECES_PER_CHUNK * (A.npartitions + math.prod(map(len, chunks))):
@@ -170,7 +170,7 @@ def in_whole_rows(A: da.Array) -> da.Array:
 
 def _pieces(old: Sequence[float], lengths: Sequence[float]) -> list[list[_Piece]]:
     """What makes up each new chunk along an axis."""
-    if same_cuts(old, lengths):
+    if same_chunks(old, lengths):
         return [[(n, None)] for n in range(len(old))]
     if len(lengths) == 1:
         return [[(n, None) for n in range(len(old))]]
@@ -181,7 +181,7 @@ def _pieces(old: Sequence[float], lengths: Sequence[float]) -> list[list[_Piece]
 
 
 def _coarser(old: Sequence[float], new: Sequence[float]) -> tuple[float, ...]:
-    """The finer of two cuts, joined in runs to lie halfway between them."""
+    """The finer of two chunkings, joined in runs to lie halfway between them."""
     fine, coarse = (old, new) if len(old) > len(new) else (new, old)
     run = round(math.sqrt(len(fine) / len(coarse)))
     return tuple(sum(fine[n : n + run]) for n in range(0, len(fine), run))
@@ -221,7 +221,7 @@ def concatenate(
     for x in arrays:
         if not allow_unknown_chunksizes:
             check_sizes(x, (1 - axis,))
-        if not same_cuts([x.shape[1 - axis]], [sum(across)]):
+        if not same_chunks([x.shape[1 - axis]], [sum(across)]):
             raise ValueError(
                 f"shapes {arrays[0].shape} and {x.shape} can't be joined along axis {axis}"
             )

@@ -82,7 +82,7 @@ def update(A: Any, delta: Any) -> da.Array:
     """The prepared matrix ``A + delta``, without preparing it again.
 
     Only the blocks that ``delta`` touches are made anew. A stays valid, and shares the
-    others. Once the blocks have grown uneven, the rows are cut again. Blocks until done.
+    others. Once the blocks have grown uneven, the rows are rechunked. Blocks until done.
 
     Parameters
     ----------

@@ -54,9 +54,11 @@ class Body:
                     np.subtract(ids, self.base, out=entries.pooled(len(ids), ids.dtype))
                     for ids in (rows, columns)
                 )
-            lot = Entries(rows, columns, values_of(parts, len(rows), self.rules.dtype))
+            batch = Entries(
+                rows, columns, values_of(parts, len(rows), self.rules.dtype)
+            )
             is_wide = rows.itemsize > 4 and self.layout.fields[0].label is None
-            yield Entries.of(*lot) if is_wide else lot
+            yield Entries.of(*batch) if is_wide else batch
 
     def guesses(self, source: Source) -> list[Summary] | None:
         """How the entries lie among the rows, from a few lines here and there.
@@ -73,14 +75,14 @@ class Body:
             for start in self.start + (np.arange(_GLIMPSES) + jitter) * step:
                 raw.seek(int(start))
                 lines += raw.read(_GLIMPSE_BYTES).splitlines(keepends=True)[1:-1]
-        lot = b"".join(lines)
+        batch = b"".join(lines)
         try:
-            rows, columns, *_ = self.layout.parse(self.text, 0, memoryview(lot))
+            rows, columns, *_ = self.layout.parse(self.text, 0, memoryview(batch))
         except ValueError:
             return None  # a reading will find the line
         sides = [rows] if self.rules.symmetry == "general" else [rows, columns]
         sample = np.concatenate(sides) - self.base
-        count = len(sample) * (file.size - self.start) // max(len(lot), 1)
+        count = len(sample) * (file.size - self.start) // max(len(batch), 1)
         if not count or not entries.fits(count, self.rules.dtype, cluster_state()):
             return None
         others = [Summary(sample[:0], 0)] * (len(source.pieces) - 1)

@@ -1,6 +1,6 @@
 """Entries in any order, as CSR blocks of rows with about equal nonzeros.
 
-A source is some pieces, each a task that gives entries a lot at a time. The cuts come
+A source is some pieces, each a task that gives entries a batch at a time. The cuts come
 from a `Summary` of each piece. Every piece is split among the blocks that it touches::
 
     piece 0 - split -+-- block 0
@@ -54,11 +54,11 @@ ENTRY_BYTES = 16
 #: The most shares of pieces that become tasks, unless the source is in row order.
 MOST_SHARES = 1 << 13
 _SAMPLES = 1 << 12
-#: For up to so many blocks, a pass over a lot for each is quicker than sorting it.
+#: For up to so many blocks, a pass over a batch for each is quicker than sorting it.
 _FEW_BLOCKS = 8
 
 #: The lines read, and how many of them lay below and above the diagonal.
-Tally = tuple[int, int, int]
+LineCounts = tuple[int, int, int]
 
 
 class Entries(NamedTuple):
@@ -87,7 +87,7 @@ class Entries(NamedTuple):
 def pooled(length: int, dtype: np.dtype[Any]) -> np.ndarray:
     """An empty array from Arrow's allocator.
 
-    On Dask's workers, malloc maps each array of a lot's size anew, in small pages, and
+    On Dask's workers, malloc maps each array of a batch's size anew, in small pages, and
     their faults would take a third as long as parsing.
     """
     import pyarrow as pa
@@ -113,23 +113,23 @@ class Rules:
     #: If only a comment does so, how to overrule it. More lines are then no error.
     overruling: str = ""
 
-    def applied(self, lot: Entries) -> tuple[list[Entries], Tally]:
-        rows, columns, _ = lot
+    def applied(self, batch: Entries) -> tuple[list[Entries], LineCounts]:
+        rows, columns, _ = batch
         below = above = 0
         if self.one_triangle:
             below, above = int((rows > columns).sum()), int((rows < columns).sum())
-        lots, tally = [lot], (len(rows), below, above)
+        batches, tally = [batch], (len(rows), below, above)
         if self.self_loops and self.symmetry == "general":
-            return lots, tally
-        rows, columns, values = off = lot.take(np.flatnonzero(rows != columns))
-        lots = lots if self.self_loops else [off]
+            return batches, tally
+        rows, columns, values = off = batch.take(np.flatnonzero(rows != columns))
+        batches = batches if self.self_loops else [off]
         if self.symmetry != "general":
             if self.symmetry != "symmetric":
                 values = values.conj() if self.symmetry == "hermitian" else -values
-            lots.append(Entries(columns, rows, values))
-        return lots, tally
+            batches.append(Entries(columns, rows, values))
+        return batches, tally
 
-    def judge(self, tallies: Iterable[Tally]) -> str:
+    def judge(self, tallies: Iterable[LineCounts]) -> str:
         """Check the count, and say what to do with duplicates."""
         lines, below, above = _total(tallies)
         if self.promised is not None and lines < self.promised:
@@ -145,7 +145,7 @@ class Rules:
         return "refuse" if below and above else self.duplicates
 
 
-def _total(tallies: Iterable[Tally]) -> Tally:
+def _total(tallies: Iterable[LineCounts]) -> LineCounts:
     lines, below, above = map(sum, zip((0, 0, 0), *tallies, strict=True))
     return lines, below, above
 
@@ -157,21 +157,21 @@ class Summary:
     count: int
     #: The least row, and one past the greatest row and column; None if not known.
     extent: tuple[int, int, int] | None = None
-    tally: Tally = (0, 0, 0)
+    tally: LineCounts = (0, 0, 0)
 
     @classmethod
     def of(cls, piece: Iterable[Entries], rules: Rules) -> Summary:
         rng, tallies = np.random.default_rng(0), []
         samples, counts, low, high, wide = [], [], np.inf, 0, 0
         for listed in piece:
-            lots, tally = rules.applied(listed)
+            batches, tally = rules.applied(listed)
             tallies.append(tally)
             # A node that has only a loop is still there when the loop is dropped.
-            for rows, columns, _ in (listed, *lots[1:]) if tally[0] else ():
+            for rows, columns, _ in (listed, *batches[1:]) if tally[0] else ():
                 low = min(low, rows.min(initial=listed.rows[0]))
                 high = max(high, int(rows.max(initial=0)) + 1)
                 wide = max(wide, int(columns.max(initial=0)) + 1)
-            for rows in (lot.rows for lot in lots if len(lot.rows)):
+            for rows in (batch.rows for batch in batches if len(batch.rows)):
                 samples.append(rows[rng.integers(len(rows), size=_SAMPLES)])
                 counts.append(len(rows))
         sample = np.empty(0, "i8")
@@ -357,7 +357,7 @@ def _profile(summaries: Sequence[Summary], height: int) -> Profile:
 
 
 #: A piece's entries in one block, and the whole piece's tally.
-_Share = tuple[list[Entries], Tally]
+_Share = tuple[list[Entries], LineCounts]
 
 
 def _split(piece: Iterable[Entries], bounds: np.ndarray, rules: Rules) -> list[_Share]:
@@ -365,38 +365,38 @@ def _split(piece: Iterable[Entries], bounds: np.ndarray, rules: Rules) -> list[_
     shares: list[list[Entries]] = [[] for _ in bounds[1:]]
     tallies = []
     for listed in piece:
-        lots, tally = rules.applied(listed)
+        batches, tally = rules.applied(listed)
         tallies.append(tally)
-        for lot in lots:
-            for i, part in _parts(lot, bounds, rules.source):
+        for batch in batches:
+            for i, part in _parts(batch, bounds, rules.source):
                 shares[i].append(part)
     total = _total(tallies)
     return [(share, total) for share in shares]
 
 
-def _parts(lot: Entries, bounds: np.ndarray, source: str) -> Iterator[Any]:
-    if not len(rows := lot.rows):
+def _parts(batch: Entries, bounds: np.ndarray, source: str) -> Iterator[Any]:
+    if not len(rows := batch.rows):
         return
     first, last = bounds.searchsorted([rows.min(), rows.max()], "right") - 1
     if first < 0 or last >= len(bounds) - 1:
         raise ValueError(f"{source} has changed since it was opened: read it again")
     cuts = bounds[first + 1 : last + 1].astype(rows.dtype)
     if first == last:
-        yield first, lot
+        yield first, batch
     elif len(cuts) < _FEW_BLOCKS:
         blocks, mask = (pooled(len(rows), np.dtype(kind)) for kind in "B?")
         blocks[:] = 0
         for cut in cuts:
             blocks += np.greater_equal(rows, cut, out=mask).view("u1")
         for i in range(len(cuts) + 1):
-            yield first + i, lot.take(np.flatnonzero(np.equal(blocks, i, out=mask)))
+            yield first + i, batch.take(np.flatnonzero(np.equal(blocks, i, out=mask)))
     else:
         blocks = cuts.searchsorted(rows, "right")
         # NumPy sorts numbers of up to 16 bits by counting.
         order = blocks.astype(np.min_scalar_type(len(cuts))).argsort(kind="stable")
         for i, (a, b) in enumerate(spans(np.bincount(blocks).tolist())):
             if a < b:
-                yield first + i, lot.take(order[a:b])
+                yield first + i, batch.take(order[a:b])
 
 
 def _packed(shares: list[_Share], piece: int, blocks: range) -> Any:
@@ -416,14 +416,16 @@ def _block(
 ) -> Any:
     """With no verdict, every piece has a share here."""
     verdict = verdict or rules.judge(tally for _, tally in shares)
-    lots = [lot for share, _ in shares for lot in share]
+    batches = [batch for share, _ in shares for batch in share]
     if rules.self_loops == "add":
-        looped = (lot.rows[lot.rows == lot.columns] for lot in lots)
+        looped = (batch.rows[batch.rows == batch.columns] for batch in batches)
         nodes = np.setdiff1d(top + np.arange(shape[0]), np.concatenate([[], *looped]))
-        lots.append(Entries(nodes, nodes, np.ones(len(nodes), rules.dtype)))
+        batches.append(Entries(nodes, nodes, np.ones(len(nodes), rules.dtype)))
     index = index_dtype(max(top + shape[0], shape[1]))
     rows, columns, values = (
-        np.concatenate([np.empty(0, kind), *(lot[n] for lot in lots)], dtype=kind)
+        np.concatenate(
+            [np.empty(0, kind), *(batch[n] for batch in batches)], dtype=kind
+        )
         for n, kind in enumerate((index, index, rules.dtype))
     )
     rows -= top

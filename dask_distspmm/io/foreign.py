@@ -150,8 +150,8 @@ def _numbers(line: str) -> list[str]:
 
 def _lines_below(text: Text, head: Head, most: int) -> int:
     count = 0
-    for _, lot in text.windows(head.lines[0].stop):
-        count += len(re.findall(rb'(?:^|[\n\r])[ \t"]*\d', lot))
+    for _, batch in text.windows(head.lines[0].stop):
+        count += len(re.findall(rb'(?:^|[\n\r])[ \t"]*\d', batch))
         if count > most:
             break
     return count

@@ -177,9 +177,9 @@ def _piece(archive: _Archive, form: str, shape: Shape) -> list[Entries]:
         if form == "dia":  # SciPy's conversion takes memory by the shape
             diagonals, columns = np.nonzero(matrix.data[:, : shape[1]])
             rows = columns - matrix.offsets[diagonals]
-            lot = Entries(rows, columns, matrix.data[diagonals, columns])
+            batch = Entries(rows, columns, matrix.data[diagonals, columns])
             return [
-                Entries.of(*lot.take(np.flatnonzero((rows >= 0) & (rows < shape[0]))))
+                Entries.of(*batch.take(np.flatnonzero((rows >= 0) & (rows < shape[0]))))
             ]
         if hasattr(matrix, "check_format"):
             if (np.diff(matrix.indptr) < 0).any():  # SciPy skips this if it ends in 0

@@ -1,7 +1,7 @@
 """Lines of fields as arrays. Arrow parses the numbers; a line is wholly read or refused.
 
-A lot of ordinary lines goes through Arrow's CSV reader, if need be after its padding is
-taken out. Any other lot is taken line by line, in Arrow's string functions, which is
+A batch of ordinary lines goes through Arrow's CSV reader, if need be after its padding is
+taken out. Any other batch is taken line by line, in Arrow's string functions, which is
 slower and knows where each line is. SciPy's and pandas' parsers would take the start of
 ``2.505D+02`` or ``1,5`` for the number, or pass over extra fields.
 """
@@ -84,14 +84,14 @@ class RecordFormat:
         is_plain = self.attribute is None
         if is_plain and (columns := self._as_csv(view)) is not None:
             return columns
-        lot = bytes(view)
-        plainer = self._made_plain(lot)
+        batch = bytes(view)
+        plainer = self._made_plain(batch)
         if (
-            plainer != lot
+            plainer != batch
             and (columns := self._as_csv(memoryview(plainer))) is not None
         ):
             return columns
-        whole = decoded(lot).replace("\r\n", "\n").replace("\r", "\n")
+        whole = decoded(batch).replace("\r\n", "\n").replace("\r", "\n")
         lines = pc.split_pattern(pa.array([whole]), "\n").flatten()
         kept = np.arange(len(lines))
         try:
@@ -101,19 +101,19 @@ class RecordFormat:
                 [pc.list_element(rows, f.position) for f in self.fields]
             )
         except _BadLine as bad:
-            above = lot.splitlines(keepends=True)[: kept[bad.args[0]]]
+            above = batch.splitlines(keepends=True)[: kept[bad.args[0]]]
             raise text.error(position + sum(map(len, above)), bad.args[1]) from None
 
-    def _made_plain(self, lot: bytes) -> bytes:
+    def _made_plain(self, batch: bytes) -> bytes:
         """Without padding, or without dictionaries that hold only a weight."""
         if self.attribute in ("auto", "weight"):
-            full = lot.replace(b"{}", b"{'weight': 1}")
+            full = batch.replace(b"{}", b"{'weight': 1}")
             counts = {full.count(mark) for mark in (b"\n", b"{'weight': ", b"}\n")}
             if len(counts) == 1 and full.endswith(b"\n"):
                 return full.replace(b"{'weight': ", b"").replace(b"}\n", b"\n")
-        if self.attribute is not None or self.delimiter or self.letter or b'"' in lot:
-            return lot
-        data = np.frombuffer(lot.replace(b"\t", b" "), "u1")
+        if self.attribute is not None or self.delimiter or self.letter or b'"' in batch:
+            return batch
+        data = np.frombuffer(batch.replace(b"\t", b" "), "u1")
         is_blank = data == ord(" ")
         is_blank[1:] &= is_blank[:-1] | (data[:-1] == ord("\n"))
         return data[~is_blank].tobytes().replace(b" \n", b"\n").replace(b" \r", b"\r")
@@ -129,12 +129,12 @@ class RecordFormat:
             return None
         # Where every field is parsed as a number, anything else will fail.
         numbers = [field.position for field in self.fields if field.label is None]
-        lot = bytes(view) if len(numbers) < self.count or b'"' in start else b""
+        batch = bytes(view) if len(numbers) < self.count or b'"' in start else b""
         if self._has_labels or 0 not in numbers:
             blank = b"" if self.delimiter else b" \t".replace(mark.encode(), b"")
-            if any(odd and odd in lot for odd in (*_MARKS, blank)):
+            if any(odd and odd in batch for odd in (*_MARKS, blank)):
                 return None
-        is_quoted = b'"' in lot
+        is_quoted = b'"' in batch
         types = {str(field.position): field.type for field in self.fields}
         try:
             table = csv.read_csv(
@@ -154,7 +154,7 @@ class RecordFormat:
             )
             # A stray quote would swallow lines.
             if is_quoted and (
-                lot.count(b'"') % 2 or len(table) != len(lot.splitlines())
+                batch.count(b'"') % 2 or len(table) != len(batch.splitlines())
             ):
                 return None
             return self._arrays([_whole(column) for column in table.columns])

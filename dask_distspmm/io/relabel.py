@@ -83,7 +83,7 @@ def relabelled(
 
 
 def _distinct(piece: Iterable[Entries], bipartite: bool, is_text: bool) -> _Sides:
-    found = [[pd.unique(lot.rows), pd.unique(lot.columns)] for lot in piece]
+    found = [[pd.unique(batch.rows), pd.unique(batch.columns)] for batch in piece]
     found = found or [[np.empty(0, "i8")] * 2]
     sides = found if bipartite else [[ids] for pair in found for ids in pair]
     return _merged(sides, is_text)
@@ -133,9 +133,9 @@ def _is_whole(spelled: str) -> bool:
 
 
 def _numbered(piece: Iterable[Entries], numbering: _Numbering) -> Iterator[Entries]:
-    for lot in piece:
-        rows, columns = (_numbers(lot[n], *numbering[-n][:2]) for n in (0, 1))
-        yield Entries.of(rows, columns, lot.values)
+    for batch in piece:
+        rows, columns = (_numbers(batch[n], *numbering[-n][:2]) for n in (0, 1))
+        yield Entries.of(rows, columns, batch.values)
 
 
 def _numbers(ids: np.ndarray, found: Any, numbers: Any) -> np.ndarray:

@@ -79,7 +79,7 @@ class Text:
             while length := file.readinto(buffer):  # type: ignore[attr-defined]
                 yield buffer if length == len(buffer) else buffer[:length]
 
-    def _lots(self, size: int, position: int) -> Iterator[tuple[int, memoryview]]:
+    def _batches(self, size: int, position: int) -> Iterator[tuple[int, memoryview]]:
         rest = b""
         for chunk in self._chunks(size, position):
             view, end = memoryview(chunk), chunk.rfind(b"\n") + 1
@@ -89,32 +89,34 @@ class Text:
                 cause = f"the line is over the limit of {LONGEST_LINE:,} bytes"
                 raise self.error(position, cause)
             if end:
-                for lot in (memoryview(rest + view[:first]), view[first:end]):
-                    yield position, lot
-                    position, rest = position + len(lot), b""
+                for batch in (memoryview(rest + view[:first]), view[first:end]):
+                    yield position, batch
+                    position, rest = position + len(batch), b""
             rest += view[end:]
         yield position, memoryview(rest)
 
     def windows(
         self, start: int = 0, stop: int | None = None, size: int = WINDOW
     ) -> Iterator[tuple[int, memoryview]]:
-        """The lines that begin in a range, a lot at a time, each with its position.
+        """The lines that begin in a range, a batch at a time, each with its position.
 
-        A lot is valid until the next is asked for.
+        Each batch of lines is overwritten by the next.
         """
         size = size if stop is None else min(size, stop - start + START)
-        for position, lot in self._lots(size, max(start - 1, 0) * self.is_seekable):
-            first = _line_start(lot, start - position)
-            last = len(lot) if stop is None else _line_start(lot, stop - position)
+        for position, batch in self._batches(
+            size, max(start - 1, 0) * self.is_seekable
+        ):
+            first = _line_start(batch, start - position)
+            last = len(batch) if stop is None else _line_start(batch, stop - position)
             if first < last:
-                yield position + first, lot[first:last]
-            if stop is not None and position + len(lot) >= stop:
+                yield position + first, batch[first:last]
+            if stop is not None and position + len(batch) >= stop:
                 return
 
     def lines(self) -> Iterator[Line]:
         number, ended = 0, b""
-        for position, lot in self.windows(size=START):
-            for line in bytes(lot).splitlines(keepends=True):
+        for position, batch in self.windows(size=START):
+            for line in bytes(batch).splitlines(keepends=True):
                 if (ended, line) != (b"\r", b"\n"):  # one line end, cut in two
                     number += 1
                     yield Line(number, position, position + len(line), decoded(line))
@@ -140,11 +142,11 @@ class Text:
         return ValueError(f"{self}, line {line}: {cause}")
 
 
-def _line_start(lot: memoryview, least: int) -> int:
+def _line_start(batch: memoryview, least: int) -> int:
     """Of the first line that begins at ``least`` or later."""
     if least <= 0:
         return 0
-    return end.end() if (end := _LINE_END.search(lot, least - 1)) else len(lot)
+    return end.end() if (end := _LINE_END.search(batch, least - 1)) else len(batch)
 
 
 def decoded(line: bytes) -> str:

@@ -217,10 +217,8 @@ class _BlockRow(ImportsOnArrival):
             columns = columns.astype(index_dtype(self.width)) + left
             return columns, self._array(j, "data")[start:stop]
         pointers = self.pointers(0, self.height + 1)
-        top, bottom = (
-            pointers.searchsorted(start, "right") - 1,
-            pointers.searchsorted(stop),
-        )
+        top = pointers.searchsorted(start, "right") - 1
+        bottom = pointers.searchsorted(stop)
         parts = []
         ends = [left for _, left in self.blocks[1:]] + [self.width]
         for (j, left), end in zip(self.blocks, ends, strict=True):

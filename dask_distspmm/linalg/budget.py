@@ -47,7 +47,7 @@ class Holding(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Budget:
+class SolverBudget:
     #: The function's name, and what its caller can change.
     function: str
     cure: str
@@ -67,7 +67,7 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class RankBudget(Budget):
+class RankBudget(SolverBudget):
     """For vectors that are shared out, beside the rank's share of A."""
 
     A: Share
@@ -93,7 +93,7 @@ class RankBudget(Budget):
 
 
 @dataclass(frozen=True)
-class ClientBudget(Budget):
+class ClientBudget(SolverBudget):
     """For whole vectors on the client, whose products are Dask's."""
 
     length: int

@@ -180,7 +180,7 @@ def _solve(
         X = namespace(sides).zeros(sides.shape, dtype)
         if x0 is not None:
             X += space.put(x0[batch]) * space.put((largest > 0) / units)
-        new = _Descent(A, sides, X, weights, scales, rtol, atol / units).run(most)
+        new = _Solver(A, sides, X, weights, scales, rtol, atol / units).run(most)
         X *= space.put(units)
         result[batch] = X
         outcome = _Outcome(
@@ -189,7 +189,7 @@ def _solve(
     return result.reshape(shape), [outcome]
 
 
-class _Descent:
+class _Solver:
     def __init__(
         self,
         A: Share,
@@ -249,7 +249,7 @@ class _Descent:
             if self.iterations == most or not active.any():
                 return _Outcome(self.iterations, (errors / self.norms)[unmet].tolist())
             before = errors
-            self._descend(R, residuals, goals, rho, active, most)
+            self._iterate(R, residuals, goals, rho, active, most)
 
     def _scaled(self, R: Any) -> np.ndarray:
         """The residuals with all rows scaled alike, in the units of the goals."""
@@ -261,7 +261,7 @@ class _Descent:
         sums = self.A.allreduce(self.kernels.step_residual(R, Q, alpha, self.weights))
         return np.sqrt(sums[0]), sums[1]
 
-    def _descend(
+    def _iterate(
         self,
         R: Any,
         residuals: np.ndarray,
@@ -270,17 +270,13 @@ class _Descent:
         active: np.ndarray,
         most: int,
     ) -> None:
-        A, X, kernels, signs, zeros = (
-            self.A,
-            self.X,
-            self.kernels,
-            None,
-            np.zeros(len(rho)),
-        )
-        goals, P = (
-            np.maximum(goals, self.eps * residuals),
-            namespace(R).zeros(R.shape, R.dtype),
-        )
+        A = self.A
+        X = self.X
+        kernels = self.kernels
+        signs = None
+        zeros = np.zeros(len(rho))
+        goals = np.maximum(goals, self.eps * residuals)
+        P = namespace(R).zeros(R.shape, R.dtype)
         # Past its best, a singular system's iterate runs away. So columns are kept, when
         # their residuals are about to rise from a new low.
         kept, lows = {}, np.full(len(rho), np.inf)

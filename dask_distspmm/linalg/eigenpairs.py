@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_distspmm.linalg.budget import Budget, Holding
+from dask_distspmm.linalg.budget import Holding, SolverBudget
 from dask_distspmm.linalg.lanczos import (
     Lanczos,
     Operator,
@@ -84,14 +84,14 @@ class Run(NamedTuple):
     blur: float = 1
 
 
-class Shape(NamedTuple):
+class BasisSize(NamedTuple):
     width: int
     #: The vectors that a restart keeps, and those that the basis has room for.
     kept: int
     room: int
 
     @classmethod
-    def of(cls, k: int, width: int, share: float = 1) -> Shape:
+    def of(cls, k: int, width: int, share: float = 1) -> BasisSize:
         """With a ``share`` of the spare vectors that take the least time."""
         kept = k + max(int(share * max(3 * k // 4, 12)), 2 * width)
         spare = int(share * max(5 * k // 4, 6 * width, 20))
@@ -103,10 +103,10 @@ class Shape(NamedTuple):
         return Holding(space.dtype, room + passing + 2 * locked, 0, self.width, room)
 
 
-def shapes(k: int, width: int, extra: int = 0) -> list[Shape]:
+def shapes(k: int, width: int, extra: int = 0) -> list[BasisSize]:
     """From the fastest to the smallest. The first have room for ``extra`` more values."""
-    wider = [Shape.of(k + extra // n, width) for n in (1, 2, 4) if extra]
-    return wider + [Shape.of(k, width, share) for share in (1, 3 / 4, 1 / 2, 1 / 4)]
+    wider = [BasisSize.of(k + extra // n, width) for n in (1, 2, 4) if extra]
+    return wider + [BasisSize.of(k, width, share) for share in (1, 3 / 4, 1 / 2, 1 / 4)]
 
 
 class _Inside(Exception):
@@ -118,10 +118,10 @@ class _Slow(Exception):
 
 
 @dataclass(frozen=True)
-class Problem:
+class EigenProblem:
     operator: Operator
     space: Space
-    budget: Budget
+    budget: SolverBudget
     wanted: Wanted
     show: Callable[[str, float], None]
     #: Whether to stop early, when small values are slow to converge.
@@ -130,7 +130,7 @@ class Problem:
     extra: int = 0
 
 
-def wanted_pairs(problem: Problem, locked: Pairs) -> Run:
+def wanted_pairs(problem: EigenProblem, locked: Pairs) -> Run:
     """The best among ``locked`` and the rest of the spectrum."""
     width = FIRST_WIDTH
     try:
@@ -145,29 +145,29 @@ def wanted_pairs(problem: Problem, locked: Pairs) -> Run:
     return search(problem, locked)
 
 
-def dominant_pairs(problem: Problem) -> Pairs:
+def dominant_pairs(problem: EigenProblem) -> Pairs:
     """The pairs of the largest magnitudes, for as long as they stand out from the rest.
 
     Each is found with the larger ones locked, and so to its own rounding.
     """
-    space, most = problem.space, Shape.of(problem.wanted.k, FIRST_WIDTH).room
+    space, most = problem.space, BasisSize.of(problem.wanted.k, FIRST_WIDTH).room
     locked, eps = Pairs(np.zeros(0), space.empty(0)), np.finfo(space.dtype).eps
     while len(locked.values) < min(most, space.length):
         lanczos = _started(problem, locked, FIRST_WIDTH)[0]
         _extend(lanczos, lanczos.room)
-        values, mixes, errors = lanczos.ritz()
+        values, ritz_vectors, errors = lanczos.ritz()
         norm = abs(values).max()
         ready = (abs(values) > layer(space.dtype) * norm) & (errors <= eps * norm)
         places = np.flatnonzero(ready)[np.argsort(-abs(values[ready]))]
         if not len(places) or norm < 1e-290:
             break
-        vectors = lanczos.to_lock(values[places], mixes[places])
+        vectors = lanczos.to_lock(values[places], ritz_vectors[places])
         del lanczos
         locked = locked.plus(Pairs(values[places], vectors), space)
     return locked
 
 
-def _folded(problem: Problem, locked: Pairs) -> Run:
+def _folded(problem: EigenProblem, locked: Pairs) -> Run:
     space, wanted = problem.space, problem.wanted
 
     def times(block: Any) -> Any:
@@ -206,7 +206,9 @@ def _folded(problem: Problem, locked: Pairs) -> Run:
     return Run(pairs, top**0.5 * unit, missing, eps**-0.5)
 
 
-def _started(problem: Problem, locked: Pairs, width: int) -> tuple[Lanczos, Shape]:
+def _started(
+    problem: EigenProblem, locked: Pairs, width: int
+) -> tuple[Lanczos, BasisSize]:
     space, k = problem.space, problem.wanted.k
     options = shapes(k, width, problem.extra)
     holdings = [shape.holding(k, space, len(locked.values)) for shape in options]
@@ -221,7 +223,7 @@ def _extend(lanczos: Lanczos, steps: int) -> None:
             raise ValueError(f"the matrix's products overflow {lanczos.space.dtype}")
 
 
-def _iterate(problem: Problem, locked: Pairs, width: int) -> Run | None:
+def _iterate(problem: EigenProblem, locked: Pairs, width: int) -> Run | None:
     """None if the block is too narrow."""
     space, wanted = problem.space, problem.wanted
     k, eps, known = wanted.k, np.finfo(space.dtype).eps, len(locked.values)
@@ -270,7 +272,7 @@ def _iterate(problem: Problem, locked: Pairs, width: int) -> Run | None:
             3 if (errors < 1e3 * limits).all() else shape.room
         )  # the end may be near
     new = np.sort(best[best >= known]) - known
-    pairs = Pairs(ritz.values[new], lanczos.vectors(ritz.mixes[new]))
+    pairs = Pairs(ritz.values[new], lanczos.vectors(ritz.ritz_vectors[new]))
     del lanczos
     if known:
         pairs = pairs.plus(locked.at(best[best < known]), space)

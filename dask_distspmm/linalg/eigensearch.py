@@ -22,8 +22,8 @@ from dask_distspmm.linalg import lobpcg, magnitudes
 from dask_distspmm.linalg.budget import RankBudget
 from dask_distspmm.linalg.eigenpairs import (
     FIRST_WIDTH,
+    EigenProblem,
     Pairs,
-    Problem,
     Run,
     Wanted,
     dominant_pairs,
@@ -89,7 +89,7 @@ class Search:
     def _attempt(self) -> tuple[Pairs, str] | None:
         """None if it takes more precision, or more patience."""
         A, space, self.gave_up = self.A, self.space, False
-        problem = Problem(
+        problem = EigenProblem(
             A.__matmul__, space, self.budget, self.wanted, A.progress, self._gives_up
         )
         locked = Pairs(np.zeros(0), space.empty(0))
@@ -153,13 +153,13 @@ class Search:
         return np.maximum(tol * abs(pairs.values), floors)
 
     def _is_plainly_right(self, run: Run) -> bool:
-        """Where no value is small, two random mixes show the residuals as all would."""
+        """Where no value is small, two random sums show the residuals as all would."""
         space, (values, vectors) = self.space, run.pairs
         if abs(run.extreme) >= _DWARFED * (least := abs(values).min()):
             return False
-        mixes = np.random.default_rng(0).standard_normal((2, len(values)))
-        R = space.image(self.A.__matmul__, space.put(mixes) @ vectors)
-        R -= space.put(mixes * values) @ vectors
+        weights = np.random.default_rng(0).standard_normal((2, len(values)))
+        R = space.image(self.A.__matmul__, space.put(weights) @ vectors)
+        R -= space.put(weights * values) @ vectors
         share = self.wanted.tol + max(_SLACK, _DWARFED * np.finfo(space.dtype).eps)
         return bool(space.norms(R).max() <= min(2 * share, _DOUBTFUL) * least)
 
@@ -224,7 +224,9 @@ class Search:
             v = space.image(self.A.__matmul__, v * (1 / size))
         return bool(size < norm / 16)
 
-    def _by_lobpcg(self, problem: Problem, run: Run, locked: Pairs) -> _Judged | None:
+    def _by_lobpcg(
+        self, problem: EigenProblem, run: Run, locked: Pairs
+    ) -> _Judged | None:
         """For the end of the spectrum that is far from its extreme, if that is wanted."""
         A, space, wanted = self.A, self.space, self.wanted
         k, which, sign = wanted.k, wanted.which, 1 if run.extreme > 0 else -1

@@ -31,8 +31,8 @@ _MOST_HISTORY = 1 << 20
 class Ritz(NamedTuple):
     #: Ascending.
     values: np.ndarray
-    #: In each row, a value's vector as a mix of the basis.
-    mixes: np.ndarray
+    #: In each row, a Ritz vector's coordinates in the basis.
+    ritz_vectors: np.ndarray
     #: The norms of their residuals, but for rounding.
     errors: np.ndarray
 
@@ -60,8 +60,8 @@ class Lanczos:
         self.projection = np.zeros((self.room, self.room), precise(space.dtype))
         self.next = orthonormal(space, start[: self.dimension], self.locked)[0]
         self.size, self.width = 0, len(self.next)
-        #: The parts along the next block of the images of the basis's last vectors. They
-        #: are carried along, since measuring them would put rounding under the residuals.
+        #: The residual block of the Lanczos recurrence, in the coordinates of `next`. It
+        #: is carried along, since measuring it would put rounding under the residuals.
         self.coupling = np.zeros((self.width, 0))
         #: About the operator's norm; and in its units, the next block's least length.
         self.scale = self.shortest = 0.0
@@ -93,18 +93,16 @@ class Lanczos:
             max(self.scale, abs(parts).max(), np.finfo(space.dtype).tiny)
         )
         block *= 1 / self.scale
-        held, left = (
-            self.held[: len(self.locked) + self.size],
-            self.dimension - self.size,
-        )
+        held = self.held[: len(self.locked) + self.size]
+        left = self.dimension - self.size
         if left < len(block):  # any vectors will do that complete the space
             self.next = orthonormal(space, space.random(left), held)[0]
-            mixes = space.dots(self.next, block)
+            parts = space.dots(self.next, block)
         else:
-            self.next, mixes, self.shortest = orthonormal(
+            self.next, parts, self.shortest = orthonormal(
                 space, block, held, self.shortest
             )
-        self.coupling = mixes.astype(self.projection.dtype) * self.scale
+        self.coupling = parts.astype(self.projection.dtype) * self.scale
         return True
 
     def _image(self, block: Any) -> Any:
@@ -117,23 +115,25 @@ class Lanczos:
         return block
 
     def ritz(self) -> Ritz:
-        values, mixes = self.space.eigh(self.projection[: self.size, : self.size])
-        errors = np.linalg.norm(self._coupling_of(mixes.T) / self.scale, axis=0)
-        return Ritz(values, mixes.T, self.space.agreed(errors * self.scale))
+        values, ritz_vectors = self.space.eigh(
+            self.projection[: self.size, : self.size]
+        )
+        errors = np.linalg.norm(self._coupling_of(ritz_vectors.T) / self.scale, axis=0)
+        return Ritz(values, ritz_vectors.T, self.space.agreed(errors * self.scale))
 
-    def _coupling_of(self, mixes: np.ndarray) -> np.ndarray:
-        return self.coupling @ mixes[:, self.size - self.coupling.shape[1] :].T
+    def _coupling_of(self, ritz_vectors: np.ndarray) -> np.ndarray:
+        return self.coupling @ ritz_vectors[:, self.size - self.coupling.shape[1] :].T
 
-    def vectors(self, mixes: np.ndarray) -> Any:
-        return self._unlocked(self.space.put(mixes) @ self.basis[: self.size])
+    def vectors(self, ritz_vectors: np.ndarray) -> Any:
+        return self._unlocked(self.space.put(ritz_vectors) @ self.basis[: self.size])
 
-    def to_lock(self, values: np.ndarray, mixes: np.ndarray) -> Any:
+    def to_lock(self, values: np.ndarray, ritz_vectors: np.ndarray) -> Any:
         """The vectors of some of the largest values, after one more product.
 
         A sum of the basis has errors of ``eps`` in every entry. The product shrinks those
         of the small entries, which a much larger value would otherwise magnify.
         """
-        vectors = self.vectors(mixes)
+        vectors = self.vectors(ritz_vectors)
         block = self._image(vectors * self.space.put(1 / values[:, None]))
         if not self.space.norms(block - vectors).sum() < 0.1:  # it is mostly rounding
             return vectors
@@ -143,8 +143,8 @@ class Lanczos:
         """``kept`` has the places in ``ritz`` of the vectors that stay."""
         if not self._is_long:
             self.cycles.append(self._cycle(ritz))
-        self.basis[: len(kept)] = self.vectors(ritz.mixes[kept])
-        self.coupling, self.size = self._coupling_of(ritz.mixes[kept]), len(kept)
+        self.basis[: len(kept)] = self.vectors(ritz.ritz_vectors[kept])
+        self.coupling, self.size = self._coupling_of(ritz.ritz_vectors[kept]), len(kept)
         self.projection[: self.size, : self.size] = np.diag(ritz.values[kept])
         self.first = slice(self.size, self.size + self.width)
 
@@ -153,8 +153,8 @@ class Lanczos:
         return len(self.cycles) * self.room * (2 * self.width + 1) > _MOST_HISTORY
 
     def _cycle(self, ritz: Ritz) -> _Cycle:
-        origins = ritz.mixes[:, self.first].conj()
-        return _Cycle(ritz.values, self._coupling_of(ritz.mixes), origins)
+        origins = ritz.ritz_vectors[:, self.first].conj()
+        return _Cycle(ritz.values, self._coupling_of(ritz.ritz_vectors), origins)
 
     def may_hide(self, ritz: Ritz, points: np.ndarray) -> bool:
         """Whether one of ``points`` could be an eigenvalue that hasn't shown yet.
@@ -207,34 +207,34 @@ def orthonormal(
 ) -> tuple[Any, np.ndarray, float]:
     """As many vectors, orthonormal, that add to ``basis`` all that ``block`` would.
 
-    The block is overwritten. Also gives what it adds as mixes of those vectors, and the
-    least length of that. Going through the Gram matrix is many times faster than QR. Each
-    round takes out the rounding of the one before, and random vectors stand in for any
-    that are only that.
+    The block is overwritten. Also gives what it adds, in the coordinates of those vectors,
+    and the least length of that. Going through the Gram matrix is many times faster than
+    QR. Each round takes out the rounding of the one before, and random vectors stand in
+    for any that are only that.
 
     Most parts are too small to matter, given the length that the rest is ``expected`` to
     have. Leaving them in spares reading most of the basis again.
     """
-    eps, mixes, shortest = float(np.finfo(space.dtype).eps), np.eye(len(block)), 0.0
+    eps, factor, shortest = float(np.finfo(space.dtype).eps), np.eye(len(block)), 0.0
     if not len(block):
-        return block, mixes, shortest
+        return block, factor, shortest
     for turn in range(64):
         parts = space.remove(basis, block, _HARMLESS * eps * expected)
         weights, axes = space.eigh(space.gram(block))
-        factors = np.sqrt(weights.clip(max(1e-14 * weights[-1], 1e-64)))
-        block = space.put((axes / factors).T) @ block
-        mixes = (axes * factors).conj().T @ mixes
+        lengths = np.sqrt(weights.clip(max(1e-14 * weights[-1], 1e-64)))
+        block = space.put((axes / lengths).T) @ block
+        factor = (axes * lengths).conj().T @ factor
         lost = 0 if weights[-1] > 1e-50 else len(block)
         if turn > 1 and weights[0] < 1e-4 and not lost:
-            shares = space.agreed(abs(mixes).max(axis=1))
+            shares = space.agreed(abs(factor).max(axis=1))
             lost = int(
                 ((weights < 1e-4) & (shares <= eps * shares.max())).cumprod().sum()
             )
-        shortest = shortest or float(factors[0])
+        shortest = shortest or float(lengths[0])
         largest = max(weights[-1] + (abs(parts) ** 2).sum(axis=0).max(), expected**2)
         if lost:
-            block[:lost], mixes[:lost] = space.random(lost), 0
+            block[:lost], factor[:lost] = space.random(lost), 0
         elif largest < _HARMLESS * weights[0]:
-            return block, mixes, shortest
+            return block, factor, shortest
         expected = 0
     raise np.linalg.LinAlgError("rounding has kept the basis from being orthogonal")

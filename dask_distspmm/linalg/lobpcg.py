@@ -72,14 +72,12 @@ def lowest_pairs(
         Z = _added(space, space.joined(R, changes), space.joined(locked, X))
         basis, images = X, AX
         if len(Z):
-            basis, images = (
-                space.joined(X, Z),
-                space.joined(AX, space.image(operator, Z)),
-            )
+            basis = space.joined(X, Z)
+            images = space.joined(AX, space.image(operator, Z))
         values, axes = space.eigh(space.dots(basis, images))
-        mixes, values = space.put(axes.T[: len(X)]), values[: len(X)]
+        ritz_vectors, values = space.put(axes.T[: len(X)]), values[: len(X)]
         changes = space.put(axes.T[: len(X), len(X) :]) @ Z
-        X, AX = mixes @ basis, mixes @ images
+        X, AX = ritz_vectors @ basis, ritz_vectors @ images
         del basis, images, Z
         # What is wrong in a stiff row hardly changes the values, so the step can't see it.
         is_stiff = (sizes > _STIFF * level) & (1.5 * sizes > row_sizes)

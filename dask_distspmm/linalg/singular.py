@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_distspmm.linalg.budget import Budget, Holding
+from dask_distspmm.linalg.budget import Holding, SolverBudget
 from dask_distspmm.linalg.centred import Centred, CentredShare
 from dask_distspmm.linalg.lanczos import Lanczos, Ritz, gaps, layer
 from dask_distspmm.linalg.magnitudes import Magnitudes
@@ -59,7 +59,7 @@ class Found(NamedTuple):
     doubt: str
 
 
-class Shape(NamedTuple):
+class BasisSize(NamedTuple):
     width: int
     blocks: int
 
@@ -74,14 +74,14 @@ class Shape(NamedTuple):
         return Holding(dtype, room + 2 * k + passing, 3 * self.width, self.width, room)
 
 
-def shapes(k: int, length: int) -> list[Shape]:
+def shapes(k: int, length: int) -> list[BasisSize]:
     """From that which takes the fewest passes to that which takes the least memory."""
     widths = (
         -(-(k + _LEAST_SPARE) // _WIDTH_STEP) * _WIDTH_STEP,
         k + _LEAST_SPARE,
         k + 1,
     )
-    most = [Shape(min(width, length), _MOST_BLOCKS) for width in widths]
+    most = [BasisSize(min(width, length), _MOST_BLOCKS) for width in widths]
     fewer = range(_MOST_BLOCKS - 1, _FEWEST_BLOCKS - 1, -1)
     return most + [most[-1]._replace(blocks=blocks) for blocks in fewer]
 
@@ -100,7 +100,7 @@ class Search:
         centred: Callable[[np.dtype[Any]], Centred | CentredShare],
         magnitudes: Callable[[], Magnitudes],
         space: Space,
-        budget: Budget,
+        budget: SolverBudget,
         wanted: Wanted,
         show: Callable[[str, float], None],
     ) -> None:
@@ -191,15 +191,19 @@ class Search:
                     raise _OutOfRange
             self.passes += 1
             ritz = Ritz(*(x[::-1] for x in lanczos.ritz()))
-            squares, mixes = ritz.values[:count].clip(0), ritz.mixes[:count]
+            squares, ritz_vectors = (
+                ritz.values[:count].clip(0),
+                ritz.ritz_vectors[:count],
+            )
             taken = self._ready(lanczos, ritz, count)
             if 0 < taken < count and self.passes < wanted.max_passes:
                 self._lock(
-                    squares[:taken], lanczos.to_lock(squares[:taken], mixes[:taken])
+                    squares[:taken],
+                    lanczos.to_lock(squares[:taken], ritz_vectors[:taken]),
                 )
                 return True
             if taken == count or self.passes >= wanted.max_passes:
-                self._lock(squares, lanczos.vectors(mixes))
+                self._lock(squares, lanczos.vectors(ritz_vectors))
                 return taken == count
             if lanczos.is_full:
                 lanczos.restart(ritz, np.arange(self.shape.kept))

@@ -37,10 +37,8 @@ class Space:
     @classmethod
     def of(cls, A: Share, dtype: np.dtype[Any], seed: int = 0) -> Space:
         """That of X in ``A @ X``."""
-        rng, on_device = (
-            np.random.default_rng([seed, A.rank]),
-            context_of(A).cuts.on_device,
-        )
+        rng = np.random.default_rng([seed, A.rank])
+        on_device = context_of(A).cuts.on_device
         return cls(A.columns, A.shape[1], dtype, rng, on_device, A.rank, A.allreduce)
 
     def put(self, x: Any, dtype: np.dtype[Any] | None = None) -> Any:

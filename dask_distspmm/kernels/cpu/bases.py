@@ -44,12 +44,10 @@ def _project(basis: Any, block: Any, parts: Any) -> None:
             i2, stretch = min(i + 1, len(basis) - 1), slice(start, start + _STRETCH)
             for j in range(0, len(block), 2):
                 j2 = min(j + 1, len(block) - 1)
-                u, v, x, y = (
-                    basis[i][stretch],
-                    basis[i2][stretch],
-                    block[j][stretch],
-                    block[j2][stretch],
-                )
+                u = basis[i][stretch]
+                v = basis[i2][stretch]
+                x = block[j][stretch]
+                y = block[j2][stretch]
                 ux = uy = vx = vy = parts.dtype.type(0)
                 for n in range(len(u)):
                     ux, uy = ux + u[n] * x[n], uy + u[n] * y[n]

@@ -53,10 +53,8 @@ def _find(size: int, code: Code, *words: Word) -> Word:
     builder, found = code.builder, Array(positions)
     count, start = Variable(code, 0), Variable(code, 0)
     with code.repeat(lambda: (start < nnz) & (count + _BATCH < room)):
-        columns, length = (
-            Array(indices, size).after(start),
-            code.least(nnz - start, _BATCH),
-        )
+        columns = Array(indices, size).after(start)
+        length = code.least(nnz - start, _BATCH)
         with code.count(0, _BATCH // 8, vectorized=True) as w:
             Array(marks)[w] = 0
         with code.count(0, ends, 2) as r:

@@ -91,14 +91,10 @@ def _by_columns(
     owners, starts, lengths = _segments(block, rows)
     index, dtype = block.indices.dtype, block.data.dtype
     height = _BATCH_BYTES // max(totals.shape[1] * dtype.itemsize, SEGMENT * 2)
-    indices, values = (
-        np.empty(height * SEGMENT, index),
-        np.empty(height * SEGMENT, dtype),
-    )
-    indptr, sums = (
-        np.zeros(height + 1, index),
-        np.empty((height, totals.shape[1]), dtype),
-    )
+    indices = np.empty(height * SEGMENT, index)
+    values = np.empty(height * SEGMENT, dtype)
+    indptr = np.zeros(height + 1, index)
+    sums = np.empty((height, totals.shape[1]), dtype)
     gather, used = compiled(_gather, 7, index.itemsize, dtype.itemsize), 0
     arrays = [address(x) for x in (indptr, block.indices, block.data, indices, values)]
     for first in range(0, len(owners), height):

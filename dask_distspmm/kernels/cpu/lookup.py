@@ -128,10 +128,8 @@ class _LookUp:
     def extremes(self) -> tuple[Word, Word]:
         """Of the rows that the batch meets. Columns are compared in their own type."""
         code, kind = self.code, self.columns.kind
-        low, high = (
-            Variable(code, kind((1 << kind.width - 1) - 1)),
-            Variable(code, kind(-1)),
-        )
+        low = Variable(code, kind((1 << kind.width - 1) - 1))
+        high = Variable(code, kind(-1))
         with self.each() as q:
             for extreme, name in (low, "smin"), (high, "smax"):
                 pair = (extreme.value, self.columns.raw(q))

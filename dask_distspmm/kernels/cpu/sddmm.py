@@ -71,10 +71,8 @@ def sample(
             address(out), address(out) + out.nbytes, out.itemsize, dtype="i8"
         )
         block = Block(block.indptr, block.indices, places, block.shape)
-        block, dots = (
-            filtered(block, offset, rows.spans),
-            compiled(_dots, 12, ADDRESS, *types),
-        )
+        block = filtered(block, offset, rows.spans)
+        dots = compiled(_dots, 12, ADDRESS, *types)
         run = looking_up(block, offset, rows, directory, dots, tuning, left)
     return int(in_slices(run, cuts_for(block, row_bytes, team), team))
 

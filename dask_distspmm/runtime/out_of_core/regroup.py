@@ -64,11 +64,11 @@ class Regrouping:
         self.tops = np.cumsum([0, *problem.row_lengths], dtype="i8")
         room, profile = usable(problem.memory) / _BLOCK_ROWS, self._profile()
         rows = max(int(room / max(problem.result_row_bytes, 1)), 1)
-        bounds = Bounds(rows, room / (4 + problem.c_itemsize))
-        parts = math.ceil(profile[1][-1] / bounds.nonzeros) or 1
-        self.lengths = bounded_lengths(*profile, parts, bounds)
+        most = Bounds(rows, room / (4 + problem.c_itemsize))
+        parts = math.ceil(profile[1][-1] / most.nonzeros) or 1
+        self.lengths = bounded_lengths(*profile, parts, most)
         self.nonzeros = nonzeros_of(self.lengths, *profile)
-        self.cuts = np.cumsum([0, *self.lengths])
+        self.bounds = np.cumsum([0, *self.lengths])
 
     def _profile(self) -> tuple[np.ndarray, np.ndarray]:
         """Some rows and the nonzeros above each, judging by the blocks' probes."""
@@ -91,9 +91,11 @@ class Regrouping:
         """For each block row, the blocks that may have nonzeros in it."""
         found: list[list[Index]] = [[] for _ in self.lengths]
         for i, j in self.problem.blocks:
-            met = (self.cuts[1:] > self.tops[i]) & (self.cuts[:-1] < self.tops[i + 1])
+            met = (self.bounds[1:] > self.tops[i]) & (
+                self.bounds[:-1] < self.tops[i + 1]
+            )
             if self.problem.row_prints:
-                met &= self.problem.row_prints[i, j].tiles(self.tops[i], self.cuts)
+                met &= self.problem.row_prints[i, j].tiles(self.tops[i], self.bounds)
             for block_row in np.flatnonzero(met).tolist():
                 found[block_row].append((i, j))
         return found
@@ -142,7 +144,15 @@ class Regrouping:
             block: Any = Task(None, Unread, TaskRef(key), how, ())
             block = Unread(load, how, (), size) if load else block
             corner = (int(self.tops[i]), int(problem.column_bounds[j]))
-            call = (_sort, block, product.transposed, size, corner, self.cuts, budget)
+            call = (
+                _sort,
+                block,
+                product.transposed,
+                size,
+                corner,
+                self.bounds,
+                budget,
+            )
             worker = problem.block_homes.get((i, j), next(turns))
             return layer.add(layer.key("sort"), worker, *call, pull=True)
 
@@ -164,7 +174,7 @@ def _sort(
     transposed: bool,
     size: float,
     corner: Index,
-    cuts: np.ndarray,
+    bounds: np.ndarray,
     budget: Budget,
 ) -> Kept:
     """A block's entries by block row, and where each block row's begin."""
@@ -172,22 +182,24 @@ def _sort(
     with Fetcher(), cache.admitting(_SORTING * size, budget.running):
         block = blocks_of([unread], False)[0].to_host()
         (top, left), width = corner, block.shape[0 if transposed else 1]
-        index = index_dtype(max(cuts[-1], left + width))
+        index = index_dtype(max(bounds[-1], left + width))
         rows = np.arange(block.shape[0], dtype=index).repeat(np.diff(block.indptr))
         columns = block.indices.astype(index)
         if transposed:
             rows, columns = columns, rows
         rows += top
         columns += left
-        starts = cuts[:-1].astype(index)
+        starts = bounds[:-1].astype(index)
         # NumPy sorts numbers of up to 16 bits by counting.
         block_rows = (
-            starts[1:].searchsorted(rows, "right").astype(np.min_scalar_type(len(cuts)))
+            starts[1:]
+            .searchsorted(rows, "right")
+            .astype(np.min_scalar_type(len(bounds)))
         )
         rows -= starts[block_rows]
         order = block_rows.argsort(kind="stable")
         firsts = block_rows[order].searchsorted(
-            np.arange(len(cuts), dtype=block_rows.dtype)
+            np.arange(len(bounds), dtype=block_rows.dtype)
         )
         rows = rows[order]
         entries = (firsts, rows, columns[order], block.data[order])

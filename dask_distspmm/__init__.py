@@ -16,7 +16,7 @@ import distributed as _distributed
 
 from dask_distspmm.array import dispatch as _dispatch
 from dask_distspmm.array import matmul as _api
-from dask_distspmm.array.conversion import asarray, map_entries, to_dense
+from dask_distspmm.array.conversion import map_entries, to_dense
 from dask_distspmm.array.creation import from_scipy
 from dask_distspmm.array.devices import to_cpu, to_gpu
 from dask_distspmm.array.matmul import matmul
@@ -33,6 +33,7 @@ from dask_distspmm.diagnostics.inspection import plan, reports
 from dask_distspmm.diagnostics.reports.report import Report
 from dask_distspmm.grids.regrid import regrid
 from dask_distspmm.io import save_hooks as _saving
+from dask_distspmm.io.asarray import asarray
 from dask_distspmm.linalg.cg import cg
 from dask_distspmm.linalg.decomposition import svd
 from dask_distspmm.linalg.eigen import eigsh

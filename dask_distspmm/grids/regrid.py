@@ -13,9 +13,9 @@ import numpy as np
 import scipy.sparse
 
 from dask_distspmm.array import indexing, reductions
-from dask_distspmm.array.conversion import asarray
 from dask_distspmm.array.matmul import matmul
 from dask_distspmm.grids import grid_variables
+from dask_distspmm.io.asarray import asarray
 from dask_distspmm.io.optional import require
 from dask_distspmm.kernels.backends import namespace
 from dask_distspmm.kernels.checks import floating

@@ -3,23 +3,19 @@
 from __future__ import annotations
 
 import math
-import uuid
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.task_spec import Task
 from dask.utils import format_bytes
 from distributed import Future
 from distributed.system import MEMORY_LIMIT
 
-from dask_distspmm.array.blockwise import checked_blocks
+from dask_distspmm.array.blockwise import block_nonzeros
 from dask_distspmm.kernels.backends import is_on_device
-from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype, is_sparse
-from dask_distspmm.plan.memory import IDLE_BYTES
+from dask_distspmm.plan.room import check_fits, usable_in_a_loop
 from dask_distspmm.runtime.cluster.state import ClusterState
-from dask_distspmm.runtime.graphs import run_all
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import configured_memory
 
@@ -51,11 +47,9 @@ class Needs(NamedTuple):
 def rank_room(cluster: ClusterState, on_device: bool) -> float:
     """The bytes that a loop may fill on each worker, or with no cluster in this process."""
     if on_device:
-        return 0.8 * cluster.limits(on_device)[1]
+        return usable_in_a_loop(cluster.limits(on_device)[1], on_device)
     limit = min(cluster.memory) if cluster.client else MEMORY_LIMIT
-    # Dask pauses a worker at 0.8 of its limit, and ends it at 0.95.
-    room = max(min(0.8 * limit, 0.9 * limit - IDLE_BYTES), 0.15 * limit)
-    return min(room, configured_memory())
+    return min(usable_in_a_loop(limit, on_device), configured_memory())
 
 
 def largest_share(
@@ -68,19 +62,10 @@ def largest_share(
 
 
 def check(size: float, cluster: ClusterState, needs: Needs, room: float) -> None:
-    if size > room:
-        dense = min(needs.dense / max(len(cluster.addresses), 1), size)
-        cure = "use A @ X, which streams" if dense < size / 2 else "use fewer vectors"
-        what = f"its copies of A and {format_bytes(int(dense))} of dense arrays"
-        raise refusal("a loop", what, size, room, cure)
-
-
-def refusal(who: str, what: str, size: float, room: float, cure: str) -> ValueError:
-    return ValueError(
-        f"{who} needs {format_bytes(int(size))} of memory in one process, counting {what}, "
-        f"but has room for {format_bytes(int(room))}: {cure}; or use a Client with more or "
-        "larger workers, and raise distspmm.memory if it is set"
-    )
+    dense = min(needs.dense / max(len(cluster.addresses), 1), size)
+    cure = "use A @ X, which streams" if dense < size / 2 else "use fewer vectors"
+    held = f"its copies of A and {format_bytes(int(dense))} of dense arrays"
+    check_fits("a loop", held, size, room, f"{cure}, or more workers")
 
 
 def even_share(A: Operand, cluster: ClusterState, needs: Needs, room: float) -> float:
@@ -98,15 +83,13 @@ def even_share(A: Operand, cluster: ClusterState, needs: Needs, room: float) -> 
         return share(nnz)
     if room == math.inf or share(0) > room or share(height * width) <= room:
         return share(0)
-    source, blocks = checked_blocks(A, dense_too=True)
-    tasks = [Task(None, _nonzeros, block) for block in blocks.values()]
-    return share(sum(run_all(f"spmd-count-{uuid.uuid4().hex}", tasks, source)))
+    return share(sum(block_nonzeros(A, dense_too=True)))
 
 
 def _known_nonzeros(A: Operand, cluster: ClusterState) -> float | None:
     A = A.untransposed()[0]
     if A.known:
-        return sum(footprint.nnz for footprint in A.known.footprints.values())
+        return sum(block_nonzeros(A))
     total = 0.0
     for key in A.keys():  # noqa: SIM118
         chunk = A.origin(key)
@@ -117,7 +100,3 @@ def _known_nonzeros(A: Operand, cluster: ClusterState) -> float | None:
         else:
             return None
     return total
-
-
-def _nonzeros(block: Block) -> int:
-    return block.nnz

@@ -10,6 +10,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+import operator
 import uuid
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -28,14 +29,14 @@ from dask_distspmm.array.blockwise import (
     adopted,
     check_sizes,
     checked_blocks,
-    mapped,
     oriented,
     refusal,
+    revalued,
 )
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.plan.cuts import equal_lengths, overlaps
+from dask_distspmm.plan.cuts import overlaps, split_lengths
 from dask_distspmm.plan.problem import Index
 from dask_distspmm.runtime.cluster.pins import Pin, pinned_task
 from dask_distspmm.runtime.graphs import on_top
@@ -66,7 +67,7 @@ def rechunk(x: da.Array, chunks: Any = "auto", *_: Any, **__: Any) -> da.Array:
     return with_grids_of(x, recut(x, normalize_chunks(wanted, x.shape)))
 
 
-def same_cuts(a: Sequence[float], b: Sequence[float]) -> bool:
+def same_chunks(a: Sequence[float], b: Sequence[float]) -> bool:
     """Unknown lengths are taken to agree, until their chunks meet."""
     return len(a) == len(b) and all(
         m == n or math.isnan(m + n) for m, n in zip(a, b, strict=True)
@@ -75,10 +76,10 @@ def same_cuts(a: Sequence[float], b: Sequence[float]) -> bool:
 
 def recut(A: da.Array, chunks: Chunks) -> da.Array:
     """One of our arrays in other ``chunks``, which are given in full."""
-    if all(map(same_cuts, A.chunks, chunks)):
+    if all(map(same_chunks, A.chunks, chunks)):
         return A
     for axis, lengths in enumerate(chunks):
-        if len(lengths) > 1 and not same_cuts(A.chunks[axis], lengths):
+        if len(lengths) > 1 and not same_chunks(A.chunks[axis], lengths):
             check_sizes(A, (axis,))
     count = math.prod(sum(map(len, own)) for own in map(_pieces, A.chunks, chunks))
     if count > _PIECES_PER_CHUNK * (A.npartitions + math.prod(map(len, chunks))):
@@ -163,14 +164,13 @@ def in_whole_rows(A: da.Array) -> da.Array:
     if parts == 1:
         return A
     check_sizes(A, (0,))
-    cuts = (equal_lengths(int(n), math.ceil(n / parts)) for n in A.chunks[0])
-    rows = tuple(filter(None, itertools.chain(*cuts))) or (0,)
+    rows = split_lengths(A.chunks[0], lambda length: math.ceil(length / parts))
     return recut(A, (rows, (A.shape[1],)))
 
 
 def _pieces(old: Sequence[float], lengths: Sequence[float]) -> list[list[_Piece]]:
     """What makes up each new chunk along an axis."""
-    if same_cuts(old, lengths):
+    if same_chunks(old, lengths):
         return [[(n, None)] for n in range(len(old))]
     if len(lengths) == 1:
         return [[(n, None) for n in range(len(old))]]
@@ -181,7 +181,7 @@ def _pieces(old: Sequence[float], lengths: Sequence[float]) -> list[list[_Piece]
 
 
 def _coarser(old: Sequence[float], new: Sequence[float]) -> tuple[float, ...]:
-    """The finer of two cuts, joined in runs to lie halfway between them."""
+    """The finer of two chunkings, joined in runs to lie halfway between them."""
     fine, coarse = (old, new) if len(old) > len(new) else (new, old)
     run = round(math.sqrt(len(fine) / len(coarse)))
     return tuple(sum(fine[n : n + run]) for n in range(0, len(fine), run))
@@ -205,17 +205,7 @@ def in_form(A: da.Array, form: Form) -> da.Array:
     meta = dask_private.meta_of(A)
     if type(meta) is type(form.meta) and meta.dtype == form.dtype:
         return A
-    return mapped("convert", _Converter(form), form.meta, A)
-
-
-class _Converter:
-    keeps_pattern = True
-
-    def __init__(self, form: Form) -> None:
-        self.form = form
-
-    def __call__(self, chunk: Any) -> Any:
-        return self.form.chunk(_copied(self.form.block(chunk)), is_canonical=True)
+    return revalued("convert", operator.attrgetter("data"), form, A)
 
 
 def concatenate(
@@ -231,7 +221,7 @@ def concatenate(
     for x in arrays:
         if not allow_unknown_chunksizes:
             check_sizes(x, (1 - axis,))
-        if not same_cuts([x.shape[1 - axis]], [sum(across)]):
+        if not same_chunks([x.shape[1 - axis]], [sum(across)]):
             raise ValueError(
                 f"shapes {arrays[0].shape} and {x.shape} can't be joined along axis {axis}"
             )

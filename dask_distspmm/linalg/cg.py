@@ -14,14 +14,17 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
+from dask_distspmm.array.blockwise import check_dense
 from dask_distspmm.array.loop_memory import ARGUMENT_COPIES, Needs
 from dask_distspmm.array.spmd import room_of, run_loop
-from dask_distspmm.compat import dask_private
-from dask_distspmm.kernels.backends import backend, namespace
-from dask_distspmm.kernels.checks import check_values, computing_dtype, is_sparse
+from dask_distspmm.kernels.backends import backend, namespace, on_host
+from dask_distspmm.kernels.checks import (
+    computing_dtype,
+    floating,
+    is_sparse,
+)
 from dask_distspmm.linalg.budget import Holding, RankBudget
 from dask_distspmm.linalg.magnitudes import diagonal
-from dask_distspmm.linalg.reductions import floating
 from dask_distspmm.linalg.spaces import Space, check_symmetric, square
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
@@ -129,12 +132,7 @@ def cg(
 
 def _dense(x: Any, name: str) -> da.Array:
     x = x if is_sparse(x) else da.asanyarray(x)
-    if is_sparse(x) or is_sparse(dask_private.meta_of(x)):
-        raise TypeError(f"{name} must be dense, but it is sparse")
-    if np.isnan(x.shape).any():
-        raise ValueError(f"{name} has unknown sizes: call .compute_chunk_sizes() first")
-    check_values(dask_private.meta_of(x))
-    computing_dtype(x.dtype)
+    check_dense(x, name)
     return x
 
 
@@ -152,9 +150,8 @@ def _solve(
     space, shape = Space.of(A, dtype), B.shape
     count = shape[1] if B.ndim == 2 else 1
     given = B.nbytes + (0 if x0 is None else x0.nbytes)
-    budget = RankBudget(
-        "cg", "use fewer right-hand sides", room, A, held=ARGUMENT_COPIES * given
-    )
+    cure = "use fewer right-hand sides, or more workers"
+    budget = RankBudget("cg", cure, room, A, held=ARGUMENT_COPIES * given)
     widths = [max(-(-count // 2**n), 1) for n in range(count.bit_length() + 1)]
     options = [
         Holding(dtype, count + _VECTORS * w + _OTHER_VECTORS, 0, w) for w in widths
@@ -175,7 +172,7 @@ def _solve(
         sides = space.put(B[batch])
         # In units of each column's largest entry, whose square might be out of range.
         largest = (
-            space.host(abs(sides).max(axis=0)) if len(B) else np.zeros(sides.shape[1])
+            on_host(abs(sides).max(axis=0)) if len(B) else np.zeros(sides.shape[1])
         )
         largest = A.allreduce(largest.astype("f8"), "max")
         units = np.ldexp(1.0, np.frexp(largest)[1].clip(np.finfo(dtype).minexp + 2) - 1)
@@ -183,7 +180,7 @@ def _solve(
         X = namespace(sides).zeros(sides.shape, dtype)
         if x0 is not None:
             X += space.put(x0[batch]) * space.put((largest > 0) / units)
-        new = _Descent(A, sides, X, weights, scales, rtol, atol / units).run(most)
+        new = _Solver(A, sides, X, weights, scales, rtol, atol / units).run(most)
         X *= space.put(units)
         result[batch] = X
         outcome = _Outcome(
@@ -192,7 +189,7 @@ def _solve(
     return result.reshape(shape), [outcome]
 
 
-class _Descent:
+class _Solver:
     def __init__(
         self,
         A: Share,
@@ -252,7 +249,7 @@ class _Descent:
             if self.iterations == most or not active.any():
                 return _Outcome(self.iterations, (errors / self.norms)[unmet].tolist())
             before = errors
-            self._descend(R, residuals, goals, rho, active, most)
+            self._iterate(R, residuals, goals, rho, active, most)
 
     def _scaled(self, R: Any) -> np.ndarray:
         """The residuals with all rows scaled alike, in the units of the goals."""
@@ -264,7 +261,7 @@ class _Descent:
         sums = self.A.allreduce(self.kernels.step_residual(R, Q, alpha, self.weights))
         return np.sqrt(sums[0]), sums[1]
 
-    def _descend(
+    def _iterate(
         self,
         R: Any,
         residuals: np.ndarray,
@@ -273,17 +270,13 @@ class _Descent:
         active: np.ndarray,
         most: int,
     ) -> None:
-        A, X, kernels, signs, zeros = (
-            self.A,
-            self.X,
-            self.kernels,
-            None,
-            np.zeros(len(rho)),
-        )
-        goals, P = (
-            np.maximum(goals, self.eps * residuals),
-            namespace(R).zeros(R.shape, R.dtype),
-        )
+        A = self.A
+        X = self.X
+        kernels = self.kernels
+        signs = None
+        zeros = np.zeros(len(rho))
+        goals = np.maximum(goals, self.eps * residuals)
+        P = namespace(R).zeros(R.shape, R.dtype)
         # Past its best, a singular system's iterate runs away. So columns are kept, when
         # their residuals are about to rise from a new low.
         kept, lows = {}, np.full(len(rho), np.inf)

@@ -5,6 +5,8 @@ VENV ?= .venv
 DASK ?=
 # An environment with petsc4py, SciPy and mpiexec, which micromamba makes if need be.
 PETSC ?= .venv-petsc
+# For bench-loops. Two nodes are network namespaces, which take Linux.
+NODES ?= 1 2
 BIN = $(VENV)/bin
 PINS = $(if $(DASK),dask==$(DASK) distributed==$(DASK))
 FOLDER = $(if $(MATRICES),--matrices "$(MATRICES)")
@@ -55,7 +57,9 @@ bench-arrays bench-learning bench-nodes bench-release bench-solvers bench-traffi
 	$(BIN)/python -m benchmarks.$* $(FOLDER) $(ARGS)
 
 bench-loops: $(VENV)/.bench$(DASK) $(PETSC)/bin/mpiexec
-	$(BIN)/python -m benchmarks.loops --petsc "$(PETSC)" $(FOLDER) $(ARGS)
+	for nodes in $(NODES); do \
+		$(BIN)/python -m benchmarks.loops --petsc "$(PETSC)" --nodes $$nodes $(FOLDER) $(ARGS) || exit; \
+	done
 
 $(PETSC)/bin/mpiexec:
 	micromamba create -qy -p "$(abspath $(PETSC))" -c conda-forge \

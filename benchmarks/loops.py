@@ -1,7 +1,9 @@
 """Hops of a random walk under `spmd` on two workers, beside PETSc on two ranks.
 
-Both time their hops from inside, between two barriers, and take turns. PETSc reuses its
-results, and gets the better of two ways to cut the rows: its own, and ours.
+Ours is the whole call, over its hops; its hops alone are shown too. PETSc times only its
+hops, reuses its results, and gets the better of two ways to cut the rows: its own, and
+ours. They take turns. With ``--nodes 2`` each worker and rank is in a network namespace of
+its own, and those are joined at 1 Gbit/s.
 """
 
 from __future__ import annotations
@@ -17,7 +19,7 @@ import time
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Listener
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import dask.array as da
@@ -26,14 +28,29 @@ import scipy.sparse as sp
 from distributed import wait
 
 import dask_distspmm as dsp
-from benchmarks import command
+from benchmarks import bed, command
 from benchmarks.products import WORKERS, two_workers
 from benchmarks.timing import Times, check, medians, report
 
 WIDTHS = (1, 16, 128)
-OURS, CALL, PETSC = "spmd", "whole call", "PETSc"
+HOPS, CALL, PETSC = "its hops", "spmd", "PETSc"
 #: Multiply-adds in a turn, which has from 2 to 200 hops.
 _WORK = 3e8
+_MEGABITS = 1000
+#: MPICH would otherwise pass rows between namespaces in shared memory.
+_ACROSS_NODES = {
+    "MPIR_CVAR_NOLOCAL": "1",
+    "UCX_TLS": "tcp",
+    "UCX_NET_DEVICES": "uplink",
+    "FI_PROVIDER": "tcp",
+    "FI_TCP_IFACE": "uplink",
+}
+
+
+class Tools(NamedTuple):
+    #: Of PETSc's programs.
+    folder: Path
+    network: bed.Bed | None
 
 
 def walk(M: Any) -> sp.csr_array:
@@ -58,14 +75,19 @@ def _hops(A: Any, columns: int, hops: int) -> tuple[np.ndarray, float]:
 
 @contextlib.contextmanager
 def petsc(
-    tools: Path, path: str, columns: int, bounds: list[int]
+    tools: Tools, path: str, columns: int, bounds: list[int]
 ) -> Iterator[Callable[[int], tuple[float, np.ndarray]]]:
     """New ranks for each walk, since PETSc never frees results that refer to each other."""
     script, address = Path(__file__).with_name("petsc_rank.py"), f"{path}.socket"
-    run = [tools / "mpiexec", "-n", WORKERS, tools / "python", script, address, path]
-    settings = {"OMP_NUM_THREADS": "1", "PATH": f"{tools}:{os.environ['PATH']}"}
+    folder, network = tools
+    rank = [folder / "python", script, address, path, columns, *bounds]
+    run = ["-n", WORKERS, *rank]
+    settings = {"OMP_NUM_THREADS": "1", "PATH": f"{folder}:{os.environ['PATH']}"}
+    if network:
+        first, second = (["-n", 1, *node, *rank] for node in network.on)
+        run, settings = [*first, ":", *second], settings | _ACROSS_NODES
     with Listener(address, backlog=WORKERS) as listener:
-        arguments = [str(word) for word in (*run, columns, *bounds)]
+        arguments = [str(word) for word in (folder / "mpiexec", *run)]
         process = subprocess.Popen(arguments, env=os.environ | settings)
         ranks = [listener.accept() for _ in range(WORKERS)]
 
@@ -85,7 +107,7 @@ def petsc(
         process.terminate()
 
 
-def _race(M: Any, A: Any, tools: Path, path: str, columns: int, repeats: int) -> Times:
+def _race(M: Any, A: Any, tools: Tools, path: str, columns: int, repeats: int) -> Times:
     n, hops = M.shape[0], int(np.clip(_WORK / M.nnz / max(columns, 4), 2, 200))
     expected = np.arange(n) % 7 + (columns - 1.0)
     for _ in range(hops):
@@ -97,14 +119,14 @@ def _race(M: Any, A: Any, tools: Path, path: str, columns: int, repeats: int) ->
         with petsc(tools, path, columns, bounds) as turn:
             return min(turn(hops)[0], turn(hops)[0])
 
-    times: dict[str, list[float]] = {name: [] for name in (OURS, CALL, PETSC)}
+    times: dict[str, list[float]] = {name: [] for name in (CALL, HOPS, PETSC)}
     with petsc(tools, path, columns, min(cuts, key=trial)) as turn:
         for _ in range(repeats):
             start = time.perf_counter()
             x, seconds = dsp.spmd(_hops, A, columns, hops)
             times[CALL].append((time.perf_counter() - start) / (hops + 3))
-            times[OURS].append(seconds)
-            check(OURS, x, expected)
+            times[HOPS].append(seconds)
+            check(HOPS, x, expected)
             seconds, x = turn(hops)
             times[PETSC].append(seconds)
             check(PETSC, x, expected)
@@ -116,8 +138,9 @@ def overhead(repeats: int) -> Times:
     A = dsp.prepare(walk(sp.random_array((100, 100), density=0.05, rng=0)))
     x = da.ones(100, chunks=A.chunks[:1]).persist()
     contenders = {
+        "b + 1": lambda: wait((x + 1).persist()),
         "lazy product": lambda: wait((A @ x).persist()),
-        "call of one hop": lambda: dsp.spmd(operator.matmul, A, x),
+        "call of one hop": lambda: wait(dsp.spmd(operator.matmul, A, x)),
     }
     medians(contenders, 1)
     return medians(contenders, 5 * repeats) | {"hop": dsp.spmd(_hops, A, 1, 10_000)[1]}
@@ -127,13 +150,23 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.loops", description=__doc__)
     parser.add_argument("--petsc", type=Path, required=True, help="its environment")
     parser.add_argument("--columns", type=int, nargs="+", default=WIDTHS)
+    parser.add_argument("--nodes", type=int, choices=[1, 2], default=1)
+    if parser.parse_known_args()[0].nodes == 2:
+        bed.enter()
     args, matrices = command.start(parser, scale=17)
     dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
     times: dict[int, dict[str, Times]] = {columns: {} for columns in args.columns}
-    tools = args.petsc.absolute() / "bin"
-    subprocess.run([tools / "python", "-c", "import petsc4py.PETSc, scipy"], check=True)
-    with tempfile.TemporaryDirectory() as folder, two_workers():
-        report("Overhead", {"100 rows": overhead(args.repeats)}, [], 3)
+    tools = Tools(
+        args.petsc.absolute() / "bin", bed.Bed(2) if args.nodes == 2 else None
+    )
+    probe = [tools.folder / "python", "-c", "import petsc4py.PETSc, scipy"]
+    subprocess.run(probe, check=True)
+    cluster = tools.network.cluster(1) if tools.network else two_workers()
+    with tempfile.TemporaryDirectory() as folder, cluster:
+        if tools.network:
+            tools.network.limit(_MEGABITS)
+        times_b_plus_1 = [("b + 1", "call of one hop")]
+        report("Overhead", {"100 rows": overhead(args.repeats)}, times_b_plus_1, 3)
         for name, M in matrices.items():
             if M.shape[0] != M.shape[1] or (
                 args.matrices and name == f"rmat{args.scale}"
@@ -144,9 +177,10 @@ def main() -> None:
             for columns in args.columns:
                 times[columns][name] = _race(M, A, tools, path, columns, args.repeats)
     for columns, rows in times.items():
-        report(f"A hop, {columns} columns", rows, [(OURS, PETSC), (CALL, PETSC)], 2)
-    ratios = [t[PETSC] / t[OURS] for rows in times.values() for t in rows.values()]
-    print(f"\nIn all, {OURS} against {PETSC}: {statistics.geometric_mean(ratios):.2f}x")
+        report(f"A hop, {columns} columns", rows, [(CALL, PETSC), (HOPS, PETSC)], 2)
+    ratios = [t[PETSC] / t[CALL] for rows in times.values() for t in rows.values()]
+    mean, where = statistics.geometric_mean(ratios), f"{args.nodes} node(s)"
+    print(f"\nIn all, on {where}, {CALL} against {PETSC}: {mean:.2f}x")
 
 
 if __name__ == "__main__":

@@ -270,7 +270,7 @@ class Tiers(Chart):
             "measured": report.measured.to_dict(),
             "all-gather": all_gather(report.planned),
         }
-        shown = ["measured"] if report.kind == "loop" else _BARS
+        shown = ["predicted", "measured"] if report.kind == "loop" else _BARS
         bars = [(tier, bar) for tier in _TIERS for bar in shown]
         sizes = [figures[bar][_TIERS[tier]] for tier, bar in bars]
         self.bars.factors = bars[::-1]

@@ -149,8 +149,7 @@ class Page:
             return
         is_new, self.shown, self.report = shown is not self.shown, shown, report
         self.totals.text = markup.totals(report)
-        plan = f"As planned: {report.planned._repr_html_()}"
-        self.plan.text = "" if report.kind == "loop" else plan
+        self.plan.text = f"As planned: {report.planned._repr_html_()}"
         for chart in self.charts:
             chart.figure.visible = chart.suits(report)
             if chart.figure.visible:

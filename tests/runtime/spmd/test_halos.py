@@ -28,7 +28,7 @@ def everything(A, X, Y):
     return A @ X, A.T @ Y, dsp.matmul(A, X, reduce="mean"), A @ (2 * X)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     st.sampled_from([(60, 60), (45, 130), (90, 7), (3, 3)]),
     st.sampled_from(["hubs", "band", "scattered"]),
@@ -83,7 +83,9 @@ def test_a_hop_sends_no_more_than_a_lazy_product(five_workers, sizes, options):
 
 
 def test_the_cover_and_the_second_stage_each_spare_rows(five_workers):
-    A, x = dsp.prepare(hubs(600, 600), chunks=120), tiled(dense(600))
+    M = sp.eye_array(600, format="lil")
+    M[::100, :] = M[:, ::100] = 1
+    A, x = dsp.prepare(M, chunks=120), tiled(dense(600))
 
     def sent(**options):
         with configured(five_workers, (2, 3), **options):

@@ -101,7 +101,7 @@ def run(command: list[str], seconds: int, log: Path) -> tuple[str, str]:
     return verdict, (log.read_text().strip().splitlines() or [""])[-1][:70]
 
 
-def suite(name: str, backend: str, instead: list[str]) -> int:
+def suite(name: str, backend: str, instead: list[str], logs: Path) -> int:
     """Start a line's cluster, all on the first GPU, and run its tests. See `run`.
 
     ``instead`` may be the arguments of another Python program that takes ``--cluster``.
@@ -111,13 +111,16 @@ def suite(name: str, backend: str, instead: list[str]) -> int:
     pytest += ["-p", "no:cacheprovider", f"--backend={backend}", *tests]
     if not workers:
         return subprocess.call(pytest)
+    if not importlib.util.find_spec("dask_cuda"):
+        sys.exit("dask-cuda isn't installed")
     if protocol == "ucx":
         os.environ.update(UCX_ENVIRONMENT)
         if backend == "gpu":
             os.environ["DASK_DISTRIBUTED_UCXX__CREATE_CUDA_CONTEXT"] = "True"
     from distributed import Client
 
-    with tempfile.TemporaryDirectory() as folder, Path(folder, "log").open("w+") as log:
+    kept = logs / f"workers-{'timed' if instead else list(SUITES).index(name)}.log"
+    with tempfile.TemporaryDirectory() as folder, kept.open("w") as log:
         file = f"{folder}/scheduler.json"
         common = [
             "--scheduler-file",
@@ -139,7 +142,7 @@ def suite(name: str, backend: str, instead: list[str]) -> int:
                 client.wait_for_workers(workers, timeout=90)
                 address = client.scheduler.address
         except Exception:
-            print(Path(log.name).read_text(), flush=True)
+            print(kept.read_text(), flush=True)
             raise
         command = [sys.executable, *instead] if instead else pytest
         return subprocess.call([*command, f"--cluster={address}"])
@@ -153,14 +156,8 @@ def attempt(name: str, options: argparse.Namespace) -> tuple[str, str]:
         prefix = () if options.ucx_on_host else isolator()
     if prefix is None:
         return "skipped", "no network namespace can be made: see --ucx-on-host"
-    tests = [
-        "-m",
-        "benchmarks.gpu_check",
-        "--suite",
-        name,
-        "--backend",
-        options.backend,
-    ]
+    tests = ["-m", "benchmarks.gpu_check", "--suite", name]
+    tests += [f"--backend={options.backend}", f"--logs={options.logs}"]
     command = [*prefix, sys.executable, *EXAMPLES.get(name, tests)]
     log = options.logs / f"suite-{[*SUITES, *EXAMPLES].index(name)}.log"
     seconds = EXAMPLE_SECONDS if name in EXAMPLES else SUITE_SECONDS
@@ -173,7 +170,8 @@ def attempt(name: str, options: argparse.Namespace) -> tuple[str, str]:
 def timing_lines(options: argparse.Namespace) -> list[tuple[str, str, str]]:
     sizes = [f"--scale={options.scale}"]
     sizes += [f"--matrices={options.matrices.resolve()}"] if options.matrices else []
-    cluster = ["-m", "benchmarks.gpu_check", "--suite", TIMED, "--instead"]
+    cluster = ["-m", "benchmarks.gpu_check", f"--logs={options.logs}"]
+    cluster += ["--suite", TIMED, "--instead"]
     lines, times = [], {}
     for name, start, seconds in [
         ("kernels", [], KERNEL_SECONDS),
@@ -220,7 +218,7 @@ def main() -> int:
     parser.add_argument("--instead", nargs="...", default=[], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.suite:
-        return suite(options.suite, options.backend, options.instead)
+        return suite(options.suite, options.backend, options.instead, options.logs)
 
     began, paths = time.monotonic(), [ROOT, os.environ.get("PYTHONPATH")]
     if options.backend == "double":
@@ -231,7 +229,7 @@ def main() -> int:
     os.environ.update(CUDA_VISIBLE_DEVICES=first, PYTHONUNBUFFERED="1")
     if options.matrices:
         os.environ["DISTSPMM_MATRICES"] = str(options.matrices.resolve())
-    options.logs = options.logs or Path(tempfile.mkdtemp(prefix="gpu-check-"))
+    options.logs = Path(options.logs or tempfile.mkdtemp(prefix="gpu-check-")).resolve()
     options.logs.mkdir(parents=True, exist_ok=True)
 
     probe = (

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from packaging.requirements import Requirement
 
+from benchmarks.gpu_check import suite
 from benchmarks.isolation import UCX_ENVIRONMENT, isolator
 from benchmarks.manual import code_of
 from tests.backends import DOUBLE
@@ -216,6 +217,13 @@ runpy.run_path("examples/gpu/workstation.py")["propagate"](800, 8)
     assert [table.count(x) for x in ("sddmm", "its gradient", "a hop of spmd")] == [
         3
     ] * 3
+    assert "Start worker at" in (tmp_path / "workers-timed.log").read_text()
+
+
+def test_the_check_says_at_once_that_dask_cuda_is_missing(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "dask_cuda", None)
+    with pytest.raises(SystemExit, match="dask-cuda isn't installed"):
+        suite("1 worker", "double", [], tmp_path)
 
 
 def test_asking_for_a_gpu_says_what_to_install():

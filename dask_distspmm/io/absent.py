@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.io.location import ZARR_MARKERS, Location, damaged
+from dask_distspmm.io.location import ZARR_MARKERS, Holder, Location, damaged
 
 
 def doubt(what: object, name: str) -> ValueError:
@@ -25,9 +25,8 @@ def doubt(what: object, name: str) -> ValueError:
 
 
 def _lost(what: object, name: str) -> ValueError:
-    return damaged(
-        what, f"{name} lacks some of its chunks, which can't have been zeros"
-    )
+    cause = f"{name} lacks some of its chunks, which can't have been zeros"
+    return damaged(what, cause)
 
 
 def check_listing(what: object, name: str, folder: Location, array: Any) -> None:
@@ -66,30 +65,26 @@ def read_rows(array: Any, start: int, stop: int) -> tuple[np.ndarray, list[slice
     return true, list(itertools.compress(spans, differ.reshape(len(tops), -1).any(1)))
 
 
-def read_values(
-    what: object, name: str, array: Any, span: tuple[int, int], are_zeros: bool
-) -> np.ndarray:
-    if are_zeros:
-        return np.asarray(array[slice(*span)])
-    values, absent = read_rows(array, *span)
+def read_values(holder: Holder, name: str, array: Any, span: slice) -> np.ndarray:
+    if holder.absent_are_zeros:
+        return np.asarray(array[span])
+    values, absent = read_rows(array, span.start, span.stop)
     if absent:
-        raise doubt(what, name)
+        raise doubt(holder, name)
     return values
 
 
-def read_indices(
-    what: object, array: Any, indptr: np.ndarray, minor: int, are_zeros: bool
-) -> np.ndarray:
+def read_indices(holder: Holder, array: Any, indptr: Any, minor: int) -> np.ndarray:
     """A row has column 0 once at most, so most lost chunks can't pass for zeros."""
     start = int(indptr[0])
     indices, absent = read_rows(array, start, int(indptr[-1]))
     for span in absent:
         inside = np.clip(indptr - start, span.start, span.stop)
         if minor > 1 and np.diff(inside).max() > 1:
-            raise _lost(what, "indices")
+            raise _lost(holder, "indices")
     # With no chunk at all, it is a matrix that uses only its first column.
-    if absent and minor > 1 and not are_zeros and _has_a_chunk(array):
-        raise doubt(what, "indices")
+    if absent and minor > 1 and not holder.absent_are_zeros and _has_a_chunk(array):
+        raise doubt(holder, "indices")
     return indices
 
 
@@ -98,26 +93,17 @@ def _has_a_chunk(array: Any) -> bool:
     return any(not read_rows(array, first, first + 1)[1] for first in firsts)
 
 
-def read_pointers(
-    what: object,
-    array: Any,
-    span: tuple[int, int],
-    count: int,
-    minor: int,
-    are_zeros: bool,
-) -> np.ndarray:
-    """Pointers never fall, so only those of the first rows may be zeros.
-
-    ``count`` is the length of the values.
-    """
-    pointers, absent = read_rows(array, *span)
+def read_pointers(holder: Holder, arrays: Any, span: slice, minor: int) -> np.ndarray:
+    """Pointers never fall, so only those of the first rows may be zeros."""
+    array, count = arrays["indptr"], arrays["data"].shape[0]
+    pointers, absent = read_rows(array, span.start, span.stop)
     for rows in absent:
-        stop = span[0] + rows.stop
+        stop = span.start + rows.stop
         if pointers[: rows.start].any() or (count and stop == array.shape[0]):
-            raise _lost(what, "indptr")
+            raise _lost(holder, "indptr")
         # Were the chunk lost, the entries of all its rows would fall to the last.
         if (following := pointers[rows.stop :][:1].sum()) > minor:
-            raise _lost(what, "indptr")
-        if following and not are_zeros:
-            raise doubt(what, "indptr")
+            raise _lost(holder, "indptr")
+        if following and not holder.absent_are_zeros:
+            raise doubt(holder, "indptr")
     return pointers.astype("i8", copy=False)

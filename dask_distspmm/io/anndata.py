@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import dask.array as da
@@ -45,34 +46,29 @@ def read_element(
             settled_shape(file, stored.shape, shape or stored.shape)
             if chunks == "auto":
                 return stored
-        element, encoding = Element.of(file, is_zarr, key), _encoding(node)
+        # A store's checksums tell of a lost chunk.
+        is_whole = absent_are_zeros or stored is not None
+        element = replace(Element.of(file, is_zarr, key), absent_are_zeros=is_whole)
         protect(element, place if is_zarr else file)
-        if encoding == "array":
-            claimed, dtype = node.shape, node.dtype
-        elif "shape" in node:
-            claimed = node["shape"][:3]
-        elif (
-            claimed := node.attrs.get("shape", node.attrs.get("h5sparse_shape"))
-        ) is None:
-            raise damaged(element, "it has no attribute shape")
-        values = node if encoding == "array" else node.get("data") if is_zarr else None
-    if stored is not None:  # whose checksums tell of a lost chunk
-        blocks = read_compressed(element, stored.shape, False, chunks, True, True)
+        if (encoding := _encoding(node)) == "array":
+            claimed, dtype, values = node.shape, node.dtype, node
+        else:
+            claimed = node.attrs.get("shape", node.attrs.get("h5sparse_shape"))
+            claimed = node["shape"][:3] if "shape" in node else claimed
+            if claimed is None:
+                raise damaged(element, "it has no attribute shape")
+            values = node.get("data") if is_zarr else None
+    if stored is not None:
+        blocks = read_compressed(element, stored.shape, False, chunks, True)
         return verified(blocks, stored)
-    is_confirmed, shape = shape is not None, settled_shape(element, claimed, shape)
+    confirmed, shape = shape is not None, settled_shape(element, claimed, shape)
     if encoding == "array":
-        # Zeros that were never written take no room, so the file's size says nothing.
-        check_entries(element, shape[0] * shape[1], math.inf)
         name, folder = "the array", place
-        A = _from_dense(
-            element, shape, computing_dtype(dtype), chunks, absent_are_zeros
-        )
+        A = _from_dense(element, shape, dtype, chunks)
     else:
         name, folder = "data", place / "data"
-        A = read_compressed(
-            element, shape, encoding == "csc", chunks, is_confirmed, absent_are_zeros
-        )
-    if is_zarr and not absent_are_zeros:
+        A = read_compressed(element, shape, encoding == "csc", chunks, confirmed)
+    if is_zarr and not is_whole:
         absent.check_listing(element, name, folder, values)
     return A
 
@@ -117,12 +113,8 @@ def _resolved(path: Location, root: Any, key: str | None) -> str:
         )
     if key is None and "indptr" in root:
         raise damaged(path, "it lacks the attributes that are written last")
-    names = [
-        *_TOP,
-        *mains,
-        *(f"{g}/{n}" for g in _GROUPS if g in root for n in sorted(root[g])),
-    ]
-    choices = list(filter(is_matrix, dict.fromkeys([*names, *root])))
+    grouped = (f"{g}/{name}" for g in _GROUPS if g in root for name in sorted(root[g]))
+    choices = list(filter(is_matrix, dict.fromkeys([*_TOP, *mains, *grouped, *root])))
     raise ValueError(
         f"{path} has no matrix {wanted[0]!r}: "
         + (f"pass key=, one of {choices}" if choices else "it holds none at all")
@@ -130,30 +122,22 @@ def _resolved(path: Location, root: Any, key: str | None) -> str:
 
 
 def _from_dense(
-    element: Element,
-    shape: Shape,
-    dtype: np.dtype[Any],
-    chunks: str | int,
-    absent_are_zeros: bool,
+    element: Element, shape: Shape, dtype: np.dtype[Any], chunks: str | int
 ) -> da.Array:
+    # Zeros that were never written take no room, so the file's size says nothing.
+    check_entries(element, shape[0] * shape[1], math.inf)
+    dtype = computing_dtype(dtype)
     rows = np.unique(np.linspace(0, shape[0], 1 << 16).astype("i8"))
     lengths = block_lengths((rows, rows * shape[1]), dtype.itemsize, chunks)
-    name = f"read-block-{tokenize(repr(element), lengths, absent_are_zeros)}"
+    name = f"read-block-{tokenize(repr(element), lengths)}"
     layer = {
-        (name, i, 0): Task(
-            (name, i, 0), _nonzeros, element, span, dtype, absent_are_zeros
-        )
+        (name, i, 0): Task((name, i, 0), _nonzeros, element, *span, dtype)
         for i, span in enumerate(spans(lengths))
     }
     return Form(dtype).array(name, layer, (lengths, shape[1:]))
 
 
-def _nonzeros(
-    element: Element,
-    span: tuple[int, int],
-    dtype: np.dtype[Any],
-    absent_are_zeros: bool,
-) -> Any:
+def _nonzeros(element: Element, start: int, stop: int, dtype: np.dtype[Any]) -> Any:
     with element.open() as array:
-        rows = absent.read_values(element, "the array", array, span, absent_are_zeros)
+        rows = absent.read_values(element, "the array", array, slice(start, stop))
     return scipy.sparse.csr_array(np.asarray(rows, dtype))

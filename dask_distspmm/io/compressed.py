@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager
-from typing import Any, Protocol
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -13,7 +12,7 @@ from dask.tokenize import tokenize
 
 from dask_distspmm.array.creation import Profile, block_lengths
 from dask_distspmm.io import absent
-from dask_distspmm.io.location import damaged
+from dask_distspmm.io.location import Holder, damaged
 from dask_distspmm.io.sizes import Shape, check_entries, check_rows
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype, index_dtype
@@ -25,40 +24,20 @@ from dask_distspmm.runtime.matrix import ours
 _POINTERS_AT_A_TIME = 1 << 22
 
 
-class Holder(Protocol):
-    """Its ``repr`` names the contents, and its ``str`` is for messages."""
-
-    @property
-    def size(self) -> float:
-        """The bytes that hold the arrays, at most."""
-
-    def open(self) -> AbstractContextManager[Any]:
-        """Gives ``indptr``, ``indices`` and ``data`` by name, as arrays to slice."""
-
-
 def read_compressed(
-    holder: Holder,
-    shape: Shape,
-    by_columns: bool,
-    chunks: str | int,
-    is_confirmed: bool,
-    absent_are_zeros: bool = False,
+    holder: Holder, shape: Shape, by_columns: bool, chunks: str | int, confirmed: bool
 ) -> da.Array:
     """CSC stays CSC, in blocks of whole columns, since that is how it can be sliced."""
     major, minor = shape[::-1] if by_columns else shape
     with holder.open() as arrays:
-        profile = checked_profile(
-            holder, arrays, (major, minor), is_confirmed, absent_are_zeros
-        )
+        profile = checked_profile(holder, arrays, (major, minor), confirmed)
         dtype = computing_dtype(arrays["data"].dtype)
     lengths = block_lengths(profile, dtype.itemsize, chunks)
-    name = f"read-block-{tokenize(repr(holder), lengths, absent_are_zeros)}"
+    name = f"read-block-{tokenize(repr(holder), lengths)}"
     layer = {}
     for n, span in enumerate(spans(lengths)):
         key = (name, 0, n) if by_columns else (name, n, 0)
-        layer[key] = Task(
-            key, _load, holder, *span, minor, by_columns, absent_are_zeros
-        )
+        layer[key] = Task(key, _load, holder, *span, minor, by_columns)
     kind = scipy.sparse.csc_array if by_columns else scipy.sparse.csr_array
     grid = ((minor,), lengths) if by_columns else (lengths, (minor,))
     meta = kind((0, 0), dtype=dtype)
@@ -66,12 +45,9 @@ def read_compressed(
 
 
 def checked_profile(
-    holder: Holder,
-    arrays: Any,
-    sides: Shape,
-    is_confirmed: bool,
-    absent_are_zeros: bool = False,
+    holder: Holder, arrays: Any, sides: Shape, confirmed: bool
 ) -> Profile:
+    """``confirmed`` is whether the number of rows is to be believed, however large."""
     major, minor = sides
     for name in ("indptr", "indices", "data"):
         if name not in arrays or len(getattr(arrays[name], "shape", ())) != 1:
@@ -87,14 +63,12 @@ def checked_profile(
             cause = f"indptr counts {count:,} entries but {name} has {length:,}"
             raise damaged(holder, cause)
     check_entries(holder, count, holder.size)
-    if not is_confirmed:
+    if not confirmed:
         check_rows(holder, major, int(min(count, holder.size)))
     rows, before = [], []
     for start in range(0, max(major, 1), _POINTERS_AT_A_TIME):
-        span = (start, min(start + _POINTERS_AT_A_TIME, major) + 1)
-        pointers = absent.read_pointers(
-            holder, indptr, span, arrays["data"].shape[0], minor, absent_are_zeros
-        )
+        span = slice(start, min(start + _POINTERS_AT_A_TIME, major) + 1)
+        pointers = absent.read_pointers(holder, arrays, span, minor)
         if (pointers[0] and not start) or (np.diff(pointers) < 0).any():
             raise damaged(holder, "indptr doesn't rise from 0")
         some, counts = sample_profile(pointers - pointers[0])
@@ -103,26 +77,12 @@ def checked_profile(
     return np.concatenate(rows), np.concatenate(before)
 
 
-def _load(
-    holder: Holder,
-    start: int,
-    stop: int,
-    minor: int,
-    by_columns: bool,
-    absent_are_zeros: bool,
-) -> Any:
+def _load(holder: Holder, start: int, stop: int, minor: int, by_columns: bool) -> Any:
     with holder.open() as arrays:
-        count = arrays["data"].shape[0]
-        indptr = absent.read_pointers(
-            holder, arrays["indptr"], (start, stop + 1), count, minor, absent_are_zeros
-        )
-        entries = (int(indptr[0]), int(indptr[-1]))
-        indices = absent.read_indices(
-            holder, arrays["indices"], indptr, minor, absent_are_zeros
-        )
-        data = absent.read_values(
-            holder, "data", arrays["data"], entries, absent_are_zeros
-        )
+        indptr = absent.read_pointers(holder, arrays, slice(start, stop + 1), minor)
+        entries = slice(int(indptr[0]), int(indptr[-1]))
+        indices = absent.read_indices(holder, arrays["indices"], indptr, minor)
+        data = absent.read_values(holder, "data", arrays["data"], entries)
     indptr = indptr - indptr[0]
     if (np.diff(indptr) < 0).any() or not len(indices) == len(data) == indptr[-1]:
         raise damaged(holder, "it has changed since it was opened")

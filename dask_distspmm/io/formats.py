@@ -169,7 +169,7 @@ def _of_zip(file: Location, named: str | None) -> Identity:
             inside = fsspec.filesystem("zip", fo=_Archive(file))
         root = min(markers, key=lambda name: name.count("/")).rpartition("/")[0]
         require("zarr", f"reading {file}")
-        protect(inside, file, "zarr")
+        protect(file, file, "zarr")  # of the zip file system, only this is pickled
         return Identity(ZARR, Location(inside, root, file.name))
     if len(names) != 1:
         raise ValueError(

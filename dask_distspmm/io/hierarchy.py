@@ -20,23 +20,6 @@ from dask_distspmm.io.optional import ImportsOnArrival, require
 _remote_hdf5 = threading.RLock()
 
 
-@contextlib.contextmanager
-def _without_collecting() -> Iterator[None]:
-    """h5py holds its lock while it waits for fsspec's thread to fetch some bytes.
-
-    If Python collected a dead object of h5py's in that thread, each would wait for the
-    other for ever.
-    """
-    with _remote_hdf5:
-        was_enabled = gc.isenabled()
-        gc.disable()
-        try:
-            yield
-        finally:
-            if was_enabled:
-                gc.enable()
-
-
 @dataclass(frozen=True)
 class Element(ImportsOnArrival):
     file: Location
@@ -48,6 +31,8 @@ class Element(ImportsOnArrival):
     version: str = ""
     #: The bytes that hold it, at most.
     size: float = math.inf
+    #: Whether the user vouches that no chunk is lost.
+    absent_are_zeros: bool = False
 
     @classmethod
     def of(cls, file: Location, is_zarr: bool, key: str = "") -> Element:
@@ -79,6 +64,12 @@ class Element(ImportsOnArrival):
                 raw: Any = file.path
                 if not file.is_local:
                     raw = stack.enter_context(file.open())
-                    stack.enter_context(_without_collecting())
+                    # h5py holds its lock while fsspec's thread fetches some bytes. If
+                    # Python collected a dead object of h5py's in that thread, each
+                    # would wait for the other for ever.
+                    stack.enter_context(_remote_hdf5)
+                    if gc.isenabled():
+                        gc.disable()
+                        stack.callback(gc.enable)
                 root = stack.enter_context(library.File(raw, "r"))
             yield root[self.key] if self.key else root

@@ -35,7 +35,6 @@ from dask.task_spec import DataNode, Task
 from dask.tokenize import tokenize
 from distributed import Client
 from distributed.protocol.pickle import dumps
-from fsspec import AbstractFileSystem
 
 from dask_distspmm.array.blockwise import mapped
 from dask_distspmm.compat import dask_private
@@ -72,9 +71,7 @@ class _Hold:
     def __post_init__(self) -> None:
         watch = _watch_zarr if self.use.library == "zarr" else _watch_h5py
         with _lock:
-            if watch not in _watching:
-                watch()
-                _watching.add(watch)
+            watch()
             _, holds = _uses.setdefault(self.use.mark, (self.use, weakref.WeakSet()))
             holds.add(self)
 
@@ -89,7 +86,6 @@ class _Hold:
 
 
 _uses: dict[str, tuple[_Use, weakref.WeakSet[_Hold]]] = {}
-_watching: set[Callable[[], None]] = set()
 _lock = threading.Lock()
 
 
@@ -108,8 +104,6 @@ def protect(reader: object, place: Location, library: str | None = None) -> None
     ``reader`` is something that every task which reads it holds. A file must have been
     `opened`, and is taken for HDF5 unless another ``library`` is named.
     """
-    if isinstance(reader, AbstractFileSystem):
-        reader = place  # of an archive's file system, no more is pickled
     vars(reader)["_hold"] = _hold(place, library)
 
 
@@ -313,6 +307,7 @@ def _on_disk(path: Any, mode: str | None) -> Location | None:
     return None
 
 
+@functools.cache
 def _watch_h5py() -> None:
     def opened(self: Any, name: Any = None, mode: str = "r", *_: Any, **__: Any) -> Any:
         return _on_disk(name, mode)
@@ -320,6 +315,7 @@ def _watch_h5py() -> None:
     _before(require("h5py", "reading HDF5").File, "__init__", opened)
 
 
+@functools.cache
 def _watch_zarr() -> None:
     from zarr.storage import FsspecStore, LocalStore, ZipStore
 

@@ -8,7 +8,7 @@ import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
 import fsspec
 import numpy as np
@@ -215,6 +215,20 @@ class Stored:
             if file.readinto(values.view("u1")) < values.nbytes:  # type: ignore[attr-defined]
                 raise damaged(self.file, "an array ends early")
         return values
+
+
+class Holder(Protocol):
+    """Of a matrix's arrays. Its ``repr`` names the contents; ``str`` is for messages."""
+
+    @property
+    def size(self) -> float:
+        """The bytes that hold the arrays, at most."""
+
+    @property
+    def absent_are_zeros(self) -> bool: ...
+
+    def open(self) -> contextlib.AbstractContextManager[Any]:
+        """Gives ``indptr``, ``indices`` and ``data`` by name, as arrays to slice."""
 
 
 def damaged(what: object, damage: object) -> ValueError:

@@ -5,18 +5,20 @@ docs/formats.md describes the layout. Every later release must read it as it is.
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
 import itertools
 import json
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from dask_distspmm.io.location import check_reached
-from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.io.hierarchy import Element
+from dask_distspmm.io.location import Location, check_reached, damaged
+from dask_distspmm.io.weights import Grid
 from dask_distspmm.kernels.checks import index_dtype
 from dask_distspmm.plan.statistics import Footprint
 
@@ -27,8 +29,6 @@ _ARRAYS = ("row_lengths", "column_lengths", "blocks", "ranges", "runs", "probes"
 _ROWS_PER_CHUNK = 1 << 18
 #: The grids of regridding weights: that of the rows, and that of the columns.
 _SIDES = ("new", "old")
-#: The fields of `weights.Grid`.
-_Grid = tuple[tuple[int, ...] | None, np.ndarray | None, np.ndarray | None, str]
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,22 +57,15 @@ class Manifest:
         root.attrs[NAME] = {"version": VERSION, "sha256": _digest(arrays, self.dtype)}
 
     @classmethod
-    def read(cls, root: Any) -> Manifest:
-        """Raises `ValueError` with the damage alone, for the caller to add the path."""
+    def read(cls, path: Location, root: Any) -> Manifest:
         arrays = {}
         for name in _ARRAYS:
-            try:
+            with _reading(path, f"statistics {NAME}/{name}"):
                 arrays[name] = root[NAME][name][...]
-            except Exception as error:  # each codec has errors of its own
-                check_reached(error)
-                raise ValueError(
-                    f"its statistics {NAME}/{name} are missing or unreadable"
-                ) from error
         dtype = np.dtype(root["data"].dtype).newbyteorder("=")
         if _digest(arrays, dtype) != root.attrs[NAME].get("sha256"):
-            raise ValueError(
-                "its statistics, or the type of its data, don't match their checksum"
-            )
+            what = "its statistics, or the type of its data,"
+            raise damaged(path, f"{what} don't match their checksum")
         rows, columns, blocks, ranges, runs, probes = (arrays[n] for n in _ARRAYS)
         parts = (
             np.split(values, blocks[:-1, column].cumsum())
@@ -102,7 +95,7 @@ class Manifest:
         return dict(zip(_ARRAYS, tables, strict=True))
 
 
-def write_grids(root: Any, grids: Sequence[_Grid]) -> None:
+def write_grids(root: Any, grids: Sequence[Grid]) -> None:
     """After the manifest. A store of any other matrix has no note of grids."""
     if all(shape is None and lat is None for shape, lat, _, _ in grids):
         return
@@ -115,27 +108,31 @@ def write_grids(root: Any, grids: Sequence[_Grid]) -> None:
     root.attrs[NAME] = {**root.attrs[NAME], "grids": note}
 
 
-def read_grids(root: Any, note: Any) -> tuple[_Grid, ...]:
-    """Raises `ValueError` with the damage alone, for the caller to add the path."""
+def read_grids(path: Location, note: Any) -> tuple[Grid, ...]:
     grids = []
-    try:
+    with Element(path, True).open() as root:
         for side in _SIDES:
-            shape, units, has_centres = (
-                note[side][n] for n in ("shape", "units", "centres")
-            )
-            lat, lon = (
-                root[NAME][f"{side}_centres"][...] if has_centres else (None, None)
-            )
-            grids.append((shape and tuple(shape), lat, lon, units))
-    except Exception as error:  # each codec has errors of its own
-        check_reached(error)
-        raise ValueError("its grids are missing or unreadable") from error
-    if _grids_digest(grids) != note.get("sha256"):
-        raise ValueError("its grids don't match their checksum")
+            with _reading(path, "grids"):
+                shape, lat, lon = note[side]["shape"], None, None
+                if note[side]["centres"]:
+                    lat, lon = root[NAME][f"{side}_centres"][...]
+                units = note[side]["units"]
+                grids.append(Grid(shape and tuple(shape), lat, lon, units))
+        if _grids_digest(grids) != note.get("sha256"):
+            raise damaged(path, "its grids don't match their checksum")
     return tuple(grids)
 
 
-def _grids_digest(grids: Sequence[_Grid]) -> str:
+@contextlib.contextmanager
+def _reading(path: Location, what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each codec has errors of its own
+        check_reached(error)
+        raise damaged(path, f"its {what} are missing or unreadable") from error
+
+
+def _grids_digest(grids: Sequence[Grid]) -> str:
     digest = hashlib.sha256()
     for shape, lat, lon, units in grids:
         digest.update(json.dumps([shape, units]).encode())
@@ -146,17 +143,10 @@ def _grids_digest(grids: Sequence[_Grid]) -> str:
     return digest.hexdigest()
 
 
-def checksum(block: Block) -> int:
-    return checksum_of(block.indptr, [block.indices], [block.data], block.shape[1])
-
-
-def checksum_of(
-    indptr: np.ndarray,
-    indices: Iterable[np.ndarray],
-    data: Iterable[np.ndarray],
-    width: int,
+def checksum(
+    indptr: np.ndarray, indices: Iterable[Any], data: Iterable[Any], width: int
 ) -> int:
-    """Of a block whose entries come a piece at a time."""
+    """Of a block, whose indices and data may come a piece at a time."""
     total = zlib.crc32(_little(indptr.astype("i8", copy=False)).data)
     narrowed = (piece.astype(index_dtype(width), copy=False) for piece in indices)
     for values in itertools.chain(narrowed, data):

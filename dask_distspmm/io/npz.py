@@ -26,17 +26,7 @@ from dask_distspmm.kernels.checks import computing_dtype
 
 #: Deflate shrinks nothing by more than this.
 _MOST_COMPRESSION = 1032
-_PARTS = (
-    "format",
-    "shape",
-    "data",
-    "indices",
-    "indptr",
-    "offsets",
-    "row",
-    "col",
-    "coords",
-)
+_INDEX_ARRAYS = ("indices", "indptr", "offsets", "row", "col", "coords")
 #: The datasets of graph learning keep CSR arrays under names that begin like this.
 _GRAPH_PREFIXES = ("adj", "attr", "labels")
 
@@ -48,6 +38,7 @@ class _Archive:
     file: Location
     prefix: str
     members: dict[str, Stored]
+    absent_are_zeros = False
 
     def __str__(self) -> str:
         return str(self.file)
@@ -140,7 +131,7 @@ def _form(archive: _Archive, shape: Shape) -> str:
 def _members(
     file: Location, raw: Any, zipped: zipfile.ZipFile, prefix: str
 ) -> Iterator[tuple[str, Stored]]:
-    for name in _PARTS:
+    for name in ("format", "shape", "data", *_INDEX_ARRAYS):
         if f"{prefix}{name}.npy" not in zipped.namelist():
             continue
         info = zipped.getinfo(f"{prefix}{name}.npy")
@@ -178,9 +169,8 @@ def _piece(archive: _Archive, form: str, shape: Shape) -> list[Entries]:
             diagonals, columns = np.nonzero(matrix.data[:, : shape[1]])
             rows = columns - matrix.offsets[diagonals]
             batch = Entries(rows, columns, matrix.data[diagonals, columns])
-            return [
-                Entries.of(*batch.take(np.flatnonzero((rows >= 0) & (rows < shape[0]))))
-            ]
+            inside = np.flatnonzero((rows >= 0) & (rows < shape[0]))
+            return [Entries.of(*batch.take(inside))]
         if hasattr(matrix, "check_format"):
             if (np.diff(matrix.indptr) < 0).any():  # SciPy skips this if it ends in 0
                 raise damaged(archive, "indptr doesn't rise from 0")

@@ -18,18 +18,10 @@ from dask.task_spec import Task
 from dask.tokenize import tokenize
 
 from dask_distspmm.array.blockwise import Form
-from dask_distspmm.io.hierarchy import Element
 from dask_distspmm.io.location import Location, check_reached, damaged
-from dask_distspmm.io.manifest import (
-    NAME,
-    VERSION,
-    Manifest,
-    checksum,
-    checksum_of,
-    read_grids,
-)
+from dask_distspmm.io.manifest import NAME, VERSION, Manifest, checksum, read_grids
 from dask_distspmm.io.optional import ImportsOnArrival, require
-from dask_distspmm.io.weights import Grid, with_grids
+from dask_distspmm.io.weights import with_grids
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.plan.cuts import overlaps, spans
 from dask_distspmm.runtime.matrix import Matrix, MatrixLayer, with_grids_of
@@ -51,29 +43,14 @@ def open_store(path: Location, root: Any) -> da.Array:
     )
     layer = {}
     for (i, j), footprint in manifest.footprints.items():
-        place = _Place(
-            path,
-            manifest.dtype,
-            tops[i],
-            lefts[j],
-            entries[i],
-            footprint.nnz,
-            manifest.checksums[i, j],
-        )
+        expected = (entries[i], footprint.nnz, manifest.checksums[i, j])
+        place = _Place(path, manifest.dtype, tops[i], lefts[j], *expected)
         layer[name, i, j] = Task((name, i, j), _load, place)
     blocks = MatrixLayer(layer, Matrix(manifest.footprints))
     A = Form(manifest.dtype).array(name, blocks, manifest.chunks)
     if (note := root.attrs[NAME].get("grids")) is None:
         return A
-    return with_grids(A, partial(_grids, path, note), is_small=True)
-
-
-def _grids(path: Location, note: Any) -> tuple[Grid, ...]:
-    with Element(path, True).open() as root:
-        try:
-            return tuple(map(Grid._make, read_grids(root, note)))
-        except ValueError as error:
-            raise damaged(path, error) from error
+    return with_grids(A, partial(read_grids, path, note), is_small=True)
 
 
 def verified(A: da.Array, stored: da.Array) -> da.Array:
@@ -114,10 +91,7 @@ def _checked_manifest(path: Location, root: Any) -> Manifest:
             arrays[name] = root[name]
         except (KeyError, ValueError, TypeError) as error:
             raise damaged(path, f"its array {name} is missing or unreadable") from error
-    try:
-        manifest = Manifest.read(root)
-    except ValueError as error:
-        raise damaged(path, error) from error
+    manifest = Manifest.read(path, root)
     found = (root.attrs.get("encoding-type"), root.attrs.get("shape"))
     if found != (written := ("csr_matrix", list(manifest.shape))):
         raise damaged(path, f"its encoding and shape are {found}, but were {written}")
@@ -127,11 +101,8 @@ def _checked_manifest(path: Location, root: Any) -> Manifest:
         if array.shape != (length,):
             raise damaged(path, f"{name} has shape {array.shape}, but had {(length,)}")
         # A web server lists nothing. The checksums will tell.
-        if (
-            length
-            and not path.is_http
-            and (lost := array.nchunks - array.nchunks_initialized)
-        ):
+        is_listed = length and not path.is_http
+        if is_listed and (lost := array.nchunks - array.nchunks_initialized):
             raise damaged(path, f"{name} lacks {lost} of its {array.nchunks} chunks")
     return manifest
 
@@ -158,8 +129,9 @@ class _Place(ImportsOnArrival):
         first, last = self.entries
         return list(itertools.pairwise([*range(first, last, _WINDOW), last]))
 
-    def compare(self, found: int) -> None:
-        if found != self.checksum:
+    def compare(self, indptr: np.ndarray, indices: Any, data: Any) -> None:
+        width = self.columns[1] - self.columns[0]
+        if checksum(indptr, indices, data, width) != self.checksum:
             raise self.error(
                 "the entries don't match their checksum: they have changed since the "
                 "store was written, or it was replaced after it was opened"
@@ -193,15 +165,14 @@ def _load(place: _Place) -> Any:
             raise place.error("indices holds a column outside the block")
         block = Block.of(indptr, indices - left if left else indices, data, shape)
     else:
-        block = Block.of(*_filtered(place, indptr), shape)
-    place.compare(checksum(block))
+        block = _filtered(place, indptr, shape)
+    place.compare(block.indptr, [block.indices], [block.data])
     return block.to_scipy()
 
 
 def _verify(place: _Place) -> None:
     """A block of whole rows, which may be too large to hold, is read a window at a time."""
-    (top, bottom), (left, right) = place.rows, place.columns
-    first, last = place.entries
+    (top, bottom), (first, last), left = place.rows, place.entries, place.columns[0]
     if place.nnz != last - first:
         _load(place)
         return
@@ -209,16 +180,14 @@ def _verify(place: _Place) -> None:
     indptr = place.read("indptr", top, bottom + 1) - first
     indices = (place.read("indices", *window) - left for window in windows)
     data = (place.read("data", *window) for window in windows)
-    place.compare(checksum_of(indptr, indices, data, right - left))
+    place.compare(indptr, indices, data)
 
 
 def _entries(place: _Place, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
     return place.read("indices", start, stop), place.read("data", start, stop)
 
 
-def _filtered(
-    place: _Place, indptr: np.ndarray
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _filtered(place: _Place, indptr: np.ndarray, shape: tuple[int, int]) -> Block:
     """One block's share of a block row, which may be too large to hold."""
     first, (left, right) = place.entries[0], place.columns
     pointers, columns, values = np.zeros(len(indptr), "i8"), [], []
@@ -228,4 +197,4 @@ def _filtered(
         pointers += kept.searchsorted(indptr - (start - first))
         columns.append(indices[kept] - left)
         values.append(data[kept])
-    return pointers, np.concatenate(columns), np.concatenate(values)
+    return Block.of(pointers, np.concatenate(columns), np.concatenate(values), shape)

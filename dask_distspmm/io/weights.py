@@ -167,11 +167,8 @@ def _grid_shape(variables: Any, name: str) -> tuple[int, ...] | None:
     if len(dims.shape) != 1 or not 0 < len(dims) < 10 or dims.dtype.kind not in "iuf":
         return None
     lengths = np.array(dims[:])[::-1]  # they are in Fortran's order
-    return (
-        tuple(map(int, lengths))
-        if ((lengths >= 1) & (lengths < MOST_GIVEN)).all()
-        else None
-    )
+    is_credible = ((lengths >= 1) & (lengths < MOST_GIVEN)).all()
+    return tuple(map(int, lengths)) if is_credible else None
 
 
 def _read_grids(file: Location, classic: bool, sizes: Shape) -> tuple[Grid, ...]:
@@ -202,12 +199,8 @@ def _grid(contents: _Contents, dims: str, names: tuple[str, ...], size: int) -> 
         return Grid(shape)
     lat[unknown] = lon[unknown] = np.nan
     units = contents.units[names[0]]
-    return Grid(
-        shape,
-        lat,
-        lon,
-        units.decode("latin-1") if isinstance(units, bytes) else str(units),
-    )
+    units = units.decode("latin-1") if isinstance(units, bytes) else str(units)
+    return Grid(shape, lat, lon, units)
 
 
 def _piece(

@@ -10,11 +10,10 @@ from __future__ import annotations
 
 import itertools
 import os
-import sys
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import scipy.sparse
@@ -103,11 +102,11 @@ def to_zarr(
             for index, block in blocks.items()
         ]
         found = run_all(f"to-zarr-block-{token}", tasks, source)
-        notes = dict(zip(blocks, found, strict=True))
-        manifest = _manifest(notes, dtype)
+        written = dict(zip(blocks, found, strict=True))
+        manifest = _manifest(written, dtype)
         root = zarr.create_group(store.store(), zarr_format=3)
         _create_arrays(root, manifest)
-        run_all(f"to-zarr-copy-{token}", list(_copies(manifest, notes, folder, store)))
+        run_all(f"to-zarr-copy-{token}", list(_copies(manifest, written, store)))
         manifest.write(root)
         write_grids(root, grids)
         # Last, so that not even AnnData takes what a killed process left for a matrix.
@@ -125,42 +124,51 @@ def _check_spares_source(A: Any, place: Location) -> None:
     del held
 
 
-def _file(folder: Location, index: tuple[int, int], name: str) -> Location:
-    return folder / f"{index[0]}-{index[1]}-{name}"
+class _Written(NamedTuple):
+    """A block that has been set down."""
+
+    shape: tuple[int, int]
+    footprint: Footprint
+    checksum: int
+    #: Its indptr, indices and data; nothing if it has no entries.
+    arrays: list[Stored]
 
 
 def _set_down(
     block: Block, dtype: np.dtype[Any], folder: Location, index: tuple[int, int]
-) -> tuple[tuple[int, int], Footprint, int, np.dtype[Any]]:
+) -> _Written:
     folder.fs.invalidate_cache()
     if not (folder / _MARK).exists():
         raise FileNotFoundError(
             f"a worker can't see {folder}: to_zarr needs a path on a file "
             "system that the client and the workers share"
         )
-    block = algebra.cast(block.to_host(), dtype)
+    block, arrays = algebra.cast(block.to_host(), dtype), []
     for name in ("indptr", "indices", "data") if block.nnz else ():
+        values, file = getattr(block, name), folder / f"{index[0]}-{index[1]}-{name}"
         # Dask may run a task twice, and at the same time.
         draft = folder / uuid.uuid4().hex
         # Not as .npy, whose header Python 3.11 can't safely parse on several threads.
-        raw = getattr(block, name).view("u1").data
+        raw = values.view("u1").data
         folder.fs.pipe_file(draft.path, raw if folder.is_local else bytes(raw))
-        folder.fs.mv(draft.path, _file(folder, index, name).path)
+        folder.fs.mv(draft.path, file.path)
+        arrays.append(Stored(file, values.dtype, values.shape))
     footprint = Footprint.of(block.indptr, block.indices, block.shape[1])
-    return block.shape, footprint, checksum(block), block.indices.dtype
+    crc = checksum(block.indptr, [block.indices], [block.data], block.shape[1])
+    return _Written(block.shape, footprint, crc, arrays)
 
 
-def _manifest(notes: dict[tuple[int, int], Any], dtype: np.dtype[Any]) -> Manifest:
-    rows = tuple(shape[0] for (_, j), (shape, *_) in notes.items() if j == 0)
-    columns = tuple(shape[1] for (i, _), (shape, *_) in notes.items() if i == 0)
-    for (i, j), (shape, *_) in notes.items():
-        if shape != (rows[i], columns[j]):
+def _manifest(blocks: dict[Any, _Written], dtype: np.dtype[Any]) -> Manifest:
+    rows = tuple(block.shape[0] for (_, j), block in blocks.items() if j == 0)
+    columns = tuple(block.shape[1] for (i, _), block in blocks.items() if i == 0)
+    for (i, j), block in blocks.items():
+        if block.shape != (rows[i], columns[j]):
             raise ValueError(
-                f"chunks don't line up: chunk {i, j} has shape {shape}, "
+                f"chunks don't line up: chunk {i, j} has shape {block.shape}, "
                 f"but its neighbours make it {rows[i], columns[j]}"
             )
-    footprints = {index: note[1] for index, note in notes.items()}
-    checksums = {index: note[2] for index, note in notes.items()}
+    footprints = {index: block.footprint for index, block in blocks.items()}
+    checksums = {index: block.checksum for index, block in blocks.items()}
     return Manifest((rows, columns), dtype, footprints, checksums)
 
 
@@ -186,68 +194,51 @@ def _create_arrays(root: Any, manifest: Manifest) -> None:
 class _BlockRow(ImportsOnArrival):
     """A row of blocks that have been set down."""
 
-    folder: Location
-    number: int
     height: int
     width: int
     #: Entries in the block rows above.
     above: int
-    #: The number and first column of each block that has entries.
-    blocks: tuple[tuple[int, int], ...]
-    #: Of the values, and by number of those blocks' indices.
-    dtype: np.dtype[Any]
-    index_dtypes: dict[int, np.dtype[Any]]
-
-    def _array(self, j: int, name: str) -> Any:
-        dtype = self.dtype if name == "data" else self.index_dtypes[j]
-        # Only what is there is asked for, so the length needn't be known.
-        return Stored(_file(self.folder, (self.number, j), name), dtype, (sys.maxsize,))
+    #: The indptr, indices and data of each block that has entries, by its first column.
+    blocks: dict[int, list[Stored]]
 
     def pointers(self, start: int, stop: int) -> np.ndarray:
-        total = np.zeros(stop - start, "i8")
-        for j, _ in self.blocks:
-            total += self._array(j, "indptr")[start:stop]
-        return total
+        parts = (indptr[start:stop] for indptr, _, _ in self.blocks.values())
+        return sum(parts, np.zeros(stop - start, "i8"))
 
     def entries(self, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The columns and values of some of the block row's entries, in row order."""
+        left, index = min(self.blocks), index_dtype(self.width)
         if len(self.blocks) == 1:
-            ((j, left),) = self.blocks
-            columns = self._array(j, "indices")[start:stop]
-            columns = columns.astype(index_dtype(self.width)) + left
-            return columns, self._array(j, "data")[start:stop]
+            _, indices, data = self.blocks[left]
+            return indices[start:stop].astype(index) + left, data[start:stop]
         pointers = self.pointers(0, self.height + 1)
         top = pointers.searchsorted(start, "right") - 1
         bottom = pointers.searchsorted(stop)
         parts = []
-        ends = [left for _, left in self.blocks[1:]] + [self.width]
-        for (j, left), end in zip(self.blocks, ends, strict=True):
-            indptr = self._array(j, "indptr")[top : bottom + 1]
-            span = slice(indptr[0], indptr[-1])
-            indices, data = (self._array(j, name)[span] for name in ("indices", "data"))
-            shape = (int(bottom - top), end - left)
-            parts.append(Block(indptr - indptr[0], indices, data, shape).to_scipy())
-        rows = scipy.sparse.hstack(parts, "csr")
+        for first, end in itertools.pairwise([*self.blocks, self.width]):
+            indptr, indices, data = self.blocks[first]
+            own = indptr[top : bottom + 1]
+            span, shape = slice(own[0], own[-1]), (int(bottom - top), end - first)
+            parts.append(Block(own - own[0], indices[span], data[span], shape))
+        rows = scipy.sparse.hstack([part.to_scipy() for part in parts], "csr")
         wanted = slice(start - pointers[top], stop - pointers[top])
-        columns = rows.indices[wanted].astype(index_dtype(self.width))
-        return columns + self.blocks[0][1], rows.data[wanted]
+        return rows.indices[wanted].astype(index) + left, rows.data[wanted]
+
+
+#: Block rows, each with the start and stop of some of its pointers or entries.
+_Parts = Sequence[tuple[_BlockRow, int, int]]
 
 
 def _copies(
-    manifest: Manifest,
-    notes: dict[tuple[int, int], Any],
-    folder: Location,
-    store: Location,
+    manifest: Manifest, written: dict[Any, _Written], store: Location
 ) -> Iterator[Task]:
     rows, columns = manifest.chunks
-    lefts, above = [0, *itertools.accumulate(columns)], manifest.entry_bounds()
-    block_rows = []
+    *lefts, width = [0, *itertools.accumulate(columns)]
+    above, block_rows = manifest.entry_bounds(), []
     for i, height in enumerate(rows):
-        used = [j for j in range(len(columns)) if manifest.footprints[i, j].nnz]
-        blocks = tuple((j, lefts[j]) for j in used)
-        indices = {j: notes[i, j][3] for j in used}
-        place = (folder, i, height, lefts[-1], int(above[i]))
-        block_rows.append(_BlockRow(*place, blocks, manifest.dtype, indices))
+        row = ((left, written[i, j].arrays) for j, left in enumerate(lefts))
+        blocks = {left: arrays for left, arrays in row if arrays}
+        block_rows.append(_BlockRow(height, width, int(above[i]), blocks))
     tops = np.cumsum([0, *rows])
     tops[-1] += 1  # the last block row also gives the pointer to its end
     for function, bounds in ((_copy_entries, above), (_copy_pointers, tops)):
@@ -258,19 +249,13 @@ def _copies(
                 yield Task(None, function, store, n * _SPAN, parts)
 
 
-def _copy_pointers(
-    store: Location, start: int, parts: Sequence[tuple[_BlockRow, int, int]]
-) -> None:
-    pointers = [
-        block_row.above + block_row.pointers(*span) for block_row, *span in parts
-    ]
+def _copy_pointers(store: Location, start: int, parts: _Parts) -> None:
+    pointers = [row.above + row.pointers(*span) for row, *span in parts]
     _write(store / "indptr", start, pointers)
 
 
-def _copy_entries(
-    store: Location, start: int, parts: Sequence[tuple[_BlockRow, int, int]]
-) -> None:
-    columns, values = zip(*(s.entries(*span) for s, *span in parts), strict=True)
+def _copy_entries(store: Location, start: int, parts: _Parts) -> None:
+    columns, values = zip(*(row.entries(*span) for row, *span in parts), strict=True)
     _write(store / "indices", start, columns)
     _write(store / "data", start, values)
 
@@ -278,7 +263,6 @@ def _copy_entries(
 def _write(path: Location, start: int, parts: Sequence[np.ndarray]) -> None:
     # Chunks of zeros are written too, so that a missing one is known to be lost.
     array = require("zarr", "to_zarr").open_array(path.store(), mode="r+")
+    array = array.with_config({"write_empty_chunks": True})
     values = np.concatenate(parts)
-    array.with_config({"write_empty_chunks": True})[start : start + len(values)] = (
-        values
-    )
+    array[start : start + len(values)] = values

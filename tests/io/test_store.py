@@ -81,9 +81,7 @@ def test_columns_and_entries_past_32_bits(path, monkeypatch):
     assert gathered(dsp.read(path)).indices.tolist() == [2**33, 5]
 
     # A block row that lies below 2**32 entries, whose chunks are simply not there.
-    block_row = write._BlockRow(
-        at := Location.of(path), 0, 1, 1, 2**32, (), wide.dtype, {}
-    )
+    at, block_row = Location.of(path), write._BlockRow(1, 1, 2**32, {})
     write._copy_pointers(at, 0, [(block_row, 0, 2)])
     root = zarr.open_group(path)
     root["indptr"][2] = 2**32 + 1
@@ -93,7 +91,8 @@ def test_columns_and_entries_past_32_bits(path, monkeypatch):
             name, shape=(2**32 + 1,), chunks=(4,), dtype=dtype, overwrite=True
         )[-1] = value
     block = sp.csr_array(([2.0], ([1], [5])), (2, 9))
-    entries, total = (2**32, 2**32 + 1), store.checksum(store.Block.of_valid_csr(block))
+    entries = (2**32, 2**32 + 1)
+    total = store.checksum(block.indptr, [block.indices], [block.data], 9)
     place = store._Place(at, block.dtype, (0, 2), (0, 9), entries, 1, total)
     assert (store._load(place) != block).nnz == 0
 

@@ -31,7 +31,8 @@ class Body:
     #: The number of the first row and column.
     base: int = 0
 
-    def source(self) -> Source:
+    def source(self, may_guess: bool) -> Source:
+        """Its rows may be guessed only if its shape is known."""
         is_small = self.text.is_shorter_than(entries.SMALL_BYTES)
         ranges: list[tuple[int, int | None]] = [(self.start, None)]
         if self.text.is_seekable and not is_small and (size := self.text.file.size):
@@ -42,9 +43,9 @@ class Body:
             cuts = np.linspace(self.start, size, count + 1).astype("i8").tolist()
             ranges = list(itertools.pairwise(cuts))
         pieces = [Task(None, self.piece, *span) for span in ranges]
-        return Source(
-            self.rules, tokenize(repr(self), ranges), pieces, is_small=is_small
-        )
+        guesses = self._guesses(len(pieces)) if may_guess and len(pieces) > 1 else None
+        token = tokenize(repr(self), ranges)
+        return Source(self.rules, token, pieces, is_small=is_small, guesses=guesses)
 
     def piece(self, start: int, stop: int | None) -> Iterator[Entries]:
         for window in self.text.windows(start, stop):
@@ -54,19 +55,17 @@ class Body:
                     np.subtract(ids, self.base, out=entries.pooled(len(ids), ids.dtype))
                     for ids in (rows, columns)
                 )
-            batch = Entries(
-                rows, columns, values_of(parts, len(rows), self.rules.dtype)
-            )
+            batch = (rows, columns, values_of(parts, len(rows), self.rules.dtype))
             is_wide = rows.itemsize > 4 and self.layout.fields[0].label is None
-            yield Entries.of(*batch) if is_wide else batch
+            yield Entries.of(*batch) if is_wide else Entries(*batch)
 
-    def guesses(self, source: Source) -> list[Summary] | None:
+    def _guesses(self, pieces: int) -> list[Summary] | None:
         """How the entries lie among the rows, from a few lines here and there.
 
         That spares a first reading, which only pays if it may let the file stream.
         """
         file = self.text.file
-        if len(source.pieces) == 1 or not file.is_local or not file.size:
+        if not file.is_local or not file.size:
             return None
         step = (file.size - self.start) / _GLIMPSES
         jitter = np.random.default_rng(0).random(_GLIMPSES)
@@ -85,8 +84,7 @@ class Body:
         count = len(sample) * (file.size - self.start) // max(len(batch), 1)
         if not count or not entries.fits(count, self.rules.dtype, cluster_state()):
             return None
-        others = [Summary(sample[:0], 0)] * (len(source.pieces) - 1)
-        return [Summary(sample, count), *others]
+        return [Summary(sample, count)] + [Summary(sample[:0], 0)] * (pieces - 1)
 
 
 def values_of(parts: list[np.ndarray], count: int, dtype: np.dtype) -> np.ndarray:

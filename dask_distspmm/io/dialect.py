@@ -198,12 +198,11 @@ def weight_in(dictionary: str, key: str) -> str:
     found = {name.casefold(): value for name, value in found.items()} | found
     if key != "auto":
         return found.get(key, found.get(key.casefold(), "1"))
-    if "weight" not in found and (
-        numeric := [name for name, value in found.items() if is_numeric(value)]
-    ):
+    numeric = (name for name, value in found.items() if is_numeric(value))
+    if "weight" not in found and (name := next(numeric, None)) is not None:
         raise ValueError(
             "it is ambiguous whether the edges are weighted: pass "
-            f"weight={numeric[0]!r} or another attribute, or weight=None"
+            f"weight={name!r} or another attribute, or weight=None"
         )
     return found.get("weight", "1")
 
@@ -221,7 +220,6 @@ def attributes_of(dictionary: str) -> dict[str, str]:
     for key, value in zip(tree.keys, tree.values, strict=True):
         text = spelled[value.col_offset : value.end_col_offset].decode()
         text = re.sub(r"^np\.\w+\((.*)\)$", r"\1", text).strip("'")
-        found[str(getattr(key, "value", ""))] = {"True": "1", "False": "0"}.get(
-            text, text
-        )
+        text = {"True": "1", "False": "0"}.get(text, text)
+        found[str(getattr(key, "value", ""))] = text
     return found

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
-from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from dask_distspmm.io.records import Field, RecordFormat
 from dask_distspmm.io.sizes import MOST_CLAIMED, Shape, settled_shape
 from dask_distspmm.io.text import Line, Text
 
+_ENDS = ("source id", "target id")
 _KONECT_SIZES = re.compile(r"%\s*(\d{1,18})\s+(\d{1,18})\s+(\d{1,18})\s*$")
 _SNAP_SIZES = re.compile(r"#\s*Nodes:\s*\d+\s+Edges:\s*(\d{1,18})\b", re.I)
 #: Such as "$4.50", "1,250.75" or "12 %", which may be meant as weights.
@@ -28,90 +28,62 @@ _QUANTITY = re.compile(
 )
 
 
-@dataclasses.dataclass(frozen=True)
-class _Form:
-    """What the start of a file says of the rest."""
+@dataclass(frozen=True)
+class EdgeList:
+    """A file, what `read` was told of it, and what its format and first lines add."""
 
-    start: int
-    #: Its fields are yet to be named and bounded.
-    layout: RecordFormat
-    positions: list[int]
-    names: list[Any]
+    text: Text
+    #: As ``format=`` names it. If the user did, no count in the file is held against it.
+    kind: str
+    is_vouched_for: bool
+    shape: Shape | None
+    chunks: str | int
+    spelling: Spelling
     options: EdgeOptions
+    #: The first id, and the least shape.
     base: int = 0
     least: Shape = (0, 0)
     #: A count of edges, and the line that gives it.
     promise: tuple[int, Line] | None = None
-    #: The comments before the first edge and below any header, which may be edges too.
-    comments: Sequence[Line] = ()
-    #: The ids on the first lines, and whether a header or a title is above them.
-    ids: frozenset[str] = frozenset()
-    has_header: bool = False
+
+    def read(self) -> Any:
+        if self.kind == "dimacs":
+            return _dimacs(self)
+        head = Head.of(self.text.lines())
+        if self.kind == "konect":
+            return _plain(_konect(self, head), head, as_it_stands=True)
+        if not self.is_vouched_for and self.spelling.header is None:
+            check_is_edge_list(self.text, head)
+        return _plain(self, head, as_it_stands=self.is_vouched_for)
+
+    def fields(self, positions: list[int], names: list[Any]) -> tuple[Field, ...]:
+        """The source, the target and any weight, from their places among the columns."""
+        fields, sides = [], self.shape or (MOST_CLAIMED, MOST_CLAIMED)
+        limit = f", the limit without shape=. For any ids, {RELABEL}" * (not self.shape)
+        for p, role, n in zip(positions[:2], _ENDS, sides, strict=True):
+            if self.options.relabel:
+                heading = names[p] if isinstance(names[p], str) else ""
+                fields.append(Field(p, role, label=heading))
+            else:
+                fields.append(Field(p, role, self.base, self.base + n - 1, limit))
+        return (*fields, *(Field(p, "weight") for p in positions[2:]))
+
+    def matrix(self, start: int, layout: RecordFormat) -> Any:
+        """Of the lines from ``start`` on."""
+        options, shape = self.options, self.shape
+        options.check_shape(shape)
+        rules = options.rules(self.text, np.dtype("f8"))
+        if self.promise and not self.is_vouched_for:
+            count, line = self.promise
+            cure = f". If that count is wrong, pass format={self.kind!r}"
+            rules = replace(rules, promise=(count, line.number), overruling=cure)
+        base = 0 if options.relabel else self.base
+        source = Body(self.text, start, layout, rules, base).source(bool(shape))
+        return options.matrix(source, shape, self.chunks, True, self.least)
 
 
-def read_edge_list(
-    text: Text,
-    kind: str,
-    is_vouched_for: bool,
-    shape: Shape | None,
-    chunks: str | int,
-    spelling: Spelling,
-    options: EdgeOptions,
-) -> Any:
-    """If the user has named the format, no count in the file is held against it."""
-    head = Head.of(text.lines())
-    if kind == "edges" and not is_vouched_for and spelling.header is None:
-        check_is_edge_list(text, head)
-    if kind == "dimacs":
-        form = _dimacs(text, options)
-    elif kind == "konect":
-        form = _konect(text, head, spelling, options)
-    else:
-        form = _plain(text, head, spelling, options, is_vouched_for)
-    options, base = form.options, form.base
-    options.check_shape(shape)
-    ends: list[dict[str, Any]]
-    if options.relabel:
-        base, headings = 0, [form.names[p] for p in form.positions[:2]]
-        ends = [{"label": name if isinstance(name, str) else ""} for name in headings]
-    else:
-        limit = "" if shape else f", the limit without shape=. For any ids, {RELABEL}"
-        ends = [
-            {"least": base, "most": length - 1 + base, "limit": limit}
-            for length in shape or (MOST_CLAIMED, MOST_CLAIMED)
-        ]
-    fields = tuple(
-        Field(position, name, **how)
-        for position, name, how in zip(
-            form.positions,
-            ("source id", "target id", "weight"),
-            [*ends, {}],
-            strict=False,
-        )
-    )
-    promise: dict[str, Any] = {}
-    if form.promise and not is_vouched_for:
-        promise = {
-            "promised": form.promise[0],
-            "header_line": form.promise[1].number,
-            "overruling": f". If that count is wrong, pass format={kind!r}",
-        }
-    rules = options.rules(text, np.dtype("f8"), **promise)
-    layout = dataclasses.replace(form.layout, fields=fields)
-    for line in form.comments:
-        if layout.may_be_edge(line.text, lambda: form.ids, not form.has_header):
-            raise text.error(line.start, dialect.doubt(line.text))
-    source = (body := Body(text, form.start, layout, rules, base)).source()
-    guesses = body.guesses(source) if shape else None
-    return options.matrix(
-        source, shape, chunks, True, guesses=guesses, least=form.least
-    )
-
-
-def _table(
-    text: Text, head: Head, lines: list[str], spelling: Spelling, options: EdgeOptions
-) -> Table:
-    has_names = options.relabel
+def _table(file: EdgeList, head: Head, lines: list[str]) -> Table:
+    spelling, has_names = file.spelling, file.options.relabel
     sniff = dialect.delimiter_among_names if has_names else dialect.delimiter_of
     try:
         delimiter = spelling.separator(lambda: sniff(lines))
@@ -124,21 +96,21 @@ def _table(
                 row = dialect.split(line, delimiter)
             rows.append(row)
     except ValueError as error:
-        raise ValueError(f"in {text}, {error}") from None
-    return Table(text, head, delimiter, rows, options)
+        raise ValueError(f"in {file.text}, {error}") from None
+    return Table(file.text, head, delimiter, rows, file.options)
 
 
-def _without_remarks(text: Text, spelling: Spelling, options: EdgeOptions) -> Head:
+def _without_remarks(file: EdgeList) -> Head:
     """With comments=False, only those lines are comments that are unlike the edges."""
-    lines = Head.of(text.lines(), False).lines
+    lines = Head.of(file.text.lines(), False).lines
     marked = [x for x in Head.of(lines, True).comments if not dialect.is_tag(x.text)]
     others = [x.text for x in lines if x not in marked]
     if not (marked and others):
         return Head([], lines)
     if has_dictionaries := others[-1].endswith("}"):
         others = [line.partition("{")[0] or line for line in others]
-    table = _table(text, Head([], []), others, spelling, options)
-    edge, may_be_header = table.rows[-1], spelling.header and table.delimiter
+    table = _table(file, Head([], []), others)
+    edge, may_be_header = table.rows[-1], file.spelling.header and table.delimiter
 
     def is_remark(line: Line) -> bool:
         if has_dictionaries:
@@ -154,38 +126,42 @@ def _without_remarks(text: Text, spelling: Spelling, options: EdgeOptions) -> He
     return Head(remarks, [line for line in lines if line not in remarks])
 
 
-def _plain(
-    text: Text, head: Head, spelling: Spelling, options: EdgeOptions, as_it_stands: bool
-) -> _Form:
+def _first_lines(file: EdgeList, head: Head) -> tuple[Table, bool]:
+    """And whether they end in networkx's dictionaries, which the table leaves out."""
+    lines = [line.text for line in head.lines]
+    if lines and lines[-1].endswith("}"):
+        ends = [line.partition("{")[0] or line for line in lines]
+        table = _table(file, head, ends)
+        is_dictionary = lines[-1][len(ends[-1]) :].startswith(("{}", "{'"))
+        # More fields make it a table, unless they may be the words of names.
+        are_words = file.options.relabel and not table.delimiter
+        if is_dictionary and (are_words or len(table.rows[-1]) <= 2):
+            return table, True
+    return _table(file, head, lines).with_blank_heading(file.spelling.header), False
+
+
+def _plain(file: EdgeList, head: Head, as_it_stands: bool) -> Any:
+    text, spelling, options = file.text, file.spelling, file.options
     if spelling.comments:
         head = Head.of(text.lines(), True)
     elif spelling.comments is False:
-        head = _without_remarks(text, spelling, options)
-    lines = [line.text for line in head.lines]
-    if has_dictionaries := bool(lines and lines[-1].endswith("}")):
-        ends = [line.partition("{")[0] or line for line in lines]
-        table = _table(text, head, ends, spelling, options)
-        has_dictionaries = lines[-1][len(ends[-1]) :].startswith(("{}", "{'"))
-        # More fields make it a table, unless they may be the words of names.
-        are_words = options.relabel and not table.delimiter
-        has_dictionaries &= are_words or len(table.rows[-1]) <= 2
-    if not has_dictionaries:
-        table = _table(text, head, lines, spelling, options)
-        table = table.with_blank_heading(spelling.header)
+        head = _without_remarks(file)
+    table, has_dictionaries = _first_lines(file, head)
     delimiter, rows = table.delimiter, table.rows
     first, names = table.heading(spelling.header, as_it_stands)
     top = head.lines[first - 1].stop if 0 < first <= len(rows) else 0
-    comments = [
-        x for x in head.comments if x.start >= top and spelling.comments is None
-    ]
+    above = table.comments_above(first) if first < len(rows) else head.comments
+    file = replace(file, promise=file.promise or _snap(above))
+    # Those below any header may be edges too.
+    comments = [x for x in above if x.start >= top and spelling.comments is None]
     if first >= len(rows):
         for line in comments:
             name, *others = dialect.words(line.text)
             if dialect.is_tag(name) and others and not name.endswith(":"):
                 raise text.error(line.start, dialect.doubt(line.text))
-        end = head.lines[-1].stop if head.lines else 0
-        layout = RecordFormat(delimiter, ".", 2, (), spelling.comments)
-        return _Form(end, layout, [0, 1], [0, 1], options, promise=_snap(head, None))
+        fields = file.fields([0, 1], [0, 1])
+        layout = RecordFormat(delimiter, ".", 2, fields, spelling.comments)
+        return file.matrix(head.lines[-1].stop if head.lines else 0, layout)
 
     start, body, attribute = head.lines[first].start, rows[first:], None
     if not (first or has_dictionaries):
@@ -195,7 +171,7 @@ def _plain(
         if has_dictionaries:
             attribute = _attribute(head.lines[first:], options)
             names = [*names[:2], "weight"]
-            options = dataclasses.replace(options, weight="weight")
+            options = replace(options, weight="weight")
             columns = [*columns[:2], []]
         positions = options.positions(
             names,
@@ -203,7 +179,7 @@ def _plain(
             lambda n: [_real(field) for field in columns[n]],
         )
     except ValueError as error:
-        raise text.error(head.lines[first].start, f"{error}{_if_dense(body)}") from None
+        raise text.error(start, f"{error}{_if_dense(body)}") from None
     if spelling.header is None and not options.relabel:
         table.check_above(first, positions, len(names))
     numbers = positions[2:] if options.relabel else positions
@@ -212,31 +188,22 @@ def _plain(
         delimiter,
         spelling.decimal or decimal,
         len(names),
-        (),
+        file.fields(positions, names),
         spelling.comments,
         attribute,
         begins_with_text=0 not in numbers and not all(map(is_numeric, columns[0])),
     )
-    return _Form(
-        top
-        if spelling.comments is False
-        else start,  # the layout judges what is between
-        layout,
-        positions,
-        names,
-        options,
-        promise=_snap(head, start),
-        comments=[line for line in comments if line.start < start],
-        ids=frozenset(columns[positions[0]] + columns[positions[1]]),
-        has_header=first > 0,
-    )
+    ids = {*columns[positions[0]], *columns[positions[1]]}
+    for line in comments:
+        if layout.may_be_edge(line.text, lambda: ids, is_on_top=not first):
+            raise text.error(line.start, dialect.doubt(line.text))
+    # With comments=False, the layout judges the lines between the header and the edges.
+    return file.matrix(top if spelling.comments is False else start, layout)
 
 
-def _snap(head: Head, start: int | None) -> tuple[int, Line] | None:
-    for line in head.comments:
-        if (start is None or line.start < start) and (
-            sizes := _SNAP_SIZES.match(line.text.strip())
-        ):
+def _snap(comments: list[Line]) -> tuple[int, Line] | None:
+    for line in comments:
+        if sizes := _SNAP_SIZES.match(line.text.strip()):
             return int(sizes[1]), line
     return None
 
@@ -263,9 +230,7 @@ def _attribute(lines: list[Line], options: EdgeOptions) -> str:
         return ""
     found: dict[str, str] = {}
     for line in lines:
-        found.update(
-            dialect.attributes_of(dialect.split_attributes(line.text, None)[1])
-        )
+        found |= dialect.attributes_of(dialect.split_attributes(line.text, None)[1])
     wanted = "weight" if options.weight == "auto" else options.weight
     if isinstance(wanted, str) and wanted.casefold() in map(str.casefold, found):
         return wanted
@@ -276,8 +241,9 @@ def _attribute(lines: list[Line], options: EdgeOptions) -> str:
     return wanted
 
 
-def _konect(text: Text, head: Head, spelling: Spelling, options: EdgeOptions) -> _Form:
+def _konect(file: EdgeList, head: Head) -> EdgeList:
     """Ids count from 1. The columns are the ends, then any weight, then any time."""
+    text, options = file.text, file.options
     said = KONECT_LINE.match(head.comments[0].text) if head.comments else None
     if not said:
         raise text.error(0, "a KONECT file begins with '% sym', '% asym' or '% bip'")
@@ -286,31 +252,33 @@ def _konect(text: Text, head: Head, spelling: Spelling, options: EdgeOptions) ->
     changes: dict[str, Any] = {structure: True} if structure else {}
     if options.weight == "auto":
         changes["weight"] = 2 if width > 2 else None
-    spelling = spelling._replace(comments=spelling.comments is not False)
-    form = _plain(text, head, spelling, dataclasses.replace(options, **changes), True)
+    spelling = file.spelling._replace(comments=file.spelling.comments is not False)
+    file = replace(file, spelling=spelling, options=replace(options, **changes), base=1)
     for line in head.comments[1:2]:
         if sizes := _KONECT_SIZES.match(line.text.strip()):
             count, *sides = map(int, sizes.groups())
             least = settled_shape(f"{text}, line {line.number},", sides, None)
-            form = dataclasses.replace(form, least=least, promise=(count, line))
-    return dataclasses.replace(form, base=1)
+            file = replace(file, least=least, promise=(count, line))
+    return file
 
 
-def _dimacs(text: Text, options: EdgeOptions) -> _Form:
+def _dimacs(file: EdgeList) -> Any:
     """Ids count from 1. Arcs, "a", have a direction and a length; edges, "e", neither."""
+    text, options = file.text, file.options
     lines = Head.of(x for x in text.lines() if not re.match(r"\s*c\b", x.text)).lines
     if not lines or not (said := DIMACS_LINE.match(lines[0].text)):
-        raise text.error(
-            0, "a DIMACS graph begins with 'p sp' or 'p edge', and its sizes"
-        )
+        cause = "a DIMACS graph begins with 'p sp' or 'p edge', and its sizes"
+        raise text.error(0, cause)
     letter = "a" if said[1] == "sp" else "e"
     if letter == "e":  # some list each edge both ways
-        options = dataclasses.replace(options, symmetric=True, duplicates="max")
+        options = replace(options, symmetric=True, duplicates="max")
     width = min(max(len(lines[-1].text.split()), 3), 4)
     positions = [1, 2, 3][: 2 if options.weight is None else width - 1]
     if options.source is not None or options.weight not in ("auto", None):
         raise text.error(0, "a DIMACS graph has no columns to choose among")
     least = settled_shape(f"{text}, line {lines[0].number},", [int(said[2])] * 2, None)
-    layout = RecordFormat(None, ".", width, (), True, letter=letter)
     promise = (int(said[3]), lines[0])
-    return _Form(lines[0].stop, layout, positions, [0] * 4, options, 1, least, promise)
+    file = replace(file, options=options, base=1, least=least, promise=promise)
+    fields = file.fields(positions, list(range(width)))
+    layout = RecordFormat(None, ".", width, fields, True, letter=letter)
+    return file.matrix(lines[0].stop, layout)

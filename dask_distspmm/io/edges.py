@@ -59,15 +59,10 @@ class EdgeOptions:
     self_loops: bool | str = True
 
     def __post_init__(self) -> None:
-        flag = (True, False)
-        for name, choices in (
-            ("duplicates", ("sum", "max")),
-            ("symmetric", flag),
-            ("relabel", flag),
-            ("bipartite", flag),
-            ("self_loops", (*flag, "add")),
-        ):
-            check_choice(name, getattr(self, name), choices)
+        check_choice("duplicates", self.duplicates, ("sum", "max"))
+        for name in ("symmetric", "relabel", "bipartite"):
+            check_choice(name, getattr(self, name), (True, False))
+        check_choice("self_loops", self.self_loops, (True, False, "add"))
         if (self.source is None) != (self.target is None):
             raise ValueError("give both source= and target=, or neither")
         if self.bipartite and (self.symmetric or self.self_loops in (False, "add")):
@@ -79,27 +74,17 @@ class EdgeOptions:
     def check_shape(self, shape: Shape | None) -> None:
         if shape and self.relabel:
             raise ValueError("with relabel=True the ids give the shape: omit shape=")
-        if (
-            shape
-            and shape[0] != shape[1]
-            and (self.symmetric or self.self_loops == "add")
-        ):
+        needs_square = self.symmetric or self.self_loops == "add"
+        if shape and shape[0] != shape[1] and needs_square:
             raise ValueError(
                 f"a symmetric matrix, or one that is given loops, must be square, but "
                 f"shape= is {shape}"
             )
 
-    def rules(self, source: object, dtype: np.dtype[Any], **promise: Any) -> Rules:
+    def rules(self, source: object, dtype: np.dtype[Any]) -> Rules:
         symmetry = "symmetric" if self.symmetric else "general"
-        return Rules(
-            str(source),
-            dtype,
-            self.duplicates,
-            symmetry,
-            False,
-            self.self_loops,
-            **promise,
-        )
+        loops = self.self_loops
+        return Rules(str(source), dtype, self.duplicates, symmetry, self_loops=loops)
 
     def matrix(
         self,
@@ -107,12 +92,12 @@ class EdgeOptions:
         shape: Shape | None,
         chunks: str | int,
         is_text: bool = False,
-        **how: Any,
+        least: Shape = (0, 0),
     ) -> Any:
         """What `read` and `from_edges` return."""
         if not self.relabel:
-            how.update(square=not self.bipartite, cure=f"{RELABEL}, or ")
-            return source.array(shape, chunks, **how)
+            square, cure = not self.bipartite, f"{RELABEL}, or "
+            return source.array(shape, chunks, square=square, least=least, cure=cure)
         from dask_distspmm.io.relabel import relabelled
 
         A, ids = relabelled(source, self.bipartite, is_text, chunks)
@@ -135,12 +120,13 @@ class EdgeOptions:
         own = len(names) - index
         if self.source is not None:
             ends = [_position(self.source, names), _position(self.target, names)]
+        elif found := named_ends(names[:own]) or named_ends(names):
+            ends = found
         else:
-            found = named_ends(names[:own]) or named_ends(names)
-            ends = found or self._first_two(names, numeric, own)
-            if not found:
-                reals = [n for n in ends if self.relabel and n < own and numeric[n]]
-                _check_ends(names, ends, {n: sample(n) for n in reals})
+            ends = self._first_two(names, numeric, own)
+            numbers = (n for n in ends if self.relabel and n < own and numeric[n])
+            reals = [names[n] for n in numbers if _has_fractions(sample(n))]
+            _check_ends(names, ends, reals)
         if self.weight != "auto" or "auto" in names:
             weights = [] if self.weight is None else [_position(self.weight, names)]
         else:
@@ -178,17 +164,15 @@ class EdgeOptions:
             likely.sort(key=lambda n: _is_weight(names[n]))
             source, target, *others = likely if len(likely) > 1 else reading
             if not examples:
-                _check_ends(names, [source, target], {})
+                _check_ends(names, [source, target], [])
             elif _is_weight(names[source]) or _is_weight(names[target]):
                 continue
-            others = [
-                n for n in others if numeric[n] and _plain(names[n]) not in _TIMES
-            ]
-            weight = f", weight={names[others[0]] if others else None!r}"
-            examples.append(
-                f"source={names[source]!r}, target={names[target]!r}"
-                + (weight if self.weight == "auto" else "")
-            )
+            example = f"source={names[source]!r}, target={names[target]!r}"
+            if self.weight == "auto":
+                numbers = (names[n] for n in others if numeric[n])
+                untimed = (name for name in numbers if _plain(name) not in _TIMES)
+                example += f", weight={next(untimed, None)!r}"
+            examples.append(example)
         raise ValueError(
             f"it is ambiguous which of the columns {list(names)[:20]} are the ends of an "
             f"edge, and which is its weight: pass {' or else '.join(examples)} if that "
@@ -208,32 +192,27 @@ class EdgeOptions:
         if len(named) == 1:
             return named
         others = [n for n in others if n < own]
-        is_third = len(others) == 1 and isinstance(names[others[0]], int)
-        if is_third and not (numeric[others[0]] and are_times(sample(others[0]))):
+        if len(others) == 1 and isinstance(third := names[others[0]], int):
+            if numeric[others[0]] and are_times(sample(others[0])):
+                raise ValueError(
+                    f"it is ambiguous whether column {third} holds times or weights: "
+                    f"pass weight=None for times, or weight={third}"
+                )
             if self.source is None:
                 return others
-        elif is_third:
-            raise ValueError(
-                f"it is ambiguous whether column {names[others[0]]} holds times or "
-                f"weights: pass weight=None for times, or weight={names[others[0]]}"
-            )
-        doubtful = named or [
-            n for n in others if numeric[n] and not _numbers_rows(names[n])
-        ]
-        untimed = [n for n in doubtful if _plain(names[n]) not in _TIMES]
-        measures = [n for n in untimed if _MEASURE.search(_plain(names[n]))]
+        numbers = [n for n in others if numeric[n] and not _numbers_rows(names[n])]
+        doubtful = [names[n] for n in named or numbers]
+        untimed = [name for name in doubtful if _plain(name) not in _TIMES]
+        measures = [name for name in untimed if _MEASURE.search(_plain(name))]
         doubt = "it is ambiguous whether the edges are weighted: pass weight="
         if untimed:
-            doubt += (
-                f"{names[(measures or untimed)[0]]!r} or another column, or weight=None"
-            )
+            doubt += f"{(measures or untimed)[0]!r} or another column, or weight=None"
             if self.source is None or named or measures:
                 raise ValueError(doubt)
-            warnings.warn(
-                f"every edge is given the weight 1, but {doubt}", stacklevel=5
-            )
+            warning = f"every edge is given the weight 1, but {doubt}"
+            warnings.warn(warning, stacklevel=5)
         elif doubtful and self.source is None:
-            raise ValueError(f"{doubt}None, or weight={names[doubtful[0]]!r}")
+            raise ValueError(f"{doubt}None, or weight={doubtful[0]!r}")
         return []
 
 
@@ -260,15 +239,14 @@ def _is_weight(name: Any) -> bool:
     return words in _WEIGHTS or bool(_NO_IDS.search(words))
 
 
-def _check_ends(names: Sequence[Any], ends: list[int], samples: dict[int, Any]) -> None:
+def _has_fractions(sample: Any) -> bool:
+    values = np.asarray(sample, complex).real
+    return bool(np.isfinite(values).all() and (values % 1).any())
+
+
+def _check_ends(names: Sequence[Any], ends: list[int], reals: list[Any]) -> None:
     """Refuse ends that were only guessed, if one of them may be a weight."""
     source, target = (names[n] for n in ends)
-    values = {n: np.asarray(some, complex).real for n, some in samples.items()}
-    reals = [
-        names[n]
-        for n, some in values.items()
-        if np.isfinite(some).all() and (some % 1).any()
-    ]
     if weights := list(filter(_is_weight, (source, target))):
         cause = f"{weights[0]!r} is named like a weight"
     elif len(reals) == 1:

@@ -18,7 +18,7 @@ import itertools
 import operator
 import pickle
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -76,12 +76,10 @@ class Entries(NamedTuple):
         )
 
     def take(self, positions: np.ndarray) -> Entries:
-        return Entries(
-            *(
-                a.take(positions, out=pooled(len(positions), a.dtype), mode="clip")
-                for a in self
-            )
-        )
+        taken = Entries(*(pooled(len(positions), array.dtype) for array in self))
+        for array, out in zip(self, taken, strict=True):
+            array.take(positions, out=out, mode="clip")
+        return taken
 
 
 def pooled(length: int, dtype: np.dtype[Any]) -> np.ndarray:
@@ -107,9 +105,8 @@ class Rules:
     #: Whether a symmetry means that only one triangle is listed.
     one_triangle: bool = False
     self_loops: bool | str = True
-    #: The lines that a header promises, and where.
-    promised: int | None = None
-    header_line: int = 0
+    #: The lines that a header promises, and its own line's number.
+    promise: tuple[int, int] | None = None
     #: If only a comment does so, how to overrule it. More lines are then no error.
     overruling: str = ""
 
@@ -132,16 +129,14 @@ class Rules:
     def judge(self, tallies: Iterable[LineCounts]) -> str:
         """Check the count, and say what to do with duplicates."""
         lines, below, above = _total(tallies)
-        if self.promised is not None and lines < self.promised:
-            raise ValueError(
-                f"{self.source} is truncated: line {self.header_line} promises "
-                f"{self.promised:,} entries, but only {lines:,} follow{self.overruling}"
-            )
-        if self.promised is not None and lines > self.promised and not self.overruling:
-            raise ValueError(
-                f"{self.source} has too many entries: line {self.header_line} promises "
-                f"{self.promised:,}, but {lines:,} follow"
-            )
+        promised, header = self.promise or (lines, 0)
+        said = f"line {header} promises {promised:,}"
+        if lines < promised:
+            cause = f"{said} entries, but only {lines:,} follow{self.overruling}"
+            raise ValueError(f"{self.source} is truncated: {cause}")
+        if lines > promised and not self.overruling:
+            cause = f"{said}, but {lines:,} follow"
+            raise ValueError(f"{self.source} has too many entries: {cause}")
         return "refuse" if below and above else self.duplicates
 
 
@@ -189,34 +184,32 @@ class Source:
     token: str
     #: Each gives an iterable of `Entries`, and may read the chunks of ``inputs``.
     pieces: Sequence[Task]
-    inputs: Sequence[Operand] = field(default=())
+    inputs: Sequence[Operand] = ()
     #: Whether to read it now and here, so that errors come at once.
     is_small: bool = False
+    #: Summaries that spare a first reading, for a source whose shape is known.
+    guesses: Sequence[Summary] | None = None
 
     def array(
         self,
         shape: Shape | None,
         chunks: str | int,
         *,
-        guesses: Sequence[Summary] | None = None,
         square: bool = True,
         least: Shape = (0, 0),
         cure: str = "",
     ) -> da.Array:
-        """With no ``guesses``, which need a shape, the source is read once for them.
-
-        With no shape, it is the smallest that holds the entries, and at ``least``.
-        """
+        """With no shape, it is the smallest that holds the entries, and at ``least``."""
         rules = self.rules
         if self.is_small:
             pieces = [list(task()) for task in self.pieces]
             summaries: Sequence[Summary] = [Summary.of(p, rules) for p in pieces]
-        elif guesses is None:
+        elif self.guesses is None:
             tasks = [Task(None, Summary.of, piece, rules) for piece in self.pieces]
             name = f"read-extent-{tokenize(self.token, rules)}"
             summaries = run_all(name, tasks, *self.inputs)
         else:
-            summaries = guesses
+            summaries = self.guesses
         verdict = None
         if all(summary.extent for summary in summaries):
             verdict = rules.judge(summary.tally for summary in summaries)
@@ -264,22 +257,16 @@ class Source:
                 first = min(int(tops.searchsorted(low, "right")), len(lengths)) - 1
                 touched[p] = range(first, max(int(tops.searchsorted(high)), first + 1))
         splits = {
-            p: (
-                _split,
-                self.pieces[p],
-                tops[blocks.start : blocks.stop + 1],
-                self.rules,
-            )
-            for p, blocks in touched.items()
+            p: (_split, self.pieces[p], tops[own.start : own.stop + 1], self.rules)
+            for p, own in touched.items()
         }
         count = sum(map(len, touched.values()))
         streams = verdict is not None and count <= len(touched) * 2 + len(lengths)
         entries = sum(summary.count for summary in summaries)
+        can_wait = count <= MOST_SHARES and fits(entries, self.rules.dtype, cluster)
         layer: dict[Any, Any] = {}
         shares: list[Any]
-        if not streams and not (
-            count <= MOST_SHARES and fits(entries, self.rules.dtype, cluster)
-        ):
+        if not (streams or can_wait):
             layer, shares = self._shuffled(token, splits, touched, len(lengths))
         else:
             shares = [[] for _ in lengths]
@@ -298,9 +285,8 @@ class Source:
         for i, (top, bottom) in enumerate(spans(lengths)):
             arguments = (top, (bottom - top, width), self.rules, verdict)
             layer[name, i, 0] = Task((name, i, 0), _block, shares[i], *arguments)
-        return Form(self.rules.dtype).array(
-            name, layer, (lengths, (width,)), *self.inputs
-        )
+        chunks = (lengths, (width,))
+        return Form(self.rules.dtype).array(name, layer, chunks, *self.inputs)
 
     def _shuffled(
         self, token: str, splits: dict[int, Any], touched: dict[int, range], count: int
@@ -423,9 +409,7 @@ def _block(
         batches.append(Entries(nodes, nodes, np.ones(len(nodes), rules.dtype)))
     index = index_dtype(max(top + shape[0], shape[1]))
     rows, columns, values = (
-        np.concatenate(
-            [np.empty(0, kind), *(batch[n] for batch in batches)], dtype=kind
-        )
+        np.concatenate([np.empty(0, kind), *(b[n] for b in batches)], dtype=kind)
         for n, kind in enumerate((index, index, rules.dtype))
     )
     rows -= top

@@ -70,9 +70,7 @@ class Table(NamedTuple):
         widths = Counter(map(len, below if has_names or header else numbers))
         width = max(widths, key=widths.__getitem__, default=2)
         top = 0 if header else self._below_title(width)
-        if header is not False and self._is_pandas_header(
-            top, width, bool(header), as_it_stands
-        ):
+        if self._is_pandas_header(top, width, header, as_it_stands):
             return top + 1, ["" if name == "" else int(name) for name in rows[top]]
         if header is not None:
             first = int(header)
@@ -85,21 +83,23 @@ class Table(NamedTuple):
         return first, self._names(first, max(width, 2), bool(header))
 
     def _below_title(self, width: int) -> int:
-        rows = enumerate(self.rows[:_TITLE_LINES])
-        return next(
-            (n for n, row in rows if len(row) == width or _is_edge(row, width)), 0
-        )
+        for n, row in enumerate(self.rows[:_TITLE_LINES]):
+            if len(row) == width or _is_edge(row, width):
+                return n
+        return 0
 
     def _is_pandas_header(
-        self, at: int, width: int, is_told: bool, as_it_stands: bool
+        self, at: int, width: int, header: bool | None, as_it_stands: bool
     ) -> bool:
         """Unless it is told otherwise, pandas calls the columns 0, 1, 2."""
+        if header is False:
+            return False
         top, *below = self.rows[at:] or [[]]
         if len(top) > 2 and top[0] == "" and _are_numbered(top[1:]):
             return True
         if top != list(map(str, range(width))) or "{" in self.head.lines[at].text:
             return False
-        if is_told or (below and not any(is_numeric(f) for r in below for f in r[:2])):
+        if header or (below and not any(map(is_numeric, _ends(below)))):
             return True
         for n, column in enumerate(zip(*below, strict=False)):
             if any(field.lstrip("-").isdecimal() for field in column):
@@ -111,14 +111,12 @@ class Table(NamedTuple):
         if as_it_stands or not self._may_be_by_pandas(at, below):
             return False
         # Graphs that are published with blanks or comments often begin with "0 1".
-        if not self.delimiter or self._comments_above(at):
+        if not self.delimiter or self.comments_above(at):
             sources = [int(row[0]) for row in below if row and row[0].isdecimal()]
-            nearby = {field for row in below[:3] for field in row[:2]}
-            if sources == sorted(sources) or nearby & {"0", "1"}:
+            if sources == sorted(sources) or {"0", "1"} & set(_ends(below[:3])):
                 return False
-        raise self.error(
-            at, f"{{}} is ambiguous, since pandas names columns so: {_SETTLE}"
-        )
+        cause = f"{{}} is ambiguous, since pandas names columns so: {_SETTLE}"
+        raise self.error(at, cause)
 
     def with_index(self, names: list[Any], as_it_stands: bool) -> list[Any]:
         """With no header, pandas' index or R's row names stand where the sources would."""
@@ -142,9 +140,8 @@ class Table(NamedTuple):
         elif is_numbered:
             return ["", *names[1:]]  # so it is not taken for a weight
         elif rises and options.weight == "auto" and options.source and options.target:
-            raise self.error(
-                0, f"{_INDEX} {weight} if so, or weight=0 if it holds weights"
-            )
+            cause = f"{_INDEX} {weight} if so, or weight=0 if it holds weights"
+            raise self.error(0, cause)
         return names
 
     def _check_is_no_index(self, weight: str, is_quoted: bool, is_range: bool) -> None:
@@ -154,9 +151,8 @@ class Table(NamedTuple):
         ):
             return
         is_path = all(a[1] == b[0] for a, b in itertools.pairwise(rows))
-        is_typed = is_path or len(rows) < (
-            _SEVERAL if rows[0][:2] == ["0", "1"] else _SOME
-        )
+        few = _SEVERAL if rows[0][:2] == ["0", "1"] else _SOME
+        is_typed = is_path or len(rows) < few
         if is_typed and not (is_quoted or (is_range and self.delimiter)):
             return  # a path or a small example, as people type one
         _, sources, targets, *_ = zip(*rows, strict=False)
@@ -165,26 +161,21 @@ class Table(NamedTuple):
             whole = r"-?\d+\.0" if all(x.endswith(".0") for x in sources) else r"-?\d+"
             if not all(re.fullmatch(whole, x) for x in targets):
                 return
-            if not self.options.relabel and (
-                any(x[0] == "-" for x in targets)
-                or are_times(list(map(float, targets)))
-            ):
+            is_negative = any(x[0] == "-" for x in targets)
+            are_no_ids = is_negative or are_times(list(map(float, targets)))
+            if are_no_ids and not self.options.relabel:
                 return
-        choices = ["source=1, target=2", "source=0, target=1"]
+        if_so, if_not = "source=1, target=2", "source=0, target=1"
         if self.options.weight == "auto":
-            choices[0] += f", {weight}"
-            choices[1] += ", weight=2"
-        raise self.error(
-            0, f"{_INDEX} {choices[0]} if so, or {choices[1]} if it holds the sources"
-        )
+            if_so, if_not = f"{if_so}, {weight}", f"{if_not}, weight=2"
+        cause = f"{_INDEX} {if_so} if so, or {if_not} if it holds the sources"
+        raise self.error(0, cause)
 
     def _may_be_by_pandas(self, n: int, body: list[list[str]]) -> bool:
         """It pads no field, comments on none, and writes 7.0 beside 2.5, never 7."""
         mark = self.delimiter or " "
         line = self.head.lines[n].text.replace('"', "").rstrip(mark)
-        comments = (
-            dialect.words(x.text.lstrip("#%/")) for x in self._comments_above(n)
-        )
+        comments = (dialect.words(x.text.lstrip("#%/")) for x in self.comments_above(n))
         is_mixed = any(
             all(map(is_numeric, column))
             and len({field.lstrip("-").isdecimal() for field in column}) > 1
@@ -197,20 +188,18 @@ class Table(NamedTuple):
             and not (is_mixed or any(map(named_ends, comments)))
         )
 
-    def _comments_above(self, n: int) -> list[Line]:
+    def comments_above(self, n: int) -> list[Line]:
         return [x for x in self.head.comments if x.start < self.head.lines[n].start]
 
     def _has_numbers_for_ids(self, width: int) -> bool:
         """Then relabelling changes nothing in how the first lines are understood."""
         first = next((n for n, r in enumerate(self.rows) if _is_edge(r, width)), None)
-        if first is None or any(
-            is_numeric(f) for r in self.rows[:first] for f in r[:2]
-        ):
+        above = self.rows[:first]
+        if first is None or any(map(is_numeric, _ends(above))):
             return False
-        ids = (field for row in self.rows[first:] for field in row[:2])
-        alike = sum(len(row) == width for row in self.rows[:first])
-        named = any(map(named_ends, self.rows[:first]))
-        return all(map(is_numeric, ids)) and alike <= (_HEADER_LINES if named else 1)
+        alike = sum(len(row) == width for row in above)
+        most = _HEADER_LINES if any(map(named_ends, above)) else 1
+        return all(map(is_numeric, _ends(self.rows[first:]))) and alike <= most
 
     def _first_among_numbers(self, width: int, numbers: list[list[str]]) -> int:
         rows = self.rows
@@ -224,29 +213,21 @@ class Table(NamedTuple):
 
     def _first_among_names(self, width: int) -> int:
         rows = self.rows
-
         tagged = (x.text for x in self.head.comments if dialect.is_tag(x.text))
-        tags = [row for row in map(dialect.words, tagged) if not named_ends(row)]
+        tags = [r for r in map(dialect.words, tagged) if len(r) == width]
+        tags = [row for row in tags if not named_ends(row)]
 
         def recurs(n: int) -> bool:
-            alike = [
-                row
-                for row in tags
-                if len(row) == width and row[0].lstrip("#%/") != rows[n][0]
-            ]
             others = {field for row in rows if row != rows[n] for field in row}
-            others.update(*alike)
+            others.update(*(r for r in tags if r[0].lstrip("#%/") != rows[n][0]))
             return any(field in others for field in rows[n][:2])
 
         # Where nodes are letters, "u v" is no header.
-        are_letters = len(rows) > 1 and all(len(f) == 1 for r in rows for f in r[:2])
+        are_letters = len(rows) > 1 and all(len(field) == 1 for field in _ends(rows))
         for n, row in enumerate(() if are_letters else rows[:_TITLE_LINES]):
             # pandas heads a column that has no name, such as the sizes of groups, with 0.
-            if (
-                named_ends(row)
-                and not recurs(n)
-                and set(filter(is_numeric, row)) <= {"0"}
-            ):
+            has_numbers = set(filter(is_numeric, row)) - {"0"}
+            if named_ends(row) and not (has_numbers or recurs(n)):
                 return n + 1
             if len(row) == width:  # so it is no title
                 break
@@ -255,16 +236,15 @@ class Table(NamedTuple):
             return 0
         row, below = rows[top], rows[top + 1 :]
         numbers = list(filter(is_numeric, row))
-        is_unnamed = numbers == ["0"] == row[2:][-1:] and all(
-            r[-1:] != ["0"] for r in below
-        )
+        is_unnamed = numbers == ["0"] == row[2:][-1:]
+        is_unnamed &= all(r[-1:] != ["0"] for r in below)
         if numbers and not (is_unnamed or named_ends(row)):
             return 0
         for name, column in zip(row, zip(*below, strict=False), strict=False):
             if not numbers and all(map(is_numeric, column)):
                 return 0 if name.lower() in dialect.MISSING else top + 1
         # "n7 n3" is an edge if others are like it, but "node1 node2" may be a header.
-        forms = {re.sub(r"\d+", "0", field) for r in below for field in r[:2]}
+        forms = {re.sub(r"\d+", "0", field) for field in _ends(below)}
         is_alike = any(re.sub(r"\d+", "0", field) in forms for field in row[:2])
         is_alike &= not re.fullmatch(r"(\D+)1 \1[2]", " ".join(row[:2]))
         if top or is_alike or self.head.lines[0].text.endswith("}"):
@@ -273,7 +253,7 @@ class Table(NamedTuple):
 
     def _names(self, first: int, width: int, is_told: bool) -> list[Any]:
         """From a header, or a comment that is plainly one."""
-        above, comments = self.head.lines[:first], self._comments_above(first)
+        above, comments = self.head.lines[:first], self.comments_above(first)
         marks = dict.fromkeys((self.delimiter, "\t", ",", ";", None))
         for line in [*above[::-1], *comments[::-1]]:
             for mark in marks:
@@ -290,9 +270,8 @@ class Table(NamedTuple):
             if self._counts_from_one(first):
                 raise self.error(first - 1, _SHORT_HEADER)
         headers = (dialect.split(x.text, mark) for x in above[-1:] for mark in marks)
-        numbers: list[Any] = list(range(width))
-        names = next((h for h in headers if len(h) == width), numbers)
-        return numbers if names == list(map(str, numbers)) else names
+        names = next((header for header in headers if len(header) == width), [])
+        return list(range(width)) if _are_numbered(names) else names
 
     def _counts_from_one(self, first: int) -> bool:
         counted = [row[:1] for row in self.rows[first:]]
@@ -329,10 +308,8 @@ class Table(NamedTuple):
             alike += len(row) == width
             # Beside the names of the ends, a number may name the weights.
             is_header = named_ends(row) or self.options.source in row
-            suspects = [
-                row[p] for p in (ends if is_header else positions) if p < len(row)
-            ]
-            suspects = suspects if len(row) == width else row[:1]
+            places = (ends if is_header else positions) if len(row) == width else [0]
+            suspects = [row[p] for p in places if p < len(row)]
             if len(row) == width and _are_numbered(row[row[0] == "" :]):  # by pandas
                 continue
             if alike > _HEADER_LINES or any(map(is_numeric, suspects)):
@@ -341,6 +318,10 @@ class Table(NamedTuple):
                     f"{{}} has ids that are not numbers: if they are names, {RELABEL}, "
                     "and if this is a title, put # before it",
                 )
+
+
+def _ends(rows: list[list[str]]) -> list[str]:
+    return [field for row in rows for field in row[:2]]
 
 
 def _are_numbered(names: list[str]) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 import dask.array as da
 import numpy as np
@@ -42,10 +43,9 @@ def read_matrix_market(
     text: Text, shape: Shape | None, chunks: str | int, spelling: Spelling
 ) -> da.Array:
     banner = find_banner(text)
-    at = banner.start if banner else 0
+    at, below = (banner.start, banner.stop) if banner else (0, 0)
     qualifiers = banner and _qualifiers(text, banner)
-    lines = Head.of(line for line in text.lines() if line.start >= at).lines
-    lines = [line for line in lines if line.start > at or not banner]
+    lines = Head.of(line for line in text.lines() if line.start >= below).lines
     if not lines:
         raise text.error(at, "the file is truncated: no line of sizes follows")
     sizes, head = lines[0], [line.text for line in lines[1:]]
@@ -68,24 +68,15 @@ def read_matrix_market(
         seen = [dialect.split(line, delimiter) for line in head]
     decimal = spelling.decimal or dialect.decimal_mark(itertools.chain(*seen))
     layout = RecordFormat(delimiter, decimal, len(fields), fields)
-    rules = Rules(
-        str(text),
-        dtype,
-        symmetry=symmetry,
-        one_triangle=symmetry != "general",
-        promised=count,
-        header_line=sizes.number,
-    )
-    body = Body(text, sizes.stop, layout, rules, base=1)
+    rules, promise = Rules(str(text), dtype, symmetry=symmetry), (count, sizes.number)
+    listed = replace(rules, one_triangle=symmetry != "general", promise=promise)
+    body = Body(text, sizes.stop, layout, listed, base=1)
     if form == "coordinate":
-        source = body.source()
-        return source.array(shape, chunks, guesses=body.guesses(source))
-    return Source(
-        Rules(str(text), dtype, symmetry=symmetry),
-        tokenize(repr(body)),
-        [Task(None, _nonzeros, body, shape[0])],
-        is_small=text.is_shorter_than(entries.SMALL_BYTES),
-    ).array(shape, chunks)
+        return body.source(may_guess=True).array(shape, chunks)
+    piece = Task(None, _nonzeros, body, shape[0], count)
+    is_small = text.is_shorter_than(entries.SMALL_BYTES)
+    source = Source(rules, tokenize(repr(body)), [piece], is_small=is_small)
+    return source.array(shape, chunks)
 
 
 def _qualifiers(text: Text, banner: Line) -> tuple[str, str, str]:
@@ -112,9 +103,8 @@ def _sizes(
     """The shape, and how many lines follow."""
     names = ("rows", "columns", "entries")[: 2 if form == "array" else 3]
     at, sizes = line.start, words(dialect.without_comment(line.text))
-    if len(sizes) != len(names) or not all(
-        re.fullmatch("[0-9]{1,99}", s) for s in sizes
-    ):
+    are_whole = all(re.fullmatch("[0-9]{1,99}", size) for size in sizes)
+    if len(sizes) != len(names) or not are_whole:
         cause = f"{shown(line.text)} should be the numbers of {', '.join(names)}"
         raise text.error(at, cause)
     height, width, *promised = map(int, sizes)
@@ -132,7 +122,7 @@ def _sizes(
     return shape, count
 
 
-def _nonzeros(body: Body, height: int) -> Iterator[Entries]:
+def _nonzeros(body: Body, height: int, promised: int) -> Iterator[Entries]:
     """The array format lists every value by columns; with a symmetry, one triangle."""
     text, rules, count = body.text, body.rules, 0
     gap = int(rules.symmetry == "skew-symmetric")
@@ -144,7 +134,7 @@ def _nonzeros(body: Body, height: int) -> Iterator[Entries]:
         parts = body.layout.parse(text, *window)
         values = values_of(parts, len(parts[0]), rules.dtype)
         places = count + np.flatnonzero(values)
-        if (count := count + len(values)) > (rules.promised or 0):
+        if (count := count + len(values)) > promised:
             continue  # too many, and only to be counted
         if rules.one_triangle:
             columns = starts.searchsorted(places, "right") - 1

@@ -89,8 +89,9 @@ def read_npz(
         guesses = [Summary(indptr.searchsorted(places, "right") - 1, count)]
     rules = Rules(str(file), computing_dtype(members["data"].dtype))
     piece = Task(None, _piece, archive, form, shape)
-    source = Source(rules, tokenize(repr(archive)), [piece], is_small=is_small)
-    return source.array(shape, chunks, guesses=guesses)
+    token = tokenize(repr(archive))
+    source = Source(rules, token, [piece], is_small=is_small, guesses=guesses)
+    return source.array(shape, chunks)
 
 
 def _prefix(file: Location, names: list[str], key: str | None) -> str:

@@ -11,16 +11,7 @@ from dask_distspmm.io import formats
 from dask_distspmm.io.anndata import read_element
 from dask_distspmm.io.dialect import Spelling
 from dask_distspmm.io.edges import EdgeOptions, check_choice
-from dask_distspmm.io.formats import (
-    EDGE_LISTS,
-    HDF5,
-    MATRIX_MARKET,
-    NETCDF_3,
-    NETCDF_4,
-    NPZ,
-    PARQUET,
-    ZARR,
-)
+from dask_distspmm.io.formats import EDGE_LISTS, HDF5, MATRIX_MARKET, NPZ, ZARR
 from dask_distspmm.io.in_use import protect
 from dask_distspmm.io.npz import read_npz
 from dask_distspmm.io.sizes import given_shape
@@ -134,12 +125,13 @@ def read(
         raise ValueError(f"delimiter must be some ASCII characters, not {delimiter!r}")
 
     kind, file, text = formats.identify(path, storage_options, format)
-    tables, weights = (*EDGE_LISTS, PARQUET), (NETCDF_3, NETCDF_4)
+    texts, tables = (*EDGE_LISTS, MATRIX_MARKET), (*EDGE_LISTS, formats.PARQUET)
+    weights = (formats.NETCDF_3, formats.NETCDF_4)
     for option, is_given, kinds in (
         ("key=", key is not None, (HDF5, ZARR, NPZ)),
-        ("format=", format is not None, (*EDGE_LISTS, MATRIX_MARKET)),
-        ("decimal=", decimal is not None, (*EDGE_LISTS, MATRIX_MARKET)),
-        ("delimiter=", delimiter is not None, (*EDGE_LISTS, MATRIX_MARKET)),
+        ("format=", format is not None, texts),
+        ("decimal=", decimal is not None, texts),
+        ("delimiter=", delimiter is not None, texts),
         ("header=", header is not None, EDGE_LISTS),
         ("comments=", comments is not None, EDGE_LISTS),
         ("absent_chunks=", absent_chunks != "refuse", (ZARR,)),
@@ -153,17 +145,16 @@ def read(
     edges.check_shape(shape)
     if kind == NPZ:
         return read_npz(file, key, shape, chunks)
-    if kind == NETCDF_4:
+    if kind == formats.NETCDF_4:
         protect(file, file)
     if kind in weights:
-        return read_weights(file, kind == NETCDF_3, weight, shape, chunks)
+        return read_weights(file, kind == formats.NETCDF_3, weight, shape, chunks)
     if kind in (HDF5, ZARR):
-        return read_element(
-            file, kind == ZARR, key, shape, chunks, absent_chunks == "zeros"
-        )
+        are_zeros = absent_chunks == "zeros"
+        return read_element(file, kind == ZARR, key, shape, chunks, are_zeros)
 
     # These import Arrow, which takes a while.
-    from dask_distspmm.io.edge_list import read_edge_list
+    from dask_distspmm.io.edge_list import EdgeList
     from dask_distspmm.io.matrix_market import read_matrix_market
     from dask_distspmm.io.parquet import read_parquet
 
@@ -172,4 +163,4 @@ def read(
     if kind == MATRIX_MARKET:
         return read_matrix_market(text, shape, chunks, spelling)
     name = next(name for name, known in formats.NAMED.items() if known == kind)
-    return read_edge_list(text, name, bool(format), shape, chunks, spelling, edges)
+    return EdgeList(text, name, bool(format), shape, chunks, spelling, edges).read()

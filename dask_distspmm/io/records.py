@@ -81,15 +81,10 @@ class RecordFormat:
 
     def parse(self, text: Text, position: int, view: memoryview) -> list[np.ndarray]:
         """An array for each of ``fields``, from some whole lines."""
-        is_plain = self.attribute is None
-        if is_plain and (columns := self._as_csv(view)) is not None:
+        if self.attribute is None and (columns := self._as_csv(view)):
             return columns
-        batch = bytes(view)
-        plainer = self._made_plain(batch)
-        if (
-            plainer != batch
-            and (columns := self._as_csv(memoryview(plainer))) is not None
-        ):
+        plainer = self._made_plain(batch := bytes(view))
+        if plainer != batch and (columns := self._as_csv(memoryview(plainer))):
             return columns
         whole = decoded(batch).replace("\r\n", "\n").replace("\r", "\n")
         lines = pc.split_pattern(pa.array([whole]), "\n").flatten()
@@ -97,9 +92,8 @@ class RecordFormat:
         try:
             kept = kept[~self._are_blank(lines)]
             rows = self._rows(lines.take(kept))
-            return self._arrays(
-                [pc.list_element(rows, f.position) for f in self.fields]
-            )
+            columns = [pc.list_element(rows, field.position) for field in self.fields]
+            return self._arrays(columns)
         except _BadLine as bad:
             above = batch.splitlines(keepends=True)[: kept[bad.args[0]]]
             raise text.error(position + sum(map(len, above)), bad.args[1]) from None
@@ -166,9 +160,8 @@ class RecordFormat:
         comments = _matches(lines, r"^\s*c(\s|$)" if self.letter else dialect.COMMENT)
         if self.comments is False:
             comments &= ~_matches(lines, dialect.TAG)
-            comments[comments] = list(
-                map(self._is_no_edge, lines.filter(comments).tolist())
-            )
+            marked = lines.filter(comments).tolist()
+            comments[comments] = [self._is_no_edge(line) for line in marked]
         if self.comments is not None or not comments.any():
             return blank | comments
         comments &= ~_matches(lines, dialect.FAILED_FORMULA)
@@ -181,11 +174,15 @@ class RecordFormat:
                     raise _BadLine(n, dialect.doubt(line))
         return blank | comments
 
+    def _fields_of_comment(self, line: str) -> list[str] | None:
+        try:
+            return replace(self, attribute=self.attribute and "")._fields(line)
+        except ValueError:
+            return None
+
     def _is_no_edge(self, line: str) -> bool:
         """Whether it has too few fields or too many, or words in place of numbers."""
-        try:
-            found = replace(self, attribute=self.attribute and "")._fields(line)
-        except ValueError:
+        if not (found := self._fields_of_comment(line)):
             return True
         if self.attribute is not None:
             return "{" not in line
@@ -200,21 +197,16 @@ class RecordFormat:
         ``ids`` gives those of the lines nearby. Above the first edge, a comment may
         be a header.
         """
-        try:
-            found = replace(self, attribute=self.attribute and "")._fields(comment)
-        except ValueError:
+        if not (found := self._fields_of_comment(comment)):
             return False
         ends, is_tag = self.fields[:2], dialect.is_tag(comment)
-        is_named = any(
-            field.position == 0 and field.label is not None for field in ends
-        )
-        if not (self.begins_with_text or (is_named and is_tag)) or not all(
-            dialect.is_numeric(found[field.position])
-            if field.label is None
-            else found[field.position]
-            for field in ends
-        ):
+        is_named = any(end.position == 0 and end.label is not None for end in ends)
+        if not (self.begins_with_text or (is_named and is_tag)):
             return False
+        for end in ends:
+            is_id = dialect.is_numeric if end.label is None else bool
+            if not is_id(found[end.position]):
+                return False
         is_tag &= not (is_on_top and named_ends(found))
         if self.attribute is not None:
             if "{" in comment:
@@ -223,10 +215,8 @@ class RecordFormat:
             weight = found[self.fields[2].position]
             if dialect.is_numeric(weight):
                 return is_tag or not found[1].endswith((":", "="))  # "# Edges: 7"
-            return is_tag and (
-                (weight.lower() or "na") in dialect.MISSING
-                or any(map(str.isdigit, weight))
-            )
+            has_digits = any(map(str.isdigit, weight))
+            return is_tag and (has_digits or not dialect.is_word(weight))
         if is_tag or not self._has_labels or (self.delimiter and not is_on_top):
             return True
         return any(found[field.position] in ids() for field in ends)
@@ -245,10 +235,8 @@ class RecordFormat:
         odd |= _matches(lines, '["#%{]')
         if not odd.any():
             return rows
-        mended = []
-        for n, line in zip(
-            np.flatnonzero(odd), lines.filter(odd).tolist(), strict=True
-        ):
+        mended, spelled = [], lines.filter(odd).tolist()
+        for n, line in zip(np.flatnonzero(odd), spelled, strict=True):
             try:
                 mended.append(self._fields(line))
             except ValueError as error:
@@ -263,9 +251,9 @@ class RecordFormat:
             if len(ends) != 2:
                 raise ValueError(f"{shown(line)} has {len(ends)} ids, not 2")
             return [*ends, weight]
-        delimiter = self.delimiter if (self.delimiter or "") in line else None
-        if self._has_labels:
-            delimiter = self.delimiter  # a name may have blanks in it
+        # A line of numbers may have blanks instead. A name may have them inside.
+        is_delimited = self._has_labels or (self.delimiter or "") in line
+        delimiter = self.delimiter if is_delimited else None
         found = dialect.split(line, delimiter)
         last = max(self.fields, key=lambda field: field.position)
         ends_in_number = last.position == self.count - 1 and last.label is None
@@ -281,12 +269,10 @@ class RecordFormat:
         ):
             found += [""] * (self.count - len(found))
         if len(found) != self.count:
-            cure = (
-                "is it truncated?" if len(found) < self.count else "remove the others"
-            )
+            is_short = len(found) < self.count
             raise ValueError(
                 f"{shown(line)} has {len(found)} fields where {self.count} are "
-                f"expected: {cure}"
+                f"expected: {'is it truncated?' if is_short else 'remove the others'}"
             )
         return found
 
@@ -341,9 +327,8 @@ class RecordFormat:
         if field.most is None:
             return reals
         cause = "is not a whole number" + self._advice("", field)
-        _refuse(
-            ~np.isfinite(reals) | (reals != reals.round()), spelled, field.name, cause
-        )
+        is_whole = np.isfinite(reals) & (reals == reals.round())
+        _refuse(~is_whole, spelled, field.name, cause)
         if not (rounded := abs(reals) >= 2**53).any():
             return reals.astype("i8")
         exact = np.where(rounded, 0, reals).astype("i8").astype(object)

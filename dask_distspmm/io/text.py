@@ -44,9 +44,8 @@ class Text:
     def of(
         cls, file: Location, compression: str | None, member: str | None = None
     ) -> Text:
-        with contextlib.closing(
-            cls(file, compression, member)._decoded(START)
-        ) as chunks:
+        text = cls(file, compression, member)
+        with contextlib.closing(text._decoded(START)) as chunks:
             start = next(chunks, b"")
         is_seekable = not compression and file.seeks and bool(file.size)
         if is_seekable:
@@ -103,9 +102,8 @@ class Text:
         Each batch of lines is overwritten by the next.
         """
         size = size if stop is None else min(size, stop - start + START)
-        for position, batch in self._batches(
-            size, max(start - 1, 0) * self.is_seekable
-        ):
+        offset = max(start - 1, 0) if self.is_seekable else 0
+        for position, batch in self._batches(size, offset):
             first = _line_start(batch, start - position)
             last = len(batch) if stop is None else _line_start(batch, stop - position)
             if first < last:
@@ -133,9 +131,8 @@ class Text:
         line, ended = 1, b""
         for chunk in self._chunks(WINDOW):
             part = bytes(chunk[:position])
-            line += (
-                part.count(b"\n") + part.count(b"\r") - (ended + part).count(b"\r\n")
-            )
+            pairs = (ended + part).count(b"\r\n")
+            line += part.count(b"\n") + part.count(b"\r") - pairs
             position, ended = position - len(part), part[-1:]
             if not position:
                 break

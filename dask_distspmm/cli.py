@@ -69,6 +69,8 @@ def _column(ctx: click.Context, option: click.Parameter, value: str | None) -> A
 def _sparse_argument(command: Callable[..., None]) -> Callable[..., None]:
     """A, and the keywords of `read`."""
     column = {"metavar": "COLUMN", "callback": _column}
+    duplicates = {"type": click.Choice(["sum", "max"]), "default": "sum"}
+    loops = {"type": click.Choice(["true", "false", "add"], False), "default": "true"}
     options: list[tuple[str, str, dict[str, Any]]] = [
         ("key", "Which of AnnData's matrices, such as raw/X.", {}),
         ("shape", "For a file that lacks it.", {"type": (int, int), "metavar": "M N"}),
@@ -76,23 +78,11 @@ def _sparse_argument(command: Callable[..., None]) -> Callable[..., None]:
         ("target", "Likewise.", column),
         ("weight", "Likewise, or none.", {**column, "default": "auto"}),
         ("symmetric", "Each edge also leads back.", {"is_flag": True}),
-        (
-            "duplicates",
-            "What becomes of repeated edges.",
-            {"type": click.Choice(["sum", "max"]), "default": "sum"},
-        ),
+        ("duplicates", "What becomes of repeated edges.", duplicates),
         ("relabel", "Number ids of any kind in sorted order.", {"is_flag": True}),
         ("bipartite", "Sources and targets have ids of their own.", {"is_flag": True}),
-        (
-            "self-loops",
-            "Keep them, drop them, or also add the missing ones.",
-            {"type": click.Choice(["true", "false", "add"], False), "default": "true"},
-        ),
-        (
-            "format",
-            "Of text that doesn't show it.",
-            {"type": click.Choice(list(NAMED))},
-        ),
+        ("self-loops", "Keep them, drop them, or also add the missing ones.", loops),
+        ("format", "Of text that doesn't show it.", {"type": click.Choice([*NAMED])}),
         ("delimiter", "What separates the fields of text.", {}),
         ("decimal", "The decimal mark of text.", {"type": click.Choice([".", ","])}),
         ("header", "Whether the first line names the columns.", {"type": bool}),

@@ -41,24 +41,28 @@ class _Comparison(NamedTuple):
     given: tuple[_Coordinate, ...]
     listed: tuple[np.ndarray, np.ndarray]
     tolerance: float
+    #: Of the given cells, and of the file's grid if it says.
+    shape: tuple[int, ...]
+    listed_shape: tuple[int, ...] | None
 
-    def agrees(self, cells: np.ndarray | None, shape: tuple[int, ...]) -> bool:
+    def agrees(self, cells: np.ndarray | None) -> bool:
         """Whether the file lists the given cells in this order. None is their own."""
         if cells is not None:
             step = cells.size // _SAMPLE + 1
-            some = np.unravel_index(cells.flat[::step], shape)
+            some = cells.flat[::step]
             for x in self.given:
-                values = np.broadcast_to(x.values, shape)[some]
+                values = np.broadcast_to(x.values, self.shape).flat[some]
                 if self.differs(x, values, self.listed[x.axis][::step]).any():
                     return False
-        return not any(self.wrong(x, cells, shape).any() for x in self.given)
+        return not any(self.wrong(x, cells).any() for x in self.given)
 
-    def wrong(
-        self, x: _Coordinate, cells: np.ndarray | None, shape: tuple[int, ...]
-    ) -> np.ndarray:
+    def wrong(self, x: _Coordinate, cells: np.ndarray | None) -> np.ndarray:
         if cells is None:
-            return self.differs(x, x.values, self.listed[x.axis].reshape(shape))
-        return self.differs(x, _flat(x, shape)[cells.ravel()], self.listed[x.axis])
+            return self.differs(x, x.values, self.listed[x.axis].reshape(self.shape))
+        return self.differs(x, self.flat(x)[cells.ravel()], self.listed[x.axis])
+
+    def flat(self, x: _Coordinate) -> np.ndarray:
+        return np.broadcast_to(x.values, self.shape).ravel()
 
     def differs(self, x: _Coordinate, a: np.ndarray, b: np.ndarray) -> np.ndarray:
         """NaN, which stands for a masked cell, contradicts nothing."""
@@ -78,19 +82,17 @@ def cell_numbers(
     """
     shape, refusal = tuple(sizes.values()), None
     if grid.lat is not None and all(shape):
-        named = list(_comparisons(grid, _named(variables, sizes)))
+        named = list(_comparisons(grid, shape, _named(variables, sizes)))
         # A dimension's own coordinate may be anything, so it counts only if it agrees.
-        unnamed = [] if named else list(_comparisons(grid, _unnamed(variables, sizes)))
-        for comparison in (comparisons := named + unnamed):
-            if _fits(grid, shape) and comparison.agrees(None, shape):
-                return None
+        comparisons = named or [*_comparisons(grid, shape, _unnamed(variables, sizes))]
+        if _fits(grid.shape, shape) and any(x.agrees(None) for x in comparisons):
+            return None
         for orders in (_usual_orders, _searched_order):
             for comparison in comparisons:
-                for cells in orders(comparison, grid, shape):
-                    if comparison.agrees(cells, shape):
-                        return _inverse(cells.ravel())
-        refusal = _contradiction(named[0], shape) if named else None
-    if not refusal and not _fits(grid, shape):
+                for cells in filter(comparison.agrees, orders(comparison)):
+                    return _inverse(cells.ravel())
+        refusal = _contradiction(named[0]) if named else None
+    if not refusal and not _fits(grid.shape, shape):
         refusal = f"has the shape {grid.shape}, slowest dimension first. " + (
             "Pass dims= in that order" if age == "old" else "Give the target that order"
         )
@@ -101,9 +103,9 @@ def cell_numbers(
     return None
 
 
-def _fits(grid: Grid, shape: tuple[int, ...]) -> bool:
+def _fits(listed_shape: tuple[int, ...] | None, shape: tuple[int, ...]) -> bool:
     """Either may be the other flattened."""
-    listed, given = ([n for n in own if n > 1] for own in (grid.shape or (), shape))
+    listed, given = ([n for n in own if n > 1] for own in (listed_shape or (), shape))
     return len(listed) != len(given) or listed == given
 
 
@@ -144,7 +146,7 @@ def _coordinate(
 
 
 def _comparisons(
-    grid: Grid, sets: list[tuple[_Coordinate, ...]]
+    grid: Grid, shape: tuple[int, ...], sets: list[tuple[_Coordinate, ...]]
 ) -> Iterator[_Comparison]:
     """One for each reading of the units."""
     assert grid.lat is not None
@@ -156,7 +158,7 @@ def _comparisons(
             for own in _to_degrees(given[0].units, *(x.values for x in given)):
                 degrees = tuple(x._replace(values=x.values * own) for x in given)
                 if not any(np.isnan(x.values).all() for x in degrees):
-                    yield _Comparison(degrees, (lat, lon), tolerance)
+                    yield _Comparison(degrees, (lat, lon), tolerance, shape, grid.shape)
 
 
 def _to_degrees(units: str, *angles: np.ndarray) -> list[float]:
@@ -178,41 +180,37 @@ def _tolerance(lat: np.ndarray, lon: np.ndarray) -> float:
     return min(max(_SHARE_OF_CELL * width, _LEAST_TOLERANCE), _MOST_TOLERANCE)
 
 
-def _usual_orders(
-    comparison: _Comparison, grid: Grid, shape: tuple[int, ...]
-) -> Iterator[np.ndarray]:
-    own = np.arange(math.prod(shape)).reshape(shape)
-    for axes in itertools.permutations(range(len(shape))):
-        if not _fits(grid, (turned := own.transpose(axes)).shape):
+def _usual_orders(comparison: _Comparison) -> Iterator[np.ndarray]:
+    own = np.arange(math.prod(comparison.shape)).reshape(comparison.shape)
+    for axes in itertools.permutations(range(own.ndim)):
+        if not _fits(comparison.listed_shape, (turned := own.transpose(axes)).shape):
             continue
-        for steps in itertools.product((1, -1), repeat=len(shape)):
+        for steps in itertools.product((1, -1), repeat=own.ndim):
             cells = turned[tuple(slice(None, None, step) for step in steps)]
             yield cells
-            if shift := _shift(comparison, cells, shape):
+            if shift := _shift(comparison, cells):
                 yield np.roll(cells, shift, -1)
 
 
-def _shift(comparison: _Comparison, cells: np.ndarray, shape: tuple[int, ...]) -> int:
+def _shift(comparison: _Comparison, cells: np.ndarray) -> int:
     """The roll that gives one of the file's cells its longitude."""
     lon, listed = comparison.given[-1], comparison.listed[1]
     if not lon.axis:
         return 0
     known = np.flatnonzero(~np.isnan(listed))
     *row, place = np.unravel_index(anchor := known[len(known) // 2], cells.shape)
-    values = np.broadcast_to(lon.values, shape)[np.unravel_index(cells[*row], shape)]
+    values = np.broadcast_to(lon.values, comparison.shape).flat[cells[*row]]
     found = ~comparison.differs(lon, values, listed[anchor]) & ~np.isnan(values)
     return int(place - found.argmax()) if found.any() else 0
 
 
-def _searched_order(
-    comparison: _Comparison, grid: Grid, shape: tuple[int, ...]
-) -> Iterator[np.ndarray]:
+def _searched_order(comparison: _Comparison) -> Iterator[np.ndarray]:
     """Each of the file's cells takes the nearest given one, unless two take the same."""
     from scipy.spatial import KDTree  # loaded on demand
 
     if len(comparison.given) < 2:
         return
-    given = np.column_stack([_flat(x, shape) for x in comparison.given])
+    given = np.column_stack([comparison.flat(x) for x in comparison.given])
     listed = np.column_stack(comparison.listed)
     free, known = (np.flatnonzero(~np.isnan(x).any(axis=1)) for x in (given, listed))
     # A tiny negative number modulo 360 is 360, hence twice.
@@ -228,28 +226,24 @@ def _searched_order(
         yield cells
 
 
-def _contradiction(comparison: _Comparison, shape: tuple[int, ...]) -> str | None:
+def _contradiction(comparison: _Comparison) -> str | None:
     """Of the coordinate whose values are farthest from the file's, in any order."""
-    wrong = [(x, comparison.wrong(x, None, shape).ravel()) for x in comparison.given]
+    wrong = [(x, comparison.wrong(x, None).ravel()) for x in comparison.given]
     if not (wrong := [(x, cells) for x, cells in wrong if cells.any()]):
         return None
-    x, cells = max(wrong, key=lambda pair: _mean_gap(pair[0], comparison, shape))
+    x, cells = max(wrong, key=lambda pair: _mean_gap(pair[0], comparison))
     cell, names = int(cells.argmax()), [x.name for x in comparison.given]
     return (
         f"gives cell {cell} the {AXES[x.axis]} {comparison.listed[x.axis][cell]:.6g}, "
-        f"where {x.name!r} has {_flat(x, shape)[cell]:.6g}, and no other order of the "
-        f"cells fits. Use weights that were made for this grid; or, if {names} aren't the "
-        "cells' centres, assign those that are"
+        f"where {x.name!r} has {comparison.flat(x)[cell]:.6g}, and no other order of "
+        f"the cells fits. Use weights that were made for this grid; or, if {names} aren't "
+        "the cells' centres, assign those that are"
     )
 
 
-def _mean_gap(x: _Coordinate, comparison: _Comparison, shape: tuple[int, ...]) -> float:
-    a, b = (np.sort(v % 360) for v in (_flat(x, shape), comparison.listed[x.axis]))
+def _mean_gap(x: _Coordinate, comparison: _Comparison) -> float:
+    a, b = (np.sort(v % 360) for v in (comparison.flat(x), comparison.listed[x.axis]))
     return float(np.nan_to_num(abs(a - b)).mean())
-
-
-def _flat(x: _Coordinate, shape: tuple[int, ...]) -> np.ndarray:
-    return np.broadcast_to(x.values, shape).ravel()
 
 
 def _inverse(order: np.ndarray) -> np.ndarray:

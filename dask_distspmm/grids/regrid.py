@@ -120,9 +120,8 @@ def regrid(
         return xr.Variable((*field.dims[: -len(dims)], *sizes), values, attributes)
 
     if is_array:
-        return xr.DataArray(
-            moved(data.name, data.variable), coords | grid, name=data.name
-        )
+        field = moved(data.name, data.variable)
+        return xr.DataArray(field, coords | grid, name=data.name)
     fields = {n: moved(n, x) if dims[0] in x.dims else x for n, x in fields.items()}
     return xr.Dataset(fields, coords | grid, data.attrs)
 
@@ -138,14 +137,11 @@ def _carried_over(
         fields = {name: data.variables[name] for name in data.data_vars}
     stale = grid_variables.descriptions(coords | fields, dims) - {_ARRAY}
     stale |= {n for n, x in fields.items() if n in sizes and set(x.dims) <= set(dims)}
-    coords = {
-        n: x for n, x in coords.items() if n not in stale and not {*x.dims} & {*dims}
-    }
-    fields = {
-        n: x
-        for n, x in fields.items()
-        if n not in stale and len({*x.dims} & {*dims}) in (0, len(dims))
-    }
+    # A coordinate must have none of the old dimensions, and a field none or all.
+    shared = {n: len({*x.dims} & {*dims}) for n, x in (coords | fields).items()}
+    coords = {n: x for n, x in coords.items() if n not in stale and not shared[n]}
+    stale |= {name for name in fields if 0 < shared[name] < len(dims)}
+    fields = {n: x for n, x in fields.items() if n not in stale}
     others = {dim for x in (coords | fields).values() for dim in x.dims} - set(dims)
     if taken := others & set(sizes):
         raise ValueError(f"the data has the new grid's dimensions {taken}: rename them")
@@ -186,16 +182,8 @@ def _weights(
     weights: Any, new: Mapping[Hashable, int], old: Mapping[Hashable, int]
 ) -> da.Array:
     height, width = math.prod(new.values()), math.prod(old.values())
-    if isinstance(weights, str | os.PathLike):
-        from dask_distspmm.io.read import read  # loaded on demand
-
-        # xESMF's files don't give their shape, and the last cells may have no weight.
-        W = read(weights)
-        shape = (height if new else int(W.shape[0]), width)
-        if W.shape != shape and all(np.less_equal(W.shape, shape)):
-            W = _widened(W, weights, shape)
-    else:
-        W = asarray(weights)
+    is_path = isinstance(weights, str | os.PathLike)
+    W = _read(weights, height if new else None, width) if is_path else asarray(weights)
     for axis, unit, age, sizes in ((1, "columns", "old", old), (0, "rows", "new", new)):
         if sizes and W.shape[axis] != math.prod(sizes.values()):
             raise ValueError(
@@ -245,9 +233,14 @@ def _blanked(values: Any, mapped: Any) -> Any:
     return xp.where(xp.asarray(mapped), values, values.dtype.type(np.nan))
 
 
-def _widened(W: da.Array, path: Any, shape: tuple[int, int]) -> da.Array:
+def _read(path: Any, height: int | None, width: int) -> da.Array:
+    """xESMF's files don't give their shape, and the last cells may have no weight."""
     from dask_distspmm.io.read import read  # loaded on demand
 
+    W = read(path)
+    shape = (int(W.shape[0]) if height is None else height, width)
+    if W.shape == shape or any(np.greater(W.shape, shape)):
+        return W
     try:
         wider = read(path, shape=shape)
     except ValueError:  # the file does give its shape, which the caller will refuse

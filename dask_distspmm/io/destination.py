@@ -169,10 +169,9 @@ def _clear_leftovers(place: Location) -> None:
         return
     names = (path.rstrip("/").rpartition("/")[2] for path in paths)
     writers = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
-    dead = sorted(
-        filter(_is_dead, writers), key=lambda w: w.split("-")[2:], reverse=True
-    )
-    for scratch in (_scratch(place, writer) for writer in dead):
+    writers.sort(key=lambda writer: writer.split("-")[2:], reverse=True)  # newest first
+    for writer in filter(_is_dead, writers):
+        scratch = _scratch(place, writer)
         with contextlib.suppress(FileNotFoundError):  # another writer was quicker
             if (scratch / "old").exists() and _is_unfinished(place, scratch):
                 _remove(place)

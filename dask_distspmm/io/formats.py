@@ -31,13 +31,7 @@ BANNER = re.compile(r'[\s"]*%+\s*matrixmarket\b(.*)', re.I)
 KONECT_LINE = re.compile(r"\s*%\s*(sym|asym|bip)(\s+\w+)?[\s,;]*$", re.I)
 DIMACS_LINE = re.compile(r"\s*p\s+(sp|edges?|col)\s+(\d{1,18})\s+(\d{1,18})\s*$")
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
-_BINARY = {
-    ".npz": NPZ,
-    ".h5ad": HDF5,
-    ".h5": HDF5,
-    ".parquet": PARQUET,
-    ".nc": NETCDF_3,
-}
+_BINARY = {"npz": NPZ, "h5ad": HDF5, "h5": HDF5, "parquet": PARQUET, "nc": NETCDF_3}
 #: These keep files that are no longer part of the table.
 _TABLE_LOGS = {
     r"_delta_log/": "a Delta Lake table",
@@ -84,17 +78,15 @@ def identify(
             if "biom-format" in str(root.attrs.get("format-url")):
                 raise foreign.refusal(file, "a BIOM table")
             return Identity(NETCDF_4 if variables_of(root) else HDF5, file)
-    compression = next(
-        (c for m, c in COMPRESSIONS.items() if start.startswith(m)), None
-    )
     name = os.fspath(given) if file.is_local else file.name
     suffixes = [suffix.lower() for suffix in PurePath(name).suffixes]
-    expected = _BINARY.get(suffixes[-1]) if suffixes else None
+    expected = _BINARY.get(suffixes[-1][1:]) if suffixes else None
     if expected or b"\0" in start[:512]:
         foreign.check_signature(file, start)
     if expected:
         raise ValueError(f"{file} is truncated, or is not {expected} as its name says")
-    return _of_text(Text.of(file, compression), suffixes, named)
+    compressions = (c for magic, c in COMPRESSIONS.items() if start.startswith(magic))
+    return _of_text(Text.of(file, next(compressions, None)), suffixes, named)
 
 
 def _of_text(text: Text, suffixes: list[str], named: str | None) -> Identity:

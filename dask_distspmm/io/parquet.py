@@ -96,25 +96,20 @@ def read_parquet(
 
     chosen = Columns.of(given, columns, index, sample, shape, options)
     wanted = [(names + levels)[position] for position in chosen.positions]
-    if (
-        options.source is None
-        and not named_ends(wanted[:2])
-        and ({key.name for key in keys} & set(wanted[:2]))
-    ):
-        source, target = wanted[:2]
+    source, target = ends = wanted[:2]
+    keyed_ends = {key.name for key in keys} & set(ends)
+    if keyed_ends and options.source is None and not named_ends(ends):
         raise ValueError(
             f"in {given}, it is ambiguous which way an edge leads, since the key of a "
             f"partition has no place among the columns: pass {source=}, {target=}, or the "
             "other way round"
         )
     if options.relabel and not options.bipartite:
-        schema = _with_ids_alike(schema, wanted[:2], keys)
+        schema = _with_ids_alike(schema, ends, keyed_ends)
     pieces = [Task(None, _piece, part, schema, wanted, chosen) for part in parts]
-    is_small = (
-        sum(part.length for part in parts) * entries.ENTRY_BYTES < entries.SMALL_BYTES
-    )
+    size = sum(part.length for part in parts) * entries.ENTRY_BYTES
     token = tokenize(repr(parts), str(schema.types), wanted, chosen)
-    edges = Source(chosen.rules, token, pieces, is_small=is_small)
+    edges = Source(chosen.rules, token, pieces, is_small=size < entries.SMALL_BYTES)
     return options.matrix(edges, shape, chunks)
 
 
@@ -140,16 +135,12 @@ def _keys(parts: list[_Part], schema: Any) -> list[Any]:
     return [field for field in fields if field.name not in schema.names]
 
 
-def _with_ids_alike(schema: Any, ends: list[str], keys: list[Any]) -> Any:
+def _with_ids_alike(schema: Any, ends: list[str], keys: set[str]) -> Any:
     """If one end is text, then so is the other's key, though it has only digits."""
-    kinds = [schema.field(name).type for name in ends]
-    kinds = [
-        kind.value_type if pa.types.is_dictionary(kind) else kind for kind in kinds
-    ]
-    if not any("string" in str(kind) for kind in kinds):
+    # The name of a dictionary's type holds that of its values.
+    if not any("string" in str(schema.field(name).type) for name in ends):
         return schema
-    texts = {key.name for key in keys} & set(ends)
-    return pa.schema(f.with_type(pa.string()) if f.name in texts else f for f in schema)
+    return pa.schema(f.with_type(pa.string()) if f.name in keys else f for f in schema)
 
 
 def _without_decimals(field: Any) -> Any:

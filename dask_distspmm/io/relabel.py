@@ -45,10 +45,8 @@ def relabelled(
     """The matrix, and the ids of its rows and columns."""
     token, inputs = tokenize(source.token, bipartite), list(source.inputs)
     how = (source.rules.source, is_text)
-    distinct = [
-        Task(None, _distinct, piece, bipartite, is_text) for piece in source.pieces
-    ]
-    distinct = distinct or [Task(None, _distinct, (), bipartite, is_text)]
+    parts: Sequence[Any] = source.pieces or [()]
+    distinct = [Task(None, _distinct, part, bipartite, is_text) for part in parts]
     known: Any
     if source.is_small:
         numbering = known = _numbering([task() for task in distinct], *how)
@@ -60,9 +58,7 @@ def relabelled(
             layer[key] = Task(key, *call)
             return TaskRef(key)
 
-        own = [
-            added((name, n), task.func, *task.args) for n, task in enumerate(distinct)
-        ]
+        own = [added((name, n), t.func, *t.args) for n, t in enumerate(distinct)]
         last = tree(own, lambda ids, key: added(key, _merged, ids, is_text), (name,))
         added(name, _numbering, last, *how)
         graph = on_top(name, layer, *inputs)
@@ -122,9 +118,8 @@ def _numbering(parts: Sequence[_Sides], label: str, is_text: bool) -> _Numbering
             whole = np.array([int(Decimal(x)) for x in found], object)
             ids, numbers = np.unique(whole, return_inverse=True)
             ids = ids.astype("i8") if -(2**63) <= ids[0] <= ids[-1] < 2**63 else ids
-        numbering.append(
-            (pd.Index(found, found.dtype, tupleize_cols=False), numbers, ids)
-        )
+        index = pd.Index(found, found.dtype, tupleize_cols=False)
+        numbering.append((index, numbers, ids))
     return numbering
 
 

@@ -122,7 +122,7 @@ def from_edges(
     # Negative for a level of the index.
     places = [p if p < len(columns) else len(columns) - p - 1 for p in chosen.positions]
     if in_memory:
-        piece = Task(None, list, [chosen.entries(_series(frame, places))])
+        piece = Task(None, list, _piece(frame, places, chosen))
         edges = Source(chosen.rules, uuid.uuid4().hex, [piece], is_small=True)
         return options.matrix(edges, shape, chunks)
     used = [p for p in places if p >= 0]
@@ -139,17 +139,13 @@ def _is_frame(frame: Any, module: str) -> bool:
     return isinstance(frame, getattr(sys.modules.get(module), "DataFrame", ()))
 
 
-def _series(table: Any, places: list[int]) -> list[Any]:
-    return [
-        table.iloc[:, p]
-        if p >= 0
-        else table.index.get_level_values(-1 - p).to_series(table.index)
-        for p in places
-    ]
-
-
 def _piece(table: Any, places: list[int], chosen: Columns) -> list[Entries]:
-    return [chosen.entries(_series(table, places))]
+    def series(place: int) -> Any:
+        if place >= 0:
+            return table.iloc[:, place]
+        return table.index.get_level_values(-1 - place).to_series(table.index)
+
+    return [chosen.entries(list(map(series, places)))]
 
 
 @dataclass(frozen=True)

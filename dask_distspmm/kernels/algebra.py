@@ -64,12 +64,12 @@ def canonical(chunk: Any, transposed: bool = False, is_valid: bool = False) -> B
     """
     if isinstance(chunk, Block):
         block = chunk
+    elif is_valid:
+        block = Block.of_valid_csr(chunk)
     else:
-        block = (
-            Block.of_valid_csr(chunk) if is_valid else checked_block(chunk, transposed)
-        )
+        block = checked_block(chunk, transposed)
     if not isinstance(chunk, Block) and not is_sparse(chunk):
-        return without_zeros(block)
+        return selected(block, block.data != 0)
     # These classes remember the answer.
     remembers = getattr(chunk, "format", None) in ("csr", "csc") and not block.on_device
     if not block.nnz or (chunk if remembers else _library(block)).has_canonical_format:
@@ -91,10 +91,6 @@ def selected(block: Block, keep: Any) -> Block:
     kept = namespace(keep).flatnonzero(keep)
     indptr = namespace(keep).searchsorted(kept, block.indptr.astype(kept.dtype))
     return Block.of(indptr, block.indices[kept], block.data[kept], block.shape)
-
-
-def without_zeros(block: Block) -> Block:
-    return selected(block, block.data != 0)
 
 
 def copied(block: Block, values: Any) -> Block:
@@ -150,12 +146,8 @@ def added(blocks: Sequence[Block]) -> Block:
 
 def empty(shape: tuple[int, int], like: Block) -> Block:
     xp = namespace(like.data)
-    arrays = (
-        xp.zeros(shape[0] + 1, "i4"),
-        xp.zeros(0, "i4"),
-        xp.zeros(0, like.data.dtype),
-    )
-    return Block.of(*arrays, shape)
+    indptr, indices = xp.zeros(shape[0] + 1, "i4"), xp.zeros(0, "i4")
+    return Block.of(indptr, indices, xp.zeros(0, like.data.dtype), shape)
 
 
 def taken(block: Block, axis: int, index: Any) -> Block:
@@ -203,12 +195,10 @@ def spread(block: Block, rows: Any, height: int) -> Block:
 
 def most_per_row(left: Block, right: Block) -> np.ndarray:
     """A bound on the entries in each row of ``left @ right``, on the host."""
-    xp, shape = namespace(left.data), right.shape
     lengths = (right.indptr[1:] - right.indptr[:-1]).astype("f8")
-    terms = backend(left.on_device).line_sums(
-        with_values(left, xp.take(lengths, left.indices)), 1
-    )
-    return np.minimum(on_host(terms), shape[1]).astype("i8")
+    met = with_values(left, by_entry(left, 0, lengths))
+    terms = backend(left.on_device).line_sums(met, 1)
+    return np.minimum(on_host(terms), right.shape[1]).astype("i8")
 
 
 def multiplied(left: Block, right: Block, most: np.ndarray) -> Block:
@@ -260,9 +250,8 @@ def _by_slabs(left: Block, right: Block, most: np.ndarray) -> Block:
         ends = np.empty(stop - start + 1, index)
         own = [x.astype(index, copy=False) for x in (rows.indptr, rows.indices)]
         operands = (*own, rows.data.astype(wide, copy=False), *pattern, values(wide))
-        csr_matmat(
-            stop - start, width, *operands, ends, indices[filled : filled + size], sums
-        )
+        columns = indices[filled : filled + size]
+        csr_matmat(stop - start, width, *operands, ends, columns, sums)
         if wide != dtype:
             data[filled : filled + ends[-1]] = sums[: ends[-1]]
         np.add(ends[1:], np.int64(filled), out=indptr[start + 1 : stop + 1])

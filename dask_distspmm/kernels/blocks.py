@@ -78,9 +78,8 @@ class Block:
         if not self.on_device:
             return np.arange(self.shape[0], dtype=index).repeat(np.diff(self.indptr))
         # CuPy's repeat takes no array of counts.
-        return xp.searchsorted(
-            self.indptr[1:], xp.arange(self.nnz, dtype=index), "right"
-        )
+        entries = xp.arange(self.nnz, dtype=index)
+        return xp.searchsorted(self.indptr[1:], entries, "right")
 
     def transposed(self) -> Block:
         if self.on_device:
@@ -112,9 +111,8 @@ class Block:
 def chunk_of(block: Block, as_matrix: bool, on_device: bool) -> Any:
     """A block as SciPy's or cupyx's CSR."""
     if not on_device:
-        return block.to_scipy(
-            scipy.sparse.csr_matrix if as_matrix else scipy.sparse.csr_array
-        )
+        kind = scipy.sparse.csr_matrix if as_matrix else scipy.sparse.csr_array
+        return block.to_scipy(kind)
     matrix = backend(True).to_matrix(block, as_matrix)
     backend(True).synchronize()
     return matrix

@@ -31,12 +31,9 @@ class Partial(NamedTuple):
     def part(self, i: int, n: int) -> Partial:
         """The i-th of n equal ranges of the block row's rows."""
         rows = self.numbers()
-        bounds = [self.height * i // n, self.height * (i + 1) // n]
-        chosen = slice(*rows.searchsorted(bounds).tolist())
-        counts = None if self.counts is None else self.counts[chosen]
-        return Partial(
-            self.height, compact(rows[chosen]), self.values[chosen], 0, counts
-        )
+        own = _part(rows, self.height, i, n)
+        counts = None if self.counts is None else self.counts[own]
+        return Partial(self.height, compact(rows[own]), self.values[own], 0, counts)
 
 
 class Piece(NamedTuple):
@@ -56,9 +53,8 @@ class Piece(NamedTuple):
         """The i-th of n equal ranges of the job's rows."""
         if n == 1:
             return self
-        bounds = [self.height * i // n, self.height * (i + 1) // n]
-        start, stop = self.rows.searchsorted(bounds).tolist()
-        return Piece(self.height, self.rows[start:stop], self.block.rows(start, stop))
+        own = _part(self.rows, self.height, i, n)
+        return Piece(self.height, self.rows[own], self.block.rows(own.start, own.stop))
 
     def select(self, entries: np.ndarray) -> Piece:
         """Only the nonzeros at some ascending positions."""
@@ -68,6 +64,10 @@ class Piece(NamedTuple):
         return Piece.of(self.height, self.rows, Block.of(indptr, *chosen, block.shape))
 
 
+def _part(rows: np.ndarray, height: int, i: int, n: int) -> slice:
+    return slice(*rows.searchsorted([height * i // n, height * (i + 1) // n]).tolist())
+
+
 def compact(rows: np.ndarray) -> np.ndarray:
     """Ascending row numbers, in as few bytes as they can travel in."""
     return rows.astype(index_dtype(rows[-1] if len(rows) else 0), copy=False)
@@ -75,7 +75,14 @@ def compact(rows: np.ndarray) -> np.ndarray:
 
 def add_to(out: Any, partial: Partial, on_device: bool, reduce: str) -> None:
     """Add a partial result, or what was narrowed from it, to all of a block row's rows."""
-    _add(out, partial.rows, partial.values, on_device, reduce)
+    kernels, values = backend(on_device), partial.values
+    if values.dtype != out.dtype:
+        values = kernels.widen(values)
+    if partial.rows is None:
+        with np.errstate(invalid="ignore", over="ignore"):
+            UFUNCS[reduce](out, values, out=out)
+    else:
+        kernels.add_rows(out, partial.rows, values, reduce)
 
 
 def merged(
@@ -107,7 +114,7 @@ def merged(
     copied = first.shape == shape and first.dtype == dtype
     total[...] = first if copied else identity(reduce, dtype)
     for place, partial in list(zip(places, partials, strict=True))[copied:]:
-        _add(total, place, partial.values, on_device, reduce)
+        add_to(total, partial._replace(rows=place), on_device, reduce)
     counts = None
     if partials[0].counts is not None:
         counts = np.zeros(len(total), "i8")
@@ -118,10 +125,8 @@ def merged(
 
 def entry_counts(blocks: Sequence[Block], rows: np.ndarray | None = None) -> np.ndarray:
     """In each row, or in some, of blocks side by side. On the host."""
-    counts: Any = sum(
-        block.indptr[1:] - block.indptr[:-1].astype("i8") for block in blocks
-    )
-    return np.asarray(on_host(counts) if rows is None else on_host(counts)[rows])
+    counts = on_host(sum(x.indptr[1:] - x.indptr[:-1].astype("i8") for x in blocks))
+    return np.asarray(counts if rows is None else counts[rows])
 
 
 def conclude(values: Any, counts: np.ndarray, reduce: str) -> None:
@@ -133,16 +138,3 @@ def conclude(values: Any, counts: np.ndarray, reduce: str) -> None:
             values /= xp.asarray(divisors.reshape(-1, *[1] * (values.ndim - 1)))
     else:
         values[xp.asarray(np.flatnonzero(counts == 0))] = 0
-
-
-def _add(
-    out: Any, rows: np.ndarray | None, values: Any, on_device: bool, reduce: str
-) -> None:
-    kernels = backend(on_device)
-    if values.dtype != out.dtype:
-        values = kernels.widen(values)
-    if rows is None:
-        with np.errstate(invalid="ignore", over="ignore"):
-            UFUNCS[reduce](out, values, out=out)
-    else:
-        kernels.add_rows(out, rows, values, reduce)

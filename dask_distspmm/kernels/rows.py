@@ -134,14 +134,12 @@ class Rows:
         """Sets of rows whose spans don't overlap, as one."""
         if len(parts) == 1:
             return parts[0]
-        found = sorted(
-            (
-                (span, view, part.wanted)
-                for part in parts
-                for span, view in zip(part.spans, part.views, strict=True)
-            ),
-            key=lambda entry: entry[0],
-        )
+        found = [
+            (span, view, part.wanted)
+            for part in parts
+            for span, view in zip(part.spans, part.views, strict=True)
+        ]
+        found.sort(key=lambda entry: entry[0])
         total, wanted = parts[0].total, parts[0].wanted
         if any(part.wanted is not wanted for part in parts):
             wanted = RowSet.spliced([(span, rows) for span, _, rows in found], total)
@@ -199,5 +197,4 @@ class Rows:
         """``function(self)``, worked out once for all the blocks that use these rows."""
         if function not in self._derived:
             self._derived.setdefault(function, function(self))
-        result: T = self._derived[function]
-        return result
+        return self._derived[function]

@@ -17,7 +17,7 @@ import numpy as np
 from dask_distspmm.kernels import algebra, cpu
 from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.reductions import identity
+from dask_distspmm.kernels.reductions import fractional, identity
 
 #: Lines are listed one by one where a range of them would be this many times as long.
 _SCATTERED = 4
@@ -63,13 +63,12 @@ class Statistic:
         tallies = [t for t in tallies if t.entries] or tallies[:1]
         length, xp = tallies[0].length, namespace(tallies[0].fields[0])
         lines, size, places = _union([t.lines for t in tallies], length, whole, xp)
-        widened = (
-            Tally(
-                length, t.entries, lines, tuple(_listed(f, at, size) for f in t.fields)
-            )
-            for at, t in zip(places, tallies, strict=True)
-        )
-        return functools.reduce(self._pair, widened)
+
+        def widened(tally: Tally, at: Any) -> Tally:
+            fields = tuple(_listed(field, at, size) for field in tally.fields)
+            return Tally(length, tally.entries, lines, fields)
+
+        return functools.reduce(self._pair, map(widened, tallies, places))
 
     def _pair(self, a: Tally, b: Tally) -> Tally:
         missing = (a.fields[-1] + b.fields[-1],) if self.skips_nan else ()
@@ -213,11 +212,8 @@ def _union(
         return slice(0, length), length, list(lines)
     listed = [xp.arange(n.start, n.stop) if isinstance(n, slice) else n for n in lines]
     union = xp.unique(xp.concatenate(listed))
-    return (
-        union,
-        len(union),
-        [xp.searchsorted(union, n.astype(union.dtype)) for n in listed],
-    )
+    places = [xp.searchsorted(union, n.astype(union.dtype)) for n in listed]
+    return union, len(union), places
 
 
 def _counts(entries: int, missing: tuple[Any, ...]) -> Any:
@@ -243,16 +239,12 @@ def _sums(block: Block, axis: int) -> Any:
     """In 64 bits, where unsigned integers wrap around as signed ones do."""
     values = block.data
     if values.dtype.kind == "c":
-        real, imag = (
-            algebra.with_values(block, v.copy()) for v in (values.real, values.imag)
-        )
-        sums = _sums(real, axis).astype("c16")
-        sums.imag = _sums(imag, axis)
+        sums = _sums(algebra.with_values(block, values.real.copy()), axis).astype("c16")
+        sums.imag = _sums(algebra.with_values(block, values.imag.copy()), axis)
         return sums
     if values.dtype.char not in "fd":
-        block = algebra.cast(
-            block, np.dtype("f4" if values.dtype.kind == "f" else "i8")
-        )
+        wider = np.dtype("f4" if values.dtype.kind == "f" else "i8")
+        block = algebra.cast(block, wider)
     sums = backend(block.on_device).line_sums(block, axis)
     return sums.view("u8") if values.dtype.kind == "u" else sums
 
@@ -265,9 +257,7 @@ def _stored(block: Block, axis: int) -> Any:
 
 
 def _floating(block: Block) -> Block:
-    return (
-        block if block.data.dtype.kind in "fc" else algebra.cast(block, np.dtype("f8"))
-    )
+    return algebra.cast(block, fractional(block.data.dtype))
 
 
 def _squared(values: Any) -> Any:

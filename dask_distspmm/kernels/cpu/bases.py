@@ -6,14 +6,11 @@ as reading it. Here the basis is read once, while a stretch of the vectors stays
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-import numba
 import numpy as np
-from numba.core import types
 
-from dask_distspmm.kernels.cpu.variants import compile_variant
+from dask_distspmm.kernels.cpu.variants import kernel
 
 _FEW, _STRETCH = 4, 1024
 
@@ -25,7 +22,7 @@ def inner_products(basis: np.ndarray, block: np.ndarray) -> np.ndarray:
     if len(block) > _FEW:
         return basis @ block.T
     parts = np.zeros((len(basis), len(block)), block.dtype)
-    _compiled(_project, block.dtype)(basis, block, parts)
+    _project(basis, block, parts)
     return parts
 
 
@@ -34,9 +31,10 @@ def subtract_parts(basis: np.ndarray, block: np.ndarray, parts: np.ndarray) -> N
     if block.dtype.kind == "c" or len(block) > _FEW:
         block -= parts.T @ basis
     else:
-        _compiled(_subtract, block.dtype)(basis, block, np.ascontiguousarray(parts))
+        _subtract(basis, block, np.ascontiguousarray(parts))
 
 
+@kernel(fastmath={"reassoc", "contract"})
 def _project(basis: Any, block: Any, parts: Any) -> None:
     # Two by two, so that each load serves twice. An odd last one is taken twice.
     for start in range(0, block.shape[1], _STRETCH):
@@ -58,6 +56,7 @@ def _project(basis: Any, block: Any, parts: Any) -> None:
                 parts[i2, j2] += vy * (i2 > i and j2 > j)
 
 
+@kernel(fastmath={"reassoc", "contract"})
 def _subtract(basis: Any, block: Any, parts: Any) -> None:
     for start in range(0, block.shape[1], _STRETCH):
         for i in range(len(basis)):
@@ -66,10 +65,3 @@ def _subtract(basis: Any, block: Any, parts: Any) -> None:
                 w, part = block[j, start : start + _STRETCH], parts[i, j]
                 for n in range(len(w) if part else 0):
                     w[n] -= part * v[n]
-
-
-@functools.cache
-def _compiled(function: Any, dtype: np.dtype[Any]) -> Any:
-    signature = types.void(*[numba.from_dtype(dtype)[:, ::1]] * 3)
-    options = {"nogil": True, "fastmath": {"reassoc", "contract"}}
-    return compile_variant(numba.njit, function, signature, str(dtype), **options)

@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-import numba
 import numpy as np
-from numba.core import types
 
-from dask_distspmm.kernels.cpu.variants import compile_variant, vector_of
+from dask_distspmm.kernels.cpu.variants import kernel
 from dask_distspmm.kernels.memory import empty
 
 
@@ -19,7 +16,7 @@ def narrow(values: np.ndarray, spare: int = 0) -> np.ndarray:
     NaN stays NaN, infinity stays infinite, and finite numbers stay finite.
     """
     halves = empty(values.shape, np.dtype("u2"), spare)
-    _rounder()(values.reshape(-1).view("u4"), halves.reshape(-1))
+    _round(values.reshape(-1).view("u4"), halves.reshape(-1))
     return halves
 
 
@@ -28,15 +25,11 @@ def widen(halves: np.ndarray, spare: int = 0) -> np.ndarray:
     return np.left_shift(halves, 16, out=bits, dtype="u4").view("f4")
 
 
-@functools.cache
-def _rounder() -> Any:
-    def round_to_halves(bits: Any, halves: Any) -> None:
-        for i in range(len(bits)):
-            upper = bits[i] >> 16
-            magnitude = bits[i] & 0x7FFFFFFF
-            rounded = (bits[i] + 0x7FFF + (upper & 1)) >> 16
-            kept = upper | 0x40 * (magnitude > 0x7F800000)
-            halves[i] = kept if magnitude >= 0x7F7F8000 else rounded
-
-    signature = types.void(vector_of("u4"), types.uint16[::1])
-    return compile_variant(numba.njit, round_to_halves, signature, "f4", nogil=True)
+@kernel(inputs=1)
+def _round(bits: Any, halves: Any) -> None:
+    for i in range(len(bits)):
+        upper = bits[i] >> 16
+        magnitude = bits[i] & 0x7FFFFFFF
+        rounded = (bits[i] + 0x7FFF + (upper & 1)) >> 16
+        kept = upper | 0x40 * (magnitude > 0x7F800000)
+        halves[i] = kept if magnitude >= 0x7F7F8000 else rounded

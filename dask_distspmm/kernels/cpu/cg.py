@@ -7,14 +7,11 @@ that are repeated to that length. Matrices are in C order, and sums in double pr
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-import numba
 import numpy as np
-from numba.core import types
 
-from dask_distspmm.kernels.cpu.variants import compile_variant
+from dask_distspmm.kernels.cpu.variants import kernel
 
 _STRETCH = 256
 
@@ -22,7 +19,7 @@ _STRETCH = 256
 def column_dots(P: np.ndarray, Q: np.ndarray) -> np.ndarray:
     """The real part of each column's inner product."""
     sums = np.zeros((_rows(P), P.shape[1]))
-    _call(_dots, (P, Q), sums)
+    _call(_dots, P, Q, sums)
     return sums.sum(axis=0)
 
 
@@ -31,7 +28,7 @@ def step_residual(
 ) -> np.ndarray:
     """``R -= alpha * Q``. Gives each column's sum of squares, then with rows weighted."""
     sums = np.zeros((2, _rows(R), R.shape[1]))
-    _call(_residual, (R, Q), np.tile(alpha, _rows(R)), weights, *sums)
+    _call(_residual, R, Q, np.tile(alpha, _rows(R)), weights, *sums)
     return sums.sum(axis=1)
 
 
@@ -44,13 +41,14 @@ def step_direction(
     weights: np.ndarray,
 ) -> None:
     """``X += alpha * P``, then ``P = weights * R + beta * P``, with weights by row."""
-    _call(_direction, (X, P, R), *np.tile([alpha, beta], _rows(X)), weights)
+    _call(_direction, X, P, R, *np.tile([alpha, beta], _rows(X)), weights)
 
 
 def _rows(matrix: np.ndarray) -> int:
     return int(_STRETCH // max(matrix.shape[1], 1) or 1)
 
 
+@kernel()
 def _dots(width: int, P: Any, Q: Any, sums: Any) -> None:
     for start in range(0, len(P), len(sums)):
         p, q = P[start : start + len(sums)], Q[start : start + len(sums)]
@@ -58,6 +56,7 @@ def _dots(width: int, P: Any, Q: Any, sums: Any) -> None:
             sums[n] += np.float64(p[n].real) * q[n].real + p[n].imag * q[n].imag
 
 
+@kernel()
 def _residual(
     width: int, R: Any, Q: Any, alpha: Any, weights: Any, plain: Any, weighted: Any
 ) -> None:
@@ -76,6 +75,7 @@ def _residual(
             weighted[n] += spread[n] * square
 
 
+@kernel()
 def _direction(
     width: int, X: Any, P: Any, R: Any, alpha: Any, beta: Any, weights: Any
 ) -> None:
@@ -94,16 +94,7 @@ def _direction(
             p[n] = spread[n] * r[n] + beta[n] * old
 
 
-def _call(function: Any, matrices: tuple[np.ndarray, ...], *reals: np.ndarray) -> None:
-    if (first := matrices[0]).size:
-        flat = (array.reshape(-1) for array in (*matrices, *reals))
-        _compiled(function, first.dtype, len(matrices), len(reals))(
-            first.shape[1], *flat
-        )
-
-
-@functools.cache
-def _compiled(function: Any, dtype: np.dtype[Any], matrices: int, reals: int) -> Any:
-    arrays = [numba.from_dtype(dtype)[::1]] * matrices + [types.f8[::1]] * reals
-    signature = types.void(types.int64, *arrays)
-    return compile_variant(numba.njit, function, signature, str(dtype), nogil=True)
+def _call(function: Any, *arrays: np.ndarray) -> None:
+    """With the first one's width, and then all of them flat."""
+    if arrays[0].size:
+        function(arrays[0].shape[1], *(array.reshape(-1) for array in arrays))

@@ -48,10 +48,8 @@ class Word:
     def pinned(self) -> Word:
         """The same, in one register: LLVM can't fold its sum into the loads that use it."""
         nothing = ir.InlineAsm(ir.FunctionType(I64, [I64]), "", "=r,0")
-        call = self.code.builder.call(
-            nothing, [self.value], attrs=("readnone", "nounwind")
-        )
-        return Word(self.code, call)
+        builder, pure = self.code.builder, ("readnone", "nounwind")
+        return Word(self.code, builder.call(nothing, [self.value], attrs=pure))
 
     def bits(self) -> Word:
         """How many are set."""
@@ -120,14 +118,8 @@ class Array:
         return Word(code, left.value)
 
 
-def module_of(name: str, emit: Callable[..., Any], count: int) -> Any:
-    """Of one function of ``count`` words. It returns 0, unless ``emit`` gives a word."""
-    module = ir.Module()
-    _define(module, name, emit, count)
-    return module
-
-
-def _define(module: Any, name: str, emit: Callable[..., Any], count: int) -> Any:
+def define(module: Any, name: str, emit: Callable[..., Any], count: int) -> Any:
+    """Add a function of ``count`` words. It returns 0, unless ``emit`` gives a word."""
     function = ir.Function(module, ir.FunctionType(I64, [I64] * count), name)
     function.attributes.add("nounwind")
     code = Code(ir.IRBuilder(function.append_basic_block()))
@@ -181,12 +173,10 @@ class Code:
         builder.position_at_end(body)
         yield
         module = builder.module
-        hints = () if vectorized else ("disable_nonforced",)
         loop = ir.MDValue(module, [], str(len(module.metadata)))
-        loop.operands = (
-            loop,
-            *(module.add_metadata([f"llvm.loop.{x}"]) for x in hints),
-        )
+        loop.operands = (loop,)
+        if not vectorized:
+            loop.operands += (module.add_metadata(["llvm.loop.disable_nonforced"]),)
         builder.branch(test).set_metadata("llvm.loop", loop)
         builder.position_at_end(end)
 
@@ -242,7 +232,7 @@ class Code:
         end = builder.append_basic_block()
         switch = builder.switch(number, end)
         for n, case in enumerate(cases):
-            function = _define(builder.module, f"case{n}", case, len(arguments))
+            function = define(builder.module, f"case{n}", case, len(arguments))
             function.linkage = "internal"
             function.attributes.add("noinline")
             switch.add_case(I64(n), block := builder.append_basic_block())

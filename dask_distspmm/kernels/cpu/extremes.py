@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-import numba
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.variants import compile_variant, vector_of
+from dask_distspmm.kernels.cpu.variants import kernel
 
 
 def extreme_gradients(
@@ -21,20 +19,11 @@ def extreme_gradients(
     """
     of_values, of_X = np.zeros(block.nnz, X.dtype), np.zeros(X.shape, X.dtype)
     flat = (x.reshape(-1) for x in (X, result, gradient, of_X))
-    kernel = _compiled(block.indices.dtype, X.dtype)
-    kernel(block.indptr, block.indices, block.data, X.shape[1], *flat, of_values)
+    _spread(block.indptr, block.indices, block.data, X.shape[1], *flat, of_values)
     return of_values, of_X
 
 
-@functools.cache
-def _compiled(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
-    given, made = vector_of(dtype), numba.from_dtype(dtype)[::1]
-    block = (vector_of(index), vector_of(index), given)
-    signature = numba.void(*block, numba.intp, given, given, given, made, made)
-    options = {"nogil": True, "fastmath": {"reassoc"}}
-    return compile_variant(numba.njit, _spread, signature, f"{index}{dtype}", **options)
-
-
+@kernel(inputs=7, fastmath={"reassoc"})
 def _spread(
     indptr: Any,
     indices: Any,

@@ -118,21 +118,18 @@ def _segments(block: Block, rows: np.ndarray) -> list[np.ndarray]:
     lengths = np.minimum(last[owners] - starts, SEGMENT)
     # Sixteen bits of the middle column sort in linear time. They must not fall in a row.
     shift = max(block.shape[1].bit_length() - 16, 0)
-    keys = np.maximum.accumulate(
-        owners << 16 | block.indices[starts + lengths // 2] >> shift
-    )
+    middles = block.indices[starts + lengths // 2] >> shift
+    keys = np.maximum.accumulate(owners << 16 | middles)
     order = keys.astype("u2").argsort(kind="stable")
     return [x[order] for x in (owners, starts, lengths)]
 
 
 def _gather(index_size: int, value_size: int, code: Code, *words: Word) -> None:
     starts, count, indptr, indices, values, *copies = words
-    bounds = Array(indptr, index_size)
+    bounds, sizes = Array(indptr, index_size), (index_size, value_size)
     with code.count(0, count) as n:
         start, later = Array(starts)[n], Array(starts)[code.least(n + 2, count - 1)]
-        for source, copy, size in zip(
-            (indices, values), copies, (index_size, value_size), strict=True
-        ):
+        for source, copy, size in zip((indices, values), copies, sizes, strict=True):
             for byte in range(0, SEGMENT * size + 1, CACHE_LINE):
                 code.prefetch(source + later * size, 2, byte)
             length = (bounds[n + 1] - bounds[n]) * size

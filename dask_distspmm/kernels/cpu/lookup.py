@@ -146,9 +146,8 @@ class _LookUp:
                     j = self.columns[q] + self.offset
                     word, bit = Array(self.bits)[j >> 6], code.word(1) << (j & 63)
                     position = self.before[j >> 6] + (word & bit - 1).bits()
-                    self.positions[q] = code.select(
-                        (word & bit).is_zero(), -1, position
-                    )
+                    is_absent = (word & bit).is_zero()
+                    self.positions[q] = code.select(is_absent, -1, position)
                 self.search(first, last, lambda q, j: self.positions[q])
             with whole:
                 self.search(first, last, lambda q, j: j)
@@ -177,12 +176,10 @@ class _LookUp:
 
     def leave_out(self, height: Word, longest: Word) -> None:
         """Rows of more nonzeros than that are another's to multiply."""
-        with self.code.count(0, height) as r:
+        code = self.code
+        with code.count(0, height) as r:
             start, stop = self.pointers[r], self.pointers[r + 1]
-            with (
-                self.code.when(stop - start > longest),
-                self.code.count(start, stop) as q,
-            ):
+            with code.when(stop - start > longest), code.count(start, stop) as q:
                 self.found[q] = 0
 
     def drop_absent(self, height: Word, weights: Array) -> Word:

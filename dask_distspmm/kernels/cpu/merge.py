@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-import numba
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.intrinsics import copy_bytes
-from dask_distspmm.kernels.cpu.variants import compile_variant, vector_of
+from dask_distspmm.kernels.cpu.variants import kernel
 
 
 def merged(
@@ -33,20 +31,12 @@ def merged(
     new = _, indices, data = indptr, np.empty(room, index), np.empty(room, dtype)
     is_stored = np.empty(len(values), bool) if stored is None else stored.copy()
     changes = values.astype(dtype), np.empty(len(values), bool), is_stored
-    _compiled(index, dtype)(*old, block.data, *places, *changes, *new, stored is None)
+    _merge(*old, block.data, *places, *changes, *new, stored is None)
     block = Block.of(indptr, indices[: indptr[-1]], data[: indptr[-1]], block.shape)
     return block, *changes
 
 
-@functools.cache
-def _compiled(index: np.dtype[Any], dtype: np.dtype[Any]) -> Any:
-    wide, flag = np.dtype("i8"), np.dtype(bool)
-    given = (vector_of(x) for x in (index, index, dtype, wide, wide))
-    made = (numba.from_dtype(x)[::1] for x in (dtype, flag, flag, index, index, dtype))
-    signature = numba.void(*given, *made, numba.boolean)
-    return compile_variant(numba.njit, _merge, signature, f"{index}{dtype}", nogil=True)
-
-
+@kernel(inputs=5)
 def _merge(
     indptr: Any,
     indices: Any,

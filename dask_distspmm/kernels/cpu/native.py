@@ -21,9 +21,10 @@ from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
+from llvmlite import ir
 
 from dask_distspmm.kernels import compile_time
-from dask_distspmm.kernels.cpu.codegen import module_of
+from dask_distspmm.kernels.cpu.codegen import define
 
 _PATIENCE, _CHECKSUM = 15, 32
 #: They own the code. Threads that race each load their own, and any may be running.
@@ -35,11 +36,8 @@ def target() -> tuple[str, str, str]:
     """LLVM's triple, processor and features. Numba's variables can name others."""
     name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
     features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
-    return (
-        llvm.get_process_triple(),
-        name,
-        os.environ.get("NUMBA_CPU_FEATURES", features),
-    )
+    features = os.environ.get("NUMBA_CPU_FEATURES", features)
+    return llvm.get_process_triple(), name, features
 
 
 def registers() -> tuple[int, int]:
@@ -113,8 +111,9 @@ def address(array: Any) -> int:
 
 def optimized(emit: Callable[..., Any], count: int) -> tuple[Any, Any]:
     """LLVM's module, and the machine that makes an object or assembly of it."""
-    machine = _machine()
-    module = llvm.parse_assembly(str(module_of("kernel", emit, count)))
+    machine, source = _machine(), ir.Module()
+    define(source, "kernel", emit, count)
+    module = llvm.parse_assembly(str(source))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     passes = llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2))
@@ -126,9 +125,8 @@ def _machine() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     triple, name, features = target()
-    return llvm.Target.from_triple(triple).create_target_machine(
-        name, features, jit=True
-    )
+    architecture = llvm.Target.from_triple(triple)
+    return architecture.create_target_machine(name, features, jit=True)
 
 
 def _folders() -> list[Path]:

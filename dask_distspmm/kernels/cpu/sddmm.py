@@ -56,20 +56,16 @@ def sample(
     cases, lanes = _cases(out.dtype), Shape.of(width, CACHE_LINE // out.itemsize).lanes
     case = cases.index((lanes, width if (lanes, width) in cases else None))
     # Each nonzero's sum ends before it is stored, so even a near cache's latency shows.
-    ahead = (
-        ahead_of(row_bytes, directory.nbytes)
-        if 2 * directory.nbytes > caches().second
-        else 0
-    )
+    is_far = 2 * directory.nbytes > caches().second
+    ahead = ahead_of(row_bytes, directory.nbytes) if is_far else 0
     tuning = Tuning(case, accumulate=True, ahead=ahead)
 
     if where := directory.strided(offset, offset + block.shape[1]):
         dots = compiled(_dots, 12, block.indices.dtype, *types)
         run = directly(replace(block, data=out), where, dots, tuning, left)
     else:
-        places = np.arange(
-            address(out), address(out) + out.nbytes, out.itemsize, dtype="i8"
-        )
+        start = address(out)
+        places = np.arange(start, start + out.nbytes, out.itemsize, dtype="i8")
         block = Block(block.indptr, block.indices, places, block.shape)
         block = filtered(block, offset, rows.spans)
         dots = compiled(_dots, 12, ADDRESS, *types)

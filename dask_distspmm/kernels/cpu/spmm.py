@@ -56,9 +56,8 @@ def multiply(
     directory, row_bytes = directory_for(rows, block.nnz), rows.width * out.itemsize
     kernel = functools.partial(_kernel, offset, rows, directory, reduce)
     met = min(directory.nbytes, n_columns * rows.width * rows.layout.dtype.itemsize)
-    longest = (
-        long_rows.longest_alone(block, met, out) if reduce == "sum" else ANY_LENGTH
-    )
+    is_sum = reduce == "sum"
+    longest = long_rows.longest_alone(block, met, out) if is_sum else ANY_LENGTH
     run = kernel(met, block, out, accumulate, longest)
     used = int(in_slices(run, cuts_for(block, row_bytes, team), team))
     if longest < ANY_LENGTH:

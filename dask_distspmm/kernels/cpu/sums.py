@@ -54,10 +54,8 @@ def row_sums_of(
     code: Code,
     *words: Word,
 ) -> None:
-    kind = (index, source, dtype, reduce, has_halo)
-    code.dispatch(
-        [functools.partial(_Loop, *kind, x) for x in shapes(source, dtype)], *words
-    )
+    loop = functools.partial(_Loop, index, source, dtype, reduce, has_halo)
+    code.dispatch([functools.partial(loop, x) for x in shapes(source, dtype)], *words)
 
 
 class _Loop:
@@ -167,14 +165,12 @@ class _Loop:
         four_terms = self.side_by_side if is_vector else self.added_up
         total, p = Sums(regs), Variable(code, start)
 
-        def add(
-            places: list[Word], kept: Word | None = None, in_line: bool = True
-        ) -> None:
+        def add(places: list[Word], kept: Word | None, in_line: bool = True) -> None:
             total.set(regs.add(total.get(), four_terms(places, kept, in_line)))
 
         with code.repeat(lambda: p < stop - 4):
             self.look_ahead(p, 4)
-            add([p + n for n in range(4)])
+            add([p + n for n in range(4)], None)
             p.set(p + 4)
         with code.either(stop >= 4, True) as (usually, at_the_very_start):
             with usually:
@@ -207,9 +203,9 @@ class _Loop:
             values = one.joined(one.load(self.values, places))
         rows = [one.load(self.entries.row(p), [0], self.source)[0] for p in places]
         terms = four.times(values, [one.joined(rows)])
-        return (
-            terms if kept is None else four.masked(terms, four.mask_from(kept * -1 + 4))
-        )
+        if kept is None:
+            return terms
+        return four.masked(terms, four.mask_from(kept * -1 + 4))
 
     def finish(self, total: Vectors, target: Word) -> None:
         code, regs = self.code, self.regs

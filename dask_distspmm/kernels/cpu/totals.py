@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-import numba
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.intrinsics import prefetch
-from dask_distspmm.kernels.cpu.variants import compile_variant, vector_of
+from dask_distspmm.kernels.cpu.variants import kernel
 
 _AHEAD = 64
 #: One pass won't do for a variance that is this much less than the mean square.
@@ -21,8 +19,7 @@ def line_sums(block: Block, axis: int) -> np.ndarray:
     """Along ``axis``, of float32, float64 or int64 values, in 64 bits."""
     wide, compensates = np.dtype(block.data.dtype.kind + "8"), block.data.dtype == "f8"
     out = np.zeros((block.shape[1 - axis], 1 + compensates), wide)
-    kernel = _adding(block.indices.dtype, block.data.dtype, wide)
-    kernel(block.indptr, block.indices, block.data, axis, out)
+    _add(block.indptr, block.indices, block.data, axis, out)
     if not compensates:
         return out[:, 0]
     return out[:, 0] + np.where(np.isfinite(out[:, 1]), out[:, 1], 0)
@@ -34,25 +31,11 @@ def column_spreads(block: Block, dtype: np.dtype[Any]) -> np.ndarray | None:
     None if rounding would spoil one, as it does where a column is full and nearly constant.
     """
     sums, out = np.zeros((block.shape[1], 2)), np.empty((2, block.shape[1]), dtype)
-    kernel = _spreading(block.indices.dtype, block.data.dtype, dtype)
-    return out if kernel(block.indices, block.data, block.shape[0], sums, out) else None
+    is_sound = _spread(block.indices, block.data, block.shape[0], sums, out)
+    return out if is_sound else None
 
 
-@functools.cache
-def _adding(index: np.dtype[Any], value: np.dtype[Any], wide: np.dtype[Any]) -> Any:
-    arrays = map(vector_of, (index, index, value))
-    signature = numba.void(*arrays, numba.intp, numba.from_dtype(wide)[:, ::1])
-    return compile_variant(numba.njit, _add, signature, f"{index}{value}", nogil=True)
-
-
-@functools.cache
-def _spreading(index: np.dtype[Any], value: np.dtype[Any], out: np.dtype[Any]) -> Any:
-    results = numba.float64[:, ::1], numba.from_dtype(out)[:, ::1]
-    signature = numba.boolean(vector_of(index), vector_of(value), numba.intp, *results)
-    variant = f"{index}{value}{out}"
-    return compile_variant(numba.njit, _spread, signature, variant, nogil=True)
-
-
+@kernel(inputs=3)
 def _add(indptr: Any, indices: Any, data: Any, axis: int, out: Any) -> None:
     # A second column gets what rounding takes from the sums (Knuth's two-sum).
     compensates, zero = out.shape[1] == 2, out.dtype.type(0)
@@ -78,6 +61,7 @@ def _add(indptr: Any, indices: Any, data: Any, axis: int, out: Any) -> None:
             out[column, 1] += (before - (total - part)) + (data[entry] - part)
 
 
+@kernel(inputs=2)
 def _spread(indices: Any, data: Any, height: int, sums: Any, out: Any) -> bool:
     base, last, flat = np.int64(sums.ctypes.data), len(data) - 1, sums.ravel()
     for entry in range(len(data)):

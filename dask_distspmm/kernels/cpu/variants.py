@@ -10,6 +10,7 @@ the same thing, and Numba replaces files atomically.
 from __future__ import annotations
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable
 from pathlib import Path
@@ -28,6 +29,38 @@ def vector_of(dtype: DTypeLike) -> Any:
     """Numba's type for an input, which off the wire may be read-only and misaligned."""
     item = numba.from_dtype(np.dtype(dtype))
     return numba.types.Array(item, 1, "C", readonly=True, aligned=False)
+
+
+def kernel(inputs: int = 0, **options: Any) -> Callable[..., Callable[..., Any]]:
+    """Like ``numba.njit``, without the GIL, and with a variant for each set of dtypes.
+
+    It takes numbers and C-ordered arrays. Arrays among the first ``inputs`` arguments
+    are only read: see `vector_of`.
+    """
+
+    def numba_type(place: int, kind: np.dtype[Any], ndim: int) -> Any:
+        item = numba.from_dtype(kind)
+        if not ndim:
+            return item
+        return vector_of(kind) if place < inputs else numba.types.Array(item, ndim, "C")
+
+    def decorate(function: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.cache
+        def compiled(*given: tuple[Any, int]) -> Any:
+            kinds = [(np.dtype(kind), ndim) for kind, ndim in given]
+            signature = tuple(numba_type(n, *each) for n, each in enumerate(kinds))
+            variant = "".join(f"{x.kind}{x.itemsize}{ndim}" for x, ndim in kinds)
+            return compile_variant(
+                numba.njit, function, signature, variant, nogil=True, **options
+            )
+
+        return lambda *arguments: compiled(*map(_kind, arguments))(*arguments)
+
+    return decorate
+
+
+def _kind(x: Any) -> tuple[Any, int]:
+    return (x.dtype, x.ndim) if isinstance(x, np.ndarray) else (type(x), 0)
 
 
 @compile_time.timed()

@@ -102,10 +102,8 @@ class RegisterBlock:
     ) -> Vectors:
         """From numbers of type ``source``, if that is another."""
         given = self if source is None else self.holding(source)
-        loaded = [
-            self.builder.load(p, align=1) for p in given._pointers(address, places)
-        ]
-        return self.cast(loaded, given)
+        pointers = given._pointers(address, places)
+        return self.cast([self.builder.load(p, align=1) for p in pointers], given)
 
     def store(self, xs: Vectors, address: Word, places: Sequence[Word | int]) -> None:
         for x, pointer in zip(xs, self._pointers(address, places), strict=True):
@@ -177,9 +175,8 @@ class RegisterBlock:
         builder, vector, kind = self.builder, self.vector, self.dtype.kind
         if kind == "c":
             lanes = range(vector.count)
-            real, imag = (
-                self.shuffle(x, x, [i & ~1 | n for i in lanes]) for n in (0, 1)
-            )
+            real = self.shuffle(x, x, [i & ~1 for i in lanes])
+            imag = self.shuffle(x, x, [i | 1 for i in lanes])
             imag = builder.fmul(imag, vector([-1.0, 1.0] * self.shape.lanes))
             cross = builder.fmul(imag, self.shuffle(y, y, [i ^ 1 for i in lanes]))
             term = self._fused(real, y, cross)

@@ -2,37 +2,25 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
-import numba
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.variants import compile_variant, vector_of
+from dask_distspmm.kernels.cpu.variants import kernel
 
 
 def softmax(block: Block) -> np.ndarray:
     """New values for a block of floats without duplicates."""
     out = np.empty(block.nnz, block.data.dtype)
-    lower, divide = _compiled(block.indptr.dtype, out.dtype)
-    lower(block.indptr, block.data, out)
+    _less_the_largest(block.indptr, block.data, out)
     with np.errstate(under="ignore"):
         np.exp(out, out)
-    divide(block.indptr, out, out)
+    _over_the_sum(block.indptr, out, out)
     return out
 
 
-@functools.cache
-def _compiled(index: np.dtype[Any], dtype: np.dtype[Any]) -> list[Any]:
-    inputs = (vector_of(index), vector_of(dtype))
-    signature = numba.void(*inputs, numba.from_dtype(dtype)[::1])
-    return [
-        compile_variant(numba.njit, function, signature, f"{index}{dtype}", nogil=True)
-        for function in (_less_the_largest, _over_the_sum)
-    ]
-
-
+@kernel(inputs=2)
 def _less_the_largest(indptr: Any, values: Any, out: Any) -> None:
     for row in range(len(indptr) - 1):
         start, stop = np.uintp(indptr[row]), np.uintp(indptr[row + 1])
@@ -43,6 +31,7 @@ def _less_the_largest(indptr: Any, values: Any, out: Any) -> None:
             out[entry] = values[entry] - largest
 
 
+@kernel(inputs=2)
 def _over_the_sum(indptr: Any, values: Any, out: Any) -> None:
     for row in range(len(indptr) - 1):
         start, stop = np.uintp(indptr[row]), np.uintp(indptr[row + 1])

@@ -41,9 +41,8 @@ class Holding(NamedTuple):
     def bytes(self, length: int, height: int, ranks: int = 1) -> float:
         copies = _PROJECTIONS + _PROJECTIONS_PER_RANK * ranks
         small = copies * self.projection**2 * precise(self.dtype).itemsize
-        return (
-            self.vectors * length + self.images * height
-        ) * self.dtype.itemsize + small
+        numbers = self.vectors * length + self.images * height
+        return numbers * self.dtype.itemsize + small
 
 
 @dataclass(frozen=True)

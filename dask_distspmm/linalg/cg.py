@@ -18,11 +18,7 @@ from dask_distspmm.array.blockwise import check_dense
 from dask_distspmm.array.loop_memory import ARGUMENT_COPIES, Needs
 from dask_distspmm.array.spmd import room_of, run_loop
 from dask_distspmm.kernels.backends import backend, namespace, on_host
-from dask_distspmm.kernels.checks import (
-    computing_dtype,
-    floating,
-    is_sparse,
-)
+from dask_distspmm.kernels.checks import computing_dtype, floating, is_sparse
 from dask_distspmm.linalg.budget import Holding, RankBudget
 from dask_distspmm.linalg.magnitudes import diagonal
 from dask_distspmm.linalg.spaces import Space, check_symmetric, square
@@ -115,15 +111,15 @@ def cg(
     dtype = computing_dtype(floating(dtype))
     how = (dtype, rtol, atol, most, bool(preconditioner), room_of(A))
     needs = Needs(False, dtype.itemsize, B.size * dtype.itemsize)
-    X, [outcome] = run_loop("cg", _solve, A, (B, x0, *how), _ROW_COST, needs)
-    if outcome.residuals:
-        cure = "raise maxiter"
-        if outcome.iterations < most:
+    X, batches = run_loop("cg", _solve, A, (B, x0, *how), _ROW_COST, needs)
+    if residuals := [each for batch in batches for each in batch.residuals]:
+        iterations, cure = max(batch.iterations for batch in batches), "raise maxiter"
+        if iterations < most:
             cure = f"rounding in {X.dtype}, or in A, allows no better, so raise rtol"
         warnings.warn(
-            f"cg has not converged to rtol={rtol} in {outcome.iterations} iterations, for "
-            f"{len(outcome.residuals)} of the right-hand sides, whose relative residual "
-            f"is up to {max(outcome.residuals):.1e}: {cure}",
+            f"cg has not converged to rtol={rtol} in {iterations} iterations, for "
+            f"{len(residuals)} of the right-hand sides, whose relative residual "
+            f"is up to {max(residuals):.1e}: {cure}",
             RuntimeWarning,
             stacklevel=2,
         )
@@ -166,27 +162,23 @@ def _solve(
     if A.allreduce(sizes.max(initial=0), "max") > _SCALED_SLACK * least:
         scales = space.put((least / sizes.clip(least))[:, None], np.dtype("f8"))
     B, x0 = (x if x is None else x.reshape(shape[0], count) for x in (B, x0))
-    result, outcome = backend(space.on_device).empty(B.shape, dtype), _Outcome(0, [])
+    result, outcomes = backend(space.on_device).empty(B.shape, dtype), []
     for start in range(0, count, width):
         batch = np.s_[:, start : start + width]
         sides = space.put(B[batch])
         # In units of each column's largest entry, whose square might be out of range.
-        largest = (
-            on_host(abs(sides).max(axis=0)) if len(B) else np.zeros(sides.shape[1])
-        )
-        largest = A.allreduce(largest.astype("f8"), "max")
+        own = on_host(abs(sides).max(axis=0)) if len(B) else np.zeros(sides.shape[1])
+        largest = A.allreduce(own.astype("f8"), "max")
         units = np.ldexp(1.0, np.frexp(largest)[1].clip(np.finfo(dtype).minexp + 2) - 1)
         sides = sides * space.put(1 / units)
         X = namespace(sides).zeros(sides.shape, dtype)
         if x0 is not None:
             X += space.put(x0[batch]) * space.put((largest > 0) / units)
-        new = _Solver(A, sides, X, weights, scales, rtol, atol / units).run(most)
+        outcome = _Solver(A, sides, X, weights, scales, rtol, atol / units).run(most)
+        outcomes.append(outcome)
         X *= space.put(units)
         result[batch] = X
-        outcome = _Outcome(
-            max(outcome.iterations, new.iterations), outcome.residuals + new.residuals
-        )
-    return result.reshape(shape), [outcome]
+    return result.reshape(shape), outcomes
 
 
 class _Solver:
@@ -233,17 +225,14 @@ class _Solver:
                     "dsp.aslinearoperator(A)"
                 )
             if self.scales is not None:
-                errors = np.maximum(
-                    self._scaled(R) * (residuals > self.atol), residuals
-                )
+                scaled = self._scaled(R) * (residuals > self.atol)
+                errors = np.maximum(scaled, residuals)
             if (is_hidden := (errors > residuals) & (errors > goals)).any():
                 # Huge rows make up the norm. Their rounding would hide the other rows.
                 R *= abs(R) > 4 * self.eps * abs(self.B)
                 residuals, rho = self._step_residual(R, self.B, zeros)
-                shares = np.divide(
-                    residuals, _AIM * errors, out=zeros + 1, where=is_hidden
-                )
-                goals = goals * shares
+                aims = _AIM * errors
+                goals = goals * np.divide(residuals, aims, zeros + 1, where=is_hidden)
             unmet = errors > self.goals
             active = unmet & ~self.broken & (errors < before / 2)
             if self.iterations == most or not active.any():
@@ -270,11 +259,8 @@ class _Solver:
         active: np.ndarray,
         most: int,
     ) -> None:
-        A = self.A
-        X = self.X
-        kernels = self.kernels
-        signs = None
-        zeros = np.zeros(len(rho))
+        A, X, kernels = self.A, self.X, self.kernels
+        signs, zeros = None, np.zeros(len(rho))
         goals = np.maximum(goals, self.eps * residuals)
         P = namespace(R).zeros(R.shape, R.dtype)
         # Past its best, a singular system's iterate runs away. So columns are kept, when
@@ -292,9 +278,8 @@ class _Solver:
             alpha = np.divide(rho, curvatures, out=zeros.copy(), where=active)
             self.iterations += 1
             before, (residuals, new) = residuals, self._step_residual(R, Q, alpha)
-            for n in np.flatnonzero(
-                ~(residuals <= before) & (before < lows / 2)
-            ).tolist():
+            rises_from_a_low = ~(residuals <= before) & (before < lows / 2)
+            for n in np.flatnonzero(rises_from_a_low).tolist():
                 kept[n], lows[n] = X[:, n].copy(), before[n]
             active &= ~(residuals <= goals)
             beta, rho = np.divide(new, rho, out=zeros.copy(), where=active), new
@@ -302,7 +287,6 @@ class _Solver:
             worst = (residuals / self.norms).max()
             A.progress(f"cg: iteration {self.iterations}, residual {worst:.1e}", worst)
         for n, column in kept.items():
-            if not residuals[n] <= lows[n] and (
-                self.broken[n] or lows[n] <= self.near[n]
-            ):
+            has_risen = not residuals[n] <= lows[n]
+            if has_risen and (self.broken[n] or lows[n] <= self.near[n]):
                 X[:, n] = column

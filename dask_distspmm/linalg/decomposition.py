@@ -6,7 +6,6 @@ a Dask computation, of which only a small result reaches the client.
 
 from __future__ import annotations
 
-import functools
 import operator
 import warnings
 from typing import Any
@@ -21,8 +20,7 @@ from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.backends import backend, is_on_device, namespace
 from dask_distspmm.kernels.checks import computing_dtype, floating
 from dask_distspmm.linalg.budget import ClientBudget, Holding, RankBudget
-from dask_distspmm.linalg.centred import Centred, CentredShare, computed
-from dask_distspmm.linalg.magnitudes import Magnitudes
+from dask_distspmm.linalg.centred import Centred, computed
 from dask_distspmm.linalg.singular import Found, Search, Wanted, shapes
 from dask_distspmm.linalg.spaces import Space, precise
 from dask_distspmm.plan.cuts import split_lengths
@@ -122,17 +120,8 @@ def svd(
 def _searched(A: da.Array, wanted: Wanted) -> tuple[np.ndarray, Any, Found]:
     k, dtype, length = wanted.k, wanted.dtype, min(A.shape)
     client = ClientBudget.of("svd", "lower k", A, length)
-    client.choice(
-        [
-            Holding(
-                dtype,
-                _CLIENT_COPIES * k * precise(dtype).itemsize / dtype.itemsize,
-                0,
-                k,
-                k,
-            )
-        ]
-    )
+    vectors = _CLIENT_COPIES * k * precise(dtype).itemsize / dtype.itemsize
+    client.choice([Holding(dtype, vectors, 0, k, k)])
     least = shapes(k, length)[-1].holding(k, length, dtype)
     needs = Needs(both_ways=True)
     if room_in_a_loop(A, needs._replace(dense=least.bytes(length, max(A.shape)))) >= 0:
@@ -142,27 +131,17 @@ def _searched(A: da.Array, wanted: Wanted) -> tuple[np.ndarray, Any, Found]:
         V, means = computed(V, means)
         return V, means, found
     A = _in_short_chunks(A, shapes(k, length)[0].width * precise(dtype).itemsize)
-    with Progress() as progress:
-        return Search(
-            functools.partial(Centred.of, A, wanted.center),
-            functools.partial(Magnitudes.of_array, A),
-            Space(slice(0, length), length, dtype, np.random.default_rng(0)),
-            client,
-            wanted,
-            lambda text, _: progress.show(text),
-        ).run()
+    space = Space(slice(0, length), length, dtype, np.random.default_rng(0))
+    with Progress() as shown:
+        return Search(A, space, client, wanted, lambda text, _: shown.show(text)).run()
 
 
 def _on_rank(A: Share, wanted: Wanted, room: float) -> tuple[Any, Any, list[Any]]:
     tall = A.T if wanted.is_wide else A
-    V, means, found = Search(
-        functools.partial(CentredShare.of, A, wanted.center),
-        functools.partial(Magnitudes.of_share, A),
-        Space.of(tall, wanted.dtype),
-        RankBudget("svd", "lower k, or use more workers", room, tall, both_ways=True),
-        wanted,
-        A.progress,
-    ).run()
+    space = Space.of(tall, wanted.dtype)
+    cure = "lower k, or use more workers"
+    budget = RankBudget("svd", cure, room, tall, both_ways=True)
+    V, means, found = Search(A, space, budget, wanted, A.progress).run()
     return V, means, [found, wanted.rng.bit_generator.state]
 
 

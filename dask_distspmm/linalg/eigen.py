@@ -87,9 +87,8 @@ def eigsh(
     entropy = int(np.random.default_rng(seed).integers(2**63))
     dtype = computing_dtype(floating(A.dtype))
     fastest, *_, smallest = shapes(k, FIRST_WIDTH)
-    needs = Needs(
-        False, dtype.itemsize, min(smallest.room, size) * size * dtype.itemsize
-    )
+    basis_bytes = min(smallest.room, size) * size * dtype.itemsize
+    needs = Needs(False, dtype.itemsize, basis_bytes)
     how = (Wanted(k, which, tol, most), dtype, entropy, room_of(A), return_eigenvectors)
     # A row's entry in each vector of the basis takes about as long as a nonzero.
     vectors, [values, doubt] = run_loop("eigsh", _solve, A, how, fastest.room, needs)

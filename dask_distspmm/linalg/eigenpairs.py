@@ -151,7 +151,7 @@ def dominant_pairs(problem: EigenProblem) -> Pairs:
     Each is found with the larger ones locked, and so to its own rounding.
     """
     space, most = problem.space, BasisSize.of(problem.wanted.k, FIRST_WIDTH).room
-    locked, eps = Pairs(np.zeros(0), space.empty(0)), np.finfo(space.dtype).eps
+    locked, eps = Pairs(np.zeros(0), space.empty(0)), space.eps
     while len(locked.values) < min(most, space.length):
         lanczos = _started(problem, locked, FIRST_WIDTH)[0]
         _extend(lanczos, lanczos.room)
@@ -171,10 +171,7 @@ def _folded(problem: EigenProblem, locked: Pairs) -> Run:
     space, wanted = problem.space, problem.wanted
 
     def times(block: Any) -> Any:
-        block = space.image(problem.operator, block)
-        if len(locked.values):
-            space.remove(locked.vectors, block)
-        return block
+        return space.without(locked.vectors, space.image(problem.operator, block))
 
     unit = float(space.norms(times(space.random(1)))[0] / space.length**0.5)
     squared = dataclasses.replace(
@@ -187,12 +184,11 @@ def _folded(problem: EigenProblem, locked: Pairs) -> Run:
     )
     with np.errstate(over="ignore"):
         squares = ((locked.values / unit) ** 2).clip(max=1e300)
-    (squares, V), top, missing, _ = wanted_pairs(
-        squared, Pairs(squares, locked.vectors)
-    )
+    known = Pairs(squares, locked.vectors)
+    (squares, V), top, missing, _ = wanted_pairs(squared, known)
     # The square can't tell a value from its negative, so a vector may be a mix of both.
     # Then its residual has the other mix.
-    eps, last = float(np.finfo(space.dtype).eps), max(squares.max(), 0)
+    eps, last = space.eps, max(squares.max(), 0)
     R = times(V) * unit**-1
     space.remove(V, R)
     weights, axes = space.eigh(space.gram(R))
@@ -226,7 +222,7 @@ def _extend(lanczos: Lanczos, steps: int) -> None:
 def _iterate(problem: EigenProblem, locked: Pairs, width: int) -> Run | None:
     """None if the block is too narrow."""
     space, wanted = problem.space, problem.wanted
-    k, eps, known = wanted.k, np.finfo(space.dtype).eps, len(locked.values)
+    k, eps, known = wanted.k, space.eps, len(locked.values)
     if known == space.length:
         return Run(locked.at(wanted.order(locked.values)[:k]), 0.0, 0)
     lanczos, shape = _started(problem, locked, width)
@@ -244,20 +240,17 @@ def _iterate(problem: EigenProblem, locked: Pairs, width: int) -> Run | None:
         problem.show(f"eigsh: {found}, residual {worst:.1e}", worst)
         if lanczos.is_complete:
             break
-        if width < k and _may_hide_copies(
-            values, met & (best >= known), margins, width
-        ):
+        is_new = met & (best >= known)
+        if width < k and _may_hide_copies(values, is_new, margins, width):
             return None
         restarts += lanczos.is_full
-        if met.all() and _may_skip(lanczos, ritz, wanted, values, margins):
-            met[-1] = False
+        if met.all():
+            better = _better_points(wanted, values, margins)
+            met[-1] = not lanczos.may_hide(ritz, better)
         if met.all() or restarts == wanted.restarts:
             break
-        if (
-            restarts == _PATIENCE
-            and abs(values).min() < _FAR_BELOW * norm
-            and problem.gives_up()
-        ):
+        is_far_below = abs(values).min() < _FAR_BELOW * norm
+        if restarts == _PATIENCE and is_far_below and problem.gives_up():
             break
         if lanczos.is_full:
             kept, dropped = np.split(order[order >= known] - known, [shape.kept])
@@ -268,9 +261,8 @@ def _iterate(problem: EigenProblem, locked: Pairs, width: int) -> Run | None:
             if is_small and restarts * len(dropped) > _SWEEPS * space.length:
                 raise _Slow
             lanczos.restart(ritz, kept)
-        steps = (
-            3 if (errors < 1e3 * limits).all() else shape.room
-        )  # the end may be near
+        is_nearly_done = (errors < 1e3 * limits).all()
+        steps = 3 if is_nearly_done else shape.room
     new = np.sort(best[best >= known]) - known
     pairs = Pairs(ritz.values[new], lanczos.vectors(ritz.ritz_vectors[new]))
     del lanczos
@@ -286,14 +278,10 @@ def _lie_on_both_sides(ritz: Ritz, places: np.ndarray) -> bool:
     return bool((values < 0).any() and (values > 0).any())
 
 
-def _may_skip(
-    lanczos: Lanczos,
-    ritz: Ritz,
-    wanted: Wanted,
-    values: np.ndarray,
-    margins: np.ndarray,
-) -> bool:
-    """Whether a value that hasn't shown yet could be more wanted than one of ``values``."""
+def _better_points(
+    wanted: Wanted, values: np.ndarray, margins: np.ndarray
+) -> np.ndarray:
+    """Points at which a value that hasn't shown yet would beat one of ``values``."""
     if wanted.which == "LM":  # the other end of the spectrum has to be ruled out too
         values, margins = np.r_[values, -values], np.r_[margins, margins]
     if wanted.which == "SM":
@@ -306,7 +294,7 @@ def _may_skip(
     else:
         ranking = RANKINGS[wanted.which]
         is_better = ranking(points) < ranking(values).max()
-    return lanczos.may_hide(ritz, points[is_better])
+    return points[is_better]
 
 
 def _may_hide_copies(

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_distspmm.linalg import lobpcg, magnitudes
+from dask_distspmm.linalg import lobpcg
 from dask_distspmm.linalg.budget import RankBudget
 from dask_distspmm.linalg.eigenpairs import (
     FIRST_WIDTH,
@@ -29,7 +29,8 @@ from dask_distspmm.linalg.eigenpairs import (
     dominant_pairs,
     wanted_pairs,
 )
-from dask_distspmm.linalg.spaces import Space, precise
+from dask_distspmm.linalg.magnitudes import Magnitudes, diagonal, row_sizes
+from dask_distspmm.linalg.spaces import Space
 from dask_distspmm.runtime.spmd.share import Share
 
 #: Of the values: the residual that is put down to the rounding of A's own entries.
@@ -45,8 +46,6 @@ _DOUBTFUL = 1e-3
 _NEGLIGIBLE = 1e-9
 #: The loosest ``tol`` for `lobpcg`, which only by converging shows that it skips no value.
 _LOOSEST = 1e-6
-#: A restart of Lanczos takes about as many products as so many steps of `lobpcg`.
-_STEPS_PER_RESTART = 10
 
 
 class _Judged(NamedTuple):
@@ -70,20 +69,18 @@ class Search:
         self.is_patient = self.gave_up = False
         # Collectives, so not `cached_property`: in Python 3.11, all ranks of a process
         # would share its lock.
-        self._row_sizes = sizes = functools.cache(lambda: magnitudes.row_sizes(A))
-        self._magnitudes = functools.cache(
-            lambda: magnitudes.Magnitudes.of_share(A, sizes())
-        )
+        self._row_sizes = sizes = functools.cache(lambda: row_sizes(A))
+        self._magnitudes = functools.cache(lambda: Magnitudes.of_numbers(A, sizes()))
 
     def run(self) -> tuple[Pairs, str]:
         """With what to warn of, if anything."""
         while not (answer := self._attempt()):
-            if self.space.dtype == (wide := precise(self.space.dtype)):
-                self.is_patient = True
-            else:  # the result is rounded to single precision, so it need be no better
-                tol = max(self.wanted.tol, float(np.finfo(self.space.dtype).eps))
+            if self.space.is_single:  # so is the result, which need be no better
+                tol = max(self.wanted.tol, self.space.eps)
                 self.wanted = self.wanted._replace(tol=tol)
-                self.space = dataclasses.replace(self.space, dtype=wide)
+                self.space = self.space.in_double()
+            else:
+                self.is_patient = True
         return answer
 
     def _attempt(self) -> tuple[Pairs, str] | None:
@@ -97,16 +94,15 @@ class Search:
         if not run.missing and self._is_plainly_right(run):
             return run.pairs, ""
         judged, norm = self._judged(run.pairs, locked, run.extreme), abs(run.extreme)
-        if run.missing and not (
-            self.gave_up or self._is_dwarfed(run.pairs, norm).any()
-        ):
-            return run.pairs, self._unconverged(run)
-        if not run.missing and (doubt := self._asymmetry(run, judged)):
+        if run.missing:
+            if not (self.gave_up or self._is_dwarfed(run.pairs, norm).any()):
+                return run.pairs, self._unconverged(run)
+        elif doubt := self._asymmetry(run, judged):
             # In single precision, rounding may look the same.
-            return (run.pairs, doubt) if space.dtype == precise(space.dtype) else None
-        if judged.passes and not run.missing:
+            return None if space.is_single else (run.pairs, doubt)
+        elif judged.passes:
             return judged.pairs, ""
-        if space.dtype != precise(space.dtype):
+        if space.is_single:
             return None
         budget = dataclasses.replace(self.budget, held=2 * run.pairs.vectors.nbytes)
         problem = dataclasses.replace(problem, budget=budget)
@@ -149,7 +145,7 @@ class Search:
         return norm > _DWARFED * self._own_scales(pairs)
 
     def _goals(self, pairs: Pairs, tol: float, rounding: float) -> np.ndarray:
-        floors = rounding * np.finfo(self.space.dtype).eps * self._own_scales(pairs)
+        floors = rounding * self.space.eps * self._own_scales(pairs)
         return np.maximum(tol * abs(pairs.values), floors)
 
     def _is_plainly_right(self, run: Run) -> bool:
@@ -160,7 +156,7 @@ class Search:
         weights = np.random.default_rng(0).standard_normal((2, len(values)))
         R = space.image(self.A.__matmul__, space.put(weights) @ vectors)
         R -= space.put(weights * values) @ vectors
-        share = self.wanted.tol + max(_SLACK, _DWARFED * np.finfo(space.dtype).eps)
+        share = self.wanted.tol + max(_SLACK, _DWARFED * space.eps)
         return bool(space.norms(R).max() <= min(2 * share, _DOUBTFUL) * least)
 
     def _judged(self, pairs: Pairs, locked: Pairs, extreme: float) -> _Judged:
@@ -168,29 +164,24 @@ class Search:
         pairs, residuals = self._measured(pairs, locked)
         # Where huge terms cancel, the product's rounding may even fake a small residual.
         terms = self._weighted_norms(pairs.vectors, self._row_sizes() ** 0.5) ** 2
-        residuals = np.maximum(
-            residuals, rounding := np.finfo(self.space.dtype).eps * terms
-        )
+        rounding = self.space.eps * terms
+        residuals = np.maximum(residuals, rounding)
         sizes, share = abs(pairs.values), max(self.wanted.tol, _DOUBTFUL)
         doubtful = ~(residuals <= 1.1 * share * sizes)
         if doubtful.any():
             # A value that is 0 can only be small beside the others.
             beside = _NEGLIGIBLE * self._modest
             if not doubtful.all():
-                beside = max(
-                    beside, _DOUBTFUL * min(self._modest, sizes[~doubtful].min())
-                )
+                least = min(self._modest, sizes[~doubtful].min())
+                beside = max(beside, _DOUBTFUL * least)
             is_zero = residuals <= beside
-            if self.space.dtype != precise(self.space.dtype):
-                is_zero &= (
-                    sizes <= _MOST_ROUNDING * rounding
-                )  # or float64 would show it
+            if self.space.is_single:  # above its rounding, float64 would show the value
+                is_zero &= sizes <= _MOST_ROUNDING * rounding
             doubtful &= ~is_zero
         rough = self._is_dwarfed(pairs, abs(extreme))
         if rough.any():
-            rough &= residuals > 1.1 * self._goals(
-                pairs, self.wanted.tol, _MOST_ROUNDING
-            )
+            goals = self._goals(pairs, self.wanted.tol, _MOST_ROUNDING)
+            rough &= residuals > 1.1 * goals
         return _Judged(pairs, residuals, doubtful, rough | doubtful)
 
     def _measured(self, pairs: Pairs, locked: Pairs) -> tuple[Pairs, np.ndarray]:
@@ -207,9 +198,8 @@ class Search:
                 # A part along a far larger value's vector changes this value far less.
                 parts = abs(space.remove(locked.vectors, R))
                 distances = abs(locked.values[:, None] - values[-1])
-                along = (
-                    parts * (parts / np.maximum(distances, parts).clip(1e-300))
-                ).sum(0)
+                shares = parts / np.maximum(distances, parts).clip(1e-300)
+                along = (parts * shares).sum(0)
             residuals.append(space.norms(R) + along)
         return Pairs(np.concatenate(values), pairs.vectors), np.concatenate(residuals)
 
@@ -217,8 +207,7 @@ class Search:
         """Whether the rest of the spectrum is far smaller, by the power method."""
         space, v, size = self.space, self.space.random(1), 0.0
         for _ in range(4):
-            for _ in range(2):
-                space.remove(locked.vectors, v)
+            v = space.without(locked.vectors, v, times=2)
             if not (size := space.norms(v)[0]) or len(locked.values) == space.length:
                 return True
             v = space.image(self.A.__matmul__, v * (1 / size))
@@ -234,22 +223,18 @@ class Search:
         if which in ("LM", "LA" if sign > 0 else "SA") or not (count and run.extreme):
             return None
         # Locked values at that end stay, if they too are huge.
-        below = locked.at(
-            np.flatnonzero(sign * locked.values < -_DWARFED * self._modest)
-        )
+        is_huge = sign * locked.values < -_DWARFED * self._modest
+        below = locked.at(np.flatnonzero(is_huge))
         count = min(count, space.length - len(below.values))
         problem.budget.choice([lobpcg.holding(count, 2 * len(locked.values), space)])
         pairs = lobpcg.lowest_pairs(
-            space,
-            lambda X: (A @ X) * sign,
-            sign * magnitudes.diagonal(A),
+            dataclasses.replace(problem, operator=lambda X: (A @ X) * sign),
+            sign * diagonal(A),
             self._row_sizes(),
             self._modest,
             count,
             below.vectors,
             lambda pairs: self._goals(pairs, min(wanted.tol, _LOOSEST), _AIM),
-            _STEPS_PER_RESTART * wanted.restarts,
-            A.progress,
         )
         if len(pairs.values) < count:
             return None
@@ -264,17 +249,15 @@ class Search:
             if other.missing:
                 return None
             pairs = pairs.plus(other.pairs, space)
-        return self._judged(
-            pairs.at(wanted.order(pairs.values)[:k]), below, run.extreme
-        )
+        best = pairs.at(wanted.order(pairs.values)[:k])
+        return self._judged(best, below, run.extreme)
 
     def _asymmetry(self, run: Run, judged: _Judged) -> str:
         """Lanczos's own residuals take A to be symmetric, which large entries may fake."""
-        rounding = max(_MOST_ROUNDING, run.blur) * np.finfo(self.space.dtype).eps
+        rounding = max(_MOST_ROUNDING, run.blur) * self.space.eps
         slack = (self.wanted.tol + _SLACK) * abs(run.pairs.values).max()
-        if (worst := judged.residuals.max()) <= 4 * (
-            slack + rounding * abs(run.extreme)
-        ):
+        allowed = 4 * (slack + rounding * abs(run.extreme))
+        if (worst := judged.residuals.max()) <= allowed:
             return ""
         return (
             f"the matrix isn't quite symmetric, so eigsh's residuals are about "

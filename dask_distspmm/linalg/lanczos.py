@@ -89,9 +89,8 @@ class Lanczos:
         self.projection[: new.start, new] = 0
         self.projection[recent.start : new.start, new] = self.coupling.conj().T
         self.projection[new, new] = parts[-len(block) :]
-        self.scale = float(
-            max(self.scale, abs(parts).max(), np.finfo(space.dtype).tiny)
-        )
+        tiny = np.finfo(space.dtype).tiny
+        self.scale = float(max(self.scale, abs(parts).max(), tiny))
         block *= 1 / self.scale
         held = self.held[: len(self.locked) + self.size]
         left = self.dimension - self.size
@@ -110,16 +109,12 @@ class Lanczos:
 
     def _unlocked(self, block: Any) -> Any:
         """Twice, since the parts along the locked vectors may dwarf the rest."""
-        for _ in range(2 if len(self.locked) else 0):
-            self.space.remove(self.locked, block)
-        return block
+        return self.space.without(self.locked, block, times=2)
 
     def ritz(self) -> Ritz:
-        values, ritz_vectors = self.space.eigh(
-            self.projection[: self.size, : self.size]
-        )
-        errors = np.linalg.norm(self._coupling_of(ritz_vectors.T) / self.scale, axis=0)
-        return Ritz(values, ritz_vectors.T, self.space.agreed(errors * self.scale))
+        values, axes = self.space.eigh(self.projection[: self.size, : self.size])
+        errors = np.linalg.norm(self._coupling_of(axes.T) / self.scale, axis=0)
+        return Ritz(values, axes.T, self.space.agreed(errors * self.scale))
 
     def _coupling_of(self, ritz_vectors: np.ndarray) -> np.ndarray:
         return self.coupling @ ritz_vectors[:, self.size - self.coupling.shape[1] :].T
@@ -173,9 +168,8 @@ class Lanczos:
         with np.errstate(all="ignore"):
             for values, residuals, origins in (*self.cycles, self._cycle(ritz)):
                 distances = points[:, None, None] - values
-                bounds = (residuals / np.where(distances, distances, np.inf)) @ (
-                    origins @ bounds
-                )
+                weighted = residuals / np.where(distances, distances, np.inf)
+                bounds = weighted @ (origins @ bounds)
         largest = np.inf
         if np.isfinite(bounds).all():
             largest = np.linalg.norm(bounds, 2, axis=(1, 2)).max()
@@ -215,7 +209,7 @@ def orthonormal(
     Most parts are too small to matter, given the length that the rest is ``expected`` to
     have. Leaving them in spares reading most of the basis again.
     """
-    eps, factor, shortest = float(np.finfo(space.dtype).eps), np.eye(len(block)), 0.0
+    eps, factor, shortest = space.eps, np.eye(len(block)), 0.0
     if not len(block):
         return block, factor, shortest
     for turn in range(64):
@@ -227,9 +221,8 @@ def orthonormal(
         lost = 0 if weights[-1] > 1e-50 else len(block)
         if turn > 1 and weights[0] < 1e-4 and not lost:
             shares = space.agreed(abs(factor).max(axis=1))
-            lost = int(
-                ((weights < 1e-4) & (shares <= eps * shares.max())).cumprod().sum()
-            )
+            is_rounding = (weights < 1e-4) & (shares <= eps * shares.max())
+            lost = int(is_rounding.cumprod().sum())
         shortest = shortest or float(lengths[0])
         largest = max(weights[-1] + (abs(parts) ** 2).sum(axis=0).max(), expected**2)
         if lost:

@@ -16,8 +16,7 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.linalg.budget import Holding
-from dask_distspmm.linalg.eigenpairs import Pairs
-from dask_distspmm.linalg.lanczos import Operator
+from dask_distspmm.linalg.eigenpairs import EigenProblem, Pairs
 from dask_distspmm.linalg.spaces import Space
 
 #: Vectors beyond the wanted ones, which keep the last of those from converging slowly.
@@ -26,6 +25,8 @@ _SPARE = 3
 _STIFF = 1e3
 #: It gives up after so many steps without progress, or a quarter of all, if that is more.
 _PATIENCE = 50
+#: A restart of Lanczos takes about as many products as so many steps here.
+_STEPS_PER_RESTART = 10
 
 
 def holding(count: int, held: int, space: Space) -> Holding:
@@ -34,36 +35,31 @@ def holding(count: int, held: int, space: Space) -> Holding:
 
 
 def lowest_pairs(
-    space: Space,
-    operator: Operator,
+    problem: EigenProblem,
     diagonal: np.ndarray,
     row_sizes: np.ndarray,
     modest: float,
     count: int,
     locked: Any,
     goals: Callable[[Pairs], np.ndarray],
-    most: int,
-    show: Callable[[str, float], None],
 ) -> Pairs:
-    """At right angles to ``locked``, in at most ``most`` steps.
-
-    ``goals`` gives the residuals that are good enough for some pairs.
-    """
+    """At right angles to ``locked``. ``goals`` gives the residuals that will do."""
+    space, operator = problem.space, problem.operator
+    most = _STEPS_PER_RESTART * problem.wanted.restarts
     width = min(count + _SPARE, space.length - len(locked))
     sizes, level = abs(diagonal), modest
-    X = _added(
-        space, space.random(width) * space.put(level / sizes.clip(level)), locked
-    )
+    X = space.random(width) * space.put(level / sizes.clip(level))
+    X = _added(space, X, locked)
     changes, lowest, best, last_gain = X[:0], np.inf, np.inf, 0
     for step in range(most + 1):
         AX = space.image(operator, X)
         values = space.dots(X, AX).diagonal().real
-        R = _without(space, AX - space.put(values[:, None]) * X, locked)
+        R = space.without(locked, AX - space.put(values[:, None]) * X)
         pairs, level = Pairs(values[:count], X[:count]), max(abs(values).max(), modest)
         errors, limits = space.norms(R[:count]), goals(pairs)
         worst, total = (errors / limits).max(), values[:count].sum()
         found = f"{(errors <= limits).sum()} of {count} found"
-        show(f"eigsh: refining step {step}, {found}", errors.max() / level)
+        problem.show(f"eigsh: refining step {step}, {found}", errors.max() / level)
         if worst < best / 2 or total < lowest - limits.sum():
             best, lowest, last_gain = min(best, worst), min(lowest, total), step
         if worst <= 1 or step - last_gain > max(_PATIENCE, step / 4) or step == most:
@@ -83,14 +79,8 @@ def lowest_pairs(
         is_stiff = (sizes > _STIFF * level) & (1.5 * sizes > row_sizes)
         inverses = np.divide(1, diagonal, out=np.zeros(len(sizes)), where=is_stiff)
         X -= (AX - space.put(values[:, None]) * X) * space.put(inverses)
-        X = space.straightened(_without(space, X, locked))
+        X = space.straightened(space.without(locked, X))
     return pairs
-
-
-def _without(space: Space, block: Any, basis: Any) -> Any:
-    if len(basis):
-        space.remove(basis, block)
-    return block
 
 
 def _added(space: Space, block: Any, basis: Any) -> Any:
@@ -101,10 +91,8 @@ def _added(space: Space, block: Any, basis: Any) -> Any:
     for _ in range(2):
         if not len(block):
             break
-        norms = space.norms(block)
-        block = _without(
-            space, block * space.put(1 / norms.clip(1e-300)[:, None]), basis
-        )
+        norms = space.norms(block).clip(1e-300)
+        block = space.without(basis, block * space.put(1 / norms[:, None]))
         weights, axes = space.eigh(space.gram(block))
         kept = weights > 1e-13
         block = space.put((axes[:, kept] / np.sqrt(weights[kept])).T) @ block

@@ -6,16 +6,13 @@ as zero only if it is also far below the matrix's *modest* numbers: its lowest t
 
 from __future__ import annotations
 
-import uuid
 from typing import NamedTuple
 
 import dask.array as da
 import numpy as np
-from dask.task_spec import Task
 
-from dask_distspmm.array.blockwise import checked_blocks
+from dask_distspmm.array.blockwise import for_each_block
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.runtime.graphs import run_all
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
@@ -39,19 +36,18 @@ class Magnitudes(NamedTuple):
         return cls(*np.ldexp(0.5, places - _EXPONENTS).tolist())
 
     @classmethod
-    def of_share(cls, A: Share, numbers: np.ndarray | None = None) -> Magnitudes:
-        """Of all ranks' ``numbers``, or else of A's entries. A collective."""
-        blocks = context_of(A).blocks
-        counts = sum(map(_counts_in, blocks)) if numbers is None else _counts(numbers)
-        return cls.of_counts(A.allreduce(counts))
+    def of(cls, A: da.Array | Share) -> Magnitudes:
+        """Of its entries, in one pass. For a share, it is a collective."""
+        if isinstance(A, Share):
+            counts = A.allreduce(sum(map(_counts_in, context_of(A).blocks)))
+        else:
+            counts = sum(for_each_block(Operand.of(A), "magnitudes", _counts_in, True))
+        return cls.of_counts(counts)
 
     @classmethod
-    def of_array(cls, A: da.Array) -> Magnitudes:
-        """Of its entries, in one pass."""
-        source, blocks = checked_blocks(Operand.of(A), dense_too=True)
-        tasks = [Task(None, _counts_in, block) for block in blocks.values()]
-        name = f"magnitudes-{uuid.uuid4().hex}"
-        return cls.of_counts(np.sum(run_all(name, tasks, source), axis=0))
+    def of_numbers(cls, A: Share, numbers: np.ndarray) -> Magnitudes:
+        """Of all ranks' ``numbers``. A collective."""
+        return cls.of_counts(A.allreduce(_counts(numbers)))
 
 
 def diagonal(A: Share) -> np.ndarray:
@@ -71,11 +67,10 @@ def row_sizes(A: Share) -> np.ndarray:
 def _row_sizes(block: Block) -> np.ndarray:
     sums = np.zeros(block.shape[0])
     for start in range(0, block.nnz, _BATCH):
-        entries = np.arange(start, min(start + _BATCH, block.nnz))
-        rows = (
-            block.indptr.searchsorted(entries.astype(block.indptr.dtype), "right") - 1
-        )
-        sizes = np.bincount(rows - rows[0], _sizes(block.data[entries]))
+        stop = min(start + _BATCH, block.nnz)
+        entries = np.arange(start, stop, dtype=block.indptr.dtype)
+        rows = block.indptr.searchsorted(entries, "right") - 1
+        sizes = np.bincount(rows - rows[0], _sizes(block.data[start:stop]))
         sums[rows[0] : rows[-1] + 1] += sizes
     return sums
 

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import dask.array as da
 import numpy as np
 
 from dask_distspmm.array.blockwise import as_matrix, check_sizes
@@ -22,6 +21,10 @@ from dask_distspmm.runtime.spmd.share import Share
 
 if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
+
+
+#: Of some columns with A, or if told so with its transpose.
+_Product = Callable[[np.ndarray, bool], np.ndarray]
 
 
 def aslinearoperator(A: Any, center: bool = False) -> LinearOperator:
@@ -61,52 +64,38 @@ def aslinearoperator(A: Any, center: bool = False) -> LinearOperator:
 
     A = as_matrix(A, "aslinearoperator")
     check_sizes(A)
-    product: Callable[[np.ndarray, bool], np.ndarray]
     dtype = floating(A.dtype)
     # SciPy's solvers bring vectors in double precision.
     itemsize = precise(dtype).itemsize
     column = TASK_COPIES * max(A.shape) * itemsize
     needs = Needs(True, itemsize, column)
     if (room := room_in_a_loop(A, needs)) >= 0:
-        service = functools.partial(_service, center)
-        product = functools.partial(
-            _by_loop, OpenLoop(functools.partial(shared_out, A, needs=needs), service)
-        )
+        shares = functools.partial(shared_out, A, needs=needs)
+        loop = OpenLoop(shares, functools.partial(_service, center))
+        product = functools.partial(_by_loop, loop)
     else:
         room, cure = room_of(A), "use A @ X on Dask arrays"
         check_fits("aslinearoperator", "copies of one vector", column, room, cure)
         product = functools.partial(_by_graph, Centred.of(A, center, precise(dtype)))
-    product = functools.partial(_in_batches, product, room / max(column, 1))
-    forward = functools.partial(_times, product, A, False)
-    backward = functools.partial(_times, product, A, True)
+    times = functools.partial(_times, product, dtype, room / max(column, 1))
+    forward, backward = functools.partial(times, False), functools.partial(times, True)
     return LinearOperator(
-        A.shape,
-        matvec=forward,
-        rmatvec=backward,
-        matmat=forward,
-        rmatmat=backward,
-        dtype=dtype,
+        A.shape, forward, backward, matmat=forward, rmatmat=backward, dtype=dtype
     )
 
 
 def _times(
-    product: Callable[[np.ndarray, bool], np.ndarray],
-    A: da.Array,
-    adjoint: bool,
-    x: Any,
+    product: _Product, dtype: np.dtype[Any], most: float, adjoint: bool, x: Any
 ) -> np.ndarray:
-    X = np.asarray(x, floating(np.result_type(floating(A.dtype), x.dtype)), "C")
+    X = np.asarray(x, floating(np.result_type(dtype, x.dtype)), "C")
     X = X[:, None] if X.ndim == 1 else X
-    if adjoint and A.dtype.kind == "c":
-        return product(X.conj(), True).conj()
-    return product(X, adjoint)
+    if adjoint and dtype.kind == "c":
+        return _in_batches(product, most, X.conj(), True).conj()
+    return _in_batches(product, most, X, adjoint)
 
 
 def _in_batches(
-    product: Callable[[np.ndarray, bool], np.ndarray],
-    most: float,
-    X: np.ndarray,
-    transposed: bool,
+    product: _Product, most: float, X: np.ndarray, transposed: bool
 ) -> np.ndarray:
     """The workers have room for ``most`` columns in double precision, and at least one."""
     if X.shape[1] <= (most := max(most * min(8 / X.itemsize, 1), 1)):

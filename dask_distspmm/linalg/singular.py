@@ -8,18 +8,19 @@ show them even so, it starts again in float64.
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import dask.array as da
 import numpy as np
 
 from dask_distspmm.linalg.budget import Holding, SolverBudget
 from dask_distspmm.linalg.centred import Centred, CentredShare
 from dask_distspmm.linalg.lanczos import Lanczos, Ritz, gaps, layer
 from dask_distspmm.linalg.magnitudes import Magnitudes
-from dask_distspmm.linalg.spaces import Space, precise
+from dask_distspmm.linalg.spaces import Space
+from dask_distspmm.runtime.spmd.share import Share
 
 _LEAST_SPARE, _WIDTH_STEP = 8, 16
 #: The basis holds up to so many blocks, and is then cut down to its best vectors.
@@ -76,11 +77,8 @@ class BasisSize(NamedTuple):
 
 def shapes(k: int, length: int) -> list[BasisSize]:
     """From that which takes the fewest passes to that which takes the least memory."""
-    widths = (
-        -(-(k + _LEAST_SPARE) // _WIDTH_STEP) * _WIDTH_STEP,
-        k + _LEAST_SPARE,
-        k + 1,
-    )
+    spared = k + _LEAST_SPARE
+    widths = (-(-spared // _WIDTH_STEP) * _WIDTH_STEP, spared, k + 1)
     most = [BasisSize(min(width, length), _MOST_BLOCKS) for width in widths]
     fewer = range(_MOST_BLOCKS - 1, _FEWEST_BLOCKS - 1, -1)
     return most + [most[-1]._replace(blocks=blocks) for blocks in fewer]
@@ -97,15 +95,13 @@ class _Blurred(Exception):
 class Search:
     def __init__(
         self,
-        centred: Callable[[np.dtype[Any]], Centred | CentredShare],
-        magnitudes: Callable[[], Magnitudes],
+        A: da.Array | Share,
         space: Space,
         budget: SolverBudget,
         wanted: Wanted,
         show: Callable[[str, float], None],
     ) -> None:
-        """``centred`` gives the matrix, with any means found in the given precision."""
-        self.centred, self.magnitudes = centred, functools.cache(magnitudes)
+        self.A, self.magnitudes = A, functools.cache(lambda: Magnitudes.of(A))
         self.space, self.budget, self.wanted, self.show = space, budget, wanted, show
         self.passes = 0
         #: It works on A times this.
@@ -117,34 +113,27 @@ class Search:
             try:
                 return self._attempt()
             except (_Blurred, _OutOfRange):
-                if self._is_single:
-                    wide = precise(self.space.dtype)
-                    self.space = dataclasses.replace(self.space, dtype=wide)
-                elif self.unit == 1 and (largest := self.magnitudes().largest) not in (
-                    0,
-                    1,
-                ):
-                    self.unit = 1 / max(largest, 1e-300)
+                if self.space.is_single:
+                    self.space = self.space.in_double()
+                elif self.unit == 1 and self.magnitudes().largest not in (0, 1):
+                    self.unit = 1 / max(self.magnitudes().largest, 1e-300)
                 else:
                     raise ValueError(
                         "the matrix holds NaN or infinity, so it has no SVD"
                     ) from None
-
-    @property
-    def _is_single(self) -> bool:
-        return bool(self.space.dtype != precise(self.space.dtype))
 
     def _attempt(self) -> tuple[Any, Any, Found]:
         space, wanted, k = self.space, self.wanted, self.wanted.k
         options = shapes(k, space.length)
         holdings = [shape.holding(k, space.length, space.dtype) for shape in options]
         self.shape = options[self.budget.choice(holdings)]
-        matrix = self.centred(space.dtype)
+        kind: Any = CentredShare if isinstance(self.A, Share) else Centred
+        matrix = kind.of(self.A, wanted.center, space.dtype)
         self.tall = matrix.T if wanted.is_wide else matrix
         self.means = None if matrix.means is None else matrix.means[None] * self.unit
         #: The norm of what centring takes away; and of its part beside the locked vectors.
         self.whole_shift = self.shift = self._shift()
-        self.noise = _NOISE * float(np.finfo(space.dtype).eps)
+        self.noise = _NOISE * space.eps
         #: Those of the vectors that are locked.
         self.squares, self.locked = np.zeros(0), space.empty(0)
         while len(self.squares) < k:
@@ -155,13 +144,15 @@ class Search:
         values, turn = _refined(gram)
         values = space.agreed(values)
         values[[*map(self._is_zero, values)]] = 0
-        doubt = (
-            self._doubt(values, turn.conj().T @ gram @ turn)
-            if is_met
-            else self._unconverged()
-        )
-        if doubt and is_met and self._is_single:
-            raise _Blurred
+        if is_met:
+            doubt = self._doubt(values, turn.conj().T @ gram @ turn)
+            if doubt and space.is_single:
+                raise _Blurred
+        else:
+            doubt = (
+                f"svd has not converged to tol={wanted.tol} in {self.passes} passes: "
+                "raise max_passes, or tol"
+            )
         return V, matrix.means, Found(values / self.unit, turn, doubt)
 
     def _normal(self, X: Any) -> Any:
@@ -170,40 +161,32 @@ class Search:
         return self.tall.normal(X * self.unit) * self.unit
 
     def _start(self) -> Any:
-        space = self.space
+        space, rng = self.space, self.wanted.rng
         start = space.empty(self.shape.width)
         for n in range(len(start)):
-            start[n] = space.put(
-                self.wanted.rng.standard_normal(space.length)[space.own]
-            )
+            start[n] = space.put(rng.standard_normal(space.length)[space.own])
         return start
 
     def _stage(self) -> bool:
         """Locks some more vectors, or all that are missing. False if out of passes."""
         wanted, (width, blocks) = self.wanted, self.shape
         count = wanted.k - len(self.squares)
-        how = (self._normal, self._start(), blocks * width, self.locked)
-        lanczos = Lanczos(self.space, *how)
-        del how
+        space, room = self.space, blocks * width
+        lanczos = Lanczos(space, self._normal, self._start(), room, self.locked)
         while True:
             with np.errstate(over="ignore", invalid="ignore"):
                 if not lanczos.extend():
                     raise _OutOfRange
             self.passes += 1
             ritz = Ritz(*(x[::-1] for x in lanczos.ritz()))
-            squares, ritz_vectors = (
-                ritz.values[:count].clip(0),
-                ritz.ritz_vectors[:count],
-            )
+            squares, best = ritz.values[:count].clip(0), ritz.ritz_vectors[:count]
             taken = self._ready(lanczos, ritz, count)
             if 0 < taken < count and self.passes < wanted.max_passes:
-                self._lock(
-                    squares[:taken],
-                    lanczos.to_lock(squares[:taken], ritz_vectors[:taken]),
-                )
+                squares, best = squares[:taken], best[:taken]
+                self._lock(squares, lanczos.to_lock(squares, best))
                 return True
             if taken == count or self.passes >= wanted.max_passes:
-                self._lock(squares, lanczos.vectors(ritz_vectors))
+                self._lock(squares, lanczos.vectors(best))
                 return taken == count
             if lanczos.is_full:
                 lanczos.restart(ritz, np.arange(self.shape.kept))
@@ -211,7 +194,7 @@ class Search:
     def _lock(self, squares: np.ndarray, vectors: Any) -> None:
         self.squares = np.r_[self.squares, squares]
         self.locked = self.space.joined(self.locked, vectors)
-        if self.means is not None and not (self.wanted.is_wide or self._is_single):
+        if self.means is not None and not (self.wanted.is_wide or self.space.is_single):
             self.means = self.space.put(self.means)
             self.space.remove(vectors.conj(), self.means)
             self.shift = self._shift()
@@ -232,9 +215,8 @@ class Search:
         met = errors <= tol * squares + floor
         residual = errors.max() / (squares[0] or 1)
         found = f"{k - count + met.sum()} of {k} found"
-        self.show(
-            f"svd: pass {self.passes}, {found}, residual {residual:.1e}", residual
-        )
+        text = f"svd: pass {self.passes}, {found}, residual {residual:.1e}"
+        self.show(text, residual)
         # One block's Ritz values may be far too low, but not those of two.
         is_under_way = lanczos.size > lanczos.width or lanczos.is_complete
         if is_under_way and self._is_zero(top):
@@ -243,7 +225,7 @@ class Search:
         leading = int((squares >= layer(limits.dtype) * squares[0]).sum())
         # No stage is rid of the rounding in A's products with the vectors it wants.
         blur = self.noise * (self._largest(top) + self.shift)
-        if self._is_single:
+        if self.space.is_single:
             is_clear = blur * top <= accuracy * least**2
         else:
             is_clear = floor <= accuracy * least**2 or leading == count
@@ -253,7 +235,7 @@ class Search:
             return count * (met.all() and not lanczos.may_hide(ritz, points))
         if not (is_under_way and (errors[:leading] <= floor).all()):
             return 0
-        if self._is_single and (leading == count or blur > accuracy * least):
+        if self.space.is_single and (leading == count or blur > accuracy * least):
             raise _Blurred
         return leading
 
@@ -261,16 +243,14 @@ class Search:
         limits = np.finfo(self.space.dtype)
         if limits.tiny**0.5 < square < limits.max**0.5 or self.unit != 1:
             return True
-        return not self._is_single and self.magnitudes().largest in (0, 1)
+        return not self.space.is_single and self.magnitudes().largest in (0, 1)
 
     def _largest(self, value: float) -> float:
         return float(max([value, *self.squares[:1] ** 0.5]))
 
     def _is_zero(self, value: float) -> bool:
-        eps = np.finfo(self.space.dtype).eps
-        if self._is_single or value > _ZERO_EPS * eps * (
-            self._largest(value) + self.whole_shift
-        ):
+        scale = self._largest(value) + self.whole_shift
+        if self.space.is_single or value > _ZERO_EPS * self.space.eps * scale:
             return False
         return value <= _NEGLIGIBLE * self.magnitudes().modest * self.unit
 
@@ -280,28 +260,15 @@ class Search:
         errors = abs(values - squared) + self.noise * self.shift
         inverses = np.divide(1, values, out=np.zeros(len(values)), where=values > 0)
         angles = np.tril(abs(gram - np.diag(values**2))) * inverses
-        errors = self.space.agreed(
-            np.maximum(errors, angles.max(axis=1) * (values > 0))
-        )
+        errors = np.maximum(errors, angles.max(axis=1) * (values > 0))
         allowed = max(self.wanted.tol, _DOUBTFUL) * values
-        count = sum(
-            error > most and not self._is_zero(max(value, other))
-            for error, most, value, other in zip(
-                errors, allowed, values, squared, strict=True
-            )
-        )
-        if not count:
+        suspects = np.maximum(values, squared)[self.space.agreed(errors) > allowed]
+        if not (count := sum(not self._is_zero(value) for value in suspects)):
             return ""
         return (
             f"rounding in {self.space.dtype} keeps svd from finding {count} of the "
             f"{len(values)} values, which are too small beside the matrix's largest "
             "numbers: scale its rows or columns alike, or lower k"
-        )
-
-    def _unconverged(self) -> str:
-        return (
-            f"svd has not converged to tol={self.wanted.tol} in {self.passes} passes: "
-            "raise max_passes, or tol"
         )
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.array as da
@@ -41,6 +41,17 @@ class Space:
         on_device = context_of(A).local.on_device
         return cls(A.columns, A.shape[1], dtype, rng, on_device, A.rank, A.allreduce)
 
+    @property
+    def eps(self) -> float:
+        return float(np.finfo(self.dtype).eps)
+
+    @property
+    def is_single(self) -> bool:
+        return bool(self.dtype != precise(self.dtype))
+
+    def in_double(self) -> Space:
+        return replace(self, dtype=precise(self.dtype))
+
     def put(self, x: Any, dtype: np.dtype[Any] | None = None) -> Any:
         """Where the vectors are, in C order and their dtype."""
         convert = backend(True).to_device if self.on_device else np.ascontiguousarray
@@ -51,9 +62,8 @@ class Space:
         return backend(self.on_device).empty(shape, self.dtype)
 
     def random(self, count: int) -> Any:
-        return self.put(
-            self.rng.standard_normal((count, self.own.stop - self.own.start))
-        )
+        shape = (count, self.own.stop - self.own.start)
+        return self.put(self.rng.standard_normal(shape))
 
     def dots(self, left: Any, right: Any) -> np.ndarray:
         """The inner product of each vector of one block with each of another."""
@@ -66,6 +76,12 @@ class Space:
         if np.isfinite(parts).all():
             backend(self.on_device).subtract_parts(basis, block, parts)
         return parts
+
+    def without(self, basis: Any, block: Any, times: int = 1) -> Any:
+        """The block, after `remove`. A further time takes out the rounding of the last."""
+        for _ in range(times if len(basis) else 0):
+            self.remove(basis, block)
+        return block
 
     def columns(self, block: Any) -> Any:
         """Its transpose, in C order."""

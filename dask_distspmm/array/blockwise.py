@@ -72,9 +72,8 @@ class Form(NamedTuple):
         return backend(True).to_block(block) if self.on_device else block.to_host()
 
     def chunk(self, block: Block, is_canonical: bool = False) -> Any:
-        chunk = chunk_of(
-            algebra.cast(block, self.dtype), self.as_matrix, self.on_device
-        )
+        block = algebra.cast(block, self.dtype)
+        chunk = chunk_of(block, self.as_matrix, self.on_device)
         if is_canonical and not self.on_device:
             chunk.has_canonical_format = True  # which spares the next step a pass
         return chunk
@@ -143,10 +142,8 @@ def _as_declared(dtype: np.dtype[Any], chunk: Any, shape: tuple[float, ...]) -> 
 
 def converted(A: da.Array) -> da.Array:
     """Any Dask matrix in checked CSR chunks. Of a dense chunk, the nonzeros."""
-    operand = Operand.of(A)
-    as_matrix = operand.chunk_type().endswith("_matrix") or is_matrix(
-        dask_private.meta_of(A)
-    )
+    operand, meta = Operand.of(A), dask_private.meta_of(A)
+    as_matrix = operand.chunk_type().endswith("_matrix") or is_matrix(meta)
     form = Form(computing_dtype(A.dtype), as_matrix, operand.on_device)
     name = f"asarray-{tokenize(A.name, form)}"
     source, transposed, stored = _stored_chunks(operand)
@@ -253,8 +250,7 @@ def dense(A: da.Array) -> da.Array:
     """One of our matrices or vectors, in dense chunks."""
     form = Form.of(A)
     if A.ndim == 1:
-        meta = form.dense_meta(1)
-        return A.map_blocks(_dense_vector, form, meta=meta)
+        return A.map_blocks(_dense_vector, form, meta=form.dense_meta(1))
     return mapped("to-dense", partial(_dense, form), form.dense_meta(2), A)
 
 

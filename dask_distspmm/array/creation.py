@@ -117,14 +117,12 @@ def block_bounds(
     height: int, itemsize: int, cluster: ClusterState, size: str = "auto"
 ) -> Bounds:
     """For blocks of ``size``, such that several fit any worker, with their results."""
-    most: float = parse_bytes(
-        dask.config.get("array.chunk-size") if size == "auto" else size
-    )
+    given = dask.config.get("array.chunk-size") if size == "auto" else size
+    most: float = parse_bytes(given)
     if most <= 0:
         raise ValueError(f"the chunk size must be positive, not {size!r}")
-    room = (
-        usable(limit if (limit := cluster.limits()[0]) < math.inf else MEMORY_LIMIT) / 6
-    )
+    limit = cluster.limits()[0]
+    room = usable(limit if limit < math.inf else MEMORY_LIMIT) / 6
     rows = 1 << max(int(room / _WIDE_ROW_BYTES), 1).bit_length() - 1
     rows = rows if cluster.addresses else min(rows, _PORTABLE_ROWS)
     rows = min(max(rows, math.ceil(height / _MANY_BLOCKS)), TALLEST_BLOCK)

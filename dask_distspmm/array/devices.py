@@ -7,13 +7,11 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from dask_distspmm.array.blockwise import holds_sparse
 from dask_distspmm.array.creation import from_scipy
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.backends import is_on_device, on_host, require_gpu
-from dask_distspmm.kernels.checks import (
-    check_values,
-    is_sparse,
-)
+from dask_distspmm.kernels.checks import check_values, is_sparse
 from dask_distspmm.runtime.device_transfer import (
     chunk_to_gpu,
     dense_to_gpu,
@@ -57,7 +55,7 @@ def to_gpu(x: Any) -> da.Array:
     if operand.on_device:
         return array
     check_values(meta)
-    if not (is_sparse(meta) or operand.shows_sparse_chunks()):
+    if not holds_sparse(array):
         return moved(operand, MOVE_NAMES[0], chunk_to_gpu(meta), dense_to_gpu)
     if array.ndim != 2:
         raise ValueError(
@@ -90,7 +88,7 @@ def to_cpu(x: Any) -> da.Array:
     operand, meta = Operand.of(array), dask_private.meta_of(array)
     if not operand.on_device:
         return array
-    if array.ndim == 2 and (is_sparse(meta) or operand.shows_sparse_chunks()):
+    if array.ndim == 2 and holds_sparse(array):
         return moved_sparse(operand, meta, on_device=False)
     return moved(operand, MOVE_NAMES[1], on_host(meta), on_host)
 

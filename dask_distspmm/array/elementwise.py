@@ -50,6 +50,8 @@ from dask_distspmm.runtime.matrix import grids_reader, with_grids_of
 
 _ZEROS = "sparse-zeros-"
 _FILLS = "would fill in the zeros of a sparse array"
+#: A chunk's rows and columns in the whole matrix.
+_Slices = tuple[slice, slice]
 
 
 def elementwise(
@@ -90,9 +92,8 @@ def elementwise(
         # The result is no larger than the dense operand.
         like = next(da.asarray(x) for x in full if not holds_sparse(x))
         arrays = [_densified(x, like) if holds_sparse(x) else x for x in operands]
-        return dask_private.handle_out(
-            out, _on_grids(full, dask_private.elemwise(function, *arrays))
-        )
+        result = _on_grids(full, dask_private.elemwise(function, *arrays))
+        return dask_private.handle_out(out, result)
     pattern = Pattern.of(op, matrices, _result_dtype(function, operands))
     keeps = pattern is Pattern.UNION and len({id(x) for x in sparse}) == 1
     checks = not (multiplies or picks)
@@ -120,12 +121,8 @@ def apply(
     lazy = [x for x in whole if isinstance(x, da.Array)] or whole
     lead = adopted(min(lazy, key=lambda x: getattr(x, "numblocks", (1, 1))[1]), step)
     for x in operands:
-        if (
-            isinstance(x, da.Array)
-            and not holds_sparse(x)
-            and x.ndim == 2
-            and 1 not in x.shape
-        ):
+        is_dense = isinstance(x, da.Array) and not holds_sparse(x)
+        if is_dense and x.ndim == 2 and 1 not in x.shape:
             lead = recut(lead, x.chunks)  # in the sparse one's chunks it might not fit
     tried = itertools.product(*map(_samples, operands, is_whole))
     if checks and all(_fills(step, function, samples) for samples in tried):
@@ -244,9 +241,8 @@ def _is_array(x: Any) -> bool:
 def _spans(x: Any, shape: tuple[float, ...]) -> bool:
     """Whether an array has the result's shape without being broadcast."""
     own = (1,) * (len(shape) - x.ndim) + x.shape
-    return bool(x.ndim) and all(
-        m != 1 or n == 1 for m, n in zip(own, shape, strict=True)
-    )
+    stretches = any(m == 1 and n != 1 for m, n in zip(own, shape, strict=True))
+    return bool(x.ndim) and not stretches
 
 
 def _samples(x: Any, is_whole: bool) -> list[Any]:
@@ -332,9 +328,8 @@ def _broadcast_to(lead: da.Array, x: Any) -> da.Array:
     }
     # Each task may as well join the few chunks of a vector, which saves a round trip.
     is_row = x.ndim > 0 and 1 < x.size == x.shape[-1]
-    if not changes or (
-        is_row and changes == {x.ndim - 1: -1} and x.npartitions <= FAN_IN
-    ):
+    is_joined = is_row and changes == {x.ndim - 1: -1} and x.npartitions <= FAN_IN
+    if not changes or is_joined:
         return x
     return x.rechunk(changes, method="tasks")
 
@@ -362,9 +357,8 @@ def astype(a: da.Array, dtype: Any, casting: Any = "unsafe", **_: Any) -> da.Arr
         raise TypeError(f"can't cast {a.dtype} to {dtype} by the rule {casting!r}")
     if computing_dtype(dtype).itemsize != dtype.itemsize:
         raise TypeError(f"SciPy's sparse arrays can't hold {dtype}: use float32")
-    return apply(
-        "astype", operator.methodcaller("astype", dtype), [a], a.shape, True, False
-    )
+    cast = operator.methodcaller("astype", dtype)
+    return apply("astype", cast, [a], a.shape, keeps_pattern=True, checks=False)
 
 
 def round(a: da.Array, decimals: int = 0) -> da.Array:
@@ -375,17 +369,12 @@ def filled_like(name: str, a: da.Array, *args: Any, **options: Any) -> da.Array:
     """``zeros_like`` and its kin, which are dense. But `elementwise` knows the zeros."""
     result = getattr(da, name)(dense(a), *args, **options)
     fill = args[0] if args else options.get("fill_value")
-    is_zero = name == "zeros_like" or (
-        name == "full_like" and np.isscalar(fill) and not fill
-    )
+    fills_zero = name == "full_like" and np.isscalar(fill) and not fill
+    is_zero = name == "zeros_like" or fills_zero
     if not is_zero or result.shape != a.shape or np.isnan(a.shape).any():
         return result
-    how = {
-        "dtype": result.dtype,
-        "chunks": result.chunks,
-        "meta": dask_private.meta_of(result),
-    }
-    return da.zeros(a.shape, name=f"{_ZEROS}{result.name}", **how)
+    how = {"name": f"{_ZEROS}{result.name}", "meta": dask_private.meta_of(result)}
+    return da.zeros(a.shape, dtype=result.dtype, chunks=result.chunks, **how)
 
 
 def map_entries(A: da.Array, f: Callable[..., Any], dtype: Any) -> da.Array:
@@ -395,10 +384,7 @@ def map_entries(A: da.Array, f: Callable[..., Any], dtype: Any) -> da.Array:
 
 
 def _mapped_values(
-    f: Callable[..., Any],
-    dtype: np.dtype[Any],
-    block: Block,
-    where: tuple[slice, slice],
+    f: Callable[..., Any], dtype: np.dtype[Any], block: Block, where: _Slices
 ) -> Any:
     xp = namespace(block.data)
     values = xp.zeros(block.nnz, dtype)
@@ -418,7 +404,7 @@ def _mapped_values(
     return values
 
 
-def _places(block: Block, where: tuple[slice, slice]) -> tuple[Any, Any]:
+def _places(block: Block, where: _Slices) -> tuple[Any, Any]:
     rows, columns = block.entry_rows().astype("i8"), block.indices.astype("i8")
     return rows + where[0].start, columns + where[1].start
 

@@ -43,9 +43,8 @@ def getitem(A: da.Array, index: Any) -> da.Array:
             A = _picked_lazily(A, axis, own)
         elif not (isinstance(own, slice) and own == _ALL):
             check_sizes(A, (axis,))
-            A = _picked(
-                A, axis, _plan(A.chunks[axis], _normal(own, A.shape[axis])), own
-            )
+            plan = _plan(A.chunks[axis], _normal(own, A.shape[axis]))
+            A = _picked(A, axis, plan, own)
     if not numbers:
         return A
     if len(numbers) == 2 or Form.of(A).on_device:
@@ -112,11 +111,9 @@ def _normal(index: Any, length: int) -> slice | np.ndarray:
     """A slice with a step of one, or integers from 0 up."""
     if isinstance(index, slice):
         start, stop, step = index.indices(length)
-        return (
-            slice(start, max(start, stop))
-            if step == 1
-            else np.arange(start, stop, step)
-        )
+        if step == 1:
+            return slice(start, max(start, stop))
+        return np.arange(start, stop, step)
     index = np.atleast_1d(on_host(index))
     if index.dtype == bool:
         if len(index) != length:
@@ -137,9 +134,8 @@ def _plan(lengths: Sequence[int], index: slice | np.ndarray) -> _Plan:
         around = (index.start, index.stop - index.start)
         for n, span in overlaps(lengths, around)[1]:
             if length := span.stop - span.start:
-                plan.append(
-                    (length, [(n, None if length == lengths[n] else span)], None)
-                )
+                own = None if length == lengths[n] else span
+                plan.append((length, [(n, own)], None))
     elif len(index):
         # Long runs within one block stay there. Otherwise chunks are as long as A's.
         cuts = np.flatnonzero(np.diff(bounds.searchsorted(index, "right"))) + 1
@@ -157,10 +153,8 @@ def _by_block(
     owners = bounds.searchsorted(index, "right") - 1
     order = np.argsort(owners, kind="stable")
     blocks, starts = np.unique(owners[order], return_index=True)
-    parts = np.split(index[order], starts[1:])
-    pieces = [
-        (int(n), part - bounds[n]) for n, part in zip(blocks, parts, strict=False)
-    ]
+    parts = zip(blocks.tolist(), np.split(index[order], starts[1:]), strict=False)
+    pieces = [(n, part - bounds[n]) for n, part in parts]
     return pieces, np.argsort(order) if (np.diff(owners) < 0).any() else None
 
 
@@ -172,9 +166,8 @@ def _picked(
     # CSC is cut as it stands, and only the part is converted.
     flips = getattr(dask_private.meta_of(A), "format", None) == "csc"
     whole = in_form(A, form)
-    for (place, (_, pieces, order)), m in itertools.product(
-        enumerate(plan), range(A.numblocks[1 - axis])
-    ):
+    across = range(A.numblocks[1 - axis])
+    for (place, (_, pieces, order)), m in itertools.product(enumerate(plan), across):
         key = (name, *oriented(axis, place, m))
         if pieces[0][1] is None:
             layer[key] = Alias(key, (whole.name, *oriented(axis, pieces[0][0], m)))
@@ -182,9 +175,8 @@ def _picked(
         parts: list[Any] = []
         for n, own in pieces:
             chunk = TaskRef((A.name, *oriented(axis, n, m)))
-            part = Task(
-                (f"getitem-part-{token}", place, m, n), _part, chunk, axis, own, flips
-            )
+            part_key = (f"getitem-part-{token}", place, m, n)
+            part = Task(part_key, _part, chunk, axis, own, flips)
             if len(pieces) > 1:
                 layer[part.key] = part
             parts.append(part.ref() if len(pieces) > 1 else part)

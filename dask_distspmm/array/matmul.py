@@ -99,42 +99,24 @@ def matmul(a: Any, b: Any, *, reduce: str = "sum", **options: Any) -> Any:
     a, b = _plain(a, b)
     if _are_sparse_matrices(a, b):
         return sparse_product(a, b)
-    product = _explicit(a, b)
-    return _stock_matmul(a, b) if product is None else build(product, chosen)
+    if found := _sparse_and_dense(a, b):
+        return build(Contraction.of_matmul(*found), chosen)
+    return _stock_matmul(a, b)
 
 
 def contraction_of(a: Any, b: Any, reduce: str = "sum") -> Contraction:
     """What `matmul` would build."""
     check_reduce(reduce)
-    if (product := _explicit(*_plain(a, b))) is None:
+    if (found := _sparse_and_dense(*_plain(a, b))) is None:
         reason = "" if reduce == "sum" else f'for reduce="{reduce}", '
         raise TypeError(
             f"{reason}one operand must be a sparse matrix, and the other dense"
         )
-    return dataclasses.replace(product, reduce=reduce)
-
-
-def _explicit(a: Any, b: Any) -> Contraction | None:
-    arrays = [_as_array(a), _as_array(b)]
-    sparse = [holds_sparse(x) for x in arrays]
-    if not any(sparse):
-        hiding = [
-            x.ndim == 2 and Operand.of(x).may_hide_sparse_chunks() for x in arrays
-        ]
-        sparse = [hiding[0], hiding[1] and not hiding[0]]
-    if (side := _sparse_side(arrays, sparse)) is None:
-        return None
-    return Contraction.of_matmul(_operands(arrays), side)
+    return dataclasses.replace(Contraction.of_matmul(*found), reduce=reduce)
 
 
 def on_matmul(a: Any, b: Any) -> Any:
-    if _is_claimed(a, b):
-        a, b = _plain(a, b)
-        if _are_sparse_matrices(a, b):
-            return sparse_product(a, b)
-        if found := _sparse_and_dense(a, b):
-            return build(Contraction.of_matmul(*found), Options.resolve({}))
-    return _stock_matmul(a, b)
+    return matmul(a, b) if _is_claimed(a, b) else _stock_matmul(a, b)
 
 
 def on_tensordot(lhs: Any, rhs: Any, axes: Any = 2) -> Any:
@@ -173,7 +155,7 @@ def _plain_einsum(arguments: list[Any], keywords: dict[str, Any]) -> da.Array | 
     (left, right), output = dask_private.einsum_labels(arguments)
     shared = set(left) & set(right)
     free = [label for label in left + right if label not in shared]
-    side = _sparse_side(arrays, [holds_sparse(x) for x in arrays])
+    side = _sparse_side(arrays)
     if (
         side is None
         or len(shared) != 1
@@ -206,11 +188,9 @@ def _one_axis_each(axes: Any) -> list[int] | None:
     if not isinstance(axes, Sequence | np.ndarray) or len(axes) != 2:
         return None
     sides = [[side] if isinstance(side, Integral) else list(side) for side in axes]
-    return (
-        [int(side[0]) for side in sides]
-        if all(len(side) == 1 for side in sides)
-        else None
-    )
+    if any(len(side) != 1 for side in sides):
+        return None
+    return [int(side[0]) for side in sides]
 
 
 def _is_claimed(a: Any, b: Any) -> bool:
@@ -260,7 +240,7 @@ def _sparse_and_dense(a: Any, b: Any) -> tuple[list[Operand], int] | None:
     if holds_sparse(a) and holds_sparse(b):
         return None
     arrays = [_as_array(a), _as_array(b)]
-    side = _sparse_side(arrays, [holds_sparse(x) for x in arrays])
+    side = _sparse_side(arrays)
     return None if side is None else (_operands(arrays), side)
 
 
@@ -270,7 +250,12 @@ def _as_array(x: Any) -> da.Array:
     return da.asanyarray(x)
 
 
-def _sparse_side(arrays: Sequence[da.Array], sparse: Sequence[bool]) -> int | None:
+def _sparse_side(arrays: Sequence[da.Array]) -> int | None:
+    """If neither looks sparse, it is the first that may be so under a dense meta."""
+    sparse = [holds_sparse(x) for x in arrays]
+    if not any(sparse):
+        hides = [x.ndim == 2 and Operand.of(x).may_hide_sparse_chunks() for x in arrays]
+        sparse = [hides[0], hides[1] and not hides[0]]
     if sum(sparse) != 1:
         return None
     side = sparse.index(True)

@@ -19,8 +19,9 @@ from dask.tokenize import tokenize
 from dask.typing import Key
 from dask.utils import key_split
 
+from dask_distspmm.array.blockwise import Form
 from dask_distspmm.compat import dask_private
-from dask_distspmm.kernels.backends import backend, is_device_module
+from dask_distspmm.kernels.backends import is_device_module
 from dask_distspmm.kernels.checks import SPARSE_MODULES, check_values
 from dask_distspmm.runtime.contraction import Contraction
 from dask_distspmm.runtime.lazy.graph import build
@@ -62,10 +63,8 @@ def optimize(x: da.Array) -> da.Array:
     if x.name not in rewrite.names:
         return x
     meta = dask_private.meta_of(x)
-    if x.name in rewrite.on_device:
-        meta = backend(True).to_device(np.empty((0,) * x.ndim, x.dtype))
-    elif x.name in rewrite.dense:
-        meta = np.empty((0,) * x.ndim, x.dtype)
+    if (on_device := x.name in rewrite.on_device) or x.name in rewrite.dense:
+        meta = Form(x.dtype, on_device=on_device).dense_meta(x.ndim)
     name = rewrite.names[x.name]
     return da.Array(rewrite.graph_of(name), name, x.chunks, meta=meta)
 
@@ -104,14 +103,7 @@ class _Rewrite:
             self.dependencies[name] = set(sources)
 
     def graph_of(self, name: str) -> HighLevelGraph:
-        names, unvisited = {name}, [name]
-        while unvisited:
-            sources = self.dependencies[unvisited.pop()] - names
-            names |= sources
-            unvisited += sources
-        return HighLevelGraph(
-            {n: self.layers[n] for n in names}, {n: self.dependencies[n] for n in names}
-        )
+        return HighLevelGraph(self.layers, self.dependencies).cull_layers([name])
 
     def _facts(self, name: str) -> Any:
         return self.old.layers[name].collection_annotations or {}
@@ -184,9 +176,8 @@ class _Rewrite:
             return None
         if not stock.is_matmul and ndims[side] > 2:
             return None
-        operands = [
-            self._operand(str(x)) for x in (matrices[side], dense)[:: 1 - 2 * side]
-        ]
+        given = (dense, matrices[side]) if side else (matrices[side], dense)
+        operands = [self._operand(str(x)) for x in given]
         if stock.is_matmul:
             contraction = Contraction.of_matmul(operands, side)
         else:
@@ -211,9 +202,7 @@ class _Rewrite:
 
     def _rename(self, name: str) -> None:
         layer = self.old.layers[name]
-        sources = {
-            self.names.get(source, source) for source in self.old.dependencies[name]
-        }
+        sources = {self.names.get(x, x) for x in self.old.dependencies[name]}
         token = tokenize(name, sorted(sources))
 
         @functools.cache
@@ -224,9 +213,8 @@ class _Rewrite:
                 return (renamed(key[0]), *key[1:])
             return f"{key_split(key)}-{tokenize(key, token)}"
 
-        tasks = dask_private.convert_legacy_graph(
-            layer, self.old.get_all_external_keys()
-        )
+        known = self.old.get_all_external_keys()
+        tasks = dask_private.convert_legacy_graph(layer, known)
         self.keys.update({key: renamed(key) for key in tasks})
         mapping: dict[Key, Any] = {}
         for old, task in tasks.items():

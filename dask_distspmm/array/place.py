@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 from typing import Any
 
 import dask.array as da
+import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import TaskRef
 from dask.tokenize import tokenize
@@ -19,7 +19,6 @@ from dask_distspmm.plan.tiles import best_tiling
 from dask_distspmm.runtime.cluster.names import PLACED
 from dask_distspmm.runtime.cluster.pins import pinned_task
 from dask_distspmm.runtime.cluster.state import ClusterState
-from dask_distspmm.runtime.contraction import Contraction
 from dask_distspmm.runtime.decision import assess
 from dask_distspmm.runtime.lazy.byte_counts import footprints_of
 from dask_distspmm.runtime.options import Options
@@ -68,26 +67,21 @@ def place(B: Any, A: Any) -> da.Array:
     if problem.footprints is None:
         problem = dataclasses.replace(problem, footprints=footprints_of(product))
     lengths, owners = best_tiling(problem, options.wishes.move)
-    placed = _pinned(B, product, lengths, owners, cluster)
+    placed = _pinned(B, product.dense_axis, lengths, owners, cluster)
     tiles = map(product.dense.peek, product.dense.keys())
     persisted = all(isinstance(tile, Future) for tile in tiles)
     return placed.persist() if persisted else placed
 
 
 def _pinned(
-    B: da.Array,
-    product: Contraction,
-    lengths: tuple[int, ...],
-    owners: list[int],
-    cluster: ClusterState,
+    B: da.Array, axis: int, lengths: Any, owners: list[int], cluster: ClusterState
 ) -> da.Array:
-    axis = product.dense_axis
     cut = B.rechunk({axis: lengths}, method="tasks")
     name = f"{PLACED}-" + tokenize(cut.name, owners, cluster.addresses)
     # A tile is made on its owner only if that doesn't draw a larger chunk there.
     pull = cut.name == B.name
     layer: dict[Any, Any] = {}
-    for index in itertools.product(*map(range, cut.numblocks)):
+    for index in np.ndindex(cut.numblocks):
         key: Any = (name, *index)
         pin = cluster.pin(owners[index[axis]], pull)
         layer[key] = pinned_task(key, pin, _own, TaskRef((cut.name, *index)))

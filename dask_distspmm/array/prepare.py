@@ -204,18 +204,15 @@ def _lengths(
     tiny = sizes.sum() + height < len(given) * LEAST_NONZEROS / 4
     if tiny and len(given) != len(lengths):
         return lengths
-    even = (
-        np.bincount(assigned(sizes, takers), sizes).max()
-        < UNEVEN * sizes.sum() / takers
-    )
+    fullest = np.bincount(assigned(sizes, takers), sizes).max()
+    even = fullest < UNEVEN * sizes.sum() / takers
     if even and max(given) <= bounds.rows and sizes.max() <= bounds.nonzeros:
         return given
     if len(given) <= len(lengths):
         return lengths
     bounds = bounds._replace(rows=min(bounds.rows, max(given)))
-    return bounded_lengths(
-        *profile, math.ceil(len(lengths) / takers) * takers, bounds, takers
-    )
+    parts = math.ceil(len(lengths) / takers) * takers
+    return bounded_lengths(*profile, parts, bounds, takers)
 
 
 def _evened(

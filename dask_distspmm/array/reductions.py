@@ -54,13 +54,9 @@ def spread(
     out: Any = None,
 ) -> da.Array:
     """``var`` and ``std``."""
-    how = (
-        _dtype(name, a, dtype),
-        _skips_nan(name, a),
-        float(ddof),
-        name.endswith("std"),
-    )
-    return _reduced(name, Variance(*how), a, axis, keepdims, out)
+    dtype, root = _dtype(name, a, dtype), name.endswith("std")
+    statistic = Variance(dtype, _skips_nan(name, a), float(ddof), root)
+    return _reduced(name, statistic, a, axis, keepdims, out)
 
 
 def extreme(
@@ -102,8 +98,7 @@ def truth(
 
 
 def _dtype(name: str, a: da.Array, dtype: Any) -> np.dtype[Any]:
-    result: np.dtype[Any] = getattr(np, name)(np.ones(1, a.dtype), dtype=dtype).dtype
-    return result
+    return getattr(np, name)(np.ones(1, a.dtype), dtype=dtype).dtype
 
 
 def _skips_nan(name: str, a: da.Array) -> bool:
@@ -195,17 +190,12 @@ def diagonal(a: da.Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> da
     cuts = np.unique(np.clip(np.concatenate([tops, lefts]), first, last))
     layer = {}
     for n, (start, stop) in enumerate(itertools.pairwise(cuts)):
-        i, j = (
-            int(bounds.searchsorted(start, "right")) - 1 for bounds in (tops, lefts)
-        )
+        i, j = (int(x.searchsorted(start, "right")) - 1 for x in (tops, lefts))
         corner = (int(start - tops[i]), int(start - lefts[j]), int(stop - start))
-        layer[name, n] = Task(
-            (name, n), _diagonal, TaskRef((a.name, i, j)), form, *corner
-        )
-    graph = on_top(name, layer, Operand.of(a))
-    return da.Array(
-        graph, name, (tuple(np.diff(cuts).tolist()),), meta=form.dense_meta(1)
-    )
+        chunk = TaskRef((a.name, i, j))
+        layer[name, n] = Task((name, n), _diagonal, chunk, form, *corner)
+    graph, lengths = on_top(name, layer, Operand.of(a)), tuple(np.diff(cuts).tolist())
+    return da.Array(graph, name, (lengths,), meta=form.dense_meta(1))
 
 
 def diag(v: da.Array, k: int = 0) -> da.Array:

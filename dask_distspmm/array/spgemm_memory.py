@@ -33,9 +33,7 @@ _INSTEAD = "or, if it is only to be multiplied again, write A @ (B @ X) for (A @
 _making: list[float] = []
 _turn = threading.Condition()
 #: Outside a worker: the chunks that are still in use, by their array's name and their id.
-_alive: weakref.WeakValueDictionary[tuple[str, int], Any] = (
-    weakref.WeakValueDictionary()
-)
+_alive = weakref.WeakValueDictionary[tuple[str, int], Any]()
 
 
 class Limits(NamedTuple):
@@ -107,10 +105,8 @@ def _size(left: Block, right: Block, most: np.ndarray, room: float) -> float:
     rows = most.cumsum().searchsorted(evenly, "right")
     # Of the patterns, so that no sum happens to cancel.
     sample = _pattern(algebra.taken(left, 0, rows))
-    made = np.diff(
-        algebra.multiplied(sample, _pattern(right), most[rows]).to_host().indptr
-    )
-    return bound * float(np.mean(made / most[rows]))
+    made = algebra.multiplied(sample, _pattern(right), most[rows]).to_host()
+    return bound * float(np.mean(np.diff(made.indptr) / most[rows]))
 
 
 def _pattern(block: Block) -> Block:

@@ -140,14 +140,19 @@ def _known(A: da.Array) -> tuple[Matrix, History]:
     return matrix, matrix.history
 
 
+def _blocks(A: da.Array) -> list[Any]:
+    """Of a prepared matrix: its chunks, or their futures."""
+    operand = Operand.of(A)
+    return [*map(operand.peek, operand.keys())]
+
+
 class _Change:
     def __init__(self, A: da.Array, delta: Any) -> None:
         self.A, (self.matrix, self.history) = A, _known(A)
         self.form = Form.of(A, dtype=np.result_type(A.dtype, delta.dtype))
         self.token, self.graph = uuid.uuid4().hex, dict[Key, Any]()
         self.name, self.parts = f"{UPDATED}-{self.token}", self._parts(delta)
-        operand = Operand.of(A)
-        self.blocks = [*map(operand.peek, operand.keys())]
+        self.blocks = _blocks(A)
         futures = [block for block in self.blocks if isinstance(block, Future)]
         self.cluster = cluster_state(futures) if futures else ClusterState()
         self.tells = _has_recipes(A)
@@ -243,13 +248,11 @@ class _Change:
         then = np.array(history.cut_for)
         shares = [[i for i, _ in share] for share in matrix.needs] or [[0]]
         loads = [[sizes[share].sum() for share in shares] for sizes in (now, then)]
-        most = block_bounds(
-            result.shape[0], result.dtype.itemsize, self.cluster
-        ).nonzeros
+        bounds = block_bounds(result.shape[0], result.dtype.itemsize, self.cluster)
         return bool(
             _unevenness(loads[0]) > UNEVEN * _unevenness(loads[1])
             or _unevenness(now) > _OUTGROWN * _unevenness(then)
-            or now.max() > _OUTGROWN * max(most, then.max())
+            or now.max() > _OUTGROWN * max(bounds.nonzeros, then.max())
         )
 
 
@@ -265,21 +268,11 @@ def _has_recipes(A: da.Array) -> bool:
 def _rebalanced(A: da.Array) -> da.Array:
     result = prepared_in(A, _known(A)[1].model)
     if _has_recipes(A):
-        old, new = (
-            [*map(operand.peek, operand.keys())]
-            for operand in map(Operand.of, (A, result))
-        )
-        function = functools.partial(_made_again, Form.of(A))
-        recipes = {
-            block.key: Recipe(
-                function,
-                A.shape[1],
-                tuple(Piece(old[i].key, rows.start, rows.stop) for i, rows in pieces),
-            )
-            for block, pieces in zip(
-                new, overlaps(A.chunks[0], result.chunks[0]), strict=True
-            )
-        }
+        old, function = _blocks(A), functools.partial(_made_again, Form.of(A))
+        sources, recipes = overlaps(A.chunks[0], result.chunks[0]), {}
+        for block, own in zip(_blocks(result), sources, strict=True):
+            pieces = tuple(Piece(old[i].key, rows.start, rows.stop) for i, rows in own)
+            recipes[block.key] = Recipe(function, A.shape[1], pieces)
         ask(old[0].client, "recipes", recipes=pickle.dumps(recipes))
     return result
 

@@ -74,9 +74,8 @@ def sddmm(A: Any, X: Any, Y: Any) -> Any:
     check_sizes(A := adopted(A, "sddmm"))
     X, Y = _dense(X, "X"), _dense(Y, "Y")
     weighted.check_factors(X, Y)
-    for name, x, length, unit in zip(
-        "XY", (X, Y), A.shape, ("rows", "columns"), strict=True
-    ):
+    sides = ("X", X, A.shape[0], "rows"), ("Y", Y, A.shape[1], "columns")
+    for name, x, length, unit in sides:
         if len(x) != length:
             raise ValueError(
                 f"{name} has {len(x)} rows, but the matrix has {length} {unit}"
@@ -136,9 +135,8 @@ class _Sampler:
     def __call__(self, chunk: Any, X: list[Any], Y: list[Any]) -> Any:
         form = self.form
         layout = TileFormat(0, (X[0].shape[1],), form.dtype, form.on_device)
-        block = Sampled.beside(
-            form.block(chunk, self.dtype), X[0], layout, form.as_matrix
-        )
+        block = form.block(chunk, self.dtype)
+        block = Sampled.beside(block, X[0], layout, form.as_matrix)
         rows = Rows(Y, [(0, block.shape[1])], block.shape[1], layout)
         output = steps.Output(form.dtype, 0, form.on_device)
         return steps.multiply_at_once([block], [0], rows, output)

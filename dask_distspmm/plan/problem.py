@@ -72,6 +72,8 @@ class Problem:
     #: Whether B's tiles exist already, and whether in the one process that computes.
     b_is_held: bool = False
     b_is_at_hand: bool = False
+    #: Whether this is each hop of a loop, which takes no task.
+    is_loop: bool = False
     #: Whether routes, once worked out, are kept for later products.
     prepared: bool = False
     #: Whether B is made from chunks on workers, so that placing a tile means moving it.

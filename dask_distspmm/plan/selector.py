@@ -13,7 +13,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, NamedTuple
 
@@ -32,7 +32,7 @@ from dask_distspmm.plan.flow import Flow, Method, flow_of
 from dask_distspmm.plan.hsdma import hsdma
 from dask_distspmm.plan.pipeline import packed_pipeline, pipeline_of
 from dask_distspmm.plan.placement import place_blocks, place_tiles
-from dask_distspmm.plan.plan import Plan
+from dask_distspmm.plan.plan import Choice, Plan
 from dask_distspmm.plan.problem import Index, Problem
 from dask_distspmm.plan.program import bytes_sent, rows_sent
 from dask_distspmm.plan.reasons import explain, explain_memory
@@ -112,6 +112,24 @@ def select(problem: Problem, wishes: Wishes) -> tuple[Schedule, Plan]:
         for rounds, budget in _arrangements(problem)
         if (decision := _Selector(problem, wishes, rounds, budget).decide())
     )
+
+
+def select_fixed(
+    problem: Problem, wishes: Wishes, shares: Mapping[int, Sequence[Index]]
+) -> tuple[Schedule, Plan]:
+    """One round, in which each worker keeps its ``shares`` of the blocks, and its tiles.
+
+    The caller sees to it that this fits in memory.
+    """
+    problem = replace(problem, memory=math.inf, most_memory=math.inf)
+    batches = tuple(batch_of(shares[worker], worker) for worker in sorted(shares))
+    found = _Selector(
+        problem, replace(wishes, placement="keep"), [batches], None
+    ).decide()
+    assert found
+    schedule, plan = found
+    stays = Choice("keep", "Each worker keeps the rows that it has.")
+    return schedule, replace(plan, choices={**plan.choices, "placement": stays})
 
 
 def _arrangements(
@@ -286,6 +304,10 @@ class _Selector:
             moves = [("rows", True)]
         elif wishes.move == "auto":
             moves = [("rows", True), ("both", True), ("both", False)]
+            if self.problem.is_loop and self.problem.shares_memory:
+                del moves[
+                    1
+                ]  # a node's ranks read each other's rows for next to nothing
         for n, granularity, (move, within) in itertools.product(
             stages, granularities, moves
         ):
@@ -299,7 +321,9 @@ class _Selector:
         jobs = sum(len(batch.jobs) for batch in self.rounds[0])
         repeats = len(self.rounds) * problem.panels
         # Estimating covers takes time too: not where it couldn't pay for their tasks.
-        least = 8 * self.network.workers * speeds.task
+        least = 8 * self.network.workers * speeds.task * (not problem.is_loop)
+        # A loop's rows flow all the time, so it only chooses whether to multiply meanwhile.
+        step_counts = _STEPS[:2] if problem.is_loop else _STEPS
         for name, owners in placements.items():
             if moving := sum(link_seconds(problem, self._moves(owners))):
                 moving += speeds.hop + owners.size * speeds.task  # each tile's own task
@@ -320,8 +344,9 @@ class _Selector:
                 much = sent[~self.network.same_node].sum() * repeats > SMALL_B_BYTES
                 handicap = _CLEARLY if much and method.stages == 1 else 1
                 wish = self.wishes.steps
-                for steps in _STEPS if wish == "auto" else [int(wish)]:
-                    each = costs.seconds(steps) + costs.tasks() * speeds.task
-                    waits = speeds.submit + costs.hops() * speeds.hop
-                    seconds = moving + waits + each * repeats
+                for steps in step_counts if wish == "auto" else [int(wish)]:
+                    seconds = costs.seconds(steps) * repeats
+                    if not problem.is_loop:
+                        seconds += costs.tasks() * speeds.task * repeats
+                        seconds += moving + speeds.submit + costs.hops() * speeds.hop
                     yield _Way(seconds, name, flow, steps, handicap)

@@ -51,7 +51,7 @@ def matmul(a: Any, b: Any, *, reduce: str = "sum", **options: Any) -> Any:
         The sparse one has one or two dimensions, and the dense one any number. If
         neither meta is sparse, the sparse one is that whose chunks come from your own
         code: ``a``, if both do. Two dense arrays, or two of pydata's, get Dask's own
-        product. Options have no effect on two sparse matrices.
+        product. Two sparse matrices obey ``granularity``, ``stages`` and ``topology``.
     reduce : {"sum", "mean", "max", "min"}, optional
         What becomes of the terms ``a[i, k] * b[k, j]``, over the entries that are stored
         in row ``i``. An empty row gives 0. Inside `spmd`, ``a`` may be the rank's share.
@@ -98,7 +98,7 @@ def matmul(a: Any, b: Any, *, reduce: str = "sum", **options: Any) -> Any:
         return build(contraction_of(a, b, reduce), chosen)
     a, b = _plain(a, b)
     if _are_sparse_matrices(a, b):
-        return sparse_product(a, b)
+        return sparse_product(a, b, chosen)
     product = _explicit(a, b)
     return _stock_matmul(a, b) if product is None else build(product, chosen)
 
@@ -131,7 +131,7 @@ def on_matmul(a: Any, b: Any) -> Any:
     if _is_claimed(a, b):
         a, b = _plain(a, b)
         if _are_sparse_matrices(a, b):
-            return sparse_product(a, b)
+            return sparse_product(a, b, Options.resolve({}))
         if found := _sparse_and_dense(a, b):
             return build(Contraction.of_matmul(*found), Options.resolve({}))
     return _stock_matmul(a, b)
@@ -144,7 +144,7 @@ def on_tensordot(lhs: Any, rhs: Any, axes: Any = 2) -> Any:
     normal = np.lib.array_utils.normalize_axis_index
     if _are_sparse_matrices(a, b):
         a, b = (a if normal(pair[0], 2) else a.T), (b.T if normal(pair[1], 2) else b)
-        return sparse_product(a, b)
+        return sparse_product(a, b, Options.resolve({}))
     if (found := _sparse_and_dense(a, b)) is None:
         return _stock_tensordot(a, b, axes)
     operands, side = found

@@ -1,10 +1,7 @@
 """Sparse times sparse: ``C = L @ R``, with SciPy's or cuSPARSE's kernel.
 
-Usually a block row of L stays where it is. It lists the columns that it uses, each
-block of R sends it just those rows, and it is multiplied by them::
-
-    L's block row ─ needs ─┬─ rows of R's block 0 ─┬─ multiply ─ C's chunk
-                       └─ rows of R's block 1 ─┘
+Usually a block row of L stays where it is, and the rows of R that it uses come to it:
+see `spgemm_halo`. It is multiplied by a few of R's blocks at a time, and the terms add up.
 
 A short and wide L, such as a group indicator or the transpose of tall counts, has a small
 result. Then R stays where it is instead: L's pieces go to it, and the products add up.
@@ -12,12 +9,11 @@ result. Then R stays where it is instead: L's pieces go to it, and the products 
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -26,19 +22,34 @@ from dask.tokenize import tokenize
 from dask.typing import Key
 from distributed import Future
 
-from dask_distspmm.array import spgemm_memory
 from dask_distspmm.array.blockwise import FAN_IN, Form, adopted, check_sizes, tree
 from dask_distspmm.array.elementwise import elementwise
 from dask_distspmm.array.rechunk import recut
+from dask_distspmm.array.spgemm_halo import (
+    Packed,
+    RouteTasks,
+    blocks_in,
+    rounds_of,
+    trimmed,
+)
+from dask_distspmm.array.spgemm_memory import Limits
 from dask_distspmm.kernels import algebra
-from dask_distspmm.kernels.backends import namespace
 from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import is_sparse
+from dask_distspmm.plan import halo
 from dask_distspmm.plan.cuts import equal_lengths
+from dask_distspmm.plan.placement import place_blocks
+from dask_distspmm.plan.problem import Index, Problem
+from dask_distspmm.plan.reduction import batched
+from dask_distspmm.plan.schedule import Schedule
 from dask_distspmm.plan.statistics import Footprint
-from dask_distspmm.runtime.cluster.pins import pinned_task
 from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
 from dask_distspmm.runtime.contraction import check_lengths
+from dask_distspmm.runtime.decision import homes_of
+from dask_distspmm.runtime.halo_tasks import BlockSource, HaloTasks
+from dask_distspmm.runtime.layer import Tasks
 from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.options import Options
 
 #: A result with no more places than this is small even if all are filled.
 _SMALL_RESULT = 1 << 24
@@ -46,17 +57,7 @@ _SMALL_RESULT = 1 << 24
 _WIDE = 4
 
 
-class _Rows(NamedTuple):
-    """Some rows of the block of R that begins at ``top`` and has ``height``."""
-
-    block: Block
-    #: None for all.
-    numbers: Any
-    top: int
-    height: int
-
-
-def sparse_product(a: Any, b: Any) -> da.Array:
+def sparse_product(a: Any, b: Any, options: Options) -> da.Array:
     """Of two sparse matrices, in Dask arrays or in memory."""
     check_lengths((a, b), (1, 0))
     if _is_diagonal(b) and not math.isnan(a.shape[1]):
@@ -69,7 +70,7 @@ def sparse_product(a: Any, b: Any) -> da.Array:
     form = Form.of(L, R) if isinstance(a, da.Array) else Form.of(R, L)
     if R.numblocks[0] == 1:
         R = recut(R, (L.chunks[1], R.chunks[1]))
-    return _Builder(L, R, form).array()
+    return _Builder(L, R, form, options).array()
 
 
 def _is_diagonal(x: Any) -> bool:
@@ -83,24 +84,43 @@ def _is_diagonal(x: Any) -> bool:
 
 
 class _Builder:
-    def __init__(self, L: da.Array, R: da.Array, form: Form) -> None:
-        self.form, self.R, self.bounds = form, R, np.cumsum([0, *R.chunks[0]]).tolist()
+    def __init__(self, L: da.Array, R: da.Array, form: Form, options: Options) -> None:
+        self.form, self.R = form, R
         self.moves_sums = R.numblocks[0] > 1 and L.shape[0] * _WIDE <= L.shape[1]
-        origins = [_origins(x) for x in (L, R)]
-        futures = [x for x in itertools.chain(*origins) if isinstance(x, Future)]
-        self.cluster = cluster_state(futures, on_device=form.on_device)
         block_rows = self._block_rows(L)
-        self.used = _used_blocks(L, self.bounds) if block_rows == L.chunks[0] else None
         across = R.chunks[0] if self.moves_sums else (L.shape[1],)
         self.L = recut(L, (block_rows, across))
-        self.left_owners = _owners(_origins(self.L), self.cluster)
-        self.right_owners = _owners(origins[1], self.cluster)
-        where = (self.cluster.addresses, self.left_owners, self.right_owners)
-        self.token = tokenize(self.L.name, R.name, form, where)
-        self.name, self.layer = f"spgemm-{self.token}", dict[Key, Task]()
-        #: What a worker sends for the others' n-th block rows. It does so before it
-        #: begins its own, or they would wait until that is done.
-        self.served = defaultdict[tuple[int, int, int], list[Any]](list)
+        origins = [*_origins(L).values(), *_origins(R).values()]
+        futures = [x for x in origins if isinstance(x, Future)]
+        cluster = cluster_state(futures, options.topology, form.on_device)
+        left, right = (_block_rows_of(x, cluster) for x in (self.L, R))
+        self.left_owners = list(place_blocks(left).values())
+        self.right_owners = list(place_blocks(right).values())
+
+        # As for a dense product, whose rows are as large as R's are on average.
+        self.known = known = Operand.of(L).known if block_rows == L.chunks[0] else None
+        row_bytes = sum(map(right.nbytes, right.blocks)) / max(R.shape[0], 1)
+        self.problem = problem = replace(
+            left,
+            column_lengths=L.chunks[1] if known else left.column_lengths,
+            footprints=known.footprints if known else None,
+            tile_lengths=R.chunks[0],
+            tile_homes={(0, k): worker for k, worker in enumerate(self.right_owners)},
+            b_columns=row_bytes / left.b_itemsize,
+        )
+        wishes = replace(options.wishes, move="rows", wire="exact", steps=1)
+        if wishes.granularity == "auto" and not (right.footprints or right.block_bytes):
+            wishes = replace(wishes, granularity="fine")  # the rows' size is a guess
+        rounds = {} if self.moves_sums else rounds_of(problem, wishes, self.left_owners)
+
+        where = (cluster.addresses, self.left_owners, self.right_owners)
+        routes = [schedule.digest() for schedule in rounds.values()]
+        self.token = tokenize(self.L.name, R.name, form, where, routes, bool(known))
+        self.name, self.layer = f"spgemm-{self.token}", Tasks(cluster)
+        #: By block row.
+        self.route_tasks: dict[int, RouteTasks] = {}
+        for rows, schedule in rounds.items():
+            self.route_tasks |= dict.fromkeys(rows, self._route_tasks(rows, schedule))
 
     def _block_rows(self, L: da.Array) -> tuple[float, ...]:
         """L's own, unless one would be all of a large result, as in ``A.T @ A``."""
@@ -113,13 +133,32 @@ class _Builder:
             return equal_lengths(height, math.ceil(height / parts))
         return _equal_work(plain.known.footprints.values(), height, parts)
 
+    def _route_tasks(self, rows: Sequence[int], schedule: Schedule) -> RouteTasks:
+        def blocks(indices: Sequence[Index]) -> tuple[List, list[int]]:
+            whole = [self._left(rows[n]) for n, j in indices if j == 0]
+            return List(*whole), [0] * len(whole)
+
+        def kept_needs(indices: Sequence[Index]) -> TaskRef | None:
+            share = tuple((rows[n], j) for n, j in indices)
+            future = self.known.needs.get(share) if self.known else None
+            return None if future is None else self.layer.held(future)
+
+        (round,), token = schedule.rounds, f"{rows[0]}-{self.token}"
+        source = BlockSource(
+            self.problem, self.form.on_device, token, blocks, kept_needs
+        )
+        halo_tasks = HaloTasks(
+            self.layer, source, round.programs[0], round.exchanges[0]
+        )
+        return RouteTasks(f"spgemm-rows-{token}", halo_tasks, self._right)
+
     def array(self) -> da.Array:
         count = self.L.numblocks[0] * self.R.numblocks[1]
-        copies = 2 + (count > max(len(self.cluster.addresses), 1))
+        copies = 2 + (count > self.problem.network.workers)
         for i, j in np.ndindex(self.L.numblocks[0], self.R.numblocks[1]):
-            blocks = self.used[i] if self.used else range(self.R.numblocks[0])
-            groups = self._groups(blocks)
-            limits = spgemm_memory.Limits(self.name, copies + (len(groups) > 1))
+            blocks = self._used_by(i)
+            groups = list(batched(blocks, 1 if self.moves_sums else FAN_IN))
+            limits = Limits(self.name, copies + (len(groups) > 1))
             product = self._at_right if self.moves_sums else self._at_left
             terms = [product(i, j, group, limits) for group in groups]
             owner = self.left_owners[i]
@@ -128,72 +167,59 @@ class _Builder:
             if len(terms) == 1:
                 last = List(terms[0][1])
             else:
+                step = f"spgemm-term-{self.token}"
                 made = [
-                    self._add("term", (i, j, n), worker, call.func, *call.args)
+                    self.layer.add((step, i, j, n), worker, call.func, *call.args)
                     for n, (worker, call) in enumerate(terms)
                 ]
                 prefix = (f"spgemm-add-{self.token}", i, j)
                 last = tree(made, partial(self._sum, limits), prefix, 2)
-            key, pin = (self.name, i, j), self.cluster.pin(owner)
-            self.layer[key] = pinned_task(key, pin, _chunk, last, self.form, limits)
-        for index, rows in self.served.items():
-            self._add("served", index, index[0], len, List(*rows))
+            self.layer.add((self.name, i, j), owner, _chunk, last, self.form, limits)
         chunks = (self.L.chunks[0], self.R.chunks[1])
-        return self.form.array(self.name, self.layer, chunks, self.L, self.R)
+        layer = {**self.layer, **self.layer.futures}
+        return self.form.array(self.name, layer, chunks, self.L, self.R)
 
-    def _groups(self, blocks: Sequence[int]) -> list[Sequence[int]]:
-        size = 1 if self.moves_sums else FAN_IN
-        return [blocks[n : n + size] for n in range(0, len(blocks), size)]
+    def _used_by(self, i: int) -> list[int]:
+        """The blocks of R that a block row may need, and at least one."""
+        used = np.flatnonzero(self.problem.reach(blocks_in(self.problem, i))).tolist()
+        if not self.moves_sums:
+            arrivals = self.route_tasks[i].arrivals[self.left_owners[i]]
+            used = [k for k in used if k in arrivals]
+        return used or [0]
 
-    def _add(
-        self,
-        step: str,
-        index: tuple[Any, ...],
-        worker: int,
-        function: Callable[..., Any],
-        *args: Any,
-    ) -> TaskRef:
-        key: Any = (f"spgemm-{step}-{self.token}", *index)
+    def _checked(self, x: da.Array, i: int, j: int, worker: int) -> TaskRef:
+        """A block, from a task that also draws a lazy chunk to its worker."""
+        key = (f"spgemm-check-{self.token}", int(x.name != self.L.name), i, j, worker)
         if key not in self.layer:
-            pin = self.cluster.pin(worker, pull=step == "check")
-            pin = pin and pin._replace(urgent=step != "term")
-            self.layer[key] = pinned_task(key, pin, function, *args)
+            call = (self.form.block, TaskRef((x.name, i, j)))
+            self.layer.add(key, worker, *call, pull=True, urgent=True)
         return TaskRef(key)
 
-    def _block(self, x: da.Array, i: int, j: int, worker: int) -> TaskRef:
-        """Checked, by a task that also draws a lazy chunk to its worker."""
-        side = 0 if x.name == self.L.name else 1
-        call = (self.form.block, TaskRef((x.name, i, j)))
-        return self._add("check", (side, i, j, worker), worker, *call)
+    def _left(self, i: int) -> TaskRef:
+        return self._checked(self.L, i, 0, self.left_owners[i])
+
+    def _right(self, k: int, j: int) -> TaskRef:
+        return self._checked(self.R, k, j, self.right_owners[k])
 
     def _at_left(
-        self, i: int, j: int, group: Sequence[int], limits: spgemm_memory.Limits
+        self, i: int, j: int, group: Sequence[int], limits: Limits
     ) -> tuple[int, Task]:
-        owner, rows = self.left_owners[i], list[Any]()
-        left = self._block(self.L, i, 0, owner)
-        needs = self._add("needs", (i,), owner, algebra.used_columns, left)
-        turn = i - self.left_owners.index(owner)
-        for k in group:
-            right = self._block(self.R, k, j, worker := self.right_owners[k])
-            call = (_needed_rows, right, needs, self.bounds[k], worker == owner)
-            if worker == owner:
-                rows.append(Task(None, *call))
-            else:
-                rows.append(self._add("rows", (i, j, k), worker, *call))
-                self.served[worker, turn, j].append(rows[-1])
-        self.served.setdefault((owner, turn, j), [])
-        served = TaskRef((f"spgemm-served-{self.token}", owner, turn, j))
-        span = slice(self.bounds[group[0]], self.bounds[group[-1] + 1])
-        return owner, Task(None, _times_rows, left, span, List(*rows), limits, served)
+        owner, tasks = self.left_owners[i], self.route_tasks[i]
+        rows = List(*(tasks.rows_for(owner, k, j) for k in group))
+        spans = [self.problem.tile_spans[k] for k in group]
+        halos = tasks.awaited[owner].values()
+        return owner, Task(
+            None, _times_rows, self._left(i), rows, spans, limits, *halos
+        )
 
     def _at_right(
-        self, i: int, j: int, group: Sequence[int], limits: spgemm_memory.Limits
+        self, i: int, j: int, group: Sequence[int], limits: Limits
     ) -> tuple[int, Task]:
         worker = self.right_owners[k := group[0]]
-        blocks = self._block(self.L, i, k, worker), self._block(self.R, k, j, worker)
-        return worker, Task(None, limits.multiplied, *blocks)
+        left = self._checked(self.L, i, k, worker)
+        return worker, Task(None, limits.multiplied, left, self._right(k, j))
 
-    def _sum(self, limits: spgemm_memory.Limits, terms: List, key: Key) -> TaskRef:
+    def _sum(self, limits: Limits, terms: List, key: Key) -> TaskRef:
         self.layer[key] = Task(key, limits.added, terms)
         return TaskRef(key)
 
@@ -212,63 +238,54 @@ def _equal_work(
     return tuple(np.diff(np.unique([0, *cuts, height])).tolist())
 
 
-def _origins(x: da.Array) -> list[Any]:
-    """For each row chunk, a future on whose worker it will be; else anything."""
+def _origins(x: da.Array) -> dict[Index, Any]:
+    """For each block row, what tells on which worker it will be, if anything does."""
     operand = Operand.of(x)
-    return [operand.origin((x.name, i, 0)) for i in range(x.numblocks[0])]
+    return {(i, 0): operand.origin((x.name, i, 0)) for i in range(x.numblocks[0])}
 
 
-def _owners(origins: Sequence[Any], cluster: ClusterState) -> list[int]:
-    homes = (
-        cluster.homes.get(x.key) if isinstance(x, Future) else None for x in origins
+def _block_rows_of(x: da.Array, cluster: ClusterState) -> Problem:
+    """For the planner: a matrix in blocks of full width, with nothing to multiply yet."""
+    operand, origins, is_whole = Operand.of(x), _origins(x), x.numblocks[1] == 1
+    keys = {i: each.key for i, each in origins.items() if isinstance(each, Future)}
+    sizes = {i: cluster.sizes[k] for i, k in keys.items() if k in cluster.sizes}
+    chunks = map(operand.peek, operand.keys())
+    return Problem(
+        row_lengths=x.chunks[0],
+        column_lengths=(x.shape[1],),
+        tile_lengths=(),
+        b_itemsize=x.dtype.itemsize,
+        c_itemsize=x.dtype.itemsize,
+        network=cluster.network,
+        a_is_held=all(isinstance(each, Future) or is_sparse(each) for each in chunks),
+        block_homes=homes_of(origins, cluster),
+        block_bytes=sizes if is_whole else {},
+        footprints=operand.known.footprints if operand.known and is_whole else None,
     )
-    return [
-        cluster.addresses.index(home)
-        if home
-        else n * len(cluster.addresses) // len(origins)
-        for n, home in enumerate(homes)
-    ]
-
-
-def _used_blocks(L: da.Array, bounds: Sequence[int]) -> list[list[int]] | None:
-    """For each block row, the blocks of R that it may need, if L's statistics tell."""
-    if (known := Operand.of(L).known) is None:
-        return None
-    lefts, edges = np.cumsum([0, *L.chunks[1]]), np.array(bounds)
-    masks = np.zeros((L.numblocks[0], len(bounds) - 1), bool)
-    for (i, j), footprint in known.footprints.items():
-        masks[i] |= footprint.tiles(lefts[j], edges)
-    return [np.flatnonzero(mask).tolist() or [0] for mask in masks]
-
-
-def _needed_rows(block: Block, needs: Any, top: int, is_near: bool) -> _Rows:
-    xp, height = namespace(needs), block.shape[0]
-    first, last = map(int, xp.searchsorted(needs, xp.asarray([top, top + height])))
-    if last - first >= (height / 4 if is_near else height):
-        return _Rows(block, None, top, height)
-    rows = needs[first:last] - top if first < last else needs[:0]
-    return _Rows(algebra.taken(block, 0, rows), rows, top, height)
 
 
 def _times_rows(
     left: Block,
-    span: slice,
-    rows: Sequence[_Rows],
-    limits: spgemm_memory.Limits,
-    served: int,
+    arrived: Sequence[Block | Packed],
+    spans: Sequence[tuple[int, int]],
+    limits: Limits,
+    *awaited: halo.HaloPlan,
 ) -> Block:
-    if span.stop - span.start < left.shape[1]:
-        left = algebra.taken(left, 1, span)
-    blocks, end = [], span.start
-    for block, numbers, top, height in rows:
-        if top > end:  # blocks that the block row has no use for
-            blocks.append(algebra.empty((top - end, block.shape[1]), block))
-        blocks.append(
-            block if numbers is None else algebra.spread(block, numbers, height)
-        )
-        end = top + height
+    """A block row times some of R's blocks, which have these ``spans`` of R's rows."""
+    top, bottom = spans[0][0], spans[-1][1]
+    if bottom - top < left.shape[1]:
+        left = algebra.taken(left, 1, slice(top, bottom))
+    used = halo.needs([left], [0], bottom - top, left.on_device)
+    blocks, end = [], top
+    for rows, (start, stop) in zip(arrived, spans, strict=True):
+        wanted = used.between(start - top, stop - top)
+        block = trimmed(rows, wanted)
+        if start > end:  # blocks that the block row has no use for
+            blocks.append(algebra.empty((start - end, block.shape[1]), block))
+        blocks.append(block)
+        end = stop
     return limits.multiplied(left, algebra.stacked(blocks, 0))
 
 
-def _chunk(terms: Sequence[Block], form: Form, limits: spgemm_memory.Limits) -> Any:
+def _chunk(terms: Sequence[Block], form: Form, limits: Limits) -> Any:
     return limits.kept(form.chunk(limits.added(terms)))

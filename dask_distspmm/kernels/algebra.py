@@ -184,7 +184,7 @@ def stacked(blocks: Sequence[Block], axis: int) -> Block:
     return _block(whole, blocks[0].data.dtype)
 
 
-def used_columns(block: Block) -> Any:
+def _used_columns(block: Block) -> Any:
     """Ascending."""
     xp = namespace(block.data)
     if block.shape[1] > 16 * block.nnz:
@@ -198,7 +198,7 @@ def spread(block: Block, rows: Any, height: int) -> Block:
     """A block's rows as the ascending ``rows`` of a taller one."""
     xp = namespace(block.data)
     lengths = xp.zeros(height + 1, block.indptr.dtype)
-    lengths[rows + 1] = block.indptr[1:] - block.indptr[:-1]
+    lengths[beside(block, rows + 1)] = block.indptr[1:] - block.indptr[:-1]
     indptr = lengths.cumsum(dtype=lengths.dtype)
     return Block.of(indptr, block.indices, block.data, (height, block.shape[1]))
 
@@ -219,7 +219,7 @@ def multiplied(left: Block, right: Block, most: np.ndarray) -> Block:
     if not (left.nnz and right.nnz):
         return empty(shape, left)
     if shape[1] > 16 * right.nnz:  # the kernel takes memory for each column
-        used = used_columns(right)
+        used = _used_columns(right)
         places = xp.searchsorted(used, right.indices).astype(right.indptr.dtype)
         narrow = Block(right.indptr, places, right.data, (right.shape[0], len(used)))
         made = multiplied(left, narrow, most)

@@ -12,6 +12,7 @@ from dask.graph_manipulation import chunks
 from dask.highlevelgraph import Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
+from distributed import Future
 
 from dask_distspmm.comm.calls import Label
 from dask_distspmm.plan.plan import Plan
@@ -34,9 +35,16 @@ class Tasks(dict[Key, Any]):
     def __init__(self, cluster: ClusterState) -> None:
         self.cluster = cluster
         self.numbers = itertools.count()
+        #: Those that tasks read, by key. The graph has to hold them too.
+        self.futures: dict[Key, Future[Any]] = {}
 
     def key(self, step: str) -> Key:
         return (f"spmm-{step}-{self.token}", next(self.numbers))
+
+    def held(self, future: Future[Any]) -> TaskRef:
+        """By its own key, which needs no task to rename it."""
+        self.futures[future.key] = future
+        return TaskRef(future.key)
 
     def add(
         self,

@@ -15,7 +15,6 @@ from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
-from dask.typing import Key
 from distributed import Future
 
 from dask_distspmm.compat import dask_private
@@ -118,7 +117,6 @@ class Inputs:
         known = (self.known and sorted(self.known.needs), self.anchor, self.read_once)
         self.blocks_token = _token(self.check_name, a.chunks, homes, known)
         self.token = _token(self.blocks_token, self.tile_name, self.convert_tiles, own)
-        self.futures: dict[Key, Any] = {}
         self._readers: Counter[tuple[Any, ...]] = Counter()
         self._gathered: dict[tuple[Any, ...], TaskRef] = {}
 
@@ -174,12 +172,7 @@ class Inputs:
 
     def prepared_needs(self, indices: tuple[Index, ...]) -> TaskRef | None:
         future = self.known.needs.get(indices) if self.known else None
-        return None if future is None else self._held(future)
-
-    def _held(self, future: Future[Any]) -> TaskRef:
-        """By its own key, which needs no task to rename it."""
-        self.futures[future.key] = future
-        return TaskRef(future.key)
+        return None if future is None else self.layer.held(future)
 
     def gathered(
         self, panel: int, tiles: tuple[int, ...], worker: int | None, readers: int
@@ -214,9 +207,9 @@ class Inputs:
         layers[name].pattern_of = product.left and product.sparse.name
         if self.loads_b:
             dependencies[name] |= dependencies[b.name]
-        if self.futures:
+        if self.layer.futures:
             needs = f"prepared-{name}"
-            layers[needs], dependencies[needs] = self.futures, set()
+            layers[needs], dependencies[needs] = self.layer.futures, set()
             dependencies[name].add(needs)
         return HighLevelGraph(layers, dependencies)
 
@@ -242,7 +235,7 @@ class Inputs:
         if self._is_at_home(index):
             if self.known and product.sparse.on_device == product.on_device:
                 if (future := product.sparse.future(key)) and future.key != key:
-                    chunk = self._held(future)
+                    chunk = self.layer.held(future)
                 if product.adds_duplicates:
                     return Task(None, algebra.canonical, chunk, False, True)
                 return Task(None, Block.of_valid_csr, chunk)

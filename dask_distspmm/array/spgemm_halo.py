@@ -1,0 +1,152 @@
+"""Bring rows of a sparse R to the workers that multiply by them, by the selector's routes.
+
+R's blocks are the tiles, and `HaloTasks` finds the rows, as for a dense product. But each
+`Route` is an ordinary task for each tile that it carries, whose result Dask moves::
+
+    R's block - rows (on its owner) ═ slow link ═ relay - rows (on the relay) - neighbour
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.task_spec import TaskRef
+
+from dask_distspmm.comm.calls import itself
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.plan.halo import HaloPlan
+from dask_distspmm.plan.pipeline import Route
+from dask_distspmm.plan.problem import Index, Problem
+from dask_distspmm.plan.schedule import Schedule, shares_of
+from dask_distspmm.plan.selector import Wishes, select_fixed
+from dask_distspmm.runtime.halo_tasks import HaloTasks
+
+
+class Packed(NamedTuple):
+    """The rows with these ``numbers`` of a block that has ``height``."""
+
+    block: Block
+    numbers: np.ndarray
+    height: int
+
+
+def blocks_in(problem: Problem, block_row: int) -> list[Index]:
+    return [(block_row, j) for j in range(len(problem.column_lengths))]
+
+
+def rounds_of(
+    problem: Problem, wishes: Wishes, owners: Sequence[int]
+) -> dict[tuple[int, ...], Schedule]:
+    """By the block rows of each round, a schedule that numbers them from 0.
+
+    A worker's halo waits for all of its blocks in a round. So a round has only one block
+    row on each worker, unless L is in memory anyway or no rows travel.
+    """
+    at_once = problem.a_is_held or problem.network.workers == 1
+    rounds, turns = defaultdict(list), defaultdict[int, Any](itertools.count)
+    for i, worker in enumerate(owners):
+        rounds[0 if at_once else next(turns[worker])].append(i)
+    schedules, prints = {}, problem.footprints
+    for rows in map(tuple, rounds.values()):
+        blocks = {
+            (n, j): i for n, i in enumerate(rows) for _, j in blocks_in(problem, i)
+        }
+        part = replace(
+            problem,
+            row_lengths=tuple(problem.row_lengths[i] for i in rows),
+            footprints=prints
+            and {(n, j): prints[i, j] for (n, j), i in blocks.items()},
+        )
+        shares = shares_of({index: owners[i] for index, i in blocks.items()})
+        schedules[rows], _ = select_fixed(part, wishes, shares)
+    return schedules
+
+
+class RouteTasks:
+    """For one round. ``tile`` gives R's block in a block row and panel, on its owner."""
+
+    def __init__(
+        self, name: str, halo_tasks: HaloTasks, tile: Callable[[int, int], TaskRef]
+    ) -> None:
+        self.name, self.layer, self.tile = name, halo_tasks.layer, tile
+        self.problem = halo_tasks.source.problem
+        #: By worker, the route that brings each tile; None for a tile of its own.
+        self.arrivals: dict[int, dict[int, Route | None]] = {}
+        #: By route number, a `HaloPlan` that has the needs of the route's audience.
+        self.halos: dict[int, Any] = {}
+        #: By worker, the halos that its multiplications wait for. It can then pack rows
+        #: for others before it multiplies, so that they don't wait until it has finished.
+        self.awaited = defaultdict[int, dict[int, Any]](dict)
+        for worker, program in halo_tasks.programs.items():
+            (step,), halo = program.steps, halo_tasks.plan(worker)
+            self.arrivals[worker] = dict.fromkeys(step.tiles) | {
+                tile: route for route in step.routes for tile in _carried(route)
+            }
+            for route in program.routes():
+                if route.audience and route.number not in self.halos:
+                    self.halos[route.number] = halo
+                    for end in (route.sender, worker):
+                        self.awaited[end][worker] = halo
+
+    def rows_for(self, worker: int, tile: int, panel: int) -> TaskRef:
+        """What a worker gets of one of R's blocks: all of it, or `Packed` rows."""
+        if tile in self.arrivals[worker]:
+            return self._rows(self.arrivals[worker][tile], tile, panel)
+        # An empty block row needs no rows, but only a block can tell its chunk's width.
+        call = (_packed, self.tile(tile, panel), np.zeros(0, "i8"))
+        owner = self.problem.tile_homes[0, tile]
+        return self.layer.add((self.name, -1, tile, panel), owner, *call, urgent=True)
+
+    def _rows(self, route: Route | None, tile: int, panel: int) -> TaskRef:
+        if route is None or not (route.sources or route.audience):
+            return self.tile(tile, panel)
+        if (key := (self.name, route.number, tile, panel)) not in self.layer:
+            source = next((each for each in route.sources if tile in each.tiles), None)
+            rows = self._rows(source, tile, panel)
+            # Under a key of its own, a neighbour can fetch it only from the relay.
+            call: tuple[Any, ...] = (itself, rows)
+            if route.audience:
+                halo = self.halos[route.number]
+                call = (
+                    _pack,
+                    rows,
+                    self.problem.tile_spans[tile],
+                    halo,
+                    route.audience,
+                )
+            self.layer.add(key, route.sender, *call, urgent=True)
+        return TaskRef(key)
+
+
+def _carried(route: Route) -> list[int]:
+    return [tile for each in (route, *route.sources) for tile in each.tiles]
+
+
+def _pack(
+    rows: Block | Packed, span: tuple[int, int], halo: HaloPlan, audience: Any
+) -> Block | Packed:
+    return _packed(rows, halo.needs[audience].between(*span))
+
+
+def trimmed(rows: Block | Packed, used: np.ndarray) -> Block:
+    """For stacking, which copies: without its other rows, if those are most of them."""
+    held = rows.block if isinstance(rows, Packed) else rows
+    return _unpacked(_packed(rows, used) if 4 * len(used) < held.shape[0] else rows)
+
+
+def _packed(rows: Block | Packed, wanted: np.ndarray) -> Block | Packed:
+    block = _unpacked(rows)
+    if len(wanted) == (height := block.shape[0]):
+        return block
+    return Packed(algebra.taken(block, 0, wanted), wanted, height)
+
+
+def _unpacked(rows: Block | Packed) -> Block:
+    """At its full height, and empty in the rows that were left out."""
+    return algebra.spread(*rows) if isinstance(rows, Packed) else rows

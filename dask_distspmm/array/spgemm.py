@@ -20,7 +20,6 @@ import numpy as np
 from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
-from distributed import Future
 
 from dask_distspmm.array.blockwise import FAN_IN, Form, adopted, check_sizes, tree
 from dask_distspmm.array.elementwise import elementwise
@@ -35,7 +34,6 @@ from dask_distspmm.array.spgemm_halo import (
 from dask_distspmm.array.spgemm_memory import Limits
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.plan import halo
 from dask_distspmm.plan.cuts import equal_lengths
 from dask_distspmm.plan.placement import place_blocks
@@ -43,9 +41,9 @@ from dask_distspmm.plan.problem import Index, Problem
 from dask_distspmm.plan.reduction import batched
 from dask_distspmm.plan.schedule import Schedule
 from dask_distspmm.plan.statistics import Footprint
-from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
-from dask_distspmm.runtime.contraction import check_lengths
-from dask_distspmm.runtime.decision import homes_of
+from dask_distspmm.runtime.cluster.state import ClusterState
+from dask_distspmm.runtime.contraction import Contraction, check_lengths
+from dask_distspmm.runtime.decision import assess
 from dask_distspmm.runtime.halo_tasks import BlockSource, HaloTasks
 from dask_distspmm.runtime.layer import Tasks
 from dask_distspmm.runtime.operands import Operand
@@ -90,10 +88,12 @@ class _Builder:
         block_rows = self._block_rows(L)
         across = R.chunks[0] if self.moves_sums else (L.shape[1],)
         self.L = recut(L, (block_rows, across))
-        origins = [*_origins(L).values(), *_origins(R).values()]
-        futures = [x for x in origins if isinstance(x, Future)]
-        cluster = cluster_state(futures, options.topology, form.on_device)
-        left, right = (_block_rows_of(x, cluster) for x in (self.L, R))
+        wishes = replace(options.wishes, move="rows", wire="exact", steps=1)
+        # A cast or a multiple of a matrix will lie where that matrix does.
+        tiles = replace(operand := Operand.of(R), name=operand.pattern)
+        product = Contraction(Operand.of(self.L), False, tiles, 0, 0)
+        left, cluster = assess(product, replace(options, wishes=wishes))
+        right = _as_left_operand(tiles, left, cluster)
         self.left_owners = list(place_blocks(left).values())
         self.right_owners = list(place_blocks(right).values())
 
@@ -104,11 +104,11 @@ class _Builder:
             left,
             column_lengths=L.chunks[1] if known else left.column_lengths,
             footprints=known.footprints if known else None,
-            tile_lengths=R.chunks[0],
-            tile_homes={(0, k): worker for k, worker in enumerate(self.right_owners)},
             b_columns=row_bytes / left.b_itemsize,
+            panels=1,
+            tile_homes={(0, k): worker for k, worker in enumerate(self.right_owners)},
+            shares_memory=False,
         )
-        wishes = replace(options.wishes, move="rows", wire="exact", steps=1)
         if wishes.granularity == "auto" and not (right.footprints or right.block_bytes):
             wishes = replace(wishes, granularity="fine")  # the rows' size is a guess
         rounds = {} if self.moves_sums else rounds_of(problem, wishes, self.left_owners)
@@ -180,12 +180,14 @@ class _Builder:
         return self.form.array(self.name, layer, chunks, self.L, self.R)
 
     def _used_by(self, i: int) -> list[int]:
-        """The blocks of R that a block row may need, and at least one."""
+        """The blocks of R that a block row may need."""
         used = np.flatnonzero(self.problem.reach(blocks_in(self.problem, i))).tolist()
-        if not self.moves_sums:
-            arrivals = self.route_tasks[i].arrivals[self.left_owners[i]]
-            used = [k for k in used if k in arrivals]
-        return used or [0]
+        if self.moves_sums:
+            return used or [0]
+        owner, owners = self.left_owners[i], self.right_owners
+        used = [k for k in used if k in self.route_tasks[i].arrivals[owner]]
+        # An empty block row needs none, but only a block can tell its chunk's width.
+        return used or [owners.index(owner) if owner in owners else 0]
 
     def _checked(self, x: da.Array, i: int, j: int, worker: int) -> TaskRef:
         """A block, from a task that also draws a lazy chunk to its worker."""
@@ -205,7 +207,7 @@ class _Builder:
         self, i: int, j: int, group: Sequence[int], limits: Limits
     ) -> tuple[int, Task]:
         owner, tasks = self.left_owners[i], self.route_tasks[i]
-        rows = List(*(tasks.rows_for(owner, k, j) for k in group))
+        rows = List(*(tasks.rows(tasks.arrivals[owner].get(k), k, j) for k in group))
         spans = [self.problem.tile_spans[k] for k in group]
         halos = tasks.awaited[owner].values()
         return owner, Task(
@@ -238,29 +240,18 @@ def _equal_work(
     return tuple(np.diff(np.unique([0, *cuts, height])).tolist())
 
 
-def _origins(x: da.Array) -> dict[Index, Any]:
-    """For each block row, what tells on which worker it will be, if anything does."""
-    operand = Operand.of(x)
-    return {(i, 0): operand.origin((x.name, i, 0)) for i in range(x.numblocks[0])}
-
-
-def _block_rows_of(x: da.Array, cluster: ClusterState) -> Problem:
-    """For the planner: a matrix in blocks of full width, with nothing to multiply yet."""
-    operand, origins, is_whole = Operand.of(x), _origins(x), x.numblocks[1] == 1
-    keys = {i: each.key for i, each in origins.items() if isinstance(each, Future)}
-    sizes = {i: cluster.sizes[k] for i, k in keys.items() if k in cluster.sizes}
-    chunks = map(operand.peek, operand.keys())
-    return Problem(
-        row_lengths=x.chunks[0],
-        column_lengths=(x.shape[1],),
-        tile_lengths=(),
-        b_itemsize=x.dtype.itemsize,
-        c_itemsize=x.dtype.itemsize,
-        network=cluster.network,
-        a_is_held=all(isinstance(each, Future) or is_sparse(each) for each in chunks),
-        block_homes=homes_of(origins, cluster),
+def _as_left_operand(R: Operand, problem: Problem, cluster: ClusterState) -> Problem:
+    """R in whole block rows, for the planner to tell their sizes and share them out."""
+    keys = [getattr(chunk, "key", "") for chunk in map(R.peek, R.keys())]
+    sizes = {(k, 0): cluster.sizes[x] for k, x in enumerate(keys) if x in cluster.sizes}
+    is_whole = len(R.chunks[1]) == 1
+    return replace(
+        problem,
+        row_lengths=R.chunks[0],
+        column_lengths=R.shape[1:],
+        block_homes={(k, 0): w for (j, k), w in problem.tile_homes.items() if j == 0},
         block_bytes=sizes if is_whole else {},
-        footprints=operand.known.footprints if operand.known and is_whole else None,
+        footprints=R.known.footprints if R.known and is_whole else None,
     )
 
 

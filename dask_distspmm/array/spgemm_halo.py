@@ -75,7 +75,7 @@ class RouteTasks:
         self, name: str, halo_tasks: HaloTasks, tile: Callable[[int, int], TaskRef]
     ) -> None:
         self.name, self.layer, self.tile = name, halo_tasks.layer, tile
-        self.problem = halo_tasks.source.problem
+        self.spans = halo_tasks.source.problem.tile_spans
         #: By worker, the route that brings each tile; None for a tile of its own.
         self.arrivals: dict[int, dict[int, Route | None]] = {}
         #: By route number, a `HaloPlan` that has the needs of the route's audience.
@@ -85,30 +85,23 @@ class RouteTasks:
         self.awaited = defaultdict[int, dict[int, Any]](dict)
         for worker, program in halo_tasks.programs.items():
             (step,), halo = program.steps, halo_tasks.plan(worker)
-            self.arrivals[worker] = dict.fromkeys(step.tiles) | {
-                tile: route for route in step.routes for tile in _carried(route)
-            }
+            self.arrivals[worker] = dict.fromkeys(step.tiles)
+            for route in step.routes:
+                for each in (route, *route.sources):
+                    self.arrivals[worker] |= dict.fromkeys(each.tiles, route)
             for route in program.routes():
                 if route.audience and route.number not in self.halos:
                     self.halos[route.number] = halo
                     for end in (route.sender, worker):
                         self.awaited[end][worker] = halo
 
-    def rows_for(self, worker: int, tile: int, panel: int) -> TaskRef:
-        """What a worker gets of one of R's blocks: all of it, or `Packed` rows."""
-        if tile in self.arrivals[worker]:
-            return self._rows(self.arrivals[worker][tile], tile, panel)
-        # An empty block row needs no rows, but only a block can tell its chunk's width.
-        call = (_packed, self.tile(tile, panel), np.zeros(0, "i8"))
-        owner = self.problem.tile_homes[0, tile]
-        return self.layer.add((self.name, -1, tile, panel), owner, *call, urgent=True)
-
-    def _rows(self, route: Route | None, tile: int, panel: int) -> TaskRef:
+    def rows(self, route: Route | None, tile: int, panel: int) -> TaskRef:
+        """What a route carries of one of R's blocks: all of it, or `Packed` rows."""
         if route is None or not (route.sources or route.audience):
             return self.tile(tile, panel)
         if (key := (self.name, route.number, tile, panel)) not in self.layer:
             source = next((each for each in route.sources if tile in each.tiles), None)
-            rows = self._rows(source, tile, panel)
+            rows = self.rows(source, tile, panel)
             # Under a key of its own, a neighbour can fetch it only from the relay.
             call: tuple[Any, ...] = (itself, rows)
             if route.audience:
@@ -116,16 +109,12 @@ class RouteTasks:
                 call = (
                     _pack,
                     rows,
-                    self.problem.tile_spans[tile],
+                    self.spans[tile],
                     halo,
                     route.audience,
                 )
             self.layer.add(key, route.sender, *call, urgent=True)
         return TaskRef(key)
-
-
-def _carried(route: Route) -> list[int]:
-    return [tile for each in (route, *route.sources) for tile in each.tiles]
 
 
 def _pack(

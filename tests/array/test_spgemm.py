@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import dask_distspmm as dsp
 from dask_distspmm.array import spgemm
+from dask_distspmm.runtime import decision
 from dask_distspmm.runtime.cluster.state import ClusterState
 from dask_distspmm.runtime.operands import Operand
 from tests.array.helpers import assert_same
@@ -84,7 +85,7 @@ def test_only_needed_rows_move(client):
 def imagining(topology):
     """Plan for these workers, and then run in this process."""
     cluster = ClusterState.imagining(topology)
-    return mock.patch.object(spgemm, "cluster_state", return_value=cluster)
+    return mock.patch.object(decision, "cluster_state", return_value=cluster)
 
 
 def in_form(S, chunks, form):

@@ -9,7 +9,9 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from dask.callbacks import Callback
 from dask.core import flatten
+from dask.utils import key_split
 from distributed import Client, wait
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -139,11 +141,28 @@ def test_a_slice_reads_one_block_row_of_a_lazy_left_operand_on_each_worker(stage
     assert 1 <= len(read) <= 4
 
 
+@pytest.mark.parametrize("topology", [dsp.Topology(1, 1), dsp.Topology(2, 2)])
+def test_lazy_operands_are_never_held_whole(topology, tmp_path):
+    S, held = band(640).tocsr(), []
+    for name, x in (("left", S), ("right", 2 * S)):
+        dsp.to_zarr(dsp.from_scipy(x, 20), tmp_path / name)
+    L, R = (dsp.read(tmp_path / name, chunks=20) for name in ("left", "right"))
+
+    def count(key, result, graph, state, worker):
+        held.append(sum(key_split(k) == "spgemm-check" for k in state["cache"]))
+
+    with imagining(topology), Callback(posttask=count):
+        total = (L @ R).sum().compute(scheduler="sync")
+    assert total == (S @ (2 * S)).sum()
+    assert 0 < max(held) < L.numblocks[0] / 2
+
+
 def test_a_prepared_matrix_uses_its_kept_needs(client):
     A = dsp.prepare(S := band(4000).tocsr(), 1000)
     C = dsp.matmul(A, A, granularity="fine")
     kept = {future.key for future in Operand.of(A).known.needs.values()}
     assert len(kept) == 2
+    assert C.name == dsp.matmul(A, A, granularity="fine").name
     assert kept <= set(C.dask.cull(set(flatten(C.__dask_keys__()))))
     assert steps(C).count("spmm-needs") == len(kept)
     assert steps(C).count("spgemm-rows") == 2

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import bisect
 import itertools
-from collections.abc import Sequence
+from collections.abc import MutableMapping, Sequence
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+import zict
 
 from dask_distspmm.kernels.blocks import Block
 
@@ -16,6 +17,7 @@ Span = tuple[int, int]
 
 #: Up to so many rows, or so many for each nonzero, a bit for each is no burden.
 _FEW_ROWS, _ROWS_PER_NONZERO = 1 << 24, 256
+_MOST_DERIVED = 8192
 
 
 def is_thin(total: int, nnz: float) -> bool:
@@ -60,9 +62,9 @@ class RowSet:
         return counts.cumsum(dtype="i8") - counts
 
     @cached_property
-    def derived(self) -> dict[Any, Any]:
+    def derived(self) -> MutableMapping[Any, Any]:
         """What its users have worked out from it, for as long as it lives here."""
-        return {}
+        return zict.LRU(_MOST_DERIVED, {})
 
     def rank(self, row: int) -> int:
         """How many members are less than ``row``."""

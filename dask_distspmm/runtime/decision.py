@@ -13,6 +13,7 @@ from collections.abc import Hashable, Mapping
 from hashlib import sha256
 from typing import Any, NamedTuple, TypeVar
 
+import zict
 from dask.highlevelgraph import MaterializedLayer
 from distributed import Future
 
@@ -43,7 +44,7 @@ class Decision(NamedTuple):
     signature: str
     digest: str
     #: What the graph's builder has made of it.
-    orders: dict[Any, Any]
+    orders: zict.LRU[Any, Any]
 
 
 #: Recent decisions, since an iteration asks the same question at every step.
@@ -157,7 +158,7 @@ def _decided(product: Contraction, problem: Problem, options: Options) -> Decisi
     if decision is None:
         schedule, plan = select(problem, options.wishes)
         digest = sha256(pickle.dumps(plan)).hexdigest()
-        decision = Decision(schedule, plan, schedule.digest(), digest, {})
+        decision = Decision(schedule, plan, schedule.digest(), digest, zict.LRU(8, {}))
     with _lock:
         _decisions[question] = decision
         _decisions.move_to_end(question)

@@ -46,6 +46,7 @@ from dask_distspmm.runtime.contraction import Contraction, check_lengths
 from dask_distspmm.runtime.decision import assess
 from dask_distspmm.runtime.halo_tasks import BlockSource, HaloTasks
 from dask_distspmm.runtime.layer import Tasks
+from dask_distspmm.runtime.matrix import ours
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.options import Options
 
@@ -176,8 +177,8 @@ class _Builder:
                 last = tree(made, partial(self._sum, limits), prefix, 2)
             self.layer.add((self.name, i, j), owner, _chunk, last, self.form, limits)
         chunks = (self.L.chunks[0], self.R.chunks[1])
-        layer = {**self.layer, **self.layer.futures}
-        return self.form.array(self.name, layer, chunks, self.L, self.R)
+        graph = self.layer.graph(self.name, Operand.of(self.L), Operand.of(self.R))
+        return ours(da.Array(graph, self.name, chunks, meta=self.form.meta))
 
     def _used_by(self, i: int) -> list[int]:
         """The blocks of R that a block row may need."""

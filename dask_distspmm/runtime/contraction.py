@@ -90,11 +90,9 @@ class Contraction:
     @cached_property
     def a_chunks(self) -> Chunks:
         chunks = self.sparse.chunks
-        return (
-            ((1,), *chunks)
-            if len(chunks) == 1
-            else chunks[:: -1 if self.transposed else 1]
-        )
+        if len(chunks) == 1:
+            return ((1,), *chunks)
+        return chunks[::-1] if self.transposed else chunks
 
     @property
     def tile_lengths(self) -> tuple[float, ...]:
@@ -124,11 +122,9 @@ class Contraction:
 
     def stored_index(self, index: Index) -> tuple[int, ...]:
         """Which chunk of ``sparse`` a block of A is."""
-        return (
-            index[1:]
-            if self.sparse.ndim == 1
-            else index[:: -1 if self.transposed else 1]
-        )
+        if self.sparse.ndim == 1:
+            return index[1:]
+        return index[::-1] if self.transposed else index
 
     def stored_shape(self, index: Index) -> tuple[float, ...]:
         stored = zip(self.sparse.chunks, self.stored_index(index), strict=True)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 from zlib import crc32
 
 from dask.base import clone_key
 from dask.graph_manipulation import chunks
-from dask.highlevelgraph import Layer, MaterializedLayer
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 from distributed import Future
@@ -19,6 +19,8 @@ from dask_distspmm.plan.plan import Plan
 from dask_distspmm.runtime.cluster.pins import Pin, noted, pinned_task
 from dask_distspmm.runtime.cluster.plugins import announce
 from dask_distspmm.runtime.cluster.state import ClusterState
+from dask_distspmm.runtime.graphs import on_top
+from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.records import Note
 
 Reader = TypeVar("Reader")
@@ -55,14 +57,9 @@ class Tasks(dict[Key, Any]):
         **manner: Any,
     ) -> TaskRef:
         """``manner`` has the fields of a `Pin`, after the worker."""
-        pin = self.cluster.pin(worker)
-        if (
-            self.always_pins
-            and not pin
-            and len(self.cluster.addresses) == 1
-            and not self.cluster.imagined
-        ):
-            pin = Pin(self.cluster.addresses[0], 0)
+        cluster, pin = self.cluster, self.cluster.pin(worker)
+        if self.always_pins and len(cluster.addresses) == 1 and not cluster.imagined:
+            pin = Pin(cluster.addresses[0], 0)
         self[key] = pinned_task(key, pin and pin._replace(**manner), function, *args)
         return TaskRef(key)
 
@@ -93,6 +90,20 @@ class Tasks(dict[Key, Any]):
             return None
         inputs = _argument(every, {label: find(label) for label in every})
         return self.add(key, 0, dict, inputs, far=True, urgent=True)
+
+    def graph(self, name: str, *operands: Operand) -> HighLevelGraph:
+        """The whole graph, once all tasks are made.
+
+        Products may share these tasks' keys, but not a layer of them: Dask merges
+        layers by name, and each product has only the tasks that it needs.
+        """
+        graph: Any = on_top(name, ProductLayer(dict(self)), *operands)
+        if self.futures:
+            held = f"prepared-{name}"
+            graph.layers[held] = MaterializedLayer(self.futures)
+            graph.dependencies[held] = set()
+            graph.dependencies[name].add(held)
+        return cast(HighLevelGraph, graph)
 
     def announce(self, name: str, plan: Plan, digest: str, room: float) -> None:
         """Give the scheduler the plan for its report, and the result's tasks its name.

@@ -34,16 +34,16 @@ def can_count(builder: Builder) -> bool:
 
 
 def count(builder: Builder) -> np.ndarray:
-    """Bytes by sender and receiver, from running only the tasks that work out routes.
+    """Bytes by sender and receiver, from running only the tasks that work out halos.
 
     This adds tasks to ``builder``, which is then spent.
     """
     problem, schedule, layer = builder.problem, builder.schedule, builder.layer
     questions: dict[Any, TaskRef] = {}
-    for routing in itertools.chain(*builder.routings):
-        for worker in {*routing.programs, *routing.made}:
-            call = (_counted, routing.plan(worker), routing.programs.get(worker))
-            questions[routing, worker] = layer.add(layer.key("count"), worker, *call)
+    for tasks in itertools.chain(*builder.halo_tasks):
+        for worker in {*tasks.programs, *tasks.made}:
+            call = (_counted, tasks.plan(worker), tasks.programs.get(worker))
+            questions[tasks, worker] = layer.add(layer.key("count"), worker, *call)
     for jobs in schedule.block_rows.values():
         for job in jobs if len({job.worker for job in jobs}) > 1 else ():
             blocks, _ = builder.inputs.blocks(job.blocks)
@@ -57,25 +57,25 @@ def count(builder: Builder) -> np.ndarray:
     sent = builder.plan.relocation + summing_traffic(
         problem, schedule, answers.__getitem__
     )
-    for routings in builder.routings:
-        for n, routing in enumerate(routings):
-            own = {w: answers[routing, w] for w in {*routing.programs, *routing.made}}
-            rows = _rows_sent(list(routing.programs.values()), own, len(sent))
+    for by_placement in builder.halo_tasks:
+        for n, tasks in enumerate(by_placement):
+            own = {w: answers[tasks, w] for w in {*tasks.programs, *tasks.made}}
+            rows = _rows_sent(list(tasks.programs.values()), own, len(sent))
             amounts = bytes_sent(problem, *rows, schedule.narrow)
             sent = sent + amounts * schedule.placement_of.count(n)
     return sent
 
 
-def _counted(routes: HaloPlan, program: Program | None) -> tuple[Any, Any]:
+def _counted(halo: HaloPlan, program: Program | None) -> tuple[Any, Any]:
     """The rows of a worker's packed routes, and those that it makes for others' jobs."""
     packed = {
         route.number: sum(needs.rank(b) - needs.rank(a) for a, b in route.spans or ())
         for route in (program.routes() if program else ())
-        if (needs := routes.needs.get(route.audience))
+        if (needs := halo.needs.get(route.audience))
     }
     made = {
         needer: {job: (piece.height, piece.rows) for job, piece in pieces.items()}
-        for needer, pieces in routes.held.items()
+        for needer, pieces in halo.held.items()
     }
     return packed, made
 

@@ -1,8 +1,8 @@
 """Run a `Program`: one task on each worker, which asks its peers for what it lacks.
 
-The task depends on every tile and route that it or its helpers read, so it starts only
+The task depends on every tile and halo that it or its helpers read, so it starts only
 when all of them exist, and never waits for another task. But those that are *far* stay
-where they are (see `exchange`). Their rows come as messages, two steps at a time, while
+where they are (see `pull`). Their rows come as messages, two steps at a time, while
 this thread multiplies by the rows of the step before.
 """
 
@@ -43,13 +43,23 @@ class Order:
     """All of a worker's task that is the same for every product of one plan."""
 
     program: Program
-    setting: PanelSpec
+    spec: PanelSpec
     #: For each job, the first column of each of its blocks.
     offsets: tuple[Sequence[int], ...]
     #: For each job, whether it makes a chunk of C rather than partial rows.
     finals: tuple[bool, ...]
     #: Whether that lies in shared memory, for the next product to read it there.
     lends: bool
+
+    def by_job(self, blocks: Iterable[Any]) -> list[list[Any]]:
+        """Take as many of ``blocks`` as the program has, in a list for each job."""
+        given = iter(blocks)
+        return [[next(given) for _ in offsets] for offsets in self.offsets]
+
+    def part(self, jobs: slice) -> Order:
+        program = dataclasses.replace(self.program, jobs=self.program.jobs[jobs])
+        offsets, finals = self.offsets[jobs], self.finals[jobs]
+        return Order(program, self.spec, offsets, finals, self.lends)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _order, (self.pickled,)
@@ -66,31 +76,30 @@ def _order(pickled: bytes) -> Order:
     return order
 
 
-def run(name: str, order: Order, routes: HaloPlan, *inputs: Any) -> Results:
+def run(name: str, order: Order, halo: HaloPlan, *inputs: Any) -> Results:
     """``inputs`` are each job's blocks, then the worker's own tiles, and then `Far`.
 
     Dask would take longer over nested lists than a small product takes.
     """
-    given = iter(inputs)
-    blocks = [[next(given) for _ in at] for at in order.offsets]
+    blocks = order.by_job(given := iter(inputs))
     own = {tile: next(given) for tile in order.program.own_tiles}
-    with Fetcher(order.setting.nodes[order.program.worker]) as fetcher:
-        return multiply(name, order, routes, blocks, own, next(given), fetcher)
+    with Fetcher(order.spec.nodes[order.program.worker]) as fetcher:
+        return multiply(name, order, halo, blocks, own, next(given), fetcher)
 
 
 def multiply(
     name: str,
     order: Order,
-    routes: HaloPlan,
+    halo: HaloPlan,
     blocks: Sequence[Sequence[Block]],
     own: Mapping[int, Any],
     far: Far,
     fetcher: Fetcher,
 ) -> Results:
-    program, setting = order.program, order.setting
-    messages = Messages(name, setting, program.worker, routes, far)
-    plan = [step for step in _steps(order, routes, far) if any(step)] or [Step()]
-    outputs = [setting.output if final else setting.partial for final in order.finals]
+    program, spec, offsets = order.program, order.spec, order.offsets
+    messages = Messages(name, spec, program.worker, halo, far)
+    plan = [step for step in _steps(order, halo, far) if any(step)] or [Step()]
+    outputs = [spec.output if final else spec.partial for final in order.finals]
     sums: list[Any] = [None] * len(blocks)
     # A worker's only chunk can be posted, which is worth a segment however small it is.
     least = 1 if order.finals == (True,) else LEAST_SHARED_BYTES
@@ -98,19 +107,17 @@ def multiply(
         [[*map(messages.rows, step.routes)], [*map(messages.sums, step.returns)]]
         for step in plan
     ]
-    arrivals = fetcher.fetch(calls, paced=bool(setting.step_rows))
+    arrivals = fetcher.fetch(calls, paced=bool(spec.step_rows))
     for n, step in enumerate(plan):
         received, returned = next(arrivals)
         phase = "multiply" if step is plan[-1] else "accumulate" if n else "local"
         with fetcher.timed(phase), sharing(order.lends, least):
-            where = (setting.spans(step.tiles), setting.bounds[-1], setting.layout)
+            where = (spec.spans(step.tiles), spec.bounds[-1], spec.layout)
             local = Rows([own[tile] for tile in step.tiles], *where)
-            contents = [setting.contents(route) for route in step.routes]
-            rows = rows_of(local, received, contents, routes.needs)
+            contents = [spec.contents(route) for route in step.routes]
+            rows = rows_of(local, received, contents, halo)
             for j, (job, output) in enumerate(zip(program.jobs, outputs, strict=True)):
-                begun = steps.multiply(
-                    blocks[j], order.offsets[j], rows, output, sums[j]
-                )
+                begun = steps.multiply(blocks[j], offsets[j], rows, output, sums[j])
                 sums[j] = steps.add_returned(begun, job.id, returned, output)
             del received, returned, rows
             if step is plan[-1]:  # still timed, since it waits for a device to finish
@@ -118,18 +125,18 @@ def multiply(
     return Results(zip((job.id for job in program.jobs), sums, strict=True))
 
 
-def _steps(order: Order, routes: HaloPlan, far: Far) -> Iterable[Step]:
+def _steps(order: Order, halo: HaloPlan, far: Far) -> Iterable[Step]:
     """The program's, or where memory is short as many as its rows turn out to take."""
-    program, setting = order.program, order.setting
-    if not setting.step_rows or not program.audiences:
+    program, spec = order.program, order.spec
+    if not spec.step_rows or not program.audiences:
         return program.steps
     (step,), worker = program.steps, program.worker
 
     def holders(tile: int) -> Hashable:
         return getattr(far["tile", tile], "holders", None)
 
-    turn = worker / len(setting.nodes)
-    return paced(step, routes.needs[worker,], setting.step_rows, turn, holders)
+    turn = worker / len(spec.nodes)
+    return paced(step, halo.needs[worker,], spec.step_rows, turn, holders)
 
 
 def run_one(key: Key, *arguments: Any) -> Any:
@@ -139,11 +146,11 @@ def run_one(key: Key, *arguments: Any) -> Any:
     return chunk
 
 
-def add_up(name: str, total: SumTree, setting: PanelSpec, far: Far) -> Any:
+def add_up(name: str, total: SumTree, spec: PanelSpec, far: Far) -> Any:
     """A chunk of C from the partial rows of several jobs, added where they lie first."""
     assert total.worker is not None
-    messages = Messages(name, setting, total.worker, NO_HALO, far)
-    with Fetcher(setting.nodes[total.worker]) as fetcher:
+    messages = Messages(name, spec, total.worker, NO_HALO, far)
+    with Fetcher(spec.nodes[total.worker]) as fetcher:
         terms = next(fetcher.fetch([messages.terms(total)]))
         with fetcher.timed("sum"):
-            return steps.add(terms, setting.output, total.part)
+            return steps.add(terms, spec.output, total.part)

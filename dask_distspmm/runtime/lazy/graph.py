@@ -1,14 +1,14 @@
 """A plan as Dask tasks. For one panel of B, on a cluster::
 
-    A's blocks - (routes) -+- multiply, on worker 0 - C's chunk
-                           X
-    B's tiles -------------+- multiply, on worker 1 - C's chunk
+    A's blocks - (halos) -+- multiply, on worker 0 - C's chunk
+                          X
+    B's tiles ------------+- multiply, on worker 1 - C's chunk
 
 Each is a worker's whole `Program`, and the crossing lines are rows that the workers
 exchange among themselves. A worker with several chunks has one ``run`` and a ``multiply``
 that takes out each. If a block row of A lies on several workers, a ``sum`` makes its chunk.
 
-A stream has such a program for each batch: see `streaming`. Where tiles are left to
+A stream has such a program for each batch: see `stream`. Where tiles are left to
 Dask there is simply a ``multiply`` for each job.
 """
 
@@ -16,13 +16,13 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
 import dask.array as da
 import scipy.sparse
-from dask.task_spec import List, TaskRef
+from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 
 from dask_distspmm.comm.calls import Label
@@ -44,8 +44,6 @@ from dask_distspmm.runtime.lazy.inputs import Inputs
 from dask_distspmm.runtime.lazy.messages import PanelSpec
 from dask_distspmm.runtime.options import Options
 from dask_distspmm.runtime.out_of_core import regroup, stream
-
-_MOST_ORDERS = 8
 
 
 def build(product: Contraction, options: Options) -> da.Array:
@@ -74,13 +72,10 @@ class Builder:
         layer.token = self.inputs.token
         self.summed = any(len(jobs) > 1 for jobs in schedule.block_rows.values())
         self.name = f"{SUMMED if self.summed else MULTIPLIED}-{layer.token}"
-        self.routings = [
-            [
-                HaloTasks(layer, self.inputs.source, programs, exchange)
-                for programs, exchange in zip(
-                    round.programs, round.exchanges, strict=True
-                )
-            ]
+        halo_tasks = partial(HaloTasks, layer, self.inputs.source)
+        #: By round, and then by placement of B's tiles.
+        self.halo_tasks = [
+            list(map(halo_tasks, round.programs, round.exchanges))
             for round in (schedule.rounds if schedule.placements else ())
         ]
         for panel in range(problem.panels):
@@ -89,7 +84,9 @@ class Builder:
             elif schedule.budget:
                 self._add_up(panel, self._stream(panel))
             else:
-                self._exchange(panel)
+                results = self._exchange(panel)
+                if self.summed:
+                    self._pull_sums(panel, results)
         self.plan = dataclasses.replace(self.decision.plan, n_tasks=len(layer))
 
     def array(self) -> da.Array:
@@ -99,102 +96,78 @@ class Builder:
         meta = backend(product.on_device).meta(len(chunks), product.dtype)
         if product.left:
             empty = scipy.sparse.csr_array((0, 0), dtype=computing_dtype(product.dtype))
-            meta = chunk_of(
-                Block.of_valid_csr(empty), product.as_matrix, product.on_device
-            )
+            block = Block.of_valid_csr(empty)
+            meta = chunk_of(block, product.as_matrix, product.on_device)
         return da.Array(self.inputs.graph_with(self.name), self.name, chunks, meta=meta)
 
     def _is_alone(self, job: Job) -> bool:
         return len(self.schedule.block_rows[job.block_row]) == 1
 
-    def _exchange(self, panel: int) -> None:
-        layer, inputs, which = (
-            self.layer,
-            self.inputs,
-            self.schedule.placement_of[panel],
-        )
-        programs, routing = (
-            self.schedule.rounds[0].programs[which],
-            self.routings[0][which],
-        )
-        setting, name = inputs.setting(panel), f"{layer.token}-{panel}"
-        far = layer.far(
-            layer.key("tiles"),
-            {p.worker: _far_labels(p) for p in programs},
-            partial(self._far_input, panel, routing),
-        )
-        results = {}
-        for order in self._orders(which, setting):
-            program, finals = order.program, order.finals
-            worker, jobs = program.worker, program.jobs
+    def _exchange(self, panel: int) -> dict[int, TaskRef]:
+        """A program on each worker. Gives, by worker, those that hold partial results."""
+        layer, inputs = self.layer, self.inputs
+        which = self.schedule.placement_of[panel]
+        halo_tasks, results = self.halo_tasks[0][which], {}
+        far = self._far(panel, halo_tasks, lambda program: program.far_tiles)
+        for order in self._orders(which, inputs.spec(panel)):
+            program, worker = order.program, order.program.worker
             arguments = (
-                name,
+                f"{layer.token}-{panel}",
                 order,
-                routing.plan(worker, inline=self.problem.panels == 1),
+                halo_tasks.plan(worker, inline=self.problem.panels == 1),
                 *map(inputs.block, program.blocks),
                 *(inputs.tile(panel, tile) for tile in program.own_tiles),
                 far[worker],
             )
-            keys = [
-                self.product.out_key(self.name, panel, job.block_row) for job in jobs
-            ]
-            if finals == (True,):
+            keys = [self._chunk_key(panel, job.block_row) for job in program.jobs]
+            if order.finals == (True,):
                 layer.add(keys[0], worker, engine.run_one, *keys, *arguments, far=True)
                 continue
             key = layer.key("multiply" if self.summed else "run")
             results[worker] = layer.add(key, worker, engine.run, *arguments, far=True)
-            for key, job, final in zip(keys, jobs, finals, strict=True):
+            for key, job, final in zip(keys, program.jobs, order.finals, strict=True):
                 if final:
                     call = (operator.getitem, results[worker], job.id)
                     layer.add(key, worker, *call, urgent=True)
+        return results
 
-        totals = self._totals(panel)
-        block_rows = self.schedule.block_rows
-        far = layer.far(
-            layer.key("results"),
-            {
-                block_row: [
-                    ("results", job.worker or 0) for job in block_rows[block_row]
-                ]
-                for block_row in totals
-            },
-            lambda label: results[label[1]],
-        )
-        for block_row, total in totals.items():
-            key = self.product.out_key(self.name, panel, block_row)
-            terms = (f"{name}-{block_row}", total, setting, far[block_row])
-            layer.add(key, total.worker, engine.add_up, *terms, far=True, urgent=True)
+    def _far(
+        self,
+        panel: int,
+        halo_tasks: HaloTasks,
+        tiles: Callable[[Program], Sequence[int]],
+    ) -> dict[int, Task | TaskRef]:
+        """By worker, the far inputs of its program: ``tiles``, and its helpers' halos."""
+        labels = {
+            worker: [("tile", t) for t in tiles(p)] + [("halo", w) for w in p.helpers]
+            for worker, p in halo_tasks.programs.items()
+        }
 
-    def _far_input(self, panel: int, routing: HaloTasks, label: Label) -> Any:
-        if label[0] == "tile":
-            return self.inputs.tile(panel, label[1])
-        return routing.plan(label[1])
+        def find(label: Label) -> Any:
+            kind, n = label
+            return self.inputs.tile(panel, n) if kind == "tile" else halo_tasks.plan(n)
+
+        return self.layer.far(self.layer.key("tiles"), labels, find)
 
     def _stream(self, panel: int) -> dict[Job, TaskRef]:
         layer, inputs, schedule = self.layer, self.inputs, self.schedule
-        which, setting = schedule.placement_of[panel], inputs.setting(panel)
-        routings = [each[which] for each in self.routings]
-        # Routes are a round's own. Tiles are every round's, and so is their directory.
-        programs = [p for routing in routings for p in routing.programs.values()]
+        rounds = [each[schedule.placement_of[panel]] for each in self.halo_tasks]
+        # Halos are a round's own. Tiles are every round's, and so is their directory.
+        programs = [p for each in rounds for p in each.programs.values()]
         tiles = layer.directory(
             layer.key("tiles"),
-            dict(enumerate(map(_tile_labels, programs))),
+            {n: [("tile", t) for t in _all_tiles(p)] for n, p in enumerate(programs)},
             lambda label: inputs.tile(panel, label[1]),
         )
-        results: dict[Job, TaskRef] = {}
-        for n, routing in enumerate(routings):
-            labels = {
-                w: ([] if tiles else _tile_labels(p)) + _helper_labels(p)
-                for w, p in routing.programs.items()
-            }
-            find = partial(self._far_input, panel, routing)
-            far = layer.far(layer.key("tiles"), labels, find)
-            for worker, program in routing.programs.items():
+        spec, results = inputs.spec(panel), dict[Job, TaskRef]()
+        for n, halo_tasks in enumerate(rounds):
+            far = self._far(panel, halo_tasks, lambda p: () if tiles else _all_tiles(p))
+            for worker, program in halo_tasks.programs.items():
                 arguments = (
                     f"{layer.token}-{panel}-{n}",
-                    self._order(program, setting, False),
+                    self._order(program, spec, False),
                     schedule.budget,
-                    routing.plan(worker) if routing.settles else None,
+                    halo_tasks.plan(worker) if halo_tasks.settles else None,
                     tiles,
                     *map(inputs.waiting, program.blocks),
                     far[worker],
@@ -205,7 +178,7 @@ class Builder:
     def _batch(
         self, panel: int, program: Program, arguments: Sequence[Any]
     ) -> dict[Job, TaskRef]:
-        layer, worker = self.layer, program.worker
+        layer, worker, on_device = self.layer, program.worker, self.product.on_device
         keys = {job: self._key_of(panel, job) for job in program.jobs}
         first, *others = keys
         key = layer.key("run") if others else keys[first]
@@ -213,31 +186,30 @@ class Builder:
         if not others:
             return {first: batch}
         return {
-            job: layer.add(
-                key, worker, stream.take, batch, job.id, self.product.on_device
-            )
+            job: layer.add(key, worker, stream.take, batch, job.id, on_device)
             for job, key in keys.items()
         }
 
+    def _chunk_key(self, panel: int, block_row: int) -> Key:
+        return self.product.out_key(self.name, panel, block_row)
+
     def _key_of(self, panel: int, job: Job) -> Key:
         if self._is_alone(job):
-            return self.product.out_key(self.name, panel, job.block_row)
+            return self._chunk_key(panel, job.block_row)
         return self.layer.key("multiply")
 
-    def _order(self, program: Program, setting: PanelSpec, lends: bool) -> engine.Order:
+    def _order(self, program: Program, spec: PanelSpec, lends: bool) -> engine.Order:
         offsets = tuple(self.inputs.offsets(job.blocks) for job in program.jobs)
         finals = tuple(map(self._is_alone, program.jobs))
-        return engine.Order(program, setting, offsets, finals, lends)
+        return engine.Order(program, spec, offsets, finals, lends)
 
-    def _orders(self, which: int, setting: PanelSpec) -> list[engine.Order]:
+    def _orders(self, which: int, spec: PanelSpec) -> list[engine.Order]:
         """Kept with the decision, so that an iteration pickles them once."""
         orders, programs = self.decision.orders, self.schedule.rounds[0].programs[which]
-        if (found := orders.get((which, setting))) is None:
+        if (found := orders.get((which, spec))) is None:
             lends = self._lends(programs)
-            found = [self._order(program, setting, lends) for program in programs]
-            if len(orders) >= _MOST_ORDERS:
-                orders.clear()
-            orders[which, setting] = found
+            found = [self._order(program, spec, lends) for program in programs]
+            orders[which, spec] = found
         return found
 
     def _lends(self, programs: Sequence[Program]) -> bool:
@@ -251,20 +223,15 @@ class Builder:
         )
 
     def _left_to_dask(self, panel: int) -> dict[Job, TaskRef]:
-        results, inputs, setting = {}, self.inputs, self.inputs.setting(panel)
+        results, inputs, spec = {}, self.inputs, self.inputs.spec(panel)
         for round in self.schedule.rounds:
             (batch,), (((step,),), *_) = round.batches, round.exchanges[0]
             rows = inputs.gathered(panel, step.tiles, batch.worker, len(batch.jobs))
             for job in batch.jobs:
                 key = self._key_of(panel, job)
-                output = setting.output if self._is_alone(job) else setting.partial
-                call = (
-                    steps.multiply_at_once,
-                    *inputs.blocks(job.blocks),
-                    rows,
-                    output,
-                )
-                results[job] = self.layer.add(key, job.worker, *call)
+                output = spec.output if self._is_alone(job) else spec.partial
+                call = (steps.multiply_at_once, *inputs.blocks(job.blocks))
+                results[job] = self.layer.add(key, job.worker, *call, rows, output)
         return results
 
     def _totals(self, panel: int) -> dict[int, SumTree]:
@@ -276,9 +243,20 @@ class Builder:
             if len(jobs) > 1
         }
 
+    def _pull_sums(self, panel: int, results: dict[int, TaskRef]) -> None:
+        """One task for each total, which asks the workers for their partial results."""
+        layer, totals, jobs = self.layer, self._totals(panel), self.schedule.block_rows
+        labels = {i: [("results", job.worker or 0) for job in jobs[i]] for i in totals}
+        far = layer.far(layer.key("results"), labels, lambda label: results[label[1]])
+        spec = self.inputs.spec(panel)
+        for i, total in totals.items():
+            key, name = self._chunk_key(panel, i), f"{layer.token}-{panel}-{i}"
+            call = (engine.add_up, name, total, spec, far[i])
+            layer.add(key, total.worker, *call, far=True, urgent=True)
+
     def _add_up(self, panel: int, results: dict[Job, TaskRef]) -> None:
         """By a tree of tasks, so that a stream's partial results don't pile up."""
-        layer, setting = self.layer, self.inputs.setting(panel)
+        layer, spec = self.layer, self.inputs.spec(panel)
 
         def added(total: SumTree, output: steps.Output, key: Key) -> TaskRef:
             terms = List(*(sent(term, total.worker) for term in total.terms))
@@ -286,30 +264,20 @@ class Builder:
             return layer.add(key, total.worker, *call, urgent=True)
 
         def sent(term: SumTree | Job, receiver: int | None) -> TaskRef:
-            if not setting.narrows(term.worker, receiver):
+            if not spec.narrows(term.worker, receiver):
                 return made(term)
-            call = (steps.for_the_wire, made(term), setting.partial)
+            call = (steps.for_the_wire, made(term), spec.partial)
             return layer.add(layer.key("add"), term.worker, *call, urgent=True)
 
         @cache
         def made(term: SumTree | Job) -> TaskRef:
             if isinstance(term, Job):
                 return results[term]
-            return added(term, setting.partial, layer.key("add"))
+            return added(term, spec.partial, layer.key("add"))
 
         for block_row, total in self._totals(panel).items():
-            added(
-                total, setting.output, self.product.out_key(self.name, panel, block_row)
-            )
+            added(total, spec.output, self._chunk_key(panel, block_row))
 
 
-def _far_labels(program: Program) -> list[Label]:
-    return [("tile", tile) for tile in program.far_tiles] + _helper_labels(program)
-
-
-def _tile_labels(program: Program) -> list[Label]:
-    return [("tile", tile) for tile in (*program.own_tiles, *program.far_tiles)]
-
-
-def _helper_labels(program: Program) -> list[Label]:
-    return [("routes", worker) for worker in program.helpers]
+def _all_tiles(program: Program) -> tuple[int, ...]:
+    return program.own_tiles + program.far_tiles

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import cached_property, partial
 from hashlib import sha256
-from typing import Any
+from typing import Any, cast
 
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
@@ -75,7 +75,7 @@ class Inputs:
         self.one_reader = problem.panels == 1 and not schedule.settles
         self.read_once = exchanges and self.one_reader
         self.total = int(problem.tile_bounds[-1]) if problem.sizes_known else 0
-        #: Keys that are wanted for as long as routes are worth keeping: any routes, and
+        #: Keys that are wanted for as long as halos are worth keeping: any halos, and
         #: those that hold for other values in the same pattern.
         self.anchor = self.pattern_anchor = None
         if problem.prepared and not budget:
@@ -84,35 +84,18 @@ class Inputs:
             self.anchor = self.pattern_anchor if a.pattern == a.name else None
 
         # A key names one value, so these differ whenever the tasks would.
-        form = (
-            product.transposed,
-            product.dense_axis,
-            product.out_axis,
-            product.reduce,
-        )
+        form = product.transposed, product.dense_axis, product.out_axis, product.reduce
         before = regrouping and (regrouping.product.sparse.chunks, regrouping.sources)
         left = product.left and product.left.name
         own = repr((a.name, a.chunks, b.name, b.chunks, left, form, signature, before))
         self.where = where = (cluster.addresses, problem.network.sizes, on_device)
         room = budget and (budget.cache, self.one_reader, regrouping and own)
         sampled = budget and left and (left, product.dtype.str)
-        self.check_name = "spmm-check-" + _token(
-            a.name,
-            product.transposed,
-            where,
-            self.workers,
-            room,
-            product.adds_duplicates,
-            sampled,
-        )
+        how: Any = (product.transposed, product.adds_duplicates, sampled)
+        self.check_name = "spmm-check-" + _token(a.name, how, where, self.workers, room)
         placements = (schedule.placements, schedule.placement_of)
-        self.tile_name = "spmm-tile-" + _token(
-            b.name,
-            product.dense_axis,
-            where,
-            placements,
-            budget and (room, self.caches_b),
-        )
+        how = (product.dense_axis, placements, budget and (room, self.caches_b))
+        self.tile_name = "spmm-tile-" + _token(b.name, how, where)
         homes = sorted(problem.block_homes.items())
         known = (self.known and sorted(self.known.needs), self.anchor, self.read_once)
         self.blocks_token = _token(self.check_name, a.chunks, homes, known)
@@ -127,29 +110,23 @@ class Inputs:
             *(self.prepared_needs, self.anchor, self.pattern_anchor, self.where),
         )
 
-    def setting(self, panel: int) -> PanelSpec:
-        product, problem, layout = (
-            self.product,
-            self.problem,
-            self.product.layout(panel),
-        )
+    def spec(self, panel: int) -> PanelSpec:
+        product, layout = self.product, self.product.layout(panel)
+        manner = (product.on_device, True, product.reduce)
         return PanelSpec(
             layout.after_conversion() if self.convert_tiles else layout,
             self._bounds,
-            steps.Output(
-                product.dtype, product.out_axis, product.on_device, True, product.reduce
-            ),
+            steps.Output(product.dtype, product.out_axis, *manner),
             self.layer.cluster.addresses,
-            tuple(problem.network.node_of.tolist()),
+            tuple(self.problem.network.node_of.tolist()),
             self.schedule.narrow,
             self._step_rows(layout),
         )
 
     @cached_property
     def _bounds(self) -> tuple[int, ...]:
-        return (
-            tuple(self.problem.tile_bounds.tolist()) if self.problem.sizes_known else ()
-        )
+        problem = self.problem
+        return tuple(problem.tile_bounds.tolist()) if problem.sizes_known else ()
 
     @cached_property
     def _copies(self) -> bool:
@@ -182,42 +159,27 @@ class Inputs:
         if which in self._gathered:
             return self._gathered[which]
         self._readers[which] += readers
-        setting = self.setting(panel)
+        spec = self.spec(panel)
         chunks = List(*(self.tile(panel, tile) for tile in tiles))
-        spans = setting.spans(tiles) if self.problem.sizes_known else None
-        call = (steps.gather, chunks, spans, self.total, setting.layout)
+        spans = spec.spans(tiles) if self.problem.sizes_known else None
+        call = (steps.gather, chunks, spans, self.total, spec.layout)
         if min(self._readers[which], len(tiles)) <= FEW:
             return Task(None, *call)
         self._gathered[which] = self.layer.add(self.layer.key("gather"), worker, *call)
         return self._gathered[which]
 
     def graph_with(self, name: str) -> HighLevelGraph:
-        """The whole graph, once all of the product's tasks are made.
-
-        Products may share these tasks' keys, but not a layer of them: Dask merges
-        layers by name, and each product has only the tasks that it needs.
-        """
-        product, b = self.product, self.product.dense
-        layers: dict[str, Any] = {}
-        dependencies = {name: {operand.name for operand in product.operands}}
-        for operand in product.operands:
-            layers.update(operand.graph.layers)
-            dependencies.update(operand.graph.dependencies)
-        layers[name] = ProductLayer(dict(self.layer))
-        layers[name].pattern_of = product.left and product.sparse.name
+        product, graph = self.product, self.layer.graph(name, *self.product.operands)
+        if product.left:
+            cast(ProductLayer, graph.layers[name]).pattern_of = product.sparse.name
         if self.loads_b:
-            dependencies[name] |= dependencies[b.name]
-        if self.layer.futures:
-            needs = f"prepared-{name}"
-            layers[needs], dependencies[needs] = self.layer.futures, set()
-            dependencies[name].add(needs)
-        return HighLevelGraph(layers, dependencies)
+            graph.dependencies[name] |= graph.dependencies[product.dense.name]
+        return graph
 
     def block(self, index: Index) -> Task | TaskRef:
         if self.budget:
-            return Task(
-                None, stream.block_of, self.waiting(index), self.product.on_device
-            )
+            waiting = self.waiting(index)
+            return Task(None, stream.block_of, waiting, self.product.on_device)
         return self._with_left(index, self._plain_block(index))
 
     def _with_left(self, index: Index, block: Task | TaskRef) -> Task | TaskRef:

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import operator
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +28,6 @@ from dask_distspmm.runtime.lazy.steps import Output, Picks
 Audience = tuple[int, ...] | None
 #: For each array of a message, the rows of B that it has: those that an audience needs.
 Contents = tuple[tuple[tuple[Span, ...], Audience], ...]
-_MOST_REMEMBERED = 8192
 
 
 @dataclass(frozen=True)
@@ -67,14 +66,15 @@ class PanelSpec:
         return sum(map(self.contents, route.sources), tiles)
 
 
+@dataclass
 class Messages:
     """One worker's. ``name`` is that of the product's round and panel."""
 
-    def __init__(
-        self, name: str, setting: PanelSpec, worker: int, routes: HaloPlan, far: Far
-    ) -> None:
-        self.setting = setting
-        self.name, self.worker, self.own, self.far = name, worker, routes, far
+    name: str
+    spec: PanelSpec
+    worker: int
+    halo: HaloPlan
+    far: Far
 
     def call(
         self, step: str, worker: Any, function: Callable[..., Any], *args: Any
@@ -83,10 +83,10 @@ class Messages:
         inputs = [x for arg in args for x in (arg if type(arg) is list else [arg])]
         at = tuple(x for x in inputs if isinstance(x, Elsewhere))
         if not at and worker != self.worker:  # anything that lies on that worker
-            anchor = self.far.get(("routes", worker), self.far.get(("results", worker)))
+            anchor = self.far.get(("halo", worker), self.far.get(("results", worker)))
             at = (anchor,) * isinstance(anchor, Elsewhere)
-        address = self.setting.addresses[worker] if at else ""
-        node, bulky = self.setting.nodes[worker], bool(self.setting.step_rows)
+        address = self.spec.addresses[worker] if at else ""
+        node, bulky = self.spec.nodes[worker], bool(self.spec.step_rows)
         return Call(step, function, args, at, address, node, bulky=bulky)
 
     def shared(self, route: Route, message: Call) -> Call:
@@ -100,33 +100,27 @@ class Messages:
     def tiles(self, tiles: Sequence[int]) -> list[Any]:
         return [self.far["tile", tile] for tile in tiles]
 
-    def picks(self, route: Route) -> Picks:
-        assert route.spans
-        source = self.setting.source(route)
-        return picks_of(source, route.spans, route.audience, self.own.needs)
-
-    def routes(self, worker: int) -> Any:
-        return self.far["routes", worker]
-
     def result(self, job: Job) -> Call:
         assert job.worker is not None
         results = self.far["results", job.worker]
         return self.call("", job.worker, operator.getitem, results, job.id)
 
     def rows(self, route: Route) -> Any:
-        setting, sender, layout = self.setting, route.sender, self.setting.layout
-        picks = self.picks(route) if route.spans else None
+        spec, sender, layout = self.spec, route.sender, self.spec.layout
+        picks = None
+        if route.spans:
+            picks = picks_of(spec.source(route), route.spans, route.audience, self.halo)
         if route.sources:
             messages = [self.rows(source) for source in route.sources]
             plain = layout.after_conversion()
             return self.call("relay", sender, steps.relay, messages, picks, plain)
-        tiles, narrow = self.tiles(route.tiles), setting.narrows(sender, route.receiver)
+        tiles, narrow = self.tiles(route.tiles), spec.narrows(sender, route.receiver)
         if route.spans:
             message = self.call(
                 "pack", sender, steps.pack, tiles, picks, layout, narrow
             )
         else:
-            lengths = tuple(stop - start for start, stop in setting.spans(route.tiles))
+            lengths = tuple(stop - start for start, stop in spec.spans(route.tiles))
             message = self.call("lend", sender, steps.whole, tiles, lengths, layout)
         if narrow:
             how = (steps.widen, message, layout.on_device)
@@ -134,28 +128,24 @@ class Messages:
         return self.shared(route, message)
 
     def sums(self, back: Return) -> Any:
-        setting, terms = self.setting, []
+        spec, terms = self.spec, []
         for owner, tiles in back.owners:
-            where = (self.tiles(tiles), setting.spans(tiles), setting.bounds[-1])
-            how = (
-                setting.layout,
-                setting.partial,
-                setting.narrows(owner, back.collector),
-            )
-            what = (self.routes(owner), back.receiver, back.part)
+            where = (self.tiles(tiles), spec.spans(tiles), spec.bounds[-1])
+            how = (spec.layout, spec.partial, spec.narrows(owner, back.collector))
+            what = (self.far["halo", owner], back.receiver, back.part)
             terms.append(self.call("partial", owner, _partial, *what, *where, *how))
         if back.collector == back.receiver:
             return terms[0]
-        narrow = setting.narrows(back.collector, back.receiver)
-        call = (steps.collect, terms, setting.partial, narrow)
+        narrow = spec.narrows(back.collector, back.receiver)
+        call = (steps.collect, terms, spec.partial, narrow)
         return self.call("reduce", back.collector, *call)
 
     def terms(self, total: SumTree) -> list[Any]:
         """Of a block row that has several jobs, as they reach the worker that adds them."""
-        terms, partial = [], self.setting.partial
+        terms, partial = [], self.spec.partial
         for term in total.terms:
             made = self.result(term) if isinstance(term, Job) else self.added(term)
-            if self.setting.narrows(term.worker, total.worker):
+            if self.spec.narrows(term.worker, total.worker):
                 made = self.call("add", term.worker, steps.for_the_wire, made, partial)
             terms.append(made)
         return terms
@@ -165,12 +155,12 @@ class Messages:
         if (readers := total.part[1]) > 1:  # each of a node asks for a part of one sum
             name = (self.name, total.terms[0].worker)
             terms = [dataclasses.replace(terms[0], name=name, readers=readers)]
-        call = (steps.add, terms, self.setting.partial, total.part)
+        call = (steps.add, terms, self.spec.partial, total.part)
         return self.call("add", total.worker, *call)
 
 
 def _partial(
-    routes: Any,
+    halo: HaloPlan,
     needer: int,
     part: tuple[int, int],
     tiles: Sequence[Any],
@@ -180,44 +170,35 @@ def _partial(
     output: Output,
     narrow: bool,
 ) -> steps.Partials:
-    pieces, rows = routes.held.get(needer, {}), Rows(tiles, spans, total, layout)
+    pieces, rows = halo.held.get(needer, {}), Rows(tiles, spans, total, layout)
     return steps.multiply_for_other(pieces, part, rows, output, narrow)
 
 
 def picks_of(
-    source: Contents,
-    spans: tuple[Span, ...],
-    audience: Audience,
-    needs: Mapping[Audience, RowSet],
+    source: Contents, spans: tuple[Span, ...], audience: Audience, halo: HaloPlan
 ) -> Picks:
     """Where, among the rows of ``source``, those are that ``audience`` needs of ``spans``.
 
     Each span lies inside one of the source's, and they come in the same order.
     """
-    wanted = needs.get(audience)
+    wanted = halo.needs.get(audience)
     remembered = wanted.derived if wanted else {}
-    if (picks := remembered.get((source, spans))) is None:
-        if len(remembered) > _MOST_REMEMBERED:
-            remembered.clear()
-        left, lengths, top, found = list(spans[::-1]), [], 0, []
-        for held_spans, holders in source:
-            held, first = needs.get(holders), top
-            for start, stop in held_spans:
-                if left and start <= left[-1][0] < stop:
-                    low, high = left.pop()
-                    rows = (
-                        wanted.between(low, high) if wanted else np.arange(high - low)
-                    )
-                    rows = rows + (low - start)
-                    found.append(
-                        top + (held.locate(start, stop, rows)[1] if held else rows)
-                    )
-                top += held.rank(stop) - held.rank(start) if held else stop - start
-            lengths.append(top - first)
-        chosen = RowSet.of(np.concatenate(found), top)
-        picks = remembered[source, spans] = Picks(
-            uuid.uuid4().hex, tuple(lengths), chosen
-        )
+    if picks := remembered.get((source, spans)):
+        return picks
+    left, lengths, top, found = list(spans[::-1]), [], 0, []
+    for held_spans, holders in source:
+        held, first = halo.needs.get(holders), top
+        for start, stop in held_spans:
+            if left and start <= left[-1][0] < stop:
+                low, high = left.pop()
+                rows = wanted.between(low, high) if wanted else np.arange(high - low)
+                rows = rows + (low - start)
+                places = held.locate(start, stop, rows)[1] if held else rows
+                found.append(top + places)
+            top += held.rank(stop) - held.rank(start) if held else stop - start
+        lengths.append(top - first)
+    chosen = RowSet.of(np.concatenate(found), top)
+    picks = remembered[source, spans] = Picks(uuid.uuid4().hex, tuple(lengths), chosen)
     return picks
 
 
@@ -225,7 +206,7 @@ def rows_of(
     own: Rows,
     messages: Sequence[list[Any]],
     contents: Sequence[Contents],
-    needs: Mapping[Audience, RowSet],
+    halo: HaloPlan,
 ) -> Rows:
     """A step's own tiles and messages as one, each left where it lies."""
     groups: dict[Audience, tuple[list[Any], list[Sequence[Span]]]] = {}
@@ -235,7 +216,7 @@ def rows_of(
             arrays.append(array)
             their_spans.append(spans)
     parts = [
-        Rows.unpacked(*group, own.total, own.layout, needs.get(audience))
+        Rows.unpacked(*group, own.total, own.layout, halo.needs.get(audience))
         for audience, group in groups.items()
     ]
     return Rows.joined([own] * bool(own.spans or not parts) + parts)

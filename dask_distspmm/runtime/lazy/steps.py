@@ -80,11 +80,8 @@ def ready(result: Any, on_device: bool) -> Any:
 
 
 def cut(whole: Block, rows: slice, columns: slice) -> Any:
-    return (
-        whole.rows(rows.start, rows.stop)
-        .columns(columns.start, columns.stop)
-        .to_scipy()
-    )
+    block = whole.rows(rows.start, rows.stop)
+    return block.columns(columns.start, columns.stop).to_scipy()
 
 
 def check(
@@ -150,10 +147,8 @@ def _from_the_cache(
     cpu, shape = backend(False), (wanted.rank(spans[-1][1]), *map(int, layout.panel))
     message = cpu.empty(shape, layout.dtype, spare_bytes())
     for tile, (start, stop) in zip(tiles, spans, strict=True):
-        rows, part = (
-            wanted.between(start, stop),
-            message[wanted.rank(start) : wanted.rank(stop)],
-        )
+        rows = wanted.between(start, stop)
+        part = message[wanted.rank(start) : wanted.rank(stop)]
         count = 1 + tile.nbytes // _MAPPED_BYTES if is_on_disk(tile) else 1
         cuts = rows.searchsorted(np.linspace(0, stop - start, count + 1)).tolist()
         for low, high in itertools.pairwise(dict.fromkeys(cuts)):

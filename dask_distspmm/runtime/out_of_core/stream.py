@@ -11,7 +11,6 @@ batch reads it, and a batch of one job returns its chunk at once.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -54,9 +53,7 @@ class Unread:
 def blocks_of(waiting: Sequence[Unread | Kept | Block], on_device: bool) -> list[Block]:
     """Read on all of the worker's threads."""
     team, unread = current_team(), [x for x in waiting if isinstance(x, Unread)]
-    read = iter(
-        team.pool.map(Unread.read, unread) if team else map(Unread.read, unread)
-    )
+    read = iter((team.pool.map if team else map)(Unread.read, unread))
     note("bytes_read", sum(x.nbytes for x in unread))
     blocks = [next(read) if isinstance(x, Unread) else opened(x) for x in waiting]
     return list(map(backend(True).to_block, blocks)) if on_device else blocks
@@ -73,10 +70,8 @@ def keep_block(block: Block, room: float) -> Kept:
 
 def keep_tile(tile: Any, rows: int, layout: TileFormat, budget: Budget) -> Kept:
     """On the host, where its rows are packed. A ``tile`` may be a call that reads it."""
-    cache, size = (
-        current_cache(),
-        rows * math.prod(layout.panel) * layout.dtype.itemsize,
-    )
+    cache = current_cache()
+    size = rows * math.prod(layout.panel) * layout.dtype.itemsize
     # Reading it from a compressed store takes two more copies.
     with Fetcher(), cache.admitting(3 * size, budget.running):
         if isinstance(tile, partial):
@@ -92,40 +87,28 @@ def run(
     name: str,
     order: engine.Order,
     budget: Budget,
-    routes: HaloPlan | None,
+    halo: HaloPlan | None,
     tiles: Far | None,
     *inputs: Any,
 ) -> Any:
     """``inputs`` are each job's blocks, which may be waiting, and then `Far`.
 
-    All tiles are far, or else in the directory ``tiles``. Without ``routes``, it works out
+    All tiles are far, or else in the directory ``tiles``. Without a ``halo``, it works out
     its own. Gives the result of its only job, or else by job the results in the cache.
     """
-    given = iter(inputs)
-    blocks = [[next(given) for _ in at] for at in order.offsets]
-    far = {**(tiles or {}), **next(given)}
-    setting, cache, results = order.setting, current_cache(), {}
-    on_device, itemsize = (
-        setting.output.on_device,
-        computing_dtype(setting.output.dtype).itemsize,
-    )
-    row_bytes = math.prod(setting.layout.panel) * itemsize
+    blocks, far = order.by_job(inputs), {**(tiles or {}), **inputs[-1]}
+    spec, cache, results = order.spec, current_cache(), {}
+    on_device, dtype = spec.output.on_device, computing_dtype(spec.output.dtype)
+    row_bytes = math.prod(spec.layout.panel) * dtype.itemsize
     sizes = [job[0].shape[0] * row_bytes + sum(x.nbytes for x in job) for job in blocks]
     rows = sum(route.rows for step in order.program.steps for route in step.routes)
     arriving = min(rows * row_bytes, 2 * budget.step)
-    with Fetcher(setting.nodes[order.program.worker]) as fetcher:
+    with Fetcher(spec.nodes[order.program.worker]) as fetcher:
         for jobs in _parts(sizes, budget.batch):
             with cache.admitting(sum(sizes[jobs]) + arriving, budget.running):
                 fetcher.check_wanted()
-                part = dataclasses.replace(
-                    order,
-                    program=dataclasses.replace(
-                        order.program, jobs=order.program.jobs[jobs]
-                    ),
-                    offsets=order.offsets[jobs],
-                    finals=order.finals[jobs],
-                )
-                made = _multiply(name, part, routes, blocks[jobs], far, fetcher)
+                part = order.part(jobs)
+                made = _multiply(name, part, halo, blocks[jobs], far, fetcher)
                 if len(blocks) == 1:
                     return made.popitem()[1]
                 with fetcher.timed("cache"):
@@ -150,28 +133,25 @@ def _parts(sizes: Sequence[float], most: float) -> Iterator[slice]:
 def _multiply(
     name: str,
     order: engine.Order,
-    routes: HaloPlan | None,
+    halo: HaloPlan | None,
     waiting: Sequence[Sequence[Any]],
     far: Far,
     fetcher: Fetcher,
 ) -> engine.Results:
-    program, setting = order.program, order.setting
-    on_device = setting.output.on_device
+    program, spec = order.program, order.spec
+    on_device = spec.output.on_device
     with fetcher.timed("read"):
         every = blocks_of([x for job in waiting for x in job], on_device)
         tiles = next(fetcher.fetch([[far["tile", tile] for tile in program.own_tiles]]))
-        if routes is None and program.audiences:
+        if halo is None and program.audiences:
             offsets = [offset for job in order.offsets for offset in job]
-            used = needs(every, offsets, setting.bounds[-1], on_device)
-            routes = direct(program.worker, used)
-    given, own = iter(every), dict(zip(program.own_tiles, tiles, strict=True))
-    blocks = [[next(given) for _ in job] for job in waiting]
-    return engine.multiply(name, order, routes or NO_HALO, blocks, own, far, fetcher)
+            used = needs(every, offsets, spec.bounds[-1], on_device)
+            halo = direct(program.worker, used)
+    blocks, own = order.by_job(every), dict(zip(program.own_tiles, tiles, strict=True))
+    return engine.multiply(name, order, halo or NO_HALO, blocks, own, far, fetcher)
 
 
 def take(results: dict[JobId, Any], job: JobId, on_device: bool) -> Any:
     with Fetcher():
         result = opened(results[job])
-    if on_device:
-        return map_rows(chunk_to_gpu, result)
-    return result
+    return map_rows(chunk_to_gpu, result) if on_device else result

@@ -24,13 +24,7 @@ from dask.typing import Key
 from dask_distspmm.array.blockwise import FAN_IN, Form, adopted, check_sizes, tree
 from dask_distspmm.array.elementwise import elementwise
 from dask_distspmm.array.rechunk import recut
-from dask_distspmm.array.spgemm_halo import (
-    Packed,
-    RouteTasks,
-    blocks_in,
-    rounds_of,
-    trimmed,
-)
+from dask_distspmm.array.spgemm_halo import Packed, RouteTasks, rounds_of, trimmed
 from dask_distspmm.array.spgemm_memory import Limits
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
@@ -144,13 +138,11 @@ class _Builder:
             future = self.known.needs.get(share) if self.known else None
             return None if future is None else self.layer.held(future)
 
-        (round,), token = schedule.rounds, f"{rows[0]}-{self.token}"
-        source = BlockSource(
-            self.problem, self.form.on_device, token, blocks, kept_needs
-        )
-        halo_tasks = HaloTasks(
-            self.layer, source, round.programs[0], round.exchanges[0]
-        )
+        token, on_device = f"{rows[0]}-{self.token}", self.form.on_device
+        source = BlockSource(self.problem, on_device, token, blocks, kept_needs)
+        (round,) = schedule.rounds
+        (programs,), (pipeline,) = round.programs, round.exchanges
+        halo_tasks = HaloTasks(self.layer, source, programs, pipeline)
         return RouteTasks(f"spgemm-rows-{token}", halo_tasks, self._right)
 
     def array(self) -> da.Array:
@@ -182,7 +174,8 @@ class _Builder:
 
     def _used_by(self, i: int) -> list[int]:
         """The blocks of R that a block row may need."""
-        used = np.flatnonzero(self.problem.reach(blocks_in(self.problem, i))).tolist()
+        blocks = [(i, j) for j in range(len(self.problem.column_lengths))]
+        used = np.flatnonzero(self.problem.reach(blocks)).tolist()
         if self.moves_sums:
             return used or [0]
         owner, owners = self.left_owners[i], self.right_owners
@@ -210,10 +203,8 @@ class _Builder:
         owner, tasks = self.left_owners[i], self.route_tasks[i]
         rows = List(*(tasks.rows(tasks.arrivals[owner].get(k), k, j) for k in group))
         spans = [self.problem.tile_spans[k] for k in group]
-        halos = tasks.awaited[owner].values()
-        return owner, Task(
-            None, _times_rows, self._left(i), rows, spans, limits, *halos
-        )
+        left, halos = self._left(i), tasks.awaited[owner].values()
+        return owner, Task(None, _times_rows, left, rows, spans, limits, *halos)
 
     def _at_right(
         self, i: int, j: int, group: Sequence[int], limits: Limits
@@ -223,8 +214,7 @@ class _Builder:
         return worker, Task(None, limits.multiplied, left, self._right(k, j))
 
     def _sum(self, limits: Limits, terms: List, key: Key) -> TaskRef:
-        self.layer[key] = Task(key, limits.added, terms)
-        return TaskRef(key)
+        return self.layer.add(key, None, limits.added, terms)
 
 
 def _equal_work(
@@ -263,15 +253,17 @@ def _times_rows(
     limits: Limits,
     *awaited: halo.HaloPlan,
 ) -> Block:
-    """A block row times some of R's blocks, which have these ``spans`` of R's rows."""
+    """A block row times some of R's blocks, which have these ``spans`` of R's rows.
+
+    The ``awaited`` halos only decide when this runs: see `RouteTasks`.
+    """
     top, bottom = spans[0][0], spans[-1][1]
     if bottom - top < left.shape[1]:
         left = algebra.taken(left, 1, slice(top, bottom))
     used = halo.needs([left], [0], bottom - top, left.on_device)
     blocks, end = [], top
     for rows, (start, stop) in zip(arrived, spans, strict=True):
-        wanted = used.between(start - top, stop - top)
-        block = trimmed(rows, wanted)
+        block = trimmed(rows, used.between(start - top, stop - top))
         if start > end:  # blocks that the block row has no use for
             blocks.append(algebra.empty((start - end, block.shape[1]), block))
         blocks.append(block)

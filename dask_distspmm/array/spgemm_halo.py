@@ -22,7 +22,7 @@ from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.plan.halo import HaloPlan
 from dask_distspmm.plan.pipeline import Route
-from dask_distspmm.plan.problem import Index, Problem
+from dask_distspmm.plan.problem import Problem
 from dask_distspmm.plan.schedule import Schedule, shares_of
 from dask_distspmm.plan.selector import Wishes, select_fixed
 from dask_distspmm.runtime.halo_tasks import HaloTasks
@@ -34,10 +34,6 @@ class Packed(NamedTuple):
     block: Block
     numbers: np.ndarray
     height: int
-
-
-def blocks_in(problem: Problem, block_row: int) -> list[Index]:
-    return [(block_row, j) for j in range(len(problem.column_lengths))]
 
 
 def rounds_of(
@@ -53,17 +49,15 @@ def rounds_of(
     for i, worker in enumerate(owners):
         rounds[0 if at_once else next(turns[worker])].append(i)
     schedules, prints = {}, problem.footprints
+    columns = range(len(problem.column_lengths))
     for rows in map(tuple, rounds.values()):
-        blocks = {
-            (n, j): i for n, i in enumerate(rows) for _, j in blocks_in(problem, i)
-        }
+        whole = {(n, j): (i, j) for n, i in enumerate(rows) for j in columns}
         part = replace(
             problem,
             row_lengths=tuple(problem.row_lengths[i] for i in rows),
-            footprints=prints
-            and {(n, j): prints[i, j] for (n, j), i in blocks.items()},
+            footprints=prints and {index: prints[whole[index]] for index in whole},
         )
-        shares = shares_of({index: owners[i] for index, i in blocks.items()})
+        shares = shares_of({index: owners[i] for index, (i, _) in whole.items()})
         schedules[rows], _ = select_fixed(part, wishes, shares)
     return schedules
 
@@ -105,14 +99,8 @@ class RouteTasks:
             # Under a key of its own, a neighbour can fetch it only from the relay.
             call: tuple[Any, ...] = (itself, rows)
             if route.audience:
-                halo = self.halos[route.number]
-                call = (
-                    _pack,
-                    rows,
-                    self.spans[tile],
-                    halo,
-                    route.audience,
-                )
+                halo, span = self.halos[route.number], self.spans[tile]
+                call = (_pack, rows, span, halo, route.audience)
             self.layer.add(key, route.sender, *call, urgent=True)
         return TaskRef(key)
 

@@ -184,16 +184,6 @@ def stacked(blocks: Sequence[Block], axis: int) -> Block:
     return _block(whole, blocks[0].data.dtype)
 
 
-def _used_columns(block: Block) -> Any:
-    """Ascending."""
-    xp = namespace(block.data)
-    if block.shape[1] > 16 * block.nnz:
-        return xp.unique(block.indices)
-    used = xp.zeros(block.shape[1], bool)
-    used[block.indices] = True
-    return xp.flatnonzero(used).astype(block.indices.dtype)
-
-
 def spread(block: Block, rows: Any, height: int) -> Block:
     """A block's rows as the ascending ``rows`` of a taller one."""
     xp = namespace(block.data)
@@ -219,7 +209,7 @@ def multiplied(left: Block, right: Block, most: np.ndarray) -> Block:
     if not (left.nnz and right.nnz):
         return empty(shape, left)
     if shape[1] > 16 * right.nnz:  # the kernel takes memory for each column
-        used = _used_columns(right)
+        used = xp.unique(right.indices)
         places = xp.searchsorted(used, right.indices).astype(right.indptr.dtype)
         narrow = Block(right.indptr, places, right.data, (right.shape[0], len(used)))
         made = multiplied(left, narrow, most)

@@ -47,16 +47,15 @@ def count(builder: Builder) -> np.ndarray:
     for jobs in schedule.block_rows.values():
         for job in jobs if len({job.worker for job in jobs}) > 1 else ():
             blocks, _ = builder.inputs.blocks(job.blocks)
-            ask = (_occupied, blocks, builder.product.on_device)
+            ask = (backend(builder.product.on_device).occupied_rows, blocks)
             questions[job] = layer.add(layer.key("count"), job.worker, *ask)
     name = f"spmm-count-{layer.token}"
     layer[name] = Task(name, list, List(*questions.values()))
     graph = builder.inputs.graph_with(name)
     answers = dict(zip(questions, Delayed(name, graph).compute(), strict=True))
 
-    sent = builder.plan.relocation + summing_traffic(
-        problem, schedule, answers.__getitem__
-    )
+    summed = summing_traffic(problem, schedule, answers.__getitem__)
+    sent = builder.plan.relocation + summed
     for by_placement in builder.halo_tasks:
         for n, tasks in enumerate(by_placement):
             own = {w: answers[tasks, w] for w in {*tasks.programs, *tasks.made}}
@@ -113,14 +112,10 @@ def footprints_of(product: Contraction) -> dict[Index, Footprint]:
         chunk = TaskRef(product.block_key(index))
         how = (product.stored_shape(index), a.dtype, product.transposed, a.on_device)
         block = Task(None, steps.check, chunk, *how)
-        work.append(Task(None, _footprint, block, a.on_device))
+        work.append(Task(None, _footprint, block))
     return dict(zip(indices, run_all(name, work, a), strict=True))
 
 
-def _footprint(block: Block, on_device: bool) -> Footprint:
-    block = backend(on_device).to_host(block)
+def _footprint(block: Block) -> Footprint:
+    block = block.to_host()
     return Footprint.of(block.indptr, block.indices, block.shape[1])
-
-
-def _occupied(blocks: Sequence[Block], on_device: bool) -> np.ndarray:
-    return np.asarray(backend(on_device).occupied_rows(blocks))

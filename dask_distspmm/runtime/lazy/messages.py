@@ -100,11 +100,6 @@ class Messages:
     def tiles(self, tiles: Sequence[int]) -> list[Any]:
         return [self.far["tile", tile] for tile in tiles]
 
-    def result(self, job: Job) -> Call:
-        assert job.worker is not None
-        results = self.far["results", job.worker]
-        return self.call("", job.worker, operator.getitem, results, job.id)
-
     def rows(self, route: Route) -> Any:
         spec, sender, layout = self.spec, route.sender, self.spec.layout
         picks = None
@@ -144,13 +139,16 @@ class Messages:
         """Of a block row that has several jobs, as they reach the worker that adds them."""
         terms, partial = [], self.spec.partial
         for term in total.terms:
-            made = self.result(term) if isinstance(term, Job) else self.added(term)
+            made = self.term(term)
             if self.spec.narrows(term.worker, total.worker):
                 made = self.call("add", term.worker, steps.for_the_wire, made, partial)
             terms.append(made)
         return terms
 
-    def added(self, total: SumTree) -> Call:
+    def term(self, total: SumTree | Job) -> Call:
+        if isinstance(total, Job):
+            results = self.far["results", total.worker or 0]
+            return self.call("", total.worker, operator.getitem, results, total.id)
         terms = self.terms(total)
         if (readers := total.part[1]) > 1:  # each of a node asks for a part of one sum
             name = (self.name, total.terms[0].worker)

@@ -34,7 +34,7 @@ from dask_distspmm.array.blockwise import (
 )
 from dask_distspmm.array.creation import from_scipy
 from dask_distspmm.array.patterns import Pattern
-from dask_distspmm.array.rechunk import recut, same_chunks
+from dask_distspmm.array.rechunk import rechunked, same_chunks
 from dask_distspmm.compat import dask_private
 from dask_distspmm.compat.dask_private import OVER, TIMES
 from dask_distspmm.kernels import algebra
@@ -123,7 +123,9 @@ def apply(
     for x in operands:
         is_dense = isinstance(x, da.Array) and not holds_sparse(x)
         if is_dense and x.ndim == 2 and 1 not in x.shape:
-            lead = recut(lead, x.chunks)  # in the sparse one's chunks it might not fit
+            lead = rechunked(
+                lead, x.chunks
+            )  # in the sparse one's chunks it might not fit
     tried = itertools.product(*map(_samples, operands, is_whole))
     if checks and all(_fills(step, function, samples) for samples in tried):
         raise ValueError(refusal(f"this {step}", _FILLS))
@@ -306,7 +308,7 @@ def _cut_like(lead: da.Array, x: Any, step: str) -> da.Array:
         return from_scipy(x, lead.chunks)
     x = adopted(x, step)
     _check_unknown(lead.chunks, x.chunks)
-    return recut(x, lead.chunks)
+    return rechunked(x, lead.chunks)
 
 
 def _broadcast_to(lead: da.Array, x: Any) -> da.Array:
@@ -346,7 +348,7 @@ def _check_unknown(wanted: Any, given: Any) -> None:
 def _densified(x: Any, like: da.Array) -> da.Array:
     """In the chunks of a dense array, since its own might be far too large."""
     x = adopted(x, "to_dense")
-    return dense(recut(x, like.chunks) if x.shape == like.shape else x)
+    return dense(rechunked(x, like.chunks) if x.shape == like.shape else x)
 
 
 def astype(a: da.Array, dtype: Any, casting: Any = "unsafe", **_: Any) -> da.Array:

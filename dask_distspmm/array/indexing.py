@@ -19,7 +19,7 @@ from dask.task_spec import Alias, List, Task, TaskRef
 from dask.tokenize import tokenize
 
 from dask_distspmm.array.blockwise import Form, check_sizes, dense, oriented, refusal
-from dask_distspmm.array.rechunk import in_form, recut, same_chunks
+from dask_distspmm.array.rechunk import in_form, rechunked, same_chunks
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import on_host
@@ -239,7 +239,7 @@ def _item(found: dict[int, Any], n: int) -> Any:
 
 def _vector(A: da.Array, axis: int) -> da.Array:
     """A row or column, in one chunk, since SciPy can't stack those of one dimension."""
-    A = recut(A, tuple((length,) for length in A.shape))
+    A = rechunked(A, tuple((length,) for length in A.shape))
     name = f"vector-{tokenize(A.name, axis)}"
     meta = scipy.sparse.coo_array((0,), dtype=A.dtype)
     layer = {(name, 0): Task((name, 0), _flat, TaskRef((A.name, 0, 0)))}

@@ -64,7 +64,7 @@ def rechunk(x: da.Array, chunks: Any = "auto", *_: Any, **__: Any) -> da.Array:
         own if given is None or isinstance(given, str) else given
         for given, own in zip(chunks, x.chunks, strict=True)
     )
-    return with_grids_of(x, recut(x, normalize_chunks(wanted, x.shape)))
+    return with_grids_of(x, rechunked(x, normalize_chunks(wanted, x.shape)))
 
 
 def same_chunks(a: Sequence[float], b: Sequence[float]) -> bool:
@@ -74,7 +74,7 @@ def same_chunks(a: Sequence[float], b: Sequence[float]) -> bool:
     )
 
 
-def recut(A: da.Array, chunks: Chunks) -> da.Array:
+def rechunked(A: da.Array, chunks: Chunks) -> da.Array:
     """One of our arrays in other ``chunks``, which are given in full."""
     if all(map(same_chunks, A.chunks, chunks)):
         return A
@@ -85,7 +85,7 @@ def recut(A: da.Array, chunks: Chunks) -> da.Array:
     if count > _PIECES_PER_CHUNK * (A.npartitions + math.prod(map(len, chunks))):
         halfway = tuple(map(_coarser, A.chunks, chunks))
         if halfway not in (A.chunks, chunks):
-            return recut(recut(A, halfway), chunks)
+            return rechunked(rechunked(A, halfway), chunks)
 
     form, token = Form.of(A), tokenize(A.name, chunks)
     name, layer, old = f"sparse-rechunk-{token}", dict[Any, Any](), {}
@@ -165,7 +165,7 @@ def in_whole_rows(A: da.Array) -> da.Array:
         return A
     check_sizes(A, (0,))
     rows = split_lengths(A.chunks[0], lambda length: math.ceil(length / parts))
-    return recut(A, (rows, (A.shape[1],)))
+    return rechunked(A, (rows, (A.shape[1],)))
 
 
 def _pieces(old: Sequence[float], lengths: Sequence[float]) -> list[list[_Piece]]:
@@ -227,7 +227,8 @@ def concatenate(
             )
     arrays = [x for x in arrays if x.shape[axis] != 0] or arrays[:1]
     arrays = [
-        in_form(recut(x, oriented(axis, x.chunks[axis], across)), form) for x in arrays
+        in_form(rechunked(x, oriented(axis, x.chunks[axis], across)), form)
+        for x in arrays
     ]
     name = f"concatenate-{tokenize(*(x.name for x in arrays), axis)}"
     sources = [(x, n) for x in arrays for n in range(x.numblocks[axis])]

@@ -33,7 +33,7 @@ from dask_distspmm.array.prepare import (
     prepared_in,
     rows_needed,
 )
-from dask_distspmm.array.rechunk import recut
+from dask_distspmm.array.rechunk import rechunked
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra, cpu
 from dask_distspmm.kernels.blocks import Block, host_block
@@ -160,7 +160,7 @@ class _Change:
     def _parts(self, delta: Any) -> dict[int, Any]:
         """Of each block that may change."""
         if isinstance(delta, da.Array):
-            delta = recut(adopted(delta, "update"), self.A.chunks)
+            delta = rechunked(adopted(delta, "update"), self.A.chunks)
             self.graph.update(dask_private.convert_legacy_graph(delta.__dask_graph__()))
             chunks = (TaskRef((delta.name, i, 0)) for i in range(delta.numblocks[0]))
             return {i: Task(None, _entries_of, x) for i, x in enumerate(chunks)}

@@ -42,7 +42,7 @@ class Decision(NamedTuple):
     signature: str
     digest: str
     #: What the graph's builder has made of it.
-    orders: dict[Any, Any]
+    orders: zict.LRU[Any, Any]
 
 
 #: Recent decisions, since an iteration asks the same question at every step.
@@ -152,7 +152,7 @@ def _decided(product: Contraction, problem: Problem, options: Options) -> Decisi
     if (decision := _decisions.get(question)) is None:
         schedule, plan = select(problem, options.wishes)
         digest = sha256(pickle.dumps(plan)).hexdigest()
-        decision = Decision(schedule, plan, schedule.digest(), digest, {})
+        decision = Decision(schedule, plan, schedule.digest(), digest, zict.LRU(8, {}))
         _decisions[question] = decision
     if problem.prepared and product.sparse.pattern != product.sparse.name:
         # Routes with couplings hold values, so for other values they aren't made already.

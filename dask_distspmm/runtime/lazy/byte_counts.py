@@ -34,48 +34,47 @@ def can_count(builder: Builder) -> bool:
 
 
 def count(builder: Builder) -> np.ndarray:
-    """Bytes by sender and receiver, from running only the tasks that work out routes.
+    """Bytes by sender and receiver, from running only the tasks that work out halos.
 
     This adds tasks to ``builder``, which is then spent.
     """
     problem, schedule, layer = builder.problem, builder.schedule, builder.layer
     questions: dict[Any, TaskRef] = {}
-    for routing in itertools.chain(*builder.routings):
-        for worker in {*routing.programs, *routing.made}:
-            call = (_counted, routing.plan(worker), routing.programs.get(worker))
-            questions[routing, worker] = layer.add(layer.key("count"), worker, *call)
+    for tasks in itertools.chain(*builder.halo_tasks):
+        for worker in {*tasks.programs, *tasks.made}:
+            call = (_counted, tasks.plan(worker), tasks.programs.get(worker))
+            questions[tasks, worker] = layer.add(layer.key("count"), worker, *call)
     for jobs in schedule.block_rows.values():
         for job in jobs if len({job.worker for job in jobs}) > 1 else ():
             blocks, _ = builder.inputs.blocks(job.blocks)
-            ask = (_occupied, blocks, builder.product.on_device)
+            ask = (backend(builder.product.on_device).occupied_rows, blocks)
             questions[job] = layer.add(layer.key("count"), job.worker, *ask)
     name = f"spmm-count-{layer.token}"
     layer[name] = Task(name, list, List(*questions.values()))
     graph = builder.inputs.graph_with(name)
     answers = dict(zip(questions, Delayed(name, graph).compute(), strict=True))
 
-    sent = builder.plan.relocation + summing_traffic(
-        problem, schedule, answers.__getitem__
-    )
-    for routings in builder.routings:
-        for n, routing in enumerate(routings):
-            own = {w: answers[routing, w] for w in {*routing.programs, *routing.made}}
-            rows = _rows_sent(list(routing.programs.values()), own, len(sent))
+    summed = summing_traffic(problem, schedule, answers.__getitem__)
+    sent = builder.plan.relocation + summed
+    for by_placement in builder.halo_tasks:
+        for n, tasks in enumerate(by_placement):
+            own = {w: answers[tasks, w] for w in {*tasks.programs, *tasks.made}}
+            rows = _rows_sent(list(tasks.programs.values()), own, len(sent))
             amounts = bytes_sent(problem, *rows, schedule.narrow)
             sent = sent + amounts * schedule.placement_of.count(n)
     return sent
 
 
-def _counted(routes: HaloPlan, program: Program | None) -> tuple[Any, Any]:
+def _counted(halo: HaloPlan, program: Program | None) -> tuple[Any, Any]:
     """The rows of a worker's packed routes, and those that it makes for others' jobs."""
     packed = {
         route.number: sum(needs.rank(b) - needs.rank(a) for a, b in route.spans or ())
         for route in (program.routes() if program else ())
-        if (needs := routes.needs.get(route.audience))
+        if (needs := halo.needs.get(route.audience))
     }
     made = {
         needer: {job: (piece.height, piece.rows) for job, piece in pieces.items()}
-        for needer, pieces in routes.held.items()
+        for needer, pieces in halo.held.items()
     }
     return packed, made
 
@@ -113,14 +112,10 @@ def footprints_of(product: Contraction) -> dict[Index, Footprint]:
         chunk = TaskRef(product.block_key(index))
         how = (product.stored_shape(index), a.dtype, product.transposed, a.on_device)
         block = Task(None, steps.check, chunk, *how)
-        work.append(Task(None, _footprint, block, a.on_device))
+        work.append(Task(None, _footprint, block))
     return dict(zip(indices, run_all(name, work, a), strict=True))
 
 
-def _footprint(block: Block, on_device: bool) -> Footprint:
-    block = backend(on_device).to_host(block)
+def _footprint(block: Block) -> Footprint:
+    block = block.to_host()
     return Footprint.of(block.indptr, block.indices, block.shape[1])
-
-
-def _occupied(blocks: Sequence[Block], on_device: bool) -> np.ndarray:
-    return np.asarray(backend(on_device).occupied_rows(blocks))

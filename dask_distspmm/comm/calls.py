@@ -22,7 +22,7 @@ class Elsewhere:
 
     key: Key
     holders: tuple[str, ...]
-    #: Where it lies in shared memory, if its maker has said: see `lending.post`.
+    #: Where it lies in shared memory, if its maker has said: see `shared_memory.post`.
     posted: bytes | None = field(default=None, compare=False)
 
 

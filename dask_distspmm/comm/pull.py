@@ -35,7 +35,7 @@ from distributed.metrics import time as clock
 from distributed.protocol import to_serialize
 from distributed.worker import get_data_from_worker
 
-from dask_distspmm.comm import loans
+from dask_distspmm.comm import shared_memory
 from dask_distspmm.comm.calls import (
     Call,
     Elsewhere,
@@ -44,8 +44,8 @@ from dask_distspmm.comm.calls import (
     made_here,
     row_bytes,
 )
-from dask_distspmm.kernels import shared_memory
 from dask_distspmm.kernels.memory import sharing
+from dask_distspmm.kernels.shared_memory import host
 from dask_distspmm.runtime.cluster.names import POSTED, RECORDS, STALE, STAMP
 from dask_distspmm.runtime.cluster.pins import with_far_inputs
 from dask_distspmm.runtime.resources import enlist, is_on
@@ -235,7 +235,7 @@ class PullServer(WorkerPlugin):
 
     async def _make(self, call: Call, trace: _Trace, shares: bool = False) -> Any:
         if shares and call.step == "lend":
-            await loans.adopt(self.worker, call.at, self._offload)
+            await shared_memory.adopt(self.worker, call.at, self._offload)
         args = await self.value(list(call.args), call.node, trace)
         if call.step in ("", "lend"):
             return call.function(*args)
@@ -298,12 +298,12 @@ class PullServer(WorkerPlugin):
     ) -> Any:
         near = node is not None and call.node == node and address not in self.unmappable
         maps = near and not address.startswith("inproc") and is_on("shared-memory")
-        request = (call, trace.stamp, shared_memory.host() if maps else None)
+        request = (call, trace.stamp, host() if maps else None)
         try:
             reply = await self._request(address, pickle.dumps(request))
             if reply.lacking:
                 return await self._make_instead(address, call, trace)
-        except loans.Unmappable as error:
+        except shared_memory.Unmappable as error:
             logger.info("Rows from %s will be sent, and not mapped: %s", address, error)
             self.unmappable.add(address)
             return await self._ask(address, call, node, trace)
@@ -366,7 +366,7 @@ class PullServer(WorkerPlugin):
                 return _Reply(error=answer)
             reply: _Reply = pickle.loads(answer["reply"])
             if reply.lent:
-                reply = reply._replace(value=loans.borrowed(reply.value))
+                reply = reply._replace(value=shared_memory.borrowed(reply.value))
             if reply.awaited:
                 await comm.write("OK")
             return reply._replace(value=answer.get("value", reply.value))
@@ -379,8 +379,8 @@ class PullServer(WorkerPlugin):
     async def _serve(
         self, comm: Comm, request: bytes, serializers: list[str] | None = None
     ) -> Any:
-        call, stamp, host = pickle.loads(request)
-        shares = host is not None and host == shared_memory.host()
+        call, stamp, asker = pickle.loads(request)
+        shares = asker is not None and asker == host()
         async with self.bulky if call.bulky else contextlib.nullcontext():
             return await self._answer(comm, call, _Trace(stamp), shares, serializers)
 
@@ -398,18 +398,18 @@ class PullServer(WorkerPlugin):
                 if call.name
                 else self._make(call, trace, shares)
             )
-            if shares and loans.has_to_copy(value):
-                value = await self._offload(loans.copied, value)
+            if shares and shared_memory.has_to_copy(value):
+                value = await self._offload(shared_memory.copied, value)
         except Exception as error:
             self.collect_soon()
             return error_message(error)
-        lent = loans.Loans(value if shares else [])
+        lent = shared_memory.Loans(value if shares else [])
         awaited = call.bulky or bool(lent.segments)
         reply = _Reply(None, trace.records, self.now(), awaited=awaited)
         answer: dict[str, Any] = {}
         if lent.segments:
             reply = reply._replace(value=lent.message, lent=True)
-        elif call.node is not None and loans.is_small(value):
+        elif call.node is not None and shared_memory.is_small(value):
             reply = reply._replace(value=value)
         else:
             answer = {"value": to_serialize(value)}
@@ -516,7 +516,7 @@ class Fetcher:
     def post(self, key: Key, chunk: Any) -> None:
         """Unless a user's task is computing a product inside itself, under its own key."""
         is_result = self.exchange and self.key == key
-        if is_result and self.task and (posted := loans.post(chunk)):
+        if is_result and self.task and (posted := shared_memory.post(chunk)):
             self.task.metadata[POSTED] = posted
 
     def _mapped(self, exchange: PullServer, x: Any) -> Any:
@@ -529,8 +529,8 @@ class Fetcher:
         if not (sender := exchange.peer(x)) or not is_on("shared-memory"):
             return x
         try:
-            value = x.function([*map(loans.opened, tiles)], *others)
-        except loans.Unmappable:
+            value = x.function([*map(shared_memory.opened, tiles)], *others)
+        except shared_memory.Unmappable:
             return x
         what = ("transfer", start, exchange.now(), sender, row_bytes(value))
         self.trace.records.append((exchange.worker.address, *what))

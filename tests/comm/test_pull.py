@@ -18,9 +18,10 @@ import pytest
 from distributed import Client, Event, LocalCluster, wait
 
 import dask_distspmm as dsp
-from dask_distspmm.comm import loans, pull
+from dask_distspmm.comm import pull, shared_memory
 from dask_distspmm.comm.calls import Elsewhere
-from dask_distspmm.kernels import memory, shared_memory
+from dask_distspmm.kernels import memory
+from dask_distspmm.kernels.shared_memory import Loan, host
 from dask_distspmm.runtime import layer
 from dask_distspmm.runtime.lazy import steps
 from tests.helpers import assert_close, dense, matrix, placed
@@ -29,9 +30,7 @@ from tests.runtime.test_options import hubs
 from tests.waiting import task_count, until
 
 M, X = matrix(200, 200, 0.02), dense((200, 1024))
-needs_segments = pytest.mark.skipif(
-    not shared_memory.host(), reason="needs Linux's /proc"
-)
+needs_segments = pytest.mark.skipif(not host(), reason="needs Linux's /proc")
 
 
 def operands(client, values=X):
@@ -94,7 +93,7 @@ def test_comms_serve_where_a_peers_memory_cannot_be_opened(client, received):
         def refuse(self):
             raise PermissionError("another container")
 
-        loan = shared_memory.Loan
+        loan = Loan
         loan.open, loan.kept = (refuse, loan.open) if on else (loan.kept, None)
         dask_worker.plugins["distspmm-exchange"].unmappable.clear()
 
@@ -141,7 +140,7 @@ def test_a_segment_vanishes_with_its_killed_owner():
     command = [sys.executable, "-c", program]
     with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as owner:
         path, inode = owner.stdout.readline().split()
-        loan = shared_memory.Loan(path, int(inode), 0, (1000,), (1,), np.dtype("u1"))
+        loan = Loan(path, int(inode), 0, (1000,), (1,), np.dtype("u1"))
         assert not loan.open().any()
         owner.kill()
     with pytest.raises(FileNotFoundError):
@@ -223,22 +222,22 @@ def test_the_hops_of_a_small_chain_ask_for_nothing(client, reachable):
     def watch(on, dask_worker):
         handlers, serve = dask_worker.handlers, dask_worker.handlers["distspmm_call"]
         if not on:
-            handlers["distspmm_call"], loans.post = serve.originals
+            handlers["distspmm_call"], shared_memory.post = serve.originals
             return serve.count
 
         async def counted(comm, **arguments):
             counted.count += 1
             return await serve(comm, **arguments)
 
-        def post(chunk, original=loans.post):
+        def post(chunk, original=shared_memory.post):
             """As if the result had been spilled, and its segment closed."""
-            host, loan = pickle.loads(original(chunk))
-            return pickle.dumps((host, loan._replace(inode=0)))
+            where, loan = pickle.loads(original(chunk))
+            return pickle.dumps((where, loan._replace(inode=0)))
 
-        counted.count, counted.originals = 0, (serve, loans.post)
+        counted.count, counted.originals = 0, (serve, shared_memory.post)
         handlers["distspmm_call"] = counted
         if not reachable:
-            loans.post = post
+            shared_memory.post = post
 
     S, expected = matrix(200, 200, 0.3) / 8, X[:, :4]
     A = dsp.prepare(S)
@@ -261,12 +260,12 @@ def test_a_posted_segment_is_never_written_again(monkeypatch):
     monkeypatch.setattr(memory, "_shelf", memory._Shelf())
     with memory.sharing(least=1):
         first = memory.empty((10,), np.dtype("u1"), 1 << 30)
-        tile = Elsewhere("tile", (), loans.post(first))
+        tile = Elsewhere("tile", (), shared_memory.post(first))
         del first
         second = memory.empty((10,), np.dtype("u1"), 1 << 30)
     assert memory.segment_of(second)
-    with pytest.raises(loans.Unmappable):
-        loans.opened(tile)
+    with pytest.raises(shared_memory.Unmappable):
+        shared_memory.opened(tile)
 
 
 @needs_segments

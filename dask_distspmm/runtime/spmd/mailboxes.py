@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, cast
 from distributed import Reschedule, Status, WorkerPlugin, get_worker, secede
 from distributed.protocol import to_serialize
 
-from dask_distspmm.comm.loans import is_small
+from dask_distspmm.comm.shared_memory import is_small
 from dask_distspmm.runtime.cluster.names import RANK, SAMPLE
 from dask_distspmm.runtime.records import WAITING, Sample
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch

@@ -403,12 +403,12 @@ class PullServer(WorkerPlugin):
         except Exception as error:
             self.collect_soon()
             return error_message(error)
-        lent = shared_memory.Loans(value if shares else [])
-        awaited = call.bulky or bool(lent.segments)
+        lent = shared_memory.lent(value) if shares else None
+        awaited = call.bulky or lent is not None
         reply = _Reply(None, trace.records, self.now(), awaited=awaited)
         answer: dict[str, Any] = {}
-        if lent.segments:
-            reply = reply._replace(value=lent.message, lent=True)
+        if lent is not None:
+            reply = reply._replace(value=lent, lent=True)
         elif call.node is not None and shared_memory.is_small(value):
             reply = reply._replace(value=value)
         else:
@@ -419,8 +419,7 @@ class PullServer(WorkerPlugin):
         # Dask would log the error, and its log would keep the rows.
         with contextlib.suppress(OSError):
             await comm.write(answer, serializers)
-            await comm.read()
-            lent.settle()
+            await comm.read()  # until then, `value` keeps its loans good
         return Status.dont_reply
 
 

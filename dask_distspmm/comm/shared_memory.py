@@ -1,4 +1,7 @@
-"""Hand a message to a worker on the same host by telling it where the rows lie."""
+"""Hand a message to a worker on the same host by telling it where the rows lie.
+
+`kernels.shared_memory` has the rule for how long such a loan is good.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from dask_distspmm.comm.calls import Elsewhere, arrays_of, map_rows, row_bytes
-from dask_distspmm.kernels import memory, shared_memory
-from dask_distspmm.kernels.shared_memory import Loan, Segment
+from dask_distspmm.kernels import memory
+from dask_distspmm.kernels.shared_memory import Loan
 from dask_distspmm.runtime.resources import spare_bytes
 
 if TYPE_CHECKING:
     from distributed import Worker
-
-_MOST_POSTED_BYTES = 1 << 20
 
 
 class Unmappable(Exception):
@@ -79,26 +80,15 @@ async def adopt(
                     del copies[id(array)]
 
 
-class Loans:
-    """A message with a `Loan` in the place of each array that lies in shared memory.
+def lent(message: Any) -> Any:
+    """With a `Loan` for each array that lies in shared memory; None if none does."""
 
-    None of that memory is used again until `settle` says that the reader has locked it.
-    """
+    def loan(array: Any) -> Any:
+        segment = memory.segment_of(array)
+        return segment.loan(array) if segment and array.size else array
 
-    def __init__(self, message: Any) -> None:
-        self.segments: list[Segment] = []
-        self.message = map_rows(self._lent, message)
-
-    def _lent(self, array: Any) -> Any:
-        if not (segment := memory.segment_of(array)) or not array.size:
-            return array
-        segment.unsettled += 1
-        self.segments.append(segment)
-        return segment.loan(array)
-
-    def settle(self) -> None:
-        for segment in self.segments:
-            segment.unsettled -= 1
+    message = map_rows(loan, message)
+    return message if any(isinstance(x, Loan) for x in arrays_of(message)) else None
 
 
 def borrowed(message: Any) -> Any:
@@ -109,22 +99,18 @@ def borrowed(message: Any) -> Any:
 
 
 def post(chunk: Any) -> bytes | None:
-    """Where a small result lies, for the scheduler to tell the tasks that will read it.
+    """Where a result lies, for the scheduler to tell the tasks that will read it.
 
-    That spares each a request, which costs more than a small product. They find the
-    segment as it is now, or not at all. A large one is worth more if it can be reused.
+    That spares each a request, which costs more than a small product.
     """
-    if not (segment := memory.segment_of(chunk)) or len(segment) > _MOST_POSTED_BYTES:
-        return None
-    segment.posted = True
-    return pickle.dumps((shared_memory.host(), segment.loan(chunk)))
+    segment = memory.segment_of(chunk)
+    return pickle.dumps(segment.loan(chunk)) if segment else None
 
 
 def opened(tile: Any) -> Any:
     """A tile that is at hand or has been posted. Raises `Unmappable` for any other."""
     if not isinstance(tile, Elsewhere):
         return tile
-    host, loan = pickle.loads(tile.posted) if tile.posted else (None, None)
-    if not host or host != shared_memory.host():
-        raise Unmappable(f"{tile.key} isn't posted on this host")
-    return borrowed(loan)
+    if not tile.posted:
+        raise Unmappable(f"{tile.key} isn't posted")
+    return borrowed(pickle.loads(tile.posted))

@@ -97,26 +97,27 @@ class _Shelf:
         self.idle: dict[int, np.ndarray | Segment] = {}
         self.deadlines: queue.SimpleQueue[tuple[float, int]] = queue.SimpleQueue()
         self.tickets = itertools.count()
-        self.first_use = threading.Lock()
+        self.first_use, self.taking = threading.Lock(), threading.Lock()
 
     def take(self, size: int, shared: bool) -> np.ndarray | Segment:
         if self.first_use.acquire(blocking=False):
             threading.Thread(
                 target=self._expire, name="distspmm-memory", daemon=True
             ).start()
-        for ticket, buffer in self.idle.copy().items():
-            if (
-                size <= len(buffer) <= size * 1.1
-                and isinstance(buffer, Segment) == shared
-                and not (isinstance(buffer, Segment) and buffer.is_read())
-                and self.idle.pop(ticket, None) is not None
-            ):
-                return buffer
+        with (
+            self.taking
+        ):  # or a segment could be reclaimed from the thread that took it
+            for ticket, buffer in self.idle.copy().items():
+                if (
+                    size <= len(buffer) <= size * 1.1
+                    and isinstance(buffer, Segment) == shared
+                    and (not isinstance(buffer, Segment) or buffer.reclaim())
+                ):
+                    self.idle.pop(ticket, None)
+                    return buffer
         return Segment(size) if shared else np.empty(size, "u1")
 
     def put(self, buffer: np.ndarray | Segment, spare: int) -> None:
-        if isinstance(buffer, Segment) and buffer.posted:
-            return
         if len(buffer) + sum(map(len, self.idle.copy().values())) <= spare:
             ticket = next(self.tickets)
             self.idle[ticket] = buffer

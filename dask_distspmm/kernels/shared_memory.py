@@ -2,8 +2,18 @@
 
 A segment is a ``memfd``: it has no name, so no other user can open it, the size of
 ``/dev/shm`` doesn't limit it, and it vanishes with the last process that holds it, however
-that ends. A reader opens it through ``/proc``, and holds a shared lock for as long as
-it has it mapped. The owner looks at that lock before it writes there again.
+that ends. Its owner tells a reader where an array lies by sending it a `Loan`.
+
+One rule says when a segment may be opened or reused. A segment has a *generation*, which is
+stored after its bytes, and a loan is good for the generation in which it was made.
+
+- `Loan.open` takes a shared lock, and keeps it for as long as any view of the array lives.
+  It raises `OSError` if the segment has gone or is in another generation.
+- The owner puts other contents there only after `Segment.reclaim`, which starts the next
+  generation under an exclusive lock, and so fails while anybody reads.
+
+A reader therefore gets the array that was lent, or an error, however late it comes. An
+owner that wants a loan to stay good keeps a reference to the array.
 """
 
 from __future__ import annotations
@@ -27,6 +37,7 @@ if sys.platform == "linux":
     import resource
 
 _NAME = "distspmm"
+_GENERATION_BYTES = 8
 _MAP_FIXED, _MADV_COLLAPSE, _MFD_CLOEXEC = 0x10, 25, 1
 _alive: weakref.WeakSet[Segment] = weakref.WeakSet()
 
@@ -61,7 +72,7 @@ class Segment:
         self.fd = _memfd()
         weakref.finalize(self, os.close, self.fd).atexit = False
         os.fchmod(self.fd, 0o600)
-        os.ftruncate(self.fd, size)
+        os.ftruncate(self.fd, size + _GENERATION_BYTES)
         region, skip, self.bytes = _mapped(self.fd, size, mmap.PROT_WRITE)
         # Small pages cost several times as much to fill and to map. Linux before 6.1
         # refuses this, and any version wants a page in each range.
@@ -70,42 +81,49 @@ class Segment:
             with contextlib.suppress(OSError):
                 region.madvise(_MADV_COLLAPSE, skip, huge)
         self.__array_interface__ = self.bytes.__array_interface__
-        #: Whether a reader has been told of it, and has not said that it holds the lock.
-        self.unsettled = 0
-        #: Whether readers may come at any time, so that it must never be written again.
-        self.posted = False
+        self.generation = 0
         _alive.add(self)
 
     def __len__(self) -> int:
         return len(self.bytes)
 
-    def is_read(self) -> bool:
+    def reclaim(self) -> bool:
+        """End every loan, so that the segment can be reused. False if it is being read."""
         try:
             fcntl.flock(self.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError:
-            return True
-        fcntl.flock(self.fd, fcntl.LOCK_UN)
-        return self.unsettled > 0
+            return False
+        try:
+            self.generation += 1
+            os.pwrite(self.fd, self.generation.to_bytes(_GENERATION_BYTES), len(self))
+        finally:
+            fcntl.flock(self.fd, fcntl.LOCK_UN)
+        return True
 
     def loan(self, array: np.ndarray) -> Loan:
         """Of an array that lies in this segment."""
         offset = array.ctypes.data - self.bytes.ctypes.data
-        where = (f"/proc/{os.getpid()}/fd/{self.fd}", os.fstat(self.fd).st_ino)
-        return Loan(*where, offset, array.shape, array.strides, array.dtype)
+        path, inode = f"/proc/{os.getpid()}/fd/{self.fd}", os.fstat(self.fd).st_ino
+        where = (host(), path, inode, self.generation, offset)
+        return Loan(*where, array.shape, array.strides, array.dtype)
 
 
 class Loan(NamedTuple):
     """Where another process can find an array."""
 
+    host: str | None
     path: str
     inode: int
+    generation: int
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: np.dtype[Any]
 
     def open(self, writable: bool = False) -> np.ndarray:
-        """The array. Its owner doesn't reuse the memory while any view of it lives."""
+        """The array. Raises `OSError` if the loan has ended, or is out of reach."""
+        if self.host != host():
+            raise FileNotFoundError(f"{self.path} is on another host")
         access = os.O_RDWR if writable else os.O_RDONLY
         fd = os.open(self.path, access | os.O_NONBLOCK | os.O_NOCTTY)
         try:
@@ -113,7 +131,10 @@ class Loan(NamedTuple):
             if found.st_ino != self.inode or not name.startswith(f"/memfd:{_NAME}"):
                 raise FileNotFoundError(f"{self.path} is no longer that segment")
             fcntl.flock(fd, fcntl.LOCK_SH)  # which the mapping keeps when fd is closed
-            room = _mapped(fd, found.st_size, mmap.PROT_WRITE * writable)[2]
+            size = found.st_size - _GENERATION_BYTES
+            if int.from_bytes(os.pread(fd, _GENERATION_BYTES, size)) != self.generation:
+                raise FileNotFoundError(f"{self.path} has been reused")
+            room = _mapped(fd, size, mmap.PROT_WRITE * writable)[2]
         finally:
             os.close(fd)
         room.flags.writeable = writable

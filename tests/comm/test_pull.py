@@ -129,18 +129,24 @@ def test_a_segment_is_private_and_is_not_reused_while_it_is_read(monkeypatch):
     third = filled(3)
     assert os.fstat(memory.segment_of(third).fd).st_ino == loan.inode
     assert second.min() == second.max() == 2
+    with pytest.raises(OSError, match="has been reused"):
+        loan.open()
+    loan = memory.segment_of(third).loan(third)
+    assert loan.open().min() == 3
+    with pytest.raises(OSError, match="another host"):
+        loan._replace(host="elsewhere").open()
 
 
 @needs_segments
 def test_a_segment_vanishes_with_its_killed_owner():
     program = (
         "from dask_distspmm.kernels.shared_memory import Segment\n"
-        "s = Segment(1000); print(*s.loan(s.bytes)[:2], flush=True); input()"
+        "s = Segment(1000); print(*s.loan(s.bytes)[1:3], flush=True); input()"
     )
     command = [sys.executable, "-c", program]
     with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as owner:
         path, inode = owner.stdout.readline().split()
-        loan = Loan(path, int(inode), 0, (1000,), (1,), np.dtype("u1"))
+        loan = Loan(host(), path, int(inode), 0, 0, (1000,), (1,), np.dtype("u1"))
         assert not loan.open().any()
         owner.kill()
     with pytest.raises(FileNotFoundError):
@@ -231,8 +237,7 @@ def test_the_hops_of_a_small_chain_ask_for_nothing(client, reachable):
 
         def post(chunk, original=shared_memory.post):
             """As if the result had been spilled, and its segment closed."""
-            where, loan = pickle.loads(original(chunk))
-            return pickle.dumps((where, loan._replace(inode=0)))
+            return pickle.dumps(pickle.loads(original(chunk))._replace(inode=0))
 
         counted.count, counted.originals = 0, (serve, shared_memory.post)
         handlers["distspmm_call"] = counted
@@ -256,7 +261,7 @@ def test_the_hops_of_a_small_chain_ask_for_nothing(client, reachable):
 
 
 @needs_segments
-def test_a_posted_segment_is_never_written_again(monkeypatch):
+def test_a_posted_tile_cannot_be_opened_once_its_segment_is_reused(monkeypatch):
     monkeypatch.setattr(memory, "_shelf", memory._Shelf())
     with memory.sharing(least=1):
         first = memory.empty((10,), np.dtype("u1"), 1 << 30)

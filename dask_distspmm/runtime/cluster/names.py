@@ -22,7 +22,7 @@ STALE = "distspmm-stale"
 KEEPER = "distspmm-keeper"
 #: The annotation that tells one submitted graph's tasks from another's.
 STAMP = "distspmm-stamp"
-#: The metadata, and then its readers' annotation, that says where a small result lies.
+#: The metadata, and then its readers' annotation, that says where a result lies.
 POSTED = "distspmm-posted"
 #: The metadata in which an update says what it has made of its block.
 CHANGED = "distspmm-changed"

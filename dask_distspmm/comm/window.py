@@ -17,12 +17,15 @@ import numpy as np
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.processor import CACHE_LINE
 from dask_distspmm.kernels.shared_memory import Loan, Segment
-from dask_distspmm.runtime.spmd.mailboxes import Stopped
 
 #: Microseconds of spinning. Then a rank sleeps, for a share of what it has waited so far,
 #: since there may be more ranks than cores.
 _SPIN, _NAP_SHARE, _LONGEST_NAP = 500, 1 / 32, 0.005
 _FIRST_BUFFER = 256 << 10
+
+
+class Stopped(BaseException):
+    """The attempt is over. It isn't an `Exception`, so that a user's code lets it pass."""
 
 
 class Disagreement(Exception):

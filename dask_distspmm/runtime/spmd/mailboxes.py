@@ -22,6 +22,7 @@ from distributed import Reschedule, Status, WorkerPlugin, get_worker, secede
 from distributed.protocol import to_serialize
 
 from dask_distspmm.comm.shared_memory import is_small
+from dask_distspmm.comm.window import Stopped
 from dask_distspmm.runtime.cluster.names import RANK, SAMPLE
 from dask_distspmm.runtime.records import WAITING, Sample
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
@@ -36,10 +37,6 @@ _POLL, _REPORT = 0.2, 0.5
 #: How often a loop starts again because one peer, which is still there, gets no mail.
 _MOST_FAILURES = 3
 CLIENT = "client"
-
-
-class Stopped(BaseException):
-    """The attempt is over. It isn't an `Exception`, so that a user's code lets it pass."""
 
 
 def for_the_wire(rows: Any) -> Any:

@@ -19,8 +19,8 @@ from tornado import web
 from tornado.iostream import StreamClosedError
 
 from dask_distspmm.diagnostics.dashboard.records import record_of, reports_plugin
-from dask_distspmm.diagnostics.dashboard.spans import open_span
 from dask_distspmm.diagnostics.reports.report import Report
+from dask_distspmm.diagnostics.reports.spans import open_span
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler

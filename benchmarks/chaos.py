@@ -25,6 +25,7 @@ from distributed import Client
 import dask_distspmm as dsp
 from benchmarks.matrices import rmat
 from benchmarks.timing import by_scipy, check, operand
+from dask_distspmm.comm.pull import PullServer
 
 WORKERS, PATIENCE, HOPS = 4, 120, 30
 EXCHANGING = ("spmm-run", "spmm-multiply", "spmm-sum")
@@ -163,7 +164,7 @@ def trial(client: Client, M: Any, X: np.ndarray, seed: int) -> str:
 
 def leftovers(dask_worker: Any) -> int:
     """A worker's keys, relayed messages and mapped segments."""
-    relayed = dask_worker.plugins["distspmm-exchange"].shared
+    relayed = PullServer.running[dask_worker].shared
     maps = psutil.Process().memory_maps(grouped=False) if psutil.LINUX else []
     mapped = sum("memfd:distspmm" in region.path for region in maps)
     return len(dask_worker.data) + len(relayed) + mapped

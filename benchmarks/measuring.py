@@ -30,8 +30,8 @@ from benchmarks.products import (
 )
 from benchmarks.timing import operand
 from dask_distspmm.comm.pull import Fetcher
-from dask_distspmm.diagnostics.reports.plugin import ReportsPlugin
-from dask_distspmm.diagnostics.reports.workers import WatchingPlugin
+from dask_distspmm.diagnostics.reports.plugin import Reports
+from dask_distspmm.diagnostics.reports.workers import Watching
 from dask_distspmm.runtime import layer
 from dask_distspmm.runtime.spmd.mailboxes import Mailbox
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
@@ -54,8 +54,8 @@ def _timed(
 
 def _time_hooks() -> None:
     hooks = {
-        ReportsPlugin: ("update_graph", "transition", "log_event"),
-        WatchingPlugin: ("transition",),
+        Reports: ("update_graph", "transition", "log_event"),
+        Watching: ("transition",),
         Fetcher: ("__exit__",),
         Mailbox: ("report",),
     }

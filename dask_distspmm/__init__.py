@@ -30,6 +30,8 @@ from dask_distspmm.compat import dask_private
 from dask_distspmm.diagnostics.calibration import calibrate
 from dask_distspmm.diagnostics.dashboard import plugin as _dashboard
 from dask_distspmm.diagnostics.inspection import plan, reports
+from dask_distspmm.diagnostics.reports import plugin as _reports
+from dask_distspmm.diagnostics.reports import workers as _watching
 from dask_distspmm.diagnostics.reports.report import Report
 from dask_distspmm.grids.regrid import regrid
 from dask_distspmm.io import save_hooks as _saving
@@ -43,7 +45,9 @@ from dask_distspmm.nn.attention import sddmm, softmax
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.runtime import matrix as _matrix
 from dask_distspmm.runtime import options as _options
+from dask_distspmm.runtime import scheduler_plugin as _scheduler_plugin
 from dask_distspmm.runtime import spill as _spilling
+from dask_distspmm.runtime import worker_plugin as _worker_plugin
 from dask_distspmm.runtime.cluster import plugins as _plugins
 from dask_distspmm.runtime.cluster import serialization as _serialization
 from dask_distspmm.runtime.cluster import sizes as _sizes
@@ -118,7 +122,8 @@ dask_private.divert(
 _options.register_defaults()
 _sizes.register_sizes()
 _serialization.register_device_types()
-_plugins.PLUGINS.append(_dashboard.DashboardPlugin)
+_scheduler_plugin.PARTS += [_reports.Reports, _dashboard.Dashboard]
+_worker_plugin.PARTS += [_watching.Watching]
 _dispatch.add_methods()
 dask_private.cull_exactly()
 dask_private.watch_arrays(_dispatch.on_array, _saving.teach_anndata)
@@ -130,4 +135,5 @@ dask_private.watch_clients(_plugins.greet)
 async def dask_setup(server: object) -> None:
     """For ``--preload dask_distspmm``: a scheduler then has the page from its start."""
     if isinstance(server, _distributed.Scheduler):
-        await _plugins.equip(server)
+        plugin = _scheduler_plugin.DistSpMMSchedulerPlugin()
+        await server.register_scheduler_plugin(plugin, idempotent=True)

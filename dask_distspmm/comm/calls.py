@@ -10,6 +10,15 @@ from dask.typing import Key
 
 from dask_distspmm.kernels.partials import Partial
 
+#: The topic on which a task says that its inputs may no longer be where it was told.
+STALE = "distspmm-stale"
+#: The annotation that tells one submitted graph's tasks from another's.
+STAMP = "distspmm-stamp"
+#: The metadata, and then its readers' annotation, that says where a result lies.
+POSTED = "distspmm-posted"
+#: The metadata in which a task reports its steps and transfers.
+RECORDS = "distspmm-records"
+
 #: A kind of input, and the number of its tile or worker, such as ``("tile", 3)``.
 Label = tuple[str, int]
 #: A task's far inputs, each a value or an `Elsewhere`.

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import math
@@ -25,10 +26,10 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, S
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from dask.typing import Key
-from distributed import Reschedule, Status, WorkerPlugin, get_worker
+from distributed import Reschedule, Status, get_worker
 from distributed.comm import Comm
 from distributed.core import clean_exception, error_message, send_recv
 from distributed.metrics import time as clock
@@ -37,6 +38,10 @@ from distributed.worker import get_data_from_worker
 
 from dask_distspmm.comm import shared_memory
 from dask_distspmm.comm.calls import (
+    POSTED,
+    RECORDS,
+    STALE,
+    STAMP,
     Call,
     Elsewhere,
     has_calls,
@@ -46,9 +51,6 @@ from dask_distspmm.comm.calls import (
 )
 from dask_distspmm.kernels.memory import sharing
 from dask_distspmm.kernels.shared_memory import host
-from dask_distspmm.runtime.cluster.names import POSTED, RECORDS, STALE, STAMP
-from dask_distspmm.runtime.cluster.pins import with_far_inputs
-from dask_distspmm.runtime.resources import enlist, is_on
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -116,43 +118,43 @@ class _Shared:
     nbytes: int = 0
 
 
-class PullServer(WorkerPlugin):
-    name = "distspmm-exchange"
-    idempotent = True
+class PullServer:
+    """A worker's end of the exchange. It makes calls in the threads of ``helpers``.
 
-    def setup(self, worker: Worker) -> None:
+    ``may_map`` says whether shared memory is on, and ``spare`` how many freed bytes
+    may be kept for reuse.
+    """
+
+    #: Of the workers of this process.
+    running: ClassVar[dict[Worker, PullServer]] = {}
+    #: Whether a collection is due, and whether a failure came after it was set.
+    collecting = collects_again = False
+
+    def __init__(
+        self,
+        worker: Worker,
+        helpers: ThreadPoolExecutor,
+        may_map: Callable[[], bool],
+        spare: Callable[[], int],
+    ) -> None:
         self.worker, self.loop = worker, asyncio.get_running_loop()
+        self.helpers, self.may_map = helpers, may_map
+        self.copied = functools.partial(shared_memory.copied, spare)
         self.shared: dict[Hashable, _Shared] = {}
         #: Peers that seem to share this host, but whose memory can't be opened.
         self.unmappable: set[str] = set()
         #: Peers that have taken long to connect to, and now get Dask's own timeout.
         self.slow: set[str] = set()
-        #: Whether a collection is due, and whether a failure came after it was set.
-        self.collecting = self.collects_again = False
+        #: The copies to shared memory that are being made, by the `id` of the original.
+        self.copies: dict[int, asyncio.Future[Any]] = {}
         self.bulky = asyncio.Semaphore(_BULKY)
-        self.helpers = ThreadPoolExecutor(
-            worker.state.nthreads, "distspmm-exchange", enlist, (worker,)
-        )
-        self.compute_task = worker.stream_handlers["compute-task"]
-        worker.stream_handlers["compute-task"] = self._compute_task
         worker.handlers["distspmm_call"] = self._serve
+        self.running[worker] = self
 
-    def teardown(self, worker: Worker) -> None:
-        worker.stream_handlers["compute-task"] = self.compute_task
+    def close(self) -> None:
+        del self.running[self.worker]
         self.helpers.shutdown(wait=False, cancel_futures=True)
         self.shared.clear()
-
-    def _compute_task(self, **message: Any) -> None:
-        def stand_in(key: Key) -> Elsewhere:
-            posted = message["annotations"].get(POSTED, {}).get(key)
-            return Elsewhere(key, tuple(sorted(message["who_has"][key])), posted)
-
-        task = with_far_inputs(message["run_spec"], stand_in)
-        if task is not None:
-            message["run_spec"] = task
-            for name in ("who_has", "nbytes"):
-                message[name] = {key: message[name][key] for key in task.dependencies}
-        self.compute_task(**message)
 
     def now(self) -> float:
         return float(clock() + self.worker.scheduler_delay)
@@ -235,7 +237,7 @@ class PullServer(WorkerPlugin):
 
     async def _make(self, call: Call, trace: _Trace, shares: bool = False) -> Any:
         if shares and call.step == "lend":
-            await shared_memory.adopt(self.worker, call.at, self._offload)
+            await self._adopt(call.at)
         args = await self.value(list(call.args), call.node, trace)
         if call.step in ("", "lend"):
             return call.function(*args)
@@ -251,6 +253,23 @@ class PullServer(WorkerPlugin):
             return value
 
         return await self._offload(make)
+
+    async def _adopt(self, tiles: Sequence[Elsewhere]) -> None:
+        """Replace tiles by copies in shared memory, which later products find."""
+        data, copies = self.worker.data, self.copies
+        for tile in tiles:
+            array: Any = data.get(tile.key)
+            if shared_memory.is_private(array) and array.flags.c_contiguous:
+                # Neighbours ask at the same time, and only the first needs a copy made.
+                if first := id(array) not in copies:
+                    copies[id(array)] = self._offload(self.copied, array)
+                try:
+                    copy = await copies[id(array)]
+                    if data.get(tile.key) is array:
+                        data[tile.key] = copy
+                finally:
+                    if first:
+                        del copies[id(array)]
 
     def _offload(self, function: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
         if self.worker.status in (Status.closing, Status.closed):
@@ -297,7 +316,7 @@ class PullServer(WorkerPlugin):
         self, address: str, call: Call, node: int | None, trace: _Trace
     ) -> Any:
         near = node is not None and call.node == node and address not in self.unmappable
-        maps = near and not address.startswith("inproc") and is_on("shared-memory")
+        maps = near and not address.startswith("inproc") and self.may_map()
         request = (call, trace.stamp, host() if maps else None)
         try:
             reply = await self._request(address, pickle.dumps(request))
@@ -399,7 +418,7 @@ class PullServer(WorkerPlugin):
                 else self._make(call, trace, shares)
             )
             if shares and shared_memory.has_to_copy(value):
-                value = await self._offload(shared_memory.copied, value)
+                value = await self._offload(self.copied, value)
         except Exception as error:
             self.collect_soon()
             return error_message(error)
@@ -431,7 +450,7 @@ class Fetcher:
         self.exchange: PullServer | None = None
         with contextlib.suppress(ValueError):
             worker = get_worker()
-            self.exchange = cast(PullServer | None, worker.plugins.get(PullServer.name))
+            self.exchange = PullServer.running.get(worker)
             self.key = worker.get_current_task()
             self.task = worker.state.tasks.get(self.key)
         notes = self.exchange and self.task and self.task.annotations
@@ -525,7 +544,7 @@ class Fetcher:
         if not (isinstance(x, Call) and x.step == "lend" and x.node == self.node):
             return x
         start, (tiles, *others) = exchange.now(), x.args
-        if not (sender := exchange.peer(x)) or not is_on("shared-memory"):
+        if not (sender := exchange.peer(x)) or not exchange.may_map():
             return x
         try:
             value = x.function([*map(shared_memory.opened, tiles)], *others)

@@ -6,32 +6,28 @@
 from __future__ import annotations
 
 import pickle
-from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from dask_distspmm.comm.calls import Elsewhere, arrays_of, map_rows, row_bytes
 from dask_distspmm.kernels import memory
 from dask_distspmm.kernels.shared_memory import Loan
-from dask_distspmm.runtime.resources import spare_bytes
-
-if TYPE_CHECKING:
-    from distributed import Worker
 
 
 class Unmappable(Exception):
     """A peer's memory can't be opened, though it seems to be on this host."""
 
 
-def _is_private(array: Any) -> bool:
+def is_private(array: Any) -> bool:
     """Whether it is worth sharing, and isn't shared yet."""
     large = type(array) is np.ndarray and array.nbytes >= memory.LEAST_SHARED_BYTES
     return large and not array.dtype.hasobject and not memory.segment_of(array)
 
 
 def has_to_copy(message: Any) -> bool:
-    return any(map(_is_private, arrays_of(message)))
+    return any(map(is_private, arrays_of(message)))
 
 
 def is_small(message: Any) -> bool:
@@ -40,44 +36,20 @@ def is_small(message: Any) -> bool:
     return on_host and row_bytes(message) < memory.LEAST_SHARED_BYTES
 
 
-def copied(message: Any) -> Any:
+def copied(spare: Callable[[], int], message: Any) -> Any:
     """With its large arrays in shared memory, as far as there is any."""
 
     def copy(array: Any) -> Any:
-        if not _is_private(array):
+        if not is_private(array):
             return array
         with memory.sharing():
-            room = memory.empty(array.shape, array.dtype, spare_bytes())
+            room = memory.empty(array.shape, array.dtype, spare())
         if not memory.segment_of(room):
             return array
         room[...] = array
         return room
 
     return map_rows(copy, message)
-
-
-async def adopt(
-    worker: Worker, tiles: Sequence[Elsewhere], offload: Callable[..., Awaitable[Any]]
-) -> None:
-    """Replace a worker's tiles by copies in shared memory, which later products find."""
-
-    def holds(tile: Elsewhere, array: Any) -> bool:
-        return tile.key in worker.data and worker.data[tile.key] is array
-
-    for tile in tiles:
-        array: Any = worker.data.get(tile.key)
-        if _is_private(array) and array.flags.c_contiguous:
-            # Neighbours ask at the same time, and only the first needs a copy made.
-            copies = vars(worker).setdefault("distspmm_copies", {})
-            if first := id(array) not in copies:
-                copies[id(array)] = offload(copied, array)
-            try:
-                copy = await copies[id(array)]
-                if holds(tile, array):
-                    worker.data[tile.key] = copy
-            finally:
-                if first:
-                    del copies[id(array)]
 
 
 def lent(message: Any) -> Any:

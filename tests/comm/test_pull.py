@@ -20,6 +20,7 @@ from distributed import Client, Event, LocalCluster, wait
 import dask_distspmm as dsp
 from dask_distspmm.comm import pull, shared_memory
 from dask_distspmm.comm.calls import Elsewhere
+from dask_distspmm.comm.pull import PullServer
 from dask_distspmm.kernels import memory
 from dask_distspmm.kernels.shared_memory import Loan, host
 from dask_distspmm.runtime import layer
@@ -95,7 +96,7 @@ def test_comms_serve_where_a_peers_memory_cannot_be_opened(client, received):
 
         loan = Loan
         loan.open, loan.kept = (refuse, loan.open) if on else (loan.kept, None)
-        dask_worker.plugins["distspmm-exchange"].unmappable.clear()
+        PullServer.running[dask_worker].unmappable.clear()
 
     (A, B), before = operands(client), received()
     client.run(wall_off, True)
@@ -304,7 +305,7 @@ def test_a_cancelled_product_stops_waiting_for_a_silent_peer(client):
             mute.asked = True
             await comm.read()
 
-        plugin = dask_worker.plugins["distspmm-exchange"]
+        plugin = PullServer.running[dask_worker]
         dask_worker.handlers["distspmm_call"] = mute if on else plugin._serve
 
     def is_asked(dask_worker):
@@ -337,7 +338,7 @@ def test_a_peer_that_is_slow_to_connect_to_is_given_longer(client):
             dask_worker.rpc.connect = connect
         else:
             pull._PATIENCE = vars(dask_worker.rpc).pop("connect").patience
-            dask_worker.plugins["distspmm-exchange"].slow.clear()
+            PullServer.running[dask_worker].slow.clear()
 
     A, B = operands(client)
     C = A @ B
@@ -351,7 +352,7 @@ def test_a_peer_that_is_slow_to_connect_to_is_given_longer(client):
 
 def test_only_a_peer_that_is_still_in_the_cluster_is_given_longer(client):
     async def connect(workers, dask_worker):
-        plugin = dask_worker.plugins["distspmm-exchange"]
+        plugin = PullServer.running[dask_worker]
         with socket.socket() as deaf:
             deaf.bind(("127.0.0.1", 0))
             address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
@@ -371,7 +372,7 @@ def test_only_a_peer_that_is_still_in_the_cluster_is_given_longer(client):
 
 def test_a_collection_follows_the_last_of_several_requests_if_one_failed():
     async def story():
-        plugin, events = pull.PullServer(), []
+        plugin, events = object.__new__(PullServer), []
         plugin.collect_soon = lambda: events.append("collection")
         failing, late = asyncio.Future(), asyncio.Future()
         failing.set_exception(pull.Lost("a peer has left"))
@@ -391,8 +392,7 @@ def test_a_failure_just_before_a_collection_gets_another(
     monkeypatch, failures, expected
 ):
     timers, collections = [], []
-    plugin = pull.PullServer()
-    plugin.collecting = plugin.collects_again = False
+    plugin = object.__new__(PullServer)
     plugin.loop = SimpleNamespace(
         is_closed=lambda: False,
         call_soon_threadsafe=lambda function: function(),

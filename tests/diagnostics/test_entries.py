@@ -14,6 +14,7 @@ from distributed import wait
 
 import dask_distspmm as dsp
 from dask_distspmm.diagnostics.reports import chains
+from dask_distspmm.diagnostics.reports.plugin import Reports
 from dask_distspmm.diagnostics.reports.runs import Run
 from dask_distspmm.runtime.records import Note
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
@@ -33,7 +34,7 @@ def path(size):
 
 
 def entries(client):
-    return client.cluster.scheduler.plugins["distspmm-reports"].history.entries
+    return Reports.of(client.cluster.scheduler).history.entries
 
 
 def test_a_chain_keeps_all_its_hops_each_with_its_own_time(client, monkeypatch):

@@ -9,6 +9,7 @@ import scipy.sparse as sp
 from distributed import wait
 
 import dask_distspmm as dsp
+from dask_distspmm.diagnostics.reports.plugin import Reports
 from dask_distspmm.diagnostics.reports.runs import Run
 from dask_distspmm.runtime.records import Note
 from tests.diagnostics.browser import CHROMIUM, browser
@@ -247,7 +248,7 @@ def test_64_workers_on_8_nodes_fit_the_window(start):
         run.spend(worker, "multiply", run.started, run.started + 1e-5 * n)
         run.send(workers[n - 1], worker, 1000)
     run.end("finished")
-    client.cluster.scheduler.plugins["distspmm-reports"].history.add(run)
+    Reports.of(client.cluster.scheduler).history.add(run)
     for width in (1280, 800):
         with page(client, size=(width, 720)) as tab:
             assert len(column(tab, "split-data", "worker")) == 64 * 7

@@ -7,6 +7,7 @@ from distributed import futures_of, wait
 
 import dask_distspmm as dsp
 from dask_distspmm.diagnostics.reports import chains, runs
+from dask_distspmm.diagnostics.reports.plugin import Reports
 from tests.diagnostics.helpers import EVERY_STEP, GATE, M, X, operands
 from tests.helpers import assert_close
 from tests.waiting import until
@@ -17,7 +18,7 @@ def client(start):
     client = start(dashboard=False)
     yield client
     GATE.set()
-    plugin = client.cluster.scheduler.plugins["distspmm-reports"]
+    plugin = Reports.of(client.cluster.scheduler)
     assert not plugin.pending
     assert not plugin.readers
     assert not plugin.running

@@ -7,6 +7,7 @@ import scipy.sparse.linalg as sla
 
 import dask_distspmm as dsp
 from dask_distspmm.runtime.spmd import open_loop
+from dask_distspmm.runtime.spmd.mailboxes import Mailboxes
 from tests.helpers import assert_close, chunked, dense, lazily, matrix
 from tests.waiting import until
 
@@ -61,9 +62,7 @@ def test_products_take_no_task(client, direct):
 
 def test_the_loop_closes_when_idle_or_dropped(client, monkeypatch):
     def mailboxes():
-        found = client.run(
-            lambda dask_worker: len(dask_worker.plugins["distspmm-mailboxes"].open)
-        )
+        found = client.run(lambda dask_worker: len(Mailboxes.of(dask_worker).open))
         return sum(found.values())
 
     M, x = matrix(9, 9), dense(9)

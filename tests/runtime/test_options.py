@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 
 import dask_distspmm as dsp
 from dask_distspmm.array.matmul import contraction_of
+from dask_distspmm.runtime.cluster.census import Census
+from dask_distspmm.runtime.cluster.holds import RouteCache
 from dask_distspmm.runtime.cluster.state import ClusterState
 from dask_distspmm.runtime.decision import assess
 from dask_distspmm.runtime.lazy.graph import Builder
@@ -244,7 +246,7 @@ def test_nonzeros_move_once_and_their_routes_go_with_the_matrix(nodes):
     A = None
     until(lambda: not task_count(nodes))
     assert not nodes.run_on_scheduler(
-        lambda dask_scheduler: dask_scheduler.plugins["distspmm-keeping"].kept
+        lambda dask_scheduler: RouteCache.of(dask_scheduler).kept
     )
 
 
@@ -314,7 +316,5 @@ def test_calibration_is_remembered_for_every_client(nodes, five_workers):
         assert dsp.Topology.from_client(five_workers) == after
     finally:
         nodes.run_on_scheduler(
-            lambda dask_scheduler: dask_scheduler.plugins[
-                "distspmm-state"
-            ].known.clear()
+            lambda dask_scheduler: Census.of(dask_scheduler).known.clear()
         )

@@ -23,6 +23,7 @@ from hypothesis import strategies as st
 import dask_distspmm as dsp
 from dask_distspmm.runtime import layer
 from dask_distspmm.runtime.out_of_core import cache
+from dask_distspmm.runtime.out_of_core.cache import Cache
 from tests.helpers import (
     assert_close,
     assert_product,
@@ -73,7 +74,7 @@ def files_in(tmp_path):
 
 def cached(dask_worker):
     files = list(Path(dask_worker.local_directory).glob("distspmm-*"))
-    return len(files) + len(dask_worker.plugins["distspmm-cache"].entries)
+    return len(files) + len(Cache.of(dask_worker).entries)
 
 
 @pytest.mark.filterwarnings("ignore:placement=.hsdma. needs")
@@ -143,7 +144,7 @@ class Peak(WorkerPlugin):
         self.worker, self.bytes = worker, 0
 
     def transition(self, *args, **kwargs):
-        kept = sum(self.worker.plugins["distspmm-cache"].sizes[0].copy().values())
+        kept = sum(Cache.of(self.worker).sizes[0].copy().values())
         self.bytes = max(self.bytes, self.worker.state.nbytes + kept)
 
 

@@ -22,8 +22,8 @@ from dask_distspmm.diagnostics.dashboard.charts import (
     Timeline,
     Traffic,
 )
-from dask_distspmm.diagnostics.dashboard.records import reports_plugin
 from dask_distspmm.diagnostics.reports.chains import Chain, runs_of
+from dask_distspmm.diagnostics.reports.plugin import Reports
 from dask_distspmm.diagnostics.reports.report import Report
 from dask_distspmm.diagnostics.reports.runs import Run
 
@@ -78,7 +78,7 @@ class Page:
     """What one browser tab sees. Only what has changed is sent again."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self.history = reports_plugin(scheduler).history
+        self.history = Reports.of(scheduler).history
         #: What was clicked on, if anything, after the entry that it is or is part of.
         self.chosen: tuple[Run | Chain, Run | Chain] | None = None
         #: What is in the charts, and its report.

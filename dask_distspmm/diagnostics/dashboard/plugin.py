@@ -7,20 +7,19 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import functools
 import json
 import logging
 import re
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from distributed import SchedulerPlugin
 from tornado import web
 from tornado.iostream import StreamClosedError
 
-from dask_distspmm.diagnostics.dashboard.records import record_of, reports_plugin
+from dask_distspmm.diagnostics.dashboard.records import record_of
+from dask_distspmm.diagnostics.reports.plugin import Reports
 from dask_distspmm.diagnostics.reports.report import Report
-from dask_distspmm.diagnostics.reports.spans import open_span
+from dask_distspmm.runtime.parts import SchedulerPart
 
 if TYPE_CHECKING:
     from distributed.scheduler import Scheduler
@@ -29,14 +28,9 @@ logger = logging.getLogger(__name__)
 PAGE = "distspmm"
 
 
-class DashboardPlugin(SchedulerPlugin):
-    name = "distspmm-dashboard"
-    idempotent = True
-
-    async def start(self, scheduler: Scheduler) -> None:
-        reports_plugin(scheduler).listeners.append(
-            functools.partial(open_span, scheduler)
-        )
+class Dashboard(SchedulerPart):
+    def start(self) -> None:
+        scheduler = self.scheduler
         application, prefix = scheduler.http_application, _prefix(scheduler)
         path = re.escape(f"{prefix}/{PAGE}")
         routes: list[Any] = [(rf"{path}\.json", _Json, {"scheduler": scheduler})]
@@ -78,7 +72,7 @@ class _Json(web.RequestHandler):
         last = self.get_query_argument("last", None)
         if last is not None and not re.fullmatch("[0-9]{1,9}", last):
             raise web.HTTPError(400, reason="last must be a number of products")
-        history = reports_plugin(self.scheduler).history
+        history = Reports.of(self.scheduler).history
         reports = list(history.reports(None if last is None else int(last)))
         chains = {id(report.chain): report.chain for report in reports if report.chain}
         self.set_header("Content-Type", "application/json")

@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
-from dask_distspmm.diagnostics.reports.plugin import ReportsPlugin
 from dask_distspmm.diagnostics.reports.report import Report
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.runtime.records import Hop
 
-if TYPE_CHECKING:
-    from distributed.scheduler import Scheduler
-
 _AS_THEY_ARE = ("name", "kind", "state", "started", "begun", "progress")
 _OUTCOME = ("bound", "diagnosis", "error", "lost")
-
-
-def reports_plugin(scheduler: Scheduler) -> ReportsPlugin:
-    return cast(ReportsPlugin, scheduler.plugins[ReportsPlugin.name])
 
 
 def record_of(report: Report) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The scheduler's plugin that files tasks, steps and transfers under their product."""
+"""The scheduler's part that files tasks, steps and transfers under their product."""
 
 from __future__ import annotations
 
@@ -8,22 +8,25 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+import zict
 from dask.task_spec import Alias, DataNode
 from dask.typing import Key
 from dask.utils import key_split
-from distributed import SchedulerPlugin
 
+from dask_distspmm.comm.calls import RECORDS
 from dask_distspmm.diagnostics.reports.chains import History
 from dask_distspmm.diagnostics.reports.diagnosis import LATENCY
 from dask_distspmm.diagnostics.reports.runs import Loop, Run
+from dask_distspmm.diagnostics.reports.spans import open_span
 from dask_distspmm.diagnostics.reports.workers import COMPILED, TRANSFERRED
-from dask_distspmm.plan.plan import USAGE, Plan
-from dask_distspmm.runtime.cluster.names import ON_ROUTE, RANK, RECORDS, SAMPLE
+from dask_distspmm.plan.plan import USAGE
+from dask_distspmm.runtime.cluster.names import ON_ROUTE, RANK, SAMPLE
 from dask_distspmm.runtime.cluster.pins import call_of
+from dask_distspmm.runtime.parts import SchedulerPart
 from dask_distspmm.runtime.records import Note
 
 if TYPE_CHECKING:
-    from distributed.scheduler import Scheduler, TaskState
+    from distributed.scheduler import TaskState
 
 #: Of plans that are kept for products that have been built, and may yet be run.
 _MOST_PLAN_BYTES = 64 << 20
@@ -37,14 +40,11 @@ _LONGEST_ERROR = 500
 _RETIRING = ("retire-workers", "worker-close-gracefully")
 
 
-class ReportsPlugin(SchedulerPlugin):
+class Reports(SchedulerPart):
     """A task that products share, and what is fetched for it, counts for the first."""
 
-    name = "distspmm-reports"
-    idempotent = True
-
-    async def start(self, scheduler: Scheduler) -> None:
-        self.scheduler, self.history = scheduler, History()
+    def start(self) -> None:
+        self.history = History()
         #: The run of each task, until that run ends: a lost task is run again.
         self.pending: dict[Key, Run] = {}
         #: The run that waits for each chunk of an operand, and whether that reads it.
@@ -55,29 +55,26 @@ class ReportsPlugin(SchedulerPlugin):
         self.makers: dict[str, Run] = {}
         #: Of each worker's latest task: its run if it has one, and when it ended.
         self.latest: dict[str, tuple[Run | None, float]] = {}
-        #: Each is told of a product's plan and tasks, before any of them runs.
-        self.listeners: list[Callable[[Plan, Iterable[Key]], None]] = []
-        #: By name, each `Note`, pickled. The latest is last.
-        self.notes: dict[str, bytes] = {}
-        self.note_bytes = 0
+        #: By name, each `Note`, pickled. The latest stays, however large it is.
+        self.notes: zict.LRU[str, bytes] = zict.LRU(
+            _MOST_PLAN_BYTES,
+            {},
+            weight=lambda _, note: min(len(note), _MOST_PLAN_BYTES),
+        )
         self.opened: Callable[[bytes], Note] = functools.lru_cache(8)(pickle.loads)
-        scheduler.handlers["distspmm_announce"] = self.announce
-        scheduler.handlers["distspmm_reports"] = lambda: pickle.dumps(
+        self.scheduler.handlers["distspmm_announce"] = self.announce
+        self.scheduler.handlers["distspmm_reports"] = lambda: pickle.dumps(
             list(self.history.reports())
         )
 
     def announce(self, name: str, note: bytes) -> None:
-        self.note_bytes += len(note) - len(self.notes.pop(name, b""))
         self.notes[name] = note
-        while self.note_bytes > _MOST_PLAN_BYTES and len(self.notes) > 1:
-            self.note_bytes -= len(self.notes.pop(next(iter(self.notes))))
 
-    def update_graph(
-        self, scheduler: Scheduler, *, tasks: list[Key], keys: set[Key], **kwargs: Any
-    ) -> None:
-        ours = ("spmm-", RANK)
-        if not any(isinstance(k, tuple) and str(k[0]).startswith(ours) for k in tasks):
+    def update_graph(self, tasks: list[TaskState], message: Mapping[str, Any]) -> None:
+        ours, new = ("spmm-", RANK), (task.key for task in tasks)
+        if not any(isinstance(k, tuple) and str(k[0]).startswith(ours) for k in new):
             return
+        scheduler, keys = self.scheduler, message["keys"]
         wanted = [scheduler.tasks[key] for key in keys]
         runs: dict[str, Run] = {}
         behind: dict[TaskState, Run] = {}  # the last run that each task needs
@@ -98,8 +95,8 @@ class ReportsPlugin(SchedulerPlugin):
             self.history.add(run, self._claim(run, name, runs, seen))
             for address in run.names.keys() - scheduler.workers.keys():
                 run.lose(address)
-            for listener in self.listeners * (run.kind == "product"):
-                listener(run.plan, run.keys)
+            if run.kind == "product":
+                open_span(scheduler, run.plan, run.keys)
         self.history.trim()
         for task in wanted:
             if task in behind and behind[task].kind == "product":
@@ -165,21 +162,22 @@ class ReportsPlugin(SchedulerPlugin):
             self.readers[source.key] = (run, reads)
 
     def transition(
-        self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any
+        self, task: TaskState, start: str, finish: str, message: Mapping[str, Any]
     ) -> None:
-        records = (kwargs.get("metadata") or {}).get(RECORDS, ())
+        key = task.key
+        records = (message.get("metadata") or {}).get(RECORDS, ())
         if records:
             records = pickle.loads(records)
-            (self.scheduler.tasks[key].metadata or {}).pop(RECORDS, None)
+            (task.metadata or {}).pop(RECORDS, None)
         if finish == "memory" and key in self.readers:
             reader, reads = self.readers.pop(key)
-            reader.note("bytes_read", reads * self.scheduler.tasks[key].nbytes)
+            reader.note("bytes_read", reads * task.nbytes)
             reader.clues = reader.clues._replace(awaited=reader.inputs.pop(key))
             reader.fed = time.time()
         if finish == "erred" and self.running and start == "processing":
-            self._blame(self.scheduler.tasks[key])
+            self._blame(task)
         run, earlier = self.pending.get(key), None
-        if finish == "memory" and self.running and (worker := kwargs.get("worker")):
+        if finish == "memory" and self.running and (worker := message.get("worker")):
             earlier, self.latest[worker] = self.latest.get(worker), (run, time.time())
         if run is None:
             return
@@ -188,19 +186,17 @@ class ReportsPlugin(SchedulerPlugin):
         elif finish == "processing":
             run.assigned[key] = time.time()
         elif finish == "memory":
-            self._file(run, key, records, kwargs, self._held_up(run, key, earlier))
+            self._file(run, key, records, message, self._held_up(run, key, earlier))
             run.left.discard(key)
             self._settle(run, key, "finished")
         elif finish == "erred":
-            run.error = _error_of(self.scheduler.tasks[key])
+            run.error = _error_of(task)
             self._end(run, "failed")
         elif finish == "forgotten":
             self._settle(run, key, "cancelled")
-        elif finish == "released" and key in run.outputs_left:
-            task = self.scheduler.tasks[key]
-            if not task.who_wants and not any(
-                user.state == "waiting" for user in task.dependents
-            ):
+        elif finish == "released" and key in run.outputs_left and not task.who_wants:
+            is_awaited = any(user.state == "waiting" for user in task.dependents)
+            if not is_awaited:
                 self._settle(run, key, "cancelled")
 
     def _held_up(
@@ -275,13 +271,13 @@ class ReportsPlugin(SchedulerPlugin):
             if isinstance(loop, Loop):
                 loop.sample(msg["rank"], pickle.loads(msg["sample"]))
 
-    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+    def remove_worker(self, worker: str, stimulus_id: str) -> None:
         self.latest.pop(worker, None)
-        has_retired = kwargs.get("stimulus_id", "").startswith(_RETIRING)
+        has_retired = stimulus_id.startswith(_RETIRING)
         for run in self.running:
             run.lose(worker, suddenly=not has_retired)
 
-    def restart(self, scheduler: Scheduler) -> None:
+    def restart(self) -> None:
         for run in list(self.running):
             self._end(run, "cancelled")
 

@@ -7,34 +7,27 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dask.task_spec import Alias
 from dask.typing import Key
 from dask.utils import key_split
-from distributed import WorkerPlugin
 from distributed.metrics import time as clock
 
 from dask_distspmm.comm.calls import row_bytes
 from dask_distspmm.kernels import compile_time
 from dask_distspmm.runtime.cluster import names
+from dask_distspmm.runtime.parts import WorkerPart
 from dask_distspmm.runtime.resources import current_worker
-
-if TYPE_CHECKING:
-    from distributed import Worker
 
 TRANSFERRED, COMPILED = "distspmm-transfer", "distspmm-compiled"
 
 
-class WatchingPlugin(WorkerPlugin):
-    name = "distspmm-watching"
-    idempotent = True
-
-    def setup(self, worker: Worker) -> None:
-        self.worker = worker
+class Watching(WorkerPart):
+    def setup(self) -> None:
         compile_time.listeners.append(self._compiled)
 
-    def teardown(self, worker: Worker) -> None:
+    def teardown(self) -> None:
         compile_time.listeners.remove(self._compiled)
 
     def _compiled(self, seconds: float) -> None:
@@ -43,7 +36,7 @@ class WatchingPlugin(WorkerPlugin):
                 now = clock() + self.worker.scheduler_delay
                 self.worker.log_event(COMPILED, {"start": now - seconds, "stop": now})
 
-    def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
+    def transition(self, key: Key, start: str, finish: str) -> None:
         if start != "flight" or finish != "memory":
             return
         worker, kind = self.worker, key_split(key)

@@ -1,7 +1,7 @@
 """Let workers that lack this package join a cluster, and keep our tasks off them.
 
 A worker dies if it is sent a plugin or a task that it can't unpickle. So workers get one
-plugin, the `installer`, that needs nothing of ours. It imports the real plugins, and tells
+plugin, the `installer`, that needs nothing of ours. It adds the real plugin, and tells
 the scheduler whether it could. A joining worker is given no work until it has told.
 """
 
@@ -9,21 +9,24 @@ from __future__ import annotations
 
 import asyncio
 import importlib
+import inspect
 import logging
 import math
 import pickle
 import re
 import time
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from dask.typing import Key
-from distributed import SchedulerPlugin, Status, WorkerPlugin
+from distributed import Status, WorkerPlugin
 from distributed.protocol.pickle import dumps
+
+from dask_distspmm.runtime.parts import PLUGIN, SchedulerPart, plugin_of
 
 if TYPE_CHECKING:
     from distributed import Worker
-    from distributed.scheduler import Scheduler, TaskState
+    from distributed.scheduler import TaskState
 
 logger = logging.getLogger(__name__)
 
@@ -48,10 +51,12 @@ def installer() -> WorkerPlugin:
         async def setup(self, worker: Worker) -> None:
             failure = ""
             try:
-                plugins = importlib.import_module(
-                    "dask_distspmm.runtime.cluster.plugins"
-                )
-                await plugins.equip_worker(worker)
+                # The whole package first, since it adds parts to the plugin.
+                importlib.import_module("dask_distspmm")
+                module = importlib.import_module("dask_distspmm.runtime.worker_plugin")
+                if PLUGIN not in worker.plugins:
+                    plugin = module.DistSpMMWorkerPlugin()
+                    await worker.plugin_add(plugin, catch_errors=False)
             except Exception as error:
                 failure = repr(error)
                 # Dask may still leave the only copy of a tile here: see `PullServer`.
@@ -82,20 +87,9 @@ def _is_ours(task: TaskState) -> bool:
     return bool(_IN_A_PICKLE.search(pickled))
 
 
-class Listener(Protocol):
-    """Hears only of workers that have the package."""
-
-    def joined(self, worker: str) -> None: ...
-
-    def left(self, worker: str) -> None: ...
-
-
-class AdmissionPlugin(SchedulerPlugin):
-    name = "distspmm-admission"
-    idempotent = True
-
-    async def start(self, scheduler: Scheduler) -> None:
-        self.scheduler, self.listeners = scheduler, list[Listener]()
+class Admission(SchedulerPart):
+    def start(self) -> None:
+        scheduler = self.scheduler
         #: The error of each worker that can't import the package.
         self.lacking: dict[str, str] = {}
         #: Workers that have yet to tell, each with its latest word of its status.
@@ -109,10 +103,18 @@ class AdmissionPlugin(SchedulerPlugin):
         self.acquire_replicas = scheduler.request_acquire_replicas
         scheduler.request_acquire_replicas = self._replicate  # type: ignore[method-assign]
         scheduler.stream_handlers["worker-status-change"] = self._change_status
-        scheduler.handlers["distspmm_admit"] = self._admit
+        scheduler.handlers.update(distspmm_admit=self._admit, distspmm_ask=self._answer)
 
-    def install(self, tasks: Iterable[TaskState]) -> None:
-        """For a graph that was built with no client. It waits for the workers to tell."""
+    async def _answer(self, question: str, **arguments: Any) -> Any:
+        """A client's first question is what has the workers import the package."""
+        self.install()
+        if self.installing:
+            await asyncio.shield(self.installing)
+        answer = self.scheduler.handlers[f"distspmm_{question}"](**arguments)
+        return await answer if inspect.isawaitable(answer) else answer
+
+    def install(self, tasks: Iterable[TaskState] = ()) -> None:
+        """Send the workers the installer. ``tasks`` wait until they have told."""
         if INSTALLER not in self.scheduler.worker_plugins and not self.installing:
             self.installing = asyncio.ensure_future(self._install())
         for task in tasks if self.installing else ():
@@ -125,31 +127,30 @@ class AdmissionPlugin(SchedulerPlugin):
             await scheduler.register_worker_plugin(
                 None, dumps(installer()), INSTALLER, idempotent=True
             )
-        except OSError as error:  # from a worker that has just died
-            logger.info("A worker did not take dask_distspmm's plugins: %r", error)
-        self.installing, again = None, dict[Key, Any]()
+        except Exception as error:  # as from a worker that has just died
+            logger.info("A worker did not take dask_distspmm's plugin: %r", error)
+        self.installing, again = None, []
         for task in scheduler.tasks.values():
             if task.worker_restrictions is self.on_hold:
                 task.worker_restrictions = None
                 self.restrict(task)
                 if task.state == "no-worker":
-                    again[task.key] = "released"
-        scheduler.transitions(again, f"{self.name}-{time.time()}")
+                    again.append(task.key)
+        self.move(again, "released")
 
-    def add_worker(self, scheduler: Scheduler, worker: str) -> None:
-        if INSTALLER in scheduler.worker_plugins:
+    def add_worker(self, worker: str) -> None:
+        if INSTALLER in self.scheduler.worker_plugins:
             self.joining[worker] = {}
         else:
             self._welcome(worker)
 
-    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+    def remove_worker(self, worker: str, stimulus_id: str) -> None:
         self.joining.pop(worker, None)
         self.lacking.pop(worker, None)
         if worker in self.able:
             self.able.remove(worker)
             self.last_able_left = time.monotonic()
-            for listener in self.listeners:
-                listener.left(worker)
+            plugin_of(self.scheduler).tell("left", worker)
         self._check_soon()
 
     def _change_status(self, worker: str, **message: Any) -> None:
@@ -172,14 +173,13 @@ class AdmissionPlugin(SchedulerPlugin):
 
     def _welcome(self, worker: str) -> None:
         self.able.add(worker)
-        for listener in self.listeners:
-            listener.joined(worker)
+        plugin_of(self.scheduler).tell("joined", worker)
 
     def transition(
-        self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any
+        self, task: TaskState, start: str, finish: str, message: Mapping[str, Any]
     ) -> None:
         if self.lacking and finish == "waiting":
-            self.restrict(self.scheduler.tasks[key])
+            self.restrict(task)
         elif finish == "no-worker":
             self._check_soon()
 
@@ -191,12 +191,12 @@ class AdmissionPlugin(SchedulerPlugin):
         return True
 
     def _restrict_pending(self) -> None:
-        again: Any = {}
+        again = []
         for task in self.scheduler.tasks.values():
             is_pending = task.state in ("waiting", "queued", "no-worker", "processing")
             if is_pending and self.restrict(task) and task.state == "queued":
-                again[task.key] = "released"  # the queue pays no heed to restrictions
-        self.scheduler.transitions(again, f"{self.name}-{time.time()}")
+                again.append(task.key)  # the queue pays no heed to restrictions
+        self.move(again, "released")
         self._check_soon()
 
     def _replicate(self, addr: str, keys: Iterable[Key], *, stimulus_id: str) -> None:
@@ -212,16 +212,16 @@ class AdmissionPlugin(SchedulerPlugin):
                 taker = min(others, key=lambda worker: worker.nbytes).address
                 self.acquire_replicas(taker, [task.key], stimulus_id=stimulus_id)
             else:  # it is made again once there is a worker for it
-                asyncio.get_running_loop().call_soon(self._release, task.key)
+                self.soon(self._release, task.key)
 
     def _release(self, key: Key) -> None:
         if (task := self.scheduler.tasks.get(key)) and task.state == "memory":
-            self.scheduler.transitions({key: "released"}, f"{self.name}-{time.time()}")
+            self.move([key], "released")
 
     def _check_soon(self) -> None:
         if self.lacking and not self.is_checking:
             self.is_checking = True
-            asyncio.get_running_loop().call_soon(self._fail_stranded)
+            self.soon(self._fail_stranded)
 
     def _fail_stranded(self) -> None:
         """If every worker lacks the package, our tasks would wait for ever."""
@@ -233,7 +233,7 @@ class AdmissionPlugin(SchedulerPlugin):
             asyncio.get_running_loop().call_later(left, self._fail_stranded)
             return
         error = pickle.dumps(_none_is_able(self.lacking))
-        stimulus = f"{self.name}-{time.time()}"
+        stimulus = f"{INSTALLER}-{time.time()}"
         for task in list(scheduler.unrunnable):
             if task.state == "no-worker" and task.worker_restrictions is self.able:
                 failure = {"exception": error, "cause": task.key}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Container
 
+import zict
 from distributed.comm import get_address_host
 
 _MOST = 10_000
@@ -13,12 +13,10 @@ _MOST = 10_000
 class Successors:
     def __init__(self) -> None:
         #: By the address that left, oldest first; None until a worker joins.
-        self.successors: OrderedDict[str, str | None] = OrderedDict()
+        self.successors: zict.LRU[str, str | None] = zict.LRU(_MOST, {})
 
     def left(self, address: str) -> None:
         self.successors[address] = None
-        if len(self.successors) > _MOST:
-            self.successors.popitem(last=False)
 
     def joined(self, address: str) -> bool:
         """Whether it fills a vacancy: the latest on its own host, or else the latest."""

@@ -12,10 +12,8 @@ and not the deltas, so it gives the same bits, and holds each changed entry abou
 
 from __future__ import annotations
 
-import asyncio
 import pickle
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -23,13 +21,13 @@ import numpy as np
 from dask.task_spec import TaskRef
 from dask.typing import Key
 from dask.utils import key_split
-from distributed import SchedulerPlugin, Worker, WorkerPlugin
 
 from dask_distspmm.runtime.cluster.names import CHANGED, PREPARED, UPDATED
 from dask_distspmm.runtime.cluster.pins import pin_of, pinned_task
+from dask_distspmm.runtime.parts import SchedulerPart, WorkerPart
 
 if TYPE_CHECKING:
-    from distributed.scheduler import Scheduler, TaskState
+    from distributed.scheduler import TaskState
 
 
 class Patch(NamedTuple):
@@ -131,21 +129,15 @@ def _follow(recipe: Recipe, *blocks: Any) -> Any:
     return recipe.function(recipe, blocks)
 
 
-class LineagePlugin(SchedulerPlugin):
-    name = "distspmm-lineage"
-    idempotent = True
-
-    async def start(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
-        scheduler.handlers["distspmm_recipes"] = self.rewrite
+class Lineage(SchedulerPart):
+    def start(self) -> None:
+        self.scheduler.handlers["distspmm_recipes"] = self.rewrite
 
     def transition(
-        self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any
+        self, task: TaskState, start: str, finish: str, message: Mapping[str, Any]
     ) -> None:
-        if CHANGED in (kwargs.get("metadata") or ()):
-            recipes = (self.scheduler.tasks[key].metadata or {}).pop(CHANGED)
-            # Not while the scheduler is in the middle of a change.
-            asyncio.get_running_loop().call_soon(self.rewrite, recipes)
+        if CHANGED in (message.get("metadata") or ()):
+            self.soon(self.rewrite, (task.metadata or {}).pop(CHANGED))
 
     def rewrite(self, recipes: bytes) -> None:
         """From a recipe for each of some keys. Leaving one as it is does no harm."""
@@ -168,32 +160,27 @@ class LineagePlugin(SchedulerPlugin):
         sources = {self.scheduler.tasks[key] for key in keys}
         call: tuple[Any, ...] = (_follow, recipe, *map(TaskRef, keys))
         task.run_spec = pinned_task(task.key, pin_of(task.run_spec), *call)
-        unneeded: Any = {}
+        unneeded = []
         for old in task.dependencies - sources:
             task.dependencies.remove(old)
             task.group.dependencies.discard(old.group)
             old.dependents.remove(task)
             if not old.dependents and not old.who_wants:
-                unneeded[old.key] = "forgotten"
+                unneeded.append(old.key)
         for source in sources:
             task.add_dependency(source)
-        self.scheduler.transitions(unneeded, f"{self.name}-{time.time()}")
+        self.move(unneeded, "forgotten")
 
 
-class DetachingPlugin(WorkerPlugin):
+class Detaching(WorkerPart):
     """A worker, too, remembers what a block was made from, for as long as it has it.
 
     Told to follow a recipe, it would wait for ever for those forgotten inputs as well.
     """
 
-    name = "distspmm-detaching"
-
-    def setup(self, worker: Worker) -> None:
-        self.tasks = worker.state.tasks
-
-    def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
+    def transition(self, key: Key, start: str, finish: str) -> None:
         if finish == "memory" and key_split(key) in (PREPARED, UPDATED):
-            task = self.tasks[key]
+            task = self.worker.state.tasks[key]
             # A new dictionary, since the old one is still on its way to the scheduler.
             task.metadata = {k: v for k, v in task.metadata.items() if k != CHANGED}
             while task.dependencies:

@@ -16,17 +16,9 @@ READERS = ("spmm-tile", "spmm-gather")
 #: Tasks that runs may share, on the way from a tile to its use.
 ON_ROUTE = (*READERS, "spmm-add")
 
-#: The topic on which a task says that its inputs may no longer be where it was told.
-STALE = "distspmm-stale"
 #: The metadata that names the worker whose cache has a task's result, and its entries.
 KEEPER = "distspmm-keeper"
-#: The annotation that tells one submitted graph's tasks from another's.
-STAMP = "distspmm-stamp"
-#: The metadata, and then its readers' annotation, that says where a result lies.
-POSTED = "distspmm-posted"
 #: The metadata in which an update says what it has made of its block.
 CHANGED = "distspmm-changed"
-#: The metadata in which a task reports its steps and transfers.
-RECORDS = "distspmm-records"
 #: The tasks of `spmd`, one for each rank, and the topic on which they say how far they are.
 RANK, SAMPLE = "spmd-rank", "distspmm-sample"

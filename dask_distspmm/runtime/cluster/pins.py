@@ -1,39 +1,36 @@
 """Keep tasks on chosen workers.
 
 Dask's ``workers=`` annotations are lost when it optimizes a graph. So a pin rides on
-the task's function, and a scheduler plugin turns it into a restriction. Restrictions
+the task's function, and the scheduler's plugin turns it into a restriction. Restrictions
 are strict, because work stealing ignores loose ones, and so the plugin must move them
 when their worker leaves.
 """
 
 from __future__ import annotations
 
-import asyncio
-import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dask.task_spec import Task
 from dask.typing import Key
-from distributed import SchedulerPlugin, Status
+from distributed import Status
 
+from dask_distspmm.comm.calls import POSTED, STALE, STAMP
 from dask_distspmm.runtime.cluster.admission import (
     INSTALLER,
-    AdmissionPlugin,
+    Admission,
     is_unrestricted,
 )
 from dask_distspmm.runtime.cluster.failover import Successors
 from dask_distspmm.runtime.cluster.names import (
     DIRECTORIES,
     KEEPER,
-    POSTED,
-    STALE,
-    STAMP,
 )
+from dask_distspmm.runtime.parts import SchedulerPart
 
 if TYPE_CHECKING:
-    from distributed.scheduler import Scheduler, TaskState
+    from distributed.scheduler import TaskState
 
 _HOME, _FIRST = "distspmm-home", "distspmm-first-home"
 
@@ -113,76 +110,59 @@ def call_of(task: Any) -> PinnedCall | None:
     return call_of(first) if isinstance(first, _UnfusedTask) else None
 
 
-def with_far_inputs(task: Any, stand_in: Callable[[Key], Any]) -> Task | None:
-    """A task with a stand-in for each of its far inputs; None if it has none."""
-    if not (pin := pin_of(task)) or not pin.far:
-        return None
-    if not isinstance(task.func, PinnedCall):
-        inner = with_far_inputs(task.args[0], stand_in)
-        return inner and Task(task.key, task.func, inner, *task.args[1:], **task.kwargs)
-    *near, far = task.args
-    if not isinstance(far, Task):  # a directory has the stand-ins
-        return None
-    values = far({key: stand_in(key) for key in far.dependencies})
-    return Task(task.key, task.func, *near, values)
-
-
 class _Restriction(set[str]):
     """A worker restriction that came from a pin and not from the user."""
 
     pin: Pin
 
 
-class PinningPlugin(SchedulerPlugin):
-    name = "distspmm-pinning"
-    idempotent = True
-
-    async def start(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
+class Pinning(SchedulerPart):
+    def start(self) -> None:
         self.successors = Successors()
-        self.admission = cast(AdmissionPlugin, scheduler.plugins[AdmissionPlugin.name])
-        self.admission.listeners.append(self)
 
-    def update_graph(
-        self, scheduler: Scheduler, *, tasks: list[Key], stimulus_id: str, **kwargs: Any
-    ) -> None:
+    @property
+    def admission(self) -> Admission:
+        return Admission.of(self.scheduler)
+
+    def update_graph(self, tasks: list[TaskState], message: Mapping[str, Any]) -> None:
         pinned = []
-        for task in map(scheduler.tasks.__getitem__, tasks):
+        for task in tasks:
             if task.state != "released":
                 continue
             if isinstance(task.worker_restrictions, _Restriction):
                 # Known from an earlier graph: its worker may have retired since.
                 pinned.append((task, task.worker_restrictions.pin))
-        for task in map(scheduler.tasks.__getitem__, tasks):
+        stamp = {STAMP: message["stimulus_id"]}
+        for task in tasks:
             if task.state == "released" and (pin := pin_of(task.run_spec)):
                 pinned.append((task, pin))
                 if pin.far:
-                    task.annotations = {**(task.annotations or {}), STAMP: stimulus_id}
+                    task.annotations = (task.annotations or {}) | stamp
                 if pin.pull:
                     pinned += [(source, pin) for source in _sources(task)]
                 if pin.urgent and task.priority:
                     task.priority = (*task.priority[:-1], task.priority[-1] - 2**31)
         self._restrict(pinned)
-        if self.admission.installing or INSTALLER not in scheduler.worker_plugins:
-            new = [*map(scheduler.tasks.__getitem__, tasks)]
-            if any(call_of(task.run_spec) for task in new):
-                self.admission.install(new)
+        # A graph that was built with no client may come before any question.
+        admission = self.admission
+        is_new = admission.installing or INSTALLER not in self.scheduler.worker_plugins
+        if is_new and any(call_of(task.run_spec) for task in tasks):
+            admission.install(tasks)
 
     def transition(
-        self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any
+        self, task: TaskState, start: str, finish: str, message: Mapping[str, Any]
     ) -> None:
-        if posted := (kwargs.get("metadata") or {}).get(POSTED):
-            for reader in self.scheduler.tasks[key].dependents:
+        if posted := (message.get("metadata") or {}).get(POSTED):
+            for reader in task.dependents:
                 if reader.annotations and STAMP in reader.annotations:
-                    reader.annotations.setdefault(POSTED, {})[key] = posted
+                    reader.annotations.setdefault(POSTED, {})[task.key] = posted
         if finish != "no-worker":
             return
-        task = self.scheduler.tasks[key]
         if not isinstance(restriction := task.worker_restrictions, _Restriction):
             return
         worker = self.scheduler.workers.get(min(restriction))
         if not worker or worker.status == Status.closing_gracefully:
-            asyncio.get_running_loop().call_soon(self._admit, {key})
+            self.soon(self._admit, [task.key])
 
     def _admit(self, keys: Iterable[Key]) -> None:
         """Restrict tasks afresh, and start those that were waiting for that."""
@@ -194,8 +174,7 @@ class PinningPlugin(SchedulerPlugin):
         self._restrict(pinned)
         stuck = [task for task, _ in pinned if task.state == "no-worker"]
         stuck.sort(key=lambda task: task.priority or (), reverse=True)
-        starts: Any = {task.key: "processing" for task in stuck}
-        self.scheduler.transitions(starts, f"distspmm-admit-{time.time()}")
+        self.move([task.key for task in stuck], "processing")
 
     def log_event(self, topic: str, msg: Any) -> None:
         if topic != STALE or not (task := self.scheduler.tasks.get(msg["key"])):
@@ -203,12 +182,8 @@ class PinningPlugin(SchedulerPlugin):
         directories = [s for s in task.dependencies if s.prefix.name in DIRECTORIES]
         sources = task.dependencies.union(*(each.dependencies for each in directories))
         gone = [each for each in sources if _has_left_its_cache(each, msg["entry"])]
-        spent: Any = {
-            source.key: "released"
-            for source in (*directories, *gone)
-            if source.state == "memory"
-        }
-        self.scheduler.transitions(spent, f"{STALE}-{time.time()}")
+        spent = [each.key for each in (*directories, *gone) if each.state == "memory"]
+        self.move(spent, "released")
 
     def left(self, worker: str) -> None:
         self.successors.left(worker)

@@ -30,7 +30,7 @@ import dask.config
 import numpy as np
 from dask.sizeof import sizeof
 from dask.typing import Key
-from distributed import WorkerPlugin, get_worker
+from distributed import get_worker
 from distributed.diskutils import WorkDir, WorkSpace
 
 from dask_distspmm.comm.calls import Call, Elsewhere, arrays_of, itself, map_rows
@@ -42,6 +42,7 @@ from dask_distspmm.kernels.processor import CACHE_LINE
 from dask_distspmm.plan.memory import usable
 from dask_distspmm.runtime.cluster.names import KEEPER
 from dask_distspmm.runtime.cluster.pins import pin_of
+from dask_distspmm.runtime.parts import PLUGIN, WorkerPart
 from dask_distspmm.runtime.resources import (
     current_worker,
     host_limit,
@@ -160,7 +161,7 @@ def opened(x: Any, mapped: bool = False) -> Any:
 def _from_its_home(kept: Kept) -> Any:
     """Dask has moved a `Kept`, as it does if a task's place has changed."""
     assert kept.home
-    exchange: Any = current_worker().plugins[PullServer.name]
+    exchange = PullServer.running[current_worker()]
     call = Call("", _mapped_here, (kept.name,), (kept.home,))
     return asyncio.run_coroutine_threadsafe(
         exchange.alone(call), exchange.loop
@@ -179,13 +180,12 @@ def hosted(value: Any) -> Any:
     return map_rows(lambda x: x.get() if is_on_device(x) else x, value)
 
 
-class Cache(WorkerPlugin):
+class Cache(WorkerPart):
     """A worker's, or else this process's. It also keeps its batches within their budget."""
 
-    name = "distspmm-cache"
-    idempotent = True
+    worker: Worker | None  # type: ignore[assignment]
 
-    def setup(self, worker: Worker | None) -> None:
+    def __init__(self, worker: Worker | None) -> None:
         self.worker = worker
         #: The entries of each task's result, by name.
         self.entries: dict[Key, dict[str, Any]] = defaultdict(dict)
@@ -193,10 +193,10 @@ class Cache(WorkerPlugin):
         self.sizes: tuple[dict[str, int], ...] = ({}, {})
         self.running, self.changed = list[float](), threading.Condition()
 
-    def teardown(self, worker: Worker) -> None:
+    def teardown(self) -> None:
         self.entries.clear()
 
-    def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
+    def transition(self, key: Key, start: str, finish: str) -> None:
         if finish in ("released", "rescheduled", "error", "forgotten"):
             self.entries.pop(key, None)
 
@@ -255,15 +255,14 @@ class _NoCache(Cache):
         return value
 
 
-_local, _none = Cache(), _NoCache()
+_local, _none = Cache(None), _NoCache(None)
 
 
 def _reset() -> None:
-    for cache in (_local, _none):
-        cache.setup(None)
+    global _local, _none
+    _local, _none = Cache(None), _NoCache(None)
 
 
-_reset()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_reset)
 
@@ -275,5 +274,5 @@ def current_cache() -> Cache:
     except ValueError:
         return _local
     task = worker.state.tasks.get(worker.get_current_task())
-    cache: Any = worker.plugins.get(Cache.name)
-    return cache if cache and task and pin_of(task.run_spec) else _none
+    is_pinned = task and pin_of(task.run_spec)
+    return Cache.of(worker) if is_pinned and PLUGIN in worker.plugins else _none

@@ -16,7 +16,11 @@ import scipy.sparse as sp
 from distributed import Client, Event, LocalCluster, WorkerPlugin, get_task_stream, wait
 
 import dask_distspmm as dsp
+from dask_distspmm.comm.pull import PullServer
+from dask_distspmm.diagnostics.reports.plugin import Reports
 from dask_distspmm.runtime import layer
+from dask_distspmm.runtime.cluster.holds import Holds, RouteCache
+from dask_distspmm.runtime.out_of_core.cache import Cache
 from tests.helpers import assert_close, chunked, dense, lazily, placed, steps
 from tests.runtime.test_options import hubs, imagined
 from tests.waiting import until
@@ -64,18 +68,17 @@ def client(four_workers):
 
 def leftovers(client):
     def look(dask_scheduler):
-        plugins = dask_scheduler.plugins
-        readers = plugins["distspmm-reports"].readers
-        kept = plugins["distspmm-keeping"].kept
-        pending = plugins["distspmm-reports"].pending
-        listed = plugins["distspmm-directories"].wanted
+        readers = Reports.of(dask_scheduler).readers
+        kept = RouteCache.of(dask_scheduler).kept
+        pending = Reports.of(dask_scheduler).pending
+        listed = Holds.of(dask_scheduler).counts
         left = [dask_scheduler.tasks, readers, kept, pending, listed]
         return sum(map(len, left))
 
     def look_at_worker(dask_worker):
-        shared = dask_worker.plugins["distspmm-exchange"].shared
+        shared = PullServer.running[dask_worker].shared
         mapped = Path("/proc/self/maps").read_text().count("memfd:distspmm")
-        cached = dask_worker.plugins["distspmm-cache"].entries
+        cached = Cache.of(dask_worker).entries
         return len(dask_worker.data) + len(shared) + len(cached) + mapped
 
     return client.run_on_scheduler(look) + sum(client.run(look_at_worker).values())
@@ -101,7 +104,7 @@ class Fatal(WorkerPlugin):
                     self.marker.touch(exist_ok=False)
                     os.kill(os.getpid(), signal.SIGKILL)
 
-        self.pools = worker.executor, worker.plugins["distspmm-exchange"].helpers
+        self.pools = worker.executor, PullServer.running[worker].helpers
         for pool in self.pools:
             pool.submit(sys.settrace, watch)
 
@@ -173,7 +176,7 @@ def test_a_cache_is_filled_again_when_its_worker_has_retired(
 
     def keepers(dask_worker):
         busy = dask_worker.state.executing
-        return not busy and len(dask_worker.plugins["distspmm-cache"].entries)
+        return not busy and len(Cache.of(dask_worker).entries)
 
     monkeypatch.setattr(layer, "_EDGES", edges)
     future = client.compute(stream(tile=held_back))

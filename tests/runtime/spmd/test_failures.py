@@ -19,6 +19,8 @@ from distributed import Client, LocalCluster, wait
 
 import dask_distspmm as dsp
 from dask_distspmm.kernels import shared_memory
+from dask_distspmm.runtime.spmd.mailboxes import Mailboxes
+from dask_distspmm.runtime.spmd.rendezvous import Rendezvous
 from tests.helpers import assert_close, dense, matrix, tiled
 from tests.waiting import until
 
@@ -29,10 +31,10 @@ M, x = matrix(30, 30) / 4, dense(30)
 def leftovers(client):
     def look(dask_scheduler):
         tasks = [key for key in dask_scheduler.tasks if "spmd" in str(key)]
-        return len(tasks) + len(dask_scheduler.plugins["distspmm-rendezvous"].attempts)
+        return len(tasks) + len(Rendezvous.of(dask_scheduler).attempts)
 
     def look_at_worker(dask_worker):
-        mailboxes = dask_worker.plugins["distspmm-mailboxes"].open
+        mailboxes = Mailboxes.of(dask_worker).open
         return len(mailboxes) + len(dask_worker.state.long_running)
 
     return client.run_on_scheduler(look) + sum(client.run(look_at_worker).values())

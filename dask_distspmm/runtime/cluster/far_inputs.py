@@ -1,0 +1,61 @@
+"""A worker leaves a task's far inputs where they lie, and serves its own to others.
+
+`comm.pull` tells how a task then gets their rows.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+from dask.task_spec import Task
+from dask.typing import Key
+
+from dask_distspmm.comm.calls import POSTED, Elsewhere
+from dask_distspmm.comm.pull import PullServer
+from dask_distspmm.runtime.cluster.pins import PinnedCall, pin_of
+from dask_distspmm.runtime.parts import WorkerPart
+from dask_distspmm.runtime.resources import enlist, is_on, spare_bytes
+
+
+class FarInputs(WorkerPart):
+    def setup(self) -> None:
+        worker, may_map = self.worker, functools.partial(is_on, "shared-memory")
+        helpers = ThreadPoolExecutor(
+            worker.state.nthreads, "distspmm-exchange", enlist, (worker,)
+        )
+        self.server = PullServer(worker, helpers, may_map, spare_bytes)
+        self.compute_task = worker.stream_handlers["compute-task"]
+        worker.stream_handlers["compute-task"] = self._compute_task
+
+    def teardown(self) -> None:
+        self.worker.stream_handlers["compute-task"] = self.compute_task
+        self.server.close()
+
+    def _compute_task(self, **message: Any) -> None:
+        def stand_in(key: Key) -> Elsewhere:
+            posted = message["annotations"].get(POSTED, {}).get(key)
+            return Elsewhere(key, tuple(sorted(message["who_has"][key])), posted)
+
+        task = _with_far_inputs(message["run_spec"], stand_in)
+        if task is not None:
+            message["run_spec"] = task
+            for name in ("who_has", "nbytes"):
+                message[name] = {key: message[name][key] for key in task.dependencies}
+        self.compute_task(**message)
+
+
+def _with_far_inputs(task: Any, stand_in: Callable[[Key], Any]) -> Task | None:
+    """A task with a stand-in for each of its far inputs; None if it has none."""
+    if not (pin := pin_of(task)) or not pin.far:
+        return None
+    if not isinstance(task.func, PinnedCall):
+        inner = _with_far_inputs(task.args[0], stand_in)
+        return inner and Task(task.key, task.func, inner, *task.args[1:], **task.kwargs)
+    *near, far = task.args
+    if not isinstance(far, Task):  # a directory has the stand-ins
+        return None
+    values = far({key: stand_in(key) for key in far.dependencies})
+    return Task(task.key, task.func, *near, values)

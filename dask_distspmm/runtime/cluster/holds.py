@@ -1,0 +1,127 @@
+"""Keep results in memory that no client wants, and that Dask would let go of."""
+
+from __future__ import annotations
+
+import asyncio
+from collections import Counter
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+import zict
+from dask.typing import Key
+
+from dask_distspmm.runtime.cluster.names import DIRECTORIES
+from dask_distspmm.runtime.cluster.pins import pin_of
+from dask_distspmm.runtime.parts import SchedulerPart
+
+if TYPE_CHECKING:
+    from distributed.scheduler import TaskState
+
+#: The client that the scheduler is told wants them.
+_HOLDER = "distspmm-holds"
+#: Sets of routes kept for one matrix, each for some layout of B: bulky ones, and others.
+_MOST_BULKY, _MOST_SLIGHT = 4, 16
+_POLL_SECONDS = 0.2
+
+
+class Holds(SchedulerPart):
+    """A key stays, and is made again if lost, until it is released as often as held."""
+
+    def start(self) -> None:
+        self.counts: Counter[Key] = Counter()
+
+    restart = start
+
+    def hold(self, keys: Collection[Key]) -> None:
+        self.counts.update(keys)
+        self.scheduler.client_desires_keys(keys, _HOLDER)
+
+    def release(self, keys: Collection[Key]) -> None:
+        self.soon(self._release, keys)
+
+    def _release(self, keys: Collection[Key]) -> None:
+        self.counts.subtract(keys)
+        free = [key for key in keys if self.counts[key] <= 0]
+        for key in free:
+            del self.counts[key]
+        if _HOLDER in self.scheduler.clients:
+            self.scheduler.client_releases_keys(free, _HOLDER)
+
+
+class Directories(SchedulerPart):
+    """Keep a directory true, and what it lists in memory, for as long as tasks read it.
+
+    Where many tasks have many far inputs, each depending on each would be too large a
+    graph. One *directory* task depends on them all, and says where they lie.
+    """
+
+    def start(self) -> None:
+        self.listed: dict[Key, list[Key]] = {}
+
+    restart = start
+
+    def transition(
+        self, task: TaskState, start: str, finish: str, message: Mapping[str, Any]
+    ) -> None:
+        if task.key in self.listed:
+            if finish not in ("processing", "memory"):
+                Holds.of(self.scheduler).release(self.listed.pop(task.key))
+        elif finish == "processing" and task.prefix.name in DIRECTORIES:
+            self.listed[task.key] = [source.key for source in task.dependencies]
+            Holds.of(self.scheduler).hold(self.listed[task.key])
+        elif start == "memory" and task.who_wants and self.listed:
+            self.soon(self._outdate, task)
+
+    def _outdate(self, lost: TaskState) -> None:
+        users = [user for user in lost.dependents if user.state == "memory"]
+        self.move([user.key for user in users if user.key in self.listed], "released")
+
+
+class RouteCache(SchedulerPart):
+    """Keep a prepared matrix's routes on the workers, from one product to the next.
+
+    Routes depend on where B's tiles are, so the first product has to work them out. Their
+    keys depend on nothing else of B, so holding them lets later products skip those tasks.
+    """
+
+    is_watching = False
+
+    def start(self) -> None:
+        #: By anchor and bulk, then by the routes' token.
+        self.kept: dict[tuple[Key, bool], zict.LRU[str, set[Key]]] = {}
+
+    restart = start
+
+    def update_graph(self, tasks: list[TaskState], message: Mapping[str, Any]) -> None:
+        used: dict[tuple[Key, bool, str], set[Key]] = {}
+        for task in tasks:
+            pin = pin_of(task.run_spec)
+            if pin and pin.anchor is not None and self._is_wanted(pin.anchor):
+                token = task.group.name.rpartition("-")[2]
+                used.setdefault((pin.anchor, pin.bulky, token), set()).add(task.key)
+        holds = Holds.of(self.scheduler)
+        for (anchor, bulky, token), keys in used.items():
+            if (layouts := self.kept.get((anchor, bulky))) is None:
+                layouts = self.kept[anchor, bulky] = zict.LRU(
+                    _MOST_BULKY if bulky else _MOST_SLIGHT,
+                    {},
+                    on_evict=lambda _, keys: holds.release(keys),
+                )
+            held = layouts.get(token, set())
+            holds.hold(keys - held)
+            layouts[token] = held | keys
+        if used and not self.is_watching:
+            self._watch()
+
+    def _is_wanted(self, key: Key) -> bool:
+        task = self.scheduler.tasks.get(key)
+        return bool(task and task.who_wants)
+
+    def _watch(self) -> None:
+        """No hook tells a plugin that a client has let go of a key."""
+        for anchor, bulky in list(self.kept):
+            if not self._is_wanted(anchor):
+                self.kept.pop((anchor, bulky)).evict_until_below_target(0)
+        self.is_watching = bool(self.kept)
+        if self.is_watching:
+            asyncio.get_running_loop().call_later(_POLL_SECONDS, self._watch)

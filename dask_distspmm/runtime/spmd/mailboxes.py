@@ -16,19 +16,17 @@ import uuid
 from collections import Counter
 from collections.abc import Coroutine, Hashable, Iterator
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any
 
-from distributed import Reschedule, Status, WorkerPlugin, get_worker, secede
+from distributed import Reschedule, Status, get_worker, secede
 from distributed.protocol import to_serialize
 
 from dask_distspmm.comm.shared_memory import is_small
 from dask_distspmm.comm.window import Stopped
 from dask_distspmm.runtime.cluster.names import RANK, SAMPLE
+from dask_distspmm.runtime.parts import WorkerPart
 from dask_distspmm.runtime.records import WAITING, Sample
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
-
-if TYPE_CHECKING:
-    from distributed import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -54,12 +52,9 @@ def _is_news(record: logging.LogRecord) -> bool:
     return not (RANK in text and text.endswith("ended with CancelledError"))
 
 
-class Mailboxes(WorkerPlugin):
-    name = "distspmm-mailboxes"
-    idempotent = True
-
-    def setup(self, worker: Worker) -> None:
-        self.worker, self.loop = worker, asyncio.get_running_loop()
+class Mailboxes(WorkerPart):
+    def setup(self) -> None:
+        worker, self.loop = self.worker, asyncio.get_running_loop()
         self.open: dict[str, Mailbox] = {}
         #: Of mail, by the loop's name and the peer's address.
         self.failures: Counter[tuple[str, str]] = Counter()
@@ -68,7 +63,7 @@ class Mailboxes(WorkerPlugin):
         worker.stream_handlers["distspmm-stop"] = self._stop
         logging.getLogger("distributed.worker.state_machine").addFilter(_is_news)
 
-    def teardown(self, worker: Worker) -> None:
+    def teardown(self) -> None:
         for mailbox in list(self.open.values()):
             mailbox.stop("its worker is closing")
 
@@ -96,7 +91,7 @@ class Mailboxes(WorkerPlugin):
 @contextlib.contextmanager
 def open_mailbox(name: str, rank: int, ranks: int) -> Iterator[Mailbox]:
     """For the running task, which is rescheduled if its attempt is stopped."""
-    mailboxes = cast(Mailboxes, get_worker().plugins[Mailboxes.name])
+    mailboxes = Mailboxes.of(get_worker())
     mailbox = Mailbox(mailboxes, name, rank, ranks)
     mailboxes.open[mailbox.ticket] = mailbox
     secede()

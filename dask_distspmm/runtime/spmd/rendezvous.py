@@ -11,16 +11,14 @@ import asyncio
 import contextlib
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from dask.typing import Key
-from distributed import SchedulerPlugin
-
 from dask_distspmm.runtime.cluster.names import SAMPLE
+from dask_distspmm.runtime.parts import SchedulerPart
 
 if TYPE_CHECKING:
-    from distributed.scheduler import Scheduler, TaskState
+    from distributed.scheduler import TaskState
 
 
 class _Attempt:
@@ -35,16 +33,12 @@ class _Attempt:
         self.progress = ""
 
 
-class RendezvousPlugin(SchedulerPlugin):
-    name = "distspmm-rendezvous"
-    idempotent = True
-
-    async def start(self, scheduler: Scheduler) -> None:
-        self.scheduler = scheduler
+class Rendezvous(SchedulerPart):
+    def start(self) -> None:
         #: By the name of the ranks' tasks.
         self.attempts: dict[str, _Attempt] = {}
-        scheduler.handlers["distspmm_gather"] = self.gather
-        scheduler.handlers["distspmm_loop"] = self.describe
+        self.scheduler.handlers["distspmm_gather"] = self.gather
+        self.scheduler.handlers["distspmm_loop"] = self.describe
 
     def _join(self, name: str, rank: int, ranks: int, mailbox: Sequence[str]) -> bool:
         """Whether the rank may take part. If not, it should be rescheduled."""
@@ -103,8 +97,9 @@ class RendezvousPlugin(SchedulerPlugin):
             attempt.progress = msg["text"]
 
     def transition(
-        self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any
+        self, task: TaskState, start: str, finish: str, message: Mapping[str, Any]
     ) -> None:
+        key = task.key
         if not (isinstance(key, tuple) and key and key[0] in self.attempts):
             return
         name, rank = str(key[0]), key[1]
@@ -124,7 +119,7 @@ class RendezvousPlugin(SchedulerPlugin):
         elif start == "processing":
             self._stop(name)
 
-    def restart(self, scheduler: Scheduler) -> None:
+    def restart(self) -> None:
         for name in list(self.attempts):
             self._stop(name)
 

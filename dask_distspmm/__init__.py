@@ -26,7 +26,9 @@ from dask_distspmm.array.prepare import prepare
 from dask_distspmm.array.reorder import reorder
 from dask_distspmm.array.spmd import spmd
 from dask_distspmm.array.update import update
-from dask_distspmm.compat import dask_private
+from dask_distspmm.compat import anndata_patches as _anndata
+from dask_distspmm.compat import dask_patches as _patches
+from dask_distspmm.compat import sparse_patches as _sparse
 from dask_distspmm.diagnostics.calibration import calibrate
 from dask_distspmm.diagnostics.dashboard import plugin as _dashboard
 from dask_distspmm.diagnostics.inspection import plan, reports
@@ -50,7 +52,6 @@ from dask_distspmm.runtime import spill as _spilling
 from dask_distspmm.runtime import worker_plugin as _worker_plugin
 from dask_distspmm.runtime.cluster import plugins as _plugins
 from dask_distspmm.runtime.cluster import serialization as _serialization
-from dask_distspmm.runtime.cluster import sizes as _sizes
 from dask_distspmm.runtime.cluster.topology import Topology
 
 if _typing.TYPE_CHECKING:
@@ -110,7 +111,7 @@ if not _typing.TYPE_CHECKING:  # which would take any name for one of ours
         return sorted({*globals(), *_ON_DEMAND})
 
 
-dask_private.divert(
+_patches.divert(
     {
         _da.matmul: _api.on_matmul,
         _da.tensordot: _api.on_tensordot,
@@ -120,16 +121,16 @@ dask_private.divert(
     }
 )
 _options.register_defaults()
-_sizes.register_sizes()
-_serialization.register_device_types()
+_sparse.register_sparse_classes()
+_serialization.register_types()
 _scheduler_plugin.PARTS += [_reports.Reports, _dashboard.Dashboard]
 _worker_plugin.PARTS += [_watching.Watching]
-_dispatch.add_methods()
-dask_private.cull_exactly()
-dask_private.watch_arrays(_dispatch.on_array, _saving.teach_anndata)
-dask_private.watch_persist(_matrix.on_persist)
-dask_private.watch_local_runs(_spilling.results_for)
-dask_private.watch_clients(_plugins.greet)
+_patches.add_property("diagonal", _dispatch.diagonal)
+_patches.cull_exactly()
+_patches.watch_arrays(_dispatch.on_array, _anndata.teach_anndata)
+_patches.watch_persist(_matrix.on_persist)
+_patches.watch_local_runs(_spilling.results_for)
+_patches.watch_clients(_plugins.greet)
 
 
 async def dask_setup(server: object) -> None:

@@ -42,13 +42,8 @@ _MAPPING = {
     *("Array.map_blocks", "Array.map_overlap", "Array.compute_chunk_sizes"),
 }
 #: These only pick chunks or entries, which Dask does well enough.
-_PICKING = {
-    "BlockView.__getitem__",
-    "BlockView.ravel",
-    "Array._rebuild",
-    "Array._vindex",
-}
-_PICKING |= {"shuffle", "Array.shuffle"}
+_PICKING = {"BlockView.__getitem__", "BlockView.ravel", "shuffle", "Array.shuffle"}
+_PICKING |= dask_private.PICKING
 #: SciPy's operators give way to ours if their other operand turns into no array.
 _OPERATORS = re.compile(
     r"\.(dot|__[ri]?(mul|matmul|truediv|add|sub|eq|ne|[lg][te])__)$"
@@ -103,7 +98,7 @@ def _numpy_function(
         raise
 
 
-def _diagonal(A: da.Array) -> Any:
+def diagonal(A: da.Array) -> Any:
     """The method that NumPy's arrays have, and Dask's lack."""
     if not is_ours(A):
         raise AttributeError("'Array' object has no attribute 'diagonal'")
@@ -167,15 +162,11 @@ _NAMES = {function.__name__ for function in _OURS}
 
 
 def handlers() -> dict[Any, Callable[..., Any]]:
-    """For `_dask.divert`."""
+    """For `dask_patches.divert`."""
     return {
         function: partial(_dispatch, function, handler)
         for function, handler in _OURS.items()
     }
-
-
-def add_methods() -> None:
-    da.Array.diagonal = property(_diagonal)  # type: ignore[attr-defined]
 
 
 def _dispatch(function: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,1 +1,4 @@
-"""Every patch of another library, and every use of its private names."""
+"""Every patch of another library, and every use of its private names.
+
+`supported` lists them, and refuses a library in which one has changed.
+"""

@@ -1,11 +1,16 @@
-"""Importing this refuses a Dask that the package can't work with, and says why.
+"""What the package expects of other libraries, beyond their public interfaces.
 
-It comes first, so that a refusal leaves Dask as it was.
+Importing this refuses a Dask or SciPy that differs, and says how. It comes first, so that
+a refusal leaves them as they were. An optional library is checked when it is first needed.
 """
 
 from __future__ import annotations
 
+import functools
+import inspect
 import pkgutil
+import sys
+from typing import Any
 
 import dask
 import dask.array
@@ -13,54 +18,109 @@ import distributed
 from packaging.version import Version
 
 OLDEST = "2026.7.1"
-#: What `_dask` and the cluster's plugins use of Dask, other than its public interface.
-_PRIVATE_NAMES = (
-    "dask._task_spec:convert_legacy_graph",
-    "dask.array.core:Array._rebuild",
-    "dask.array.core:Array._vindex",
-    "dask.array.core:_should_delegate",
-    "dask.array.core:elemwise",
-    "dask.array.core:getter_inline",
-    "dask.array.core:handle_out",
-    "dask.array.einsumfuncs:parse_einsum_input",
-    "dask.array.routines:_matmul",
-    "dask.array.routines:_tensordot",
-    "dask.highlevelgraph:Layer.cull",
-    "dask.local:start_state_from_dask",
-    "dask.threaded:pools",
-    "distributed.client:Client._instances",
-    "distributed.scheduler:Scheduler.request_acquire_replicas",
-    "distributed.scheduler:Scheduler.handle_worker_status_change",
-    "distributed.scheduler:TaskState.add_dependency",
-)
+#: Each name, with its first parameters if they matter. Any other must be optional, unless
+#: they end in "...".
+EXPECTED = {
+    "dask._task_spec:convert_legacy_graph": "dsk",
+    "dask.array.core:Array.__new__": "cls ...",
+    "dask.array.core:Array._rebuild": "self dsk rename",
+    "dask.array.core:Array._vindex": "self key",
+    "dask.array.core:_should_delegate": "self other",
+    "dask.array.core:elemwise": "op",
+    "dask.array.core:getter_inline": "",
+    "dask.array.core:handle_out": "out result",
+    "dask.array.einsumfuncs:parse_einsum_input": "operands",
+    "dask.array.routines:_matmul": "a b",
+    "dask.array.routines:_tensordot": "a b axes ...",
+    "dask.highlevelgraph:Layer.cull": "self keys all_hlg_keys",
+    "dask.local:start_state_from_dask": "dsk ...",
+    "dask.threaded:pools": "",
+    "distributed:Client._instances": "",
+    "distributed:Client.start": "self",
+    "distributed:Scheduler.handle_worker_status_change": "self status worker ...",
+    "distributed:Scheduler.request_acquire_replicas": "self addr keys stimulus_id",
+    "distributed.scheduler:TaskState.add_dependency": "self other",
+    "distributed.worker:get_data_from_worker": "rpc keys worker",
+    "distributed.worker_state_machine:ComputeTaskEvent": (
+        "stimulus_id key run_id who_has nbytes priority run_spec ..."
+    ),
+    "scipy.sparse._sparsetools:csr_matmat": "",
+    "anndata._io.specs.registry:_REGISTRY": "",
+    "dask_cuda.device_host_file:DeviceSerialized": "header frames",
+    "fsspec.asyn:AsyncFileSystem._find": "self path",
+    "h5py:File.__init__": "self name mode",
+    "zarr.storage:FsspecStore.clear": "self",
+    "zarr.storage:FsspecStore.delete_dir": "self prefix",
+    "zarr.storage:LocalStore.clear": "self",
+    "zarr.storage:LocalStore.delete_dir": "self prefix",
+    "zarr.storage:ZipStore.__init__": "self path mode",
+}
+_ADVICE = "Install an older version of it, or a newer dask_distspmm"
 
 
-def refusal(reason: str) -> ImportError:
+def refusal(library: str, reason: str, advice: str = _ADVICE) -> ImportError:
+    version = getattr(sys.modules.get(library), "__version__", "")
     return ImportError(
-        f"dask_distspmm can't work with Dask {dask.__version__} here: {reason}"
+        f"dask_distspmm can't work with {library} {version} here: {reason}. {advice}"
     )
+
+
+def checked(name: str) -> Any:
+    """What has one of the `EXPECTED` names. Raises `ImportError` if it has changed."""
+    expected, dotted = EXPECTED[name], name.replace(":", ".")
+    library = dotted.partition(".")[0]
+    try:
+        target = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise refusal(library, f"it has no {dotted}") from error
+    if expected and not _takes(signature := inspect.signature(target), expected):
+        wanted = ", ".join(expected.split())
+        raise refusal(library, f"{dotted} takes {signature}, and not ({wanted})")
+    return target
+
+
+def _takes(signature: inspect.Signature, expected: str) -> bool:
+    names, every = expected.removesuffix("...").split(), signature.parameters.values()
+    named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    found, others = [p.name for p in named[: len(names)]], named[len(names) :]
+    if any(p.kind is p.VAR_POSITIONAL for p in every):  # as another's wrapper has
+        names = names[: len(found)]
+    are_optional = all(p.default is not p.empty for p in others)
+    return found == names and (are_optional or expected.endswith("..."))
+
+
+def wrap(name: str, wrapper: Any, if_async: Any = None) -> None:
+    """Have a function or method call ``wrapper(original, *args, **kwargs)`` instead.
+
+    Where that is a coroutine function, ``if_async`` takes the place of ``wrapper``.
+    """
+    target = checked(name)
+    original = getattr(target, "distspmm_original", target)  # if imported again
+    if if_async and inspect.iscoroutinefunction(original):
+        wrapper = if_async
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    vars(wrapped)["distspmm_original"] = original
+    owner, _, attribute = name.replace(":", ".").rpartition(".")
+    setattr(pkgutil.resolve_name(owner), attribute, wrapped)
 
 
 def _check() -> None:
     for library in (dask, distributed):
         if Version(library.__version__) < Version(OLDEST):
-            raise refusal(
-                f"it needs {library.__name__} {OLDEST} or newer, "
-                f"but this is {library.__version__}"
-            )
+            raise refusal(library.__name__, "it is too old", f"Use {OLDEST} or newer")
     if dask.array.array_expr_enabled():
         raise refusal(
-            "its experimental array backend is on. Set array.query-planning to False "
-            "before dask.array is first imported"
+            "dask",
+            "its experimental array backend is on",
+            "Set array.query-planning to False before dask.array is first imported",
         )
-    for name in _PRIVATE_NAMES:
-        try:
-            pkgutil.resolve_name(name)
-        except (ImportError, AttributeError) as error:
-            raise refusal(
-                f"it has no {name.replace(':', '.')}. Install an older Dask, or a newer "
-                "dask_distspmm"
-            ) from error
+    for name in EXPECTED:
+        if name.startswith(("dask.", "distributed", "scipy.")):
+            checked(name)
 
 
 _check()

@@ -80,6 +80,9 @@ REFUSALS = {
     "no dask.array.routines._tensordot": (
         "import dask.array; del dask.array.routines._tensordot"
     ),
+    "Layer.cull takes": (
+        "import dask.highlevelgraph as graph; graph.Layer.cull = lambda self, keys: 0"
+    ),
     "no longer a plain function": (
         "import dask.array as da, functools; da.pad = functools.cache(da.pad)"
     ),

@@ -22,6 +22,7 @@ from dask.typing import Key
 from distributed import Status, WorkerPlugin
 from distributed.protocol.pickle import dumps
 
+from dask_distspmm.compat.dask_patches import intercept, intercept_replication
 from dask_distspmm.runtime.parts import PLUGIN, SchedulerPart, plugin_of
 
 if TYPE_CHECKING:
@@ -100,9 +101,10 @@ class Admission(SchedulerPart):
         #: While `install` is under way: the restriction of the tasks that wait for it.
         self.installing: asyncio.Future[None] | None = None
         self.on_hold = {_NOBODY}
-        self.acquire_replicas = scheduler.request_acquire_replicas
-        scheduler.request_acquire_replicas = self._replicate  # type: ignore[method-assign]
-        scheduler.stream_handlers["worker-status-change"] = self._change_status
+        self.change_status = intercept(
+            scheduler, "worker-status-change", self._change_status
+        )
+        self.acquire_replicas = intercept_replication(scheduler, self._replicate)
         scheduler.handlers.update(distspmm_admit=self._admit, distspmm_ask=self._answer)
 
     async def _answer(self, question: str, **arguments: Any) -> Any:
@@ -157,7 +159,7 @@ class Admission(SchedulerPart):
         if worker in self.joining:
             self.joining[worker] = message
         else:
-            self.scheduler.handle_worker_status_change(worker=worker, **message)
+            self.change_status(worker=worker, **message)
 
     def _admit(self, worker: str, failure: str) -> None:
         if not (state := self.scheduler.workers.get(worker)):

@@ -15,6 +15,7 @@ from dask.typing import Key
 
 from dask_distspmm.comm.calls import POSTED, Elsewhere
 from dask_distspmm.comm.pull import PullServer
+from dask_distspmm.compat.dask_patches import intercept
 from dask_distspmm.runtime.cluster.pins import PinnedCall, pin_of
 from dask_distspmm.runtime.parts import WorkerPart
 from dask_distspmm.runtime.resources import enlist, is_on, spare_bytes
@@ -27,11 +28,10 @@ class FarInputs(WorkerPart):
             worker.state.nthreads, "distspmm-exchange", enlist, (worker,)
         )
         self.server = PullServer(worker, helpers, may_map, spare_bytes)
-        self.compute_task = worker.stream_handlers["compute-task"]
-        worker.stream_handlers["compute-task"] = self._compute_task
+        self.compute_task = intercept(worker, "compute-task", self._compute_task)
 
     def teardown(self) -> None:
-        self.worker.stream_handlers["compute-task"] = self.compute_task
+        intercept(self.worker, "compute-task", self.compute_task)
         self.server.close()
 
     def _compute_task(self, **message: Any) -> None:

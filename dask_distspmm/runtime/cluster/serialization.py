@@ -8,45 +8,36 @@ dask-cuda, for its part, spills only what it can tell to be on the device.
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
-import importlib
 import io
 import pickle
 from collections.abc import Sequence
 from typing import Any
 
-from dask.array.dispatch import concatenate_lookup
+from dask.sizeof import sizeof
 from distributed.protocol import (
     cuda_deserialize,
     cuda_serialize,
     dask_deserialize,
     dask_serialize,
     deserialize,
-    register_generic,
     serialize,
 )
 
+from dask_distspmm.compat.sparse_patches import cupyx_classes
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.kernels.partials import Partial, Piece
 from dask_distspmm.kernels.rows import Rows
+from dask_distspmm.kernels.rowsets import RowSet
+from dask_distspmm.runtime.lazy.engine import Results
 
 
-@functools.cache
-def cupyx_classes() -> tuple[type, ...]:
-    """cupyx's sparse classes; none without CuPy. Dask has tried this import already."""
-    try:
-        module = importlib.import_module("cupyx.scipy.sparse")
-    except ImportError:
-        return ()
-    names = (f"{f}_{k}" for f in ("csr", "csc", "coo") for k in ("matrix", "array"))
-    return tuple(getattr(module, name) for name in names if hasattr(module, name))
-
-
-def register_device_types() -> None:
-    """Register cupyx's matrices, and the kernels' classes."""
+def register_types() -> None:
+    """Tell Dask the sizes of the kernels' classes, and how they leave a device."""
+    sizeof.register((Block, Rows, RowSet), lambda x: int(x.nbytes))
+    sizeof.register(Results, Results.partial_bytes)
     if not cupyx_classes():
         return
     carriers = (Block, Partial, Piece, Rows)
@@ -54,32 +45,10 @@ def register_device_types() -> None:
     dask_serialize.register(carriers, functools.partial(_dumps, "dask"))
     cuda_deserialize.register(carriers, _loads)
     dask_deserialize.register(carriers, _loads)
-
-    # Dask knows cupyx's matrices, but not its arrays.
-    for kind in cupyx_classes():
-        if kind.__name__.endswith("_array"):
-            register_generic(kind, "cuda", cuda_serialize, cuda_deserialize)
-        # Dask's own gives COO for CSR side by side.
-        if kind.__name__.endswith("_array") or kind.__name__ == "csr_matrix":
-            concatenate_lookup.register(kind, _concatenate)
-
     with contextlib.suppress(ImportError):
-        from dask_cuda.device_host_file import DeviceSerialized
         from dask_cuda.is_device_object import is_device_object
 
         is_device_object.register((*carriers, *cupyx_classes()), _holds_device_arrays)
-        # Dask takes a dictionary's keys out of the header that it reads, and dask-cuda
-        # reads the same header again for as long as a value stays spilled.
-        DeviceSerialized.header = property(
-            lambda self: copy.deepcopy(vars(self)["header"]),
-            lambda self, header: vars(self).update(header=header),
-        )
-
-
-def _concatenate(chunks: Sequence[Any], axis: int = 0) -> Any:
-    from cupyx.scipy.sparse import hstack, vstack
-
-    return (vstack, hstack)[axis](chunks, format=chunks[0].format)
 
 
 def _holds_device_arrays(x: Any) -> bool:

@@ -1,0 +1,142 @@
+"""The changes that this package makes to Dask."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import logging
+import sys
+import types
+from collections.abc import Callable, Collection, Mapping
+from typing import Any
+
+import dask.array as da
+from dask.highlevelgraph import Layer
+from dask.typing import Key
+from distributed import Client, Scheduler, Worker
+
+from dask_distspmm.compat.dask_private import stock
+from dask_distspmm.compat.supported import refusal, wrap
+
+
+def divert(handlers: Mapping[Any, Callable[..., Any]]) -> None:
+    """Have each of Dask's functions or methods call its handler; or if one can't, none.
+
+    A function's code is replaced, and not its name, so that a name imported
+    earlier is diverted too. Dask's own hooks don't serve: ``array_optimize`` runs where
+    there is no client, and ``array_plugins`` only after Dask has cut A to match every
+    tile of B (a million tasks for a thousand of each); a function there also stops
+    the configuration from being serialized, which ``SSHCluster`` does.
+    """
+
+    def diverted(*args: Any, _handler: Any, **kwargs: Any) -> Any:
+        return _handler(*args, **kwargs)
+
+    signatures = {function: inspect.signature(stock(function)) for function in handlers}
+    for function, handler in handlers.items():
+        names = {"co_name": function.__name__, "co_qualname": function.__qualname__}
+        function.__signature__ = signatures[function]
+        function.__kwdefaults__ = {"_handler": handler}
+        function.__code__ = diverted.__code__.replace(**names)
+
+
+def add_property(name: str, getter: Callable[[da.Array], Any]) -> None:
+    """Give Dask's arrays an attribute that they lack."""
+    known = getattr(da.Array, name, None)
+    if known and getattr(known, "fget", known).__module__ != getter.__module__:
+        raise refusal("dask", f"its arrays have their own {name}")
+    setattr(da.Array, name, property(getter))
+
+
+def cull_exactly() -> None:
+    """Mend a shortcut by which Dask submits tasks that nothing needs.
+
+    A layer that is asked for as many keys as it has keeps all of its tasks, though most
+    of those keys may be other layers'. If the scheduler still knows such a task from an
+    earlier graph, where it was fused differently, the new graph fails with a `KeyError`
+    or corrupts the scheduler's state. Slices of one lazy array, computed in turn as
+    AnnData saves them, meet that. The tasks that run are the same either way.
+    """
+
+    def cull(
+        original: Any, layer: Layer, keys: set[Key], all_hlg_keys: Collection[Key]
+    ) -> Any:
+        if len(keys) == len(layer):
+            keys = {key for key in keys if key in layer}
+        return original(layer, keys, all_hlg_keys)
+
+    wrap("dask.highlevelgraph:Layer.cull", cull)
+
+
+def watch_arrays(*watchers: Callable[[Any, types.FrameType], None]) -> None:
+    """Call each with every new Dask array, and the frame that made it."""
+
+    def new(original: Any, *args: Any, **kwargs: Any) -> Any:
+        array = original(*args, **kwargs)
+        # One of the user's `array_plugins` may have put anything in its place.
+        for watcher in watchers if isinstance(array, da.Array) else ():
+            watcher(array, sys._getframe(2))
+        return array
+
+    wrap("dask.array.core:Array.__new__", new)
+
+
+def watch_persist(on_persist: Callable[[Any, Any, Callable[[Any], Any]], Any]) -> None:
+    """Have ``on_persist(array, chunks, rebuild)`` make each persisted array."""
+
+    def rebuild(original: Any, array: Any, dsk: Any, **kwargs: Any) -> Any:
+        return on_persist(array, dsk, functools.partial(original, array, **kwargs))
+
+    wrap("dask.array.core:Array._rebuild", rebuild)
+
+
+def watch_local_runs(results_for: Callable[[Mapping[Key, Any], Any], Any]) -> None:
+    """Have local schedulers keep results in ``results_for(graph, their own mapping)``."""
+
+    def start_state(original: Any, dsk: Any, *args: Any, **kwargs: Any) -> Any:
+        state = original(dsk, *args, **kwargs)
+        state["cache"] = results_for(dsk, state["cache"])
+        return state
+
+    wrap("dask.local:start_state_from_dask", start_state)
+
+
+def watch_clients(on_start: Callable[[Client], None]) -> None:
+    """Have ``on_start`` see each later client once it has connected, but not a worker's.
+
+    One that is connected already is left alone. Its scheduler may be a thread of this
+    process, which could not unpickle anything of ours until the import has ended.
+    """
+
+    def start(original: Any, client: Client, **settings: Any) -> None:
+        original(client, **settings)
+        if not client.id.startswith("Client-worker"):
+            on_start(client)
+
+    wrap("distributed:Client.start", start)
+
+
+def intercept(server: Scheduler | Worker, op: str, handler: Any) -> Callable[..., Any]:
+    """Have ``handler`` take one of Dask's own messages. Returns the one that did."""
+    if op not in server.stream_handlers:
+        raise refusal("distributed", f"its {type(server).__name__} has no {op} message")
+    original, server.stream_handlers[op] = server.stream_handlers[op], handler
+    return original
+
+
+def intercept_replication(scheduler: Scheduler, handler: Any) -> Callable[..., Any]:
+    """Have ``handler`` ask workers to copy keys. Returns the method that did."""
+    original = scheduler.request_acquire_replicas
+    scheduler.request_acquire_replicas = handler  # type: ignore[method-assign]
+    return original
+
+
+@functools.cache
+def allow_cancelling(prefix: str) -> None:
+    """Keep workers from warning that such a task was still running as they closed."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        text = record.getMessage()
+        return not (prefix in text and text.endswith("ended with CancelledError"))
+
+    logging.getLogger("distributed.worker.state_machine").addFilter(is_news)

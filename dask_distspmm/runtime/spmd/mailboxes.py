@@ -23,6 +23,7 @@ from distributed.protocol import to_serialize
 
 from dask_distspmm.comm.shared_memory import is_small
 from dask_distspmm.comm.window import Stopped
+from dask_distspmm.compat.dask_patches import allow_cancelling
 from dask_distspmm.runtime.cluster.names import RANK, SAMPLE
 from dask_distspmm.runtime.parts import WorkerPart
 from dask_distspmm.runtime.records import WAITING, Sample
@@ -46,12 +47,6 @@ def off_the_wire(rows: Any) -> Any:
     return pickle.loads(rows) if isinstance(rows, bytes) else rows
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Closing a cluster while an idle loop is open is no cause for Dask's warning."""
-    text = record.getMessage()
-    return not (RANK in text and text.endswith("ended with CancelledError"))
-
-
 class Mailboxes(WorkerPart):
     def setup(self) -> None:
         worker, self.loop = self.worker, asyncio.get_running_loop()
@@ -61,7 +56,7 @@ class Mailboxes(WorkerPart):
         worker.handlers["distspmm_mail"] = self._mail
         worker.handlers["distspmm_request"] = self._request
         worker.stream_handlers["distspmm-stop"] = self._stop
-        logging.getLogger("distributed.worker.state_machine").addFilter(_is_news)
+        allow_cancelling(RANK)  # a cluster may be closed while an idle loop is open
 
     def teardown(self) -> None:
         for mailbox in list(self.open.values()):

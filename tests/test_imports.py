@@ -9,16 +9,16 @@ from pathlib import Path
 import dask_distspmm
 
 ROOT = Path(dask_distspmm.__file__).parent
-#: A module may import only from its own level, and from those before it.
+#: A folder may import only from itself, and from the levels before its own.
 LEVELS = [
-    {"kernels", "_supported"},
+    {"compat"},
+    {"kernels"},
     {"plan"},
-    {"_dask", "matrix"},
-    {"run"},
-    {"creation"},
-    {"arrays"},
-    {"api"},
-    {"ops", "io", "linalg", "dashboard"},
+    {"comm"},
+    {"runtime"},
+    {"array"},
+    {"io", "linalg", "csgraph", "nn", "diagnostics"},
+    {"grids"},
     {"__init__"},
     {"cli"},
 ]
@@ -49,21 +49,33 @@ def imports():
     return found
 
 
-def test_there_is_no_cycle():
+def folder_of(module):
+    return module.partition(".")[0]
+
+
+def test_there_is_no_cycle_of_files():
     graph = imports()
-    assert "runtime.lazy.graph" in graph["array.matmul"]
+    assert "runtime.parts" in graph["runtime.scheduler_plugin"]
     TopologicalSorter(graph).prepare()
 
 
-def test_no_module_imports_from_a_higher_level():
+def test_there_is_no_cycle_of_folders():
+    sorter = TopologicalSorter()
+    for name, others in imports().items():
+        sorter.add(folder_of(name), *set(map(folder_of, others)) - {folder_of(name)})
+    sorter.prepare()
+
+
+def test_imports_between_folders_point_downwards():
     levels = {name: n for n, names in enumerate(LEVELS) for name in names}
-    upwards = [
+    wrong = [
         (name, other)
         for name, others in imports().items()
         for other in others
-        if levels[other.partition(".")[0]] > levels[name.partition(".")[0]]
+        if folder_of(other) != folder_of(name)
+        and levels[folder_of(other)] >= levels[folder_of(name)]
     ]
-    assert upwards == []
+    assert wrong == []
 
 
 def test_nothing_heavy_is_imported_before_it_is_needed():

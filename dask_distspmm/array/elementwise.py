@@ -34,7 +34,7 @@ from dask_distspmm.array.creation import from_scipy
 from dask_distspmm.array.patterns import Pattern
 from dask_distspmm.array.rechunk import recut, same_cuts
 from dask_distspmm.compat import dask_private
-from dask_distspmm.compat.dask_private import OVER, TIMES
+from dask_distspmm.compat.dask_layers import OVER, TIMES
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.blocks import Block

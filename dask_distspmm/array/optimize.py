@@ -19,7 +19,7 @@ from dask.tokenize import tokenize
 from dask.typing import Key
 from dask.utils import key_split
 
-from dask_distspmm.compat import dask_private
+from dask_distspmm.compat import dask_layers, dask_private
 from dask_distspmm.kernels.backends import backend, is_device_module
 from dask_distspmm.kernels.checks import SPARSE_MODULES, check_values
 from dask_distspmm.runtime.contraction import Contraction
@@ -153,15 +153,15 @@ class _Rewrite:
                 found = name
             sources = self.old.dependencies[name]
             if len(sources) != 1 or not (
-                dask_private.is_rechunk(name)
-                or dask_private.adds_leading_axes(self.old.layers[name])
+                dask_layers.is_rechunk(name)
+                or dask_layers.adds_leading_axes(self.old.layers[name])
             ):
                 return found
             (name,) = sources
 
     def _product(self, name: str) -> tuple[str, Contraction] | None:
         """If a product of ours starts at this layer: its last layer, and what it is."""
-        stock = dask_private.stock_product(self.old.layers[name])
+        stock = dask_layers.stock_product(self.old.layers[name])
         if stock is None:
             return None
         ndims = [len(self._chunks(x)) for x in stock.inputs]
@@ -220,7 +220,7 @@ class _Rewrite:
 
         @functools.cache
         def renamed(key: Any) -> Any:
-            if dask_private.has_fixed_keys(name):
+            if dask_layers.has_fixed_keys(name):
                 return key
             if isinstance(key, tuple):
                 return (renamed(key[0]), *key[1:])

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.compat.dask_private import OVER, TIMES
+from dask_distspmm.compat.dask_layers import OVER, TIMES
 
 _SUMS = (operator.add, operator.sub, np.add, np.subtract)
 #: Any other function with a boolean result is a test, such as ``>``, ``&`` or ``isnan``.

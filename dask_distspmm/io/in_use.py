@@ -17,7 +17,6 @@ import asyncio
 import contextlib
 import functools
 import gc
-import inspect
 import os
 import sys
 import threading
@@ -33,12 +32,12 @@ from dask.blockwise import Blockwise
 from dask.highlevelgraph import MaterializedLayer
 from dask.task_spec import DataNode, Task
 from dask.tokenize import tokenize
-from distributed import Client
 from distributed.protocol.pickle import dumps
 from fsspec import AbstractFileSystem
 
 from dask_distspmm.array.blockwise import mapped
 from dask_distspmm.compat import dask_private
+from dask_distspmm.compat.supported import wrap
 from dask_distspmm.io.location import Location
 from dask_distspmm.io.optional import require
 
@@ -247,12 +246,12 @@ def _inode(place: Location) -> tuple[int, int] | None:
 
 def _has_futures(use: _Use) -> bool:
     """A persisted array keeps no task in this process."""
-    clients = [c for c in list(Client._instances) if c.status == "running"]
+    clients = dask_private.running_clients()
     return any(client.futures and _descends(client, use.mark) for client in clients)
 
 
 def _descends(client: Any, mark: str) -> bool:
-    if client.asynchronous or client._asynchronous:
+    if dask_private.is_asynchronous(client):
         return True  # its loop may be waiting for this very call
 
     async def statuses() -> dict[Any, str]:
@@ -289,22 +288,19 @@ def _may_read(
     return False
 
 
-def _before(owner: type, name: str, target: Callable[..., Location | None]) -> None:
+def _before(name: str, target: Callable[..., Location | None]) -> None:
     """``target`` takes the method's arguments, and gives what the call would empty."""
-    method = getattr(owner, name)
 
-    @functools.wraps(method)
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def checked(method: Any, *args: Any, **kwargs: Any) -> Any:
         if place := target(*args, **kwargs):
             check_unused(place)
         return method(*args, **kwargs)
 
-    @functools.wraps(method)
     async def awaited(*args: Any, **kwargs: Any) -> Any:
         # The check may wait for a server, which this very event loop may have to ask.
         return await (await asyncio.to_thread(checked, *args, **kwargs))
 
-    setattr(owner, name, awaited if inspect.iscoroutinefunction(method) else checked)
+    wrap(name, checked, awaited)
 
 
 def _on_disk(path: Any, mode: str | None) -> Location | None:
@@ -317,12 +313,11 @@ def _watch_h5py() -> None:
     def opened(self: Any, name: Any = None, mode: str = "r", *_: Any, **__: Any) -> Any:
         return _on_disk(name, mode)
 
-    _before(require("h5py", "reading HDF5").File, "__init__", opened)
+    require("h5py", "reading HDF5")
+    _before("h5py:File.__init__", opened)
 
 
 def _watch_zarr() -> None:
-    from zarr.storage import FsspecStore, LocalStore, ZipStore
-
     def local(self: Any, prefix: str = "") -> Any:
         return _on_disk(self.root / prefix, "w")
 
@@ -333,6 +328,6 @@ def _watch_zarr() -> None:
         return _on_disk(path, mode)
 
     for name in ("delete_dir", "clear"):
-        _before(LocalStore, name, local)
-        _before(FsspecStore, name, remote)
-    _before(ZipStore, "__init__", zipped)
+        _before(f"zarr.storage:LocalStore.{name}", local)
+        _before(f"zarr.storage:FsspecStore.{name}", remote)
+    _before("zarr.storage:ZipStore.__init__", zipped)

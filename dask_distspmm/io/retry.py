@@ -17,6 +17,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
+from dask_distspmm.compat.other_private import has_own_find
+
 _T = TypeVar("_T")
 
 #: The most seconds before each further attempt.
@@ -94,8 +96,7 @@ def files_below(fs: Any, path: str) -> dict[str, Any]:
     An object store has one of its own, which takes fewer requests.
     """
     inner = fs.inner if isinstance(fs, RetryingFileSystem) else fs
-    find = getattr(type(inner), "_find" if inner.async_impl else "find")
-    if find.__module__ not in ("fsspec.spec", "fsspec.asyn"):
+    if has_own_find(inner):
         return retried(path, lambda: inner.find(path, detail=True))
     try:
         listing = fs.ls(path, detail=True)

@@ -13,6 +13,7 @@ from dask.task_spec import Task, TaskRef
 from dask.tokenize import tokenize
 
 from dask_distspmm.array.creation import check_chunks
+from dask_distspmm.compat.dask_private import meta_of
 from dask_distspmm.io.dialect import LINES_LOOKED_AT
 from dask_distspmm.io.edges import RELABEL, EdgeOptions
 from dask_distspmm.io.entries import Entries, Rules, Source
@@ -109,7 +110,7 @@ def from_edges(
         raise TypeError(
             f"from_edges takes a pandas or Dask DataFrame, not {type(frame).__name__}"
         )
-    meta = frame if in_memory else frame._meta
+    meta = frame if in_memory else meta_of(frame)
     columns = list(meta.dtypes.items())
     index = [meta.index[:0].get_level_values(n) for n in range(meta.index.nlevels)]
     index = [(level.name, level.dtype) for level in index]

@@ -16,8 +16,8 @@ from typing import Any
 
 import numpy as np
 import scipy.sparse
-from scipy.sparse._sparsetools import csr_matmat
 
+from dask_distspmm.compat.other_private import csr_matmat
 from dask_distspmm.kernels.backends import backend, is_on_device, namespace
 from dask_distspmm.kernels.blocks import Block, checked_block
 from dask_distspmm.kernels.checks import is_sparse

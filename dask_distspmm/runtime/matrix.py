@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import dask.array as da
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
-from dask_distspmm.compat import dask_private
+from dask_distspmm.compat import dask_layers, dask_private
 from dask_distspmm.plan.problem import Index
 from dask_distspmm.plan.statistics import Footprint
 
@@ -57,7 +57,7 @@ def _of_one_pattern(graph: HighLevelGraph, name: str | None) -> Iterator[str]:
     while name:
         yield name
         layer = graph.layers.get(name)
-        name = getattr(layer, "pattern_of", None) or dask_private.rescaled_from(layer)
+        name = getattr(layer, "pattern_of", None) or dask_layers.rescaled_from(layer)
 
 
 def pattern_source(graph: HighLevelGraph, name: str) -> str:

@@ -20,7 +20,8 @@ from dask.typing import Key
 from dask.utils import key_split, typename
 from distributed import Future
 
-from dask_distspmm.compat import dask_private
+from dask_distspmm.compat import dask_layers, dask_private
+from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import is_device_module, is_on_device
 from dask_distspmm.kernels.blocks import host_block
 from dask_distspmm.kernels.checks import SPARSE_MODULES, check_values, is_sparse
@@ -125,13 +126,13 @@ class Operand:
             return typename(value.type)
         if is_sparse(value) or is_on_device(value) or isinstance(value, np.ndarray):
             return typename(type(value))
-        if source := dask_private.sliced_from(self.graph, self.name):
+        if source := dask_layers.sliced_from(self.graph, self.name, is_sparse):
             return typename(type(source[1]))
         if (plain := self.untransposed()[0]) is not self:
             return plain.chunk_type()
         layer = self.graph.layers.get(self.name)
         function = (
-            dask_private.layer_function(layer) if isinstance(layer, Blockwise) else None
+            dask_layers.layer_function(layer) if isinstance(layer, Blockwise) else None
         )
         if isinstance(function, type):
             return typename(function)
@@ -156,7 +157,7 @@ class Operand:
             seen.add(name)
             if name.startswith(MOVE_NAMES):
                 continue  # a move's meta is truthful
-            if (function := dask_private.layer_function(layer)) is not None:
+            if (function := dask_layers.layer_function(layer)) is not None:
                 function = getattr(function, "func", function)
                 module = (
                     getattr(function, "__module__", None) or type(function).__module__
@@ -176,7 +177,9 @@ class Operand:
 
     def untransposed(self) -> tuple[Operand, bool]:
         """The matrix under any ``.T``, and whether this is its transpose."""
-        source = dask_private.transposed_from(self.graph.layers.get(self.name))
+        source = dask_layers.transposed_from(
+            self.graph.layers.get(self.name), algebra.transposed
+        )
         if source is None or source not in self.graph.layers:
             return self, False
         inner = dataclasses.replace(self, name=source, chunks=self.chunks[::-1])
@@ -188,7 +191,7 @@ class Operand:
 
         SciPy can't slice every format, and it drops an index that is out of range.
         """
-        source = dask_private.sliced_from(self.graph, self.name)
+        source = dask_layers.sliced_from(self.graph, self.name, is_sparse)
         if source is None or self.ndim != 2:
             return self
         original, matrix = source

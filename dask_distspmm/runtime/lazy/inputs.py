@@ -18,7 +18,7 @@ from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
 from distributed import Future
 
-from dask_distspmm.compat import dask_private
+from dask_distspmm.compat import dask_layers
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import computing_dtype, is_sparse
@@ -60,7 +60,7 @@ class Inputs:
         self.regrouping, self.caches_b = regrouping, bool(budget and budget.caches_b)
         exchanges = bool(schedule.placements) and not budget
         #: Whether tiles' tasks read B's storage themselves, so that no chunk waits.
-        self.loads_b = self.caches_b and dask_private.reads_storage(b.graph, b.name)
+        self.loads_b = self.caches_b and dask_layers.reads_storage(b.graph, b.name)
         # Another task costs a cluster a round trip, so chunks that are in place, and that
         # few tasks read, are left for those tasks to check.
         self.convert_tiles = self.caches_b or not (

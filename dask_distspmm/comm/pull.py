@@ -26,10 +26,11 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, S
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import zict
 from dask.typing import Key
-from distributed import Reschedule, Status, get_worker
+from distributed import Reschedule, Status, Worker, get_worker
 from distributed.comm import Comm
 from distributed.core import clean_exception, error_message, send_recv
 from distributed.metrics import time as clock
@@ -51,9 +52,6 @@ from dask_distspmm.comm.calls import (
 )
 from dask_distspmm.kernels.memory import sharing
 from dask_distspmm.kernels.shared_memory import host
-
-if TYPE_CHECKING:
-    from distributed import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -114,8 +112,6 @@ class _Reply(NamedTuple):
 class _Shared:
     task: asyncio.Task[Any]
     readers: int
-    expiry: asyncio.TimerHandle | None = None
-    nbytes: int = 0
 
 
 class PullServer:
@@ -140,7 +136,14 @@ class PullServer:
         self.worker, self.loop = worker, asyncio.get_running_loop()
         self.helpers, self.may_map = helpers, may_map
         self.copied = functools.partial(shared_memory.copied, spare)
-        self.shared: dict[Hashable, _Shared] = {}
+        #: The results of named calls: those being made, and those that await a reader.
+        #: In a stream a neighbour may be rounds behind, and its rows mustn't pile up.
+        self.making: dict[Hashable, _Shared] = {}
+        self.shared: zict.LRU[Hashable, _Shared] = zict.LRU(
+            (worker.memory_manager.memory_limit or math.inf) / 3,
+            {},
+            weight=lambda _, shared: row_bytes(shared.task.result()),
+        )
         #: Peers that seem to share this host, but whose memory can't be opened.
         self.unmappable: set[str] = set()
         #: Peers that have taken long to connect to, and now get Dask's own timeout.
@@ -279,38 +282,21 @@ class PullServer:
     async def _once(self, call: Call, trace: _Trace) -> Any:
         """Forgetting a result early is always safe: it is only made again."""
         name = (trace.stamp, call.name)
-        if (shared := self.shared.get(name)) is None:
+        if (shared := self.making.get(name) or self.shared.get(name)) is None:
             task = asyncio.ensure_future(self._make(call, trace))
-            shared = self.shared[name] = _Shared(task, call.readers)
-
-            def forget() -> None:
-                if getattr(self.shared.get(name), "task", None) is task:
-                    del self.shared[name]
-
-            def ended(task: asyncio.Task[Any]) -> None:
-                if task.cancelled() or task.exception():
-                    forget()
-                elif (kept := self.shared.get(name)) and kept.task is task:
-                    kept.expiry = task.get_loop().call_later(_KEEP, forget)
-                    kept.nbytes = row_bytes(task.result())
-                    self._forget_oldest()
-
-            task.add_done_callback(ended)
+            shared = self.making[name] = _Shared(task, call.readers)
+            task.add_done_callback(lambda _: self._keep(name))
         shared.readers -= 1
         if shared.readers <= 0:
-            del self.shared[name]
-            if shared.expiry:
-                shared.expiry.cancel()
+            self.shared.pop(name, None)
         return await asyncio.shield(shared.task)
 
-    def _forget_oldest(self) -> None:
-        """In a stream a neighbour may be rounds behind, and its rows mustn't pile up."""
-        limit = self.worker.memory_manager.memory_limit or math.inf
-        excess = sum(shared.nbytes for shared in self.shared.values()) - limit / 3
-        for name, shared in list(self.shared.items()):
-            if excess > 0 and shared.expiry:
-                shared.expiry.cancel()
-                excess -= self.shared.pop(name).nbytes
+    def _keep(self, name: Hashable) -> None:
+        shared = self.making.pop(name)
+        has_failed = shared.task.cancelled() or shared.task.exception()
+        if shared.readers > 0 and not has_failed:
+            self.shared[name] = shared
+            self.loop.call_later(_KEEP, self.shared.pop, name, None)
 
     async def _ask(
         self, address: str, call: Call, node: int | None, trace: _Trace

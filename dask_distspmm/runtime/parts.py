@@ -11,13 +11,11 @@ import inspect
 import logging
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Self, cast
+from typing import Any, Self, cast
 
 from dask.typing import Key
-
-if TYPE_CHECKING:
-    from distributed import Worker
-    from distributed.scheduler import Scheduler, TaskState
+from distributed import Worker
+from distributed.scheduler import Scheduler, TaskState
 
 logger = logging.getLogger(__name__)
 #: The name of the plugin, on either side.

@@ -32,8 +32,10 @@ _helping = ContextVar[Worker | None]("helping", default=None)
 _lock = threading.Lock()
 _loops: set[object] = set()
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
-_TRIMMED_AT, _KEPT_SECONDS = 64 << 20, 2
-_kept_until = 0.0
+_TRIMMED_AT = 64 << 20
+#: `keep_freed_memory` starts a spell of keeping at most so often, and it lasts so long.
+_RENEW_SECONDS, _KEPT_SECONDS = 1, 2
+_renewed = -math.inf
 #: Less than this is a mistake, such as a number of gigabytes.
 _LEAST_MEMORY = 4096
 _WRITING = "while writing"
@@ -142,24 +144,20 @@ def keep_freed_memory() -> None:
 
     Short tasks on sparse blocks otherwise spend most of their time on new pages.
     """
-    global _kept_until
-    if "MALLOC_TRIM_THRESHOLD_" not in os.environ or spare_bytes() < 4 * _TRIMMED_AT:
-        return
-    with _lock:
-        is_kept, _kept_until = bool(_kept_until), time.monotonic() + _KEPT_SECONDS
-    if not is_kept:
+    global _renewed
+    is_due = time.monotonic() - _renewed > _RENEW_SECONDS
+    if (
+        is_due
+        and "MALLOC_TRIM_THRESHOLD_" in os.environ
+        and spare_bytes() >= 4 * _TRIMMED_AT
+    ):
+        _renewed = time.monotonic()
         threading.Thread(target=_keep, name="distspmm-keep", daemon=True).start()
 
 
+@keeping_freed_memory()
 def _keep() -> None:
-    global _kept_until
-    with keeping_freed_memory():
-        while True:
-            with _lock:
-                if (left := _kept_until - time.monotonic()) <= 0:
-                    _kept_until = 0
-                    return
-            time.sleep(left)
+    time.sleep(_KEPT_SECONDS)
 
 
 def _set_thresholds(trim: int, mapped: int) -> None:

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import dask
 import dask.array as da
@@ -19,7 +20,7 @@ from distributed import Client, Event, LocalCluster, wait
 
 import dask_distspmm as dsp
 from dask_distspmm.comm import pull, shared_memory
-from dask_distspmm.comm.calls import Elsewhere
+from dask_distspmm.comm.calls import Call, Elsewhere
 from dask_distspmm.comm.pull import PullServer
 from dask_distspmm.kernels import memory
 from dask_distspmm.kernels.shared_memory import Loan, host
@@ -405,6 +406,28 @@ def test_a_failure_just_before_a_collection_gets_another(
     while timers:
         timers.pop()()
     assert len(collections) == expected
+
+
+def test_a_named_call_is_made_once_and_kept_within_a_third_of_the_limit():
+    made = []
+
+    def make(n):
+        made.append(n)
+        return np.zeros(100, "u1")
+
+    async def story():
+        worker = Mock(handlers={}, memory_manager=SimpleNamespace(memory_limit=750))
+        server = PullServer(worker, Mock(), bool, int)
+        calls = [Call("", make, (n,), name=f"call-{n}", readers=3) for n in range(3)]
+        for call in calls:
+            await asyncio.gather(server.alone(call), server.alone(call))
+        assert (made, len(server.shared)) == ([0, 1, 2], 2)
+        for call in reversed(calls):
+            await server.alone(call)
+        assert (made, len(server.shared)) == ([0, 1, 2, 0], 1)
+        server.close()
+
+    asyncio.run(story())
 
 
 def test_over_tls():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from bokeh.document import Document
 from bokeh.layouts import column, row
@@ -12,6 +12,7 @@ from distributed.dashboard.components import add_periodic_callback
 from distributed.dashboard.components.scheduler import BOKEH_THEME, env
 from distributed.dashboard.core import BokehApplication
 from distributed.dashboard.scheduler import template_variables
+from distributed.scheduler import Scheduler
 from tornado.ioloop import IOLoop
 
 from dask_distspmm.diagnostics.dashboard import markup
@@ -26,9 +27,6 @@ from dask_distspmm.diagnostics.reports.chains import Chain, runs_of
 from dask_distspmm.diagnostics.reports.plugin import Reports
 from dask_distspmm.diagnostics.reports.report import Report
 from dask_distspmm.diagnostics.reports.runs import Run
-
-if TYPE_CHECKING:
-    from distributed.scheduler import Scheduler
 
 _MILLISECONDS = 500
 

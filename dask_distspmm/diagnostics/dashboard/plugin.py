@@ -11,8 +11,9 @@ import json
 import logging
 import re
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from distributed.scheduler import Scheduler
 from tornado import web
 from tornado.iostream import StreamClosedError
 
@@ -20,9 +21,6 @@ from dask_distspmm.diagnostics.dashboard.records import record_of
 from dask_distspmm.diagnostics.reports.plugin import Reports
 from dask_distspmm.diagnostics.reports.report import Report
 from dask_distspmm.runtime.parts import SchedulerPart
-
-if TYPE_CHECKING:
-    from distributed.scheduler import Scheduler
 
 logger = logging.getLogger(__name__)
 PAGE = "distspmm"

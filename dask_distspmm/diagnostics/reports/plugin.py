@@ -6,12 +6,13 @@ import functools
 import pickle
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import zict
 from dask.task_spec import Alias, DataNode
 from dask.typing import Key
 from dask.utils import key_split
+from distributed.scheduler import TaskState
 
 from dask_distspmm.comm.calls import RECORDS
 from dask_distspmm.diagnostics.reports.chains import History
@@ -24,9 +25,6 @@ from dask_distspmm.runtime.cluster.names import ON_ROUTE, RANK, SAMPLE
 from dask_distspmm.runtime.cluster.pins import call_of
 from dask_distspmm.runtime.parts import SchedulerPart
 from dask_distspmm.runtime.records import Note
-
-if TYPE_CHECKING:
-    from distributed.scheduler import TaskState
 
 #: Of plans that are kept for products that have been built, and may yet be run.
 _MOST_PLAN_BYTES = 64 << 20

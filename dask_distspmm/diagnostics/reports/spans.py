@@ -9,14 +9,11 @@ from __future__ import annotations
 
 import uuid
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from dask.typing import Key
+from distributed.scheduler import Scheduler
 
 from dask_distspmm.plan.plan import Plan, shapes_of
-
-if TYPE_CHECKING:
-    from distributed.scheduler import Scheduler
 
 
 def open_span(scheduler: Scheduler, plan: Plan, keys: Iterable[Key]) -> None:

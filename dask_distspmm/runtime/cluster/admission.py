@@ -16,18 +16,15 @@ import pickle
 import re
 import time
 from collections.abc import Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dask.typing import Key
-from distributed import Status, WorkerPlugin
+from distributed import Status, Worker, WorkerPlugin
 from distributed.protocol.pickle import dumps
+from distributed.scheduler import TaskState
 
 from dask_distspmm.compat.dask_patches import intercept, intercept_replication
 from dask_distspmm.runtime.parts import PLUGIN, SchedulerPart, plugin_of
-
-if TYPE_CHECKING:
-    from distributed import Worker
-    from distributed.scheduler import TaskState
 
 logger = logging.getLogger(__name__)
 

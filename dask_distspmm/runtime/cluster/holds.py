@@ -5,17 +5,15 @@ from __future__ import annotations
 import asyncio
 from collections import Counter
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import zict
 from dask.typing import Key
+from distributed.scheduler import TaskState
 
 from dask_distspmm.runtime.cluster.names import DIRECTORIES
 from dask_distspmm.runtime.cluster.pins import pin_of
 from dask_distspmm.runtime.parts import SchedulerPart
-
-if TYPE_CHECKING:
-    from distributed.scheduler import TaskState
 
 #: The client that the scheduler is told wants them.
 _HOLDER = "distspmm-holds"

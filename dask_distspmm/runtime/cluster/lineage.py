@@ -15,19 +15,17 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from dask.task_spec import TaskRef
 from dask.typing import Key
 from dask.utils import key_split
+from distributed.scheduler import TaskState
 
 from dask_distspmm.runtime.cluster.names import CHANGED, PREPARED, UPDATED
 from dask_distspmm.runtime.cluster.pins import pin_of, pinned_task
 from dask_distspmm.runtime.parts import SchedulerPart, WorkerPart
-
-if TYPE_CHECKING:
-    from distributed.scheduler import TaskState
 
 
 class Patch(NamedTuple):

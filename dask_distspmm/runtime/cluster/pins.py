@@ -10,11 +10,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from dask.task_spec import Task
 from dask.typing import Key
 from distributed import Status
+from distributed.scheduler import TaskState
 
 from dask_distspmm.comm.calls import POSTED, STALE, STAMP
 from dask_distspmm.runtime.cluster.admission import (
@@ -28,9 +29,6 @@ from dask_distspmm.runtime.cluster.names import (
     KEEPER,
 )
 from dask_distspmm.runtime.parts import SchedulerPart
-
-if TYPE_CHECKING:
-    from distributed.scheduler import TaskState
 
 _HOME, _FIRST = "distspmm-home", "distspmm-first-home"
 

@@ -24,13 +24,13 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dask.config
 import numpy as np
 from dask.sizeof import sizeof
 from dask.typing import Key
-from distributed import get_worker
+from distributed import Worker, get_worker
 from distributed.diskutils import WorkDir, WorkSpace
 
 from dask_distspmm.comm.calls import Call, Elsewhere, arrays_of, itself, map_rows
@@ -49,9 +49,6 @@ from dask_distspmm.runtime.resources import (
     naming_a_full_disk,
     spare_bytes,
 )
-
-if TYPE_CHECKING:
-    from distributed import Worker
 
 _ADVICE = (
     "a product that doesn't fit in memory keeps its chunks there: make room, or choose "

@@ -82,7 +82,7 @@ def update(A: Any, delta: Any) -> da.Array:
     """The prepared matrix ``A + delta``, without preparing it again.
 
     Only the blocks that ``delta`` touches are made anew. A stays valid, and shares the
-    others. Once the blocks have grown uneven, the rows are cut again. Blocks until done.
+    others. Once the blocks have grown uneven, the rows are rechunked. Blocks until done.
 
     Parameters
     ----------
@@ -112,7 +112,7 @@ def update(A: Any, delta: Any) -> da.Array:
     if not _is_prepared(Operand.of(A)):
         _check_shape(A := prepare(A), delta)
     result = (change := _Change(A, delta)).made()
-    return _recut(result) if change.is_lopsided(result) else result
+    return _rebalanced(result) if change.is_lopsided(result) else result
 
 
 def _is_prepared(A: Operand) -> bool:
@@ -224,7 +224,7 @@ class _Change:
             {**matrix.needs, **{share: found[key] for share, key in needs.items()}},
             history._replace(name=self.name, tidy=(True,) * len(blocks)),
         )
-        return prepared(blocks, matrix, self.A.chunks, self.form.meta)
+        return prepared(blocks, matrix, self.A.chunks, self.form)
 
     def _run(self, kept: list[Key], fetched: list[Key]) -> dict[Key, Any]:
         """Futures of some keys if there is a cluster, and the values of others."""
@@ -262,7 +262,7 @@ def _has_recipes(A: da.Array) -> bool:
     return bool(futures_of(A)) and math.prod(A.shape) < 2**63
 
 
-def _recut(A: da.Array) -> da.Array:
+def _rebalanced(A: da.Array) -> da.Array:
     result = prepared_in(A, _known(A)[1].model)
     if _has_recipes(A):
         old, new = (

@@ -42,6 +42,9 @@ class Exchange:
         arriving = sum(place.stop - place.start for _, place in hop.arrivals)
         arriving += sum(len(rows) for _, rows in hop.returns)
         self.travelling = (arriving + hop.rows_sent().total()) * self.row_bytes
+        #: `Hop.takes`, as indices of the buffer's kind.
+        index = self.kernels.to_device if on_device else np.asarray
+        self.takes = [{r: index(x) for r, x in each.items()} for each in hop.takes]
         #: Messages that are yet to be put in the buffer, each with its rows there.
         self.unpacked: list[tuple[Any, Any]] = []
 
@@ -127,7 +130,7 @@ class Exchange:
         for peer, rows in self.hop.gives[phase].items():
             self.kernels.take_rows(self.buffer, rows, message := self._empty(len(rows)))
             self._send(peer, message)
-        for peer, rows in self.hop.takes[phase].items():
+        for peer, rows in self.takes[phase].items():
             self.unpacked.append((rows, message := self._empty(len(rows))))
             self.comm.receive(peer, message)
 

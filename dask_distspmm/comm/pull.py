@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import functools
 import gc
 import logging
 import math
@@ -25,18 +26,23 @@ from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, S
 from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple
 
+import zict
 from dask.typing import Key
-from distributed import Reschedule, Status, WorkerPlugin, get_worker
+from distributed import Reschedule, Status, Worker, get_worker
 from distributed.comm import Comm
 from distributed.core import clean_exception, error_message, send_recv
 from distributed.metrics import time as clock
 from distributed.protocol import to_serialize
 from distributed.worker import get_data_from_worker
 
-from dask_distspmm.comm import loans
+from dask_distspmm.comm import shared_memory
 from dask_distspmm.comm.calls import (
+    POSTED,
+    RECORDS,
+    STALE,
+    STAMP,
     Call,
     Elsewhere,
     has_calls,
@@ -44,14 +50,8 @@ from dask_distspmm.comm.calls import (
     made_here,
     row_bytes,
 )
-from dask_distspmm.kernels import shared_memory
 from dask_distspmm.kernels.memory import sharing
-from dask_distspmm.runtime.cluster.names import POSTED, RECORDS, STALE, STAMP
-from dask_distspmm.runtime.cluster.pins import with_far_inputs
-from dask_distspmm.runtime.resources import enlist, is_on
-
-if TYPE_CHECKING:
-    from distributed import Worker
+from dask_distspmm.kernels.shared_memory import host
 
 logger = logging.getLogger(__name__)
 
@@ -112,47 +112,52 @@ class _Reply(NamedTuple):
 class _Shared:
     task: asyncio.Task[Any]
     readers: int
-    expiry: asyncio.TimerHandle | None = None
-    nbytes: int = 0
 
 
-class PullServer(WorkerPlugin):
-    name = "distspmm-exchange"
-    idempotent = True
+class PullServer:
+    """A worker's end of the exchange. It makes calls in the threads of ``helpers``.
 
-    def setup(self, worker: Worker) -> None:
+    ``may_map`` says whether shared memory is on, and ``spare`` how many freed bytes
+    may be kept for reuse.
+    """
+
+    #: Of the workers of this process.
+    running: ClassVar[dict[Worker, PullServer]] = {}
+    #: Whether a collection is due, and whether a failure came after it was set.
+    collecting = collects_again = False
+
+    def __init__(
+        self,
+        worker: Worker,
+        helpers: ThreadPoolExecutor,
+        may_map: Callable[[], bool],
+        spare: Callable[[], int],
+    ) -> None:
         self.worker, self.loop = worker, asyncio.get_running_loop()
-        self.shared: dict[Hashable, _Shared] = {}
+        self.helpers, self.may_map = helpers, may_map
+        self.copied = functools.partial(shared_memory.copied, spare)
+        #: The results of named calls: those being made, and those that await a reader.
+        #: In a stream a neighbour may be rounds behind, and its rows mustn't pile up.
+        self.making: dict[Hashable, _Shared] = {}
+        self.shared: zict.LRU[Hashable, _Shared] = zict.LRU(
+            (worker.memory_manager.memory_limit or math.inf) / 3,
+            {},
+            weight=lambda _, shared: row_bytes(shared.task.result()),
+        )
         #: Peers that seem to share this host, but whose memory can't be opened.
         self.unmappable: set[str] = set()
         #: Peers that have taken long to connect to, and now get Dask's own timeout.
         self.slow: set[str] = set()
-        #: Whether a collection is due, and whether a failure came after it was set.
-        self.collecting = self.collects_again = False
+        #: The copies to shared memory that are being made, by the `id` of the original.
+        self.copies: dict[int, asyncio.Future[Any]] = {}
         self.bulky = asyncio.Semaphore(_BULKY)
-        self.helpers = ThreadPoolExecutor(
-            worker.state.nthreads, "distspmm-exchange", enlist, (worker,)
-        )
-        self.compute_task = worker.stream_handlers["compute-task"]
-        worker.stream_handlers["compute-task"] = self._compute_task
         worker.handlers["distspmm_call"] = self._serve
+        self.running[worker] = self
 
-    def teardown(self, worker: Worker) -> None:
-        worker.stream_handlers["compute-task"] = self.compute_task
+    def close(self) -> None:
+        del self.running[self.worker]
         self.helpers.shutdown(wait=False, cancel_futures=True)
         self.shared.clear()
-
-    def _compute_task(self, **message: Any) -> None:
-        def stand_in(key: Key) -> Elsewhere:
-            posted = message["annotations"].get(POSTED, {}).get(key)
-            return Elsewhere(key, tuple(sorted(message["who_has"][key])), posted)
-
-        task = with_far_inputs(message["run_spec"], stand_in)
-        if task is not None:
-            message["run_spec"] = task
-            for name in ("who_has", "nbytes"):
-                message[name] = {key: message[name][key] for key in task.dependencies}
-        self.compute_task(**message)
 
     def now(self) -> float:
         return float(clock() + self.worker.scheduler_delay)
@@ -235,7 +240,7 @@ class PullServer(WorkerPlugin):
 
     async def _make(self, call: Call, trace: _Trace, shares: bool = False) -> Any:
         if shares and call.step == "lend":
-            await loans.adopt(self.worker, call.at, self._offload)
+            await self._adopt(call.at)
         args = await self.value(list(call.args), call.node, trace)
         if call.step in ("", "lend"):
             return call.function(*args)
@@ -252,6 +257,23 @@ class PullServer(WorkerPlugin):
 
         return await self._offload(make)
 
+    async def _adopt(self, tiles: Sequence[Elsewhere]) -> None:
+        """Replace tiles by copies in shared memory, which later products find."""
+        data, copies = self.worker.data, self.copies
+        for tile in tiles:
+            array: Any = data.get(tile.key)
+            if shared_memory.is_private(array) and array.flags.c_contiguous:
+                # Neighbours ask at the same time, and only the first needs a copy made.
+                if first := id(array) not in copies:
+                    copies[id(array)] = self._offload(self.copied, array)
+                try:
+                    copy = await copies[id(array)]
+                    if data.get(tile.key) is array:
+                        data[tile.key] = copy
+                finally:
+                    if first:
+                        del copies[id(array)]
+
     def _offload(self, function: Callable[..., Any], *args: Any) -> asyncio.Future[Any]:
         if self.worker.status in (Status.closing, Status.closed):
             raise Lost(f"{self.worker.address} is closing")
@@ -260,50 +282,33 @@ class PullServer(WorkerPlugin):
     async def _once(self, call: Call, trace: _Trace) -> Any:
         """Forgetting a result early is always safe: it is only made again."""
         name = (trace.stamp, call.name)
-        if (shared := self.shared.get(name)) is None:
+        if (shared := self.making.get(name) or self.shared.get(name)) is None:
             task = asyncio.ensure_future(self._make(call, trace))
-            shared = self.shared[name] = _Shared(task, call.readers)
-
-            def forget() -> None:
-                if getattr(self.shared.get(name), "task", None) is task:
-                    del self.shared[name]
-
-            def ended(task: asyncio.Task[Any]) -> None:
-                if task.cancelled() or task.exception():
-                    forget()
-                elif (kept := self.shared.get(name)) and kept.task is task:
-                    kept.expiry = task.get_loop().call_later(_KEEP, forget)
-                    kept.nbytes = row_bytes(task.result())
-                    self._forget_oldest()
-
-            task.add_done_callback(ended)
+            shared = self.making[name] = _Shared(task, call.readers)
+            task.add_done_callback(lambda _: self._keep(name))
         shared.readers -= 1
         if shared.readers <= 0:
-            del self.shared[name]
-            if shared.expiry:
-                shared.expiry.cancel()
+            self.shared.pop(name, None)
         return await asyncio.shield(shared.task)
 
-    def _forget_oldest(self) -> None:
-        """In a stream a neighbour may be rounds behind, and its rows mustn't pile up."""
-        limit = self.worker.memory_manager.memory_limit or math.inf
-        excess = sum(shared.nbytes for shared in self.shared.values()) - limit / 3
-        for name, shared in list(self.shared.items()):
-            if excess > 0 and shared.expiry:
-                shared.expiry.cancel()
-                excess -= self.shared.pop(name).nbytes
+    def _keep(self, name: Hashable) -> None:
+        shared = self.making.pop(name)
+        has_failed = shared.task.cancelled() or shared.task.exception()
+        if shared.readers > 0 and not has_failed:
+            self.shared[name] = shared
+            self.loop.call_later(_KEEP, self.shared.pop, name, None)
 
     async def _ask(
         self, address: str, call: Call, node: int | None, trace: _Trace
     ) -> Any:
         near = node is not None and call.node == node and address not in self.unmappable
-        maps = near and not address.startswith("inproc") and is_on("shared-memory")
-        request = (call, trace.stamp, shared_memory.host() if maps else None)
+        maps = near and not address.startswith("inproc") and self.may_map()
+        request = (call, trace.stamp, host() if maps else None)
         try:
             reply = await self._request(address, pickle.dumps(request))
             if reply.lacking:
                 return await self._make_instead(address, call, trace)
-        except loans.Unmappable as error:
+        except shared_memory.Unmappable as error:
             logger.info("Rows from %s will be sent, and not mapped: %s", address, error)
             self.unmappable.add(address)
             return await self._ask(address, call, node, trace)
@@ -366,7 +371,7 @@ class PullServer(WorkerPlugin):
                 return _Reply(error=answer)
             reply: _Reply = pickle.loads(answer["reply"])
             if reply.lent:
-                reply = reply._replace(value=loans.borrowed(reply.value))
+                reply = reply._replace(value=shared_memory.borrowed(reply.value))
             if reply.awaited:
                 await comm.write("OK")
             return reply._replace(value=answer.get("value", reply.value))
@@ -379,8 +384,8 @@ class PullServer(WorkerPlugin):
     async def _serve(
         self, comm: Comm, request: bytes, serializers: list[str] | None = None
     ) -> Any:
-        call, stamp, host = pickle.loads(request)
-        shares = host is not None and host == shared_memory.host()
+        call, stamp, asker = pickle.loads(request)
+        shares = asker is not None and asker == host()
         async with self.bulky if call.bulky else contextlib.nullcontext():
             return await self._answer(comm, call, _Trace(stamp), shares, serializers)
 
@@ -398,18 +403,18 @@ class PullServer(WorkerPlugin):
                 if call.name
                 else self._make(call, trace, shares)
             )
-            if shares and loans.has_to_copy(value):
-                value = await self._offload(loans.copied, value)
+            if shares and shared_memory.has_to_copy(value):
+                value = await self._offload(self.copied, value)
         except Exception as error:
             self.collect_soon()
             return error_message(error)
-        lent = loans.Loans(value if shares else [])
-        awaited = call.bulky or bool(lent.segments)
+        lent = shared_memory.lent(value) if shares else None
+        awaited = call.bulky or lent is not None
         reply = _Reply(None, trace.records, self.now(), awaited=awaited)
         answer: dict[str, Any] = {}
-        if lent.segments:
-            reply = reply._replace(value=lent.message, lent=True)
-        elif call.node is not None and loans.is_small(value):
+        if lent is not None:
+            reply = reply._replace(value=lent, lent=True)
+        elif call.node is not None and shared_memory.is_small(value):
             reply = reply._replace(value=value)
         else:
             answer = {"value": to_serialize(value)}
@@ -419,8 +424,7 @@ class PullServer(WorkerPlugin):
         # Dask would log the error, and its log would keep the rows.
         with contextlib.suppress(OSError):
             await comm.write(answer, serializers)
-            await comm.read()
-            lent.settle()
+            await comm.read()  # until then, `value` keeps its loans good
         return Status.dont_reply
 
 
@@ -432,7 +436,7 @@ class Fetcher:
         self.exchange: PullServer | None = None
         with contextlib.suppress(ValueError):
             worker = get_worker()
-            self.exchange = cast(PullServer | None, worker.plugins.get(PullServer.name))
+            self.exchange = PullServer.running.get(worker)
             self.key = worker.get_current_task()
             self.task = worker.state.tasks.get(self.key)
         notes = self.exchange and self.task and self.task.annotations
@@ -516,7 +520,7 @@ class Fetcher:
     def post(self, key: Key, chunk: Any) -> None:
         """Unless a user's task is computing a product inside itself, under its own key."""
         is_result = self.exchange and self.key == key
-        if is_result and self.task and (posted := loans.post(chunk)):
+        if is_result and self.task and (posted := shared_memory.post(chunk)):
             self.task.metadata[POSTED] = posted
 
     def _mapped(self, exchange: PullServer, x: Any) -> Any:
@@ -526,11 +530,11 @@ class Fetcher:
         if not (isinstance(x, Call) and x.step == "lend" and x.node == self.node):
             return x
         start, (tiles, *others) = exchange.now(), x.args
-        if not (sender := exchange.peer(x)) or not is_on("shared-memory"):
+        if not (sender := exchange.peer(x)) or not exchange.may_map():
             return x
         try:
-            value = x.function([*map(loans.opened, tiles)], *others)
-        except loans.Unmappable:
+            value = x.function([*map(shared_memory.opened, tiles)], *others)
+        except shared_memory.Unmappable:
             return x
         what = ("transfer", start, exchange.now(), sender, row_bytes(value))
         self.trace.records.append((exchange.worker.address, *what))

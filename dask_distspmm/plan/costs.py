@@ -19,6 +19,8 @@ from dask_distspmm.plan.program import bytes_sent
 _COVER_SECONDS = 4e-7
 #: Products over which a prepared matrix is taken to spread the cost of its routes.
 _REUSES = 20
+#: Seconds for a message of a loop, which nobody has to ask for.
+_LOOP_LATENCY = 2e-5
 #: Bytes of the row number that travels with a partial row.
 _NUMBER_BYTES = 4
 
@@ -84,7 +86,8 @@ class Costs:
         )
         work = (self.packing + self.multiplying + self.adding) / threads
         # A latency is measured while all workers ask at once, so it is crowded already.
-        asking = self.peers * self._pieces(steps) * network.within.latency
+        latency = _LOOP_LATENCY if self.problem.is_loop else network.within.latency
+        asking = self.peers * self._pieces(steps) * latency
         stepping = passes / threads + asking / network.speeds.crowding
         last = self.multiplying
         if steps > 1:

@@ -10,6 +10,7 @@ import sys
 import time
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import dask
 import dask.array as da
@@ -18,9 +19,11 @@ import pytest
 from distributed import Client, Event, LocalCluster, wait
 
 import dask_distspmm as dsp
-from dask_distspmm.comm import loans, pull
-from dask_distspmm.comm.calls import Elsewhere
-from dask_distspmm.kernels import memory, shared_memory
+from dask_distspmm.comm import pull, shared_memory
+from dask_distspmm.comm.calls import Call, Elsewhere
+from dask_distspmm.comm.pull import PullServer
+from dask_distspmm.kernels import memory
+from dask_distspmm.kernels.shared_memory import Loan, host
 from dask_distspmm.runtime import layer
 from dask_distspmm.runtime.lazy import steps
 from tests.helpers import assert_close, dense, matrix, placed
@@ -29,9 +32,7 @@ from tests.runtime.test_options import hubs
 from tests.waiting import task_count, until
 
 M, X = matrix(200, 200, 0.02), dense((200, 1024))
-needs_segments = pytest.mark.skipif(
-    not shared_memory.host(), reason="needs Linux's /proc"
-)
+needs_segments = pytest.mark.skipif(not host(), reason="needs Linux's /proc")
 
 
 def operands(client, values=X):
@@ -94,9 +95,9 @@ def test_comms_serve_where_a_peers_memory_cannot_be_opened(client, received):
         def refuse(self):
             raise PermissionError("another container")
 
-        loan = shared_memory.Loan
+        loan = Loan
         loan.open, loan.kept = (refuse, loan.open) if on else (loan.kept, None)
-        dask_worker.plugins["distspmm-exchange"].unmappable.clear()
+        PullServer.running[dask_worker].unmappable.clear()
 
     (A, B), before = operands(client), received()
     client.run(wall_off, True)
@@ -130,18 +131,24 @@ def test_a_segment_is_private_and_is_not_reused_while_it_is_read(monkeypatch):
     third = filled(3)
     assert os.fstat(memory.segment_of(third).fd).st_ino == loan.inode
     assert second.min() == second.max() == 2
+    with pytest.raises(OSError, match="has been reused"):
+        loan.open()
+    loan = memory.segment_of(third).loan(third)
+    assert loan.open().min() == 3
+    with pytest.raises(OSError, match="another host"):
+        loan._replace(host="elsewhere").open()
 
 
 @needs_segments
 def test_a_segment_vanishes_with_its_killed_owner():
     program = (
         "from dask_distspmm.kernels.shared_memory import Segment\n"
-        "s = Segment(1000); print(*s.loan(s.bytes)[:2], flush=True); input()"
+        "s = Segment(1000); print(*s.loan(s.bytes)[1:3], flush=True); input()"
     )
     command = [sys.executable, "-c", program]
     with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as owner:
         path, inode = owner.stdout.readline().split()
-        loan = shared_memory.Loan(path, int(inode), 0, (1000,), (1,), np.dtype("u1"))
+        loan = Loan(host(), path, int(inode), 0, 0, (1000,), (1,), np.dtype("u1"))
         assert not loan.open().any()
         owner.kill()
     with pytest.raises(FileNotFoundError):
@@ -223,22 +230,21 @@ def test_the_hops_of_a_small_chain_ask_for_nothing(client, reachable):
     def watch(on, dask_worker):
         handlers, serve = dask_worker.handlers, dask_worker.handlers["distspmm_call"]
         if not on:
-            handlers["distspmm_call"], loans.post = serve.originals
+            handlers["distspmm_call"], shared_memory.post = serve.originals
             return serve.count
 
         async def counted(comm, **arguments):
             counted.count += 1
             return await serve(comm, **arguments)
 
-        def post(chunk, original=loans.post):
+        def post(chunk, original=shared_memory.post):
             """As if the result had been spilled, and its segment closed."""
-            host, loan = pickle.loads(original(chunk))
-            return pickle.dumps((host, loan._replace(inode=0)))
+            return pickle.dumps(pickle.loads(original(chunk))._replace(inode=0))
 
-        counted.count, counted.originals = 0, (serve, loans.post)
+        counted.count, counted.originals = 0, (serve, shared_memory.post)
         handlers["distspmm_call"] = counted
         if not reachable:
-            loans.post = post
+            shared_memory.post = post
 
     S, expected = matrix(200, 200, 0.3) / 8, X[:, :4]
     A = dsp.prepare(S)
@@ -257,16 +263,16 @@ def test_the_hops_of_a_small_chain_ask_for_nothing(client, reachable):
 
 
 @needs_segments
-def test_a_posted_segment_is_never_written_again(monkeypatch):
+def test_a_posted_tile_cannot_be_opened_once_its_segment_is_reused(monkeypatch):
     monkeypatch.setattr(memory, "_shelf", memory._Shelf())
     with memory.sharing(least=1):
         first = memory.empty((10,), np.dtype("u1"), 1 << 30)
-        tile = Elsewhere("tile", (), loans.post(first))
+        tile = Elsewhere("tile", (), shared_memory.post(first))
         del first
         second = memory.empty((10,), np.dtype("u1"), 1 << 30)
     assert memory.segment_of(second)
-    with pytest.raises(loans.Unmappable):
-        loans.opened(tile)
+    with pytest.raises(shared_memory.Unmappable):
+        shared_memory.opened(tile)
 
 
 @needs_segments
@@ -300,7 +306,7 @@ def test_a_cancelled_product_stops_waiting_for_a_silent_peer(client):
             mute.asked = True
             await comm.read()
 
-        plugin = dask_worker.plugins["distspmm-exchange"]
+        plugin = PullServer.running[dask_worker]
         dask_worker.handlers["distspmm_call"] = mute if on else plugin._serve
 
     def is_asked(dask_worker):
@@ -333,7 +339,7 @@ def test_a_peer_that_is_slow_to_connect_to_is_given_longer(client):
             dask_worker.rpc.connect = connect
         else:
             pull._PATIENCE = vars(dask_worker.rpc).pop("connect").patience
-            dask_worker.plugins["distspmm-exchange"].slow.clear()
+            PullServer.running[dask_worker].slow.clear()
 
     A, B = operands(client)
     C = A @ B
@@ -347,7 +353,7 @@ def test_a_peer_that_is_slow_to_connect_to_is_given_longer(client):
 
 def test_only_a_peer_that_is_still_in_the_cluster_is_given_longer(client):
     async def connect(workers, dask_worker):
-        plugin = dask_worker.plugins["distspmm-exchange"]
+        plugin = PullServer.running[dask_worker]
         with socket.socket() as deaf:
             deaf.bind(("127.0.0.1", 0))
             address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
@@ -367,7 +373,7 @@ def test_only_a_peer_that_is_still_in_the_cluster_is_given_longer(client):
 
 def test_a_collection_follows_the_last_of_several_requests_if_one_failed():
     async def story():
-        plugin, events = pull.PullServer(), []
+        plugin, events = object.__new__(PullServer), []
         plugin.collect_soon = lambda: events.append("collection")
         failing, late = asyncio.Future(), asyncio.Future()
         failing.set_exception(pull.Lost("a peer has left"))
@@ -387,8 +393,7 @@ def test_a_failure_just_before_a_collection_gets_another(
     monkeypatch, failures, expected
 ):
     timers, collections = [], []
-    plugin = pull.PullServer()
-    plugin.collecting = plugin.collects_again = False
+    plugin = object.__new__(PullServer)
     plugin.loop = SimpleNamespace(
         is_closed=lambda: False,
         call_soon_threadsafe=lambda function: function(),
@@ -401,6 +406,28 @@ def test_a_failure_just_before_a_collection_gets_another(
     while timers:
         timers.pop()()
     assert len(collections) == expected
+
+
+def test_a_named_call_is_made_once_and_kept_within_a_third_of_the_limit():
+    made = []
+
+    def make(n):
+        made.append(n)
+        return np.zeros(100, "u1")
+
+    async def story():
+        worker = Mock(handlers={}, memory_manager=SimpleNamespace(memory_limit=750))
+        server = PullServer(worker, Mock(), bool, int)
+        calls = [Call("", make, (n,), name=f"call-{n}", readers=3) for n in range(3)]
+        for call in calls:
+            await asyncio.gather(server.alone(call), server.alone(call))
+        assert (made, len(server.shared)) == ([0, 1, 2], 2)
+        for call in reversed(calls):
+            await server.alone(call)
+        assert (made, len(server.shared)) == ([0, 1, 2, 0], 1)
+        server.close()
+
+    asyncio.run(story())
 
 
 def test_over_tls():

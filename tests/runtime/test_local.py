@@ -5,6 +5,7 @@ import operator
 import os
 import signal
 import tracemalloc
+from pathlib import Path
 
 import dask
 import dask.array as da
@@ -72,7 +73,8 @@ def test_it_counts_and_goes_with_the_matrix(client, nodes):
         return sum(size for key, size in weights.items() if "spmm-local" in str(key))
 
     def open_files():
-        return len(os.listdir("/proc/self/fd"))
+        mapped = Path("/proc/self/maps").read_text().count("memfd:distspmm")
+        return mapped + len(os.listdir("/proc/self/fd"))
 
     big = sp.random_array((4000, 4000), density=0.01, rng=0, format="csr")
     size, x = 12 * big.nnz, da.ones(4000)

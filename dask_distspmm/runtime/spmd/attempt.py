@@ -19,27 +19,25 @@ import uuid
 from collections import Counter
 from collections.abc import Callable, Coroutine, Hashable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import Any, NoReturn
 
-from distributed import Reschedule, Status, WorkerPlugin, get_worker, secede
+from distributed import Reschedule, Status, get_worker, secede
 from distributed.comm import Comm
 from distributed.protocol import to_serialize
 
 from dask_distspmm.comm import transport
 from dask_distspmm.comm.communicator import Communicator
 from dask_distspmm.comm.exchange import traffic
-from dask_distspmm.comm.loans import is_small
+from dask_distspmm.comm.shared_memory import is_small
 from dask_distspmm.comm.transport import Channel, Mismatch
 from dask_distspmm.comm.window import Window, segment_for
-from dask_distspmm.kernels import shared_memory
+from dask_distspmm.compat.dask_patches import allow_cancelling
 from dask_distspmm.runtime.cluster.names import RANK, SAMPLE
 from dask_distspmm.runtime.local import LocalMatrix
+from dask_distspmm.runtime.parts import WorkerPart
 from dask_distspmm.runtime.records import WAITING, Sample
 from dask_distspmm.runtime.resources import is_on
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
-
-if TYPE_CHECKING:
-    from distributed import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -69,18 +67,9 @@ def off_the_wire(rows: Any) -> Any:
     return pickle.loads(rows) if isinstance(rows, bytes) else rows
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """Closing a cluster while an idle loop is open is no cause for Dask's warning."""
-    text = record.getMessage()
-    return not (RANK in text and text.endswith("ended with CancelledError"))
-
-
-class Attempts(WorkerPlugin):
-    name = "distspmm-mailboxes"
-    idempotent = True
-
-    def setup(self, worker: Worker) -> None:
-        self.worker, self.loop = worker, asyncio.get_running_loop()
+class Attempts(WorkerPart):
+    def setup(self) -> None:
+        worker, self.loop = self.worker, asyncio.get_running_loop()
         #: By ticket.
         self.open: dict[str, Attempt] = {}
         #: Of channels, by the loop's name and the peer's address.
@@ -88,9 +77,9 @@ class Attempts(WorkerPlugin):
         worker.handlers["distspmm_channel"] = self._accept
         worker.handlers["distspmm_request"] = self._request
         worker.stream_handlers["distspmm-stop"] = self._stop
-        logging.getLogger("distributed.worker.state_machine").addFilter(_is_news)
+        allow_cancelling(RANK)  # a cluster may be closed while an idle loop is open
 
-    def teardown(self, worker: Worker) -> None:
+    def teardown(self) -> None:
         for attempt in list(self.open.values()):
             attempt.stop("its worker is closing")
 
@@ -127,7 +116,7 @@ class Attempts(WorkerPlugin):
 @contextlib.contextmanager
 def attempting(name: str, local: LocalMatrix) -> Iterator[Attempt]:
     """For the running task, which is rescheduled if its attempt is stopped."""
-    attempts = cast(Attempts, get_worker().plugins[Attempts.name])
+    attempts = Attempts.of(get_worker())
     attempt, loop = Attempt(attempts, name, local), attempts.loop
     attempts.open[attempt.ticket] = attempt
     secede()
@@ -201,10 +190,9 @@ class Attempt:
             with contextlib.suppress(OSError):
                 if self.rank == node[0] != node[-1]:
                     segment = segment_for(len(node))
-            own = (shared_memory.host(), segment and segment.loan(segment.bytes))
-            host, loan = self.gather(own)[node[0]]
+            loan = self.gather(segment and segment.loan(segment.bytes))[node[0]]
             with contextlib.suppress(OSError):
-                memory = loan.open(True) if loan and host == own[0] else None
+                memory = loan and loan.open(True)
             opened = self.gather(memory is not None)
         groups = [
             group

@@ -42,7 +42,7 @@ def test_a_new_width_compiles_nothing():
         for rows in (tiled(X), tiled(X, 2)):
             multiply(M, rows)
             cpu.sample(block, 0, rows, X[:15], block.data.copy())
-        cpu.Repeated(block).times(X, out)
+        cpu.Repeated(block, None, X.dtype, width).times(X, out)
         if width == 1:
             misses = native.compiled.cache_info().misses
     assert native.compiled.cache_info().misses == misses

@@ -22,7 +22,8 @@ def with_lengths(lengths, columns, dtype="f8", seed=0):
 
 def check(M, X, split, team=None):
     out, own, halo = np.ones((M.shape[0], X.shape[1]), X.dtype), X[:split], X[split:]
-    Repeated(to_block(M), team).times(own.copy(), out, False, halo.copy())
+    form = Repeated(to_block(M), team, X.dtype, X.shape[1])
+    form.times(own.copy(), out, False, halo.copy())
     sizes = abs(M.copy()) @ abs(np.nan_to_num(X)) + 1 if X.dtype.kind in "fc" else None
     assert_close(out, M @ X, sizes)
 
@@ -64,5 +65,5 @@ def test_threads_prefetching_and_long_float32_rows():
     M.data[:], X = 0.1, np.full((600_000, 1), 0.3, "f4")
     out = np.empty((M.shape[0], 1), "f4")
     with ThreadPoolExecutor(3) as pool:
-        Repeated(to_block(M), Team(pool, 3)).times(X, out)
+        Repeated(to_block(M), Team(pool, 3), X.dtype, 1).times(X, out)
     np.testing.assert_allclose(out[:, 0], 0.03 * np.diff(M.indptr), rtol=1e-5)

@@ -86,7 +86,7 @@ def test_a_matrix_is_counted_before_it_is_prepared(scheduler, form, monkeypatch)
     with limited("4MiB"):
         assert dsp.spmd(lambda A: [A.shape[1]], A) == [400]
     monkeypatch.delattr(spmd, "prepare")
-    with limited("1MiB"), pytest.raises(ValueError, match=r"memory .* use A @ X"):
+    with limited("600KiB"), pytest.raises(ValueError, match=r"memory .* use A @ X"):
         dsp.spmd(lambda A: [A.shape[1]], A)
 
 
@@ -94,7 +94,7 @@ def test_the_fullest_rank_counts(client):
     M = sp.lil_array((64, 40_000))
     M[0] = 1
     A = dsp.prepare(sp.csr_array(M))
-    with limited("1MiB"), pytest.raises(ValueError, match="memory"):
+    with limited("600KiB"), pytest.raises(ValueError, match="memory"):
         dsp.spmd(lambda A: [A.rank], A)
 
 

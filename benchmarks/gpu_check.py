@@ -45,8 +45,8 @@ LEARNING = [
     "tests/kernels/cuda/test_tensors.py",
 ]
 EXCHANGE = [
-    *(f"tests/runtime/spmd/test_{name}.py" for name in ("spmd", "weighted")),
-    *("tests/linalg/test_backends.py", *LEARNING[2:], "-k", "distributed"),
+    *(f"tests/runtime/spmd/test_{name}.py" for name in ("spmd", "weighted", "halos")),
+    *("tests/linalg/test_backends.py", *LEARNING[2:], "-k", "distributed or a_nan"),
 ]
 #: The line whose cluster is timed, once the others are done.
 TIMED = "2 workers, loops and learning"
@@ -65,6 +65,7 @@ SUITES: dict[str, tuple[int, str, list[str]]] = {
     "every schedule": (0, "", ["tests/runtime/test_options.py"]),
     "1 worker": (1, "tcp", ON_A_CLUSTER),
     TIMED: (2, "tcp", EXCHANGE),
+    "2 workers, loops over UCX": (2, "ucx", EXCHANGE),
     "3 workers, TCP": (3, "tcp", ON_A_CLUSTER),
     "3 workers, UCX": (3, "ucx", ON_A_CLUSTER),
 }

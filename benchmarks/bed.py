@@ -23,6 +23,15 @@ from distributed import Client
 
 _INSIDE = "DISTSPMM_BED"
 _HUB = "10.77.0.254"
+#: Goes before a command on a node, if that looks for its interfaces in /sys, as UCX does.
+OWN_DEVICES = (
+    "unshare",
+    "--mount",
+    "sh",
+    "-c",
+    'mount -t sysfs - /sys && exec "$@"',
+    "-",
+)
 
 
 def unavailable() -> str | None:

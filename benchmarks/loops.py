@@ -14,9 +14,11 @@ import operator
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from multiprocessing.connection import Listener
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -84,12 +86,22 @@ def petsc(
     run = ["-n", WORKERS, *rank]
     settings = {"OMP_NUM_THREADS": "1", "PATH": f"{folder}:{os.environ['PATH']}"}
     if network:
-        first, second = (["-n", 1, *node, *rank] for node in network.on)
+        first, second = (
+            ["-n", 1, *node, *bed.OWN_DEVICES, *rank] for node in network.on
+        )
         run, settings = [*first, ":", *second], settings | _ACROSS_NODES
     with Listener(address, backlog=WORKERS) as listener:
         arguments = [str(word) for word in (folder / "mpiexec", *run)]
         process = subprocess.Popen(arguments, env=os.environ | settings)
-        ranks = [listener.accept() for _ in range(WORKERS)]
+        with futures.ThreadPoolExecutor(1) as pool:
+            joined = pool.submit(lambda: [listener.accept() for _ in range(WORKERS)])
+            while not futures.wait([joined], 0.1).done:
+                if process.poll() is not None:
+                    print(
+                        "PETSc's ranks ended before they had started", file=sys.stderr
+                    )
+                    os._exit(1)  # since that thread would wait for ever
+        ranks = joined.result()
 
     def turn(hops: int) -> tuple[float, np.ndarray]:
         for rank in ranks:

@@ -41,7 +41,8 @@ class Exchange:
             self.peers.update(*hop.gives, *hop.takes)
         arriving = sum(place.stop - place.start for _, place in hop.arrivals)
         arriving += sum(len(rows) for _, rows in hop.returns)
-        self.travelling = (arriving + hop.rows_sent().total()) * self.row_bytes
+        self.travelling_rows = arriving + hop.rows_sent().total()
+        self.sums: list[Any] = []
         #: `Hop.takes`, as indices of the buffer's kind.
         index = self.kernels.to_device if on_device else np.asarray
         self.takes = [{r: index(x) for r, x in each.items()} for each in hop.takes]
@@ -74,9 +75,17 @@ class Exchange:
         if make_terms and hop.terms.stop > hop.terms.start:
             make_terms(buffer[hop.terms])
         self.buffer = buffer
-        self._pass_on(EARLY)
+        if not comm.window:
+            self._pass_on(EARLY)
+            comm.start()
         if hop.meets_early:
             self._meet(for_sends=False)
+        if self.travelling_rows:
+            self._cross()
+
+    def _cross(self) -> None:
+        """Send the node's sums to other nodes, and ask for what comes from there."""
+        comm, hop, kernels, buffer = self.comm, self.hop, self.kernels, self.buffer
         for peer, count, terms in hop.collects:
             if len(terms) == 1:
                 total = buffer[terms[0][0]]
@@ -96,13 +105,16 @@ class Exchange:
         self.sums = [self._empty(len(rows), self.narrow) for _, rows in hop.returns]
         for (peer, _), message in zip(hop.returns, self.sums, strict=True):
             comm.receive(peer, message)
-        comm.start(self.travelling)
+        comm.start(self.travelling_rows * self.row_bytes)
 
     def end(self) -> Any:
         """The buffer, which is good until the next collective."""
-        self.comm.wait()
-        self._unpack()
-        self._pass_on(LATE)
+        comm = self.comm
+        if comm.busy or comm.moving:
+            comm.wait()
+            self._unpack()
+        if not comm.window:
+            self._pass_on(LATE)
         self._meet()
         return self.buffer
 
@@ -110,9 +122,9 @@ class Exchange:
         """After `end`: add others' partial rows to the result, always in the same order."""
         for place, rows in self.hop.adds:
             self.kernels.add_rows(out, rows, self.buffer[place])
-        for (_, rows), sums in zip(self.hop.returns, self.sums, strict=True):
-            self.kernels.add_rows(out, rows, self._widened(sums))
-        del self.buffer, self.sums
+        for _, rows in self.hop.returns:
+            self.kernels.add_rows(out, rows, self._widened(self.sums.pop(0)))
+        del self.buffer
 
     def _send(self, peer: int, rows: Any, narrow: bool = False) -> None:
         message = self.kernels.narrow(rows, self.spare) if narrow else rows
@@ -125,8 +137,6 @@ class Exchange:
         )
 
     def _pass_on(self, phase: int) -> None:
-        if self.comm.window:
-            return
         for peer, rows in self.hop.gives[phase].items():
             self.kernels.take_rows(self.buffer, rows, message := self._empty(len(rows)))
             self._send(peer, message)

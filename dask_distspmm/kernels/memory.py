@@ -11,6 +11,7 @@ What is made under `sharing` lies in a `Segment`, for the host's other workers t
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import itertools
 import math
 import os
@@ -45,6 +46,14 @@ def sharing(on: bool = True, least: int = LEAST_SHARED_BYTES) -> Iterator[None]:
         _least_shared.reset(token)
 
 
+def address(array: Any) -> int:
+    """Of a NumPy array's first element."""
+    try:  # in a quarter of the time that NumPy takes, which a loop's hop notices
+        return ctypes.addressof(ctypes.c_char.from_buffer(array))
+    except (TypeError, ValueError):  # it is read-only, empty or strided
+        return int(array.ctypes.data)
+
+
 def segment_of(array: Any) -> Segment | None:
     """The one in which an array lies."""
     while isinstance(array, np.ndarray):
@@ -68,7 +77,7 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> np.nd
         room = np.asarray(_Lease(size + unit, spare, False))
     else:
         room = np.empty(size + unit, "u1")
-    return np.ndarray(shape, dtype, room, -room.ctypes.data % unit)
+    return np.ndarray(shape, dtype, room, -address(room) % unit)
 
 
 class _Lease:

@@ -68,8 +68,12 @@ class LocalMatrix:
     def __sizeof__(self) -> int:
         hops = {self.product, self.gather, self.transposed}
         frozen = sizeof([self.moved, *(list(vars(hop).values()) for hop in hops)])
+        return int(frozen + max(self.grown_bytes(), self.expected))
+
+    def grown_bytes(self) -> int:
+        """What loops have added to it."""
         buffer = sum(x.window.halves.nbytes for x in self.idle.copy() if x.window)
-        return int(frozen + max(self.forms.total_weight, self.expected) + buffer)
+        return int(self.forms.total_weight + buffer)
 
     @property
     def own(self) -> range:

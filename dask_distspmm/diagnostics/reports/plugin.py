@@ -167,6 +167,8 @@ class Reports(SchedulerPart):
         if records:
             records = pickle.loads(records)
             (task.metadata or {}).pop(RECORDS, None)
+        if sample := (task.metadata or {}).pop(SAMPLE, None):  # a rank's last
+            self.log_event(SAMPLE, sample)
         if finish == "memory" and key in self.readers:
             reader, reads = self.readers.pop(key)
             reader.note("bytes_read", reads * task.nbytes)

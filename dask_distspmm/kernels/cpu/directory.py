@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dask_distspmm.kernels.cpu.native import address
-from dask_distspmm.kernels.memory import empty
+from dask_distspmm.kernels.memory import address, empty
 from dask_distspmm.kernels.processor import CACHE_LINE
 from dask_distspmm.kernels.rows import Rows
 

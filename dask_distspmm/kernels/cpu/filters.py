@@ -12,7 +12,8 @@ import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.codegen import Array, Code, Variable, Word
-from dask_distspmm.kernels.cpu.native import address, compiled
+from dask_distspmm.kernels.cpu.native import compiled
+from dask_distspmm.kernels.memory import address
 from dask_distspmm.kernels.rowsets import Span
 
 LEAST_NONZEROS = 1 << 16

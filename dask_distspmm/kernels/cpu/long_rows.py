@@ -18,10 +18,11 @@ import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.codegen import Array, Code, Word
-from dask_distspmm.kernels.cpu.native import address, compiled
+from dask_distspmm.kernels.cpu.native import compiled
 from dask_distspmm.kernels.cpu.packing import add_rows
 from dask_distspmm.kernels.cpu.sums import SEGMENT
 from dask_distspmm.kernels.cpu.tuning import ANY_LENGTH
+from dask_distspmm.kernels.memory import address
 from dask_distspmm.kernels.processor import CACHE_LINE, caches
 from dask_distspmm.kernels.teams import Team, in_slices
 

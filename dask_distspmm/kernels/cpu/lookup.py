@@ -16,8 +16,9 @@ import numpy as np
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.codegen import I64, Array, Code, Variable, Word
 from dask_distspmm.kernels.cpu.directory import Directory
-from dask_distspmm.kernels.cpu.native import address, compiled
+from dask_distspmm.kernels.cpu.native import compiled
 from dask_distspmm.kernels.cpu.tuning import ANY_LENGTH, Tuning
+from dask_distspmm.kernels.memory import address
 from dask_distspmm.kernels.rows import Rows
 
 BATCH = 4096

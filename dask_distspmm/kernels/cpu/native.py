@@ -104,11 +104,6 @@ def compiled(emit: Callable[..., Any], count: int, *variant: Any) -> Any:
     return function
 
 
-def address(array: Any) -> int:
-    """Of a NumPy array's first element."""
-    return int(array.ctypes.data)
-
-
 def optimized(emit: Callable[..., Any], count: int) -> tuple[Any, Any]:
     """LLVM's module, and the machine that makes an object or assembly of it."""
     machine, source = _machine(), ir.Module()

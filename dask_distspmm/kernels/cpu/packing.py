@@ -9,10 +9,10 @@ import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.codegen import Array, Code, Word
-from dask_distspmm.kernels.cpu.native import address, compiled
+from dask_distspmm.kernels.cpu.native import compiled
 from dask_distspmm.kernels.cpu.tuning import ahead_of
 from dask_distspmm.kernels.cpu.vectors import RegisterBlock, Shape
-from dask_distspmm.kernels.memory import empty
+from dask_distspmm.kernels.memory import address, empty
 from dask_distspmm.kernels.processor import CACHE_LINE
 from dask_distspmm.kernels.rows import Rows, has_contiguous_rows
 from dask_distspmm.kernels.rowsets import RowSet, is_thin

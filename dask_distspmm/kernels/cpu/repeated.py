@@ -12,6 +12,7 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.runs import MOST_COLUMNS, WINDOW, Runs, run_sums
 from dask_distspmm.kernels.cpu.sums import row_sums
 from dask_distspmm.kernels.cpu.tuning import Tuning, distance, tuned
+from dask_distspmm.kernels.memory import address
 from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
 
 #: Of the addresses of own rows, the halo and the result, then a range of the work.
@@ -49,16 +50,16 @@ class Repeated:
         """Set or add to ``out``. All are in C order, of one dtype, and they fit."""
         if not out.size:
             return
-        target = out.ctypes.data
+        target, base = address(out), address(own)
         form = (own.shape, accumulate, target % 64)
         if (found := self.kernels.get(form)) is None:
             found = self.kernels[form] = self._kernel(len(own), out, accumulate)
         kernel, cuts = found
-        beyond = 0 if halo is None else halo.ctypes.data - own.nbytes
+        beyond = 0 if halo is None else address(halo) - own.nbytes
         if len(cuts) == 2:
-            kernel(own.ctypes.data, beyond, target, *cuts)
+            kernel(base, beyond, target, *cuts)
         else:
-            run = functools.partial(kernel, own.ctypes.data, beyond, target)
+            run = functools.partial(kernel, base, beyond, target)
             in_slices(run, cuts, self.team)
 
     def _kernel(

@@ -17,7 +17,7 @@ from dask_distspmm.kernels.cpu.codegen import Array, Code, Variable, Word
 from dask_distspmm.kernels.cpu.directory import directory_for
 from dask_distspmm.kernels.cpu.filters import filtered
 from dask_distspmm.kernels.cpu.lookup import directly, looking_up
-from dask_distspmm.kernels.cpu.native import address, compiled
+from dask_distspmm.kernels.cpu.native import compiled
 from dask_distspmm.kernels.cpu.tuning import Tuning, ahead_of
 from dask_distspmm.kernels.cpu.vectors import (
     ADDRESS,
@@ -26,6 +26,7 @@ from dask_distspmm.kernels.cpu.vectors import (
     Shape,
     Sums,
 )
+from dask_distspmm.kernels.memory import address
 from dask_distspmm.kernels.processor import CACHE_LINE, caches
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.teams import Team, cuts_for, in_slices

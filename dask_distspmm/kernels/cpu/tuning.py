@@ -15,8 +15,9 @@ import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.codegen import Word
-from dask_distspmm.kernels.cpu.native import address, registers
+from dask_distspmm.kernels.cpu.native import registers
 from dask_distspmm.kernels.cpu.vectors import Shape
+from dask_distspmm.kernels.memory import address
 from dask_distspmm.kernels.processor import CACHE_LINE, caches
 
 #: Nonzeros between prefetching a row of B and using it, at the least and at the most.

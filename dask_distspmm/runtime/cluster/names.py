@@ -22,3 +22,5 @@ KEEPER = "distspmm-keeper"
 CHANGED = "distspmm-changed"
 #: The tasks of `spmd`, one for each rank, and the topic on which they say how far they are.
 RANK, SAMPLE = "spmd-rank", "distspmm-sample"
+#: The metadata in which a rank says what it has returned.
+RETURNED = "distspmm-returned"

@@ -21,6 +21,7 @@ from collections.abc import Callable, Coroutine, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, NoReturn
 
+import numpy as np
 from distributed import Reschedule, Status, get_worker, secede
 from distributed.comm import Comm
 from distributed.protocol import to_serialize
@@ -32,10 +33,10 @@ from dask_distspmm.comm.shared_memory import is_small
 from dask_distspmm.comm.transport import Channel, Mismatch
 from dask_distspmm.comm.window import Window, segment_for
 from dask_distspmm.compat.dask_patches import allow_cancelling
-from dask_distspmm.runtime.cluster.names import RANK, SAMPLE
+from dask_distspmm.runtime.cluster.names import RANK, RETURNED, SAMPLE
 from dask_distspmm.runtime.local import LocalMatrix
 from dask_distspmm.runtime.parts import WorkerPart
-from dask_distspmm.runtime.records import WAITING, Sample
+from dask_distspmm.runtime.records import EXCHANGING, WAITING, Sample
 from dask_distspmm.runtime.resources import is_on
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
@@ -46,7 +47,8 @@ logger = logging.getLogger(__name__)
 _POLL, _REPORT, _PATIENCE = 0.2, 0.5, 1.5
 #: How often a loop starts again because one peer, which is still there, can't be reached.
 _MOST_FAILURES = 3
-CLIENT = "client"
+_CLOSING = (Status.closing, Status.closed, Status.failed)
+CLIENT, _NOTHING = "client", np.zeros(0, "u1")
 
 
 class Stopped(BaseException):
@@ -142,7 +144,7 @@ def attempting(name: str, local: LocalMatrix) -> Iterator[Attempt]:
 def _watch(attempts: Attempts, ticket: str, turn: int) -> None:
     """On the event loop, while an attempt is open. It was at ``turn`` last time."""
     if attempt := attempts.open.get(ticket):
-        attempt.report()
+        attempt.worker.log_event(SAMPLE, attempt.sample())
         if attempt.comm.turn == turn:
             attempt.give_history()
         attempts.loop.call_later(_REPORT, _watch, attempts, ticket, attempt.comm.turn)
@@ -159,7 +161,11 @@ class Attempt:
         self.changed = threading.Condition()
         #: The arguments of the `Stopped` that every collective raises from now on.
         self.ending: tuple[str, type[Exception] | None] | None = None
-        self.was_told = self.has_finished = False
+        self.was_told = False
+        #: For the scheduler, once it has finished.
+        self.notes: dict[str, Any] = {}
+        #: The fingerprints of its arrays in the loop's first whole run, if this is a later.
+        self.first: Any = None
         self.started: set[Future[Any]] = set()
         self.rounds, self.watch, self.comm = 0, Stopwatch(), Communicator()
         #: The turn at which it last gave the scheduler its history.
@@ -205,29 +211,29 @@ class Attempt:
             return groups, None
         return groups, Window(memory, node.index(self.rank), len(node))
 
-    def finish(self, outline: bytes, fingerprints: Any, holder: str | None) -> Any:
-        """The last collective. Gives the ``fingerprints`` of this rank's first whole run.
+    def finish(self, outline: bytes, fingerprints: Any, holder: str | None) -> None:
+        """The last collective. The rest goes to `Rendezvous` with the task's end.
 
-        The scheduler keeps the ``outline`` for the client, and if there is a ``holder``,
-        keeps the ranks' results in memory for the client of that id.
+        The ranks' results stay in memory for the client whose id is ``holder``, if any.
         """
-        self.comm.enter("has returned")
-        said = (self.comm.digest, pickle.dumps(fingerprints), outline, holder)
-        if (first := self._ask("finish", value=said)[0]) is None:
-            self.fail(self.rank, Mismatch())
-        self.has_finished = True
-        return pickle.loads(first)
+        self.watch.during(EXCHANGING, self.comm.allgather, "has returned", _NOTHING)
+        run = (self.peers[0][1], len(self.peers))
+        self.notes[RETURNED] = (run, pickle.dumps(fingerprints), outline, holder)
 
     def close(self) -> None:
-        self.report()
         self.box.clear()
         for future in list(self.started):
             future.cancel()
         self.stop("it has ended")  # for a thread that is still moving its rows
-        if self.has_finished:
+        if RETURNED in self.notes:
+            self.notes[SAMPLE] = self.sample()
+            self.worker.state.tasks[
+                self.worker.get_current_task()
+            ].metadata |= self.notes
             self.comm.serve(None)
             self.local.idle.append(self.comm)
         else:
+            self.worker.log_event(SAMPLE, self.sample())
             self.comm.close()
 
     def stop(self, why: str, error: type[Exception] | None = None) -> None:
@@ -236,7 +242,7 @@ class Attempt:
             self.changed.notify_all()
 
     def check(self) -> None:
-        if self.worker.status in (Status.closing, Status.closed, Status.failed):
+        if self.worker.status in _CLOSING:
             self.stop("its worker is closing")
         if self.ending:
             raise Stopped(*self.ending)
@@ -265,25 +271,17 @@ class Attempt:
             handler = getattr(self.worker.scheduler, f"distspmm_{question}")
             return await handler(name=self.name, who=who, **arguments)
 
-    def _ask(self, question: str, **arguments: Any) -> Sequence[Any]:
-        """A question that is answered once all ranks have asked it."""
-        self.check()
-        self.rounds += 1
-        future = self._start(self._call(question, round=self.rounds, **arguments))
-        self.watch.during(WAITING, self._until, future.done)
-        if future.cancelled() or not (answers := future.result()):
-            raise Stopped("the scheduler has ended the attempt")
-        return answers
-
     def gather(self, value: Any) -> list[Any]:
         """Every rank's ``value``, by way of the scheduler. The first call joins them."""
-        ranks = self.local.layout.ranks
-        return [
-            *map(
-                pickle.loads,
-                self._ask("gather", ranks=ranks, value=pickle.dumps(value)),
-            )
-        ]
+        self.check()
+        self.rounds += 1
+        what = {"round": self.rounds, "ranks": self.local.layout.ranks}
+        future = self._start(self._call("gather", value=pickle.dumps(value), **what))
+        self.watch.during(WAITING, self._until, future.done)
+        if future.cancelled() or not (answer := future.result()):
+            raise Stopped("the scheduler has ended the attempt")
+        self.first = answer["first"] and pickle.loads(answer["first"])
+        return [*map(pickle.loads, answer["said"])]
 
     def give_history(self) -> None:
         """For the scheduler to compare with the other ranks'. For any thread."""
@@ -334,8 +332,8 @@ class Attempt:
         self._until(lambda: label in self.box)
         return self.box.pop(label)
 
-    def report(self) -> None:
-        """Tell the scheduler what this rank has done so far. For any thread."""
+    def sample(self) -> dict[str, Any]:
+        """For the scheduler: what this rank has done so far. For any thread."""
         watch, is_first = self.watch, self.rank == 0
         planned, measured = traffic(self.comm)
         sample = Sample(
@@ -350,4 +348,4 @@ class Attempt:
             watch.text if is_first else "",
         )
         message = {"name": self.name, "rank": self.rank, "text": sample.text}
-        self.worker.log_event(SAMPLE, message | {"sample": pickle.dumps(sample)})
+        return message | {"sample": pickle.dumps(sample)}

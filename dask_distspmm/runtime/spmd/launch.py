@@ -13,9 +13,8 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-import threading
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -40,7 +39,7 @@ from dask_distspmm.runtime.spmd.setup import Setup
 from dask_distspmm.runtime.spmd.share import Context
 from dask_distspmm.runtime.spmd.task import Body
 
-_POLL = 0.25
+_POLL = 0.1
 _SECOND_RUN = (
     "This was a second run, on unequal shares: the function had returned an array that "
     "may be as long as each rank's share only by chance."
@@ -174,18 +173,14 @@ class Launch:
             future.release()
 
     def outlines(self) -> list[Outline]:
-        # Not `wait` with a timeout, whose tracebacks would keep the results in a cycle.
+        answer: dict[str, Any] = {"outlines": ()}
         with Progress() as progress:
-            for future in self.futures:
-                ended = threading.Event()
-                if not future.done():
-                    future.add_done_callback(lambda _, ended=ended: ended.set())
-                while not (future.done() or ended.wait(_POLL)):
-                    if progress.is_due():
-                        found = ask(self.client, "loop", name=self.name)
-                        progress.show(found["progress"])
-                _raise_failure(future)
-        found = [*map(pickle.loads, ask(self.client, "outlines", name=self.name))]
+            while not answer["outlines"]:
+                _raise_failure(self.futures)
+                answer = ask(self.client, "outlines", name=self.name, patience=_POLL)
+                if progress.is_due() and answer["progress"]:
+                    progress.show(answer["progress"])
+        found = [*map(pickle.loads, answer["outlines"])]
         self.is_holding = any(len(each.fingerprints()) > 1 for each in found)
         return found
 
@@ -212,15 +207,14 @@ class Launch:
         for n, parts in enumerate(dense[1:], 1):
             later = self._items(layer, n, parts[0].meta.ndim, len(parts))
             keys += later
+        made = self.futures[: len(dense[0]) if dense else 0]
         if layer:
             ranks = dict[Key, Any](
                 zip(self.ranks, map(self._future, self.ranks), strict=True)
             )
             self.futures += ranks.values()
-            made = self._submit(layer | ranks, keys[len(dense[0]) :])
+            made += self._submit(layer | ranks, keys[len(dense[0]) :])
             self.futures += made
-            for future in wait(made).done:
-                _raise_failure(future)
         futures = map(self._future, keys)
         arrays = (
             _array(self._result_name(n), [next(futures) for _ in parts], parts)
@@ -229,12 +223,14 @@ class Launch:
         values = [
             x.value if isinstance(x, outlines.Other) else next(arrays) for x in items
         ]
+        _raise_failure(wait(made).done)
         return outlines.packed(found[0].kind, values)
 
 
-def _raise_failure(future: Future[Any]) -> None:
-    if future.status in ("error", "cancelled"):
-        future.result()
+def _raise_failure(futures: Iterable[Future[Any]]) -> None:
+    for future in futures:
+        if future.status in ("error", "cancelled"):
+            future.result()
 
 
 def _tile(array: da.Array, rank: int) -> TaskRef:

@@ -132,8 +132,9 @@ class _Remote:
     def request(self, what: str, X: np.ndarray, by_columns: bool) -> np.ndarray | None:
         """None if a rank has gone, though not by an error."""
         while not self._has_ended() and not self.attempts:
-            found = ask(self.client, "loop", name=self.launch.name, patience=_POLL)
-            self.attempts = found["attempts"]
+            self.attempts = ask(
+                self.client, "loop", name=self.launch.name, patience=_POLL
+            )
         if self._has_ended():
             return None
         bounds = self.layout.columns if by_columns else self.layout.rows
@@ -166,7 +167,7 @@ class _Remote:
             while not (await asyncio.wait([answers], timeout=_POLL))[0]:
                 assert self.client.scheduler
                 found = await self.client.scheduler.distspmm_loop(name=self.launch.name)
-                if found["attempts"] != self.attempts:
+                if found != self.attempts:
                     return None
             return answers.result()
         except (OSError, LookupError):

@@ -10,11 +10,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from dask_distspmm.runtime.cluster.names import SAMPLE
+from dask_distspmm.runtime.cluster.names import RETURNED, SAMPLE
 from dask_distspmm.runtime.parts import SchedulerPart
 
 if TYPE_CHECKING:
@@ -37,7 +38,6 @@ class _Attempt:
         self.heard: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
         #: By rank: the number of the first collective in its history, and that.
         self.histories: dict[int, tuple[int, Sequence[str]]] = {}
-        self.finished = 0
         self.progress = ""
 
 
@@ -45,10 +45,11 @@ class Rendezvous(SchedulerPart):
     def start(self) -> None:
         #: By the name of the ranks' tasks.
         self.attempts: dict[str, _Attempt] = {}
+        #: Set when a loop finishes, for as long as a client waits for that.
+        self.awaited = weakref.WeakValueDictionary[str, asyncio.Event]()
         handlers = self.scheduler.handlers
         for handler in (
             self.gather,
-            self.finish,
             self.compare,
             self.loop,
             self.outlines,
@@ -75,9 +76,12 @@ class Rendezvous(SchedulerPart):
         return attempt if attempt and ticket in attempt.members.get(rank, ()) else None
 
     async def gather(
-        self, name: str, who: Who, round: int, value: Any, ranks: int = 0
-    ) -> list[Any] | None:
-        """What every rank has said in this round; None if the attempt has been stopped."""
+        self, name: str, who: Who, round: int, ranks: int, value: bytes
+    ) -> dict[str, Any] | None:
+        """What every rank has said in this round; None if the attempt has been stopped.
+
+        A rank that runs again also gets the fingerprints of its first results.
+        """
         if round == 1 and not self._join(name, who, ranks):
             return None
         if not (attempt := self._attempt_of(name, who)):
@@ -87,28 +91,54 @@ class Rendezvous(SchedulerPart):
         if len(said) == attempt.ranks:
             attempt.heard[round].set()
         await attempt.heard[round].wait()
-        return [said[n] for n in sorted(said)] if len(said) == attempt.ranks else None
-
-    async def finish(self, name: str, who: Who, round: int, value: Any) -> Any:
-        """The last round: see `Attempt.finish`. A rank is told None if they disagree."""
-        said = await self.gather(name, who, round, value)
-        if not (said and self._attempt_of(name, who)):
+        if len(said) < ranks or not self._attempt_of(name, who):
             return None
-        digests, fingerprints, outlines, holders = zip(*said, strict=True)
-        if len(set(digests)) > 1:
-            return [None]
-        first = self.scheduler.tasks[name, 0]
-        notes = first.metadata = first.metadata or {}
-        if _FINGERPRINTS not in notes:
-            notes |= {_FINGERPRINTS: fingerprints, _OUTLINES: outlines}
-            for client in {*holders} & self.scheduler.clients.keys():
-                keys = [(name, rank) for rank in range(len(said))]
-                self.scheduler.client_desires_keys(keys, client)
-        return [notes[_FINGERPRINTS][who[0]]]
+        first = self._notes(name).get(_FINGERPRINTS)
+        return {
+            "said": [said[n] for n in sorted(said)],
+            "first": first and first[who[0]],
+        }
 
-    def outlines(self, name: str) -> Sequence[bytes]:
-        """Once, for the client, when the ranks have finished."""
-        return (self.scheduler.tasks[name, 0].metadata or {}).pop(_OUTLINES)
+    def _notes(self, name: str) -> dict[str, Any]:
+        """They last for as long as the loop can run again."""
+        task = self.scheduler.tasks[name, 0]
+        task.metadata = task.metadata or {}
+        return task.metadata
+
+    def _finish(self, name: str, run: Sequence[Any]) -> None:
+        """If all ranks of a ``run``, which is an id and their number, have finished.
+
+        What they have said is in their metadata: see `Attempt.finish`.
+        """
+        keys = [(name, rank) for rank in range(run[1])]
+        said = [
+            getattr(self.scheduler.tasks.get(key), "metadata", None) or {}
+            for key in keys
+        ]
+        if any(each.get(RETURNED, [None])[0] != run for each in said):
+            return
+        _, *found, holders = zip(*(each.pop(RETURNED) for each in said), strict=True)
+        self.attempts.pop(name, None)
+        if _FINGERPRINTS not in (notes := said[0]):
+            notes[_FINGERPRINTS], notes[_OUTLINES] = found
+            for client in {*holders} & self.scheduler.clients.keys():
+                self.scheduler.client_desires_keys(keys, client)
+        if event := self.awaited.get(name):
+            event.set()
+
+    async def outlines(self, name: str, patience: float) -> dict[str, Any]:
+        """Once, for the client, if the ranks finish in time; and their progress."""
+
+        def are_there() -> bool:
+            return (name, 0) in self.scheduler.tasks and _OUTLINES in self._notes(name)
+
+        if not are_there():
+            event = self.awaited.setdefault(name, asyncio.Event())
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(event.wait(), patience)
+        found = self._notes(name).pop(_OUTLINES) if are_there() else ()
+        progress = self.attempts[name].progress if name in self.attempts else ""
+        return {"outlines": found, "progress": progress}
 
     def compare(
         self, name: str, who: Who, first: int, history: Sequence[str]
@@ -130,16 +160,15 @@ class Rendezvous(SchedulerPart):
                     )
         return None
 
-    async def loop(self, name: str, patience: float = 0) -> dict[str, Any]:
-        """The ranks' addresses and tickets once all have joined, and their progress."""
+    async def loop(self, name: str, patience: float = 0) -> list[tuple[str, str]]:
+        """The ranks' addresses and tickets, if all have joined in time."""
         deadline = time.monotonic() + patience
         while True:
             attempt = self.attempts.get(name)
             if attempt and len(attempt.members) == attempt.ranks:
-                attempts = [attempt.members[rank] for rank in range(attempt.ranks)]
-                return {"attempts": attempts, "progress": attempt.progress}
+                return [attempt.members[rank] for rank in range(attempt.ranks)]
             if time.monotonic() >= deadline:
-                return {"attempts": [], "progress": ""}
+                return []
             await asyncio.sleep(0.005)
 
     def log_event(self, topic: str, msg: Any) -> None:
@@ -153,7 +182,11 @@ class Rendezvous(SchedulerPart):
     def transition(
         self, task: TaskState, start: str, finish: str, message: Mapping[str, Any]
     ) -> None:
-        key = task.key
+        key: Any = task.key
+        if finish == "memory" and (
+            said := (message.get("metadata") or {}).get(RETURNED)
+        ):
+            self._finish(key[0], said[0])
         if not (isinstance(key, tuple) and key and key[0] in self.attempts):
             return
         name, rank = str(key[0]), key[1]
@@ -166,11 +199,7 @@ class Rendezvous(SchedulerPart):
                 asyncio.get_running_loop().call_soon(self._summon, name)
             elif finish in ("erred", "forgotten"):
                 self._stop(name)
-        elif finish == "memory":
-            attempt.finished += 1
-            if attempt.finished == attempt.ranks:
-                del self.attempts[name]
-        elif start == "processing":
+        elif start == "processing" and finish != "memory":
             self._stop(name)
 
     def restart(self) -> None:

@@ -9,7 +9,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-import zict
 
 from dask_distspmm.comm.communicator import Communicator
 from dask_distspmm.comm.exchange import Exchange
@@ -55,8 +54,9 @@ class Context:
         )
         #: The shapes of all that `allreduce` has given.
         self.reduced: set[tuple[int, ...]] = set()
-        #: By whether it is transposed, and the dense operand's type, shape and dtype.
-        self.known: Any = zict.LRU(_MOST_OPERANDS, {})
+        #: Of whether it is transposed, and the dense operand's type, shape and dtype: a
+        #: list for its `multiplier`. This is several times quicker than `zict.LRU`.
+        self.known: Any = functools.lru_cache(_MOST_OPERANDS)(lambda *key: [])
 
     def multiplier(
         self, transposed: bool, X: Any, result: np.dtype[Any]
@@ -88,7 +88,8 @@ class Context:
 
         # It doesn't close over the product and the exchange, which a traceback would keep.
         def multiply(product: Any, exchange: Exchange | None, X: Any) -> Any:
-            comm.check()
+            if not exchange:
+                comm.check()
             before = watch.begin_hop()
             out = kernels.empty(shape, dtype, spare)
             product.run(exchange, watch, convert(X, dtype), out)
@@ -129,28 +130,21 @@ class Share:
         return Share(self._context, not self._transposed)
 
     def __matmul__(self, X: Any) -> Any:
-        key = (
-            self._transposed,
-            type(X),
-            getattr(X, "shape", 0),
-            getattr(X, "dtype", 0),
-        )
-        context = self._context
-        if (multiply := context.known.get(key)) is None:
+        context, shape = self._context, getattr(X, "shape", 0)
+        known = context.known(self._transposed, type(X), shape, getattr(X, "dtype", 0))
+        if not known:
             check_operand(self, X, "A.T @ Y" if self._transposed else "A @ X")
             if is_tensor(X):
                 return tensors().product(self._times, self.dtype, X, self._transposed)
             result = np.result_type(self.dtype, X.dtype)
-            multiply = context.multiplier(self._transposed, X, result)
-            context.known[key] = multiply
-        return multiply(X)
+            known.append(context.multiplier(self._transposed, X, result))
+        return known[0](X)
 
     def _times(self, X: Any, dtype: np.dtype[Any], transposed: bool) -> Any:
         """For a tensor's array, which is checked, and either way round."""
-        context, key = self._context, (transposed, None, X.shape, dtype)
-        if (multiply := context.known.get(key)) is None:
-            multiply = context.known[key] = context.multiplier(transposed, X, dtype)
-        return multiply(X)
+        if not (known := self._context.known(transposed, None, X.shape, dtype)):
+            known.append(self._context.multiplier(transposed, X, dtype))
+        return known[0](X)
 
     def allreduce(self, x: Any, op: str = "sum") -> Any:
         """The ``"sum"``, ``"max"`` or ``"min"`` of a number or an array, over all ranks."""

@@ -66,11 +66,12 @@ def on_worker(
         outline = outlines.outline(result, local.rank, set(itertools.chain(*shapes)))
         prints = outline.fingerprints()
         holder = client if len(prints) > 1 else None
+        attempt.finish(dumps(outline), prints, holder)
         return Returned.of(
-            result, prints, attempt.finish(dumps(outline), prints, holder)
+            result, prints, prints if attempt.first is None else attempt.first
         )
 
-    size = local.__sizeof__()
+    size = local.grown_bytes()
     with attempting(name, local) as attempt, keeping_freed_memory(), _freeing_locals():
         try:
             returned = run()
@@ -81,7 +82,7 @@ def on_worker(
             where = f"{local.rank} of {local.layout.ranks}, {attempt.worker.address}"
             error.add_note(f"Raised on rank {where}.")
             raise
-    if local.__sizeof__() != size:
+    if local.grown_bytes() != size:
         attempt.attempts.loop.call_soon_threadsafe(_weigh, attempt.worker, key, local)
     return returned
 

@@ -21,6 +21,7 @@ from dask_distspmm.runtime.local import LocalMatrix
 from dask_distspmm.runtime.records import OTHER
 from dask_distspmm.runtime.resources import (
     current_team,
+    keep_freed_memory,
     keeping_freed_memory,
     team_of_the_caller,
 )
@@ -75,6 +76,7 @@ def on_worker(
     with attempting(name, local) as attempt, keeping_freed_memory(), _freeing_locals():
         try:
             returned = run()
+            keep_freed_memory()  # for the next call, and so as not to delay this one
         except SystemExit as error:  # which would end the worker
             why = f"rank {local.rank} called sys.exit({error.code!r})"
             raise RuntimeError(why) from error

@@ -32,6 +32,7 @@ from dask_distspmm.kernels.partials import Partial, Piece
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.rowsets import RowSet
 from dask_distspmm.runtime.lazy.engine import Results
+from dask_distspmm.runtime.local import LocalMatrix
 
 
 def register_types() -> None:
@@ -49,6 +50,8 @@ def register_types() -> None:
         from dask_cuda.is_device_object import is_device_object
 
         is_device_object.register((*carriers, *cupyx_classes()), _holds_device_arrays)
+        # It is spilled by pickling, which leaves out its forms on the device.
+        is_device_object.register(LocalMatrix, lambda local: local.on_device)
 
 
 def _holds_device_arrays(x: Any) -> bool:

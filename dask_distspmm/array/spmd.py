@@ -165,9 +165,9 @@ def shared_out(
             _largest_share(operand, layout.rows, needs), cluster, needs, room
         )
     layout = layout.unequal() if uneven else layout
-    shares = functools.partial(_shares, operand, layout, cluster)
+    shares = functools.cache(functools.partial(_shares, operand, layout, cluster))
     how = (cluster, wishes, on_device or operand.on_device)
-    source = operand if operand.known else operand.untransposed()[0]
+    source = operand if operand.known else shares().source
     return Shared(source, setup_for(operand, layout, shares, *how), cluster)
 
 

@@ -173,8 +173,8 @@ class Communicator:
         if size > window.halves.shape[1]:
             try:
                 window.enlarge(size, self.digest, self.check)
-            except (FileNotFoundError, Mismatch) as error:
-                self._fail(self.rank - window.member, error)
+            except (OSError, Mismatch) as error:
+                self._fail(self.rank, error)
         return np.ndarray(shape, dtype, window.halves[self.turn & 1])
 
     def allgather(self, what: str, value: np.ndarray) -> np.ndarray:

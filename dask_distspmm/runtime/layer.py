@@ -109,7 +109,7 @@ class Tasks(dict[Key, Any]):
         """Give the scheduler the plan for its report, and the result's tasks its name.
 
         With no cluster yet, they carry the plan to whichever is going to run them.
-        They also carry the ``room`` for `spilling`.
+        They also carry the ``room`` for `spill`.
         """
         cluster, note = self.cluster, Note(self.cluster.addresses, plan)
         label: str | Note = note

@@ -22,6 +22,7 @@ from concurrent.futures import Future
 from typing import Any, NoReturn
 
 import numpy as np
+from dask.typing import Key
 from distributed import Reschedule, Status, get_worker, secede
 from distributed.comm import Comm
 from distributed.protocol import to_serialize
@@ -84,6 +85,12 @@ class Attempts(WorkerPart):
     def teardown(self) -> None:
         for attempt in list(self.open.values()):
             attempt.stop("its worker is closing")
+
+    def transition(self, key: Key, start: str, finish: str) -> None:
+        """A task outlasts its result, and shouldn't keep what the rank has returned."""
+        task = self.worker.state.tasks.get(key) if start == "memory" else None
+        if task and RETURNED in task.metadata:
+            task.metadata = {}
 
     def _stop(self, ticket: str) -> None:
         if attempt := self.open.get(ticket):
@@ -174,6 +181,8 @@ class Attempt:
     def join(self) -> Communicator:
         """Meet the other ranks. If all still have the last loop's channels, those serve."""
         local, shares = self.local, is_on("shared-memory") and not self.local.on_device
+        # A failure to reach itself is one to get shared memory.
+        shares &= not self.attempts.failures[self.name, self.worker.address]
         idle = local.take_idle()
         own = ((self.worker.address, self.ticket), idle and idle.name, shares)
         self.peers, names, sharing = zip(*self.gather(own), strict=True)

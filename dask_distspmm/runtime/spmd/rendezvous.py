@@ -118,7 +118,9 @@ class Rendezvous(SchedulerPart):
         if any(each.get(RETURNED, [None])[0] != run for each in said):
             return
         _, *found, holders = zip(*(each.pop(RETURNED) for each in said), strict=True)
-        self.attempts.pop(name, None)
+        attempt = self.attempts.get(name)
+        if attempt and run[0] in attempt.members.get(0, ()):  # and not a later attempt
+            del self.attempts[name]
         if _FINGERPRINTS not in (notes := said[0]):
             notes[_FINGERPRINTS], notes[_OUTLINES] = found
             for client in {*holders} & self.scheduler.clients.keys():

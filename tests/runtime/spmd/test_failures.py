@@ -114,6 +114,24 @@ def test_memory_is_freed_with_no_garbage_collection(client, ending):
         client.run(gc.enable)
 
 
+def test_a_returned_list_does_not_stay_on_a_worker(client):
+    def noted(dask_worker):
+        return sum(
+            len(repr(task.metadata)) for task in dask_worker.state.tasks.values()
+        )
+
+    y, (weights,) = dsp.spmd(lambda A, x: (A @ x, [np.ones(10**5)]), M, tiled(x))
+    until(lambda: max(client.run(noted).values()) < len(weights))
+    assert_close(y.compute(), M @ x)
+
+
+def test_a_loop_goes_on_when_shared_memory_runs_out(five_workers, monkeypatch):
+    A, X = dsp.prepare(M), dense((30, 9000))
+    dsp.spmd(lambda A, x: A @ x, A, tiled(x))
+    monkeypatch.setattr(shared_memory, "_most_segments", lambda: 0)
+    assert_close(dsp.spmd(lambda A, X: A @ X, A, tiled(X)).compute(), M @ X)
+
+
 def test_sys_exit_ends_no_worker(client):
     with pytest.raises(RuntimeError, match=r"called sys.exit\(3\)"):
         dsp.spmd(lambda A: sys.exit(3), M)
@@ -283,6 +301,38 @@ class TestLostWorkers:
         drawn, (total,), _ = dsp.spmd(draw, dsp.prepare(M))
         assert (tmp_path / "killed").exists()
         assert drawn.sum().compute() == pytest.approx(total)
+
+    def test_a_rank_that_ends_after_the_next_attempt_has_begun(self, client, tmp_path):
+        class Late:
+            def __sizeof__(self):  # which Dask asks once the function has returned
+                if not Path(tmp_path, "late").exists():
+                    Path(tmp_path, "late").touch()
+                    until(Path(tmp_path, "rejoined").exists)
+                return 1
+
+        def states(dask_scheduler):
+            tasks = dask_scheduler.tasks.values()
+            return {t.key[1]: t for t in tasks if t.prefix.name == "spmd-rank"}
+
+        def holder(dask_scheduler):
+            task = states(dask_scheduler).get(1)
+            return task and task.who_has and min(w.address for w in task.who_has)
+
+        def has_rejoined(dask_scheduler):
+            attempts = Rendezvous.of(dask_scheduler).attempts.values()
+            return any(list(attempt.members) == [1] for attempt in attempts)
+
+        def function(A, x):
+            return A @ x, None if A.rank else Late()
+
+        processes = client.run(os.getpid)
+        with ThreadPoolExecutor(1) as pool:
+            call = pool.submit(dsp.spmd, function, dsp.prepare(M), tiled(x))
+            address = until(lambda: client.run_on_scheduler(holder))
+            os.kill(processes[address], signal.SIGKILL)
+            until(lambda: client.run_on_scheduler(has_rejoined))
+            Path(tmp_path, "rejoined").touch()
+            assert_close(call.result(60)[0].compute(), M @ x)
 
     def test_an_open_operator(self, client):
         operator = dsp.aslinearoperator(dsp.prepare(M))

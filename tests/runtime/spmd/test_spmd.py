@@ -1,3 +1,4 @@
+import contextlib
 import operator
 from collections import namedtuple
 
@@ -6,7 +7,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from distributed import futures_of
+from distributed import Client, futures_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -45,6 +46,15 @@ def test_matrices_as_they_come(client, form):
         "scaled": lambda: dsp.prepare(M / 2) * 2,
     }[form]()
     assert_both_ways(A, M, ())
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_matrix_that_dask_has_cut(workers):
+    local = {"n_workers": 1, "processes": False, "dashboard_address": None}
+    with Client(**local) if workers else contextlib.nullcontext():
+        A = da.from_array(M, chunks=(8, -1), asarray=False)
+        assert_both_ways(A, M)
+        assert_both_ways(da.from_array(M, chunks=(-1, 8), asarray=False).T, M.T)
 
 
 @settings(max_examples=12)

@@ -32,7 +32,7 @@ from dask_distspmm.runtime.options import Options
 from dask_distspmm.runtime.resources import off_the_pool
 from dask_distspmm.runtime.spmd.launch import Shared
 from dask_distspmm.runtime.spmd.outlines import Verdict
-from dask_distspmm.runtime.spmd.setup import Shares, setup_for
+from dask_distspmm.runtime.spmd.setup import Shares, kept_with, setup_for
 from dask_distspmm.runtime.spmd.task import Body
 
 _NO_NEEDS = Needs()
@@ -158,7 +158,7 @@ def shared_out(
     loop_memory.check(share, cluster, needs, room)
     count = max(len(cluster.addresses), 1)
     if not _is_shared_out(operand, count):
-        operand = dataclasses.replace(Operand.of(prepare(A)), dtype=A.dtype)
+        operand = dataclasses.replace(_prepared(A, cluster), dtype=A.dtype)
     layout = _layout(operand, count, row_cost)
     if operand.known:
         loop_memory.check(
@@ -169,6 +169,18 @@ def shared_out(
     how = (cluster, wishes, on_device or operand.on_device)
     source = operand if operand.known else shares().source
     return Shared(source, setup_for(operand, layout, shares, *how), cluster)
+
+
+def _prepared(A: da.Array, cluster: ClusterState) -> Operand:
+    """A prepared matrix keeps the latest copy for other workers, and of its transpose."""
+    plain, transposed = Operand.of(A).untransposed()
+    kept, where = (
+        kept_with(plain),
+        (cluster.client and cluster.client.id, cluster.addresses),
+    )
+    if (found := kept.get(transposed)) is None or found[0] != where:
+        kept[transposed] = found = (where, Operand.of(prepare(A)))
+    return found[1]
 
 
 def _is_shared_out(A: Operand, count: int) -> bool:

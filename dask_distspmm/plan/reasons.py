@@ -62,7 +62,7 @@ def explain(
                 f"{meaning}. That should take {format_time(seconds)}, "
                 f"against {format_time(rival[0])} with {name}={rival[1][name]!r}"
             )
-        elif problem.cautious and (name, value) in _CAUTIOUS:
+        elif problem.cautious and not problem.is_loop and (name, value) in _CAUTIOUS:
             reason = "The least crosses between nodes until calibrate has measured them"
         elif (name == "granularity" and problem.footprints) or (
             problem.is_loop and (name, value) == ("stages", 2)

@@ -4,6 +4,7 @@ import gc
 import operator
 import os
 import signal
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -55,6 +56,24 @@ def test_a_second_call_sets_nothing_up(scheduler, nodes):
     assert first >= 4
     assert second == 0 if scheduler == "distributed" else second < first - 2
     assert_close(Y.compute(), M.T @ (M @ X), scale=1000)
+
+
+def test_a_transpose_and_other_workers_are_set_up_once():
+    def count_new(matrix, values):
+        Y, new = dsp.spmd(marked, matrix, tiled(X))
+        assert_close(Y.compute(), values.T @ (values @ X), scale=1000)
+        return new
+
+    with Client(n_workers=2, processes=False, dashboard_address=None) as client:
+        A = dsp.prepare(M)
+        assert [bool(count_new(A.T, M.T)) for _ in range(2)] == [True, False]
+        client.cluster.scale(3)
+        client.wait_for_workers(3)
+        time.sleep(0.3)  # for which the client believes what it knew of the workers
+        assert [bool(count_new(A, M)) for _ in range(2)] == [True, False]
+        del A
+        gc.collect()
+        until(lambda: not task_count(client))
 
 
 def test_other_values_get_their_own(client, nodes):

@@ -192,7 +192,7 @@ _PRODUCTS = {
 _LOOPS = {
     "preparing": (
         "Preparing routes",
-        "each call does that, so make fewer, longer calls",
+        "after dsp.prepare(A), only the first call does that",
     ),
     "other": (
         "Work between the products",

@@ -70,6 +70,17 @@ class Setup(NamedTuple):
     futures: Mapping[Key, Future[Any]]
 
 
+def kept_with(A: Operand) -> Any:
+    """A mapping that lasts as long as a prepared matrix does. Any other gets a new one."""
+    if not (A.known and A.known.history):
+        return {}
+    layer = A.graph.layers[A.name]
+    with _lock:
+        if id(layer) not in _kept:
+            weakref.finalize(layer, _kept.pop, id(layer)).atexit = False
+        return _kept.setdefault(id(layer), zict.LRU(_MOST_SETUPS, {}))
+
+
 def setup_for(
     A: Operand,
     layout: Layout,
@@ -81,13 +92,7 @@ def setup_for(
     """The one that a prepared A has kept, or else a new one."""
     where = (cluster.client and cluster.client.id, cluster.addresses, cluster.network)
     key: Hashable = (layout, *where, wishes, on_device)
-    kept: Any = {}
-    if A.known and A.known.history:
-        layer = A.graph.layers[A.name]
-        with _lock:
-            if id(layer) not in _kept:
-                weakref.finalize(layer, _kept.pop, id(layer)).atexit = False
-            kept = _kept.setdefault(id(layer), zict.LRU(_MOST_SETUPS, {}))
+    kept = kept_with(A)
     found: Setup | None = kept.get(key)
     if not found or any(map(_has_failed, found.futures.values())):
         kept[key] = found = _made(A, layout, share_out(), cluster, wishes, on_device)

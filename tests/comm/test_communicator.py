@@ -21,7 +21,7 @@ from dask_distspmm.runtime.spmd.share import context_of
 from tests.helpers import assert_close, dense, tiled
 from tests.runtime.test_options import hubs
 
-LOCAL = {"processes": False, "dashboard_address": None, "silence_logs": 50}
+LOCAL = {"processes": False, "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
 
 
 def grid(height, width):

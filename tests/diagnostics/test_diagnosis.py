@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 import dask_distspmm as dsp
 from dask_distspmm.comm.calls import row_bytes
+from dask_distspmm.comm.transport import SocketChannel
 from dask_distspmm.diagnostics.reports import plugin
 from dask_distspmm.diagnostics.reports.times import split
 from dask_distspmm.kernels import compile_time
@@ -80,7 +81,12 @@ def test_a_slow_link(staged, monkeypatch, in_a_loop):
             await asyncio.sleep(DELAY)
         return await write(comm, message, *args, **kwargs)
 
+    def delayed(channel, header, array, send=SocketChannel.send):
+        time.sleep(DELAY * (array.size > 0))
+        send(channel, header, array)
+
     monkeypatch.setattr(TCP, "write", throttled)
+    monkeypatch.setattr(SocketChannel, "send", delayed)
     if in_a_loop:
         dsp.spmd(lambda A, X: A @ X, A, B)
     else:

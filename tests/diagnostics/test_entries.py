@@ -156,12 +156,13 @@ def test_a_loop_counts_its_bytes_and_is_seen_while_it_runs(client):
         GATE.set()
         call.get()
     # In each of the 3 hops, one row of 3 numbers goes each way between neighbours. That
-    # between the nodes goes to the sender's counterpart.
-    links = [[0, 1, 0, 0], [1, 0, 0, 1], [1, 0, 0, 1], [0, 0, 1, 0]]
+    # between the nodes goes straight to the only rank that needs it.
+    links = [[0, 1, 0, 0], [1, 0, 1, 0], [0, 1, 0, 1], [0, 0, 1, 0]]
     (record,) = json.loads(fetch(client, "distspmm.json"), parse_constant=pytest.fail)[
         "products"
     ]
     assert record["measured"]["traffic"] == (3 * 24 * np.array(links)).tolist()
+    assert record["planned"]["bytes_between_nodes"] == 3 * 24 * 2
 
 
 def test_a_stopwatch_lists_any_number_of_hops_in_few_rows():

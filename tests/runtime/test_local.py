@@ -64,7 +64,9 @@ def test_a_transpose_and_other_workers_are_set_up_once():
         assert_close(Y.compute(), values.T @ (values @ X), scale=1000)
         return new
 
-    with Client(n_workers=2, processes=False, dashboard_address=None) as client:
+    with Client(
+        n_workers=2, processes=False, dashboard_address="127.0.0.1:0"
+    ) as client:
         A = dsp.prepare(M)
         assert [bool(count_new(A.T, M.T)) for _ in range(2)] == [True, False]
         client.cluster.scale(3)
@@ -149,12 +151,13 @@ def test_a_lost_one_is_made_again(nodes):
         assert new == 0
 
 
+@pytest.mark.filterwarnings("ignore:Sending large graph")
 @pytest.mark.parametrize("width", [1, 16])
 def test_a_loop_holds_one_more_copy_of_a(monkeypatch, width):
     """Beside Dask's own. Two workers are in this process, where their memory is traced."""
     monkeypatch.setattr(local, "_BATCH_NONZEROS", 1 << 16)
     big = sp.random_array((8000, 8000), density=0.03, rng=0, format="csr")
-    with Client(n_workers=2, processes=False, dashboard_address=None):
+    with Client(n_workers=2, processes=False, dashboard_address="127.0.0.1:0"):
         A, x = dsp.prepare(big), da.ones((8000, width))
         dsp.spmd(operator.matmul, M, da.ones((200, width)))  # which loads the kernels
         tracemalloc.start()

@@ -50,7 +50,7 @@ def test_matrices_as_they_come(client, form):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_matrix_that_dask_has_cut(workers):
-    local = {"n_workers": 1, "processes": False, "dashboard_address": None}
+    local = {"n_workers": 1, "processes": False, "dashboard_address": "127.0.0.1:0"}
     with Client(**local) if workers else contextlib.nullcontext():
         A = da.from_array(M, chunks=(8, -1), asarray=False)
         assert_both_ways(A, M)

@@ -53,7 +53,7 @@ def test_64_ranks_on_a_mesh_talk_to_their_neighbours(messages):
 
     M, x = grid(256, 8) / 4, dense(2048)
     expected = np.linalg.matrix_power(M.toarray(), 10) @ x
-    with Client(n_workers=64, threads_per_worker=1, **LOCAL):
+    with Client(n_workers=64, threads_per_worker=1, memory_limit=0, **LOCAL):
         A = dsp.prepare(M, chunks=32)
         for nodes in (64, 8):
             messages.clear()

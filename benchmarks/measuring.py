@@ -33,7 +33,7 @@ from dask_distspmm.comm.pull import Fetcher
 from dask_distspmm.diagnostics.reports.plugin import Reports
 from dask_distspmm.diagnostics.reports.workers import Watching
 from dask_distspmm.runtime import layer
-from dask_distspmm.runtime.spmd.attempt import Mailbox
+from dask_distspmm.runtime.spmd.attempt import Attempt
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
 #: Seconds that this process has spent on measuring, call by call.
@@ -57,7 +57,7 @@ def _time_hooks() -> None:
         Reports: ("update_graph", "transition", "log_event"),
         Watching: ("transition",),
         Fetcher: ("__exit__",),
-        Mailbox: ("report",),
+        Attempt: ("sample",),
     }
     for kind, names in hooks.items():
         for name in names:

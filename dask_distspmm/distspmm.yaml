@@ -13,6 +13,12 @@ distspmm:
   wire: exact
   # Passes over each block of A, each with the rows that have arrived.
   steps: auto
+  # Whether products that feed each other, and the steps between them, run as one loop.
+  fuse: auto
+  # Into how many groups the nodes are divided, each with a copy of A and some of B's columns.
+  copies: auto
+  # Whether a loop works on A's rows as they are ("keep"), or renumbered by "metis".
+  order: auto
   # The most memory for each worker, such as "8GiB". On "auto" it is the worker's own
   # limit, or without a cluster half of the machine's memory, or all of its GPU's.
   memory: auto

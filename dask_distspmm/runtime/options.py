@@ -12,6 +12,7 @@ import dask.config
 import numpy as np
 import yaml
 
+from dask_distspmm.plan.chain import ChainWishes
 from dask_distspmm.plan.selector import Wishes
 from dask_distspmm.runtime.cluster.topology import TopologyOption, parse
 
@@ -21,9 +22,11 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "stages": ("auto", 1, 2),
     "move": ("auto", "rows", "sums", "both"),
     "wire": ("exact", "bfloat16"),
+    "order": ("auto", "keep", "metis"),
 }
-_MOST_STEPS = 1024
-_KEYWORDS = (*_CHOICES, "steps", "topology")
+#: The options that are "auto" or a whole number, each with its largest.
+_COUNTS = {"steps": 1024, "copies": 1024}
+_KEYWORDS = (*_CHOICES, *_COUNTS, "fuse", "topology")
 _CONFIG_ONLY = ("rewrite", "shared-memory", "gpu-kernel", "progress", "memory")
 
 
@@ -36,6 +39,7 @@ def register_defaults() -> None:
 class Options:
     wishes: Wishes
     topology: TopologyOption = None
+    chain: ChainWishes = ChainWishes()  # noqa: RUF009
 
     @classmethod
     def resolve(cls, keywords: Mapping[str, Any]) -> Options:
@@ -54,7 +58,8 @@ class Options:
                     f"the options are {', '.join(_CONFIG_ONLY)}, {known}"
                 )
         topology = values.pop("topology", None)
-        return cls(Wishes(**values), topology)
+        chain = {k: values.pop(k) for k in vars(ChainWishes()) if k in values}
+        return cls(Wishes(**values), topology, ChainWishes(**chain))
 
     def check_wire(self, dense: np.dtype[Any], result: np.dtype[Any]) -> None:
         types = {f"{dtype.kind}{dtype.itemsize}" for dtype in (dense, result)}
@@ -68,12 +73,16 @@ class Options:
 def _checked(name: str, value: Any) -> Any:
     if name == "topology":
         return parse(value)
+    if name == "fuse":
+        if not (isinstance(value, bool | str) and value in ("auto", True, False)):
+            raise ValueError(f"fuse must be 'auto', True or False, not {value!r}")
+        return value
     is_number = isinstance(value, Integral) and not isinstance(value, bool)
     plain = int(value) if is_number else value if isinstance(value, str) else None
-    if name == "steps":
-        if plain != "auto" and not (is_number and 1 <= int(value) <= _MOST_STEPS):
+    if name in _COUNTS:
+        if plain != "auto" and not (is_number and 1 <= int(value) <= _COUNTS[name]):
             raise ValueError(
-                f"steps must be 'auto' or a whole number from 1 to {_MOST_STEPS}, "
+                f"{name} must be 'auto' or a whole number from 1 to {_COUNTS[name]}, "
                 f"not {value!r}"
             )
     elif plain not in _CHOICES[name]:

@@ -19,6 +19,7 @@ from dask_distspmm.array import matmul as _api
 from dask_distspmm.array.conversion import map_entries, to_dense
 from dask_distspmm.array.creation import from_scipy
 from dask_distspmm.array.devices import to_cpu, to_gpu
+from dask_distspmm.array.fusion import submit as _submit
 from dask_distspmm.array.matmul import matmul
 from dask_distspmm.array.optimize import optimize
 from dask_distspmm.array.place import place
@@ -28,6 +29,7 @@ from dask_distspmm.array.spmd import spmd
 from dask_distspmm.array.update import update
 from dask_distspmm.compat import anndata_patches as _anndata
 from dask_distspmm.compat import dask_patches as _patches
+from dask_distspmm.compat import dask_private as _private
 from dask_distspmm.compat import sparse_patches as _sparse
 from dask_distspmm.diagnostics.calibration import calibrate
 from dask_distspmm.diagnostics.dashboard import plugin as _dashboard
@@ -118,6 +120,7 @@ _patches.divert(
         _da.tensordot: _api.on_tensordot,
         _da.einsum: _api.on_einsum,
         _da.store: _saving.on_store,
+        _private.collections_to_expr: _submit.on_submit,
         **_dispatch.handlers(),
     }
 )

@@ -32,6 +32,7 @@ from dask_distspmm.kernels.checks import (
     is_matrix,
     is_sparse,
 )
+from dask_distspmm.runtime.cluster.names import CHAINED
 from dask_distspmm.runtime.graphs import on_top, run_all
 from dask_distspmm.runtime.matrix import is_checked, is_ours, ours
 from dask_distspmm.runtime.operands import Operand
@@ -94,6 +95,8 @@ def refusal(what: str, why: str = "isn't available for sparse arrays") -> str:
 def holds_sparse(x: Any) -> bool:
     if not isinstance(x, da.Array):
         return is_sparse(x)
+    if x.name.startswith(CHAINED):
+        return False  # without making a chain's graph
     return is_sparse(dask_private.meta_of(x)) or Operand.of(x).shows_sparse_chunks()
 
 

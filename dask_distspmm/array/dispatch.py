@@ -23,6 +23,7 @@ import numpy as np
 
 from dask_distspmm.array import elementwise, indexing, rechunk, reductions
 from dask_distspmm.array.blockwise import checked, dense, refusal
+from dask_distspmm.array.fusion import record
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.checks import is_pandas, is_pydata, is_sparse
 from dask_distspmm.runtime.matrix import chunks_newly_read, is_checked, is_ours, ours
@@ -171,6 +172,8 @@ def handlers() -> dict[Any, Callable[..., Any]]:
 
 def _dispatch(function: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
     found = list(_ours_among([*args, *kwargs.values()]))
+    if not found and args and function in record.STEPS:
+        return record.STEPS[function](dask_private.stock(function), *args, **kwargs)
     if not found or not is_on("rewrite"):
         return dask_private.stock(function)(*args, **kwargs)
     if any(x.ndim == 1 for x in _ours_among(args)):

@@ -12,6 +12,7 @@ from distributed import Future
 from distributed.system import MEMORY_LIMIT
 
 from dask_distspmm.array.blockwise import block_nonzeros
+from dask_distspmm.compat import dask_layers
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.checks import computing_dtype, is_sparse
 from dask_distspmm.plan.room import check_fits, usable_in_a_loop
@@ -62,7 +63,7 @@ def largest_share(
 
 
 def check(size: float, cluster: ClusterState, needs: Needs, room: float) -> None:
-    dense = min(needs.dense / max(len(cluster.addresses), 1), size)
+    dense = min(needs.dense / cluster.ranks, size)
     cure = "use A @ X, which streams" if dense < size / 2 else "use fewer vectors"
     held = f"its copies of A and {format_bytes(int(dense))} of dense arrays"
     check_fits("a loop", held, size, room, f"{cure}, or more workers")
@@ -73,30 +74,36 @@ def even_share(A: Operand, cluster: ClusterState, needs: Needs, room: float) -> 
 
     A lazy A is read to count it, unless it fits ``room`` or not whatever it holds.
     """
-    count, (height, width) = max(len(cluster.addresses), 1), A.shape
+    count, (height, width) = cluster.ranks, A.shape
 
     def share(nnz: float) -> float:
         rows = 0 if math.isnan(height) else height
         return float(needs.matrix_bytes(nnz, rows, A.dtype) + needs.dense) / count
 
-    if (nnz := _known_nonzeros(A, cluster)) is not None:
+    if (nnz := known_nonzeros(A, cluster)) is not None:
         return share(nnz)
     if room == math.inf or share(0) > room or share(height * width) <= room:
         return share(0)
     return share(sum(block_nonzeros(A, dense_too=True)))
 
 
-def _known_nonzeros(A: Operand, cluster: ClusterState) -> float | None:
+def known_nonzeros(A: Operand, cluster: ClusterState) -> float | None:
     A = A.untransposed()[0]
     if A.known:
         return sum(block_nonzeros(A))
+    if source := dask_layers.sliced_from(A.graph, A.name, is_sparse):
+        return _stored(source[1])
     total = 0.0
     for key in A.keys():  # noqa: SIM118
         chunk = A.origin(key)
         if is_sparse(chunk):
-            total += chunk.data.size if is_on_device(chunk) else chunk.nnz
+            total += _stored(chunk)
         elif isinstance(chunk, Future) and chunk.key in cluster.sizes and A.future(key):
             total += cluster.sizes[chunk.key] / (4 + A.dtype.itemsize)
         else:
             return None
     return total
+
+
+def _stored(chunk: Any) -> int:
+    return int(chunk.data.size if is_on_device(chunk) else chunk.nnz)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterable, Sequence
+from functools import partial
 from numbers import Integral
 from typing import Any
 
@@ -13,6 +14,7 @@ import scipy.sparse
 
 from dask_distspmm.array.blockwise import dense, holds_sparse, meta_or_self
 from dask_distspmm.array.creation import from_scipy
+from dask_distspmm.array.fusion import record
 from dask_distspmm.array.spgemm import sparse_product
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.backends import is_on_device
@@ -67,6 +69,12 @@ def matmul(a: Any, b: Any, *, reduce: str = "sum", **options: Any) -> Any:
         Whether float32 is rounded to half its size between nodes.
     steps : "auto" or int, optional
         Passes over each block, each with the rows that have arrived by then.
+    fuse : {"auto", True, False}, optional
+        Whether products that feed each other, and the steps between, run as one loop.
+    copies : "auto" or int, optional
+        Into how many groups the nodes are divided, each with A and some of B's columns.
+    order : {"auto", "keep", "metis"}, optional
+        Whether a loop renumbers A's rows, unseen, so that fewer of them travel.
     topology : Topology, optional
         Which workers share a node, if not those that share a host.
 
@@ -94,34 +102,50 @@ def matmul(a: Any, b: Any, *, reduce: str = "sum", **options: Any) -> Any:
             raise TypeError(f"inside spmd, matmul takes reduce=, but not {[*options]}")
         return weighted.product(a, b, reduce)
     chosen = Options.resolve(options)
-    if reduce != "sum":
-        return build(contraction_of(a, b, reduce), chosen)
     a, b = _plain(a, b)
-    if _are_sparse_matrices(a, b):
+    if reduce == "sum" and _are_sparse_matrices(a, b):
         return sparse_product(a, b, chosen)
-    if found := _sparse_and_dense(a, b):
-        return build(Contraction.of_matmul(*found), chosen)
-    return _stock_matmul(a, b)
+    if (found := _sparse_and_dense(a, b)) is None and reduce == "sum":
+        return _dense_matmul(a, b)
+    contraction = _contraction(found, reduce)
+    assert found
+    return record.product(*found, contraction, chosen)
 
 
 def contraction_of(a: Any, b: Any, reduce: str = "sum") -> Contraction:
     """What `matmul` would build."""
     check_reduce(reduce)
-    if (found := _sparse_and_dense(*_plain(a, b))) is None:
+    return _contraction(_sparse_and_dense(*_plain(a, b)), reduce)
+
+
+def _contraction(found: tuple[list[da.Array], int] | None, reduce: str) -> Contraction:
+    if found is None:
         reason = "" if reduce == "sum" else f'for reduce="{reduce}", '
         raise TypeError(
             f"{reason}one operand must be a sparse matrix, and the other dense"
         )
-    return dataclasses.replace(Contraction.of_matmul(*found), reduce=reduce)
+    contraction = Contraction.of_matmul(_operands(found[0]), found[1])
+    return dataclasses.replace(contraction, reduce=reduce)
 
 
 def on_matmul(a: Any, b: Any) -> Any:
-    return matmul(a, b) if _is_claimed(a, b) else _stock_matmul(a, b)
+    if (known := record.known_product(a, b)) is not None:
+        return known
+    return matmul(a, b) if _is_claimed(a, b) else _dense_matmul(a, b)
+
+
+def _dense_matmul(a: Any, b: Any) -> Any:
+    return record.dense_product(da.matmul, a, b, partial(_stock_matmul, a, b))
 
 
 def on_tensordot(lhs: Any, rhs: Any, axes: Any = 2) -> Any:
-    if not _is_claimed(lhs, rhs) or (pair := _one_axis_each(axes)) is None:
-        return _stock_tensordot(lhs, rhs, axes)
+    stock = partial(_stock_tensordot, lhs, rhs, axes)
+    if (pair := _one_axis_each(axes)) is None:
+        return stock()
+    if not _is_claimed(lhs, rhs):
+        left, right = (getattr(x, "ndim", 0) for x in (lhs, rhs))
+        is_dot = pair[0] in (-1, left - 1) and pair[1] in (0, -right)
+        return record.dense_product(da.dot, lhs, rhs, stock) if is_dot else stock()
     a, b = _plain(lhs, rhs)
     normal = np.lib.array_utils.normalize_axis_index
     if _are_sparse_matrices(a, b):
@@ -129,9 +153,10 @@ def on_tensordot(lhs: Any, rhs: Any, axes: Any = 2) -> Any:
         return sparse_product(a, b, Options.resolve({}))
     if (found := _sparse_and_dense(a, b)) is None:
         return _stock_tensordot(a, b, axes)
-    operands, side = found
+    operands, side = _operands(found[0]), found[1]
     pair = [normal(axis, x.ndim) for axis, x in zip(pair, operands, strict=True)]
-    return build(Contraction.of_tensordot(operands, pair, side), Options.resolve({}))
+    contraction = Contraction.of_tensordot(operands, pair, side)
+    return record.product(*found, contraction, Options.resolve({}))
 
 
 def on_einsum(*arguments: Any, **keywords: Any) -> Any:
@@ -235,13 +260,13 @@ def _are_sparse_matrices(a: Any, b: Any) -> bool:
     return matrices and not all(is_pydata(meta_or_self(x)) for x in (a, b))
 
 
-def _sparse_and_dense(a: Any, b: Any) -> tuple[list[Operand], int] | None:
+def _sparse_and_dense(a: Any, b: Any) -> tuple[list[da.Array], int] | None:
     """The operands and the sparse one's side, if the other is dense."""
     if holds_sparse(a) and holds_sparse(b):
         return None
     arrays = [_as_array(a), _as_array(b)]
     side = _sparse_side(arrays)
-    return None if side is None else (_operands(arrays), side)
+    return None if side is None else (arrays, side)
 
 
 def _as_array(x: Any) -> da.Array:

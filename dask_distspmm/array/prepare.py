@@ -99,14 +99,28 @@ def prepared_in(A: da.Array, chunks: _Chunks) -> da.Array:
     cluster, operand = cluster_state(futures_of(A)), Operand.of(A)
     form = Form.of(A)._replace(on_device=operand.on_device)
     blocks, workers = _rebalanced(operand, cluster, form, chunks)
+
+    def needs(sizes: Sequence[int]) -> dict[Any, Any]:
+        fit = fits_a_worker(np.bincount(workers, sizes).max(), form.dtype, cluster)
+        return _needs(blocks, workers, cluster) if fit else {}
+
+    model = chunks if isinstance(chunks, tuple) else None
+    return with_statistics(blocks, form, needs, model)
+
+
+def with_statistics(
+    blocks: da.Array,
+    form: Form,
+    needs: Callable[[Sequence[int]], dict[Any, Any]] | None = None,
+    model: tuple[int, ...] | None = None,
+) -> da.Array:
+    """Persisted row blocks as a prepared matrix. ``needs`` takes each one's nonzeros."""
     prints, tidy = zip(*_for_each_block(blocks, _noted), strict=True)
     sizes = tuple(footprint.nnz for footprint in prints)
-    model = chunks if isinstance(chunks, tuple) else blocks.chunks[0]
-    fit = fits_a_worker(np.bincount(workers, sizes).max(), form.dtype, cluster)
     matrix = Matrix(
         {(i, 0): footprint for i, footprint in enumerate(prints)},
-        _needs(blocks, workers, cluster) if fit else {},
-        History(blocks.name, tidy, sizes, model),
+        needs(sizes) if needs else {},
+        History(blocks.name, tidy, sizes, model or blocks.chunks[0]),
     )
     return prepared(dict(blocks.dask), matrix, blocks.chunks, form)
 

@@ -80,6 +80,8 @@ class Communicator:
         #: For reports: bytes of rows by receiver, and the bytes in a row by `Hop`.
         self.sent: Counter[int] = Counter()
         self.hops: Counter[Any] = Counter()
+        #: And the bytes of the chunks that have entered or left the loop, by receiver.
+        self.spread: Counter[int] = Counter()
 
     def close(self) -> None:
         for channel in self.channels.values():

@@ -163,7 +163,8 @@ def traffic(comm: Communicator) -> tuple[Counter[int], Counter[int]]:
 
     Nothing is sent through a window, so there the rows that are read count for both.
     """
-    planned, measured = Counter[int](), Counter(dict(comm.sent))
+    planned = Counter(dict(comm.spread))
+    measured = planned + Counter(dict(comm.sent))
     for (hop, narrow), size in dict(comm.hops).items():
         given = {rank: rows * size for rank, rows in hop.rows_given().items()}
         planned.update(given)

@@ -131,6 +131,16 @@ def intercept_replication(scheduler: Scheduler, handler: Any) -> Callable[..., A
     return original
 
 
+def before_new_tasks(scheduler: Any, change: Callable[[Any, Any], Any]) -> None:
+    """Have the scheduler take in ``change(graph, wanted keys)`` for each graph."""
+    original = scheduler._generate_taskstates
+
+    def generate(keys: Any, dsk: dict[Key, Any], **others: Any) -> Any:
+        return original(keys=keys, dsk=change(dsk, keys), **others)
+
+    scheduler._generate_taskstates = generate
+
+
 @functools.cache
 def allow_cancelling(prefix: str) -> None:
     """Keep workers from warning that such a task was still running as they closed."""

@@ -11,15 +11,18 @@ from typing import Any
 import dask.config
 import dask.local
 import dask.threaded
+from dask._expr import HLGExpr
 from dask._task_spec import convert_legacy_graph
 from dask.array import core, einsumfuncs
+from dask.base import collections_to_expr
 from dask.highlevelgraph import HighLevelGraph
-from distributed import Client
+from distributed import Client, Future
 
 from dask_distspmm.compat.supported import refusal
 
 __all__ = [
     "broadcast_shapes",
+    "collections_to_expr",
     "convert_legacy_graph",
     "elemwise",
     "handle_out",
@@ -34,6 +37,8 @@ broadcast_shapes, elemwise, handle_out = (
 should_delegate, vindex = core._should_delegate, core.Array._vindex
 #: As `entry_point` names them, the private methods that only pick chunks or entries.
 PICKING = {"Array._rebuild", "Array._vindex"}
+#: By module, the variable in which `compute` and `persist` have their scheduler.
+_SUBMITTERS = {"dask.base": "schedule", "distributed.client": "self"}
 
 
 def stock(function: Any) -> Callable[..., Any]:
@@ -73,6 +78,51 @@ def einsum_labels(arguments: Sequence[Any]) -> tuple[list[str], str]:
 
 def meta_of(array: Any) -> Any:
     return array._meta
+
+
+def array_of(graph: Any, name: str, chunks: Any, meta: Any) -> core.Array:
+    """`Array`, without its checks and hooks, which would look at the graph."""
+    array: Any = object.__new__(core.Array)
+    array.dask, array._meta, array._cached_keys = graph, meta, None
+    array._Array__name, array._Array__chunks = name, chunks
+    return array
+
+
+def graph_holders(expr: Any) -> list[Any]:
+    """The parts of what `collections_to_expr` gives that have a graph, as ``hlg``."""
+    parts = [expr] if type(expr) is HLGExpr else expr.operands
+    return [part for part in parts if type(part) is HLGExpr]
+
+
+def replace_graph(holder: Any, graph: HighLevelGraph) -> None:
+    holder.operands[holder._parameters.index("dsk")] = graph
+
+
+def submission(frame: types.FrameType) -> tuple[str, Client | None]:
+    """For a caller of `collections_to_expr`: "compute" or "persist", and with which client.
+
+    The word is empty for any other caller, and there is no client for a local scheduler.
+    """
+    verb, module = frame.f_code.co_name, frame.f_globals.get("__name__")
+    if verb not in ("compute", "persist") or module not in _SUBMITTERS:
+        return "", None
+    found = frame.f_locals.get(_SUBMITTERS[module])
+    found = getattr(found, "__self__", found)
+    return verb, found if isinstance(found, Client) else None
+
+
+def is_submitting(client: Any) -> bool:
+    """Whether this thread is sending a graph, while the client's event loop may wait."""
+    return bool(client._refcount_lock._is_owned())
+
+
+def held_futures(client: Any, keys: Sequence[Any]) -> dict[Any, Future[Any]] | None:
+    """New futures for keys that the client holds, if it holds all and none has failed."""
+    with client._refcount_lock:
+        states = [getattr(client.futures.get(key), "status", None) for key in keys]
+        if {None, "error", "cancelled"} & {*states}:
+            return None
+        return {key: Future(key, client) for key in keys}
 
 
 def graph_of(array: Any) -> HighLevelGraph:

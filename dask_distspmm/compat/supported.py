@@ -21,6 +21,7 @@ OLDEST = "2026.7.1"
 #: Each name, with its first parameters if they matter. Any other must be optional, unless
 #: they end in "...".
 EXPECTED = {
+    "dask._expr:HLGExpr.hlg": "",
     "dask._task_spec:convert_legacy_graph": "dsk",
     "dask.array.core:Array.__new__": "cls ...",
     "dask.array.core:Array._rebuild": "self dsk rename",
@@ -32,11 +33,13 @@ EXPECTED = {
     "dask.array.einsumfuncs:parse_einsum_input": "operands",
     "dask.array.routines:_matmul": "a b",
     "dask.array.routines:_tensordot": "a b axes ...",
+    "dask.base:collections_to_expr": "collections optimize_graph",
     "dask.highlevelgraph:Layer.cull": "self keys all_hlg_keys",
     "dask.local:start_state_from_dask": "dsk ...",
     "dask.threaded:pools": "",
     "distributed:Client._instances": "",
     "distributed:Client.start": "self",
+    "distributed:Scheduler._generate_taskstates": "self keys dsk ...",
     "distributed:Scheduler.handle_worker_status_change": "self status worker ...",
     "distributed:Scheduler.request_acquire_replicas": "self addr keys stimulus_id",
     "distributed.scheduler:TaskState.add_dependency": "self other",

@@ -11,10 +11,14 @@ from typing import Any
 import dask.array as da
 from distributed import Client
 
-from dask_distspmm.array.matmul import contraction_of
+from dask_distspmm.array.blockwise import holds_sparse
+from dask_distspmm.array.fusion.graphs import step_of
+from dask_distspmm.array.fusion.loop import may_move_matrix
+from dask_distspmm.array.fusion.submit import plans_of
+from dask_distspmm.array.matmul import contraction_of, matmul
 from dask_distspmm.array.prepare import rebalanced_for
 from dask_distspmm.diagnostics.reports.report import Report
-from dask_distspmm.plan.plan import Plan
+from dask_distspmm.plan.plan import Plan, total_plan
 from dask_distspmm.plan.tiles import best_tiling
 from dask_distspmm.runtime.cluster.plugins import ask
 from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
@@ -27,8 +31,10 @@ from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.options import Options
 
 
-def plan(A: Any, B: Any, topology: Any = None, **options: Any) -> Plan:
+def plan(A: Any, B: Any = None, topology: Any = None, **options: Any) -> Plan:
     """How ``matmul(A, B)`` would run, and what it would move. B is not computed.
+
+    Given just a lazy result of products, it is the plan of all of them, as one chain.
 
     Parameters
     ----------
@@ -46,7 +52,8 @@ def plan(A: Any, B: Any, topology: Any = None, **options: Any) -> Plan:
     Plan
         With ``bytes_between_nodes``, ``bytes_within_nodes``, ``n_tasks``, predicted
         ``seconds``, and ``choices``, which has a ``value`` and a ``reason`` for each
-        option. It prints as a table.
+        option. A chain's also has ``hops``, and the choices ``fuse``, ``copies`` and
+        ``order``. It prints as a table.
 
     Examples
     --------
@@ -57,11 +64,22 @@ def plan(A: Any, B: Any, topology: Any = None, **options: Any) -> Plan:
     >>> p = dsp.plan(A, B, dsp.Topology(2, 2), granularity="fine")
     >>> p.bytes_between_nodes, p.bytes_within_nodes
     (64, 128)
+    >>> A, x = dsp.prepare(A), B
+    >>> for _ in range(50):
+    ...     x = A @ x / 2
+    >>> dsp.plan(x).hops, dsp.plan(x).choices["fuse"].value
+    (50, True)
     """
+    if B is None:
+        if topology is not None or options:
+            raise TypeError(
+                "a chain's plan is for the running cluster, and the options that it was "
+                "written with: give options to matmul, or set them around the loop"
+            )
+        return _of_a_result(A)
     reduce = options.pop("reduce", "sum")
-    chosen = Options.resolve(
-        options | ({} if topology is None else {"topology": topology})
-    )
+    options |= {} if topology is None else {"topology": topology}
+    chosen = Options.resolve(options)
     product, wanted = contraction_of(A, B, reduce), chosen.topology
     running = len(cluster_state().addresses)
     if (
@@ -72,10 +90,25 @@ def plan(A: Any, B: Any, topology: Any = None, **options: Any) -> Plan:
         builder = _imagined(product, chosen, ClusterState.imagining(wanted))
     else:
         builder = Builder(product, *assess(product, chosen), chosen)
+        if may_move_matrix(builder.problem, chosen):
+            step = step_of(result := matmul(A, B, reduce=reduce, **options))
+            if step and step.graph is None:
+                return _of_a_result(result)
     found = copy.deepcopy(builder.plan)
     if found.exact or not builder.schedule.placements or not can_count(builder):
         return found
     return dataclasses.replace(found, traffic=count(builder), exact=True)
+
+
+def _of_a_result(x: Any) -> Plan:
+    """The choices of its longest loop or first product, and the figures of all."""
+    if not isinstance(x, da.Array) or holds_sparse(x):
+        raise TypeError("plan takes A and B, or else the dense result of some products")
+    if not (plans := plans_of(x)):
+        raise ValueError(
+            "this array has no product left to compute: ask for its plan before persist"
+        )
+    return copy.deepcopy(total_plan(sorted(plans, key=lambda each: -each.hops)))
 
 
 def _imagined(product: Contraction, options: Options, cluster: ClusterState) -> Builder:

@@ -38,6 +38,12 @@ def in_slices(
     return sum(future.result() or 0 for future in futures)
 
 
+def even_cuts(rows: int, size: int, team: Team | None) -> list[int]:
+    """For rows that take equally long, and have ``size`` bytes in all."""
+    slices = max(min(4 * size // _BYTES_PER_SLICE, team.size if team else 1), 1)
+    return [rows * n // slices for n in range(slices + 1)]
+
+
 def cuts_for(block: Block, row_bytes: int, team: Team | None) -> list[int]:
     """Row numbers between which neither many nonzeros nor many rows lie."""
     work = (block.nnz + block.shape[0]) * max(row_bytes, 32)

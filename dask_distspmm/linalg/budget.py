@@ -11,7 +11,7 @@ import numpy as np
 from distributed import futures_of
 
 from dask_distspmm.array.loop_memory import Needs, rank_room
-from dask_distspmm.array.spmd import room_of
+from dask_distspmm.array.shares import room_of
 from dask_distspmm.linalg.spaces import precise
 from dask_distspmm.plan.room import check_fits
 from dask_distspmm.runtime.cluster.state import ClusterState, current_client

@@ -16,7 +16,8 @@ import numpy as np
 
 from dask_distspmm.array.blockwise import check_dense
 from dask_distspmm.array.loop_memory import ARGUMENT_COPIES, Needs
-from dask_distspmm.array.spmd import room_of, run_loop
+from dask_distspmm.array.shares import room_of
+from dask_distspmm.array.spmd import run_loop
 from dask_distspmm.kernels.backends import backend, namespace, on_host
 from dask_distspmm.kernels.checks import computing_dtype, floating, is_sparse
 from dask_distspmm.linalg.budget import Holding, RankBudget

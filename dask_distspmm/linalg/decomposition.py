@@ -15,7 +15,8 @@ import numpy as np
 
 from dask_distspmm.array.blockwise import adopted, as_matrix, check_sizes
 from dask_distspmm.array.loop_memory import Needs
-from dask_distspmm.array.spmd import room_in_a_loop, room_of, run_loop
+from dask_distspmm.array.shares import room_in_a_loop, room_of
+from dask_distspmm.array.spmd import run_loop
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.backends import backend, is_on_device, namespace
 from dask_distspmm.kernels.checks import computing_dtype, floating

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.array.loop_memory import Needs
-from dask_distspmm.array.spmd import room_of, run_loop
+from dask_distspmm.array.shares import room_of
+from dask_distspmm.array.spmd import run_loop
 from dask_distspmm.kernels.checks import computing_dtype, floating
 from dask_distspmm.linalg.budget import RankBudget
 from dask_distspmm.linalg.eigenpairs import FIRST_WIDTH, RANKINGS, Wanted, shapes

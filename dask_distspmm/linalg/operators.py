@@ -10,7 +10,7 @@ import numpy as np
 
 from dask_distspmm.array.blockwise import as_matrix, check_sizes
 from dask_distspmm.array.loop_memory import Needs
-from dask_distspmm.array.spmd import room_in_a_loop, room_of, shared_out
+from dask_distspmm.array.shares import room_in_a_loop, room_of, shared_out
 from dask_distspmm.kernels.checks import floating
 from dask_distspmm.linalg.budget import TASK_COPIES
 from dask_distspmm.linalg.centred import Centred, CentredShare, computed

@@ -12,6 +12,7 @@ from __future__ import annotations
 import numpy as np
 
 from dask_distspmm.plan.flow import Flow
+from dask_distspmm.plan.network import Network
 from dask_distspmm.plan.problem import Problem
 from dask_distspmm.plan.program import bytes_sent
 
@@ -33,11 +34,19 @@ def traffic(problem: Problem, flow: Flow) -> np.ndarray:
 def link_seconds(problem: Problem, sent: np.ndarray) -> tuple[float, float]:
     """How long the busiest link of the slow tier is busy, and that of the fast one."""
     network = problem.network
+    slow, fast = busiest_links(network, sent)
+    return (
+        slow + network.between.latency * (slow > 0),
+        fast + network.within.latency * (fast > 0),
+    )
+
+
+def busiest_links(network: Network, sent: np.ndarray) -> tuple[float, float]:
+    """`link_seconds`, without any latency."""
     inside = sent * network.same_node
     across = network.by_node(network.by_node(sent - inside).T)
     slow, fast = (
         max(amounts.sum(0).max(), amounts.sum(1).max()) / link.bandwidth
-        + link.latency * amounts.any()
         for amounts, link in [(across, network.between), (inside, network.within)]
     )
     return float(slow), float(fast)

@@ -12,6 +12,8 @@ import scipy.sparse as sp
 
 #: The imbalance that each bisection may leave, in thousandths.
 _SLACK = 2
+#: The memory that `partition` takes.
+BYTES_PER_NONZERO = 100
 
 
 def partition(M: Any, sizes: Sequence[int]) -> np.ndarray:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 import html
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -111,6 +113,8 @@ class Plan(Figures):
         Of the operands' chunks that have to be loaded or computed, as they are in memory.
     bytes_from_cache : int or None
         What is read back from the cache on the workers' local disks.
+    hops : int
+        The products in a chain, whose figures are those of all of them.
     n_tasks : int
     seconds : float
     choices : dict
@@ -133,6 +137,8 @@ class Plan(Figures):
     density: np.ndarray
     tile_bounds: np.ndarray
     owners: tuple[int, ...]
+    #: The products in a chain. Its figures are those of all.
+    hops: int = 1
 
     @property
     def bytes_of_all_gather(self) -> int:
@@ -146,6 +152,7 @@ class Plan(Figures):
         return {
             "shape": [None if math.isnan(n) else int(n) for n in self.shape],
             "nnz": self.nnz,
+            "hops": self.hops,
             **super().to_dict(),
             "bytes_of_all_gather": self.bytes_of_all_gather,
             "exact": self.exact,
@@ -191,6 +198,26 @@ class Plan(Figures):
         return f"<div><b>{html.escape(title_of(self))}</b>{super()._repr_html_()}</div>"
 
 
+def total_usage(figures: Sequence[Figures]) -> dict[str, int | None]:
+    found: dict[str, int | None] = {}
+    for name in USAGE:
+        sizes = [getattr(each, name) for each in figures]
+        total = max if name == "peak_memory" else sum
+        found[name] = None if None in sizes else int(total(sizes))
+    return found
+
+
+def total_plan(plans: Sequence[Plan]) -> Plan:
+    """The first hop's, with the figures of all that were planned for as many workers."""
+    first = plans[0]
+    plans = [plan for plan in plans if plan.topology.sizes == first.topology.sizes]
+    counts = Counter(plans).items()
+    totals: dict[str, Any] = total_usage(plans)
+    for name in ("traffic", "relocation", "holdings", "n_tasks", "seconds", "hops"):
+        totals[name] = sum(count * getattr(plan, name) for plan, count in counts)
+    return dataclasses.replace(first, exact=all(p.exact for p in plans), **totals)
+
+
 def shapes_of(plan: Plan, nonzeros: str = "") -> str:
     rows, inner, columns = ("?" if math.isnan(n) else f"{n:,.0f}" for n in plan.shape)
     return f"({rows} x {inner}{nonzeros}) @ ({inner} x {columns})"
@@ -200,6 +227,7 @@ def title_of(plan: Plan) -> str:
     nonzeros = "" if plan.nnz is None else f", {plan.nnz:,} nonzeros"
     workers, nodes = plan.topology.workers, plan.topology.nodes
     return (
+        f"{f'{plan.hops:,} hops of ' * (plan.hops > 1)}"
         f"{shapes_of(plan, nonzeros)} on {workers} "
         f"worker{'s' * (workers > 1)} in {nodes} node{'s' * (nodes > 1)}"
     )

@@ -108,8 +108,8 @@ def assess(
         prepared=bool(prints) and (imagined or len(persisted) == len(blocks)),
         b_follows_workers=not imagined and _follows_workers(b),
         placed=not imagined and b.name.startswith(PLACED),
-        block_homes=_homes(origins, cluster),
-        tile_homes=_homes(tiles, cluster),
+        block_homes=homes_of(origins, cluster),
+        tile_homes=homes_of(tiles, cluster),
         block_bytes={
             i: cluster.sizes[k]
             for i, k in persisted.items()
@@ -164,7 +164,7 @@ def _decided(product: Contraction, problem: Problem, options: Options) -> Decisi
     return decision
 
 
-def _homes(chunks: Mapping[K, Any], cluster: ClusterState) -> dict[K, int]:
+def homes_of(chunks: Mapping[K, Any], cluster: ClusterState) -> dict[K, int]:
     """The worker of each chunk that is on one, or that an earlier product will make."""
     numbers = {address: n for n, address in enumerate(cluster.addresses)}
     homes = {}

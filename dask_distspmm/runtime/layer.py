@@ -76,7 +76,7 @@ class Tasks(dict[Key, Any]):
         if directory := self.directory(key, labels, find):
             return dict.fromkeys(labels, directory)
         found = {label: find(label) for label in _every(labels)}
-        return {reader: _argument(own, found) for reader, own in labels.items()}
+        return {reader: by_label(own, found) for reader, own in labels.items()}
 
     def directory(
         self,
@@ -88,7 +88,7 @@ class Tasks(dict[Key, Any]):
         every = _every(labels)
         if sum(map(len, labels.values())) <= _EDGES * (len(labels) + len(every)):
             return None
-        inputs = _argument(every, {label: find(label) for label in every})
+        inputs = by_label(every, {label: find(label) for label in every})
         return self.add(key, 0, dict, inputs, far=True, urgent=True)
 
     def graph(self, name: str, *operands: Operand) -> HighLevelGraph:
@@ -125,18 +125,24 @@ def _every(labels: Mapping[Any, Sequence[Label]]) -> list[Label]:
     return list(dict.fromkeys(itertools.chain(*labels.values())))
 
 
-def _argument(labels: Iterable[Label], found: Mapping[Label, Any]) -> Task:
+def by_label(labels: Iterable[Any], found: Mapping[Any, Any]) -> Task:
+    """A task to nest, which gives a dict of some values."""
     own = tuple(dict.fromkeys(labels))
-    return Task(None, _by_label, own, *(found[label] for label in own))
+    return Task(None, _labelled, own, *(found[label] for label in own))
 
 
-def _by_label(labels: Sequence[Label], *values: Any) -> dict[Label, Any]:
+def _labelled(labels: Sequence[Label], *values: Any) -> dict[Label, Any]:
     return dict(zip(labels, values, strict=True))
 
 
 class ProductLayer(MaterializedLayer):
     #: If its result is sparse, the name of the array whose pattern that has.
     pattern_of: str | None = None
+    #: For `dsp.plan`, so it stays on the client.
+    plan: Plan | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: x for name, x in vars(self).items() if name != "plan"}
 
     def clone(
         self, keys: set[Key], seed: Hashable, bind_to: Key | None = None

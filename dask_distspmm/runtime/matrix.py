@@ -12,8 +12,11 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask_distspmm.compat import dask_layers, dask_private
 from dask_distspmm.plan.problem import Index
 from dask_distspmm.plan.statistics import Footprint
+from dask_distspmm.runtime.cluster.names import CHAINED
 
 _OURS, _CHECKED = "distspmm", "distspmm-checked"
+#: The notes on the layer of a dense array, though it may be made from one of ours.
+NOT_OURS = {_OURS: False}
 
 
 class History(NamedTuple):
@@ -95,7 +98,9 @@ def ours(array: da.Array, is_so: bool = True, is_checked: bool = True) -> da.Arr
 
 
 def is_ours(x: Any) -> bool:
-    return isinstance(x, da.Array) and bool(_notes(x).get(_OURS))
+    if not isinstance(x, da.Array) or x.name.startswith(CHAINED):
+        return False  # without making a chain's graph
+    return bool(_notes(x).get(_OURS))
 
 
 def is_checked(array: da.Array) -> bool:

@@ -25,7 +25,7 @@ from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import is_device_module, is_on_device
 from dask_distspmm.kernels.blocks import host_block
 from dask_distspmm.kernels.checks import SPARSE_MODULES, check_values, is_sparse
-from dask_distspmm.runtime.cluster.names import RESULT_NAMES
+from dask_distspmm.runtime.cluster.names import CHAINED, RESULT_NAMES
 from dask_distspmm.runtime.cluster.pins import pinned_task
 from dask_distspmm.runtime.lazy import steps
 from dask_distspmm.runtime.matrix import Matrix, matrix_of, pattern_source
@@ -152,7 +152,7 @@ class Operand:
         while names:
             name = names.pop()
             layer = self.graph.layers.get(name)
-            if name in seen or not layer or name.startswith(RESULT_NAMES):
+            if name in seen or name.startswith((*RESULT_NAMES, CHAINED)) or not layer:
                 continue
             seen.add(name)
             if name.startswith(MOVE_NAMES):

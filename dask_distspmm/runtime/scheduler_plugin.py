@@ -12,6 +12,7 @@ from dask_distspmm.runtime.cluster.census import Census
 from dask_distspmm.runtime.cluster.holds import Directories, Holds, RouteCache
 from dask_distspmm.runtime.cluster.lineage import Lineage
 from dask_distspmm.runtime.cluster.pins import Pinning
+from dask_distspmm.runtime.cluster.resubmission import Resubmission
 from dask_distspmm.runtime.parts import Parts, SchedulerPart
 from dask_distspmm.runtime.spmd.rendezvous import Rendezvous
 
@@ -25,6 +26,7 @@ PARTS: list[type[SchedulerPart]] = [
     Directories,
     Census,
     Rendezvous,
+    Resubmission,
 ]
 
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +20,7 @@ from dask_distspmm.diagnostics.reports.runs import (
     diagnosed,
 )
 from dask_distspmm.diagnostics.reports.times import filled
-from dask_distspmm.plan.plan import USAGE, Figures, Plan
+from dask_distspmm.plan.plan import Figures, total_plan, total_usage
 from dask_distspmm.runtime.records import IDLE, WAITING, Hop
 
 MOST_REPORTS = 50
@@ -87,8 +86,8 @@ class Chain(Entry):
         report = Report(
             name=self.name,
             state=self.state,
-            planned=_summed([run.plan for run in self.runs]),
-            measured=Figures(network, traffic, tasks, seconds, **_usage(measured)),
+            planned=total_plan([run.plan for run in self.runs]),
+            measured=Figures(network, traffic, tasks, seconds, **total_usage(measured)),
             workers=tuple(numbers),
             started=self.started,
             progress=self.progress,
@@ -120,26 +119,6 @@ def _pauses(runs: Sequence[Run]) -> float:
         total += max(run.started - until, 0)
         until = max(until, run.ended or math.inf)
     return total
-
-
-def _usage(figures: Sequence[Figures]) -> dict[str, int | None]:
-    found: dict[str, int | None] = {}
-    for name in USAGE:
-        sizes = [getattr(each, name) for each in figures]
-        total = max if name == "peak_memory" else sum
-        found[name] = None if None in sizes else int(total(sizes))
-    return found
-
-
-def _summed(plans: Sequence[Plan]) -> Plan:
-    """The first hop's, with the figures of all that were planned for as many workers."""
-    first = plans[0]
-    plans = [plan for plan in plans if plan.topology.sizes == first.topology.sizes]
-    counts = Counter(plans).items()
-    totals: dict[str, Any] = _usage(plans)
-    for name in ("traffic", "relocation", "holdings", "n_tasks", "seconds"):
-        totals[name] = sum(count * getattr(plan, name) for plan, count in counts)
-    return dataclasses.replace(first, exact=all(p.exact for p in plans), **totals)
 
 
 def _last_spans(

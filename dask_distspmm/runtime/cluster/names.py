@@ -2,6 +2,8 @@
 
 #: A product's result, by the kind of its last tasks.
 MULTIPLIED, SUMMED = RESULT_NAMES = ("spmm-multiply", "spmm-sum")
+#: An array that is a step of a chain, and has no tasks until it is submitted.
+CHAINED = "spmm-chain"
 #: A result of `place`.
 PLACED = "spmm-place"
 #: Blocks of a prepared matrix, and those that an update has changed.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from dask.typing import Key
 from distributed import Client, Future
 from distributed.system import MEMORY_LIMIT
 
+from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.runtime.cluster.pins import Pin
 from dask_distspmm.runtime.cluster.topology import (
@@ -54,6 +55,16 @@ class ClusterState:
         addresses = tuple(f"imagined-{n}" for n in range(topology.workers))
         return cls(addresses, network=topology, imagined=True)
 
+    @property
+    def ranks(self) -> int:
+        """How many a loop has."""
+        return max(len(self.addresses), 1)
+
+    @property
+    def identity(self) -> Hashable:
+        """Equal for as long as what was set up on these workers still serves."""
+        return self.client and self.client.id, self.addresses, self.network
+
     def limits(self, on_device: bool = False) -> tuple[float, float]:
         """The memory that a product is cut to fit, and that beyond which it is refused."""
         least, most = min(self.memory), self.capacity
@@ -88,6 +99,7 @@ def current_client(futures: Sequence[Future[Any]] = ()) -> Client | None:
         isinstance(client, Client)
         and client.status == "running"
         and not client.asynchronous
+        and not dask_private.is_submitting(client)
     ):
         return client
     return None

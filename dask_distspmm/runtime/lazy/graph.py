@@ -98,7 +98,9 @@ class Builder:
             empty = scipy.sparse.csr_array((0, 0), dtype=computing_dtype(product.dtype))
             block = Block.of_valid_csr(empty)
             meta = chunk_of(block, product.as_matrix, product.on_device)
-        return da.Array(self.inputs.graph_with(self.name), self.name, chunks, meta=meta)
+        graph: Any = self.inputs.graph_with(self.name)
+        graph.layers[self.name].plan = self.plan
+        return da.Array(graph, self.name, chunks, meta=meta)
 
     def _is_alone(self, job: Job) -> bool:
         return len(self.schedule.block_rows[job.block_row]) == 1

@@ -14,13 +14,13 @@ from __future__ import annotations
 import contextlib
 import pickle
 import uuid
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import dask.array as da
 from dask.task_spec import DataNode, List, Task, TaskRef
 from dask.typing import Key
-from distributed import Future, wait
+from distributed import Future
 from distributed.protocol.pickle import dumps
 
 from dask_distspmm.comm.calls import itself
@@ -35,7 +35,7 @@ from dask_distspmm.runtime.records import Note
 from dask_distspmm.runtime.spmd import outlines, task
 from dask_distspmm.runtime.spmd.outlines import Dense, MixedRuns, Outline, Verdict
 from dask_distspmm.runtime.spmd.progress import Progress
-from dask_distspmm.runtime.spmd.setup import Setup
+from dask_distspmm.runtime.spmd.setup import Setup, finished, has_failed
 from dask_distspmm.runtime.spmd.share import Context
 from dask_distspmm.runtime.spmd.task import Body
 
@@ -140,13 +140,7 @@ class Launch:
     def _items(self, layer: Tasks, n: int, ndim: int, ranks: int) -> list[Key]:
         """Add the tasks that take the n-th array out of the first ranks' results."""
         name, layer.token = self._result_name(n), self.token
-        others = {
-            rank: [("rank", r) for r in range(len(self.ranks)) if r != rank]
-            for rank in range(ranks)
-        }
-        far = layer.far(
-            layer.key("results"), others, lambda x: TaskRef(self.ranks[x[1]])
-        )
+        far = other_ranks(layer, self.name, len(self.ranks))
         keys: list[Key] = [(name, rank, *[0] * (ndim - 1)) for rank in range(ranks)]
         for rank, key in enumerate(keys):
             call = (outlines.item, TaskRef(self.ranks[rank]), n, self.name, far[rank])
@@ -176,7 +170,8 @@ class Launch:
         answer: dict[str, Any] = {"outlines": ()}
         with Progress() as progress:
             while not answer["outlines"]:
-                _raise_failure(self.futures)
+                for failed in filter(has_failed, self.futures):
+                    failed.result()
                 answer = ask(self.client, "outlines", name=self.name, patience=_POLL)
                 if progress.is_due() and answer["progress"]:
                     progress.show(answer["progress"])
@@ -223,14 +218,15 @@ class Launch:
         values = [
             x.value if isinstance(x, outlines.Other) else next(arrays) for x in items
         ]
-        _raise_failure(wait(made).done)
+        finished(made)
         return outlines.packed(found[0].kind, values)
 
 
-def _raise_failure(futures: Iterable[Future[Any]]) -> None:
-    for future in futures:
-        if future.status in ("error", "cancelled"):
-            future.result()
+def other_ranks(layer: Tasks, name: str, ranks: int) -> Mapping[int, Any]:
+    """By rank, the last argument of a task that reads its result, and waits for all."""
+    every = [("rank", rank) for rank in range(ranks)]
+    others = {rank: every[:rank] + every[rank + 1 :] for rank in range(ranks)}
+    return layer.far(layer.key("results"), others, lambda x: TaskRef((name, x[1])))
 
 
 def _tile(array: da.Array, rank: int) -> TaskRef:

@@ -14,7 +14,7 @@ import threading
 import uuid
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import zict
@@ -30,7 +30,7 @@ from dask_distspmm.plan.halo import NO_HALO, HaloPlan
 from dask_distspmm.plan.hop import Hops, Messages, Summary, messages_of
 from dask_distspmm.plan.layout import Layout
 from dask_distspmm.plan.plan import USAGE, Plan
-from dask_distspmm.plan.problem import Problem
+from dask_distspmm.plan.problem import Index, Problem
 from dask_distspmm.plan.schedule import Schedule
 from dask_distspmm.plan.selector import Wishes, select_fixed
 from dask_distspmm.plan.statistics import Footprint
@@ -42,10 +42,11 @@ from dask_distspmm.runtime.layer import Tasks
 from dask_distspmm.runtime.local import LocalMatrix, columns_of, stacked
 from dask_distspmm.runtime.operands import Operand
 
+T = TypeVar("T")
 #: A loop's operands aren't known beforehand, so its one plan is priced for so many columns.
 _PRICED_COLUMNS = 128
-#: Setups kept for one matrix, each for some layout, workers and options.
-_MOST_SETUPS = 4
+#: Of each kind of thing that a matrix keeps, such as setups for some workers and options.
+_MOST_KEPT = 4
 #: By the identity of a prepared matrix's layer, for as long as that lives.
 _kept: dict[int, Any] = {}
 _lock = threading.Lock()
@@ -70,48 +71,90 @@ class Setup(NamedTuple):
     futures: Mapping[Key, Future[Any]]
 
 
-def kept_with(A: Operand) -> Any:
-    """A mapping that lasts as long as a prepared matrix does. Any other gets a new one."""
-    if not (A.known and A.known.history):
-        return {}
+class Planned(NamedTuple):
+    """What the selector has chosen for a hop, before any task has run."""
+
+    problem: Problem
+    #: Each rank's blocks.
+    own: Mapping[int, Sequence[Index]]
+    #: That of ``A @ X`` and, if it differs, that of a hop of rows only.
+    schedules: Sequence[Schedule]
+    plan: Plan
+
+    @property
+    def rows(self) -> np.ndarray:
+        """How many a hop moves, by sender and receiver."""
+        return np.asarray(self.plan.traffic / self.problem.row_bytes)
+
+
+class Request(NamedTuple):
+    """A matrix, and how loops are to run on it."""
+
+    A: Operand
+    layout: Layout
+    share_out: Callable[[], Shares]
+    cluster: ClusterState
+    wishes: Wishes
+    on_device: bool
+
+    def planned(self) -> Planned:
+        return kept(self.A, "plan", self._key(), lambda: _planned(self))
+
+    def setup(self) -> Setup:
+        """The one that a prepared A has kept, or else a new one."""
+
+        def is_lost(setup: Setup) -> bool:
+            return any(map(has_failed, setup.futures.values()))
+
+        return kept(self.A, "setup", self._key(), lambda: _made(self), is_lost)
+
+    def _key(self) -> Hashable:
+        return self.layout, self.cluster.identity, self.wishes, self.on_device
+
+
+def is_prepared(A: Operand) -> bool:
+    """Whether it is a result of `prepare`, or has other values in the pattern of one."""
+    return bool(A.known and A.known.history)
+
+
+def kept(
+    A: Operand,
+    kind: str,
+    key: Hashable,
+    make: Callable[[], T],
+    is_lost: Callable[[T], bool] | None = None,
+) -> T:
+    """What ``make`` gives. A prepared matrix keeps the latest few of each kind."""
+    if not is_prepared(A):
+        return make()
     layer = A.graph.layers[A.name]
     with _lock:
         if id(layer) not in _kept:
             weakref.finalize(layer, _kept.pop, id(layer)).atexit = False
-        return _kept.setdefault(id(layer), zict.LRU(_MOST_SETUPS, {}))
-
-
-def setup_for(
-    A: Operand,
-    layout: Layout,
-    share_out: Callable[[], Shares],
-    cluster: ClusterState,
-    wishes: Wishes,
-    on_device: bool,
-) -> Setup:
-    """The one that a prepared A has kept, or else a new one."""
-    where = (cluster.client and cluster.client.id, cluster.addresses, cluster.network)
-    key: Hashable = (layout, *where, wishes, on_device)
-    kept = kept_with(A)
-    found: Setup | None = kept.get(key)
-    if not found or any(map(_has_failed, found.futures.values())):
-        kept[key] = found = _made(A, layout, share_out(), cluster, wishes, on_device)
+        kinds = _kept.setdefault(id(layer), {})
+        if kind not in kinds:
+            kinds[kind] = zict.LRU(_MOST_KEPT, {})
+    found: T | None = kinds[kind].get(key)
+    if found is None or (is_lost and is_lost(found)):
+        kinds[kind][key] = found = make()
     return found
 
 
-def _has_failed(future: Future[Any]) -> bool:
+def has_failed(future: Future[Any]) -> bool:
     return future.status in ("error", "cancelled")
 
 
-def _made(
-    A: Operand,
-    layout: Layout,
-    shares: Shares,
-    cluster: ClusterState,
-    wishes: Wishes,
-    on_device: bool,
-) -> Setup:
-    tasks, ranks, heights, prints = zip(*shares.blocks, strict=True)
+def finished(futures: Sequence[Future[Any]]) -> dict[Key, Future[Any]]:
+    """Wait for them, and raise the error of any that fails. Gives them by key."""
+    for future in wait(futures).done:
+        if has_failed(future):
+            future.result()
+    return {future.key: future for future in futures}
+
+
+def _planned(request: Request) -> Planned:
+    A, layout, share_out, cluster, wishes, on_device = request
+    _, ranks, heights, prints = zip(*share_out().blocks, strict=True)
     network, itemsize = cluster.network, computing_dtype(A.dtype).itemsize
     problem = Problem(
         row_lengths=heights,
@@ -140,6 +183,22 @@ def _made(
     if (plan.choices["move"].value, wishes.granularity == "coarse") != ("rows", False):
         rows_only = dataclasses.replace(wishes, move="rows", granularity="fine")
         schedules.append(select_fixed(problem, rows_only, own)[0])
+    plan = dataclasses.replace(
+        plan,
+        shape=(*plan.shape[:2], math.nan),
+        nnz=sum(x.nnz for x in A.known.footprints.values()) if A.known else None,
+        seconds=math.nan,
+        holdings=0 * plan.holdings,
+        n_tasks=layout.ranks,
+        **dict.fromkeys(USAGE),  # type: ignore[arg-type]
+    )
+    return Planned(problem, own, schedules, plan)
+
+
+def _made(request: Request) -> Setup:
+    A, layout, share_out, cluster, wishes, on_device = request
+    (problem, own, schedules, plan), shares = request.planned(), share_out()
+    tasks, network = [block[0] for block in shares.blocks], cluster.network
 
     def on_host(indices: Sequence[tuple[int, int]]) -> tuple[List, list[int]]:
         blocks = (Task(None, Block.to_host, tasks[i]) for i, _ in indices)
@@ -166,10 +225,11 @@ def _made(
         "nodes": nodes,
         "dtype": A.dtype,
         "on_device": on_device,
-        "narrow": schedule.narrow,
+        "narrow": schedules[0].narrow,
         "overlaps": overlaps or on_device,
     }
-    name, tops = f"spmm-local-{layer.token}", [0, *itertools.accumulate(heights)]
+    name = f"spmm-local-{layer.token}"
+    tops = [0, *itertools.accumulate(map(int, problem.row_lengths))]
     for rank, blocks in own.items():
         expected = int(sum(map(problem.nbytes, blocks))) * bool(problem.footprints)
         about = (
@@ -181,27 +241,14 @@ def _made(
         layer.add((name, rank), rank, *call, far=True)
 
     blocks_of = [[tasks[i] for i, _ in own[rank]] for rank in range(layout.ranks)]
-    plan = dataclasses.replace(
-        plan,
-        shape=(*plan.shape[:2], math.nan),
-        nnz=sum(x.nnz for x in A.known.footprints.values()) if A.known else None,
-        seconds=math.nan,
-        holdings=0 * plan.holdings,
-        n_tasks=layout.ranks,
-        **dict.fromkeys(USAGE),  # type: ignore[arg-type]
-    )
     keys = [(name, rank) for rank in range(layout.ranks)]
     if not cluster.client:
         return Setup(layout, plan, blocks_of, [layer[keys[0]]()], {})
     pieces = shares.source.graph.layers[shares.source.name]
     wanted = [*keys, *(pieces if A.known and shares.source.name != A.name else ())]
     graph = on_top(name, layer, shares.source).cull(wanted)
-    futures = cluster.client.get(graph, wanted, sync=False)
-    for future in wait(futures).done:
-        if _has_failed(future):
-            future.result()
-    by_key = {future.key: future for future in futures}
-    return Setup(layout, plan, blocks_of, [*map(TaskRef, keys)], by_key)
+    futures = finished(cluster.client.get(graph, wanted, sync=False))
+    return Setup(layout, plan, blocks_of, [*map(TaskRef, keys)], futures)
 
 
 def _halos(layer: Tasks, source: BlockSource, schedule: Schedule) -> list[Any]:

@@ -26,7 +26,7 @@ from dask_distspmm.runtime.resources import (
     team_of_the_caller,
 )
 from dask_distspmm.runtime.spmd import outlines
-from dask_distspmm.runtime.spmd.attempt import attempting
+from dask_distspmm.runtime.spmd.attempt import Attempt, attempting
 from dask_distspmm.runtime.spmd.outlines import Returned, is_dense, items
 from dask_distspmm.runtime.spmd.share import Context, Share, tensors
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
@@ -57,25 +57,39 @@ def on_worker(
 
     ``key`` is that of ``local``.
     """
+    with running(name, [key], [local]) as attempt:
+        return _returned(attempt, client, pickle.loads(body), blocks, tiles)
 
-    def run() -> Returned:
-        comm, own = attempt.join(), pickle.loads(body)
-        context = Context(local, blocks, comm, attempt.watch, current_team(), attempt)
-        result = _run(own, context, tiles)
-        whole = [x.shape for x in own.args if is_dense(x) or is_tensor(x)]
-        shapes = [*whole, *(tile.shape[1:] for tile in tiles), *context.reduced]
-        outline = outlines.outline(result, local.rank, set(itertools.chain(*shapes)))
-        prints = outline.fingerprints()
-        holder = client if len(prints) > 1 else None
-        attempt.finish(dumps(outline), prints, holder)
-        return Returned.of(
-            result, prints, prints if attempt.first is None else attempt.first
-        )
 
-    size = local.grown_bytes()
+def _returned(
+    attempt: Attempt,
+    client: str,
+    body: Body,
+    blocks: Sequence[Block],
+    tiles: Sequence[Any],
+) -> Returned:
+    local, comm = attempt.local, attempt.join()
+    context = Context(local, blocks, comm, attempt.watch, current_team(), attempt)
+    result = _run(body, context, tiles)
+    whole = [x.shape for x in body.args if is_dense(x) or is_tensor(x)]
+    shapes = [*whole, *(tile.shape[1:] for tile in tiles), *context.reduced]
+    outline = outlines.outline(result, local.rank, set(itertools.chain(*shapes)))
+    prints = outline.fingerprints()
+    attempt.finish(dumps(outline), prints, client if len(prints) > 1 else None)
+    return Returned.of(
+        result, prints, prints if attempt.first is None else attempt.first
+    )
+
+
+@contextlib.contextmanager
+def running(
+    name: str, keys: Sequence[Key], matrices: Sequence[LocalMatrix]
+) -> Iterator[Attempt]:
+    """Around a rank's work. It has some local matrices, under these keys."""
+    local, sizes = matrices[0], [each.grown_bytes() for each in matrices]
     with attempting(name, local) as attempt, keeping_freed_memory(), _freeing_locals():
         try:
-            returned = run()
+            yield attempt
             keep_freed_memory()  # for the next call, and so as not to delay this one
         except SystemExit as error:  # which would end the worker
             why = f"rank {local.rank} called sys.exit({error.code!r})"
@@ -84,9 +98,10 @@ def on_worker(
             where = f"{local.rank} of {local.layout.ranks}, {attempt.worker.address}"
             error.add_note(f"Raised on rank {where}.")
             raise
-    if local.grown_bytes() != size:
-        attempt.attempts.loop.call_soon_threadsafe(_weigh, attempt.worker, key, local)
-    return returned
+    for key, each, size in zip(keys, matrices, sizes, strict=True):
+        if each.grown_bytes() != size:
+            loop = attempt.attempts.loop
+            loop.call_soon_threadsafe(_weigh, attempt.worker, key, each)
 
 
 def _weigh(worker: Worker, key: Key, local: LocalMatrix) -> None:

@@ -1,0 +1,189 @@
+"""The graph of an array that is a step of a chain. It is made only when it is looked at."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any
+
+import dask.array as da
+import dask.config
+import numpy as np
+from dask.highlevelgraph import HighLevelGraph, Layer
+from dask.task_spec import TaskRef
+from dask.typing import Key
+from dask.utils import ensure_dict, typename
+
+from dask_distspmm.array.fusion.steps import Setting, Step, in_order
+from dask_distspmm.comm.calls import itself
+from dask_distspmm.runtime.cluster.pins import pinned_task
+from dask_distspmm.runtime.layer import ProductLayer
+from dask_distspmm.runtime.matrix import NOT_OURS
+
+
+class ChainGraph(HighLevelGraph):
+    """That of a step's inputs, under a `ChainLayer`; or the step's own, if it has one."""
+
+    def __init__(self, step: Step) -> None:
+        self.step = step
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("layers", "dependencies", "key_dependencies"):
+            raise AttributeError(name)
+        graph = self.step.graph
+        vars(self).update(vars(_above_inputs(self.step) if graph is None else graph))
+        return vars(self)[name]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HighLevelGraph, (self.layers, self.dependencies)
+
+
+def step_of(x: Any) -> Step | None:
+    """Unless the array has since been assigned to."""
+    graph = x.dask if isinstance(x, da.Array) else None
+    return (
+        graph.step if type(graph) is ChainGraph and graph.step.name == x.name else None
+    )
+
+
+def _above_inputs(step: Step) -> HighLevelGraph:
+    inputs = _inputs_of(step)
+    graph = merged(inputs.values())
+    graph.layers[step.name] = ChainLayer(step)  # type: ignore[index]
+    graph.dependencies[step.name] = set(inputs)  # type: ignore[index]
+    return graph
+
+
+def _inputs_of(last: Step) -> dict[str, Step]:
+    """Oldest first. They are noted on the step, so that a later search ends there."""
+    found: dict[str, Step] = {}
+
+    def is_searched(step: Step) -> bool:
+        if (inputs := step.inputs) is not None:
+            found.update(inputs)
+            step.inputs = None  # or a long chain would hold many such lists
+        return inputs is not None
+
+    for step in in_order([last], is_searched):
+        found.update(
+            {x.name: x for x in step.args if type(x) is Step and not x.operation}
+        )
+    last.inputs = found
+    return found
+
+
+def merged(inputs: Collection[Step]) -> HighLevelGraph:
+    """A new graph with all of theirs. A later input's often has the earlier ones in it."""
+    graph = HighLevelGraph({}, {})
+    for step in reversed([*inputs]):
+        if step.name not in graph.layers:
+            add_layers(graph, step.array())
+    return graph
+
+
+def add_layers(graph: Any, array: da.Array) -> None:
+    """Add those of an array's layers that a graph lacks."""
+    for name in ("layers", "dependencies"):
+        setattr(graph, name, getattr(array.dask, name) | getattr(graph, name))
+
+
+class ChainLayer(Layer):
+    """Stands for all steps from some inputs to an array, until `submit` replaces it.
+
+    If anything else asks for its tasks, they are the unfused ones.
+    """
+
+    def __init__(self, step: Step) -> None:
+        outline, self.step, self.annotations = step.outline, step, None
+        self.collection_annotations = {
+            "shape": outline.shape,
+            "dtype": outline.meta.dtype,
+            "chunksize": tuple(map(max, outline.chunks)),
+            "chunks": outline.chunks,
+            "type": typename(da.Array),
+            "chunk_type": typename(type(outline.meta)),
+            **NOT_OURS,
+        }
+        self.built: Layer | None = None
+
+    def is_materialized(self) -> bool:
+        return False
+
+    def get_output_keys(self) -> set[Key]:
+        return {(self.step.name, *index) for index in chunk_indices(self.step)}
+
+    @property
+    def tasks(self) -> Layer:
+        if self.built is None:
+            step, inputs = self.step, merged(_inputs_of(self.step).values())
+            steps = in_order([step], lambda step: step.graph is not None)
+            array = unfused(steps, {}, [step.name])[step.name]
+            layers = {
+                k: v for k, v in array.dask.layers.items() if k not in inputs.layers
+            }
+            tasks = ensure_dict(HighLevelGraph(layers, {})) | renaming(array, step.name)
+            self.built = ProductLayer(tasks, None, self.collection_annotations)
+            self.built.annotations = None
+        return self.built
+
+    def __getitem__(self, key: Key) -> Any:
+        return self.tasks[key]
+
+    def __iter__(self) -> Iterator[Key]:
+        return iter(self.tasks)
+
+    def __len__(self) -> int:
+        return len(self.tasks)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ProductLayer, (dict(self.tasks), None, self.collection_annotations)
+
+    def clone(
+        self, keys: set[Key], seed: Hashable, bind_to: Key | None = None
+    ) -> tuple[Layer, bool]:
+        return self.tasks.clone(keys, seed, bind_to)
+
+
+def chunk_indices(step: Step) -> Iterator[tuple[int, ...]]:
+    return np.ndindex(*map(len, step.outline.chunks))
+
+
+def unfused(
+    steps: Sequence[Step], made: Mapping[str, da.Array], wanted: Collection[str]
+) -> dict[str, da.Array]:
+    """Have Dask build some steps after all. ``made`` has arrays for earlier ones."""
+    last = {x.name: step for step in steps for x in step.args if type(x) is Step}
+    arrays: dict[str, da.Array] = {}
+
+    def array_of(step: Step) -> da.Array:
+        found = arrays.get(step.name, made.get(step.name))
+        return step.array() if found is None else found
+
+    with configured(steps[-1].setting):
+        for step in steps:
+            assert step.operation
+            args = (array_of(x) if type(x) is Step else x for x in step.args)
+            is_built = step.graph is not None
+            arrays[step.name] = (
+                step.array() if is_built else step.operation.unfused(*args)
+            )
+            for x in step.args:  # each of whose graphs is as long as the chain so far
+                if type(x) is Step and last[x.name] is step and x.name not in wanted:
+                    arrays.pop(x.name, None)
+    return {name: arrays[name] for name in wanted}
+
+
+def renaming(array: da.Array, name: str) -> dict[Key, Any]:
+    """Tasks that give an array's chunks under another name."""
+    tasks: dict[Key, Any] = {}
+    for index in np.ndindex(array.numblocks):
+        key = (name, *index)
+        tasks[key] = pinned_task(key, None, itself, TaskRef((array.name, *index)))
+    return tasks
+
+
+def configured(setting: Setting | None) -> contextlib.AbstractContextManager[Any]:
+    """This package's configuration as it was when a chain was written."""
+    if setting is None or setting.config == dask.config.get("distspmm"):
+        return contextlib.nullcontext()
+    return dask.config.set(distspmm=setting.config)

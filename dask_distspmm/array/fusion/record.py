@@ -1,0 +1,304 @@
+"""Note each product, and each step that follows from one, as it is written.
+
+Dask takes most of a millisecond to build a step, and longer as the graph grows. A hop may
+take less than that to run. So from its second product on, a chain is only noted.
+"""
+
+from __future__ import annotations
+
+import copy
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from hashlib import blake2b
+from typing import Any
+
+import dask
+import dask.array as da
+import numpy as np
+
+from dask_distspmm.array.fusion import loop, operations
+from dask_distspmm.array.fusion.graphs import ChainGraph, step_of
+from dask_distspmm.array.fusion.steps import Operation, Outline, Place, Setting, Step
+from dask_distspmm.array.shares import is_in_memory
+from dask_distspmm.compat import dask_layers, dask_private
+from dask_distspmm.runtime.cluster.names import CHAINED
+from dask_distspmm.runtime.contraction import Contraction
+from dask_distspmm.runtime.decision import assess
+from dask_distspmm.runtime.lazy.graph import Builder, build
+from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.options import Options
+
+#: A chain ends if its first product is followed by so many steps, and no second one.
+_MOST_BUILT_STEPS = 64
+#: What an array keeps: its step as an input, its products, and of what it is the transpose.
+_INPUT, _PRODUCTS, _TRANSPOSE = "distspmm_input", "distspmm_products", "distspmm_T"
+_NUMBERS = (bool, int, float, complex, type(None))
+_settings: deque[Setting] = deque(maxlen=16)
+#: Inputs that were given as NumPy arrays, by their shape, dtype and a few of their values.
+_given: weakref.WeakValueDictionary[Any, Step] = weakref.WeakValueDictionary()
+
+
+def known_product(A: Any, B: Any) -> da.Array | None:
+    """``A @ B`` at once, if A has multiplied an array like B in B's chain."""
+    if (step := step_of(B)) and step.setting and isinstance(A, da.Array):
+        found = vars(A).get(_PRODUCTS, {}).get((A.name, step.outline, step.setting))
+        if found and step.setting.config == dask.config.config["distspmm"] and _is_on():
+            return _noted(found[0], (found[1], step), step.setting)
+    return None
+
+
+def product(
+    arrays: Sequence[da.Array], side: int, contraction: Contraction, options: Options
+) -> da.Array:
+    """A lazy product, which may begin or extend a chain. ``side`` is the sparse one's."""
+    A, B = arrays[side], arrays[1 - side]
+    if not _may_chain(A, contraction, options):
+        return build(contraction, options)
+    setting, earlier = _setting_for(options, contraction.on_device), step_of(B)
+    follows = earlier and earlier.setting is setting
+    follows = follows and earlier and earlier.outline.place is Place.TILES
+    if not (dense := earlier if follows else _input(B)):
+        return build(contraction, options)
+    plain: Any = Operand.of(A).untransposed()[0]
+    outline = Outline(
+        plain.chunks, plain.shape, dask_private.meta_of(A), plain.on_device, Place.ANY
+    )
+    args = (Step(plain.name, outline, _plain_graph(plain.graph)), dense)
+    operation = operations.product(contraction, options)
+    if follows:
+        options.check_wire(dense.outline.meta.dtype, contraction.dtype)
+        is_usual = contraction.reduce == "sum" and options == Options.resolve({})
+        if is_usual and contraction.transposed == (plain.name != A.name):
+            key = (A.name, dense.outline, setting)
+            vars(A).setdefault(_PRODUCTS, {})[key] = (operation, args[0])
+        return _noted(operation, args, setting)
+    builder = Builder(contraction, *assess(contraction, options), options)
+    if loop.may_move_matrix(builder.problem, options):
+        noted = _noted(operation, args, setting)
+        if loop.moves_matrix(noted.dask.step):
+            return noted
+    return _built(builder.array(), operation, args, setting, 0)
+
+
+def _may_chain(A: da.Array, contraction: Contraction, options: Options) -> bool:
+    meets_rows = (contraction.dense_axis, contraction.out_axis) == (0, 0)
+    return (
+        meets_rows
+        and all(length > 1 for length in A.shape)
+        and options.chain.fuse is not False
+        and options.wishes.placement != "hsdma"
+        and _is_on()
+        and is_in_memory(Operand.of(A))
+    )
+
+
+def _is_on() -> bool:
+    """Annotations and plugins are meant for each layer, so Dask has to build them."""
+    return not (dask.get_annotations() or dask.config.config.get("array_plugins"))
+
+
+def _setting_for(options: Options, on_device: bool) -> Setting:
+    wanted = (options, dask.config.config["distspmm"], on_device)
+    for known in list(_settings):
+        if (known.options, known.config, known.on_device) == wanted:
+            return known
+    _settings.append(made := Setting(options, copy.deepcopy(wanted[1]), on_device))
+    return made
+
+
+def elementwise(stock: Callable[..., Any], op: Any, *args: Any, **kwargs: Any) -> Any:
+    find = None if kwargs else partial(operations.elementwise, op)
+    return _step(find, args, partial(stock, op, *args, **kwargs))
+
+
+def astype(stock: Callable[..., Any], x: Any, dtype: Any, **kwargs: Any) -> Any:
+    is_plain = set(kwargs) <= {"copy"}
+    find = partial(operations.astype, np.dtype(dtype)) if is_plain else None
+    return _step(find, [x], partial(stock, x, dtype, **kwargs))
+
+
+def reduction(
+    name: str, stock: Callable[..., Any], x: Any, *args: Any, **kwargs: Any
+) -> Any:
+    others = dict(zip(["axis"], args, strict=False)) | kwargs
+    axis, keepdims = others.pop("axis", None), others.pop("keepdims", False)
+    is_plain = len(args) < 2 and all(value is None for value in others.values())
+    is_plain &= axis is None or isinstance(axis, int | tuple)
+    find = (
+        partial(operations.reduction, name, axis, bool(keepdims)) if is_plain else None
+    )
+    return _step(find, [x], partial(stock, x, *args, **kwargs))
+
+
+def indexing(stock: Callable[..., Any], x: Any, index: Any) -> Any:
+    parts = tuple(
+        (i.start, i.stop, i.step)
+        if type(i) is slice
+        else i
+        if type(i) is not tuple
+        else ""
+        for i in (index if type(index) is tuple else (index,))
+    )
+    numbers = (n for part in parts for n in (part if type(part) is tuple else [part]))
+    is_plain = parts and all(n is None or n is ... or type(n) is int for n in numbers)
+    find = partial(operations.indexing, parts) if is_plain else None
+    return _step(find, [x], partial(stock, x, index))
+
+
+def transpose(stock: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
+    """It is no step, but a product with it can be one."""
+    result, step = stock(x, *args, **kwargs), step_of(x)
+    if step and step.outline.place is Place.TILES and x.ndim == 2:
+        layer = result.dask.layers[result.name]
+        if dask_layers.transposed_from(layer, np.transpose) == x.name:
+            vars(result)[_TRANSPOSE] = (result.name, step.array(x.dask))
+    return result
+
+
+#: For `dispatch`: each takes Dask's own function, and then its arguments.
+STEPS: dict[Any, Callable[..., Any]] = {
+    dask_private.elemwise: elementwise,
+    da.Array.astype: astype,
+    da.Array.__getitem__: indexing,
+    da.transpose: transpose,
+    **{getattr(da, x): partial(reduction, x) for x in ("sum", "mean", "max", "min")},
+}
+
+
+def dense_product(
+    function: Callable[..., Any], a: Any, b: Any, stock: Callable[[], Any]
+) -> Any:
+    """``function`` multiplies a's last axis with b's first. ``stock`` builds that."""
+    name, under = getattr(a, "__dict__", {}).get(_TRANSPOSE, (None, None))
+    under = under if name and name == a.name else None
+    if under is None and getattr(a, "ndim", 0) == 2 and not step_of(a):
+        step = step_of(b)
+        under = a.T if step and step.outline.place is Place.TILES else None
+
+    def find(left: Any, right: Any) -> Operation | None:
+        are_arrays = all(isinstance(x, Outline) and x.shape for x in (left, right))
+        how = (function, left, right, under is not None)
+        return operations.dense_product(*how) if are_arrays else None
+
+    return _step(find, [a if under is None else under, b], stock)
+
+
+def _step(
+    find: Callable[..., Operation | None] | None,
+    args: Sequence[Any],
+    stock: Callable[[], Any],
+) -> Any:
+    """The result as a step of its arguments' chain if it can be one, else as Dask's own.
+
+    ``find`` takes the arguments' signature.
+    """
+    steps = [*map(step_of, args)]
+    setting = next((step.setting for step in steps if step), None)
+    if not (find and setting and _is_on()):
+        return stock()
+    chained = [step for step in steps if step and step.setting is setting]
+    operands: list[Any] = []
+    signature: list[Any] = []
+    for x, step in zip(args, steps, strict=True):
+        if not (step and step.setting is setting):
+            x = x[()] if type(x) is np.ndarray and not x.ndim else x
+            if type(x) in _NUMBERS or isinstance(x, np.number | np.bool_):
+                operands.append(x)
+                signature.append((type(x), x))
+                continue
+            step = _input(x)
+            # An input that comes of the chain itself has to wait for the chain's end.
+            if not step or any(each.name in step.graph.layers for each in chained):
+                return stock()
+        operands.append(step)
+        signature.append(step.outline)
+    operation = find(*_with_like_numbers(signature))
+    if not operation or operation.result.on_device != setting.on_device:
+        return stock()
+    if any(step.graph is None for step in chained):
+        return _noted(operation, operands, setting)
+    age = 1 + max(step.age for step in chained)
+    if age > _MOST_BUILT_STEPS:
+        return stock()
+    return _built(stock(), operation, operands, setting, age)
+
+
+def _with_like_numbers(signature: list[Any]) -> list[Any]:
+    """Each number as a 1 of its type, unless Dask may refuse it for its value."""
+    for n, x in enumerate(signature):
+        if type(x) is tuple and x[1] is not None:
+            matters = isinstance(x[1], int | np.integer) and (
+                abs(int(x[1])) >> 62
+                or any(getattr(y, "meta", _ONE).dtype.kind in "biu" for y in signature)
+            )
+            signature[n] = x if matters else (x[0], x[0](1))
+    return signature
+
+
+_ONE = np.float64(1)
+
+
+def _noted(operation: Operation, args: Sequence[Any], setting: Setting) -> da.Array:
+    words = [x.name if type(x) is Step else _spelled(x) for x in args]
+    digest = blake2b(" ".join([operation.token, *words]).encode(), digest_size=16)
+    name = f"{CHAINED}-{digest.hexdigest()}"
+    step = Step(name, operation.result, None, operation, args, setting)
+    return step.array(ChainGraph(step))
+
+
+def _spelled(number: Any) -> str:
+    if isinstance(number, np.generic):  # whose repr goes by the options for printing
+        return number.dtype.str + number.tobytes().hex()
+    return repr(number)
+
+
+def _built(
+    array: da.Array, operation: Operation, args: Any, setting: Setting, age: int
+) -> da.Array:
+    step = Step(array.name, operation.result, array.dask, operation, args, setting, age)
+    array.dask = ChainGraph(step)
+    return array
+
+
+def _input(x: Any) -> Any:
+    """A step that stands for an array as it is now; None if a loop can't take it."""
+    if type(x) is np.ndarray:
+        return _numpy_input(x)
+    if not isinstance(x, da.Array):
+        return None
+    graph, step = vars(x).get(_INPUT, (None, None))
+    if graph is x.dask and step.name == x.name:
+        return step
+    outline, operand = operations.outline_if_plain(x, Place.ANY), Operand.of(x)
+    if not outline or outline.on_device != operand.on_device:
+        return None
+    if operand.shows_sparse_chunks():
+        return None
+    step = Step(x.name, outline, _plain_graph(operand.graph))
+    vars(x)[_INPUT] = (x.dask, step)
+    return step
+
+
+def _numpy_input(x: np.ndarray) -> Step | None:
+    """Comparing with the last one is far quicker than hashing, and keeps one copy."""
+    if x.dtype.kind not in "biufc":
+        return None
+    key = (x.shape, x.dtype, x.flat[:: x.size // 64 + 1].tobytes())
+    if (step := _given.get(key)) and np.array_equal(_bits(x), _bits(step.value)):
+        return step
+    if step := _input(array := da.asanyarray(x)):
+        step.value, _given[key] = (
+            Operand.of(array).peek((array.name, *[0] * x.ndim)),
+            step,
+        )
+    return step
+
+
+def _bits(x: np.ndarray) -> np.ndarray:
+    return np.ravel(x).view(f"u{np.gcd(x.itemsize, 8)}")
+
+
+def _plain_graph(graph: Any) -> Any:
+    return graph.copy() if type(graph) is ChainGraph else graph

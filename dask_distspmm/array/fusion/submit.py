@@ -1,0 +1,221 @@
+"""Replace the `ChainLayer`s of graphs that are about to run.
+
+All arrays that are computed together are looked at together, so that one loop gives both a
+chain's result and whatever is wanted from along the way. A step that reads something made
+outside the chain, from the chain's own results, belongs to a later *stage*. The steps of
+one stage that hang together are one chain.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from graphlib import TopologicalSorter
+from typing import Any, NamedTuple
+
+import dask.array as da
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from distributed import Client
+
+from dask_distspmm.array.fusion import graphs, recomputing
+from dask_distspmm.array.fusion.graphs import ChainLayer
+from dask_distspmm.array.fusion.loop import Loop
+from dask_distspmm.array.fusion.steps import Step, in_order
+from dask_distspmm.compat import dask_private
+from dask_distspmm.plan.plan import Choice, Plan
+from dask_distspmm.runtime.cluster.state import current_client
+from dask_distspmm.runtime.resources import off_the_pool
+
+_NO_CHAIN = Choice(
+    False,
+    "Products fuse if they feed each other, A is in memory, fuse isn't False, and the "
+    "steps between them work row by row or reduce to a few numbers.",
+)
+
+
+class _Chain(NamedTuple):
+    stage: int
+    steps: list[Step]
+    #: Those that the graph, or a later chain, reads.
+    results: list[Step]
+
+
+def on_submit(*args: Any, **kwargs: Any) -> Any:
+    """Takes the place of `collections_to_expr`, by which Dask gathers graphs to run."""
+    expr = dask_private.stock(dask_private.collections_to_expr)(*args, **kwargs)
+    verb, client = dask_private.submission(sys._getframe(2))
+    holders, products = [], set[str]()
+    for holder in dask_private.graph_holders(expr):
+        layers = holder.hlg.layers
+        products.update(k for k, x in layers.items() if getattr(x, "plan", None))
+        if ChainLayer in map(type, layers.values()):
+            holders.append(holder)
+    if holders:
+        lowering = Lowering(HighLevelGraph.merge(*(x.hlg for x in holders)), client)
+        # Loops are set up on the usual scheduler, and only that can run them.
+        graph = lowering.graph(may_fuse=bool(verb) and client is current_client())
+        products.update(lowering.products())
+        for holder in holders:
+            dask_private.replace_graph(holder, graph)
+    if verb == "compute":
+        recomputing.note(products)
+    return expr
+
+
+class Lowering:
+    def __init__(self, graph: HighLevelGraph, client: Client | None) -> None:
+        """It changes ``graph``. The ``client`` may hold some of the steps already."""
+        self._graph: Any = graph
+        self.client = client
+        self.wanted = {
+            k: x.step for k, x in graph.layers.items() if type(x) is ChainLayer
+        }
+        #: By a step's name, the array that later steps read in its place.
+        self.made: dict[str, da.Array] = {}
+        self.stages = self._stages() if len(self.wanted) > 1 else defaultdict(int)
+        self.steps = in_order(self.wanted.values(), self._is_given)
+
+    def products(self) -> Iterator[str]:
+        return (x.name for x in self.steps if x.operation and x.operation.is_product)
+
+    def _stages(self) -> dict[str, int]:
+        """Of each step. One that Dask has built is left to it if a later stage reads it."""
+        graph, stages = self._graph, dict[str, int]()
+        #: By layer, the first stage that can read it.
+        after: dict[str, int] = {}
+        for name in TopologicalSorter(graph.dependencies).static_order():
+            if name not in self.wanted:
+                sources = graph.dependencies.get(name, ())
+                after[name] = max((after[source] for source in sources), default=0)
+                continue
+            for step in in_order([self.wanted[name]], lambda _: False, stages):
+                args = [x for x in step.args if type(x) is Step]
+                stages[step.name] = stage = max(
+                    stages[x.name] if x.operation else after.get(x.name, 0)
+                    for x in args
+                )
+                for x in args:
+                    if x.operation and x.graph is not None and stages[x.name] < stage:
+                        self.made[x.name] = x.array()
+            after[name] = stages[name] + 1
+        return stages
+
+    def _is_given(self, step: Step) -> bool:
+        """Whether a step has been persisted, or the graph has Dask's own tasks for it."""
+        name = step.name
+        if name in self.made:
+            return True
+        if name in self._graph.layers and name not in self.wanted:
+            self.made[name] = step.array(self._graph.cull_layers([name]))
+        elif self.client and (futures := self._futures(self.client, step)):
+            layer = MaterializedLayer(futures)
+            self.made[name] = step.array(HighLevelGraph({name: layer}, {name: set()}))
+        return name in self.made
+
+    @staticmethod
+    def _futures(client: Client, step: Step) -> Mapping[Any, Any] | None:
+        if (step.name, *[0] * len(step.outline.shape)) not in client.futures:
+            return None
+        keys = [(step.name, *index) for index in graphs.chunk_indices(step)]
+        return dask_private.held_futures(client, keys)
+
+    def chains(self) -> list[_Chain]:
+        """In the order of their stages."""
+        stages, needed = self.stages, set(self.wanted)
+        #: Each step points to another of its chain, and one of them to itself.
+        leaders: dict[str, str] = {}
+
+        def leader(name: str) -> str:
+            while (above := leaders[name]) != name:
+                leaders[name] = name = leaders[above]
+            return name
+
+        if len(self.wanted) == 1:
+            return [_Chain(0, self.steps, self.steps[-1:])] * bool(self.steps)
+        for step in self.steps:
+            leaders[step.name] = step.name
+            for x in step.args:
+                if type(x) is Step and x.name in leaders:
+                    if stages[x.name] == stages[step.name]:
+                        leaders[leader(step.name)] = leader(x.name)
+                    else:
+                        needed.add(x.name)
+        found: dict[str, _Chain] = {}
+        for step in self.steps:
+            chain = found.setdefault(
+                leader(step.name), _Chain(stages[step.name], [], [])
+            )
+            chain.steps.append(step)
+            chain.results.extend([step] * (step.name in needed))
+        return sorted(found.values(), key=lambda chain: chain.stage)
+
+    def graph(self, may_fuse: bool) -> HighLevelGraph:
+        graph, taken = self._graph, defaultdict[int, float](float)
+        given = self.wanted.keys() & self.made.keys()
+        for name in given:
+            self._replace(name, self.made[name].dask.layers[name], set())
+        known = (self.made, self.client)
+        for chain in self.chains():
+            loop = _loop(chain, *known, taken[chain.stage]) if may_fuse else None
+            with graphs.configured(chain.steps[-1].setting), off_the_pool():
+                way, choices = loop.choose() if loop else (None, {})
+                fused = loop.graph(way, choices) if loop and way else None
+            if way and fused is not None:
+                taken[chain.stage] += way.memory
+                self.made |= {x.name: x.array(fused) for x in chain.results}
+            else:
+                names = [x.name for x in chain.results]
+                self.made |= graphs.unfused(chain.steps, self.made, names)
+            for step in chain.results:
+                graphs.add_layers(graph, array := self.made[step.name])
+                if array.name == step.name:
+                    above = array.dask.dependencies[step.name]
+                    self._replace(step.name, array.dask.layers[step.name], above)
+                elif step.name in self.wanted:
+                    layer = MaterializedLayer(graphs.renaming(array, step.name))
+                    self._replace(step.name, layer, {array.name})
+        return graph
+
+    def _replace(self, name: str, layer: Any, dependencies: set[str]) -> None:
+        self._graph.layers[name], self._graph.dependencies[name] = layer, dependencies
+
+
+def _loop(
+    chain: _Chain, made: Mapping[str, da.Array], client: Client | None, taken: float = 0
+) -> Loop | None:
+    """None if there is nothing to choose, or if the workers are yet to come."""
+    products = [x for x in chain.steps if x.operation and x.operation.is_product]
+    if not products:
+        return None
+    with graphs.configured(chain.steps[-1].setting):
+        loop = Loop(chain.steps, chain.results, made, taken)
+    cluster = loop.cluster
+    if cluster.client is not client or bool(client) != bool(cluster.addresses):
+        return None
+    return loop if len(products) > 1 or cluster.network.nodes > 1 else None
+
+
+def plans_of(x: da.Array) -> list[Plan]:
+    """Of each loop that an array needs, and of each product that would run on its own."""
+    lowering = Lowering(dask_private.graph_of(x).copy(), None)
+    plans = dict(_product_plans(x.dask, _NO_CHAIN))
+    for chain in lowering.chains():
+        loop, made = _loop(chain, lowering.made, current_client()), lowering.made
+        with graphs.configured(chain.steps[-1].setting):
+            way, choices = loop.choose() if loop else (None, {"fuse": _NO_CHAIN})
+            if loop and way:
+                plans[chain.steps[-1].name] = loop.plan(way, choices)
+                made |= {y.name: y.array(graphs.ChainGraph(y)) for y in chain.results}
+                continue
+        made |= graphs.unfused(chain.steps, made, [y.name for y in chain.results])
+        for step in chain.results:
+            plans = dict(_product_plans(made[step.name].dask, choices["fuse"])) | plans
+    return [*plans.values()]
+
+
+def _product_plans(graph: HighLevelGraph, why: Choice) -> Iterator[tuple[str, Plan]]:
+    for name, layer in graph.layers.items():
+        if plan := getattr(layer, "plan", None):
+            yield name, dataclasses.replace(plan, choices={"fuse": why, **plan.choices})

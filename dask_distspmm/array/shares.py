@@ -1,0 +1,176 @@
+"""Share a matrix out among the ranks of a loop."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.task_spec import Task
+from distributed import Future
+
+from dask_distspmm.array import loop_memory
+from dask_distspmm.array.loop_memory import Needs
+from dask_distspmm.array.prepare import footprint_of, prepare
+from dask_distspmm.array.rechunk import rechunk_rows
+from dask_distspmm.compat import dask_layers
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import computing_dtype, is_sparse
+from dask_distspmm.plan.cuts import UNEVEN
+from dask_distspmm.plan.layout import Layout
+from dask_distspmm.plan.selector import Wishes
+from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
+from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.options import Options
+from dask_distspmm.runtime.spmd.launch import Shared
+from dask_distspmm.runtime.spmd.setup import Request, Shares, kept
+
+NO_NEEDS = Needs()
+
+
+def shared_out(
+    A: da.Array,
+    on_device: bool = False,
+    row_cost: float = 0,
+    needs: Needs = NO_NEEDS,
+    uneven: bool = False,
+    rounds: bool = False,
+) -> Shared:
+    """A, set up for loops. Only one that ``rounds`` may send rows as bfloat16."""
+    wishes, operand = Options.resolve({}).wishes, Operand.of(A)
+    wishes = wishes if rounds else dataclasses.replace(wishes, wire="exact")
+    cluster = _cluster_state(operand)
+    room = loop_memory.rank_room(cluster, operand.on_device)
+    share = loop_memory.even_share(operand, cluster, needs, room)
+    loop_memory.check(share, cluster, needs, room)
+    operand = in_row_blocks(A, cluster)
+    layout = layout_of(operand, cluster.ranks, row_cost)
+    if operand.known:
+        loop_memory.check(
+            _largest_share(operand, layout.rows, needs), cluster, needs, room
+        )
+    layout = layout.unequal() if uneven else layout
+    return set_up(request_for(operand, layout, cluster, wishes, on_device))
+
+
+def request_for(
+    A: Operand, layout: Layout, cluster: ClusterState, wishes: Wishes, on_device: bool
+) -> Request:
+    shares = functools.cache(functools.partial(_shares, A, layout, cluster))
+    return Request(A, layout, shares, cluster, wishes, on_device or A.on_device)
+
+
+def set_up(request: Request) -> Shared:
+    source = request.A if request.A.known else request.share_out().source
+    return Shared(source, request.setup(), request.cluster)
+
+
+def in_row_blocks(A: da.Array, cluster: ClusterState) -> Operand:
+    """A itself, or else a copy that is prepared for these workers.
+
+    A prepared matrix keeps such copies: for other workers, and of its transpose.
+    """
+    operand = Operand.of(A)
+    if is_shared_out(operand, cluster.ranks):
+        return operand
+    plain, transposed = operand.untransposed()
+
+    def is_stale(found: tuple[Any, Operand]) -> bool:
+        return bool(found[0] != cluster.identity)
+
+    def make() -> tuple[Any, Operand]:
+        return cluster.identity, Operand.of(prepare(A))
+
+    _, copy = kept(plain, "prepared", transposed, make, is_stale)
+    return dataclasses.replace(copy, dtype=A.dtype)
+
+
+def is_shared_out(A: Operand, count: int) -> bool:
+    """Whether its blocks can go to so many ranks as they are."""
+    is_prepared = A.known and len(A.known.needs) == count
+    is_in_rows = len(A.chunks[1]) == 1 and not math.isnan(sum(A.shape))
+    return bool(is_in_rows and (is_prepared or count == 1))
+
+
+def layout_of(
+    A: Operand, count: int, row_cost: float = 0, evenly: bool = False
+) -> Layout:
+    """As A's blocks are shared out, unless rows cost time or it is to be cut ``evenly``."""
+    tops = np.cumsum([0, *A.chunks[0]])
+    is_recut = (row_cost or evenly) and A.known
+    costs = _nonzeros_above(A) + row_cost * tops if is_recut else None
+    return Layout.of(tops, int(A.shape[1]), count, costs)
+
+
+def _nonzeros_above(A: Operand) -> np.ndarray:
+    """For each block, and then all."""
+    assert A.known
+    prints = A.known.footprints
+    return np.cumsum([0, *(prints[i, 0].nnz for i in range(len(A.chunks[0])))])
+
+
+def _largest_share(A: Operand, rows: Sequence[int], needs: Needs) -> float:
+    tops = np.cumsum([0, *A.chunks[0]])
+    nonzeros = np.diff(np.interp(rows, tops, _nonzeros_above(A)))
+    return loop_memory.largest_share(nonzeros, rows, A.dtype, needs)
+
+
+def _shares(A: Operand, layout: Layout, cluster: ClusterState) -> Shares:
+    """A block that two ranks share is cut in two. A rank with no rows gets an empty one."""
+    tops, width = np.cumsum([0, *A.chunks[0]]), layout.columns[-1]
+    cuts, old = np.union1d(tops, layout.rows), len(A.chunks[0])
+    pins = [cluster.pin(i * layout.ranks // old) for i in range(old)]
+    source, tasks = rechunk_rows(A, np.diff(cuts).tolist() or [0], pins)
+    none = scipy.sparse.csr_array((0, width), dtype=computing_dtype(A.dtype))
+    empty = (Task(None, Block.of_valid_csr, none), 0, footprint_of(none))
+    blocks: list[Any] = []
+    for rank, span in enumerate(itertools.pairwise(layout.rows)):
+        own = []
+        for n in range(*cuts.searchsorted(span)):
+            parent = int(tops.searchsorted(cuts[n], "right")) - 1
+            footprint = A.known and A.known.footprints[parent, 0]
+            own.append((tasks[n], int(cuts[n + 1] - cuts[n]), footprint))
+        blocks += [(task, rank, *about) for task, *about in own or [empty]]
+    return Shares(source, blocks)
+
+
+def room_of(A: da.Array) -> float:
+    """The bytes that a loop on A may fill on each rank."""
+    operand = Operand.of(A)
+    return loop_memory.rank_room(_cluster_state(operand), operand.on_device)
+
+
+def room_in_a_loop(A: da.Array, needs: Needs) -> float:
+    """What each rank would have left. Negative if A doesn't fit, or isn't in memory yet."""
+    if not is_in_memory(operand := Operand.of(A)):
+        return -math.inf
+    cluster, room = _cluster_state(operand), room_of(A)
+    count = cluster.ranks
+    if operand.known and is_shared_out(operand, count):
+        return room - _largest_share(operand, layout_of(operand, count).rows, needs)
+    share = loop_memory.even_share(operand, cluster, needs, room)
+    return room - share * (UNEVEN if count > 1 else 1)
+
+
+def is_in_memory(A: Operand) -> bool:
+    """Whether it is persisted or held by the client, or is a multiple of such a matrix."""
+    plain = A.untransposed()[0]
+    chunks = map(plain.origin, plain.keys())
+    return all(isinstance(x, Future) or is_sparse(x) for x in chunks) or bool(
+        dask_layers.sliced_from(plain.graph, plain.name, is_sparse)
+    )
+
+
+def futures_of(operand: Operand) -> list[Future[Any]]:
+    operand = operand.untransposed()[0]
+    return [x for x in map(operand.origin, operand.keys()) if isinstance(x, Future)]
+
+
+def _cluster_state(operand: Operand) -> ClusterState:
+    return cluster_state(futures_of(operand), on_device=operand.on_device)

@@ -1,0 +1,319 @@
+"""A fused chain as its ranks run it: a list of instructions, the same on every rank.
+
+A value is either a rank's *tile* of an array with many rows, or a *small* array, of which
+every rank has all, with the same bits.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from dask.array.core import slices_from_chunks
+from dask.typing import Key
+
+from dask_distspmm.comm.communicator import Communicator
+from dask_distspmm.kernels.backends import backend, is_on_device, namespace, on_host
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import check_chunk, is_sparse
+from dask_distspmm.kernels.reductions import UFUNCS
+from dask_distspmm.kernels.teams import even_cuts, in_slices
+from dask_distspmm.plan.arrangement import Arrangement, Chunking, within
+from dask_distspmm.runtime.local import LocalMatrix
+from dask_distspmm.runtime.records import EXCHANGING, OTHER
+from dask_distspmm.runtime.resources import current_team
+from dask_distspmm.runtime.spmd import task, weighted
+from dask_distspmm.runtime.spmd.share import Context, Share
+from dask_distspmm.runtime.spmd.spread import Spreader
+from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
+
+Shape = tuple[int, ...]
+#: A rank's chunks of each input, or of each result, by their numbers in row-major order.
+Chunks = Sequence[Mapping[int, Any]]
+
+
+class Rank(NamedTuple):
+    """What the actions of one rank work with."""
+
+    contexts: Sequence[Context]
+    spreader: Spreader
+    inputs: Chunks
+    results: dict[tuple[int, int], Any]
+
+    @property
+    def number(self) -> int:
+        return self.spreader.comm.rank
+
+    def exchanging(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self.contexts[0].watch.during(EXCHANGING, function, *args)
+
+    def table(self, part: Any) -> np.ndarray:
+        """A collective: every rank's part of a reduction, on the host."""
+        gather = self.spreader.comm.allgather
+        return np.asarray(self.exchanging(gather, "reduces", np.asarray(on_host(part))))
+
+
+class Action:
+    def bound(self, rank: Rank) -> Callable[..., Any]:
+        """The function of an instruction's arguments. It is made once for each rank."""
+        return functools.partial(self.run, rank)
+
+    def run(self, rank: Rank, *args: Any) -> Any:
+        raise NotImplementedError
+
+
+class Instruction(NamedTuple):
+    action: Action
+    #: Numbers of values: the program's constants, and then each instruction's result.
+    args: Sequence[int]
+    #: The values that nothing reads afterwards, and one of them that may take the result.
+    spent: Sequence[int]
+    out: int | None
+
+
+class Program(NamedTuple):
+    constants: Sequence[Any]
+    instructions: Sequence[Instruction]
+
+
+@dataclass(frozen=True, eq=False)
+class Multiply(Action):
+    matrix: int
+    transposed: bool
+    reduce: str
+
+    def bound(self, rank: Rank) -> Callable[..., Any]:
+        share = Share(rank.contexts[self.matrix], self.transposed)
+        if self.reduce == "sum":
+            return share.__matmul__
+        return functools.partial(weighted.product, share, reduce=self.reduce)
+
+
+@dataclass(frozen=True, eq=False)
+class Apply(Action):
+    """A function that needs no other rank: of tiles, row by row, or of small arrays."""
+
+    function: Callable[..., Any]
+    dtype: np.dtype[Any]
+
+    def run(self, rank: Rank, *args: Any) -> Any:
+        result = self.function(*args)
+        return result if result.dtype == self.dtype else result.astype(self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Ufunc(Action):
+    """Of tiles. The rank's threads share the rows."""
+
+    function: np.ufunc
+    dtype: np.dtype[Any]
+    #: For each argument, whether it is a tile.
+    are_tiles: Sequence[bool]
+
+    def bound(self, rank: Rank) -> Callable[..., Any]:
+        context = rank.contexts[0]
+        if context.team is None or context.local.on_device:
+            return self.function
+        return functools.partial(self.run, rank)
+
+    def run(self, rank: Rank, *args: Any, out: Any = None) -> Any:
+        team, tile = rank.contexts[0].team, args[self.are_tiles.index(True)]
+        if len(cuts := even_cuts(len(tile), tile.nbytes, team)) == 2:
+            return self.function(*args, out=out)
+        if out is None:
+            out = np.empty(np.broadcast_shapes(*map(np.shape, args)), self.dtype)
+
+        def some_rows(first: int, last: int) -> None:
+            pairs = zip(args, self.are_tiles, strict=True)
+            own = (x[first:last] if is_tile else x for x, is_tile in pairs)
+            self.function(*own, out=out[first:last])
+
+        in_slices(some_rows, cuts, team)
+        return out
+
+
+@dataclass(frozen=True, eq=False)
+class Reduce(Action):
+    """Over the rows of a tile, and perhaps over its columns too."""
+
+    name: str
+    #: Those of the whole operand, with one column for a vector; and of the result.
+    length: int
+    width: int
+    over_columns: bool
+    shape: Shape
+    dtype: np.dtype[Any]
+
+    def bound(self, rank: Rank) -> Callable[..., Any]:
+        arrangement, how = rank.spreader.arrangement, self.name.replace("mean", "sum")
+        #: By their own columns, the ranks that have entries, and where those columns lie.
+        groups: dict[tuple[range, range], list[int]] = {}
+        for r in range(len(arrangement.groups)):
+            own = arrangement.own_columns(r, self.width)
+            if own and arrangement.rows(r, self.length):
+                groups.setdefault((own, arrangement.columns(r, self.width)), []).append(
+                    r
+                )
+        everyone = [r for ranks in groups.values() for r in ranks]
+        held = arrangement.columns(rank.number, self.width)
+        mine = within(arrangement.own_columns(rank.number, self.width), held)
+        options = {"dtype": self.dtype} if how == "sum" else {}
+        combine = functools.partial(UFUNCS[how].reduce, dtype=self.dtype)
+        count = self.length * (self.width if self.over_columns else 1)
+
+        def reduce(x: Any) -> Any:
+            x = x if x.ndim == 2 else x[:, None]
+            if rank.number not in everyone:
+                part = np.zeros(() if self.over_columns else len(held), self.dtype)
+            elif self.over_columns:
+                part = getattr(x[:, mine], how)(**options)
+            else:
+                part = getattr(x, how)(axis=0, **options)
+            table = rank.table(part)
+            if self.over_columns:
+                total = combine(table[everyone])
+            else:
+                parts = (combine(table[r][:, within(*c)]) for c, r in groups.items())
+                total = np.concatenate(list(parts))
+            if self.name == "mean":
+                total = np.divide(total, np.float64(count)).astype(self.dtype)
+            return _beside(x, total.reshape(self.shape))
+
+        return reduce
+
+
+@dataclass(frozen=True, eq=False)
+class Inner(Action):
+    """``X.T @ Y``, of two tiles."""
+
+    dtype: np.dtype[Any]
+
+    def run(self, rank: Rank, x: Any, y: Any) -> Any:
+        return _beside(x, np.add.reduce(rank.table(x.T @ y), dtype=self.dtype))
+
+
+def _beside(tile: Any, small: Any) -> Any:
+    return backend(True).to_device(np.asarray(small)) if is_on_device(tile) else small
+
+
+@dataclass(frozen=True, eq=False)
+class Take(Action):
+    """Of a small array: the rank's tile, or just the columns that go with its tiles."""
+
+    rows_too: bool
+
+    def run(self, rank: Rank, x: Any) -> Any:
+        if self.rows_too:
+            rows = np.asarray(rank.spreader.rows(rank.number, len(x)), "i8")
+            x = x[namespace(x).asarray(rows)]
+        if x.ndim == self.rows_too:
+            return x
+        columns = rank.spreader.arrangement.columns(rank.number, x.shape[-1])
+        return x[..., columns.start : columns.stop]
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Action):
+    """An input: a tile of it, or if it has no owners its one chunk."""
+
+    number: int
+    chunking: Chunking
+    dtype: np.dtype[Any]
+    on_device: bool
+
+    def run(self, rank: Rank) -> Any:
+        chunking, given = self.chunking, rank.inputs[self.number]
+        if not chunking.owners:
+            return self._checked(given[0], tuple(map(sum, chunking.chunks)))
+        shapes = [
+            tuple(map(len, box))[: len(chunking.chunks)] for box in chunking.boxes()
+        ]
+        chunks = {n: self._checked(x, shapes[n]) for n, x in given.items()}
+        how = (chunking, chunks, self.dtype, self.on_device)
+        return rank.exchanging(rank.spreader.to_tile, *how)
+
+    def _checked(self, chunk: Any, shape: Shape) -> Any:
+        if is_sparse(chunk) or is_on_device(chunk) > self.on_device:
+            raise TypeError(
+                f"an array in a chain of products has chunks of {type(chunk)}, though its "
+                "meta is NumPy's: give it a meta of its chunks' type"
+            )
+        chunk = namespace(chunk).asanyarray(chunk)
+        check_chunk(chunk, shape, self.dtype, "dense")
+        convert = backend(True).to_device if self.on_device else np.asarray
+        return convert(chunk, self.dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class Write(Action):
+    """A result. The first rank gives the chunks of a small one."""
+
+    number: int
+    chunking: Chunking
+    is_tile: bool
+
+    def run(self, rank: Rank, x: Any) -> None:
+        chunks: Mapping[int, Any] = {}
+        if self.is_tile:
+            how = (self.chunking, x, is_on_device(x))
+            chunks = rank.exchanging(rank.spreader.to_chunks, *how)
+        elif rank.number == 0:
+            indices = slices_from_chunks(self.chunking.chunks)
+            chunks = dict(enumerate(x[index] for index in indices))
+        rank.results.update({(self.number, n): chunk for n, chunk in chunks.items()})
+
+
+def on_worker(
+    name: str, program: bytes, keys: Sequence[Key], *inputs: Any
+) -> dict[tuple[int, int], Any]:
+    """A rank's task. ``keys`` are those of its local matrices, and the rest is `_run`'s."""
+    with task.running(name, keys, inputs[0]) as attempt:
+        results = _run(program, attempt.join(), attempt.watch, *inputs)
+        attempt.finish(b"", None, None)
+        return results
+
+
+def alone(program: bytes, *inputs: Any) -> dict[tuple[int, int], Any]:
+    """The only rank's task, under a local scheduler."""
+    return _run(program, Communicator(), Stopwatch(), *inputs)
+
+
+def _run(
+    program: bytes,
+    comm: Communicator,
+    watch: Stopwatch,
+    matrices: Sequence[LocalMatrix],
+    blocks: Sequence[Sequence[Block]],
+    order: np.ndarray | None,
+    *inputs: Mapping[int, Any],
+) -> dict[tuple[int, int], Any]:
+    """Gives the rank's chunks, by the numbers of the result and of the chunk."""
+    arrangement: Arrangement
+    arrangement, (constants, instructions) = pickle.loads(program)
+    contexts = [
+        Context(*each, comm, watch, current_team())
+        for each in zip(matrices, blocks, strict=True)
+    ]
+    rank = Rank(contexts, Spreader(comm, arrangement, order), inputs, {})
+    functions = functools.cache(operator.methodcaller("bound", rank))
+    values = list(constants)
+    watch.switch(OTHER)
+    for action, args, spent, out in instructions:
+        function, given = functions(action), [values[n] for n in args]
+        values.append(
+            function(*given) if out is None else function(*given, out=values[out])
+        )
+        for n in spent:
+            values[n] = None
+    backend(matrices[0].on_device).synchronize()
+    return rank.results
+
+
+def result(results: Mapping[Any, Any], place: tuple[int, int], _: Any = None) -> Any:
+    """A chunk out of its rank's results. The last argument is the other ranks'."""
+    return results[place]

@@ -5,7 +5,7 @@ VENV ?= .venv
 DASK ?=
 # An environment with petsc4py, SciPy and mpiexec, which micromamba makes if need be.
 PETSC ?= .venv-petsc
-# For bench-loops. Two nodes are network namespaces, which take Linux.
+# For bench-loops and bench-chains. Two nodes are network namespaces, which take Linux.
 NODES ?= 1 2
 BIN = $(VENV)/bin
 PINS = $(if $(DASK),dask==$(DASK) distributed==$(DASK))
@@ -14,7 +14,7 @@ FOLDER = $(if $(MATRICES),--matrices "$(MATRICES)")
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-slow test-gpuless test-lowest gpu-check lint wheel-check
-.PHONY: bench bench-loops bench-solvers bench-nodes bench-release bench-traffic
+.PHONY: bench bench-chains bench-loops bench-solvers bench-nodes bench-release bench-traffic
 .PHONY: bench-arrays bench-learning bench-ooc bench-reading bench-workflows chaos
 
 demo: $(VENV)/.base$(DASK)
@@ -59,6 +59,11 @@ bench-arrays bench-learning bench-nodes bench-release bench-solvers bench-traffi
 bench-loops: $(VENV)/.bench$(DASK) $(PETSC)/bin/mpiexec
 	for nodes in $(NODES); do \
 		$(BIN)/python -m benchmarks.loops --petsc "$(PETSC)" --nodes $$nodes $(FOLDER) $(ARGS) || exit; \
+	done
+
+bench-chains: $(VENV)/.bench$(DASK)
+	for nodes in $(NODES); do \
+		$(BIN)/python -m benchmarks.chains --nodes $$nodes $(FOLDER) $(ARGS) || exit; \
 	done
 
 $(PETSC)/bin/mpiexec:

@@ -106,10 +106,15 @@ class Bed:
     def cluster(self, workers_per_node: int) -> Iterator[Client]:
         with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
             log = stack.enter_context(Path(folder, "log").open("w+"))
+            # So that workers can import the benchmarks' functions, as local ones can.
+            paths = [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]
+            env = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
             def start(words: str, *prefix: str) -> None:
                 command = [*prefix, sys.executable, "-m", "dask", *words.split()]
-                process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
+                process = subprocess.Popen(
+                    command, stdout=log, stderr=log, cwd=folder, env=env
+                )
                 stack.callback(process.wait)
                 stack.callback(process.kill)
 

@@ -26,7 +26,7 @@ def processor() -> str:
 
 
 def start(
-    parser: argparse.ArgumentParser, scale: int = 20
+    parser: argparse.ArgumentParser, scale: int = 20, repeats: int = 5
 ) -> tuple[argparse.Namespace, dict[str, Any]]:
     """The parsed arguments, and the matrices that they choose."""
     option = parser.add_argument
@@ -37,7 +37,9 @@ def start(
     option(
         "--scale", type=int, default=scale, help="log2 of the R-MAT graph's vertices"
     )
-    option("--repeats", type=int, default=5, help="the least number of timed rounds")
+    option(
+        "--repeats", type=int, default=repeats, help="the least number of timed rounds"
+    )
     args = parser.parse_args()
     if args.only and args.matrices is None:
         parser.error("--only chooses among the files of --matrices")

@@ -1,9 +1,11 @@
-"""Hops of a random walk under `spmd` on two workers, beside PETSc on two ranks.
+"""Hops of a random walk in plain Dask and under `spmd`, beside PETSc on two ranks.
 
-Ours is the whole call, over its hops; its hops alone are shown too. PETSc times only its
-hops, reuses its results, and gets the better of two ways to cut the rows: its own, and
-ours. They take turns. With ``--nodes 2`` each worker and rank is in a network namespace of
-its own, and those are joined at 1 Gbit/s.
+Plain Dask is timed from building ``x = A @ x`` until its result is persisted, and `spmd`
+as a whole call, each over its hops. Shown too are plain Dask's first call, which sets
+things up, and `spmd`'s hops alone. PETSc times only its hops, reuses its results, and
+gets the better of two ways to cut the rows: its own, and ours. They take turns. With
+``--nodes 2`` each worker and rank is in a network namespace of its own, and those are
+joined at 1 Gbit/s.
 """
 
 from __future__ import annotations
@@ -23,22 +25,18 @@ from multiprocessing.connection import Listener
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import dask
 import dask.array as da
 import numpy as np
 import scipy.sparse as sp
 from distributed import wait
 
 import dask_distspmm as dsp
-from benchmarks import bed, command
-from benchmarks.products import WORKERS, two_workers
+from benchmarks import bed, walks
+from benchmarks.products import WORKERS
 from benchmarks.timing import Times, check, medians, report
+from benchmarks.walks import CALL, PLAIN, Turn, first_rows, walk
 
-WIDTHS = (1, 16, 128)
-HOPS, CALL, PETSC = "its hops", "spmd", "PETSc"
-#: Multiply-adds in a turn, which has from 2 to 200 hops.
-_WORK = 3e8
-_MEGABITS = 1000
+FIRST, HOPS, PETSC = "first call", "its hops", "PETSc"
 #: MPICH would otherwise pass rows between namespaces in shared memory.
 _ACROSS_NODES = {
     "MPIR_CVAR_NOLOCAL": "1",
@@ -55,17 +53,8 @@ class Tools(NamedTuple):
     network: bed.Bed | None
 
 
-def walk(M: Any) -> sp.csr_array:
-    M = abs(sp.csr_array(M, dtype="f8"))
-    sums = M.sum(axis=1)
-    return sp.csr_array(
-        sp.diags_array(1 / np.where(sums, sums, 1)) @ M
-    ).sorted_indices()
-
-
 def _hops(A: Any, columns: int, hops: int) -> tuple[np.ndarray, float]:
-    first = np.arange(A.rows.start, A.rows.stop, dtype="f8") % 7
-    first = first if columns == 1 else first[:, None] + np.arange(columns)
+    first = first_rows(A.rows.start, A.rows.stop, columns)
     A @ (A @ (A @ first))  # as PETSc's first products, these make the buffers
     x, _, start = first, A.allreduce(0), time.perf_counter()
     for _ in range(hops):
@@ -119,21 +108,20 @@ def petsc(
         process.terminate()
 
 
-def _race(M: Any, A: Any, tools: Tools, path: str, columns: int, repeats: int) -> Times:
-    n, hops = M.shape[0], int(np.clip(_WORK / M.nnz / max(columns, 4), 2, 200))
-    expected = np.arange(n) % 7 + (columns - 1.0)
-    for _ in range(hops):
-        expected = M @ expected
-    ours = np.cumsum([0, *dsp.spmd(_hops, A, columns, 1)[0].chunks[0]]).tolist()
-    cuts = [[n * rank // WORKERS for rank in range(WORKERS + 1)], ours]
+def _race(ours: Turn, tools: Tools, path: str, repeats: int) -> Times:
+    A, columns, hops, expected = ours
+    times: dict[str, list[float]] = {n: [] for n in (FIRST, PLAIN, CALL, HOPS, PETSC)}
+    times[FIRST].append(ours.seconds())  # before spmd can set anything up for it
+    own = np.cumsum([0, *dsp.spmd(_hops, A, columns, 1)[0].chunks[0]]).tolist()
+    cuts = [[A.shape[0] * rank // WORKERS for rank in range(WORKERS + 1)], own]
 
     def trial(bounds: list[int]) -> float:
         with petsc(tools, path, columns, bounds) as turn:
             return min(turn(hops)[0], turn(hops)[0])
 
-    times: dict[str, list[float]] = {name: [] for name in (CALL, HOPS, PETSC)}
     with petsc(tools, path, columns, min(cuts, key=trial)) as turn:
         for _ in range(repeats):
+            times[PLAIN].append(ours.seconds())
             start = time.perf_counter()
             x, seconds = dsp.spmd(_hops, A, columns, hops)
             times[CALL].append((time.perf_counter() - start) / (hops + 3))
@@ -158,41 +146,42 @@ def overhead(repeats: int) -> Times:
     return medians(contenders, 5 * repeats) | {"hop": dsp.spmd(_hops, A, 1, 10_000)[1]}
 
 
+def _summarize(times: dict[int, dict[str, Times]], nodes: int) -> None:
+    print()
+    for ours in (CALL, PLAIN):
+        ratios = [t[PETSC] / t[ours] for rows in times.values() for t in rows.values()]
+        mean = statistics.geometric_mean(ratios)
+        print(f"In all, on {nodes} node(s), {ours} against {PETSC}: {mean:.2f}x")
+    for columns, rows in times.items():
+        if columns > 1:
+            ratio, name = min((t[PETSC] / t[PLAIN], name) for name, t in rows.items())
+            print(f"  its lowest at {columns} columns: {ratio:.2f}x, on {name}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.loops", description=__doc__)
     parser.add_argument("--petsc", type=Path, required=True, help="its environment")
-    parser.add_argument("--columns", type=int, nargs="+", default=WIDTHS)
-    parser.add_argument("--nodes", type=int, choices=[1, 2], default=1)
-    if parser.parse_known_args()[0].nodes == 2:
-        bed.enter()
-    args, matrices = command.start(parser, scale=17)
-    dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
+    args, matrices = walks.arguments(parser)
     times: dict[int, dict[str, Times]] = {columns: {} for columns in args.columns}
-    tools = Tools(
-        args.petsc.absolute() / "bin", bed.Bed(2) if args.nodes == 2 else None
-    )
-    probe = [tools.folder / "python", "-c", "import petsc4py.PETSc, scipy"]
+    choices: dict[int, dict[str, str]] = {columns: {} for columns in args.columns}
+    programs = args.petsc.absolute() / "bin"
+    probe = [programs / "python", "-c", "import petsc4py.PETSc, scipy"]
     subprocess.run(probe, check=True)
-    cluster = tools.network.cluster(1) if tools.network else two_workers()
-    with tempfile.TemporaryDirectory() as folder, cluster:
-        if tools.network:
-            tools.network.limit(_MEGABITS)
+    with tempfile.TemporaryDirectory() as folder, walks.cluster(args.nodes) as network:
+        tools = Tools(programs, network)
         times_b_plus_1 = [("b + 1", "call of one hop")]
         report("Overhead", {"100 rows": overhead(args.repeats)}, times_b_plus_1, 3)
         for name, M in matrices.items():
-            if M.shape[0] != M.shape[1] or (
-                args.matrices and name == f"rmat{args.scale}"
-            ):
-                continue
             sp.save_npz(path := f"{folder}/walk.npz", M := walk(M), compressed=False)
             A = dsp.prepare(M)
             for columns in args.columns:
-                times[columns][name] = _race(M, A, tools, path, columns, args.repeats)
+                turn = Turn.of(M, A, columns)
+                times[columns][name] = _race(turn, tools, path, args.repeats)
+                choices[columns][name] = turn.choices()
+    ratios = [(ours, PETSC) for ours in (PLAIN, CALL, HOPS)]
     for columns, rows in times.items():
-        report(f"A hop, {columns} columns", rows, [(CALL, PETSC), (HOPS, PETSC)], 2)
-    ratios = [t[PETSC] / t[CALL] for rows in times.values() for t in rows.values()]
-    mean, where = statistics.geometric_mean(ratios), f"{args.nodes} node(s)"
-    print(f"\nIn all, on {where}, {CALL} against {PETSC}: {mean:.2f}x")
+        report(f"A hop, {columns} columns", rows, ratios, 2, choices[columns])
+    _summarize(times, args.nodes)
 
 
 if __name__ == "__main__":

@@ -42,6 +42,11 @@ def counts(size: int, words: int = 50_000, per_row: int = 150) -> sp.csr_array:
     return _weighted(rows, columns, (size, words))
 
 
+def graph(M: sp.csr_array) -> sp.csr_array:
+    """Undirected and unweighted."""
+    return sp.csr_array(abs(M) + abs(M.T) > 0, dtype="f8")
+
+
 def load(
     folder: Path | None, only: Sequence[str], scale: int
 ) -> dict[str, sp.csr_array]:

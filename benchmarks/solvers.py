@@ -23,16 +23,12 @@ from distributed import wait
 
 import dask_distspmm as dsp
 from benchmarks import command
+from benchmarks.matrices import graph
 from benchmarks.products import two_workers
 from benchmarks.timing import Times, by_scipy, medians, operand, race, report
 
 OURS, SCIPY = "dask_distspmm", "SciPy"
 SIDES, RTOL, SHIFT, VECTORS = 4, 1e-8, 0.1, 16
-
-
-def graph(M: Any) -> sp.csr_array:
-    """Undirected and unweighted."""
-    return sp.csr_array(abs(M) + abs(M.T) > 0, dtype="f8")
 
 
 def cg(M: Any, repeats: int) -> Times:

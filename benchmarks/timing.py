@@ -97,14 +97,19 @@ def report(
     times: Mapping[str, Times],
     ratios: Sequence[tuple[str, str]],
     digits: int = 1,
+    notes: Mapping[str, str] | None = None,
 ) -> None:
-    """A table of milliseconds, then for each (ours, other) how much faster ours is."""
+    """A table of milliseconds, then for each (ours, other) how much faster ours is.
+
+    ``notes`` has the text that ends each row.
+    """
     names = list(next(iter(times.values())))
     first = max(map(len, times)) + 2
     print(f"\n{title}\n{'ms':<{first}}" + "".join(f"{n:>{len(n) + 7}}" for n in names))
     for matrix, row in times.items():
         cells = (f"{1e3 * row[n]:>{len(n) + 7}.{digits}f}" for n in names)
-        print(f"{matrix:<{first}}" + "".join(cells))
+        note = f"   {notes[matrix]}" if notes else ""
+        print(f"{matrix:<{first}}" + "".join(cells) + note)
     for ours, other in ratios:
         if other in names:
             each = [row[other] / row[ours] for row in times.values()]

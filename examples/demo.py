@@ -1,5 +1,7 @@
 """Multiply on a local cluster, check against SciPy, and time it beside stock Dask.
 
+Then run a loop of products, written in plain Dask.
+
 With ``--wait``, the cluster and its dashboard stay up until Enter is pressed.
 """
 
@@ -17,7 +19,7 @@ from distributed import Client, wait
 
 import dask_distspmm as dsp
 
-NODES, NEIGHBOURS, FEATURES = 200_000, 15, 128
+NODES, NEIGHBOURS, FEATURES, HOPS = 200_000, 15, 128, 30
 
 
 def graph():
@@ -26,6 +28,14 @@ def graph():
     rows = np.arange(NODES).repeat(NEIGHBOURS)
     columns = (rows + rng.integers(-5000, 5000, len(rows))) % NODES
     return sp.csr_matrix((rng.random(len(rows), "f4"), (rows, columns)), (NODES, NODES))
+
+
+def katz(A, start):
+    """Katz centrality. On Dask arrays the loop is lazy, and runs as one fused chain."""
+    x = start
+    for _ in range(HOPS):
+        x = 0.1 * (A @ x) + start
+    return x
 
 
 def timed(product, expected):
@@ -62,7 +72,13 @@ def main():
         print(f"stock Dask's fastest A.dot(B):  {stock * 1e3:6.0f} ms")
         ratio = f"({stock / ours:.1f}x)"
         print(f"dask_distspmm, da.matmul(A, B): {ours * 1e3:6.0f} ms {ratio}")
-        print("Both match SciPy.")
+
+        ones = da.ones(NODES, dtype="f4", chunks=A.chunks[:1]).persist()
+        loop = timed(partial(katz, A, ones), katz(M, ones.compute()))
+        print(
+            f"{HOPS} hops of a plain Dask loop:   {loop * 1e3:6.0f} ms, on one column"
+        )
+        print("All three match SciPy.")
         if "--wait" in sys.argv:
             input(f"See {page}, then press Enter to stop the cluster. ")
         else:

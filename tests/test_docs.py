@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 
 from benchmarks import bed
 from benchmarks.manual import code_of
+from benchmarks.matrices import banded
 from benchmarks.timing import race
 
 pytestmark = pytest.mark.slow
@@ -75,6 +77,21 @@ def test_no_code_in_the_manual_is_left_out():
 def test_the_benchmark_prints_ratios():
     output = python("-m", "benchmarks", "--scale", 8, "--parts", "threads")
     assert "persist against SciPy: " in output
+
+
+@pytest.mark.parametrize(
+    ("part", "line"),
+    [
+        ("loops", "plain Dask against spmd: "),
+        ("selector", "over the best forced choice's: "),
+        ("building", "5 hops"),
+    ],
+)
+def test_the_benchmark_of_chains_runs(part, line, tmp_path):
+    sp.save_npz(tmp_path / "mesh.npz", banded(500, reach=20))
+    options = ("--scale", 8, "--repeats", 1, "--columns", 2, "--hops", 3)
+    options += ("--lengths", 5, "--matrices", tmp_path, "--parts", part)
+    assert line in python("-m", "benchmarks.chains", *options)
 
 
 def test_two_nodes_in_namespaces_move_what_was_planned():

@@ -141,7 +141,9 @@ class Turn(NamedTuple):
     def choices(self) -> str:
         """What the selector chooses for it."""
         chosen = dsp.plan(self._chain(fresh_start(self.A, self.columns))).choices
-        return " ".join(f"{k}={chosen[k].value}" for k in ("fuse", "copies", "order"))
+        return " ".join(
+            f"{k}={chosen[k].value}" for k in ("fuse", "copies", "order") if k in chosen
+        )
 
     def _chain(self, start: da.Array) -> da.Array:
         return _hop(self.A, start, self.hops)

@@ -6,6 +6,7 @@ The workers make it from A's blocks, and it is kept for as long as A is.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import importlib.util
 import itertools
 import uuid
@@ -70,9 +71,14 @@ def why_not_renumbered(matrices: Sequence[Operand], cluster: ClusterState) -> st
         return "Only square matrices of one size can be renumbered."
     if sum(block_nonzeros(matrices[0])) * BYTES_PER_NONZERO > MEMORY_LIMIT / 4:
         return "The client has too little memory for METIS."
-    if not importlib.util.find_spec("pymetis"):
+    if not _has_metis():
         return "Another order needs pymetis, which is the 'reorder' extra."
     return ""
+
+
+@functools.cache
+def _has_metis() -> bool:
+    return importlib.util.find_spec("pymetis") is not None
 
 
 def order_of(A: Operand, cluster: ClusterState) -> Order:

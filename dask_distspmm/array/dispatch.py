@@ -23,7 +23,8 @@ import numpy as np
 
 from dask_distspmm.array import elementwise, indexing, rechunk, reductions
 from dask_distspmm.array.blockwise import checked, dense, refusal
-from dask_distspmm.array.fusion import record
+from dask_distspmm.array.fusion import invariants, record
+from dask_distspmm.array.fusion.graphs import step_of
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.checks import is_pandas, is_pydata, is_sparse
 from dask_distspmm.runtime.matrix import chunks_newly_read, is_checked, is_ours, ours
@@ -115,9 +116,11 @@ def _advise(function: str, *args: Any, **kwargs: Any) -> None:
 
 
 def _gives_way(A: da.Array, other: Any) -> bool:
-    return not is_pandas(other) and dask_private.stock(dask_private.should_delegate)(
-        A, other
-    )
+    if type(other) is type(A) or type(other) is float:
+        return False  # as Dask would find, more slowly
+    if is_pandas(other) and is_ours(A) and is_on("rewrite"):
+        return False
+    return bool(dask_private.stock(dask_private.should_delegate)(A, other))
 
 
 _OURS: dict[Any, Callable[..., Any]] = {
@@ -145,7 +148,6 @@ _OURS: dict[Any, Callable[..., Any]] = {
     da.swapaxes: rechunk.swapaxes,
     da.Array.__array__: _as_numpy,
     da.Array.__array_function__: _numpy_function,
-    dask_private.should_delegate: _gives_way,
     # These would fail obscurely before `on_array` saw them, or would get past it.
     **_named(_refuse, "argmin", "argmax", "nanargmin", "nanargmax", "stack", "pad"),
     **_named(_refuse, "frexp", "modf", "repeat"),
@@ -155,7 +157,6 @@ _OURS: dict[Any, Callable[..., Any]] = {
 _READING_NOTHING = (
     da.transpose,
     da.swapaxes,
-    dask_private.should_delegate,
     da.Array.__array__,
     da.Array.__array_function__,
 )
@@ -167,13 +168,25 @@ def handlers() -> dict[Any, Callable[..., Any]]:
     return {
         function: partial(_dispatch, function, handler)
         for function, handler in _OURS.items()
-    }
+    } | {dask_private.should_delegate: _gives_way}
 
 
 def _dispatch(function: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
-    found = list(_ours_among([*args, *kwargs.values()]))
-    if not found and args and function in record.STEPS:
+    if function in record.STEPS and any(map(step_of, args)) and not _has_ours(args):
         return record.STEPS[function](dask_private.stock(function), *args, **kwargs)
+    if function in invariants.FUNCTIONS and not kwargs:
+        return invariants.once(
+            function, args, partial(_divert, function, handler, *args)
+        )
+    return _divert(function, handler, *args, **kwargs)
+
+
+def _has_ours(args: Any) -> bool:
+    return next(_ours_among(args), None) is not None
+
+
+def _divert(function: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
+    found = list(_ours_among([*args, *kwargs.values()]))
     if not found or not is_on("rewrite"):
         return dask_private.stock(function)(*args, **kwargs)
     if any(x.ndim == 1 for x in _ours_among(args)):

@@ -46,7 +46,8 @@ from dask_distspmm.kernels.checks import (
     is_pandas,
     is_sparse,
 )
-from dask_distspmm.runtime.matrix import grids_reader, with_grids_of
+from dask_distspmm.runtime.matrix import grids_reader, is_ours, with_grids_of
+from dask_distspmm.runtime.operands import Operand
 
 _ZEROS = "sparse-zeros-"
 _FILLS = "would fill in the zeros of a sparse array"
@@ -71,6 +72,10 @@ def elementwise(
         kwargs["dtype"] = dtype
     function = partial(op, **kwargs) if kwargs else op
     operands = [_operand(x) for x in args]
+    if op in TIMES + OVER and (plain := _under_transpose(operands)) is not None:
+        # As in ``0.85 * A.T``: products can look through this, to what is known of A.
+        turned = [plain if _is_array(x) else x for x in operands]
+        return dask_private.handle_out(out, elementwise(op, *turned, **kwargs).T)
     shapes = [x.shape for x in operands if _is_array(x)]
     shape = _broadcast(shapes)
     if any(holds_sparse(x) and x.shape == shape for x in operands):
@@ -99,6 +104,19 @@ def elementwise(
     checks = not (multiplies or picks)
     result = apply(step, function, operands, shape, keeps, checks, pattern)
     return dask_private.handle_out(out, result)
+
+
+def _under_transpose(operands: Sequence[Any]) -> da.Array | None:
+    """If the only array is the transpose of a matrix with statistics, that matrix."""
+    x, *others = filter(_is_array, operands)
+    if others or not isinstance(x, da.Array):
+        return None
+    plain, transposed = Operand.of(x).untransposed()
+    if not (transposed and plain.known):
+        return None
+    meta = dask_private.meta_of(x).T
+    array = dask_private.array_of(plain.graph, plain.name, plain.chunks, meta)
+    return array if is_ours(array) else None
 
 
 def apply(

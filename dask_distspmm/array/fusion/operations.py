@@ -93,11 +93,16 @@ def _local(
     return _operation(result, place, action, places, unfused, mixes_columns=mixes)
 
 
+def is_library_function(x: Any) -> bool:
+    """Whether it is an operator, a ufunc or NumPy's, and so depends on nothing else."""
+    if isinstance(x, np.ufunc):
+        return True
+    is_named = callable(x) and hasattr(x, "__name__")
+    return is_named and getattr(x, "__module__", None) in ("numpy", "_operator")
+
+
 @_remembered
 def elementwise(function: Callable[..., Any], *signature: Any) -> Operation | None:
-    module = getattr(function, "__module__", None) or ""
-    if not (isinstance(function, np.ufunc) or module in ("numpy", "_operator")):
-        return None
     return _each(
         function, functools.partial(dask_private.elemwise, function), signature
     )

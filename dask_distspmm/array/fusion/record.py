@@ -29,23 +29,33 @@ from dask_distspmm.runtime.decision import assess
 from dask_distspmm.runtime.lazy.graph import Builder, build
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.options import Options
+from dask_distspmm.runtime.resources import is_on
 
 #: A chain ends if its first product is followed by so many steps, and no second one.
 _MOST_BUILT_STEPS = 64
-#: What an array keeps: its step as an input, its products, and of what it is the transpose.
-_INPUT, _PRODUCTS, _TRANSPOSE = "distspmm_input", "distspmm_products", "distspmm_T"
+#: Under this name, a transpose keeps the step that it is of.
+_TRANSPOSE = "distspmm_transposed"
 _NUMBERS = (bool, int, float, complex, type(None))
 _settings: deque[Setting] = deque(maxlen=16)
+#: The matrices and dense inputs of living chains, by their graphs' identity and their name.
+_matrices: weakref.WeakValueDictionary[Any, Step] = weakref.WeakValueDictionary()
+_inputs: weakref.WeakValueDictionary[Any, Step] = weakref.WeakValueDictionary()
 #: Inputs that were given as NumPy arrays, by their shape, dtype and a few of their values.
 _given: weakref.WeakValueDictionary[Any, Step] = weakref.WeakValueDictionary()
 
 
+def is_recording() -> bool:
+    """Whether any chain is alive, and may be going on."""
+    return bool(_matrices) and _is_on() and is_on("rewrite")
+
+
 def known_product(A: Any, B: Any) -> da.Array | None:
     """``A @ B`` at once, if A has multiplied an array like B in B's chain."""
-    if (step := step_of(B)) and step.setting and isinstance(A, da.Array):
-        found = vars(A).get(_PRODUCTS, {}).get((A.name, step.outline, step.setting))
-        if found and step.setting.config == dask.config.config["distspmm"] and _is_on():
-            return _noted(found[0], (found[1], step), step.setting)
+    if (step := step_of(B)) and (setting := step.setting) and isinstance(A, da.Array):
+        matrix = _matrices.get((id(A.dask), A.name))
+        operation = matrix and matrix.value.get((step.outline, setting))
+        if operation and setting.config == dask.config.config["distspmm"] and _is_on():
+            return _noted(operation, (matrix, step), setting)
     return None
 
 
@@ -61,18 +71,13 @@ def product(
     follows = follows and earlier and earlier.outline.place is Place.TILES
     if not (dense := earlier if follows else _input(B)):
         return build(contraction, options)
-    plain: Any = Operand.of(A).untransposed()[0]
-    outline = Outline(
-        plain.chunks, plain.shape, dask_private.meta_of(A), plain.on_device, Place.ANY
-    )
-    args = (Step(plain.name, outline, _plain_graph(plain.graph)), dense)
+    args = (matrix := _matrix(A), dense)
     operation = operations.product(contraction, options)
     if follows:
         options.check_wire(dense.outline.meta.dtype, contraction.dtype)
         is_usual = contraction.reduce == "sum" and options == Options.resolve({})
-        if is_usual and contraction.transposed == (plain.name != A.name):
-            key = (A.name, dense.outline, setting)
-            vars(A).setdefault(_PRODUCTS, {})[key] = (operation, args[0])
+        if is_usual and contraction.transposed == (matrix.name != A.name):
+            matrix.value[dense.outline, setting] = operation
         return _noted(operation, args, setting)
     builder = Builder(contraction, *assess(contraction, options), options)
     if loop.may_move_matrix(builder.problem, options):
@@ -80,6 +85,17 @@ def product(
         if loop.moves_matrix(noted.dask.step):
             return noted
     return _built(builder.array(), operation, args, setting, 0)
+
+
+def _matrix(A: da.Array) -> Step:
+    """Of the matrix under any ``.T``. Its value has the operations of `known_product`."""
+    if (step := _matrices.get((id(A.dask), A.name))) is None:
+        plain: Any = Operand.of(A).untransposed()[0]
+        meta = dask_private.meta_of(A)
+        outline = Outline(plain.chunks, plain.shape, meta, plain.on_device, Place.ANY)
+        step = Step(plain.name, outline, plain.graph)
+        step.value, _matrices[id(plain.graph), A.name] = {}, step
+    return step
 
 
 def _may_chain(A: da.Array, contraction: Contraction, options: Options) -> bool:
@@ -109,7 +125,8 @@ def _setting_for(options: Options, on_device: bool) -> Setting:
 
 
 def elementwise(stock: Callable[..., Any], op: Any, *args: Any, **kwargs: Any) -> Any:
-    find = None if kwargs else partial(operations.elementwise, op)
+    is_plain = not kwargs and operations.is_library_function(op)
+    find = partial(operations.elementwise, op) if is_plain else None
     return _step(find, args, partial(stock, op, *args, **kwargs))
 
 
@@ -204,7 +221,7 @@ def _step(
     for x, step in zip(args, steps, strict=True):
         if not (step and step.setting is setting):
             x = x[()] if type(x) is np.ndarray and not x.ndim else x
-            if type(x) in _NUMBERS or isinstance(x, np.number | np.bool_):
+            if is_number(x):
                 operands.append(x)
                 signature.append((type(x), x))
                 continue
@@ -241,14 +258,19 @@ _ONE = np.float64(1)
 
 
 def _noted(operation: Operation, args: Sequence[Any], setting: Setting) -> da.Array:
-    words = [x.name if type(x) is Step else _spelled(x) for x in args]
+    words = [x.name if type(x) is Step else spelled(x) for x in args]
     digest = blake2b(" ".join([operation.token, *words]).encode(), digest_size=16)
     name = f"{CHAINED}-{digest.hexdigest()}"
     step = Step(name, operation.result, None, operation, args, setting)
     return step.array(ChainGraph(step))
 
 
-def _spelled(number: Any) -> str:
+def is_number(x: Any) -> bool:
+    """None counts too, as a bound of ``clip`` or a slice."""
+    return type(x) in _NUMBERS or isinstance(x, np.number | np.bool_)
+
+
+def spelled(number: Any) -> str:
     if isinstance(number, np.generic):  # whose repr goes by the options for printing
         return number.dtype.str + number.tobytes().hex()
     return repr(number)
@@ -268,16 +290,15 @@ def _input(x: Any) -> Any:
         return _numpy_input(x)
     if not isinstance(x, da.Array):
         return None
-    graph, step = vars(x).get(_INPUT, (None, None))
-    if graph is x.dask and step.name == x.name:
+    if step := _inputs.get((id(x.dask), x.name)):
         return step
     outline, operand = operations.outline_if_plain(x, Place.ANY), Operand.of(x)
     if not outline or outline.on_device != operand.on_device:
         return None
     if operand.shows_sparse_chunks():
         return None
-    step = Step(x.name, outline, _plain_graph(operand.graph))
-    vars(x)[_INPUT] = (x.dask, step)
+    graph = operand.graph.copy() if type(x.dask) is ChainGraph else operand.graph
+    step = _inputs[id(graph), x.name] = Step(x.name, outline, graph)
     return step
 
 
@@ -298,7 +319,3 @@ def _numpy_input(x: np.ndarray) -> Step | None:
 
 def _bits(x: np.ndarray) -> np.ndarray:
     return np.ravel(x).view(f"u{np.gcd(x.itemsize, 8)}")
-
-
-def _plain_graph(graph: Any) -> Any:
-    return graph.copy() if type(graph) is ChainGraph else graph

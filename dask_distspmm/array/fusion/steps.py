@@ -118,7 +118,7 @@ class Step:
         self.age = age
         #: By name, the inputs that it comes of, if they have just been looked for.
         self.inputs: dict[str, Step] | None = None
-        #: Of an input that was given as a NumPy array: a copy of that.
+        #: What `record` keeps of an input, to know it again.
         self.value: Any = None
 
     def array(self, graph: HighLevelGraph | None = None) -> da.Array:

@@ -30,8 +30,8 @@ from dask_distspmm.runtime.resources import off_the_pool
 
 _NO_CHAIN = Choice(
     False,
-    "Products fuse if they feed each other, A is in memory, fuse isn't False, and the "
-    "steps between them work row by row or reduce to a few numbers.",
+    "Products fuse if they feed each other, A is prepared or otherwise in memory, fuse "
+    "isn't False, and the steps between them work row by row or reduce to a few numbers.",
 )
 
 

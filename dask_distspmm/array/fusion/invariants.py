@@ -1,0 +1,47 @@
+"""What a loop repeats in every step, such as ``A.T`` or ``0.15 * b``, is built once."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import dask.array as da
+import zict
+from dask.highlevelgraph import HighLevelGraph
+
+from dask_distspmm.array.fusion import operations, record
+from dask_distspmm.compat import dask_private
+
+FUNCTIONS = {dask_private.elemwise, da.transpose, da.Array.__getitem__}
+#: By a call, its result. The graph is held weakly, so only while a chain reads it.
+_built: zict.LRU[Hashable, tuple[Any, ...]] = zict.LRU(64, {})
+
+
+def once(function: Any, args: Sequence[Any], build: Callable[[], Any]) -> Any:
+    """``build()``, which is ``function(*args)``; or a copy of what that gave just now."""
+    if not record.is_recording() or None in (key := (function, *map(_word, args))):
+        return build()
+    reference, *rest = _built.get(key) or [lambda: None]
+    if (graph := reference()) is not None:
+        return dask_private.array_of(graph, *rest)
+    result = build()
+    if type(result) is da.Array and not any(result is x for x in args):
+        meta = dask_private.meta_of(result)
+        _built[key] = (weakref.ref(result.dask), result.name, result.chunks, meta)
+    return result
+
+
+def _word(x: Any) -> Any:
+    """Equal only for equal arguments; None if that is hard to tell."""
+    if type(x) is da.Array:
+        # The result's graph keeps the layer alive. Persisting gives a name another.
+        is_plain = type(x.dask) is HighLevelGraph
+        layer = x.dask.layers.get(x.name) if is_plain else None
+        return None if layer is None else (x.name, x.chunks, id(layer))
+    if type(x) in (tuple, slice):
+        parts = tuple(map(_word, x if type(x) is tuple else (x.start, x.stop, x.step)))
+        return None if None in parts else (type(x), parts)
+    if record.is_number(x) or x is ...:
+        return record.spelled(x)
+    return x if operations.is_library_function(x) else None

@@ -31,6 +31,8 @@ _FORMING, _ROUTING, _METIS = 2e-8, 1e-7, 3e-7
 _COPYING_TRIPS, _ROUTING_TRIPS = 8, 3
 #: METIS is run if it would pay by leaving so many times fewer rows, as on social graphs.
 _HOPED_FOR = 4
+#: How much longer a lazy product's hop takes, with blocks and buffers that aren't kept.
+_UNFORMED = 1.4
 #: The share of a hop's arithmetic that has to come before or after its transfers.
 _UNHIDDEN = 0.3
 
@@ -290,7 +292,8 @@ def _unfused_seconds(chain: Chain) -> float:
     for each in chain.products:
         sent = chain.lone_traffic
         sent = each.rows * each.row_bytes if sent is None else sent
-        seconds += each.count * _hop_seconds(chain, each, sent, ranks, 1, latency)
+        hop = _hop_seconds(chain, each, sent, ranks, 1, latency)
+        seconds += each.count * hop * (_UNFORMED if hops > 1 else 1)
     if chain.lone_traffic is None:
         seconds += sum(busiest_links(network, chain.end_traffic))
     return seconds + _step_seconds(chain, ranks)

@@ -28,14 +28,17 @@ def once(function: Any, args: Sequence[Any], build: Callable[[], Any]) -> Any:
     result = build()
     if type(result) is da.Array and not any(result is x for x in args):
         meta = dask_private.meta_of(result)
-        _built[key] = (weakref.ref(result.dask), result.name, result.chunks, meta)
+        # Its arguments, which may have been built here too, live as long as it does.
+        held = [x.dask for x in args if type(x) is da.Array]
+        reference = weakref.ref(result.dask, lambda _: held.clear())
+        _built[key] = (reference, result.name, result.chunks, meta)
     return result
 
 
 def _word(x: Any) -> Any:
     """Equal only for equal arguments; None if that is hard to tell."""
     if type(x) is da.Array:
-        # The result's graph keeps the layer alive. Persisting gives a name another.
+        # Persisting gives a name another layer.
         is_plain = type(x.dask) is HighLevelGraph
         layer = x.dask.layers.get(x.name) if is_plain else None
         return None if layer is None else (x.name, x.chunks, id(layer))

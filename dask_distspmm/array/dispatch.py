@@ -174,10 +174,10 @@ def handlers() -> dict[Any, Callable[..., Any]]:
 def _dispatch(function: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
     if function in record.STEPS and any(map(step_of, args)) and not _has_ours(args):
         return record.STEPS[function](dask_private.stock(function), *args, **kwargs)
-    if function in invariants.FUNCTIONS and not kwargs:
-        return invariants.once(
-            function, args, partial(_divert, function, handler, *args)
-        )
+    has_options = kwargs.keys() - {"axes"} or kwargs.get("axes") is not None
+    if function in invariants.FUNCTIONS and not has_options:
+        build = partial(_divert, function, handler, *args)
+        return invariants.once(function, args, build)
     return _divert(function, handler, *args, **kwargs)
 
 

@@ -1,4 +1,4 @@
-"""Kill workers at seeded random moments of products, loops and updates."""
+"""Kill workers at seeded random moments of products, loops, chains and updates."""
 
 from __future__ import annotations
 
@@ -17,6 +17,7 @@ from typing import Any
 
 import dask
 import dask.array as da
+import distributed
 import numpy as np
 import psutil
 import scipy.sparse as sp
@@ -135,6 +136,32 @@ def loop(killer: Killer, M: Any, X: np.ndarray, rng: random.Random) -> str:
     return what
 
 
+def chain(killer: Killer, M: Any, X: np.ndarray, rng: random.Random) -> str:
+    """A fused one, with a result from along the way. The kill may come in its set-up."""
+    options = rng.choice([{}, {"copies": 2}, {"order": "metis"}, {"order": "keep"}])
+    settings = {"topology": dsp.Topology(2, WORKERS // 2), "fuse": True, **options}
+    A, X, hops = dsp.prepare(M), X[:, :8].astype("f8"), 5 * HOPS
+
+    def iterated(A: Any, x: Any) -> list[Any]:
+        found = []
+        for _ in range(hops):
+            x = abs(A @ x)
+            found.append(x := x / x.max(axis=0))
+        return [found[hops // 2], x]
+
+    with dask.config.set({f"distspmm.{name}": x for name, x in settings.items()}):
+        lazy = iterated(A, da.from_array(X, chunks=(len(X) // 8, -1)))
+
+    def run() -> Any:
+        distributed.wait(persisted := dask.persist(*lazy))
+        return persisted
+
+    results, when = killer.during(run, PATIENCE if rng.random() < 0.3 else rng.random())
+    for result, expected in zip(results, iterated(M, X), strict=True):
+        check("the chain", killer.client.compute(result).result(PATIENCE), expected)
+    return f"{when} a chain, {options}"
+
+
 def updates(killer: Killer, M: Any, X: np.ndarray, rng: random.Random) -> str:
     """Some crowd a few rows, so that the matrix is cut again, and some are lazy."""
     deltas, draw = [], np.random.default_rng(rng.getrandbits(32))
@@ -157,7 +184,7 @@ def updates(killer: Killer, M: Any, X: np.ndarray, rng: random.Random) -> str:
 def trial(client: Client, M: Any, X: np.ndarray, seed: int) -> str:
     """What was done. Raises if the result is wrong or late."""
     killer = Killer(client, rng := random.Random(seed))
-    done = (product, loop, product, updates)[seed % 4](killer, M, X + seed, rng)
+    done = (product, loop, product, updates, chain)[seed % 5](killer, M, X + seed, rng)
     killer.wait()
     return f"{len(killer.victims)} killed {done}"
 

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
+import dask
 import dask.array as da
 import numpy as np
 import scipy.sparse as sp
@@ -242,8 +243,9 @@ def hops(track: Track, matrices: Mapping[str, Any]) -> None:
     A = dsp.prepare(stored)
 
     def chain(A: da.Array, X: da.Array) -> da.Array:
-        for _ in range(HOPS):
-            X = A.dot(X)
+        with dask.config.set({"distspmm.fuse": False}):  # or it may reorder by itself
+            for _ in range(HOPS):
+                X = A.dot(X)
         return X
 
     contenders = {

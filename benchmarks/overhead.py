@@ -35,7 +35,7 @@ def run(repeats: int) -> None:
     print(f"\nOverhead: {M.nnz:,} nonzeros, {COLUMNS} columns, {WORKERS} workers")
     with two_workers() as client:
         A, B = dsp.prepare(M), row_chunks(X, WORKERS, np.array, client)
-        ours = partial(da.matmul, A)
+        ours = partial(dsp.matmul, A, fuse=False)
         for hops, rounds, name, other in [
             (1, 20 * repeats, "b + 1", lambda b: b + 1),
             (HOPS, repeats, "x - x[::-1]", lambda x: x - x[::-1]),

@@ -101,12 +101,17 @@ def replace_graph(holder: Any, graph: HighLevelGraph) -> None:
 def submission(frame: types.FrameType) -> tuple[str, Client | None]:
     """For a caller of `collections_to_expr`: "compute" or "persist", and with which client.
 
-    The word is empty for any other caller, and there is no client for a local scheduler.
+    There is no client for a local scheduler. The word is empty for any other caller, and
+    if tasks are to hold resources: ranks that did might wait for each other for ever.
     """
     verb, module = frame.f_code.co_name, frame.f_globals.get("__name__")
     if verb not in ("compute", "persist") or module not in _SUBMITTERS:
         return "", None
-    found = frame.f_locals.get(_SUBMITTERS[module])
+    given = frame.f_locals
+    options = (given, given.get("kwargs", {}), dask.get_annotations())
+    if any(each.get("resources") for each in options):
+        return "", None
+    found = given.get(_SUBMITTERS[module])
     found = getattr(found, "__self__", found)
     return verb, found if isinstance(found, Client) else None
 

@@ -11,11 +11,11 @@ import asyncio
 import contextlib
 import time
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from dask_distspmm.runtime.cluster.names import RETURNED, SAMPLE
+from dask_distspmm.runtime.cluster.names import RANK, RETURNED, SAMPLE
 from dask_distspmm.runtime.parts import SchedulerPart
 
 if TYPE_CHECKING:
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 #: The first rank's metadata: what all ranks returned in their first whole run.
 _FINGERPRINTS, _OUTLINES = "distspmm-fingerprints", "distspmm-outlines"
+_MOST_FORGOTTEN = 1000
 #: A rank, its worker's address, and the ticket by which that worker knows the attempt.
 Who = tuple[int, str, str]
 
@@ -47,12 +48,15 @@ class Rendezvous(SchedulerPart):
         self.attempts: dict[str, _Attempt] = {}
         #: Set when a loop finishes, for as long as a client waits for that.
         self.awaited = weakref.WeakValueDictionary[str, asyncio.Event]()
+        #: The names of the latest loops whose tasks have been forgotten.
+        self.forgotten = deque[str](maxlen=_MOST_FORGOTTEN)
         handlers = self.scheduler.handlers
         for handler in (
             self.gather,
             self.compare,
             self.loop,
             self.outlines,
+            self.ended,
         ):
             handlers[f"distspmm_{handler.__name__}"] = handler
 
@@ -142,6 +146,14 @@ class Rendezvous(SchedulerPart):
         progress = self.attempts[name].progress if name in self.attempts else ""
         return {"outlines": found, "progress": progress}
 
+    def ended(self, names: Sequence[str]) -> dict[str, bool]:
+        """Of each of these loops that it has heard of, whether it has ended."""
+        found = dict.fromkeys({*names} & {*self.forgotten}, True)
+        for name in names:
+            if task := self.scheduler.tasks.get((name, 0)):
+                found[name] = task.state in ("memory", "released", "erred")
+        return found
+
     def compare(
         self, name: str, who: Who, first: int, history: Sequence[str]
     ) -> str | None:
@@ -189,7 +201,11 @@ class Rendezvous(SchedulerPart):
             said := (message.get("metadata") or {}).get(RETURNED)
         ):
             self._finish(key[0], said[0])
-        if not (isinstance(key, tuple) and key and key[0] in self.attempts):
+        if not (isinstance(key, tuple) and key):
+            return
+        if finish == "forgotten" and key[1:] == (0,) and str(key[0]).startswith(RANK):
+            self.forgotten.append(key[0])
+        if key[0] not in self.attempts:
             return
         name, rank = str(key[0]), key[1]
         attempt = self.attempts[name]

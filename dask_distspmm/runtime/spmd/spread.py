@@ -12,9 +12,48 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_distspmm.comm.communicator import Communicator
-from dask_distspmm.kernels.backends import backend, namespace
+from dask_distspmm.kernels.backends import backend, is_on_device, namespace
 from dask_distspmm.plan.arrangement import Arrangement, Chunking, overlap, within
 from dask_distspmm.runtime.resources import spare_bytes
+
+
+class _Entries(NamedTuple):
+    """Some rows and columns of an array."""
+
+    array: Any
+    rows: slice | np.ndarray
+    columns: slice
+    shape: tuple[int, int]
+
+    def view(self) -> Any:
+        """None unless they lie together, as a message does."""
+        found = (
+            self.array[self.rows, self.columns] if type(self.rows) is slice else None
+        )
+        return found if found is not None and found.flags.c_contiguous else None
+
+    def empty(self) -> Any:
+        kernels = backend(is_on_device(self.array))
+        return kernels.empty(self.shape, self.array.dtype, spare_bytes())
+
+    def packed(self) -> Any:
+        """Their `view`, or else a copy."""
+        if (found := self.view()) is None:
+            self.copy_to(found := self.empty())
+        return found
+
+    def copy_to(self, out: Any) -> None:
+        if type(self.rows) is slice:
+            out[...] = self.array[self.rows, self.columns]
+        else:
+            source = namespace(out).ascontiguousarray(self.array[:, self.columns])
+            backend(is_on_device(out)).take_rows(source, self.rows, out)
+
+    def fill(self, values: Any) -> None:
+        rows, array = self.rows, self.array[:, self.columns]
+        if self.shape[1] == 1:  # NumPy is several times quicker on vectors
+            array, values = array[:, 0], values[:, 0]
+        array[rows if type(rows) is slice else namespace(array).asarray(rows)] = values
 
 
 class _Part(NamedTuple):
@@ -26,6 +65,12 @@ class _Part(NamedTuple):
     shape: tuple[int, int]
     in_chunk: tuple[Any, slice]
     in_tile: tuple[slice, slice]
+
+    def of_chunk(self, chunks: Mapping[int, Any]) -> _Entries:
+        return _Entries(chunks[self.chunk], *self.in_chunk, self.shape)
+
+    def of_tile(self, tile: Any) -> _Entries:
+        return _Entries(tile, *self.in_tile, self.shape)
 
 
 class Spreader:
@@ -52,18 +97,16 @@ class Spreader:
         shape = (len(self.arrangement.rows(rank, length)), len(columns))
         chunks = {n: x if x.ndim == 2 else x[:, None] for n, x in chunks.items()}
         parts, tile = list(self._parts(chunking, False)), None
-        sent, wanted = [], [part for part in parts if part.rank == rank]
         for part in parts:
-            if part.owner != rank:
-                continue
-            piece = _indexed(chunks[part.chunk], part.in_chunk)
-            if part.rank == rank and part.shape == shape:
-                tile, wanted = piece, []
-            else:
-                sent.append((part.rank, piece))
+            if part.owner == part.rank and part.shape == shape:
+                tile = part.of_chunk(chunks).packed()
+                parts = [other for other in parts if other is not part]
         if tile is None:
             tile = backend(on_device).empty(shape, dtype, spare_bytes())
-        self._move(sent, [(part.owner, tile, part.in_tile) for part in wanted])
+        self._move(
+            [(x.rank, x.of_chunk(chunks)) for x in parts if x.owner == rank],
+            [(x.owner, x.of_tile(tile)) for x in parts if x.rank == rank],
+        )
         return tile if len(chunking.chunks) == 2 else tile[:, 0]
 
     def to_chunks(
@@ -73,22 +116,19 @@ class Spreader:
         rank, is_vector = self.comm.rank, tile.ndim == 1
         tile = tile[:, None] if is_vector else tile
         shapes = [(len(rows), len(columns)) for rows, columns in chunking.boxes()]
-        chunks, sent, wanted = {}, [], []
+        chunks, parts, empty = {}, [], backend(on_device).empty
         for part in self._parts(chunking, True):
-            if part.owner == part.rank == rank and part.shape == shapes[part.chunk]:
-                piece = tile[part.in_tile]
-                chunks[part.chunk] = namespace(piece).ascontiguousarray(piece)
-                continue
-            if part.rank == rank:
-                sent.append((part.owner, tile[part.in_tile]))
-            if part.owner == rank:
-                wanted.append(part)
+            if part.owner == part.rank and part.shape == shapes[part.chunk]:
+                chunks[part.chunk] = part.of_tile(tile).packed()
+            else:
+                parts.append(part)
         for n, owner in enumerate(chunking.owners):
             if owner == rank and n not in chunks:
-                chunks[n] = backend(on_device).empty(
-                    shapes[n], tile.dtype, spare_bytes()
-                )
-        self._move(sent, [(x.rank, chunks[x.chunk], x.in_chunk) for x in wanted])
+                chunks[n] = empty(shapes[n], tile.dtype, spare_bytes())
+        self._move(
+            [(x.owner, x.of_tile(tile)) for x in parts if x.rank == rank],
+            [(x.rank, x.of_chunk(chunks)) for x in parts if x.owner == rank],
+        )
         return {n: x[:, 0] if is_vector else x for n, x in chunks.items()}
 
     def _parts(self, chunking: Chunking, are_results: bool) -> Iterator[_Part]:
@@ -119,40 +159,34 @@ class Spreader:
                     )
 
     def _move(
-        self, sent: list[tuple[int, Any]], wanted: list[tuple[int, Any, Any]]
+        self, sent: list[tuple[int, _Entries]], wanted: list[tuple[int, _Entries]]
     ) -> None:
-        """Send each rank its pieces. Each piece from a rank goes into an array's index."""
-        comm, own = self.comm, [x for rank, x in sent if rank == self.comm.rank]
+        """Each goes to, or comes from, a rank. Those of this rank itself are in pairs."""
+        comm, me = self.comm, self.comm.rank
         comm.enter("is handing round the chunks of an array")
-        comm.connect({x[0] for x in (*sent, *wanted)} - {comm.rank})
-        for rank, piece in sent:
-            if rank != comm.rank:
-                comm.spread[rank] += piece.nbytes
-                comm.send(rank, namespace(piece).ascontiguousarray(piece))
-        comm.start()
-        late = []
-        for rank, array, (rows, columns) in wanted:
-            if rank == comm.rank:
-                late.append((array, rows, columns, own.pop(0)))
-            elif isinstance(rows, slice) and array[rows, columns].flags.c_contiguous:
-                comm.receive(rank, array[rows, columns])
+        comm.connect({rank for rank, _ in (*sent, *wanted)} - {me})
+        size, messages = 0, []
+        for rank, source in sent:
+            if rank != me:
+                comm.send(rank, message := source.packed())
+                comm.start()
+                comm.spread[rank] += message.nbytes
+                size += message.nbytes
+        for rank, target in wanted:
+            if rank != me:
+                if (message := target.view()) is None:
+                    messages.append((target, message := target.empty()))
+                comm.receive(rank, message)
+                size += message.nbytes
+        comm.start(size)
+        own = ([x for rank, x in each if rank == me] for each in (sent, wanted))
+        for source, target in zip(*own, strict=True):
+            if (view := target.view()) is None:
+                target.fill(source.packed())
             else:
-                height = (
-                    rows.stop - rows.start if isinstance(rows, slice) else len(rows)
-                )
-                shape = (height, columns.stop - columns.start)
-                comm.receive(rank, piece := namespace(array).empty(shape, array.dtype))
-                late.append((array, rows, columns, piece))
+                source.copy_to(view)
         comm.wait()
-        for array, rows, columns, piece in late:
-            array[_index_for(array, rows), columns] = piece
+        for target, message in messages:
+            target.fill(message)
         if comm.window:  # whose halves take turns, with a barrier in each collective
             comm.meet()
-
-
-def _index_for(array: Any, rows: Any) -> Any:
-    return rows if isinstance(rows, slice) else namespace(array).asarray(rows)
-
-
-def _indexed(array: Any, index: tuple[Any, slice]) -> Any:
-    return array[_index_for(array, index[0]), index[1]]

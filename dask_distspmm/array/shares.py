@@ -34,15 +34,19 @@ from dask_distspmm.runtime.spmd.setup import Request, Shares, kept
 NO_NEEDS = Needs()
 
 
-def shared_out(
+def shared_out(A: da.Array, needs: Needs) -> Shared:
+    return set_up(checked_request(A, needs=needs))
+
+
+def checked_request(
     A: da.Array,
     on_device: bool = False,
     row_cost: float = 0,
     needs: Needs = NO_NEEDS,
     uneven: bool = False,
     rounds: bool = False,
-) -> Shared:
-    """A, set up for loops. Only one that ``rounds`` may send rows as bfloat16."""
+) -> Request:
+    """For a loop that fits. Only one that ``rounds`` may send rows as bfloat16."""
     wishes, operand = Options.resolve({}).wishes, Operand.of(A)
     wishes = wishes if rounds else dataclasses.replace(wishes, wire="exact")
     cluster = _cluster_state(operand)
@@ -56,7 +60,7 @@ def shared_out(
             _largest_share(operand, layout.rows, needs), cluster, needs, room
         )
     layout = layout.unequal() if uneven else layout
-    return set_up(request_for(operand, layout, cluster, wishes, on_device))
+    return request_for(operand, layout, cluster, wishes, on_device)
 
 
 def request_for(

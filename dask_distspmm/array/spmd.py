@@ -10,9 +10,11 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from dask_distspmm.array import solver_order
 from dask_distspmm.array.blockwise import as_matrix
 from dask_distspmm.array.loop_memory import ARGUMENT_COPIES, Needs
-from dask_distspmm.array.shares import NO_NEEDS, shared_out
+from dask_distspmm.array.shares import NO_NEEDS, checked_request, set_up
+from dask_distspmm.array.solver_order import Solve
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.plan.layout import Layout
@@ -20,6 +22,7 @@ from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import off_the_pool
 from dask_distspmm.runtime.spmd.launch import Shared
 from dask_distspmm.runtime.spmd.outlines import Verdict
+from dask_distspmm.runtime.spmd.setup import is_prepared
 from dask_distspmm.runtime.spmd.task import Body
 
 
@@ -99,10 +102,13 @@ def run_loop(
     row_cost: float = 0,
     needs: Needs = NO_NEEDS,
     is_solver: bool = True,
+    solve: Solve | None = None,
 ) -> Any:
     """`spmd`, for a function in which a row takes as long as ``row_cost`` nonzeros.
 
     A solver's rows always travel exactly, and no array of its has their length by chance.
+    One that describes its ``solve`` may run in another order: all of its Dask arguments,
+    and all arrays that it returns, must then have A's rows.
     """
     places = [n for n, arg in enumerate(args) if isinstance(arg, da.Array)]
     for place in places:
@@ -115,8 +121,13 @@ def run_loop(
     body = Body(name, func, whole, places)
 
     def operands(uneven: bool) -> tuple[Shared, list[da.Array]]:
-        shared = shared_out(A, on_device, row_cost, needs, uneven, rounds=not is_solver)
-        return shared, [_cut(args[n], n, shared.setup.layout) for n in places]
+        request = checked_request(A, on_device, row_cost, needs, uneven, not is_solver)
+        if solve:
+            is_kept = is_prepared(Operand.of(A).untransposed()[0])
+            shared = solver_order.set_up(request, solve, needs, is_kept)
+        else:
+            shared = set_up(request)
+        return shared, [_cut(args[n], n, shared.layout) for n in places]
 
     def second_opinion() -> list[Verdict]:
         shared, arrays = operands(uneven=True)

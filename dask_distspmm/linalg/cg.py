@@ -17,12 +17,13 @@ import numpy as np
 from dask_distspmm.array.blockwise import check_dense
 from dask_distspmm.array.loop_memory import ARGUMENT_COPIES, Needs
 from dask_distspmm.array.shares import room_of
+from dask_distspmm.array.solver_order import Solve
 from dask_distspmm.array.spmd import run_loop
 from dask_distspmm.kernels.backends import backend, namespace, on_host
 from dask_distspmm.kernels.checks import computing_dtype, floating, is_sparse
 from dask_distspmm.linalg.budget import Holding, RankBudget
 from dask_distspmm.linalg.magnitudes import diagonal
-from dask_distspmm.linalg.spaces import Space, check_symmetric, square
+from dask_distspmm.linalg.spaces import SYMMETRY_VECTORS, Space, check_symmetric, square
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
 #: An iteration's passes over a row of the vectors take about as long as so many nonzeros.
@@ -57,6 +58,8 @@ def cg(
     column. That residual is computed afresh at the end, so it can be relied on. So
     that a few huge rows can't hide the others, the same must hold within a factor of 100
     with each row divided by its diagonal entry.
+
+    It may work on a renumbered copy of A, unseen: see the option ``order``.
 
     Parameters
     ----------
@@ -112,7 +115,10 @@ def cg(
     dtype = computing_dtype(floating(dtype))
     how = (dtype, rtol, atol, most, bool(preconditioner), room_of(A))
     needs = Needs(False, dtype.itemsize, B.size * dtype.itemsize)
-    X, batches = run_loop("cg", _solve, A, (B, x0, *how), _ROW_COST, needs)
+    count, given = B.shape[1] if B.ndim == 2 else 1, 1 + (x0 is not None)
+    held = (ARGUMENT_COPIES * given + 1 + _VECTORS) * count + _OTHER_VECTORS
+    solve = Solve(most, count, (given + 1) * count + SYMMETRY_VECTORS, held)
+    X, batches = run_loop("cg", _solve, A, (B, x0, *how), _ROW_COST, needs, solve=solve)
     if residuals := [each for batch in batches for each in batch.residuals]:
         iterations, cure = max(batch.iterations for batch in batches), "raise maxiter"
         if iterations < most:

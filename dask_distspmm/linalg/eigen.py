@@ -10,12 +10,13 @@ import numpy as np
 
 from dask_distspmm.array.loop_memory import Needs
 from dask_distspmm.array.shares import room_of
+from dask_distspmm.array.solver_order import Solve
 from dask_distspmm.array.spmd import run_loop
 from dask_distspmm.kernels.checks import computing_dtype, floating
 from dask_distspmm.linalg.budget import RankBudget
 from dask_distspmm.linalg.eigenpairs import FIRST_WIDTH, RANKINGS, Wanted, shapes
 from dask_distspmm.linalg.eigensearch import Search
-from dask_distspmm.linalg.spaces import Space, check_symmetric, square
+from dask_distspmm.linalg.spaces import SYMMETRY_VECTORS, Space, check_symmetric, square
 from dask_distspmm.runtime.spmd.share import Share
 
 
@@ -34,6 +35,8 @@ def eigsh(
     It iterates now, under `spmd`. A repeated eigenvalue is given as often as it occurs.
     Each value is judged by its own residual, so small ones are right beside huge entries.
     That may take float64 and further runs; if even those fail, a `RuntimeWarning` says so.
+
+    It may work on a renumbered copy of A, unseen: see the option ``order``.
 
     Parameters
     ----------
@@ -91,8 +94,13 @@ def eigsh(
     basis_bytes = min(smallest.room, size) * size * dtype.itemsize
     needs = Needs(False, dtype.itemsize, basis_bytes)
     how = (Wanted(k, which, tol, most), dtype, entropy, room_of(A), return_eigenvectors)
+    ends = SYMMETRY_VECTORS + FIRST_WIDTH + k * return_eigenvectors
+    held = fastest.holding(k, size, dtype, 0).vectors
+    solve = Solve(most * fastest.room // FIRST_WIDTH, FIRST_WIDTH, ends, held)
     # A row's entry in each vector of the basis takes about as long as a nonzero.
-    vectors, [values, doubt] = run_loop("eigsh", _solve, A, how, fastest.room, needs)
+    vectors, [values, doubt] = run_loop(
+        "eigsh", _solve, A, how, fastest.room, needs, solve=solve
+    )
     if doubt:
         warnings.warn(doubt, RuntimeWarning, stacklevel=2)
     return (values, vectors) if return_eigenvectors else values

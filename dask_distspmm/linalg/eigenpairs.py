@@ -97,10 +97,12 @@ class BasisSize(NamedTuple):
         spare = int(share * max(5 * k // 4, 6 * width, 20))
         return cls(width, kept, kept + max(spare, 2 * width))
 
-    def holding(self, k: int, space: Space, locked: int) -> Holding:
-        room = min(self.room, space.length)
+    def holding(
+        self, k: int, length: int, dtype: np.dtype[Any], locked: int
+    ) -> Holding:
+        room = min(self.room, length)
         passing = max(min(self.kept, room), 2 * k) + 8 * self.width
-        return Holding(space.dtype, room + passing + 2 * locked, 0, self.width, room)
+        return Holding(dtype, room + passing + 2 * locked, 0, self.width, room)
 
 
 def shapes(k: int, width: int, extra: int = 0) -> list[BasisSize]:
@@ -207,7 +209,8 @@ def _started(
 ) -> tuple[Lanczos, BasisSize]:
     space, k = problem.space, problem.wanted.k
     options = shapes(k, width, problem.extra)
-    holdings = [shape.holding(k, space, len(locked.values)) for shape in options]
+    how = (k, space.length, space.dtype, len(locked.values))
+    holdings = [shape.holding(*how) for shape in options]
     shape = options[problem.budget.choice(holdings)]
     start = space.random(width)
     return Lanczos(space, problem.operator, start, shape.room, locked.vectors), shape

@@ -12,9 +12,12 @@ import numpy as np
 from dask_distspmm.array.blockwise import as_matrix, check_sizes
 from dask_distspmm.kernels.backends import backend, namespace, on_host
 from dask_distspmm.runtime.spmd.share import Share, context_of
+from dask_distspmm.runtime.spmd.spread import Renumberer
 
 #: Of A's norm. A matrix that was scaled in float32 is about a hundredth of this.
 _MOST_ASYMMETRY = 1e-5
+#: The random vectors of `check_symmetric`.
+SYMMETRY_VECTORS = 2
 
 
 def precise(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -33,13 +36,15 @@ class Space:
     on_device: bool = False
     rank: int = 0
     allreduce: Callable[..., Any] = lambda x, op="sum": x
+    renumberer: Renumberer | None = None
 
     @classmethod
     def of(cls, A: Share, dtype: np.dtype[Any], seed: int = 0) -> Space:
         """That of X in ``A @ X``."""
         rng = np.random.default_rng([seed, A.rank])
-        on_device = context_of(A).local.on_device
-        return cls(A.columns, A.shape[1], dtype, rng, on_device, A.rank, A.allreduce)
+        context = context_of(A)
+        where = (context.local.on_device, A.rank, A.allreduce, context.renumberer)
+        return cls(A.columns, A.shape[1], dtype, rng, *where)
 
     @property
     def eps(self) -> float:
@@ -62,6 +67,10 @@ class Space:
         return backend(self.on_device).empty(shape, self.dtype)
 
     def random(self, count: int) -> Any:
+        """A collective, since a seed gives each row the same numbers in any order."""
+        if self.renumberer:
+            usual = self.rng.standard_normal((count, self.renumberer.height))
+            return self.put(self.renumberer.inward(usual.T).T)
         shape = (count, self.own.stop - self.own.start)
         return self.put(self.rng.standard_normal(shape))
 
@@ -146,7 +155,7 @@ def check_symmetric(A: Share, space: Space, function: str) -> None:
     """By ``x' (A y) == (A x)' y``, for a few random vectors. A collective."""
     if not space.length:
         return
-    X = space.random(2).astype(precise(space.dtype))
+    X = space.random(SYMMETRY_VECTORS).astype(precise(space.dtype))
     Y = space.image(A.__matmul__, X).astype(X.dtype, copy=False)
     largest = A.allreduce(float(abs(Y).max()) if Y.size else 0.0, "max")
     if not np.isfinite(largest):

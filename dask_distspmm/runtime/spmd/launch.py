@@ -24,6 +24,8 @@ from distributed import Future
 from distributed.protocol.pickle import dumps
 
 from dask_distspmm.comm.calls import itself
+from dask_distspmm.plan.arrangement import Arrangement
+from dask_distspmm.plan.layout import Layout
 from dask_distspmm.runtime.cluster.names import RANK
 from dask_distspmm.runtime.cluster.pins import noted
 from dask_distspmm.runtime.cluster.plugins import ask
@@ -47,6 +49,16 @@ _SECOND_RUN = (
 SecondOpinion = Callable[[], Sequence[Verdict]]
 
 
+class Renumbered(NamedTuple):
+    """How the rows of a renumbered copy lie among those that the caller sees."""
+
+    #: Of the arguments and results.
+    layout: Layout
+    arrangement: Arrangement
+    #: For each rank, the future of the row at each position.
+    futures: Sequence[Future[Any]]
+
+
 class Shared(NamedTuple):
     """A matrix as it is shared out among the workers of a cluster, or held by one rank."""
 
@@ -54,6 +66,12 @@ class Shared(NamedTuple):
     source: Operand
     setup: Setup
     cluster: ClusterState
+    order: Renumbered | None = None
+
+    @property
+    def layout(self) -> Layout:
+        """Of the arguments and results."""
+        return (self.order or self.setup).layout
 
     def call(
         self,
@@ -77,7 +95,7 @@ class Shared(NamedTuple):
 
     def verdicts(self, body: Body, arrays: Sequence[da.Array]) -> list[Verdict]:
         with contextlib.closing(Launch(self, body, arrays)) as launch:
-            return outlines.judged(launch.outlines(), self.setup.layout)
+            return outlines.judged(launch.outlines(), self.layout)
 
     def alone(
         self, show: Callable[[str], None], arrays: Sequence[da.Array] = ()
@@ -112,9 +130,9 @@ class Launch:
         serves: bool = False,
     ) -> None:
         """One that ``serves`` a caller never returns, and is meant to be closed."""
-        source, setup, cluster = shared
+        source, setup, cluster, order = shared
         assert cluster.client
-        self.layout, self.cluster, self.client = setup.layout, cluster, cluster.client
+        self.layout, self.cluster, self.client = shared.layout, cluster, cluster.client
         self.token = uuid.uuid4().hex
         self.name = name = f"{RANK}-{self.token}"
         self.ranks = [(name, rank) for rank in range(setup.layout.ranks)]
@@ -128,14 +146,20 @@ class Launch:
         for rank, (local, blocks) in enumerate(
             zip(setup.locals, setup.blocks, strict=True)
         ):
-            inputs = (local, List(*blocks), *(_tile(x, rank) for x in arrays))
+            moves = order and List(
+                DataNode(None, order.layout.rows),
+                DataNode(None, order.arrangement),
+                layer.held(order.futures[rank]),
+            )
+            inputs = (local, List(*blocks), moves, *(_tile(x, rank) for x in arrays))
             key = DataNode(None, local.key)
             layer.add((name, rank), rank, task.on_worker, *about, key, *inputs)
             layer[name, rank] = noted(layer[name, rank], note)
         # Its key is the chunk's own, if the result has as many axes as is likely.
         keys = self._items(layer, 0, arrays[0].ndim if arrays else 2, len(self.ranks))
         sources = (source, *map(Operand.of, arrays))
-        self.futures = self._submit({**layer, **setup.futures}, keys, *sources)
+        tasks = {**layer, **layer.futures, **setup.futures}
+        self.futures = self._submit(tasks, keys, *sources)
 
     def _items(self, layer: Tasks, n: int, ndim: int, ranks: int) -> list[Key]:
         """Add the tasks that take the n-th array out of the first ranks' results."""

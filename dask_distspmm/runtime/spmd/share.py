@@ -23,6 +23,7 @@ from dask_distspmm.runtime.resources import spare_bytes
 from dask_distspmm.runtime.spmd.attempt import Attempt
 from dask_distspmm.runtime.spmd.edges import Edges
 from dask_distspmm.runtime.spmd.products import Product, TransposedProduct
+from dask_distspmm.runtime.spmd.spread import Renumberer
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
 #: Results whose memory is kept for the next ones, even past the worker's usual share.
@@ -47,6 +48,8 @@ class Context:
         """A worker has an ``attempt``. Otherwise ``show`` takes words of progress."""
         self.local, self.blocks, self.comm, self.watch = local, blocks, comm, watch
         self.team, self.attempt, self.show = team, attempt, show
+        #: Of a solver whose matrix is a renumbered copy.
+        self.renumberer: Renumberer | None = None
         self.edges = functools.cache(
             functools.partial(
                 watch.during, PREPARING, Edges, local, blocks, comm, watch, team

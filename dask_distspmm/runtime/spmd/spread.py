@@ -12,9 +12,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dask_distspmm.comm.communicator import Communicator
-from dask_distspmm.kernels.backends import backend, namespace
-from dask_distspmm.plan.arrangement import Arrangement, Chunking, overlap, within
+from dask_distspmm.kernels.backends import backend, is_on_device, namespace
+from dask_distspmm.plan.arrangement import (
+    Arrangement,
+    Bounds,
+    Chunking,
+    overlap,
+    within,
+)
+from dask_distspmm.runtime.records import EXCHANGING
 from dask_distspmm.runtime.resources import spare_bytes
+from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
 
 class _Part(NamedTuple):
@@ -148,6 +156,36 @@ class Spreader:
             array[_index_for(array, rows), columns] = piece
         if comm.window:  # whose halves take turns, with a barrier in each collective
             comm.meet()
+
+
+class Renumberer:
+    """Moves arrays between a rank's usual rows and its renumbered ones, by collectives."""
+
+    def __init__(
+        self,
+        comm: Communicator,
+        watch: Stopwatch,
+        bounds: Bounds,
+        arrangement: Arrangement,
+        order: np.ndarray,
+    ) -> None:
+        """``bounds`` has each rank's first usual row, then the total."""
+        self.spreader, self.watch = Spreader(comm, arrangement, order), watch
+        self.rank, self.heights = comm.rank, tuple(np.diff(bounds).tolist())
+        #: The number of this rank's usual rows, and the bytes of the order.
+        self.height, self.nbytes = self.heights[comm.rank], order.nbytes
+
+    def inward(self, x: Any) -> Any:
+        how = (self._chunking(x), {self.rank: x}, x.dtype, is_on_device(x))
+        return self.watch.during(EXCHANGING, self.spreader.to_tile, *how)
+
+    def outward(self, x: Any) -> Any:
+        how = (self._chunking(x), x, is_on_device(x))
+        return self.watch.during(EXCHANGING, self.spreader.to_chunks, *how)[self.rank]
+
+    def _chunking(self, x: Any) -> Chunking:
+        chunks = (self.heights, *((n,) for n in x.shape[1:]))
+        return Chunking(chunks, tuple(range(len(self.heights))))
 
 
 def _index_for(array: Any, rows: Any) -> Any:

@@ -29,6 +29,7 @@ from dask_distspmm.runtime.spmd import outlines
 from dask_distspmm.runtime.spmd.attempt import Attempt, attempting
 from dask_distspmm.runtime.spmd.outlines import Returned, is_dense, items
 from dask_distspmm.runtime.spmd.share import Context, Share, tensors
+from dask_distspmm.runtime.spmd.spread import Renumberer
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
 if TYPE_CHECKING:
@@ -51,14 +52,15 @@ def on_worker(
     key: Key,
     local: LocalMatrix,
     blocks: Sequence[Block],
+    order: Sequence[Any] | None,
     *tiles: Any,
 ) -> Returned:
     """``body`` is unpickled afresh for each attempt, since the function may change it.
 
-    ``key`` is that of ``local``.
+    ``key`` is that of ``local``. If that is renumbered, ``order`` is for a `Renumberer`.
     """
     with running(name, [key], [local]) as attempt:
-        return _returned(attempt, client, pickle.loads(body), blocks, tiles)
+        return _returned(attempt, client, pickle.loads(body), blocks, order, tiles)
 
 
 def _returned(
@@ -66,10 +68,13 @@ def _returned(
     client: str,
     body: Body,
     blocks: Sequence[Block],
+    order: Sequence[Any] | None,
     tiles: Sequence[Any],
 ) -> Returned:
     local, comm = attempt.local, attempt.join()
     context = Context(local, blocks, comm, attempt.watch, current_team(), attempt)
+    if order:
+        context.renumberer = Renumberer(comm, attempt.watch, *order)
     result = _run(body, context, tiles)
     whole = [x.shape for x in body.args if is_dense(x) or is_tensor(x)]
     shapes = [*whole, *(tile.shape[1:] for tile in tiles), *context.reduced]
@@ -143,8 +148,9 @@ def alone(
 
 
 def _run(body: Body, context: Context, tiles: Sequence[Any]) -> Any:
-    args = list(body.args)
+    args, renumberer = list(body.args), context.renumberer
     for place, tile in zip(body.places, tiles, strict=True):
+        tile = renumberer.inward(tile) if renumberer else tile
         args[place] = tile.copy()  # Dask's own must stay as it is
     context.watch.switch(OTHER)
     result = _without_tensors(body.function(Share(context), *args))
@@ -153,6 +159,9 @@ def _run(body: Body, context: Context, tiles: Sequence[Any]) -> Any:
             "a rank's share of a matrix can't leave spmd: return dense arrays, or call "
             "sddmm, softmax or map_entries outside it"
         )
+    if renumberer:
+        moved = [renumberer.outward(x) if is_dense(x) else x for x in items(result)]
+        result = outlines.packed(outlines.kind_of(result), moved)
     backend(context.local.on_device).synchronize()
     return result
 

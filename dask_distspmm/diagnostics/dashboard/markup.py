@@ -79,14 +79,18 @@ def _state(entry: Run | Chain) -> tuple[str, bool]:
 def _title(entry: Run | Chain) -> str:
     if isinstance(entry, Chain):
         return f"chain of {len(entry.runs):,} hops"
+    if isinstance(entry, Loop) and entry.is_fused:
+        count = entry.plan.hops
+        return f"fused chain of {count:,} hops" if count > 1 else "product, as a loop"
     return entry.name if isinstance(entry, Loop) else "product"
 
 
 def _progress(entry: Run | Chain) -> str:
-    if isinstance(entry, Loop):
-        count = max((hop.last for hop in entry.hops()), default=0)
-        return f"{count:,} hops" if entry.ended else f"hop {count:,}"
     share = f"{int(entry.progress * 100)}%"
+    if isinstance(entry, Loop):
+        if not entry.is_fused:
+            return f"{entry.hop:,} hops" if entry.ended else f"hop {entry.hop:,}"
+        return f"{share}, hop {entry.hop:,}" if entry.hop and not entry.ended else share
     if isinstance(entry, Chain):
         running = (n for n, run in enumerate(entry.runs, 1) if run.stage == "running")
         return f"{share}, hop {n:,}" if (n := next(running, 0)) else share

@@ -7,12 +7,13 @@ a round trip long count as scheduling, since no faster link or input would short
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from dask.utils import format_bytes, format_time
 
 from dask_distspmm.diagnostics.reports.report import Report, Times
+from dask_distspmm.plan.plan import Plan
 from dask_distspmm.runtime.records import (
     COMPILING,
     EXCHANGING,
@@ -41,6 +42,18 @@ class Clues(NamedTuple):
     spilled: bool = False
     #: Whether a worker was lost while it ran: not before, and not by retiring.
     interrupted: bool = False
+
+
+def is_fused(plan: Plan) -> bool:
+    return bool(_chosen(plan, "fuse"))
+
+
+def _chosen(plan: Plan, option: str) -> Any:
+    return plan.choices[option].value if option in plan.choices else None
+
+
+def _has_copies(plan: Plan) -> bool:
+    return _chosen(plan, "copies") not in (None, 1)
 
 
 def diagnose(report: Report, clues: Clues) -> tuple[str, str]:
@@ -74,9 +87,10 @@ def _bound(report: Report, clues: Clues) -> tuple[str, str]:
     slowest = int(work.argmax())
     usual = float(np.median(np.delete(work, slowest))) if len(work) > 1 else work[0]
     excess = work[slowest] - usual
-    if excess > max(_BEHIND * seconds, (_UNEVEN - 1) * usual) and (
-        kind in (MULTIPLYING, OTHER) or excess > own[kind]
-    ):
+    is_behind = excess > max(_BEHIND * seconds, (_UNEVEN - 1) * usual)
+    # With copies of A, the plan itself may leave whole nodes idle.
+    is_behind &= not _has_copies(report.planned)
+    if is_behind and (kind in (MULTIPLYING, OTHER) or excess > own[kind]):
         return "imbalance", _imbalance(report, slowest, usual)
     bound, what, cure = _advice(kind, report, clues, hops)
     return bound, f"{what} takes {own[kind] / seconds:.0%} of the time: {cure}"
@@ -99,8 +113,10 @@ def _imbalance(report: Report, worker: int, usual: float) -> str:
             "dsp.prepare(A) gives each worker as many nonzeros, and if A is prepared "
             "then this worker is slower or shares its cores"
         )
-    elif report.kind == "loop":
+    elif report.name.startswith("spmd("):
         cure = "its rank has more of the function's own work, which row_cost= evens out"
+    elif report.kind == "loop":
+        cure = "it has more rows to work on between the products, or shares its cores"
     else:
         cure = "it is busy with other tasks, so run those elsewhere or at another time"
     return (
@@ -112,8 +128,9 @@ def _imbalance(report: Report, worker: int, usual: float) -> str:
 def _advice(kind: int, report: Report, clues: Clues, hops: int) -> tuple[str, str, str]:
     """The bound, what takes the time, and the cure."""
     name, is_loop = Times._fields[kind], report.kind == "loop"
-    cache = report.planned.choices.get("cache")
-    on_disk = (cache and cache.value == "disk") or report.measured.bytes_from_cache
+    on_disk = (
+        _chosen(report.planned, "cache") == "disk" or report.measured.bytes_from_cache
+    )
     reads = kind == PREPARING or (kind == WAITING and clues.awaited == "A")
     if reads and (on_disk or clues.spilled):
         cure = "more memory would let the workers keep their operands"
@@ -135,13 +152,16 @@ def _exchange(report: Report, hops: int) -> tuple[str, str]:
         return "Exchanging small messages", cure
     # A loop's arguments are placed as A is cut.
     cures = ["dsp.prepare(A)"] * (plan.nnz is None and not is_loop)
-    cures += ["dsp.reorder(A)"] * (plan.shape[0] == plan.shape[1])
+    is_arranged = _chosen(plan, "order") == "metis" or _has_copies(plan)
+    cures += ["dsp.reorder(A)"] * (plan.shape[0] == plan.shape[1] and not is_arranged)
     cures += ["dsp.place(B, A)"] * (not is_loop)
     cure = f"{' or '.join(cures or ['fewer workers'])} may leave fewer rows to travel"
     if size := measured.bytes_between_nodes:
         what = f"Exchanging {format_bytes(size)} between nodes"
         return what, f"{cure}, and a faster link would carry them sooner"
-    cure += ", and dsp.spmd exchanges them sooner" * (report.kind == "chain")
+    cure += f", and one loop exchanges them sooner, so {_FUSING}" * (
+        report.kind == "chain"
+    )
     return f"Exchanging {format_bytes(measured.bytes_within_nodes)} within nodes", cure
 
 
@@ -151,14 +171,21 @@ def _is_small(report: Report, hops: int) -> bool:
 
 def _scheduling(report: Report, hops: int) -> tuple[str, str]:
     measured = report.measured
+    if is_fused(report.planned):
+        return "Starting and ending", "compute more hops together"
     if report.kind == "loop":
         return "Starting and ending", "do more of the work in one call"
     if measured.n_tasks > _MANY_TASKS * hops * len(report.workers):
         return f"Scheduling {measured.n_tasks:,} tasks", "use fewer, larger chunks"
     each = format_time(measured.seconds / hops)
-    what = f"{hops:,} hops of {each}" if hops > 1 else "so small a product"
-    return f"Scheduling {what}", "inside dsp.spmd, a loop's products need no tasks"
+    if hops > 1:
+        cure = f"one loop needs no tasks for them, so {_FUSING}"
+        return f"Scheduling {hops:,} hops of {each}", cure
+    cure = "products that feed each other may run as one loop, if computed together"
+    return "Scheduling so small a product", cure
 
+
+_FUSING = "compute them together (dsp.plan says what keeps them apart), or use dsp.spmd"
 
 _WAITS = {
     "A": (
@@ -167,6 +194,10 @@ _WAITS = {
     ),
     "B": ("Waiting for B", "speed up what makes it, or persist it if it is used again"),
     "arguments": ("Waiting for the arguments", "persist those that are used again"),
+    "inputs": (
+        "Waiting for the inputs",
+        "speed up what makes them, or persist those that are used again",
+    ),
     "workers": ("Waiting for workers and operands", "start the workers earlier"),
     "client": (
         "Waiting for the client between hops",
@@ -192,7 +223,7 @@ _PRODUCTS = {
 _LOOPS = {
     "preparing": (
         "Preparing routes",
-        "after dsp.prepare(A), only the first call does that",
+        "after dsp.prepare(A), only the first run does that",
     ),
     "other": (
         "Work between the products",

@@ -40,6 +40,7 @@ class Report:
     name : str
         That of the result's array, or for a loop of its function.
     kind : {"product", "chain", "loop"}
+        A fused chain is a loop, whose name is ``"chain"``.
     state : {"running", "finished", "failed", "cancelled"}
     diagnosis : str
         One sentence on what bounds it, and what would help.
@@ -60,7 +61,7 @@ class Report:
         In seconds since 1970, when it was submitted and when its own time began. A hop
         begins as the one before it ends, and until then ``begun`` is None.
     progress : float
-        The fraction of its tasks that is done.
+        The fraction of its tasks that is done, or for a fused chain of its hops.
     spans : tuple
         ``(worker, step, start, stop)`` of its last steps and transfers, up to 4,000.
         Those of messages are left out first, and a chain has whole hops.

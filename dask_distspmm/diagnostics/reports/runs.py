@@ -15,7 +15,7 @@ import numpy as np
 from dask.typing import Key
 from distributed.comm import get_address_host
 
-from dask_distspmm.diagnostics.reports.diagnosis import Clues, diagnose
+from dask_distspmm.diagnostics.reports.diagnosis import Clues, diagnose, is_fused
 from dask_distspmm.diagnostics.reports.report import Report, Span, Times
 from dask_distspmm.diagnostics.reports.times import MESSAGES, filled, kind_of, split
 from dask_distspmm.plan.network import Network
@@ -278,16 +278,30 @@ class Run(Entry):
 
 
 class Loop(Run):
-    """A call of `spmd` or of a solver. Its ranks time themselves."""
+    """A call of `spmd` or of a solver, or a fused chain. Its ranks time themselves."""
 
     kind = "loop"
 
     def __init__(self, name: str, note: Note, alive: Mapping[str, Any]) -> None:
         super().__init__(name, note, alive)
         self.serves, self.samples = note.serves, dict[int, Sample]()
-        self.clues = Clues("caller" if note.serves else "arguments")
+        #: Only then are its hops and its bytes known beforehand.
+        self.is_fused = is_fused(note.plan)
+        awaited = "inputs" if self.is_fused else "arguments"
+        self.clues = Clues("caller" if note.serves else awaited)
         #: When each rank was first heard of, less the time that it had spent by then.
         self.starts: dict[int, float] = {}
+
+    @property
+    def hop(self) -> int:
+        """The number of the latest that the first rank has begun, or 0."""
+        return max((hop.last for hop in self.hops()), default=0)
+
+    @property
+    def progress(self) -> float:
+        if self.ended or not self.is_fused:
+            return super().progress
+        return max(self.hop - 1, 0) / self.plan.hops
 
     @property
     def text(self) -> str:
@@ -311,7 +325,9 @@ class Loop(Run):
         return (*past, last._replace(state=self.state))
 
     def planned(self, numbers: Mapping[str, int], network: Network) -> Plan:
-        """The rows of its halo plans, times the width of each hop so far."""
+        """Unless fused, the rows of its halo plans times the width of each hop so far."""
+        if self.is_fused:
+            return self.plan
         traffic = np.zeros((len(numbers),) * 2, "i8")
         for sample in self.samples.values():
             for receiver, size, _ in sample.traffic:

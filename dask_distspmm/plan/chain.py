@@ -110,8 +110,9 @@ class Way(NamedTuple):
     is_renumbered: bool = False
 
 
-#: Gives the chain's products as they are in METIS's order; or why it has no such order.
-Renumbering = Callable[[], Sequence[Products]] | str
+#: Gives the chain with its products and skew in METIS's order; or why it has no such order.
+Renumbering = Callable[[], Chain] | str
+NO_ROOM = "A renumbered copy of A doesn't fit."
 
 
 def select_chain(
@@ -122,8 +123,8 @@ def select_chain(
     moved = [*_with_copies(chain, wishes)]
     ways = [way for way in (plain, *moved) if way.memory <= chain.room]
     if not ways:
-        need, room = (format_bytes(int(x)) for x in (plain.memory, chain.room))
-        why = f"A loop would hold {need} on a worker, which has room for {room}."
+        need, room = (format_bytes(int(max(x, 0))) for x in (plain.memory, chain.room))
+        why = f"A loop would hold {need} on a worker, which has {room} left for loops."
         return None, {"fuse": Choice(False, why)}
     if wishes.copies != "auto":
         ways = ways[-1:]
@@ -150,15 +151,9 @@ def select_chain(
     }
 
 
-def renumbering_pays(chain: Chain, seconds: float) -> bool:
-    """Whether METIS's order is worth finding, to beat a way that takes ``seconds``."""
-    hoped = [each._replace(rows=each.rows / _HOPED_FOR) for each in chain.products]
-    return renumbered(chain, hoped).seconds < seconds
-
-
-def renumbered(chain: Chain, products: Sequence[Products]) -> Way:
-    """The loop in an order in which its products are these."""
-    way = _priced(replace(chain, products=products), [range(chain.network.workers)])
+def _renumbered(chain: Chain) -> Way:
+    """The loop on a renumbered copy of A, in whose order the chain is given."""
+    way = _priced(chain, [range(chain.network.workers)])
     finding = _METIS * chain.nnz * math.log2(chain.network.workers)
     seconds = way.seconds + finding / (REUSES if chain.is_kept else 1)
     return way._replace(seconds=seconds, groups=(), is_renumbered=True)
@@ -174,10 +169,14 @@ def _in_another_order(
         return renumbering
     if best.groups and wishes.copies != "auto":
         return "Copies of A keep its order."
-    if wishes.order == "auto" and not renumbering_pays(chain, best.seconds):
+    fewer = [each._replace(rows=each.rows / _HOPED_FOR) for each in chain.products]
+    hoped = _renumbered(replace(chain, products=fewer))
+    if hoped.memory > chain.room:
+        return NO_ROOM
+    if wishes.order == "auto" and hoped.seconds >= best.seconds:
         return "Too few rows travel for another order to pay."
-    way = renumbered(chain, renumbering())
-    return way if way.memory <= chain.room else "A renumbered copy of A doesn't fit."
+    way = _renumbered(renumbering())
+    return way if way.memory <= chain.room else NO_ROOM
 
 
 def _with_copies(chain: Chain, wishes: ChainWishes) -> Iterator[Way]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -40,6 +41,12 @@ class Layout(NamedTuple):
     @property
     def ranks(self) -> int:
         return len(self.rows) - 1
+
+    @property
+    def skew(self) -> float:
+        """The most rows on a rank, over the mean."""
+        most = max(b - a for a, b in itertools.pairwise(self.rows))
+        return most * self.ranks / (self.rows[-1] or 1)
 
     def unequal(self) -> Layout:
         """Where all ranks have as many rows, the first gets one of the second's."""

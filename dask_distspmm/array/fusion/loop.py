@@ -13,6 +13,7 @@ import bisect
 import dataclasses
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import dask.array as da
@@ -140,10 +141,7 @@ class Loop:
             matrix_bytes=sum(map(self._matrix_bytes, self.matrices)),
             dense_bytes=draft.peak_bytes(),
             room=self.room,
-            skew=max(
-                np.diff(rows).max() * cluster.ranks / rows[-1]
-                for rows in self.usual.bounds.values()
-            ),
+            skew=max(self.usual.layout((n, n)).skew for n in self.lengths),
             network=cluster.network,
             threads=cluster.threads_per_worker,
             shares_memory=shares_memory(cluster.network, self.on_device),
@@ -161,7 +159,9 @@ class Loop:
         if is_shared_out:
             renumbering = arranged.why_not_renumbered(by_work, cluster)
         wishes = dataclasses.replace(wishes, fuse=True) if is_fused else wishes
-        return select_chain(facts, wishes, renumbering or self._renumbered_products)
+        return select_chain(
+            facts, wishes, renumbering or partial(self._renumbered, facts)
+        )
 
     def _matrix_bytes(self, key: tuple[str, bool]) -> float:
         hops = [hop for hop in self.draft.hops if hop.matrix == key]
@@ -188,10 +188,13 @@ class Loop:
             found.append(Products(count, *size, rows.T if hop.transposed else rows))
         return found
 
-    def _renumbered_products(self) -> list[Products]:
-        self.order = arranged.order_of(self.matrices[self.by_work[0]], self.cluster)
+    def _renumbered(self, facts: Chain) -> Chain:
+        A = self.matrices[self.by_work[0]]
+        self.order = arranged.order_of(A, self.cluster)
         arrangement = self.order.arrangement
-        return self._products(self._arranged(arrangement, self.order), arrangement)
+        products = self._products(self._arranged(arrangement, self.order), arrangement)
+        skew = arrangement.layout(A.shape).skew
+        return dataclasses.replace(facts, products=products, skew=skew)
 
     def _arranged(
         self, arrangement: Arrangement, order: arranged.Order | None

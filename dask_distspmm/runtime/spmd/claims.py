@@ -40,7 +40,7 @@ def claim(client: Client, names: Sequence[str], size: float) -> None:
 
 
 def claimed(client: Client, room: float) -> float:
-    """The bytes on each worker, which has ``room``. Infinite if there are too many loops."""
+    """The bytes on each worker, which has ``room``. Infinite if the loops are too many."""
     claims = list(_claims.get(client, ()))
     if len(claims) >= _FEW_CLAIMS or sum(x.size for x in claims) > _SMALL_SHARE * room:
         ended = ask(client, "ended", names=[n for x in claims for n in x.names])

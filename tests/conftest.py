@@ -96,6 +96,13 @@ def backend(request):
 
 
 @pytest.fixture
+def unfused():
+    """For a test of products that feed each other, each with its own tasks."""
+    with dask.config.set({"distspmm.fuse": False}):
+        yield
+
+
+@pytest.fixture
 def missing(request):
     """What to call, with the reason, when a tool isn't there."""
     return pytest.fail if request.config.getoption("no_missing_tools") else pytest.skip

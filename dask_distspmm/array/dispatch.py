@@ -60,7 +60,7 @@ def _named(handler: Callable[..., Any], *names: str) -> dict[Any, Callable[..., 
 
 def _as_numpy(A: da.Array, *args: Any, **kwargs: Any) -> Any:
     if _OPERATORS.search(
-        dask_private.entry_point(sys._getframe(3), "scipy.sparse") or ""
+        dask_private.entry_point(sys._getframe(4), "scipy.sparse") or ""
     ):
         return np.array(None)
     raise TypeError(refusal("Converting to a NumPy array", "would fill in the zeros"))

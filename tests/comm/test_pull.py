@@ -214,6 +214,7 @@ def test_many_readers_share_a_directory(client, monkeypatch, transposed):
     until(lambda: not task_count(client))
 
 
+@pytest.mark.usefixtures("unfused")
 def test_a_chain_reads_each_hop_in_place_and_never_a_reused_buffer(client):
     S = matrix(200, 200, 0.3) / 8
     A, expected = dsp.prepare(S), X
@@ -226,6 +227,7 @@ def test_a_chain_reads_each_hop_in_place_and_never_a_reused_buffer(client):
 
 @needs_segments
 @pytest.mark.parametrize("reachable", [True, False])
+@pytest.mark.usefixtures("unfused")
 def test_the_hops_of_a_small_chain_ask_for_nothing(client, reachable):
     def watch(on, dask_worker):
         handlers, serve = dask_worker.handlers, dask_worker.handlers["distspmm_call"]

@@ -133,6 +133,7 @@ def test_one_overloaded_worker(staged, monkeypatch, load):
     assert cures[load] in report.diagnosis
 
 
+@pytest.mark.usefixtures("unfused")
 def test_many_tiny_hops(start):
     client = start(dashboard=False)
     A = dsp.prepare(laplacian(40))

@@ -37,6 +37,7 @@ def entries(client):
     return Reports.of(client.cluster.scheduler).history.entries
 
 
+@pytest.mark.usefixtures("unfused")
 def test_a_chain_keeps_all_its_hops_each_with_its_own_time(client, monkeypatch):
     monkeypatch.setattr(chains, "MOST_SPANS", 1)
     x = gated_chain(55, gate=3).persist()
@@ -89,6 +90,7 @@ def test_hops_that_are_persisted_in_turn_are_a_chain_and_others_are_not(
     assert [len(chains.runs_of(entry)) for entry in entries(client)] == [3, 1, 1, 1]
 
 
+@pytest.mark.usefixtures("unfused")
 def test_products_of_one_graph_begin_chains_of_their_own(client):
     A, B = operands()
     firsts = dask.persist(A @ (B + 1) / 2, A @ (B + 2) / 2)
@@ -99,6 +101,7 @@ def test_products_of_one_graph_begin_chains_of_their_own(client):
     assert [len(chains.runs_of(entry)) for entry in entries(client)] == [2, 2]
 
 
+@pytest.mark.usefixtures("unfused")
 def test_the_hops_after_a_failure_are_not_run(client):
     A, x = dsp.prepare(M), da.from_array(X, (25, -1))
     for _ in range(5):

@@ -113,6 +113,7 @@ def test_the_plan_for_the_running_cluster_is_that_of_the_product(client):
     assert report.measured.seconds > 0
 
 
+@pytest.mark.usefixtures("unfused")
 def test_reports_tell_of_chains_failures_and_cancellations(client):
     A, X = dsp.prepare(matrix(40, 40)), da.ones((40, 4), chunks=(20, -1))
     first = A @ X

@@ -183,6 +183,7 @@ def test_the_page_follows_products_as_they_run(start):
         until(lambda: tab.evaluate(ends) == [0, second.measured.seconds])
 
 
+@pytest.mark.usefixtures("unfused")
 def test_a_chain_is_watched_and_clicked_while_it_runs_and_loses_a_worker(start):
     client = start()
     with page(client, size=(1280, 720)) as tab:

@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse as sp
 
 import dask_distspmm as dsp
-from dask_distspmm.array import spmd
+from dask_distspmm.array import shares
 from tests.helpers import assert_close, chunked, dense, lazily, matrix
 
 SIZE = 20_000
@@ -85,7 +85,7 @@ def test_a_matrix_is_counted_before_it_is_prepared(scheduler, form, monkeypatch)
     A = form(matrix(400, 400, 0.4))
     with limited("4MiB"):
         assert dsp.spmd(lambda A: [A.shape[1]], A) == [400]
-    monkeypatch.delattr(spmd, "prepare")
+    monkeypatch.delattr(shares, "prepare")
     with limited("600KiB"), pytest.raises(ValueError, match=r"memory .* use A @ X"):
         dsp.spmd(lambda A: [A.shape[1]], A)
 

@@ -170,6 +170,7 @@ def test_from_zarr_to_zarr_no_operand_is_held_and_each_is_read_once(
     until(lambda: not any(client.run(cached).values()))
 
 
+@pytest.mark.usefixtures("unfused")
 def test_a_product_in_memory_reports_what_it_reads(client):
     with dask.config.set({"distspmm.memory": "auto"}):
         A, B = dsp.prepare(SCATTERED), lazy(X, (2000, -1))

@@ -89,6 +89,7 @@ def test_column_blocks_stay_and_one_partial_sum_moves(client):
     assert_close(C.compute(), M @ X)
 
 
+@pytest.mark.usefixtures("unfused")
 def test_a_chain_finds_its_tiles_in_place(client):
     A = dsp.prepare(sp.eye_array(8))
     C, *moves = moved(client, A @ (2 * (A @ (A @ da.from_array(X, chunks=(4, -1))))))

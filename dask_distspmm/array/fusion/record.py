@@ -167,6 +167,8 @@ def indexing(stock: Callable[..., Any], x: Any, index: Any) -> Any:
 def transpose(stock: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
     """It is no step, but a product with it can be one."""
     result, step = stock(x, *args, **kwargs), step_of(x)
+    if step and x.ndim < 2:
+        return step.array(x.dask)
     if step and step.outline.place is Place.TILES and x.ndim == 2:
         layer = result.dask.layers[result.name]
         if dask_layers.transposed_from(layer, np.transpose) == x.name:

@@ -14,7 +14,7 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph
 
 from dask_distspmm.compat import dask_private
-from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.runtime.options import Options
 from dask_distspmm.runtime.spmd.chain import Action
 
@@ -59,7 +59,9 @@ class Outline:
 def outline_of(
     chunks: Any, dtype: np.dtype[Any], on_device: bool, place: Place
 ) -> Outline:
-    meta = backend(on_device).meta(len(chunks), dtype)
+    # Not the backend's own meta, which is a product's: a step may have any dtype.
+    like = backend(on_device).meta(len(chunks), np.dtype("f4"))
+    meta = namespace(like).empty(like.shape, dtype)
     return Outline(chunks, tuple(map(sum, chunks)), meta, on_device, place)
 
 

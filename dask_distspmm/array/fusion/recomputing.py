@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import sys
 import warnings
 from collections.abc import Set
 
 #: So many computations in a row, each with all products of the last and more, are a loop.
 _STREAK = 8
+_LIBRARIES = {"dask", "dask_distspmm", "distributed", "numpy", "xarray"}
 
 
 class _Last:
@@ -28,5 +30,15 @@ def note(products: Set[str]) -> None:
             "Keep what has been computed, with x = x.persist() before each compute(); or "
             "write the loop as a function for dsp.spmd, where it can decide when to stop",
             RuntimeWarning,
-            stacklevel=6,
+            stacklevel=_callers_level(),
         )
+
+
+def _callers_level() -> int:
+    """Of the user's line, which may be ``x.compute()``, ``float(x)`` or the like."""
+    level, frame = 1, sys._getframe(1)
+    while (
+        frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES
+    ):
+        level, frame = level + 1, frame.f_back
+    return level

@@ -20,6 +20,9 @@ from dask_distspmm.runtime.cluster.pins import pinned_task
 from dask_distspmm.runtime.layer import ProductLayer
 from dask_distspmm.runtime.matrix import NOT_OURS
 
+#: The longest list of inputs that every step of a chain may keep.
+_FEW_INPUTS = 32
+
 
 class ChainGraph(HighLevelGraph):
     """That of a step's inputs, under a `ChainLayer`; or the step's own, if it has one."""
@@ -55,21 +58,38 @@ def _above_inputs(step: Step) -> HighLevelGraph:
 
 
 def _inputs_of(last: Step) -> dict[str, Step]:
-    """Oldest first. They are noted on the step, so that a later search ends there."""
-    found: dict[str, Step] = {}
+    """Oldest first. They are noted on the steps, so that a later search ends there.
+
+    A long list is kept only on the last, or a long chain would hold many such lists.
+    """
+    ends: dict[Step, dict[str, Step]] = {}
 
     def is_searched(step: Step) -> bool:
-        if (inputs := step.inputs) is not None:
-            found.update(inputs)
-            step.inputs = None  # or a long chain would hold many such lists
-        return inputs is not None
+        if step.inputs is not None:
+            ends[step] = step.inputs
+        return step in ends
 
-    for step in in_order([last], is_searched):
-        found.update(
-            {x.name: x for x in step.args if type(x) is Step and not x.operation}
-        )
+    steps, found = in_order([last], is_searched), dict[str, Step]()
+    for step, inputs in ends.items():
+        found |= inputs
+        step.inputs = inputs if len(inputs) <= _FEW_INPUTS else None
+    for step in steps:
+        found |= {x.name: x for x in step.args if type(x) is Step and not x.operation}
+        step.inputs = _few_inputs_of(step)
     last.inputs = found
     return found
+
+
+def _few_inputs_of(step: Step) -> dict[str, Step] | None:
+    """From its arguments' lists. Most steps add nothing, and share one of those."""
+    found: dict[str, Step] = {}
+    for x in step.args:
+        if type(x) is Step:
+            if (own := x.inputs if x.operation else {x.name: x}) is None:
+                return None
+            if not own.keys() <= found.keys():
+                found = own if found.keys() <= own.keys() else found | own
+    return found if len(found) <= _FEW_INPUTS else None
 
 
 def merged(inputs: Collection[Step]) -> HighLevelGraph:
@@ -94,16 +114,8 @@ class ChainLayer(Layer):
     """
 
     def __init__(self, step: Step) -> None:
-        outline, self.step, self.annotations = step.outline, step, None
-        self.collection_annotations = {
-            "shape": outline.shape,
-            "dtype": outline.meta.dtype,
-            "chunksize": tuple(map(max, outline.chunks)),
-            "chunks": outline.chunks,
-            "type": typename(da.Array),
-            "chunk_type": typename(type(outline.meta)),
-            **NOT_OURS,
-        }
+        self.step, self.annotations = step, None
+        self.collection_annotations = notes_of(step)
         self.built: Layer | None = None
 
     def is_materialized(self) -> bool:
@@ -142,6 +154,20 @@ class ChainLayer(Layer):
         self, keys: set[Key], seed: Hashable, bind_to: Key | None = None
     ) -> tuple[Layer, bool]:
         return self.tasks.clone(keys, seed, bind_to)
+
+
+def notes_of(step: Step) -> dict[str, Any]:
+    """For a layer of a step's name: its chunks are dense, whatever they come of."""
+    outline = step.outline
+    return {
+        "shape": outline.shape,
+        "dtype": outline.meta.dtype,
+        "chunksize": tuple(map(max, outline.chunks)),
+        "chunks": outline.chunks,
+        "type": typename(da.Array),
+        "chunk_type": typename(type(outline.meta)),
+        **NOT_OURS,
+    }
 
 
 def chunk_indices(step: Step) -> Iterator[tuple[int, ...]]:

@@ -16,6 +16,7 @@ from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
 import dask.array as da
+from dask.core import flatten
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from distributed import Client
 
@@ -25,6 +26,7 @@ from dask_distspmm.array.fusion.loop import Loop
 from dask_distspmm.array.fusion.steps import Step, in_order
 from dask_distspmm.compat import dask_private
 from dask_distspmm.plan.plan import Choice, Plan
+from dask_distspmm.runtime.cluster.names import CHAINED
 from dask_distspmm.runtime.cluster.state import current_client
 from dask_distspmm.runtime.resources import off_the_pool
 
@@ -46,22 +48,37 @@ def on_submit(*args: Any, **kwargs: Any) -> Any:
     """Takes the place of `collections_to_expr`, by which Dask gathers graphs to run."""
     expr = dask_private.stock(dask_private.collections_to_expr)(*args, **kwargs)
     verb, client = dask_private.submission(sys._getframe(2))
-    holders, products = [], set[str]()
+    holders, others, products = [], [], set[str]()
     for holder in dask_private.graph_holders(expr):
         layers = holder.hlg.layers
-        products.update(k for k, x in layers.items() if getattr(x, "plan", None))
+        products.update(
+            own := [k for k, x in layers.items() if getattr(x, "plan", None)]
+        )
         if ChainLayer in map(type, layers.values()):
             holders.append(holder)
+        elif own or any(str(name).startswith(CHAINED) for name in layers):
+            others.append(holder)  # which may have a chain's first or persisted steps
     if holders:
+        holders += others
         lowering = Lowering(HighLevelGraph.merge(*(x.hlg for x in holders)), client)
         # Loops are set up on the usual scheduler, and only that can run them.
         graph = lowering.graph(may_fuse=bool(verb) and client is current_client())
         products.update(lowering.products())
         for holder in holders:
-            dask_private.replace_graph(holder, graph)
+            dask_private.replace_graph(holder, _needed_by(holder, graph))
     if verb == "compute":
         recomputing.note(products)
     return expr
+
+
+def _needed_by(holder: Any, graph: HighLevelGraph) -> HighLevelGraph:
+    """Without other arrays' layers, and without the inputs of steps that are persisted.
+
+    Dask wouldn't always cull them, and its scheduler fails on a known, needless key.
+    """
+    layers, keys = holder.hlg.layers, flatten([holder.__dask_keys__()])
+    names = {key[0] if type(key) is tuple else key for key in keys}
+    return graph.cull_layers(names if names <= layers.keys() else layers)
 
 
 class Lowering:
@@ -161,10 +178,12 @@ class Lowering:
             loop = _loop(chain, *known, taken[chain.stage]) if may_fuse else None
             with graphs.configured(chain.steps[-1].setting), off_the_pool():
                 way, choices = loop.choose() if loop else (None, {})
-                fused = loop.graph(way, choices) if loop and way else None
+                fused: Any = loop.graph(way, choices) if loop and way else None
             if way and fused is not None:
                 taken[chain.stage] += way.memory
-                self.made |= {x.name: x.array(fused) for x in chain.results}
+                for x in chain.results:
+                    fused.layers[x.name].collection_annotations = graphs.notes_of(x)
+                    self.made[x.name] = x.array(fused)
             else:
                 names = [x.name for x in chain.results]
                 self.made |= graphs.unfused(chain.steps, self.made, names)

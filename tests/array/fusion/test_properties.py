@@ -191,6 +191,8 @@ class Chain:
         axis = self.one_of(*axes)
         if name in ("max", "min") and has_empty_chunks(x):
             name = "sum"
+        if name == "mean" and axis in (1, -1) and on_device():
+            name = "sum"  # the double's arrays have no mean
         keepdims = axis in (1, -1) or self.one_of(True, False)
         note(f"  {(function := operator.methodcaller(name, axis, keepdims=keepdims))}")
         terms = x.eager.size // function(x.eager).size if name == "sum" else 4

@@ -103,8 +103,8 @@ def merged(inputs: Collection[Step]) -> HighLevelGraph:
 
 def add_layers(graph: Any, array: da.Array) -> None:
     """Add those of an array's layers that a graph lacks."""
-    for name in ("layers", "dependencies"):
-        setattr(graph, name, getattr(array.dask, name) | getattr(graph, name))
+    graph.layers = array.dask.layers | graph.layers
+    graph.dependencies = array.dask.dependencies | graph.dependencies
 
 
 class ChainLayer(Layer):

@@ -67,9 +67,8 @@ class Loop:
         steps: Sequence[Step],
         results: Sequence[Step],
         made: Mapping[str, da.Array],
-        taken: float = 0,
     ) -> None:
-        """``made`` has arrays for earlier steps. Other loops have ``taken`` some memory."""
+        """``made`` has arrays for earlier steps."""
         setting, self.draft = steps[-1].setting, Draft(steps, results)
         assert setting
         self.options, self.on_device = setting.options, setting.on_device
@@ -90,7 +89,7 @@ class Loop:
         futures += (x for c in chunks.values() for x in c.values() if type(x) is Future)
         self.cluster = cluster_state(futures, self.options.topology, self.on_device)
         self.homes = {name: homes_of(x, self.cluster) for name, x in chunks.items()}
-        self.room = loop_memory.rank_room(self.cluster, self.on_device) - taken
+        self.room = loop_memory.rank_room(self.cluster, self.on_device)
         self.nnz = {
             key: loop_memory.known_nonzeros(A, self.cluster) or 0
             for key, A in self.matrices.items()
@@ -103,6 +102,8 @@ class Loop:
         plain = (A.untransposed()[0] for A in self.matrices.values())
         self.is_kept = all(map(is_prepared, plain))
         self.lengths = {outline.shape[0] for outline in self.draft.tiled}
+        #: Of its ranks' tasks.
+        self.name = f"{RANK}-{uuid.uuid4().hex}"
         self.order: arranged.Order | None = None
 
     def choose(self) -> tuple[Way | None, dict[str, Choice]]:
@@ -294,8 +295,8 @@ class Loop:
         shared = [*map(shares.set_up, requests.values())]
         order = self.order if way.is_renumbered else None
         layer, program = Tasks(cluster), draft.program(self._owners)
-        layer.token = uuid.uuid4().hex
-        name, sources = f"{RANK}-{layer.token}", [each.source for each in shared]
+        name, sources = self.name, [each.source for each in shared]
+        layer.token = name.removeprefix(f"{RANK}-")
         code = DataNode(None, dumps((arrangement, program)))
         inputs = [*self._chunks_by_rank(sources)]
         hop = shared[[*requests].index(self.by_work[0])].setup.plan

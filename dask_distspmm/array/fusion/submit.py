@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import dataclasses
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
@@ -25,11 +25,15 @@ from dask_distspmm.array.fusion.graphs import ChainLayer
 from dask_distspmm.array.fusion.loop import Loop
 from dask_distspmm.array.fusion.steps import Step, in_order
 from dask_distspmm.compat import dask_private
+from dask_distspmm.plan.chain import Way
 from dask_distspmm.plan.plan import Choice, Plan
 from dask_distspmm.runtime.cluster.names import CHAINED
 from dask_distspmm.runtime.cluster.state import current_client
 from dask_distspmm.runtime.resources import off_the_pool
+from dask_distspmm.runtime.spmd import claims
 
+#: If a stage has more chains, they take turns in one loop, rather than share the cores.
+_MOST = 4
 _NO_CHAIN = Choice(
     False,
     "Products fuse if they feed each other, A is prepared or otherwise in memory, fuse "
@@ -159,57 +163,73 @@ class Lowering:
                         leaders[leader(step.name)] = leader(x.name)
                     else:
                         needed.add(x.name)
-        found: dict[str, _Chain] = {}
+        counts = Counter(stages[k] for k, above in leaders.items() if k == above)
+        found: dict[Any, _Chain] = {}
         for step in self.steps:
-            chain = found.setdefault(
-                leader(step.name), _Chain(stages[step.name], [], [])
-            )
+            stage = stages[step.name]
+            key = (stage, step.setting) if counts[stage] > _MOST else leader(step.name)
+            chain = found.setdefault(key, _Chain(stage, [], []))
             chain.steps.append(step)
             chain.results.extend([step] * (step.name in needed))
         return sorted(found.values(), key=lambda chain: chain.stage)
 
-    def graph(self, may_fuse: bool) -> HighLevelGraph:
-        graph, taken = self._graph, defaultdict[int, float](float)
-        given = self.wanted.keys() & self.made.keys()
-        for name in given:
+    def graph(self, may_fuse: bool) -> Any:
+        client, read = self.client, {*self._graph.layers, *self.made}
+        for name in self.wanted.keys() & self.made.keys():
             self._replace(name, self.made[name].dask.layers[name], set())
-        known = (self.made, self.client)
+        #: By stage, the memory that its loops take; and their names.
+        taken, loops = defaultdict[int, float](float), []
         for chain in self.chains():
-            loop = _loop(chain, *known, taken[chain.stage]) if may_fuse else None
-            with graphs.configured(chain.steps[-1].setting), off_the_pool():
-                way, choices = loop.choose() if loop else (None, {})
-                fused: Any = loop.graph(way, choices) if loop and way else None
-            if way and fused is not None:
+            way = None
+            if loop := _loop(chain, self.made, client) if may_fuse else None:
+                if client:
+                    loop.room -= claims.claimed(client, loop.room, read)
+                loop.room -= taken[chain.stage]
+                way = self._fuse(chain, loop)
+            if loop and way:
                 taken[chain.stage] += way.memory
-                for x in chain.results:
-                    fused.layers[x.name].collection_annotations = graphs.notes_of(x)
-                    self.made[x.name] = x.array(fused)
+                loops.append(loop.name)
             else:
                 names = [x.name for x in chain.results]
                 self.made |= graphs.unfused(chain.steps, self.made, names)
             for step in chain.results:
-                graphs.add_layers(graph, array := self.made[step.name])
-                if array.name == step.name:
-                    above = array.dask.dependencies[step.name]
-                    self._replace(step.name, array.dask.layers[step.name], above)
-                elif step.name in self.wanted:
-                    layer = MaterializedLayer(graphs.renaming(array, step.name))
-                    self._replace(step.name, layer, {array.name})
-        return graph
+                self._add(step.name, self.made[step.name])
+        if client and loops:
+            claims.claim(client, loops, [*self.wanted], max(taken.values()), read)
+        return self._graph
+
+    def _fuse(self, chain: _Chain, loop: Loop) -> Way | None:
+        """Make its results as one loop, if the selector finds a way that pays."""
+        with graphs.configured(chain.steps[-1].setting), off_the_pool():
+            way, choices = loop.choose()
+            fused: Any = way and loop.graph(way, choices)
+        for step in chain.results if way else ():
+            fused.layers[step.name].collection_annotations = graphs.notes_of(step)
+            self.made[step.name] = step.array(fused)
+        return way
+
+    def _add(self, name: str, array: da.Array) -> None:
+        """The array that has been made for a step. Unfused, it has another name."""
+        graphs.add_layers(self._graph, array)
+        if array.name == name:
+            self._replace(name, array.dask.layers[name], array.dask.dependencies[name])
+        elif name in self.wanted:
+            layer = MaterializedLayer(graphs.renaming(array, name))
+            self._replace(name, layer, {array.name})
 
     def _replace(self, name: str, layer: Any, dependencies: set[str]) -> None:
         self._graph.layers[name], self._graph.dependencies[name] = layer, dependencies
 
 
 def _loop(
-    chain: _Chain, made: Mapping[str, da.Array], client: Client | None, taken: float = 0
+    chain: _Chain, made: Mapping[str, da.Array], client: Client | None
 ) -> Loop | None:
     """None if there is nothing to choose, or if the workers are yet to come."""
     products = [x for x in chain.steps if x.operation and x.operation.is_product]
     if not products:
         return None
     with graphs.configured(chain.steps[-1].setting):
-        loop = Loop(chain.steps, chain.results, made, taken)
+        loop = Loop(chain.steps, chain.results, made)
     cluster = loop.cluster
     if cluster.client is not client or bool(client) != bool(cluster.addresses):
         return None

@@ -7,10 +7,11 @@ So a chain is fused only if it fits beside those that are under way.
 from __future__ import annotations
 
 import math
+import threading
 import time
 import weakref
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Container, Iterable
+from dataclasses import dataclass
 
 from distributed import Client
 
@@ -18,35 +19,63 @@ from dask_distspmm.runtime.cluster.plugins import ask
 
 #: The most graphs with loops at once. Each loop has a thread and channels on every worker.
 _MOST_CLAIMS = 32
-#: The scheduler is asked only if the claims are many, or take this share of the room.
-_FEW_CLAIMS, _SMALL_SHARE = 16, 0.02
+#: The scheduler is asked only if the loops are many, or take this share of the room.
+_FEW_LOOPS, _SMALL_SHARE = 16, 0.02
 #: A loop that the scheduler hasn't heard of after so many seconds was never sent.
-_ARRIVAL_SECONDS = 5
+_ARRIVAL = 5
 
 
-class _Claim(NamedTuple):
-    #: Of the ranks' tasks of one graph's loops.
-    names: Sequence[str]
+@dataclass(eq=False)
+class _Claim:
+    #: The names of the ranks' tasks of some loops, each with the time when it was made.
+    loops: dict[str, float]
+    #: The names of the arrays that the last of them make.
+    results: Collection[str]
     size: float
-    made: float
+
+    def precedes(self, layers: Container[str]) -> bool:
+        return any(name in layers for name in self.results)
 
 
 _claims: weakref.WeakKeyDictionary[Client, list[_Claim]] = weakref.WeakKeyDictionary()
+_lock = threading.Lock()
 
 
-def claim(client: Client, names: Sequence[str], size: float) -> None:
-    """For the loops of a graph that is about to be sent: ``size`` bytes on each worker."""
-    _claims.setdefault(client, []).append(_Claim(names, size, time.monotonic()))
+def claim(
+    client: Client,
+    loops: Iterable[str],
+    results: Collection[str],
+    size: float,
+    layers: Container[str],
+) -> None:
+    """``size`` bytes on each worker, for the loops of a graph with some ``layers``.
+
+    If those have an earlier claim's results, the loops take turns, and share one claim.
+    """
+    new = _Claim(dict.fromkeys(loops, time.monotonic()), results, size)
+    with _lock:
+        claims = _claims.setdefault(client, [])
+        for earlier in [each for each in claims if each.precedes(layers)]:
+            new.loops, new.size = earlier.loops | new.loops, max(earlier.size, new.size)
+            claims.remove(earlier)
+        claims.append(new)
 
 
-def claimed(client: Client, room: float) -> float:
-    """The bytes on each worker, which has ``room``. Infinite if the loops are too many."""
-    claims = list(_claims.get(client, ()))
-    if len(claims) >= _FEW_CLAIMS or sum(x.size for x in claims) > _SMALL_SHARE * room:
-        ended = ask(client, "ended", names=[n for x in claims for n in x.names])
-        for each in claims:
-            is_old = time.monotonic() - each.made > _ARRIVAL_SECONDS
-            if all(ended.get(name, is_old) for name in each.names):
-                _claims[client] = [x for x in _claims[client] if x is not each]
-        claims = _claims[client]
-    return math.inf if len(claims) >= _MOST_CLAIMS else sum(x.size for x in claims)
+def claimed(client: Client, room: float, layers: Container[str]) -> float:
+    """The bytes of a worker's ``room`` that other loops may hold beside a graph's.
+
+    Infinite if those loops are too many.
+    """
+    with _lock:
+        claims = list(_claims.get(client, ()))
+    loops = [name for each in claims for name in each.loops]
+    others = [each for each in claims if not each.precedes(layers)]
+    if len(loops) >= _FEW_LOOPS or sum(x.size for x in others) > _SMALL_SHARE * room:
+        ended, since = ask(client, "ended", names=loops), time.monotonic() - _ARRIVAL
+        with _lock:
+            for each in claims:
+                times = each.loops.items()
+                each.loops = {k: t for k, t in times if not ended.get(k, t < since)}
+            _claims[client] = [each for each in _claims[client] if each.loops]
+        others = [each for each in others if each.loops]
+    return math.inf if len(others) >= _MOST_CLAIMS else sum(x.size for x in others)

@@ -11,7 +11,7 @@ from __future__ import annotations
 import dataclasses
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from graphlib import TopologicalSorter
 from typing import Any, NamedTuple
 
@@ -181,9 +181,7 @@ class Lowering:
         taken, loops = defaultdict[int, float](float), []
         for chain in self.chains():
             way = None
-            if loop := _loop(chain, self.made, client) if may_fuse else None:
-                if client:
-                    loop.room -= claims.claimed(client, loop.room, read)
+            if loop := _loop(chain, self.made, client, read) if may_fuse else None:
                 loop.room -= taken[chain.stage]
                 way = self._fuse(chain, loop)
             if loop and way:
@@ -222,9 +220,15 @@ class Lowering:
 
 
 def _loop(
-    chain: _Chain, made: Mapping[str, da.Array], client: Client | None
+    chain: _Chain,
+    made: Mapping[str, da.Array],
+    client: Client | None,
+    layers: Container[str],
 ) -> Loop | None:
-    """None if there is nothing to choose, or if the workers are yet to come."""
+    """None if there is nothing to choose, or if the workers are yet to come.
+
+    ``layers`` are the names of all that is computed with it.
+    """
     products = [x for x in chain.steps if x.operation and x.operation.is_product]
     if not products:
         return None
@@ -233,7 +237,11 @@ def _loop(
     cluster = loop.cluster
     if cluster.client is not client or bool(client) != bool(cluster.addresses):
         return None
-    return loop if len(products) > 1 or cluster.network.nodes > 1 else None
+    if len(products) == cluster.network.nodes == 1:
+        return None
+    if client:
+        loop.room -= claims.claimed(client, loop.room, layers)
+    return loop
 
 
 def plans_of(x: da.Array) -> list[Plan]:
@@ -241,7 +249,8 @@ def plans_of(x: da.Array) -> list[Plan]:
     lowering = Lowering(dask_private.graph_of(x).copy(), None)
     plans = dict(_product_plans(x.dask, _NO_CHAIN))
     for chain in lowering.chains():
-        loop, made = _loop(chain, lowering.made, current_client()), lowering.made
+        made = lowering.made
+        loop = _loop(chain, made, current_client(), x.dask.layers)
         with graphs.configured(chain.steps[-1].setting):
             way, choices = loop.choose() if loop else (None, {"fuse": _NO_CHAIN})
             if loop and way:

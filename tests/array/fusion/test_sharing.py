@@ -88,7 +88,8 @@ def test_a_product_of_one_chunk_takes_copies_of_the_matrix_by_itself(workers):
     client, rng = workers(4), np.random.default_rng(0)
     S, B = sp.random_array((2000, 2000), density=0.01, rng=0), rng.random((2000, 256))
     slow = dsp.Topology(4, 1, bandwidth_between_nodes=1e7)
-    with dask.config.set({"distspmm.topology": slow, "distspmm.fuse": "auto"}):
+    options = {"topology": slow, "fuse": "auto", "move": "rows"}
+    with dask.config.set({f"distspmm.{k}": value for k, value in options.items()}):
         A, x, sent = dsp.prepare(S), da.from_array(B, -1).persist(), {}
         wait(x)
         assert dsp.plan(A, x).choices["copies"].value == 4

@@ -32,6 +32,7 @@ from dask_distspmm.runtime.spmd.share import Context, Share
 from dask_distspmm.runtime.spmd.spread import Spreader
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
+_LONG_ROW = 2048
 Shape = tuple[int, ...]
 #: A rank's chunks of each input, or of each result, by their numbers in row-major order.
 Chunks = Sequence[Mapping[int, Any]]
@@ -173,7 +174,7 @@ class Reduce(Action):
             elif self.over_columns:
                 part = getattr(x[:, mine], how)(**options)
             else:
-                part = getattr(x, how)(axis=0, **options)
+                part = _down_columns(x, how, options)
             table = rank.table(part)
             if self.over_columns:
                 total = combine(table[everyone])
@@ -185,6 +186,17 @@ class Reduce(Action):
             return _beside(x, total.reshape(self.shape))
 
         return reduce
+
+
+def _down_columns(x: Any, how: str, options: Mapping[str, Any]) -> Any:
+    """NumPy takes about as long for a short row as for a long one, so rows are joined."""
+    reduce, width = operator.methodcaller(how, axis=0, **options), x.shape[1]
+    count = _LONG_ROW // max(width, 1)
+    if width < 2 or count < 2 or len(x) < count or not x.flags.c_contiguous:
+        return reduce(x)
+    end = len(x) - len(x) % count
+    joined = reduce(x[:end].reshape(-1, count * width)).reshape(count, width)
+    return reduce(namespace(x).concatenate([joined, x[end:].astype(joined.dtype)]))
 
 
 @dataclass(frozen=True, eq=False)

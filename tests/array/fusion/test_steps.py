@@ -4,6 +4,7 @@ import dask
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.sparse as sp
 
 import dask_distspmm as dsp
 from tests.array.fusion.helpers import M, X, assert_all_close, hops, operands, walk
@@ -127,6 +128,16 @@ def test_threads_share_a_tall_tile(loops):
     tall = dense((40, 20_000))
     assert_all_close(walk(*operands(M, tall))[-1:], walk(M, tall)[-1:])
     assert hops(loops) == [4]
+
+
+@pytest.mark.parametrize("name", ["sum", "mean", "max", "min"])
+@pytest.mark.parametrize("dtype", ["f8", "i1", "?"])
+def test_reductions_down_a_tall_tile(loops, name, dtype):
+    S, B = sp.eye_array(1500, k=1, format="csr"), dense((1500, 3)) * 9
+    A, x = dsp.prepare(S), da.from_array(B)
+    found, wanted = ((Z @ (Z @ y)).astype(dtype) for Z, y in [(A, x), (S, B)])
+    assert_all_close([getattr(found, name)(axis=0)], [getattr(wanted, name)(axis=0)])
+    assert hops(loops) == [2]
 
 
 def test_nan_reaches_every_rank(workers):

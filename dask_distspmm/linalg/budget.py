@@ -81,9 +81,8 @@ class RankBudget(SolverBudget):
         A, itemsize = self.A, option.dtype.itemsize
         local, nnz = context_of(A).local, sum(x.nnz for x in context_of(A).blocks)
         matrix = Needs(self.both_ways, itemsize).matrix_bytes(nnz, A.shape[0], A.dtype)
-        if renumberer := context_of(
-            A
-        ).renumberer:  # A's own blocks stay beside the copy
+        # A's own blocks stay beside a renumbered copy.
+        if renumberer := context_of(A).renumberer:
             matrix += nnz * (4 + A.dtype.itemsize) + renumberer.nbytes
         # The node's buffer has two halves, and messages are held beside it.
         travelling = max(local.product.height, local.transposed.height * self.both_ways)

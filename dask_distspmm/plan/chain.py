@@ -165,6 +165,8 @@ def _in_another_order(
     """That way, or why there is none."""
     if wishes.order == "keep":
         return "As asked."
+    if chain.hops == 1:
+        return "It is a single product."
     if isinstance(renumbering, str):
         return renumbering
     if best.groups and wishes.copies != "auto":

@@ -15,6 +15,7 @@ import yaml
 from dask_distspmm.plan.chain import ChainWishes
 from dask_distspmm.plan.selector import Wishes
 from dask_distspmm.runtime.cluster.topology import TopologyOption, parse
+from dask_distspmm.runtime.configuration import configuration
 
 _CHOICES: dict[str, tuple[Any, ...]] = {
     "placement": ("auto", "keep", "hsdma"),
@@ -49,7 +50,7 @@ class Options:
             if name not in _KEYWORDS:
                 raise TypeError(f"unknown option {name!r}: the options are {known}")
         values = {}
-        for name, value in {**dask.config.get("distspmm", {}), **keywords}.items():
+        for name, value in {**configuration(), **keywords}.items():
             if name in _KEYWORDS:
                 values[name] = _checked(name, value)
             elif name.replace("_", "-") not in _CONFIG_ONLY:

@@ -28,6 +28,7 @@ from distributed.system import MEMORY_LIMIT
 
 from dask_distspmm.compat.dask_private import local_pool_of_this_thread
 from dask_distspmm.kernels.teams import Team
+from dask_distspmm.runtime.configuration import option
 
 _teams: weakref.WeakKeyDictionary[object, Team] = weakref.WeakKeyDictionary()
 _helping = ContextVar[Worker | None]("helping", default=None)
@@ -47,7 +48,7 @@ if hasattr(os, "register_at_fork"):
 
 def is_on(name: str) -> bool:
     """Of a switch under ``distspmm.`` in the configuration."""
-    value = dask.config.get(f"distspmm.{name}", True)
+    value = option(name, True)
     if value not in (True, False):
         raise ValueError(f"distspmm.{name} must be True or False, not {value!r}")
     return bool(value)
@@ -55,7 +56,7 @@ def is_on(name: str) -> bool:
 
 def configured_memory() -> float:
     """``distspmm.memory`` in bytes; infinite on "auto"."""
-    value = dask.config.get("distspmm.memory", "auto")
+    value = option("memory", "auto")
     if value in ("auto", None):
         return math.inf
     with contextlib.suppress(ValueError, TypeError, AttributeError, OverflowError):

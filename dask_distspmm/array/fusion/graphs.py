@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import dask.array as da
-import dask.config
 import numpy as np
 from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.task_spec import TaskRef
 from dask.typing import Key
-from dask.utils import ensure_dict, typename
+from dask.utils import typename
 
-from dask_distspmm.array.fusion.steps import Setting, Step, in_order
+from dask_distspmm.array.fusion.steps import Step, in_order
 from dask_distspmm.comm.calls import itself
 from dask_distspmm.runtime.cluster.pins import pinned_task
+from dask_distspmm.runtime.configuration import going_back_to
 from dask_distspmm.runtime.layer import ProductLayer
 from dask_distspmm.runtime.matrix import NOT_OURS
 
@@ -116,7 +117,6 @@ class ChainLayer(Layer):
     def __init__(self, step: Step) -> None:
         self.step, self.annotations = step, None
         self.collection_annotations = notes_of(step)
-        self.built: Layer | None = None
 
     def is_materialized(self) -> bool:
         return False
@@ -124,19 +124,22 @@ class ChainLayer(Layer):
     def get_output_keys(self) -> set[Key]:
         return {(self.step.name, *index) for index in chunk_indices(self.step)}
 
-    @property
+    def _unfused(self) -> list[Layer]:
+        step, inputs = self.step, merged(_inputs_of(self.step).values())
+        steps = in_order([step], lambda step: step.graph is not None)
+        array = unfused(steps, {}, [step.name])[step.name]
+        own = [x for name, x in array.dask.layers.items() if name not in inputs.layers]
+        return [*own, ProductLayer(renaming(array, step.name))]
+
+    def _joined(self, layers: Iterable[Layer]) -> Layer:
+        tasks = {key: task for layer in layers for key, task in layer.items()}
+        joined = ProductLayer(tasks, None, self.collection_annotations)
+        joined.annotations = None
+        return joined
+
+    @functools.cached_property
     def tasks(self) -> Layer:
-        if self.built is None:
-            step, inputs = self.step, merged(_inputs_of(self.step).values())
-            steps = in_order([step], lambda step: step.graph is not None)
-            array = unfused(steps, {}, [step.name])[step.name]
-            layers = {
-                k: v for k, v in array.dask.layers.items() if k not in inputs.layers
-            }
-            tasks = ensure_dict(HighLevelGraph(layers, {})) | renaming(array, step.name)
-            self.built = ProductLayer(tasks, None, self.collection_annotations)
-            self.built.annotations = None
-        return self.built
+        return self._joined(self._unfused())
 
     def __getitem__(self, key: Key) -> Any:
         return self.tasks[key]
@@ -153,7 +156,12 @@ class ChainLayer(Layer):
     def clone(
         self, keys: set[Key], seed: Hashable, bind_to: Key | None = None
     ) -> tuple[Layer, bool]:
-        return self.tasks.clone(keys, seed, bind_to)
+        layers = self._unfused()
+        keys = keys.union(*(layer.get_output_keys() for layer in layers))
+        clones, bound = zip(
+            *(x.clone(keys, seed, bind_to) for x in layers), strict=True
+        )
+        return self._joined(clones), any(bound)
 
 
 def notes_of(step: Step) -> dict[str, Any]:
@@ -185,7 +193,7 @@ def unfused(
         found = arrays.get(step.name, made.get(step.name))
         return step.array() if found is None else found
 
-    with configured(steps[-1].setting):
+    with as_written(steps[-1]):
         for step in steps:
             assert step.operation
             args = (array_of(x) if type(x) is Step else x for x in step.args)
@@ -208,8 +216,7 @@ def renaming(array: da.Array, name: str) -> dict[Key, Any]:
     return tasks
 
 
-def configured(setting: Setting | None) -> contextlib.AbstractContextManager[Any]:
-    """This package's configuration as it was when a chain was written."""
-    if setting is None or setting.config == dask.config.get("distspmm"):
-        return contextlib.nullcontext()
-    return dask.config.set(distspmm=setting.config)
+def as_written(step: Step) -> contextlib.AbstractContextManager[None]:
+    """This package's configuration as it was when a step was written."""
+    assert step.setting
+    return going_back_to(step.setting.config)

@@ -58,7 +58,9 @@ def may_move_matrix(problem: Problem, options: Options) -> bool:
 
 
 def moves_matrix(product: Step) -> bool:
-    return Loop([product], [product], {}).choose()[0] is not None
+    """It is asked as a product is written, and so prepares nothing."""
+    loop = Loop([product], [product], {})
+    return loop.select(loop.is_shared_out())[0] is not None
 
 
 class Loop:
@@ -90,6 +92,7 @@ class Loop:
         self.cluster = cluster_state(futures, self.options.topology, self.on_device)
         self.homes = {name: homes_of(x, self.cluster) for name, x in chunks.items()}
         self.room = loop_memory.rank_room(self.cluster, self.on_device)
+        self.is_crowded_out = False
         self.nnz = {
             key: loop_memory.known_nonzeros(A, self.cluster) or 0
             for key, A in self.matrices.items()
@@ -106,20 +109,25 @@ class Loop:
         self.name = f"{RANK}-{uuid.uuid4().hex}"
         self.order: arranged.Order | None = None
 
+    def is_shared_out(self) -> bool:
+        ranks = self.cluster.ranks
+        return all(shares.is_shared_out(A, ranks) for A in self.matrices.values())
+
     def choose(self) -> tuple[Way | None, dict[str, Choice]]:
         """Matrices are prepared only if a loop pays. Then their rows can be counted."""
-        ranks = self.cluster.ranks
-        if all(shares.is_shared_out(A, ranks) for A in self.matrices.values()):
-            return self._select(True)
-        if (found := self._select(False))[0] is None:
+        if self.is_crowded_out:
+            return None, {"fuse": Choice(False, "Too many other loops are under way.")}
+        if self.is_shared_out():
+            return self.select(True)
+        if (found := self.select(False))[0] is None:
             return found
         self.matrices = {
             key: shares.in_row_blocks(A, self.cluster) for key, A in self.arrays.items()
         }
-        way, choices = self._select(True, is_fused=True)
+        way, choices = self.select(True, is_fused=True)
         return way, choices | ({"fuse": found[1]["fuse"]} if way else {})
 
-    def _select(
+    def select(
         self, is_shared_out: bool, is_fused: bool = False
     ) -> tuple[Way | None, dict[str, Choice]]:
         draft, cluster, wishes = self.draft, self.cluster, self.options.chain

@@ -48,7 +48,7 @@ class Draft:
         #: of its result if that is a tile. Constants count from -1 down for now.
         self.lines: list[tuple[Any, list[int], Outline | None]] = []
         self._numbers: dict[tuple[str, Place], int] = {}
-        self._multiply = functools.cache(self._multiply_by)
+        self._products: dict[Any, tuple[Multiply, Hop]] = {}
         wanted = {step.name: n for n, step in enumerate(results)}
         for step in steps:
             number = self._add(step)
@@ -62,7 +62,9 @@ class Draft:
         action: Any = operation.action
         if operation.is_product:
             matrix, dense = step.args
-            action, hop = self._multiply(action, matrix.name, dense.outline)
+            if (key := (action, matrix.name, dense.outline)) not in self._products:
+                self._products[key] = self._multiply_by(*key)
+            action, hop = self._products[key]
             self.matrices.setdefault(hop.matrix, matrix)
             self.hops[hop] = self.hops.get(hop, 0) + 1
             args = [self._value(dense, Place.TILES)]
@@ -138,7 +140,8 @@ class Draft:
         for action, args, _ in lines:
             if isinstance(action, Apply | tuple):
                 for n in args:
-                    is_own[max(n, 0)] = False
+                    if n >= 0:
+                        is_own[n] = False
         instructions = []
         for (action, args, outline), spent in zip(lines, self._last_uses, strict=True):
             out = None

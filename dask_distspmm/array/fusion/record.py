@@ -24,6 +24,7 @@ from dask_distspmm.array.fusion.steps import Operation, Outline, Place, Setting,
 from dask_distspmm.array.shares import is_in_memory
 from dask_distspmm.compat import dask_layers, dask_private
 from dask_distspmm.runtime.cluster.names import CHAINED
+from dask_distspmm.runtime.configuration import configuration
 from dask_distspmm.runtime.contraction import Contraction
 from dask_distspmm.runtime.decision import assess
 from dask_distspmm.runtime.lazy.graph import Builder, build
@@ -53,8 +54,8 @@ def known_product(A: Any, B: Any) -> da.Array | None:
     """``A @ B`` at once, if A has multiplied an array like B in B's chain."""
     if (step := step_of(B)) and (setting := step.setting) and isinstance(A, da.Array):
         matrix = _matrices.get((id(A.dask), A.name))
-        operation = matrix and matrix.value.get((step.outline, setting))
-        if operation and setting.config == dask.config.config["distspmm"] and _is_on():
+        operation = matrix and matrix.products.get((step.outline, setting))
+        if operation and setting.config == configuration() and _is_on():
             return _noted(operation, (matrix, step), setting)
     return None
 
@@ -77,7 +78,7 @@ def product(
         options.check_wire(dense.outline.meta.dtype, contraction.dtype)
         is_usual = contraction.reduce == "sum" and options == Options.resolve({})
         if is_usual and contraction.transposed == (matrix.name != A.name):
-            matrix.value[dense.outline, setting] = operation
+            matrix.products[dense.outline, setting] = operation
         return _noted(operation, args, setting)
     builder = Builder(contraction, *assess(contraction, options), options)
     if loop.may_move_matrix(builder.problem, options):
@@ -88,13 +89,13 @@ def product(
 
 
 def _matrix(A: da.Array) -> Step:
-    """Of the matrix under any ``.T``. Its value has the operations of `known_product`."""
+    """Of the matrix under any ``.T``."""
     if (step := _matrices.get((id(A.dask), A.name))) is None:
         plain: Any = Operand.of(A).untransposed()[0]
         meta = dask_private.meta_of(A)
         outline = Outline(plain.chunks, plain.shape, meta, plain.on_device, Place.ANY)
         step = Step(plain.name, outline, plain.graph)
-        step.value, _matrices[id(plain.graph), A.name] = {}, step
+        step.products, _matrices[id(plain.graph), A.name] = {}, step
     return step
 
 
@@ -116,7 +117,7 @@ def _is_on() -> bool:
 
 
 def _setting_for(options: Options, on_device: bool) -> Setting:
-    wanted = (options, dask.config.config["distspmm"], on_device)
+    wanted = (options, configuration(), on_device)
     for known in list(_settings):
         if (known.options, known.config, known.on_device) == wanted:
             return known
@@ -309,13 +310,11 @@ def _numpy_input(x: np.ndarray) -> Step | None:
     if x.dtype.kind not in "biufc":
         return None
     key = (x.shape, x.dtype, x.flat[:: x.size // 64 + 1].tobytes())
-    if (step := _given.get(key)) and np.array_equal(_bits(x), _bits(step.value)):
+    if (step := _given.get(key)) and np.array_equal(_bits(x), _bits(step.values)):
         return step
     if step := _input(array := da.asanyarray(x)):
-        step.value, _given[key] = (
-            Operand.of(array).peek((array.name, *[0] * x.ndim)),
-            step,
-        )
+        step.values = Operand.of(array).peek((array.name, *[0] * x.ndim))
+        _given[key] = step
     return step
 
 

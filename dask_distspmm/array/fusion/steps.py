@@ -101,7 +101,7 @@ class Step:
 
     __slots__ = (
         *("name", "outline", "operation", "args", "setting", "graph"),
-        *("age", "inputs", "value", "__weakref__"),
+        *("age", "inputs", "products", "values", "__weakref__"),
     )
 
     def __init__(
@@ -120,8 +120,10 @@ class Step:
         self.age = age
         #: By name, the inputs that it comes of, if they have just been looked for.
         self.inputs: dict[str, Step] | None = None
-        #: What `record` keeps of an input, to know it again.
-        self.value: Any = None
+        #: Of a matrix: its products' operations, by the dense outline and the setting.
+        self.products: Any = None
+        #: Of an input that was given as a NumPy array: a copy, to know it again by.
+        self.values: Any = None
 
     def array(self, graph: HighLevelGraph | None = None) -> da.Array:
         outline, graph = self.outline, self.graph if graph is None else graph

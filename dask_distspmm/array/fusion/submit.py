@@ -198,7 +198,7 @@ class Lowering:
 
     def _fuse(self, chain: _Chain, loop: Loop) -> Way | None:
         """Make its results as one loop, if the selector finds a way that pays."""
-        with graphs.configured(chain.steps[-1].setting), off_the_pool():
+        with graphs.as_written(chain.steps[-1]), off_the_pool():
             way, choices = loop.choose()
             fused: Any = way and loop.graph(way, choices)
         for step in chain.results if way else ():
@@ -232,7 +232,7 @@ def _loop(
     products = [x for x in chain.steps if x.operation and x.operation.is_product]
     if not products:
         return None
-    with graphs.configured(chain.steps[-1].setting):
+    with graphs.as_written(chain.steps[-1]):
         loop = Loop(chain.steps, chain.results, made)
     cluster = loop.cluster
     if cluster.client is not client or bool(client) != bool(cluster.addresses):
@@ -240,7 +240,8 @@ def _loop(
     if len(products) == cluster.network.nodes == 1:
         return None
     if client:
-        loop.room -= claims.claimed(client, loop.room, layers)
+        claimed = claims.claimed(client, loop.room, layers)
+        loop.room, loop.is_crowded_out = loop.room - (claimed or 0), claimed is None
     return loop
 
 
@@ -251,7 +252,7 @@ def plans_of(x: da.Array) -> list[Plan]:
     for chain in lowering.chains():
         made = lowering.made
         loop = _loop(chain, made, current_client(), x.dask.layers)
-        with graphs.configured(chain.steps[-1].setting):
+        with graphs.as_written(chain.steps[-1]):
             way, choices = loop.choose() if loop else (None, {"fuse": _NO_CHAIN})
             if loop and way:
                 plans[chain.steps[-1].name] = loop.plan(way, choices)

@@ -9,7 +9,6 @@ from collections.abc import Mapping, Sequence
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
-import dask.config
 from dask.typing import Key
 from distributed import Client
 
@@ -25,6 +24,7 @@ from dask_distspmm.plan.network import (
 )
 from dask_distspmm.runtime.cluster import hardware
 from dask_distspmm.runtime.cluster.plugins import ask, teach
+from dask_distspmm.runtime.configuration import option
 
 #: GPUs in a node, and nominal bytes a second of NVLink and of InfiniBand for each.
 _PRESETS = {"dgx-h100": (8, 450e9, 50e9), "sxm-a800": (4, 200e9, 25e9)}
@@ -171,7 +171,7 @@ def parse(value: Any) -> TopologyOption:
 
 
 def configured() -> TopologyOption:
-    return parse(dask.config.get("distspmm.topology", None))
+    return parse(option("topology", None))
 
 
 def look_at(

@@ -250,7 +250,8 @@ class Read(Action):
         return rank.exchanging(rank.spreader.to_tile, *how)
 
     def _checked(self, chunk: Any, shape: Shape) -> Any:
-        if is_sparse(chunk) or is_on_device(chunk) > self.on_device:
+        is_other = is_sparse(chunk) or np.ma.isMaskedArray(chunk)
+        if is_other or is_on_device(chunk) > self.on_device:
             raise TypeError(
                 f"an array in a chain of products has chunks of {type(chunk)}, though its "
                 "meta is NumPy's: give it a meta of its chunks' type"

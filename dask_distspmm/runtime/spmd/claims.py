@@ -6,7 +6,6 @@ So a chain is fused only if it fits beside those that are under way.
 
 from __future__ import annotations
 
-import math
 import threading
 import time
 import weakref
@@ -61,10 +60,10 @@ def claim(
         claims.append(new)
 
 
-def claimed(client: Client, room: float, layers: Container[str]) -> float:
+def claimed(client: Client, room: float, layers: Container[str]) -> float | None:
     """The bytes of a worker's ``room`` that other loops may hold beside a graph's.
 
-    Infinite if those loops are too many.
+    None if those loops are too many.
     """
     with _lock:
         claims = list(_claims.get(client, ()))
@@ -78,4 +77,4 @@ def claimed(client: Client, room: float, layers: Container[str]) -> float:
                 each.loops = {k: t for k, t in times if not ended.get(k, t < since)}
             _claims[client] = [each for each in _claims[client] if each.loops]
         others = [each for each in others if each.loops]
-    return math.inf if len(others) >= _MOST_CLAIMS else sum(x.size for x in others)
+    return None if len(others) >= _MOST_CLAIMS else sum(x.size for x in others)

@@ -1,16 +1,21 @@
 """Chains that run beside each other, and what a loop repeats outside its chain."""
 
+import gc
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import dask
 import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from dask.graph_manipulation import bind, clone
 from distributed import Client, wait
 
 import dask_distspmm as dsp
 from dask_distspmm.array import loop_memory
+from dask_distspmm.array.fusion.loop import Loop
+from dask_distspmm.runtime.options import Options
 from dask_distspmm.runtime.spmd import claims
 from tests.array.fusion.helpers import M, X, assert_all_close, hops, operands, walk
 
@@ -56,8 +61,11 @@ def test_chains_that_follow_each_other_share_their_room(room_for_two, loops):
     assert hops(loops) == [4] * 5
 
 
-def test_too_many_loops_at_once_are_unfused(room_for_two, loops, monkeypatch):
+@pytest.mark.parametrize("room", [1e9, np.inf])
+def test_too_many_loops_at_once_are_unfused(room_for_two, loops, monkeypatch, room):
     monkeypatch.setattr(claims, "_MOST_CLAIMS", 1)
+    monkeypatch.setattr(loop_memory, "rank_room", lambda *_: room)
+    monkeypatch.setattr(claims, "_FEW_LOOPS", 1)
     A, x = room_for_two
     both = [walk(A, x + n)[-1].persist() for n in range(2)]
     GATE.set()
@@ -97,6 +105,55 @@ def test_a_product_of_one_chunk_takes_copies_of_the_matrix_by_itself(workers):
             assert_all_close([dsp.matmul(A, x, copies=copies)], [S @ B])
             sent[copies] = dsp.reports(client)[-1].measured.bytes_between_nodes
     assert sent["auto"] < 0.7 * sent[1]
+
+
+@pytest.mark.parametrize("options", [{"copies": 2}, {"order": "metis"}])
+def test_writing_a_product_computes_nothing(workers, options):
+    scheduler = workers(4).cluster.scheduler
+    with dask.config.set({"distspmm.topology": dsp.Topology(2, 2)}):
+        matrices = dsp.prepare(M), dsp.from_scipy(M, (10, -1))
+        before, B = scheduler.n_tasks, da.from_array(X, -1)
+        products = [dsp.matmul(A, B, **options) for A in matrices]
+        assert scheduler.n_tasks == before
+        assert_all_close(products, [M @ X] * 2)
+
+
+def test_a_chain_leaves_the_configuration_of_other_threads_alone(monkeypatch):
+    with dask.config.set({"distspmm.steps": 3}):
+        y = walk(*operands())[-1]
+    seen, choose = [], Loop.choose
+
+    def looking(loop):
+        with ThreadPoolExecutor(1) as pool:
+            elsewhere = pool.submit(Options.resolve, {}).result()
+        seen.append((Options.resolve({}).wishes.steps, elsewhere.wishes.steps))
+        return choose(loop)
+
+    monkeypatch.setattr(Loop, "choose", looking)
+    assert_all_close([y], walk(M, X)[-1:])
+    assert seen == [(3, "auto")]
+
+
+def test_earlier_results_go_without_the_garbage_collector(workers, request):
+    client, (A, x), names = workers(2), operands(), []
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    for _ in range(3):
+        wait(x := walk(A, x)[-1].persist())
+        names.append(x.name)
+    client.run_on_scheduler(
+        int
+    )  # since futures are released on the client's event loop
+    assert {key[0] for key in client.futures} & {*names} == {x.name}
+
+
+@pytest.mark.parametrize("count", [0, 2])
+def test_a_chain_can_be_cloned_and_bound(workers, count):
+    workers(count)
+    A, x = dsp.from_scipy(M, (10, -1)), da.from_array(X, (15, -1))
+    y = walk(A, x)[-1]
+    found = [clone(y), clone(y, omit=A), bind(y, x.sum(), omit=A)]
+    assert_all_close(found, walk(M, X)[-1:] * 3)
 
 
 def test_what_every_step_repeats_is_built_once(monkeypatch):

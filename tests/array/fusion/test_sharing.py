@@ -150,7 +150,7 @@ def test_earlier_results_go_without_the_garbage_collector(workers, request):
 @pytest.mark.parametrize("count", [0, 2])
 def test_a_chain_can_be_cloned_and_bound(workers, count):
     workers(count)
-    A, x = dsp.from_scipy(M, (10, -1)), da.from_array(X, (15, -1))
+    A, x = dsp.from_scipy(M, (10, -1)), da.from_array(X, (10, -1))
     y = walk(A, x)[-1]
     found = [clone(y), clone(y, omit=A), bind(y, x.sum(), omit=A)]
     assert_all_close(found, walk(M, X)[-1:] * 3)

@@ -35,6 +35,7 @@ from dask_distspmm.array.blockwise import (
 from dask_distspmm.array.creation import from_scipy
 from dask_distspmm.array.patterns import Pattern
 from dask_distspmm.array.rechunk import rechunked, same_chunks
+from dask_distspmm.array.shares import note_parts
 from dask_distspmm.compat import dask_private
 from dask_distspmm.compat.dask_layers import OVER, TIMES
 from dask_distspmm.kernels import algebra
@@ -149,10 +150,11 @@ def apply(
         raise ValueError(refusal(f"this {step}", _FILLS))
     dtype = _result_dtype(function, operands)
 
-    arrays, arguments = {lead.name: lead}, []
-    for x, is_so in zip(operands, is_whole, strict=True):
-        if _is_array(x):
+    arrays, arguments, sources = {lead.name: lead}, [], []
+    for given, is_so in zip(operands, is_whole, strict=True):
+        if _is_array(x := given):
             x = _cut_like(lead, x, step) if is_so else _broadcast_to(lead, x)
+            sources += [given if isinstance(given, da.Array) else x] * is_so
             arrays.setdefault(x.name, x)
             x = _Chunk(list(arrays).index(x.name))
         arguments.append(x)
@@ -163,7 +165,8 @@ def apply(
         step, function, tuple(arguments), dtypes, form, keeps_pattern, checks, pattern
     )
     full = [x for x in operands if _is_array(x) and _spans(x, shape)]
-    return _on_grids(full, mapped(step, call, form.meta, *arrays.values()))
+    note_parts(result := mapped(step, call, form.meta, *arrays.values()), sources)
+    return _on_grids(full, result)
 
 
 def _on_grids(operands: Sequence[Any], result: da.Array) -> da.Array:

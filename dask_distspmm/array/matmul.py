@@ -13,8 +13,7 @@ import numpy as np
 import scipy.sparse
 
 from dask_distspmm.array.blockwise import dense, holds_sparse, meta_or_self
-from dask_distspmm.array.creation import from_scipy
-from dask_distspmm.array.fusion import record
+from dask_distspmm.array.fusion import inputs, record
 from dask_distspmm.array.spgemm import sparse_product
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.backends import is_on_device
@@ -271,7 +270,7 @@ def _sparse_and_dense(a: Any, b: Any) -> tuple[list[da.Array], int] | None:
 
 def _as_array(x: Any) -> da.Array:
     if is_sparse(x) and x.ndim == 2:
-        return from_scipy(x, chunks=-1)
+        return inputs.of_scipy(x)
     return da.asanyarray(x)
 
 

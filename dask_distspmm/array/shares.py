@@ -171,6 +171,24 @@ def is_in_memory(A: Operand) -> bool:
     )
 
 
+def held_parts(A: Operand) -> list[Operand]:
+    """Matrices in memory that have an entry wherever A has one; none if it isn't known."""
+    plain = A.untransposed()[0]
+    if is_in_memory(plain):
+        return [plain]
+    own, first = map(plain.graph.layers.get, (plain.name, plain.pattern))
+    noted = getattr(own, "held_parts", getattr(first, "held_parts", ()))
+    parts = [Operand(plain.graph, *each) for each in noted]
+    return parts if all(map(is_in_memory, parts)) else []
+
+
+def note_parts(result: Any, matrices: Sequence[da.Array]) -> None:
+    """For `held_parts`: it has entries only where one of these has, as ``D - A`` does."""
+    if all(found := [held_parts(Operand.of(x)) for x in matrices]):
+        parts = {x.name: (x.name, x.chunks, x.dtype) for x in itertools.chain(*found)}
+        result.dask.layers[result.name].held_parts = [*parts.values()]
+
+
 def futures_of(operand: Operand) -> list[Future[Any]]:
     operand = operand.untransposed()[0]
     return [x for x in map(operand.origin, operand.keys()) if isinstance(x, Future)]

@@ -14,11 +14,11 @@ from distributed import Client
 from dask_distspmm.array.blockwise import holds_sparse
 from dask_distspmm.array.fusion.graphs import step_of
 from dask_distspmm.array.fusion.loop import may_move_matrix
-from dask_distspmm.array.fusion.submit import plans_of
+from dask_distspmm.array.fusion.plans import plan_of
 from dask_distspmm.array.matmul import contraction_of, matmul
 from dask_distspmm.array.prepare import rebalanced_for
 from dask_distspmm.diagnostics.reports.report import Report
-from dask_distspmm.plan.plan import Plan, total_plan
+from dask_distspmm.plan.plan import Plan
 from dask_distspmm.plan.tiles import best_tiling
 from dask_distspmm.runtime.cluster.plugins import ask
 from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
@@ -101,14 +101,13 @@ def plan(A: Any, B: Any = None, topology: Any = None, **options: Any) -> Plan:
 
 
 def _of_a_result(x: Any) -> Plan:
-    """The choices of its longest loop or first product, and the figures of all."""
     if not isinstance(x, da.Array) or holds_sparse(x):
         raise TypeError("plan takes A and B, or else the dense result of some products")
-    if not (plans := plans_of(x)):
+    if not (found := plan_of(x)):
         raise ValueError(
             "this array has no product left to compute: ask for its plan before persist"
         )
-    return copy.deepcopy(total_plan(sorted(plans, key=lambda each: -each.hops)))
+    return copy.deepcopy(found)
 
 
 def _imagined(product: Contraction, options: Options, cluster: ClusterState) -> Builder:

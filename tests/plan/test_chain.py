@@ -53,7 +53,8 @@ def selected(chain, renumbering="There is no other order.", **wishes):
 
 
 def leaving(share, chain):
-    return lambda: [each._replace(rows=each.rows * share) for each in chain.products]
+    products = [each._replace(rows=each.rows * share) for each in chain.products]
+    return lambda: replace(chain, products=products)
 
 
 def never():

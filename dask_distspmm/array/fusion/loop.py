@@ -93,10 +93,7 @@ class Loop:
         self.homes = {name: homes_of(x, self.cluster) for name, x in chunks.items()}
         self.room = loop_memory.rank_room(self.cluster, self.on_device)
         self.is_crowded_out = False
-        self.nnz = {
-            key: loop_memory.known_nonzeros(A, self.cluster) or 0
-            for key, A in self.matrices.items()
-        }
+        self.nnz = self._nonzeros()
         work = dict.fromkeys(self.matrices, 0.0)
         for hop, count in self.draft.hops.items():
             work[hop.matrix] += count * self.nnz[hop.matrix] * hop.dense.width
@@ -108,6 +105,18 @@ class Loop:
         #: Of its ranks' tasks.
         self.name = f"{RANK}-{uuid.uuid4().hex}"
         self.order: arranged.Order | None = None
+
+    def _nonzeros(self) -> dict[Any, float]:
+        """One that is yet to be made may have its parts' twice, as ``A + A.T`` does."""
+
+        def most(A: Operand) -> float:
+            counts = (
+                loop_memory.known_nonzeros(x, self.cluster) or 0
+                for x in shares.held_parts(A)
+            )
+            return sum(counts) * (1 if shares.is_in_memory(A) else 2)
+
+        return {key: most(A) for key, A in self.matrices.items()}
 
     def is_shared_out(self) -> bool:
         ranks = self.cluster.ranks
@@ -124,6 +133,7 @@ class Loop:
         self.matrices = {
             key: shares.in_row_blocks(A, self.cluster) for key, A in self.arrays.items()
         }
+        self.nnz = self._nonzeros()
         way, choices = self.select(True, is_fused=True)
         return way, choices | ({"fuse": found[1]["fuse"]} if way else {})
 

@@ -18,8 +18,9 @@ class _Last:
 
 
 def note(products: Set[str]) -> None:
-    """Of one call of `compute`. Computing the same again, or a part, changes nothing."""
-    if products <= _Last.products:
+    """Of one call of `compute`. The same again, or most of it, changes nothing."""
+    is_most = len(_Last.products) <= 2 * len(products)
+    if not products or (is_most and products <= _Last.products):
         return
     _Last.streak = _Last.streak + 1 if products > _Last.products else 1
     _Last.products = products

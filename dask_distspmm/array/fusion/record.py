@@ -7,7 +7,6 @@ take less than that to run. So from its second product on, a chain is only noted
 from __future__ import annotations
 
 import copy
-import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -18,10 +17,10 @@ import dask
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.array.fusion import loop, operations
+from dask_distspmm.array.fusion import inputs, loop, operations
 from dask_distspmm.array.fusion.graphs import ChainGraph, step_of
 from dask_distspmm.array.fusion.steps import Operation, Outline, Place, Setting, Step
-from dask_distspmm.array.shares import is_in_memory
+from dask_distspmm.array.shares import held_parts
 from dask_distspmm.compat import dask_layers, dask_private
 from dask_distspmm.runtime.cluster.names import CHAINED
 from dask_distspmm.runtime.configuration import configuration
@@ -38,22 +37,17 @@ _MOST_BUILT_STEPS = 64
 _TRANSPOSE = "distspmm_transposed"
 _NUMBERS = (bool, int, float, complex, type(None))
 _settings: deque[Setting] = deque(maxlen=16)
-#: The matrices and dense inputs of living chains, by their graphs' identity and their name.
-_matrices: weakref.WeakValueDictionary[Any, Step] = weakref.WeakValueDictionary()
-_inputs: weakref.WeakValueDictionary[Any, Step] = weakref.WeakValueDictionary()
-#: Inputs that were given as NumPy arrays, by their shape, dtype and a few of their values.
-_given: weakref.WeakValueDictionary[Any, Step] = weakref.WeakValueDictionary()
 
 
 def is_recording() -> bool:
     """Whether any chain is alive, and may be going on."""
-    return bool(_matrices) and _is_on() and is_on("rewrite")
+    return inputs.are_alive() and _is_on() and is_on("rewrite")
 
 
 def known_product(A: Any, B: Any) -> da.Array | None:
     """``A @ B`` at once, if A has multiplied an array like B in B's chain."""
     if (step := step_of(B)) and (setting := step.setting) and isinstance(A, da.Array):
-        matrix = _matrices.get((id(A.dask), A.name))
+        matrix = inputs.known_matrix(A)
         operation = matrix and matrix.products.get((step.outline, setting))
         if operation and setting.config == configuration() and _is_on():
             return _noted(operation, (matrix, step), setting)
@@ -70,9 +64,9 @@ def product(
     setting, earlier = _setting_for(options, contraction.on_device), step_of(B)
     follows = earlier and earlier.setting is setting
     follows = follows and earlier and earlier.outline.place is Place.TILES
-    if not (dense := earlier if follows else _input(B)):
+    if not (dense := earlier if follows else inputs.dense(B)):
         return build(contraction, options)
-    args = (matrix := _matrix(A), dense)
+    args = (matrix := inputs.matrix(A), dense)
     operation = operations.product(contraction, options)
     if follows:
         options.check_wire(dense.outline.meta.dtype, contraction.dtype)
@@ -88,17 +82,6 @@ def product(
     return _built(builder.array(), operation, args, setting, 0)
 
 
-def _matrix(A: da.Array) -> Step:
-    """Of the matrix under any ``.T``."""
-    if (step := _matrices.get((id(A.dask), A.name))) is None:
-        plain: Any = Operand.of(A).untransposed()[0]
-        meta = dask_private.meta_of(A)
-        outline = Outline(plain.chunks, plain.shape, meta, plain.on_device, Place.ANY)
-        step = Step(plain.name, outline, plain.graph)
-        step.products, _matrices[id(plain.graph), A.name] = {}, step
-    return step
-
-
 def _may_chain(A: da.Array, contraction: Contraction, options: Options) -> bool:
     meets_rows = (contraction.dense_axis, contraction.out_axis) == (0, 0)
     return (
@@ -107,7 +90,7 @@ def _may_chain(A: da.Array, contraction: Contraction, options: Options) -> bool:
         and options.chain.fuse is not False
         and options.wishes.placement != "hsdma"
         and _is_on()
-        and is_in_memory(Operand.of(A))
+        and bool(held_parts(Operand.of(A)))
     )
 
 
@@ -228,7 +211,7 @@ def _step(
                 operands.append(x)
                 signature.append((type(x), x))
                 continue
-            step = _input(x)
+            step = inputs.dense(x)
             # An input that comes of the chain itself has to wait for the chain's end.
             if not step or any(each.name in step.graph.layers for each in chained):
                 return stock()
@@ -285,38 +268,3 @@ def _built(
     step = Step(array.name, operation.result, array.dask, operation, args, setting, age)
     array.dask = ChainGraph(step)
     return array
-
-
-def _input(x: Any) -> Any:
-    """A step that stands for an array as it is now; None if a loop can't take it."""
-    if type(x) is np.ndarray:
-        return _numpy_input(x)
-    if not isinstance(x, da.Array):
-        return None
-    if step := _inputs.get((id(x.dask), x.name)):
-        return step
-    outline, operand = operations.outline_if_plain(x, Place.ANY), Operand.of(x)
-    if not outline or outline.on_device != operand.on_device:
-        return None
-    if operand.shows_sparse_chunks():
-        return None
-    graph = operand.graph.copy() if type(x.dask) is ChainGraph else operand.graph
-    step = _inputs[id(graph), x.name] = Step(x.name, outline, graph)
-    return step
-
-
-def _numpy_input(x: np.ndarray) -> Step | None:
-    """Comparing with the last one is far quicker than hashing, and keeps one copy."""
-    if x.dtype.kind not in "biufc":
-        return None
-    key = (x.shape, x.dtype, x.flat[:: x.size // 64 + 1].tobytes())
-    if (step := _given.get(key)) and np.array_equal(_bits(x), _bits(step.values)):
-        return step
-    if step := _input(array := da.asanyarray(x)):
-        step.values = Operand.of(array).peek((array.name, *[0] * x.ndim))
-        _given[key] = step
-    return step
-
-
-def _bits(x: np.ndarray) -> np.ndarray:
-    return np.ravel(x).view(f"u{np.gcd(x.itemsize, 8)}")

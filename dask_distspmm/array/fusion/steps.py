@@ -101,7 +101,7 @@ class Step:
 
     __slots__ = (
         *("name", "outline", "operation", "args", "setting", "graph"),
-        *("age", "inputs", "products", "values", "__weakref__"),
+        *("age", "inputs", "products", "__weakref__"),
     )
 
     def __init__(
@@ -122,8 +122,6 @@ class Step:
         self.inputs: dict[str, Step] | None = None
         #: Of a matrix: its products' operations, by the dense outline and the setting.
         self.products: Any = None
-        #: Of an input that was given as a NumPy array: a copy, to know it again by.
-        self.values: Any = None
 
     def array(self, graph: HighLevelGraph | None = None) -> da.Array:
         outline, graph = self.outline, self.graph if graph is None else graph

@@ -8,7 +8,6 @@ one stage that hang together are one chain.
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Container, Iterator, Mapping
@@ -26,7 +25,6 @@ from dask_distspmm.array.fusion.loop import Loop
 from dask_distspmm.array.fusion.steps import Step, in_order
 from dask_distspmm.compat import dask_private
 from dask_distspmm.plan.chain import Way
-from dask_distspmm.plan.plan import Choice, Plan
 from dask_distspmm.runtime.cluster.names import CHAINED
 from dask_distspmm.runtime.cluster.state import current_client
 from dask_distspmm.runtime.resources import off_the_pool
@@ -34,11 +32,6 @@ from dask_distspmm.runtime.spmd import claims
 
 #: If a stage has more chains, they take turns in one loop, rather than share the cores.
 _MOST = 4
-_NO_CHAIN = Choice(
-    False,
-    "Products fuse if they feed each other, A is prepared or otherwise in memory, fuse "
-    "isn't False, and the steps between them work row by row or reduce to a few numbers.",
-)
 
 
 class _Chain(NamedTuple):
@@ -181,7 +174,7 @@ class Lowering:
         taken, loops = defaultdict[int, float](float), []
         for chain in self.chains():
             way = None
-            if loop := _loop(chain, self.made, client, read) if may_fuse else None:
+            if loop := loop_for(chain, self.made, client, read) if may_fuse else None:
                 loop.room -= taken[chain.stage]
                 way = self._fuse(chain, loop)
             if loop and way:
@@ -219,7 +212,7 @@ class Lowering:
         self._graph.layers[name], self._graph.dependencies[name] = layer, dependencies
 
 
-def _loop(
+def loop_for(
     chain: _Chain,
     made: Mapping[str, da.Array],
     client: Client | None,
@@ -243,28 +236,3 @@ def _loop(
         claimed = claims.claimed(client, loop.room, layers)
         loop.room, loop.is_crowded_out = loop.room - (claimed or 0), claimed is None
     return loop
-
-
-def plans_of(x: da.Array) -> list[Plan]:
-    """Of each loop that an array needs, and of each product that would run on its own."""
-    lowering = Lowering(dask_private.graph_of(x).copy(), None)
-    plans = dict(_product_plans(x.dask, _NO_CHAIN))
-    for chain in lowering.chains():
-        made = lowering.made
-        loop = _loop(chain, made, current_client(), x.dask.layers)
-        with graphs.as_written(chain.steps[-1]):
-            way, choices = loop.choose() if loop else (None, {"fuse": _NO_CHAIN})
-            if loop and way:
-                plans[chain.steps[-1].name] = loop.plan(way, choices)
-                made |= {y.name: y.array(graphs.ChainGraph(y)) for y in chain.results}
-                continue
-        made |= graphs.unfused(chain.steps, made, [y.name for y in chain.results])
-        for step in chain.results:
-            plans = dict(_product_plans(made[step.name].dask, choices["fuse"])) | plans
-    return [*plans.values()]
-
-
-def _product_plans(graph: HighLevelGraph, why: Choice) -> Iterator[tuple[str, Plan]]:
-    for name, layer in graph.layers.items():
-        if plan := getattr(layer, "plan", None):
-            yield name, dataclasses.replace(plan, choices={"fuse": why, **plan.choices})

@@ -117,7 +117,7 @@ def test_a_chain_that_does_not_fit_streams(workers, loops, count):
     A, x = operands(M, wide, (20, 250))
     with configured(memory="500kB"):
         y = walk(A, x, 2)[-1]
-    assert "has room for" in dsp.plan(y).choices["fuse"].reason
+    assert "left for loops" in dsp.plan(y).choices["fuse"].reason
     assert_all_close([y], walk(M, wide, 2)[-1:])
     assert not loops
 

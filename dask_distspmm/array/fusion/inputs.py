@@ -1,0 +1,129 @@
+"""The steps that stand for what a chain reads.
+
+A loop may make the same input again in every step, each time with a copy of its data. A
+chain keeps them all alive, so equal ones have to become one.
+"""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Hashable
+from typing import Any
+
+import dask.array as da
+import numpy as np
+import scipy.sparse
+from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
+from distributed import Future
+
+from dask_distspmm.array.creation import csr_kind, from_scipy
+from dask_distspmm.array.fusion import operations
+from dask_distspmm.array.fusion.graphs import ChainGraph, ChainLayer
+from dask_distspmm.array.fusion.steps import Outline, Place, Step
+from dask_distspmm.compat import dask_private
+from dask_distspmm.kernels.blocks import host_block
+from dask_distspmm.runtime.layer import ProductLayer
+from dask_distspmm.runtime.operands import Operand
+
+_Steps = weakref.WeakValueDictionary[Hashable, Step]
+#: Those of living chains, by their graphs' identity and their name; and see `_only`.
+_matrices, _dense = _Steps(), _Steps()
+#: Those that were given as NumPy's or SciPy's arrays, by what is quick to tell of them.
+_given = _Steps()
+_HASHED = re.compile(r".*-[0-9a-f]{32}")
+
+
+def are_alive() -> bool:
+    return bool(_matrices)
+
+
+def known_matrix(A: da.Array) -> Step | None:
+    return _matrices.get((id(A.dask), A.name))
+
+
+def matrix(A: da.Array) -> Step:
+    """Of the matrix under any ``.T``."""
+    if step := known_matrix(A):
+        return step
+    plain: Any = Operand.of(A).untransposed()[0]
+    meta = dask_private.meta_of(A)
+    outline = Outline(plain.chunks, plain.shape, meta, plain.on_device, Place.ANY)
+    step = Step(plain.name, outline, plain.graph)
+    step.products = {}
+    step = _only(_matrices, A, step)
+    if A.name.startswith("from-scipy-") and A.npartitions == 1 and plain.known:
+        _given[A.shape, plain.known.footprints[0, 0].nnz] = step
+    return step
+
+
+def dense(x: Any) -> Any:
+    """Of an array as it is now; None if a loop can't take it."""
+    if type(x) is np.ndarray:
+        return _of_numpy(x)
+    if not isinstance(x, da.Array):
+        return None
+    if step := _dense.get((id(x.dask), x.name)):
+        return step
+    outline, operand = operations.outline_if_plain(x, Place.ANY), Operand.of(x)
+    if not outline or outline.on_device != operand.on_device:
+        return None
+    if operand.shows_sparse_chunks():
+        return None
+    graph = operand.graph.copy() if type(x.dask) is ChainGraph else operand.graph
+    return _only(_dense, x, Step(x.name, outline, graph))
+
+
+def _only(known: _Steps, x: da.Array, new: Step) -> Step:
+    """An earlier step for an array that equals x, or else the new one."""
+    assert new.graph is not None
+    if _HASHED.fullmatch(x.name):  # unlike a name that was given, it tells the values
+        new = known.setdefault((x.name, x.chunks, _special_layers(new.graph)), new)
+    known[id(new.graph), x.name] = new
+    return new
+
+
+def _special_layers(graph: HighLevelGraph) -> frozenset[int]:
+    """The identity of those that aren't as any other of their name: persisted ones, say."""
+
+    def is_special(layer: Layer) -> bool:
+        tasks = layer.mapping.values() if isinstance(layer, MaterializedLayer) else ()
+        is_persisted = isinstance(next(iter(tasks), None), Future)
+        is_planned = isinstance(layer, ProductLayer | ChainLayer)
+        return is_persisted or is_planned or bool(layer.annotations)
+
+    return frozenset(map(id, filter(is_special, graph.layers.values())))
+
+
+def _of_numpy(x: np.ndarray) -> Step | None:
+    """Comparing with the last one is far quicker than hashing."""
+    if x.dtype.kind not in "biufc":
+        return None
+    key = (x.shape, x.dtype, x.flat[:: x.size // 64 + 1].tobytes())
+    if (step := _given.get(key)) and _have_equal_bits(x, _first_chunk(step)):
+        return step
+    if step := dense(da.asanyarray(x)):
+        _given[key] = step
+    return step
+
+
+def of_scipy(M: Any) -> da.Array:
+    """In one chunk. If a living chain has an equal matrix, it is that one's array."""
+    step = _given.get((M.shape, M.nnz)) if scipy.sparse.issparse(M) else None
+    if step and type(chunk := _first_chunk(step)) is csr_kind(M):
+        block, names = host_block(M), ("indptr", "indices", "data")
+        if all(_have_equal_bits(getattr(block, x), getattr(chunk, x)) for x in names):
+            return step.array()
+    return from_scipy(M, chunks=-1)
+
+
+def _first_chunk(step: Step) -> Any:
+    operand = Operand.of(step.array())
+    return operand.peek(next(operand.keys()))
+
+
+def _have_equal_bits(a: np.ndarray, b: Any) -> bool:
+    if not isinstance(b, np.ndarray) or (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    bits = f"u{np.gcd(a.itemsize, 8)}"
+    return np.array_equal(np.ravel(a).view(bits), np.ravel(b).view(bits))

@@ -10,7 +10,7 @@ from zlib import crc32
 from dask.base import clone_key
 from dask.graph_manipulation import chunks
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Alias, DataNode, Task, TaskRef
 from dask.typing import Key
 from distributed import Future
 
@@ -148,9 +148,13 @@ class ProductLayer(MaterializedLayer):
         self, keys: set[Key], seed: Hashable, bind_to: Key | None = None
     ) -> tuple[Layer, bool]:
         """For `dask.graph_manipulation`. Dask's own misses references inside a `Task`."""
-        cloned: dict[Key, Any] = {}
-        bound = False
-        for key, task in self.items():
+        nodes: dict[Key, Any] = {
+            k: x for k, x in self.items() if isinstance(x, Task | Alias | DataNode)
+        }
+        others = MaterializedLayer({k: x for k, x in self.items() if k not in nodes})
+        layer, bound = others.clone(keys, seed, bind_to)
+        cloned = dict(layer)
+        for key, task in nodes.items():
             if key in keys:
                 key = clone_key(key, seed)
                 renamed = {k: clone_key(k, seed) for k in task.dependencies & keys}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import dask.array as da
@@ -12,7 +12,7 @@ import numpy as np
 from dask.highlevelgraph import HighLevelGraph, Layer
 from dask.task_spec import TaskRef
 from dask.typing import Key
-from dask.utils import typename
+from dask.utils import ensure_dict, typename
 
 from dask_distspmm.array.fusion.steps import Step, in_order
 from dask_distspmm.comm.calls import itself
@@ -124,22 +124,16 @@ class ChainLayer(Layer):
     def get_output_keys(self) -> set[Key]:
         return {(self.step.name, *index) for index in chunk_indices(self.step)}
 
-    def _unfused(self) -> list[Layer]:
+    @functools.cached_property
+    def tasks(self) -> Layer:
         step, inputs = self.step, merged(_inputs_of(self.step).values())
         steps = in_order([step], lambda step: step.graph is not None)
         array = unfused(steps, {}, [step.name])[step.name]
-        own = [x for name, x in array.dask.layers.items() if name not in inputs.layers]
-        return [*own, ProductLayer(renaming(array, step.name))]
-
-    def _joined(self, layers: Iterable[Layer]) -> Layer:
-        tasks = {key: task for layer in layers for key, task in layer.items()}
-        joined = ProductLayer(tasks, None, self.collection_annotations)
-        joined.annotations = None
-        return joined
-
-    @functools.cached_property
-    def tasks(self) -> Layer:
-        return self._joined(self._unfused())
+        layers = {k: v for k, v in array.dask.layers.items() if k not in inputs.layers}
+        tasks = ensure_dict(HighLevelGraph(layers, {})) | renaming(array, step.name)
+        built = ProductLayer(tasks, None, self.collection_annotations)
+        built.annotations = None
+        return built
 
     def __getitem__(self, key: Key) -> Any:
         return self.tasks[key]
@@ -156,12 +150,7 @@ class ChainLayer(Layer):
     def clone(
         self, keys: set[Key], seed: Hashable, bind_to: Key | None = None
     ) -> tuple[Layer, bool]:
-        layers = self._unfused()
-        keys = keys.union(*(layer.get_output_keys() for layer in layers))
-        clones, bound = zip(
-            *(x.clone(keys, seed, bind_to) for x in layers), strict=True
-        )
-        return self._joined(clones), any(bound)
+        return self.tasks.clone(keys | set(self.tasks), seed, bind_to)
 
 
 def notes_of(step: Step) -> dict[str, Any]:

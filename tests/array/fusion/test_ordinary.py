@@ -131,6 +131,7 @@ def test_to_zarr(steps, loops, tmp_path):
 def test_graph_manipulation(change):
     x, *_, y = walk(*operands())
     assert_all_close([change(y, x), y], [Y, Y])
+    assert_all_close([change(y, x)], [Y])
 
 
 def test_assignment(steps):

@@ -9,7 +9,6 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from dask.graph_manipulation import bind, clone
 from distributed import Client, wait
 
 import dask_distspmm as dsp
@@ -145,15 +144,6 @@ def test_earlier_results_go_without_the_garbage_collector(workers, request):
         int
     )  # since futures are released on the client's event loop
     assert {key[0] for key in client.futures} & {*names} == {x.name}
-
-
-@pytest.mark.parametrize("count", [0, 2])
-def test_a_chain_can_be_cloned_and_bound(workers, count):
-    workers(count)
-    A, x = dsp.from_scipy(M, (10, -1)), da.from_array(X, (10, -1))
-    y = walk(A, x)[-1]
-    found = [clone(y), clone(y, omit=A), bind(y, x.sum(), omit=A)]
-    assert_all_close(found, walk(M, X)[-1:] * 3)
 
 
 def test_what_every_step_repeats_is_built_once(monkeypatch):

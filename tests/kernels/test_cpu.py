@@ -97,7 +97,9 @@ def starting_at(byte, X):
 
 def test_tuning_changes_no_bit(monkeypatch, tiny_caches):
     M, seen, tuned = uneven(), [], spmm.tuned
-    operands = [dense((300, n), "f4") for n in (1, 3, 8, 16, 32, 50, 64, 128, 256, 272)]
+    operands = [
+        dense((300, n), "f4") for n in (1, 3, 8, 16, 32, 48, 50, 64, 128, 256, 272)
+    ]
     plain = [multiply(M, Rows.of(starting_at(0, X))) for X in operands]
     tiny_caches()
     monkeypatch.setattr(spmm, "tuned", lambda *a: seen.append(tuned(*a)) or seen[-1])

@@ -144,7 +144,8 @@ def test_a_lost_one_is_made_again(nodes):
         wait(dsp.spmd(operator.matmul, A := dsp.prepare(M), tiled(X)))
         address, process = min(client.run(os.getpid).items())
         os.kill(process, signal.SIGKILL)
-        until(lambda: address not in client.nthreads() and len(client.nthreads()) == 2)
+        until(lambda: address not in client.nthreads())
+        client.wait_for_workers(2)
         for _ in range(2):
             Y, new = dsp.spmd(marked, A, tiled(X))
             assert_close(Y.compute(), M.T @ (M @ X), scale=1000)

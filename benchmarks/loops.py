@@ -45,6 +45,10 @@ _ACROSS_NODES = {
     "FI_PROVIDER": "tcp",
     "FI_TCP_IFACE": "uplink",
 }
+#: Seconds for PETSc's ranks to set up.
+_PATIENCE = 60
+#: Of the hops: the seconds for one, and the result's last column.
+PetscTurn = Callable[[int], tuple[float, np.ndarray]]
 
 
 class Tools(NamedTuple):
@@ -65,9 +69,20 @@ def _hops(A: Any, columns: int, hops: int) -> tuple[np.ndarray, float]:
 
 
 @contextlib.contextmanager
-def petsc(
+def petsc(*how: Any) -> Iterator[PetscTurn]:
+    """Over TCP, their first product now and then never ends. Then others are started."""
+    with contextlib.ExitStack() as stack:
+        try:
+            turn = stack.enter_context(_ranks(*how))
+        except TimeoutError:
+            turn = stack.enter_context(_ranks(*how))
+        yield turn
+
+
+@contextlib.contextmanager
+def _ranks(
     tools: Tools, path: str, columns: int, bounds: list[int]
-) -> Iterator[Callable[[int], tuple[float, np.ndarray]]]:
+) -> Iterator[PetscTurn]:
     """New ranks for each walk, since PETSc never frees results that refer to each other."""
     script, address = Path(__file__).with_name("petsc_rank.py"), f"{path}.socket"
     folder, network = tools
@@ -99,6 +114,8 @@ def petsc(
         return seconds[0], np.frombuffer(b"".join(parts))
 
     try:
+        if not all(rank.poll(_PATIENCE) for rank in ranks):
+            raise TimeoutError("PETSc's ranks are stuck in setting up")
         ranks = sorted(ranks, key=lambda rank: rank.recv())
         yield turn
         for rank in ranks:
@@ -106,6 +123,7 @@ def petsc(
         process.wait(60)
     finally:
         process.terminate()
+        process.wait()
 
 
 def _race(ours: Turn, tools: Tools, path: str, repeats: int) -> Times:
@@ -178,6 +196,8 @@ def main() -> None:
                 turn = Turn.of(M, A, columns)
                 times[columns][name] = _race(turn, tools, path, args.repeats)
                 choices[columns][name] = turn.choices()
+                row = {k: round(1e3 * x, 2) for k, x in times[columns][name].items()}
+                print(f"{name}, {columns} columns, ms: {row}", file=sys.stderr)
     ratios = [(ours, PETSC) for ours in (PLAIN, CALL, HOPS)]
     for columns, rows in times.items():
         report(f"A hop, {columns} columns", rows, ratios, 2, choices[columns])

@@ -46,7 +46,7 @@ _ACROSS_NODES = {
     "FI_TCP_IFACE": "uplink",
 }
 #: Seconds for PETSc's ranks to set up.
-_PATIENCE = 60
+_PATIENCE = 45
 #: Of the hops: the seconds for one, and the result's last column.
 PetscTurn = Callable[[int], tuple[float, np.ndarray]]
 
@@ -196,7 +196,7 @@ def main() -> None:
                 turn = Turn.of(M, A, columns)
                 times[columns][name] = _race(turn, tools, path, args.repeats)
                 choices[columns][name] = turn.choices()
-                row = {k: round(1e3 * x, 2) for k, x in times[columns][name].items()}
+                row = {k: f"{1e3 * x:.2f}" for k, x in times[columns][name].items()}
                 print(f"{name}, {columns} columns, ms: {row}", file=sys.stderr)
     ratios = [(ours, PETSC) for ours in (PLAIN, CALL, HOPS)]
     for columns, rows in times.items():

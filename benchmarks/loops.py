@@ -45,8 +45,8 @@ _ACROSS_NODES = {
     "FI_PROVIDER": "tcp",
     "FI_TCP_IFACE": "uplink",
 }
-#: Seconds for PETSc's ranks to set up.
-_PATIENCE = 45
+#: Seconds for PETSc's ranks to set up, and how often they are given so long.
+_PATIENCE, _STARTS = 45, 5
 #: Of the hops: the seconds for one, and the result's last column.
 PetscTurn = Callable[[int], tuple[float, np.ndarray]]
 
@@ -72,10 +72,12 @@ def _hops(A: Any, columns: int, hops: int) -> tuple[np.ndarray, float]:
 def petsc(*how: Any) -> Iterator[PetscTurn]:
     """Over TCP, their first product now and then never ends. Then others are started."""
     with contextlib.ExitStack() as stack:
-        try:
-            turn = stack.enter_context(_ranks(*how))
-        except TimeoutError:
-            turn = stack.enter_context(_ranks(*how))
+        for _ in range(_STARTS):
+            with contextlib.suppress(TimeoutError):
+                turn = stack.enter_context(_ranks(*how))
+                break
+        else:
+            raise TimeoutError(f"PETSc's ranks got stuck {_STARTS} times in a row")
         yield turn
 
 
@@ -115,7 +117,7 @@ def _ranks(
 
     try:
         if not all(rank.poll(_PATIENCE) for rank in ranks):
-            raise TimeoutError("PETSc's ranks are stuck in setting up")
+            raise TimeoutError
         ranks = sorted(ranks, key=lambda rank: rank.recv())
         yield turn
         for rank in ranks:

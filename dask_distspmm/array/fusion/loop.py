@@ -87,7 +87,8 @@ class Loop:
             name: dict(enumerate(map(x.peek, x.keys())))
             for name, x in zip(self.inputs, map(Operand.of, self.inputs.values()))  # noqa: B905
         }
-        futures = [x for A in self.matrices.values() for x in shares.futures_of(A)]
+        parts = (x for A in self.matrices.values() for x in shares.held_parts(A))
+        futures = [x for part in parts for x in shares.futures_of(part)]
         futures += (x for c in chunks.values() for x in c.values() if type(x) is Future)
         self.cluster = cluster_state(futures, self.options.topology, self.on_device)
         self.homes = {name: homes_of(x, self.cluster) for name, x in chunks.items()}

@@ -76,11 +76,15 @@ def dense(x: Any) -> Any:
 
 def _only(known: _Steps, x: da.Array, new: Step) -> Step:
     """An earlier step for an array that equals x, or else the new one."""
-    assert new.graph is not None
+    graph, step = new.graph, new
+    assert graph is not None
     if _HASHED.fullmatch(x.name):  # unlike a name that was given, it tells the values
-        new = known.setdefault((x.name, x.chunks, _special_layers(new.graph)), new)
-    known[id(new.graph), x.name] = new
-    return new
+        step = known.setdefault((x.name, x.chunks, _special_layers(graph)), new)
+    if step is not new:
+        known.pop((id(step.twin), x.name), None)
+        step.twin = graph
+    known[id(graph), x.name] = step
+    return step
 
 
 def _special_layers(graph: HighLevelGraph) -> frozenset[int]:

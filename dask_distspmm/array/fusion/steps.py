@@ -101,7 +101,7 @@ class Step:
 
     __slots__ = (
         *("name", "outline", "operation", "args", "setting", "graph"),
-        *("age", "inputs", "products", "__weakref__"),
+        *("age", "inputs", "products", "twin", "__weakref__"),
     )
 
     def __init__(
@@ -122,6 +122,8 @@ class Step:
         self.inputs: dict[str, Step] | None = None
         #: Of a matrix: its products' operations, by the dense outline and the setting.
         self.products: Any = None
+        #: Of an input: the latest graph that equals its own, for `invariants` to reuse.
+        self.twin: HighLevelGraph | None = None
 
     def array(self, graph: HighLevelGraph | None = None) -> da.Array:
         outline, graph = self.outline, self.graph if graph is None else graph

@@ -31,7 +31,9 @@ _Steps = weakref.WeakValueDictionary[Hashable, Step]
 _matrices, _dense = _Steps(), _Steps()
 #: Those that were given as NumPy's or SciPy's arrays, by what is quick to tell of them.
 _given = _Steps()
+#: Names that tell a layer's values, unlike given ones: if it has inputs, and if not.
 _HASHED = re.compile(r".*-[0-9a-f]{32}")
+_OF_DATA = re.compile(r"(array|from-scipy)-[0-9a-f]{32}")
 
 
 def are_alive() -> bool:
@@ -76,10 +78,9 @@ def dense(x: Any) -> Any:
 
 def _only(known: _Steps, x: da.Array, new: Step) -> Step:
     """An earlier step for an array that equals x, or else the new one."""
-    graph, step = new.graph, new
+    graph = new.graph
     assert graph is not None
-    if _HASHED.fullmatch(x.name):  # unlike a name that was given, it tells the values
-        step = known.setdefault((x.name, x.chunks, _special_layers(graph)), new)
+    step = known.setdefault((x.name, x.chunks, x.dtype, _special_layers(graph)), new)
     if step is not new:
         known.pop((id(step.twin), x.name), None)
         step.twin = graph
@@ -90,13 +91,15 @@ def _only(known: _Steps, x: da.Array, new: Step) -> Step:
 def _special_layers(graph: HighLevelGraph) -> frozenset[int]:
     """The identity of those that aren't as any other of their name: persisted ones, say."""
 
-    def is_special(layer: Layer) -> bool:
+    def is_special(name: Any, layer: Layer) -> bool:
+        if not (_HASHED if graph.dependencies[name] else _OF_DATA).fullmatch(str(name)):
+            return True
         tasks = layer.mapping.values() if isinstance(layer, MaterializedLayer) else ()
         is_persisted = isinstance(next(iter(tasks), None), Future)
         is_planned = isinstance(layer, ProductLayer | ChainLayer)
         return is_persisted or is_planned or bool(layer.annotations)
 
-    return frozenset(map(id, filter(is_special, graph.layers.values())))
+    return frozenset(id(x) for name, x in graph.layers.items() if is_special(name, x))
 
 
 def _of_numpy(x: np.ndarray) -> Step | None:

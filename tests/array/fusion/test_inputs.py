@@ -70,9 +70,10 @@ def test_scipys_matrix_is_taken_as_it_is_in_each_step(loops):
     assert hops(loops) == [6]
 
 
-def test_arrays_that_were_given_one_name_stay_apart():
+@pytest.mark.parametrize("change", [lambda x: x, lambda x: 1 * x])
+def test_arrays_that_were_given_one_name_stay_apart(change):
     A, _ = operands()
-    both = [A @ (A @ da.from_array(X + n, name="start")) for n in range(2)]
+    both = [A @ (A @ change(da.from_array(X + n, name="start"))) for n in range(2)]
     for n, y in enumerate(both):
         assert_all_close([y], [M @ (M @ (X + n))])
 

@@ -147,6 +147,6 @@ def test_the_advice_is_for_a_chain(client):
 
 def test_an_unfused_chain_is_told_where_to_find_out_why(client):
     x = chain(fuse=False)
-    assert "fuse isn't False" in dsp.plan(x).reasons["fuse"]
+    assert "fuse=False" in dsp.plan(x).reasons["fuse"]
     x.compute()
     assert "dsp.plan" in advice(dsp.reports(client)[-1].chain, "idle")

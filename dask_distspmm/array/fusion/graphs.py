@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -117,6 +116,7 @@ class ChainLayer(Layer):
     def __init__(self, step: Step) -> None:
         self.step, self.annotations = step, None
         self.collection_annotations = notes_of(step)
+        self.built: Layer | None = None
 
     def is_materialized(self) -> bool:
         return False
@@ -124,8 +124,14 @@ class ChainLayer(Layer):
     def get_output_keys(self) -> set[Key]:
         return {(self.step.name, *index) for index in chunk_indices(self.step)}
 
-    @functools.cached_property
+    @property
     def tasks(self) -> Layer:
+        """Python 3.11's `cached_property` would hold one lock for all layers meanwhile."""
+        if self.built is None:
+            self.built = self._unfused()
+        return self.built
+
+    def _unfused(self) -> Layer:
         step, inputs = self.step, merged(_inputs_of(self.step).values())
         steps = in_order([step], lambda step: step.graph is not None)
         array = unfused(steps, {}, [step.name])[step.name]

@@ -187,7 +187,7 @@ def _rebalanced(
         lengths = _evened(profile, chunks, form.dtype.itemsize, cluster)
     else:
         lengths = _lengths(profile, given, form.dtype.itemsize, cluster, chunks)
-    workers = assigned(nonzeros_of(lengths, *profile), len(cluster.addresses) or 1)
+    workers = assigned(nonzeros_of(lengths, *profile), cluster.ranks)
     old = {
         (i, 0): Task(None, Block.of_valid_csr, TaskRef((block_rows.name, i, 0)))
         for i in range(len(given))

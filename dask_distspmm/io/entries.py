@@ -320,7 +320,7 @@ def _room(cluster: ClusterState) -> float:
 
 def fits(entries: int, dtype: np.dtype[Any], cluster: ClusterState) -> bool:
     """Whether so many can wait in memory, beside the blocks that are made of them."""
-    room = _room(cluster) * (len(cluster.addresses) or 1)
+    room = _room(cluster) * cluster.ranks
     return entries * (8 + dtype.itemsize) < room / 3
 
 

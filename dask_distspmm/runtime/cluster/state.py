@@ -57,7 +57,7 @@ class ClusterState:
 
     @property
     def ranks(self) -> int:
-        """How many a loop has."""
+        """How many a loop has: the workers, or with none this process."""
         return max(len(self.addresses), 1)
 
     @property

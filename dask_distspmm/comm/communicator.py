@@ -22,6 +22,7 @@ import numpy as np
 
 from dask_distspmm.comm.transport import Channel, Mismatch
 from dask_distspmm.comm.window import Window
+from dask_distspmm.kernels.backends import backend
 
 #: Seconds for which a rank polls its channels before it sleeps, and the longest sleep.
 _SPIN, _POLL = 0.002, 0.1
@@ -59,9 +60,14 @@ class Communicator:
         groups: Sequence[range] = (range(1),),
         window: Window | None = None,
         name: str = "",
+        outboxes: Any = None,
     ) -> None:
-        """``groups`` has all ranks, in order. Those of one group share a window."""
-        self.rank, self.window, self.name = rank, window, name
+        """``groups`` has all ranks, in order. Those of one group share a window.
+
+        On GPUs they also have `cuda_ipc.Outboxes`.
+        """
+        self.rank, self.window, self.name, self.outboxes = rank, window, name, outboxes
+        self.group = next(group for group in groups if rank in group)
         self.count, self.rounds = groups[-1].stop, _rounds(rank, groups)
         self.leads = len(groups) > 1 and any(rank == group[0] for group in groups)
         self.channels: dict[int, Channel] = {}
@@ -77,16 +83,29 @@ class Communicator:
         #: Channels with something under way, by peer, and the thread that moves it.
         self.busy: dict[int, Channel] = {}
         self.moving: Future[None] | None = None
+        #: If it has to wait for its device: the sends and receives that follow that.
+        self.held: list[tuple[bool, int, Any]] | None = None
+        #: Device arrays that a channel can't fill, each with what it fills on the host.
+        self.uploads: list[tuple[Any, np.ndarray]] = []
         #: For reports: bytes of rows by receiver, and the bytes in a row by `Hop`.
         self.sent: Counter[int] = Counter()
         self.hops: Counter[Any] = Counter()
         #: And the bytes of the chunks that have entered or left the loop, by receiver.
         self.spread: Counter[int] = Counter()
 
+    @property
+    def nbytes(self) -> int:
+        """Of the buffers that it keeps."""
+        window, outboxes = self.window, self.outboxes
+        return (window.halves.nbytes if window else 0) + (
+            outboxes.nbytes if outboxes else 0
+        )
+
     def close(self) -> None:
         for channel in self.channels.values():
             channel.close()
-        self.window = None
+        self.window = self.outboxes = self.held = None
+        self.uploads = []
         self.host, self.check = None, _nothing
 
     def enter(self, what: str) -> None:
@@ -111,30 +130,71 @@ class Communicator:
 
     def send(self, peer: int, array: Any) -> None:
         """The array has to stay as it is until `wait` returns."""
-        channel = self.busy[peer] = self.channels[peer]
-        channel.send(self.header, array)
+        if isinstance(array, np.ndarray):
+            self._channel(peer).send(self.header, array)
+        else:
+            self.hold().append((True, peer, array))
 
     def receive(self, peer: int, array: Any) -> None:
         """The array is full once `wait` returns."""
+        if isinstance(array, np.ndarray):
+            self._channel(peer).receive(self.header, array)
+        else:
+            self.hold().append((False, peer, array))
+
+    def _channel(self, peer: int) -> Channel:
         channel = self.busy[peer] = self.channels[peer]
-        channel.receive(self.header, array)
+        return channel
+
+    def hold(self) -> list[tuple[bool, int, Any]]:
+        """Have the next `start`, `wait` or `meet` first wait for the current stream.
+
+        Neither a channel nor another process knows of streams. One wait serves them all.
+        """
+        self.held = self.held or []
+        return self.held
+
+    def _release(self) -> None:
+        held, self.held, kernels = self.held or [], None, backend(True)
+        posts = []
+        for sends, peer, array in held:
+            if not self.channels[peer].takes_device_arrays:
+                if sends:
+                    array = kernels.start_download(array)
+                else:
+                    self.uploads.append((array, np.empty(array.shape, array.dtype)))
+                    array = self.uploads[-1][1]
+            channel = self._channel(peer)
+            posts.append((channel.send if sends else channel.receive, array))
+        kernels.synchronize()
+        for post, array in posts:
+            post(self.header, array)
 
     def start(self, size: int = 0) -> None:
         """Write what can be written now. If ``size`` bytes are many, a thread goes on."""
+        if self.held is not None:
+            self._release()
         for peer, channel in self.busy.items():
             try:
                 channel.write()
             except OSError as error:
-                self._fail(peer, error)
+                self.fail(peer, error)
         if size > _BUFFERED_BYTES:
             self.moving = self.helper.submit(self._move, True, 0)
 
-    def wait(self, for_sends: bool = True) -> None:
+    def wait(self, for_sends: bool = True) -> bool:
+        """Says whether the current stream has yet to upload what has been received."""
+        if self.held is not None:
+            self._release()
         if moving := self.moving:
             self.moving = None
             moving.result()
         if self.busy:
             self._move(for_sends, _SPIN)
+        uploads, self.uploads = self.uploads, []
+        for array, host in uploads:
+            array.set(host)
+        return bool(uploads)
 
     def _move(self, for_sends: bool, spin: float) -> None:
         busy, awake = self.busy, time.perf_counter() + spin
@@ -144,7 +204,7 @@ class Communicator:
                     channel.write()
                     channel.read()
                 except (OSError, Mismatch) as error:
-                    self._fail(peer, error)
+                    self.fail(peer, error)
                 if not (channel.incoming or channel.outgoing):
                     del busy[peer]
             if not (busy if for_sends else any(x.incoming for x in busy.values())):
@@ -156,17 +216,19 @@ class Communicator:
                 channels = list(busy.values())
                 channels[0].sleep(channels, _POLL)
 
-    def _fail(self, peer: int, error: Exception) -> NoReturn:
+    def fail(self, peer: int, error: Exception) -> NoReturn:
         assert self.host
         self.host.fail(peer, error)
 
     def meet(self) -> None:
         """At the window's barrier."""
         assert self.window
+        if self.held is not None:
+            self._release()
         try:
             self.window.meet(self.digest, self.check)
         except Mismatch as error:
-            self._fail(self.rank, error)
+            self.fail(self.rank, error)
 
     def shared(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
         """This collective's array in the window. All of the group must ask for the same."""
@@ -176,7 +238,7 @@ class Communicator:
             try:
                 window.enlarge(size, self.digest, self.check)
             except (OSError, Mismatch) as error:
-                self._fail(self.rank, error)
+                self.fail(self.rank, error)
         return np.ndarray(shape, dtype, window.halves[self.turn & 1])
 
     def allgather(self, what: str, value: np.ndarray) -> np.ndarray:

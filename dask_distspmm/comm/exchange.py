@@ -1,22 +1,30 @@
 """`Exchange`: carry out a `Hop`, for rows of one shape and type.
 
 Between `Exchange.begin` and `Exchange.end` rows travel, and the rank is free to multiply.
-A node's ranks have their buffer in a `Window`. If they can't share memory, as on GPUs,
-each has a copy, and sends the others those of its rows there that they read.
+On a GPU the host only launches that product, so it is `end` that moves the rows, on a
+second stream. That is the paper's two-stage pipeline::
+
+    current stream  pack ─┬─ multiply own rows ──────────────────────┬─ multiply the others
+    host             wait ┴ send ─ barrier ─┬─ receive ─ barrier ─┐  │
+    second stream                           └ pull the node's rows┴ pull what has arrived
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from dask_distspmm.comm.buffers import InCopies, InOutboxes, InWindow, NodeBuffer
 from dask_distspmm.comm.communicator import Communicator
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.plan.hop import EARLY, LATE, Hop
+
+_HALF = np.dtype("u2")
 
 
 class Exchange:
@@ -33,25 +41,29 @@ class Exchange:
     ) -> None:
         """``narrow`` is as in `LocalMatrix`, and ``spare`` as in `empty`."""
         self.comm, self.hop, self.what, self.spare = comm, hop, what, spare
-        self.row, self.dtype, self.kernels = row, dtype, backend(on_device)
+        self.dtype, self.on_device, self.kernels = dtype, on_device, backend(on_device)
         self.narrow = narrow and dtype == np.float32
         self.row_bytes = math.prod(row) * dtype.itemsize
+        self.empty = functools.partial(_empty, self.kernels, row, dtype, spare)
+        self.about = (comm, hop, row, dtype, self.kernels, self.empty)
+        kind = (InOutboxes if on_device else InWindow) if comm.window else InCopies
+        self.buffer: NodeBuffer = kind(*self.about)
         self.peers = {*hop.rows_sent(), *dict(hop.arrivals), *dict(hop.returns)}
-        if not comm.window:
-            self.peers.update(*hop.gives, *hop.takes)
         arriving = sum(place.stop - place.start for _, place in hop.arrivals)
         arriving += sum(len(rows) for _, rows in hop.returns)
         self.travelling_rows = arriving + hop.rows_sent().total()
-        self.sums: list[Any] = []
-        #: `Hop.takes`, as indices of the buffer's kind.
-        index = self.kernels.to_device if on_device else np.asarray
-        self.takes = [{r: index(x) for r, x in each.items()} for each in hop.takes]
-        #: Messages that are yet to be put in the buffer, each with its rows there.
-        self.unpacked: list[tuple[Any, Any]] = []
 
-    def _empty(self, rows: int, narrow: bool = False) -> Any:
-        dtype = np.dtype("u2") if narrow else self.dtype
-        return self.kernels.empty((rows, *self.row), dtype, self.spare)
+        def numbered(pairs: Sequence[tuple[Any, np.ndarray]]) -> list[tuple[Any, Any]]:
+            return [(x, self.kernels.row_numbers(rows)) for x, rows in pairs]
+
+        self.packs, self.adds, self.returns, (self.shared,) = map(
+            numbered, (hop.packs, hop.adds, hop.returns, [hop.shared])
+        )
+        self.collects = [(peer, n, numbered(terms)) for peer, n, terms in hop.collects]
+        #: During a hop: this rank's stretch of the buffer, and what other nodes send it.
+        self.own: Any = None
+        self.arrivals: list[Any] = []
+        self.sums: list[Any] = []
 
     def begin(self, X: Any, make_terms: Callable[[Any], None] | None = None) -> None:
         """Send off rows of X, and the partial rows that ``make_terms`` writes."""
@@ -60,116 +72,134 @@ class Exchange:
         if self.peers:
             comm.connect(self.peers)
             self.peers = set()
-        comm.hops[hop, self.narrow] += self.row_bytes
-        for peer, rows in hop.packs:
-            kernels.take_rows(X, rows, message := self._empty(len(rows)))
-            self._send(peer, message, self.narrow)
-            comm.start()
-        shape = (hop.height, *self.row)
-        buffer = (
-            comm.shared(shape, self.dtype) if comm.window else self._empty(shape[0])
-        )
-        place, rows = hop.shared
+        if (own := self.buffer.open()) is None:
+            self.buffer = InCopies(*self.about)
+            own = self.buffer.open()
+        self.own = own
+        comm.hops[hop, self.narrow, self.buffer.is_mapped] += self.row_bytes
+        for peer, rows in self.packs:
+            kernels.take_rows(X, rows, message := self.empty(len(rows)))
+            self._send(peer, message)
+            if not self.on_device:
+                comm.start()
+        place, rows = self.shared
         if len(rows):
-            kernels.take_rows(X, rows, buffer[place])
+            kernels.take_rows(X, rows, own[place])
         if make_terms and hop.terms.stop > hop.terms.start:
-            make_terms(buffer[hop.terms])
-        self.buffer = buffer
-        if not comm.window:
-            self._pass_on(EARLY)
-            comm.start()
-        if hop.meets_early:
-            self._meet(for_sends=False)
+            make_terms(own[hop.terms])
+        self.buffer.offer(EARLY)
         if self.travelling_rows:
-            self._cross()
-
-    def _cross(self) -> None:
-        """Send the node's sums to other nodes, and ask for what comes from there."""
-        comm, hop, kernels, buffer = self.comm, self.hop, self.kernels, self.buffer
-        for peer, count, terms in hop.collects:
-            if len(terms) == 1:
-                total = buffer[terms[0][0]]
-            else:
-                (total := self._empty(count)).fill(0)
-                for place, rows in terms:
-                    kernels.add_rows(total, rows, buffer[place])
-            self._send(peer, total, self.narrow)
-
-        for peer, place in hop.arrivals:
-            message = buffer[place]
-            if self.narrow:
-                self.unpacked.append(
-                    (place, message := self._empty(len(message), True))
-                )
-            comm.receive(peer, message)
-        self.sums = [self._empty(len(rows), self.narrow) for _, rows in hop.returns]
-        for (peer, _), message in zip(hop.returns, self.sums, strict=True):
-            comm.receive(peer, message)
-        comm.start(self.travelling_rows * self.row_bytes)
+            self._make_room()
+        if self.on_device:
+            self.packed = kernels.mark()
+        else:
+            self._depart()
 
     def end(self) -> Any:
         """The buffer, which is good until the next collective."""
-        comm = self.comm
-        if comm.busy or comm.moving:
-            comm.wait()
-            self._unpack()
-        if not comm.window:
-            self._pass_on(LATE)
-        self._meet()
-        return self.buffer
+        if self.on_device:
+            with self.kernels.aside(self.packed):
+                self._depart()
+                self._arrive()
+        else:
+            self._arrive()
+        return self.buffer.rows
 
     def add_sums(self, out: Any) -> None:
         """After `end`: add others' partial rows to the result, always in the same order."""
-        for place, rows in self.hop.adds:
-            self.kernels.add_rows(out, rows, self.buffer[place])
-        for _, rows in self.hop.returns:
+        for place, rows in self.adds:
+            self.kernels.add_rows(out, rows, self.buffer.rows[place])
+        for _, rows in self.returns:
             self.kernels.add_rows(out, rows, self._widened(self.sums.pop(0)))
-        del self.buffer
+        self.own, self.arrivals = None, []
+        self.buffer.close()
 
-    def _send(self, peer: int, rows: Any, narrow: bool = False) -> None:
-        message = self.kernels.narrow(rows, self.spare) if narrow else rows
+    def _make_room(self) -> None:
+        """For what comes from other nodes. Exact rows go straight to the buffer."""
+        wire = _HALF if self.narrow else self.dtype
+        self.arrivals = [self.own[place] for _, place in self.hop.arrivals]
+        if self.narrow:
+            self.arrivals = [self.empty(len(x), wire) for x in self.arrivals]
+        self.sums = [self.empty(len(rows), wire) for _, rows in self.returns]
+
+    def _depart(self) -> None:
+        """Send the node's sums to other nodes, and ask for what comes from there."""
+        comm, hop, buffer = self.comm, self.hop, self.buffer
+        if hop.meets_early:
+            comm.start()
+            buffer.collect(EARLY)
+        if self.travelling_rows:
+            for peer, count, terms in self.collects:
+                self._send(peer, self._sum(count, terms))
+            for (peer, _), message in zip(hop.arrivals, self.arrivals, strict=True):
+                comm.receive(peer, message)
+            for (peer, _), message in zip(hop.returns, self.sums, strict=True):
+                comm.receive(peer, message)
+        if self.travelling_rows or not buffer.is_mapped:
+            comm.start(self.travelling_rows * self.row_bytes)
+
+    def _sum(self, count: int, terms: Sequence[tuple[slice, Any]]) -> Any:
+        if not self.hop.meets_early:  # so it has one term, which is this rank's own
+            (place, _), top = terms[0], self.hop.own.start
+            return self.own[place.start - top : place.stop - top]
+        if len(terms) == 1:
+            return self.buffer.rows[terms[0][0]]
+        (total := self.empty(count)).fill(0)
+        for place, rows in terms:
+            self.kernels.add_rows(total, rows, self.buffer.rows[place])
+        return total
+
+    def _arrive(self) -> None:
+        comm, buffer = self.comm, self.buffer
+        buffer.prefetch()
+        if self.travelling_rows:
+            has_uploaded = comm.wait()
+            if self.narrow:
+                for (_, place), halves in zip(
+                    self.hop.arrivals, self.arrivals, strict=True
+                ):
+                    self.own[place] = self._widened(halves)
+            if (
+                self.on_device
+                and self.hop.gives[LATE]
+                and (has_uploaded or self.narrow)
+            ):
+                comm.hold()
+        buffer.offer(LATE)
+        buffer.collect(LATE)
+
+    def _send(self, peer: int, rows: Any) -> None:
+        message = self.kernels.narrow(rows, self.spare) if self.narrow else rows
         self.comm.sent[peer] += message.nbytes
         self.comm.send(peer, message)
 
     def _widened(self, rows: Any) -> Any:
-        return (
-            rows if rows.dtype == self.dtype else self.kernels.widen(rows, self.spare)
-        )
+        return self.kernels.widen(rows, self.spare) if self.narrow else rows
 
-    def _pass_on(self, phase: int) -> None:
-        for peer, rows in self.hop.gives[phase].items():
-            self.kernels.take_rows(self.buffer, rows, message := self._empty(len(rows)))
-            self._send(peer, message)
-        for peer, rows in self.takes[phase].items():
-            self.unpacked.append((rows, message := self._empty(len(rows))))
-            self.comm.receive(peer, message)
 
-    def _meet(self, for_sends: bool = True) -> None:
-        """Wait until what the node's other ranks have written so far can be read."""
-        if self.comm.window:
-            self.comm.meet()
-        else:
-            self.comm.wait(for_sends)
-            self._unpack()
-
-    def _unpack(self) -> None:
-        while self.unpacked:
-            rows, message = self.unpacked.pop()
-            self.buffer[rows] = self._widened(message)
+def _empty(
+    kernels: Any,
+    row: tuple[int, ...],
+    dtype: Any,
+    spare: int,
+    count: int,
+    wire: Any = None,
+) -> Any:
+    return kernels.empty((count, *row), wire or dtype, spare)
 
 
 def traffic(comm: Communicator) -> tuple[Counter[int], Counter[int]]:
     """The bytes that a rank has given each other so far: as planned, and as measured.
 
-    Nothing is sent through a window, so there the rows that are read count for both.
+    Nothing is sent through mapped memory, so there the rows that are read count for both.
     """
     planned = Counter(dict(comm.spread))
     measured = planned + Counter(dict(comm.sent))
-    for (hop, narrow), size in dict(comm.hops).items():
+    for (hop, narrow, is_mapped), size in dict(comm.hops).items():
         given = {rank: rows * size for rank, rows in hop.rows_given().items()}
         planned.update(given)
         planned.update(
             {r: n * size // (1 + narrow) for r, n in hop.rows_sent().items()}
         )
-        measured.update(given if comm.window else {})
+        measured.update(given if is_mapped else {})
     return planned, measured

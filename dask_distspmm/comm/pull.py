@@ -45,11 +45,13 @@ from dask_distspmm.comm.calls import (
     STAMP,
     Call,
     Elsewhere,
+    arrays_of,
     has_calls,
     itself,
     made_here,
     row_bytes,
 )
+from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.memory import sharing
 from dask_distspmm.kernels.shared_memory import host
 
@@ -64,6 +66,9 @@ _BULKY = 2
 _PATIENCE, _KEEP, _POLL = 5.0, 5.0, 0.2
 #: The least seconds between a task's looks at its process's memory, which are slow.
 _LOOKS = 0.02
+#: Of one task on one worker. With Dask's timeout for each, they outlast the five minutes in
+#: which the scheduler notices a host that has gone silent.
+_MOST_TRIES = 15
 
 
 class Lost(Exception):
@@ -117,8 +122,8 @@ class _Shared:
 class PullServer:
     """A worker's end of the exchange. It makes calls in the threads of ``helpers``.
 
-    ``may_map`` says whether shared memory is on, and ``spare`` how many freed bytes
-    may be kept for reuse.
+    ``may_map`` says whether shared memory is on, ``spare`` how many freed bytes may be
+    kept for reuse, and ``device_limit`` how many its GPU may hold.
     """
 
     #: Of the workers of this process.
@@ -132,18 +137,19 @@ class PullServer:
         helpers: ThreadPoolExecutor,
         may_map: Callable[[], bool],
         spare: Callable[[], int],
+        device_limit: Callable[[], float],
     ) -> None:
         self.worker, self.loop = worker, asyncio.get_running_loop()
-        self.helpers, self.may_map = helpers, may_map
+        self.helpers, self.may_map, self.device_limit = helpers, may_map, device_limit
         self.copied = functools.partial(shared_memory.copied, spare)
         #: The results of named calls: those being made, and those that await a reader.
         #: In a stream a neighbour may be rounds behind, and its rows mustn't pile up.
         self.making: dict[Hashable, _Shared] = {}
         self.shared: zict.LRU[Hashable, _Shared] = zict.LRU(
-            (worker.memory_manager.memory_limit or math.inf) / 3,
-            {},
-            weight=lambda _, shared: row_bytes(shared.task.result()),
+            1 / 3, {}, weight=self._share
         )
+        #: Of the latest tasks that have had to run again: how often, by stamp and key.
+        self.tries: zict.LRU[Hashable, int] = zict.LRU(10_000, {})
         #: Peers that seem to share this host, but whose memory can't be opened.
         self.unmappable: set[str] = set()
         #: Peers that have taken long to connect to, and now get Dask's own timeout.
@@ -153,6 +159,12 @@ class PullServer:
         self.bulky = asyncio.Semaphore(_BULKY)
         worker.handlers["distspmm_call"] = self._serve
         self.running[worker] = self
+
+    def _share(self, name: Hashable, shared: _Shared) -> float:
+        """How much it takes of the memory in which it lies."""
+        if any(map(is_on_device, arrays_of(rows := shared.task.result()))):
+            return row_bytes(rows) / self.device_limit()
+        return row_bytes(rows) / (self.worker.memory_manager.memory_limit or math.inf)
 
     def close(self) -> None:
         del self.running[self.worker]
@@ -262,7 +274,9 @@ class PullServer:
         data, copies = self.worker.data, self.copies
         for tile in tiles:
             array: Any = data.get(tile.key)
-            if shared_memory.is_private(array) and array.flags.c_contiguous:
+            # A device's tiles stay in their pool, from which dask-cuda spills.
+            is_private = shared_memory.is_private(array) and not is_on_device(array)
+            if is_private and array.flags.c_contiguous:
                 # Neighbours ask at the same time, and only the first needs a copy made.
                 if first := id(array) not in copies:
                     copies[id(array)] = self._offload(self.copied, array)
@@ -314,6 +328,9 @@ class PullServer:
             return await self._ask(address, call, node, trace)
         except OSError as error:
             self.collect_soon()  # the task that asked may have failed long ago
+            if isinstance(cause := error.__cause__, MemoryError):  # as UCXX reports it
+                where = f"{self.worker.address} has no room for rows from {address}"
+                raise MemoryError(f"{where}: {cause}") from None
             raise Lost(f"{address} doesn't answer: {error!r}") from None
         if reply.error:
             self.collect_soon()
@@ -371,7 +388,7 @@ class PullServer:
                 return _Reply(error=answer)
             reply: _Reply = pickle.loads(answer["reply"])
             if reply.lent:
-                reply = reply._replace(value=shared_memory.borrowed(reply.value))
+                reply = reply._replace(value=await self._borrowed(reply.value))
             if reply.awaited:
                 await comm.write("OK")
             return reply._replace(value=answer.get("value", reply.value))
@@ -380,6 +397,11 @@ class PullServer:
             raise
         finally:
             pool.reuse(address, comm)
+
+    async def _borrowed(self, message: Any) -> Any:
+        if shared_memory.waits_for_device(message):
+            return await self._offload(shared_memory.borrowed, message)
+        return shared_memory.borrowed(message)
 
     async def _serve(
         self, comm: Comm, request: bytes, serializers: list[str] | None = None
@@ -459,10 +481,17 @@ class Fetcher:
         if self.exchange and error:
             self.exchange.collect_soon()
         if self.exchange and isinstance(error, Lost | CancelledError):
+            name, counts = (self.trace.stamp, self.key), self.exchange.tries
+            counts[name] = tries = counts.get(name, 0) + 1
+            if tries >= _MOST_TRIES and not self._is_unwanted():
+                why = f"a product has failed to get its rows {tries} times: {error}"
+                raise ConnectionError(why) from None
             logger.info("%s has to run again: %s", self.key, error)
             entry = error.entry if isinstance(error, Lost) else None
             self.exchange.worker.log_event(STALE, {"key": self.key, "entry": entry})
-            time.sleep(_POLL)  # for the scheduler to hear of the loss
+            time.sleep(
+                _POLL * min(tries, _MOST_TRIES)
+            )  # for the scheduler to hear of the loss
             raise Reschedule() from None
 
     @contextlib.contextmanager
@@ -541,13 +570,14 @@ class Fetcher:
         return value
 
     def check_wanted(self) -> None:
-        if not self.exchange:
-            return
-        if self.exchange.worker.status in (
-            Status.closing,
-            Status.closed,
-            Status.failed,
-        ):
-            raise Lost("its worker is closing")
-        if self.task and self.task.state in ("cancelled", "resumed"):
-            raise Lost("it has been cancelled")
+        if why := self._is_unwanted():
+            raise Lost(why)
+
+    def _is_unwanted(self) -> str:
+        """Why, if it is."""
+        closing = (Status.closing, Status.closed, Status.failed)
+        if self.exchange and self.exchange.worker.status in closing:
+            return "its worker is closing"
+        if self.exchange and self.task and self.task.state in ("cancelled", "resumed"):
+            return "it has been cancelled"
+        return ""

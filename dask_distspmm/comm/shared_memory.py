@@ -1,10 +1,12 @@
 """Hand a message to a worker on the same host by telling it where the rows lie.
 
-`kernels.shared_memory` has the rule for how long such a loan is good.
+`kernels.shared_memory` has the rule for how long such a loan is good. Rows on the host are
+read in place. Rows on a GPU are copied from device to device, through CUDA IPC.
 """
 
 from __future__ import annotations
 
+import contextlib
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -13,17 +15,27 @@ import numpy as np
 
 from dask_distspmm.comm.calls import Elsewhere, arrays_of, map_rows, row_bytes
 from dask_distspmm.kernels import memory
-from dask_distspmm.kernels.shared_memory import Loan
+from dask_distspmm.kernels.backends import backend, is_on_device
+from dask_distspmm.kernels.shared_memory import DeviceLoan, Loan
 
 
 class Unmappable(Exception):
     """A peer's memory can't be opened, though it seems to be on this host."""
 
 
+def _is_dense_on_device(array: Any) -> bool:
+    return is_on_device(array) and hasattr(array, "strides")
+
+
+def _segment_of(array: Any) -> Any:
+    return (backend(True) if _is_dense_on_device(array) else memory).segment_of(array)
+
+
 def is_private(array: Any) -> bool:
     """Whether it is worth sharing, and isn't shared yet."""
-    large = type(array) is np.ndarray and array.nbytes >= memory.LEAST_SHARED_BYTES
-    return large and not array.dtype.hasobject and not memory.segment_of(array)
+    is_dense = type(array) is np.ndarray or _is_dense_on_device(array)
+    large = is_dense and array.nbytes >= memory.LEAST_SHARED_BYTES
+    return large and not array.dtype.hasobject and not _segment_of(array)
 
 
 def has_to_copy(message: Any) -> bool:
@@ -42,6 +54,10 @@ def copied(spare: Callable[[], int], message: Any) -> Any:
     def copy(array: Any) -> Any:
         if not is_private(array):
             return array
+        if is_on_device(array):
+            with contextlib.suppress(OSError):
+                return backend(True).shared_copy(array)
+            return array
         with memory.sharing():
             room = memory.empty(array.shape, array.dtype, spare())
         if not memory.segment_of(room):
@@ -53,19 +69,30 @@ def copied(spare: Callable[[], int], message: Any) -> Any:
 
 
 def lent(message: Any) -> Any:
-    """With a `Loan` for each array that lies in shared memory; None if none does."""
+    """With a loan for each array that lies in shared memory; None if none does."""
 
     def loan(array: Any) -> Any:
-        segment = memory.segment_of(array)
+        segment = _segment_of(array)
         return segment.loan(array) if segment and array.size else array
 
     message = map_rows(loan, message)
-    return message if any(isinstance(x, Loan) for x in arrays_of(message)) else None
+    has_loans = any(isinstance(x, Loan | DeviceLoan) for x in arrays_of(message))
+    return message if has_loans else None
+
+
+def waits_for_device(message: Any) -> bool:
+    """Whether `borrowed` does."""
+    return any(isinstance(x, DeviceLoan) for x in arrays_of(message))
 
 
 def borrowed(message: Any) -> Any:
+    def borrow(x: Any) -> Any:
+        if isinstance(x, DeviceLoan):
+            return backend(True).fetched(x)
+        return x.open() if isinstance(x, Loan) else x
+
     try:
-        return map_rows(lambda x: x.open() if isinstance(x, Loan) else x, message)
+        return map_rows(borrow, message)
     except OSError as error:
         raise Unmappable(error) from None
 

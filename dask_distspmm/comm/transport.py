@@ -2,30 +2,31 @@
 
 Both ends know the size and order of all messages, so a message is eight bytes that say
 which collective it belongs to, and then the array's own bytes. Nothing is acknowledged.
-Over TCP and TLS the rank's own thread writes to the socket. Any other comm, such as UCX's,
-is written to on the worker's event loop, and moves device arrays as they are.
+Over TCP and TLS the rank's own thread writes to the socket. Any other comm is written to on
+the worker's event loop. Of UCX's only the endpoint is used, which moves device arrays as
+they are: the comm itself would wait for the whole device before each message.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
+import importlib
 import selectors
 import socket
 import ssl
 import weakref
 from collections import deque
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
 import numpy as np
-from distributed.comm import Comm, connect
+from distributed.comm import Comm, CommClosedError, connect
 from distributed.comm.tcp import TCP
 from distributed.protocol import to_serialize
 
 from dask_distspmm.compat.sockets import take_socket
-from dask_distspmm.kernels.backends import backend, is_on_device
 
 #: Up to so many bytes, copying an array behind its header beats a second system call.
 _JOINED_BYTES = 32 << 10
@@ -39,16 +40,17 @@ class Mismatch(Exception):
 
 
 class SocketChannel:
+    takes_device_arrays = False
+
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self.socket, self.close = connection, weakref.finalize(self, connection.close)
-        #: What is left to write; what is left to fill, each with what is to be done then.
+        #: What is left to write; what is left to fill, each with its check.
         self.outgoing: deque[memoryview] = deque()
         self.incoming: deque[tuple[memoryview, Callable[[], None] | None]] = deque()
 
     def send(self, header: bytes, array: Any) -> None:
         """The array is C-ordered, and has to stay as it is while any is ``outgoing``."""
-        array = array.get() if is_on_device(array) else array
         if array.nbytes <= _JOINED_BYTES:
             self.outgoing.append(memoryview(header + array.tobytes()))
         else:
@@ -56,19 +58,15 @@ class SocketChannel:
 
     def receive(self, header: bytes, array: Any) -> None:
         """The array is C-ordered, and is full once nothing is ``incoming``."""
-        found, on_device = bytearray(len(header)), is_on_device(array)
-        host = np.empty(array.shape, array.dtype) if on_device else array
+        found = bytearray(len(header))
 
         def check() -> None:
             if found != header:
                 raise Mismatch
 
-        def upload() -> None:
-            array[...] = backend(True).to_device(host)
-
         self.incoming.append((memoryview(found), check))
         if array.size:
-            self.incoming.append((_bytes_of(host), upload if on_device else None))
+            self.incoming.append((_bytes_of(array), None))
 
     def write(self) -> None:
         """As much as can be without waiting."""
@@ -110,12 +108,18 @@ class SocketChannel:
             selector.select(seconds)
 
 
+def _flat(array: Any) -> Any:
+    return array.reshape(-1).view("u1")
+
+
 def _bytes_of(array: np.ndarray) -> memoryview:
-    return array.reshape(-1).view("u1").data
+    return _flat(array).data
 
 
 class CommChannel:
     """As `SocketChannel`, for a comm that has no socket. It is made on the event loop."""
+
+    takes_device_arrays = False
 
     def __init__(self, comm: Comm) -> None:
         self.comm, self.loop = comm, asyncio.get_running_loop()
@@ -124,7 +128,6 @@ class CommChannel:
         self.writing, self.reading = asyncio.Lock(), asyncio.Lock()
         self.outgoing: deque[Future[Any]] = deque()
         self.incoming: deque[Future[Any]] = deque()
-        self.targets: deque[tuple[bytes, Any]] = deque()
 
     def _start(self, lock: asyncio.Lock, call: Any, *args: Any) -> Future[Any]:
         async def in_turn() -> Any:
@@ -134,16 +137,24 @@ class CommChannel:
         return asyncio.run_coroutine_threadsafe(in_turn(), self.loop)
 
     def send(self, header: bytes, array: Any) -> None:
-        on_device = is_on_device(array)
-        backend(on_device).synchronize()
-        message: Any = [header, to_serialize(array)]
-        if not on_device and array.nbytes <= _JOINED_BYTES:
-            message = [header, array.tobytes()]
-        self.outgoing.append(self._start(self.writing, self.comm.write, message))
+        self.outgoing.append(self._start(self.writing, self._write, header, array))
 
     def receive(self, header: bytes, array: Any) -> None:
-        self.incoming.append(self._start(self.reading, self.comm.read))
-        self.targets.append((header, array))
+        self.incoming.append(self._start(self.reading, self._read, header, array))
+
+    async def _write(self, header: bytes, array: Any) -> None:
+        is_small = array.nbytes <= _JOINED_BYTES
+        await self.comm.write(
+            [header, array.tobytes() if is_small else to_serialize(array)]
+        )
+
+    async def _read(self, header: bytes, array: Any) -> None:
+        found, values = await self.comm.read()
+        if found != header:
+            raise Mismatch
+        if isinstance(values, bytes):
+            values = np.frombuffer(values, array.dtype).reshape(array.shape)
+        array[...] = values
 
     def write(self) -> None:
         while self.outgoing and self.outgoing[0].done():
@@ -151,14 +162,7 @@ class CommChannel:
 
     def read(self) -> None:
         while self.incoming and self.incoming[0].done():
-            found, values = self.incoming.popleft().result()
-            header, array = self.targets.popleft()
-            if found != header:
-                raise Mismatch
-            if isinstance(values, bytes):
-                values = np.frombuffer(values, array.dtype).reshape(array.shape)
-            array[...] = values
-            backend(is_on_device(array)).synchronize()  # before `values` is freed
+            self.incoming.popleft().result()
 
     @staticmethod
     def sleep(channels: Sequence[Any], seconds: float) -> None:
@@ -166,6 +170,37 @@ class CommChannel:
             x[0] for each in channels for x in (each.incoming, each.outgoing) if x
         ]
         wait(firsts, seconds, FIRST_COMPLETED)
+
+
+class UcxChannel(CommChannel):
+    """Arrays go from where they lie, straight to where they are wanted."""
+
+    takes_device_arrays = True
+    #: After a `Mismatch`, a receive would take that message's array for a header.
+    is_astray = False
+
+    async def _write(self, header: bytes, array: Any) -> None:
+        with self._endpoint() as endpoint:
+            await endpoint.send(header)
+            if array.size:
+                await endpoint.send(_flat(array))
+
+    async def _read(self, header: bytes, array: Any) -> None:
+        with self._endpoint() as endpoint:
+            if not self.is_astray:
+                await endpoint.recv(found := bytearray(len(header)))
+                self.is_astray = found != header
+            if self.is_astray:
+                raise Mismatch
+            if array.size:
+                await endpoint.recv(_flat(array))
+
+    @contextlib.contextmanager
+    def _endpoint(self) -> Iterator[Any]:
+        try:
+            yield self.comm.ep  # type: ignore[attr-defined]
+        except importlib.import_module("ucxx").exceptions.UCXError as error:
+            raise CommClosedError(f"UCX has failed: {error}") from None
 
 
 def _abort(loop: asyncio.AbstractEventLoop, comm: Comm) -> None:
@@ -213,6 +248,6 @@ def accept(
 
 
 def _channel_of(comm: Comm) -> Channel:
-    return (
-        SocketChannel(take_socket(comm)) if isinstance(comm, TCP) else CommChannel(comm)
-    )
+    if isinstance(comm, TCP):
+        return SocketChannel(take_socket(comm))
+    return (UcxChannel if comm.peer_address.startswith("ucx") else CommChannel)(comm)

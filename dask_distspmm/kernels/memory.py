@@ -46,6 +46,10 @@ def sharing(on: bool = True, least: int = LEAST_SHARED_BYTES) -> Iterator[None]:
         _least_shared.reset(token)
 
 
+def is_to_share(size: int) -> bool:
+    return size >= _least_shared.get()
+
+
 def address(array: Any) -> int:
     """Of a NumPy array's first element."""
     try:  # in a quarter of the time that NumPy takes, which a loop's hop notices
@@ -58,7 +62,7 @@ def segment_of(array: Any) -> Segment | None:
     """The one in which an array lies."""
     while isinstance(array, np.ndarray):
         array = array.base
-    buffer = array.buffer if isinstance(array, _Lease) else None
+    buffer = array.buffer if isinstance(array, Lease) else None
     return buffer if isinstance(buffer, Segment) else None
 
 
@@ -68,27 +72,32 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> np.nd
     Once dropped, its memory is kept for reuse if all that is kept fits ``spare`` bytes.
     """
     size = math.prod(shape) * dtype.itemsize
-    if size >= _least_shared.get():
+    if is_to_share(size):
         with contextlib.suppress(OSError):  # then it is private, and has to be sent
-            return np.ndarray(shape, dtype, np.asarray(_Lease(size, spare, True)))
+            return np.ndarray(
+                shape, dtype, np.asarray(Lease(_shelf, size, spare, Segment))
+            )
     # Up to the first boundary of a huge page, each small page would fault by itself.
     unit = HUGE_PAGE if size >= 8 * HUGE_PAGE else CACHE_LINE
     if _LEAST_BYTES <= size < spare:
-        room = np.asarray(_Lease(size + unit, spare, False))
+        room = np.asarray(Lease(_shelf, size + unit, spare, np.ndarray))
     else:
         room = np.empty(size + unit, "u1")
     return np.ndarray(shape, dtype, room, -address(room) % unit)
 
 
-class _Lease:
+class Lease:
     """The base of every view of a buffer, and so the last to let go of it."""
 
-    buffer: np.ndarray | Segment | None = None
+    buffer: Any = None
 
-    def __init__(self, size: int, spare: int, shared: bool) -> None:
-        self.shelf, self.spare = _shelf, spare
-        self.buffer = _shelf.take(size, shared)
-        self.__array_interface__ = self.buffer.__array_interface__
+    def __init__(self, shelf: Shelf, size: int, spare: int, kind: type) -> None:
+        self.shelf, self.spare = shelf, spare
+        self.buffer = shelf.take(size, kind)
+
+    @property
+    def __array_interface__(self) -> Any:
+        return self.buffer.__array_interface__
 
     # Bound early, since at exit this module's names may be gone.
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -96,19 +105,20 @@ class _Lease:
             self.shelf.put(self.buffer, self.spare)
 
 
-class _Shelf:
+class Shelf:
     """Idle buffers. The garbage collector may call `put` anywhere, so it takes no lock."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
-        self.idle: dict[int, np.ndarray | Segment] = {}
+        self.idle: dict[int, Any] = {}
         self.deadlines: queue.SimpleQueue[tuple[float, int]] = queue.SimpleQueue()
         self.tickets = itertools.count()
         self.first_use, self.taking = threading.Lock(), threading.Lock()
 
-    def take(self, size: int, shared: bool) -> np.ndarray | Segment:
+    def take(self, size: int, kind: Any) -> Any:
+        """An array of bytes, or a segment of the host or of a device."""
         if self.first_use.acquire(blocking=False):
             threading.Thread(
                 target=self._expire, name="distspmm-memory", daemon=True
@@ -119,14 +129,14 @@ class _Shelf:
             for ticket, buffer in self.idle.copy().items():
                 if (
                     size <= len(buffer) <= size * 1.1
-                    and isinstance(buffer, Segment) == shared
-                    and (not isinstance(buffer, Segment) or buffer.reclaim())
+                    and type(buffer) is kind
+                    and (isinstance(buffer, np.ndarray) or buffer.reclaim())
                 ):
                     self.idle.pop(ticket, None)
                     return buffer
-        return Segment(size) if shared else np.empty(size, "u1")
+        return np.empty(size, "u1") if kind is np.ndarray else kind(size)
 
-    def put(self, buffer: np.ndarray | Segment, spare: int) -> None:
+    def put(self, buffer: Any, spare: int) -> None:
         if len(buffer) + sum(map(len, self.idle.copy().values())) <= spare:
             ticket = next(self.tickets)
             self.idle[ticket] = buffer
@@ -139,6 +149,6 @@ class _Shelf:
             self.idle.pop(ticket, None)
 
 
-_shelf = _Shelf()
+_shelf = Shelf()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_shelf.reset)

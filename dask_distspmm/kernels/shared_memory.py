@@ -141,6 +141,20 @@ class Loan(NamedTuple):
         return np.ndarray(self.shape, self.dtype, room, self.offset, self.strides)
 
 
+class DeviceLoan(NamedTuple):
+    """Where another process can find an array on a GPU. `cuda.ipc` explains it."""
+
+    mapped: Loan
+    read: Loan
+    handle: bytes
+    #: The segment's bytes, and those that follow them.
+    size: int
+    stamp: bytes
+    offset: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+
+
 def _mapped(fd: int, size: int, writing: int) -> tuple[mmap.mmap, int, np.ndarray]:
     """A file laid over a region of addresses, so that it starts on a huge page.
 

@@ -208,7 +208,7 @@ def _priced(chain: Chain, groups: Sequence[range] = ()) -> Way:
     seconds += bool(groups) * 2 * chain.ends.sum() * share / ranks / speeds.copy
     for each in chain.products:
         sent = _rows_within(network, each.rows, groups) * each.row_bytes * share
-        hop = _hop_seconds(chain, each, sent, ranks, share, _MESSAGE) + _HOP
+        hop = _hop_seconds(chain, each, sent, ranks, share, True) + _HOP
         seconds += each.count * hop
         traffic, halo = traffic + each.count * sent, max(halo, sent.sum(0).max())
     seconds += _step_seconds(chain, ranks) * share
@@ -261,7 +261,7 @@ def _hop_seconds(
     sent: np.ndarray,
     ranks: int,
     share: float,
-    latency: float,
+    is_loop: bool,
 ) -> float:
     """On so many ranks, for a ``share`` of the columns."""
     network, speeds = chain.network, chain.network.speeds
@@ -272,8 +272,11 @@ def _hop_seconds(
     if chain.shares_memory:
         sent = sent * ~network.same_node
     work += (sent.sum(0) + sent.sum(1)).max() / speeds.socket
-    link = max(busiest_links(network, sent)) + latency * sent.any()
-    return float(max(work, link + _UNHIDDEN * work))
+    latency = _MESSAGE if is_loop else network.between.latency
+    link, unhidden = max(busiest_links(network, sent)) + latency * sent.any(), _UNHIDDEN
+    if speeds.are_gpus:  # see `costs`. A rank's own rows meet at least their share.
+        unhidden = 1 - is_loop / ranks
+    return float(max(work, link + unhidden * work))
 
 
 def _step_seconds(chain: Chain, ranks: int) -> float:
@@ -282,7 +285,7 @@ def _step_seconds(chain: Chain, ranks: int) -> float:
 
 def _unfused_seconds(chain: Chain) -> float:
     network, speeds, hops = chain.network, chain.network.speeds, chain.hops
-    ranks, latency = network.workers, network.between.latency
+    ranks = network.workers
     # Dask joins the steps between two products, but a reduction takes stages of its own.
     stages = hops + min(chain.steps, hops) + 2 * chain.reductions
     seconds = hops * _BUILD_PRODUCT + chain.steps * _BUILD_STEP
@@ -293,7 +296,7 @@ def _unfused_seconds(chain: Chain) -> float:
     for each in chain.products:
         sent = chain.lone_traffic
         sent = each.rows * each.row_bytes if sent is None else sent
-        hop = _hop_seconds(chain, each, sent, ranks, 1, latency)
+        hop = _hop_seconds(chain, each, sent, ranks, 1, False)
         seconds += each.count * hop * (_UNFORMED if hops > 1 else 1)
     if chain.lone_traffic is None:
         seconds += sum(busiest_links(network, chain.end_traffic))

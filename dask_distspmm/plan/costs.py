@@ -5,6 +5,9 @@ multiplying by the last, so the time is that of the busiest worker or that of th
 link with those two ends, whichever is longer. More steps shorten the ends, and cost
 messages and passes over A. These count for the link too, which idles while a worker is
 slow to ask or to answer.
+
+On GPUs only a loop overlaps, and only the nonzeros that meet a rank's own rows. A lazy
+product packs, copies and multiplies on one stream, so there the times add up.
 """
 
 from __future__ import annotations
@@ -67,11 +70,15 @@ class Costs:
             sent = sent * ~network.same_node
             self.packing = self.packing + flow.lent * problem.lending * self.row
         self.slow, self.fast = link_seconds(problem, sent)
+        if speeds.are_gpus and problem.is_loop:  # whose latency is no request's
+            self.slow, self.fast = busiest_links(network, sent)
         self.copying = (sent.sum(0) + sent.sum(1)) / speeds.socket
 
         self.nonzeros = demand.nonzeros.sum(1)
         # What isn't multiplied in the first step.
         late = flow.direct if network.nodes == 1 else ~network.same_node[:, flow.owners]
+        if speeds.are_gpus:
+            late = flow.owners != np.arange(network.workers)[:, None]
         self.late = np.maximum((demand.nonzeros * late).sum(1) - flow.given_up, 0)
         self.per_nonzero = speeds.nonzero + problem.row_bytes * speeds.nonzero_byte
         multiplied = np.maximum(self.nonzeros - flow.given_up, 0) + flow.taken_on
@@ -88,6 +95,7 @@ class Costs:
         """Without the scheduler's part."""
         network, heights = self.problem.network, self.flow.demand.heights
         later, threads = max(steps - 1, 1), self.problem.threads_per_worker
+        threads = 1 if network.speeds.are_gpus else threads
         per_step = self.late / later
         touched = heights * -np.expm1(-per_step / np.maximum(heights, 1))
         passes = (steps - 1) * (
@@ -103,10 +111,12 @@ class Costs:
             last = per_step * self.per_nonzero + touched * self.row
         ends = (self.packing + self.making + self.adding) / later + last
         relaying = self.fast / later if self.flow.crossing.any() else 0
+        busy = self._busiest(work + stepping + self.copying)
+        moving = max(self.slow + relaying, self.fast)
+        if network.speeds.are_gpus and not self.problem.is_loop:
+            return self.covering + busy + moving
         return self.covering + max(
-            self._busiest(work + stepping + self.copying),
-            self._busiest(ends / threads + stepping)
-            + max(self.slow + relaying, self.fast),
+            busy, self._busiest(ends / threads + stepping) + moving
         )
 
     def tasks(self) -> float:

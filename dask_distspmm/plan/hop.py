@@ -6,18 +6,20 @@ the rows of X that any of them needs, and then the partial rows that they make::
 
     node 0: ranks 0 and 1                          node 1: ranks 2 and 3
     buffer  0's rows for 1   <- packed by 0
-            1's rows for 0   <- packed by 1
-            2's rows         <- received by 0 ════ packed by 2
-            3's rows         <- received by 1 ════ packed by 3
             0's partial rows ─┬─ added by 0 ══════ added to 2's result
+            2's rows         <│─ received by 0 ═══ packed by 2
+            1's rows for 0   <│─ packed by 1
             1's partial rows ─┘
+            3's rows         <- received by 1 ════ packed by 3
 
+What one rank writes lies together, so that each GPU can hold its own stretch.
 So a row crosses to a node once, and partial rows are added before they cross: these are
 the two stages of `pipeline`. ``A.T @ Y`` takes the routes of ``A @ X`` backwards.
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -40,10 +42,14 @@ _NONE = np.zeros(0, "i8")
 
 @dataclass(frozen=True, eq=False)
 class Hop:
-    """Slices are of the buffer. Arrays number this rank's own rows, unless they say so."""
+    """Arrays number this rank's own rows, unless they say so.
 
-    #: The buffer's rows.
-    height: int
+    Slices that it writes are of its ``own`` stretch, and those that it reads of the buffer.
+    """
+
+    #: Where the stretch of each rank of the node starts, and then the buffer's height.
+    bounds: Sequence[int]
+    own: slice
     #: The rows of X that it reads of others, numbered in all of X, and their places there.
     needed: np.ndarray
     places: np.ndarray
@@ -61,10 +67,24 @@ class Hop:
     returns: Sequence[tuple[int, np.ndarray]]
     #: Whether any rank of the node needs another's terms before it can send a sum.
     meets_early: bool
+    #: Whether any reads rows that another has received.
+    meets_late: bool
     #: By `EARLY` or `LATE`, then by rank of this node: the rows of the buffer that this
-    #: rank writes and that one reads, and the other way round.
+    #: rank writes and that one reads, and the other way round. It takes its own too.
     gives: Sequence[Mapping[int, np.ndarray]]
     takes: Sequence[Mapping[int, np.ndarray]]
+
+    @property
+    def height(self) -> int:
+        return self.bounds[-1]
+
+    @functools.cached_property
+    def pulls(self) -> list[np.ndarray]:
+        """By phase, all that it takes. Each rank starts at another, to share the links."""
+        pulls = (np.concatenate([_NONE, *each.values()]) for each in self.takes)
+        return [
+            np.concatenate([x[x >= self.own.stop], x[x < self.own.stop]]) for x in pulls
+        ]
 
     def rows_sent(self) -> Counter[int]:
         """To each rank of another node."""
@@ -131,7 +151,7 @@ def messages_of(programs: Iterable[Program], network: Network) -> list[Messages]
     return [*map(Messages, itertools.count(), nodes, routes, sums)]
 
 
-class _Stretch(NamedTuple):
+class _Part(NamedTuple):
     """Of the buffer: one rank's rows of X, or partial rows for one rank's result."""
 
     writer: int
@@ -148,9 +168,10 @@ class Hops:
     ) -> None:
         self.messages, self.summaries, self.layout = messages, summaries, layout
         self.rank, self.node = messages.rank, messages.node
-        self.packs, self.height = [], 0
-        #: By owner and receiver. Rows from inside the node are their owner's to write.
-        self.stretches: dict[tuple[int, int], _Stretch] = {}
+        self.packs = []
+        #: By owner and writer, the rows of X in the buffer. A receiver writes those from
+        #: other nodes, and their owner those from inside.
+        self.held: dict[tuple[int, int], np.ndarray] = {}
         inside = defaultdict(list)
         for (owner, receiver), (audience, knower) in sorted(messages.routes.items()):
             start, stop = layout.columns[owner : owner + 2]
@@ -163,20 +184,16 @@ class Hops:
             elif owner in self.node:
                 inside[owner].append(rows)
             else:
-                self.stretches[owner, receiver] = self._placed(receiver, rows)
+                self.held[owner, receiver] = rows
         for owner, parts in inside.items():
-            self.stretches[owner, owner] = self._placed(owner, distinct(parts))
-        #: By rank of this node: the key of each stretch that it reads, and which rows.
+            self.held[owner, owner] = distinct(parts)
+        #: By rank of this node: the key of each part that it reads, and which rows.
         self.reads = {rank: self._reads(rank) for rank in self.node}
 
-    def _placed(self, writer: int, rows: np.ndarray) -> _Stretch:
-        self.height += len(rows)
-        return _Stretch(writer, slice(self.height - len(rows), self.height), rows)
-
     def _reads(self, rank: int) -> list[tuple[tuple[int, int], np.ndarray]]:
-        # With one stage each rank has its own stretch from an owner, with two the node has.
-        keys = {key[0]: key for key in self.stretches}
-        keys |= {key[0]: key for key in self.stretches if key[1] == rank}
+        # With one stage each rank has its own part from an owner, with two the node has.
+        keys = {key[0]: key for key in self.held}
+        keys |= {key[0]: key for key in self.held if key[1] == rank}
         needs, bounds = self.summaries[rank].needs.get((rank,)), self.layout.columns
         found = (
             (keys[owner], needs.between(*bounds[owner : owner + 2]))
@@ -222,13 +239,14 @@ class Hops:
     ) -> Hop:
         """``terms`` has the sender, receiver and rows of each that a rank here makes."""
         rank, node = self.rank, self.node
-        stretches = self.stretches if gathers else {}
+        bounds, parts, made = self._laid_out(self.held if gathers else {}, terms)
+        top, bottom = bounds[node.index(rank) :][:2]
         #: By reader, then by phase and writer: rows of the buffer.
         read: dict[int, Any] = {reader: defaultdict(list) for reader in node}
         places = []
         for reader in node if gathers else ():
             for key, rows in self.reads[reader]:
-                writer, place, held = stretches[key]
+                writer, place, held = parts[key]
                 if rank in (reader, writer):
                     found = place.start + held.searchsorted(rows)
                     read[reader][EARLY if key[0] in node else LATE, writer].append(
@@ -236,47 +254,77 @@ class Hops:
                     )
                     places += [found] * (reader == rank)
 
-        height, sums, own = self.height * gathers, defaultdict(list), slice(0, 0)
-        for maker, made in terms.items():
-            top = height
-            for sender, receiver, rows in made:
-                place = slice(height, height := height + len(rows))
-                adder = receiver if receiver in node else sender
-                sums[adder, receiver].append(_Stretch(maker, place, rows))
+        sums = defaultdict(list)
+        for maker in node:
+            for (sender, receiver, _), part in zip(
+                terms[maker], made[maker], strict=True
+            ):
+                adder, place = receiver if receiver in node else sender, part.place
+                sums[adder, receiver].append(part)
                 read[adder][EARLY, maker].append(np.arange(place.start, place.stop))
-            own = slice(top, height) if maker == rank else own
         collects = []
-        for (adder, receiver), parts in sorted(sums.items()):
+        for (adder, receiver), added in sorted(sums.items()):
             if adder == rank != receiver:
-                rows = distinct(part.rows for part in parts)
-                each = [(part.place, rows.searchsorted(part.rows)) for part in parts]
+                rows = distinct(part.rows for part in added)
+                each = [(part.place, rows.searchsorted(part.rows)) for part in added]
                 collects.append((receiver, len(rows), each))
 
-        def passed(writer: int, reader: int, phase: int) -> np.ndarray:
-            parts = read[reader].get((phase, writer), ()) if writer != reader else ()
-            return np.concatenate([_NONE, *parts])
-
-        def by_phase(gives: bool) -> list[dict[int, np.ndarray]]:
-            pairs = {r: (rank, r) if gives else (r, rank) for r in node}
+        def by_phase(
+            pairs: Mapping[int, tuple[int, int]],
+        ) -> list[dict[int, np.ndarray]]:
             found = [
-                {r: passed(*pairs[r], phase) for r in node} for phase in (EARLY, LATE)
+                {
+                    r: np.concatenate([_NONE, *read[reader].get((phase, writer), ())])
+                    for r, (writer, reader) in pairs.items()
+                }
+                for phase in (EARLY, LATE)
             ]
             return [{r: rows for r, rows in x.items() if len(rows)} for x in found]
 
-        bounds = self.layout.columns
-        needed = [rows + bounds[owner] for (owner, _), rows in self.reads[rank]]
+        def written(*own: _Part) -> slice:
+            """Consecutive parts, in this rank's stretch."""
+            ends = (own[0].place.start, own[-1].place.stop) if own else (top, top)
+            return slice(ends[0] - top, ends[1] - top)
+
+        firsts, shared = self.layout.columns, parts.get((rank, rank))
+        needed = [rows + firsts[owner] for (owner, _), rows in self.reads[rank]]
+        keys = ((key, r) for r in node for key, _ in self.reads[r] if gathers)
         return Hop(
-            height,
+            bounds,
+            slice(top, bottom),
             np.concatenate([_NONE, *needed]),
             np.concatenate([_NONE, *places]),
-            stretches.get((rank, rank), (rank, slice(0, 0), _NONE))[1:],
+            (written(shared), shared.rows) if shared else (written(), _NONE),
             self.packs if gathers else [],
-            [(o, x.place) for (o, to), x in stretches.items() if o != to == rank],
-            own,
+            [(o, written(x)) for (o, to), x in parts.items() if o != to == rank],
+            written(*made[rank]),
             collects,
             [part[1:] for part in sums.get((rank, rank), ())],
             returns,
             any(x.writer != a != to for (a, to), each in sums.items() for x in each),
-            by_phase(gives=True),
-            by_phase(gives=False),
+            any(owner not in node and writer != r for (owner, writer), r in keys),
+            gives=by_phase({r: (rank, r) for r in node if r != rank}),
+            takes=by_phase({r: (r, rank) for r in node}),
         )
+
+    def _laid_out(
+        self,
+        held: Mapping[tuple[int, int], np.ndarray],
+        terms: Mapping[int, Sequence[tuple[int, int, np.ndarray]]],
+    ) -> tuple[list[int], dict[tuple[int, int], _Part], dict[int, list[_Part]]]:
+        """The stretches' bounds, and the part for each of ``held`` and of ``terms``."""
+        bounds, parts, made = [0], {}, {}
+
+        def placed(writer: int, rows: np.ndarray) -> _Part:
+            bounds[-1] += len(rows)
+            return _Part(writer, slice(bounds[-1] - len(rows), bounds[-1]), rows)
+
+        for writer in self.node:
+            bounds.append(bounds[-1])
+            if (writer, writer) in held:
+                parts[writer, writer] = placed(writer, held[writer, writer])
+            made[writer] = [placed(writer, rows) for *_, rows in terms[writer]]
+            for key, rows in held.items():
+                if key[0] != key[1] == writer:
+                    parts[key] = placed(writer, rows)
+        return bounds, parts, made

@@ -37,8 +37,12 @@ class Speeds(NamedTuple):
     copy: float = 4e9
     #: How much slower each worker is when all of them work.
     crowding: float = 1.0
-    #: Whether a transfer takes the worker's own time, as TCP does and RDMA doesn't.
+    #: Whether a transfer takes the worker's own time, as on a CPU and not on a GPU.
     copies_transfers: bool = True
+
+    @property
+    def are_gpus(self) -> bool:
+        return not self.copies_transfers
 
     @property
     def socket(self) -> float:

@@ -123,7 +123,7 @@ def assess(
 
 def shares_memory(network: Network, on_device: bool) -> bool:
     """Judging by this machine. A link that the user has described is believed."""
-    on_host = not on_device and network.speeds.copies_transfers
+    on_host = not (on_device or network.speeds.are_gpus)
     described = network.within.name == GIVEN
     return (
         on_host

@@ -23,12 +23,13 @@ from dask_distspmm.comm.communicator import Communicator
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.plan.hop import Hop
 from dask_distspmm.plan.layout import Layout
-from dask_distspmm.runtime.resources import spare_bytes
+from dask_distspmm.runtime.resources import device_limit, spare_bytes
 
 T = TypeVar("T")
-#: Blocks are put in the kernels' form about so many nonzeros at a time.
-_BATCH_NONZEROS = 1 << 22
-#: Forms that are kept may fill so many times `spare_bytes`; the latest is always kept.
+#: Blocks are put in the kernels' form about so many nonzeros at a time. A device gets more,
+#: since each batch takes launches of its own in every hop.
+_BATCH_NONZEROS, _DEVICE_BATCH_NONZEROS = 1 << 22, 1 << 25
+#: Forms that are kept may fill so many tenths of the memory; the latest is always kept.
 _KEPT_SPARES = 2
 
 
@@ -72,7 +73,7 @@ class LocalMatrix:
 
     def grown_bytes(self) -> int:
         """What loops have added to it."""
-        buffer = sum(x.window.halves.nbytes for x in self.idle.copy() if x.window)
+        buffer = sum(each.nbytes for each in self.idle.copy())
         return int(self.forms.total_weight + buffer)
 
     @property
@@ -85,7 +86,8 @@ class LocalMatrix:
         with self.lock:
             if key not in self.forms:
                 made: Any = make()
-                self.forms.n = max(_KEPT_SPARES * spare_bytes(), made.nbytes)
+                spare = device_limit() // 10 if self.on_device else spare_bytes()
+                self.forms.n = max(_KEPT_SPARES * spare, made.nbytes)
                 self.forms[key] = made
             return self.forms[key]
 
@@ -138,12 +140,15 @@ def stacked(blocks: Sequence[Block]) -> Block:
     )
 
 
-def in_batches(blocks: Sequence[Block]) -> Iterator[tuple[slice, Block]]:
+def in_batches(
+    blocks: Sequence[Block], on_device: bool
+) -> Iterator[tuple[slice, Block]]:
     """Small blocks joined and large ones cut, on the host, each with its rows."""
+    most = _DEVICE_BATCH_NONZEROS if on_device else _BATCH_NONZEROS
     top, above = 0, itertools.accumulate(block.nnz for block in blocks)
-    for _, group in itertools.groupby(blocks, lambda _: next(above) // _BATCH_NONZEROS):
+    for _, group in itertools.groupby(blocks, lambda _: next(above) // most):
         block = stacked(list(group))
-        shares = np.linspace(0, block.nnz, block.nnz // _BATCH_NONZEROS + 2)[1:-1]
+        shares = np.linspace(0, block.nnz, block.nnz // most + 2)[1:-1]
         cuts = [0, *block.indptr.searchsorted(shares).tolist(), block.shape[0]]
         for start, stop in itertools.pairwise(cuts):
             yield slice(top + start, top + stop), block.rows(start, stop)

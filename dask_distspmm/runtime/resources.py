@@ -27,6 +27,7 @@ from distributed import Worker, get_worker, rejoin, secede
 from distributed.system import MEMORY_LIMIT
 
 from dask_distspmm.compat.dask_private import local_pool_of_this_thread
+from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.teams import Team
 from dask_distspmm.runtime.configuration import option
 
@@ -82,6 +83,19 @@ def host_limit() -> float:
     with contextlib.suppress(ValueError):
         return float(current_worker().memory_manager.memory_limit or MEMORY_LIMIT)
     return MEMORY_LIMIT / 2
+
+
+def device_limit(worker: Worker | None = None) -> float:
+    """As `host_limit`, for the GPU: where dask-cuda spills, or else all of its memory."""
+    with contextlib.suppress(ValueError):
+        if limit := spilling_limit(worker or current_worker()):
+            return limit
+    return float(backend(True).device_memory())
+
+
+def spilling_limit(worker: Worker) -> int:
+    """dask-cuda's ``device_memory_limit`` in bytes; 0 for none."""
+    return int(getattr(getattr(worker.data, "device_buffer", None), "n", 0) or 0)
 
 
 def current_team() -> Team | None:

@@ -111,7 +111,7 @@ def test_comms_serve_where_a_peers_memory_cannot_be_opened(client, received):
 
 @needs_segments
 def test_a_segment_is_private_and_is_not_reused_while_it_is_read(monkeypatch):
-    monkeypatch.setattr(memory, "_shelf", memory._Shelf())
+    monkeypatch.setattr(memory, "_shelf", memory.Shelf())
 
     def filled(value):
         with memory.sharing():
@@ -266,7 +266,7 @@ def test_the_hops_of_a_small_chain_ask_for_nothing(client, reachable):
 
 @needs_segments
 def test_a_posted_tile_cannot_be_opened_once_its_segment_is_reused(monkeypatch):
-    monkeypatch.setattr(memory, "_shelf", memory._Shelf())
+    monkeypatch.setattr(memory, "_shelf", memory.Shelf())
     with memory.sharing(least=1):
         first = memory.empty((10,), np.dtype("u1"), 1 << 30)
         tile = Elsewhere("tile", (), shared_memory.post(first))
@@ -419,7 +419,7 @@ def test_a_named_call_is_made_once_and_kept_within_a_third_of_the_limit():
 
     async def story():
         worker = Mock(handlers={}, memory_manager=SimpleNamespace(memory_limit=750))
-        server = PullServer(worker, Mock(), bool, int)
+        server = PullServer(worker, Mock(), bool, int, float)
         calls = [Call("", make, (n,), name=f"call-{n}", readers=3) for n in range(3)]
         for call in calls:
             await asyncio.gather(server.alone(call), server.alone(call))

@@ -2,6 +2,7 @@
 // their shuffles read only higher lanes. So threads may run one after another: the warps in
 // any order, and each from its last lane to its first.
 #include <string.h>
+#include <type_traits>
 #include <vector>
 #include <utility>
 
@@ -19,14 +20,26 @@ static thread_local Dimensions threadIdx, blockIdx, blockDim, gridDim;
 enum Status { FINE, MISALIGNED, WRONG_ARGUMENT_COUNT, DIVERGENT };
 static thread_local Status status;
 
+// An allocation, and the bounds of what a launch has read and written there.
+struct Span { long long low, high; };
+struct Watch { Span whole, touched[2]; };
+static thread_local Watch *watches, *last_watch;
+
 // A GPU faults on a vector whose address is no multiple of its size.
-template <class T> inline T* aligned(T* address) {
-    if ((unsigned long long)address % sizeof(T)) status = MISALIGNED;
+template <class T> inline T* checked(T* address, bool writes) {
+    long long low = (long long)address, high = low + sizeof(T);
+    if (low % sizeof(T)) status = MISALIGNED;
+    for (Watch* watch = watches; watch < last_watch; ++watch)
+        if (watch->whole.low <= low && low < watch->whole.high) {
+            Span& span = watch->touched[writes];
+            if (!span.high || low < span.low) span.low = low;
+            if (high > span.high) span.high = high;
+        }
     return address;
 }
-template <class T> inline T __ldg(const T* address) { return *aligned(address); }
-template <class T> inline T __ldcs(const T* address) { return *aligned(address); }
-template <class T> inline void __stcs(T* address, T value) { *aligned(address) = value; }
+template <class T> inline T __ldg(const T* address) { return *checked(address, false); }
+template <class T> inline T __ldcs(const T* address) { return *checked(address, false); }
+template <class T> inline void __stcs(T* address, T value) { *checked(address, true) = value; }
 
 // What each lane of the running warp has offered to its shuffles, in turn.
 struct Offer { unsigned mask; double value; };
@@ -59,11 +72,13 @@ inline void call(void (*kernel)(A...), const long long* words, std::index_sequen
     kernel((A)words[N]...);
 }
 
-// `shape` is the grid's two lengths, the block's, the number of words, and whether the
-// warps run last to first.
+// `shape` is the grid's two lengths, the block's, the number of words, whether the warps run
+// last to first, and the number of watches. Each word is left 0 if its parameter is const.
 template <class... A>
-int run(void (*kernel)(A...), const long long* shape, const long long* words) {
+int run(void (*kernel)(A...), const long long* shape, long long* words, Watch* all) {
     if (shape[3] != sizeof...(A)) return WRONG_ARGUMENT_COUNT;
+    watches = all;
+    last_watch = all + shape[5];
     status = FINE;
     gridDim = {(unsigned)shape[0], (unsigned)shape[1]};
     blockDim = {(unsigned)shape[2], 1};
@@ -75,5 +90,6 @@ int run(void (*kernel)(A...), const long long* shape, const long long* words) {
         call(kernel, words, std::index_sequence_for<A...>());
         if (t % 32 == 0) end_warp();
     }
+    ((*words++ = !std::is_const_v<std::remove_pointer_t<A>>), ...);
     return status;
 }

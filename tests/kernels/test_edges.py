@@ -139,7 +139,7 @@ def test_terms_that_tie_share_their_gradient(kernels):
 @pytest.mark.device_only
 def test_the_cpu_stands_in_for_a_kernel_that_fails_its_check(kernels, monkeypatch):
     cuda = "dask_distspmm.kernels.cuda"
-    monkeypatch.setattr(importlib.import_module(f"{cuda}.choice"), "_verdicts", {})
+    monkeypatch.setattr(importlib.import_module(f"{cuda}.soundness"), "_verdicts", {})
     for module in ("own", "edges"):
         monkeypatch.setattr(f"{cuda}.{module}.launch", lambda *_: None)
     M, X, Y = uneven("f8"), dense((13, 3)), dense((400, 3))

@@ -11,7 +11,7 @@ MIB, BYTE = 1 << 20, np.dtype("u1")
 
 @pytest.fixture
 def shelf(monkeypatch):
-    monkeypatch.setattr(memory, "_shelf", memory._Shelf())
+    monkeypatch.setattr(memory, "_shelf", memory.Shelf())
     monkeypatch.setattr(memory, "_KEEP_SECONDS", 600)
     return memory._shelf
 

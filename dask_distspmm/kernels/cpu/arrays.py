@@ -28,5 +28,10 @@ def occupied_rows(blocks: Sequence[Block]) -> np.ndarray:
     return np.flatnonzero(occupied)
 
 
+def row_numbers(rows: np.ndarray) -> np.ndarray:
+    """For `take_rows` and `add_rows` to be given many times."""
+    return rows
+
+
 def synchronize() -> None:
     """Wait until what this thread has started is finished, so that it can be sent."""

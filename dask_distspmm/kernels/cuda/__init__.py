@@ -1,12 +1,13 @@
 """The kernels for CuPy chunks. `cpu` documents what each function means.
 
 Work goes to CuPy's current stream, and `synchronize` waits for it. `to_device` and
-`to_matrix` make CuPy's own chunks. They and `device_memory` have no counterpart in `cpu`.
+`to_matrix` make CuPy's own chunks. They, `bus_id`, `device_memory`, and the names from `ipc`,
+`streams` and `exchange` have no counterpart in `cpu`.
 """
 
 from dask_distspmm.kernels.cuda.arrays import (
+    bus_id,
     device_memory,
-    empty,
     meta,
     occupied_rows,
     synchronize,
@@ -23,27 +24,60 @@ from dask_distspmm.kernels.cuda.cg import (
     step_residual,
 )
 from dask_distspmm.kernels.cuda.edges import extreme_gradients, sample, softmax
-from dask_distspmm.kernels.cuda.packing import add_rows, pack, rows_needed_by, take_rows
+from dask_distspmm.kernels.cuda.exchange import Sources
+from dask_distspmm.kernels.cuda.ipc import (
+    DeviceSegment,
+    empty,
+    fetched,
+    mapped,
+    segment_of,
+    shared_copy,
+)
+from dask_distspmm.kernels.cuda.packing import (
+    add_rows,
+    pack,
+    row_numbers,
+    rows_needed_by,
+    take_rows,
+)
 from dask_distspmm.kernels.cuda.spmm import Repeated, multiply
+from dask_distspmm.kernels.cuda.streams import (
+    aside,
+    mark,
+    seconds_between,
+    start_download,
+)
 from dask_distspmm.kernels.cuda.totals import line_sums
 
 __all__ = [
+    "DeviceSegment",
     "Repeated",
+    "Sources",
     "add_rows",
+    "aside",
+    "bus_id",
     "column_dots",
     "device_memory",
     "empty",
     "extreme_gradients",
+    "fetched",
     "inner_products",
     "line_sums",
+    "mapped",
+    "mark",
     "meta",
     "multiply",
     "narrow",
     "occupied_rows",
     "pack",
+    "row_numbers",
     "rows_needed_by",
     "sample",
+    "seconds_between",
+    "segment_of",
+    "shared_copy",
     "softmax",
+    "start_download",
     "step_direction",
     "step_residual",
     "subtract_parts",

@@ -29,14 +29,13 @@ def meta(ndim: int, dtype: np.dtype[Any]) -> Any:
     return cupy.empty((0,) * ndim, dtype)
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> Any:
-    """``spare`` is ignored: CuPy's allocator has its own pool."""
-    return cupy.empty(shape, dtype)
-
-
 def device_memory() -> float:
     require_gpu()
     return float(cupy.cuda.runtime.memGetInfo()[1])
+
+
+def bus_id() -> str:
+    return str(cupy.cuda.runtime.deviceGetPCIBusId(cupy.cuda.runtime.getDevice()))
 
 
 def synchronize() -> None:

@@ -5,12 +5,14 @@ from __future__ import annotations
 from typing import Any
 
 import cupy
+import numpy as np
 
+from dask_distspmm.kernels.cuda.ipc import empty
 from dask_distspmm.kernels.cuda.launch import kernel, launch
 
 
 def narrow(values: Any, spare: int = 0) -> Any:
-    halves = cupy.empty(values.shape, "u2")
+    halves = empty(values.shape, np.dtype("u2"))
     rounder = kernel("bfloat16.cu", "round_to_halves")
     launch(rounder, values.size, 1, cupy.ascontiguousarray(values), halves, values.size)
     return halves

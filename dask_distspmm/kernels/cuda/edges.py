@@ -1,13 +1,12 @@
 """Extremes, their gradients, `sddmm` and softmax on the device.
 
-Each kernel is first compared with the CPU's on `trials`. If it fails there, the CPU's
+Each kernel is first compared with the CPU's on a `trial`. If it fails there, the CPU's
 does its work, on copies. cuSPARSE has no stand-in for most of them.
 """
 
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -17,10 +16,12 @@ import numpy as np
 from dask_distspmm.kernels import algebra, cpu
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cuda import own
+from dask_distspmm.kernels.cuda import choice, own
 from dask_distspmm.kernels.cuda.arrays import check_arithmetic, to_block, to_device
-from dask_distspmm.kernels.cuda.choice import chosen_kernel, is_sound, trials
+from dask_distspmm.kernels.cuda.choice import trial
 from dask_distspmm.kernels.cuda.launch import kernel, launch
+from dask_distspmm.kernels.cuda.own import Variant
+from dask_distspmm.kernels.cuda.soundness import is_sound
 from dask_distspmm.kernels.cuda.tiles import tiles_in
 from dask_distspmm.kernels.rows import Rows, TileFormat
 
@@ -29,7 +30,8 @@ def extremes(
     block: Block, offset: int, rows: Rows, out: Any, accumulate: bool, reduce: str
 ) -> Any:
     """As `own.multiply`."""
-    if is_sound(reduce, out.dtype, functools.partial(_check_extremes, reduce)):
+    variant = Variant.of(block, offset, rows, out)
+    if is_sound(reduce, variant, functools.partial(_check_extremes, reduce)):
         return own.multiply(block, offset, rows, out, accumulate, reduce)
     product = functools.partial(cpu.multiply, accumulate=accumulate, reduce=reduce)
     return _in_place_on_the_host(product, block, offset, rows, out)
@@ -41,14 +43,15 @@ def sample(
     check_arithmetic(out.dtype)
     if not (block.nnz and any(len(view) for view in rows.views)):
         return 0
-    if is_sound("sddmm", out.dtype, _check_sample):
+    if is_sound("sddmm", _sampling(block, offset, rows, left), _check_sample):
         return _sample(to_block(block), offset, rows, left, out)
     return _in_place_on_the_host(cpu.sample, block, offset, rows, left, out)
 
 
 def extreme_gradients(block: Block, X: Any, result: Any, gradient: Any) -> list[Any]:
     operands = (block, X, result, gradient)
-    if is_sound("gradients", X.dtype, _check_gradients):
+    variant = Variant(X.dtype, block.indices.dtype, X.itemsize)
+    if is_sound("gradients", variant, _check_gradients):
         return _gradients(*operands)
     return [to_device(x) for x in cpu.extreme_gradients(*map(_hosted, operands))]
 
@@ -64,13 +67,18 @@ def softmax(block: Block) -> Any:
     rows = block.entry_rows()
     extremes(lines, 0, one, found, False, "max")
     values = cupy.exp(block.data - found[rows, 0])
-    chosen_kernel(dtype)(algebra.with_values(lines, values), 0, one, found, False)
+    choice.multiply(algebra.with_values(lines, values), 0, one, found, False)
     return values / found[rows, 0]
+
+
+def _sampling(block: Block, offset: int, rows: Rows, left: Any) -> Variant:
+    variant = Variant.of(block, offset, rows, left)
+    return variant._replace(size=min(variant.size, 16), is_narrow=False)
 
 
 def _sample(block: Block, offset: int, rows: Rows, left: Any, out: Any) -> Any:
     tiles, row_bytes = tiles_in(rows, out.dtype), left.shape[1] * out.itemsize
-    size = math.gcd(16, row_bytes, left.data.ptr, tiles.alignment)
+    size = _sampling(block, offset, rows, left).size
     options = own.macros(out.dtype, block.indices.dtype, size)
     addresses, *strided, used = own.locate(block, offset, tiles, rows.wanted)
     entries = (block.indptr, block.indices, out, addresses, block.shape[0], block.nnz)
@@ -122,28 +130,28 @@ def _on_the_cpu(block: Block, dense: Any, reduce: str) -> np.ndarray:
     return out
 
 
-def _check_extremes(reduce: str, dtype: np.dtype[Any]) -> None:
-    for block, dense, steps in trials(dtype):
-        expected, used = _on_the_cpu(block, dense, reduce), 0
-        out = cupy.full(expected.shape, np.nan, dtype)
-        for n, rows in enumerate(steps):
-            used += int(own.multiply(block, 0, rows, out, n > 0, reduce))
-        _compare(out, expected, used, block.nnz)
+def _check_extremes(reduce: str, variant: Variant) -> None:
+    block, dense, steps = trial(variant)
+    expected, used = _on_the_cpu(block, dense, reduce), 0
+    out = cupy.full(expected.shape, np.nan, variant.dtype)
+    for n, rows in enumerate(steps):
+        used += int(own.multiply(block, 0, rows, out, n > 0, reduce))
+    _compare(out, expected, used, block.nnz)
 
 
-def _check_sample(dtype: np.dtype[Any]) -> None:
-    for block, dense, steps in trials(dtype):
-        left, out = dense[: block.shape[0]], block.data.copy()
-        expected = block.to_host().data
-        cpu.sample(block.to_host(), 0, Rows.of(dense.get()), left.get(), expected)
-        used = sum(int(_sample(block, 0, rows, left, out)) for rows in steps)
-        _compare(out, expected, used, block.nnz)
+def _check_sample(variant: Variant) -> None:
+    block, dense, steps = trial(variant)
+    left, out = dense[: block.shape[0]], block.data.copy()
+    expected = block.to_host().data
+    cpu.sample(block.to_host(), 0, Rows.of(dense.get()), left.get(), expected)
+    used = sum(int(_sample(block, 0, rows, left, out)) for rows in steps)
+    _compare(out, expected, used, block.nnz)
 
 
-def _check_gradients(dtype: np.dtype[Any]) -> None:
-    for block, dense, _ in trials(dtype):
-        result = to_device(_on_the_cpu(block, dense, "max"))
-        operands = (block, dense, result, dense[: len(result)])
-        expected = cpu.extreme_gradients(*map(_hosted, operands))
-        for pair in zip(_gradients(*operands), expected, strict=True):
-            _compare(*pair)
+def _check_gradients(variant: Variant) -> None:
+    block, dense, _ = trial(variant)
+    result = to_device(_on_the_cpu(block, dense, "max"))
+    operands = (block, dense, result, dense[: len(result)])
+    expected = cpu.extreme_gradients(*map(_hosted, operands))
+    for pair in zip(_gradients(*operands), expected, strict=True):
+        _compare(*pair)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import cupy
 import numpy as np
@@ -13,7 +13,7 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda.arrays import to_device
 from dask_distspmm.kernels.cuda.launch import THREADS, kernel, launch
 from dask_distspmm.kernels.cuda.memo import remembered
-from dask_distspmm.kernels.cuda.tiles import Tiles, tiles_in
+from dask_distspmm.kernels.cuda.tiles import Stretch, Tiles, tiles_in
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.rowsets import RowSet
 
@@ -58,6 +58,95 @@ def macros(
     )
 
 
+class Variant(NamedTuple):
+    """What decides which code is compiled for a product."""
+
+    dtype: np.dtype[Any]
+    index_dtype: np.dtype[Any]
+    #: The bytes of a thread's vector.
+    size: int
+    is_narrow: bool = False
+    is_located: bool = False
+
+    @classmethod
+    def of(cls, block: Block, offset: int, rows: Rows, out: Any) -> Variant:
+        tiles, row_bytes = tiles_in(rows, out.dtype), rows.width * out.itemsize
+        # A vector's address must be a multiple of its size.
+        size = math.gcd(16, row_bytes, out.data.ptr, tiles.alignment)
+        size = 32 if size == 16 and row_bytes % _PAIRED == 0 else size
+        manner = (rows.width <= _NARROW, _stretch_for(block, offset, tiles) is None)
+        return cls(out.dtype, block.indices.dtype, size, *manner)
+
+    @property
+    def width(self) -> int:
+        """A number of columns for which it is taken, if the rows are aligned."""
+        lane = self.size // self.dtype.itemsize
+        if self.is_narrow:
+            return 3 * lane if 3 * lane <= _NARROW else lane
+        return lane * (2 * _PAIRED // 32 if self.size == 32 else _WARP + 3)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.dtype}, {self.index_dtype} indices and loads of {self.size} bytes"
+            + ", on few columns" * self.is_narrow
+            + ", from several arrays" * self.is_located
+        )
+
+
+class Launches:
+    """Those of a block's product with so many columns, wherever the operands lie."""
+
+    def __init__(
+        self, block: Block, variant: Variant, width: int, reduce: str = "sum"
+    ) -> None:
+        (dtype, index, size, *manner), height = variant, block.shape[0]
+        options = macros(dtype, index, size, reduce, *manner)
+        self.sum_rows, self.add_segments = (
+            kernel("spmm.cu", name, options) for name in ("sum_rows", "add_segments")
+        )
+        long, usual = (split_for(n, width) for n in (SEGMENT, block.nnz // height))
+        owners = remembered([block.indptr], "long rows", lambda: _long_rows(block))
+        self.row_bytes, self.size = width * dtype.itemsize, size
+        self.vectors = vectors = self.row_bytes // size
+        self.segments = segments = 0 if owners is None else len(owners)
+        self.shift = shift = (
+            min(vectors, 16 if size == 32 else _WARP) - 1
+        ).bit_length()
+        most = _PARTIAL_BYTES // (max(segments, 1) * size << shift)
+        #: The vectors of a row that one launch takes.
+        self.step = min(max(most, 1), _MOST_GROUPS) << shift
+        blocks = -(-(segments << shift + long) // THREADS)
+        self.threads = blocks * THREADS + (height << shift + usual)
+        #: Arguments of `sum_rows`.
+        self.rows, self.splits = (block.indptr, owners, segments), (blocks, long, usual)
+        self.values = (block.data.astype(dtype, copy=False), height)
+
+    def run(
+        self, where: Any, origin: int, stride: int, out: Any, accumulate: bool
+    ) -> None:
+        """``where``, ``origin`` and ``stride`` find the rows of B, as `spmm.cu` says."""
+        segments, size, shift, vectors = (
+            self.segments,
+            self.size,
+            self.shift,
+            self.vectors,
+        )
+        partials = segments and cupy.empty(
+            segments * min(self.step, vectors) * size, "u1"
+        )
+        for first in range(0, vectors, self.step):
+            count, byte = min(self.step, vectors - first), first * size
+            target = (out.data.ptr + byte, self.row_bytes, accumulate)
+            groups, result = (
+                -(-count >> shift),
+                (*self.rows, count, shift, partials, *target),
+            )
+            terms = (where, *self.values, origin + byte, stride, *self.splits)
+            launch(self.sum_rows, self.threads, groups, *result, *terms)
+            if segments:
+                launch(self.add_segments, segments << shift, groups, *result)
+
+
 def multiply(
     block: Block,
     offset: int,
@@ -67,38 +156,11 @@ def multiply(
     reduce: str = "sum",
 ) -> Any:
     """``out`` is a matrix with at least one element."""
-    tiles, height = tiles_in(rows, out.dtype), block.shape[0]
-    row_bytes = out.shape[1] * out.itemsize
-    # A vector's address must be a multiple of its size.
-    size = math.gcd(16, row_bytes, out.data.ptr, tiles.alignment)
-    size, team = (32, 16) if size == 16 and row_bytes % _PAIRED == 0 else (size, _WARP)
+    launches = Launches(block, Variant.of(block, offset, rows, out), rows.width, reduce)
+    tiles = tiles_in(rows, out.dtype)
     addresses, origin, stride, used = locate(block, offset, tiles, rows.wanted)
-    manner = (reduce, out.shape[1] <= _NARROW, addresses is not None)
-    options = macros(out.dtype, block.indices.dtype, size, *manner)
-    long, usual = (split_for(n, out.shape[1]) for n in (SEGMENT, block.nnz // height))
-    owners = remembered([block.indptr], "long rows", lambda: _long_rows(block))
-
     where = block.indices if addresses is None else addresses
-    nonzeros = (where, block.data.astype(out.dtype, copy=False), height)
-    vectors, segments = row_bytes // size, 0 if owners is None else len(owners)
-    shift = (min(vectors, team) - 1).bit_length()
-    most = _PARTIAL_BYTES // (max(segments, 1) * size << shift)
-    step = min(max(most, 1), _MOST_GROUPS) << shift
-    partials = cupy.empty(segments * min(step, vectors) * size, "u1") if segments else 0
-    blocks = -(-(segments << shift + long) // THREADS)
-    threads = blocks * THREADS + (height << shift + usual)
-    for first in range(0, vectors, step):
-        count, byte = min(step, vectors - first), first * size
-        groups, target = (
-            -(-count >> shift),
-            (out.data.ptr + byte, row_bytes, accumulate),
-        )
-        result = (block.indptr, owners, segments, count, shift, partials, *target)
-        terms = (*nonzeros, origin + byte, stride, blocks, long, usual)
-        launch(kernel("spmm.cu", "sum_rows", options), threads, groups, *result, *terms)
-        if segments:
-            function = kernel("spmm.cu", "add_segments", options)
-            launch(function, segments << shift, groups, *result)
+    launches.run(where, origin, stride, out, accumulate)
     return used
 
 
@@ -128,6 +190,12 @@ def split_for(length: int, width: int) -> int:
     return min(max(length.bit_length() - 2, 0), room)
 
 
+def _stretch_for(block: Block, offset: int, tiles: Tiles) -> Stretch | None:
+    """The one in which the kernel can find all of a block's rows by their numbers."""
+    whole = tiles.holding(offset, offset + block.shape[1])
+    return whole if whole and 0 <= whole.stride < 2**32 else None
+
+
 def locate(
     block: Block,
     offset: int,
@@ -135,8 +203,7 @@ def locate(
     wanted: RowSet | None,
 ) -> tuple[Any, int, int, Any]:
     """Each nonzero's address, or else an origin and a stride; and how many have a row."""
-    whole = tiles.holding(offset, offset + block.shape[1])
-    if whole and 0 <= whole.stride < 2**32:
+    if whole := _stretch_for(block, offset, tiles):
         return None, whole.origin + offset * whole.stride, whole.stride, block.nnz
     bits: tuple[Any, Any] = (None, None)
     if wanted is not None:

@@ -8,8 +8,11 @@ from typing import Any
 import cupy
 import numpy as np
 
+from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cuda.arrays import to_device
+from dask_distspmm.kernels.cuda import exchange
+from dask_distspmm.kernels.cuda.arrays import synchronize, to_device
+from dask_distspmm.kernels.cuda.ipc import empty
 from dask_distspmm.kernels.cuda.memo import remembered
 from dask_distspmm.kernels.reductions import UFUNCS
 from dask_distspmm.kernels.rows import Rows
@@ -36,7 +39,7 @@ def pack(tiles: Rows, wanted: RowSet, spare: int = 0) -> Any:
         ("positions", *map(tuple, tiles.spans)),
         lambda: [to_device(rows) for rows in tiles.positions_of(wanted)],
     )
-    message = cupy.empty((sum(map(len, chosen)), *tiles.panel), tiles.layout.dtype)
+    message = empty((sum(map(len, chosen)), *tiles.panel), tiles.layout.dtype)
     end = 0
     for view, rows in zip(tiles.views, chosen, strict=True):
         start, end = end, end + len(rows)
@@ -45,19 +48,32 @@ def pack(tiles: Rows, wanted: RowSet, spare: int = 0) -> Any:
     return message
 
 
-def take_rows(source: Any, rows: np.ndarray, out: Any) -> None:
+def row_numbers(rows: np.ndarray) -> Any:
+    """On the device, for as long as ``rows`` lives, and for any stream."""
+
+    def upload() -> Any:
+        numbers = to_device(rows, np.dtype("i8"))
+        synchronize()
+        return numbers
+
+    return rows if is_on_device(rows) else remembered([rows], "rows", upload)
+
+
+def take_rows(source: Any, rows: Any, out: Any) -> None:
     if out.size:
-        chosen = remembered([rows], "rows", lambda: to_device(rows))
-        cupy.take(source, chosen, axis=0, out=out)
+        cupy.take(source, row_numbers(rows), axis=0, out=out)
 
 
-def add_rows(out: Any, rows: np.ndarray, values: Any, reduce: str = "sum") -> None:
-    fits = len(rows) == 0 or (rows.min() >= 0 and rows.max() < len(out))
+def add_rows(out: Any, rows: Any, values: Any, reduce: str = "sum") -> None:
+    """Rows from `row_numbers` are taken to be in range."""
+    is_known = is_on_device(rows) or len(rows) == 0
+    fits = is_known or (rows.min() >= 0 and rows.max() < len(out))
     if not fits or values.shape != (len(rows), *out.shape[1:]):
         raise ValueError(
             f"chunks don't line up: partial sums of shape {values.shape} "
             f"don't fit a result of shape {out.shape}"
         )
     if values.size:
-        chosen = remembered([rows], "rows", lambda: to_device(rows))
-        out[chosen] = UFUNCS[reduce](out[chosen], values)
+        chosen = row_numbers(rows)
+        if reduce != "sum" or not exchange.add_rows(out, chosen, values):
+            out[chosen] = UFUNCS[reduce](out[chosen], values)

@@ -5,9 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cuda.arrays import check_arithmetic, to_block
-from dask_distspmm.kernels.cuda.choice import chosen_kernel
+from dask_distspmm.kernels.cuda import choice, own
+from dask_distspmm.kernels.cuda.arrays import check_arithmetic, synchronize, to_block
 from dask_distspmm.kernels.cuda.edges import extremes
+from dask_distspmm.kernels.cuda.own import Variant
 from dask_distspmm.kernels.reductions import identity
 from dask_distspmm.kernels.rows import Rows
 
@@ -39,7 +40,7 @@ def multiply(
         matrix = out.reshape(height, rows.width)
         operands = (to_block(block), offset, rows, matrix, accumulate)
         if reduce == "sum":
-            return chosen_kernel(out.dtype)(*operands)
+            return choice.multiply(*operands)
         return extremes(*operands, reduce)
     if out.size and not accumulate:
         out.fill(identity(reduce, out.dtype))
@@ -47,15 +48,41 @@ def multiply(
 
 
 class Repeated:
-    """It takes no halo: devices share no memory, so a halo has a block of its own."""
+    """It takes no halo: a device's halo has a block of its own.
+
+    The launches are worked out once, since a hop's kernels may take less time than that.
+    """
 
     def __init__(self, block: Block, team: Any, dtype: Any, width: int) -> None:
-        self.block = to_block(block)
-        self.shape, self.nbytes = block.shape, block.nbytes
+        values = block.data.astype(dtype, copy=False)
+        self.block = to_block(Block(block.indptr, block.indices, values, block.shape))
+        self.shape, self.nbytes = block.shape, self.block.nbytes
+        self.launches: dict[Any, own.Launches | None] = {}
+        synchronize()  # another loop may use it on another stream
 
     @staticmethod
     def form_for(width: int) -> str:
         return "rows"
 
-    def times(self, own: Any, out: Any, accumulate: bool = False) -> None:
-        multiply(self.block, 0, Rows.of(own), out, accumulate=accumulate)
+    def times(self, X: Any, out: Any, accumulate: bool = False) -> None:
+        """Both are in C order, of the block's dtype, and they fit."""
+        origin = X.data.ptr
+        form = (X.shape, origin % 16, out.data.ptr % 16, choice.configured())
+        if form not in self.launches:
+            self.launches[form] = self._launches(Rows.of(X), out)
+        if launches := self.launches[form]:
+            launches.run(
+                self.block.indices, origin, launches.row_bytes, out, accumulate
+            )
+        else:
+            multiply(self.block, 0, Rows.of(X), out, accumulate=accumulate)
+
+    def _launches(self, rows: Rows, out: Any) -> own.Launches | None:
+        """None unless our own kernel reads the rows by their numbers."""
+        check_arithmetic(out.dtype)
+        if not (out.size and self.block.nnz):
+            return None
+        variant = Variant.of(self.block, 0, rows, out)
+        if variant.is_located or choice.chosen_kernel(variant) is not own.multiply:
+            return None
+        return own.Launches(self.block, variant, rows.width)

@@ -18,7 +18,7 @@ from dask_distspmm.comm.pull import PullServer
 from dask_distspmm.compat.dask_patches import intercept
 from dask_distspmm.runtime.cluster.pins import PinnedCall, pin_of
 from dask_distspmm.runtime.parts import WorkerPart
-from dask_distspmm.runtime.resources import enlist, is_on, spare_bytes
+from dask_distspmm.runtime.resources import device_limit, enlist, is_on, spare_bytes
 
 
 class FarInputs(WorkerPart):
@@ -27,7 +27,8 @@ class FarInputs(WorkerPart):
         helpers = ThreadPoolExecutor(
             worker.state.nthreads, "distspmm-exchange", enlist, (worker,)
         )
-        self.server = PullServer(worker, helpers, may_map, spare_bytes)
+        on_device = functools.partial(device_limit, worker)
+        self.server = PullServer(worker, helpers, may_map, spare_bytes, on_device)
         self.compute_task = intercept(worker, "compute-task", self._compute_task)
 
     def teardown(self) -> None:

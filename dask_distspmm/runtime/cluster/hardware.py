@@ -2,44 +2,70 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import importlib
-import os
+import pickle
 from pathlib import Path
 from typing import Any
 
+from distributed import Client
+
+from dask_distspmm.kernels.backends import backend
 from dask_distspmm.plan.network import Link, rated
+from dask_distspmm.runtime.resources import is_on, spilling_limit
 
 #: Bytes a second in one direction: of one NVLink, and of one lane by PCIe generation.
 _NVLINK, _FIRST_NVLINK = 25e9, 20e9
 _PCIE_LANE = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
 #: How the names of UCX's transports over InfiniBand's own protocol begin.
 _VERBS = ("rc_", "dc_", "ud_")
+_LENT_SECONDS = 30
 
 
-def links(sysfs: Path = Path("/sys")) -> dict[str, Link]:
-    """Those ``between`` nodes and between ``devices`` for which UCX has a transport.
+def between_nodes(sysfs: Path = Path("/sys")) -> dict[str, Link]:
+    """InfiniBand, if UCX has a transport for it. Call this where UCX is in use.
 
-    Its wheel has none for InfiniBand, and ``UCX_TLS`` can leave out any. Call this where
-    UCX is in use.
+    Its wheel has none, and ``UCX_TLS`` can leave out any.
     """
     try:
         transports = importlib.import_module("ucxx").get_active_transports()
     except ImportError:
         return {}
     has_verbs = any(name.startswith(_VERBS) for name in transports)
-    found = {
-        "between": infiniband(sysfs) if has_verbs else None,
-        "devices": between_gpus() if "cuda_ipc" in transports else None,
-    }
-    return {tier: link for tier, link in found.items() if link}
+    return {"between": link} if has_verbs and (link := infiniband(sysfs)) else {}
+
+
+def between_devices(client: Client, lender: str, reader: str) -> dict[str, Link]:
+    """The link between two workers' GPUs, if one can really read the other's memory."""
+    (loan,) = client.run(_lend, workers=[lender]).values()
+    (link,) = client.run(_link_to, loan, workers=[reader]).values() if loan else [None]
+    return {"devices": link} if link else {}
+
+
+async def _lend() -> bytes | None:
+    if not is_on("shared-memory"):
+        return None
+    try:
+        segment = await asyncio.to_thread(lambda: backend(True).DeviceSegment(1))
+    except OSError:
+        return None
+    asyncio.get_running_loop().call_later(_LENT_SECONDS, id, segment)
+    return pickle.dumps(segment.loan(segment.array((1,), "u1")))
+
+
+async def _link_to(loan: bytes) -> Link | None:
+    try:
+        await asyncio.to_thread(lambda: backend(True).mapped(pickle.loads(loan)))
+    except OSError:
+        return None
+    return between_gpus(backend(True).bus_id())
 
 
 def device_memory(dask_worker: Any) -> tuple[int, int]:
     """The bytes at which dask-cuda spills, and the whole device's; 0 for unknown."""
     total = max(dask_worker.monitor.gpu_memory_total or 0, 0)  # -1 or None if unknown
-    limit = getattr(getattr(dask_worker.data, "device_buffer", None), "n", 0)
-    return int(limit or total), int(total)
+    return int(spilling_limit(dask_worker) or total), int(total)
 
 
 def infiniband(sysfs: Path) -> Link | None:
@@ -52,18 +78,17 @@ def infiniband(sysfs: Path) -> Link | None:
     return rated("InfiniBand", total) if total else None
 
 
-def between_gpus() -> Link | None:
+def between_gpus(bus_id: str) -> Link | None:
+    """CUDA and NVML may number the devices differently, so one goes by its place."""
     try:
         nvml = importlib.import_module("pynvml")
     except ImportError:
         return None
     try:
         nvml.nvmlInit()
-        first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-        gpu = nvml.nvmlDeviceGetHandleByIndex(int(first) if first.isdigit() else 0)
-        if rate := sum(
-            _nvlink(nvml, gpu, n) for n in range(nvml.NVML_NVLINK_MAX_LINKS)
-        ):
+        gpu = nvml.nvmlDeviceGetHandleByPciBusId(bus_id)
+        links = range(0 if _is_partitioned(nvml, gpu) else nvml.NVML_NVLINK_MAX_LINKS)
+        if rate := sum(_nvlink(nvml, gpu, n) for n in links):
             return rated("NVLink", rate)
         lane = _PCIE_LANE.get(nvml.nvmlDeviceGetMaxPcieLinkGeneration(gpu))
         return (
@@ -73,6 +98,14 @@ def between_gpus() -> Link | None:
         )
     except nvml.NVMLError:
         return None
+
+
+def _is_partitioned(nvml: Any, gpu: Any) -> bool:
+    """By MIG, under which NVLink carries nothing."""
+    try:
+        return bool(nvml.nvmlDeviceGetMigMode(gpu)[0] == nvml.NVML_DEVICE_MIG_ENABLE)
+    except nvml.NVMLError:  # the card has no such mode
+        return False
 
 
 def _nvlink(nvml: Any, gpu: Any, n: int) -> float:

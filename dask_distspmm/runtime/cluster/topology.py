@@ -103,8 +103,8 @@ class Topology(Network):
     def from_client(cls, client: Any) -> Topology:
         """The running workers by host, or as ``distspmm.topology`` groups them.
 
-        Speeds are those that `calibrate` measured, or else the hardware's. Where UCX
-        goes from GPU to GPU, that is the link within nodes.
+        Speeds are those that `calibrate` measured, or else the hardware's. Once a product
+        has found that GPUs can read each other's memory, theirs is the link within nodes.
         """
         network, workers, _ = look_at(client, on_device=None)
         if not workers:
@@ -186,11 +186,11 @@ def look_at(
     """
     setting = setting or configured()
     answer = ask(client, "state", keys=keys, learned={})
-    # Over TCP, Dask uses neither NVLink nor InfiniBand's own protocol.
+    # Over TCP, Dask doesn't use InfiniBand's own protocol.
     first = answer["workers"][0][0] if answer["workers"] else ""
     if first.startswith("ucx") and "probed" not in answer["known"]:
         with contextlib.suppress(OSError):
-            (found,) = client.run(hardware.links, workers=[first]).values()
+            (found,) = client.run(hardware.between_nodes, workers=[first]).values()
             answer = teach(client, {**found, **answer["known"], "probed": ()}, keys)
     new = [
         worker[0] for worker in answer["workers"] if worker[0] not in answer["known"]
@@ -202,6 +202,11 @@ def look_at(
             )
     workers = {worker[0]: Worker(*worker) for worker in answer["workers"]}
     nodes = group(list(workers.values()), setting)
+    pair = next((node[:2] for node in nodes if len(node) > 1), None)
+    if on_device and pair and "probed devices" not in answer["known"]:
+        with contextlib.suppress(OSError):
+            found = hardware.between_devices(client, *pair) | {"probed devices": ()}
+            answer["known"] = teach(client, found)["known"]
     network = described(list(map(len, nodes)), setting, answer["known"], on_device)
     return network, [workers[address] for node in nodes for address in node], answer
 

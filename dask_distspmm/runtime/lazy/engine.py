@@ -122,6 +122,8 @@ def multiply(
             del received, returned, rows
             if step is plan[-1]:  # still timed, since it waits for a device to finish
                 sums = [*map(steps.finish, sums, blocks, outputs)]
+            else:  # or a device's time would count as waiting for the next step's rows
+                steps.ready(None, spec.output.on_device)
     return Results(zip((job.id for job in program.jobs), sums, strict=True))
 
 

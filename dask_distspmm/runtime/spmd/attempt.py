@@ -22,6 +22,7 @@ from concurrent.futures import Future
 from typing import Any, NoReturn
 
 import numpy as np
+import zict
 from dask.typing import Key
 from distributed import Reschedule, Status, get_worker, secede
 from distributed.comm import Comm
@@ -29,6 +30,7 @@ from distributed.protocol import to_serialize
 
 from dask_distspmm.comm import transport
 from dask_distspmm.comm.communicator import Communicator
+from dask_distspmm.comm.cuda_ipc import Outboxes
 from dask_distspmm.comm.exchange import traffic
 from dask_distspmm.comm.shared_memory import is_small
 from dask_distspmm.comm.transport import Channel, Mismatch
@@ -39,7 +41,7 @@ from dask_distspmm.runtime.local import LocalMatrix
 from dask_distspmm.runtime.parts import WorkerPart
 from dask_distspmm.runtime.records import EXCHANGING, WAITING, Sample
 from dask_distspmm.runtime.resources import is_on
-from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
+from dask_distspmm.runtime.spmd.stopwatch import DeviceStopwatch, Stopwatch
 
 logger = logging.getLogger(__name__)
 
@@ -48,6 +50,8 @@ logger = logging.getLogger(__name__)
 _POLL, _REPORT, _PATIENCE = 0.2, 0.5, 1.5
 #: How often a loop starts again because one peer, which is still there, can't be reached.
 _MOST_FAILURES = 3
+#: How often a rank starts again, for whatever causes.
+_MOST_STARTS = 50
 _CLOSING = (Status.closing, Status.closed, Status.failed)
 CLIENT, _NOTHING = "client", np.zeros(0, "u1")
 
@@ -77,6 +81,8 @@ class Attempts(WorkerPart):
         self.open: dict[str, Attempt] = {}
         #: Of channels, by the loop's name and the peer's address.
         self.failures: Counter[tuple[str, str]] = Counter()
+        #: Of the latest loops that have had to start again, how often, by name.
+        self.starts: zict.LRU[str, int] = zict.LRU(1000, {})
         worker.handlers["distspmm_channel"] = self._accept
         worker.handlers["distspmm_request"] = self._request
         worker.stream_handlers["distspmm-stop"] = self._stop
@@ -139,6 +145,10 @@ def attempting(name: str, local: LocalMatrix) -> Iterator[Attempt]:
     except Stopped as stop:
         if stop.error:
             raise stop.error(*stop.args).with_traceback(stop.__traceback__) from None
+        attempts.starts[name] = starts = attempts.starts.get(name, 0) + 1
+        if starts >= _MOST_STARTS:
+            why = f"a loop has started {starts} times, and has stopped again: {stop}"
+            raise RuntimeError(why) from None
         logger.info("Rank %d of %s stops: %s", local.rank, name, stop)
         if not attempt.was_told:
             time.sleep(_POLL)  # for the scheduler to hear of the cause
@@ -174,13 +184,14 @@ class Attempt:
         #: The fingerprints of its arrays in the loop's first whole run, if this is a later.
         self.first: Any = None
         self.started: set[Future[Any]] = set()
-        self.rounds, self.watch, self.comm = 0, Stopwatch(), Communicator()
+        self.rounds, self.comm = 0, Communicator()
+        self.watch = DeviceStopwatch() if local.on_device else Stopwatch()
         #: The turn at which it last gave the scheduler its history.
         self.compared = -1
 
     def join(self) -> Communicator:
         """Meet the other ranks. If all still have the last loop's channels, those serve."""
-        local, shares = self.local, is_on("shared-memory") and not self.local.on_device
+        local, shares = self.local, is_on("shared-memory")
         # A failure to reach itself is one to get shared memory.
         shares &= not self.attempts.failures[self.name, self.worker.address]
         idle = local.take_idle()
@@ -192,7 +203,9 @@ class Attempt:
             self.comm = idle
         else:
             groups, window = self._windows(all(sharing))
-            self.comm = Communicator(self.rank, groups, window, wish + self.peers[0][1])
+            outboxes = Outboxes(window.members) if window and local.on_device else None
+            name = wish + self.peers[0][1]
+            self.comm = Communicator(self.rank, groups, window, name, outboxes)
         self.comm.serve(self)
         return self.comm
 
@@ -226,6 +239,7 @@ class Attempt:
         The ranks' results stay in memory for the client whose id is ``holder``, if any.
         """
         self.watch.during(EXCHANGING, self.comm.allgather, "has returned", _NOTHING)
+        self.watch.settle()
         run = (self.peers[0][1], len(self.peers))
         self.notes[RETURNED] = (run, pickle.dumps(fingerprints), outline, holder)
 

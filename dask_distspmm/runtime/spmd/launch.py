@@ -12,6 +12,7 @@ tasks that take out the first are submitted with the ranks, and any others after
 from __future__ import annotations
 
 import contextlib
+import itertools
 import pickle
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -41,7 +42,7 @@ from dask_distspmm.runtime.spmd.setup import Setup, finished, has_failed
 from dask_distspmm.runtime.spmd.share import Context
 from dask_distspmm.runtime.spmd.task import Body
 
-_POLL = 0.1
+_POLL, _MOST_TRIES = 0.1, 10
 _SECOND_RUN = (
     "This was a second run, on unequal shares: the function had returned an array that "
     "may be as long as each rank's share only by chance."
@@ -85,12 +86,13 @@ class Shared(NamedTuple):
         """
         if self.cluster.client is None:
             return self._here(body, arrays)
-        while True:  # for as long as workers are lost just as the ranks return
+        for tries in itertools.count(1):  # workers may be lost just as the ranks return
             with contextlib.closing(Launch(self, body, arrays)) as launch:
                 try:
                     return launch.results(second_opinion)
                 except MixedRuns as error:
-                    if error.loop != launch.name:  # but an argument's
+                    is_an_arguments = error.loop != launch.name
+                    if is_an_arguments or tries == _MOST_TRIES:
                         raise
 
     def verdicts(self, body: Body, arrays: Sequence[da.Array]) -> list[Verdict]:

@@ -38,7 +38,7 @@ class Product:
         self.moved: Any = local.moved and form(local.moved)
         #: With their rows of the result: what meets own rows, the buffer's, and both.
         self.near, self.far, self.both = [], [], []
-        for rows, batch in in_batches(blocks):
+        for rows, batch in in_batches(blocks, local.on_device):
             block = local.renumbered(batch, hop.needed, hop.places)
             if block.shape[1] == own:
                 self.near.append((rows, form(block)))

@@ -206,6 +206,8 @@ def check_operand(share: Share, X: Any, name: str, axis: str = "columns") -> Non
     on_device = context_of(share).local.on_device
     if is_tensor(X):
         tensors().check_dense(X)
+        if share.ranks > 1:
+            tensors().keep_gradients_on_this_thread()
         if X.is_cuda != on_device:
             raise TypeError(
                 f"{name} got a tensor on {X.device}, but A is on the "

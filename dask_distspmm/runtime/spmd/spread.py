@@ -1,7 +1,7 @@
 """Bring a Dask array's chunks to the ranks that work on their entries, and back.
 
 The chunks may be of any size and lie on any rank. The parts go straight from rank to rank,
-over the loop's own channels, so no task cuts or joins them.
+over the loop's own channels or through CUDA IPC, so no task cuts or joins them.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dask_distspmm.comm import cuda_ipc
 from dask_distspmm.comm.communicator import Communicator
 from dask_distspmm.kernels.backends import backend, is_on_device, namespace
 from dask_distspmm.plan.arrangement import (
@@ -114,6 +115,7 @@ class Spreader:
         self._move(
             [(x.rank, x.of_chunk(chunks)) for x in parts if x.owner == rank],
             [(x.owner, x.of_tile(tile)) for x in parts if x.rank == rank],
+            on_device,
         )
         return tile if len(chunking.chunks) == 2 else tile[:, 0]
 
@@ -136,6 +138,7 @@ class Spreader:
         self._move(
             [(x.owner, x.of_tile(tile)) for x in parts if x.rank == rank],
             [(x.rank, x.of_chunk(chunks)) for x in parts if x.owner == rank],
+            on_device,
         )
         return {n: x[:, 0] if is_vector else x for n, x in chunks.items()}
 
@@ -167,25 +170,37 @@ class Spreader:
                     )
 
     def _move(
-        self, sent: list[tuple[int, _Entries]], wanted: list[tuple[int, _Entries]]
+        self,
+        sent: list[tuple[int, _Entries]],
+        wanted: list[tuple[int, _Entries]],
+        on_device: bool,
     ) -> None:
         """Each goes to, or comes from, a rank. Those of this rank itself are in pairs."""
         comm, me = self.comm, self.comm.rank
         comm.enter("is handing round the chunks of an array")
         comm.connect({rank for rank, _ in (*sent, *wanted)} - {me})
-        size, messages = 0, []
+        near = cuda_ipc.neighbours(comm) if on_device else ()
+        size, messages, lent, borrowed = 0, [], [], []
         for rank, source in sent:
             if rank != me:
-                comm.send(rank, message := source.packed())
-                comm.start()
-                comm.spread[rank] += message.nbytes
-                size += message.nbytes
+                comm.spread[rank] += (message := source.packed()).nbytes
+                if rank in near:
+                    lent.append((rank, message))
+                else:
+                    comm.send(rank, message)
+                    comm.start()
+                    size += message.nbytes
         for rank, target in wanted:
             if rank != me:
                 if (message := target.view()) is None:
                     messages.append((target, message := target.empty()))
-                comm.receive(rank, message)
-                size += message.nbytes
+                if rank in near:
+                    borrowed.append((rank, message))
+                else:
+                    comm.receive(rank, message)
+                    size += message.nbytes
+        if near:
+            cuda_ipc.hand_over(comm, lent, borrowed)
         comm.start(size)
         own = ([x for rank, x in each if rank == me] for each in (sent, wanted))
         for source, target in zip(*own, strict=True):

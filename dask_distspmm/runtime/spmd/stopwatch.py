@@ -5,11 +5,13 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from time import perf_counter
 from typing import Any
 
 from dask_distspmm.kernels import compile_time
+from dask_distspmm.kernels.backends import backend
 from dask_distspmm.runtime.records import COMPILING, IDLE, MULTIPLYING, PREPARING, Hop
 
 #: Past so many marks, every other one is dropped, and hops are listed in groups.
@@ -50,12 +52,23 @@ class Stopwatch:
     def begin_hop(self) -> int:
         """As `switch`, to multiplying."""
         if self.count == self.due:
-            if len(self.marks) == _MOST_MARKS:
-                self.marks, self.stride = self.marks[::2], 2 * self.stride
-            self.marks.append((self.count, perf_counter(), self.residual))
+            if self.count == _MOST_MARKS * self.stride:
+                self.stride *= 2
+            self._mark()
             self.due += self.stride
         self.count += 1
         return self.switch(MULTIPLYING)
+
+    def _mark(self) -> None:
+        self._add_mark(self.count, perf_counter(), self.residual)
+
+    def _add_mark(self, hops: int, time: float, residual: float | None) -> None:
+        if len(self.marks) == _MOST_MARKS:
+            self.marks = self.marks[::2]
+        self.marks.append((hops, time, residual))
+
+    def settle(self) -> None:
+        """Count all that has been launched, once it has run."""
 
     def totals(self) -> list[float]:
         seconds = list(self.seconds)
@@ -85,3 +98,49 @@ class Stopwatch:
             yield
         finally:
             compile_time.listeners.remove(compiled)
+
+
+class DeviceStopwatch(Stopwatch):
+    """Counts a GPU's time, by events, since the host only launches work and waits for it.
+
+    An interval is counted once the device has passed its end, so nothing waits for that.
+    """
+
+    __slots__ = ("counted", "kernels", "pending")
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.kernels = backend(True)
+        #: The event of the moment ``since``. Then each later one, with the kind of the
+        #: interval that it ends, or else with the hops and the residual of a mark.
+        self.counted = self.kernels.mark(timed=True)
+        self.pending: deque[tuple[Any, int, Any]] = deque()
+
+    def switch(self, kind: int) -> int:
+        before, self.kind = self.kind, kind
+        if kind != before:
+            self._record(before, None)
+        return before
+
+    def _mark(self) -> None:
+        self._record(self.kind, (self.count, self.residual))
+
+    def _record(self, kind: int, mark: Any) -> None:
+        pending = self.pending
+        pending.append((self.kernels.mark(timed=True), kind, mark))
+        while pending and pending[0][0].done:
+            self._count()
+
+    def _count(self) -> None:
+        event, kind, mark = self.pending.popleft()
+        seconds = self.kernels.seconds_between(self.counted, event)
+        self.counted, self.since = event, self.since + seconds
+        self.seconds[kind] += seconds
+        if mark:
+            self._add_mark(mark[0], self.since, mark[1])
+
+    def settle(self) -> None:
+        if self.pending:
+            self.pending[-1][0].synchronize()
+        while self.pending:
+            self._count()

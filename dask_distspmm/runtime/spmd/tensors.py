@@ -27,6 +27,15 @@ def check_dense(x: torch.Tensor) -> None:
         raise TypeError(f"a tensor must be dense, not {x.layout}: use SciPy's matrices")
 
 
+def keep_gradients_on_this_thread() -> None:
+    """PyTorch has one thread for all backward passes on a GPU. Two loops that wait there
+    for their peers, in different orders on two workers, would wait for ever.
+
+    The setting is this thread's alone, and a rank's thread ends with its task.
+    """
+    torch.autograd.set_multithreading_enabled(False)
+
+
 def to_array(x: torch.Tensor) -> Any:
     """NumPy has no bfloat16, so that becomes float32."""
     check_dense(x)

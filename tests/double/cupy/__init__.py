@@ -1,15 +1,19 @@
 """A strict stand-in for CuPy, in host memory. `pytest --backend double` imports it.
 
 Its arrays refuse every implicit conversion to or from NumPy, and explicit ones are
-noted. CUDA C is compiled by g++ and run on the CPU. It has only what the package, Dask
-and the tests use, and ``test_names.py`` checks that CuPy has all of that too.
+noted. CUDA C is compiled by g++ and run on the CPU. Streams, events and IPC handles are
+modelled, so that a race fails whether or not it would do harm. It has only what
+the package, Dask and the tests use, and ``test_names.py`` checks that CuPy has all of that too.
 """
+
+import types as _types
 
 import numpy as _np
 
 from cupy import cuda
 from cupy._array import _lifted, array, asanyarray, asarray, asnumpy, ndarray
 from cupy._compiler import RawModule
+from cupy._streams import settings as _settings
 
 __all__ = ["RawModule", "array", "asanyarray", "asarray", "asnumpy", "cuda", "ndarray"]
 __version__ = "14.2.0"
@@ -19,8 +23,13 @@ dtype, newaxis = _np.dtype, None
 def _garbage(shape, dtype=float):
     """Fresh memory is not zero: these bytes are NaN as floats."""
     values = _np.empty(shape, dtype)
-    values.reshape(-1).view("u1")[:] = 255
+    if not _settings.idle:
+        values.reshape(-1).view("u1")[:] = 255
     return values
+
+
+def get_default_memory_pool():
+    return _types.SimpleNamespace(free_all_blocks=lambda: None)
 
 
 def take(a, indices, axis=None, out=None):

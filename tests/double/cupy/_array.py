@@ -2,11 +2,15 @@ import operator
 from types import SimpleNamespace
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
+
+from cupy._memory import Allocation
+from cupy._streams import get_current_stream, settings
 
 #: The bytes of each explicit copy, for tests to count.
 _uploads, _downloads = [], []
-#: The name of each call that would have waited for the device.
-_waits = []
+#: The methods that write to their own array, besides such as ``__iadd__``.
+_WRITING = ("fill", "__setitem__", "at")
 
 
 def _unwrapped(x):
@@ -19,25 +23,52 @@ def _unwrapped(x):
     return x
 
 
-def _wrapped(x):
+def _arrays(x):
+    if type(x) in (list, tuple):
+        return [array for item in x for array in _arrays(item)]
+    return [x] if isinstance(x, ndarray) else []
+
+
+def _wrapped(x, sources=()):
+    """A view of one of the ``sources``, or else a new array."""
     if isinstance(x, np.ndarray | np.generic):
         if x.dtype.kind not in "biufc" or not x.dtype.isnative:
             raise ValueError(f"Unsupported dtype {x.dtype}")
         array = object.__new__(ndarray)
-        array._values = np.asarray(x)
+        array._values = x = np.asarray(x)
+        for source in sources if x.base is not None else ():
+            if not x.size or np.may_share_memory(x, source._values):
+                array._allocation, array._mem = source._allocation, source._mem
+                return array
+        array._allocation = Allocation(x)
+        array._access(True)
         return array
-    return type(x)(map(_wrapped, x)) if type(x) in (list, tuple) else x
+    if type(x) in (list, tuple):
+        return type(x)(_wrapped(item, sources) for item in x)
+    return x
 
 
 def _lifted(function):
+    name = getattr(function, "__name__", "")
+    writes = name in _WRITING or (name[:3] == "__i" and hasattr(int, f"__{name[3:]}"))
+
     def lifted(*args, **kwargs):
+        written = _arrays([args[0] if writes else None, kwargs.get("out")])
+        if written:
+            get_current_stream()._launch(name)
+            if settings.idle:
+                return written[0]
         plain = {name: _unwrapped(value) for name, value in kwargs.items()}
         with np.errstate(all="ignore"):
-            result = function(*_unwrapped(args), **plain)
-        for given in (*args, *kwargs.values()):
-            if isinstance(given, ndarray) and given._values is result:
-                return given
-        return _wrapped(result)
+            values = function(*_unwrapped(args), **plain)
+        given = _arrays([args, *kwargs.values()])
+        same = [array for array in given if array._values is values]
+        result = same[0] if same else _wrapped(values, given)
+        old = [array._allocation for array in given]
+        if written or any(x._allocation not in old for x in _arrays(result)):
+            for array in given:
+                array._access(any(array is x for x in written))
+        return result
 
     lifted.__module__ = "cupy"
     return lifted
@@ -47,10 +78,18 @@ class ndarray:
     __module__ = "cupy"
     __array_priority__ = 100
     __hash__ = None
+    #: The `UnownedMemory` that it keeps alive.
+    _mem = None
 
     def __init__(self, shape, dtype=float, memptr=None, strides=None):
-        memory = memptr and memptr._memory.ravel("K").view("u1")
+        memory = memptr and memptr._values.ravel("K").view("u1")
         self._values = np.ndarray(shape, dtype, memory, strides=strides)
+        self._allocation = memptr._allocation if memptr else Allocation(self._values)
+        self._mem = memptr and memptr._mem
+
+    def _access(self, writes):
+        if self._values.size and not settings.idle:
+            self._allocation.access(*byte_bounds(self._values), writes)
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed")
@@ -68,6 +107,9 @@ class ndarray:
     def __reduce__(self):
         return array, (self.get(),)
 
+    def __len__(self):
+        return len(self._values)
+
     def __repr__(self):
         return f"device {self._values!r}"
 
@@ -84,7 +126,11 @@ class ndarray:
 
     @property
     def data(self):
-        return SimpleNamespace(ptr=self._values.ctypes.data, _memory=self._values)
+        values, owners = (
+            self._values,
+            {"_allocation": self._allocation, "_mem": self._mem},
+        )
+        return SimpleNamespace(ptr=values.ctypes.data, _values=values, **owners)
 
     @property
     def flags(self):
@@ -95,10 +141,22 @@ class ndarray:
         _lifted(lambda self, values: setattr(self, "imag", values)),
     )
 
-    def get(self):
+    def get(self, *, out=None, blocking=True):
         _downloads.append(self.nbytes)
-        _waits.append("get")
-        return self._values.copy()
+        self._access(False)
+        if out is None:
+            out = np.empty_like(self._values, order="C")
+        out[...] = self._values
+        if blocking:
+            get_current_stream()._wait("get")
+        return out
+
+    def set(self, arr):
+        assert (arr.shape, arr.dtype) == (self.shape, self.dtype)
+        assert self.flags.c_contiguous
+        _uploads.append(arr.nbytes)
+        self._access(True)
+        self._values[...] = arr
 
 
 class _Flags:
@@ -109,17 +167,9 @@ class _Flags:
         return getattr(self, name.lower())
 
 
-for _name in (
-    "T",
-    "dtype",
-    "itemsize",
-    "nbytes",
-    "ndim",
-    "shape",
-    "size",
-    "strides",
-    "real",
-):
+for _name in ("dtype", "itemsize", "nbytes", "ndim", "shape", "size", "strides"):
+    setattr(ndarray, _name, property(operator.attrgetter(f"_values.{_name}")))
+for _name in ("T", "real"):
     setattr(ndarray, _name, property(_lifted(operator.attrgetter(_name))))
 for _name in (
     *(
@@ -135,7 +185,7 @@ for _name in (
         "reshape",
     ),
     *("squeeze", "sum", "transpose", "view", "conj"),
-    *(f"__{n}__" for n in ("len", "setitem", "neg", "invert", "abs")),
+    *(f"__{n}__" for n in ("setitem", "neg", "invert", "abs")),
     *(f"__{n}__" for n in ("eq", "ne", "lt", "le", "gt", "ge")),
     *(
         f"__{side}{n}__"
@@ -158,7 +208,8 @@ for _name in (
 
 def _waiting(kind):
     def convert(self):
-        _waits.append(kind.__name__)
+        self._access(False)
+        get_current_stream()._wait(kind.__name__)
         return kind(self._values)
 
     return convert

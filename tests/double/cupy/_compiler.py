@@ -13,6 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from cupy._array import ndarray
+from cupy._memory import watched
+from cupy._streams import get_current_stream, settings
 
 _HERE = Path(__file__).parents[1]
 _FAULTS = {
@@ -29,8 +31,8 @@ def _library(code, options):
     program = (_HERE / "emulator.h").read_text() + code
     for name in names:
         program += (
-            f'extern "C" int run_{name}(long long* shape, long long* words) '
-            f"{{ return run({name}, shape, words); }}\n"
+            f'extern "C" int run_{name}(long long* shape, long long* words, Watch* all) '
+            f"{{ return run({name}, shape, words, all); }}\n"
         )
     command = ["g++", "-std=c++17", "-O1", "-fno-strict-aliasing", "-shared", "-fPIC"]
     command += [*options, *os.environ.get("DISTSPMM_EMULATOR_FLAGS", "").split()]
@@ -62,6 +64,9 @@ class RawModule:
         run = getattr(self._library, f"run_{name}")
 
         def launch(grid, block, args):
+            get_current_stream()._launch(name)
+            if settings.idle:
+                return
             (blocks, groups), (threads,) = grid, block
             if not (
                 0 < blocks < 2**31
@@ -71,9 +76,22 @@ class RawModule:
                 raise RuntimeError(f"invalid configuration: {grid}, {block}")
             # The order changes from launch to launch, which exposes races.
             backwards = next(_launches) % 3 == 0
-            shape = np.array([blocks, groups, threads, len(args), backwards], "i8")
+            allocations = watched()
+            counts = (len(args), backwards, len(allocations))
+            shape = np.array([blocks, groups, threads, *counts], "i8")
             words = np.array([*map(_word, args)], "i8")
-            if status := run(shape.ctypes, words.ctypes):
+            watches = np.zeros((len(allocations), 3, 2), "i8")
+            for watch, allocation in zip(watches, allocations, strict=True):
+                watch[0] = allocation.bounds()
+            if status := run(shape.ctypes, words.ctypes, watches.ctypes):
                 raise RuntimeError(f"{name}: {_FAULTS[status]}")
+            # `run` has left, for each argument, whether it points to what may be written.
+            for argument, writes in zip(args, words.tolist(), strict=True):
+                if isinstance(argument, ndarray):
+                    argument._access(bool(writes))
+            for watch, allocation in zip(watches.tolist(), allocations, strict=True):
+                for writes, (low, high) in enumerate(watch[1:]):
+                    if high:
+                        allocation.access(low, high, bool(writes))
 
         return launch

@@ -65,12 +65,12 @@ def test_a_sparse_array_on_a_gpu_computes_to_one_matrix(kind):
 
 @pytest.mark.parametrize("form", ["csr_array", "csc_matrix", "coo_array"])
 def test_checking_a_chunk_waits_for_the_device_once(copies, form):
-    from cupy._array import _waits
+    from cupy._streams import waits
 
     chunk = put(FORMATS[form](M))
-    _waits.clear()
+    waits.clear()
     checked_block(chunk)
-    assert _waits == ["get"]
+    assert waits == ["get"]
 
 
 @pytest.mark.parametrize("Y", [X, X.astype(">f4"), X[0, 0, ...], X[:0], X.T, X > 0])

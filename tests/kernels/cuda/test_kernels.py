@@ -266,25 +266,25 @@ def broken(*arguments):
 @pytest.mark.parametrize("fault", [wrong, broken])
 def test_a_kernel_that_fails_its_check_is_dropped(monkeypatch, faulty, fault):
     choice, (M, X) = part("choice"), (uneven(), dense((700, 4), "f4"))
-    monkeypatch.setattr(choice, "_verdicts", {})
+    monkeypatch.setattr(part("soundness"), "_verdicts", {})
     for name in faulty:
         monkeypatch.setitem(choice.KERNELS, name, fault)
     with pytest.warns(RuntimeWarning, match="failed its check") as caught:
         first, second = multiply(M, tiled(X)), multiply(M, tiled(X, 2))
-    assert [str(w.message).split("'")[1] for w in caught] == faulty
-    assert choice.dropped() == sorted(faulty)
+    assert [str(w.message).split("'")[1] for w in caught] == faulty * 2
+    assert part("soundness").dropped() == sorted(faulty)
     assert_close(first, M @ X)
     assert_close(second, M @ X)
 
 
 def test_the_configuration_picks_the_kernel(kernel):
-    choice = part("choice")
-    assert choice.chosen_kernel(np.dtype("f4")) is choice.KERNELS[kernel]
+    choice, variant = part("choice"), part("own").Variant(*map(np.dtype, "fi"), 16)
+    assert choice.chosen_kernel(variant) is choice.KERNELS[kernel]
     with (
         dask.config.set({"distspmm.gpu-kernel": "fast"}),
         pytest.raises(ValueError, match=r"gpu-kernel must be one of .* not 'fast'"),
     ):
-        choice.chosen_kernel(np.dtype("f4"))
+        choice.chosen_kernel(variant)
 
 
 def test_descriptors_are_kept_for_as_long_as_their_block(cuda, monkeypatch):

@@ -1,0 +1,170 @@
+"""The three ways in which the ranks of a node have their one buffer of a `Hop`.
+
+In each, a rank writes its own stretch of the buffer, offers it, and collects what it reads
+of the others'. It does so `EARLY`, and again `LATE`, after rows have come from other nodes.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from dask_distspmm.comm.communicator import Communicator
+from dask_distspmm.plan.hop import EARLY, LATE, Hop
+
+
+class NodeBuffer:
+    #: Whether rows are read where another rank has put them, and so take no message.
+    is_mapped = True
+
+    def __init__(
+        self,
+        comm: Communicator,
+        hop: Hop,
+        row: tuple[int, ...],
+        dtype: np.dtype[Any],
+        kernels: Any,
+        empty: Callable[[int], Any],
+    ) -> None:
+        """``empty`` allocates so many rows."""
+        self.comm, self.hop, self.row, self.dtype = comm, hop, row, dtype
+        self.kernels, self.empty = kernels, empty
+        #: The buffer as this rank reads it, between `open` and `close`.
+        self.rows: Any = None
+
+    def open(self) -> Any:
+        """Where this rank writes its stretch. None if this way turns out not to work."""
+        raise NotImplementedError
+
+    def offer(self, phase: int) -> None:
+        """What this rank writes in a phase is there, or has been launched."""
+
+    def collect(self, phase: int) -> None:
+        """Make what has been offered readable. `EARLY` may be left out."""
+        raise NotImplementedError
+
+    def prefetch(self) -> None:
+        """Begin to collect `EARLY`, if that can go on beside the slow link."""
+
+    def close(self) -> None:
+        self.rows = None
+
+
+class InWindow(NodeBuffer):
+    """On CPUs: in shared memory."""
+
+    def open(self) -> Any:
+        self.rows = self.comm.shared((self.hop.height, *self.row), self.dtype)
+        return self.rows[self.hop.own]
+
+    def collect(self, phase: int) -> None:
+        self.comm.meet()
+
+
+class InOutboxes(NodeBuffer):
+    """On GPUs: each stretch in its writer's outbox, from which one kernel pulls the rows.
+
+    The product then reads them in its own device's memory, and through its cache.
+    """
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        hop = self.hop
+        self.row_bytes = int(np.prod(self.row)) * self.dtype.itemsize
+        spans = itertools.pairwise(hop.bounds)
+        self.sizes = [(stop - start) * self.row_bytes for start, stop in spans]
+        self.pulls = [*map(self.kernels.row_numbers, hop.pulls)]
+        #: For each half: this rank's stretch, and all ranks'. They are of these mappings.
+        self.halves: list[tuple[Any, Any]] = []
+        self.mapped: Any = None
+
+    def open(self) -> Any:
+        comm, hop, outboxes = self.comm, self.hop, self.comm.outboxes
+        assert comm.window
+        if not outboxes.fit(comm, self.sizes):
+            return None
+        if self.mapped is not outboxes.mapped:
+            self.mapped, shape = (
+                outboxes.mapped,
+                (hop.own.stop - hop.own.start, *self.row),
+            )
+            self.halves = [
+                (
+                    outboxes.half(side, comm.window.member, shape, self.dtype),
+                    self.kernels.Sources.of(
+                        hop.bounds[:-1], outboxes.addresses(side), self.row_bytes
+                    ),
+                )
+                for side in range(2)
+            ]
+        outboxes.hops += 1
+        own, self.sources = self.halves[outboxes.hops & 1]
+        self.rows, self.phases = self.empty(hop.height), 0
+        return own
+
+    def offer(self, phase: int) -> None:
+        if phase == EARLY:
+            self.comm.hold()
+
+    def prefetch(self) -> None:
+        if not self.phases:
+            self.collect(EARLY)
+
+    def collect(self, phase: int) -> None:
+        if phase == EARLY or self.hop.meets_late:
+            self.comm.meet()
+        self.sources.pull(self.pulls[phase], self.rows)
+        self.phases = phase + 1
+
+
+class InCopies(NodeBuffer):
+    """Where no memory is shared: each rank has a copy, and is sent what it reads."""
+
+    is_mapped = False
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        hop, rank = self.hop, self.comm.rank
+        self.gives, self.takes = (
+            [
+                {r: self.kernels.row_numbers(x) for r, x in each.items() if r != rank}
+                for each in by_phase
+            ]
+            for by_phase in (hop.gives, hop.takes)
+        )
+        self.peers = set().union(*self.gives, *self.takes)
+
+    def open(self) -> Any:
+        if self.peers:
+            self.comm.connect(self.peers)
+            self.peers = set()
+        #: What it has been sent, each with its rows; and how many are in the buffer.
+        self.messages: list[tuple[Any, Any]] = []
+        self.rows, self.unpacked = self.empty(self.hop.height), 0
+        return self.rows[self.hop.own]
+
+    def offer(self, phase: int) -> None:
+        comm = self.comm
+        for peer, rows in self.gives[phase].items():
+            self.kernels.take_rows(self.rows, rows, message := self.empty(len(rows)))
+            comm.sent[peer] += message.nbytes
+            comm.send(peer, message)
+        for peer, rows in self.takes[phase].items():
+            self.messages.append((rows, message := self.empty(len(rows))))
+            comm.receive(peer, message)
+
+    def collect(self, phase: int) -> None:
+        self.comm.wait(for_sends=phase == LATE)
+        for rows, message in self.messages[self.unpacked :]:
+            self.rows[rows] = message
+        self.unpacked = len(self.messages)
+        if (
+            phase == LATE and self.comm.window
+        ):  # which wants a barrier in each collective
+            self.comm.meet()
+
+    def close(self) -> None:
+        self.rows, self.messages = None, []

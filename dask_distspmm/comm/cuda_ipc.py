@@ -1,0 +1,124 @@
+"""The GPUs of a node read each other's rows through CUDA IPC, which is what uses NVLink.
+
+Each rank has an *outbox* on its device, which the others have mapped. As a `Window`'s
+buffer, it has two halves that hops use in turn. In a hop a rank writes to one, waits for
+its device, meets the others at the host's barrier, and then pulls rows from theirs. That
+wait also covers its pulls of the hop before, so after the barrier the other half is free.
+
+No stream ever waits for another process. So a rank that dies can't hang a device.
+"""
+
+from __future__ import annotations
+
+import logging
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_distspmm.comm.communicator import Communicator
+from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.shared_memory import DeviceLoan
+
+logger = logging.getLogger(__name__)
+
+#: Room for a pickled `DeviceLoan`, and what the start of a half is a multiple of.
+_NOTE_BYTES, _ALIGNMENT = 2048, 512
+_BYTE = np.dtype("u1")
+
+
+class Outboxes:
+    """One rank's view of its node's. All of them call `fit` with the same sizes."""
+
+    def __init__(self, members: int) -> None:
+        self.own: Any = None
+        #: By member: its segment as it is mapped here, and the bytes of a half.
+        self.mapped: Sequence[Any] = ()
+        self.sizes = [-1] * members
+        self.hops, self.has_failed = 0, False
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.own) if self.own else 0
+
+    def fit(self, comm: Communicator, sizes: Sequence[int]) -> bool:
+        """Enlarge those whose halves are smaller. False for all if that fails for any."""
+        if self.has_failed or all(map(int.__le__, sizes, self.sizes)):
+            return not self.has_failed
+        assert comm.window
+        kernels, member = backend(True), comm.window.member
+        notes = comm.shared((len(sizes), _NOTE_BYTES + 1), _BYTE)
+        verdicts, loan = notes[:, -1], None
+        try:
+            if sizes[member] > self.sizes[member]:
+                self.own = kernels.DeviceSegment(2 * (sizes[member] + _ALIGNMENT))
+            loan = self.own.loan(self.own.array((1,), _BYTE))
+        except OSError as error:
+            _report(error)
+        notes[member, :-1] = _note(loan)
+        comm.meet()
+        loans, verdicts[member] = [pickle.loads(x.tobytes()) for x in notes], False
+        try:
+            if all(loans):
+                self.mapped = [kernels.mapped(each) for each in loans]
+                self.sizes = [x.size // (2 * _ALIGNMENT) * _ALIGNMENT for x in loans]
+                verdicts[member] = True
+        except OSError as error:
+            _report(error)
+        comm.meet()
+        if not verdicts.all():
+            self.own, self.mapped, self.has_failed = None, (), True
+        return not self.has_failed
+
+    def half(self, side: int, member: int, shape: tuple[int, ...], dtype: Any) -> Any:
+        """This rank's."""
+        return self.own.array(shape, dtype, side * self.sizes[member])
+
+    def addresses(self, side: int) -> list[int]:
+        """Of each member's half."""
+        return [
+            x.address + side * n for x, n in zip(self.mapped, self.sizes, strict=True)
+        ]
+
+
+def _note(loan: DeviceLoan | None) -> np.ndarray:
+    return np.frombuffer(pickle.dumps(loan).ljust(_NOTE_BYTES), _BYTE)
+
+
+def _report(error: OSError) -> None:
+    logger.warning(
+        "Rows between this node's GPUs will be sent, and not mapped: %s", error
+    )
+
+
+def neighbours(comm: Communicator) -> range:
+    """The ranks whose device memory this one can read. It is a part of a collective."""
+    outboxes = comm.outboxes
+    return (
+        comm.group
+        if outboxes and outboxes.fit(comm, [0] * len(comm.group))
+        else range(0)
+    )
+
+
+def hand_over(
+    comm: Communicator,
+    sent: Sequence[tuple[int, Any]],
+    wanted: Sequence[tuple[int, Any]],
+) -> None:
+    """Whole arrays, to and from `neighbours`, all of whom call it. Only loans are sent."""
+    kernels = backend(True)
+    try:
+        copies = [kernels.shared_copy(array) for _, array in sent]
+        for (rank, _), copy in zip(sent, copies, strict=True):
+            comm.send(rank, _note(kernels.segment_of(copy).loan(copy)))
+        notes = np.empty((len(wanted), _NOTE_BYTES), _BYTE)
+        for (rank, _), note in zip(wanted, notes, strict=True):
+            comm.receive(rank, note)
+        comm.wait()
+        for (_, array), note in zip(wanted, notes, strict=True):
+            kernels.fetched(pickle.loads(note.tobytes()), array)
+    except OSError as error:  # so the loop starts again, and shares no memory
+        comm.fail(comm.rank, error)
+    comm.meet()

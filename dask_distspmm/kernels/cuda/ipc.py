@@ -1,0 +1,244 @@
+"""Device memory that the host's other processes can map, through CUDA IPC.
+
+A pool's memory, managed or asynchronous, may have no handle. So a `DeviceSegment` comes
+straight from ``cudaMalloc``. Two tiny segments of the host guard it, by the rule of
+`shared_memory`, since their locks go with a reader that dies:
+
+- one is lent to whoever maps it, since CUDA forbids freeing what another has mapped;
+- the other is lent to whoever reads it, so that it isn't reused meanwhile.
+
+Allocating and mapping take up to milliseconds, so both last for a moment after their use.
+A segment ends in random bytes, which every new mapping reads back. That catches machines
+on which one GPU maps another's memory, but gets nonsense from it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import cupy
+import numpy as np
+
+from dask_distspmm.kernels import memory
+from dask_distspmm.kernels.cuda.arrays import device_memory, synchronize, to_device
+from dask_distspmm.kernels.cuda.exchange import SIZES, Sources
+from dask_distspmm.kernels.cuda.soundness import raise_if_sticky
+from dask_distspmm.kernels.shared_memory import DeviceLoan, Segment
+
+#: A handle exposes all of the page that an allocation lies in, so each has whole pages.
+_PAGE = 2 << 20
+_STAMP_BYTES = 96
+#: Idle segments may fill this share of the device.
+_SPARE = 1 / 16
+_KEEP_SECONDS, _SWEEP_SECONDS = 2.0, 0.5
+_CURE = "restart the workers with DASK_DISTSPMM__SHARED_MEMORY=False"
+
+#: By handle: this process's segments, and its mappings of others'.
+_known: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
+#: By address and size of the original: copies that are lent at the moment.
+_copies: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+#: Mappings that are kept for reuse, each until a time.
+_recent: dict[Mapping, float] = {}
+#: What has been dropped: its device, and what releases it, or says that it can't yet.
+_dropped: deque[tuple[int, Callable[[], bool]]] = deque()
+_shelf, _lock = memory.Shelf(), threading.Lock()
+
+
+@contextlib.contextmanager
+def _as_os_error(what: str) -> Iterator[None]:
+    try:
+        yield
+    except cupy.cuda.runtime.CUDARuntimeError as error:
+        raise_if_sticky(f"CUDA failed to {what}", _CURE)
+        raise OSError(f"CUDA failed to {what}: {error}") from None
+
+
+class DeviceSegment:
+    """It raises `OSError` if there is none to be had."""
+
+    def __init__(self, size: int) -> None:
+        runtime, self.size = cupy.cuda.runtime, _rounded(size)
+        self.mapped, self.read, self.stamp = (
+            Segment(1),
+            Segment(1),
+            os.urandom(_STAMP_BYTES),
+        )
+        with _as_os_error(f"share {self.size} bytes outside its memory pool"):
+            try:
+                self.address = runtime.malloc(self.size + _STAMP_BYTES)
+            except runtime.CUDARuntimeError:
+                cupy.get_default_memory_pool().free_all_blocks()
+                self.address = runtime.malloc(self.size + _STAMP_BYTES)
+            _when_dropped(self, functools.partial(_free, self.address, self.mapped))
+            self.handle = runtime.ipcGetMemHandle(self.address)
+            stamp = np.frombuffer(self.stamp, "u1")
+            self.array(stamp.shape, stamp.dtype, self.size).set(stamp)
+            synchronize()
+        _known[self.handle] = self
+
+    def __len__(self) -> int:
+        return self.size
+
+    def reclaim(self) -> bool:
+        """As `Segment.reclaim`."""
+        return self.read.reclaim()
+
+    def array(
+        self, shape: tuple[int, ...], dtype: Any, offset: int = 0, owner: Any = None
+    ) -> Any:
+        """It keeps this segment alive, or else an ``owner`` that does."""
+        size = self.size + _STAMP_BYTES
+        whole = cupy.cuda.UnownedMemory(self.address, size, owner or self)
+        return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(whole, offset))
+
+    def loan(self, array: Any) -> DeviceLoan:
+        """Of a C-ordered array in this segment, which the device has finished."""
+        locks = (each.loan(each.bytes) for each in (self.mapped, self.read))
+        where = (self.handle, self.size, self.stamp, array.data.ptr - self.address)
+        return DeviceLoan(*locks, *where, array.shape, array.dtype)  # type: ignore[call-arg, arg-type]
+
+
+class Mapping:
+    """Of another process's segment. Only `Sources` and `fetched` read its ``address``."""
+
+    def __init__(self, loan: DeviceLoan) -> None:
+        lock = loan.mapped.open()
+        with _as_os_error("map another worker's memory"):
+            self.address = cupy.cuda.runtime.ipcOpenMemHandle(loan.handle)
+            _when_dropped(self, functools.partial(_unmap, self.address, lock))
+            if set(_read_in_every_way(self.address + loan.size)) != {loan.stamp}:
+                raise OSError("another worker's GPU memory reads as nonsense here")
+
+
+def _read_in_every_way(address: int) -> Iterator[bytes]:
+    for size in SIZES:
+        count = _STAMP_BYTES // size
+        out, half = cupy.zeros(_STAMP_BYTES, "u1"), count // 2
+        sources = Sources.of([0, half], [address, address + half * size], size)
+        sources.pull(to_device(np.arange(count)[::-1]), out)
+        yield out.get().tobytes()
+    _copy(address, out := cupy.zeros(_STAMP_BYTES, "u1"))
+    yield out.get().tobytes()
+
+
+def _copy(address: int, out: Any) -> None:
+    runtime, stream = cupy.cuda.runtime, cupy.cuda.get_current_stream().ptr
+    runtime.memcpyAsync(
+        out.data.ptr, address, out.nbytes, runtime.memcpyDefault, stream
+    )
+
+
+def mapped(loan: DeviceLoan) -> Mapping | DeviceSegment:
+    """CUDA refuses a process its own handles. Raises `OSError` if it is out of reach."""
+    with _lock:
+        if (found := _known.get(loan.handle)) is None:
+            found = _known[loan.handle] = Mapping(loan)
+        if isinstance(found, Mapping):
+            _recent[found] = time.monotonic() + _KEEP_SECONDS
+    return found
+
+
+def fetched(loan: DeviceLoan, out: Any = None) -> Any:
+    """A finished copy of what was lent. A product would read a row across the link for
+    each of its nonzeros, since a device doesn't cache another's memory.
+    """
+    held = (loan.read.open(), source := mapped(loan))
+    out = cupy.empty(loan.shape, loan.dtype) if out is None else out
+    _copy(source.address + loan.offset, out)
+    synchronize()
+    del held
+    return out
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> Any:
+    """In a segment under `memory.sharing`. ``spare`` is ignored: CuPy has its own pool."""
+    if memory.is_to_share(math.prod(shape) * dtype.itemsize):
+        with contextlib.suppress(OSError):  # then it is private, and has to be sent
+            return _leased(shape, dtype)
+    return cupy.empty(shape, dtype)
+
+
+def _leased(shape: tuple[int, ...], dtype: np.dtype[Any], original: Any = None) -> Any:
+    size, spare = _rounded(math.prod(shape) * dtype.itemsize), device_memory() * _SPARE
+    lease = memory.Lease(_shelf, size, int(spare), DeviceSegment)
+    return lease.buffer.array(shape, dtype, owner=(lease, original))
+
+
+def shared_copy(array: Any) -> Any:
+    """A finished copy in a segment, which serves all who ask while it lives.
+
+    So the array must not change meanwhile. Raises `OSError` if there is no segment.
+    """
+    key = (array.data.ptr, array.shape, array.strides, array.dtype)
+    if (copy := _copies.get(key)) is None:
+        copy = _leased(array.shape, array.dtype, array)
+        copy[...] = array
+        synchronize()
+        _copies[key] = copy
+    return copy
+
+
+def segment_of(array: Any) -> DeviceSegment | None:
+    """The one in which a C-ordered array lies."""
+    address = array.data.ptr if array.flags.c_contiguous else -1
+    for reference in _known.valuerefs():
+        found = reference()
+        if type(found) is DeviceSegment and 0 <= address - found.address < found.size:
+            return found
+    return None
+
+
+def _rounded(size: int) -> int:
+    return -(-(size + _STAMP_BYTES) // _PAGE) * _PAGE - _STAMP_BYTES
+
+
+def _free(address: int, lock: Segment) -> bool:
+    if is_unmapped := lock.reclaim():
+        cupy.cuda.runtime.deviceSynchronize()
+        cupy.cuda.runtime.free(address)
+    return is_unmapped
+
+
+def _unmap(address: int, lock: Any) -> bool:
+    cupy.cuda.runtime.deviceSynchronize()
+    cupy.cuda.runtime.ipcCloseMemHandle(address)
+    return True
+
+
+def _when_dropped(owner: Any, release: Callable[[], bool]) -> None:
+    """Releasing waits for the whole device, so a thread of its own does it."""
+    entry = (cupy.cuda.runtime.getDevice(), release)
+    weakref.finalize(owner, _dropped.append, entry).atexit = False
+    _start_sweeping()
+
+
+@functools.cache
+def _start_sweeping() -> None:
+    def sweep_for_ever() -> None:
+        while True:
+            time.sleep(_SWEEP_SECONDS)
+            _sweep()
+
+    threading.Thread(target=sweep_for_ever, name="distspmm-ipc", daemon=True).start()
+
+
+def _sweep() -> None:
+    with _lock:
+        now = time.monotonic()
+        for mapping in [each for each, until in _recent.items() if until < now]:
+            del _recent[mapping], mapping
+    with contextlib.suppress(IndexError, cupy.cuda.runtime.CUDARuntimeError):
+        for _ in range(len(_dropped)):
+            device, release = entry = _dropped.popleft()
+            cupy.cuda.runtime.setDevice(device)
+            if not release():
+                _dropped.append(entry)

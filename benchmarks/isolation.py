@@ -11,12 +11,11 @@ import struct
 import subprocess
 import sys
 
-#: What makes UCX reliable between processes on one machine.
+#: What makes UCX reliable between processes on one machine. Its progress mode is left as
+#: users get it.
 UCX_ENVIRONMENT = {
     "UCX_MM_ERROR_HANDLING": "y",
     "UCX_TCP_CM_REUSEADDR": "y",
-    "UCXPY_PROGRESS_MODE": "thread",
-    "UCXPY_ENABLE_PYTHON_FUTURE": "1",
 }
 _SET_FLAGS, _UP = 0x8914, 1  # SIOCSIFFLAGS, IFF_UP
 

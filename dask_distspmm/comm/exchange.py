@@ -124,19 +124,25 @@ class Exchange:
 
     def _depart(self) -> None:
         """Send the node's sums to other nodes, and ask for what comes from there."""
-        comm, hop, buffer = self.comm, self.hop, self.buffer
-        if hop.meets_early:
+        comm, buffer = self.comm, self.buffer
+        # `InCopies` waits for all that it has asked for, and sums come only after that.
+        asks_first = buffer.is_mapped
+        if asks_first and self.travelling_rows:
+            self._ask()
+        if self.hop.meets_early:
             comm.start()
             buffer.collect(EARLY)
-        if self.travelling_rows:
-            for peer, count, terms in self.collects:
-                self._send(peer, self._sum(count, terms))
-            for (peer, _), message in zip(hop.arrivals, self.arrivals, strict=True):
-                comm.receive(peer, message)
-            for (peer, _), message in zip(hop.returns, self.sums, strict=True):
-                comm.receive(peer, message)
+        for peer, count, terms in self.collects:
+            self._send(peer, self._sum(count, terms))
+        if not asks_first:
+            self._ask()
         if self.travelling_rows or not buffer.is_mapped:
             comm.start(self.travelling_rows * self.row_bytes)
+
+    def _ask(self) -> None:
+        senders = (peer for peer, _ in (*self.hop.arrivals, *self.returns))
+        for peer, message in zip(senders, self.arrivals + self.sums, strict=True):
+            self.comm.receive(peer, message)
 
     def _sum(self, count: int, terms: Sequence[tuple[slice, Any]]) -> Any:
         if not self.hop.meets_early:  # so it has one term, which is this rank's own

@@ -56,9 +56,9 @@ GIVEN = "as given"
 #: than moving too much.
 ETHERNET = Link("Ethernet", 125e6, 1e-3)
 LOOPBACK = Link("loopback", 1e9, 0.7e-3)
-#: Predicted from an H100's memory bandwidth, not measured.
+#: Fitted to the times of four products on an H200, which docs/gpu.md has.
 GPU_SPEEDS = Speeds(
-    nonzero=1e-11, nonzero_byte=4e-13, copy=1e12, copies_transfers=False
+    nonzero=1e-11, nonzero_byte=1.1e-13, copy=1.5e12, copies_transfers=False
 )
 
 

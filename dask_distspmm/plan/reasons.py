@@ -38,6 +38,11 @@ _NO_CHOICE = {
     "move": "Partial sums need packed rows, enough traffic to save, and spare memory",
     "steps": "No other number of steps is possible",
 }
+#: Of the steps, by whether it is a loop.
+_ON_GPUS = {
+    False: "Outside a loop a GPU copies and multiplies in turn, so steps would hide nothing",
+    True: "A GPU multiplies by its own rows while the others travel",
+}
 _CAUTIOUS = [("stages", 2), ("granularity", "fine"), ("granularity", "mixed")]
 _ASKED = "This was asked for"
 _ONCE = "Each chunk of B is made once"
@@ -57,6 +62,12 @@ def explain(
             reason = "B's tiles lie where place(B, A) puts them"
         elif wishes[name] == value:
             reason = _ASKED
+        elif (
+            name == "steps"
+            and problem.network.speeds.are_gpus
+            and wishes[name] == "auto"
+        ):
+            reason = _ON_GPUS[problem.is_loop]
         elif rival and wishes[name] == "auto":
             reason = (
                 f"{meaning}. That should take {format_time(seconds)}, "

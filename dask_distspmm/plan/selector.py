@@ -326,8 +326,9 @@ class _Selector:
         # Estimating covers takes time too: not where it couldn't pay for their tasks.
         least = 8 * self.network.workers * speeds.task * (not problem.is_loop)
         # A loop's rows flow all the time, so it only chooses whether to multiply meanwhile.
-        # On a GPU it always does.
-        step_counts = _STEPS[speeds.are_gpus : 2] if problem.is_loop else _STEPS
+        step_counts = _STEPS[:2] if problem.is_loop else _STEPS
+        if speeds.are_gpus:  # where a loop always does, and a lazy product can't
+            step_counts = (2 if problem.is_loop else 1,)
         for name, owners in placements.items():
             if moving := sum(link_seconds(problem, self._moves(owners))):
                 moving += speeds.hop + owners.size * speeds.task  # each tile's own task

@@ -8,6 +8,7 @@ import stat
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import Mock
@@ -17,6 +18,7 @@ import dask.array as da
 import numpy as np
 import pytest
 from distributed import Client, Event, LocalCluster, wait
+from distributed.comm import CommClosedError
 
 import dask_distspmm as dsp
 from dask_distspmm.comm import pull, shared_memory
@@ -26,7 +28,7 @@ from dask_distspmm.kernels import memory
 from dask_distspmm.kernels.shared_memory import Loan, host
 from dask_distspmm.runtime import layer
 from dask_distspmm.runtime.lazy import steps
-from tests.helpers import assert_close, dense, matrix, placed
+from tests.helpers import assert_close, dense, matrix, placed, put
 from tests.helpers import steps as kinds
 from tests.runtime.test_options import hubs
 from tests.waiting import task_count, until
@@ -450,3 +452,52 @@ def test_over_tls():
         assert_close((A @ B).compute(), M @ X)
         assert dsp.reports(client)[-1].measured.bytes_between_nodes > 0
         assert min(client.nthreads()).startswith("tls://")
+
+
+@pytest.mark.device_only
+def test_rows_on_a_device_are_kept_within_a_third_of_its_limit(backend):
+    async def story():
+        worker = Mock(handlers={}, memory_manager=SimpleNamespace(memory_limit=10**12))
+        server, rows = (
+            PullServer(worker, Mock(), bool, int, lambda: 750),
+            np.zeros(25, "f4"),
+        )
+        for n in range(1, 6):
+            await server.alone(Call("", put, (rows,), name=n, readers=3))
+        assert len(server.shared) == 2
+        server.close()
+
+    asyncio.run(story())
+
+
+@pytest.mark.parametrize(
+    ("cause", "error", "words", "tries"),
+    [
+        (MemoryError("std::bad_alloc"), MemoryError, "no room for rows.*bad_alloc", 1),
+        (
+            None,
+            ConnectionError,
+            "failed to get its rows 15 times.*closed by writer",
+            15,
+        ),
+    ],
+)
+def test_a_receive_that_always_fails_is_an_error(
+    monkeypatch, cause, error, words, tries
+):
+    """UCXX reports a failed allocation as a closed connection."""
+    askers = Counter()
+
+    async def receive(server, address, request):
+        askers[server.worker.address] += 1
+        raise CommClosedError("Connection closed by writer") from cause
+
+    local = {"processes": False, "dashboard_address": "127.0.0.1:0", "silence_logs": 60}
+    with Client(n_workers=2, threads_per_worker=1, **local) as client:
+        A, B = operands(client)
+        C = dsp.matmul(A, B, granularity="coarse")
+        monkeypatch.setattr(PullServer, "_request", receive)
+        monkeypatch.setattr(pull, "_POLL", 0.001)
+        with pytest.raises(error, match=words):
+            client.compute(C).result(60)
+    assert max(askers.values()) == tries

@@ -200,15 +200,12 @@ def test_a_link_counts_only_if_ucx_has_a_transport_for_it(monkeypatch, tmp_path)
         port.mkdir(parents=True)
         (port / "state").write_text(f"{state}\n")
         (port / "rate").write_text(f"{rate}\n")
-    monkeypatch.setattr(hardware, "between_gpus", lambda: NVLINK)
     transports = {"self", "tcp", "posix", "sysv", "cma", "cuda_copy"}
     ucxx = SimpleNamespace(get_active_transports=lambda: transports)
     monkeypatch.setitem(sys.modules, "ucxx", ucxx)
-    assert hardware.links(tmp_path) == {}
-    transports.add("cuda_ipc")  # as in the wheel
-    assert hardware.links(tmp_path) == {"devices": NVLINK}
+    assert hardware.between_nodes(tmp_path) == {}
     transports.add("rc_mlx5")
-    assert hardware.links(tmp_path)["between"][:2] == ("InfiniBand", 50e9)
+    assert hardware.between_nodes(tmp_path)["between"][:2] == ("InfiniBand", 50e9)
 
 
 def test_what_is_known_of_devices_outlasts_calibrating(monkeypatch):
@@ -233,19 +230,27 @@ def test_what_is_known_of_devices_outlasts_calibrating(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("links", "expected"), [(18, ("NVLink", 225e9)), (0, ("PCIe", 15.752e9))]
+    ("links", "mig", "expected"),
+    [
+        (18, 0, ("NVLink", 225e9)),
+        (0, 0, ("PCIe", 15.752e9)),
+        (18, 1, ("PCIe", 15.752e9)),
+    ],
 )
-def test_links_between_gpus_are_read_from_nvml(monkeypatch, links, expected):
+def test_links_between_gpus_are_read_from_nvml(monkeypatch, links, mig, expected):
+    """Of the second device here, however CUDA_VISIBLE_DEVICES names it."""
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-8932f937")
     nvml = pytest.importorskip("pynvml")
 
     def state(gpu, n):
-        if n >= links:
+        if n >= links * gpu:
             raise nvml.NVMLError(nvml.NVML_ERROR_NOT_SUPPORTED)
         return nvml.NVML_FEATURE_ENABLED
 
     answers = {
         "nvmlInit": lambda: None,
-        "nvmlDeviceGetHandleByIndex": lambda n: n,
+        "nvmlDeviceGetHandleByPciBusId": ["0000:18:00.0", "0000:2A:00.0"].index,
+        "nvmlDeviceGetMigMode": lambda gpu: [mig, mig],
         "nvmlDeviceGetNvLinkState": state,
         "nvmlDeviceGetNvLinkVersion": lambda gpu, n: 4,
         "nvmlDeviceGetMaxPcieLinkGeneration": lambda gpu: 4,
@@ -253,7 +258,7 @@ def test_links_between_gpus_are_read_from_nvml(monkeypatch, links, expected):
     }
     for name, answer in answers.items():
         monkeypatch.setattr(nvml, name, answer)  # which fails if NVML has no such name
-    assert hardware.between_gpus()[:2] == expected
+    assert hardware.between_gpus("0000:2A:00.0")[:2] == expected
 
 
 def test_a_plan_that_was_changed_does_not_change_the_next():

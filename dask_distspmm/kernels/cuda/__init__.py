@@ -1,8 +1,8 @@
 """The kernels for CuPy chunks. `cpu` documents what each function means.
 
 Work goes to CuPy's current stream, and `synchronize` waits for it. `to_device` and
-`to_matrix` make CuPy's own chunks. They, `bus_id`, `device_memory`, and the names from `ipc`,
-`streams` and `exchange` have no counterpart in `cpu`.
+`to_matrix` make CuPy's own chunks. They, `bus_id`, `device_memory`, and the names from
+`ipc`, `streams` and `exchange` have no counterpart in `cpu`.
 """
 
 from dask_distspmm.kernels.cuda.arrays import (

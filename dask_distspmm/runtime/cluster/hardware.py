@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import importlib
 import pickle
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ _NVLINK, _FIRST_NVLINK = 25e9, 20e9
 _PCIE_LANE = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
 #: How the names of UCX's transports over InfiniBand's own protocol begin.
 _VERBS = ("rc_", "dc_", "ud_")
-_LENT_SECONDS = 30
+_lent: dict[str, Any] = {}
 
 
 def between_nodes(sysfs: Path = Path("/sys")) -> dict[str, Link]:
@@ -38,20 +39,28 @@ def between_nodes(sysfs: Path = Path("/sys")) -> dict[str, Link]:
 
 def between_devices(client: Client, lender: str, reader: str) -> dict[str, Link]:
     """The link between two workers' GPUs, if one can really read the other's memory."""
-    (loan,) = client.run(_lend, workers=[lender]).values()
-    (link,) = client.run(_link_to, loan, workers=[reader]).values() if loan else [None]
+    name = uuid.uuid4().hex
+    try:
+        loan = client.run(_lend, name, workers=[lender])[lender]
+        link = loan and client.run(_link_to, loan, workers=[reader])[reader]
+    finally:
+        client.run(_take_back, name, workers=[lender])
     return {"devices": link} if link else {}
 
 
-async def _lend() -> bytes | None:
+async def _lend(name: str) -> bytes | None:
     if not is_on("shared-memory"):
         return None
     try:
         segment = await asyncio.to_thread(lambda: backend(True).DeviceSegment(1))
     except OSError:
         return None
-    asyncio.get_running_loop().call_later(_LENT_SECONDS, id, segment)
+    _lent[name] = segment
     return pickle.dumps(segment.loan(segment.array((1,), "u1")))
+
+
+def _take_back(name: str) -> None:
+    _lent.pop(name, None)
 
 
 async def _link_to(loan: bytes) -> Link | None:

@@ -2,8 +2,10 @@
 
 Its arrays refuse every implicit conversion to or from NumPy, and explicit ones are
 noted. CUDA C is compiled by g++ and run on the CPU. Streams, events and IPC handles are
-modelled, so that a race fails whether or not it would do harm. It has only what
-the package, Dask and the tests use, and ``test_names.py`` checks that CuPy has all of that too.
+modelled, so that a race fails whether or not it would do harm. It has only what the
+package, Dask and the tests use, and ``test_names.py`` checks that CuPy has all that too.
+
+``DISTSPMM_DOUBLE_FAILS`` makes IPC fail, at ``malloc``, at ``open``, or with ``garbage``.
 """
 
 import types as _types

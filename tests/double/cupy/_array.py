@@ -74,6 +74,9 @@ def _lifted(function):
     return lifted
 
 
+_set = _lifted(np.ndarray.__setitem__)
+
+
 class ndarray:
     __module__ = "cupy"
     __array_priority__ = 100
@@ -118,6 +121,10 @@ class ndarray:
         parts = index if isinstance(index, tuple) else (index,)
         moved = tuple(asarray(x) if isinstance(x, np.ndarray) else x for x in parts)
         return _lifted(operator.getitem)(self, moved)
+
+    def __setitem__(self, index, values):
+        is_part = isinstance(index, slice)  # of which only that part is written
+        _set(*((self[index], ...) if is_part else (self, index)), values)
 
     @property
     def __cuda_array_interface__(self):
@@ -185,7 +192,7 @@ for _name in (
         "reshape",
     ),
     *("squeeze", "sum", "transpose", "view", "conj"),
-    *(f"__{n}__" for n in ("setitem", "neg", "invert", "abs")),
+    *(f"__{n}__" for n in ("neg", "invert", "abs")),
     *(f"__{n}__" for n in ("eq", "ne", "lt", "le", "gt", "ge")),
     *(
         f"__{side}{n}__"

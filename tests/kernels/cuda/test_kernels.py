@@ -321,3 +321,71 @@ def test_what_is_remembered_is_bounded(monkeypatch):
     assert "".join(made) == "abcb"
     del owner
     assert memo._bytes == 0
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16"])
+def test_a_trial_takes_the_very_variant_that_it_is_for(dtype):
+    Variant, dtype, seen = part("own").Variant, np.dtype(dtype), set()
+    M, empty = uneven(dtype), backends.backend(True).empty
+    for width, index, parts in itertools.product([*range(1, 13), 128], "il", (1, 2)):
+        block = Block.of(M.indptr, M.indices.astype(index), M.data, M.shape)
+        rows = tiled(dense((700, width), dtype), parts)
+        seen.add(Variant.of(block, 0, rows, empty((1, width), dtype)))
+    assert {each.size for each in seen} >= {16, 32}
+    for variant in seen:
+        block, _, steps = part("choice").trial(variant)
+        out = empty((1, variant.width), dtype)
+        assert {Variant.of(block, 0, rows, out) for rows in steps} == {variant}
+
+
+@pytest.mark.parametrize("broken", ["-DINDEX=i64", "-DLANE=8", "-DLANE=2"])
+def test_a_fault_in_one_variant_is_found(monkeypatch, broken):
+    own, M = part("own"), uneven()
+    monkeypatch.setattr(part("soundness"), "_verdicts", {})
+
+    def kernel(file, name, options, original=own.kernel):
+        is_broken = name == "sum_rows" and broken in options
+        return (lambda *_: None) if is_broken else original(file, name, options)
+
+    monkeypatch.setattr(own, "kernel", kernel)
+    assert_close(multiply(M, tiled(X := dense((700, 4), "f4"))), M @ X, 100)
+    M.indices, M.indptr = M.indices.astype("i8"), M.indptr.astype("i8")
+    X = dense((700, 6 if broken == "-DLANE=2" else 128), "f4")
+    cuda = backends.backend(True)
+    block = cuda.to_block(Block.of_valid_csr(M))
+    out = cuda.empty((M.shape[0], X.shape[1]), X.dtype)
+    with pytest.warns(RuntimeWarning, match="failed its check for float32, int64"):
+        cuda.multiply(block, 0, tiled(X), out, accumulate=False)
+    assert_close(out, M @ X, 100)
+
+
+def test_a_sticky_fault_is_an_error_with_a_cure(backend, monkeypatch):
+    if backend != "double":
+        pytest.skip("it would be the end of this process's GPU")
+    from cupy._streams import settings
+
+    def illegal(*arguments):
+        monkeypatch.setattr(settings, "sticky", "cudaErrorIllegalAddress")
+        return 0
+
+    monkeypatch.setattr(part("soundness"), "_verdicts", {})
+    monkeypatch.setitem(part("choice").KERNELS, "distspmm", illegal)
+    with pytest.raises(
+        RuntimeError, match=r"IllegalAddress.*restart .*GPU_KERNEL=cupy"
+    ):
+        multiply(uneven(), tiled(dense((700, 4), "f4")))
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16"])
+@pytest.mark.parametrize("row", [(), (2,), (3,), (4, 33)], ids=str)
+def test_rows_are_pulled_from_several_arrays_and_added(cuda, dtype, row):
+    X, rows = dense((50, *row), dtype), np.array([49, 20, 19, 0, 21, 7])
+    parts = [put(X[:20]), put(X[20:20]), put(X[20:])]
+    addresses, out = [x.data.ptr for x in parts], put(np.zeros_like(X))
+    sources = cuda.Sources.of([0, 20, 20], addresses, X[0].nbytes)
+    sources.pull(cuda.row_numbers(rows), out)
+    cuda.add_rows(out[1:], cuda.row_numbers(rows[1:]), put(X[:5]))
+    expected = np.zeros_like(X)
+    expected[rows] = X[rows]
+    expected[rows[1:] + 1] += X[:5]
+    np.testing.assert_array_equal(get(out), expected)

@@ -19,6 +19,7 @@ from distributed import Client, LocalCluster, wait
 
 import dask_distspmm as dsp
 from dask_distspmm.kernels import shared_memory
+from dask_distspmm.runtime.spmd import attempt
 from dask_distspmm.runtime.spmd.attempt import Attempts
 from dask_distspmm.runtime.spmd.rendezvous import Rendezvous
 from tests.helpers import assert_close, dense, matrix, tiled
@@ -344,3 +345,13 @@ class TestLostWorkers:
         (operator := dsp.aslinearoperator(M)) @ x
         client.restart()
         assert_close(operator @ x, M @ x)
+
+
+def test_a_loop_does_not_start_again_for_ever(five_workers, monkeypatch):
+    def stop(self):
+        raise attempt.Stopped("something keeps going wrong")
+
+    monkeypatch.setattr(attempt.Attempt, "join", stop)
+    monkeypatch.setattr(attempt, "_POLL", 0.001)
+    with pytest.raises(RuntimeError, match=r"started 50 times.*keeps going wrong"):
+        dsp.spmd(lambda A: 1, sp.eye_array(10))

@@ -242,3 +242,16 @@ def test_half_precision_entries_times_a_tensor_of_integers(reduce):
     (result,) = dsp.spmd(multiply, M)
     expected = M @ counts if reduce == "sum" else reduced(M, counts, reduce)
     np.testing.assert_array_equal(result, expected)
+
+
+def test_a_rank_runs_its_own_backward_passes(ranks):
+    """On a GPU PyTorch's one thread would run them, and two loops would deadlock there."""
+
+    def threaded(A):
+        before = torch.autograd.is_multithreading_enabled()
+        A @ torch.ones(A.shape[0], requires_grad=True)
+        return [before, torch.autograd.is_multithreading_enabled()]
+
+    for _ in range(2):
+        assert dsp.spmd(threaded, sp.csr_array(W)) == [True, ranks == 1]
+    assert torch.autograd.is_multithreading_enabled()

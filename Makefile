@@ -15,6 +15,7 @@ PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-slow test-gpuless test-lowest gpu-check lint wheel-check
 .PHONY: bench bench-chains bench-loops bench-solvers bench-nodes bench-release bench-traffic
+.PHONY: bench-gpu-host bench-gpu-scaling
 .PHONY: bench-arrays bench-learning bench-ooc bench-reading bench-workflows chaos
 
 demo: $(VENV)/.base$(DASK)
@@ -55,6 +56,10 @@ bench: $(VENV)/.bench$(DASK)
 
 bench-arrays bench-learning bench-nodes bench-release bench-solvers bench-traffic: bench-%: $(VENV)/.bench$(DASK)
 	$(BIN)/python -m benchmarks.$* $(FOLDER) $(ARGS)
+
+# On the tests' stand-in for CuPy, which takes g++.
+bench-gpu-host bench-gpu-scaling: bench-gpu-%: $(VENV)/.base$(DASK)
+	PYTHONPATH=tests/double $(BIN)/python -m benchmarks.gpu_$* $(ARGS)
 
 bench-loops: $(VENV)/.bench$(DASK) $(PETSC)/bin/mpiexec
 	for nodes in $(NODES); do \

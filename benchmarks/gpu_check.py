@@ -11,6 +11,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import statistics
 import subprocess
@@ -19,12 +20,14 @@ import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
+from benchmarks import gpu_workers
 from benchmarks.isolation import UCX_ENVIRONMENT, isolator
 from benchmarks.manual import code_of
 
 ROOT = Path(__file__).parents[1]
-SUITE_SECONDS, EXAMPLE_SECONDS, KERNEL_SECONDS, CLUSTER_SECONDS = 260, 45, 140, 80
+SUITE_SECONDS, EXAMPLE_SECONDS, KERNEL_SECONDS, CLUSTER_SECONDS = 250, 40, 120, 120
 PRODUCTS = [
     f"tests/array/test_{name}.py" for name in ("matmul", "prepare", "properties")
 ]
@@ -48,11 +51,17 @@ EXCHANGE = [
     *(f"tests/runtime/spmd/test_{name}.py" for name in ("spmd", "weighted", "halos")),
     *("tests/linalg/test_backends.py", *LEARNING[2:], "-k", "distributed or a_nan"),
 ]
-#: The line whose cluster is timed, once the others are done.
-TIMED = "2 workers, loops and learning"
+IPC = [
+    "tests/comm/test_cuda_ipc.py",
+    "tests/array/fusion/test_properties.py::test_on_processes",
+]
+#: In place of a number of workers that share the first card: one on every card.
+EVERY_CARD = -1
+SANITIZED = "compute-sanitizer"
 #: Each line's dask-cuda workers (none for the tests' own), protocol and tests.
 SUITES: dict[str, tuple[int, str, list[str]]] = {
     "kernels": (0, "", [KERNELS, "-k", "not more_dense_columns"]),
+    SANITIZED: (0, "", [KERNELS, "-k", "distspmm and widths or segment or pulled"]),
     "1,048,584 dense columns": (0, "", [KERNELS, "-k", "more_dense_columns"]),
     "moves and errors": (0, "", ["tests/kernels/cuda/test_devices.py"]),
     "sending and spilling": (0, "", [SENDING]),
@@ -62,18 +71,25 @@ SUITES: dict[str, tuple[int, str, list[str]]] = {
         [*PRODUCTS, "tests/array/test_optimize.py", "-k", "not distrib"],
     ),
     "learning": (0, "", [*LEARNING, "-k", "not distributed"]),
+    "chains": (0, "", ["tests/array/fusion", "-k", "not on_processes"]),
     "every schedule": (0, "", ["tests/runtime/test_options.py"]),
     "1 worker": (1, "tcp", ON_A_CLUSTER),
-    TIMED: (2, "tcp", EXCHANGE),
+    "2 workers, IPC and chains": (2, "tcp", IPC),
+    "2 workers, loops and learning": (2, "tcp", EXCHANGE),
     "2 workers, loops over UCX": (2, "ucx", EXCHANGE),
     "3 workers, TCP": (3, "tcp", ON_A_CLUSTER),
     "3 workers, UCX": (3, "ucx", ON_A_CLUSTER),
+    "every card, IPC and chains": (EVERY_CARD, "tcp", IPC),
+    "every card, loops and learning": (EVERY_CARD, "tcp", EXCHANGE),
 }
 #: Python's arguments. Each takes most of the card for its pool, so they run in turn.
 EXAMPLES = {
     "the example": ["examples/gpu/workstation.py"],
     "the manual": ["-c", "\n".join(code_of(ROOT / "docs" / "gpu.md"))],
 }
+SANITIZER = [SANITIZED, "--error-exitcode", "1", "--report-api-errors", "no"]
+#: Runs pytest with no pool, inside which a read out of bounds would go unseen.
+UNPOOLED = "import cupy, pytest; cupy.cuda.set_allocator(None); exit(pytest.main())"
 #: Columns, ours, the other, and the goal.
 COMPARISONS = [
     (128, "distspmm", "cusparse", 1.5),
@@ -102,55 +118,35 @@ def run(command: list[str], seconds: int, log: Path) -> tuple[str, str]:
     return verdict, (log.read_text().strip().splitlines() or [""])[-1][:70]
 
 
-def suite(name: str, backend: str, instead: list[str], logs: Path) -> int:
-    """Start a line's cluster, all on the first GPU, and run its tests. See `run`.
-
-    ``instead`` may be the arguments of another Python program that takes ``--cluster``.
-    """
+def suite(name: str, backend: str, logs: Path) -> int:
+    """Start a line's cluster, and run its tests. See `run`."""
     workers, protocol, tests = SUITES[name]
-    pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "--timeout=120"]
-    pytest += ["-p", "no:cacheprovider", f"--backend={backend}", *tests]
+    cards = gpu_workers.visible_cards()
+    pytest = ["-q", "--tb=short", "--timeout=120", "-p", "no:cacheprovider"]
+    pytest += [f"--backend={backend}", *tests]
+    if name == SANITIZED:
+        return subprocess.call([*SANITIZER, sys.executable, "-c", UNPOOLED, *pytest])
+    pytest = [sys.executable, "-m", "pytest", *pytest]
     if not workers:
         return subprocess.call(pytest)
-    if not importlib.util.find_spec("dask_cuda"):
-        sys.exit("dask-cuda isn't installed")
     if protocol == "ucx":
         os.environ.update(UCX_ENVIRONMENT)
         if backend == "gpu":
             os.environ["DASK_DISTRIBUTED_UCXX__CREATE_CUDA_CONTEXT"] = "True"
-    from distributed import Client
-
-    kept = logs / f"workers-{'timed' if instead else list(SUITES).index(name)}.log"
-    with tempfile.TemporaryDirectory() as folder, kept.open("w") as log:
-        file = f"{folder}/scheduler.json"
-        common = [
-            "--scheduler-file",
-            file,
-            "--host",
-            "127.0.0.1",
-            "--protocol",
-            protocol,
-        ]
-        common += ["--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-        scheduler = ["distributed.cli.dask_scheduler", "--port", "0", *common]
-        worker = ["dask_cuda.cli", "--pre-import", "dask_distspmm", *common]
-        for module, *arguments in (scheduler, *[worker] * workers):
-            entry = "worker" if module == worker[0] else "main"
-            start = [sys.executable, "-c", f"from {module} import {entry}; {entry}()"]
-            subprocess.Popen([*start, *arguments], stdout=log, stderr=log)
-        try:
-            with Client(scheduler_file=file, timeout=90) as client:
-                client.wait_for_workers(workers, timeout=90)
-                address = client.scheduler.address
-        except Exception:
-            print(kept.read_text(), flush=True)
-            raise
-        command = [sys.executable, *instead] if instead else pytest
-        return subprocess.call([*command, f"--cluster={address}"])
+    cards = cards if workers == EVERY_CARD else cards[:1] * workers
+    log = logs / f"workers-{list(SUITES).index(name)}.log"
+    with gpu_workers.started(cards, protocol, log) as file:
+        address = gpu_workers.address(file, len(cards), log)
+        return subprocess.call([*pytest, f"--cluster={address}"])
 
 
 def attempt(name: str, options: argparse.Namespace) -> tuple[str, str]:
     prefix: tuple[str, ...] | None = ()
+    if name == SANITIZED and not (options.backend == "gpu" and shutil.which(name)):
+        return "skipped", "it needs a card, and the CUDA toolkit on the PATH"
+    is_on_every_card = name in SUITES and SUITES[name][0] == EVERY_CARD
+    if is_on_every_card and len(gpu_workers.visible_cards()) == 1:
+        return "skipped", "there is one card"
     if name in EXAMPLES or SUITES[name][1] == "ucx":
         if not importlib.util.find_spec("distributed_ucxx"):
             return "skipped", "distributed-ucxx isn't installed"
@@ -171,14 +167,12 @@ def attempt(name: str, options: argparse.Namespace) -> tuple[str, str]:
 def timing_lines(options: argparse.Namespace) -> list[tuple[str, str, str]]:
     sizes = [f"--scale={options.scale}"]
     sizes += [f"--matrices={options.matrices.resolve()}"] if options.matrices else []
-    cluster = ["-m", "benchmarks.gpu_check", f"--logs={options.logs}"]
-    cluster += ["--suite", TIMED, "--instead"]
     lines, times = [], {}
-    for name, start, seconds in [
+    for name, more, seconds in [
         ("kernels", [], KERNEL_SECONDS),
-        ("cluster", cluster, CLUSTER_SECONDS),
+        ("cluster", [f"--logs={options.logs}"], CLUSTER_SECONDS),
     ]:
-        command = [sys.executable, *start, "-m", f"benchmarks.gpu_{name}", *sizes]
+        command = [sys.executable, "-m", f"benchmarks.gpu_{name}", *sizes, *more]
         verdict, summary = run(command, seconds, log := options.logs / f"{name}.log")
         lines += (
             [] if verdict == "passed" else [(f"timing the {name}", verdict, summary)]
@@ -195,6 +189,23 @@ def timing_lines(options: argparse.Namespace) -> list[tuple[str, str, str]]:
             mean = f"{statistics.geometric_mean(ratios):.2f}x"
             aim = f"; the goal on an H100 is {goal}x" if goal else ""
             lines.append((f"x {width}, against {other}", mean, f"geometric mean{aim}"))
+    return lines + beside_one_worker(times)
+
+
+def beside_one_worker(times: dict[str, Any]) -> list[tuple[str, str, str]]:
+    """For each cluster, how much faster it is, as geometric means over the matrices."""
+    ratios: dict[str, dict[str, list[float]]] = {}
+    for case, row in times.items():
+        matrix, _, cluster = case.partition(", ")
+        alone = times.get(f"{matrix}, 1 worker", {})
+        for what, milliseconds in row.items():
+            if row is not alone and milliseconds and alone.get(what):
+                each = ratios.setdefault(cluster, {}).setdefault(what, [])
+                each.append(alone[what] / milliseconds)
+    lines = []
+    for cluster, found in ratios.items():
+        cells = (f"{n} {statistics.geometric_mean(x):.2f}x" for n, x in found.items())
+        lines.append((f"{cluster}, against 1 worker", "", ", ".join(cells)))
     return lines
 
 
@@ -216,18 +227,16 @@ def main() -> int:
         help="double rehearses this script without a GPU; its times mean nothing",
     )
     parser.add_argument("--suite", help=argparse.SUPPRESS)
-    parser.add_argument("--instead", nargs="...", default=[], help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.suite:
-        return suite(options.suite, options.backend, options.instead, options.logs)
+        return suite(options.suite, options.backend, options.logs)
 
     began, paths = time.monotonic(), [ROOT, os.environ.get("PYTHONPATH")]
     if options.backend == "double":
         paths.insert(0, ROOT / "tests" / "double")
         os.environ["DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC"] = "1"
     os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
-    first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    os.environ.update(CUDA_VISIBLE_DEVICES=first, PYTHONUNBUFFERED="1")
+    os.environ["PYTHONUNBUFFERED"] = "1"
     if options.matrices:
         os.environ["DISTSPMM_MATRICES"] = str(options.matrices.resolve())
     options.logs = Path(options.logs or tempfile.mkdtemp(prefix="gpu-check-")).resolve()
@@ -236,12 +245,15 @@ def main() -> int:
     probe = (
         "from dask_distspmm.kernels.backends import require_gpu; require_gpu()\n"
         "import cupy; name = cupy.cuda.runtime.getDeviceProperties(0)['name'].decode()\n"
-        "print(name, 'with CuPy', cupy.__version__)"
+        "count = cupy.cuda.runtime.getDeviceCount()\n"
+        "print(count, 'x', name, 'with CuPy', cupy.__version__)"
     )
     log = options.logs / "device.log"
     lines = [("device", *run([sys.executable, "-c", probe], 25, log))]
     if lines[0][1] != "passed":
         sys.exit(log.read_text().strip().rpartition("\n")[2] or "CuPy didn't answer")
+    count = int(lines[0][2].split()[0])
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
     with ThreadPoolExecutor(len(SUITES)) as pool:
         results = pool.map(lambda name: attempt(name, options), options.only)
         lines += [(n, *result) for n, result in zip(options.only, results, strict=True)]
@@ -252,7 +264,7 @@ def main() -> int:
     print(f"\nTook {time.monotonic() - began:.0f} s. The logs are in {options.logs}.\n")
     print("| Check | Result | Details |\n|---|---|---|")
     for line in lines:
-        print("| {:<36} | {:<9} | {} |".format(*line))
+        print("| {:<40} | {:<9} | {} |".format(*line))
     return int(any(line[1] in ("FAILED", "TIMED OUT") for line in lines))
 
 

@@ -19,7 +19,9 @@ from benchmarks.matrices import load
 from benchmarks.timing import Expected, by_scipy, check, operand
 from dask_distspmm.kernels import cpu, cuda
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cuda.choice import KERNELS, chosen_kernel, dropped
+from dask_distspmm.kernels.cuda.choice import KERNELS, chosen_kernel
+from dask_distspmm.kernels.cuda.own import Variant
+from dask_distspmm.kernels.cuda.soundness import dropped
 from dask_distspmm.kernels.rows import Rows, TileFormat
 
 TIMED_SET = ("road_ne", "web_cnr2000", "mesh_wave", "bow_20news")
@@ -69,10 +71,11 @@ def contenders(M: sp.csr_array, X: np.ndarray) -> dict[str, Callable[[], Any]]:
 
     def through(name: str, steps: list[Rows]) -> Callable[[], Any]:
         with dask.config.set({"distspmm.gpu-kernel": name}):
-            kernel = chosen_kernel(X.dtype)
+            chosen = {chosen_kernel(Variant.of(block, 0, x, out)) for x in steps}
+        kernel = KERNELS[name]
 
         def run() -> Any:
-            if kernel is not KERNELS[name]:
+            if chosen != {kernel}:
                 raise RuntimeError(f"{name} failed its check")
             for n, rows in enumerate(steps):
                 kernel(block, 0, rows, out, n > 0)

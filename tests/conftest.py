@@ -1,5 +1,6 @@
 import contextlib
 import gc
+import sys
 from unittest import mock
 
 import dask
@@ -49,6 +50,8 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail, rather than skip, a check of the GPU path that lacks a tool",
     )
+    # The conftest.py of a folder that is named imports Dask before `pytest_configure`.
+    backends.use(parser.parse_known_args(sys.argv[1:]).backend or "cpu")
 
 
 def pytest_configure(config):

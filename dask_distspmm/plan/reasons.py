@@ -40,7 +40,7 @@ _NO_CHOICE = {
 }
 #: Of the steps, by whether it is a loop.
 _ON_GPUS = {
-    False: "Outside a loop a GPU copies and multiplies in turn, so steps would hide nothing",
+    False: "Outside a loop a GPU copies and multiplies in turn, so steps hide nothing",
     True: "A GPU multiplies by its own rows while the others travel",
 }
 _CAUTIOUS = [("stages", 2), ("granularity", "fine"), ("granularity", "mixed")]

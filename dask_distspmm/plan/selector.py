@@ -326,7 +326,7 @@ class _Selector:
         # Estimating covers takes time too: not where it couldn't pay for their tasks.
         least = 8 * self.network.workers * speeds.task * (not problem.is_loop)
         # A loop's rows flow all the time, so it only chooses whether to multiply meanwhile.
-        step_counts = _STEPS[:2] if problem.is_loop else _STEPS
+        step_counts: Sequence[int] = _STEPS[:2] if problem.is_loop else _STEPS
         if speeds.are_gpus:  # where a loop always does, and a lazy product can't
             step_counts = (2 if problem.is_loop else 1,)
         for name, owners in placements.items():

@@ -1,4 +1,4 @@
-"""The GPUs of a node read each other's rows. Only the stand-in can count waits and copies."""
+"""The GPUs of a node read each other's rows. Only the stand-in counts waits and copies."""
 
 import contextlib
 import operator

@@ -166,7 +166,7 @@ def _planned(request: Request) -> Planned:
         network=network,
         threads_per_worker=cluster.threads_per_worker,
         shares_memory=shares_memory(network, on_device),
-        memory=cluster.limits()[0],
+        memory=cluster.limits(on_device)[0],
         a_is_held=True,
         a_is_on_workers=True,
         is_loop=True,

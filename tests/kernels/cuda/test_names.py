@@ -77,6 +77,7 @@ import cupy, cupyx.scipy.sparse, inspect, json
 found = {}
 for name in ("cupy", "cupy.ndarray", "cupy.RawModule", "cupy.cuda.runtime",
              "cupy.cuda.cusparse", "cupy.cuda.Stream", "cupy.cuda.Event",
+             "cupy.cuda", "cupyx",
              "cupyx.scipy.sparse", "cupyx.scipy.sparse.csr_matrix"):
     for member, x in inspect.getmembers(eval(name)):
         if not member.startswith("_") and not inspect.ismodule(x):

@@ -73,6 +73,7 @@ def compiled(needs, missing):
 
 @pytest.mark.parametrize("architecture", ["sm_80", "sm_90"])
 def test_the_cuda_source_compiles(compiled, architecture):
+    from dask_distspmm.kernels.cuda import exchange
     from dask_distspmm.kernels.cuda.own import macros
 
     variants = [("bfloat16.cu", ())] + [
@@ -90,6 +91,8 @@ def test_the_cuda_source_compiles(compiled, architecture):
         *[("edges.cu", "f4", 16, "sum"), ("edges.cu", "c16", 16, "sum")],
     ]:
         variants += [(file, macros(np.dtype(dtype), np.dtype("i4"), size, *how))]
+    for real, size in [("f4", 4), ("f4", 8), ("f4", 16), ("f8", 8), ("f8", 16)]:
+        variants += [("exchange.cu", exchange.macros(np.dtype(real), size))]
     for file, options in variants:
         assert compiled(file, architecture, options)[1].startswith(b"\x7fELF")
 
@@ -127,6 +130,7 @@ def test_the_suite_passes_on_the_double(needs, request):
         " and not (GCXS or double-COO])",
         "distributed and (test_solvers or test_spmd and 45)",
         "svd_and_operator and True",
+        "test_double or test_cuda_ipc and not (any_options or open or malloc)",
         "test_edges or test_reduce and every_route or test_attention and sync",
         "test_weighted and arrays_on_any or test_update and equals_scipy and sync",
         "(test_chains or test_dispatch or test_operations or test_patterns"
@@ -193,6 +197,33 @@ def test_a_product_over_ucx(needs, missing):
     assert python("-c", program, prefix=isolator(), **ucx).count("ucx://127.0.0.1") >= 2
 
 
+DEVICE_ROWS = """
+import dask, numpy as np, dask_distspmm as dsp
+from distributed import Client, LocalCluster
+from tests import backends
+from tests.comm.test_cuda_ipc import M, X, configured, counted, walked
+
+backends.current = "double"
+local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
+cluster = LocalCluster(n_workers=4, protocol="ucx", **local)
+with cluster, Client(cluster) as client:
+    with configured(client, [2, 2], move="rows"):
+        found, counts = dsp.spmd(counted, dsp.prepare(dsp.to_gpu(M)), dsp.to_gpu(X))
+    np.testing.assert_allclose(dsp.to_cpu(found).compute(), walked(M, X, 12))
+    waits, downloads, uploads, sent, _ = counts
+    assert (waits, downloads, uploads) == ([1] * 4, [0] * 4, [0] * 4), counts
+    assert min(sent) > 0
+"""
+
+
+def test_ucx_takes_device_rows_with_one_wait_in_a_hop(needs, missing):
+    needs("distributed_ucxx", "g++")
+    if isolator() is None:
+        missing("no network namespace can be made with unshare")
+    ucx = {**UCX_ENVIRONMENT, "UCX_TLS": "tcp,sm", "PYTHONPATH": str(DOUBLE)}
+    python("-c", DEVICE_ROWS, prefix=isolator(), **ucx)
+
+
 def test_a_product_on_a_local_cuda_cluster(needs):
     needs("dask_cuda")
     options = "device_memory_limit=None, pre_import='dask_distspmm', **local"
@@ -212,18 +243,18 @@ runpy.run_path("examples/gpu/workstation.py")["propagate"](800, 8)
     _cluster, product = code_of(ROOT / "docs" / "gpu.md")
     assert python("-c", product, PYTHONPATH=str(DOUBLE)) == "(2000, 16)\n"
     options = ["--backend=double", "--scale=8", f"--logs={tmp_path}", "--only"]
-    table = python("-m", "benchmarks.gpu_check", *options)
+    table = python("-m", "benchmarks.gpu_check", *options, CUDA_VISIBLE_DEVICES="0,1,2")
     assert table.count("distspmm in 2 steps") == 9
-    assert [table.count(x) for x in ("sddmm", "its gradient", "a hop of spmd")] == [
-        3
-    ] * 3
-    assert "Start worker at" in (tmp_path / "workers-timed.log").read_text()
+    assert (table.count("sddmm"), table.count("its gradient")) == (3, 3)
+    for cluster in ("2 workers on one card", "3 cards"):
+        assert re.search(rf"{cluster}, against 1 worker .*a chain .*x, cg .*x", table)
+    assert "Start worker at" in (tmp_path / "workers-timed-0.log").read_text()
 
 
 def test_the_check_says_at_once_that_dask_cuda_is_missing(monkeypatch, tmp_path):
     monkeypatch.setitem(sys.modules, "dask_cuda", None)
     with pytest.raises(SystemExit, match="dask-cuda isn't installed"):
-        suite("1 worker", "double", [], tmp_path)
+        suite("1 worker", "double", tmp_path)
 
 
 def test_asking_for_a_gpu_says_what_to_install():

@@ -354,4 +354,4 @@ def test_a_loop_does_not_start_again_for_ever(five_workers, monkeypatch):
     monkeypatch.setattr(attempt.Attempt, "join", stop)
     monkeypatch.setattr(attempt, "_POLL", 0.001)
     with pytest.raises(RuntimeError, match=r"started 50 times.*keeps going wrong"):
-        dsp.spmd(lambda A: 1, sp.eye_array(10))
+        dsp.spmd(lambda A: 1, matrix(10, 10, 0.5))

@@ -64,7 +64,7 @@ def measure(sizes: Sequence[int], move: str = "auto") -> HostCost:
     """On nodes of so many ranks. The graph is small, since TCP does copy its bytes."""
     M = rmat(10)
     X = operand(M.shape[1], 16)
-    local = {"dashboard_address": "127.0.0.1:0", "memory_limit": 0, "silence_logs": 40}
+    local = {"dashboard_address": "127.0.0.1:0", "memory_limit": 0, "silence_logs": 50}
     with (
         LocalCluster(n_workers=sum(sizes), threads_per_worker=1, **local) as cluster,
         Client(cluster) as client,

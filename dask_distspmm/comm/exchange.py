@@ -56,10 +56,11 @@ class Exchange:
         def numbered(pairs: Sequence[tuple[Any, np.ndarray]]) -> list[tuple[Any, Any]]:
             return [(x, self.kernels.row_numbers(rows)) for x, rows in pairs]
 
-        self.packs, self.adds, self.returns, (self.shared,) = map(
-            numbered, (hop.packs, hop.adds, hop.returns, [hop.shared])
+        self.packs, self.returns, (self.shared,) = map(
+            numbered, (hop.packs, hop.returns, [hop.shared])
         )
-        self.collects = [(peer, n, numbered(terms)) for peer, n, terms in hop.collects]
+        self.adds = self.kernels.Terms(hop.adds)
+        self.collects = [self.kernels.Terms(terms) for *_, terms in hop.collects]
         #: During a hop: this rank's stretch of the buffer, and what other nodes send it.
         self.own: Any = None
         self.arrivals: list[Any] = []
@@ -107,8 +108,7 @@ class Exchange:
 
     def add_sums(self, out: Any) -> None:
         """After `end`: add others' partial rows to the result, always in the same order."""
-        for place, rows in self.adds:
-            self.kernels.add_rows(out, rows, self.buffer.rows[place])
+        self.adds.add(out, self.buffer.rows)
         for _, rows in self.returns:
             self.kernels.add_rows(out, rows, self._widened(self.sums.pop(0)))
         self.own, self.arrivals = None, []
@@ -132,8 +132,8 @@ class Exchange:
         if self.hop.meets_early:
             comm.start()
             buffer.collect(EARLY)
-        for peer, count, terms in self.collects:
-            self._send(peer, self._sum(count, terms))
+        for n, (peer, *_) in enumerate(self.hop.collects):
+            self._send(peer, self._sum(n))
         if not asks_first:
             self._ask()
         if self.travelling_rows or not buffer.is_mapped:
@@ -144,15 +144,16 @@ class Exchange:
         for peer, message in zip(senders, self.arrivals + self.sums, strict=True):
             self.comm.receive(peer, message)
 
-    def _sum(self, count: int, terms: Sequence[tuple[slice, Any]]) -> Any:
+    def _sum(self, n: int) -> Any:
+        """Of the hop's ``collects[n]``."""
+        _, count, terms = self.hop.collects[n]
         if not self.hop.meets_early:  # so it has one term, which is this rank's own
             (place, _), top = terms[0], self.hop.own.start
             return self.own[place.start - top : place.stop - top]
         if len(terms) == 1:
             return self.buffer.rows[terms[0][0]]
         (total := self.empty(count)).fill(0)
-        for place, rows in terms:
-            self.kernels.add_rows(total, rows, self.buffer.rows[place])
+        self.collects[n].add(total, self.buffer.rows)
         return total
 
     def _arrive(self) -> None:

@@ -20,7 +20,7 @@ _NAMES = {
     "cpu.cg": ["column_dots", "step_direction", "step_residual"],
     "cpu.extremes": ["extreme_gradients"],
     "cpu.merge": ["merged"],
-    "cpu.packing": ["add_rows", "pack", "rows_needed_by", "take_rows"],
+    "cpu.packing": ["Terms", "add_rows", "pack", "rows_needed_by", "take_rows"],
     "cpu.spmm": ["multiply"],
     "cpu.repeated": ["Repeated"],
     "cpu.sddmm": ["sample"],

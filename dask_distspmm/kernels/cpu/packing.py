@@ -73,6 +73,17 @@ def add_rows(
         add(address(out), address(rows), len(rows), address(values), values[0].size)
 
 
+class Terms:
+    """Partial rows to add in every hop: stretches of an array, each with its rows."""
+
+    def __init__(self, terms: Sequence[tuple[slice, np.ndarray]]) -> None:
+        self.terms = terms
+
+    def add(self, out: np.ndarray, source: np.ndarray) -> None:
+        for place, rows in self.terms:
+            add_rows(out, rows, source[place])
+
+
 def _add_rows(
     source: np.dtype[Any], dtype: np.dtype[Any], reduce: str, code: Code, *words: Word
 ) -> None:

@@ -34,6 +34,7 @@ from dask_distspmm.kernels.cuda.ipc import (
     shared_copy,
 )
 from dask_distspmm.kernels.cuda.packing import (
+    Terms,
     add_rows,
     pack,
     row_numbers,
@@ -53,6 +54,7 @@ __all__ = [
     "DeviceSegment",
     "Repeated",
     "Sources",
+    "Terms",
     "add_rows",
     "aside",
     "bus_id",

@@ -45,6 +45,8 @@ def synchronize() -> None:
 def to_device(array: Any, dtype: np.dtype[Any] | None = None) -> Any:
     """An array in C order on the device: itself, if it is that already."""
     if is_on_device(array):
+        if array.flags.c_contiguous and (dtype is None or array.dtype == dtype):
+            return array
         return array.astype(dtype or array.dtype, order="C", copy=False)
     native = dtype or array.dtype.newbyteorder("=")
     return cupy.asarray(np.require(array, native, ["C", "A", "E"]))

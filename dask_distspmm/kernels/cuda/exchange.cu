@@ -18,16 +18,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) pull_rows(
     }
 }
 
-// out[rows] += values, where no row comes twice.
+// out[rows] += values, where no row comes twice. With `starts`, the i-th of them gets in turn
+// the rows of `values` that `places` lists, from `starts[i]` up to `starts[i + 1]`.
 extern "C" __global__ void __launch_bounds__(THREADS) add_rows(
-    const i64* __restrict__ rows, i64 count, i64 vectors, Vector* out,
-    const Vector* __restrict__ values)
+    const i64* __restrict__ rows, const i64* __restrict__ starts, const i64* __restrict__ places,
+    i64 count, i64 vectors, Vector* out, const Vector* __restrict__ values)
 {
     FOR_EACH_VECTOR(n) {
-        i64 target = (i64)(out + rows[n / vectors] * vectors + n % vectors);
-        Vector sum = load<true>(target), term = load<true>((i64)(values + n));
+        i64 i = n / vectors, column = n % vectors;
+        i64 target = (i64)(out + rows[i] * vectors + column);
+        Vector sum = load<true>(target);
+        for (i64 t = starts ? starts[i] : i, end = starts ? starts[i + 1] : i + 1; t < end; ++t) {
+            Vector term = load<true>((i64)(values + (starts ? places[t] : t) * vectors + column));
 #pragma unroll
-        for (int k = 0; k < PARTS * LANE; ++k) sum.part[k] += term.part[k];
+            for (int k = 0; k < PARTS * LANE; ++k) sum.part[k] += term.part[k];
+        }
         store(target, sum);
     }
 }

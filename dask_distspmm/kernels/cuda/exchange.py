@@ -51,39 +51,54 @@ def macros(real: np.dtype[Any], size: int) -> tuple[str, ...]:
     return f"-DREAL={name}", "-DPARTS=1", f"-DLANE={size // real.itemsize}"
 
 
-def add_rows(out: Any, rows: Any, values: Any) -> bool:
+class Targets(NamedTuple):
+    """The arguments of `add_rows` in `exchange.cu`."""
+
+    rows: Any
+    starts: Any = None
+    places: Any = None
+
+    @classmethod
+    def of(cls, terms: Sequence[tuple[slice, np.ndarray]]) -> Targets:
+        """For the pairs that `Terms` takes."""
+        every = np.concatenate([rows for _, rows in terms])
+        places = np.concatenate([np.arange(x.start, x.stop) for x, _ in terms])
+        rows, counts = np.unique(every, return_counts=True)
+        arrays = (
+            rows,
+            np.append(0, counts.cumsum()),
+            places[every.argsort(stable=True)],
+        )
+        return cls(*(to_device(each, np.dtype("i8")) for each in arrays))
+
+
+def add_rows(out: Any, targets: Targets, values: Any) -> bool:
     """False, with nothing done, if the kernel can't do it."""
     is_plain = out.flags.c_contiguous and values.flags.c_contiguous
     if not (is_plain and out.dtype == values.dtype and out.dtype.char in "fdFD"):
         return False
-    size = math.gcd(16, values.nbytes // len(rows), out.data.ptr, values.data.ptr)
+    size = math.gcd(16, out.nbytes // len(out), out.data.ptr, values.data.ptr)
     variant = (np.dtype(out.dtype.char.lower()), size)
     if works := is_sound("add_rows", variant, _check_adding):
-        _add(out, rows, values, *variant)
+        _add(out, targets, values, *variant)
     return works
 
 
-def _add(out: Any, rows: Any, values: Any, real: np.dtype[Any], size: int) -> None:
+def _add(out: Any, targets: Targets, values: Any, real: Any, size: int) -> None:
     function = kernel("exchange.cu", "add_rows", macros(real, size))
-    count, total = len(rows), values.nbytes // size
-    launch(
-        function,
-        min(total, _ADDING_THREADS),
-        1,
-        rows,
-        count,
-        total // count,
-        out,
-        values,
-    )
+    count, vectors = len(targets.rows), out.nbytes // len(out) // size
+    threads = min(count * vectors, _ADDING_THREADS)
+    launch(function, threads, 1, *targets, count, vectors, out, values)
 
 
 def _check_adding(variant: tuple[np.dtype[Any], int]) -> None:
     real, size = variant
-    rows, width = np.arange(1, 200, 3), 3 * size // real.itemsize
-    expected = np.arange(200 * width, dtype=real).reshape(200, width)
-    out, values = cupy.array(expected), expected[: len(rows)].copy()
-    _add(out, to_device(rows), to_device(values), real, size)
-    expected[rows] += values
+    expected = np.arange(600 * size // real.itemsize, dtype=real).reshape(200, -1)
+    out, values = cupy.array(expected), expected.copy()
+    terms = [(slice(0, 67), np.arange(1, 200, 3)), (slice(90, 190), np.arange(100))]
+    for targets in Targets(to_device(terms[0][1], np.dtype("i8"))), Targets.of(terms):
+        _add(out, targets, to_device(values), real, size)
+    for place, rows in terms[0], *terms:
+        expected[rows] += values[place]
     if not np.array_equal(out.get(), expected):
         raise ArithmeticError("its result differs from NumPy's")

@@ -12,6 +12,7 @@ from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda import exchange
 from dask_distspmm.kernels.cuda.arrays import synchronize, to_device
+from dask_distspmm.kernels.cuda.exchange import Targets
 from dask_distspmm.kernels.cuda.ipc import empty
 from dask_distspmm.kernels.cuda.memo import remembered
 from dask_distspmm.kernels.reductions import UFUNCS
@@ -75,5 +76,25 @@ def add_rows(out: Any, rows: Any, values: Any, reduce: str = "sum") -> None:
         )
     if values.size:
         chosen = row_numbers(rows)
-        if reduce != "sum" or not exchange.add_rows(out, chosen, values):
+        if reduce != "sum" or not exchange.add_rows(out, Targets(chosen), values):
             out[chosen] = UFUNCS[reduce](out[chosen], values)
+
+
+class Terms:
+    """One launch adds them all, and passes over the result once."""
+
+    def __init__(self, terms: Sequence[tuple[slice, np.ndarray]]) -> None:
+        def upload() -> Targets:
+            targets = Targets.of(self.terms)
+            synchronize()
+            return targets
+
+        self.terms = [(place, rows) for place, rows in terms if len(rows)]
+        if self.terms:
+            what = ("terms", *(place.start for place, _ in self.terms))
+            self.targets = remembered([rows for _, rows in self.terms], what, upload)
+
+    def add(self, out: Any, source: Any) -> None:
+        if self.terms and out.size and not exchange.add_rows(out, self.targets, source):
+            for place, rows in self.terms:
+                add_rows(out, rows, source[place])

@@ -13,7 +13,7 @@ import types as _types
 import numpy as _np
 
 from cupy import cuda
-from cupy._array import _lifted, array, asanyarray, asarray, asnumpy, ndarray
+from cupy._array import _lifted, _wrapped, array, asanyarray, asarray, asnumpy, ndarray
 from cupy._compiler import RawModule
 from cupy._streams import settings as _settings
 
@@ -22,12 +22,12 @@ __version__ = "14.2.0"
 dtype, newaxis = _np.dtype, None
 
 
-def _garbage(shape, dtype=float):
+def empty(shape, dtype=float):
     """Fresh memory is not zero: these bytes are NaN as floats."""
     values = _np.empty(shape, dtype)
     if not _settings.idle:
         values.reshape(-1).view("u1")[:] = 255
-    return values
+    return _wrapped(values)
 
 
 def get_default_memory_pool():
@@ -52,7 +52,6 @@ def _ufunc(ufunc, passing_over_nan):
 
 
 maximum, minimum = _ufunc(_np.maximum, _np.fmax), _ufunc(_np.minimum, _np.fmin)
-empty = _lifted(_garbage)
 for _name in (
     *("arange", "argsort", "ascontiguousarray", "atleast_2d", "concatenate", "einsum"),
     *("full", "matmul", "moveaxis", "searchsorted", "tensordot", "tile", "zeros"),

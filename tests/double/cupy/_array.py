@@ -117,6 +117,11 @@ class ndarray:
         return f"device {self._values!r}"
 
     def __getitem__(self, index):
+        if type(index) is slice:  # a view, without the cost of `_lifted`
+            view = object.__new__(ndarray)
+            view._values = self._values[index]
+            view._allocation, view._mem = self._allocation, self._mem
+            return view
         # CuPy copies an index from the host, and Dask's slicing relies on that.
         parts = index if isinstance(index, tuple) else (index,)
         moved = tuple(asarray(x) if isinstance(x, np.ndarray) else x for x in parts)
@@ -235,7 +240,7 @@ def array(x, dtype=None, copy=True):
 
 
 def asarray(x, dtype=None):
-    return array(x, dtype, copy=False)
+    return x if type(x) is ndarray and dtype is None else array(x, dtype, copy=False)
 
 
 asanyarray = asarray

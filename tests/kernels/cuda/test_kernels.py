@@ -389,3 +389,19 @@ def test_rows_are_pulled_from_several_arrays_and_added(cuda, dtype, row):
     expected[rows] = X[rows]
     expected[rows[1:] + 1] += X[:5]
     np.testing.assert_array_equal(get(out), expected)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "c16", "i8"])
+@pytest.mark.parametrize("row", [(), (0,), (4, 3)], ids=str)
+def test_terms_that_share_rows_are_added_in_their_order(cuda, dtype, row):
+    rng = np.random.default_rng(0)
+    sizes, X = [30, 0, 7, 50, 1], (1e3 * dense((300, *row))).astype(dtype)
+    terms = [
+        (slice(60 * n, 60 * n + size), rng.permutation(50)[:size])
+        for n, size in enumerate(sizes)
+    ]
+    cuda.Terms(terms).add(out := put(X[:50].copy()), put(X))
+    expected = X[:50].copy()
+    for place, rows in terms:
+        expected[rows] += X[place]
+    np.testing.assert_array_equal(get(out), expected)

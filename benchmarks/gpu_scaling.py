@@ -9,10 +9,13 @@ from __future__ import annotations
 
 import argparse
 
+import dask.array as da
+import scipy.sparse as sp
+
 import dask_distspmm as dsp
 from benchmarks import command, gpu_host
 from benchmarks.matrices import rmat
-from dask_distspmm.array.prepare import rebalanced_for
+from dask_distspmm.array.prepare import Form, rebalanced_for, with_statistics
 from dask_distspmm.array.shares import layout_of, request_for
 from dask_distspmm.plan.network import Network
 from dask_distspmm.plan.selector import Wishes, select_fixed
@@ -23,7 +26,11 @@ from dask_distspmm.runtime.operands import Operand
 def plan_of_a_hop(scale: int, network: Network) -> dsp.Plan:
     """For 128 float32 columns, for which every loop is priced."""
     cluster = ClusterState.imagining(network)
-    A = rebalanced_for(Operand.of(dsp.from_scipy(rmat(scale))), cluster)
+    cut = rebalanced_for(Operand.of(dsp.from_scipy(rmat(scale))), cluster)
+    blocks = da.Array(
+        cut.graph, cut.name, cut.chunks, meta=sp.csr_array((0, 0), dtype="f4")
+    )
+    A = Operand.of(with_statistics(blocks, Form(cut.dtype)))
     request = request_for(A, layout_of(A, network.workers), cluster, Wishes(), True)
     planned = request.planned()
     return select_fixed(planned.problem, request.wishes, planned.own)[1]
@@ -33,28 +40,27 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=int, default=20, help="on one GPU")
     parser.add_argument(
-        "--doublings", type=int, default=4, help="of the GPUs; 4 take 16 GiB"
+        "--doublings", type=int, default=4, help="of the GPUs; 4 take 14 GiB"
     )
     options = parser.parse_args()
     dgx = dsp.Topology.preset("dgx-h100", 1)
+    counts = [1 << n for n in range(options.doublings + 1)]
+    nodes = [(min(x, dgx.workers),) * max(x // dgx.workers, 1) for x in counts]
+    hosts = [gpu_host.measure(sizes).seconds for sizes in nodes]
     print(f"Predictions for a hop. The host is {command.processor()}.\n")
-    print(
-        "| GPUs | Scale | Between nodes, MB | Within, MB | Moves | Device, ms ", end=""
-    )
+    print("| GPUs | Scale | Between nodes, MB | Within, MB | Device, ms ", end="")
     print("| Host, ms | Hop, ms | Efficiency |")
-    for n in range(options.doublings + 1):
-        gpus = 1 << n
-        sizes = (min(gpus, dgx.workers),) * max(gpus // dgx.workers, 1)
+    for n, (gpus, sizes, host) in enumerate(zip(counts, nodes, hosts, strict=True)):
         network = Network(sizes, dgx.between, dgx.within, dgx.speeds)
         plan = plan_of_a_hop(options.scale + n, network)
-        move = plan.choices["move"].value
-        seconds = plan.seconds + (host := gpu_host.measure(sizes, move).seconds)
+        seconds = plan.seconds + host
         if not n:
             alone = seconds
         sent = (plan.bytes_between_nodes, plan.bytes_within_nodes)
-        cells = [gpus, options.scale + n, *(f"{x / 1e6:,.0f}" for x in sent), move]
+        cells = [gpus, options.scale + n, *(f"{x / 1e6:,.0f}" for x in sent)]
         cells += [f"{1e3 * x:.2f}" for x in (plan.seconds, host, seconds)]
-        print(*("", *cells, f"{alone / seconds:.0%}", ""), sep=" | ", flush=True)
+        cells.append(f"{alone / seconds:.0%}")
+        print(f"| {' | '.join(map(str, cells))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,8 @@ distspmm:
   # The most memory for each worker, such as "8GiB". On "auto" it is the worker's own
   # limit, or without a cluster half of the machine's memory, or all of its GPU's.
   memory: auto
-  # Whether workers on one host read each other's rows in shared memory.
+  # Whether workers on one host read each other's rows in shared memory, or on GPUs
+  # through CUDA IPC.
   shared-memory: true
   # Whether a long spmd call or solve shows its progress on standard error.
   progress: true

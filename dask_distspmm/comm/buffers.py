@@ -116,7 +116,8 @@ class InOutboxes(NodeBuffer):
     def collect(self, phase: int) -> None:
         if phase == EARLY or self.hop.meets_late:
             self.comm.meet()
-        self.sources.pull(self.pulls[phase], self.rows)
+        if len(self.hop.pulls[phase]):
+            self.sources.pull(self.pulls[phase], self.rows)
         self.phases = phase + 1
 
 

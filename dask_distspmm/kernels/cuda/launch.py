@@ -38,7 +38,11 @@ def launch(function: Any, threads: int, groups: int, *arguments: Any) -> None:
     An argument is a contiguous device array, an integer, or None for a null pointer.
     """
     if threads:
-        words = tuple(
-            x if isinstance(x, cupy.ndarray) else np.int64(x or 0) for x in arguments
-        )
-        function((-(-threads // THREADS), groups), (THREADS,), words)
+        array = cupy.ndarray
+        words = [x if isinstance(x, array) else _word(x) for x in arguments]
+        function((-(-threads // THREADS), groups), (THREADS,), tuple(words))
+
+
+@functools.lru_cache(1024)  # a loop gives the same ones in every hop
+def _word(number: int | None) -> np.int64:
+    return np.int64(number or 0)

@@ -62,12 +62,13 @@ class Repeated:
 
     @staticmethod
     def form_for(width: int) -> str:
-        return "rows"
+        """It keeps the launches of one kernel."""
+        return choice.configured()
 
     def times(self, X: Any, out: Any, accumulate: bool = False) -> None:
         """Both are in C order, of the block's dtype, and they fit."""
         origin = X.data.ptr
-        form = (X.shape, origin % 16, out.data.ptr % 16, choice.configured())
+        form = (X.shape, origin % 16, out.data.ptr % 16)
         if form not in self.launches:
             self.launches[form] = self._launches(Rows.of(X), out)
         if launches := self.launches[form]:

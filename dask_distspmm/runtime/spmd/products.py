@@ -57,7 +57,6 @@ class Product:
             watch.during(MULTIPLYING, self.moved.times, X, terms)
 
         if exchange:
-            watch.switch(EXCHANGING)
             exchange.begin(X, make_terms)
             watch.switch(MULTIPLYING)
         for rows, part in self.near:
@@ -107,7 +106,8 @@ class TransposedProduct:
 
         if exchange:
             make = functools.partial(watch.during, MULTIPLYING, multiply, self.far)
-            watch.during(EXCHANGING, exchange.begin, None, make)
+            exchange.begin(None, make)
+            watch.switch(MULTIPLYING)
         multiply(self.near, out)
         if exchange:
             watch.during(EXCHANGING, exchange.end)

@@ -18,7 +18,7 @@ from dask_distspmm.kernels.checks import check_values, computing_dtype, is_tenso
 from dask_distspmm.kernels.reductions import UFUNCS
 from dask_distspmm.kernels.teams import Team
 from dask_distspmm.runtime.local import LocalMatrix
-from dask_distspmm.runtime.records import EXCHANGING, PREPARING
+from dask_distspmm.runtime.records import EXCHANGING, MULTIPLYING, PREPARING
 from dask_distspmm.runtime.resources import spare_bytes
 from dask_distspmm.runtime.spmd.attempt import Attempt
 from dask_distspmm.runtime.spmd.edges import Edges
@@ -93,7 +93,7 @@ class Context:
         def multiply(product: Any, exchange: Exchange | None, X: Any) -> Any:
             if not exchange:
                 comm.check()
-            before = watch.begin_hop()
+            before = watch.begin_hop(EXCHANGING if exchange else MULTIPLYING)
             out = kernels.empty(shape, dtype, spare)
             product.run(exchange, watch, convert(X, dtype), out)
             watch.switch(before)

@@ -16,6 +16,7 @@ from dask_distspmm.runtime.records import COMPILING, IDLE, MULTIPLYING, PREPARIN
 
 #: Past so many marks, every other one is dropped, and hops are listed in groups.
 _MOST_MARKS = 128
+_ASKING_SECONDS = 0.005
 
 
 class Stopwatch:
@@ -49,15 +50,15 @@ class Stopwatch:
         finally:
             self.switch(before)
 
-    def begin_hop(self) -> int:
-        """As `switch`, to multiplying."""
+    def begin_hop(self, kind: int = MULTIPLYING) -> int:
+        """As `switch`."""
         if self.count == self.due:
             if self.count == _MOST_MARKS * self.stride:
                 self.stride *= 2
             self._mark()
             self.due += self.stride
         self.count += 1
-        return self.switch(MULTIPLYING)
+        return self.switch(kind)
 
     def _mark(self) -> None:
         self._add_mark(self.count, perf_counter(), self.residual)
@@ -106,11 +107,11 @@ class DeviceStopwatch(Stopwatch):
     An interval is counted once the device has passed its end, so nothing waits for that.
     """
 
-    __slots__ = ("counted", "kernels", "pending")
+    __slots__ = ("asked", "counted", "kernels", "pending")
 
     def __init__(self) -> None:
         super().__init__()
-        self.kernels = backend(True)
+        self.kernels, self.asked = backend(True), 0.0
         #: The event of the moment ``since``. Then each later one, with the kind of the
         #: interval that it ends, or else with the hops and the residual of a mark.
         self.counted = self.kernels.mark(timed=True)
@@ -128,8 +129,11 @@ class DeviceStopwatch(Stopwatch):
     def _record(self, kind: int, mark: Any) -> None:
         pending = self.pending
         pending.append((self.kernels.mark(timed=True), kind, mark))
-        while pending and pending[0][0].done:
-            self._count()
+        # Asking whether an event is done costs as much as recording one.
+        if (now := perf_counter()) > self.asked + _ASKING_SECONDS:
+            self.asked = now
+            while pending and pending[0][0].done:
+                self._count()
 
     def _count(self) -> None:
         event, kind, mark = self.pending.popleft()

@@ -34,8 +34,11 @@ def get_default_memory_pool():
     return _types.SimpleNamespace(free_all_blocks=lambda: None)
 
 
+_take = _lifted(_np.take)
+
+
 def take(a, indices, axis=None, out=None):
-    return _lifted(_np.take)(a, asarray(indices), axis=axis, out=out)
+    return _take(a, asarray(indices), axis=axis, out=out)
 
 
 def _ufunc(ufunc, passing_over_nan):

@@ -1,3 +1,4 @@
+import functools
 import operator
 from types import SimpleNamespace
 
@@ -53,7 +54,7 @@ def _lifted(function):
     writes = name in _WRITING or (name[:3] == "__i" and hasattr(int, f"__{name[3:]}"))
 
     def lifted(*args, **kwargs):
-        written = _arrays([args[0] if writes else None, kwargs.get("out")])
+        written = [args[0]] if writes else _arrays(kwargs.get("out"))
         if written:
             get_current_stream()._launch(name)
             if settings.idle:
@@ -136,7 +137,7 @@ class ndarray:
         where = {"data": (self.data.ptr, False), "version": 3}
         return {"shape": self.shape, "typestr": self.dtype.str, **where}
 
-    @property
+    @functools.cached_property
     def data(self):
         values, owners = (
             self._values,
@@ -144,7 +145,7 @@ class ndarray:
         )
         return SimpleNamespace(ptr=values.ctypes.data, _values=values, **owners)
 
-    @property
+    @functools.cached_property
     def flags(self):
         return _Flags(self._values.flags)
 

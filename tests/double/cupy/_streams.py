@@ -22,7 +22,14 @@ listeners = []
 #: Numbers all accesses, records and waits of this process in their order.
 tick = itertools.count(1).__next__
 every = []
-_local = threading.local()
+
+
+class _Local(threading.local):
+    def __init__(self):
+        self.streams = []
+
+
+_local = _Local()
 
 
 class CUDARuntimeError(RuntimeError):
@@ -42,7 +49,7 @@ class Stream:
         self._until = 0.0
 
     def __enter__(self):
-        vars(_local).setdefault("streams", []).append(self)
+        _local.streams.append(self)
         return self
 
     def __exit__(self, *error):
@@ -95,12 +102,13 @@ default = Stream(non_blocking=True)
 
 
 def get_current_stream():
-    streams = getattr(_local, "streams", None)
+    streams = _local.streams
     return streams[-1] if streams else default
 
 
 def get_elapsed_time(start_event, end_event):
-    if not all(event._is_timed and event.done for event in (start_event, end_event)):
+    is_timed = start_event._is_timed and end_event._is_timed
+    if not (is_timed and start_event.done and end_event.done):
         raise CUDARuntimeError("cudaErrorNotReady")
     return 1e3 * (end_event._time - start_event._time)
 

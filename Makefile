@@ -58,8 +58,11 @@ bench-arrays bench-learning bench-nodes bench-release bench-solvers bench-traffi
 	$(BIN)/python -m benchmarks.$* $(FOLDER) $(ARGS)
 
 # On the tests' stand-in for CuPy, which takes g++.
-bench-gpu-host bench-gpu-scaling: bench-gpu-%: $(VENV)/.base$(DASK)
-	PYTHONPATH=tests/double $(BIN)/python -m benchmarks.gpu_$* $(ARGS)
+bench-gpu-host: $(VENV)/.base$(DASK)
+	PYTHONPATH=tests/double $(BIN)/python -m benchmarks.gpu_host
+
+bench-gpu-scaling: $(VENV)/.base$(DASK)
+	$(BIN)/python -m benchmarks.gpu_scaling $(ARGS)
 
 bench-loops: $(VENV)/.bench$(DASK) $(PETSC)/bin/mpiexec
 	for nodes in $(NODES); do \

@@ -79,6 +79,7 @@ SUITES: dict[str, tuple[int, str, list[str]]] = {
     "2 workers, loops over UCX": (2, "ucx", EXCHANGE),
     "3 workers, TCP": (3, "tcp", ON_A_CLUSTER),
     "3 workers, UCX": (3, "ucx", ON_A_CLUSTER),
+    "3 workers, IPC and two nodes over UCX": (3, "ucx", IPC[:1]),
     "every card, IPC and chains": (EVERY_CARD, "tcp", IPC),
     "every card, loops and learning": (EVERY_CARD, "tcp", EXCHANGE),
 }

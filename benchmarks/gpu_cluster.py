@@ -1,13 +1,14 @@
 """Time products, loops, a fused chain and `cg` on GPU workers. `gpu_check` runs this.
 
 The same work is done by one worker alone, by two that share its card, and by one on every
-card. Each result is checked, and so is the way that it took.
+card. Each result is checked, and so is that a loop's rows go by CUDA IPC.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import json
 import time
 import traceback
@@ -90,8 +91,10 @@ class Timings:
         return float(seconds)
 
     def chain(self) -> float:
+        factors = itertools.count(1)  # or Dask would give back the last run's result
+
         def run() -> da.Array:
-            x = self.B
+            x = self.B * next(factors)
             for _ in range(HOPS):
                 x = dsp.matmul(self.A, x, fuse=True)
             return _persisted(x)

@@ -60,7 +60,7 @@ def _hops(A: Any, X: Any) -> tuple[Any, list[float]]:
     return result, A.allreduce(np.array(own), "max").tolist()
 
 
-def measure(sizes: Sequence[int], move: str = "auto") -> HostCost:
+def measure(sizes: Sequence[int], move: str) -> HostCost:
     """On nodes of so many ranks. The graph is small, since TCP does copy its bytes."""
     M = rmat(10)
     X = operand(M.shape[1], 16)

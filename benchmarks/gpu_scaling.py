@@ -2,7 +2,7 @@
 
 The graph is R-MAT of scale 20 + log2 of the GPUs. Each is really generated, cut and planned
 for, as a loop's. The device's time is the selector's price for that plan. The host's is
-measured by `gpu_host`, and is added in full, though a device works through some of it.
+what `gpu_host` has measured. It is added in full, though a device works through some of it.
 """
 
 from __future__ import annotations
@@ -13,7 +13,6 @@ import dask.array as da
 import scipy.sparse as sp
 
 import dask_distspmm as dsp
-from benchmarks import command, gpu_host
 from benchmarks.matrices import rmat
 from dask_distspmm.array.prepare import Form, rebalanced_for, with_statistics
 from dask_distspmm.array.shares import layout_of, request_for
@@ -42,23 +41,30 @@ def main() -> None:
     parser.add_argument(
         "--doublings", type=int, default=4, help="of the GPUs; 4 take 14 GiB"
     )
+    parser.add_argument(
+        "--host-ms",
+        type=float,
+        nargs=2,
+        default=[0.19, 0.41],
+        help="for a hop on one node and on several; by default those in docs/gpu.md",
+    )
     options = parser.parse_args()
     dgx = dsp.Topology.preset("dgx-h100", 1)
-    counts = [1 << n for n in range(options.doublings + 1)]
-    nodes = [(min(x, dgx.workers),) * max(x // dgx.workers, 1) for x in counts]
-    hosts = [gpu_host.measure(sizes).seconds for sizes in nodes]
-    print(f"Predictions for a hop. The host is {command.processor()}.\n")
+    print("Predictions for a hop\n")
     print("| GPUs | Scale | Between nodes, MB | Within, MB | Device, ms ", end="")
-    print("| Host, ms | Hop, ms | Efficiency |")
-    for n, (gpus, sizes, host) in enumerate(zip(counts, nodes, hosts, strict=True)):
+    print("| Hop, ms | Efficiency |")
+    for n in range(options.doublings + 1):
+        gpus = 1 << n
+        sizes = (min(gpus, dgx.workers),) * max(gpus // dgx.workers, 1)
         network = Network(sizes, dgx.between, dgx.within, dgx.speeds)
         plan = plan_of_a_hop(options.scale + n, network)
-        seconds = plan.seconds + host
+        # A GPU that is alone is never waited for, so it hides the host's time.
+        seconds = plan.seconds + (gpus > 1) * options.host_ms[len(sizes) > 1] / 1e3
         if not n:
             alone = seconds
         sent = (plan.bytes_between_nodes, plan.bytes_within_nodes)
         cells = [gpus, options.scale + n, *(f"{x / 1e6:,.0f}" for x in sent)]
-        cells += [f"{1e3 * x:.2f}" for x in (plan.seconds, host, seconds)]
+        cells += [f"{1e3 * x:.2f}" for x in (plan.seconds, seconds)]
         cells.append(f"{alone / seconds:.0%}")
         print(f"| {' | '.join(map(str, cells))} |", flush=True)
 

@@ -16,6 +16,7 @@ import sys
 UCX_ENVIRONMENT = {
     "UCX_MM_ERROR_HANDLING": "y",
     "UCX_TCP_CM_REUSEADDR": "y",
+    "UCXPY_CONNECT_TIMEOUT": "120",  # in that mode every process spins, so all are slow
 }
 _SET_FLAGS, _UP = 0x8914, 1  # SIOCSIFFLAGS, IFF_UP
 

@@ -77,33 +77,26 @@ class InOutboxes(NodeBuffer):
         spans = itertools.pairwise(hop.bounds)
         self.sizes = [(stop - start) * self.row_bytes for start, stop in spans]
         self.pulls = [*map(self.kernels.row_numbers, hop.pulls)]
-        #: For each half: this rank's stretch, and all ranks'. They are of these mappings.
-        self.halves: list[tuple[Any, Any]] = []
-        self.mapped: Any = None
 
     def open(self) -> Any:
         comm, hop, outboxes = self.comm, self.hop, self.comm.outboxes
-        assert comm.window
         if not outboxes.fit(comm, self.sizes):
             return None
-        if self.mapped is not outboxes.mapped:
-            self.mapped, shape = (
-                outboxes.mapped,
-                (hop.own.stop - hop.own.start, *self.row),
-            )
-            self.halves = [
-                (
-                    outboxes.half(side, comm.window.member, shape, self.dtype),
-                    self.kernels.Sources.of(
-                        hop.bounds[:-1], outboxes.addresses(side), self.row_bytes
-                    ),
-                )
-                for side in range(2)
-            ]
+        if (halves := outboxes.views.get(self)) is None:
+            halves = outboxes.views[self] = [self._half(side) for side in range(2)]
         outboxes.hops += 1
-        own, self.sources = self.halves[outboxes.hops & 1]
+        own, self.sources = halves[outboxes.hops & 1]
         self.rows, self.phases = self.empty(hop.height), 0
         return own
+
+    def _half(self, side: int) -> tuple[Any, Any]:
+        """This rank's stretch there, and the `Sources` of all ranks'."""
+        hop, outboxes, window = self.hop, self.comm.outboxes, self.comm.window
+        assert window
+        shape = (hop.own.stop - hop.own.start, *self.row)
+        where = (hop.bounds[:-1], outboxes.addresses(side), self.row_bytes)
+        own = outboxes.half(side, window.member, shape, self.dtype)
+        return own, self.kernels.Sources.of(*where)
 
     def offer(self, phase: int) -> None:
         if phase == EARLY:

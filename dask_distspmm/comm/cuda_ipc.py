@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import logging
 import pickle
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -37,6 +38,8 @@ class Outboxes:
         self.mapped: Sequence[Any] = ()
         self.sizes = [-1] * members
         self.hops, self.has_failed = 0, False
+        #: What each of its users has made of the present segments, which that keeps alive.
+        self.views: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     @property
     def nbytes(self) -> int:
@@ -47,6 +50,7 @@ class Outboxes:
         if self.has_failed or all(map(int.__le__, sizes, self.sizes)):
             return not self.has_failed
         assert comm.window
+        self.views.clear()
         kernels, member = backend(True), comm.window.member
         notes = comm.shared((len(sizes), _NOTE_BYTES + 1), _BYTE)
         verdicts, loan = notes[:, -1], None
@@ -109,8 +113,9 @@ def hand_over(
 ) -> None:
     """Whole arrays, to and from `neighbours`, all of whom call it. Only loans are sent."""
     kernels = backend(True)
+    sent, wanted = ([x for x in pairs if x[1].size] for pairs in (sent, wanted))
     try:
-        copies = [kernels.shared_copy(array) for _, array in sent]
+        copies = kernels.shared_together([array for _, array in sent]) if sent else []
         for (rank, _), copy in zip(sent, copies, strict=True):
             comm.send(rank, _note(kernels.segment_of(copy).loan(copy)))
         notes = np.empty((len(wanted), _NOTE_BYTES), _BYTE)

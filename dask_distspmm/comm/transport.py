@@ -17,7 +17,7 @@ import socket
 import ssl
 import weakref
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
@@ -180,25 +180,22 @@ class UcxChannel(CommChannel):
     is_astray = False
 
     async def _write(self, header: bytes, array: Any) -> None:
-        with self._endpoint() as endpoint:
-            await endpoint.send(header)
-            if array.size:
-                await endpoint.send(_flat(array))
+        await self._call("send", header)
+        if array.size:
+            await self._call("send", _flat(array))
 
     async def _read(self, header: bytes, array: Any) -> None:
-        with self._endpoint() as endpoint:
-            if not self.is_astray:
-                await endpoint.recv(found := bytearray(len(header)))
-                self.is_astray = found != header
-            if self.is_astray:
-                raise Mismatch
-            if array.size:
-                await endpoint.recv(_flat(array))
+        if not self.is_astray:
+            await self._call("recv", found := bytearray(len(header)))
+            self.is_astray = found != header
+        if self.is_astray:
+            raise Mismatch
+        if array.size:
+            await self._call("recv", _flat(array))
 
-    @contextlib.contextmanager
-    def _endpoint(self) -> Iterator[Any]:
+    async def _call(self, method: str, buffer: Any) -> None:
         try:
-            yield self.comm.ep  # type: ignore[attr-defined]
+            await getattr(self.comm.ep, method)(buffer)  # type: ignore[attr-defined]
         except importlib.import_module("ucxx").exceptions.UCXError as error:
             raise CommClosedError(f"UCX has failed: {error}") from None
 

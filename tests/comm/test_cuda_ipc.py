@@ -5,11 +5,13 @@ import operator
 import os
 import signal
 import threading
+import weakref
 from unittest import mock
 
 import dask
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from distributed import Client, LocalCluster, wait
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -33,9 +35,9 @@ WIDE = dense((400, 256))
 
 
 @pytest.fixture
-def double(backend):
-    if backend != "double":
-        pytest.skip("it needs the stand-in")
+def double(backend, request):
+    if backend != "double" or request.config.getoption("cluster"):
+        pytest.skip("it needs the stand-in, and the tests' own workers")
 
 
 def processes(count):
@@ -164,12 +166,53 @@ def test_a_loop_maps_rows_of_growing_widths(client):
     ids=str,
 )
 def test_a_lazy_product_sends_no_rows(client, received, options):  # noqa: F811
+    WIDE = dense((400, 256 * len(client.nthreads())))  # so that every message is large
     A, B = dsp.prepare(put(M)), placed(client, tiled(WIDE, (200, -1)), [0, 1])
     before = received()
     wait(C := dsp.matmul(A, B, placement="keep", **options).persist())
     assert received() - before < WIDE.nbytes / 10
     assert dsp.reports(client)[-1].measured.bytes_within_nodes > WIDE.nbytes / 2
     assert_close(C.compute(), M @ WIDE)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("move", ["rows", "both"])
+def test_a_chain_and_a_solver_on_all_workers(client, nodes, move):
+    """With three or more as two nodes, megabytes cross to a relay and go on by IPC."""
+    count, Y = len(client.nthreads()), dense((400, 1024))
+    with configured(client, [count] if nodes == 1 else [1, count - 1], move=move):
+        A, x = dsp.prepare(put(M)), tiled(Y)
+        with dask.config.set({"distspmm.copies": 1, "distspmm.fuse": True}):
+            wait(x := (A @ (A @ (A @ x))).persist())
+        report = dsp.reports(client)[-1]
+        solution = dsp.cg(put(S := M @ M.T + sp.eye_array(400)), tiled(X), rtol=1e-12)
+    assert report.kind == "loop"
+    assert (report.measured.bytes_between_nodes > 1e6) == (nodes == 2)
+    assert_close(x.compute(), walked(M, Y, 3))
+    np.testing.assert_allclose(S @ solution.compute().get(), X, atol=1e-9)
+
+
+def test_many_small_chunks_enter_a_chain_through_one_segment(client, double):
+    def allocated():
+        from cupy import _memory
+
+        return len(_memory._raw)
+
+    A, B = dsp.prepare(put(M)), placed(client, tiled(X, (4, -1)), [1, 0] * 50)
+    before = sum(client.run(allocated).values())
+    wait(x := dsp.matmul(A, dsp.matmul(A, B, fuse=True), fuse=True).persist())
+    assert sum(client.run(allocated).values()) - before <= 16
+    assert_close(x.compute(), walked(M, X, 2))
+
+
+def test_an_outbox_that_is_outgrown_is_let_go(client):
+    def growing(A, x):
+        A @ x
+        first = weakref.ref(context_of(A).comm.outboxes.own)
+        A @ np.tile(x, 1000)
+        return A.allreduce(int(first() is not None))
+
+    assert dsp.spmd(growing, dsp.prepare(put(M)), tiled(X)) == 0
 
 
 def test_a_chain_takes_chunks_from_any_gpu_with_no_copy_to_the_host(client, double):
@@ -207,7 +250,7 @@ def test_a_prepared_matrix_stays_on_the_device(client, double):
     assert_close(x.compute(), walked(M.T @ M, X, 2))
 
 
-@pytest.mark.parametrize("fault", ["malloc", "open", "garbage"])
+@pytest.mark.parametrize("fault", ["malloc", "open", "garbage", "pull_rows"])
 def test_the_comms_serve_where_ipc_cannot(double, fault):
     def hops(A, x):
         for _ in range(5):

@@ -32,6 +32,7 @@ from dask_distspmm.kernels.cuda.ipc import (
     mapped,
     segment_of,
     shared_copy,
+    shared_together,
 )
 from dask_distspmm.kernels.cuda.packing import (
     Terms,
@@ -78,6 +79,7 @@ __all__ = [
     "seconds_between",
     "segment_of",
     "shared_copy",
+    "shared_together",
     "softmax",
     "start_download",
     "step_direction",

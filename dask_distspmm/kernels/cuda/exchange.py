@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cupy
+import dask.config
 import numpy as np
 
 from dask_distspmm.kernels.cuda.arrays import to_device
@@ -76,6 +77,8 @@ def add_rows(out: Any, targets: Targets, values: Any) -> bool:
     """False, with nothing done, if the kernel can't do it."""
     is_plain = out.flags.c_contiguous and values.flags.c_contiguous
     if not (is_plain and out.dtype == values.dtype and out.dtype.char in "fdFD"):
+        return False
+    if dask.config.get("distspmm.gpu-kernel", "") == "cupy":
         return False
     size = math.gcd(16, out.nbytes // len(out), out.data.ptr, values.data.ptr)
     variant = (np.dtype(out.dtype.char.lower()), size)

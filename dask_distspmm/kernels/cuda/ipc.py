@@ -16,13 +16,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import math
 import os
 import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import cupy
@@ -36,7 +37,7 @@ from dask_distspmm.kernels.shared_memory import DeviceLoan, Segment
 
 #: A handle exposes all of the page that an allocation lies in, so each has whole pages.
 _PAGE = 2 << 20
-_STAMP_BYTES = 96
+_STAMP_BYTES, _ALIGNMENT = 96, 16
 #: Idle segments may fill this share of the device.
 _SPARE = 1 / 16
 _KEEP_SECONDS, _SWEEP_SECONDS = 2.0, 0.5
@@ -57,7 +58,7 @@ _shelf, _lock = memory.Shelf(), threading.Lock()
 def _as_os_error(what: str) -> Iterator[None]:
     try:
         yield
-    except cupy.cuda.runtime.CUDARuntimeError as error:
+    except Exception as error:  # of the runtime, the driver, the compiler or the pool
         raise_if_sticky(f"CUDA failed to {what}", _CURE)
         raise OSError(f"CUDA failed to {what}: {error}") from None
 
@@ -116,7 +117,7 @@ class Mapping:
             self.address = cupy.cuda.runtime.ipcOpenMemHandle(loan.handle)
             _when_dropped(self, functools.partial(_unmap, self.address, lock))
             if set(_read_in_every_way(self.address + loan.size)) != {loan.stamp}:
-                raise OSError("another worker's GPU memory reads as nonsense here")
+                raise OSError("it reads as nonsense here")
 
 
 def _read_in_every_way(address: int) -> Iterator[bytes]:
@@ -185,6 +186,19 @@ def shared_copy(array: Any) -> Any:
         synchronize()
         _copies[key] = copy
     return copy
+
+
+def shared_together(arrays: Sequence[Any]) -> list[Any]:
+    """Finished copies, all in one segment. Raises `OSError` if there is none."""
+    distinct = {id(array): array for array in arrays}
+    sizes = (-(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for x in distinct.values())
+    *starts, total = itertools.accumulate(sizes, initial=0)
+    room, copies = _leased((total,), np.dtype("u1")), {}
+    for (key, x), start in zip(distinct.items(), starts, strict=True):
+        copies[key] = room[start : start + x.nbytes].view(x.dtype).reshape(x.shape)
+        copies[key][...] = x
+    synchronize()
+    return [copies[id(array)] for array in arrays]
 
 
 def segment_of(array: Any) -> DeviceSegment | None:

@@ -38,7 +38,7 @@ def _passes(name: str, variant: V, check: Callable[[V], None]) -> bool:
     except Exception as error:
         failure = f"the GPU kernel {name!r} failed its check for {variant}"
         cure = "restart the workers, or this process if there are none"
-        if name in ("distspmm", "cusparse"):
+        if name in ("distspmm", "cusparse", "add_rows"):
             cure += ", with DASK_DISTSPMM__GPU_KERNEL=cupy"
         raise_if_sticky(failure, cure)
         warnings.warn(f"{failure} and won't be used: {error!r}", RuntimeWarning, 3)

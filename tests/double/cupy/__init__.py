@@ -6,6 +6,7 @@ modelled, so that a race fails whether or not it would do harm. It has only what
 package, Dask and the tests use, and ``test_names.py`` checks that CuPy has all that too.
 
 ``DISTSPMM_DOUBLE_FAILS`` makes IPC fail, at ``malloc``, at ``open``, or with ``garbage``.
+It may also name a kernel that is not to compile.
 """
 
 import types as _types

@@ -61,6 +61,8 @@ class RawModule:
         self._library = _library(code, options)
 
     def get_function(self, name):
+        if name == os.environ.get("DISTSPMM_DOUBLE_FAILS"):
+            raise RuntimeError(f"{name} doesn't compile")
         run = getattr(self._library, f"run_{name}")
 
         def launch(grid, block, args):

@@ -1,6 +1,6 @@
 """One device."""
 
-from types import SimpleNamespace
+import types
 
 from cupy import _cusparse as cusparse
 from cupy import _memory, _streams
@@ -17,7 +17,7 @@ __all__ = [
     "get_elapsed_time",
 ]
 
-runtime = SimpleNamespace(
+runtime = types.SimpleNamespace(
     CUDA_R_32F=0,
     CUDA_R_64F=1,
     CUDA_C_32F=4,
@@ -39,4 +39,4 @@ runtime = SimpleNamespace(
     getDeviceCount=lambda: 1,
     getDeviceProperties=lambda device: {"name": b"no GPU: the test double"},
 )
-device = SimpleNamespace(get_cusparse_handle=lambda: cusparse._HANDLE)
+device = types.SimpleNamespace(get_cusparse_handle=lambda: cusparse._HANDLE)

@@ -23,7 +23,7 @@ VARIABLES = {
 SOURCES = [
     *ROOT.glob("dask_distspmm/**/*.py"),
     *ROOT.glob("examples/gpu/*.py"),
-    *ROOT.glob("benchmarks/gpu_*.py"),
+    *ROOT.glob("benchmarks/gpu_[ckw]*.py"),  # those that run on a card
 ]
 
 

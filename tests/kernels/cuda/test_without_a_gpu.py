@@ -130,7 +130,7 @@ def test_the_suite_passes_on_the_double(needs, request):
         " and not (GCXS or double-COO])",
         "distributed and (test_solvers or test_spmd and 45)",
         "svd_and_operator and True",
-        "test_double or test_cuda_ipc and not (any_options or open or malloc)",
+        "test_double or test_cuda_ipc and not (any_options or open or malloc or both)",
         "test_edges or test_reduce and every_route or test_attention and sync",
         "test_weighted and arrays_on_any or test_update and equals_scipy and sync",
         "(test_chains or test_dispatch or test_operations or test_patterns"
@@ -205,13 +205,13 @@ from tests.comm.test_cuda_ipc import M, X, configured, counted, walked
 
 backends.current = "double"
 local = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "memory_limit": 0}
-cluster = LocalCluster(n_workers=4, protocol="ucx", **local)
+cluster = LocalCluster(n_workers=3, protocol="ucx", **local)
 with cluster, Client(cluster) as client:
-    with configured(client, [2, 2], move="rows"):
+    with configured(client, [1, 2], move="rows"):
         found, counts = dsp.spmd(counted, dsp.prepare(dsp.to_gpu(M)), dsp.to_gpu(X))
     np.testing.assert_allclose(dsp.to_cpu(found).compute(), walked(M, X, 12))
     waits, downloads, uploads, sent, _ = counts
-    assert (waits, downloads, uploads) == ([1] * 4, [0] * 4, [0] * 4), counts
+    assert (waits, downloads, uploads) == ([1] * 3, [0] * 3, [0] * 3), counts
     assert min(sent) > 0
 """
 

@@ -255,7 +255,9 @@ def main() -> int:
         sys.exit(log.read_text().strip().rpartition("\n")[2] or "CuPy didn't answer")
     count = int(lines[0][2].split()[0])
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
-    with ThreadPoolExecutor(len(SUITES)) as pool:
+    # The stand-in's kernels take the CPU, and a rehearsal's time isn't limited.
+    at_once = len(SUITES) if options.backend == "gpu" else os.cpu_count()
+    with ThreadPoolExecutor(at_once) as pool:
         results = pool.map(lambda name: attempt(name, options), options.only)
         lines += [(n, *result) for n, result in zip(options.only, results, strict=True)]
     if options.backend == "gpu":

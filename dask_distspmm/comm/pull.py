@@ -323,7 +323,9 @@ class PullServer:
             if reply.lacking:
                 return await self._make_instead(address, call, trace)
         except shared_memory.Unmappable as error:
-            logger.info("Rows from %s will be sent, and not mapped: %s", address, error)
+            logger.warning(
+                "Rows from %s will be sent, and not mapped: %s", address, error
+            )
             self.unmappable.add(address)
             return await self._ask(address, call, node, trace)
         except OSError as error:
@@ -489,9 +491,8 @@ class Fetcher:
             logger.info("%s has to run again: %s", self.key, error)
             entry = error.entry if isinstance(error, Lost) else None
             self.exchange.worker.log_event(STALE, {"key": self.key, "entry": entry})
-            time.sleep(
-                _POLL * min(tries, _MOST_TRIES)
-            )  # for the scheduler to hear of the loss
+            # For the scheduler to hear of the loss.
+            time.sleep(_POLL * min(tries, _MOST_TRIES))
             raise Reschedule() from None
 
     @contextlib.contextmanager

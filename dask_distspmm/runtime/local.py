@@ -54,6 +54,8 @@ class LocalMatrix:
     narrow: bool
     #: Whether the nonzeros that meet own rows are multiplied while other rows travel.
     overlaps: bool
+    #: Whether the client has shared memory on. The workers have their own say.
+    may_map: bool
     #: The bytes of the rank's blocks, which the first form is going to take too.
     expected: int
 

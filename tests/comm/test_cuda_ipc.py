@@ -146,6 +146,15 @@ def maps_rows(A, x):
     return x, A.allreduce(int(is_mapped))
 
 
+def test_the_client_alone_can_keep_a_loop_from_mapping(client):
+    A, count = dsp.prepare(put(M)), len(client.nthreads())
+    for shared in (True, False, True):
+        with dask.config.set({"distspmm.shared-memory": shared}):
+            found, mapping = dsp.spmd(maps_rows, A, tiled(X))
+        assert mapping == count * shared
+        assert_close(found.compute(), M @ X)
+
+
 def test_a_loop_maps_rows_of_growing_widths(client):
     def growing(A, x):
         found = [(A @ np.tile(x, width))[:, -6:] for width in (1, 400, 2, 1500, 1)]

@@ -191,7 +191,7 @@ class Attempt:
 
     def join(self) -> Communicator:
         """Meet the other ranks. If all still have the last loop's channels, those serve."""
-        local, shares = self.local, is_on("shared-memory")
+        local, shares = self.local, self.local.may_map and is_on("shared-memory")
         # A failure to reach itself is one to get shared memory.
         shares &= not self.attempts.failures[self.name, self.worker.address]
         idle = local.take_idle()

@@ -41,6 +41,7 @@ from dask_distspmm.runtime.halo_tasks import BlockSource, HaloTasks
 from dask_distspmm.runtime.layer import Tasks
 from dask_distspmm.runtime.local import LocalMatrix, columns_of, stacked
 from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.resources import is_on
 
 T = TypeVar("T")
 #: A loop's operands aren't known beforehand, so its one plan is priced for so many columns.
@@ -109,7 +110,8 @@ class Request(NamedTuple):
         return kept(self.A, "setup", self._key(), lambda: _made(self), is_lost)
 
     def _key(self) -> Hashable:
-        return self.layout, self.cluster.identity, self.wishes, self.on_device
+        options = (self.wishes, is_on("shared-memory"))
+        return self.layout, self.cluster.identity, options, self.on_device
 
 
 def is_prepared(A: Operand) -> bool:
@@ -227,6 +229,7 @@ def _made(request: Request) -> Setup:
         "on_device": on_device,
         "narrow": schedules[0].narrow,
         "overlaps": overlaps or on_device,
+        "may_map": is_on("shared-memory"),
     }
     name = f"spmm-local-{layer.token}"
     tops = [0, *itertools.accumulate(map(int, problem.row_lengths))]

@@ -160,6 +160,8 @@ def attempt(name: str, options: argparse.Namespace) -> tuple[str, str]:
     log = options.logs / f"suite-{[*SUITES, *EXAMPLES].index(name)}.log"
     seconds = EXAMPLE_SECONDS if name in EXAMPLES else SUITE_SECONDS
     verdict, summary = run(command, seconds, log)
+    if name == SANITIZED and "Device not supported" in log.read_text():
+        return "skipped", "it refuses this device"
     if verdict != "passed":
         print(f"--- {name}: the end of {log}\n{log.read_text()[-1500:]}", flush=True)
     return verdict, summary

@@ -1,5 +1,6 @@
 """Random chains, fused and not, give what SciPy and NumPy give."""
 
+import importlib.util
 import operator
 from typing import Any, NamedTuple
 
@@ -309,7 +310,7 @@ def test_on_workers(backend, workers, loops, nodes):
         12 if sum(nodes) > 1 else 6, loops, topology=dsp.Topology(len(nodes), nodes)
     )
     assert plans
-    if sum(nodes) > 1:
+    if sum(nodes) > 1 and importlib.util.find_spec("pymetis"):
         assert any(plan.choices["order"].value == "metis" for plan in plans)
     if len(nodes) > 1:
         assert any(plan.choices["copies"].value == len(nodes) for plan in plans)

@@ -120,6 +120,7 @@ def test_a_host_operand_moves_once(copies):
         (A @ dsp.to_gpu(B).persist(), sparse_bytes),
         (dsp.to_gpu(A).persist() @ B, Y.nbytes),
     ]:
+        C.compute()  # which checks this variant of the kernel
         for sizes in copies:
             sizes.clear()
         result = C.compute()

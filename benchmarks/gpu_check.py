@@ -134,6 +134,8 @@ def suite(name: str, backend: str, logs: Path) -> int:
         os.environ.update(UCX_ENVIRONMENT)
         if backend == "gpu":
             os.environ["DASK_DISTRIBUTED_UCXX__CREATE_CUDA_CONTEXT"] = "True"
+        else:
+            os.environ["DISTSPMM_DOUBLE_UCX"] = "1"
     cards = cards if workers == EVERY_CARD else cards[:1] * workers
     log = logs / f"workers-{list(SUITES).index(name)}.log"
     with gpu_workers.started(cards, protocol, log) as file:
@@ -237,7 +239,7 @@ def main() -> int:
     began, paths = time.monotonic(), [ROOT, os.environ.get("PYTHONPATH")]
     if options.backend == "double":
         paths.insert(0, ROOT / "tests" / "double")
-        os.environ["DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC"] = "1"
+        os.environ[gpu_workers.REHEARSING] = "1"
     os.environ["PYTHONPATH"] = os.pathsep.join(str(path) for path in paths if path)
     os.environ["PYTHONUNBUFFERED"] = "1"
     if options.matrices:

@@ -8,10 +8,11 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import itertools
+import gc
 import json
 import time
 import traceback
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import scipy.sparse as sp
-from distributed import Client, wait
+from distributed import Client, futures_of, wait
 
 import dask_distspmm as dsp
 from benchmarks import gpu_workers
@@ -81,7 +82,7 @@ class Timings:
         check("a product", dsp.to_cpu(run()), self.case.one_hop)
         if self.workers > 1 and not self._report().measured.traffic.any():
             raise AssertionError("nothing was exchanged")
-        return medians({"": run}, 1)[""]
+        return self._seconds(run)
 
     def hop(self) -> float:
         result, seconds, mapping = dsp.spmd(_walk, self.A, self.B)
@@ -91,19 +92,16 @@ class Timings:
         return float(seconds)
 
     def chain(self) -> float:
-        factors = itertools.count(1)  # or Dask would give back the last run's result
-
         def run() -> da.Array:
-            x = self.B * next(factors)
+            x = self.B
             for _ in range(HOPS):
                 x = dsp.matmul(self.A, x, fuse=True)
             return _persisted(x)
 
-        result = run()
+        check("the chain", dsp.to_cpu(run()[:, :_CHECKED]), self.case.all_hops)
         if self._report().kind != "loop":
             raise AssertionError("the chain wasn't fused")
-        check("the chain", dsp.to_cpu(result[:, :_CHECKED]), self.case.all_hops)
-        return medians({"": run}, 1)[""]
+        return self._seconds(run)
 
     def solve(self) -> float:
         system, b = self.case.system, self.case.b
@@ -112,7 +110,22 @@ class Timings:
         residual = system @ dsp.to_cpu(run()).compute() - b
         if not np.linalg.norm(residual) <= 2 * RTOL * np.linalg.norm(b):
             raise AssertionError("cg's residual is too large")
-        return medians({"": run}, 1)[""]
+        return self._seconds(run)
+
+    def _seconds(self, run: Callable[[], da.Array]) -> float:
+        """Each result has to be gone before the next run, or Dask would give it back."""
+        keys = {future.key for future in futures_of(run())}
+
+        def settle() -> None:
+            deadline = time.monotonic() + 10
+            while not keys.isdisjoint(self.client.who_has()):
+                if time.monotonic() > deadline:
+                    raise TimeoutError("a result stays in memory")
+                gc.collect()
+                time.sleep(0.01)
+
+        settle()
+        return medians({"": run}, 1, settle)[""]
 
     def _report(self) -> dsp.Report:
         return dsp.reports(self.client)[-1]

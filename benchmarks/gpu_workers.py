@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 _START_SECONDS = 90
+#: In the environment, it lets dask-cuda start workers without a card.
+REHEARSING = "DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC"
 
 
 def visible_cards() -> list[str]:
@@ -44,10 +46,13 @@ def started(cards: Sequence[str], protocol: str, log: Path) -> Iterator[str]:
             processes.callback(process.terminate)
 
         start("distributed.cli.dask_scheduler", "main", cards[0], "--port", "0")
-        # One command starts a worker for each card that it sees.
-        is_shared = len(set(cards)) < len(cards)
-        for each in cards if is_shared else [",".join(cards)]:
-            start("dask_cuda.cli", "worker", each, "--pre-import", "dask_distspmm")
+        if protocol == "ucx" and REHEARSING in os.environ:  # dask-cuda's needs a driver
+            for each in cards:
+                start("distributed.cli.dask_worker", "main", each, "--nthreads", "1")
+        else:  # one command starts a worker for each card that it sees
+            is_shared = len(set(cards)) < len(cards)
+            for each in cards if is_shared else [",".join(cards)]:
+                start("dask_cuda.cli", "worker", each, "--pre-import", "dask_distspmm")
         yield file
 
 

@@ -1,4 +1,4 @@
-"""The buffer in which Dask's own CuPy serializer puts the bytes that it receives."""
+"""The buffer in which Dask's CuPy serializer, and its UCX comm, put what they receive."""
 
 import ctypes
 
@@ -7,5 +7,11 @@ import numpy as np
 
 
 class DeviceBuffer:
-    def __init__(self, *, ptr, size):
-        self._array = cupy.asarray(np.frombuffer(ctypes.string_at(ptr, size), "u1"))
+    def __init__(self, *, ptr=0, size):
+        values = ctypes.string_at(ptr, size) if ptr else bytes(size)
+        self._array = cupy.asarray(np.frombuffer(values, "u1"))
+        self.nbytes = size
+        self.__cuda_array_interface__ = self._array.__cuda_array_interface__
+
+    def __len__(self):
+        return self.nbytes

@@ -6,9 +6,10 @@ modelled, so that a race fails whether or not it would do harm. It has only what
 package, Dask and the tests use, and ``test_names.py`` checks that CuPy has all that too.
 
 ``DISTSPMM_DOUBLE_FAILS`` makes IPC fail, at ``malloc``, at ``open``, or with ``garbage``.
-It may also name a kernel that is not to compile.
+It may also name a kernel that is not to compile. ``DISTSPMM_DOUBLE_UCX`` turns on `_ucx`.
 """
 
+import os as _os
 import types as _types
 
 import numpy as _np
@@ -17,6 +18,9 @@ from cupy import cuda
 from cupy._array import _lifted, _wrapped, array, asanyarray, asarray, asnumpy, ndarray
 from cupy._compiler import RawModule
 from cupy._streams import settings as _settings
+
+if _os.environ.get("DISTSPMM_DOUBLE_UCX"):
+    from cupy import _ucx  # noqa: F401
 
 __all__ = ["RawModule", "array", "asanyarray", "asarray", "asnumpy", "cuda", "ndarray"]
 __version__ = "14.2.0"

@@ -113,9 +113,9 @@ def get_elapsed_time(start_event, end_event):
     return 1e3 * (end_event._time - start_event._time)
 
 
-def wait_for_all():
+def wait_for_all(name="device"):
     now = tick()
-    _finish("device", dict.fromkeys(every, now), max(x._until for x in every))
+    _finish(name, dict.fromkeys(every, now), max(x._until for x in every))
 
 
 def _finish(name, covered, until):

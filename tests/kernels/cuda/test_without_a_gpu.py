@@ -221,7 +221,7 @@ def test_ucx_takes_device_rows_with_one_wait_in_a_hop(needs, missing):
     if isolator() is None:
         missing("no network namespace can be made with unshare")
     ucx = {**UCX_ENVIRONMENT, "UCX_TLS": "tcp,sm", "PYTHONPATH": str(DOUBLE)}
-    python("-c", DEVICE_ROWS, prefix=isolator(), **ucx)
+    python("-c", DEVICE_ROWS, prefix=isolator(), **ucx, DISTSPMM_DOUBLE_UCX="1")
 
 
 def test_a_product_on_a_local_cuda_cluster(needs):

@@ -164,6 +164,7 @@ def main() -> None:
         }
         matrices = load(options.matrices, ["mesh_wave"], max(options.scale - 2, 8))
         cases = {n: Case(M) for n, M in matrices.items() if M.shape[0] == M.shape[1]}
+        gc.freeze()  # or each collection would walk through all that has been imported
         # None is timed while another is still starting.
         addresses = {
             name: gpu_workers.address(files[name], len(each), logs[name])

@@ -33,8 +33,8 @@ def at_hop_11(monkeypatch):
     """Has the ranks call something as they begin it."""
     begin, calls = Stopwatch.begin_hop, [lambda: GATE.wait(60)]
 
-    def begin_hop(watch):
-        before = begin(watch)
+    def begin_hop(watch, *kind):
+        before = begin(watch, *kind)
         if watch.count == 11:
             calls[0]()
         return before

@@ -204,7 +204,7 @@ def look_at(
     nodes = group(list(workers.values()), setting)
     pair = next((node[:2] for node in nodes if len(node) > 1), None)
     if on_device and pair and "probed devices" not in answer["known"]:
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, ImportError):  # which a product will report
             found = hardware.between_devices(client, *pair) | {"probed devices": ()}
             answer["known"] = teach(client, found)["known"]
     network = described(list(map(len, nodes)), setting, answer["known"], on_device)

@@ -130,7 +130,6 @@ def test_the_suite_passes_on_the_double(needs, request):
         " and not (GCXS or double-COO])",
         "distributed and (test_solvers or test_spmd and 45)",
         "svd_and_operator and True",
-        "test_double or test_cuda_ipc and not (any_options or open or malloc or both)",
         "test_edges or test_reduce and every_route or test_attention and sync",
         "test_weighted and arrays_on_any or test_update and equals_scipy and sync",
         "(test_chains or test_dispatch or test_operations or test_patterns"
@@ -144,6 +143,14 @@ def test_the_suite_passes_on_the_double(needs, request):
     ]
     arguments = ["-q", "-p", "no:cacheprovider", "--backend=double", *strict, "tests"]
     assert " passed" in python("-m", "pytest", *arguments, "-k", " or ".join(sample))
+
+
+def test_streams_and_ipc_on_the_double(needs):
+    needs("g++")
+    files = ["tests/kernels/cuda/test_double.py", "tests/comm/test_cuda_ipc.py"]
+    sample = ["-k", "not (any_options or open or malloc or both)"]
+    arguments = ["-q", "-p", "no:cacheprovider", "--backend=double", *files, *sample]
+    assert " passed" in python("-m", "pytest", *arguments)
 
 
 def test_the_double_refuses_implicit_conversions():

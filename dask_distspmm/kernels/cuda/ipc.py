@@ -169,9 +169,15 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> Any:
 
 
 def _leased(shape: tuple[int, ...], dtype: np.dtype[Any], original: Any = None) -> Any:
-    size, spare = _rounded(math.prod(shape) * dtype.itemsize), device_memory() * _SPARE
-    lease = memory.Lease(_shelf, size, int(spare), DeviceSegment)
+    size = _rounded(math.prod(shape) * dtype.itemsize)
+    spare = _spare_bytes(cupy.cuda.runtime.getDevice())
+    lease = memory.Lease(_shelf, size, spare, DeviceSegment)
     return lease.buffer.array(shape, dtype, owner=(lease, original))
+
+
+@functools.cache
+def _spare_bytes(device: int) -> int:
+    return int(device_memory() * _SPARE)
 
 
 def shared_copy(array: Any) -> Any:

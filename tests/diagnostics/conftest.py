@@ -1,3 +1,4 @@
+import gc
 import logging
 
 import dask
@@ -9,7 +10,15 @@ from tests.diagnostics.helpers import NAMES
 
 
 @pytest.fixture
-def start():
+def no_collections():
+    """A collection stops this process for up to seconds, which reports would count."""
+    gc.disable()
+    yield
+    gc.enable()
+
+
+@pytest.fixture
+def start(no_collections):
     """Start clusters in this process, which is quick, of workers that talk over TCP."""
     started = []
 

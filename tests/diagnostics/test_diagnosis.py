@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from dataclasses import replace
 
 import dask.array as da
 import numpy as np
@@ -17,6 +18,8 @@ import dask_distspmm as dsp
 from dask_distspmm.comm.calls import row_bytes
 from dask_distspmm.comm.transport import SocketChannel
 from dask_distspmm.diagnostics.reports import plugin
+from dask_distspmm.diagnostics.reports.diagnosis import Clues, diagnose
+from dask_distspmm.diagnostics.reports.report import Times
 from dask_distspmm.diagnostics.reports.times import split
 from dask_distspmm.kernels import compile_time
 from dask_distspmm.runtime.lazy import steps
@@ -138,14 +141,24 @@ def test_many_tiny_hops(start):
     client = start(dashboard=False)
     A = dsp.prepare(laplacian(40))
     x = dsp.place(da.ones((40, 2), chunks=(10, -1)), A).persist()
-    wait((A @ x).persist())
     for _ in range(30):
         x = A @ x / 4
     wait(x.persist())
     report = last(client)
-    assert report.bound == "scheduling"
-    assert "30 hops" in report.diagnosis
-    assert "dsp.spmd" in report.diagnosis
+
+    def verdict(**each_hop):
+        """With staged seconds: how long a round trip takes depends on the machine."""
+        own = Times(*(30 * each_hop.get(kind, 0.0) for kind in Times._fields))
+        measured = replace(report.measured, seconds=sum(own))
+        return diagnose(replace(report, times=(own,) * 4, measured=measured), Clues())
+
+    brief = {"multiplying": 0.002, "exchanging": 0.015, "waiting": 0.015, "idle": 0.001}
+    bound, sentence = verdict(**brief)
+    assert bound == "scheduling"
+    assert "30 hops" in sentence
+    assert "dsp.spmd" in sentence
+    for kind in ("waiting", "exchanging"):
+        assert verdict(**brief | {kind: 0.025})[0] == kind
 
 
 @pytest.mark.parametrize("in_a_loop", [False, True])

@@ -80,7 +80,7 @@ class Variable(Word):
 
 
 class Array:
-    """Integers of ``size`` bytes, which need not be aligned. Only bytes are unsigned."""
+    """Integers of ``size`` bytes, which need not be aligned. Under 4, they are unsigned."""
 
     def __init__(self, address: Word, size: int = 8) -> None:
         self.address, self.size, self.kind = address, size, ir.IntType(8 * size)
@@ -98,7 +98,7 @@ class Array:
         return self.builder.load(self._pointer(n), align=1)
 
     def __getitem__(self, n: Word | int) -> Word:
-        extend = self.builder.zext if self.size == 1 else self.builder.sext
+        extend = self.builder.zext if self.size < 4 else self.builder.sext
         return Word(self.code, extend(self.raw(n), I64))
 
     def __setitem__(self, n: Word | int, x: Any) -> None:
@@ -135,7 +135,7 @@ class Code:
         self.builder = builder
 
     def word(self, x: Word | int) -> Word:
-        return x if isinstance(x, Word) else Word(self, I64(x))
+        return x if isinstance(x, Word) else Word(self, I64(int(x)))
 
     def select(self, condition: Word, x: Word | int, y: Word | int) -> Word:
         """``x if condition else y``, with no branch to mispredict."""

@@ -1,44 +1,46 @@
-"""A block that is multiplied many times, with all that can be worked out once."""
+"""A block of a loop, with all that can be worked out once."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.runs import MOST_COLUMNS, WINDOW, Runs, run_sums
+from dask_distspmm.kernels.cpu.panels import Panels
 from dask_distspmm.kernels.cpu.sums import row_sums
-from dask_distspmm.kernels.cpu.tuning import Tuning, distance, tuned
+from dask_distspmm.kernels.cpu.tuning import tuned
+from dask_distspmm.kernels.forms import PANELS, form_for, suits_panels
 from dask_distspmm.kernels.memory import address
 from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
 
-#: Of the addresses of own rows, the halo and the result, then a range of the work.
+#: Of the addresses of own rows, the halo and the result, then a range of rows.
 _Kernel = Callable[[int, int, int, int, int], None]
 
 
 class Repeated:
-    """The block is on the host. Its columns number a rank's own rows, then its halo."""
+    """The block is on the host. Its columns number a rank's own rows, then its halo.
+
+    The first product takes it as it is. The second turns it into `Panels`, if those suit it.
+    """
 
     def __init__(
         self, block: Block, team: Team | None, dtype: np.dtype[Any], width: int
     ) -> None:
         """For operands of this ``dtype``, and of any width that has the same `form_for`."""
-        self.team, self.shape, self.runs = team, block.shape, None
-        indices, values = block.indices, block.data.astype(dtype, copy=False)
-        if self.form_for(width) == "runs":
-            self.runs = Runs.of(block, dtype)
-            # Only the runs are multiplied by. Their order will do to choose a tuning.
-            indices, values = self.runs.indices[: block.nnz], self.runs.values
-        self.block = Block(block.indptr, indices, values, block.shape)
-        self.nbytes = self.block.nbytes + sum(x.nbytes for x in (self.runs or ())[:3])
-        self.kernels: dict[Any, tuple[_Kernel, list[int]]] = {}
+        block = replace(block, data=block.data.astype(dtype, copy=False))
+        self.form: _Rows | Panels = _Rows(block, team)
+        #: Panels take about as many bytes, or fewer.
+        self.shape, self.nbytes = block.shape, block.nbytes
+        self.is_suited = self.form_for(dtype, width) == PANELS and suits_panels(block)
+        self.is_used = False
 
     @staticmethod
-    def form_for(width: int) -> str:
-        return "runs" if width <= MOST_COLUMNS else "rows"
+    def form_for(dtype: np.dtype[Any], width: int) -> str:
+        return form_for(width * dtype.itemsize)
 
     def times(
         self,
@@ -50,17 +52,33 @@ class Repeated:
         """Set or add to ``out``. All are in C order, of one dtype, and they fit."""
         if not out.size:
             return
-        target, base = address(out), address(own)
-        form = (own.shape, accumulate, target % 64)
-        if (found := self.kernels.get(form)) is None:
-            found = self.kernels[form] = self._kernel(len(own), out, accumulate)
-        kernel, cuts = found
+        form, base = self.form, address(own)
         beyond = 0 if halo is None else address(halo) - own.nbytes
-        if len(cuts) == 2:
-            kernel(base, beyond, target, *cuts)
-        else:
-            run = functools.partial(kernel, base, beyond, target)
-            in_slices(run, cuts, self.team)
+        if isinstance(form, _Rows):
+            if not (self.is_used and self.is_suited):
+                self.is_used = True
+                return form.times(base, beyond, len(own), out, accumulate)
+            self.form = form = Panels(form.block, form.team)
+        stride = out.nbytes // len(out)
+        stretches = (len(own), base, stride, self.shape[1], beyond, stride)
+        return form.times(stretches, out.dtype, out, accumulate)
+
+
+class _Rows:
+    def __init__(self, block: Block, team: Team | None) -> None:
+        self.block, self.team = block, team
+        self.kernels: dict[Any, tuple[_Kernel, list[int]]] = {}
+
+    def times(
+        self, own: int, halo: int, split: int, out: np.ndarray, accumulate: bool
+    ) -> None:
+        """``own`` and ``halo`` are the addresses of a row 0, as in `row_sums`."""
+        target = address(out)
+        case = (split, out.shape, accumulate, target % 64)
+        if (found := self.kernels.get(case)) is None:
+            found = self.kernels[case] = self._kernel(split, out, accumulate)
+        kernel, cuts = found
+        in_slices(functools.partial(kernel, own, halo, target), cuts, self.team)
 
     def _kernel(
         self, split: int, out: np.ndarray, accumulate: bool
@@ -68,18 +86,6 @@ class Repeated:
         block, width, dtype = self.block, out[0].size, out.dtype
         stride, index = width * dtype.itemsize, block.indices.dtype
         size, has_halo = block.shape[1] * stride, split < block.shape[1]
-        cuts = cuts_for(block, stride, self.team)
-        if self.runs:
-            ahead = distance(block, stride, size)
-            words = Tuning(width - 1, accumulate, ahead=ahead).words()
-            sums = run_sums(index, dtype, has_halo)
-            runs = [array.ctypes.data for array in self.runs]
-
-            def by_runs(own: int, halo: int, out: int, first: int, last: int) -> None:
-                sums(*words, *runs, first, last, own, halo, split, out)
-
-            return by_runs, sorted({-(-cut // WINDOW) for cut in cuts})
-
         sums = row_sums(index, dtype, dtype, "sum", has_halo)
         words = tuned(block, dtype, size, None, out, accumulate, reused=True).words()
         indptr = block.indptr.ctypes.data
@@ -89,4 +95,4 @@ class Repeated:
             rows = (indptr + first * index.itemsize, *entries, last - first)
             sums(*words, *rows, own, stride, out + first * stride, width, halo, split)
 
-        return by_rows, cuts
+        return by_rows, cuts_for(block, stride, self.team)

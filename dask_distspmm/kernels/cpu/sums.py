@@ -182,15 +182,12 @@ class _Loop:
 
     def added_up(self, places: list[Word], kept: Word | None, in_line: bool) -> Vectors:
         """The sum of four terms, or of the last ``kept``."""
-        regs = self.regs
-        if kept is None:
-            total = self.term(places[0])
-            for p in places[1:]:
-                total = self.term(p, total)
-            return total
-        masks = zip(places, regs.masks_of_last(kept, 4), strict=True)
-        a, b, c, d = (regs.masked(self.term(p), mask) for p, mask in masks)
-        return regs.add(regs.add(a, b), regs.add(c, d))
+        total, masks = None, [] if kept is None else self.regs.masks_of_last(kept, 4)
+        for n, p in enumerate(places):
+            total = self.term(p, total)
+            total = self.regs.masked(total, masks[n]) if masks else total
+        assert total
+        return total
 
     def side_by_side(
         self, places: list[Word], kept: Word | None, in_line: bool

@@ -126,7 +126,12 @@ class RegisterBlock:
         """Element ``p`` of an array, in every lane."""
         one = replace(self, shape=Shape(1, 1))
         (x,) = one.load(values, [p])
-        return self.shuffle(x, x, [*range(x.type.count)] * self.shape.lanes)
+        return self.lane(x, 0)
+
+    def lane(self, x: Any, n: int) -> Any:
+        """Lane ``n`` of a vector of any length, in every lane."""
+        parts = self.vector.count // self.shape.lanes
+        return self.shuffle(x, x, [*range(n * parts, (n + 1) * parts)] * self.shape.lanes)
 
     def cast(self, xs: Vectors, old: RegisterBlock) -> Vectors:
         """As NumPy does."""

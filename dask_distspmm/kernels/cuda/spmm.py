@@ -61,7 +61,7 @@ class Repeated:
         synchronize()  # another loop may use it on another stream
 
     @staticmethod
-    def form_for(width: int) -> str:
+    def form_for(dtype: Any, width: int) -> str:
         """It keeps the launches of one kernel."""
         return choice.configured()
 

@@ -74,7 +74,7 @@ class Context:
         )
         width = math.prod(row)
         form = functools.partial(kernels.Repeated, team=team, dtype=dtype, width=width)
-        key = (kind, dtype, kernels.Repeated.form_for(width), team)
+        key = (kind, dtype, kernels.Repeated.form_for(dtype, width), team)
         make = functools.partial(kind, local, self.blocks, form)
         product = watch.during(PREPARING, local.form, key, make)
 

@@ -1,0 +1,257 @@
+"""The loops over nonzeros that put a block in the form of `panels`.
+
+They are emitted, and not written for Numba, since loading that would take longer than all
+the products that they are to speed up.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from dask_distspmm.kernels.cpu.codegen import I64, Array, Code, Variable, Word
+from dask_distspmm.kernels.cpu.native import compiled
+from dask_distspmm.kernels.cpu.slices import (
+    FACTORS,
+    LANES,
+    OF_SEGMENTS,
+    SLOT_BYTES,
+    TARGETS,
+    WINDOW,
+    Values,
+    kinds_for,
+)
+from dask_distspmm.kernels.cpu.sums import SEGMENT
+from dask_distspmm.kernels.memory import address
+
+#: A row's key has its length in the low byte, and then its slice's kind.
+KIND_SHIFT, KEYS = 8, 2 * OF_SEGMENTS << 8
+#: In a shorter row, a factor and counts save too little.
+_LEAST_COUNTS = 8
+
+
+class Loops:
+    """For one type of index and one of value. Arguments are arrays and integers."""
+
+    def __init__(self, index: np.dtype[Any], dtype: np.dtype[Any]) -> None:
+        self.variant = (index.itemsize, dtype)
+
+    def __call__(self, emit: Any, *arguments: Any) -> int:
+        function = compiled(emit, len(arguments), *self.variant)
+        words = (address(x) if isinstance(x, np.ndarray) else int(x) for x in arguments)
+        return int(function(*words))
+
+
+def cut_long_rows(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> None:
+    """Each row's or segment's first nonzero, and its target: ``~n`` for segment n."""
+    indptr, height, bounds, targets = words
+    n, segment = Variable(code, 0), Variable(code, 0)
+
+    def add(start: Word, target: Word) -> None:
+        Array(bounds)[n], Array(targets, 4)[n] = start, target
+        n.set(n + 1)
+
+    with code.count(0, height) as i:
+        start, stop = (Array(indptr, index)[i + k] for k in (0, 1))
+        with code.either(stop - start <= SEGMENT, True) as (short, long):
+            with short:
+                add(start, i)
+            with long, code.count(start, stop, SEGMENT) as p:
+                add(p, segment ^ -1)
+                segment.set(segment + 1)
+
+
+def note_columns(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> Word:
+    """List the columns that have no slot yet, until ``count[0]`` reaches ``most``.
+
+    Gives the nonzero at which it has stopped.
+    """
+    indices, start, stop, slots, columns, count, most = words
+    p, n = Variable(code, start), Variable(code, Array(count)[0])
+    with code.repeat(lambda: (p < stop) & (n < most)):
+        Array(columns, 4)[n] = j = Array(indices, index)[p]
+        n.set(n + code.flag(Array(slots, 2)[j].is_zero()))
+        Array(slots, 2)[j] = 1
+        p.set(p + 1)
+    Array(count)[0] = n
+    return p
+
+
+def set_slots(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> None:
+    """Number some columns from 1, or with a ``step`` of 0 clear their slots."""
+    columns, count, slots, step = words
+    with code.count(0, count) as n:
+        Array(slots, 2)[Array(columns, 4)[n]] = (n + 1) * step
+
+
+class _Floats:
+    """Emits arithmetic on floats, which come and go as the words of their bits."""
+
+    def __init__(self, code: Code, dtype: np.dtype[Any]) -> None:
+        self.code, self.builder, self.info = code, code.builder, np.finfo(dtype)
+        self.kind = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+        self.integer = ir.IntType(self.info.bits)
+        self.one, self.infinity = np.array([1, np.inf], dtype).view(f"i{dtype.itemsize}")
+
+    def of(self, bits: Word) -> Any:
+        narrow = self.builder.trunc(bits.value, self.integer)
+        return self.builder.bitcast(narrow, self.kind)
+
+    def magnitude(self, bits: Word) -> Word:
+        """These are in the order of the absolute values, with NaN last."""
+        return bits & (1 << self.info.bits - 1) - 1
+
+    def inverse(self, bits: Word) -> Any:
+        return self.builder.fdiv(self.kind(1), self.of(bits))
+
+    def count(self, value: Word, inverse: Any) -> Word:
+        """The nearest integer to their product, or any if that takes over 16 bits.
+
+        Adding a large number rounds it, and leaves it in the low bits of the sum.
+        """
+        builder, large = self.builder, self.kind(1.5 * 2.0**self.info.nmant)
+        total = builder.fadd(builder.fmul(self.of(value), inverse), large)
+        low = builder.trunc(builder.bitcast(total, self.integer), ir.IntType(16))
+        return Word(self.code, builder.sext(low, I64))
+
+    def is_multiple(self, value: Word, factor: Word, inverse: Any) -> Word:
+        builder = self.builder
+        count = builder.trunc(self.count(value, inverse).value, ir.IntType(32))
+        product = builder.fmul(builder.sitofp(count, self.kind), self.of(factor))
+        return Word(self.code, builder.fcmp_ordered("==", product, self.of(value)))
+
+
+def describe_rows(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> None:
+    """Each row's key, and if it is to ``look`` for one, its factor."""
+    bounds, targets, height, data, look, keys, factors = words
+    with code.count(0, height) as i:
+        start, stop = Array(bounds)[i], Array(bounds)[i + 1]
+        kind = Variable(code, Values.STORED)
+        if dtype.kind == "f":
+            with code.when(look > 0):
+                values = Array(data, dtype.itemsize).after(start)
+                factor = _factor(_Floats(code, dtype), values, stop - start, kind)
+                Array(factors, dtype.itemsize)[i] = factor
+        whose = code.flag(Array(targets, 4)[i] < 0) * OF_SEGMENTS
+        Array(keys, 2)[i] = kind + whose << KIND_SHIFT | stop - start
+
+
+def _factor(floats: _Floats, values: Array, length: Word, kind: Variable) -> Word:
+    """It sets ``kind`` if there is one. It is finite, since padding is multiplied by it."""
+    code, infinity = floats.code, int(floats.infinity)
+    factor, differences = Variable(code, 0), Variable(code, 0)
+    with code.when(length > 0):
+        factor.set(values[0])
+    with code.count(1, length) as n:
+        differences.set(differences | values[n] ^ factor)
+    is_constant = differences.is_zero() & (floats.magnitude(factor) < infinity)
+    with code.either(is_constant) as (constant, varying):
+        with constant:
+            kind.set(Values.BY_ROW)
+        with varying, code.when(length >= _LEAST_COUNTS):
+            # The least value is taken for a count of 1, unless it is whole itself.
+            factor.set(infinity)
+            with code.count(0, length, vectorized=True) as n:
+                factor.set(code.least(floats.magnitude(values[n]), factor))
+            one = code.word(floats.one)
+            is_whole = floats.is_multiple(factor, one, floats.kind(1))
+            factor.set(code.select(is_whole, one, factor))
+            inverse, fits = floats.inverse(factor), Variable(code, factor < infinity)
+            with code.count(0, length, vectorized=True) as n:
+                fits.set(fits & floats.is_multiple(values[n], factor, inverse))
+            kind.set(code.select(fits, Values.COUNTS, kind))
+    return factor
+
+
+def sort_rows(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> None:
+    """The ``order`` of each window's keys, by counting. ``counts`` is room to work in."""
+    keys, height, counts, order = words
+    key_of, places = Array(keys, 2), Array(counts, 4)
+    with code.count(0, height, WINDOW) as top:
+        bottom, place = code.least(top + WINDOW, height), Variable(code, top)
+        with code.count(0, KEYS, vectorized=True) as key:
+            places[key] = 0
+        with code.count(top, bottom) as i:
+            places[key_of[i]] += 1
+        with code.count(0, KEYS, 1 << KIND_SHIFT) as first:
+            with code.count(first, first + SEGMENT + 1) as key:
+                count, places[key] = places[key], place
+                place.set(place + count)
+        with code.count(top, bottom) as i:
+            Array(order, 4)[at := places[key_of[i]]] = i
+            places[key_of[i]] = at + 1
+
+
+def column_factors(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> Word:
+    """Whether each column has one value, other than 0, which it leaves in ``factors``."""
+    indices, data, start, stop, slots, factors = words
+    p, agree = Variable(code, start), Variable(code, 1)
+    with code.repeat(lambda: (p < stop) & (agree > 0)):
+        slot = Array(slots, 2)[Array(indices, index)[p]]
+        value, known = Array(data, dtype.itemsize)[p], Array(factors, dtype.itemsize)
+        fits = known[slot].is_zero() | (known[slot] ^ value).is_zero()
+        agree.set(code.flag(fits) - code.flag(value.is_zero()))
+        known[slot] = value
+        p.set(p + 1)
+    return code.flag(agree > 0)
+
+
+def write_slices(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> Word:
+    """To a ``stream`` of zeros. Gives their bytes, and with no stream does only that."""
+    stream, order, keys, height, bounds, targets, factors, indices, data, slots = words
+    size, i, written = dtype.itemsize, Variable(code, 0), Variable(code, 0)
+
+    def key_at(n: Word) -> Word:
+        return Array(keys, 2)[Array(order, 4)[n]]
+
+    def write(kind: Values, header: Word, rows: list[Word]) -> None:
+        first = header + kind.header_bytes(size)
+        starts, inverses = [Array(bounds)[row] for row in rows], []
+        lengths = [Array(keys, 2)[row] & 255 for row in rows]
+        for lane, row in enumerate(rows):
+            target = Array(targets, 4)[row]
+            Array(header + TARGETS, 4)[lane] = code.most(target, target ^ -1)
+            if kind <= Values.COUNTS:
+                Array(header + FACTORS, size)[lane] = factor = Array(factors, size)[row]
+                inverses.append(_Floats(code, dtype).inverse(factor))
+
+        def put(lane: int, n: Word, place: Word) -> None:
+            entry, p = first + place * kind.entry_bytes(size), starts[lane] + n
+            Array(entry, 2)[lane] = Array(slots, 2)[Array(indices, index)[p]]
+            if kind is Values.STORED:
+                Array(entry + SLOT_BYTES, size)[lane] = Array(data, size).raw(p)
+            elif kind is Values.COUNTS:
+                count = _Floats(code, dtype).count(Array(data, size)[p], inverses[lane])
+                Array(entry + SLOT_BYTES, 2)[lane] = count
+
+        shortest, longest = lengths[0], lengths[-1]
+        shared = code.select(shortest < longest, code.most(shortest - 1, 0) & -4, longest)
+        with code.count(0, shared) as n:
+            for lane in range(LANES):
+                put(lane, n, n)
+        # As in `sums`, the last terms of a row end with a group of four, or with the slice.
+        with code.when(shared < longest):
+            for lane, length in enumerate(lengths):
+                gap = code.least(length + 3 & -4, longest) - length
+                with code.count(shared, length) as n:
+                    put(lane, n, n + code.select(n < (length - 1 & -4), 0, gap))
+
+    with code.repeat(lambda: i < height):
+        group = key_at(i) >> KIND_SHIFT
+        last = Variable(code, code.least(code.least(i + LANES, height) - 1, i | WINDOW - 1))
+        with code.repeat(lambda: key_at(last) >> KIND_SHIFT > group):
+            last.set(last - 1)
+        longest = key_at(last) & 255
+        for kind in kinds_for(dtype.kind == "f"):
+            with code.when((group & OF_SEGMENTS - 1 ^ kind).is_zero()):
+                with code.when(stream > 0):
+                    header = Array(stream + written, 1)
+                    header[0], header[1] = longest, group
+                    places = (code.least(i + lane, last) for lane in range(LANES))
+                    write(kind, header.address, [Array(order, 4)[n] for n in places])
+                entries = longest * kind.entry_bytes(size)
+                written.set(written + kind.header_bytes(size) + entries)
+        i.set(last + 1)
+    return written

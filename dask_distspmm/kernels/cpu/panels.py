@@ -1,0 +1,196 @@
+"""The form of a block that is multiplied again and again by narrow rows.
+
+Such a product waits for A's own bytes, for rows of B that are not in the cache, and at
+the end of each row of A. So the block is cut into *panels*: consecutive rows that together
+meet at most 65,535 rows of B. A product first copies just those, in ascending order, to a
+buffer that stays in the cache, and then multiplies the panel by that::
+
+    columns in A   7  900  7  52000  900
+    the panel's    7  900  52000             B's rows 7, 900 and 52000 go to slots 1, 2 and 3
+    slots in A     1  2  1  3  2             16 bits each
+
+`slices` says how a panel's rows and values are stored, and `panel_sums` multiplies them.
+Terms are added in the order in which `sums` adds them, so the form changes no bit.
+"""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.cpu import inspection
+from dask_distspmm.kernels.cpu.panel_sums import PACK_AHEAD, panel_sums, slot_bytes
+from dask_distspmm.kernels.cpu.slices import Values
+from dask_distspmm.kernels.cpu.sums import SEGMENT
+from dask_distspmm.kernels.memory import address, empty
+from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
+
+_MOST_SLOTS, _SAMPLES = 2**16 - 1, 1024
+_scratch = threading.local()
+
+
+class _Draft(NamedTuple):
+    """A panel before it is written."""
+
+    #: Its rows and segments among the block's.
+    rows: slice
+    columns: np.ndarray
+    #: For each slot, if its values go by column.
+    column_factors: np.ndarray | None
+    #: For each of its rows: see `inspection`.
+    keys: np.ndarray
+    row_factors: np.ndarray
+    order: np.ndarray
+
+
+class Panels:
+    """It keeps nothing of the block, which has under 2**31 rows and columns."""
+
+    def __init__(self, block: Block, team: Team | None) -> None:
+        self.team, self.dtype = team, block.data.dtype
+        inspector = _Inspector(block)
+        shares = len(cuts_for(block, 0, team)) - 1
+        drafts = [*inspector.drafts(-(-block.nnz // shares))]
+        #: The long rows, and the number of the first segment of each and of the next.
+        self.long, self.firsts = inspector.long, inspector.firsts
+        #: The table has four addresses in the stream for each panel: those of its columns,
+        #: of its column factors if it has any, of its slices, and of their end.
+        self.stream, self.table = inspector.write(drafts)
+        self.slots = 1 + max((len(draft.columns) for draft in drafts), default=0)
+        self.cuts = [*range(len(drafts) + 1)] if shares > 1 else [0, len(drafts)]
+        arrays = (self.table, self.long, self.firsts)
+        self.addresses = [address(x) for x in arrays]
+        self.nbytes = self.stream.nbytes + sum(x.nbytes for x in arrays)
+
+    def times(
+        self,
+        stretches: Sequence[int],
+        source: np.dtype[Any],
+        out: np.ndarray,
+        accumulate: bool,
+    ) -> None:
+        """Set or add to ``out``. ``stretches`` has three numbers for each array of rows of
+        B: the column before which it ends, the address of a row 0, and the stride."""
+        width, where = out.size // len(out), np.array(stretches, "i8")
+        sums, slot = panel_sums(source, self.dtype, width), slot_bytes(self.dtype, width)
+        segments = _room("segments", int(self.firsts[-1]) * width * out.itemsize)
+        operands = (address(where), len(where) // 3, address(out), width, accumulate)
+        run = functools.partial(sums, *self.addresses, *operands, segments)
+
+        def some_panels(first: int, last: int, long: int = 0) -> None:
+            run(_room("slots", self.slots * slot), first, last, long)
+
+        if len(self.cuts) == 2:
+            some_panels(*self.cuts, len(self.long))
+        else:
+            in_slices(some_panels, self.cuts, self.team)
+            some_panels(0, 0, len(self.long))
+
+
+def _room(name: str, size: int) -> int:
+    """The address of some memory that this thread keeps from one product to the next."""
+    room = getattr(_scratch, name, None)
+    if room is None or len(room[0]) < size:
+        array = empty((size,), np.dtype("u1"))
+        setattr(_scratch, name, room := (array, address(array)))
+    return int(room[1])
+
+
+def _has_repeats(values: np.ndarray) -> bool:
+    """Whether any of a sample equals the next. If not, rows are unlikely to have factors."""
+    step = len(values) // _SAMPLES + 1
+    return len(values) < 2 or bool((values[:-1:step] == values[1::step]).any())
+
+
+class _Inspector:
+    def __init__(self, block: Block) -> None:
+        self.block, self.dtype = block, block.data.dtype
+        self.run = inspection.Loops(block.indices.dtype, self.dtype)
+        lengths = np.diff(block.indptr)
+        self.long = np.flatnonzero(lengths > SEGMENT).astype("i8", copy=False)
+        self.firsts = np.append(0, -(-lengths[self.long] // SEGMENT)).cumsum(dtype="i8")
+        count = len(lengths) - len(self.long) + self.firsts[-1]
+        self.bounds, self.targets = np.empty(count + 1, "i8"), np.empty(count, "i4")
+        self.bounds[-1] = block.nnz
+        given = (block.indptr, len(lengths), self.bounds, self.targets)
+        self.run(inspection.cut_long_rows, *given)
+        #: By column. They are all 0 between panels.
+        self.slots = np.zeros(block.shape[1], "u2")
+
+    def drafts(self, most_nonzeros: int) -> Iterator[_Draft]:
+        first = 0
+        while first < len(self.targets):
+            last, columns = self._next_panel(first, most_nonzeros)
+            yield self._draft(slice(first, last), columns)
+            self._number(columns, 0)
+            first = last
+
+    def _next_panel(self, first: int, most_nonzeros: int) -> tuple[int, np.ndarray]:
+        """The row before which it ends, and its columns."""
+        columns, count = np.empty(_MOST_SLOTS + 1, "i4"), np.zeros(1, "i8")
+
+        def note(start: int, stop: int, most: int) -> int:
+            given = (self.block.indices, start, stop, self.slots, columns, count, most)
+            return self.run(inspection.note_columns, *given)
+
+        start = self.bounds[first]
+        stop = min(start + most_nonzeros, self.block.nnz)
+        reached = note(start, stop, _MOST_SLOTS - SEGMENT)
+        stop = self.bounds[self.bounds.searchsorted(reached)]
+        note(reached, stop, _MOST_SLOTS + 1)
+        last = self.bounds.searchsorted(stop, "right") - 1
+        return int(last), np.sort(columns[: count[0]])
+
+    def _number(self, columns: np.ndarray, step: int = 1) -> None:
+        self.run(inspection.set_slots, columns, len(columns), self.slots, step)
+
+    def _draft(self, rows: slice, columns: np.ndarray) -> _Draft:
+        block, height = self.block, rows.stop - rows.start
+        start, stop = self.bounds[[rows.start, rows.stop]]
+        keys, factors = np.empty(height, "u2"), np.empty(height, self.dtype)
+        given = (self.bounds[rows], self.targets[rows], height, block.data)
+        look = _has_repeats(block.data[start:stop])
+        self.run(inspection.describe_rows, *given, look, keys, factors)
+        by_column, kinds = None, Values.BY_COLUMN << inspection.KIND_SHIFT
+        if self.dtype.kind == "f" and (keys & kinds).any():
+            self._number(columns)
+            found = np.zeros(len(columns) + 1, self.dtype)
+            entries = (block.indices, block.data, start, stop)
+            if self.run(inspection.column_factors, *entries, self.slots, found):
+                by_column, keys = found, keys | kinds
+        order, counts = np.empty(height, "i4"), np.empty(inspection.KEYS, "i4")
+        self.run(inspection.sort_rows, keys, height, counts, order)
+        return _Draft(rows, columns, by_column, keys, factors, order)
+
+    def write(self, drafts: Sequence[_Draft]) -> tuple[np.ndarray, np.ndarray]:
+        """The stream and the table of `Panels`."""
+        nothing = np.empty(0, self.dtype)
+        factors = [nothing if (x := d.column_factors) is None else x for d in drafts]
+        sizes = [
+            (draft.columns.nbytes, own.nbytes, self._write_slices(draft, 0))
+            for draft, own in zip(drafts, factors, strict=True)
+        ]
+        ends = np.cumsum([0, *np.ravel(sizes)], dtype="i8")
+        stream = np.zeros(ends[-1] + 4 * PACK_AHEAD, "u1")
+        table = np.empty((len(drafts), 4), "i8")
+        for n, (draft, own) in enumerate(zip(drafts, factors, strict=True)):
+            table[n] = places = ends[3 * n : 3 * n + 4]
+            stream[places[0] : places[1]] = draft.columns.view("u1")
+            stream[places[1] : places[2]] = own.view("u1")
+            self._number(draft.columns)
+            self._write_slices(draft, address(stream) + places[2])
+        return stream, table + address(stream)
+
+    def _write_slices(self, draft: _Draft, stream: int) -> int:
+        rows, block = draft.rows, self.block
+        return self.run(
+            inspection.write_slices,
+            *(stream, draft.order, draft.keys, len(draft.keys)),
+            *(self.bounds[rows], self.targets[rows], draft.row_factors),
+            *(block.indices, block.data, self.slots),
+        )

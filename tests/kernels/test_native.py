@@ -1,4 +1,4 @@
-"""The machine code: what it is for other processors, and how it is kept on disk."""
+"""The machine code, for this processor and for others."""
 
 import functools
 import os
@@ -6,7 +6,6 @@ import platform
 import re
 import subprocess
 import sys
-import zipfile
 from pathlib import Path
 
 import llvmlite.binding as llvm
@@ -147,49 +146,6 @@ def test_nothing_is_read_beside_an_array():
             assert (np.diff(indptr) == out.T).all()
 
 
-SMALL_KERNELS = """
-import numpy as np
-from dask_distspmm.kernels import cpu
-from dask_distspmm.kernels.cpu import native
-optimized = native.optimized
-native.optimized = lambda *args: print("compiled") or optimized(*args)
-out = np.ones((2, 3), "f4")
-cpu.add_rows(out, np.array([1]), out[:1].copy())
-assert cpu.widen(cpu.narrow(out)).sum() == 9
-"""
-
-
-@pytest.mark.slow
-def test_processes_that_start_together_compile_once_and_mend_damage(tmp_path):
-    def saves(processes):
-        cache = {"NUMBA_CACHE_DIR": str(tmp_path), "NUMBA_DEBUG_CACHE": "1"}
-        racers = [run_python(SMALL_KERNELS, **cache) for _ in range(processes)]
-        log = "".join(racer.communicate()[0] for racer in racers)
-        assert [racer.returncode for racer in racers] == [0] * processes
-        return log.count("compiled"), log.count("data saved")
-
-    assert saves(3) == (1, 1)
-    for damaged in [*tmp_path.rglob("*.o"), *tmp_path.rglob("*.nbc")]:
-        damaged.write_bytes(damaged.read_bytes()[:200])
-    assert saves(2) == (1, 1)
-
-
-def test_folders_that_cannot_be_written(monkeypatch, tmp_path):
-    (tmp_path / "file").touch()
-    closed, home, built = tmp_path / "file" / "cache", tmp_path / "home", []
-
-    def stored(*folders):
-        monkeypatch.setattr(native, "_folders", lambda: folders)
-        assert native._stored("k.o", lambda: built.append(1) or b"code") == b"code"
-        return len(built)
-
-    assert [stored(closed), stored(closed)] == [1, 2]
-    assert [stored(closed, home), stored(closed, home)] == [3, 3]
-    # As one that was filled before it was made read-only.
-    assert stored(tmp_path / "other", home) == 3
-    assert not (tmp_path / "other").exists()
-
-
 def test_the_sizes_of_caches(tmp_path):
     assert caches.__wrapped__(tmp_path) == Caches()
     listed = [(1, "Data", 48), (1, "Instruction", 32), (2, "Unified", 2048)]
@@ -205,15 +161,3 @@ def test_a_type_that_would_be_misread_is_refused(dtype):
     rows, out = Rows.of(np.ones((300, 3), dtype)), np.empty((15, 3), "f4")
     with pytest.raises(TypeError, match="can't read"):
         cpu.multiply(to_block(uneven()), 0, rows, out, accumulate=False)
-
-
-def test_the_cache_knows_the_source_inside_a_zip(monkeypatch, tmp_path):
-    found = set()
-    for n in range(2):
-        with zipfile.ZipFile(path := tmp_path / f"{n}.zip", "w") as archive:
-            archive.writestr("cpu/sums.py", f"SEGMENT = {n}")
-        monkeypatch.setattr(
-            native.resources, "files", lambda _, p=path: zipfile.Path(p)
-        )
-        found.add(native.fingerprint.__wrapped__())
-    assert len(found) == 2

@@ -1,28 +1,20 @@
-"""Compile Numba functions into a disk cache that several processes can fill at once.
-
-Numba numbers the cached variants of a function by reading its index file and adding
-one, with no lock. Two workers that compile different variants at the same moment pick
-the same number, and one later loads the other's machine code. Here every variant gets
-a name of its own, and so an index of its own with one entry: racing writers then write
-the same thing, and Numba replaces files atomically.
-"""
+"""Compile Numba functions, one variant for each set of dtypes, into the `disk_cache`."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import types
+import sys
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+import llvmlite
 import numba
 import numpy as np
-from numba.core.caching import FunctionCache
 from numpy.typing import DTypeLike
 
+from dask_distspmm.compat.other_private import load_numba_code, numba_code
 from dask_distspmm.kernels import compile_time
-from dask_distspmm.kernels.cpu.native import fingerprint, turn
+from dask_distspmm.kernels.cpu.disk_cache import stored
 
 
 def vector_of(dtype: DTypeLike) -> Any:
@@ -50,9 +42,7 @@ def kernel(inputs: int = 0, **options: Any) -> Callable[..., Callable[..., Any]]
             kinds = [(np.dtype(kind), ndim) for kind, ndim in given]
             signature = tuple(numba_type(n, *each) for n, each in enumerate(kinds))
             variant = "".join(f"{x.kind}{x.itemsize}{ndim}" for x, ndim in kinds)
-            return compile_variant(
-                numba.njit, function, signature, variant, nogil=True, **options
-            )
+            return _variant(function, signature, variant, options)
 
         return lambda *arguments: compiled(*map(_kind, arguments))(*arguments)
 
@@ -64,33 +54,15 @@ def _kind(x: Any) -> tuple[Any, int]:
 
 
 @compile_time.timed()
-def compile_variant(
-    decorator: Callable[..., Any],
-    function: Callable[..., Any],
-    signature: Any,
-    variant: str,
-    **options: Any,
+def _variant(
+    function: Callable[..., Any], signature: Any, name: str, options: dict[str, Any]
 ) -> Any:
-    """Compile ``function`` with ``numba.njit`` or ``numba.cfunc``, or load it.
-
-    ``variant`` must differ whenever the signature or the function's closure does.
-    """
-    # Numba watches only the file that defines a function, not its intrinsics' file.
-    name = f"{function.__name__}_{variant}_{numba.__version__}_{fingerprint()}"
-    name = name.replace(".", "_")
-    renamed = types.FunctionType(
-        function.__code__, function.__globals__, name, None, function.__closure__
-    )
-    renamed.__qualname__ = name
-    options["error_model"] = "numpy"
-    # With no writable folder or a full disk, there is no cache. A real compilation error
-    # is raised again by the last attempt.
-    with contextlib.suppress(Exception):
-        cache = FunctionCache(renamed)
-        with turn(Path(cache.cache_path, name)):
-            try:
-                return decorator(signature, cache=True, **options)(renamed)
-            except Exception:
-                cache.flush()  # it may have been damaged
-                return decorator(signature, cache=True, **options)(renamed)
-    return decorator(signature, **options)(renamed)
+    jitted = numba.njit(nogil=True, error_model="numpy", **options)(function)
+    versions = (numba.__version__, llvmlite.__version__, sys.implementation.cache_tag)
+    facts = (versions, jitted.targetctx.codegen().magic_tuple(), function.__module__)
+    build = functools.partial(numba_code, jitted, signature)
+    code = stored(f"{function.__name__}_{name}", facts, build)
+    if not jitted.signatures:
+        load_numba_code(jitted, code)
+    jitted.disable_compile()
+    return jitted

@@ -1,0 +1,127 @@
+"""Machine code on disk, for other processes: that of `native` and that of `variants`.
+
+A file is named for all that its code depends on, is replaced whole, and ends with a
+checksum. So any number of workers, on mixed machines, may share one folder. Whoever can
+write code there runs it in this process, so a folder or file that another user can write
+is passed over.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import stat
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from importlib import resources
+from pathlib import Path
+
+_FOLDER, _SUFFIX = "dask_distspmm-kernels", ".kernel"
+_PATIENCE, _CHECKSUM = 15, 32
+#: Files go once they are unused for so many seconds, and the oldest past so many bytes.
+_STALE_SECONDS, _MOST_BYTES = 30 * 86400, 256 << 20
+
+
+def stored(name: str, facts: object, build: Callable[[], bytes]) -> bytes:
+    """What ``build`` gives, which only the kernels' source and ``facts`` may change."""
+    digest = hashlib.sha256(repr((_source(), facts)).encode()).hexdigest()
+    code = None
+    for folder in _folders():
+        path = folder / f"{name}-{digest[:16]}{_SUFFIX}"
+        with contextlib.suppress(OSError):
+            folder.mkdir(0o755, parents=True, exist_ok=True)
+            if not _is_safe(folder.stat()):
+                continue
+            if found := _read(path):
+                return found
+            if not os.access(folder, os.W_OK):
+                continue
+            with _turn(path):
+                if found := _read(path):
+                    return found
+                code, fresh = code or build(), Path(f"{path}.{uuid.uuid4().hex}")
+                _prune(folder)
+                fresh.touch(0o644)
+                fresh.write_bytes(code + _checksum(path, code))
+                fresh.replace(path)
+            break
+    return code or build()
+
+
+@functools.cache
+def _source() -> str:
+    digest, kernels = hashlib.sha256(), resources.files("dask_distspmm.kernels")
+    for folder in (kernels, kernels / "cpu"):
+        for source in sorted(folder.iterdir(), key=lambda file: file.name):
+            digest.update(source.read_bytes() if source.name.endswith(".py") else b"")
+    return digest.hexdigest()
+
+
+def _folders() -> list[Path]:
+    """The first that has a kernel, or that can take it, serves."""
+    first = os.environ.get("NUMBA_CACHE_DIR") or Path(__file__).with_name("__pycache__")
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return [Path(first, _FOLDER), Path(home, _FOLDER)]
+
+
+def _is_safe(status: os.stat_result) -> bool:
+    """Root and the owner of this package's source could run any code here anyway."""
+    if os.name != "posix":
+        return True
+    owners = {0, os.geteuid()}
+    with contextlib.suppress(OSError):  # it may be in a zip file
+        owners.add(os.stat(__file__).st_uid)
+    is_open = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return status.st_uid in owners and not is_open
+
+
+def _checksum(path: Path, code: bytes) -> bytes:
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def _read(path: Path) -> bytes | None:
+    """The open file is checked too, since its folder could have been swapped meanwhile."""
+    with contextlib.suppress(OSError), path.open("rb") as file:
+        content = file.read() if _is_safe(os.fstat(file.fileno())) else b""
+        if _checksum(path, code := content[:-_CHECKSUM]) == content[-_CHECKSUM:]:
+            with contextlib.suppress(OSError):
+                os.utime(path)  # which says that it is in use
+            return code
+    return None
+
+
+@contextlib.contextmanager
+def _turn(path: Path) -> Iterator[None]:
+    """Wait a while for a process that is compiling the same, and so load its work.
+
+    This only saves effort, so it does nothing where files can't be locked.
+    """
+    deadline = time.monotonic() + _PATIENCE
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(ImportError, OSError):
+            import fcntl
+
+            file = stack.enter_context(open(f"{path}.lock", "a"))
+            while time.monotonic() < deadline:
+                with contextlib.suppress(BlockingIOError):
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    break
+                time.sleep(0.02)
+        yield
+
+
+def _prune(folder: Path) -> None:
+    """Another version's or processor's files may be in use, so only their age tells."""
+    files = []
+    for path in folder.glob(f"*{_SUFFIX}*"):
+        with contextlib.suppress(OSError):  # another process has removed it
+            files.append(((status := path.stat()).st_mtime, status.st_size, path))
+    total, oldest = 0, time.time() - _STALE_SECONDS
+    for used, size, path in sorted(files, reverse=True):
+        total += size
+        if used < oldest or total > _MOST_BYTES:
+            with contextlib.suppress(OSError):
+                path.unlink()

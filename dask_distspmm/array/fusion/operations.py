@@ -7,6 +7,7 @@ itself says what the result's chunks and dtype are, once, for stand-ins of the a
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -138,7 +139,8 @@ def _each(
     ufunc = _UFUNCS.get(function, function)
     action: Any = Apply(function, result.dtype)
     if isinstance(ufunc, np.ufunc) and not is_small:
-        action = Ufunc(ufunc, result.dtype, [place is TILES for place in places])
+        row_bytes = math.prod(result.shape[1:]) * result.dtype.itemsize
+        action = Ufunc(ufunc, [x is TILES for x in places], row_bytes, len(result))
     return _operation(result, WHOLE if is_small else TILES, action, places, unfused)
 
 

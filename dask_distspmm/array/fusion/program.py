@@ -11,14 +11,13 @@ from dask_distspmm.array.fusion.steps import Operation, Outline, Place, Step
 from dask_distspmm.plan.arrangement import Chunking
 from dask_distspmm.runtime.spmd.chain import (
     Apply,
-    Instruction,
     Multiply,
-    Program,
     Read,
     Take,
     Ufunc,
     Write,
 )
+from dask_distspmm.runtime.spmd.instructions import Instruction, Program
 
 _TAKES = {Place.TILES: Take(rows_too=True), Place.COLUMNS: Take(rows_too=False)}
 
@@ -104,6 +103,11 @@ class Draft:
         """Of all that the ranks have tiles of."""
         return {outline for _, _, outline in self.lines if outline}
 
+    @property
+    def summed(self) -> set[tuple[str, bool]]:
+        """The matrices that have a product with no other ``reduce``."""
+        return {hop.matrix for x, hop in self._products.values() if x.reduce == "sum"}
+
     @functools.cached_property
     def columns(self) -> int:
         """How many there are to divide among copies of A."""
@@ -121,20 +125,10 @@ class Draft:
                 spent[line].append(n)
         return spent
 
-    def peak_bytes(self) -> int:
-        """The most that all ranks' tiles take at once, without the inputs and results."""
-        sizes = [outline.nbytes if outline else 0 for _, _, outline in self.lines]
-        changes = (
-            size - sum([sizes[n] for n in spent])
-            for size, spent in zip(sizes, [[], *self._last_uses], strict=False)
-        )
-        return max(itertools.accumulate(changes))
-
-    def program(
-        self, owners: Callable[[Outline, Step | None], tuple[int, ...]]
-    ) -> Program:
-        """``owners`` gives the rank of each chunk of a result, or of an input's step."""
-        lines, first = self.lines, len(self.constants)
+    @functools.cached_property
+    def _outs(self) -> list[int | None]:
+        """For each instruction, the value whose memory takes its result, if any."""
+        lines = self.lines
         # A tile may be overwritten if it is new, and nothing may have kept a view of it.
         is_own = [isinstance(action, Multiply | Ufunc) for action, _, _ in lines]
         for action, args, _ in lines:
@@ -142,18 +136,64 @@ class Draft:
                 for n in args:
                     if n >= 0:
                         is_own[n] = False
-        instructions = []
-        for (action, args, outline), spent in zip(lines, self._last_uses, strict=True):
-            out = None
+        outs: list[int | None] = [None] * len(lines)
+        for line, (action, _, outline) in enumerate(lines):
+            if type(action) is Ufunc:
+                own = (n for n in self._last_uses[line] if is_own[n])
+                outs[line] = next(
+                    (n for n in own if _are_alike(lines[n][2], outline)), None
+                )
+        return outs
+
+    @functools.cached_property
+    def _lasting(self) -> dict[int, int]:
+        """The ufuncs whose new memory outlasts their sweep, each with the sweep's first."""
+        heights = [getattr(action, "height", None) for action, _, _ in self.lines]
+        found = {}
+        for height, lines in itertools.groupby(
+            range(len(heights)), heights.__getitem__
+        ):
+            if height is not None:
+                #: For each of the sweep's values that is alive, the first in its memory.
+                origins: dict[Any, int] = {}
+                for line in (sweep := [*lines]):
+                    out = self._outs[line]
+                    origins[line] = line if out is None else origins.get(out, out)
+                    for n in self._last_uses[line]:
+                        origins.pop(n, None)
+                found.update({n: sweep[0] for n in origins.values() if n >= sweep[0]})
+        return found
+
+    def peak_bytes(self) -> int:
+        """The most that all ranks' tiles take at once, without the inputs and results."""
+        sizes = [outline.nbytes if outline else 0 for _, _, outline in self.lines]
+        changes = (
+            size - sum([sizes[n] for n in spent])
+            for size, spent in zip(sizes, [[], *self._last_uses], strict=False)
+        )
+        totals = [*itertools.accumulate(changes)]
+        # A sweep has all that it reads and all that it leaves at once.
+        starts = {
+            first: totals[first] - sizes[first] for first in self._lasting.values()
+        }
+        for line, first in self._lasting.items():
+            starts[first] += sizes[line]
+        return max([*totals, *starts.values()])
+
+    def program(
+        self, owners: Callable[[Outline, Step | None], tuple[int, ...]]
+    ) -> Program:
+        """``owners`` gives the rank of each chunk of a result, or of an input's step."""
+        first, instructions = len(self.constants), []
+        for line, (action, args, _) in enumerate(self.lines):
             if type(action) is tuple:
                 action = self._end(owners, *action)
-            elif type(action) is Ufunc:
-                fit = (
-                    n for n in spent if is_own[n] and _are_alike(lines[n][2], outline)
-                )
-                out = next((n + first for n in fit), None)
-            args, spent = [n + first for n in args], [n + first for n in spent]
-            instructions.append(Instruction(action, args, spent, out))
+            args = [n + first for n in args]
+            spent = [n + first for n in self._last_uses[line]]
+            out = None if (n := self._outs[line]) is None else n + first
+            instructions.append(
+                Instruction(action, args, spent, out, line in self._lasting)
+            )
         return Program(self.constants[::-1], instructions)
 
     def _end(self, owners: Callable[..., Any], kind: str, n: int) -> Read | Write:

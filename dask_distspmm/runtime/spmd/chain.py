@@ -22,7 +22,6 @@ from dask_distspmm.kernels.backends import backend, is_on_device, namespace, on_
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import check_chunk, is_sparse
 from dask_distspmm.kernels.reductions import UFUNCS
-from dask_distspmm.kernels.teams import even_cuts, in_slices
 from dask_distspmm.plan.arrangement import Arrangement, Chunking, within
 from dask_distspmm.runtime.local import LocalMatrix
 from dask_distspmm.runtime.records import EXCHANGING, OTHER
@@ -60,26 +59,15 @@ class Rank(NamedTuple):
 
 
 class Action:
+    #: Ufuncs in a series with one height are a sweep: see `instructions`.
+    height: int | None = None
+
     def bound(self, rank: Rank) -> Callable[..., Any]:
         """The function of an instruction's arguments. It is made once for each rank."""
         return functools.partial(self.run, rank)
 
     def run(self, rank: Rank, *args: Any) -> Any:
         raise NotImplementedError
-
-
-class Instruction(NamedTuple):
-    action: Action
-    #: Numbers of values: the program's constants, and then each instruction's result.
-    args: Sequence[int]
-    #: The values that nothing reads afterwards, and one of them that may take the result.
-    spent: Sequence[int]
-    out: int | None
-
-
-class Program(NamedTuple):
-    constants: Sequence[Any]
-    instructions: Sequence[Instruction]
 
 
 @dataclass(frozen=True, eq=False)
@@ -109,33 +97,17 @@ class Apply(Action):
 
 @dataclass(frozen=True, eq=False)
 class Ufunc(Action):
-    """Of tiles. The rank's threads share the rows."""
+    """Of tiles."""
 
     function: np.ufunc
-    dtype: np.dtype[Any]
     #: For each argument, whether it is a tile.
     are_tiles: Sequence[bool]
+    #: Of the result, with all ranks' rows.
+    row_bytes: int
+    height: int = 0
 
     def bound(self, rank: Rank) -> Callable[..., Any]:
-        context = rank.contexts[0]
-        if context.team is None or context.local.on_device:
-            return self.function
-        return functools.partial(self.run, rank)
-
-    def run(self, rank: Rank, *args: Any, out: Any = None) -> Any:
-        team, tile = rank.contexts[0].team, args[self.are_tiles.index(True)]
-        if len(cuts := even_cuts(len(tile), tile.nbytes, team)) == 2:
-            return self.function(*args, out=out)
-        if out is None:
-            out = np.empty(np.broadcast_shapes(*map(np.shape, args)), self.dtype)
-
-        def some_rows(first: int, last: int) -> None:
-            pairs = zip(args, self.are_tiles, strict=True)
-            own = (x[first:last] if is_tile else x for x, is_tile in pairs)
-            self.function(*own, out=out[first:last])
-
-        in_slices(some_rows, cuts, team)
-        return out
+        return self.function
 
 
 @dataclass(frozen=True, eq=False)
@@ -307,22 +279,15 @@ def _run(
 ) -> dict[tuple[int, int], Any]:
     """Gives the rank's chunks, by the numbers of the result and of the chunk."""
     arrangement: Arrangement
-    arrangement, (constants, instructions) = pickle.loads(program)
+    arrangement, loaded = pickle.loads(program)
     contexts = [
         Context(*each, comm, watch, current_team())
         for each in zip(matrices, blocks, strict=True)
     ]
     rank = Rank(contexts, Spreader(comm, arrangement, order), inputs, {})
     functions = functools.cache(operator.methodcaller("bound", rank))
-    values = list(constants)
     watch.switch(OTHER)
-    for action, args, spent, out in instructions:
-        function, given = functions(action), [values[n] for n in args]
-        values.append(
-            function(*given) if out is None else function(*given, out=values[out])
-        )
-        for n in spent:
-            values[n] = None
+    loaded.run(functions, contexts[0].team)
     backend(matrices[0].on_device).synchronize()
     return rank.results
 

@@ -3,6 +3,7 @@
 import importlib.util
 import operator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import dask
 import numpy as np
@@ -12,6 +13,8 @@ from hypothesis import Phase, given, note, settings
 from hypothesis import strategies as st
 
 import dask_distspmm as dsp
+from dask_distspmm.kernels.processor import Caches
+from dask_distspmm.runtime.spmd import instructions
 from tests.helpers import get, on_device, put, reduced, tiled
 
 #: An array of over 4096 entries is tiled even if it doesn't come of a product.
@@ -270,7 +273,11 @@ def check(random, loops, **options):
     arrays = [value.lazy for value in wanted]
     if random.random() < 0.3:
         arrays = dask.persist(*arrays)
-    for value, array, found in zip(wanted, arrays, dask.compute(*arrays), strict=True):
+    # With a tiny cache, sweeps take these tiles a few rows at a time.
+    cache = Caches(second=random.choice([16, 400, 1 << 20]))
+    with mock.patch.object(instructions, "caches", return_value=cache):
+        results = dask.compute(*arrays)
+    for value, array, found in zip(wanted, arrays, results, strict=True):
         expected, found = value.eager, get(found)
         assert (found.shape, found.dtype) == (expected.shape, expected.dtype)
         assert (array.shape, array.dtype) == (expected.shape, expected.dtype)

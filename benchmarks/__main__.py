@@ -4,10 +4,20 @@ from __future__ import annotations
 
 import argparse
 
-from benchmarks import command, kernel, measuring, overhead, products, scaling, startup
+from benchmarks import (
+    command,
+    kernel,
+    measuring,
+    overhead,
+    prepared,
+    products,
+    scaling,
+    startup,
+)
 
 PARTS = (
     "kernel",
+    "prepared",
     "startup",
     "cluster",
     "threads",
@@ -28,6 +38,8 @@ def main() -> None:
         parser.error("--chunks must be at least 1")
     if "kernel" in args.parts:
         kernel.run(chosen, args.repeats)
+    if "prepared" in args.parts:
+        prepared.run(chosen, args.repeats)
     if "startup" in args.parts:
         startup.run(args.repeats)
     if "cluster" in args.parts:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import mmap
-import os
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 
 from benchmarks.command import processor
+from benchmarks.mkl import library
 from benchmarks.timing import Times, by_scipy, medians, operand, race, report
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block, to_block
@@ -24,9 +22,7 @@ CASES = [(n, "f4") for n in (32, 128, 1, 3, 8, 50, 200)] + [(32, "f8"), (128, "f
 
 
 def _mkl() -> Callable[..., Any] | None:
-    os.environ["MKL_NUM_THREADS"] = "1"
-    for library in Path(sys.prefix).glob("lib/libmkl_rt.so*"):
-        os.environ.setdefault("MKL_RT", str(library))
+    library()  # which says where it lies
     try:
         from sparse_dot_mkl import dot_product_mkl, mkl_get_version
     except ImportError:

@@ -58,11 +58,10 @@ class Inspected:
             _call("set_mm_hint", *about, _ROW_MAJOR, columns, _EXPECTED_CALLS)
         _call("optimize", self.handle)
 
-    def times(self, B: np.ndarray, out: np.ndarray) -> np.ndarray:
+    def times(self, B: np.ndarray, out: np.ndarray) -> None:
         one, zero = map(np.ctypeslib.as_ctypes_type(B.dtype), (1, 0))
         start, n = (_PLAIN, one, *self.matrix), B.shape[1]
         if n == 1:
             _call(f"{self.letter}_mv", *start, B, zero, out)
         else:
             _call(f"{self.letter}_mm", *start, _ROW_MAJOR, B, n, n, zero, out, n)
-        return out

@@ -108,6 +108,14 @@ class Block:
         return Block.of_valid_csr(self.to_scipy()[:, start:stop])
 
 
+def columns_of(block: Block, start: int, stop: int) -> Block:
+    """Some columns. Unlike SciPy's slicing, it keeps the order and doesn't check."""
+    entries = np.flatnonzero((block.indices >= start) & (block.indices < stop))
+    arrays = (block.indices[entries] - start, block.data[entries])
+    shape = (block.shape[0], stop - start)
+    return Block.of(entries.searchsorted(block.indptr), *arrays, shape)
+
+
 def chunk_of(block: Block, as_matrix: bool, on_device: bool) -> Any:
     """A block as SciPy's or cupyx's CSR."""
     if not on_device:
@@ -218,7 +226,7 @@ def _from_compressed(chunk: Any, by_columns: bool) -> Block:
             f"a sparse chunk's index pointer is damaged: indptr must be {major + 1} "
             f"integers that rise from 0 to at most {stored}, the number of entries"
         )
-    # If they can, the arrays stay themselves: a GPU's memo goes by their identity.
+    # If they can, the arrays stay themselves: a `Memo` goes by their identity.
     if not len(indices) == len(data) == nnz:
         indices, data = indices[:nnz], data[:nnz]
         extremes = _numbers(_extremes(indices))

@@ -6,7 +6,7 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.processor import CACHE_LINE
 
 #: CSR, as the block comes; and that of `cpu.panels`.
-ROWS, PANELS = "rows", "panels"
+CSR, PANELS = "csr", "panels"
 #: Wider rows of B take longer to copy than panels save, and A's bytes hardly count.
 WIDEST_FOR_PANELS = CACHE_LINE
 #: A smaller block is multiplied in less time than a call takes.
@@ -15,9 +15,9 @@ LEAST_FOR_PANELS = 1 << 13
 _MOST_COLUMNS_PER_NONZERO = 32
 
 
-def form_for(row_bytes: int) -> str:
+def form_for(row_bytes: float) -> str:
     """For rows of the result that have so many bytes."""
-    return PANELS if row_bytes <= WIDEST_FOR_PANELS else ROWS
+    return PANELS if row_bytes <= WIDEST_FOR_PANELS else CSR
 
 
 def suits_panels(block: Block) -> bool:

@@ -8,6 +8,13 @@ from typing import Any
 
 from dask.utils import format_bytes, format_time
 
+from dask_distspmm.kernels.forms import (
+    CSR,
+    LEAST_FOR_PANELS,
+    PANELS,
+    WIDEST_FOR_PANELS,
+    form_for,
+)
 from dask_distspmm.plan.plan import Choice
 from dask_distspmm.plan.problem import Problem
 from dask_distspmm.plan.schedule import Schedule, rows_by_batch
@@ -116,6 +123,31 @@ def explain_memory(problem: Problem, schedule: Schedule) -> dict[str, Choice]:
             "steps": Choice(max(steps, 1), "So many keep B's rows within memory."),
         }
     return choices
+
+
+def explain_form(row_bytes: float, nonzeros: float, is_reused: bool = True) -> Choice:
+    """For rows of the result, whose size may be NaN, and the largest block."""
+    narrow = f"rows of up to {WIDEST_FOR_PANELS} bytes"
+    if not is_reused:
+        why = (
+            "Panels are for sums on a CPU, in a loop or of a prepared matrix in memory"
+        )
+        return Choice(CSR, f"{why}.")
+    if nonzeros < LEAST_FOR_PANELS:
+        return Choice(CSR, "The blocks are too small to gain from another.")
+    if math.isnan(row_bytes):
+        return Choice("either", f"Results with {narrow} take panels, and others CSR.")
+    if form_for(row_bytes) == CSR:
+        return Choice(CSR, f"Panels pay only for results with {narrow}.")
+    why = "From its second product on, a block has 16-bit indices and rows sorted by length"
+    return Choice(PANELS, f"{why}, and no values where factors give them.")
+
+
+def form_of(problem: Problem, schedule: Schedule) -> Choice:
+    """That of a lazy product."""
+    nonzeros = max(map(problem.nnz, problem.blocks), default=0)
+    is_reused = problem.reuses and not schedule.budget
+    return explain_form(problem.result_row_bytes, nonzeros, is_reused)
 
 
 def plainly(reason: str) -> dict[str, Choice]:

@@ -20,7 +20,7 @@ import zict
 from dask.sizeof import sizeof
 
 from dask_distspmm.comm.communicator import Communicator
-from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.blocks import Block, columns_of
 from dask_distspmm.plan.hop import Hop
 from dask_distspmm.plan.layout import Layout
 from dask_distspmm.runtime.resources import device_limit, spare_bytes
@@ -123,14 +123,6 @@ class LocalMatrix:
             )
         whole = Block.of(block.indptr, indices, block.data, (height, width))
         return whole if indices.min(initial=0) >= 0 else columns_of(whole, 0, width)
-
-
-def columns_of(block: Block, start: int, stop: int) -> Block:
-    """Some columns. Unlike SciPy's slicing, it keeps the order and doesn't check."""
-    entries = np.flatnonzero((block.indices >= start) & (block.indices < stop))
-    arrays = (block.indices[entries] - start, block.data[entries])
-    shape = (block.shape[0], stop - start)
-    return Block.of(entries.searchsorted(block.indptr), *arrays, shape)
 
 
 def stacked(blocks: Sequence[Block]) -> Block:

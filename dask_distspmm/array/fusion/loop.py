@@ -27,13 +27,14 @@ from distributed.protocol.pickle import dumps
 from dask_distspmm.array import arranged, loop_memory, shares
 from dask_distspmm.array.fusion import operations
 from dask_distspmm.array.fusion.graphs import chunk_indices
-from dask_distspmm.array.fusion.program import Draft
+from dask_distspmm.array.fusion.program import Draft, Hop
 from dask_distspmm.array.fusion.steps import Outline, Place, Step
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.plan.arrangement import Arrangement, Chunking, overlap
 from dask_distspmm.plan.chain import Chain, Products, Way, select_chain
 from dask_distspmm.plan.plan import Choice, Plan
 from dask_distspmm.plan.problem import Problem
+from dask_distspmm.plan.reasons import explain_form
 from dask_distspmm.runtime.cluster.names import RANK
 from dask_distspmm.runtime.cluster.pins import noted
 from dask_distspmm.runtime.cluster.state import cluster_state
@@ -203,8 +204,11 @@ class Loop:
             if matrices and ranks > 1:
                 layout = arrangement.layout(A.shape)
                 rows = self._request(matrices[hop.matrix], layout).planned().rows
-            dtype = computing_dtype(np.result_type(A.dtype, hop.dense.meta.dtype))
-            size = (A.shape, self.nnz[hop.matrix], hop.dense.width * dtype.itemsize)
+            size = (
+                A.shape,
+                self.nnz[hop.matrix],
+                hop.dense.width * self._dtype(hop).itemsize,
+            )
             found.append(Products(count, *size, rows.T if hop.transposed else rows))
         return found
 
@@ -303,9 +307,25 @@ class Loop:
             n_tasks=self.cluster.ranks + chunks,
             seconds=way.seconds,
             peak_memory=int(way.memory),
-            choices={**choices, **hop.choices},
+            choices={**choices, **hop.choices, "form": self._form(way)},
             exact=False,
         )
+
+    def _form(self, way: Way) -> Choice:
+        """Of the matrix that takes the longest, for its widest sums."""
+        key, copies = self.by_work[0], max(len(way.groups), 1)
+        sizes = [
+            -(-hop.dense.width // copies) * self._dtype(hop).itemsize
+            for hop in self.draft.hops
+            if hop.matrix == key
+        ]
+        nonzeros = self.nnz[key] * copies / self.cluster.ranks
+        is_reused = key in self.draft.summed and not self.on_device
+        return explain_form(max(sizes), nonzeros, is_reused)
+
+    def _dtype(self, hop: Hop) -> np.dtype[Any]:
+        A = self.matrices[hop.matrix]
+        return computing_dtype(np.result_type(A.dtype, hop.dense.meta.dtype))
 
     def graph(self, way: Way, choices: Mapping[str, Choice]) -> HighLevelGraph:
         """It has a layer for each result. Whatever is yet to be set up is made first."""

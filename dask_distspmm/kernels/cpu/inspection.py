@@ -93,7 +93,9 @@ class _Floats:
         self.code, self.builder, self.info = code, code.builder, np.finfo(dtype)
         self.kind = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
         self.integer = ir.IntType(self.info.bits)
-        self.one, self.infinity = np.array([1, np.inf], dtype).view(f"i{dtype.itemsize}")
+        self.one, self.infinity = np.array([1, np.inf], dtype).view(
+            f"i{dtype.itemsize}"
+        )
 
     def of(self, bits: Word) -> Any:
         narrow = self.builder.trunc(bits.value, self.integer)
@@ -175,10 +177,12 @@ def sort_rows(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> Non
             places[key] = 0
         with code.count(top, bottom) as i:
             places[key_of[i]] += 1
-        with code.count(0, KEYS, 1 << KIND_SHIFT) as first:
-            with code.count(first, first + SEGMENT + 1) as key:
-                count, places[key] = places[key], place
-                place.set(place + count)
+        with (
+            code.count(0, KEYS, 1 << KIND_SHIFT) as first,
+            code.count(first, first + SEGMENT + 1) as key,
+        ):
+            count, places[key] = places[key], place
+            place.set(place + count)
         with code.count(top, bottom) as i:
             Array(order, 4)[at := places[key_of[i]]] = i
             places[key_of[i]] = at + 1
@@ -227,7 +231,9 @@ def write_slices(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> 
                 Array(entry + SLOT_BYTES, 2)[lane] = count
 
         shortest, longest = lengths[0], lengths[-1]
-        shared = code.select(shortest < longest, code.most(shortest - 1, 0) & -4, longest)
+        shared = code.select(
+            shortest < longest, code.most(shortest - 1, 0) & -4, longest
+        )
         with code.count(0, shared) as n:
             for lane in range(LANES):
                 put(lane, n, n)
@@ -240,7 +246,9 @@ def write_slices(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> 
 
     with code.repeat(lambda: i < height):
         group = key_at(i) >> KIND_SHIFT
-        last = Variable(code, code.least(code.least(i + LANES, height) - 1, i | WINDOW - 1))
+        last = Variable(
+            code, code.least(code.least(i + LANES, height) - 1, i | WINDOW - 1)
+        )
         with code.repeat(lambda: key_at(last) >> KIND_SHIFT > group):
             last.set(last - 1)
         longest = key_at(last) & 255

@@ -67,14 +67,19 @@ class _PanelSums:
         self.accumulate, self.segments, self.slots, first, last, long_count = rest
         self.code, self.source, self.size = code, source, dtype.itemsize
         self.regs = regs = RegisterBlock(code, dtype, Shape(lanes, vectors))
-        self.four, self.is_vector = replace(regs, shape=Shape(LANES, 1)), lanes * vectors == 1
+        self.four, self.is_vector = (
+            replace(regs, shape=Shape(LANES, 1)),
+            lanes * vectors == 1,
+        )
         width = width if vectors > 1 else code.word(lanes)
         self.places, self.stride = regs.places(width), width * self.size
         self.slot_places = range(0, lanes * vectors, lanes)
 
         regs.store(regs.zeros(), self.slots, self.slot_places)
         with code.count(first, last) as n:
-            columns, self.factors, start, stop = (Array(table)[4 * n + k] for k in range(4))
+            columns, self.factors, start, stop = (
+                Array(table)[4 * n + k] for k in range(4)
+            )
             self.pack(Array(columns, 4), self.factors - columns >> 2, stretches, count)
             if self.is_vector and dtype.kind == "f":
                 self.scale((start - self.factors) // self.size)
@@ -88,7 +93,9 @@ class _PanelSums:
             self.add_segments(Array(long)[n], Array(firsts)[n], Array(firsts)[n + 1])
 
     def slot(self, number: Word) -> Word:
-        return self.slots + number * (len(self.slot_places) * self.regs.shape.lanes * self.size)
+        return self.slots + number * (
+            len(self.slot_places) * self.regs.shape.lanes * self.size
+        )
 
     def pack(self, columns: Array, length: Word, stretches: Word, count: Word) -> None:
         code, regs, done = self.code, self.regs, Variable(self.code, 0)
@@ -192,7 +199,9 @@ class _PanelSums:
         regs, pairs = self.regs, list(zip(totals, targets, strict=True))
         with self.code.either(adds) as (adding, setting):
             with adding:
-                sums = [regs.add(x, regs.load(target, self.places)) for x, target in pairs]
+                sums = [
+                    regs.add(x, regs.load(target, self.places)) for x, target in pairs
+                ]
                 for x, target in zip(sums, targets, strict=True):
                     regs.store(x, target, self.places)
             with setting:

@@ -6,7 +6,7 @@ meet at most 65,535 rows of B. A product first copies just those, in ascending o
 buffer that stays in the cache, and then multiplies the panel by that::
 
     columns in A   7  900  7  52000  900
-    the panel's    7  900  52000             B's rows 7, 900 and 52000 go to slots 1, 2 and 3
+    the panel's    7  900  52000             these rows of B go to slots 1, 2 and 3
     slots in A     1  2  1  3  2             16 bits each
 
 `slices` says how a panel's rows and values are stored, and `panel_sums` multiplies them.
@@ -52,7 +52,7 @@ class Panels:
     """It keeps nothing of the block, which has under 2**31 rows and columns."""
 
     def __init__(self, block: Block, team: Team | None) -> None:
-        self.team, self.dtype = team, block.data.dtype
+        self.nnz, self.dtype = block.nnz, block.data.dtype
         inspector = _Inspector(block)
         shares = len(cuts_for(block, 0, team)) - 1
         drafts = [*inspector.drafts(-(-block.nnz // shares))]
@@ -73,11 +73,15 @@ class Panels:
         source: np.dtype[Any],
         out: np.ndarray,
         accumulate: bool,
+        team: Team | None,
     ) -> None:
         """Set or add to ``out``. ``stretches`` has three numbers for each array of rows of
         B: the column before which it ends, the address of a row 0, and the stride."""
         width, where = out.size // len(out), np.array(stretches, "i8")
-        sums, slot = panel_sums(source, self.dtype, width), slot_bytes(self.dtype, width)
+        sums, slot = (
+            panel_sums(source, self.dtype, width),
+            slot_bytes(self.dtype, width),
+        )
         segments = _room("segments", int(self.firsts[-1]) * width * out.itemsize)
         operands = (address(where), len(where) // 3, address(out), width, accumulate)
         run = functools.partial(sums, *self.addresses, *operands, segments)
@@ -86,23 +90,23 @@ class Panels:
             run(_room("slots", self.slots * slot), first, last, long)
 
         if len(self.cuts) == 2:
-            some_panels(*self.cuts, len(self.long))
+            some_panels(0, self.cuts[1], len(self.long))
         else:
-            in_slices(some_panels, self.cuts, self.team)
+            in_slices(some_panels, self.cuts, team)
             some_panels(0, 0, len(self.long))
 
 
 def _room(name: str, size: int) -> int:
     """The address of some memory that this thread keeps from one product to the next."""
-    room = getattr(_scratch, name, None)
+    room = vars(_scratch).get(name)
     if room is None or len(room[0]) < size:
         array = empty((size,), np.dtype("u1"))
-        setattr(_scratch, name, room := (array, address(array)))
+        room = vars(_scratch)[name] = (array, address(array))
     return int(room[1])
 
 
 def _has_repeats(values: np.ndarray) -> bool:
-    """Whether any of a sample equals the next. If not, rows are unlikely to have factors."""
+    """Whether any of a sample equals the next. If not, rows hardly have factors."""
     step = len(values) // _SAMPLES + 1
     return len(values) < 2 or bool((values[:-1:step] == values[1::step]).any())
 

@@ -24,7 +24,7 @@ _Kernel = Callable[[int, int, int, int, int], None]
 class Repeated:
     """The block is on the host. Its columns number a rank's own rows, then its halo.
 
-    The first product takes it as it is. The second turns it into `Panels`, if those suit it.
+    The first product takes it as it is. The second makes `Panels` of it, if they suit it.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class Repeated:
         #: Panels take about as many bytes, or fewer.
         self.shape, self.nbytes = block.shape, block.nbytes
         self.is_suited = self.form_for(dtype, width) == PANELS and suits_panels(block)
-        self.is_used = False
+        self.team, self.is_used = team, False
 
     @staticmethod
     def form_for(dtype: np.dtype[Any], width: int) -> str:
@@ -58,10 +58,10 @@ class Repeated:
             if not (self.is_used and self.is_suited):
                 self.is_used = True
                 return form.times(base, beyond, len(own), out, accumulate)
-            self.form = form = Panels(form.block, form.team)
+            self.form = form = Panels(form.block, self.team)
         stride = out.nbytes // len(out)
         stretches = (len(own), base, stride, self.shape[1], beyond, stride)
-        return form.times(stretches, out.dtype, out, accumulate)
+        return form.times(stretches, out.dtype, out, accumulate, self.team)
 
 
 class _Rows:

@@ -8,8 +8,9 @@ they end, and every four make a *slice*::
     '--------------- header -----------'    '-- first entries -'  '- second entries -'
 
 A target is the number of a row of C, or of a segment. A slot is the number of a row in the
-panel's copy of B. Rows that are shorter than their slice are padded with slot 0, which holds
-zeros, so an absent entry still multiplies nothing. A slice that lacks rows repeats its last.
+panel's copy of B. Rows that are shorter than their slice are padded with slot 0, which
+holds zeros, so an absent entry still multiplies nothing. A slice that lacks rows repeats
+its last.
 """
 
 from __future__ import annotations

@@ -13,6 +13,7 @@ from dask_distspmm.kernels.cpu import long_rows
 from dask_distspmm.kernels.cpu.directory import Directory, directory_for
 from dask_distspmm.kernels.cpu.filters import filtered
 from dask_distspmm.kernels.cpu.lookup import directly, looking_up
+from dask_distspmm.kernels.cpu.reuse import by_panels
 from dask_distspmm.kernels.cpu.sums import row_sums
 from dask_distspmm.kernels.cpu.tuning import ANY_LENGTH, tuned
 from dask_distspmm.kernels.cpu.vectors import ADDRESS
@@ -29,6 +30,7 @@ def multiply(
     accumulate: bool,
     team: Team | None = None,
     reduce: str = "sum",
+    room: int = 0,
 ) -> int:
     """Set or add to ``out`` the product of ``block`` and those rows that are at hand.
 
@@ -36,6 +38,9 @@ def multiply(
     its dtype is that of the arithmetic. The bits don't depend on ``team``.
     With ``"max"`` or ``"min"`` for ``reduce``, a row that has met no row of B gets the
     `identity`. Returns how many nonzeros found their row.
+
+    If nothing will ever change the block, a faster form may be kept for the next product,
+    as long as all such forms fit in ``room`` bytes. That changes no bit either.
     """
     n_rows, n_columns = block.shape
     if out.shape != (n_rows, *rows.panel) or not out.flags.c_contiguous:
@@ -50,6 +55,10 @@ def multiply(
         )
     if out.size == 0:
         return 0
+    if room and reduce == "sum":
+        used = by_panels(block, offset, rows, out, accumulate, team, room)
+        if used is not None:
+            return used
     block = filtered(block, offset, rows.spans)
     if (values := np.ascontiguousarray(block.data, out.dtype)) is not block.data:
         block = replace(block, data=values)

@@ -131,7 +131,9 @@ class RegisterBlock:
     def lane(self, x: Any, n: int) -> Any:
         """Lane ``n`` of a vector of any length, in every lane."""
         parts = self.vector.count // self.shape.lanes
-        return self.shuffle(x, x, [*range(n * parts, (n + 1) * parts)] * self.shape.lanes)
+        return self.shuffle(
+            x, x, [*range(n * parts, (n + 1) * parts)] * self.shape.lanes
+        )
 
     def cast(self, xs: Vectors, old: RegisterBlock) -> Vectors:
         """As NumPy does."""

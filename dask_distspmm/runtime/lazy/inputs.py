@@ -112,7 +112,8 @@ class Inputs:
 
     def spec(self, panel: int) -> PanelSpec:
         product, layout = self.product, self.product.layout(panel)
-        manner = (product.on_device, True, product.reduce)
+        reuses = self.problem.reuses and not self.budget
+        manner = (product.on_device, True, product.reduce, reuses)
         return PanelSpec(
             layout.after_conversion() if self.convert_tiles else layout,
             self._bounds,

@@ -48,6 +48,8 @@ class Output:
     #: False for a `Partial`, which has only the rows with nonzeros.
     final: bool = True
     reduce: str = "sum"
+    #: Whether the blocks are a prepared matrix's own, on the host, and so never change.
+    reuses: bool = False
 
     def shaped(self, sums: Partial) -> Any:
         if not self.final:
@@ -211,6 +213,8 @@ def multiply(
             )
             continue
         how = {"accumulate": begun or n > 0, "reduce": combining(output.reduce)}
+        if output.reuses and block is blocks[n]:
+            how["room"] = spare_bytes()
         used = used + kernels.multiply(
             block, offset, met, sums.values, team=team, **how
         )

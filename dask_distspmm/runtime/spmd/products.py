@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.comm.exchange import Exchange
-from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.runtime.local import LocalMatrix, columns_of, in_batches, stacked
+from dask_distspmm.kernels.blocks import Block, columns_of
+from dask_distspmm.runtime.local import LocalMatrix, in_batches, stacked
 from dask_distspmm.runtime.records import EXCHANGING, MULTIPLYING
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 

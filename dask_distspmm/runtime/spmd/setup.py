@@ -24,13 +24,14 @@ from distributed import Future, wait
 
 from dask_distspmm.comm.calls import Call, Elsewhere, Far
 from dask_distspmm.comm.pull import Fetcher
-from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.blocks import Block, columns_of
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.plan.halo import NO_HALO, HaloPlan
 from dask_distspmm.plan.hop import Hops, Messages, Summary, messages_of
 from dask_distspmm.plan.layout import Layout
 from dask_distspmm.plan.plan import USAGE, Plan
 from dask_distspmm.plan.problem import Index, Problem
+from dask_distspmm.plan.reasons import explain_form
 from dask_distspmm.plan.schedule import Schedule
 from dask_distspmm.plan.selector import Wishes, select_fixed
 from dask_distspmm.plan.statistics import Footprint
@@ -39,7 +40,7 @@ from dask_distspmm.runtime.decision import shares_memory
 from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.halo_tasks import BlockSource, HaloTasks
 from dask_distspmm.runtime.layer import Tasks
-from dask_distspmm.runtime.local import LocalMatrix, columns_of, stacked
+from dask_distspmm.runtime.local import LocalMatrix, stacked
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import is_on
 
@@ -185,8 +186,10 @@ def _planned(request: Request) -> Planned:
     if (plan.choices["move"].value, wishes.granularity == "coarse") != ("rows", False):
         rows_only = dataclasses.replace(wishes, move="rows", granularity="fine")
         schedules.append(select_fixed(problem, rows_only, own)[0])
+    form = explain_form(math.nan, max(map(problem.nnz, problem.blocks)), not on_device)
     plan = dataclasses.replace(
         plan,
+        choices={**plan.choices, "form": form},
         shape=(*plan.shape[:2], math.nan),
         nnz=sum(x.nnz for x in A.known.footprints.values()) if A.known else None,
         seconds=math.nan,

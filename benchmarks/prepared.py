@@ -1,0 +1,95 @@
+"""The kernel for a matrix that is reused, on one thread, beside MKL's best."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from functools import partial
+from statistics import geometric_mean
+from typing import Any
+
+import numpy as np
+import scipy.sparse as sp
+
+from benchmarks import mkl
+from benchmarks.command import processor
+from benchmarks.timing import Times, by_scipy, check, medians, operand, report
+from benchmarks.walks import WIDTHS, walk
+from dask_distspmm.kernels import cpu
+from dask_distspmm.kernels.blocks import Block, to_block
+
+OURS, ROWS, MKL, COPY, INSPECTING = "ours", "as CSR", "MKL", "copy", "inspecting"
+
+
+def _with_values(M: sp.csr_array, values: str, dtype: str) -> sp.csr_array:
+    data = operand(M.nnz, 1, dtype)[:, 0]
+    A = sp.csr_array((data, M.indices, M.indptr), M.shape)
+    if values == "random walks":
+        A = walk(sp.csr_array((np.ones(M.nnz), M.indices, M.indptr), M.shape))
+    arrays = (A.data.astype(dtype), A.indices.astype("i4"), A.indptr.astype("i4"))
+    return sp.csr_array(arrays, A.shape)
+
+
+def _used(block: Block, B: np.ndarray, out: np.ndarray, products: int) -> Any:
+    form = cpu.Repeated(block, None, B.dtype, B.shape[1])
+    for _ in range(products):
+        form.times(B, out)
+    return form
+
+
+def _times(A: sp.csr_array, columns: int, repeats: int) -> Times:
+    """All contenders read one B and write one C, which start on cache lines."""
+    B, out = (cpu.empty((length, columns), A.dtype) for length in A.shape[::-1])
+    B[:], block = operand(*B.shape, A.dtype), to_block(A)
+    tuned, plain = (_used(block, B, out, products) for products in (2, 0))
+    plain.is_suited = False
+    forms = {OURS: tuned, ROWS: plain}
+    if mkl.library():
+        forms[MKL] = mkl.Inspected(A, columns)
+    # A copy reads and writes, so this moves as many bytes as A, B and C have.
+    halves = np.ones((2, (block.nbytes + B.nbytes + out.nbytes) // 2), "u1")
+    expected = by_scipy(A, B)
+    for name, form in forms.items():
+        out[:] = np.nan
+        form.times(B, out)
+        check(name, out, expected)
+    contenders = {name: partial(form.times, B, out) for name, form in forms.items()}
+    times = medians({**contenders, COPY: partial(np.copyto, *halves)}, repeats)
+    times[INSPECTING] = 0
+    if tuned.is_suited:
+        times |= medians({INSPECTING: partial(type(tuned.form), block, None)}, 1)
+    return times
+
+
+def _note(times: Times) -> str:
+    copies = (f"{times[x] / times[COPY]:.1f}" for x in (OURS, ROWS, MKL) if x in times)
+    note, gain = f"in copies: {', '.join(copies)}", times[ROWS] - times[OURS]
+    if not (cost := times[INSPECTING]):
+        return note
+    repaid = f"repaid after {cost / gain:.0f}" if gain > 0 else "never repaid"
+    return f"{note}; inspecting takes {cost / times[ROWS]:.1f} products, {repaid}"
+
+
+def run(matrices: Mapping[str, Any], repeats: int) -> None:
+    tables = {}
+    kinds = ("random walks", "random values")
+    for dtype, values in itertools.product(("f4", "f8"), kinds):
+        given = {name: _with_values(M, values, dtype) for name, M in matrices.items()}
+        for columns in WIDTHS:
+            case = f"{values}, {columns} columns of {np.dtype(dtype)}"
+            times = {name: _times(A, columns, repeats) for name, A in given.items()}
+            notes = {name: _note(each) for name, each in times.items()}
+            report(f"Prepared, {case}", times, [(OURS, ROWS), (OURS, MKL)], 2, notes)
+            tables[case] = times.values()
+    print(f"\nPrepared, one thread of {processor()}: the geometric mean, and the range")
+    for case, rows in tables.items():
+        cells = []
+        for a, b, unit in (
+            (MKL, OURS, "x MKL"),
+            (ROWS, OURS, "x CSR"),
+            (OURS, COPY, " copies"),
+        ):
+            if ratios := [times[a] / times[b] for times in rows if a in times]:
+                mean, low, high = geometric_mean(ratios), min(ratios), max(ratios)
+                cells.append(f"{mean:.2f}{unit} ({low:.2f} to {high:.2f})".ljust(30))
+        print(f"  {case:<40}{''.join(cells).rstrip()}", flush=True)

@@ -1,0 +1,89 @@
+"""`Panels` for the lazy products of a prepared matrix.
+
+In each step of a product, a block meets only some rows of B, and in the next product of
+that plan it meets the same. So when a block meets some rows for the second time, its
+nonzeros for just those are given the form, with the rows' positions for columns.
+"""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Hashable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from dask_distspmm.kernels.blocks import Block, columns_of
+from dask_distspmm.kernels.cpu.directory import Directory
+from dask_distspmm.kernels.cpu.panels import Panels
+from dask_distspmm.kernels.forms import PANELS, form_for, suits_panels
+from dask_distspmm.kernels.memo import Memo
+from dask_distspmm.kernels.rows import Rows
+from dask_distspmm.kernels.teams import Team
+
+#: It has `Panels`, or one of these.
+_memo = Memo()
+_MET_ONCE, _UNSUITED = "met once", "unsuited"
+
+
+def by_panels(
+    block: Block,
+    offset: int,
+    rows: Rows,
+    out: np.ndarray,
+    accumulate: bool,
+    team: Team | None,
+    room: int,
+) -> int | None:
+    """As `multiply`, or None if that has to do it. All forms together fit in ``room``."""
+    if form_for(rows.width * out.itemsize) != PANELS or not suits_panels(block):
+        return None
+    owners = (block.indptr, block.indices, block.data)
+    what = (offset, rows.derived(_which), out.dtype)
+    if (form := _memo.get(owners, what)) is None:
+        _memo.put(owners, what, form := _MET_ONCE, np.inf)
+    # No form makes way for another, or a large matrix would be inspected in every product.
+    elif form is _MET_ONCE and _memo.nbytes + _most_bytes(block, out) <= room:
+        met = _at_hand(block, offset, rows)
+        met = replace(met, data=met.data.astype(out.dtype, copy=False))
+        form = Panels(met, team) if suits_panels(met) else _UNSUITED
+        _memo.put(owners, what, form, np.inf)
+    if not isinstance(form, Panels):
+        return None
+    first, stretches = rows.position(offset), []
+    for _, stop, origin, stride in rows.derived(Directory).stretches:
+        stretches += [rows.position(stop) - first, origin + first * stride, stride]
+    form.times(stretches, rows.layout.dtype, out, accumulate, team)
+    return form.nnz
+
+
+def _most_bytes(block: Block, out: np.ndarray) -> int:
+    """About: a nonzero may have a column of its own, and a row has a target."""
+    return block.nnz * (6 + out.itemsize) + len(out) * (5 + out.itemsize)
+
+
+def _which(rows: Rows) -> Hashable:
+    bits: Any = b"" if rows.wanted is None else rows.wanted.words
+    return tuple(rows.spans), hashlib.sha256(bits).digest()
+
+
+def _at_hand(block: Block, offset: int, rows: Rows) -> Block:
+    """The nonzeros that meet some rows. Columns count from the position of ``offset``."""
+    end, first = offset + block.shape[1], rows.position(offset)
+    spans = [
+        (max(a, offset), min(b, end)) for a, b in rows.spans if a < end and b > offset
+    ]
+    if rows.wanted is None and sum(b - a for a, b in spans) == block.shape[1]:
+        return block
+    table = np.full(block.shape[1], -1, block.indices.dtype)
+    for start, stop in spans:
+        found = (
+            slice(stop - start)
+            if rows.wanted is None
+            else rows.wanted.between(start, stop)
+        )
+        places = np.arange(rows.position(start), rows.position(stop)) - first
+        table[start - offset :][found] = places
+    placed = replace(block, indices=table[block.indices])
+    return columns_of(placed, 0, int(table.max()) + 1)

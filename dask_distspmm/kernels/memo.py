@@ -1,0 +1,71 @@
+"""Keep what was derived from a matrix for its next product, but never keep it alive.
+
+Dask can neither see nor spill this memory, so it is bounded.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+_MOST_ENTRIES = 4096
+
+
+class _Entry(NamedTuple):
+    value: Any
+    nbytes: int
+    owners: list[weakref.ref[Any]]
+
+
+class Memo:
+    """A value stays while all its ``owners`` live and there is room.
+
+    It must not refer to an owner. An owner may be None.
+    """
+
+    def __init__(self) -> None:
+        self.entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+        # Reentrant, since an owner may be collected while this thread holds the lock.
+        self.lock, self.nbytes = threading.RLock(), 0
+
+    def get(self, owners: Sequence[Any], what: Hashable, default: Any = None) -> Any:
+        key = (what, *map(id, owners))
+        with self.lock:
+            if (entry := self.entries.get(key)) is None:
+                return default
+            self.entries.move_to_end(key)
+            return entry.value
+
+    def put(
+        self, owners: Sequence[Any], what: Hashable, value: Any, room: float
+    ) -> None:
+        """What was used longest ago makes way, so that all fits in ``room`` bytes."""
+        key = (what, *map(id, owners))
+        references = [
+            weakref.ref(owner, lambda _: self._forget(key))
+            for owner in owners
+            if owner is not None
+        ]
+        entry = _Entry(value, _size(value), references)
+        if entry.nbytes <= room:
+            with self.lock:
+                self._forget(key)
+                self.entries[key] = entry
+                self.nbytes += entry.nbytes
+                while self.nbytes > room or len(self.entries) > _MOST_ENTRIES:
+                    oldest = self.entries.popitem(last=False)[1]
+                    self.nbytes -= oldest.nbytes
+
+    def _forget(self, key: Hashable) -> None:
+        with self.lock:
+            if (entry := self.entries.pop(key, None)) is not None:
+                self.nbytes -= entry.nbytes
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_size, value))
+    return getattr(value, "nbytes", 0)

@@ -22,10 +22,11 @@ OURS, ROWS, MKL, COPY, INSPECTING = "ours", "as CSR", "MKL", "copy", "inspecting
 
 
 def _with_values(M: sp.csr_array, values: str, dtype: str) -> sp.csr_array:
-    data = operand(M.nnz, 1, dtype)[:, 0]
-    A = sp.csr_array((data, M.indices, M.indptr), M.shape)
+    A = M.copy()
+    A.data = operand(M.nnz, 1, dtype)[:, 0]
     if values == "random walks":
-        A = walk(sp.csr_array((np.ones(M.nnz), M.indices, M.indptr), M.shape))
+        A.data[:] = 1
+        A = walk(A)
     arrays = (A.data.astype(dtype), A.indices.astype("i4"), A.indptr.astype("i4"))
     return sp.csr_array(arrays, A.shape)
 

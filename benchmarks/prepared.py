@@ -17,6 +17,7 @@ from benchmarks.timing import Times, by_scipy, check, medians, operand, report
 from benchmarks.walks import WIDTHS, walk
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block, to_block
+from dask_distspmm.kernels.cpu.panels import Panels, panels_of
 
 OURS, ROWS, MKL, COPY, INSPECTING = "ours", "as CSR", "MKL", "copy", "inspecting"
 
@@ -38,12 +39,12 @@ def _used(block: Block, B: np.ndarray, out: np.ndarray, products: int) -> Any:
     return form
 
 
-def _times(A: sp.csr_array, columns: int, repeats: int) -> Times:
+def _times(A: sp.csr_array, columns: int, repeats: int) -> tuple[Times, str]:
     """All contenders read one B and write one C, which start on cache lines."""
     B, out = (cpu.empty((length, columns), A.dtype) for length in A.shape[::-1])
     B[:], block = operand(*B.shape, A.dtype), to_block(A)
     tuned, plain = (_used(block, B, out, products) for products in (2, 0))
-    plain.is_suited = False
+    plain.rule = None
     forms = {OURS: tuned, ROWS: plain}
     if mkl.library():
         forms[MKL] = mkl.Inspected(A, columns)
@@ -57,18 +58,19 @@ def _times(A: sp.csr_array, columns: int, repeats: int) -> Times:
     contenders = {name: partial(form.times, B, out) for name, form in forms.items()}
     times = medians({**contenders, COPY: partial(np.copyto, *halves)}, repeats)
     times[INSPECTING] = 0
-    if tuned.is_suited:
-        times |= medians({INSPECTING: partial(type(tuned.form), block, None)}, 1)
-    return times
+    if rule := tuned.form_for(B.dtype, columns):
+        times |= medians({INSPECTING: partial(panels_of, block, rule, None)}, 1)
+    return times, _note(times, isinstance(tuned.form, Panels))
 
 
-def _note(times: Times) -> str:
+def _note(times: Times, has_panels: bool) -> str:
     copies = (f"{times[x] / times[COPY]:.1f}" for x in (OURS, ROWS, MKL) if x in times)
     note, gain = f"in copies: {', '.join(copies)}", times[ROWS] - times[OURS]
     if not (cost := times[INSPECTING]):
         return note
     repaid = f"repaid after {cost / gain:.0f}" if gain > 0 else "never repaid"
-    return f"{note}; inspecting takes {cost / times[ROWS]:.1f} products, {repaid}"
+    outcome = repaid if has_panels else "and keeps CSR"
+    return f"{note}; inspecting takes {cost / times[ROWS]:.1f} products, {outcome}"
 
 
 def run(matrices: Mapping[str, Any], repeats: int) -> None:
@@ -78,8 +80,9 @@ def run(matrices: Mapping[str, Any], repeats: int) -> None:
         given = {name: _with_values(M, values, dtype) for name, M in matrices.items()}
         for columns in WIDTHS:
             case = f"{values}, {columns} columns of {np.dtype(dtype)}"
-            times = {name: _times(A, columns, repeats) for name, A in given.items()}
-            notes = {name: _note(each) for name, each in times.items()}
+            times, notes = {}, {}
+            for name, A in given.items():
+                times[name], notes[name] = _times(A, columns, repeats)
             report(f"Prepared, {case}", times, [(OURS, ROWS), (OURS, MKL)], 2, notes)
             tables[case] = times.values()
     print(f"\nPrepared, one thread of {processor()}: the geometric mean, and the range")

@@ -13,7 +13,7 @@ from dask_distspmm.kernels.forms import (
     LEAST_FOR_PANELS,
     PANELS,
     WIDEST_FOR_PANELS,
-    form_for,
+    rule_for,
 )
 from dask_distspmm.plan.plan import Choice
 from dask_distspmm.plan.problem import Problem
@@ -137,10 +137,13 @@ def explain_form(row_bytes: float, nonzeros: float, is_reused: bool = True) -> C
         return Choice(CSR, "The blocks are too small to gain from another.")
     if math.isnan(row_bytes):
         return Choice("either", f"Results with {narrow} take panels, and others CSR.")
-    if form_for(row_bytes) == CSR:
+    if not rule_for(row_bytes):
         return Choice(CSR, f"Panels pay only for results with {narrow}.")
-    why = "From its second product on, a block has 16-bit indices and rows sorted by length"
-    return Choice(PANELS, f"{why}, and no values where factors give them.")
+    why = (
+        "From its second product on, a block has its rows sorted by length, and no values "
+        "where factors give them, unless its rows share too few columns to gain."
+    )
+    return Choice(PANELS, why)
 
 
 def form_of(problem: Problem, schedule: Schedule) -> Choice:

@@ -60,7 +60,7 @@ def kinds_in(form):
         while at < end:
             kind = Values(form.stream[at + 1] % OF_SEGMENTS)
             at += kind.header_bytes(size) + int(form.stream[at]) * kind.entry_bytes(
-                size
+                size, form.slot
             )
             found.add(kind)
         assert at == end
@@ -72,6 +72,7 @@ def any_size(monkeypatch):
     monkeypatch.setattr(forms, "LEAST_FOR_PANELS", 1)
     monkeypatch.setattr(forms, "_MOST_COLUMNS_PER_NONZERO", 1 << 20)
     monkeypatch.setattr(reuse, "_memo", Memo())
+    monkeypatch.setattr(forms, "_ROW_SAVING", 1 << 20)
 
 
 def assert_right(out, M, X, before=0):
@@ -136,7 +137,8 @@ def test_any_rows_with_a_halo(lengths, height, row, values, odd, split, accumula
         whole_row = slice(*M.indptr[row : row + 2])
         M.data[[whole_row, M.indices == column, rng.integers(M.nnz)][split % 3]] = value
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(panels, "_MOST_SLOTS", [200, 2**16 - 1][split % 2])
+        patch.setitem(panels._MOST_SLOTS, 2, [200, 2**16 - 1][split % 2])
+        patch.setattr(panels, "AMPLE_WORTH", [0, np.inf][split % 4 // 2])
         check(M, X, split, accumulate)
 
 
@@ -153,6 +155,30 @@ def test_types_and_widths(dtype, width):
 def test_panels_that_are_full():
     M = with_values(with_lengths([*np.arange(3000) % 90, 90_000], 500_000), "mixed")
     assert check(M, dense((500_000, 1)), 1000).slots > 65_400
+
+
+@pytest.mark.parametrize(
+    ("columns", "width", "slot"),
+    [
+        (30_000, 1, 2),
+        (30_000, 8, 2),
+        (100_000, 1, 4),
+        (100_000, 8, None),
+        (10**6, 1, None),
+    ],
+)
+def test_what_panels_would_copy_decides(monkeypatch, columns, width, slot):
+    monkeypatch.undo()
+    M, X = (
+        with_values(with_lengths([30] * 20_000, columns), "mixed"),
+        dense((columns, width)),
+    )
+    form = Repeated(to_block(M), None, X.dtype, width)
+    for out in (results := np.empty((2, M.shape[0], width))):
+        form.times(X, out)
+    assert getattr(form.form, "slot", None) == slot
+    assert_right(results[0], M, X)
+    np.testing.assert_array_equal(*results)
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ the products that they are to speed up.
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
@@ -17,7 +17,6 @@ from dask_distspmm.kernels.cpu.slices import (
     FACTORS,
     LANES,
     OF_SEGMENTS,
-    SLOT_BYTES,
     TARGETS,
     WINDOW,
     Values,
@@ -32,19 +31,22 @@ KIND_SHIFT, KEYS = 8, 2 * OF_SEGMENTS << 8
 _LEAST_COUNTS = 8
 
 
-class Loops:
-    """For one type of index and one of value. Arguments are arrays and integers."""
+class Types(NamedTuple):
+    #: The bytes of a column's number in the block, and of a slot's in a panel.
+    column: int
+    slot: int
+    dtype: np.dtype[Any]
 
-    def __init__(self, index: np.dtype[Any], dtype: np.dtype[Any]) -> None:
-        self.variant = (index.itemsize, dtype)
+    def __str__(self) -> str:
+        return "_".join(map(str, self))
 
-    def __call__(self, emit: Any, *arguments: Any) -> int:
-        function = compiled(emit, len(arguments), *self.variant)
+    def run(self, emit: Any, *arguments: Any) -> int:
+        """One of these loops, on arrays and integers."""
         words = (address(x) if isinstance(x, np.ndarray) else int(x) for x in arguments)
-        return int(function(*words))
+        return int(compiled(emit, len(arguments), self)(*words))
 
 
-def cut_long_rows(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> None:
+def cut_long_rows(types: Types, code: Code, *words: Word) -> None:
     """Each row's or segment's first nonzero, and its target: ``~n`` for segment n."""
     indptr, height, bounds, targets = words
     n, segment = Variable(code, 0), Variable(code, 0)
@@ -54,7 +56,7 @@ def cut_long_rows(index: int, dtype: np.dtype[Any], code: Code, *words: Word) ->
         n.set(n + 1)
 
     with code.count(0, height) as i:
-        start, stop = (Array(indptr, index)[i + k] for k in (0, 1))
+        start, stop = (Array(indptr, types.column)[i + k] for k in (0, 1))
         with code.either(stop - start <= SEGMENT, True) as (short, long):
             with short:
                 add(start, i)
@@ -63,7 +65,7 @@ def cut_long_rows(index: int, dtype: np.dtype[Any], code: Code, *words: Word) ->
                 segment.set(segment + 1)
 
 
-def note_columns(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> Word:
+def note_columns(types: Types, code: Code, *words: Word) -> Word:
     """List the columns that have no slot yet, until ``count[0]`` reaches ``most``.
 
     Gives the nonzero at which it has stopped.
@@ -71,19 +73,19 @@ def note_columns(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> 
     indices, start, stop, slots, columns, count, most = words
     p, n = Variable(code, start), Variable(code, Array(count)[0])
     with code.repeat(lambda: (p < stop) & (n < most)):
-        Array(columns, 4)[n] = j = Array(indices, index)[p]
-        n.set(n + code.flag(Array(slots, 2)[j].is_zero()))
-        Array(slots, 2)[j] = 1
+        Array(columns, 4)[n] = j = Array(indices, types.column)[p]
+        n.set(n + code.flag(Array(slots, types.slot)[j].is_zero()))
+        Array(slots, types.slot)[j] = 1
         p.set(p + 1)
     Array(count)[0] = n
     return p
 
 
-def set_slots(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> None:
+def set_slots(types: Types, code: Code, *words: Word) -> None:
     """Number some columns from 1, or with a ``step`` of 0 clear their slots."""
     columns, count, slots, step = words
     with code.count(0, count) as n:
-        Array(slots, 2)[Array(columns, 4)[n]] = (n + 1) * step
+        Array(slots, types.slot)[Array(columns, 4)[n]] = (n + 1) * step
 
 
 class _Floats:
@@ -125,9 +127,10 @@ class _Floats:
         return Word(self.code, builder.fcmp_ordered("==", product, self.of(value)))
 
 
-def describe_rows(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> None:
+def describe_rows(types: Types, code: Code, *words: Word) -> None:
     """Each row's key, and if it is to ``look`` for one, its factor."""
     bounds, targets, height, data, look, keys, factors = words
+    dtype = types.dtype
     with code.count(0, height) as i:
         start, stop = Array(bounds)[i], Array(bounds)[i + 1]
         kind = Variable(code, Values.STORED)
@@ -167,7 +170,7 @@ def _factor(floats: _Floats, values: Array, length: Word, kind: Variable) -> Wor
     return factor
 
 
-def sort_rows(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> None:
+def sort_rows(types: Types, code: Code, *words: Word) -> None:
     """The ``order`` of each window's keys, by counting. ``counts`` is room to work in."""
     keys, height, counts, order = words
     key_of, places = Array(keys, 2), Array(counts, 4)
@@ -188,12 +191,13 @@ def sort_rows(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> Non
             places[key_of[i]] = at + 1
 
 
-def column_factors(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> Word:
+def column_factors(types: Types, code: Code, *words: Word) -> Word:
     """Whether each column has one value, other than 0, which it leaves in ``factors``."""
     indices, data, start, stop, slots, factors = words
+    dtype = types.dtype
     p, agree = Variable(code, start), Variable(code, 1)
     with code.repeat(lambda: (p < stop) & (agree > 0)):
-        slot = Array(slots, 2)[Array(indices, index)[p]]
+        slot = Array(slots, types.slot)[Array(indices, types.column)[p]]
         value, known = Array(data, dtype.itemsize)[p], Array(factors, dtype.itemsize)
         fits = known[slot].is_zero() | (known[slot] ^ value).is_zero()
         agree.set(code.flag(fits) - code.flag(value.is_zero()))
@@ -202,9 +206,10 @@ def column_factors(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -
     return code.flag(agree > 0)
 
 
-def write_slices(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> Word:
+def write_slices(types: Types, code: Code, *words: Word) -> Word:
     """To a ``stream`` of zeros. Gives their bytes, and with no stream does only that."""
     stream, order, keys, height, bounds, targets, factors, indices, data, slots = words
+    dtype = types.dtype
     size, i, written = dtype.itemsize, Variable(code, 0), Variable(code, 0)
 
     def key_at(n: Word) -> Word:
@@ -222,13 +227,18 @@ def write_slices(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> 
                 inverses.append(_Floats(code, dtype).inverse(factor))
 
         def put(lane: int, n: Word, place: Word) -> None:
-            entry, p = first + place * kind.entry_bytes(size), starts[lane] + n
-            Array(entry, 2)[lane] = Array(slots, 2)[Array(indices, index)[p]]
+            entry, p = (
+                first + place * kind.entry_bytes(size, types.slot),
+                starts[lane] + n,
+            )
+            Array(entry, types.slot)[lane] = Array(slots, types.slot)[
+                Array(indices, types.column)[p]
+            ]
             if kind is Values.STORED:
-                Array(entry + SLOT_BYTES, size)[lane] = Array(data, size).raw(p)
+                Array(entry + LANES * types.slot, size)[lane] = Array(data, size).raw(p)
             elif kind is Values.COUNTS:
                 count = _Floats(code, dtype).count(Array(data, size)[p], inverses[lane])
-                Array(entry + SLOT_BYTES, 2)[lane] = count
+                Array(entry + LANES * types.slot, 2)[lane] = count
 
         shortest, longest = lengths[0], lengths[-1]
         shared = code.select(
@@ -259,7 +269,7 @@ def write_slices(index: int, dtype: np.dtype[Any], code: Code, *words: Word) -> 
                     header[0], header[1] = longest, group
                     places = (code.least(i + lane, last) for lane in range(LANES))
                     write(kind, header.address, [Array(order, 4)[n] for n in places])
-                entries = longest * kind.entry_bytes(size)
+                entries = longest * kind.entry_bytes(size, types.slot)
                 written.set(written + kind.header_bytes(size) + entries)
         i.set(last + 1)
     return written

@@ -19,7 +19,6 @@ from dask_distspmm.kernels.cpu.slices import (
     FACTORS,
     LANES,
     OF_SEGMENTS,
-    SLOT_BYTES,
     TARGETS,
     WINDOW,
     Values,
@@ -44,13 +43,15 @@ def slot_bytes(dtype: np.dtype[Any], width: int) -> int:
 
 
 @functools.cache
-def panel_sums(source: np.dtype[Any], dtype: np.dtype[Any], width: int) -> Any:
+def panel_sums(
+    source: np.dtype[Any], dtype: np.dtype[Any], slot: int, width: int
+) -> Any:
     """A C function of ``table, long, firsts, stretches, count, out, width, accumulate,
     segments, slots, first, last, long_count``: see `Panels`.
 
     It does the panels from ``first`` to ``last``, and then adds up so many long rows.
     """
-    return compiled(_PanelSums, 13, source, dtype, *_shape(dtype, width))
+    return compiled(_PanelSums, 13, source, dtype, slot, *_shape(dtype, width))
 
 
 class _PanelSums:
@@ -58,6 +59,7 @@ class _PanelSums:
         self,
         source: np.dtype[Any],
         dtype: np.dtype[Any],
+        slot: int,
         lanes: int,
         vectors: int,
         code: Code,
@@ -66,6 +68,8 @@ class _PanelSums:
         table, long, firsts, stretches, count, self.out, width, *rest = words
         self.accumulate, self.segments, self.slots, first, last, long_count = rest
         self.code, self.source, self.size = code, source, dtype.itemsize
+        #: The bytes of a slot's number.
+        self.number = slot
         self.regs = regs = RegisterBlock(code, dtype, Shape(lanes, vectors))
         self.four, self.is_vector = (
             replace(regs, shape=Shape(LANES, 1)),
@@ -118,7 +122,11 @@ class _PanelSums:
 
     def slice(self, kind: Values) -> None:
         code, at, header = self.code, self.at, self.at + 0
-        self.kind, self.header, step = kind, header, kind.entry_bytes(self.size)
+        self.kind, self.header, step = (
+            kind,
+            header,
+            kind.entry_bytes(self.size, self.number),
+        )
         if kind <= Values.COUNTS:
             (self.row_factors,) = self.four.load(header + FACTORS, [0])
         left = Variable(code, Array(header, 1)[0])
@@ -153,12 +161,14 @@ class _PanelSums:
         if self.kind is Values.BY_ROW:
             return self.row_factors
         if self.kind is Values.STORED:
-            return self.four.load(entry + SLOT_BYTES, [0])[0]
-        counts = self.four.load(entry + SLOT_BYTES, [0], np.dtype("i2"))
+            return self.four.load(entry + LANES * self.number, [0])[0]
+        counts = self.four.load(entry + LANES * self.number, [0], np.dtype("i2"))
         return self.four.times(self.row_factors, counts)[0]
 
     def row(self, entry: Word, lane: int) -> Vectors:
-        return self.regs.load(self.slot(Array(entry, 2)[lane]), self.slot_places)
+        return self.regs.load(
+            self.slot(Array(entry, self.number)[lane]), self.slot_places
+        )
 
     def add_side_by_side(self, total: Sums, entry: Word) -> None:
         four = self.four
@@ -171,9 +181,9 @@ class _PanelSums:
         regs = self.regs
         for lane, group in enumerate(groups):
             if self.kind is Values.BY_COLUMN:
-                value = regs.spread(self.factors, Array(entry, 2)[lane])
+                value = regs.spread(self.factors, Array(entry, self.number)[lane])
             elif self.kind is Values.STORED:
-                value = regs.spread(entry + SLOT_BYTES, lane)
+                value = regs.spread(entry + LANES * self.number, lane)
             else:
                 value = regs.lane(self.values(entry), lane)
             before = None if is_first else group.get()

@@ -9,6 +9,9 @@ buffer that stays in the cache, and then multiplies the panel by that::
     the panel's    7  900  52000             these rows of B go to slots 1, 2 and 3
     slots in A     1  2  1  3  2             16 bits each
 
+Where rows near each other share few columns, panels four times as large, with slots of 32
+bits, may copy far less. If those too copy more than they save, the block stays as it is.
+
 `slices` says how a panel's rows and values are stored, and `panel_sums` multiplies them.
 Terms are added in the order in which `sums` adds them, so the form changes no bit.
 """
@@ -27,10 +30,13 @@ from dask_distspmm.kernels.cpu import inspection
 from dask_distspmm.kernels.cpu.panel_sums import PACK_AHEAD, panel_sums, slot_bytes
 from dask_distspmm.kernels.cpu.slices import Values
 from dask_distspmm.kernels.cpu.sums import SEGMENT
+from dask_distspmm.kernels.forms import AMPLE_WORTH, Rule, suits_panels, worth
 from dask_distspmm.kernels.memory import address, empty
 from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
 
-_MOST_SLOTS, _SAMPLES = 2**16 - 1, 1024
+#: By the bytes of a slot's number.
+_MOST_SLOTS = {2: 2**16 - 1, 4: 2**18}
+_SAMPLES = 1024
 _scratch = threading.local()
 
 
@@ -48,21 +54,37 @@ class _Draft(NamedTuple):
     order: np.ndarray
 
 
-class Panels:
-    """It keeps nothing of the block, which has under 2**31 rows and columns."""
+def panels_of(block: Block, rule: Rule, team: Team | None) -> Panels | None:
+    """None if they wouldn't pay."""
+    if not suits_panels(block):
+        return None
+    shares = len(cuts_for(block, 0, team)) - 1
+    best = _Inspector(block, 2, shares)
+    if rule.may_be_large and worth(block, best.copied) < AMPLE_WORTH:
+        large = _Inspector(block, 4, shares)
+        best = large if 2 * large.copied <= best.copied else best
+    if worth(block, best.copied) < rule.least_worth:
+        return None
+    return Panels(best, shares > 1)
 
-    def __init__(self, block: Block, team: Team | None) -> None:
-        self.nnz, self.dtype = block.nnz, block.data.dtype
-        inspector = _Inspector(block)
-        shares = len(cuts_for(block, 0, team)) - 1
-        drafts = [*inspector.drafts(-(-block.nnz // shares))]
+
+class Panels:
+    """It keeps nothing of the block."""
+
+    def __init__(self, inspector: _Inspector, is_for_threads: bool) -> None:
+        self.nnz, self.dtype, self.slot = (
+            inspector.block.nnz,
+            inspector.dtype,
+            inspector.slot,
+        )
+        drafts = [*inspector.drafts()]
         #: The long rows, and the number of the first segment of each and of the next.
         self.long, self.firsts = inspector.long, inspector.firsts
         #: The table has four addresses in the stream for each panel: those of its columns,
         #: of its column factors if it has any, of its slices, and of their end.
         self.stream, self.table = inspector.write(drafts)
         self.slots = 1 + max((len(draft.columns) for draft in drafts), default=0)
-        self.cuts = [*range(len(drafts) + 1)] if shares > 1 else [0, len(drafts)]
+        self.cuts = [*range(len(drafts) + 1)] if is_for_threads else [0, len(drafts)]
         arrays = (self.table, self.long, self.firsts)
         self.addresses = [address(x) for x in arrays]
         self.nbytes = self.stream.nbytes + sum(x.nbytes for x in arrays)
@@ -79,7 +101,7 @@ class Panels:
         B: the column before which it ends, the address of a row 0, and the stride."""
         width, where = out.size // len(out), np.array(stretches, "i8")
         sums, slot = (
-            panel_sums(source, self.dtype, width),
+            panel_sums(source, self.dtype, self.slot, width),
             slot_bytes(self.dtype, width),
         )
         segments = _room("segments", int(self.firsts[-1]) * width * out.itemsize)
@@ -112,9 +134,11 @@ def _has_repeats(values: np.ndarray) -> bool:
 
 
 class _Inspector:
-    def __init__(self, block: Block) -> None:
-        self.block, self.dtype = block, block.data.dtype
-        self.run = inspection.Loops(block.indices.dtype, self.dtype)
+    """It starts by cutting the block into panels, at least so many ``shares``."""
+
+    def __init__(self, block: Block, slot: int, shares: int) -> None:
+        self.block, self.dtype, self.slot = block, block.data.dtype, slot
+        self.run = inspection.Types(block.indices.itemsize, slot, self.dtype).run
         lengths = np.diff(block.indptr)
         self.long = np.flatnonzero(lengths > SEGMENT).astype("i8", copy=False)
         self.firsts = np.append(0, -(-lengths[self.long] // SEGMENT)).cumsum(dtype="i8")
@@ -123,32 +147,35 @@ class _Inspector:
         self.bounds[-1] = block.nnz
         given = (block.indptr, len(lengths), self.bounds, self.targets)
         self.run(inspection.cut_long_rows, *given)
-        #: By column. They are all 0 between panels.
-        self.slots = np.zeros(block.shape[1], "u2")
+        #: By column, for the panel in hand.
+        self.slots = np.zeros(block.shape[1], f"u{slot}")
+        #: Each panel's rows and segments, and its columns in any order.
+        self.panels = [*self._cut(-(-block.nnz // shares))]
+        self.copied = sum(len(columns) for _, columns in self.panels)
 
-    def drafts(self, most_nonzeros: int) -> Iterator[_Draft]:
-        first = 0
-        while first < len(self.targets):
-            last, columns = self._next_panel(first, most_nonzeros)
-            yield self._draft(slice(first, last), columns)
-            self._number(columns, 0)
-            first = last
-
-    def _next_panel(self, first: int, most_nonzeros: int) -> tuple[int, np.ndarray]:
-        """The row before which it ends, and its columns."""
-        columns, count = np.empty(_MOST_SLOTS + 1, "i4"), np.zeros(1, "i8")
+    def _cut(self, most_nonzeros: int) -> Iterator[tuple[slice, np.ndarray]]:
+        first, most_slots = 0, _MOST_SLOTS[self.slot]
+        columns, count = np.empty(most_slots + 1, "i4"), np.zeros(1, "i8")
 
         def note(start: int, stop: int, most: int) -> int:
             given = (self.block.indices, start, stop, self.slots, columns, count, most)
             return self.run(inspection.note_columns, *given)
 
-        start = self.bounds[first]
-        stop = min(start + most_nonzeros, self.block.nnz)
-        reached = note(start, stop, _MOST_SLOTS - SEGMENT)
-        stop = self.bounds[self.bounds.searchsorted(reached)]
-        note(reached, stop, _MOST_SLOTS + 1)
-        last = self.bounds.searchsorted(stop, "right") - 1
-        return int(last), np.sort(columns[: count[0]])
+        while first < len(self.targets):
+            start, count[0] = self.bounds[first], 0
+            stop = min(start + most_nonzeros, self.block.nnz)
+            reached = note(start, stop, most_slots - SEGMENT)
+            stop = self.bounds[self.bounds.searchsorted(reached)]
+            note(reached, stop, most_slots + 1)
+            last = int(self.bounds.searchsorted(stop, "right")) - 1
+            self._number(found := columns[: count[0]].copy(), 0)
+            yield slice(first, last), found
+            first = last
+
+    def drafts(self) -> Iterator[_Draft]:
+        for rows, columns in self.panels:
+            columns.sort()
+            yield self._draft(rows, columns)
 
     def _number(self, columns: np.ndarray, step: int = 1) -> None:
         self.run(inspection.set_slots, columns, len(columns), self.slots, step)

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.panels import Panels
+from dask_distspmm.kernels.cpu.panels import Panels, panels_of
 from dask_distspmm.kernels.cpu.sums import row_sums
 from dask_distspmm.kernels.cpu.tuning import tuned
-from dask_distspmm.kernels.forms import PANELS, form_for, suits_panels
+from dask_distspmm.kernels.forms import Rule, rule_for
 from dask_distspmm.kernels.memory import address
 from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
 
@@ -35,12 +35,13 @@ class Repeated:
         self.form: _Rows | Panels = _Rows(block, team)
         #: Panels take about as many bytes, or fewer.
         self.shape, self.nbytes = block.shape, block.nbytes
-        self.is_suited = self.form_for(dtype, width) == PANELS and suits_panels(block)
+        #: None once the form is settled.
+        self.rule = self.form_for(dtype, width)
         self.team, self.is_used = team, False
 
     @staticmethod
-    def form_for(dtype: np.dtype[Any], width: int) -> str:
-        return form_for(width * dtype.itemsize)
+    def form_for(dtype: np.dtype[Any], width: int) -> Rule | None:
+        return rule_for(width * dtype.itemsize)
 
     def times(
         self,
@@ -52,13 +53,14 @@ class Repeated:
         """Set or add to ``out``. All are in C order, of one dtype, and they fit."""
         if not out.size:
             return
-        form, base = self.form, address(own)
+        form, base, rule = self.form, address(own), self.rule
         beyond = 0 if halo is None else address(halo) - own.nbytes
+        if rule and self.is_used and isinstance(form, _Rows):
+            self.form = form = panels_of(form.block, rule, self.team) or form
+            self.rule = None
+        self.is_used = True
         if isinstance(form, _Rows):
-            if not (self.is_used and self.is_suited):
-                self.is_used = True
-                return form.times(base, beyond, len(own), out, accumulate)
-            self.form = form = Panels(form.block, self.team)
+            return form.times(base, beyond, len(own), out, accumulate)
         stride = out.nbytes // len(out)
         stretches = (len(own), base, stride, self.shape[1], beyond, stride)
         return form.times(stretches, out.dtype, out, accumulate, self.team)

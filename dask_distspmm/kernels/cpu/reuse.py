@@ -16,8 +16,8 @@ import numpy as np
 
 from dask_distspmm.kernels.blocks import Block, columns_of
 from dask_distspmm.kernels.cpu.directory import Directory
-from dask_distspmm.kernels.cpu.panels import Panels
-from dask_distspmm.kernels.forms import PANELS, form_for, suits_panels
+from dask_distspmm.kernels.cpu.panels import Panels, panels_of
+from dask_distspmm.kernels.forms import rule_for, suits_panels
 from dask_distspmm.kernels.memo import Memo
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.teams import Team
@@ -37,17 +37,18 @@ def by_panels(
     room: int,
 ) -> int | None:
     """As `multiply`, or None if that has to do it. All forms together fit in ``room``."""
-    if form_for(rows.width * out.itemsize) != PANELS or not suits_panels(block):
+    rule = rule_for(rows.width * out.itemsize)
+    if not (rule and suits_panels(block)):
         return None
     owners = (block.indptr, block.indices, block.data)
-    what = (offset, rows.derived(_which), out.dtype)
+    what = (offset, rows.derived(_which), out.dtype, rule)
     if (form := _memo.get(owners, what)) is None:
         _memo.put(owners, what, form := _MET_ONCE, np.inf)
     # No form makes way for another, or a large matrix would be inspected in every product.
     elif form is _MET_ONCE and _memo.nbytes + _most_bytes(block, out) <= room:
         met = _at_hand(block, offset, rows)
         met = replace(met, data=met.data.astype(out.dtype, copy=False))
-        form = Panels(met, team) if suits_panels(met) else _UNSUITED
+        form = panels_of(met, rule, team) or _UNSUITED
         _memo.put(owners, what, form, np.inf)
     if not isinstance(form, Panels):
         return None
@@ -60,7 +61,7 @@ def by_panels(
 
 def _most_bytes(block: Block, out: np.ndarray) -> int:
     """About: a nonzero may have a column of its own, and a row has a target."""
-    return block.nnz * (6 + out.itemsize) + len(out) * (5 + out.itemsize)
+    return block.nnz * (8 + out.itemsize) + len(out) * (5 + out.itemsize)
 
 
 def _which(rows: Rows) -> Hashable:

@@ -20,8 +20,8 @@ import enum
 LANES = 4
 #: Rows that are sorted together. Their results stay in the first levels of the cache.
 WINDOW = 1024
-#: Where the parts of a header start, and the bytes of the slots of one entry of each row.
-TARGETS, FACTORS, SLOT_BYTES = 2, 2 + 4 * LANES, 2 * LANES
+#: Where the parts of a header start.
+TARGETS, FACTORS = 2, 2 + 4 * LANES
 #: Added to a slice's kind if its targets are segments.
 OF_SEGMENTS = 4
 
@@ -40,10 +40,10 @@ class Values(enum.IntEnum):
     def header_bytes(self, itemsize: int) -> int:
         return FACTORS + LANES * itemsize * (self <= Values.COUNTS)
 
-    def entry_bytes(self, itemsize: int) -> int:
-        """For one entry of each row."""
+    def entry_bytes(self, itemsize: int, slot: int) -> int:
+        """For one entry of each row, if the number of a slot takes ``slot`` bytes."""
         size = {Values.COUNTS: 2, Values.STORED: itemsize}.get(self, 0)
-        return SLOT_BYTES + LANES * size
+        return LANES * (slot + size)
 
 
 def kinds_for(is_float: bool) -> list[Values]:

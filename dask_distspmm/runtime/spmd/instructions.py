@@ -2,7 +2,8 @@
 
 A *sweep* is a series of ufuncs on equally tall tiles. All of them are applied to one block
 of rows, and then to the next, so what one writes is still in the cache when the next reads
-it, and a value that only the sweep uses is never whole.
+it, and a value that only the sweep uses is never whole. Tiles that fit in the last cache
+are only shared out among the threads.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from dask_distspmm.kernels.processor import caches
 from dask_distspmm.kernels.teams import Team, even_cuts, in_slices
 
 #: So many blocks fit in the second level of the cache.
-_CACHED_BLOCKS = 4
+_CACHED_BLOCKS = 2
 
 
 class Instruction(NamedTuple):
@@ -65,9 +66,13 @@ def _sweep(series: Sequence[Instruction], values: list[Any], team: Team | None) 
         return False
     first, opening = len(values), series[0]
     tile = values[opening.args[opening.action.are_tiles.index(True)]]
-    height, cache = len(tile), caches().second
-    row_bytes = max(step.action.row_bytes for step in series)
-    if height * row_bytes <= cache or is_on_device(tile):
+    height, row_bytes = len(tile), max(step.action.row_bytes for step in series)
+    cuts, count = even_cuts(height, height * row_bytes, team), height
+    if len(series) > 1 and height * row_bytes > caches().last:
+        # Each call takes the GIL, so more threads make fewer calls.
+        size = caches().second // _CACHED_BLOCKS * max(team.size // 2 if team else 1, 1)
+        count = max(size // row_bytes, 1)
+    if is_on_device(tile) or (count >= height and len(cuts) == 2):
         return False
     read = {n: values[n] for step in series for n in step.args if n < first}
     pairs = (zip(step.args, step.action.are_tiles, strict=True) for step in series)
@@ -86,15 +91,12 @@ def _sweep(series: Sequence[Instruction], values: list[Any], team: Team | None) 
     for n, step in enumerate(series, first):
         if step.is_lasting:
             lasting[n] = np.empty((height, *outlines[n].shape[1:]), outlines[n].dtype)
-    # Each call takes the GIL, so more threads make fewer calls.
-    size = cache // _CACHED_BLOCKS * max(team.size // 2 if team else 1, 1)
-    count = max(size // row_bytes, 1)
 
     def some_rows(start: int, stop: int) -> None:
         for top in range(start, stop, count):
             apply(slice(top, min(top + count, stop)))
 
-    in_slices(some_rows, even_cuts(height, height * row_bytes, team), team)
+    in_slices(some_rows, cuts, team)
     for n, step in enumerate(series, first):
         values.append(lasting.get(n) if step.out is None else values[step.out])
         for spent in step.spent:

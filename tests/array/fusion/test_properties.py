@@ -274,7 +274,7 @@ def check(random, loops, **options):
     if random.random() < 0.3:
         arrays = dask.persist(*arrays)
     # With a tiny cache, sweeps take these tiles a few rows at a time.
-    cache = Caches(second=random.choice([16, 400, 1 << 20]))
+    cache = Caches(*[random.choice([16, 400, 1 << 20])] * 3)
     with mock.patch.object(instructions, "caches", return_value=cache):
         results = dask.compute(*arrays)
     for value, array, found in zip(wanted, arrays, results, strict=True):

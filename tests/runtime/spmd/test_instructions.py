@@ -17,7 +17,7 @@ from tests.helpers import dense
 
 @pytest.mark.parametrize("threads", [1, 2])
 def test_only_what_outlasts_a_sweep_is_ever_whole(monkeypatch, threads):
-    monkeypatch.setattr(instructions, "caches", Caches)
+    monkeypatch.setattr(instructions, "caches", lambda: Caches(last=1 << 20))
     x, found = dense((100_001, 8)), []
 
     def ufunc(function, args, spent=(), out=None, is_lasting=False):

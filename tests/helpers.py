@@ -58,6 +58,11 @@ def lazily(array):
     return array.map_blocks(lambda chunk: chunk, meta=array._meta)
 
 
+def routes(plan):
+    """Its choices, but for the kernel's."""
+    return {name: choice for name, choice in plan.choices.items() if name != "form"}
+
+
 def on_device():
     return backends.current != "cpu"
 

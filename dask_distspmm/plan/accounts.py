@@ -14,7 +14,7 @@ from dask_distspmm.plan.costs import link_seconds
 from dask_distspmm.plan.demand import Demand
 from dask_distspmm.plan.plan import USAGE, Choice, Plan
 from dask_distspmm.plan.problem import Problem
-from dask_distspmm.plan.reasons import form_of, plainly
+from dask_distspmm.plan.reasons import plainly
 from dask_distspmm.plan.reduction import count_sums, reduction
 from dask_distspmm.plan.schedule import Schedule, rows_by_batch, unrouted
 
@@ -47,8 +47,8 @@ def summing_traffic(
 def left_to_dask(problem: Problem, homes: Any, reason: str) -> tuple[Schedule, Plan]:
     """With no ``homes``, A goes to B. Otherwise each worker is taken to fetch all of B."""
     workers = problem.network.workers
+    choices = plainly(reason)
     schedule = unrouted(problem, homes or {})
-    choices = plainly(reason) | {"form": form_of(problem, schedule)}
     each = 0 if homes is None or math.isnan(problem.b_bytes) else problem.b_bytes
     sent = (1 - np.eye(workers)) * each / workers
     speeds, nnz = problem.network.speeds, sum(map(problem.nnz, problem.blocks))

@@ -76,8 +76,6 @@ class Problem:
     is_loop: bool = False
     #: Whether routes, once worked out, are kept for later products.
     prepared: bool = False
-    #: Whether the CPU multiplies a prepared matrix's own blocks, and sums the terms.
-    reuses: bool = False
     #: Whether B is made from chunks on workers, so that placing a tile means moving it.
     b_follows_workers: bool = False
     #: Whether `place` has chosen the homes of B's tiles already.

@@ -146,13 +146,6 @@ def explain_form(row_bytes: float, nonzeros: float, is_reused: bool = True) -> C
     return Choice(PANELS, why)
 
 
-def form_of(problem: Problem, schedule: Schedule) -> Choice:
-    """That of a lazy product."""
-    nonzeros = max(map(problem.nnz, problem.blocks), default=0)
-    is_reused = problem.reuses and not schedule.budget
-    return explain_form(problem.result_row_bytes, nonzeros, is_reused)
-
-
 def plainly(reason: str) -> dict[str, Choice]:
     """For a product whose tiles are left to Dask."""
     values = {"placement": "keep", "granularity": "coarse", "stages": 1, "move": "rows"}

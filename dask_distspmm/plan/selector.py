@@ -35,7 +35,7 @@ from dask_distspmm.plan.placement import place_blocks, place_tiles
 from dask_distspmm.plan.plan import Choice, Plan
 from dask_distspmm.plan.problem import Index, Problem
 from dask_distspmm.plan.program import bytes_sent, rows_sent
-from dask_distspmm.plan.reasons import explain, explain_memory, form_of
+from dask_distspmm.plan.reasons import explain, explain_memory
 from dask_distspmm.plan.schedule import (
     Batch,
     Round,
@@ -234,7 +234,6 @@ class _Selector:
         priced = [(way.seconds, way.values()) for way in ways]
         choices = explain(problem, asdict(self.asked), priced)
         choices |= explain_memory(problem, schedule)
-        choices["form"] = form_of(problem, schedule)
         plan = plan_of(
             problem, self.total, owners, sent + summed, seconds, choices, exact
         )

@@ -76,8 +76,6 @@ def assess(
     prints = a.known.footprints if a.known else None
     flipped = {(j, i): footprint for (i, j), footprint in (prints or {}).items()}
     least, most = cluster.limits(product.on_device)
-    is_summed = not (product.transposed or product.adds_duplicates or product.on_device)
-    reuses = bool(a.known and a.known.history) and is_summed and _are_held(blocks)
     # Other values in the pattern of a matrix in memory are planned for as that matrix is.
     size = sum(each.nnz for each in (prints or {}).values()) * (4 + a.dtype.itemsize)
     if prints and _ROOM_FOR_OTHER_VALUES * size <= least * cluster.network.workers:
@@ -100,14 +98,14 @@ def assess(
         shares_memory=shares_memory(cluster.network, product.on_device),
         memory=least,
         most_memory=most,
-        a_is_held=imagined or _are_held(blocks),
+        a_is_held=imagined
+        or all(isinstance(x, Future) or is_sparse(x) for x in blocks.values()),
         a_is_on_workers=len(persisted) == len(blocks),
         b_is_held=b_is_held,
         b_is_at_hand=b_is_held
         and not cluster.addresses
         and all(is_on_device(x) == product.on_device for x in tiles.values()),
         prepared=bool(prints) and (imagined or len(persisted) == len(blocks)),
-        reuses=reuses,
         b_follows_workers=not imagined and _follows_workers(b),
         placed=not imagined and b.name.startswith(PLACED),
         block_homes=homes_of(origins, cluster),
@@ -121,10 +119,6 @@ def assess(
         row_prints=flipped if prints and product.transposed else None,
     )
     return problem, cluster
-
-
-def _are_held(blocks: Mapping[Any, Any]) -> bool:
-    return all(isinstance(x, Future) or is_sparse(x) for x in blocks.values())
 
 
 def shares_memory(network: Network, on_device: bool) -> bool:

@@ -17,6 +17,7 @@ from tests.helpers import (
     lazily,
     matrix,
     reduced,
+    routes,
     steps,
     tiled,
     with_duplicates,
@@ -68,7 +69,7 @@ def test_a_prepared_matrix_keeps_its_sums_apart(client, reduce):
     products = [dsp.matmul(A, B, reduce=how, move="both") for how in ("sum", reduce)]
     for actual, how in zip(dask.compute(*products), ("sum", reduce), strict=True):
         assert_close(actual, reduced(M, X, how))
-    assert dsp.plan(A, B, reduce=reduce).choices == dsp.plan(A, B).choices
+    assert routes(dsp.plan(A, B, reduce=reduce)) == routes(dsp.plan(A, B))
 
 
 @EACH

@@ -18,6 +18,7 @@ from tests.helpers import (
     dense,
     lazily,
     matrix,
+    routes,
     sampled,
     softened,
     steps,
@@ -96,7 +97,7 @@ def test_new_values_plan_nothing_anew(client, monkeypatch, move):
     monkeypatch.setattr(decision, "select", None)
     weights += [dsp.softmax(dsp.sddmm(2 * A, left, right))]
     for n, S in enumerate(weights, 1):
-        assert dsp.plan(S, B, move=move).choices == expected.choices
+        assert routes(dsp.plan(S, B, move=move)) == routes(expected)
         C = dsp.matmul(S, B, move=move)
         made = {key[0] for key, task in C.dask.items() if hasattr(task, "func")}
         assert not any(name.startswith("spmm-needs") for name in made)

@@ -32,6 +32,7 @@ from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.plan.memory import room_around
 from dask_distspmm.plan.problem import Job, Problem
 from dask_distspmm.plan.program import Program
+from dask_distspmm.plan.reasons import explain_form
 from dask_distspmm.plan.reduction import SumTree, reduction
 from dask_distspmm.runtime.cluster.names import MULTIPLIED, SUMMED
 from dask_distspmm.runtime.cluster.state import ClusterState
@@ -87,11 +88,15 @@ class Builder:
                 results = self._exchange(panel)
                 if self.summed:
                     self._pull_sums(panel, results)
-        self.plan = dataclasses.replace(self.decision.plan, n_tasks=len(layer))
+        plan, nonzeros = self.decision.plan, max(map(problem.nnz, problem.blocks))
+        form = explain_form(problem.result_row_bytes, nonzeros, self.inputs.reuses)
+        choices = {**plan.choices, "form": form}
+        self.plan = dataclasses.replace(plan, n_tasks=len(layer), choices=choices)
 
     def array(self) -> da.Array:
         room = room_around(self.problem, self.schedule.budget)
-        self.layer.announce(self.name, self.plan, self.decision.digest, room)
+        digest = f"{self.decision.digest}-{self.inputs.reuses}"
+        self.layer.announce(self.name, self.plan, digest, room)
         product, chunks = self.product, self.product.out_chunks
         meta = backend(product.on_device).meta(len(chunks), product.dtype)
         if product.left:

@@ -99,7 +99,8 @@ class Inputs:
         homes = sorted(problem.block_homes.items())
         known = (self.known and sorted(self.known.needs), self.anchor, self.read_once)
         self.blocks_token = _token(self.check_name, a.chunks, homes, known)
-        self.token = _token(self.blocks_token, self.tile_name, self.convert_tiles, own)
+        how = (self.convert_tiles, self.reuses)
+        self.token = _token(self.blocks_token, self.tile_name, how, own)
         self._readers: Counter[tuple[Any, ...]] = Counter()
         self._gathered: dict[tuple[Any, ...], TaskRef] = {}
 
@@ -112,8 +113,7 @@ class Inputs:
 
     def spec(self, panel: int) -> PanelSpec:
         product, layout = self.product, self.product.layout(panel)
-        reuses = self.problem.reuses and not self.budget
-        manner = (product.on_device, True, product.reduce, reuses)
+        manner = (product.on_device, True, product.reduce, self.reuses)
         return PanelSpec(
             layout.after_conversion() if self.convert_tiles else layout,
             self._bounds,
@@ -122,6 +122,18 @@ class Inputs:
             tuple(self.problem.network.node_of.tolist()),
             self.schedule.narrow,
             self._step_rows(layout),
+        )
+
+    @cached_property
+    def reuses(self) -> bool:
+        """Whether the CPU multiplies a prepared matrix's own blocks, and sums the terms."""
+        product, a = self.product, self.product.sparse
+        if self.budget or product.adds_duplicates or product.on_device:
+            return False
+        chunks = map(a.peek, a.keys())
+        is_prepared = bool(self.known and self.known.history)
+        return is_prepared and all(
+            isinstance(x, Future) or is_sparse(x) for x in chunks
         )
 
     @cached_property

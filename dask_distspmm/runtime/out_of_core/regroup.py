@@ -115,7 +115,6 @@ class Regrouping:
                 a_is_held=False,
                 a_is_on_workers=False,
                 prepared=False,
-                reuses=False,
                 block_homes={},
                 block_bytes={},
                 block_nonzeros={

@@ -13,6 +13,8 @@ CSR, PANELS = "csr", "panels"
 WIDEST_FOR_PANELS = CACHE_LINE
 #: A smaller block is multiplied in less time than a call takes.
 LEAST_FOR_PANELS = 1 << 13
+#: Even an empty row takes room in a panel, and time.
+_LEAST_PER_ROW = 1
 #: Inspecting takes time and memory for each column.
 _MOST_COLUMNS_PER_NONZERO = 32
 #: What panels save at the end of a row, in what they save on a nonzero.
@@ -43,7 +45,7 @@ def worth(block: Block, copied: int) -> float:
 
 def suits_panels(block: Block) -> bool:
     return (
-        block.nnz >= LEAST_FOR_PANELS
+        block.nnz >= max(LEAST_FOR_PANELS, _LEAST_PER_ROW * block.shape[0])
         and block.shape[1] <= _MOST_COLUMNS_PER_NONZERO * block.nnz
         and max(block.shape) < 2**31
     )

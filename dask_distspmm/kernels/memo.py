@@ -11,8 +11,6 @@ from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
-_MOST_ENTRIES = 4096
-
 
 class _Entry(NamedTuple):
     value: Any
@@ -26,7 +24,8 @@ class Memo:
     It must not refer to an owner. An owner may be None.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, most_entries: int) -> None:
+        self.most_entries = most_entries
         self.entries: OrderedDict[Hashable, _Entry] = OrderedDict()
         # Reentrant, since an owner may be collected while this thread holds the lock.
         self.lock, self.nbytes = threading.RLock(), 0
@@ -55,7 +54,7 @@ class Memo:
                 self._forget(key)
                 self.entries[key] = entry
                 self.nbytes += entry.nbytes
-                while self.nbytes > room or len(self.entries) > _MOST_ENTRIES:
+                while self.nbytes > room or len(self.entries) > self.most_entries:
                     oldest = self.entries.popitem(last=False)[1]
                     self.nbytes -= oldest.nbytes
 

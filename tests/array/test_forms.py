@@ -1,5 +1,7 @@
 """A prepared matrix that is used again gets another form, which changes no bit."""
 
+from unittest import mock
+
 import dask
 import dask.array as da
 import numpy as np
@@ -9,7 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_distspmm as dsp
-from dask_distspmm.kernels.cpu import reuse
+from dask_distspmm.kernels.cpu import repeated, reuse
+from dask_distspmm.kernels.cpu.panels import panels_of
 from dask_distspmm.kernels.memo import Memo
 from tests.helpers import dense, lazily
 from tests.kernels.test_repeated import (
@@ -83,7 +86,7 @@ def test_on_workers(client, options):
 
 
 def test_the_callers_own_arrays_may_change_between_products(monkeypatch):
-    monkeypatch.setattr(reuse, "_memo", Memo())
+    monkeypatch.setattr(reuse, "_memo", Memo(1000))
     M, X = with_values(PATTERN, "ones"), dense((N, 1))
     A, prepared = dsp.from_scipy(M, chunks=-1).persist(), dsp.prepare(M, chunks=-1)
     for _ in range(3):
@@ -109,7 +112,7 @@ def test_the_plan_names_the_form_that_is_made(monkeypatch):
         (2 * A, 1, {}, "csr"),
     ]
     for operand, width, options, form in cases:
-        monkeypatch.setattr(reuse, "_memo", Memo())
+        monkeypatch.setattr(reuse, "_memo", Memo(1000))
         X = dense((N, width))
         assert dsp.plan(operand, X, **options).choices["form"].value == form
         for _ in range(2):
@@ -119,7 +122,11 @@ def test_the_plan_names_the_form_that_is_made(monkeypatch):
 
 
 @pytest.mark.parametrize(("width", "form"), [(8, "panels"), (9, "csr")])
-def test_a_chains_plan_names_it_too(width, form):
+def test_a_chains_plan_names_it_too(monkeypatch, width, form):
+    monkeypatch.setattr(repeated, "panels_of", inspect := mock.Mock(wraps=panels_of))
     A = dsp.prepare(PATTERN)
     with dask.config.set({"distspmm.fuse": True}):
-        assert dsp.plan(A @ (A @ dense((N, width)))).choices["form"].value == form
+        result = A @ (A @ dense((N, width)))
+        assert dsp.plan(result).choices["form"].value == form
+        result.compute()
+    assert inspect.called == (form == "panels")

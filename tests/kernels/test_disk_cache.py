@@ -4,10 +4,14 @@ import os
 import shutil
 import time
 import zipfile
+from pathlib import Path
+from unittest import mock
 
+import numba
 import pytest
 
 from dask_distspmm.kernels.cpu import disk_cache
+from dask_distspmm.kernels.cpu.variants import kernel
 from tests.kernels.test_native import run_python
 
 DAY = 86400
@@ -91,6 +95,26 @@ def test_a_folder_that_others_can_write_is_passed_over(load, tmp_path, mode):
     assert len(kernels(tmp_path / "home")) == 1
 
 
+def test_a_link_is_passed_over_and_having_no_safe_folder_is_said(load, tmp_path):
+    for name in ("first", "home"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "dask_distspmm-kernels").symlink_to(tmp_path)
+    with pytest.warns(RuntimeWarning, match="first.* and .*home.* by another user"):
+        assert load()
+    assert not kernels(tmp_path)
+
+
+def test_a_write_that_fails_leaves_no_code(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(Path, "replace", mock.Mock(side_effect=OSError))
+    assert load()
+    assert {path.suffix for path in tmp_path.glob("*/*/*")} == {".lock"}
+
+
+def test_numba_may_be_turned_off(monkeypatch):
+    monkeypatch.setattr(numba.config, "DISABLE_JIT", True)
+    assert kernel()(lambda x: x + 1)(1) == 2
+
+
 def test_a_file_that_others_can_write_is_replaced(load, tmp_path):
     load()
     kernels(tmp_path)[0].chmod(0o664)
@@ -124,12 +148,12 @@ def test_one_kernel_cannot_stand_in_for_another(load, tmp_path):
 def test_what_is_long_unused_goes_and_other_files_stay(load, tmp_path):
     load("used"), load("unused")
     folder = kernels(tmp_path)[0].parent
-    (folder / "notes.txt").touch()
+    (folder / "svm.kernel.npy").touch()
     for path in folder.iterdir():
         age(path, 31)
     load("used"), load("new")
     left = {path.name.partition("-")[0] for path in folder.iterdir()}
-    assert left == {"used", "new", "notes.txt"}
+    assert left == {"used", "new", "svm.kernel.npy"}
 
 
 def test_the_oldest_go_from_a_full_cache(load, tmp_path, monkeypatch):

@@ -2,6 +2,8 @@
 
 import gc
 import itertools
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -16,7 +18,7 @@ from dask_distspmm.kernels.cpu import Repeated, Team, panels, reuse
 from dask_distspmm.kernels.cpu.panels import Panels
 from dask_distspmm.kernels.cpu.slices import OF_SEGMENTS, Values
 from dask_distspmm.kernels.memo import Memo
-from dask_distspmm.kernels.memory import address
+from dask_distspmm.kernels.memory import address, segment_of, sharing
 from dask_distspmm.kernels.rows import Rows, TileFormat
 from dask_distspmm.kernels.rowsets import RowSet
 from tests.helpers import assert_close, dense
@@ -70,8 +72,9 @@ def kinds_in(form):
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
     monkeypatch.setattr(forms, "LEAST_FOR_PANELS", 1)
+    monkeypatch.setattr(forms, "_LEAST_PER_ROW", 0)
     monkeypatch.setattr(forms, "_MOST_COLUMNS_PER_NONZERO", 1 << 20)
-    monkeypatch.setattr(reuse, "_memo", Memo())
+    monkeypatch.setattr(reuse, "_memo", Memo(1000))
     monkeypatch.setattr(forms, "_ROW_SAVING", 1 << 20)
 
 
@@ -271,3 +274,47 @@ def test_other_rows_in_the_same_span_are_not_mistaken():
         out = multiply(block, Rows([X[parity::2]], [(0, 50)], 50, layout, wanted))
         assert_right(out, M[:, parity::2], X[parity::2])
     assert len(kept()) == 2
+
+
+def test_threads_that_inspect_at_once_stay_within_the_room(monkeypatch):
+    blocks = [to_block(with_lengths([9] * 1000, 50, seed=n)) for n in range(2)]
+    rows, room, started = Rows.of(dense((50, 1))), 1.6 * blocks[0].nbytes, []
+
+    def interrupted(*args):
+        if not started:
+            started.append(threading.Thread(target=multiply_all))
+            started[0].start(), started[0].join()
+        return panels.panels_of(*args)
+
+    def multiply_all():
+        for block in blocks:
+            multiply(block, rows, room)
+
+    monkeypatch.setattr(reuse, "panels_of", interrupted)
+    multiply_all(), multiply_all()
+    assert started
+    assert len(kept()) == 1
+
+
+def test_one_form_serves_however_b_is_cut():
+    M, X = with_lengths([9] * 100, 50), dense((50, 1))
+    for cuts in ([], [10], [10], [0, 20, 20, 49], [7], [7]):
+        assert_right(multiply(to_block(M), Rows.of(*np.split(X, cuts))), M, X)
+    assert len(reuse._memo.entries) == len(kept()) == 1
+
+
+def test_scratch_memory_is_private_and_goes_with_the_last_form(monkeypatch):
+    monkeypatch.setattr(panels, "_scratch", weakref.WeakValueDictionary())
+    with sharing(least=1):
+        form = check(with_lengths([9] * 100, 50), dense((50, 1)), 20)
+    scratch = weakref.ref(form.scratch.slots[0])
+    assert segment_of(scratch()) is None
+    del form
+    assert scratch() is None
+
+
+def test_a_block_of_mostly_empty_rows_stays_as_it_is(monkeypatch):
+    monkeypatch.undo()
+    for empty, is_suited in [(0, True), (10**5, False)]:
+        block = to_block(with_lengths([9] * 1000 + [0] * empty, 50))
+        assert bool(panels.panels_of(block, forms.rule_for(8), None)) == is_suited

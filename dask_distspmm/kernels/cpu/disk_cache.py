@@ -15,6 +15,7 @@ import os
 import stat
 import time
 import uuid
+import warnings
 from collections.abc import Callable, Iterator
 from importlib import resources
 from pathlib import Path
@@ -28,12 +29,13 @@ _STALE_SECONDS, _MOST_BYTES = 30 * 86400, 256 << 20
 def stored(name: str, facts: object, build: Callable[[], bytes]) -> bytes:
     """What ``build`` gives, which only the kernels' source and ``facts`` may change."""
     digest = hashlib.sha256(repr((_source(), facts)).encode()).hexdigest()
-    code = None
+    code, unsafe = None, []
     for folder in _folders():
         path = folder / f"{name}-{digest[:16]}{_SUFFIX}"
         with contextlib.suppress(OSError):
             folder.mkdir(0o755, parents=True, exist_ok=True)
-            if not _is_safe(folder.stat()):
+            if not _is_safe(folder.lstat()):
+                unsafe.append(str(folder))
                 continue
             if found := _read(path):
                 return found
@@ -42,12 +44,17 @@ def stored(name: str, facts: object, build: Callable[[], bytes]) -> bytes:
             with _turn(path):
                 if found := _read(path):
                     return found
-                code, fresh = code or build(), Path(f"{path}.{uuid.uuid4().hex}")
+                code = code or build()
                 _prune(folder)
-                fresh.touch(0o644)
-                fresh.write_bytes(code + _checksum(path, code))
-                fresh.replace(path)
-            break
+                _write(path, code)
+            return code
+    if unsafe:
+        warnings.warn(
+            f"every process compiles its kernels anew, since {' and '.join(unsafe)} may be "
+            "written by another user: set NUMBA_CACHE_DIR to a folder of your own",
+            RuntimeWarning,
+            stacklevel=1,
+        )
     return code or build()
 
 
@@ -80,6 +87,16 @@ def _is_safe(status: os.stat_result) -> bool:
 
 def _checksum(path: Path, code: bytes) -> bytes:
     return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def _write(path: Path, code: bytes) -> None:
+    fresh = Path(f"{path}.{uuid.uuid4().hex}")
+    try:
+        fresh.touch(0o644)
+        fresh.write_bytes(code + _checksum(path, code))
+        fresh.replace(path)
+    finally:
+        fresh.unlink(missing_ok=True)
 
 
 def _read(path: Path) -> bytes | None:
@@ -116,7 +133,7 @@ def _turn(path: Path) -> Iterator[None]:
 def _prune(folder: Path) -> None:
     """Another version's or processor's files may be in use, so only their age tells."""
     files = []
-    for path in folder.glob(f"*{_SUFFIX}*"):
+    for path in folder.glob(f"*-{'[0-9a-f]' * 16}{_SUFFIX}*"):
         with contextlib.suppress(OSError):  # another process has removed it
             files.append(((status := path.stat()).st_mtime, status.st_size, path))
     total, oldest = 0, time.time() - _STALE_SECONDS

@@ -20,6 +20,7 @@ from __future__ import annotations
 
 import functools
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -31,13 +32,14 @@ from dask_distspmm.kernels.cpu.panel_sums import PACK_AHEAD, panel_sums, slot_by
 from dask_distspmm.kernels.cpu.slices import Values
 from dask_distspmm.kernels.cpu.sums import SEGMENT
 from dask_distspmm.kernels.forms import AMPLE_WORTH, Rule, suits_panels, worth
-from dask_distspmm.kernels.memory import address, empty
+from dask_distspmm.kernels.memory import address, empty, sharing
 from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
 
 #: By the bytes of a slot's number.
 _MOST_SLOTS = {2: 2**16 - 1, 4: 2**18}
 _SAMPLES = 1024
-_scratch = threading.local()
+#: All panels share each thread's scratch memory, which goes with the last of them.
+_scratch = weakref.WeakValueDictionary[None, threading.local]()
 
 
 class _Draft(NamedTuple):
@@ -78,6 +80,7 @@ class Panels:
             inspector.slot,
         )
         drafts = [*inspector.drafts()]
+        self.scratch = _scratch.setdefault(None, threading.local())
         #: The long rows, and the number of the first segment of each and of the next.
         self.long, self.firsts = inspector.long, inspector.firsts
         #: The table has four addresses in the stream for each panel: those of its columns,
@@ -104,12 +107,12 @@ class Panels:
             panel_sums(source, self.dtype, self.slot, width),
             slot_bytes(self.dtype, width),
         )
-        segments = _room("segments", int(self.firsts[-1]) * width * out.itemsize)
+        segments = self._room("segments", int(self.firsts[-1]) * width * out.itemsize)
         operands = (address(where), len(where) // 3, address(out), width, accumulate)
         run = functools.partial(sums, *self.addresses, *operands, segments)
 
         def some_panels(first: int, last: int, long: int = 0) -> None:
-            run(_room("slots", self.slots * slot), first, last, long)
+            run(self._room("slots", self.slots * slot), first, last, long)
 
         if len(self.cuts) == 2:
             some_panels(0, self.cuts[1], len(self.long))
@@ -117,14 +120,14 @@ class Panels:
             in_slices(some_panels, self.cuts, team)
             some_panels(0, 0, len(self.long))
 
-
-def _room(name: str, size: int) -> int:
-    """The address of some memory that this thread keeps from one product to the next."""
-    room = vars(_scratch).get(name)
-    if room is None or len(room[0]) < size:
-        array = empty((size,), np.dtype("u1"))
-        room = vars(_scratch)[name] = (array, address(array))
-    return int(room[1])
+    def _room(self, name: str, size: int) -> int:
+        """The address of some memory that this thread keeps for its next product."""
+        room = vars(self.scratch).get(name)
+        if room is None or len(room[0]) < size:
+            with sharing(False):
+                array = empty((size,), np.dtype("u1"))
+            room = vars(self.scratch)[name] = (array, address(array))
+        return int(room[1])
 
 
 def _has_repeats(values: np.ndarray) -> bool:

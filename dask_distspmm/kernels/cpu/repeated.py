@@ -33,7 +33,7 @@ class Repeated:
         """For operands of this ``dtype``, and of any width that has the same `form_for`."""
         block = replace(block, data=block.data.astype(dtype, copy=False))
         self.form: _Rows | Panels = _Rows(block, team)
-        #: Panels take about as many bytes, or fewer.
+        #: Panels mostly take fewer bytes, and for the shortest rows about a third more.
         self.shape, self.nbytes = block.shape, block.nbytes
         #: None once the form is settled.
         self.rule = self.form_for(dtype, width)

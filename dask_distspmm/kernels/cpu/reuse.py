@@ -7,9 +7,10 @@ nonzeros for just those are given the form, with the rows' positions for columns
 
 from __future__ import annotations
 
+import functools
 import hashlib
-from collections.abc import Hashable
-from dataclasses import replace
+import itertools
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -22,8 +23,16 @@ from dask_distspmm.kernels.memo import Memo
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.teams import Team
 
-#: It has `Panels`, or one of these.
-_memo = Memo()
+
+@dataclass
+class _Reserved:
+    """Room for a form that some thread is making."""
+
+    nbytes: int
+
+
+#: It has `Panels`, `_Reserved`, or one of these.
+_memo = Memo(most_entries=1 << 16)
 _MET_ONCE, _UNSUITED = "met once", "unsuited"
 
 
@@ -41,15 +50,22 @@ def by_panels(
     if not (rule and suits_panels(block)):
         return None
     owners = (block.indptr, block.indices, block.data)
-    what = (offset, rows.derived(_which), out.dtype, rule)
-    if (form := _memo.get(owners, what)) is None:
-        _memo.put(owners, what, form := _MET_ONCE, np.inf)
-    # No form makes way for another, or a large matrix would be inspected in every product.
-    elif form is _MET_ONCE and _memo.nbytes + _most_bytes(block, out) <= room:
-        met = _at_hand(block, offset, rows)
-        met = replace(met, data=met.data.astype(out.dtype, copy=False))
-        form = panels_of(met, rule, team) or _UNSUITED
-        _memo.put(owners, what, form, np.inf)
+    spans = _met_spans(rows, offset, offset + block.shape[1])
+    what = (offset, spans, rows.derived(_digest), out.dtype, rule)
+    keep = functools.partial(_memo.put, owners, what, room=np.inf)
+    # A nonzero may have a column of its own, and a row has a target and a factor.
+    size = block.nnz * (8 + out.itemsize) + len(out) * (5 + out.itemsize)
+    with _memo.lock:
+        form = _memo.get(owners, what)
+        # No form makes way for another, or a large matrix would be inspected every time.
+        is_due = form is _MET_ONCE and _memo.nbytes + size <= room
+        if is_due or form is None:
+            keep(_Reserved(size) if is_due else _MET_ONCE)
+    if is_due:
+        try:
+            form = panels_of(_at_hand(block, offset, rows, out.dtype), rule, team)
+        finally:
+            keep(form if isinstance(form, Panels) else _UNSUITED)
     if not isinstance(form, Panels):
         return None
     first, stretches = rows.position(offset), []
@@ -59,18 +75,20 @@ def by_panels(
     return form.nnz
 
 
-def _most_bytes(block: Block, out: np.ndarray) -> int:
-    """About: a nonzero may have a column of its own, and a row has a target."""
-    return block.nnz * (8 + out.itemsize) + len(out) * (5 + out.itemsize)
+def _met_spans(rows: Rows, start: int, stop: int) -> tuple[int, ...]:
+    """The ends of its spans between two rows, however B is cut into tiles."""
+    ends = (min(max(end, start), stop) for span in rows.spans for end in span)
+    return tuple(end for end, same in itertools.groupby(ends) if len([*same]) % 2)
 
 
-def _which(rows: Rows) -> Hashable:
+def _digest(rows: Rows) -> bytes:
     bits: Any = b"" if rows.wanted is None else rows.wanted.words
-    return tuple(rows.spans), hashlib.sha256(bits).digest()
+    return hashlib.sha256(bits).digest()
 
 
-def _at_hand(block: Block, offset: int, rows: Rows) -> Block:
+def _at_hand(block: Block, offset: int, rows: Rows, dtype: np.dtype[Any]) -> Block:
     """The nonzeros that meet some rows. Columns count from the position of ``offset``."""
+    block = replace(block, data=block.data.astype(dtype, copy=False))
     end, first = offset + block.shape[1], rows.position(offset)
     spans = [
         (max(a, offset), min(b, end)) for a, b in rows.spans if a < end and b > offset

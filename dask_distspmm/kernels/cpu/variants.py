@@ -57,6 +57,8 @@ def _kind(x: Any) -> tuple[Any, int]:
 def _variant(
     function: Callable[..., Any], signature: Any, name: str, options: dict[str, Any]
 ) -> Any:
+    if numba.config.DISABLE_JIT:
+        return function
     jitted = numba.njit(nogil=True, error_model="numpy", **options)(function)
     versions = (numba.__version__, llvmlite.__version__, sys.implementation.cache_tag)
     facts = (versions, jitted.targetctx.codegen().magic_tuple(), function.__module__)

@@ -12,7 +12,7 @@ from dask_distspmm.kernels.memo import Memo
 T = TypeVar("T")
 
 _MOST_BYTES = 512 << 20
-_memo, _ABSENT = Memo(), object()
+_memo, _ABSENT = Memo(most_entries=4096), object()
 
 
 def remembered(owners: Sequence[Any], what: Hashable, make: Callable[[], T]) -> T:

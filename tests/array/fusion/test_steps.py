@@ -7,6 +7,8 @@ import pytest
 import scipy.sparse as sp
 
 import dask_distspmm as dsp
+from dask_distspmm.array.fusion.graphs import step_of
+from dask_distspmm.array.fusion.program import Draft
 from tests.array.fusion.helpers import M, X, assert_all_close, hops, operands, walk
 from tests.helpers import dense, get, matrix, reduced, tiled
 
@@ -122,6 +124,15 @@ def test_other_reductions_of_a_row(backend, workers, loops, reduce):
     y = dsp.matmul(A.T, dsp.matmul(A, x, reduce=reduce), reduce=reduce)
     assert_all_close([y], [reduced(M.T, reduced(M, X, reduce), reduce)])
     assert hops(loops) == [2]
+
+
+def test_a_sweep_is_counted_with_all_that_it_reads_and_leaves():
+    """One by one, the ufuncs would never need both products and both results."""
+    A, x = operands()
+    first = A @ x
+    second = A @ first
+    steps = [*map(step_of, [first, second, first > 0, second + 1j])]
+    assert Draft(steps, []).peak_bytes() == (1 + 1 + 1 / 8 + 2) * X.nbytes
 
 
 def test_threads_share_a_tall_tile(loops):

@@ -52,6 +52,9 @@ _ON_GPUS = {
 }
 _CAUTIOUS = [("stages", 2), ("granularity", "fine"), ("granularity", "mixed")]
 _ASKED = "This was asked for"
+#: Obstacles to tuning.
+ON_A_GPU = "Only a CPU's blocks are tuned."
+NOT_SUMMED = 'Only products with reduce="sum" are tuned.'
 _ONCE = "Each chunk of B is made once"
 
 
@@ -125,25 +128,19 @@ def explain_memory(problem: Problem, schedule: Schedule) -> dict[str, Choice]:
     return choices
 
 
-def explain_form(row_bytes: float, nonzeros: float, is_reused: bool = True) -> Choice:
+def explain_form(row_bytes: float, nonzeros: float, obstacle: str | None) -> Choice:
     """For rows of the result, whose size may be NaN, and the largest block."""
     narrow = f"rows of up to {WIDEST_FOR_PANELS} bytes"
-    if not is_reused:
-        why = (
-            "Panels are for sums on a CPU, in a loop or of a prepared matrix in memory"
-        )
-        return Choice(CSR, f"{why}.")
+    if obstacle:
+        return Choice(CSR, obstacle)
     if nonzeros < LEAST_FOR_PANELS:
-        return Choice(CSR, "The blocks are too small to gain from another.")
+        return Choice(CSR, "The blocks are too small to gain from tuning.")
     if math.isnan(row_bytes):
-        return Choice("either", f"Results with {narrow} take panels, and others CSR.")
+        return Choice("either", f"Blocks are tuned for results with {narrow}.")
     if not rule_for(row_bytes):
-        return Choice(CSR, f"Panels pay only for results with {narrow}.")
-    why = (
-        "From its second product on, a block has its rows sorted by length, and no values "
-        "where factors give them, unless its rows share too few columns to gain."
-    )
-    return Choice(PANELS, why)
+        return Choice(CSR, f"Tuning pays only for results with {narrow}.")
+    why = "Each block is inspected in its second product, and tuned if its rows share"
+    return Choice(PANELS, f"{why} enough columns.")
 
 
 def plainly(reason: str) -> dict[str, Choice]:

@@ -18,6 +18,7 @@ from tests.helpers import dense, lazily
 from tests.kernels.test_repeated import (
     VALUES,
     assert_right,
+    assert_same_bits,
     kept,
     with_lengths,
     with_values,
@@ -42,12 +43,12 @@ def assert_all_ways_right(A, M, X, **options):
     for way in ways:
         results = [way() for _ in range(3)]
         assert_right(results[-1], M, X)
-        np.testing.assert_array_equal(results[0], results[-1])
+        assert_same_bits(results[0], results[-1])
 
 
 def check_updates(values, odd, width, **options):
     M, X = with_values(PATTERN, values), dense((N, width))
-    X[5], X[N - 5] = np.nan, np.inf
+    X[5::90], X[6::90] = np.nan, np.inf
     A = old = dsp.prepare(M, chunks=N // 2)
     assert_all_ways_right(A, M, X, **options)
     # An empty row, an entry that is there, and a new one in a row that has a factor.

@@ -88,6 +88,10 @@ def assert_right(out, M, X, before=0):
     assert_close(out, expected, sizes)
 
 
+def assert_same_bits(x, y):
+    np.testing.assert_array_equal(x.view("u1"), y.view("u1"))
+
+
 def check(M, X, split, accumulate=False, team=None):
     form, results = Repeated(to_block(M), team, X.dtype, X.shape[1]), []
     for _ in range(2):
@@ -96,7 +100,7 @@ def check(M, X, split, accumulate=False, team=None):
         form.times(X[:split].copy(), out, accumulate, X[split:].copy())
     assert isinstance(form.form, Panels) == (M.nnz > 0 and X[0].nbytes <= 64)
     assert_right(out, M, X, np.array(accumulate, X.dtype))
-    np.testing.assert_array_equal(*results)
+    assert_same_bits(*results)
     return form.form
 
 
@@ -181,7 +185,7 @@ def test_what_panels_would_copy_decides(monkeypatch, columns, width, slot):
         form.times(X, out)
     assert getattr(form.form, "slot", None) == slot
     assert_right(results[0], M, X)
-    np.testing.assert_array_equal(*results)
+    assert_same_bits(*results)
 
 
 @pytest.mark.slow
@@ -235,7 +239,7 @@ def test_a_lazy_step_with_some_rows(lengths, values, types, cuts, offset, is_pac
         (M.data[met].astype("f8"), M.indices[met] + offset, indptr), (30, 500)
     )
     assert_right(out, part, X.astype("f8"), 1)
-    np.testing.assert_array_equal(results[0], out)
+    assert_same_bits(results[0], out)
 
 
 def multiply(block, rows, room=1 << 30):

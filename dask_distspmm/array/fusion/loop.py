@@ -34,7 +34,7 @@ from dask_distspmm.plan.arrangement import Arrangement, Chunking, overlap
 from dask_distspmm.plan.chain import Chain, Products, Way, select_chain
 from dask_distspmm.plan.plan import Choice, Plan
 from dask_distspmm.plan.problem import Problem
-from dask_distspmm.plan.reasons import explain_form
+from dask_distspmm.plan.reasons import NOT_SUMMED, ON_A_GPU, explain_form
 from dask_distspmm.runtime.cluster.names import RANK
 from dask_distspmm.runtime.cluster.pins import noted
 from dask_distspmm.runtime.cluster.state import cluster_state
@@ -320,8 +320,10 @@ class Loop:
             if hop.matrix == key
         ]
         nonzeros = self.nnz[key] * copies / self.cluster.ranks
-        is_reused = key in self.draft.summed and not self.on_device
-        return explain_form(max(sizes), nonzeros, is_reused)
+        obstacle = None if key in self.draft.summed else NOT_SUMMED
+        return explain_form(
+            max(sizes), nonzeros, ON_A_GPU if self.on_device else obstacle
+        )
 
     def _dtype(self, hop: Hop) -> np.dtype[Any]:
         A = self.matrices[hop.matrix]

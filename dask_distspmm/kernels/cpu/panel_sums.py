@@ -193,8 +193,11 @@ class _PanelSums:
         code, regs, four, header = self.code, self.regs, self.four, self.header
         if self.is_vector:
             a, b, c, d = totals
-            (sums,) = four.add(four.add(a, c), four.add(b, d))
+            sums = four.add(four.add(a, c), four.add(b, d))
+            (sums,) = four.with_one_nan(sums, sums)
             totals = [[regs.lane(sums, lane)] for lane in range(LANES)]
+        else:
+            totals = [regs.with_one_nan(x, x) for x in totals]
         is_rows = Array(header, 1)[1] < OF_SEGMENTS
         base = code.select(is_rows, self.out, self.segments)
         numbers = Array(header + TARGETS, 4)
@@ -212,8 +215,8 @@ class _PanelSums:
                 sums = [
                     regs.add(x, regs.load(target, self.places)) for x, target in pairs
                 ]
-                for x, target in zip(sums, targets, strict=True):
-                    regs.store(x, target, self.places)
+                for x, (total, target) in zip(sums, pairs, strict=True):
+                    regs.store(regs.with_one_nan(total, x), target, self.places)
             with setting:
                 for x, target in pairs:
                     regs.store(x, target, self.places)
@@ -225,4 +228,5 @@ class _PanelSums:
             part = regs.load(self.segments + n * self.stride, self.places)
             total.set(precise.add(total.get(), precise.cast(part, regs)))
         target = self.out + row * self.stride
-        self.store([regs.cast(total.get(), precise)], [target], self.accumulate > 0)
+        sums = regs.cast(total.get(), precise)
+        self.store([regs.with_one_nan(sums, sums)], [target], self.accumulate > 0)

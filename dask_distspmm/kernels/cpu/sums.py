@@ -210,6 +210,8 @@ class _Loop:
         sums.set(total)
         with code.when(self.tuning.accumulate > 0):
             sums.set(regs.add(total, regs.load(target, self.places)))
+        if self.is_narrow and regs.reduce == "sum":  # as `panel_sums` does
+            sums.set(regs.with_one_nan(total, sums.get()))
         if regs.shape.lanes * regs.shape.vectors * regs.dtype.itemsize % CACHE_LINE:
             regs.store(sums.get(), target, self.places)
             return

@@ -173,6 +173,17 @@ class RegisterBlock:
         best = builder.select(builder.fcmp_ordered(beats, y, x), y, x)
         return builder.select(builder.fcmp_unordered("uno", y, y), y, best)
 
+    def with_one_nan(self, totals: Vectors, xs: Vectors) -> Vectors:
+        """``xs``, but NumPy's NaN wherever a total is NaN.
+
+        Which of two NaNs an operation keeps is up to the compiler, so kernels would differ.
+        """
+        if self.dtype.kind not in "fc":
+            return xs
+        builder, nan = self.builder, self.vector(np.nan)
+        masks = (builder.fcmp_unordered("uno", total, total) for total in totals)
+        return [builder.select(mask, nan, x) for mask, x in zip(masks, xs, strict=True)]
+
     def times(self, x: Any, ys: Vectors, totals: Vectors | None = None) -> Vectors:
         """``totals + x * ys``, for one vector ``x``."""
         pairs = zip(ys, totals or [None] * len(ys), strict=True)

@@ -19,6 +19,7 @@ import operator
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
+from zlib import crc32
 
 import dask.array as da
 import scipy.sparse
@@ -89,13 +90,13 @@ class Builder:
                 if self.summed:
                     self._pull_sums(panel, results)
         plan, nonzeros = self.decision.plan, max(map(problem.nnz, problem.blocks))
-        form = explain_form(problem.result_row_bytes, nonzeros, self.inputs.reuses)
+        form = explain_form(problem.result_row_bytes, nonzeros, self.inputs.untuned)
         choices = {**plan.choices, "form": form}
         self.plan = dataclasses.replace(plan, n_tasks=len(layer), choices=choices)
 
     def array(self) -> da.Array:
         room = room_around(self.problem, self.schedule.budget)
-        digest = f"{self.decision.digest}-{self.inputs.reuses}"
+        digest = f"{self.decision.digest}-{crc32(repr(self.inputs.untuned).encode())}"
         self.layer.announce(self.name, self.plan, digest, room)
         product, chunks = self.product, self.product.out_chunks
         meta = backend(product.on_device).meta(len(chunks), product.dtype)

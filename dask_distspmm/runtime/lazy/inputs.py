@@ -25,6 +25,7 @@ from dask_distspmm.kernels.rows import TileFormat
 from dask_distspmm.kernels.rowsets import is_thin
 from dask_distspmm.plan.memory import LAZY_BLOCKS
 from dask_distspmm.plan.problem import Index, Problem
+from dask_distspmm.plan.reasons import NOT_SUMMED, ON_A_GPU
 from dask_distspmm.plan.schedule import Schedule
 from dask_distspmm.runtime.contraction import Contraction
 from dask_distspmm.runtime.halo_tasks import BlockSource
@@ -99,7 +100,7 @@ class Inputs:
         homes = sorted(problem.block_homes.items())
         known = (self.known and sorted(self.known.needs), self.anchor, self.read_once)
         self.blocks_token = _token(self.check_name, a.chunks, homes, known)
-        how = (self.convert_tiles, self.reuses)
+        how = (self.convert_tiles, self.untuned)
         self.token = _token(self.blocks_token, self.tile_name, how, own)
         self._readers: Counter[tuple[Any, ...]] = Counter()
         self._gathered: dict[tuple[Any, ...], TaskRef] = {}
@@ -113,7 +114,7 @@ class Inputs:
 
     def spec(self, panel: int) -> PanelSpec:
         product, layout = self.product, self.product.layout(panel)
-        manner = (product.on_device, True, product.reduce, self.reuses)
+        manner = (product.on_device, True, product.reduce, not self.untuned)
         return PanelSpec(
             layout.after_conversion() if self.convert_tiles else layout,
             self._bounds,
@@ -125,16 +126,20 @@ class Inputs:
         )
 
     @cached_property
-    def reuses(self) -> bool:
-        """Whether the CPU multiplies a prepared matrix's own blocks, and sums the terms."""
+    def untuned(self) -> str | None:
+        """Why no faster form of the blocks may be kept; None if one may."""
         product, a = self.product, self.product.sparse
-        if self.budget or product.adds_duplicates or product.on_device:
-            return False
-        chunks = map(a.peek, a.keys())
-        is_prepared = bool(self.known and self.known.history)
-        return is_prepared and all(
-            isinstance(x, Future) or is_sparse(x) for x in chunks
+        if product.on_device or product.adds_duplicates:
+            return ON_A_GPU if product.on_device else NOT_SUMMED
+        if self.budget:
+            return "Blocks that are taken a batch at a time aren't tuned."
+        are_held = (
+            isinstance(x, Future) or is_sparse(x) for x in map(a.peek, a.keys())
         )
+        if self.known and self.known.history and all(are_held):
+            return None
+        which = "A.T" if product.transposed else "A"
+        return f"To have it tuned for many products, multiply by dsp.prepare({which})."
 
     @cached_property
     def _bounds(self) -> tuple[int, ...]:

@@ -8,6 +8,7 @@ are only shared out among the threads.
 
 from __future__ import annotations
 
+import contextvars
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -96,7 +97,8 @@ def _sweep(series: Sequence[Instruction], values: list[Any], team: Team | None) 
         for top in range(start, stop, count):
             apply(slice(top, min(top + count, stop)))
 
-    in_slices(some_rows, cuts, team)
+    context = contextvars.copy_context()  # which has NumPy's errstate
+    in_slices(lambda *ends: context.copy().run(some_rows, *ends), cuts, team)
     for n, step in enumerate(series, first):
         values.append(lasting.get(n) if step.out is None else values[step.out])
         for spent in step.spent:

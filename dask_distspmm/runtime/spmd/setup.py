@@ -31,7 +31,7 @@ from dask_distspmm.plan.hop import Hops, Messages, Summary, messages_of
 from dask_distspmm.plan.layout import Layout
 from dask_distspmm.plan.plan import USAGE, Plan
 from dask_distspmm.plan.problem import Index, Problem
-from dask_distspmm.plan.reasons import explain_form
+from dask_distspmm.plan.reasons import ON_A_GPU, explain_form
 from dask_distspmm.plan.schedule import Schedule
 from dask_distspmm.plan.selector import Wishes, select_fixed
 from dask_distspmm.plan.statistics import Footprint
@@ -186,7 +186,8 @@ def _planned(request: Request) -> Planned:
     if (plan.choices["move"].value, wishes.granularity == "coarse") != ("rows", False):
         rows_only = dataclasses.replace(wishes, move="rows", granularity="fine")
         schedules.append(select_fixed(problem, rows_only, own)[0])
-    form = explain_form(math.nan, max(map(problem.nnz, problem.blocks)), not on_device)
+    nonzeros = max(map(problem.nnz, problem.blocks))
+    form = explain_form(math.nan, nonzeros, ON_A_GPU if on_device else None)
     plan = dataclasses.replace(
         plan,
         choices={**plan.choices, "form": form},

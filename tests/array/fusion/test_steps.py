@@ -131,7 +131,7 @@ def test_a_sweep_is_counted_with_all_that_it_reads_and_leaves():
     A, x = operands()
     first = A @ x
     second = A @ first
-    steps = [*map(step_of, [first, second, first > 0, second + 1j])]
+    steps = [*map(step_of, [first, second, np.signbit(first), second + 1j])]
     assert Draft(steps, []).peak_bytes() == (1 + 1 + 1 / 8 + 2) * X.nbytes
 
 

@@ -42,3 +42,14 @@ def test_only_what_outlasts_a_sweep_is_ever_whole(monkeypatch, threads):
             tracemalloc.stop()
     assert peak < 1.5 * x.nbytes
     np.testing.assert_array_equal(found, [np.maximum(x**2, -x) * (x + x[0])])
+
+
+def test_threads_follow_the_callers_errstate():
+    x = -np.ones(10**6)
+    step = Instruction(Ufunc(np.sqrt, [True], 8, len(x)), [0], [], None, True)
+    with (
+        ThreadPoolExecutor(2) as pool,
+        np.errstate(invalid="raise"),
+        pytest.raises(FloatingPointError),
+    ):
+        Program([x], [step]).run(operator.attrgetter("function"), Team(pool, 2))

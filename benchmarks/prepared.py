@@ -58,7 +58,7 @@ def _times(A: sp.csr_array, columns: int, repeats: int) -> tuple[Times, str]:
     contenders = {name: partial(form.times, B, out) for name, form in forms.items()}
     times = medians({**contenders, COPY: partial(np.copyto, *halves)}, repeats)
     times[INSPECTING] = 0
-    if rule := tuned.form_for(B.dtype, columns):
+    if (rule := tuned.form_for(B.dtype, columns)).suits(block):
         times |= medians({INSPECTING: partial(panels_of, block, rule, None)}, 1)
     return times, _note(times, isinstance(tuned.form, Panels))
 

@@ -190,6 +190,10 @@ class Problem:
             return self.block_bytes[index] / _BYTES_PER_NONZERO
         return _NONZEROS_PER_ROW * self.height(index[0]) / len(self.column_lengths)
 
+    def sizes(self, index: Index) -> tuple[float, float, float]:
+        """A block's nonzeros, rows and columns."""
+        return self.nnz(index), self.height(index[0]), self.column_lengths[index[1]]
+
     def nbytes(self, index: Index) -> float:
         """Of a block as CSR, or a guess."""
         return self.nnz(index) * (4 + self.c_itemsize) + 4 * self.height(index[0])

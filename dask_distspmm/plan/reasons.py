@@ -12,7 +12,7 @@ from dask_distspmm.kernels.forms import (
     CSR,
     LEAST_FOR_PANELS,
     PANELS,
-    WIDEST_FOR_PANELS,
+    STRIP_BYTES,
     rule_for,
 )
 from dask_distspmm.plan.plan import Choice
@@ -128,17 +128,24 @@ def explain_memory(problem: Problem, schedule: Schedule) -> dict[str, Choice]:
     return choices
 
 
-def explain_form(row_bytes: float, nonzeros: float, obstacle: str | None) -> Choice:
-    """For rows of the result, whose size may be NaN, and the largest block."""
-    narrow = f"rows of up to {WIDEST_FOR_PANELS} bytes"
-    if obstacle:
-        return Choice(CSR, obstacle)
-    if nonzeros < LEAST_FOR_PANELS:
-        return Choice(CSR, "The blocks are too small to gain from tuning.")
+def explain_form(
+    row_bytes: float, blocks: Sequence[tuple[float, float, float]], obstacle: str | None
+) -> Choice:
+    """For rows of the result, whose size may be NaN, and blocks' nonzeros and shapes."""
+    blocks = [block for block in blocks if block[0] >= LEAST_FOR_PANELS]
+    if obstacle or not blocks:
+        return Choice(CSR, obstacle or "The blocks are too small to gain from tuning.")
     if math.isnan(row_bytes):
-        return Choice("either", f"Blocks are tuned for results with {narrow}.")
-    if not rule_for(row_bytes):
-        return Choice(CSR, f"Tuning pays only for results with {narrow}.")
+        return Choice("either", "Blocks are tuned for each width at which they gain.")
+    rule = rule_for(row_bytes)
+    if not any(rule.suits_shape(*block) for block in blocks):
+        why = "Tuning needs a nonzero in the average row."
+        if rule.is_in_strips:
+            why = (
+                f"For results with rows of over {STRIP_BYTES} bytes, only a matrix with "
+                "long rows and thousands of columns gains from tuning."
+            )
+        return Choice(CSR, why)
     why = "Each block is inspected in its second product, and tuned if its rows share"
     return Choice(PANELS, f"{why} enough columns.")
 

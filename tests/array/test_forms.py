@@ -11,8 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import dask_distspmm as dsp
-from dask_distspmm.kernels.cpu import repeated, reuse
-from dask_distspmm.kernels.cpu.panels import panels_of
+from dask_distspmm.kernels.cpu import panels, reuse
 from dask_distspmm.kernels.memo import Memo
 from tests.helpers import dense, lazily
 from tests.kernels.test_repeated import (
@@ -24,8 +23,8 @@ from tests.kernels.test_repeated import (
     with_values,
 )
 
-N = 3000
-PATTERN = with_lengths(np.resize([0, 3, 20, 1, 0, 140, 9, 64], N), N)
+N = 4200
+PATTERN = with_lengths(np.resize([0, 3, 20, 1, 0, 140, 9, 64, 300], N), N)
 PATTERN.sum_duplicates()
 
 
@@ -65,7 +64,7 @@ def check_updates(values, odd, width, **options):
 @given(
     st.sampled_from(VALUES),
     st.sampled_from([1, np.nan, np.inf]),
-    st.sampled_from([1, 3]),
+    st.sampled_from([1, 3, 10]),
 )
 def test_every_form_before_and_after_update(values, odd, width):
     A = check_updates(values, odd, width)
@@ -103,9 +102,12 @@ def test_the_callers_own_arrays_may_change_between_products(monkeypatch):
 
 def test_the_plan_names_the_form_that_is_made(monkeypatch):
     A, small = dsp.prepare(PATTERN, chunks=-1), dsp.prepare(PATTERN[:50])
+    short = dsp.prepare(with_lengths([9] * N, N), chunks=-1)
     cases = [
         (A, 8, {}, "panels"),
-        (A, 9, {}, "csr"),
+        (A, 9, {}, "panels"),
+        (short, 8, {}, "panels"),
+        (short, 9, {}, "csr"),
         (A, 1, {"reduce": "max"}, "csr"),
         (A.T, 1, {}, "csr"),
         (small, 1, {}, "csr"),
@@ -124,8 +126,8 @@ def test_the_plan_names_the_form_that_is_made(monkeypatch):
 
 @pytest.mark.parametrize(("width", "form"), [(8, "panels"), (9, "csr")])
 def test_a_chains_plan_names_it_too(monkeypatch, width, form):
-    monkeypatch.setattr(repeated, "panels_of", inspect := mock.Mock(wraps=panels_of))
-    A = dsp.prepare(PATTERN)
+    monkeypatch.setattr(panels, "Panels", inspect := mock.Mock(wraps=panels.Panels))
+    A = dsp.prepare(with_lengths([9] * N, N))
     with dask.config.set({"distspmm.fuse": True}):
         result = A @ (A @ dense((N, width)))
         assert dsp.plan(result).choices["form"].value == form

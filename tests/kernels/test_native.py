@@ -111,6 +111,10 @@ test_every_width()
 for width in range(48, 600, 16):
     X = starting_at(20, dense((300, width), "f4"))
     assert_close(multiply(uneven(), Rows.of(X)), uneven() @ X, 50)
+from tests.kernels import test_repeated as tuned
+M = tuned.with_values(with_lengths([1, 200, 70, 131] * 1500, 4200, "f4"), "mixed")
+for width in (1, 13, 35):
+    tuned.check(M, dense((4200, width), "f4"), 99, accumulate=True)
 """
     process = run_python(program, NUMBA_CACHE_DIR=str(tmp_path), **environment)
     assert process.wait() == 0

@@ -73,6 +73,8 @@ def kinds_in(form):
 def any_size(monkeypatch):
     monkeypatch.setattr(forms, "LEAST_FOR_PANELS", 1)
     monkeypatch.setattr(forms, "_LEAST_PER_ROW", 0)
+    monkeypatch.setattr(forms, "_LEAST_USES_OF_A_STRIP", 0)
+    monkeypatch.setattr(forms, "_LEAST_COLUMNS_FOR_STRIPS", 0)
     monkeypatch.setattr(forms, "_MOST_COLUMNS_PER_NONZERO", 1 << 20)
     monkeypatch.setattr(reuse, "_memo", Memo(1000))
     monkeypatch.setattr(forms, "_ROW_SAVING", 1 << 20)
@@ -98,7 +100,7 @@ def check(M, X, split, accumulate=False, team=None):
         assert not isinstance(form.form, Panels)
         results.append(out := np.ones((M.shape[0], X.shape[1]), X.dtype))
         form.times(X[:split].copy(), out, accumulate, X[split:].copy())
-    assert isinstance(form.form, Panels) == (M.nnz > 0 and X[0].nbytes <= 64)
+    assert isinstance(form.form, Panels) == (M.nnz > 0)
     assert_right(out, M, X, np.array(accumulate, X.dtype))
     assert_same_bits(*results)
     return form.form
@@ -127,7 +129,17 @@ def test_values_are_left_out_where_they_can_be(dtype, values, kind, size):
 @given(
     LENGTHS,
     st.sampled_from([1, 5, 255, 1024, 1030]),
-    st.sampled_from([("f8", 1), ("f4", 1), ("f8", 3), ("f4", 16), ("f8", 12)]),
+    st.sampled_from(
+        [
+            ("f8", 1),
+            ("f4", 1),
+            ("f8", 3),
+            ("f4", 16),
+            ("f8", 12),
+            ("f4", 48),
+            ("f4", 277),
+        ]
+    ),
     st.sampled_from(VALUES),
     st.lists(st.sampled_from(ODD), max_size=3),
     st.integers(0, 399),
@@ -152,11 +164,28 @@ def test_any_rows_with_a_halo(lengths, height, row, values, odd, split, accumula
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "width"),
-    [("f4", 8), ("f8", 7), ("c16", 1), ("c8", 5), ("i1", 2), ("i8", 1), ("?", 6)],
+    [
+        ("f4", 8),
+        ("f8", 7),
+        ("c16", 1),
+        ("c8", 5),
+        ("i1", 2),
+        ("i8", 1),
+        ("i8", 9),
+        ("c16", 7),
+        ("?", 6),
+    ],
 )
 def test_types_and_widths(dtype, width):
     M = with_lengths(np.arange(600) % 11 * 14, 50, dtype)
     check(M, dense((50, width), dtype), 20, accumulate=True)
+
+
+@pytest.mark.parametrize("width", [1, 16, 48])
+def test_sums_that_underflow(width):
+    M = with_lengths(np.arange(40) % 11, 50, "f4")
+    M.data[:] = -1e-30
+    check(M, np.full((50, width), 1e-30, "f4"), 20)
 
 
 def test_panels_that_are_full():
@@ -172,6 +201,9 @@ def test_panels_that_are_full():
         (100_000, 1, 4),
         (100_000, 8, None),
         (10**6, 1, None),
+        (8000, 20, 2),
+        (30_000, 20, None),
+        (1000, 20, None),
     ],
 )
 def test_what_panels_would_copy_decides(monkeypatch, columns, width, slot):
@@ -212,7 +244,9 @@ def kept():
 @given(
     LENGTHS,
     st.sampled_from(VALUES),
-    st.sampled_from([("f8", "f8", 1), ("f8", "f4", 1), ("f4", "f8", 3)]),
+    st.sampled_from(
+        [("f8", "f8", 1), ("f8", "f4", 1), ("f4", "f8", 3), ("f8", "f4", 19)]
+    ),
     st.lists(st.integers(0, 500), min_size=2, max_size=6, unique=True),
     st.sampled_from([0, 70]),
     st.booleans(),

@@ -319,10 +319,11 @@ class Loop:
             for hop in self.draft.hops
             if hop.matrix == key
         ]
-        nonzeros = self.nnz[key] * copies / self.cluster.ranks
+        (height, width), share = self.matrices[key].shape, copies / self.cluster.ranks
+        blocks = [(self.nnz[key] * share, height * share, width)]
         obstacle = None if key in self.draft.summed else NOT_SUMMED
         return explain_form(
-            max(sizes), nonzeros, ON_A_GPU if self.on_device else obstacle
+            max(sizes), blocks, ON_A_GPU if self.on_device else obstacle
         )
 
     def _dtype(self, hop: Hop) -> np.dtype[Any]:

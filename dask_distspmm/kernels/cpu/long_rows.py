@@ -36,11 +36,15 @@ _LEAST_NONZEROS, _SAMPLES, _LEAST_SHARE = 1 << 18, 64, 0.2
 _SPAN, _LEAST_SEGMENTS = 8, 8
 
 
+def may_take(b_bytes: int) -> bool:
+    return b_bytes > 4 * caches().last
+
+
 def longest_alone(block: Block, b_bytes: int, out: np.ndarray) -> int:
     """Rows of more nonzeros are worth taking together, judging by a sample."""
     row_bytes, cache = out.nbytes // len(out), caches().last
     if (
-        b_bytes <= 4 * cache
+        not may_take(b_bytes)
         or block.nnz < _LEAST_NONZEROS
         or out.dtype.kind not in "fc"
         or not CACHE_LINE < row_bytes <= _BATCH_BYTES // 16

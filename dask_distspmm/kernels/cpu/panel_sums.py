@@ -44,14 +44,16 @@ def slot_bytes(dtype: np.dtype[Any], width: int) -> int:
 
 @functools.cache
 def panel_sums(
-    source: np.dtype[Any], dtype: np.dtype[Any], slot: int, width: int
+    source: np.dtype[Any], dtype: np.dtype[Any], slot: int, width: int, is_strip: bool
 ) -> Any:
-    """A C function of ``table, long, firsts, stretches, count, out, width, accumulate,
-    segments, slots, first, last, long_count``: see `Panels`.
+    """A C function of ``table, long, firsts, stretches, count, out, width, stride,
+    accumulate, segments, slots, first, last, long_count``: see `Panels`.
 
     It does the panels from ``first`` to ``last``, and then adds up so many long rows.
     """
-    return compiled(_PanelSums, 13, source, dtype, slot, *_shape(dtype, width))
+    return compiled(
+        _PanelSums, 14, source, dtype, slot, is_strip, *_shape(dtype, width)
+    )
 
 
 class _PanelSums:
@@ -60,23 +62,23 @@ class _PanelSums:
         source: np.dtype[Any],
         dtype: np.dtype[Any],
         slot: int,
+        is_strip: bool,
         lanes: int,
         vectors: int,
         code: Code,
         *words: Word,
     ) -> None:
-        table, long, firsts, stretches, count, self.out, width, *rest = words
+        table, long, firsts, stretches, count, self.out, width, stride, *rest = words
         self.accumulate, self.segments, self.slots, first, last, long_count = rest
         self.code, self.source, self.size = code, source, dtype.itemsize
         #: The bytes of a slot's number.
-        self.number = slot
+        self.number, self.is_strip = slot, is_strip
         self.regs = regs = RegisterBlock(code, dtype, Shape(lanes, vectors))
-        self.four, self.is_vector = (
-            replace(regs, shape=Shape(LANES, 1)),
-            lanes * vectors == 1,
-        )
+        self.four = replace(regs, shape=Shape(LANES, 1))
+        self.is_vector = lanes * vectors == 1
         width = width if vectors > 1 else code.word(lanes)
         self.places, self.stride = regs.places(width), width * self.size
+        self.out_stride = stride if is_strip else self.stride
         self.slot_places = range(0, lanes * vectors, lanes)
 
         regs.store(regs.zeros(), self.slots, self.slot_places)
@@ -122,11 +124,8 @@ class _PanelSums:
 
     def slice(self, kind: Values) -> None:
         code, at, header = self.code, self.at, self.at + 0
-        self.kind, self.header, step = (
-            kind,
-            header,
-            kind.entry_bytes(self.size, self.number),
-        )
+        self.kind, self.header = kind, header
+        step = kind.entry_bytes(self.size, self.number)
         if kind <= Values.COUNTS:
             (self.row_factors,) = self.four.load(header + FACTORS, [0])
         left = Variable(code, Array(header, 1)[0])
@@ -137,15 +136,19 @@ class _PanelSums:
         def add_group(is_whole: bool) -> None:
             for byte in range(0, 4 * step, CACHE_LINE):
                 code.prefetch(at, 1, _STREAM_AHEAD + byte)
-            groups = totals if self.is_vector else [Sums(regs) for _ in totals]
+            # Only in a narrow row are four terms added up before they join its total.
+            is_grouped = not (self.is_vector or self.is_strip)
+            groups = [Sums(regs) for _ in totals] if is_grouped else totals
             for place in range(4):
                 with nullcontext() if is_whole else code.when(left >= 4 - place):
                     if self.is_vector:
                         self.add_side_by_side(totals[place], at)
                     else:
-                        self.add_row_by_row(groups, at, is_whole and not place)
+                        self.add_row_by_row(
+                            groups, at, is_grouped and is_whole and not place
+                        )
                     at.set(at + step)
-            if groups is not totals:
+            if is_grouped:
                 for total, group in zip(totals, groups, strict=True):
                     total.set(regs.add(total.get(), group.get()))
 
@@ -194,17 +197,18 @@ class _PanelSums:
         if self.is_vector:
             a, b, c, d = totals
             sums = four.add(four.add(a, c), four.add(b, d))
-            (sums,) = four.with_one_nan(sums, sums)
+            (sums,) = four.plain(sums)
             totals = [[regs.lane(sums, lane)] for lane in range(LANES)]
         else:
-            totals = [regs.with_one_nan(x, x) for x in totals]
+            totals = [regs.plain(x) for x in totals]
         is_rows = Array(header, 1)[1] < OF_SEGMENTS
         base = code.select(is_rows, self.out, self.segments)
         numbers = Array(header + TARGETS, 4)
-        targets = [base + numbers[lane] * self.stride for lane in range(LANES)]
+        stride = code.select(is_rows, self.out_stride, self.stride)
+        targets = [base + numbers[lane] * stride for lane in range(LANES)]
         # The next window's results, which the CPU wouldn't see coming.
         for target in targets[: 1 if self.is_vector else LANES]:
-            code.prefetch(target + WINDOW * self.stride, 1 if self.is_vector else 2)
+            code.prefetch(target + WINDOW * stride, 1 if self.is_vector else 2)
         self.store(totals, targets, is_rows & (self.accumulate > 0))
 
     def store(self, totals: list[Vectors], targets: list[Word], adds: Word) -> None:
@@ -227,6 +231,6 @@ class _PanelSums:
         with self.code.count(first, last) as n:
             part = regs.load(self.segments + n * self.stride, self.places)
             total.set(precise.add(total.get(), precise.cast(part, regs)))
-        target = self.out + row * self.stride
+        target = self.out + row * self.out_stride
         sums = regs.cast(total.get(), precise)
-        self.store([regs.with_one_nan(sums, sums)], [target], self.accumulate > 0)
+        self.store([regs.plain(sums)], [target], self.accumulate > 0)

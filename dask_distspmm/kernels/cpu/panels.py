@@ -1,6 +1,6 @@
-"""The form of a block that is multiplied again and again by narrow rows.
+"""The form of a block that is multiplied again and again.
 
-Such a product waits for A's own bytes, for rows of B that are not in the cache, and at
+A product waits for A's own bytes, for rows of B that are not in the cache, and at
 the end of each row of A. So the block is cut into *panels*: consecutive rows that together
 meet at most 65,535 rows of B. A product first copies just those, in ascending order, to a
 buffer that stays in the cache, and then multiplies the panel by that::
@@ -11,6 +11,8 @@ buffer that stays in the cache, and then multiplies the panel by that::
 
 Where rows near each other share few columns, panels four times as large, with slots of 32
 bits, may copy far less. If those too copy more than they save, the block stays as it is.
+
+Wide rows of B would not stay in the cache, so they are taken a *strip* at a time.
 
 `slices` says how a panel's rows and values are stored, and `panel_sums` multiplies them.
 Terms are added in the order in which `sums` adds them, so the form changes no bit.
@@ -31,7 +33,7 @@ from dask_distspmm.kernels.cpu import inspection
 from dask_distspmm.kernels.cpu.panel_sums import PACK_AHEAD, panel_sums, slot_bytes
 from dask_distspmm.kernels.cpu.slices import Values
 from dask_distspmm.kernels.cpu.sums import SEGMENT
-from dask_distspmm.kernels.forms import AMPLE_WORTH, Rule, suits_panels, worth
+from dask_distspmm.kernels.forms import AMPLE_WORTH, STRIP_BYTES, Rule, worth
 from dask_distspmm.kernels.memory import address, empty, sharing
 from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
 
@@ -58,14 +60,14 @@ class _Draft(NamedTuple):
 
 def panels_of(block: Block, rule: Rule, team: Team | None) -> Panels | None:
     """None if they wouldn't pay."""
-    if not suits_panels(block):
+    if not rule.suits(block):
         return None
     shares = len(cuts_for(block, 0, team)) - 1
     best = _Inspector(block, 2, shares)
     if rule.may_be_large and worth(block, best.copied) < AMPLE_WORTH:
         large = _Inspector(block, 4, shares)
         best = large if 2 * large.copied <= best.copied else best
-    if worth(block, best.copied) < rule.least_worth:
+    if not rule.pays(block, best.copied, len(best.panels)):
         return None
     return Panels(best, shares > 1)
 
@@ -74,11 +76,8 @@ class Panels:
     """It keeps nothing of the block."""
 
     def __init__(self, inspector: _Inspector, is_for_threads: bool) -> None:
-        self.nnz, self.dtype, self.slot = (
-            inspector.block.nnz,
-            inspector.dtype,
-            inspector.slot,
-        )
+        self.nnz = inspector.block.nnz
+        self.dtype, self.slot = inspector.dtype, inspector.slot
         drafts = [*inspector.drafts()]
         self.scratch = _scratch.setdefault(None, threading.local())
         #: The long rows, and the number of the first segment of each and of the next.
@@ -103,12 +102,40 @@ class Panels:
         """Set or add to ``out``. ``stretches`` has three numbers for each array of rows of
         B: the column before which it ends, the address of a row 0, and the stride."""
         width, where = out.size // len(out), np.array(stretches, "i8")
-        sums, slot = (
-            panel_sums(source, self.dtype, self.slot, width),
-            slot_bytes(self.dtype, width),
-        )
-        segments = self._room("segments", int(self.firsts[-1]) * width * out.itemsize)
-        operands = (address(where), len(where) // 3, address(out), width, accumulate)
+        if width <= (strip := STRIP_BYTES // out.itemsize):
+            return self._run(
+                where, source, address(out), width, width, accumulate, team
+            )
+        out, end = out.reshape(len(out), width), width - width % strip
+        # The last strip overlaps the one before, which isn't to be added to twice.
+        twice = out[:, width - strip : end if accumulate and end < width else 0]
+        before = twice.copy()
+        for first in range(0, width, strip):
+            if first == end:
+                first, twice[:] = width - strip, before
+            moved = where.copy()
+            moved[1::3] += first * source.itemsize
+            target = address(out) + first * out.itemsize
+            self._run(moved, source, target, strip, width, accumulate, team)
+        return None
+
+    def _run(
+        self,
+        where: np.ndarray,
+        source: np.dtype[Any],
+        out: int,
+        width: int,
+        whole: int,
+        accumulate: bool,
+        team: Team | None,
+    ) -> None:
+        """For ``width`` columns, from the address ``out``, of a result with ``whole``."""
+        size, is_strip = self.dtype.itemsize, width < whole
+        sums = panel_sums(source, self.dtype, self.slot, width, is_strip)
+        slot = slot_bytes(self.dtype, width)
+        segments = self._room("segments", int(self.firsts[-1]) * width * size)
+        result = (out, width, whole * size, accumulate)
+        operands = (address(where), len(where) // 3, *result)
         run = functools.partial(sums, *self.addresses, *operands, segments)
 
         def some_panels(first: int, last: int, long: int = 0) -> None:

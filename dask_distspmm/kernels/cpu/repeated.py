@@ -36,11 +36,11 @@ class Repeated:
         #: Panels mostly take fewer bytes, and for the shortest rows about a third more.
         self.shape, self.nbytes = block.shape, block.nbytes
         #: None once the form is settled.
-        self.rule = self.form_for(dtype, width)
+        self.rule: Rule | None = self.form_for(dtype, width)
         self.team, self.is_used = team, False
 
     @staticmethod
-    def form_for(dtype: np.dtype[Any], width: int) -> Rule | None:
+    def form_for(dtype: np.dtype[Any], width: int) -> Rule:
         return rule_for(width * dtype.itemsize)
 
     def times(

@@ -16,9 +16,10 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block, columns_of
+from dask_distspmm.kernels.cpu import long_rows
 from dask_distspmm.kernels.cpu.directory import Directory
 from dask_distspmm.kernels.cpu.panels import Panels, panels_of
-from dask_distspmm.kernels.forms import rule_for, suits_panels
+from dask_distspmm.kernels.forms import rule_for
 from dask_distspmm.kernels.memo import Memo
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.teams import Team
@@ -47,7 +48,10 @@ def by_panels(
 ) -> int | None:
     """As `multiply`, or None if that has to do it. All forms together fit in ``room``."""
     rule = rule_for(rows.width * out.itemsize)
-    if not (rule and suits_panels(block)):
+    if not rule.suits(block):
+        return None
+    directory = rows.derived(Directory)
+    if rule.is_in_strips and long_rows.may_take(directory.nbytes):  # with other bits
         return None
     owners = (block.indptr, block.indices, block.data)
     spans = _met_spans(rows, offset, offset + block.shape[1])
@@ -69,7 +73,7 @@ def by_panels(
     if not isinstance(form, Panels):
         return None
     first, stretches = rows.position(offset), []
-    for _, stop, origin, stride in rows.derived(Directory).stretches:
+    for _, stop, origin, stride in directory.stretches:
         stretches += [rows.position(stop) - first, origin + first * stride, stride]
     form.times(stretches, rows.layout.dtype, out, accumulate, team)
     return form.nnz

@@ -206,12 +206,11 @@ class _Loop:
 
     def finish(self, total: Vectors, target: Word) -> None:
         code, regs = self.code, self.regs
-        sums = Sums(regs)
-        sums.set(total)
+        sums, is_sum = Sums(regs), regs.reduce == "sum"
+        sums.set(total := regs.plain(total) if is_sum else total)
         with code.when(self.tuning.accumulate > 0):
-            sums.set(regs.add(total, regs.load(target, self.places)))
-        if self.is_narrow and regs.reduce == "sum":  # as `panel_sums` does
-            sums.set(regs.with_one_nan(total, sums.get()))
+            added = regs.add(total, regs.load(target, self.places))
+            sums.set(regs.with_one_nan(total, added) if is_sum else added)
         if regs.shape.lanes * regs.shape.vectors * regs.dtype.itemsize % CACHE_LINE:
             regs.store(sums.get(), target, self.places)
             return

@@ -89,8 +89,8 @@ class Builder:
                 results = self._exchange(panel)
                 if self.summed:
                     self._pull_sums(panel, results)
-        plan, nonzeros = self.decision.plan, max(map(problem.nnz, problem.blocks))
-        form = explain_form(problem.result_row_bytes, nonzeros, self.inputs.untuned)
+        plan, blocks = self.decision.plan, [*map(problem.sizes, problem.blocks)]
+        form = explain_form(problem.result_row_bytes, blocks, self.inputs.untuned)
         choices = {**plan.choices, "form": form}
         self.plan = dataclasses.replace(plan, n_tasks=len(layer), choices=choices)
 

@@ -186,8 +186,8 @@ def _planned(request: Request) -> Planned:
     if (plan.choices["move"].value, wishes.granularity == "coarse") != ("rows", False):
         rows_only = dataclasses.replace(wishes, move="rows", granularity="fine")
         schedules.append(select_fixed(problem, rows_only, own)[0])
-    nonzeros = max(map(problem.nnz, problem.blocks))
-    form = explain_form(math.nan, nonzeros, ON_A_GPU if on_device else None)
+    blocks = [*map(problem.sizes, problem.blocks)]
+    form = explain_form(math.nan, blocks, ON_A_GPU if on_device else None)
     plan = dataclasses.replace(
         plan,
         choices={**plan.choices, "form": form},

@@ -200,7 +200,7 @@ class _PanelSums:
             (sums,) = four.plain(sums)
             totals = [[regs.lane(sums, lane)] for lane in range(LANES)]
         else:
-            totals = [regs.plain(x) for x in totals]
+            totals = [regs.plain(x, self.is_strip) for x in totals]
         is_rows = Array(header, 1)[1] < OF_SEGMENTS
         base = code.select(is_rows, self.out, self.segments)
         numbers = Array(header + TARGETS, 4)
@@ -233,4 +233,4 @@ class _PanelSums:
             total.set(precise.add(total.get(), precise.cast(part, regs)))
         target = self.out + row * self.out_stride
         sums = regs.cast(total.get(), precise)
-        self.store([regs.plain(sums)], [target], self.accumulate > 0)
+        self.store([regs.plain(sums, self.is_strip)], [target], self.accumulate > 0)

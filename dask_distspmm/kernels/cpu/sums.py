@@ -207,7 +207,7 @@ class _Loop:
     def finish(self, total: Vectors, target: Word) -> None:
         code, regs = self.code, self.regs
         sums, is_sum = Sums(regs), regs.reduce == "sum"
-        sums.set(total := regs.plain(total) if is_sum else total)
+        sums.set(total := regs.plain(total, not self.is_narrow) if is_sum else total)
         with code.when(self.tuning.accumulate > 0):
             added = regs.add(total, regs.load(target, self.places))
             sums.set(regs.with_one_nan(total, added) if is_sum else added)

@@ -173,9 +173,10 @@ class RegisterBlock:
         best = builder.select(builder.fcmp_ordered(beats, y, x), y, x)
         return builder.select(builder.fcmp_unordered("uno", y, y), y, best)
 
-    def plain(self, totals: Vectors) -> Vectors:
-        """With one NaN, and with 0 for the -0 of an underflow, which padding would lose."""
-        return self.with_one_nan(totals, self.add(totals, self.zeros()))
+    def plain(self, totals: Vectors, is_wide: bool = False) -> Vectors:
+        """With one NaN. A wide row's may underflow to -0, which padding would make 0."""
+        xs = self.add(totals, self.zeros()) if is_wide else totals
+        return self.with_one_nan(totals, xs)
 
     def with_one_nan(self, totals: Vectors, xs: Vectors) -> Vectors:
         """``xs``, but NumPy's NaN wherever a total is NaN.

@@ -7,6 +7,7 @@ each row has a register block of its own.
 from __future__ import annotations
 
 import functools
+import math
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -28,7 +29,17 @@ from dask_distspmm.kernels.cpu.vectors import RegisterBlock, Shape, Sums, Vector
 from dask_distspmm.kernels.processor import CACHE_LINE
 
 #: How many rows ahead of copying them B's are prefetched, and how many bytes ahead A is.
-PACK_AHEAD, _STREAM_AHEAD = 32, 2048
+_PACK_AHEAD, _STREAM_AHEAD = 32, 2048
+#: How many entries ahead whole cache lines of slots are prefetched. Past the end of a
+#: slice, any bytes are taken for a slot's number, which costs only a useless prefetch.
+_SLOTS_AHEAD = 16
+
+
+def bytes_read_ahead(itemsize: int, slot: int) -> int:
+    """Past the end of a stream."""
+    return max(
+        4 * _PACK_AHEAD, _SLOTS_AHEAD * Values.STORED.entry_bytes(itemsize, slot)
+    )
 
 
 def _shape(dtype: np.dtype[Any], width: int) -> Shape:
@@ -109,7 +120,7 @@ class _PanelSums:
             stop, origin, stride = (Array(stretches)[3 * s + k] for k in range(3))
             end = columns.at_most(length, stop - 1)
             with code.count(done, end) as n:
-                later = origin + columns[n + PACK_AHEAD] * stride
+                later = origin + columns[n + _PACK_AHEAD] * stride
                 code.prefetch(later, 1 if self.is_vector else 2)
                 row = regs.load(origin + columns[n] * stride, self.places, self.source)
                 regs.store(row, self.slot(n + 1), self.slot_places)
@@ -182,7 +193,10 @@ class _PanelSums:
 
     def add_row_by_row(self, groups: list[Sums], entry: Word, is_first: bool) -> None:
         regs = self.regs
+        later = entry + _SLOTS_AHEAD * self.kind.entry_bytes(self.size, self.number)
         for lane, group in enumerate(groups):
+            if math.prod(regs.shape) * self.size == CACHE_LINE:
+                self.code.prefetch(self.slot(Array(later, self.number)[lane]), 1)
             if self.kind is Values.BY_COLUMN:
                 value = regs.spread(self.factors, Array(entry, self.number)[lane])
             elif self.kind is Values.STORED:

@@ -30,7 +30,11 @@ import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu import inspection
-from dask_distspmm.kernels.cpu.panel_sums import PACK_AHEAD, panel_sums, slot_bytes
+from dask_distspmm.kernels.cpu.panel_sums import (
+    bytes_read_ahead,
+    panel_sums,
+    slot_bytes,
+)
 from dask_distspmm.kernels.cpu.slices import Values
 from dask_distspmm.kernels.cpu.sums import SEGMENT
 from dask_distspmm.kernels.forms import AMPLE_WORTH, STRIP_BYTES, Rule, worth
@@ -237,7 +241,8 @@ class _Inspector:
             for draft, own in zip(drafts, factors, strict=True)
         ]
         ends = np.cumsum([0, *np.ravel(sizes)], dtype="i8")
-        stream = np.zeros(ends[-1] + 4 * PACK_AHEAD, "u1")
+        beyond = bytes_read_ahead(self.dtype.itemsize, self.slot)
+        stream = np.zeros(ends[-1] + beyond, "u1")
         table = np.empty((len(drafts), 4), "i8")
         for n, (draft, own) in enumerate(zip(drafts, factors, strict=True)):
             table[n] = places = ends[3 * n : 3 * n + 4]

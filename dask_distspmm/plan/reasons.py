@@ -147,7 +147,8 @@ def explain_form(
             )
         return Choice(CSR, why)
     why = "Each block is inspected in its second product, and tuned if its rows share"
-    return Choice(PANELS, f"{why} enough columns.")
+    also = " and B is not far larger than the cache" * rule.is_in_strips
+    return Choice(PANELS, f"{why} enough columns{also}.")
 
 
 def plainly(reason: str) -> dict[str, Choice]:

@@ -40,7 +40,8 @@ def multiply(
     `identity`. Returns how many nonzeros found their row.
 
     If nothing will ever change the block, a faster form may be kept for the next product,
-    as long as all such forms fit in ``room`` bytes. That changes no bit either.
+    if all such forms fit in ``room`` bytes. That changes no bit either, as long as
+    what is added to has no -0, which no result has.
     """
     n_rows, n_columns = block.shape
     if out.shape != (n_rows, *rows.panel) or not out.flags.c_contiguous:

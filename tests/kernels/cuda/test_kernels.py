@@ -320,7 +320,7 @@ def test_what_is_remembered_is_bounded(monkeypatch):
         )
     assert "".join(made) == "abcb"
     del owner
-    assert memo._bytes == 0
+    assert memo._memo.nbytes == 0
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8", "c8", "c16"])

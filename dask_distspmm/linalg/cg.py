@@ -225,6 +225,9 @@ class _Solver:
                     "B or x0 holds NaN or infinity, or x0 is far too large"
                 )
             errors, goals = residuals, self.goals
+            if self.iterations < most:
+                # One huge step along the null space can look like convergence.
+                self.broken |= residuals > np.maximum(before, self.norms)
             if (self.broken & (residuals > goals) & (residuals > self.near)).any():
                 raise np.linalg.LinAlgError(
                     "cg needs a positive definite matrix, but this one is indefinite, or "

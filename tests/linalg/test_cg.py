@@ -81,6 +81,14 @@ def test_a_singular_system_keeps_its_best_iterate():
     assert residuals(A, dsp.cg(A, b, rtol=1e-9).compute(), b) <= 1e-9
 
 
+@pytest.mark.parametrize("size", [300, 401])
+def test_a_huge_step_along_the_null_space_is_not_convergence(size):
+    path = sp.diags_array([-1.0, -1], offsets=[-1, 1], shape=(size, size))
+    path = sp.csr_array(path - sp.diags_array(path.sum(axis=1)))
+    with pytest.raises(ValueError, match="singular with no solution"):
+        dsp.cg(path, np.ones(size))
+
+
 def test_what_cannot_be_solved():
     with pytest.warns(RuntimeWarning, match="rounding in float64"):
         assert (residuals(L, dsp.cg(L, B, rtol=0).compute(), B) < 1e-13).all()

@@ -258,6 +258,34 @@ def test_work_goes_round_a_worker_that_joins_without_the_package(able):
 
 
 @pytest.mark.slow
+def test_our_objects_never_go_to_a_worker_without_the_package():
+    """Not even for a task that has none of our code, such as an alias of Dask's."""
+
+    def passed_on(future):
+        listed = client.submit(list, [future], pure=False)
+        return [future, listed, client.submit(tuple, listed, pure=False)]
+
+    def beside_the_ballast(x):
+        return client.submit(len, [x, ballast], pure=False)
+
+    with Client(n_workers=1, threads_per_worker=1, **QUIET) as client:
+        dsp.prepare(M)
+        wait(early := passed_on(client.submit(dsp.Topology, 1, 1)))
+        with worker_without_the_package(client) as bare:
+            wait(ballast := client.submit(np.ones, 1 << 20, workers=[bare]))
+            late = client.submit(dsp.Topology, 1, client.submit(_after_the_gate, 2))
+            lengths = [*map(beside_the_ballast, [*early, *passed_on(late)])]
+            Event("gate").set()
+            assert [length.result(60) for length in lengths] == [2] * 6
+
+            # Work on a plain result of ours may still go to any worker.
+            plain = client.submit(np.asarray, client.submit(getattr, late, "nodes"))
+            wait(ballast := client.submit(np.ones, 1 << 21, workers=[bare]))
+            wait(length := beside_the_ballast(plain))
+            assert set(client.who_has(length)[length.key]) == {bare}
+
+
+@pytest.mark.slow
 def test_workers_retire_and_restart_beside_one_without_the_package():
     built_before = dsp.from_scipy(M, 5) @ X
     with (

@@ -3,6 +3,9 @@
 A worker dies if it is sent a plugin or a task that it can't unpickle. So workers get one
 plugin, the `installer`, that needs nothing of ours. It adds the real plugin, and tells
 the scheduler whether it could. A joining worker is given no work until it has told.
+
+A worker that can't unpickle a task's input asks for it again and again, for ever. So
+anyone's task is also kept off such a worker if an input may hold one of our objects.
 """
 
 from __future__ import annotations
@@ -15,6 +18,7 @@ import math
 import pickle
 import re
 import time
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -94,6 +98,8 @@ class Admission(SchedulerPart):
         self.joining: dict[str, dict[str, Any]] = {}
         #: The other workers. Tasks share this very set as their restriction.
         self.able = {_NOBODY, *scheduler.workers}
+        #: Tasks whose results are known to hold nothing of ours.
+        self.foreign = weakref.WeakSet[TaskState]()
         self.is_checking, self.last_able_left = False, -math.inf
         #: While `install` is under way: the restriction of the tasks that wait for it.
         self.installing: asyncio.Future[None] | None = None
@@ -179,15 +185,39 @@ class Admission(SchedulerPart):
     ) -> None:
         if self.lacking and finish == "waiting":
             self.restrict(task)
+        elif self.lacking and finish == "memory" and self._may_hold_ours(task):
+            for reader in filter(is_unrestricted, task.waiters or ()):
+                reader.worker_restrictions = self.able
         elif finish == "no-worker":
             self._check_soon()
 
     def restrict(self, task: TaskState) -> bool:
-        """Keep a task off the workers that lack the package, if it is free and ours."""
-        if not (self.lacking and is_unrestricted(task) and _is_ours(task)):
+        """Keep a task off the workers that lack the package, if it is free and needs it.
+
+        An input that has yet to be made is looked at in its own `transition`.
+        """
+        if not (self.lacking and is_unrestricted(task)):
+            return False
+        inputs = (each for each in task.dependencies if each.state == "memory")
+        if not (_is_ours(task) or any(map(self._may_hold_ours, inputs))):
             return False
         task.worker_restrictions = self.able
         return True
+
+    def _may_hold_ours(self, result: TaskState) -> bool:
+        """Of a finished task. Any task may pass its inputs on, as an alias or in a list."""
+        seen, tasks = set[TaskState](), [result]
+        while tasks:
+            kind = (task := tasks.pop()).type or ""
+            if task in seen or task in self.foreign or kind.startswith(_PORTABLE):
+                continue
+            is_known = task.worker_restrictions is self.able
+            if is_known or kind.startswith("dask_distspmm.") or _is_ours(task):
+                return True
+            seen.add(task)
+            tasks += task.dependencies
+        self.foreign.update(seen)
+        return False
 
     def _restrict_pending(self) -> None:
         again = []
@@ -205,7 +235,7 @@ class Admission(SchedulerPart):
             return self.acquire_replicas(addr, keys, stimulus_id=stimulus_id)
         others = [w for w in scheduler.running if w.address in self.able]
         for task in map(scheduler.tasks.__getitem__, keys):
-            if (task.type or "").startswith(_PORTABLE) or not _is_ours(task):
+            if not self._may_hold_ours(task):
                 self.acquire_replicas(addr, [task.key], stimulus_id=stimulus_id)
             elif others:
                 taker = min(others, key=lambda worker: worker.nbytes).address

@@ -27,7 +27,9 @@ from benchmarks.isolation import UCX_ENVIRONMENT, isolator
 from benchmarks.manual import code_of
 
 ROOT = Path(__file__).parents[1]
+#: On a card. A rehearsal's kernels take the CPU, so it is given so many times as long.
 SUITE_SECONDS, EXAMPLE_SECONDS, KERNEL_SECONDS, CLUSTER_SECONDS = 250, 40, 120, 120
+REHEARSAL_SLOWDOWN = 5
 PRODUCTS = [
     f"tests/array/test_{name}.py" for name in ("matmul", "prepare", "properties")
 ]
@@ -104,6 +106,7 @@ COMPARISONS = [
 
 def run(command: list[str], seconds: int, log: Path) -> tuple[str, str]:
     """The verdict and the last line of output. Leaves no process behind."""
+    seconds *= REHEARSAL_SLOWDOWN if gpu_workers.REHEARSING in os.environ else 1
     with log.open("w") as output:
         process = subprocess.Popen(
             command, cwd=ROOT, stdout=output, stderr=output, start_new_session=True
@@ -259,7 +262,7 @@ def main() -> int:
         sys.exit(log.read_text().strip().rpartition("\n")[2] or "CuPy didn't answer")
     count = int(lines[0][2].split()[0])
     os.environ.setdefault("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count))))
-    # The stand-in's kernels take the CPU, and a rehearsal's time isn't limited.
+    # The stand-in's kernels take the CPU.
     at_once = len(SUITES) if options.backend == "gpu" else os.cpu_count()
     with ThreadPoolExecutor(at_once) as pool:
         results = pool.map(lambda name: attempt(name, options), options.only)

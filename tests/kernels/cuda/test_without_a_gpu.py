@@ -19,7 +19,9 @@ from benchmarks.isolation import UCX_ENVIRONMENT, isolator
 from benchmarks.manual import code_of
 from tests.backends import DOUBLE
 
-pytestmark = pytest.mark.slow
+#: Only to end a hang: on a busy machine, some of these take five minutes.
+SECONDS = 1000
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(SECONDS + 50)]
 ROOT = Path(__file__).parents[3]
 
 
@@ -27,7 +29,13 @@ def python(*args, prefix=(), **environment):
     command = [*prefix, sys.executable, *map(str, args)]
     environment = {**os.environ, **environment}
     done = subprocess.run(
-        command, cwd=ROOT, env=environment, stdout=-1, stderr=-2, text=True, timeout=550
+        command,
+        cwd=ROOT,
+        env=environment,
+        stdout=-1,
+        stderr=-2,
+        text=True,
+        timeout=SECONDS,
     )
     assert done.returncode == 0, done.stdout[-6000:]
     return done.stdout

@@ -29,7 +29,8 @@ _LEAST_USES_OF_A_STRIP, _LEAST_COLUMNS_FOR_STRIPS = 16, 4096
 class Rule(NamedTuple):
     """For panels that serve results with rows of about one size."""
 
-    least_worth: float
+    #: Strips go by their shape instead.
+    least_worth: float = AMPLE_WORTH
     #: Whether a panel may have more rows of B than 16 bits can number.
     may_be_large: bool = False
     is_in_strips: bool = False
@@ -59,7 +60,7 @@ class Rule(NamedTuple):
 def rule_for(row_bytes: float) -> Rule:
     if row_bytes <= STRIP_BYTES // 2:
         return Rule(2.5, may_be_large=True)
-    return Rule(AMPLE_WORTH, is_in_strips=row_bytes > STRIP_BYTES)
+    return Rule(is_in_strips=row_bytes > STRIP_BYTES)
 
 
 def worth(block: Block, copied: int) -> float:

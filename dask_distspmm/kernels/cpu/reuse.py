@@ -50,8 +50,8 @@ def by_panels(
     rule = rule_for(rows.width * out.itemsize)
     if not rule.suits(block):
         return None
-    directory = rows.derived(Directory)
-    if rule.is_in_strips and long_rows.may_take(directory.nbytes):  # with other bits
+    b_bytes = sum(map(len, rows.views)) * rows.width * rows.layout.dtype.itemsize
+    if rule.is_in_strips and long_rows.may_take(b_bytes):  # with other bits
         return None
     owners = (block.indptr, block.indices, block.data)
     spans = _met_spans(rows, offset, offset + block.shape[1])
@@ -73,7 +73,7 @@ def by_panels(
     if not isinstance(form, Panels):
         return None
     first, stretches = rows.position(offset), []
-    for _, stop, origin, stride in directory.stretches:
+    for _, stop, origin, stride in rows.derived(Directory).stretches:
         stretches += [rows.position(stop) - first, origin + first * stride, stride]
     form.times(stretches, rows.layout.dtype, out, accumulate, team)
     return form.nnz

@@ -27,8 +27,9 @@ from benchmarks.isolation import UCX_ENVIRONMENT, isolator
 from benchmarks.manual import code_of
 
 ROOT = Path(__file__).parents[1]
-#: On a card. A rehearsal's kernels take the CPU, so it is given so many times as long.
+#: Time limits on a card.
 SUITE_SECONDS, EXAMPLE_SECONDS, KERNEL_SECONDS, CLUSTER_SECONDS = 250, 40, 120, 120
+#: A rehearsal runs its kernels on the CPU, so its limits are multiplied by this.
 REHEARSAL_SLOWDOWN = 5
 PRODUCTS = [
     f"tests/array/test_{name}.py" for name in ("matmul", "prepare", "properties")

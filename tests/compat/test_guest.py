@@ -6,11 +6,13 @@ import os
 import signal
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 from dask.core import flatten
@@ -18,6 +20,7 @@ from dask.optimization import cull
 from distributed import Client, Event, futures_of, get_client, wait
 
 import dask_distspmm as dsp
+from dask_distspmm.runtime.cluster import admission
 from tests.helpers import (
     assert_close,
     assert_same_entries,
@@ -265,24 +268,46 @@ def test_our_objects_never_go_to_a_worker_without_the_package():
         listed = client.submit(list, [future], pure=False)
         return [future, listed, client.submit(tuple, listed, pure=False)]
 
-    def beside_the_ballast(x):
-        return client.submit(len, [x, ballast], pure=False)
+    def beside_the_ballast(x, **options):
+        return client.submit(len, [x, ballast], pure=False, **options)
 
     with Client(n_workers=1, threads_per_worker=1, **QUIET) as client:
+        able = list(client.nthreads())
         dsp.prepare(M)
         wait(early := passed_on(client.submit(dsp.Topology, 1, 1)))
         with worker_without_the_package(client) as bare:
             wait(ballast := client.submit(np.ones, 1 << 20, workers=[bare]))
-            late = client.submit(dsp.Topology, 1, client.submit(_after_the_gate, 2))
+            gated = client.submit(_after_the_gate, 2, workers=able)
+            late = client.submit(dsp.Topology, 1, gated)
             lengths = [*map(beside_the_ballast, [*early, *passed_on(late)])]
+            wish = {"workers": [bare], "allow_other_workers": True}
+            lengths += [beside_the_ballast(x, **wish) for x in (early[0], late)]
             Event("gate").set()
-            assert [length.result(60) for length in lengths] == [2] * 6
+            assert [length.result(60) for length in lengths] == [2] * 8
 
             # Work on a plain result of ours may still go to any worker.
-            plain = client.submit(np.asarray, client.submit(getattr, late, "nodes"))
-            wait(ballast := client.submit(np.ones, 1 << 21, workers=[bare]))
-            wait(length := beside_the_ballast(plain))
-            assert set(client.who_has(length)[length.key]) == {bare}
+            number = client.submit(getattr, late, "nodes")
+            for kind in (int, float, str, np.asarray, pd.Series):
+                wait(
+                    ballast := client.submit(
+                        np.ones, 1 << 20, workers=[bare], pure=False
+                    )
+                )
+                wait(length := beside_the_ballast(client.submit(kind, number)))
+                assert set(client.who_has(length)[length.key]) == {bare}
+
+
+def test_each_task_is_searched_for_our_objects_once(monkeypatch):
+    looked_at, chain = [], []
+    monkeypatch.setattr(
+        admission, "_is_ours", lambda task: looked_at.append(task) or False
+    )
+    for kind in ["list"] * 2000 + ["dask_distspmm.Topology"] + ["list"] * 2000:
+        inputs = chain[-2:]
+        chain.append(SimpleNamespace(type=kind, metadata=None, dependencies=inputs))
+    found = [admission._may_hold_ours(task) for task in reversed(chain)]
+    assert found == [True] * 2001 + [False] * 2000
+    assert len(looked_at) == 2000
 
 
 @pytest.mark.slow

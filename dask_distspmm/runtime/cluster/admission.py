@@ -5,7 +5,8 @@ plugin, the `installer`, that needs nothing of ours. It adds the real plugin, an
 the scheduler whether it could. A joining worker is given no work until it has told.
 
 A worker that can't unpickle a task's input asks for it again and again, for ever. So
-anyone's task is also kept off such a worker if an input may hold one of our objects.
+another's task is also kept off such a worker if an input may hold one of our objects,
+unless its owner has said where it must run.
 """
 
 from __future__ import annotations
@@ -18,7 +19,6 @@ import math
 import pickle
 import re
 import time
-import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -39,8 +39,12 @@ _NOBODY = "a worker that has dask_distspmm"
 _IN_A_PICKLE = re.compile(rb"dask_distspmm[.\x94]")
 #: Seconds for which the last worker that had the package may be on its way back.
 _GRACE = 60.0
-#: The types of results that any worker can hold.
-_PORTABLE = ("numpy.", "scipy.", "cupy.", "cupyx.")
+#: The names of the types of results that any worker can hold.
+_PORTABLE = re.compile(
+    r"(numpy|scipy|cupyx?|pandas)\..*|bool|int|float|complex|str|bytes|NoneType"
+)
+#: Under this, a task's metadata remembers what `_may_hold_ours` found.
+_HOLDS_OURS = "distspmm-holds-ours"
 
 
 def installer() -> WorkerPlugin:
@@ -89,6 +93,34 @@ def _is_ours(task: TaskState) -> bool:
     return bool(_IN_A_PICKLE.search(pickled))
 
 
+def _may_hold_ours(result: TaskState) -> bool:
+    """Of a finished task. Any task may pass its inputs on, as an alias or in a list."""
+
+    def answer(task: TaskState) -> bool | None:
+        if _PORTABLE.fullmatch(task.type or ""):
+            return False
+        return (task.metadata or {}).get(_HOLDS_OURS)
+
+    tasks = [result]
+    while tasks:
+        if answer(task := tasks.pop()) is not None:
+            continue
+        if unknown := [each for each in task.dependencies if answer(each) is None]:
+            tasks += [task, *unknown]
+            continue
+        is_our_type = (task.type or "").startswith("dask_distspmm.")
+        holds = is_our_type or any(map(answer, task.dependencies)) or _is_ours(task)
+        task.metadata = task.metadata or {}
+        task.metadata[_HOLDS_OURS] = holds
+    return bool(answer(result))
+
+
+def _may_go_anywhere(task: TaskState) -> bool:
+    """With ``allow_other_workers``, any worker may steal it."""
+    is_a_wish = task.loose_restrictions and not task.resource_restrictions
+    return is_a_wish or is_unrestricted(task)
+
+
 class Admission(SchedulerPart):
     def start(self) -> None:
         scheduler = self.scheduler
@@ -98,8 +130,6 @@ class Admission(SchedulerPart):
         self.joining: dict[str, dict[str, Any]] = {}
         #: The other workers. Tasks share this very set as their restriction.
         self.able = {_NOBODY, *scheduler.workers}
-        #: Tasks whose results are known to hold nothing of ours.
-        self.foreign = weakref.WeakSet[TaskState]()
         self.is_checking, self.last_able_left = False, -math.inf
         #: While `install` is under way: the restriction of the tasks that wait for it.
         self.installing: asyncio.Future[None] | None = None
@@ -185,9 +215,9 @@ class Admission(SchedulerPart):
     ) -> None:
         if self.lacking and finish == "waiting":
             self.restrict(task)
-        elif self.lacking and finish == "memory" and self._may_hold_ours(task):
-            for reader in filter(is_unrestricted, task.waiters or ()):
-                reader.worker_restrictions = self.able
+        elif self.lacking and finish == "memory" and _may_hold_ours(task):
+            for reader in filter(_may_go_anywhere, task.waiters or ()):
+                self._keep_among_the_able(reader)
         elif finish == "no-worker":
             self._check_soon()
 
@@ -196,28 +226,17 @@ class Admission(SchedulerPart):
 
         An input that has yet to be made is looked at in its own `transition`.
         """
-        if not (self.lacking and is_unrestricted(task)):
+        if not (self.lacking and _may_go_anywhere(task)):
             return False
         inputs = (each for each in task.dependencies if each.state == "memory")
-        if not (_is_ours(task) or any(map(self._may_hold_ours, inputs))):
+        if not (_is_ours(task) or any(map(_may_hold_ours, inputs))):
             return False
-        task.worker_restrictions = self.able
+        self._keep_among_the_able(task)
         return True
 
-    def _may_hold_ours(self, result: TaskState) -> bool:
-        """Of a finished task. Any task may pass its inputs on, as an alias or in a list."""
-        seen, tasks = set[TaskState](), [result]
-        while tasks:
-            kind = (task := tasks.pop()).type or ""
-            if task in seen or task in self.foreign or kind.startswith(_PORTABLE):
-                continue
-            is_known = task.worker_restrictions is self.able
-            if is_known or kind.startswith("dask_distspmm.") or _is_ours(task):
-                return True
-            seen.add(task)
-            tasks += task.dependencies
-        self.foreign.update(seen)
-        return False
+    def _keep_among_the_able(self, task: TaskState) -> None:
+        task.worker_restrictions, task.host_restrictions = self.able, None
+        task.loose_restrictions = False
 
     def _restrict_pending(self) -> None:
         again = []
@@ -235,7 +254,7 @@ class Admission(SchedulerPart):
             return self.acquire_replicas(addr, keys, stimulus_id=stimulus_id)
         others = [w for w in scheduler.running if w.address in self.able]
         for task in map(scheduler.tasks.__getitem__, keys):
-            if not self._may_hold_ours(task):
+            if not _may_hold_ours(task):
                 self.acquire_replicas(addr, [task.key], stimulus_id=stimulus_id)
             elif others:
                 taker = min(others, key=lambda worker: worker.nbytes).address

@@ -182,6 +182,11 @@ class Rows:
     def width(self) -> int:
         return math.prod(self.panel)
 
+    @property
+    def converted_bytes(self) -> int:
+        """Of all rows, as a kernel reads them."""
+        return sum(map(len, self.views)) * self.width * self.layout.dtype.itemsize
+
     def position(self, row: int) -> int:
         """A row's number, counting only those that were packed."""
         return row if self.wanted is None else self.wanted.rank(row)

@@ -36,7 +36,7 @@ class Directory:
         self.arrays = [rows.layout.converted(view) for view in rows.views]
         if aligned:
             self.arrays = list(map(_on_cache_lines, self.arrays))
-        self.nbytes = sum(array.nbytes for array in self.arrays)
+        self.nbytes = rows.converted_bytes
         self.stretches: list[Stretch] = []
         for (start, stop), array in zip(rows.spans, self.arrays, strict=True):
             if not len(array):
@@ -83,10 +83,10 @@ _aligned_directory = functools.partial(Directory, aligned=True)
 def directory_for(rows: Rows, nnz: int) -> Directory:
     """Of copies that start on cache lines, if the rows are few and much used."""
     row_bytes = rows.width * rows.layout.dtype.itemsize
-    count = sum(map(len, rows.views))
+    size = rows.converted_bytes
     pays = (
         row_bytes % CACHE_LINE == 0
-        and count * row_bytes <= _MOST_COPIED_BYTES
-        and nnz >= _USES_PER_LINE * count * row_bytes // CACHE_LINE
+        and size <= _MOST_COPIED_BYTES
+        and nnz >= _USES_PER_LINE * size // CACHE_LINE
     )
     return rows.derived(_aligned_directory if pays else Directory)

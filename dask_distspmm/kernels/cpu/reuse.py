@@ -50,9 +50,8 @@ def by_panels(
     rule = rule_for(rows.width * out.itemsize)
     if not rule.suits(block):
         return None
-    b_bytes = sum(map(len, rows.views)) * rows.width * rows.layout.dtype.itemsize
-    if rule.is_in_strips and long_rows.may_take(b_bytes):  # with other bits
-        return None
+    if rule.is_in_strips and long_rows.may_take(rows.converted_bytes):
+        return None  # which adds in another order, for other bits
     owners = (block.indptr, block.indices, block.data)
     spans = _met_spans(rows, offset, offset + block.shape[1])
     what = (offset, spans, rows.derived(_digest), out.dtype, rule)

@@ -268,6 +268,9 @@ def test_our_objects_never_go_to_a_worker_without_the_package():
         listed = client.submit(list, [future], pure=False)
         return [future, listed, client.submit(tuple, listed, pure=False)]
 
+    def new_ballast():
+        return client.submit(np.ones, 1 << 20, workers=[bare], pure=False)
+
     def beside_the_ballast(x, **options):
         return client.submit(len, [x, ballast], pure=False, **options)
 
@@ -276,7 +279,7 @@ def test_our_objects_never_go_to_a_worker_without_the_package():
         dsp.prepare(M)
         wait(early := passed_on(client.submit(dsp.Topology, 1, 1)))
         with worker_without_the_package(client) as bare:
-            wait(ballast := client.submit(np.ones, 1 << 20, workers=[bare]))
+            wait(ballast := new_ballast())
             gated = client.submit(_after_the_gate, 2, workers=able)
             late = client.submit(dsp.Topology, 1, gated)
             lengths = [*map(beside_the_ballast, [*early, *passed_on(late)])]
@@ -285,14 +288,18 @@ def test_our_objects_never_go_to_a_worker_without_the_package():
             Event("gate").set()
             assert [length.result(60) for length in lengths] == [2] * 8
 
+            # Of scattered data the scheduler knows no type. Each is tried twice.
+            scattered = client.scatter(dsp.Topology(2, 2), workers=able)
+            for x in (scattered, scattered, late, late):
+                assert beside_the_ballast(x).result(60) == 2
+                with pytest.raises(ImportError, match="dask_distspmm"):
+                    beside_the_ballast(x, workers=[bare]).result(60)
+                wait(ballast := new_ballast())
+
             # Work on a plain result of ours may still go to any worker.
             number = client.submit(getattr, late, "nodes")
             for kind in (int, float, str, np.asarray, pd.Series):
-                wait(
-                    ballast := client.submit(
-                        np.ones, 1 << 20, workers=[bare], pure=False
-                    )
-                )
+                wait(ballast := new_ballast())
                 wait(length := beside_the_ballast(client.submit(kind, number)))
                 assert set(client.who_has(length)[length.key]) == {bare}
 

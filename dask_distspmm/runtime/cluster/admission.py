@@ -4,9 +4,10 @@ A worker dies if it is sent a plugin or a task that it can't unpickle. So worker
 plugin, the `installer`, that needs nothing of ours. It adds the real plugin, and tells
 the scheduler whether it could. A joining worker is given no work until it has told.
 
-A worker that can't unpickle a task's input asks for it again and again, for ever. So
-another's task is also kept off such a worker if an input may hold one of our objects,
-unless its owner has said where it must run.
+In Dask, a task waits for ever if its worker can't unpickle an input. So another's task is
+also kept off such a worker if an input may hold one of our objects. Where that can't be
+foreseen, as with scattered data, the task is moved once the fetch has failed. If its owner
+has said that it must run there, it fails instead.
 """
 
 from __future__ import annotations
@@ -48,7 +49,18 @@ _HOLDS_OURS = "distspmm-holds-ours"
 
 
 def installer() -> WorkerPlugin:
-    """Its class is local, and so is pickled whole rather than by name."""
+    """Its classes are local, and so are pickled whole rather than by name."""
+
+    class Reconnecting(WorkerPlugin):
+        """Dask would use a failed fetch's connection again, and fail the next fetch too."""
+
+        def setup(self, worker: Worker) -> None:
+            self.worker = worker
+
+        def transition(self, key: Key, start: str, finish: str, **_: Any) -> None:
+            if (start, finish) == ("flight", "error"):
+                for address in self.worker.state.tasks[key].who_has:
+                    self.worker.rpc.remove(address)
 
     class Installer(WorkerPlugin):
         name = INSTALLER
@@ -67,6 +79,7 @@ def installer() -> WorkerPlugin:
                 failure = repr(error)
                 # Dask may still leave the only copy of a tile here: see `PullServer`.
                 worker.handlers["distspmm_call"] = lambda **_: {"lacking": True}
+                await worker.plugin_add(Reconnecting(), f"{INSTALLER}-reconnecting")
             await worker.scheduler.distspmm_admit(
                 worker=worker.address, failure=failure
             )
@@ -137,6 +150,7 @@ class Admission(SchedulerPart):
         self.change_status = intercept(
             scheduler, "worker-status-change", self._change_status
         )
+        self.task_erred = intercept(scheduler, "task-erred", self._task_erred)
         self.acquire_replicas = intercept_replication(scheduler, self._replicate)
         scheduler.handlers.update(distspmm_admit=self._admit, distspmm_ask=self._answer)
 
@@ -237,6 +251,27 @@ class Admission(SchedulerPart):
     def _keep_among_the_able(self, task: TaskState) -> None:
         task.worker_restrictions, task.host_restrictions = self.able, None
         task.loose_restrictions = False
+
+    def _task_erred(self, key: Key, worker: str, **message: Any) -> None:
+        """A failed fetch is told as an error of the input, which Dask passes over."""
+        task = self.scheduler.tasks.get(key)
+        is_ours = (
+            worker in self.lacking and "dask_distspmm" in message["exception_text"]
+        )
+        if not (is_ours and task and task.state == "memory"):
+            return self.task_erred(key=key, worker=worker, **message)
+        there = self.scheduler.workers[worker].processing
+        readers = [reader for reader in task.waiters or () if reader in there]
+        keys = [*(reader.key for reader in readers), key]
+        free = {"op": "free-keys", "keys": keys, "stimulus_id": message["stimulus_id"]}
+        self.scheduler.worker_send(worker, free)
+        for reader in readers:
+            if _may_go_anywhere(reader):
+                self._keep_among_the_able(reader)
+                self.move([reader.key], "released")
+            else:
+                own = message | {"run_id": reader.run_id}
+                self.task_erred(key=reader.key, worker=worker, **own)
 
     def _restrict_pending(self) -> None:
         again = []

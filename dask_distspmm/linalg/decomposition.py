@@ -1,7 +1,8 @@
 """`svd`: a `Search` on the matrix's shorter side, and the factors that it leads to.
 
 A matrix in memory is decomposed under `spmd`. A lazy one may not fit, so each pass is then
-a Dask computation, of which only a small result reaches the client.
+a Dask computation, of which only a small result reaches the client. A tall matrix
+with few columns needs no search, if its `Gram` matrix shows the values.
 """
 
 from __future__ import annotations
@@ -22,6 +23,8 @@ from dask_distspmm.kernels.backends import backend, is_on_device, namespace
 from dask_distspmm.kernels.checks import computing_dtype, floating
 from dask_distspmm.linalg.budget import ClientBudget, Holding, RankBudget
 from dask_distspmm.linalg.centred import Centred, computed
+from dask_distspmm.linalg.columns import Columns
+from dask_distspmm.linalg.gram import Gram, is_narrow
 from dask_distspmm.linalg.singular import Found, Search, Wanted, shapes
 from dask_distspmm.linalg.spaces import Space, precise
 from dask_distspmm.plan.cuts import split_lengths
@@ -39,6 +42,7 @@ def svd(
     k: int,
     center: bool = False,
     *,
+    scale: bool = False,
     seed: int | np.random.Generator | None = 0,
     tol: float = 1e-3,
     max_passes: int = 100,
@@ -50,6 +54,9 @@ def svd(
     side: on the workers, or for a lazy A on the client. If memory is short it takes as
     few as ``10 * k``, and more passes. Those of the longer side stay lazy.
 
+    A tall matrix of whole rows and few columns, such as up to 3,000 for ``k=50``, usually
+    takes only one pass, which makes the dense ``A' A``. Preparing it then gains nothing.
+
     Parameters
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
@@ -57,6 +64,9 @@ def svd(
         From 1 to the length of A's shorter side.
     center : bool
         Whether to decompose A less each column's mean, as PCA does. A stays sparse.
+    scale : bool
+        Whether each column is divided by its standard deviation, with ``ddof=1``. A
+        constant column is left undivided. A stays sparse.
     seed : int, numpy.random.Generator or None
         Of the random start. None draws another at each call.
     tol : float
@@ -87,6 +97,9 @@ def svd(
     >>> U, s, Vt = dsp.svd(A, 2)
     >>> s.compute().round(6)
     array([5., 3.])
+    >>> U, s, Vt = dsp.svd(A, 2, center=True, scale=True)
+    >>> (s**2 / (3 - 1)).compute().round(3)  # the variances of scaled PCA
+    array([1.971, 0.029])
     """
     A, k = as_matrix(A, "svd"), operator.index(k)
     check_sizes(A)
@@ -98,13 +111,25 @@ def svd(
         )
     if not tol >= 0 or max_passes < 1:
         raise ValueError("tol must be at least 0, and max_passes at least 1")
+    if not isinstance(scale, bool | np.bool_):
+        raise TypeError(
+            f"scale must be True or False, not {type(scale).__name__}: for factors of "
+            "your own, use dsp.scale(A, cols=...)"
+        )
     rng, dtype, is_wide = np.random.default_rng(seed), floating(A.dtype), height < width
     how = (tol, max_passes, rng, computing_dtype(dtype), height, is_wide)
-    V, means, found = _searched(A, Wanted(k, center, *how))
+    wanted = Wanted(k, center, *how)
+    client = _checked_budget(A, wanted)
+    gram = Gram.of(A) if is_narrow(A, k, min(client.room, room_of(A))) else None
+    if scale:
+        wanted = wanted.scaled(gram.columns(A) if gram else Columns.of(A))
+    solved = gram.solved(wanted) if gram else None
+    del gram
+    V, means, found = solved or _searched(A, wanted, client)
     if found.doubt:
         warnings.warn(found.doubt, RuntimeWarning, stacklevel=2)
     values, working = found.values, V.dtype
-    matrix = Centred(_in_short_chunks(A, k * V.itemsize), means)
+    matrix = Centred(_in_short_chunks(A, k * V.itemsize), means, wanted.factors)
     V = V.astype(precise(working), copy=False) @ found.turn
     largest = V[np.abs(V).argmax(axis=0), np.arange(k)]
     V *= np.abs(largest) / largest
@@ -118,11 +143,19 @@ def svd(
     return (Vt.T, s, U.T) if is_wide else (U, s, Vt)
 
 
-def _searched(A: da.Array, wanted: Wanted) -> tuple[np.ndarray, Any, Found]:
-    k, dtype, length = wanted.k, wanted.dtype, min(A.shape)
-    client = ClientBudget.of("svd", "lower k", A, length)
+def _checked_budget(A: da.Array, wanted: Wanted) -> ClientBudget:
+    """The client's, which has room for the result."""
+    k, dtype = wanted.k, wanted.dtype
+    client = ClientBudget.of("svd", "lower k", A, min(A.shape))
     vectors = _CLIENT_COPIES * k * precise(dtype).itemsize / dtype.itemsize
     client.choice([Holding(dtype, vectors, 0, k, k)])
+    return client
+
+
+def _searched(
+    A: da.Array, wanted: Wanted, client: ClientBudget
+) -> tuple[np.ndarray, Any, Found]:
+    k, dtype, length = wanted.k, wanted.dtype, min(A.shape)
     least = shapes(k, length)[-1].holding(k, length, dtype)
     needs = Needs(both_ways=True)
     if room_in_a_loop(A, needs._replace(dense=least.bytes(length, max(A.shape)))) >= 0:

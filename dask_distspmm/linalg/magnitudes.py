@@ -45,9 +45,10 @@ class Magnitudes(NamedTuple):
         return cls.of_counts(counts)
 
     @classmethod
-    def of_numbers(cls, A: Share, numbers: np.ndarray) -> Magnitudes:
-        """Of all ranks' ``numbers``. A collective."""
-        return cls.of_counts(A.allreduce(_counts(numbers)))
+    def of_numbers(cls, A: Share | None, numbers: np.ndarray) -> Magnitudes:
+        """With a share it is a collective, of all ranks' ``numbers``."""
+        counts = _counts(numbers)
+        return cls.of_counts(counts if A is None else A.allreduce(counts))
 
 
 def diagonal(A: Share) -> np.ndarray:

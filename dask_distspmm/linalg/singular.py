@@ -17,9 +17,10 @@ import numpy as np
 
 from dask_distspmm.linalg.budget import Holding, SolverBudget
 from dask_distspmm.linalg.centred import Centred, CentredShare
+from dask_distspmm.linalg.columns import Columns
 from dask_distspmm.linalg.lanczos import Lanczos, Ritz, gaps, layer
 from dask_distspmm.linalg.magnitudes import Magnitudes
-from dask_distspmm.linalg.spaces import Space
+from dask_distspmm.linalg.spaces import Space, precise
 from dask_distspmm.runtime.spmd.share import Share
 
 _LEAST_SPARE, _WIDTH_STEP = 8, 16
@@ -36,6 +37,8 @@ _ZERO_EPS, _NEGLIGIBLE = 1e3, 1e-6
 _DOUBTFUL = 1e-3
 #: In units of ``tol``: how far from the squares found another one must be ruled out.
 _MARGIN = 2
+#: Single precision takes factors within this of 1, either way.
+_FACTOR_RANGE = 1e15
 
 
 class Wanted(NamedTuple):
@@ -49,6 +52,18 @@ class Wanted(NamedTuple):
     #: Of the matrix before any transposing.
     height: int
     is_wide: bool
+    #: Only if the columns are to be scaled.
+    columns: Columns | None = None
+
+    @property
+    def factors(self) -> np.ndarray | None:
+        return self.columns.factors(self.center) if self.columns else None
+
+    def scaled(self, columns: Columns) -> Wanted:
+        factors = columns.factors(self.center)
+        is_extreme = (abs(np.log(factors[factors > 0])) > np.log(_FACTOR_RANGE)).any()
+        dtype = precise(self.dtype) if is_extreme else self.dtype
+        return self._replace(columns=columns, dtype=dtype)
 
 
 class Found(NamedTuple):
@@ -101,7 +116,7 @@ class Search:
         wanted: Wanted,
         show: Callable[[str, float], None],
     ) -> None:
-        self.A, self.magnitudes = A, functools.cache(lambda: Magnitudes.of(A))
+        self.A, self.magnitudes = A, functools.cache(lambda: _magnitudes(A, wanted))
         self.space, self.budget, self.wanted, self.show = space, budget, wanted, show
         self.passes = 0
         #: It works on A times this.
@@ -128,9 +143,15 @@ class Search:
         holdings = [shape.holding(k, space.length, space.dtype) for shape in options]
         self.shape = options[self.budget.choice(holdings)]
         kind: Any = CentredShare if isinstance(self.A, Share) else Centred
-        matrix = kind.of(self.A, wanted.center, space.dtype)
+        if wanted.columns:
+            means = wanted.columns.means if wanted.center else None
+            matrix = kind.given(self.A, means, wanted.factors)
+        else:
+            matrix = kind.of(self.A, wanted.center, space.dtype)
         self.tall = matrix.T if wanted.is_wide else matrix
         self.means = None if matrix.means is None else matrix.means[None] * self.unit
+        if self.means is not None and matrix.factors is not None:
+            self.means *= matrix.factors
         #: The norm of what centring takes away; and of its part beside the locked vectors.
         self.whole_shift = self.shift = self._shift()
         self.noise = _NOISE * space.eps
@@ -270,6 +291,12 @@ class Search:
             f"{len(values)} values, which are too small beside the matrix's largest "
             "numbers: scale its rows or columns alike, or lower k"
         )
+
+
+def _magnitudes(A: da.Array | Share, wanted: Wanted) -> Magnitudes:
+    if wanted.columns:
+        return Magnitudes.of_numbers(None, wanted.columns.sizes(wanted.center))
+    return Magnitudes.of(A)
 
 
 def _refined(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -43,9 +43,9 @@ def test_a_lazy_matrix_and_one_on_workers_give_the_same(client, matrix):
 
 
 def test_on_workers_with_the_same_bits_for_a_seed(client):
-    A = dsp.prepare(dsp.from_scipy(M[:, :32], 100))
+    A = dsp.prepare(dsp.from_scipy(M[:, :40], 100))
     first, again = (dsp.svd(A, 3, center=True, seed=7) for _ in range(2))
-    assert_svd(first, M[:, :32], True)
+    assert_svd(first, M[:, :40], True)
     np.testing.assert_array_equal(first[0], again[0])
 
 

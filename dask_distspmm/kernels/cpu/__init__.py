@@ -21,6 +21,7 @@ _NAMES = {
     "cpu.extremes": ["extreme_gradients"],
     "cpu.merge": ["merged"],
     "cpu.packing": ["Terms", "add_rows", "pack", "rows_needed_by", "take_rows"],
+    "cpu.pairs": ["add_pairs"],
     "cpu.spmm": ["multiply"],
     "cpu.repeated": ["Repeated"],
     "cpu.sddmm": ["sample"],

@@ -1,0 +1,46 @@
+"""The dense Gram matrix ``A' A`` of real blocks with few columns, in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_distspmm.kernels import algebra, cpu
+from dask_distspmm.kernels.backends import backend, namespace
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import floating
+
+#: BLAS multiplies a pair of numbers about so many times as fast as the sparse kernel.
+_DENSE_GAIN = 12
+#: A dense slab has this many numbers, or as many as the result.
+_SLAB = 1 << 18
+
+
+def gram_and_sums(blocks: Sequence[Block]) -> Any:
+    """Of blocks of whole rows. Only the upper triangle counts; a last row has the sums."""
+    width = blocks[0].shape[1]
+    out = namespace(blocks[0].data).zeros((width + 1, width), "f8")
+    for block in blocks:
+        if block.nnz:
+            block = algebra.canonical(algebra.cast(block, floating(block.data.dtype)))
+            with np.errstate(over="ignore", invalid="ignore"):
+                out[width] += backend(block.on_device).line_sums(block, 0)
+                (cpu.add_pairs if _is_thin(block) else _add_slabs)(block, out[:width])
+    return out
+
+
+def _is_thin(block: Block) -> bool:
+    if block.on_device:
+        return False
+    lengths, (height, width) = np.diff(block.indptr).astype("f8"), block.shape
+    return bool(_DENSE_GAIN * (lengths @ lengths) < height * width**2)
+
+
+def _add_slabs(block: Block, out: Any) -> None:
+    height, width = block.shape
+    for top in range(0, height, step := max(width, _SLAB // width)):
+        rows = block.rows(top, min(top + step, height))
+        slab = algebra.to_array(algebra.cast(rows, out.dtype))
+        out += slab.T @ slab

@@ -1,0 +1,87 @@
+"""The means and standard deviations of a matrix's columns, for ``svd(scale=True)``.
+
+One pass gives them. A column that varies little beside its mean takes a second, with that
+mean taken off. The differences are exact, so a constant column comes out as just that.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+
+from dask_distspmm.array.blockwise import adopted
+from dask_distspmm.array.elementwise import map_entries
+from dask_distspmm.array.reductions import spread, total
+from dask_distspmm.kernels.backends import namespace
+from dask_distspmm.linalg.centred import computed
+from dask_distspmm.linalg.spaces import precise
+
+#: A column is looked at again if its deviation is less than this share of its mean.
+_STEADY = 1e-2
+#: Below this, the squares of a column's differences may underflow.
+_TINY = 1e-130
+
+
+class Columns(NamedTuple):
+    """In double precision, on the host."""
+
+    means: np.ndarray
+    #: With ``ddof=1``. Exactly 0 for a constant column.
+    deviations: np.ndarray
+
+    @classmethod
+    def of(cls, A: da.Array) -> Columns:
+        return cls.refined(A, *_moments(adopted(A, "svd")))
+
+    @classmethod
+    def refined(cls, A: da.Array, means: np.ndarray, variances: np.ndarray) -> Columns:
+        """From estimates, with ``ddof=0``, in which large means may have cancelled."""
+        height, deviations = A.shape[0], np.sqrt(variances.clip(0))
+        sizes = np.maximum(abs(means), deviations)
+        if (is_lost := ~np.isfinite(sizes) | ((sizes > 0) & (sizes < _TINY))).any():
+            raise ValueError(
+                f"scale=True needs the variance of column {is_lost.argmax()}, which holds "
+                "NaN, infinity, or numbers whose squares are out of float64's range"
+            )
+        if len(steady := np.flatnonzero(deviations < _STEADY * abs(means))):
+            # The entries that aren't stored stay zero, so they are put in afterwards.
+            part = adopted(A, "svd")[:, steady]
+            less = functools.partial(_less_mean, means[steady])
+            rests = map_entries(part, less, means.dtype)
+            stored = total("sum", map_entries(part, _one, "f8"), 0)
+            shifts, spreads, counts = _moments(rests, stored)
+            absent, first = 1 - counts / height, means[steady]
+            spreads += absent * ((1 - absent) * abs(first) ** 2)
+            spreads += 2 * absent * (shifts * first.conj()).real
+            means = means.copy()
+            means[steady] += shifts - absent * first
+            deviations[steady] = np.sqrt(spreads)
+        return cls(means, deviations * (height / max(height - 1, 1)) ** 0.5)
+
+    def factors(self, center: bool) -> np.ndarray:
+        """What each is multiplied by. Centring leaves nothing of a constant column."""
+        constant = np.full(len(self.means), 0.0 if center else 1.0)
+        return np.divide(1, self.deviations, out=constant, where=self.deviations > 0)
+
+    def sizes(self, center: bool) -> np.ndarray:
+        """Of a typical entry of each, once it is multiplied."""
+        return np.hypot(abs(self.means), self.deviations) * self.factors(center)
+
+
+def _moments(A: da.Array, *others: da.Array) -> list[np.ndarray]:
+    """Means and variances, and anything else that the same pass can give."""
+    dtype = precise(A.dtype)
+    both = total("mean", A, 0, dtype), spread("var", A, 0, dtype)
+    means, variances, *rest = computed(*both, *others)
+    return [means, variances.real.copy(), *rest]
+
+
+def _less_mean(means: np.ndarray, values: Any, _: Any, columns: Any) -> Any:
+    return values - namespace(values).asarray(means)[columns]
+
+
+def _one(values: Any, *_: Any) -> Any:
+    return namespace(values).full(len(values), 1.0)

@@ -16,7 +16,7 @@ PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 .PHONY: demo test test-slow test-gpuless test-lowest gpu-check lint wheel-check
 .PHONY: bench bench-chains bench-loops bench-solvers bench-nodes bench-release bench-traffic
 .PHONY: bench-gpu-host bench-gpu-scaling
-.PHONY: bench-arrays bench-learning bench-ooc bench-reading bench-workflows chaos
+.PHONY: bench-arrays bench-cells bench-learning bench-ooc bench-reading bench-workflows chaos
 
 demo: $(VENV)/.base$(DASK)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -78,7 +78,7 @@ $(PETSC)/bin/mpiexec:
 	micromamba create -qy -p "$(abspath $(PETSC))" -c conda-forge \
 		python=3.11 petsc4py "petsc=*=real*" mpich scipy
 
-bench-ooc bench-reading bench-workflows: bench-%: $(VENV)/.bench$(DASK)
+bench-cells bench-ooc bench-reading bench-workflows: bench-%: $(VENV)/.bench$(DASK)
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 chaos: $(VENV)/.base$(DASK)

@@ -30,7 +30,7 @@ from distributed.deploy.subprocess import SubprocessCluster
 
 import dask_distspmm as dsp
 from benchmarks.matrices import rmat
-from benchmarks.timing import apart
+from benchmarks.timing import apart, peak_bytes
 
 WORKERS, COLUMNS, CHUNK_ROWS, SAMPLES = 2, 192, 1 << 15, 24
 LIMIT, GIB = "1GiB", 1 << 30
@@ -121,11 +121,6 @@ def stored(path: Path) -> int:
     return sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
 
 
-def _peak() -> int:
-    status = Path("/proc/self/status").read_text()
-    return int(status.partition("VmHWM:")[2].split()[0]) * 1024
-
-
 def _watch(dask_worker: Any) -> None:
     """Count, apart from the package's own reports, what is read of the inputs' stores."""
     seen = dask_worker.seen = {"read": 0, "paused": 0.0}
@@ -145,7 +140,7 @@ def _watch(dask_worker: Any) -> None:
 
 
 def _seen(dask_worker: Any) -> tuple[int, float, int]:
-    return dask_worker.seen["read"], dask_worker.seen["paused"], _peak()
+    return dask_worker.seen["read"], dask_worker.seen["paused"], peak_bytes()
 
 
 def product(folder: Path, transposed: bool) -> da.Array:
@@ -169,14 +164,15 @@ def job(folder: Path, transposed: bool, limit: str | None) -> float:
         if set(client.nthreads()) != workers:
             raise AssertionError(f"{label}: a worker was restarted")
         read, paused, peaks = zip(*client.run(_seen).values(), strict=True)
-        scheduler, report = client.run_on_scheduler(_peak), dsp.reports(client)[-1]
+        scheduler, report = client.run_on_scheduler(peak_bytes), dsp.reports(client)[-1]
     inputs = stored(folder / "A.zarr") + stored(folder / "B.zarr")
     print(
         f"  {label}, limit {limit}: {seconds:.1f} s, paused {max(paused):.1f} s; workers' "
         f"peak {max(peaks) / 1e6:.0f} MB (planned {report.planned.peak_memory / 1e6:.0f}), "
-        f"client's {_peak() / 1e6:.0f}, scheduler's {scheduler / 1e6:.0f}; read the stores "
-        f"{sum(read) / inputs:.2f} times, and {report.measured.bytes_from_cache / GIB:.1f} "
-        f"GiB of the cache (planned {report.planned.bytes_from_cache / GIB:.1f})",
+        f"client's {peak_bytes() / 1e6:.0f}, scheduler's {scheduler / 1e6:.0f}; "
+        f"read the stores {sum(read) / inputs:.2f} times, and "
+        f"{report.measured.bytes_from_cache / GIB:.1f} GiB of the cache "
+        f"(planned {report.planned.bytes_from_cache / GIB:.1f})",
         flush=True,
     )
     return seconds

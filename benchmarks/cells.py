@@ -33,7 +33,7 @@ SCANPY = {
     "default": (True, None),
     "covariance": (True, "covariance_eigh"),
     "sparse": (False, None),
-    "sparse-covariance": (False, "covariance_eigh"),
+    "sparse-covariance": (False, "covariance_eigh"),  # slow, so only if asked for
 }
 #: What scanpy's default holds for each cell and gene: two copies in float64.
 DENSE_BYTES = 16
@@ -211,7 +211,7 @@ def main() -> None:
         "--only",
         nargs="+",
         choices=everyone,
-        default=everyone,
+        default=everyone[:-1],
         help="in the second part",
     )
     options = parser.parse_args()

@@ -20,14 +20,16 @@ _SLAB = 1 << 18
 
 def gram_and_sums(blocks: Sequence[Block]) -> Any:
     """Of blocks of whole rows. Only the upper triangle counts; a last row has the sums."""
-    width = blocks[0].shape[1]
-    out = namespace(blocks[0].data).zeros((width + 1, width), "f8")
-    for block in blocks:
-        if block.nnz:
-            block = algebra.canonical(algebra.cast(block, floating(block.data.dtype)))
-            with np.errstate(over="ignore", invalid="ignore"):
-                out[width] += backend(block.on_device).line_sums(block, 0)
-                (cpu.add_pairs if _is_thin(block) else _add_slabs)(block, out[:width])
+    dtype, width = floating(blocks[0].data.dtype), blocks[0].shape[1]
+    block = algebra.stacked([algebra.cast(each, dtype) for each in blocks], 0)
+    block, out = (
+        algebra.canonical(block),
+        namespace(block.data).zeros((width + 1, width)),
+    )
+    if block.nnz:
+        with np.errstate(over="ignore", invalid="ignore"):
+            out[width] = backend(block.on_device).line_sums(block, 0)
+            (cpu.add_pairs if _is_thin(block) else _add_slabs)(block, out[:width])
     return out
 
 

@@ -153,7 +153,7 @@ def test_what_cannot_be_scaled(shape):
 
 @pytest.mark.parametrize("density", [0.15, 0.6])
 def test_the_gram_matrix_of_many_batches_with_duplicates(density):
-    M = matrix(12_000, 90, density, "f4")
+    M = matrix(12_000, 90, density * np.linspace(0, 2, 90), "f4")
     twice = sp.hstack([M, M], "csr")
     blocks = [Block.of(twice.indptr, twice.indices % 90, twice.data, M.shape)]
     blocks += map(Block.of_valid_csr, [M[:0], sp.vstack([M, M * 0, M], "csr")])

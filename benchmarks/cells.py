@@ -100,7 +100,10 @@ def write(path: Path, cells: int, genes: int, per_cell: float) -> int:
 
 def by_us(path: Path, few: Path, components: int) -> Result:
     with Client(
-        n_workers=2, threads_per_worker=1, memory_limit=LIMIT, dashboard_address=None
+        n_workers=2,
+        threads_per_worker=1,
+        memory_limit=LIMIT,
+        dashboard_address="127.0.0.1:0",
     ) as client:
         workers = set(client.nthreads())
         for each in few, path:

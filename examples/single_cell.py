@@ -23,8 +23,8 @@ def normalised(path, raw=False):
     where = "raw/" if raw else ""
     with h5py.File(path) as file:
         obs, var = (anndata.io.read_elem(file[key]) for key in ("obs", where + "var"))
-    X = dsp.asarray(dsp.read(path, key=where + "X").astype("f4"), kind=sp.csr_matrix)
-    data = anndata.AnnData(X, obs, var)
+    X = dsp.read(path, key=where + "X", chunks="32MiB").astype("f4")
+    data = anndata.AnnData(dsp.asarray(X, kind=sp.csr_matrix), obs, var)
     sc.pp.normalize_total(data, target_sum=1e4)
     sc.pp.log1p(data)
     return data
@@ -157,7 +157,8 @@ if __name__ == "__main__":
     options = parser.parse_args()
     if options.plot and not options.groups:
         parser.error("--plot shows markers, so it needs --groups")
-    with Client(n_workers=2, threads_per_worker=1, memory_limit=options.memory):
+    workers = {"n_workers": 2, "threads_per_worker": 1, "memory_limit": options.memory}
+    with Client(**workers, dashboard_address="127.0.0.1:0"):
         if options.path:
             main(options)
         else:

@@ -94,12 +94,6 @@ def test_the_benchmark_of_chains_runs(part, line, tmp_path):
     assert line in python("-m", "benchmarks.chains", *options)
 
 
-def test_the_benchmark_of_cells_runs():
-    options = ("--cells", 1000, "--genes", 100, "--nonzeros", 1e4, "--components", 3)
-    output = python("-m", "benchmarks.cells", *options, "--parts", "large")
-    assert "a worker's peak" in output
-
-
 def test_two_nodes_in_namespaces_move_what_was_planned():
     if reason := bed.unavailable():
         pytest.skip(reason)

@@ -36,7 +36,7 @@ _TALL, _TASK_ROWS = 8, 4
 _COPIES, _FAN_IN = 12, 4
 #: The share of a square that rounding may take, unless the matrix's own type takes more.
 _ACCURACY = 1e-8
-#: The longer side's vectors are made in float32 if they are then right to about this.
+#: The longer side's vectors are made in float32 if their residuals then stay below this.
 _SINGLE_ACCURACY = 1e-4
 
 
@@ -95,7 +95,7 @@ class Gram(NamedTuple):
         if not max(self.noise * largest, least_error) <= accuracy * squares[0]:
             return None
         values = np.sqrt(squares[::-1]) * self.height**0.5
-        is_clear = eps * (largest / squares[0]) ** 0.5 <= _SINGLE_ACCURACY
+        is_clear = eps * largest <= _SINGLE_ACCURACY * squares[0]
         is_in_range = eps**4 < values[-1] and values[0] < eps**-4
         dtype = wanted.dtype if is_clear and is_in_range else V.dtype
         found = Found(values, np.eye(k), "")

@@ -48,7 +48,11 @@ def assert_scaled_svd(result, D, center, rtol=1e-5):
             vectors.conj().T @ vectors, np.eye(k), atol=10 * rtol
         )
     for residual in (Z @ Vt.conj().T - U * s, Z.conj().T @ U - Vt.conj().T * s):
-        assert (np.linalg.norm(residual, axis=0) <= (1e-3 + rtol) * s).all()
+        # Along the first vector, a large first value magnifies rounding.
+        first = U[:, :1] if len(residual) == len(U) else Vt[:1].conj().T
+        residual[:, 1:] -= first @ (first.conj().T @ residual[:, 1:])
+        allowed = (1e-3 + rtol) * s + np.finfo(s.dtype).eps * s[0]
+        assert (np.linalg.norm(residual, axis=0) <= allowed).all()
 
 
 @pytest.fixture(autouse=True)

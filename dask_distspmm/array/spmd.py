@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -21,13 +21,16 @@ from dask_distspmm.plan.layout import Layout
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import off_the_pool
 from dask_distspmm.runtime.spmd.launch import Shared
+from dask_distspmm.runtime.spmd.losses import explaining_loss
 from dask_distspmm.runtime.spmd.outlines import Verdict
 from dask_distspmm.runtime.spmd.setup import is_prepared
 from dask_distspmm.runtime.spmd.task import Body
 
 
-def spmd(func: Callable[..., Any], A: Any, *args: Any, row_cost: float = 0) -> Any:
-    """Run ``func(A, *args)`` once on each worker, on that worker's rows, and wait for it.
+def spmd(
+    func: Callable[..., Any], A: Any, *args: Any, row_cost: float = 0, **kwargs: Any
+) -> Any:
+    """Run ``func(A, *args, **kwargs)`` on each worker, on its rows, and wait for it.
 
     Inside, a product takes no Dask task, so a loop runs as it would under MPI. Each
     worker is a *rank*; with no client there is one. The function's first argument has:
@@ -36,6 +39,14 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any, row_cost: float = 0) -> A
         This rank's rows of the product, given its rows of the dense operand. Of a PyTorch
         tensor it is a tensor, with a gradient. `matmul`, `sddmm`, `softmax` and
         `map_entries` take A and tensors too.
+    ``A * 2``, ``A / 2``, ``-A``
+        A share with other values, for further products on the same routes.
+    ``A.sum(axis=1)``, ``A.T.sum(axis=1)``
+        The sums of this rank's rows, and of its columns.
+    ``A.tocsr()``
+        A copy of this rank's rows, with all columns, as SciPy's or cupyx's matrix.
+    ``A.at_rows(X)``, ``A.at_columns(Y)``
+        ``X[i]`` or ``Y[j]`` for each of this rank's entries, in `map_entries`' order.
     ``A.allreduce(x, op="sum")``
         The sum, ``"max"`` or ``"min"`` of a number, an array or a tensor over all ranks.
         Each gets the same bits, so it can decide when to stop.
@@ -56,7 +67,7 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any, row_cost: float = 0) -> A
     func : callable
     A : Dask array of sparse chunks, or a sparse matrix in memory
         It has to fit the workers' memory. Unless it is prepared, each call prepares it.
-    *args
+    *args, **kwargs
         A Dask array with as many rows as A has rows, or columns, arrives as a NumPy or
         CuPy array of this rank's rows, which the function may change. Anything else
         arrives whole.
@@ -71,6 +82,11 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any, row_cost: float = 0) -> A
     be the same on all ranks, as what `allreduce` gives is, and comes back once; the array
     as a Dask array too. Anything else, such as a list or a dict, is the first rank's.
 
+    Raises
+    ------
+    RuntimeError
+        If the workers no longer have A or an argument, as after ``client.restart()``.
+
     Examples
     --------
     >>> import dask.array as da, scipy.sparse
@@ -80,7 +96,7 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any, row_cost: float = 0) -> A
     ...     while A.allreduce(x.sum()) > least:
     ...         x, steps = A @ x, steps + 1
     ...     return x, steps
-    >>> x, steps = dsp.spmd(halve, scipy.sparse.eye_array(4) / 2, da.ones(4), 1)
+    >>> x, steps = dsp.spmd(halve, scipy.sparse.eye_array(4) / 2, da.ones(4), least=1)
     >>> x.compute(), steps
     (array([0.25, 0.25, 0.25, 0.25]), 2)
     """
@@ -90,7 +106,9 @@ def spmd(func: Callable[..., Any], A: Any, *args: Any, row_cost: float = 0) -> A
         raise ValueError(f"row_cost must be a number from 0 up, not {row_cost!r}")
     name = getattr(func, "__name__", type(func).__name__)
     A = as_matrix(A, "spmd")
-    return run_loop(f"spmd({name})", func, A, args, row_cost, is_solver=False)
+    return run_loop(
+        f"spmd({name})", func, A, args, row_cost, is_solver=False, kwargs=kwargs
+    )
 
 
 @off_the_pool()
@@ -103,6 +121,7 @@ def run_loop(
     needs: Needs = NO_NEEDS,
     is_solver: bool = True,
     solve: Solve | None = None,
+    kwargs: Mapping[str, Any] | None = None,
 ) -> Any:
     """`spmd`, for a function in which a row takes as long as ``row_cost`` nonzeros.
 
@@ -110,15 +129,19 @@ def run_loop(
     One that describes its ``solve`` may run in another order: all of its Dask arguments,
     and all arrays that it returns, must then have A's rows.
     """
+    kwargs = kwargs or {}
+    labels = [f"argument {n + 1} after A" for n in range(len(args))]
+    labels += [f"argument {keyword!r}" for keyword in kwargs]
+    args = [*args, *kwargs.values()]
     places = [n for n, arg in enumerate(args) if isinstance(arg, da.Array)]
     for place in places:
-        _check_dense(args[place], place, A.shape)
+        _check_dense(args[place], labels[place], A.shape)
     on_device = any(Operand.of(args[n]).on_device for n in places)
     dense = needs.dense + ARGUMENT_COPIES * sum(args[n].nbytes for n in places)
     itemsize = max([needs.itemsize, *(args[n].itemsize for n in places)])
     needs = needs._replace(itemsize=itemsize, dense=dense)
     whole = [None if n in places else arg for n, arg in enumerate(args)]
-    body = Body(name, func, whole, places)
+    body = Body(name, func, whole, places, tuple(kwargs))
 
     def operands(uneven: bool) -> tuple[Shared, list[da.Array]]:
         request = checked_request(A, on_device, row_cost, needs, uneven, not is_solver)
@@ -127,18 +150,19 @@ def run_loop(
             shared = solver_order.set_up(request, solve, needs, is_kept)
         else:
             shared = set_up(request)
-        return shared, [_cut(args[n], n, shared.layout) for n in places]
+        return shared, [_cut(args[n], labels[n], shared.layout) for n in places]
 
     def second_opinion() -> list[Verdict]:
         shared, arrays = operands(uneven=True)
         return shared.verdicts(body, arrays)
 
-    shared, arrays = operands(uneven=False)
-    return shared.call(body, arrays, None if is_solver else second_opinion)
+    cut = {labels[n]: Operand.of(args[n]) for n in places}
+    with explaining_loss(Operand.of(A), cut):
+        shared, arrays = operands(uneven=False)
+        return shared.call(body, arrays, None if is_solver else second_opinion)
 
 
-def _check_dense(x: da.Array, place: int, shape: Sequence[float]) -> None:
-    name = f"argument {place + 1} after A"
+def _check_dense(x: da.Array, name: str, shape: Sequence[float]) -> None:
     if is_sparse(dask_private.meta_of(x)):
         raise TypeError(f"only A may be a sparse Dask array, but {name} is one too")
     if math.isnan(sum(x.shape)):
@@ -151,8 +175,8 @@ def _check_dense(x: da.Array, place: int, shape: Sequence[float]) -> None:
         )
 
 
-def _cut(x: da.Array, place: int, layout: Layout) -> da.Array:
-    _check_dense(x, place, (layout.rows[-1], layout.columns[-1]))
+def _cut(x: da.Array, name: str, layout: Layout) -> da.Array:
+    _check_dense(x, name, (layout.rows[-1], layout.columns[-1]))
     bounds = layout.rows if len(x) == layout.rows[-1] else layout.columns
     chunks = (tuple(np.diff(bounds).tolist()), *((n,) for n in x.shape[1:]))
     if x.size:

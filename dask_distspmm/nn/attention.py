@@ -53,7 +53,9 @@ def sddmm(A: Any, X: Any, Y: Any) -> Any:
     A : Dask array of sparse chunks, or a sparse matrix in memory
         Inside `spmd`, a rank's share. Then X and Y are its rows, and may be tensors.
     X, Y : dense matrices of equal width
-        With a row for each of A's rows, and for each of its columns.
+        With a row for each of A's rows, and for each of its columns. Inside `spmd` both
+        may have the shape (rows, heads, features). Each entry then has a score for each
+        head, and a product takes a dense operand with as many heads.
 
     Returns
     -------
@@ -151,7 +153,7 @@ def softmax(A: Any) -> Any:
     Parameters
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
-        Inside `spmd`, a rank's share, such as `sddmm` gives.
+        Inside `spmd`, a rank's share, such as `sddmm` gives. Each head has its own softmax.
 
     Returns
     -------

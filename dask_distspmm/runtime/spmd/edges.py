@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from dask_distspmm.comm.communicator import Communicator
 from dask_distspmm.comm.exchange import Exchange
 from dask_distspmm.kernels import algebra
-from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.partials import entry_counts
 from dask_distspmm.kernels.rows import Rows
@@ -46,7 +46,11 @@ class _Entries:
 
 
 class Edges:
-    """Values come in the order of ``whole``. Dense operands are C-ordered matrices."""
+    """Values come in the order of ``whole``. Dense operands are C-ordered matrices.
+
+    With several heads, values have a column for each, and dense operands have the shape
+    (rows, heads, features). Rows travel once, and the kernels take one head at a time.
+    """
 
     def __init__(
         self,
@@ -74,10 +78,10 @@ class Edges:
 
     def far_rows(self, X: Any, name: str) -> Any:
         """A collective: the rows of X that this rank needs of others."""
-        exchange = self._exchange(name, False, X.shape[1], X.dtype)
+        exchange = self._exchange(name, False, X.shape[1:], X.dtype)
         before, places = self.watch.switch(EXCHANGING), exchange.hop.places
         exchange.begin(X)
-        far = self._empty((len(places), X.shape[1]), X)
+        far = self._empty((len(places), *X.shape[1:]), X)
         self.kernels.take_rows(exchange.end(), places, far)
         exchange.add_sums(None)  # of which there are none
         self.watch.switch(before)
@@ -89,7 +93,7 @@ class Edges:
         def copy(terms: Any) -> None:
             terms[...] = sums[len(own) :]
 
-        exchange = self._exchange(name, True, sums.shape[1], sums.dtype)
+        exchange = self._exchange(name, True, sums.shape[1:], sums.dtype)
         before, own = self.watch.switch(EXCHANGING), sums[: len(self.local.own)]
         exchange.begin(None, copy)
         exchange.end()
@@ -98,7 +102,7 @@ class Edges:
         return own
 
     def times(self, values: Any, X: Any, far: Any, reduce: str = "sum") -> Any:
-        return self._product(self.block, values, Rows.of(X, far), reduce)
+        return self._product(self.block, reduce, values, X, far)
 
     def transposed_times(self, values: Any, Y: Any, name: str) -> Any:
         """A collective."""
@@ -107,18 +111,27 @@ class Edges:
             self._empty(values.shape, values),
         )
         self.kernels.take_rows(values, order, moved)
-        return self.returned(self._product(block, moved, Rows.of(Y), "sum"), name)
+        return self.returned(self._product(block, "sum", moved, Y), name)
 
-    def _product(self, block: Block, values: Any, rows: Rows, reduce: str) -> Any:
-        out = self._empty((block.shape[0], rows.width), values)
-        how = {"accumulate": False, "team": self.team, "reduce": reduce}
+    def _product(self, block: Block, reduce: str, values: Any, *dense: Any) -> Any:
         before = self.watch.begin_hop()
-        self.kernels.multiply(algebra.with_values(block, values), 0, rows, out, **how)
+        multiply = functools.partial(self._multiply, block, reduce)
+        out = by_head(values.ndim > 1, multiply, values, *dense)
         self.watch.switch(before)
+        return out
+
+    def _multiply(self, block: Block, reduce: str, values: Any, *dense: Any) -> Any:
+        rows = Rows.of(*dense)
+        out = self._empty((block.shape[0], *rows.panel), values)
+        how = {"accumulate": False, "team": self.team, "reduce": reduce}
+        self.kernels.multiply(algebra.with_values(block, values), 0, rows, out, **how)
         return out
 
     def dots(self, left: Any, X: Any, far: Any) -> Any:
         """``left[i] @ X[j]`` for each entry."""
+        return by_head(left.ndim > 2, self._dots, left, X, far)
+
+    def _dots(self, left: Any, X: Any, far: Any) -> Any:
         out = self._empty((self.block.nnz,), left)
         out.fill(min(left.shape[1], 1))
         if left.shape[1]:
@@ -126,15 +139,70 @@ class Edges:
             self.watch.during(MULTIPLYING, self.kernels.sample, *operands)
         return out
 
+    def with_far_rows(self, X: Any, far: Any) -> Any:
+        """A row for each column of ``block``."""
+        return namespace(X).concatenate([X, far]) if len(far) else X
+
+    def at_ends(self, X: Any, by_columns: bool, name: str) -> Any:
+        """``X[i]`` for each entry; or, as a collective, ``X[j]``."""
+        if by_columns:
+            X = self.with_far_rows(X, self.far_rows(X, name))
+        ends = self.block.indices if by_columns else self.block.entry_rows()
+        out = self._empty((self.block.nnz, *X.shape[1:]), X)
+        self.watch.during(MULTIPLYING, self.kernels.take_rows, X, ends, out)
+        return out
+
+    def sums(self, terms: Any, by_columns: bool, name: str) -> Any:
+        """The adjoint of `at_ends`: over each row or, as a collective, each own column.
+
+        It is a product with a matrix of ones that has a column for each entry. Unlike
+        atomic additions, that gives the same bits every time.
+        """
+        xp, count = namespace(terms), self.block.nnz
+        if self.block.on_device and terms.dtype.kind not in "fc":
+            return self.sums(terms.astype("f8"), by_columns, name).astype(terms.dtype)
+        if by_columns:
+            lines, order = self._entries.transpose
+            entries = self.kernels.row_numbers(order).astype(lines.indptr.dtype)
+        else:
+            lines, entries = self.block, xp.arange(count, dtype=self.block.indptr.dtype)
+        ones = xp.full(count, 1, terms.dtype)
+        incidence = Block(lines.indptr, entries, ones, (lines.shape[0], count))
+        out = self.watch.during(
+            MULTIPLYING, self._multiply, incidence, "sum", ones, terms
+        )
+        return self.returned(out, name) if by_columns else out
+
+
+def by_head(has_heads: bool, function: Callable[..., Any], *arrays: Any) -> Any:
+    """``function(*arrays)``, for one head at a time if they have heads along axis 1.
+
+    It may give one array or a list of them, and each gets that axis back.
+    """
+    if not has_heads:
+        return function(*arrays)
+    xp = namespace(arrays[0])
+
+    def joined(parts: Sequence[Any]) -> Any:
+        return xp.ascontiguousarray(xp.concatenate([x[:, None] for x in parts], axis=1))
+
+    made = [
+        function(*(xp.ascontiguousarray(x[:, head]) for x in arrays))
+        for head in range(arrays[0].shape[1])
+    ]
+    if isinstance(made[0], list | tuple):
+        return [*map(joined, zip(*made, strict=True))]
+    return joined(made)
+
 
 def _exchange(
     local: LocalMatrix,
     comm: Communicator,
     name: str,
     back: bool,
-    width: int,
+    row: tuple[int, ...],
     dtype: Any,
 ) -> Exchange:
-    what = f"is at {name}, in {dtype} with {width} columns"
-    how = ((width,), dtype, local.on_device, local.narrow, spare_bytes())
+    what = f"is at {name}, in {dtype} with rows of shape {row}"
+    how = (row, dtype, local.on_device, local.narrow, spare_bytes())
     return Exchange(comm, local.transposed if back else local.gather, what, *how)

@@ -2,7 +2,7 @@
 
 ``forward`` takes the entries' values and dense matrices, all of one type. It gives the
 result, then the arrays that ``backward`` needs after the result's gradient. That gives the
-gradient of each operand, or None for one that isn't ``wanted``.
+gradient of each operand, or None for one that isn't ``wanted``. See `Edges` for heads.
 """
 
 from __future__ import annotations
@@ -14,10 +14,9 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels import algebra
-from dask_distspmm.kernels.backends import namespace
 from dask_distspmm.kernels.partials import conclude
 from dask_distspmm.kernels.reductions import combining, fractional, reduced_dtype
-from dask_distspmm.runtime.spmd.edges import Edges
+from dask_distspmm.runtime.spmd.edges import Edges, by_head
 
 
 @dataclass(frozen=True)
@@ -57,9 +56,8 @@ class Reduction(Operation):
     def backward(self, wanted: Sequence[bool], *arrays: Any) -> tuple[Any, ...]:
         (gradient, values, X, far, *extremes), edges = arrays, self.edges
         if extremes:
-            rows = namespace(X).concatenate([X, far]) if len(far) else X
-            terms = (algebra.with_values(edges.block, values), rows, *extremes)
-            of_values, sums = edges.kernels.extreme_gradients(*terms, gradient)
+            terms = (values, edges.with_far_rows(X, far), *extremes, gradient)
+            of_values, sums = by_head(values.ndim > 1, self._of_extremes, *terms)
             return of_values, edges.returned(sums, self.back) if wanted[1] else None
         if self.reduce == "mean":
             conclude(gradient := gradient.copy(), edges.counts, "mean")
@@ -67,6 +65,10 @@ class Reduction(Operation):
             edges.dots(gradient, X, far) if wanted[0] else None,
             edges.transposed_times(values, gradient, self.back) if wanted[1] else None,
         )
+
+    def _of_extremes(self, values: Any, *dense: Any) -> Any:
+        block = algebra.with_values(self.edges.block, values)
+        return self.edges.kernels.extreme_gradients(block, *dense)
 
 
 class TransposedSum(Operation):
@@ -84,19 +86,28 @@ class TransposedSum(Operation):
 
 
 class Sampling(Operation):
+    """Values without heads are shared by all heads of the factors."""
+
     def forward(self, *operands: Any) -> tuple[Any, ...]:
         values, X, Y = operands
         dots = self.edges.dots(X, Y, far := self.edges.far_rows(Y, self.name))
-        return values * dots, values, X, Y, far, dots
+        return _beside_heads(values, dots) * dots, values, X, Y, far, dots
 
     def backward(self, wanted: Sequence[bool], *arrays: Any) -> tuple[Any, ...]:
         (gradient, values, X, Y, far, dots), edges = arrays, self.edges
-        weights = gradient * values
+        weights = gradient * _beside_heads(values, dots)
+        of_values = gradient * dots if wanted[0] else None
+        if of_values is not None and values.ndim < dots.ndim:
+            of_values = of_values.sum(axis=1)
         return (
-            gradient * dots if wanted[0] else None,
+            of_values,
             edges.times(weights, Y, far) if wanted[1] else None,
             edges.transposed_times(weights, X, self.back) if wanted[2] else None,
         )
+
+
+def _beside_heads(values: Any, dots: Any) -> Any:
+    return values[:, None] if values.ndim < dots.ndim else values
 
 
 class Softmax(Operation):
@@ -104,14 +115,18 @@ class Softmax(Operation):
         return softmax_dtype(terms)
 
     def forward(self, *operands: Any) -> tuple[Any, ...]:
-        block = algebra.with_values(self.edges.block, operands[0])
-        return (self.edges.kernels.softmax(block),) * 2
+        return (by_head(operands[0].ndim > 1, self._softmax, *operands),) * 2
 
     def backward(self, wanted: Sequence[bool], *arrays: Any) -> tuple[Any, ...]:
-        gradient, out = arrays
+        return (by_head(arrays[0].ndim > 1, self._gradient, *arrays),)
+
+    def _softmax(self, scores: Any) -> Any:
+        return self.edges.kernels.softmax(algebra.with_values(self.edges.block, scores))
+
+    def _gradient(self, gradient: Any, out: Any) -> Any:
         terms = algebra.with_values(self.edges.block, gradient * out)
         sums = self.edges.kernels.line_sums(terms, 1).astype(out.dtype)
-        return (terms.data - out * algebra.by_entry(terms, 1, sums),)
+        return terms.data - out * algebra.by_entry(terms, 1, sums)
 
 
 def softmax_dtype(scores: np.dtype[Any]) -> np.dtype[Any]:

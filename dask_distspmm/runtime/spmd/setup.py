@@ -43,6 +43,7 @@ from dask_distspmm.runtime.layer import Tasks
 from dask_distspmm.runtime.local import LocalMatrix, stacked
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import is_on
+from dask_distspmm.runtime.spmd.losses import explaining_loss
 
 T = TypeVar("T")
 #: A loop's operands aren't known beforehand, so its one plan is priced for so many columns.
@@ -108,7 +109,8 @@ class Request(NamedTuple):
         def is_lost(setup: Setup) -> bool:
             return any(map(has_failed, setup.futures.values()))
 
-        return kept(self.A, "setup", self._key(), lambda: _made(self), is_lost)
+        with explaining_loss(self.A):
+            return kept(self.A, "setup", self._key(), lambda: _made(self), is_lost)
 
     def _key(self) -> Hashable:
         options = (self.wishes, is_on("shared-memory"))

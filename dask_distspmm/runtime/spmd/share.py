@@ -1,4 +1,4 @@
-"""`Share`: what a function under `spmd` gets in the place of A."""
+"""`Share`: a rank's rows of A in a loop, with its products and `allreduce`."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ class Share:
 
     @property
     def T(self) -> Share:
-        return Share(self._context, not self._transposed)
+        return type(self)(self._context, not self._transposed)
 
     def __matmul__(self, X: Any) -> Any:
         context, shape = self._context, getattr(X, "shape", 0)

@@ -31,6 +31,7 @@ from dask_distspmm.runtime.spmd.outlines import Returned, is_dense, items
 from dask_distspmm.runtime.spmd.share import Context, Share, tensors
 from dask_distspmm.runtime.spmd.spread import Renumberer
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
+from dask_distspmm.runtime.spmd.weighted import SparseShare
 
 if TYPE_CHECKING:
     from distributed import Worker
@@ -43,6 +44,8 @@ class Body(NamedTuple):
     #: With None in the ``places`` of those that are cut to each rank's rows.
     args: Sequence[Any]
     places: Sequence[int]
+    #: The names of the last ``args``, which are passed by keyword.
+    keywords: Sequence[str] = ()
 
 
 def on_worker(
@@ -152,8 +155,10 @@ def _run(body: Body, context: Context, tiles: Sequence[Any]) -> Any:
     for place, tile in zip(body.places, tiles, strict=True):
         tile = renumberer.inward(tile) if renumberer else tile
         args[place] = tile.copy()  # Dask's own must stay as it is
+    count = len(args) - len(body.keywords)
+    args, kwargs = args[:count], dict(zip(body.keywords, args[count:], strict=True))
     context.watch.switch(OTHER)
-    result = _without_tensors(body.function(Share(context), *args))
+    result = _without_tensors(body.function(SparseShare(context), *args, **kwargs))
     if any(isinstance(x, Share) for x in items(result)):
         raise TypeError(
             "a rank's share of a matrix can't leave spmd: return dense arrays, or call "

@@ -86,7 +86,7 @@ def _like(result: torch.Tensor, tensors: Sequence[torch.Tensor]) -> torch.Tensor
 def product(
     times: _Product, entries: np.dtype[Any], X: torch.Tensor, transposed: bool
 ) -> torch.Tensor:
-    """With a matrix whose ``entries`` are constants."""
+    """With a matrix whose ``entries`` are constants, or any such linear map."""
     dtype = _dtypes([entries], [X])
     return _like(_Linear.apply(_cast(X, dtype), times, dtype, transposed), [X])
 

@@ -1,4 +1,7 @@
-"""Inside `spmd`: `sddmm`, `softmax`, `map_entries` and ``reduce=`` on a rank's share."""
+"""Inside `spmd`: all that reads a share's entries, or gives them other values.
+
+That is its methods, `sddmm`, `softmax`, `map_entries` and ``reduce=``.
+"""
 
 from __future__ import annotations
 
@@ -11,9 +14,13 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels import algebra
-from dask_distspmm.kernels.backends import backend, namespace
+from dask_distspmm.kernels.backends import backend, namespace, on_host
+from dask_distspmm.kernels.blocks import Block, chunk_of
 from dask_distspmm.kernels.checks import computing_dtype, is_tensor
+from dask_distspmm.kernels.tallies import Sum
+from dask_distspmm.runtime.local import stacked
 from dask_distspmm.runtime.spmd import operations
+from dask_distspmm.runtime.spmd.refusals import Refusals
 from dask_distspmm.runtime.spmd.share import (
     Context,
     Share,
@@ -24,8 +31,81 @@ from dask_distspmm.runtime.spmd.share import (
 )
 
 
-class Weighted(Share):
-    """A's pattern and routes, with other values: an array, or a tensor with a history."""
+class SparseShare(Share, Refusals):
+    """What a function under `spmd` gets in the place of A."""
+
+    def __mul__(self, number: Any) -> Share:
+        return _scaled(self, operator.mul, number)
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, number: Any) -> Share:
+        return _scaled(self, operator.truediv, number)
+
+    def __neg__(self) -> Share:
+        return _with(self, -_entry_values(self))
+
+    def sum(
+        self,
+        axis: Any = None,
+        dtype: None = None,
+        out: None = None,
+        keepdims: bool = False,
+    ) -> Any:
+        """With ``axis=1``, the sum of each of this rank's rows, for each head.
+
+        Of ``A.T`` it is a collective. Other axes are refused, since the caller might
+        take them for sums over either this rank's rows or all.
+        """
+        _check_sum(axis, dtype, out)
+        sums = _row_sums(self)
+        return sums[:, None] if keepdims else sums
+
+    def tocsr(self, copy: bool = True) -> Any:
+        """This rank's rows, by all columns, as SciPy's or cupyx's CSR.
+
+        It is always a copy, with sorted columns and duplicates added up. Tensors lose
+        their history.
+        """
+        _check_by_rows(self, "tocsr")
+        if _heads(self):
+            raise ValueError(
+                "a SciPy matrix has no heads: take one first, with "
+                "dsp.map_entries(A, lambda v, i, j: v[:, 0])"
+            )
+        context, values = self._context, _values_of(self)
+        if values is None:
+            block = algebra.canonical(stacked(context.blocks))
+        else:
+            values = tensors().to_array(values) if is_tensor(values) else values
+            whole = context.edges().whole
+            block = Block.of(whole.indptr, whole.indices, on_host(values), whole.shape)
+        return chunk_of(
+            algebra.copied(block, block.data), False, context.local.on_device
+        )
+
+    def at_rows(self, X: Any) -> Any:
+        """``X[i]`` for each of this rank's entries, in the order that `map_entries` has.
+
+        X has this rank's ``rows``, and any further axes. A tensor has a gradient.
+        """
+        check_operand(self, X, "at_rows", "rows")
+        return _at_ends(self, X, self._transposed, "at_rows")
+
+    def at_columns(self, Y: Any) -> Any:
+        """``Y[j]`` for each entry, as `at_rows`, from this rank's ``columns`` of Y.
+
+        A collective.
+        """
+        check_operand(self, Y, "at_columns")
+        return _at_ends(self, Y, not self._transposed, "at_columns")
+
+
+class Weighted(SparseShare):
+    """A's pattern and routes, with other values: an array, or a tensor with a history.
+
+    That has an item for each entry or, with heads, a row.
+    """
 
     def __init__(self, context: Context, transposed: bool, values: Any) -> None:
         super().__init__(context, transposed)
@@ -38,23 +118,67 @@ class Weighted(Share):
     def __matmul__(self, X: Any) -> Any:
         return product(self, X, "sum")
 
-    def __mul__(self, number: Any) -> Any:
-        return self._scaled(operator.mul, number)
 
-    __rmul__ = __mul__
+def _scaled(A: Share, scale: Callable[[Any, Any], Any], number: Any) -> Share:
+    if not (isinstance(number, Number) or getattr(number, "ndim", None) == 0):
+        raise TypeError(
+            "inside spmd, entries are scaled by one number: use dsp.map_entries for "
+            "anything else, or @ for a product"
+        )
+    values = _entry_values(A)
+    if is_tensor(number) and not is_tensor(values):
+        values = tensors().to_tensor(values)
+    return _with(A, scale(values, number[()] if type(number) is np.ndarray else number))
 
-    def __truediv__(self, number: Any) -> Any:
-        return self._scaled(operator.truediv, number)
 
-    def _scaled(self, scale: Callable[[Any, Any], Any], number: Any) -> Any:
-        if not (isinstance(number, Number) or getattr(number, "ndim", None) == 0):
-            raise TypeError(
-                "inside spmd, entries are scaled by one number: use dsp.map_entries for "
-                "anything else, or @ for a product"
-            )
-        lifts = is_tensor(number) and not is_tensor(self._values)
-        values = tensors().to_tensor(self._values) if lifts else self._values
-        return _with(self, scale(values, number))
+def _check_sum(axis: Any, dtype: Any, out: Any) -> None:
+    if dtype is not None or out is not None:
+        raise TypeError("inside spmd, sum takes no dtype or out: convert its result")
+    if axis not in (1, -1):
+        raise ValueError(
+            f"inside spmd, sum takes axis=1, not {axis!r}: A.sum(axis=1) has the sums of "
+            "this rank's rows, A.T.sum(axis=1) those of its columns over all ranks, and "
+            "A.allreduce(A.sum(axis=1).sum()) is the total"
+        )
+
+
+def _row_sums(A: Share) -> Any:
+    context, values, by_columns = context_of(A), _values_of(A), is_transposed(A)
+    if is_tensor(values):
+        linear = _ends_map(A, by_columns, "sum", sums_first=True)
+        return tensors().product(linear, np.dtype("i8"), values, False)
+    result = np.zeros(0, A.dtype).sum().dtype
+    dtype = computing_dtype(result)
+    if values is None and not by_columns:  # without the copy of A that `Edges` makes
+        total, blocks = Sum(dtype), (x.to_host() for x in context.blocks)
+        tallies = (total.tally(algebra.canonical(x), 1) for x in blocks)
+        sums = _placed(A, np.concatenate([total.finished([x]) for x in tallies]), dtype)
+    else:
+        terms = _placed(A, _entry_values(A), dtype)
+        sums = context.edges().sums(terms, by_columns, "sum")
+    return sums.astype(result, copy=False)
+
+
+def _at_ends(A: Share, X: Any, by_columns: bool, name: str) -> Any:
+    if is_tensor(X):
+        linear = _ends_map(A, by_columns, name, sums_first=False)
+        return tensors().product(linear, np.dtype(bool), X, False)
+    rows = _placed(A, X, computing_dtype(X.dtype))
+    out = context_of(A).edges().at_ends(rows, by_columns, name)
+    return out if X.dtype.char != "e" else out.astype("f2")
+
+
+def _ends_map(
+    A: Share, by_columns: bool, name: str, sums_first: bool
+) -> Callable[[Any, Any, bool], Any]:
+    """`Edges.at_ends` or `Edges.sums`, with the other as its adjoint."""
+    edges = context_of(A).edges()
+
+    def times(X: Any, dtype: np.dtype[Any], is_adjoint: bool) -> Any:
+        step = edges.sums if sums_first != is_adjoint else edges.at_ends
+        return step(X, by_columns, f"the gradient of {name}" if is_adjoint else name)
+
+    return times
 
 
 def product(A: Share, X: Any, reduce: str) -> Any:
@@ -67,14 +191,24 @@ def product(A: Share, X: Any, reduce: str) -> Any:
     elif is_transposed(A):
         operation = operations.TransposedSum(edges, "S.T @ Y")
     check_operand(A, X, operation.name)
-    out = _applied(operation, A, X.reshape(len(X), math.prod(X.shape[1:])))
-    return out if X.ndim == 2 else out.reshape(len(out), *X.shape[1:])
+    _check_heads(A, X, "a product takes a dense operand")
+    kept = X.shape[: 2 if _heads(A) else 1]
+    out = _applied(operation, A, X.reshape(*kept, math.prod(X.shape[len(kept) :])))
+    return out if X.ndim == out.ndim else out.reshape(len(out), *X.shape[1:])
 
 
 def sddmm(A: Share, X: Any, Y: Any) -> Share:
     check_operand(A, X, "sddmm's X", "rows")
     check_operand(A, Y, "sddmm's Y")
-    check_factors(X, Y)
+    if X.ndim < 3 and Y.ndim < 3:
+        check_factors(X, Y)
+    elif X.ndim != 3 or X.shape[1:] != Y.shape[1:] or not X.shape[1]:
+        raise ValueError(
+            "with heads, sddmm takes two factors of shape (rows, heads, features) that "
+            "agree in the last two, with at least one head, but X has shape "
+            f"{tuple(X.shape)} and Y has shape {tuple(Y.shape)}"
+        )
+    _check_heads(A, X, "sddmm takes factors")
     operation = operations.Sampling(context_of(A).edges(), "sddmm")
     return _with(A, _applied(operation, A, *((Y, X) if is_transposed(A) else (X, Y))))
 
@@ -84,6 +218,8 @@ def check_factors(X: Any, Y: Any) -> None:
         raise ValueError(
             "sddmm takes two matrices with the same number of columns, but X has shape "
             f"{tuple(X.shape)} and Y has shape {tuple(Y.shape)}"
+            + ": for several heads, call it inside spmd"
+            * (X.ndim == Y.ndim == 3)
         )
 
 
@@ -111,10 +247,10 @@ def map_entries(A: Share, f: Callable[..., Any], dtype: Any) -> Share:
         xp = namespace(rows)
         made = xp.array(made, dtype)  # a copy, which the caller can't change later
         made = made if made.ndim else xp.full(len(rows), made)
-    if tuple(made.shape) != (len(rows),):
+    if len(made) != len(rows) or made.ndim > 2 or 0 in made.shape[1:]:
         raise ValueError(
             f"map_entries' function gave shape {tuple(made.shape)} for {len(rows)} "
-            "entries: it must give one value for each"
+            "entries: it must give one value for each, or a row with one for each head"
         )
     return _with(A, made)
 
@@ -127,8 +263,37 @@ def _check_by_rows(A: Share, name: str) -> None:
         )
 
 
+def _check_heads(A: Share, X: Any, what: str) -> None:
+    if (heads := _heads(A)) and (X.ndim < 3 or X.shape[1] != heads):
+        raise ValueError(
+            f"the entries have a value for each of {heads} heads, so {what} of shape "
+            f"(rows, {heads}, features), not {tuple(X.shape)}"
+        )
+
+
+def _heads(A: Share) -> int:
+    """Zero if the values have no axis for them."""
+    values = _values_of(A)
+    return 0 if values is None or values.ndim == 1 else int(values.shape[1])
+
+
 def _values_of(A: Share) -> Any:
+    """None for A's own."""
     return A._values if isinstance(A, Weighted) else None
+
+
+def _entry_values(A: Share) -> Any:
+    """Not to be changed."""
+    if (values := _values_of(A)) is None:
+        return context_of(A).edges().values(computing_dtype(A.dtype))
+    return values
+
+
+def _placed(A: Share, array: Any, dtype: np.dtype[Any]) -> Any:
+    """In C order, where the kernels read it."""
+    if context_of(A).local.on_device:
+        return backend(True).to_device(array, dtype)
+    return np.ascontiguousarray(array, dtype)
 
 
 def _with(A: Share, values: Any) -> Share:
@@ -140,8 +305,7 @@ def _applied(operation: operations.Operation, A: Share, *dense: Any) -> Any:
     if any(map(is_tensor, (values, *dense))):
         return tensors().apply(operation, values, dense)
     result = operation.dtype(np.result_type(A.dtype, *(x.dtype for x in dense)))
-    dtype, on_device = computing_dtype(result), edges.block.on_device
-    convert = backend(True).to_device if on_device else np.ascontiguousarray
+    dtype = computing_dtype(result)
     operands = (edges.values(dtype) if values is None else values, *dense)
-    out = operation.forward(*(convert(x, dtype) for x in operands))[0]
+    out = operation.forward(*(_placed(A, x, dtype) for x in operands))[0]
     return out.astype(result, copy=False)

@@ -341,10 +341,24 @@ class TestLostWorkers:
         os.kill(min(client.run(os.getpid).values()), signal.SIGKILL)
         assert_close(operator.T @ x, M.T @ x)
 
-    def test_an_operator_after_a_restart(self, client):
+    def test_operators_and_prepared_matrices_after_a_restart(self, client):
         (operator := dsp.aslinearoperator(M)) @ x
+        of_prepared = dsp.aslinearoperator(A := dsp.prepare(M))
+        y = dsp.spmd(lambda A, x: A @ x, A, tiled(x))
         client.restart()
         assert_close(operator @ x, M @ x)
+        for call in (
+            lambda: dsp.spmd(print, A),
+            lambda: dsp.spmd(print, A.T),
+            lambda: dsp.cg(A, x),
+            lambda: dsp.eigsh(A, 2),
+            lambda: dsp.svd(A, 2),
+            lambda: of_prepared @ x,
+        ):
+            with pytest.raises(RuntimeError, match=r"have the matrix.*prepare again"):
+                call()
+        with pytest.raises(RuntimeError, match="no longer have argument 'y'"):
+            dsp.spmd(print, M, y=y)
 
 
 def test_a_loop_does_not_start_again_for_ever(five_workers, monkeypatch):

@@ -151,6 +151,20 @@ def test_arguments_and_results(scheduler):
     assert (pair.first.shape, pair.second) == ((30,), 5)
 
 
+def test_keywords_are_cut_as_arguments_are(scheduler):
+    def function(A, first, *, X, whole, name, row_cost=None):
+        whole += 1
+        return A @ X + first, [whole.shape, name, row_cost]
+
+    keywords = {"name": "n", "X": tiled(X, 7), "whole": (whole := X.copy())}
+    Y, others = dsp.spmd(function, M, tiled(X), row_cost=1, **keywords)
+    assert_close(Y.compute(), M @ X + X, scale=100)
+    assert others == [(30, 3), "n", None]
+    assert_close(whole, X)
+    with pytest.raises(ValueError, match=r"argument 'X' .* shape \(29,\)"):
+        dsp.spmd(function, M, 0, X=da.ones(29))
+
+
 def test_dtypes_and_layouts():
     counts, cube = (
         sp.csr_array(M != 0, dtype="i8"),

@@ -11,6 +11,7 @@ from dask_distspmm.runtime.spmd.products import Product
 from tests.helpers import assert_close, dense, reduced
 
 torch = pytest.importorskip("torch")
+leaky_relu = torch.nn.functional.leaky_relu
 
 #: Row 2 is empty. In row 0, two terms tie for the largest and two for the smallest.
 W = np.array(
@@ -52,6 +53,43 @@ def dense_attention(W, X, Y):
     return (scores.softmax(1) * (W != 0)) @ X
 
 
+def in_heads(X, Y):
+    """Two heads of three features."""
+    return torch.stack([X, Y, X * Y], 2)
+
+
+def several_heads(A, X, Y):
+    """Scores by `sddmm` and by the edges' ends, then each kind of product."""
+    Q, K = in_heads(X, Y), in_heads(Y, X)
+    scores = dsp.sddmm(dsp.sddmm(A, Q, K) / 4, K, K)
+    S = dsp.softmax(
+        dsp.map_entries(
+            scores, lambda v, i, j: leaky_relu(v + A.at_rows(X) + A.at_columns(Y), 0.2)
+        )
+    )
+    out = S @ Q + S.T @ K + dsp.matmul(S, K, reduce="max")
+    return out.sum(2) + scores.sum(axis=1) - (-S).T.sum(axis=1)
+
+
+def dense_heads(W, X, Y):
+    Q, K = in_heads(X, Y).transpose(0, 1), in_heads(Y, X).transpose(0, 1)
+    scores = W * (Q @ K.mT) / 4 * (K @ K.mT)
+    S = leaky_relu(scores + X.T[:, :, None] + Y.T[:, None, :], 0.2)
+    S = S.masked_fill(W == 0, -9e9).softmax(2) * (W != 0)
+    out = S @ Q + S.mT @ K + torch.stack([*map(extreme, S, K, ["amax"] * 2)])
+    return (out.sum(2) + scores.sum(2) + S.sum(1)).T
+
+
+def gat(A, X, Y):
+    ends = A.T.at_columns(Y[:, 0]) + A.T.at_rows(Y[:, 1])
+    return dsp.softmax(dsp.map_entries(A, lambda *_: leaky_relu(ends))) @ X + -A / 2 @ X
+
+
+def dense_gat(W, X, Y):
+    scores = leaky_relu(Y[:, :1] + Y[:, 1]).masked_fill(W == 0, -9e9)
+    return (scores.softmax(1) * (W != 0)) @ X - W / 2 @ X
+
+
 #: Ours, of a share and its rows, then dense PyTorch's.
 CASES = {
     "sum": (lambda A, X, Y: A @ X + A.T @ Y, lambda W, X, Y: W @ X + W.T @ Y),
@@ -72,6 +110,8 @@ CASES = {
         lambda W, X, Y: (W.T * (X @ Y.T)) @ Y,
     ),
     "attention": (attention, dense_attention),
+    "gat": (gat, dense_gat),
+    "heads": (several_heads, dense_heads),
 }
 
 
@@ -151,10 +191,12 @@ def test_nothing_is_copied(monkeypatch):
 )
 def test_a_models_precision_holds(entries, given, result):
     def products(A, x):
-        return [A @ x, dsp.matmul(A, x, reduce="mean")]
+        return [A.at_columns(x), A @ x, dsp.matmul(A, x, reduce="mean"), 1 * A @ x]
 
     x = torch.arange(3).to(getattr(torch, given))
-    for y in dsp.spmd(products, sp.eye_array(3, dtype=entries), x):
+    same, *others = dsp.spmd(products, sp.eye_array(3, dtype=entries), x)
+    torch.testing.assert_close(same, x)
+    for y in others:
         torch.testing.assert_close(y, x.to(getattr(torch, result)))
 
 
@@ -196,6 +238,8 @@ def test_one_learned_number_for_all_entries():
         number = torch.tensor(3.0, requires_grad=True)
         filled = dsp.map_entries(A, lambda *_: number, dtype="f8")
         assert filled.dtype == torch.float64
+        filled.tocsr().data[:] = 0
+        assert (number * A).tocsr().toarray().tolist() == (3 * W).tolist()
         ones = torch.ones(6)
         (filled @ ones + (number * dsp.softmax(A)) @ ones).sum().backward()
         return number.grad.item()

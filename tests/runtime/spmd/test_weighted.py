@@ -68,7 +68,7 @@ def test_any_nodes(five_workers, sizes):
         ),
         (lambda A, x: dsp.sddmm(A, x, x[:, :1]), ValueError, "same number of columns"),
         (
-            lambda A, x: dsp.map_entries(A, lambda *_: x),
+            lambda A, x: dsp.map_entries(A, lambda *_: x[:2]),
             ValueError,
             "one value for each",
         ),

@@ -145,6 +145,9 @@ class Edges:
 
     def at_ends(self, X: Any, by_columns: bool, name: str) -> Any:
         """``X[i]`` for each entry; or, as a collective, ``X[j]``."""
+        if by_columns and self.block.on_device and X.itemsize < 4:
+            # GPUs read each other's rows in words of four bytes.
+            return self.at_ends(X.astype("i4"), True, name).astype(X.dtype)
         if by_columns:
             X = self.with_far_rows(X, self.far_rows(X, name))
         ends = self.block.indices if by_columns else self.block.entry_rows()

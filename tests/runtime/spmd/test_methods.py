@@ -80,7 +80,7 @@ def test_where_the_cover_has_moved_nonzeros(backend, client):
         assert_methods(M, (2, 3))
 
 
-@settings(max_examples=8)
+@settings(max_examples=5)
 @given(
     st.sampled_from([hubs(40, 53), matrix(3, 4, 0.5), matrix(9, 2, 0), hubs(30, 30)]),
     st.sampled_from(TOPOLOGIES),

@@ -16,9 +16,11 @@ import distributed as _distributed
 
 from dask_distspmm.array import dispatch as _dispatch
 from dask_distspmm.array import matmul as _api
+from dask_distspmm.array import methods as _methods
 from dask_distspmm.array.conversion import map_entries, to_dense
 from dask_distspmm.array.creation import from_scipy
 from dask_distspmm.array.devices import to_cpu, to_gpu
+from dask_distspmm.array.entries import diags, to_edges
 from dask_distspmm.array.fusion import submit as _submit
 from dask_distspmm.array.matmul import matmul
 from dask_distspmm.array.optimize import optimize
@@ -70,6 +72,7 @@ __all__ = [
     "aslinearoperator",
     "calibrate",
     "cg",
+    "diags",
     "eigsh",
     "from_edges",
     "from_scipy",
@@ -92,6 +95,7 @@ __all__ = [
     "svd",
     "to_cpu",
     "to_dense",
+    "to_edges",
     "to_gpu",
     "to_zarr",
     "update",
@@ -129,7 +133,7 @@ _sparse.register_sparse_classes()
 _serialization.register_types()
 _scheduler_plugin.PARTS += [_reports.Reports, _dashboard.Dashboard]
 _worker_plugin.PARTS += [_watching.Watching]
-_patches.add_property("diagonal", _dispatch.diagonal)
+_matrix.ON_OURS += [_methods.adopt]
 _patches.cull_exactly()
 _patches.watch_arrays(_dispatch.on_array, _anndata.teach_anndata)
 _patches.watch_persist(_matrix.on_persist)

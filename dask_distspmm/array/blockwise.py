@@ -20,6 +20,7 @@ from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
 
+from dask_distspmm.array import cures
 from dask_distspmm.array.creation import from_scipy
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra
@@ -85,11 +86,10 @@ class Form(NamedTuple):
         return ours(da.Array(graph, name, chunks, meta=self.meta))
 
 
-def refusal(what: str, why: str = "isn't available for sparse arrays") -> str:
-    return (
-        f"{what} {why}: if a dense array is what you want, and its chunks will fit in "
-        "memory, make it with dsp.to_dense(A) first"
-    )
+def refusal(
+    what: str, why: str = "isn't available for sparse arrays", cure: str | None = None
+) -> str:
+    return f"{what} {why}: {cure or cures.DENSE}"
 
 
 def holds_sparse(x: Any) -> bool:

@@ -93,7 +93,9 @@ def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
             block = block_row.columns(*column_span)
             layer[name, i, j] = block.to_scipy(kind, copy=True)
             footprints[i, j] = Footprint.of(block.indptr, block.indices, block.shape[1])
-    graph = on_top(name, MatrixLayer(layer, Matrix(footprints)))
+    is_tidy = whole.to_scipy().has_canonical_format
+    matrix = Matrix(footprints, counts_only=None if is_tidy else name)
+    graph = on_top(name, MatrixLayer(layer, matrix))
     meta = kind((0, 0), dtype=whole.data.dtype)
     array = ours(da.Array(graph, name, chunks, meta=meta))
     return moved_sparse(Operand.of(array), meta, True) if is_on_device(M) else array

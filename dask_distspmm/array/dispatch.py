@@ -1,6 +1,6 @@
 """How Dask's functions, and so NumPy's, come to mean the right thing for our arrays.
 
-Our arrays are plain Dask arrays of plain SciPy chunks, as scanpy, xarray and users' own
+Our arrays are Dask arrays of plain SciPy chunks, as scanpy, xarray and users' own
 ``map_blocks`` expect. They are known by a note on their layer, which every sparse array
 made from one inherits. `_OURS` lists the few functions of Dask that are diverted when they
 meet one. Most others are written in terms of those, and so just work. The rest would hand
@@ -21,7 +21,17 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.array import elementwise, indexing, rechunk, reductions
+from dask_distspmm.array import (
+    cures,
+    elementwise,
+    entries,
+    for_scanpy,
+    indexing,
+    methods,
+    rechunk,
+    reductions,
+    topk,
+)
 from dask_distspmm.array.blockwise import checked, dense, refusal
 from dask_distspmm.array.fusion import invariants, record
 from dask_distspmm.array.fusion.graphs import step_of
@@ -63,7 +73,10 @@ def _as_numpy(A: da.Array, *args: Any, **kwargs: Any) -> Any:
         dask_private.entry_point(sys._getframe(4), "scipy.sparse") or ""
     ):
         return np.array(None)
-    raise TypeError(refusal("Converting to a NumPy array", "would fill in the zeros"))
+    if for_scanpy.is_tabulating():
+        return np.asarray(for_scanpy.in_small_dense_chunks(A), *args, **kwargs)
+    why = "would fill in the zeros"
+    raise TypeError(refusal("Converting to a NumPy array", why, cures.for_caller()))
 
 
 def _numpy_function(
@@ -89,26 +102,22 @@ def _numpy_function(
         known = False
     # Unlike NumPy's, Dask's take doesn't flatten when it has no axis.
     if not known or (function is np.take and len(args) < 3 and "axis" not in kwargs):
-        raise TypeError(refusal(f"np.{name}"))
+        _refuse(f"np.{name}")
     try:
         return dask_private.stock(da.Array.__array_function__)(
             A, function, types, args, kwargs
         )
     except Exception as error:
-        if function.__name__ not in _NAMES and "to_dense" not in str(error):
-            error.add_note(refusal(f"np.{name}", "may not take sparse arrays"))
+        if function.__name__ not in _NAMES and "sparse array" not in str(error):
+            cure = cures.FOR_FUNCTIONS.get(name)
+            error.add_note(refusal(f"np.{name}", "may not take sparse arrays", cure))
         raise
 
 
-def diagonal(A: da.Array) -> Any:
-    """The method that NumPy's arrays have, and Dask's lack."""
-    if not is_ours(A):
-        raise AttributeError("'Array' object has no attribute 'diagonal'")
-    return partial(da.diagonal, A)
-
-
 def _refuse(name: str, *args: Any, **kwargs: Any) -> None:
-    raise TypeError(refusal(name))
+    function = name.removeprefix("np.").removeprefix("Dask's ")
+    cure = cures.for_caller() or cures.FOR_FUNCTIONS.get(function)
+    raise TypeError(refusal(name, cure=cure))
 
 
 def _advise(function: str, *args: Any, **kwargs: Any) -> None:
@@ -136,6 +145,10 @@ _OURS: dict[Any, Callable[..., Any]] = {
     **_named(reductions.spread, "var", "std", "nanvar", "nanstd"),
     **_named(reductions.extreme, "min", "max", "nanmin", "nanmax"),
     **_named(reductions.truth, "any", "all"),
+    **_named(topk.arg_extreme, "argmin", "argmax", "nanargmin", "nanargmax"),
+    **_named(topk.topk, "topk", "argtopk"),
+    da.argwhere: entries.argwhere,
+    da.flatnonzero: entries.flatnonzero,
     da.count_nonzero: reductions.count_nonzero,
     da.diagonal: reductions.diagonal,
     da.diag: reductions.diag,
@@ -149,8 +162,7 @@ _OURS: dict[Any, Callable[..., Any]] = {
     da.Array.__array__: _as_numpy,
     da.Array.__array_function__: _numpy_function,
     # These would fail obscurely before `on_array` saw them, or would get past it.
-    **_named(_refuse, "argmin", "argmax", "nanargmin", "nanargmax", "stack", "pad"),
-    **_named(_refuse, "frexp", "modf", "repeat"),
+    **_named(_refuse, "stack", "pad", "frexp", "modf", "repeat"),
     da.linalg.svd: partial(_advise, "svd"),
     **_named(_advise, "to_zarr"),
 }
@@ -222,12 +234,14 @@ def _replaced(change: Callable[[da.Array], da.Array], args: Any, kwargs: Any) ->
 
 def on_array(array: da.Array, maker: FrameType) -> None:
     if (before := chunks_newly_read(array)) is None:
+        if is_ours(array):  # a copy
+            methods.adopt(array)
         return
     meta, is_diverted = dask_private.meta_of(array), is_on("rewrite")
     entry = dask_private.entry_point(maker, "dask.array")
     if is_diverted and entry and entry not in _MAPPING | _PICKING:
         name = entry.removeprefix("Array.").strip("_")
-        raise TypeError(refusal(f"Dask's {name}"))
+        _refuse(f"Dask's {name}")
     is_scipy = is_sparse(meta) and not is_pydata(meta) and array.ndim == 2
     # Where a function fails on an empty chunk, as `max` does, Dask keeps the sparse meta.
     if is_scipy and entry in _MAPPING:

@@ -33,11 +33,12 @@ from dask_distspmm.array.blockwise import (
     slices_of,
 )
 from dask_distspmm.array.creation import from_scipy
-from dask_distspmm.array.patterns import Pattern
+from dask_distspmm.array.entries import diags, is_from_diags
+from dask_distspmm.array.patterns import SUMS, Pattern
 from dask_distspmm.array.rechunk import rechunked, same_chunks
 from dask_distspmm.array.shares import note_parts
 from dask_distspmm.compat import dask_private
-from dask_distspmm.compat.dask_layers import OVER, TIMES
+from dask_distspmm.compat.dask_layers import OVER, TIMES, diagonal_of
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import is_on_device, namespace
 from dask_distspmm.kernels.blocks import Block
@@ -73,6 +74,8 @@ def elementwise(
         kwargs["dtype"] = dtype
     function = partial(op, **kwargs) if kwargs else op
     operands = [_operand(x) for x in args]
+    if op in SUMS:  # as in ``da.diag(d) - A``
+        operands = [x if (v := diagonal_of(x)) is None else diags(v) for x in operands]
     if op in TIMES + OVER and (plain := _under_transpose(operands)) is not None:
         # As in ``0.85 * A.T``: products can look through this, to what is known of A.
         turned = [plain if _is_array(x) else x for x in operands]
@@ -138,6 +141,7 @@ def apply(
     whole = [x for x, is_so in zip(operands, is_whole, strict=True) if is_so]
     # The result is cut as a Dask operand is, and by rows if one of them is.
     lazy = [x for x in whole if isinstance(x, da.Array)] or whole
+    lazy = [x for x in lazy if not is_from_diags(x)] or lazy
     lead = adopted(min(lazy, key=lambda x: getattr(x, "numblocks", (1, 1))[1]), step)
     for x in operands:
         is_dense = isinstance(x, da.Array) and not holds_sparse(x)

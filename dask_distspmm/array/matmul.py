@@ -11,11 +11,13 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import scipy.sparse
+from dask.utils import format_bytes
 
 from dask_distspmm.array.blockwise import dense, holds_sparse, meta_or_self
 from dask_distspmm.array.fusion import inputs, record
 from dask_distspmm.array.spgemm import sparse_product
 from dask_distspmm.compat import dask_private
+from dask_distspmm.compat.dask_layers import diagonal_of
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.checks import (
     check_values,
@@ -34,6 +36,7 @@ from dask_distspmm.runtime.resources import is_on
 from dask_distspmm.runtime.spmd import weighted
 from dask_distspmm.runtime.spmd.share import Share, tensors
 
+_LARGE_DIAGONAL = 1 << 30
 _stock_matmul, _stock_tensordot, _stock_einsum = map(
     dask_private.stock, (da.matmul, da.tensordot, da.einsum)
 )
@@ -226,7 +229,19 @@ def _plain(a: Any, b: Any) -> tuple[Any, Any]:
     a, b = map(plain_array, (a, b))
     if holds_sparse(a) and holds_sparse(b):
         a, b = (_dense_vector(x) if x.ndim == 1 else x for x in (a, b))
+    elif holds_sparse(a) or holds_sparse(b):
+        a, b = map(_unless_a_large_diagonal, (a, b))
     return a, b
+
+
+def _unless_a_large_diagonal(x: Any) -> Any:
+    """A small one may be meant as a dense operand, for a dense result."""
+    if diagonal_of(x) is None or x.nbytes <= _LARGE_DIAGONAL:
+        return x
+    raise ValueError(
+        f"da.diag and da.eye are dense, and this one takes {format_bytes(x.nbytes)}: "
+        "write dsp.diags(v) for a sparse diagonal, or dsp.to_dense(A) for a dense A"
+    )
 
 
 def _dense_vector(x: Any) -> Any:

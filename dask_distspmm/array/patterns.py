@@ -17,10 +17,10 @@ import numpy as np
 
 from dask_distspmm.compat.dask_layers import OVER, TIMES
 
-_SUMS = (operator.add, operator.sub, np.add, np.subtract)
+SUMS = (operator.add, operator.sub, np.add, np.subtract)
 #: Any other function with a boolean result is a test, such as ``>``, ``&`` or ``isnan``.
 _ARITHMETIC_OF_BOOLEANS = (
-    *(*_SUMS, *TIMES, operator.abs, np.abs, operator.pow, np.clip, np.where),
+    *(*SUMS, *TIMES, operator.abs, np.abs, operator.pow, np.clip, np.where),
     *(np.maximum, np.minimum, np.fmax, np.fmin),
 )
 
@@ -47,7 +47,7 @@ class Pattern(enum.Enum):
         if dtype.kind == "b" and op not in _ARITHMETIC_OF_BOOLEANS:
             return cls.NONZEROS
         matrices = [x for x in sparse if x is not None]
-        if op in _SUMS and len(matrices) > 1:
+        if op in SUMS and len(matrices) > 1:
             return cls.SUM
         if all(x is matrices[0] for x in matrices):
             return cls.UNION

@@ -121,6 +121,7 @@ def with_statistics(
         {(i, 0): footprint for i, footprint in enumerate(prints)},
         needs(sizes) if needs else {},
         History(blocks.name, tidy, sizes, model or blocks.chunks[0]),
+        None if all(tidy) else blocks.name,
     )
     return prepared(dict(blocks.dask), matrix, blocks.chunks, form)
 

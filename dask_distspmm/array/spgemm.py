@@ -23,6 +23,7 @@ from dask.typing import Key
 
 from dask_distspmm.array.blockwise import FAN_IN, Form, adopted, check_sizes, tree
 from dask_distspmm.array.elementwise import elementwise
+from dask_distspmm.array.entries import is_from_diags
 from dask_distspmm.array.rechunk import rechunked
 from dask_distspmm.array.spgemm_halo import Packed, RouteTasks, rounds_of, trimmed
 from dask_distspmm.array.spgemm_memory import Limits
@@ -61,9 +62,21 @@ def sparse_product(a: Any, b: Any, options: Options) -> da.Array:
     check_sizes(L, (1,))
     check_sizes(R, (0,))
     form = Form.of(L, R) if isinstance(a, da.Array) else Form.of(R, L)
+    if is_from_diags(L):
+        L = rechunked(L, (R.chunks[0], L.chunks[1]))
+    factors = L, R
     if R.numblocks[0] == 1:
         R = rechunked(R, (L.chunks[1], R.chunks[1]))
-    return _Builder(L, R, form, options).array()
+    product = _Builder(L, R, form, options).array()
+    # Copies, since `eliminate_zeros` changes an array.
+    vars(product)["_factors"] = {product.name: tuple(x.copy() for x in factors)}
+    return product
+
+
+def factors_of(A: da.Array) -> tuple[da.Array, da.Array] | None:
+    """If it comes straight from `sparse_product`."""
+    noted: dict[str, Any] = vars(A).get("_factors", {})
+    return noted.get(A.name)
 
 
 def _is_diagonal(x: Any) -> bool:

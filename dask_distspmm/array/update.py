@@ -66,6 +66,8 @@ class _Entries(NamedTuple):
     rows: np.ndarray
     columns: np.ndarray
     values: np.ndarray
+    #: Whether they take the place of the block's, or are added to them.
+    replaces: bool
 
 
 class _Step(NamedTuple):
@@ -78,8 +80,8 @@ class _Step(NamedTuple):
 
 
 @off_the_pool()
-def update(A: Any, delta: Any) -> da.Array:
-    """The prepared matrix ``A + delta``, without preparing it again.
+def update(A: Any, delta: Any, how: str = "add") -> da.Array:
+    """A prepared matrix with some entries added or replaced, without preparing it again.
 
     Only the blocks that ``delta`` touches are made anew. A stays valid, and shares the
     others. Once the blocks have grown uneven, the rows are rechunked. Blocks until done.
@@ -89,7 +91,10 @@ def update(A: Any, delta: Any) -> da.Array:
     A : Dask array of sparse chunks, or a sparse matrix in memory
         Unless it comes from `prepare` or `update`, it is prepared first.
     delta : sparse matrix of A's shape, in memory or a Dask array
-        To remove an entry, give its negative. Zeros that either stores stay stored.
+    how : {"add", "set"}
+        With "add", an entry's negative removes it, and zeros that either matrix stores
+        stay stored. With "set", delta's stored entries replace A's, and a stored zero
+        removes one. Either way, delta's duplicates are added up first.
 
     Returns
     -------
@@ -106,12 +111,14 @@ def update(A: Any, delta: Any) -> da.Array:
     (array([[1, 0],
            [5, 4]]), 3)
     """
+    if how not in ("add", "set"):
+        raise ValueError(f'how must be "add" or "set", not {how!r}')
     if not (holds_sparse(delta) or isinstance(delta, da.Array)):
         raise TypeError(f"delta must be a sparse matrix, not {type(delta).__name__}")
     _check_shape(A := as_matrix(A, "update"), delta)
     if not _is_prepared(Operand.of(A)):
         _check_shape(A := prepare(A), delta)
-    result = (change := _Change(A, delta)).made()
+    result = (change := _Change(A, delta, how == "set")).made()
     return _rebalanced(result) if change.is_lopsided(result) else result
 
 
@@ -147,7 +154,8 @@ def _blocks(A: da.Array) -> list[Any]:
 
 
 class _Change:
-    def __init__(self, A: da.Array, delta: Any) -> None:
+    def __init__(self, A: da.Array, delta: Any, replaces: bool) -> None:
+        self.replaces = replaces
         self.A, (self.matrix, self.history) = A, _known(A)
         self.form = Form.of(A, dtype=np.result_type(A.dtype, delta.dtype))
         self.token, self.graph = uuid.uuid4().hex, dict[Key, Any]()
@@ -163,15 +171,19 @@ class _Change:
             delta = rechunked(adopted(delta, "update"), self.A.chunks)
             self.graph.update(dask_private.convert_legacy_graph(delta.__dask_graph__()))
             chunks = (TaskRef((delta.name, i, 0)) for i in range(delta.numblocks[0]))
-            return {i: Task(None, _entries_of, x) for i, x in enumerate(chunks)}
-        rows, columns, values = _entries_of(delta)
+            return {
+                i: Task(None, _entries_of, x, self.replaces)
+                for i, x in enumerate(chunks)
+            }
+        rows, columns, values, _ = _entries_of(delta, self.replaces)
         tops = np.cumsum([0, *self.A.chunks[0]])
         bounds, parts = rows.searchsorted(tops), {}
         is_cast = self.form.dtype != self.A.dtype
         for i, tidy in enumerate(self.history.tidy):
             own = slice(*bounds[i : i + 2])
             if own.stop > own.start or not tidy or is_cast:
-                parts[i] = _Entries(rows[own] - tops[i], columns[own], values[own])
+                places = rows[own] - tops[i], columns[own]
+                parts[i] = _Entries(*places, values[own], self.replaces)
         return parts
 
     def _worker(self, i: int) -> int | None:
@@ -277,9 +289,9 @@ def _rebalanced(A: da.Array) -> da.Array:
     return result
 
 
-def _entries_of(chunk: Any) -> _Entries:
-    block = _tidied(host_block(chunk))
-    return _Entries(block.entry_rows(), block.indices, block.data)
+def _entries_of(chunk: Any, replaces: bool) -> _Entries:
+    block = (algebra.canonical if replaces else _tidied)(host_block(chunk))
+    return _Entries(block.entry_rows(), block.indices, block.data, replaces)
 
 
 def _tidied(block: Block) -> Block:
@@ -295,7 +307,8 @@ def _merged(chunk: Any, entries: _Entries, tidy: bool, form: Form, step: _Step) 
     keep_freed_memory()
     block = Block.of_valid_csr(chunk).to_host()
     block = algebra.cast(block if tidy else _tidied(block), form.dtype)
-    block, *changes = cpu.merged(block, *entries)
+    stored = entries.values != 0 if entries.replaces else None
+    block, *changes = cpu.merged(block, *entries[:3], stored)
     if len(entries.values) <= step.most_to_tell:
         height, width = block.shape
         patch = Patch(entries.rows.astype("i8") * width + entries.columns, *changes)

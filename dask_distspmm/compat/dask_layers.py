@@ -7,7 +7,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-from dask.array import chunk, core, routines
+from dask.array import chunk, core, ones, routines
+from dask.array.utils import meta_from_array
 from dask.blockwise import Blockwise
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
 from dask.task_spec import Task
@@ -73,6 +74,25 @@ def sliced_from(
     ):
         return key, original[key]
     return None
+
+
+def diagonal_of(x: Any) -> Any:
+    """The vector on the diagonal, if this is what `da.diag` or `da.eye` made of one."""
+    if not isinstance(x, core.Array) or not x.name.startswith(("diag-", "eye-")):
+        return None
+    layer = x.dask.layers.get(x.name) if isinstance(x.dask, HighLevelGraph) else None
+    first = layer.get((x.name, 0, 0)) if layer else None
+    if not isinstance(first, Task) or x.shape[0] != x.shape[1]:
+        return None
+    if first.func is np.eye and first.args[2] == 0:
+        return ones(len(x), chunks=x.chunks[:1], dtype=x.dtype)
+    if first.func is not np.diag:
+        return None
+    if not first.dependencies:
+        return first.args[0] if len(first.args[0]) == len(x) else None
+    (source,) = x.dask.dependencies[x.name]
+    graph = x.dask.cull_layers([source])
+    return core.Array(graph, source, x.chunks[:1], meta=meta_from_array(x, 1))
 
 
 class StockProduct(NamedTuple):

@@ -40,14 +40,6 @@ def divert(handlers: Mapping[Any, Callable[..., Any]]) -> None:
         function.__code__ = diverted.__code__.replace(**names)
 
 
-def add_property(name: str, getter: Callable[[da.Array], Any]) -> None:
-    """Give Dask's arrays an attribute that they lack."""
-    known = getattr(da.Array, name, None)
-    if known and getattr(known, "fget", known).__module__ != getter.__module__:
-        raise refusal("dask", f"its arrays have their own {name}")
-    setattr(da.Array, name, property(getter))
-
-
 def cull_exactly() -> None:
     """Mend a shortcut by which Dask submits tasks that nothing needs.
 

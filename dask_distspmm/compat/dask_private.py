@@ -88,6 +88,16 @@ def array_of(graph: Any, name: str, chunks: Any, meta: Any) -> core.Array:
     return array
 
 
+def assign(array: Any, value: Any) -> None:
+    """Make one array stand for another, as ``out=`` does. Their sizes may be unknown."""
+    array.dask, array._meta = value.dask, value._meta
+    array._name, array._chunks = value.name, value.chunks
+
+
+def html_of(array: Any) -> str:
+    return str(array._repr_html_())
+
+
 def graph_holders(expr: Any) -> list[Any]:
     """The parts of what `collections_to_expr` gives that have a graph, as ``hlg``."""
     parts = [expr] if type(expr) is HLGExpr else expr.operands

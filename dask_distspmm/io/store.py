@@ -46,7 +46,7 @@ def open_store(path: Location, root: Any) -> da.Array:
         expected = (entries[i], footprint.nnz, manifest.checksums[i, j])
         place = _Place(path, manifest.dtype, tops[i], lefts[j], *expected)
         layer[name, i, j] = Task((name, i, j), _load, place)
-    blocks = MatrixLayer(layer, Matrix(manifest.footprints))
+    blocks = MatrixLayer(layer, Matrix(manifest.footprints, counts_only=name))
     A = Form(manifest.dtype).array(name, blocks, manifest.chunks)
     if (note := root.attrs[NAME].get("grids")) is None:
         return A

@@ -204,12 +204,12 @@ def multiplied(left: Block, right: Block, most: np.ndarray) -> Block:
         return Block.of(made.indptr, xp.take(used, made.indices), made.data, shape)
     if not left.on_device:
         return _by_slabs(left, right, most)
-    wide = _summing_dtype(left.data.dtype, left.indptr)
+    wide = summing_dtype(left.data.dtype, left.indptr)
     product = _library(cast(left, wide)) @ _library(cast(right, wide))
     return _block(product, left.data.dtype)
 
 
-def _summing_dtype(dtype: np.dtype[Any], indptr: Any) -> np.dtype[Any]:
+def summing_dtype(dtype: np.dtype[Any], indptr: Any) -> np.dtype[Any]:
     is_long = dtype.char in "fF" and int((indptr[1:] - indptr[:-1]).max()) > _SHORT_SUM
     return np.result_type(dtype, "f8") if is_long else dtype
 
@@ -235,7 +235,7 @@ def _by_slabs(left: Block, right: Block, most: np.ndarray) -> Block:
         if filled + size > len(data):
             for array in (indices, data):
                 array.resize(filled + size, refcheck=False)
-        wide = _summing_dtype(dtype, rows.indptr)
+        wide = summing_dtype(dtype, rows.indptr)
         sums = data[filled : filled + size] if wide == dtype else np.empty(size, wide)
         ends = np.empty(stop - start + 1, index)
         own = [x.astype(index, copy=False) for x in (rows.indptr, rows.indices)]

@@ -17,6 +17,8 @@ from dask_distspmm.runtime.cluster.names import CHAINED
 _OURS, _CHECKED = "distspmm", "distspmm-checked"
 #: The notes on the layer of a dense array, though it may be made from one of ours.
 NOT_OURS = {_OURS: False}
+#: Each is called with every array that is noted as ours.
+ON_OURS: list[Callable[[da.Array], None]] = []
 
 
 class History(NamedTuple):
@@ -39,6 +41,9 @@ class Matrix:
     #: For each worker's share of the blocks, the future of the rows of B that it uses.
     needs: Mapping[tuple[Index, ...], Any] = field(default_factory=dict)
     history: History | None = None
+    #: The array's name, if its blocks may hold duplicates. What is made from it adds those
+    #: up, so for any other array the footprints' counts are only bounds.
+    counts_only: str | None = None
 
 
 class MatrixLayer(MaterializedLayer):
@@ -94,6 +99,8 @@ def ours(array: da.Array, is_so: bool = True, is_checked: bool = True) -> da.Arr
     If a user's function makes the chunks, they aren't known to be what it declares.
     """
     _notes(array).update({_OURS: is_so, _CHECKED: is_checked})
+    for hook in ON_OURS if is_so else ():
+        hook(array)
     return array
 
 

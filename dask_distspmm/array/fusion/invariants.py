@@ -10,10 +10,14 @@ import dask.array as da
 import zict
 from dask.highlevelgraph import HighLevelGraph
 
+from dask_distspmm.array import methods
 from dask_distspmm.array.fusion import operations, record
 from dask_distspmm.compat import dask_private
+from dask_distspmm.runtime.matrix import is_ours
 
 FUNCTIONS = {dask_private.elemwise, da.transpose, da.Array.__getitem__}
+#: The class of our sparse arrays is equal to it, and other subclasses aren't.
+_ARRAYS = {da.Array}
 #: By a call, its result. The graph is held weakly, so only while a chain reads it.
 _built: zict.LRU[Hashable, tuple[Any, ...]] = zict.LRU(64, {})
 
@@ -24,12 +28,15 @@ def once(function: Any, args: Sequence[Any], build: Callable[[], Any]) -> Any:
         return build()
     reference, *rest = _built.get(key) or [lambda: None]
     if (graph := reference()) is not None:
-        return dask_private.array_of(graph, *rest)
+        array = dask_private.array_of(graph, *rest)
+        if is_ours(array):
+            methods.adopt(array)
+        return array
     result = build()
-    if type(result) is da.Array and not any(result is x for x in args):
+    if type(result) in _ARRAYS and not any(result is x for x in args):
         meta = dask_private.meta_of(result)
         # Its arguments, which may have been built here too, live as long as it does.
-        held = [x.dask for x in args if type(x) is da.Array]
+        held = [x.dask for x in args if type(x) in _ARRAYS]
         reference = weakref.ref(result.dask, lambda _: held.clear())
         _built[key] = (reference, result.name, result.chunks, meta)
     return result
@@ -37,7 +44,7 @@ def once(function: Any, args: Sequence[Any], build: Callable[[], Any]) -> Any:
 
 def _word(x: Any) -> Any:
     """Equal only for equal arguments; None if that is hard to tell."""
-    if type(x) is da.Array:
+    if type(x) in _ARRAYS:
         # Persisting gives a name another layer.
         is_plain = type(x.dask) is HighLevelGraph
         layer = x.dask.layers.get(x.name) if is_plain else None

@@ -25,6 +25,7 @@ _NAMES = {
     "cpu.spmm": ["multiply"],
     "cpu.repeated": ["Repeated"],
     "cpu.sddmm": ["sample"],
+    "cpu.topk": ["top_of_rows"],
     "cpu.weights": ["softmax"],
     "cpu.totals": ["column_spreads", "line_sums"],
 }

@@ -1,0 +1,128 @@
+"""What an error advises, for each thing that our arrays don't do."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+
+DENSE = (
+    "if a dense array is what you want, and its chunks will fit in memory, make it with "
+    "dsp.to_dense(A) first"
+)
+UPDATE = (
+    'dsp.update(A, changes, how="set") gives the matrix with the entries of a sparse '
+    "matrix of changes; to drop entries, multiply, as in A * (A > 2) or A * keep[:, None]"
+)
+_IN_MEMORY = "pass A.compute(), which is SciPy's sparse matrix, if it fits this machine"
+_OPERATOR = (
+    "pass dsp.aslinearoperator(A) to a solver that only multiplies, or else A.compute() "
+    "if it fits this machine; dsp.cg, dsp.eigsh and dsp.svd run on the workers"
+)
+_LOADED = "load what fits this machine first, as with adata[:, genes].to_memory()"
+_STACK = "write np.vstack([A, B]) or np.hstack([A, B]), which stay sparse and lazy"
+_VALUES = "dsp.map_entries(A, lambda values, rows, cols: ...) gives A with other values"
+#: By the module that a caller was in. The first that fits counts.
+_FOR_CALLERS = {
+    "scipy.sparse.linalg": _OPERATOR,
+    "scipy.sparse._construct": f"{_STACK}, or else {_IN_MEMORY}",
+    "scipy.sparse": _IN_MEMORY,
+    "sklearn": _IN_MEMORY,
+    "scanpy": _LOADED,
+    "anndata": _LOADED,
+}
+#: For Dask's and NumPy's functions, where a dense array is seldom what was meant.
+FOR_FUNCTIONS = {
+    "fill_diagonal": "write A - dsp.diags(A.diagonal()) + dsp.diags(v)",
+    "stack": f"for a matrix, {_STACK}; {DENSE}",
+    "append": f"{_STACK}; {DENSE}",
+    "sort": f"A.topk(k, axis) gives the largest in order; {DENSE}",
+    "argsort": f"A.argtopk(k, axis) gives the places of the largest; {DENSE}",
+    "store": f"save a sparse matrix with dsp.to_zarr(A, path); {DENSE}",
+    "linalg.solve": _OPERATOR,
+    "linalg.eigh": _OPERATOR,
+    "linalg.eigvalsh": _OPERATOR,
+}
+_ENTRIES = "dsp.to_edges(A) lists the entries, and A.nonzero() gives their places"
+_UFUNCS = "sin tan arcsin arctan sinh tanh arcsinh arctanh rint sign expm1 log1p"
+_UFUNCS += " deg2rad rad2deg floor ceil trunc sqrt"
+#: For each name of SciPy's that we lack, what to do.
+SPELLINGS = {
+    **{name: f"write np.{name}(A)" for name in _UFUNCS.split()},
+    **{name: f"write np.{name}(A, other)" for name in ("maximum", "minimum")},
+    **{
+        f"to{x}": f"write A.compute().to{x}()"
+        for x in ["coo", "csc", "bsr", "dia", "dok", "lil"]
+    },
+    **dict.fromkeys(("indices", "indptr", "row", "col", "coords"), _ENTRIES),
+    **dict.fromkeys(
+        ("sum_duplicates", "sort_indices", "sorted_indices", "prune", "check_format"),
+        "leave it out: every operation takes entries in any order, and adds up duplicates",
+    ),
+    "data": f"{_VALUES}, and dsp.to_edges(A).weight reads them",
+    "A": "write A.toarray()",
+    "H": "write A.conj().T",
+    "getH": "write A.conj().T",
+    "conjugate": "write A.conj()",
+    "asformat": "write A.compute().asformat(format)",
+    "format": "the chunks are CSR after A.tocsr()",
+    "asfptype": "write A.astype(float)",
+    "count_nonzero": "write np.count_nonzero(A, axis)",
+    "getnnz": "write A.nnz, or np.count_nonzero(A, axis) for each row or column",
+    "getrow": "write A[[i]]",
+    "getcol": "write A[:, [j]]",
+    "get_shape": "write A.shape",
+    "nanmax": "write np.nanmax(A, axis)",
+    "nanmin": "write np.nanmin(A, axis)",
+    "setdiag": FOR_FUNCTIONS["fill_diagonal"],
+    "resize": f"slice it, as in A[:m, :n], or to make it larger {_STACK}",
+}
+READ_ONLY = {
+    "data": f"a lazy sparse array's data can't be set: {_VALUES}",
+    **{
+        x: f"a lazy sparse array's {x} can't be set: {UPDATE}"
+        for x in ("indices", "indptr")
+    },
+}
+
+
+def missing(name: str) -> Exception:
+    """The error for an attribute that our arrays lack."""
+    if name in SPELLINGS:
+        cure = for_caller() or SPELLINGS[name]
+        return AttributeError(f"a lazy sparse array has no {name}: {cure}")
+    return AttributeError(f"'Array' object has no attribute {name!r}")
+
+
+def check_reader(frame: FrameType) -> None:
+    """SciPy's solvers take our array for a dense one, and some make n x n arrays for it.
+
+    All of them ask for its shape first. ``matrix_power`` only multiplies, which works.
+    """
+    is_solver = frame.f_globals.get("__name__", "").startswith("scipy.sparse.linalg")
+    if is_solver and frame.f_code.co_name != "matrix_power":
+        raise TypeError(f"scipy.sparse.linalg doesn't take a lazy array: {_OPERATOR}")
+
+
+def for_caller() -> str | None:
+    """The cure for the outermost of the libraries through which this call came."""
+    modules = reversed([*_callers()])
+    fitting = (
+        cure for x in modules for name, cure in _FOR_CALLERS.items() if _is_in(x, name)
+    )
+    return next(fitting, None)
+
+
+def is_called_by(package: str) -> bool:
+    return any(_is_in(module, package) for module in _callers())
+
+
+def _callers() -> Iterator[str]:
+    """The modules on the stack, from the inside outwards."""
+    frames = traceback.walk_stack(sys._getframe())
+    return (frame.f_globals.get("__name__", "") for frame, _ in frames)
+
+
+def _is_in(module: str, package: str) -> bool:
+    return f"{module}.".startswith(f"{package}.")

@@ -1,0 +1,143 @@
+"""Where a matrix's entries are, as arrays or as a table; and a matrix from its diagonal."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import dask.array as da
+import numpy as np
+from dask.task_spec import Task, TaskRef
+from dask.tokenize import tokenize
+
+from dask_distspmm.array.blockwise import (
+    Form,
+    adopted,
+    check_dense,
+    check_sizes,
+    dense,
+    map_chunks,
+    slices_of,
+)
+from dask_distspmm.array.rechunk import in_whole_rows
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.backends import namespace
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.runtime.matrix import is_ours
+
+_DIAGONAL = "diags-"
+
+
+def argwhere(a: da.Array) -> da.Array:
+    """In NumPy's order, row by row. Stored zeros are left out, as in SciPy."""
+    check_sizes(a)
+    form, A = Form.of(a), in_whole_rows(a)
+    name, graph = map_chunks("argwhere", partial(_places, form), A, slices_of(A))
+    meta = form._replace(dtype=np.dtype(np.intp)).dense_meta(2)
+    return da.Array(graph, name, ((np.nan,) * A.numblocks[0], (2,)), meta=meta)
+
+
+def flatnonzero(a: da.Array) -> da.Array:
+    places = argwhere(a)
+    return places[:, 0] * a.shape[1] + places[:, 1]
+
+
+def _places(form: Form, chunk: Any, where: tuple[slice, slice]) -> Any:
+    block = form.block(chunk)
+    xp = namespace(block.data)
+    kept = xp.flatnonzero(block.data != 0)
+    places = xp.empty((len(kept), 2), np.intp)
+    places[:, 0], places[:, 1] = block.entry_rows()[kept], block.indices[kept]
+    places[:, 0] += where[0].start
+    return places
+
+
+def to_edges(A: Any) -> Any:
+    """A table of a matrix's stored entries, lazily. `from_edges` does the reverse.
+
+    Parameters
+    ----------
+    A : Dask array of sparse chunks, or a sparse matrix in memory
+
+    Returns
+    -------
+    dask.dataframe.DataFrame
+        With a row for each ``A[source, target] = weight``, and a pandas partition for
+        each chunk. Duplicates are added up, and a stored zero is an edge. As in
+        `dask.dataframe.read_csv`, each partition's index counts from 0.
+
+    Examples
+    --------
+    >>> import scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> dsp.to_edges(scipy.sparse.csr_array([[0, 2], [3, 0]])).compute()
+       source  target  weight
+    0       0       1       2
+    1       1       0       3
+    """
+    import dask.dataframe as dd  # which takes long to import
+
+    A = adopted(A, "to_edges")
+    form = Form.of(A)._replace(on_device=False)
+    name, graph = map_chunks("to-edges", partial(_table, form), A, slices_of(A))
+    tables = da.Array(graph, name, A.chunks, meta=np.empty((0, 0), object))
+    meta = _table(form, form.meta, (slice(0, 0), slice(0, 0)))
+    return dd.from_delayed([*tables.to_delayed().ravel()], meta, verify_meta=False)
+
+
+def _table(form: Form, chunk: Any, where: tuple[slice, slice]) -> Any:
+    import pandas
+
+    block = form.block(chunk)
+    source = block.entry_rows().astype("i8") + where[0].start
+    target = block.indices.astype("i8") + where[1].start
+    return pandas.DataFrame({"source": source, "target": target, "weight": block.data})
+
+
+def diags(v: Any) -> da.Array:
+    """The sparse square matrix that has a vector on its diagonal, lazily.
+
+    Parameters
+    ----------
+    v : Dask or NumPy vector
+        Its zeros aren't stored, as in ``scipy.sparse.diags_array(v).tocsr()``.
+
+    Returns
+    -------
+    dask.array.Array
+        In row chunks, cut as ``v`` is.
+
+    Examples
+    --------
+    >>> import scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> A = dsp.from_scipy(scipy.sparse.csr_array([[0, 2], [3, 0]]))
+    >>> (dsp.diags(A.sum(axis=1)) - A).compute().toarray()
+    array([[ 2, -2],
+           [-3,  3]])
+    """
+    if np.ndim(v) != 1:
+        raise ValueError(
+            f"diags takes a vector, but this has shape {np.shape(v)}: use .ravel() for "
+            "a column, or .diagonal() for a matrix's diagonal"
+        )
+    v = dense(v) if is_ours(v) else v
+    check_dense(v := v if hasattr(v, "dtype") else np.asarray(v), "the diagonal")
+    v = da.asanyarray(v)
+    form, name = Form.of(v), f"{_DIAGONAL}{tokenize(v.name)}"
+    layer = {}
+    for n, top in enumerate(np.cumsum([0, *v.chunks[0][:-1]]).tolist()):
+        call = (_diagonal_rows, form, TaskRef((v.name, n)), top, len(v))
+        layer[name, n, 0] = Task((name, n, 0), *call)
+    return form.array(name, layer, (v.chunks[0], v.shape), v)
+
+
+def is_from_diags(x: Any) -> bool:
+    """Its chunks suit a vector, so they say nothing of how to cut another matrix."""
+    return isinstance(x, da.Array) and x.name.startswith(_DIAGONAL)
+
+
+def _diagonal_rows(form: Form, values: Any, top: int, width: int) -> Any:
+    rows = namespace(values).arange(len(values) + 1)
+    block = Block.of(rows, rows[:-1] + top, values, (len(values), width))
+    return form.chunk(algebra.selected(block, values != 0), is_canonical=True)

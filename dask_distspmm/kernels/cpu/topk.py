@@ -1,0 +1,153 @@
+"""The k largest or smallest of each row, of a block or of a product that is never stored.
+
+An absent entry counts as a zero. Of equal values, the one in the lower column comes first,
+so no more than the first k zeros of a row need a look. The best so far are a heap, with the
+worst of them on top: nearly every later value is turned away by one comparison with that.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numba.extending import register_jitable
+
+from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.cpu.variants import kernel
+
+#: A row of a product is read from end to end if it has a term for every so many columns.
+_COLUMNS_PER_TERM = 8
+_helper = register_jitable(error_model="numpy", forceinline=True)
+
+
+def top_of_rows(
+    block: Block, right: Block | None, k: int, largest: bool, nan_first: bool
+) -> tuple[np.ndarray, np.ndarray]:
+    """The values and columns, best first, of a canonical block or of ``block @ right``."""
+    dtype, is_product = block.data.dtype, right is not None
+    right = block if right is None else right
+    shape = (block.shape[0], min(k, right.shape[1]))
+    values, columns = np.empty(shape, dtype), np.empty(shape, np.intp)
+    if values.size:
+        wide = "i8" if dtype.kind == "b" else algebra.summing_dtype(dtype, block.indptr)
+        sums = np.zeros(right.shape[1] * is_product, wide)
+        operands = [x for b in (block, right) for x in (b.indptr, b.indices, b.data)]
+        _top(*operands, sums, values, columns, right.shape[1], largest, nan_first)
+    return values, columns
+
+
+@kernel(inputs=6)
+def _top(
+    indptr: Any,
+    indices: Any,
+    data: Any,
+    right_indptr: Any,
+    right_indices: Any,
+    right_data: Any,
+    sums: Any,
+    values: Any,
+    columns: Any,
+    width: int,
+    largest: bool,
+    nan_first: bool,
+) -> None:
+    """``sums`` has a zero for each column of a product, and is empty for a block."""
+    right = right_indptr, right_indices, right_data
+    for row in range(len(values)):
+        heap = values[row], columns[row], largest, nan_first
+        own = slice(indptr[row], indptr[row + 1])
+        if len(sums):
+            _offer_product(heap, indices[own], data[own], right, sums)
+        else:
+            _offer_row(heap, indices[own], data[own], width)
+        for size in range(values.shape[1] - 1, 0, -1):  # a heap sort
+            value, column = values[row, size], columns[row, size]
+            values[row, size], columns[row, size] = values[row, 0], columns[row, 0]
+            _replace_top(heap, size, value, column)
+
+
+@_helper
+def _offer_row(heap: Any, indices: Any, data: Any, width: int) -> None:
+    k, zero = len(heap[0]), data.dtype.type(0)
+    size = column = zeros = 0
+    for p in range(len(indices) + 1):
+        stored = indices[p] if p < len(indices) else width
+        while column < stored and zeros < k:
+            size = _offer(heap, size, zero, column)
+            column, zeros = column + 1, zeros + 1
+        if stored < width and (size < k or not _is_worse(data[p], heap[0][0], heap[2])):
+            size = _offer(heap, size, data[p], stored)
+        column = stored + 1
+
+
+@_helper
+def _offer_product(heap: Any, indices: Any, data: Any, right: Any, sums: Any) -> None:
+    """Leaves ``sums`` zero. Indices are unsigned, or Numba would test for negative ones."""
+    (values, _, largest, _), (indptr, columns, factors) = heap, right
+    size = column = zeros = terms = 0
+    for p in range(len(indices)):
+        factor, n = sums.dtype.type(data[p]), indices[p]
+        terms += indptr[n + 1] - indptr[n]
+        for q in range(np.uint64(indptr[n]), np.uint64(indptr[n + 1])):
+            sums[np.uint64(columns[q])] += factor * factors[q]
+    is_full, k, worst = _COLUMNS_PER_TERM * terms >= len(sums), len(values), values[0]
+    while column < len(sums) and (is_full or zeros < k):
+        value = values.dtype.type(sums[np.uint64(column)])
+        if size < k or not (value <= worst if largest else value >= worst):
+            size, worst = _offer(heap, size, value, column), values[0]
+        column, zeros = column + 1, zeros + (value == 0)
+    sums[:column] = 0
+    for n in indices[: len(indices) if column < len(sums) else 0]:
+        for q in range(np.uint64(indptr[n]), np.uint64(indptr[n + 1])):
+            at = np.uint64(columns[q])
+            value, sums[at] = values.dtype.type(sums[at]), 0
+            if not _is_worse(value, worst, largest) and value != 0:
+                size, worst = _offer(heap, size, value, columns[q]), values[0]
+
+
+@_helper
+def _is_worse(a: Any, b: Any, largest: bool) -> Any:
+    """False if either is NaN."""
+    return a < b if largest else a > b
+
+
+@_helper
+def _is_behind(heap: Any, at: int, value: Any, column: int) -> Any:
+    """Whether the heap's item ranks after this one."""
+    own = heap[0][at]
+    if own == value or (own != own and value != value):
+        return heap[1][at] > column
+    if own != own or value != value:
+        return (value != value) == heap[3]
+    return _is_worse(own, value, heap[2])
+
+
+@_helper
+def _offer(heap: Any, size: Any, value: Any, column: Any) -> Any:
+    """Gives the heap's new size."""
+    values, columns, at = heap[0], heap[1], size
+    if size == len(values):
+        if _is_behind(heap, 0, value, column):
+            _replace_top(heap, size, value, column)
+        return size
+    while at and not _is_behind(heap, (at - 1) // 2, value, column):
+        up = (at - 1) // 2
+        values[at], columns[at], at = values[up], columns[up], up
+    values[at], columns[at] = value, column
+    return size + 1
+
+
+@_helper
+def _replace_top(heap: Any, size: Any, value: Any, column: Any) -> None:
+    values, columns, at = heap[0], heap[1], 0
+    while 2 * at + 1 < size:
+        child = 2 * at + 1
+        if child + 1 < size and _is_behind(
+            heap, child + 1, values[child], columns[child]
+        ):
+            child += 1
+        if not _is_behind(heap, child, value, column):
+            break
+        values[at], columns[at], at = values[child], columns[child], child
+    values[at], columns[at] = value, column

@@ -57,7 +57,8 @@ SPELLINGS = {
     },
     **dict.fromkeys(("indices", "indptr", "row", "col", "coords"), _ENTRIES),
     **dict.fromkeys(
-        ("sum_duplicates", "sort_indices", "sorted_indices", "prune", "check_format"),
+        ("sum_duplicates", "sort_indices", "sorted_indices", "prune", "check_format")
+        + ("has_sorted_indices", "has_canonical_format"),
         "leave it out: every operation takes entries in any order, and adds up duplicates",
     ),
     "data": f"{_VALUES}, and dsp.to_edges(A).weight reads them",
@@ -67,6 +68,9 @@ SPELLINGS = {
     "conjugate": "write A.conj()",
     "asformat": "write A.compute().asformat(format)",
     "format": "the chunks are CSR after A.tocsr()",
+    "getformat": "the chunks are CSR after A.tocsr()",
+    "set_shape": "write dsp.to_dense(A).reshape(shape), or reshape A.compute()",
+    **dict.fromkeys(("maxprint", "getmaxprint"), "print A.compute(), or a slice of it"),
     "asfptype": "write A.astype(float)",
     "count_nonzero": "write np.count_nonzero(A, axis)",
     "getnnz": "write A.nnz, or np.count_nonzero(A, axis) for each row or column",

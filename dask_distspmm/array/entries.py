@@ -20,6 +20,7 @@ from dask_distspmm.array.blockwise import (
     slices_of,
 )
 from dask_distspmm.array.rechunk import in_whole_rows
+from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import namespace
 from dask_distspmm.kernels.blocks import Block
@@ -80,9 +81,10 @@ def to_edges(A: Any) -> Any:
     A = adopted(A, "to_edges")
     form = Form.of(A)._replace(on_device=False)
     name, graph = map_chunks("to-edges", partial(_table, form), A, slices_of(A))
-    tables = da.Array(graph, name, A.chunks, meta=np.empty((0, 0), object))
+    keys = [(name, *index) for index in np.ndindex(A.numblocks)]
     meta = _table(form, form.meta, (slice(0, 0), slice(0, 0)))
-    return dd.from_delayed([*tables.to_delayed().ravel()], meta, verify_meta=False)
+    tasks = dask_private.convert_legacy_graph(graph.cull(set(keys)))
+    return dd.from_graph(tasks, meta, (None,) * (len(keys) + 1), keys, "edges")
 
 
 def _table(form: Form, chunk: Any, where: tuple[slice, slice]) -> Any:

@@ -18,10 +18,10 @@ from dask_distspmm.array.solver_order import Solve
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.plan.layout import Layout
+from dask_distspmm.runtime.losses import explaining_loss
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import off_the_pool
 from dask_distspmm.runtime.spmd.launch import Shared
-from dask_distspmm.runtime.spmd.losses import explaining_loss
 from dask_distspmm.runtime.spmd.outlines import Verdict
 from dask_distspmm.runtime.spmd.setup import is_prepared
 from dask_distspmm.runtime.spmd.task import Body

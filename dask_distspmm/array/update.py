@@ -47,6 +47,7 @@ from dask_distspmm.runtime.cluster.state import (
     cluster_state,
     current_client,
 )
+from dask_distspmm.runtime.losses import explaining_loss
 from dask_distspmm.runtime.matrix import History, Matrix
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import keep_freed_memory, off_the_pool
@@ -118,7 +119,8 @@ def update(A: Any, delta: Any, how: str = "add") -> da.Array:
     _check_shape(A := as_matrix(A, "update"), delta)
     if not _is_prepared(Operand.of(A)):
         _check_shape(A := prepare(A), delta)
-    result = (change := _Change(A, delta, how == "set")).made()
+    with explaining_loss(Operand.of(A)):
+        result = (change := _Change(A, delta, how == "set")).made()
     return _rebalanced(result) if change.is_lopsided(result) else result
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Alias, Task, TaskRef
 from dask.tokenize import tokenize
 
 from dask_distspmm.array.creation import check_chunks
@@ -130,7 +130,12 @@ def from_edges(
     parts = frame[[frame.columns[p] for p in used]].to_delayed()
     places = [used.index(p) if p >= 0 else p for p in places]
     name = f"edges-{tokenize([part.key for part in parts])}"
-    table = Operand(on_top(name, dict(parts[0].dask)), name, (), chosen.rules.dtype)
+    # The aliases of `dask.dataframe.from_delayed` have wrong keys, which fusing trusts.
+    tasks = {
+        key: Alias(key, task.target) if isinstance(task, Alias) else task
+        for key, task in parts[0].dask.items()
+    }
+    table = Operand(on_top(name, tasks), name, (), chosen.rules.dtype)
     pieces = [Task(None, _piece, TaskRef(part.key), places, chosen) for part in parts]
     edges = Source(chosen.rules, tokenize(name, places, chosen), pieces, [table])
     return options.matrix(edges, shape, chunks)

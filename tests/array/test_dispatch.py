@@ -76,11 +76,11 @@ def test_each_numpy_function_is_right_or_is_refused_when_built(kind, chunks):
                 continue
             assert_equal(plain(dask.compute(lazy, scheduler="sync")[0]), expected, name)
             right.add(name)
+    assert right >= {"argmax", "nanargmin", "argwhere", "flatnonzero", "nonzero"}
     assert right >= {"vstack", "flip", "roll", "norm", "average", "tanh", "nanstd"}
     assert advised >= {
         "cumsum",
         "sort",
-        "argmax",
         "exp",
         "asarray",
         "fft",
@@ -108,7 +108,8 @@ def test_each_numpy_function_is_right_or_is_refused_when_built(kind, chunks):
 )
 def test_what_is_made_from_our_array_is_ours(make):
     A = make(dsp.from_scipy(sp.csr_matrix(M), 4))
-    assert type(A) is da.Array
+    assert {type(A), da.Array} == {da.Array}
+    assert A.nnz == M.nnz
     assert_same(A * A, D * D)
 
 
@@ -164,14 +165,11 @@ def test_the_switch_gives_stock_dask():
     [
         lambda A: da.cumsum(A, 0),
         lambda A: A.reshape(-1),
-        lambda A: A.argmax(1),
-        lambda A: A.__setitem__((0, 0), 1),
         lambda A: da.einsum("ij,ij->i", A, D),
         lambda A: da.tensordot(A, D, 2),
         lambda A: da.store(A, np.empty(D.shape)),
         np.asarray,
         lambda A: np.sum(A, where=D > 0),
-        lambda A: sp.lil_array(D.shape).__setitem__(slice(None), A),
     ],
 )
 def test_dasks_own_spellings_are_refused_too(call):

@@ -27,6 +27,7 @@ from dask_distspmm.compat import dask_private
 from dask_distspmm.plan.chain import Way
 from dask_distspmm.runtime.cluster.names import CHAINED
 from dask_distspmm.runtime.cluster.state import current_client
+from dask_distspmm.runtime.losses import check_held
 from dask_distspmm.runtime.resources import off_the_pool
 from dask_distspmm.runtime.spmd import claims
 
@@ -48,6 +49,7 @@ def on_submit(*args: Any, **kwargs: Any) -> Any:
     holders, others, products = [], [], set[str]()
     for holder in dask_private.graph_holders(expr):
         layers = holder.hlg.layers
+        check_held(layers.values() if verb else ())
         products.update(
             own := [k for k, x in layers.items() if getattr(x, "plan", None)]
         )

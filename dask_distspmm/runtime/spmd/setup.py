@@ -41,9 +41,9 @@ from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.halo_tasks import BlockSource, HaloTasks
 from dask_distspmm.runtime.layer import Tasks
 from dask_distspmm.runtime.local import LocalMatrix, stacked
+from dask_distspmm.runtime.losses import explaining_loss
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import is_on
-from dask_distspmm.runtime.spmd.losses import explaining_loss
 
 T = TypeVar("T")
 #: A loop's operands aren't known beforehand, so its one plan is priced for so many columns.

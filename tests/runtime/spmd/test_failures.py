@@ -354,6 +354,12 @@ class TestLostWorkers:
             lambda: dsp.eigsh(A, 2),
             lambda: dsp.svd(A, 2),
             lambda: of_prepared @ x,
+            lambda: dsp.aslinearoperator(A.T) @ x,
+            lambda: (A @ x).compute(),
+            lambda: (A.T @ (A.T @ (A.T @ x))).compute(),
+            lambda: A.sum().compute(),
+            lambda: dsp.prepare(A),
+            lambda: dsp.update(A, M),
         ):
             with pytest.raises(RuntimeError, match=r"have the matrix.*prepare again"):
                 call()

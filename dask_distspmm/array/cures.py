@@ -7,6 +7,9 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
+import scipy.sparse
+
+_EMPTY = scipy.sparse.csr_matrix((0, 0)), scipy.sparse.coo_array((0, 0))
 DENSE = (
     "if a dense array is what you want, and its chunks will fit in memory, make it with "
     "dsp.to_dense(A) first"
@@ -51,14 +54,9 @@ _UFUNCS += " deg2rad rad2deg floor ceil trunc sqrt"
 SPELLINGS = {
     **{name: f"write np.{name}(A)" for name in _UFUNCS.split()},
     **{name: f"write np.{name}(A, other)" for name in ("maximum", "minimum")},
-    **{
-        f"to{x}": f"write A.compute().to{x}()"
-        for x in ["coo", "csc", "bsr", "dia", "dok", "lil"]
-    },
     **dict.fromkeys(("indices", "indptr", "row", "col", "coords"), _ENTRIES),
     **dict.fromkeys(
-        ("sum_duplicates", "sort_indices", "sorted_indices", "prune", "check_format")
-        + ("has_sorted_indices", "has_canonical_format"),
+        ("sum_duplicates", "sort_indices", "sorted_indices", "prune"),
         "leave it out: every operation takes entries in any order, and adds up duplicates",
     ),
     "data": f"{_VALUES}, and dsp.to_edges(A).weight reads them",
@@ -66,11 +64,7 @@ SPELLINGS = {
     "H": "write A.conj().T",
     "getH": "write A.conj().T",
     "conjugate": "write A.conj()",
-    "asformat": "write A.compute().asformat(format)",
     "format": "the chunks are CSR after A.tocsr()",
-    "getformat": "the chunks are CSR after A.tocsr()",
-    "set_shape": "write dsp.to_dense(A).reshape(shape), or reshape A.compute()",
-    **dict.fromkeys(("maxprint", "getmaxprint"), "print A.compute(), or a slice of it"),
     "asfptype": "write A.astype(float)",
     "count_nonzero": "write np.count_nonzero(A, axis)",
     "getnnz": "write A.nnz, or np.count_nonzero(A, axis) for each row or column",
@@ -93,8 +87,10 @@ READ_ONLY = {
 
 def missing(name: str) -> Exception:
     """The error for an attribute that our arrays lack."""
-    if name in SPELLINGS:
-        cure = for_caller() or SPELLINGS[name]
+    is_scipys = not name.startswith("_") and any(hasattr(x, name) for x in _EMPTY)
+    if is_scipys or name in SPELLINGS:
+        loaded = f"write A.compute().{name}, if A fits this machine"
+        cure = for_caller() or SPELLINGS.get(name, loaded)
         return AttributeError(f"a lazy sparse array has no {name}: {cure}")
     return AttributeError(f"'Array' object has no attribute {name!r}")
 

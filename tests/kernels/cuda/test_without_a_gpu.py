@@ -142,6 +142,7 @@ def test_the_suite_passes_on_the_double(needs, request):
         "test_weighted and arrays_on_any or test_update and equals_scipy and sync",
         "(test_chains or test_dispatch or test_operations or test_patterns"
         " or test_spgemm or test_whole_rows) and not (distributed or threads)",
+        "test_methods and (cover or types or stored_zeros or sync) or never_made and sync",
         "every_combination and not auto",
         "stock_dask and csr_array-many",
         "distributed and (chunkings and csr_array or transposes and coo_matrix)",

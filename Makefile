@@ -16,7 +16,8 @@ PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 .PHONY: demo test test-slow test-gpuless test-lowest gpu-check lint wheel-check
 .PHONY: bench bench-chains bench-loops bench-solvers bench-nodes bench-release bench-traffic
 .PHONY: bench-gpu-host bench-gpu-scaling
-.PHONY: bench-arrays bench-cells bench-learning bench-ooc bench-reading bench-workflows chaos
+.PHONY: bench-cells bench-nearest
+.PHONY: bench-arrays bench-learning bench-ooc bench-reading bench-workflows chaos
 
 demo: $(VENV)/.base$(DASK)
 	$(BIN)/python examples/demo.py $(ARGS)
@@ -54,7 +55,7 @@ lint: $(VENV)/.lint$(DASK)
 bench: $(VENV)/.bench$(DASK)
 	$(BIN)/python -m benchmarks $(FOLDER) $(ARGS)
 
-bench-arrays bench-learning bench-nodes bench-release bench-solvers bench-traffic: bench-%: $(VENV)/.bench$(DASK)
+bench-arrays bench-learning bench-nearest bench-nodes bench-release bench-solvers bench-traffic: bench-%: $(VENV)/.bench$(DASK)
 	$(BIN)/python -m benchmarks.$* $(FOLDER) $(ARGS)
 
 # On the tests' stand-in for CuPy, which takes g++.

@@ -1,11 +1,17 @@
 """AnnData and scanpy on our arrays give what they give in memory."""
 
+import re
+from pathlib import Path
+
 import anndata
+import dask
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 
 import dask_distspmm as dsp
+from benchmarks.manual import table_of
 from tests.array.helpers import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -50,6 +56,56 @@ def test_from_counts_to_saved_components(scheduler, path, tmp_path):
     ):
         np.testing.assert_allclose(saved.X.toarray(), expected.X.toarray(), 1e-5)
         np.testing.assert_allclose(saved.obsm["X_pca"], (U * s).compute(), 1e-5, 1e-5)
+
+
+def outcome(call, X):
+    """All that a call returns, or leaves in the AnnData, as tables by name."""
+    import scanpy as sc
+
+    data = anndata.AnnData(X)
+    data.obs["groups"] = pd.Categorical.from_codes(np.arange(200) % 3, [*"abc"])
+    returned = eval(call, {"sc": sc, "data": data})
+    (X,) = dask.compute(data.X)
+    found = {"X": X.toarray() if sp.issparse(X) else X, "returned": returned}
+    found |= {name: abs(np.asarray(x)) for name, x in data.obsm.items()}
+    for name, table in {"obs": data.obs, "var": data.var}.items():
+        found[name] = {x: np.asarray(table[x]) for x in table}
+    if "rank_genes_groups" in data.uns:
+        found["markers"] = sc.get.rank_genes_groups_df(data, None)
+    return {name: pd.DataFrame(x) for name, x in found.items()}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "call",
+    [
+        call
+        for row in table_of(Path(__file__).parents[2] / "docs/workflows.md", "Call")
+        for call in re.findall("`(.+?)`", row[0])
+    ],
+)
+def test_each_row_of_the_manuals_table(call):
+    logs = sp.csr_matrix(COUNTS.log1p())
+    # Numba's parallel loops in scanpy must not run on two threads at once.
+    with dask.config.set(scheduler="sync"):
+        found = outcome(call, dsp.from_scipy(logs, 70))
+    expected = outcome(call, logs)
+    assert found.keys() == expected.keys()
+    for name, table in found.items():
+        pd.testing.assert_frame_equal(
+            table, expected[name], check_dtype=False, atol=1e-3, obj=name
+        )
+
+
+@pytest.mark.slow
+def test_scanpy_centres_in_small_chunks_and_nobody_else_does():
+    import scanpy as sc
+
+    X = dsp.from_scipy(COUNTS, -1)
+    with dask.config.set({"array.chunk-size": "10kB"}):
+        assert 8 * np.prod(sc.pp.scale(X).chunksize) <= 10_000
+    with pytest.raises(ValueError, match="fill in"):
+        X -= X.mean(axis=0)
 
 
 def test_saving_what_was_read(scheduler, path, tmp_path):

@@ -18,7 +18,11 @@ from dask_distspmm.kernels.cpu.variants import kernel
 
 #: A row of a product is read from end to end if it has a term for every so many columns.
 _COLUMNS_PER_TERM = 8
-_helper = register_jitable(error_model="numpy", forceinline=True)
+#: A row of the right factor is made dense, for vector instructions, if it is this full.
+_FULL = 1 / 6
+#: So many sums are compared with the heap's top at once.
+_RUN = 64
+_helper = register_jitable(error_model="numpy", forceinline=True, _nrt=False)
 
 
 def top_of_rows(
@@ -33,7 +37,22 @@ def top_of_rows(
         wide = "i8" if dtype.kind == "b" else algebra.summing_dtype(dtype, block.indptr)
         sums = np.zeros(right.shape[1] * is_product, wide)
         operands = [x for b in (block, right) for x in (b.indptr, b.indices, b.data)]
-        _top(*operands, sums, values, columns, right.shape[1], largest, nan_first)
+        lengths = np.diff(right.indptr) * is_product
+        full = np.flatnonzero(lengths >= _FULL * right.shape[1])
+        slots = np.full(len(lengths), -1, "i4")
+        slots[full] = np.arange(len(full))
+        dense = algebra.to_array(algebra.taken(right, 0, full))
+        _top(
+            *operands,
+            slots,
+            dense,
+            sums,
+            values,
+            columns,
+            right.shape[1],
+            largest,
+            nan_first,
+        )
     return values, columns
 
 
@@ -45,6 +64,8 @@ def _top(
     right_indptr: Any,
     right_indices: Any,
     right_data: Any,
+    slots: Any,
+    dense: Any,
     sums: Any,
     values: Any,
     columns: Any,
@@ -52,8 +73,11 @@ def _top(
     largest: bool,
     nan_first: bool,
 ) -> None:
-    """``sums`` has a zero for each column of a product, and is empty for a block."""
-    right = right_indptr, right_indices, right_data
+    """``sums`` has a zero for each column of a product, and is empty for a block.
+
+    ``slots`` says which row of ``dense`` repeats a row of the right factor, if any does.
+    """
+    right = right_indptr, right_indices, right_data, slots, dense
     for row in range(len(values)):
         heap = values[row], columns[row], largest, nan_first
         own = slice(indptr[row], indptr[row + 1])
@@ -84,15 +108,28 @@ def _offer_row(heap: Any, indices: Any, data: Any, width: int) -> None:
 @_helper
 def _offer_product(heap: Any, indices: Any, data: Any, right: Any, sums: Any) -> None:
     """Leaves ``sums`` zero. Indices are unsigned, or Numba would test for negative ones."""
-    (values, _, largest, _), (indptr, columns, factors) = heap, right
+    (values, _, largest, _), (indptr, columns, factors, slots, dense) = heap, right
     size = column = zeros = terms = 0
     for p in range(len(indices)):
         factor, n = sums.dtype.type(data[p]), indices[p]
         terms += indptr[n + 1] - indptr[n]
+        if slots[n] >= 0 and np.isfinite(factor):  # else absent entries would give NaN
+            line = dense[slots[n]]
+            for j in range(len(sums)):
+                sums[j] += factor * line[j]
+            continue
         for q in range(np.uint64(indptr[n]), np.uint64(indptr[n + 1])):
             sums[np.uint64(columns[q])] += factor * factors[q]
     is_full, k, worst = _COLUMNS_PER_TERM * terms >= len(sums), len(values), values[0]
     while column < len(sums) and (is_full or zeros < k):
+        if (
+            is_full
+            and size == k
+            and column % _RUN == 0
+            and not _any_better(sums[column : column + _RUN], worst, largest)
+        ):
+            column = min(column + _RUN, len(sums))
+            continue
         value = values.dtype.type(sums[np.uint64(column)])
         if size < k or not (value <= worst if largest else value >= worst):
             size, worst = _offer(heap, size, value, column), values[0]
@@ -104,6 +141,15 @@ def _offer_product(heap: Any, indices: Any, data: Any, right: Any, sums: Any) ->
             value, sums[at] = values.dtype.type(sums[at]), 0
             if not _is_worse(value, worst, largest) and value != 0:
                 size, worst = _offer(heap, size, value, columns[q]), values[0]
+
+
+@_helper
+def _any_better(sums: Any, worst: Any, largest: bool) -> Any:
+    """Or NaN. It has no branch, so that it becomes vector instructions."""
+    found = False
+    for j in range(len(sums)):
+        found |= not (sums[j] <= worst if largest else sums[j] >= worst)
+    return found
 
 
 @_helper

@@ -7,6 +7,7 @@ mean taken off. The differences are exact, so a constant column comes out as jus
 from __future__ import annotations
 
 import functools
+import operator
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -15,6 +16,7 @@ import numpy as np
 from dask_distspmm.array.blockwise import adopted
 from dask_distspmm.array.elementwise import map_entries
 from dask_distspmm.array.reductions import spread, total
+from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.backends import namespace
 from dask_distspmm.linalg.centred import computed
 from dask_distspmm.linalg.spaces import precise
@@ -34,7 +36,7 @@ class Columns(NamedTuple):
 
     @classmethod
     def of(cls, A: da.Array) -> Columns:
-        return cls.refined(A, *_moments(adopted(A, "svd")))
+        return cls.refined(A, *_moments(_as_multiplied(A)))
 
     @classmethod
     def refined(cls, A: da.Array, means: np.ndarray, variances: np.ndarray) -> Columns:
@@ -48,7 +50,7 @@ class Columns(NamedTuple):
             )
         if len(steady := np.flatnonzero(deviations < _STEADY * abs(means))):
             # The entries that aren't stored stay zero, so they are put in afterwards.
-            part = adopted(A, "svd")[:, steady]
+            part = _as_multiplied(A)[:, steady]
             less = functools.partial(_less_mean, means[steady])
             rests = map_entries(part, less, means.dtype)
             stored = total("sum", map_entries(part, _one, "f8"), 0)
@@ -69,6 +71,14 @@ class Columns(NamedTuple):
     def sizes(self, center: bool) -> np.ndarray:
         """Of a typical entry of each, once it is multiplied."""
         return np.hypot(abs(self.means), self.deviations) * self.factors(center)
+
+
+def _as_multiplied(A: da.Array) -> da.Array:
+    """Products add duplicates as floats, where a reduction's would saturate or wrap."""
+    if A.dtype.kind in "biu":
+        cast = operator.methodcaller("astype", "f8")
+        A = A.map_blocks(cast, meta=cast(dask_private.meta_of(A)))
+    return adopted(A, "svd")
 
 
 def _moments(A: da.Array, *others: da.Array) -> list[np.ndarray]:

@@ -119,6 +119,16 @@ def test_deviations_keep_their_digits(find):
     np.testing.assert_allclose(found.deviations**2, np.array(exact, "f8"), 1e-11)
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("value", [np.True_, np.int8(100)])
+def test_duplicates_are_scaled_as_they_are_multiplied(shape, value):
+    D = np.random.default_rng(0).poisson(0.7, SHAPES[shape])
+    D[:, 0], D[0, 0] = 200, 201  # which takes the second pass
+    places = tuple(x.repeat(D[D > 0]) for x in D.nonzero())
+    A = sp.coo_array((np.full(D.sum(), value), places), D.shape)
+    assert_scaled_svd(dsp.svd(A, 3, True, scale=True), D, True)
+
+
 def test_nothing_is_left_of_constant_columns():
     for shape in (1, 3), (40, 3):
         A = sp.csr_array(np.full(shape, 0.1))

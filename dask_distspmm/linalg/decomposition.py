@@ -120,7 +120,7 @@ def svd(
     how = (tol, max_passes, rng, computing_dtype(dtype), height, is_wide)
     wanted = Wanted(k, center, *how)
     client = _checked_budget(A, wanted)
-    gram = Gram.of(A) if is_narrow(A, k, min(client.room, room_of(A))) else None
+    gram = Gram.of(A) if is_narrow(A, k, client.room) else None
     if scale:
         wanted = wanted.scaled(gram.columns(A) if gram else Columns.of(A))
     solved = gram.solved(wanted) if gram else None

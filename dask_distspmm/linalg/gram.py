@@ -18,15 +18,19 @@ import dask.array as da
 import numpy as np
 from dask.task_spec import List, Task, TaskRef
 from dask.typing import Key
+from distributed import futures_of
 
 from dask_distspmm.array.blockwise import checked_blocks, tree
+from dask_distspmm.array.shares import room_of
 from dask_distspmm.kernels.backends import on_host
 from dask_distspmm.kernels.gram import gram_and_sums
 from dask_distspmm.linalg.centred import computed
 from dask_distspmm.linalg.columns import Columns
 from dask_distspmm.linalg.singular import Found, Wanted, shapes
+from dask_distspmm.runtime.cluster.state import cluster_state
 from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.operands import Operand
+from dask_distspmm.runtime.resources import team_of_the_caller
 
 #: The most columns: for each vector in a block of the search's, and in all.
 _COLUMNS_PER_VECTOR, _MOST_COLUMNS = 48, 4096
@@ -34,19 +38,31 @@ _COLUMNS_PER_VECTOR, _MOST_COLUMNS = 48, 4096
 _TALL, _TASK_ROWS = 8, 4
 #: Gram matrices that a process must have room for, and that one task adds up.
 _COPIES, _FAN_IN = 12, 4
+#: More of them for each further task that it runs at the same time.
+_TASK_COPIES = 3
 #: The share of a square that rounding may take, unless the matrix's own type takes more.
 _ACCURACY = 1e-8
 #: The longer side's vectors are made in float32 if their residuals then stay below this.
 _SINGLE_ACCURACY = 1e-4
 
 
-def is_narrow(A: da.Array, k: int, room: float) -> bool:
+def is_narrow(A: da.Array, k: int, client_room: float) -> bool:
     """Whether the Gram matrix fits, and is likely to cost less than a search."""
     height, width = A.shape
     most = min(_COLUMNS_PER_VECTOR * shapes(k, width)[0].width, _MOST_COLUMNS)
-    fits = _COPIES * 8 * width**2 <= room
-    in_rows = A.numblocks[1] == 1 and A.dtype.kind != "c"
-    return bool(in_rows and fits and width <= min(most, height / _TALL))
+    if A.numblocks[1] > 1 or A.dtype.kind == "c" or width > min(most, height / _TALL):
+        return False
+    size, copies = 8 * width**2, _COPIES + _TASK_COPIES * (_tasks_at_once(A) - 1)
+    return bool(_COPIES * size <= client_room and copies * size <= room_of(A))
+
+
+def _tasks_at_once(A: da.Array) -> int:
+    """In one process."""
+    cluster = cluster_state(futures_of(A))
+    if cluster.client:
+        return min(cluster.threads_per_worker, A.npartitions)
+    team = team_of_the_caller()
+    return min(team.size if team else 1, A.npartitions)
 
 
 class Gram(NamedTuple):

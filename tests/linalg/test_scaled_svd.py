@@ -14,7 +14,7 @@ import dask_distspmm as dsp
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.gram import gram_and_sums
 from dask_distspmm.linalg.columns import Columns
-from dask_distspmm.linalg.gram import Gram
+from dask_distspmm.linalg.gram import Gram, is_narrow
 from tests.helpers import chunked, dense, get, lazily, matrix
 
 #: The first takes the Gram matrix, and the others a search.
@@ -163,6 +163,16 @@ def test_what_cannot_be_scaled(shape):
         D[0, 1] = value
         with pytest.raises(ValueError, match="variance of column 1"):
             dsp.svd(sp.csr_array(D), 2, scale=True)
+
+
+@pytest.mark.parametrize(
+    ("threads", "chunks", "fits"), [(1, 16, True), (16, 1, True), (16, 16, False)]
+)
+def test_each_thread_needs_room_for_its_gram_matrix(threads, chunks, fits):
+    A = dsp.from_scipy(matrix(6400, 100), (6400 // chunks, -1))
+    options = {"num_workers": threads, "distspmm.memory": 20 * 8 * 100**2}
+    with dask.config.set(options, scheduler="threads"):
+        assert is_narrow(A, 3, np.inf) == fits
 
 
 @pytest.mark.parametrize("density", [0.15, 0.6])

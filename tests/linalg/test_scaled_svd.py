@@ -48,9 +48,12 @@ def assert_scaled_svd(result, D, center, rtol=1e-5):
             vectors.conj().T @ vectors, np.eye(k), atol=10 * rtol
         )
     for residual in (Z @ Vt.conj().T - U * s, Z.conj().T @ U - Vt.conj().T * s):
-        # Along the first vector, a large first value magnifies rounding.
-        first = U[:, :1] if len(residual) == len(U) else Vt[:1].conj().T
-        residual[:, 1:] -= first @ (first.conj().T @ residual[:, 1:])
+        if D.dtype == "f4" and len(D) < D.shape[1]:
+            # The search's rounding, about eps * s[0]**2 / s, shows along the first vector.
+            first = U[:, :1] if len(residual) == len(U) else Vt[:1].T
+            along = first.T @ residual[:, 1:]
+            assert (abs(along) <= 1e-3 * s[1:] + 1e-6 * s[0] ** 2 / s[1:]).all()
+            residual[:, 1:] -= first @ along
         allowed = (1e-3 + rtol) * s + np.finfo(s.dtype).eps * s[0]
         assert (np.linalg.norm(residual, axis=0) <= allowed).all()
 
@@ -127,6 +130,11 @@ def test_duplicates_are_scaled_as_they_are_multiplied(shape, value):
     places = tuple(x.repeat(D[D > 0]) for x in D.nonzero())
     A = sp.coo_array((np.full(D.sum(), value), places), D.shape)
     assert_scaled_svd(dsp.svd(A, 3, True, scale=True), D, True)
+
+
+def test_the_gram_route_keeps_residuals_beside_a_large_first_value():
+    D = counts(SHAPES["narrow"], "f4") + np.float32(100)
+    assert_scaled_svd(dsp.svd(sp.csr_array(D), 3, scale=True), D, False)
 
 
 def test_nothing_is_left_of_constant_columns():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from numbers import Number
 from typing import Any, NoReturn
 
 import numpy as np
@@ -51,6 +52,13 @@ class Refusals:
     __pow__ = _refused("**", _ENTRIES)
     __rtruediv__ = _refused("reciprocal", _ENTRIES)
     __lt__ = __le__ = __gt__ = __ge__ = _refused("comparisons", _ENTRIES)
+    __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> bool:
+        """And so ``!=``. Python's own would make ``A != 0`` a plain True."""
+        if isinstance(other, Number):
+            raise TypeError(_message("comparisons", _ENTRIES))
+        return self is other
 
     def __getattr__(self, name: str) -> Any:
         # A sparse array's index arrays are attributes of the instance.

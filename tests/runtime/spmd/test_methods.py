@@ -138,6 +138,7 @@ def heads(A, x):
         (lambda A, x: A.rnak, AttributeError, "no attribute 'rnak'"),
         (lambda A, x: A[0], TypeError, "no indexing"),
         (lambda A, x: A + A, TypeError, "add up products"),
+        (lambda A, x: (A != 0) * x, TypeError, "no comparisons"),
         (lambda A, x: A**2, TypeError, "map_entries"),
         (lambda A, x: x @ A, TypeError, r"write \(A.T @ X.T\).T"),
         (lambda A, x: np.dot(A, x), TypeError, "write A @ X"),

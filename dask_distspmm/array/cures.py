@@ -18,6 +18,12 @@ UPDATE = (
     'dsp.update(A, changes, how="set") gives the matrix with the entries of a sparse '
     "matrix of changes; to drop entries, multiply, as in A * (A > 2) or A * keep[:, None]"
 )
+ENTRIES = (
+    "dsp.to_edges(A) lists the entries with their values, and A.nonzero() gives their "
+    "places"
+)
+MASK = f"A * (A > 2) keeps the entries that pass a test; {ENTRIES}"
+TEST = f"to drop small entries, write A * (A >= t); {DENSE}"
 _IN_MEMORY = "pass A.compute(), which is SciPy's sparse matrix, if it fits this machine"
 _OPERATOR = (
     "pass dsp.aslinearoperator(A) to a solver that only multiplies, or else A.compute() "
@@ -34,27 +40,35 @@ _FOR_CALLERS = {
     "sklearn": _IN_MEMORY,
     "scanpy": _LOADED,
     "anndata": _LOADED,
+    "pandas": f"for a product, write dsp.matmul(frame, A); {DENSE}",
 }
 #: For Dask's and NumPy's functions, where a dense array is seldom what was meant.
 FOR_FUNCTIONS = {
-    "fill_diagonal": "write A - dsp.diags(A.diagonal()) + dsp.diags(v)",
+    "fill_diagonal": (
+        "if A is square, A - dsp.diags(A.diagonal()) clears the diagonal, and adding "
+        f"dsp.diags(v) sets it to a vector; or else {UPDATE}"
+    ),
     "stack": f"for a matrix, {_STACK}; {DENSE}",
     "append": f"{_STACK}; {DENSE}",
-    "sort": f"A.topk(k, axis) gives the largest in order; {DENSE}",
-    "argsort": f"A.argtopk(k, axis) gives the places of the largest; {DENSE}",
+    **dict.fromkeys(
+        ("sort", "partition"), f"A.topk(k, axis) gives the largest in order; {DENSE}"
+    ),
+    **dict.fromkeys(
+        ("argsort", "argpartition"),
+        f"A.argtopk(k, axis) gives the places of the largest; {DENSE}",
+    ),
     "store": f"save a sparse matrix with dsp.to_zarr(A, path); {DENSE}",
     "linalg.solve": _OPERATOR,
     "linalg.eigh": _OPERATOR,
     "linalg.eigvalsh": _OPERATOR,
 }
-_ENTRIES = "dsp.to_edges(A) lists the entries, and A.nonzero() gives their places"
 _UFUNCS = "sin tan arcsin arctan sinh tanh arcsinh arctanh rint sign expm1 log1p"
 _UFUNCS += " deg2rad rad2deg floor ceil trunc sqrt"
 #: For each name of SciPy's that we lack, what to do.
 SPELLINGS = {
     **{name: f"write np.{name}(A)" for name in _UFUNCS.split()},
     **{name: f"write np.{name}(A, other)" for name in ("maximum", "minimum")},
-    **dict.fromkeys(("indices", "indptr", "row", "col", "coords"), _ENTRIES),
+    **dict.fromkeys(("indices", "indptr", "row", "col", "coords"), ENTRIES),
     **dict.fromkeys(
         ("sum_duplicates", "sort_indices", "sorted_indices", "prune"),
         "leave it out: every operation takes entries in any order, and adds up duplicates",
@@ -87,18 +101,25 @@ READ_ONLY = {
 
 def missing(name: str) -> Exception:
     """The error for an attribute that our arrays lack."""
-    is_scipys = not name.startswith("_") and any(hasattr(x, name) for x in _EMPTY)
-    if is_scipys or name in SPELLINGS:
-        loaded = f"write A.compute().{name}, if A fits this machine"
-        cure = for_caller() or SPELLINGS.get(name, loaded)
-        return AttributeError(f"a lazy sparse array has no {name}: {cure}")
-    return AttributeError(f"'Array' object has no attribute {name!r}")
+    cure = None if name.startswith("_") else for_caller() or _spelling(name)
+    if cure is None:
+        return AttributeError(f"'Array' object has no attribute {name!r}")
+    return AttributeError(f"a lazy sparse array has no {name}: {cure}")
+
+
+def _spelling(name: str) -> str | None:
+    found = [getattr(x, name) for x in _EMPTY if hasattr(x, name)]
+    if name in SPELLINGS or not found:
+        return SPELLINGS.get(name)
+    return (
+        f"write A.compute().{name}{'()' * callable(found[0])}, if A fits this machine"
+    )
 
 
 def check_reader(frame: FrameType) -> None:
     """SciPy's solvers take our array for a dense one, and some make n x n arrays for it.
 
-    All of them ask for its shape first. ``matrix_power`` only multiplies, which works.
+    They begin with its shape or a product. ``matrix_power`` only multiplies, which works.
     """
     is_solver = frame.f_globals.get("__name__", "").startswith("scipy.sparse.linalg")
     if is_solver and frame.f_code.co_name != "matrix_power":

@@ -189,8 +189,12 @@ def _dispatch(function: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
     has_options = kwargs.keys() - {"axes"} or kwargs.get("axes") is not None
     if function in invariants.FUNCTIONS and not has_options:
         build = partial(_divert, function, handler, *args)
-        return invariants.once(function, args, build)
-    return _divert(function, handler, *args, **kwargs)
+        result = invariants.once(function, args, build)
+    else:
+        result = _divert(function, handler, *args, **kwargs)
+    # As from ``A[:]``. It needs its own object, since `eliminate_zeros` changes one.
+    is_given = bool(args) and result is args[0] and kwargs.get("out") is None
+    return result.copy() if is_given and is_ours(result) else result
 
 
 def _has_ours(args: Any) -> bool:
@@ -205,8 +209,8 @@ def _divert(function: Any, handler: Any, /, *args: Any, **kwargs: Any) -> Any:
         # A row or a column is small enough to be dense, and then all of Dask serves.
         args, kwargs = _replaced(lambda x: dense(x) if x.ndim == 1 else x, args, kwargs)
         return function(*args, **kwargs)
-    if function is da.Array.__getitem__ and not is_ours(args[0]):
-        raise IndexError(refusal("A sparse index"))
+    if function is da.Array.__getitem__ and _has_ours(args[1:]):
+        raise IndexError(refusal("A sparse index", cure=cures.MASK))
     if function not in _READING_NOTHING and not all(map(is_checked, found)):
         args, kwargs = _replaced(checked, args, kwargs)
     return handler(*args, **kwargs)

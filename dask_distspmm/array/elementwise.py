@@ -20,6 +20,7 @@ import dask.array as da
 import numpy as np
 from dask.utils import funcname
 
+from dask_distspmm.array import cures
 from dask_distspmm.array.blockwise import (
     FAN_IN,
     Form,
@@ -74,7 +75,8 @@ def elementwise(
         kwargs["dtype"] = dtype
     function = partial(op, **kwargs) if kwargs else op
     operands = [_operand(x) for x in args]
-    if op in SUMS:  # as in ``da.diag(d) - A``
+    if op in SUMS and len({getattr(x, "shape", ()) for x in operands}) == 1:
+        # As in ``da.diag(d) - A``.
         operands = [x if (v := diagonal_of(x)) is None else diags(v) for x in operands]
     if op in TIMES + OVER and (plain := _under_transpose(operands)) is not None:
         # As in ``0.85 * A.T``: products can look through this, to what is known of A.
@@ -151,7 +153,8 @@ def apply(
             )  # in the sparse one's chunks it might not fit
     tried = itertools.product(*map(_samples, operands, is_whole))
     if checks and all(_fills(step, function, samples) for samples in tried):
-        raise ValueError(refusal(f"this {step}", _FILLS))
+        cure = cures.TEST if step in ("lt", "le", "less", "less_equal") else None
+        raise ValueError(refusal(f"this {step}", _FILLS, cure))
     dtype = _result_dtype(function, operands)
 
     arrays, arguments, sources = {lead.name: lead}, [], []

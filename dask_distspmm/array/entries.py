@@ -24,6 +24,7 @@ from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import namespace
 from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.runtime.losses import check_held
 from dask_distspmm.runtime.matrix import is_ours
 
 _DIAGONAL = "diags-"
@@ -79,6 +80,7 @@ def to_edges(A: Any) -> Any:
     import dask.dataframe as dd  # which takes long to import
 
     A = adopted(A, "to_edges")
+    check_held(A.dask.layers.values())
     form = Form.of(A)._replace(on_device=False)
     name, graph = map_chunks("to-edges", partial(_table, form), A, slices_of(A))
     keys = [(name, *index) for index in np.ndindex(A.numblocks)]

@@ -18,6 +18,7 @@ import scipy.sparse
 from dask.task_spec import Alias, List, Task, TaskRef
 from dask.tokenize import tokenize
 
+from dask_distspmm.array import cures
 from dask_distspmm.array.blockwise import Form, check_sizes, dense, oriented, refusal
 from dask_distspmm.array.rechunk import in_form, rechunked, same_chunks
 from dask_distspmm.compat import dask_private
@@ -85,9 +86,11 @@ def _both_axes(index: Any) -> list[Any]:
     if any(len(shape) > 1 for shape in shapes):
         raise IndexError(refusal("an index of more than one dimension"))
     if all(shapes):
+        is_lazy = any(isinstance(x, da.Array) for x in indices)
         raise IndexError(
             "two arrays pick single entries, which Dask's arrays don't do: "
-            "write A.vindex[rows, columns], or for whole ones A[rows][:, columns]"
+            + f"{cures.ENTRIES}; or compute the indices, and " * is_lazy
+            + "write A.vindex[rows, columns], or for whole ones A[rows][:, columns]"
         )
     return indices
 

@@ -5,6 +5,7 @@ An array gets them by a change of its class, once it is known to be ours: see `a
 
 from __future__ import annotations
 
+import copyreg
 import functools
 import math
 import operator
@@ -63,7 +64,9 @@ class SparseMethods(da.Array):
             return math.nan
         axis = int(dask_private.meta_of(self).format == "csc")
         pointers = self.shape[axis] * self.numblocks[1 - axis] + self.npartitions
-        index = 4 if max(self.chunksize) < 2**31 else 8
+        known = Operand.of(self).untransposed()[0].known
+        sizes = [x.index_size for x in known.footprints.values()] if known else [4]
+        index = max(sizes) if max(self.chunksize) < 2**31 else 8
         return int(count * (self.dtype.itemsize + index) + pointers * index)
 
     def toarray(self) -> da.Array:
@@ -103,9 +106,30 @@ class SparseMethods(da.Array):
         dask_private.assign(self, result)
         return self
 
-    def diagonal(self, k: int = 0, *, offset: int = 0) -> da.Array:
+    def diagonal(
+        self, k: int = 0, axis1: int = 0, axis2: int = 1, *, offset: int = 0
+    ) -> da.Array:
         """The ``k``-th diagonal, as a dense vector. NumPy calls ``k`` the ``offset``."""
-        return reductions.diagonal(_as_matrix(self, "diagonal"), k + offset)
+        return reductions.diagonal(
+            _as_matrix(self, "diagonal"), k + offset, axis1, axis2
+        )
+
+    @property
+    def A(self) -> Any:
+        """Dask's gives the array itself, where SciPy's users expect a dense one."""
+        raise cures.missing("A")
+
+    # Dask's may give this very object, which `eliminate_zeros` would then change.
+    def __pos__(self) -> da.Array:
+        return self.copy()
+
+    def transpose(self, *axes: Any) -> da.Array:
+        result = super().transpose(*axes)
+        return self.copy() if result is self else result
+
+    def __matmul__(self, other: Any) -> Any:
+        cures.check_reader(sys._getframe(1))
+        return super().__matmul__(other)
 
     def __isub__(self, other: Any) -> Any:  # type: ignore[misc]
         is_centring = for_scanpy.is_scaling()
@@ -168,6 +192,13 @@ def _with_methods(kind: type) -> type:
     """``kind`` is Dask's class, or another library's subclass, as an AnnData view is."""
     names = {"__slots__": (), "__module__": kind.__module__}
     return _Alike(kind.__name__, (SparseMethods, kind), names)
+
+
+def _pickled(kind: type) -> Any:
+    return _with_methods, (kind.__bases__[-1],)
+
+
+copyreg.pickle(_Alike, _pickled)
 
 
 def adopt(array: da.Array) -> None:

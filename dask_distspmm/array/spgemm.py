@@ -69,14 +69,15 @@ def sparse_product(a: Any, b: Any, options: Options) -> da.Array:
         R = rechunked(R, (L.chunks[1], R.chunks[1]))
     product = _Builder(L, R, form, options).array()
     # Copies, since `eliminate_zeros` changes an array.
-    vars(product)["_factors"] = {product.name: tuple(x.copy() for x in factors)}
+    product.dask.layers[product.name].factors = factors[0].copy(), factors[1].copy()
     return product
 
 
 def factors_of(A: da.Array) -> tuple[da.Array, da.Array] | None:
-    """If it comes straight from `sparse_product`."""
-    noted: dict[str, Any] = vars(A).get("_factors", {})
-    return noted.get(A.name)
+    """If it comes straight from `sparse_product`, or is the transpose of that."""
+    plain, transposed = Operand.of(A).untransposed()
+    factors = getattr(plain.graph.layers.get(plain.name), "factors", None)
+    return (factors[1].T, factors[0].T) if factors and transposed else factors
 
 
 def _is_diagonal(x: Any) -> bool:

@@ -7,6 +7,7 @@ and columns of the right one, and holds one row of their product at a time.
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from dask.tokenize import tokenize
 from dask.typing import Key
 
 from dask_distspmm.array.blockwise import Form, check_sizes, oriented, refusal, tree
-from dask_distspmm.array.rechunk import in_whole_rows, transpose
+from dask_distspmm.array.rechunk import in_whole_rows, rechunked, transpose
 from dask_distspmm.array.spgemm import factors_of
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra, cpu
@@ -30,6 +31,8 @@ from dask_distspmm.runtime.resources import keep_freed_memory
 
 #: Each `Best` may be as large as a chunk of the result, so few are held at once.
 _FAN_IN = 4
+#: More chunks of a factor than this are joined, up to so many nonzeros and rows each.
+_FEW_CHUNKS, _JOINED_SIZE = 16, 1 << 21
 
 
 class Best(NamedTuple):
@@ -106,7 +109,9 @@ def _best(step: str, A: da.Array, axis: int, ranking: Ranking) -> da.Array:
     if A.dtype.kind == "c":
         raise TypeError(refusal(f"{step} of complex numbers", cure="take abs(A) first"))
     check_sizes(A, (axis,))
-    token = tokenize(A.name, axis, ranking)
+    # A persisted product has the name of the lazy one, but no factors.
+    factors = None if np.isnan(A.shape).any() else factors_of(A)
+    token = tokenize(A.name, axis, ranking, bool(factors))
     name, layer = f"top-{token}", dict[Key, Task]()
 
     def rows(x: da.Array, i: int, j: int, flips: bool = False) -> TaskRef:
@@ -119,11 +124,10 @@ def _best(step: str, A: da.Array, axis: int, ranking: Ranking) -> da.Array:
         return TaskRef(key)
 
     blocks: list[list[tuple[TaskRef, TaskRef | None]]]
-    factors = factors_of(A)
-    if factors and not np.isnan(A.shape).any():
+    if factors:
         # Row i of the one times row j of the other is place j of line i.
         pair = oriented(axis, transpose(factors[1]), factors[0])
-        sources = left, right = [in_whole_rows(x) for x in pair]
+        sources = left, right = [in_whole_rows(pair[0]), _in_few_chunks(pair[1])]
         lines, lengths = left.chunks[0], right.chunks[0]
         lefts = [rows(left, i, 0) for i in range(len(lines))]
         rights = [rows(right, j, 0, True) for j in range(len(lengths))]
@@ -148,6 +152,18 @@ def _best(step: str, A: da.Array, axis: int, ranking: Ranking) -> da.Array:
     graph = on_top(name, layer, *map(Operand.of, sources))
     chunks = (lines, (min(ranking.k, offsets[-1]),))
     return da.Array(graph, name, chunks, meta=np.empty((0, 0), object))
+
+
+def _in_few_chunks(A: da.Array) -> da.Array:
+    """Of whole rows. Each takes a task for every chunk of the other factor."""
+    known, A = Operand.of(A).untransposed()[0].known, in_whole_rows(A)
+    most = _FAN_IN
+    if known:
+        largest = max(footprint.nnz for footprint in known.footprints.values())
+        most = max(_JOINED_SIZE // (largest + max(A.chunks[0]) + 1), 1)
+    run, rows = min(math.ceil(A.numblocks[0] / _FEW_CHUNKS), most), A.chunks[0]
+    joined = tuple(sum(rows[n : n + run]) for n in range(0, len(rows), run))
+    return rechunked(A, (joined, A.chunks[1]))
 
 
 def _rows(chunk: Any, flips: bool, dtype: np.dtype[Any]) -> Block:

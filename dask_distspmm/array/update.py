@@ -213,7 +213,7 @@ class _Change:
 
     def made(self) -> da.Array:
         if not self.parts:
-            return self.A
+            return self.A.copy()
         matrix, history = self.matrix, self.history
         keys, prints, needs = {}, {}, {}
         for i, entries in self.parts.items():

@@ -77,22 +77,62 @@ def sliced_from(
 
 
 def diagonal_of(x: Any) -> Any:
-    """The vector on the diagonal, if this is what `da.diag` or `da.eye` made of one."""
-    if not isinstance(x, core.Array) or not x.name.startswith(("diag-", "eye-")):
+    """The vector on the diagonal, if this is what `da.diag` or `da.eye` made of one.
+
+    It may since have been transposed, cast, or multiplied by a number.
+    """
+    if not isinstance(x, core.Array) or x.ndim != 2 or x.shape[0] != x.shape[1]:
         return None
-    layer = x.dask.layers.get(x.name) if isinstance(x.dask, HighLevelGraph) else None
-    first = layer.get((x.name, 0, 0)) if layer else None
-    if not isinstance(first, Task) or x.shape[0] != x.shape[1]:
+    if type(graph := x.dask) is not HighLevelGraph:
+        return None  # without making a lazy graph
+    name, steps = x.name, []
+    while True:
+        layer: Any = graph.layers.get(name)
+        if source := rescaled_from(layer):
+            steps.append(layer)
+        elif not (source := transposed_from(layer, np.transpose)):
+            break
+        name = source
+    vector = _plain_diagonal(graph, name, meta_from_array(x, 1))
+    if vector is None or len(vector) != len(x):
+        return None
+    for layer in reversed(steps):
+        if (vector := _rescaled(vector, layer)) is None:
+            return None
+    return vector if vector.dtype == x.dtype else None
+
+
+def _plain_diagonal(graph: HighLevelGraph, name: str, like: Any) -> Any:
+    layer = graph.layers.get(name) if name.startswith(("diag-", "eye-")) else None
+    first = layer.get((name, 0, 0)) if layer else None
+    if not layer or not isinstance(first, Task):
+        return None
+    if not (notes := layer.collection_annotations):
         return None
     if first.func is np.eye and first.args[2] == 0:
-        return ones(len(x), chunks=x.chunks[:1], dtype=x.dtype)
+        return ones(notes["shape"][0], chunks=notes["chunks"][:1], dtype=notes["dtype"])
     if first.func is not np.diag:
         return None
     if not first.dependencies:
-        return first.args[0] if len(first.args[0]) == len(x) else None
-    (source,) = x.dask.dependencies[x.name]
-    graph = x.dask.cull_layers([source])
-    return core.Array(graph, source, x.chunks[:1], meta=meta_from_array(x, 1))
+        return first.args[0]
+    (source,) = graph.dependencies[name]
+    if not (notes := graph.layers[source].collection_annotations):
+        return None
+    meta = like.astype(notes["dtype"])
+    return core.Array(graph.cull_layers([source]), source, notes["chunks"], meta=meta)
+
+
+def _rescaled(vector: Any, layer: Blockwise) -> Any:
+    """What a layer makes of a diagonal; None if it fills the zeros, as ``x / 0`` does."""
+    function = layer.task.func
+    if function is chunk.astype:
+        return vector.astype(layer.task.kwargs["astype_dtype"])
+
+    def applied(x: Any) -> Any:
+        return function(*(x if index else number for number, index in layer.indices))
+
+    with np.errstate(all="ignore"):
+        return None if applied(np.zeros(1, vector.dtype)).any() else applied(vector)
 
 
 class StockProduct(NamedTuple):

@@ -37,6 +37,8 @@ class Footprint:
     #: A row for each of some random nonzeros: its column, the nonzeros in that column
     #: and in its row, then eight evenly spaced columns of its row.
     probes: np.ndarray
+    #: The bytes of each of the block's indices.
+    index_size: int = 4
 
     @classmethod
     def of(cls, indptr: np.ndarray, indices: np.ndarray, width: int) -> Footprint:
@@ -58,7 +60,7 @@ class Footprint:
             runs = np.packbits(bits)
         probes = _probes(indptr, indices, used, counts)
         firsts, lasts = used[changes[:-1]], used[changes[1:]]
-        return cls(firsts, lasts, len(indices), stride, runs, probes)
+        return cls(firsts, lasts, len(indices), stride, runs, probes, indices.itemsize)
 
     def columns(self) -> np.ndarray:
         """The sampled columns that are used, ascending. Each stands for ``stride``."""

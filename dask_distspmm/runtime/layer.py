@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, cast
 from zlib import crc32
 
+import dask.array as da
 from dask.base import clone_key
 from dask.graph_manipulation import chunks
 from dask.highlevelgraph import HighLevelGraph, Layer, MaterializedLayer
@@ -140,9 +141,11 @@ class ProductLayer(MaterializedLayer):
     pattern_of: str | None = None
     #: For `dsp.plan`, so it stays on the client.
     plan: Plan | None = None
+    #: Of a product of two sparse matrices, for `topk`. They stay on the client too.
+    factors: tuple[da.Array, da.Array] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if name != "plan"}
+        return {k: x for k, x in vars(self).items() if k not in ("plan", "factors")}
 
     def clone(
         self, keys: set[Key], seed: Hashable, bind_to: Key | None = None

@@ -1,5 +1,6 @@
 """SciPy's spellings work on our arrays alone, or their errors give ours."""
 
+import pickle
 import re
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import dask
 import dask.array as da
 import dask.dataframe as dd
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 import xarray as xr
@@ -66,6 +68,8 @@ def test_what_is_known_is_shown_without_reading(tmp_path):
     dsp.to_zarr(M, tmp_path / "a.zarr")
     A = dsp.from_scipy(M, (4, 5))
     known = [A, A.T, 2 * A.T, A.power(-1), A.persist(), dsp.prepare(M)]
+    wide = sp.csr_array((M.data, M.indices.astype("i8"), M.indptr.astype("i8")))
+    known += [dsp.from_scipy(wide, 4), 2 * dsp.prepare(wide).T]
     for x in [*known, dsp.read(tmp_path / "a.zarr")]:
         chunks = dask.compute(*x.to_delayed().ravel())
         size = sum(c.data.nbytes + c.indices.nbytes + c.indptr.nbytes for c in chunks)
@@ -112,6 +116,37 @@ def test_stored_zeros(backend):
     assert A.T.tocsr()._meta.format == "csr"
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        *("A[:]", "A[:, :]", "A[...]", "+A", "A.astype(float)", "A.rechunk(A.chunks)"),
+        *("A.tocsr()", "A.copy()", "A.transpose(0, 1)", "A.swapaxes(0, 0)", "A.T.T"),
+        *("A.real", "A.conj()", "A.round(9)", "np.roll(A, 0, 0)", "np.vstack([A])"),
+        *(
+            "A * 1",
+            "dsp.scale(A)",
+            "dsp.update(A, sp.csr_array(A.shape))",
+        ),
+    ],
+)
+def test_eliminating_zeros_changes_no_other_array(code):
+    A = dsp.from_scipy(sp.csr_array(([1.0, 0], [0, 1], [0, 1, 2])), 1)
+    for source in (A, dsp.prepare(A)):
+        assert (
+            eval(code, {"A": source, "np": np, "sp": sp, "dsp": dsp})
+            .eliminate_zeros()
+            .nnz
+            == 1
+        )
+        assert source.compute().nnz == 2
+
+
+def test_dasks_own_protocols_hold():
+    A = dsp.from_scipy(M, 4)
+    assert pickle.loads(pickle.dumps(type(A))) is type(A)
+    assert_same(A.diagonal(1, axis1=1, axis2=0), D.diagonal(1, axis1=1, axis2=0))
+
+
 def test_edges_go_there_and_back(scheduler):
     edges = dsp.to_edges(dsp.from_scipy(M, (4, 5)).T)
     assert_same(dsp.from_edges(edges, shape=M.shape), D.T)
@@ -137,6 +172,11 @@ def test_diagonals_stay_sparse(backend):
         (da.diag(da.arange(9.0, chunks=4)), np.diag(np.arange(9.0)), True),
         (da.diag(D[0]), np.diag(D[0]), True),
         (da.eye(9, chunks=4), np.eye(9), True),
+        (0.1 * da.eye(9, chunks=4).T, 0.1 * np.eye(9), True),
+        (-da.diag(da.arange(9, chunks=4)) / 2, np.diag(np.arange(9)) / -2, True),
+        (da.diag(9 * D[0]).astype("i2") * 2, np.diag(9 * D[0]).astype("i2") * 2, True),
+        (da.eye(9) * np.nan, np.eye(9) * np.nan, False),
+        (da.eye(9) + 1, np.eye(9) + 1, False),
         (da.eye(9, chunks=4).persist(), np.eye(9), False),
         (da.eye(9, chunks=4, k=4), np.eye(9, k=4), False),
         (da.diag(D[0, 1:], 1), np.diag(D[0, 1:], 1), False),
@@ -146,6 +186,10 @@ def test_diagonals_stay_sparse(backend):
 def test_dasks_diagonals_in_sums(lazy, expected, is_sparse):
     assert_same(difference := lazy - dsp.from_scipy(M, 5), expected - D)
     assert hasattr(difference, "nnz") == is_sparse
+
+
+def test_a_diagonal_plus_a_row_is_dense():
+    assert_same(da.eye(9) + dsp.from_scipy(M)[[0]], np.eye(9) + D[0])
 
 
 def test_diags_takes_only_vectors():
@@ -195,16 +239,34 @@ def fit(A):
         (lambda A: assign(A, A > 1), "A * (A > 2)"),
         (lambda A: setattr(A, "data", 1), "map_entries"),
         (lambda A: A.data, "map_entries"),
+        (lambda A: A.A, "A.toarray()"),
+        (lambda A: A.tocsc(), "A.compute().tocsc()"),
+        (lambda A: A[A > 1], "A * (A > 2)"),
+        (lambda A: A[A.nonzero()], "to_edges"),
+        (lambda A: linalg.lobpcg(A, D[:, :1]), "aslinearoperator"),
         (lambda A: A.getnnz(), "A.nnz"),
         (lambda A: A.power(0), "other than zero"),
         (lambda A: dsp.update(A, M, how="put"), '"set"'),
     ],
 )
 def test_each_refusal_gives_the_cure_that_fits(call, cure):
-    with pytest.raises((TypeError, ValueError, AttributeError)) as caught:
+    with pytest.raises((TypeError, ValueError, AttributeError, IndexError)) as caught:
         call(dsp.from_scipy(M, 4))
     assert cure in str(caught.value)
     assert "to_dense" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("call", "cure"),
+    [
+        (lambda A: A < 0.5, "A * (A >= t)"),
+        (lambda A: np.argpartition(A, 2), "argtopk"),
+        (lambda A: pd.DataFrame(D).dot(A), "dsp.matmul(frame, A)"),
+    ],
+)
+def test_a_sparse_cure_comes_before_the_dense_one(call, cure):
+    with pytest.raises((TypeError, ValueError), match=f"{re.escape(cure)}.*to_dense"):
+        call(dsp.from_scipy(M, 4))
 
 
 def test_every_name_of_scipys_works_or_is_spelled_out():

@@ -81,7 +81,26 @@ def test_a_product_is_never_made(scheduler, backend, monkeypatch):
     assert not any(name.startswith("spgemm") for name in (T @ T.T).topk(4).dask.layers)
     assert_top(T @ T.T, D @ D.T, 4, 1)
     assert_same((T.T @ T).argmin(0), (D.T @ D).argmin(0))
+    assert_top((T @ T[:7].T).T.copy(), D[:7] @ D.T, 4, 1)
+    assert_top((T @ T[:7].T).tocsr(), D @ D[:7].T, 4, 1)
     assert_top(T, D, 4, 0)
+
+
+def test_a_product_beside_its_persisted_self():
+    D = np.round(9 * matrix(30, 20, 0.3).toarray()).astype("f8")
+    A = dsp.from_scipy(sp.csr_array(D), (7, 9))
+    P = A @ A.T
+    for axis in (0, 1):
+        for found in dask.compute(*(x.argtopk(3, axis) for x in (P, P.persist()))):
+            np.testing.assert_array_equal(found, places(D @ D.T, 3, axis))
+
+
+def test_small_chunks_take_no_task_for_each_pair():
+    M = sp.diags_array([1.0, 3, 2], offsets=[-1, 0, 1], shape=(400, 400)).tocsr()
+    A = dsp.from_scipy(M, 4)
+    best = (A @ A.T).argtopk(3)
+    assert sum(map(len, best.dask.layers.values())) < 100**2 / 3
+    assert_same(best, places((M @ M.T).toarray(), 3, 1))
 
 
 def test_a_product_that_has_changed_is_not_taken_for_its_factors():

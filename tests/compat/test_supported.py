@@ -7,7 +7,6 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
-import dask.array as da
 import h5py
 import pytest
 from dask.highlevelgraph import Layer
@@ -144,11 +143,8 @@ def test_an_optional_library_is_named(monkeypatch):
         supported.wrap("h5py:File.__init__", print)
 
 
-def test_a_message_that_has_gone_and_an_attribute_that_has_come(monkeypatch):
+def test_a_message_that_has_gone():
     with pytest.raises(ImportError, match=r"with distributed .* no compute-task"):
         dask_patches.intercept(
             SimpleNamespace(stream_handlers={}), "compute-task", print
         )
-    monkeypatch.setattr(da.Array, "diagonal", da.Array.sum)
-    with pytest.raises(ImportError, match="have their own diagonal"):
-        dask_patches.add_property("diagonal", is_private)

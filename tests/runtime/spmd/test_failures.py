@@ -360,6 +360,7 @@ class TestLostWorkers:
             lambda: A.sum().compute(),
             lambda: dsp.prepare(A),
             lambda: dsp.update(A, M),
+            lambda: dsp.to_edges(A).compute(),
         ):
             with pytest.raises(RuntimeError, match=r"have the matrix.*prepare again"):
                 call()

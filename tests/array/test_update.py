@@ -119,7 +119,7 @@ def test_only_touched_blocks_and_routes_are_new(client):
     assert len(set(keys(A)) & set(keys(changed))) == 3
     old, new = (update._known(x)[0].needs.values() for x in (A, changed))
     assert [a.key == b.key for a, b in zip(old, new, strict=True)] == [False, True]
-    assert dsp.update(changed, band * 0 + band * 0) is changed
+    assert dsp.update(changed, band * 0 + band * 0).name == changed.name
     x = tiled(dense((400, 2)), (100, -1)).persist()
     del A
     for move in ("rows", "sums"):

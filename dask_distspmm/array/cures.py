@@ -23,7 +23,7 @@ ENTRIES = (
     "places"
 )
 MASK = f"A * (A > 2) keeps the entries that pass a test; {ENTRIES}"
-TEST = f"to drop small entries, write A * (A >= t); {DENSE}"
+TEST = f"to drop small entries, write A * (abs(A) >= t); {DENSE}"
 _IN_MEMORY = "pass A.compute(), which is SciPy's sparse matrix, if it fits this machine"
 _OPERATOR = (
     "pass dsp.aslinearoperator(A) to a solver that only multiplies, or else A.compute() "
@@ -116,12 +116,12 @@ def _spelling(name: str) -> str | None:
     )
 
 
-def check_reader(frame: FrameType) -> None:
+def check_reader(frame: FrameType, package: str = "scipy.sparse.linalg") -> None:
     """SciPy's solvers take our array for a dense one, and some make n x n arrays for it.
 
-    They begin with its shape or a product. ``matrix_power`` only multiplies, which works.
+    Nearly all ask for its shape first. ``matrix_power`` only multiplies, which works.
     """
-    is_solver = frame.f_globals.get("__name__", "").startswith("scipy.sparse.linalg")
+    is_solver = frame.f_globals.get("__name__", "").startswith(package)
     if is_solver and frame.f_code.co_name != "matrix_power":
         raise TypeError(f"scipy.sparse.linalg doesn't take a lazy array: {_OPERATOR}")
 

@@ -8,9 +8,8 @@ from __future__ import annotations
 import copyreg
 import functools
 import math
-import operator
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
@@ -29,6 +28,7 @@ from dask_distspmm.array.blockwise import (
 from dask_distspmm.array.rechunk import in_form
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.runtime.matrix import is_ours, with_grids_of
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import is_on
@@ -53,9 +53,9 @@ class SparseMethods(da.Array):
             return int(self.compute().nnz)
         # The count doesn't need a transpose.
         plain = Operand.of(self).untransposed()[0]
-        count = sum(for_each_block(plain, "nonzeros", operator.attrgetter("nnz"), True))
-        vars(self)["_counted"] = {self.name: count}
-        return count
+        counts = for_each_block(plain, "nonzeros", _Count.of, True)
+        vars(self)["_counted"] = {self.name: counts}
+        return sum(count.nnz for count in counts)
 
     @property
     def nbytes(self) -> float:
@@ -64,8 +64,7 @@ class SparseMethods(da.Array):
             return math.nan
         axis = int(dask_private.meta_of(self).format == "csc")
         pointers = self.shape[axis] * self.numblocks[1 - axis] + self.npartitions
-        known = Operand.of(self).untransposed()[0].known
-        sizes = [x.index_size for x in known.footprints.values()] if known else [4]
+        sizes = (x.index_size for x in _known_counts(self))
         index = max(sizes) if max(self.chunksize) < 2**31 else 8
         return int(count * (self.dtype.itemsize + index) + pointers * index)
 
@@ -128,7 +127,8 @@ class SparseMethods(da.Array):
         return self.copy() if result is self else result
 
     def __matmul__(self, other: Any) -> Any:
-        cures.check_reader(sys._getframe(1))
+        # `lobpcg` multiplies without asking for the shape.
+        cures.check_reader(sys._getframe(1), "scipy.sparse.linalg._eigen")
         return super().__matmul__(other)
 
     def __isub__(self, other: Any) -> Any:  # type: ignore[misc]
@@ -207,12 +207,29 @@ def adopt(array: da.Array) -> None:
         array.__class__ = _with_methods(kind)
 
 
-def _known_nonzeros(A: da.Array) -> int | None:
+class _Count(NamedTuple):
+    """Of a block's entries, and of the bytes in each of their indices."""
+
+    nnz: int
+    index_size: int
+
+    @classmethod
+    def of(cls, block: Block) -> _Count:
+        return cls(block.nnz, block.indices.itemsize)
+
+
+def _known_counts(A: da.Array) -> list[_Count]:
+    """One for each block, or none at all."""
     plain = Operand.of(A).untransposed()[0]
     if plain.known and plain.known.counts_only in (None, plain.name):
-        return sum(footprint.nnz for footprint in plain.known.footprints.values())
-    counted: dict[str, int] = vars(A).get("_counted", {})
-    return counted.get(A.name)
+        return [_Count(x.nnz, x.index_size) for x in plain.known.footprints.values()]
+    counted: dict[str, list[_Count]] = vars(A).get("_counted", {})
+    return counted.get(A.name, [])
+
+
+def _known_nonzeros(A: da.Array) -> int | None:
+    counts = _known_counts(A)
+    return sum(count.nnz for count in counts) if counts else None
 
 
 def _size(A: da.Array) -> str:

@@ -109,9 +109,14 @@ def _best(step: str, A: da.Array, axis: int, ranking: Ranking) -> da.Array:
     if A.dtype.kind == "c":
         raise TypeError(refusal(f"{step} of complex numbers", cure="take abs(A) first"))
     check_sizes(A, (axis,))
-    # A persisted product has the name of the lazy one, but no factors.
+    sources = [A]
     factors = None if np.isnan(A.shape).any() else factors_of(A)
-    token = tokenize(A.name, axis, ranking, bool(factors))
+    if factors:
+        # Row i of the one times row j of the other is place j of line i.
+        pair = oriented(axis, transpose(factors[1]), factors[0])
+        sources = [in_whole_rows(pair[0]), _in_few_chunks(pair[1])]
+    # A's name isn't enough: persisting keeps it, but changes what is known of the factors.
+    token = tokenize(A.name, axis, ranking, [x.name for x in sources])
     name, layer = f"top-{token}", dict[Key, Task]()
 
     def rows(x: da.Array, i: int, j: int, flips: bool = False) -> TaskRef:
@@ -125,15 +130,13 @@ def _best(step: str, A: da.Array, axis: int, ranking: Ranking) -> da.Array:
 
     blocks: list[list[tuple[TaskRef, TaskRef | None]]]
     if factors:
-        # Row i of the one times row j of the other is place j of line i.
-        pair = oriented(axis, transpose(factors[1]), factors[0])
-        sources = left, right = [in_whole_rows(pair[0]), _in_few_chunks(pair[1])]
+        left, right = sources
         lines, lengths = left.chunks[0], right.chunks[0]
         lefts = [rows(left, i, 0) for i in range(len(lines))]
         rights = [rows(right, j, 0, True) for j in range(len(lengths))]
         blocks = [[(x, y) for y in rights] for x in lefts]
     else:
-        sources, lines, lengths = [A], A.chunks[1 - axis], A.chunks[axis]
+        lines, lengths = A.chunks[1 - axis], A.chunks[axis]
         blocks = [
             [
                 (rows(A, *oriented(axis, j, i), not axis), None)

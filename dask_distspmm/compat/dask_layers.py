@@ -116,10 +116,8 @@ def _plain_diagonal(graph: HighLevelGraph, name: str, like: Any) -> Any:
     if not first.dependencies:
         return first.args[0]
     (source,) = graph.dependencies[name]
-    if not (notes := graph.layers[source].collection_annotations):
-        return None
-    meta = like.astype(notes["dtype"])
-    return core.Array(graph.cull_layers([source]), source, notes["chunks"], meta=meta)
+    chunks, meta = notes["chunks"][:1], like.astype(notes["dtype"])
+    return core.Array(graph.cull_layers([source]), source, chunks, meta=meta)
 
 
 def _rescaled(vector: Any, layer: Blockwise) -> Any:

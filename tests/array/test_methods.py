@@ -88,6 +88,12 @@ def test_what_is_not_known_is_counted(scheduler, backend):
     assert f"nnz={A.nnz}" in repr(A)
 
 
+def test_counting_finds_the_size_of_the_indices():
+    wide = sp.csr_array((M.data, M.indices.astype("i8"), M.indptr.astype("i8")))
+    A = dsp.from_scipy(wide, -1)[:5]
+    assert (A.nnz, A.nbytes) == (M[:5].nnz, 16 * M[:5].nnz + 8 * 6)
+
+
 def test_duplicates_are_counted_while_they_are_stored(tmp_path):
     dsp.to_zarr(UNTIDY, tmp_path / "a.zarr")
     for A in (
@@ -143,6 +149,8 @@ def test_eliminating_zeros_changes_no_other_array(code):
 
 def test_dasks_own_protocols_hold():
     A = dsp.from_scipy(M, 4)
+    operator = linalg.LinearOperator(A.shape, A.__matmul__, dtype=float)
+    np.testing.assert_allclose(operator @ D[0], D @ D[0])
     assert pickle.loads(pickle.dumps(type(A))) is type(A)
     assert_same(A.diagonal(1, axis1=1, axis2=0), D.diagonal(1, axis1=1, axis2=0))
 
@@ -186,6 +194,12 @@ def test_diagonals_stay_sparse(backend):
 def test_dasks_diagonals_in_sums(lazy, expected, is_sparse):
     assert_same(difference := lazy - dsp.from_scipy(M, 5), expected - D)
     assert hasattr(difference, "nnz") == is_sparse
+
+
+def test_a_diagonal_whose_sizes_were_found_later():
+    x = da.arange(12.0, chunks=5)
+    v = x[x > 2].compute_chunk_sizes()
+    assert_same(da.diag(v) - dsp.from_scipy(M), np.diag(np.arange(3.0, 12)) - D)
 
 
 def test_a_diagonal_plus_a_row_is_dense():
@@ -259,7 +273,7 @@ def test_each_refusal_gives_the_cure_that_fits(call, cure):
 @pytest.mark.parametrize(
     ("call", "cure"),
     [
-        (lambda A: A < 0.5, "A * (A >= t)"),
+        (lambda A: A < 0.5, "A * (abs(A) >= t)"),
         (lambda A: np.argpartition(A, 2), "argtopk"),
         (lambda A: pd.DataFrame(D).dot(A), "dsp.matmul(frame, A)"),
     ],

@@ -95,6 +95,17 @@ def test_a_product_beside_its_persisted_self():
             np.testing.assert_array_equal(found, places(D @ D.T, 3, axis))
 
 
+def test_a_key_names_one_value_whatever_is_known_of_the_factors():
+    Q, T = (
+        dsp.from_scipy(matrix(12, 20, 0.4), 6),
+        dsp.from_scipy(matrix(400, 20, 0.4), 4),
+    )
+    graphs = [dict((Q @ R).argtopk(3).dask) for R in (T.T, T.T.persist())]
+    assert len(graphs[0]) != len(graphs[1])
+    shared = graphs[0].keys() & graphs[1].keys()
+    assert not any(key[0].startswith(("top-part", "top-merge")) for key in shared)
+
+
 def test_small_chunks_take_no_task_for_each_pair():
     M = sp.diags_array([1.0, 3, 2], offsets=[-1, 0, 1], shape=(400, 400)).tocsr()
     A = dsp.from_scipy(M, 4)

@@ -12,7 +12,6 @@ import dask
 import dask.array as da
 import numpy as np
 import scipy.sparse
-from dask.delayed import Delayed
 from dask.system import CPU_COUNT
 from dask.task_spec import Task, TaskRef
 from distributed import futures_of, wait
@@ -43,7 +42,7 @@ from dask_distspmm.plan.statistics import Footprint, sample_profile
 from dask_distspmm.runtime.cluster.names import PREPARED
 from dask_distspmm.runtime.cluster.pins import pinned_task
 from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
-from dask_distspmm.runtime.graphs import on_top, run_all
+from dask_distspmm.runtime.graphs import Result, on_top, run_all
 from dask_distspmm.runtime.matrix import (
     History,
     Matrix,
@@ -260,7 +259,7 @@ def _needs(
         key, own = (name, worker), (TaskRef((blocks.name, *i)) for i in share)
         layer[key] = pinned_task(key, cluster.pin(worker), rows_needed, *own)
     graph = on_top(name, layer, Operand.of(blocks))
-    persisted = dask.persist(*(Delayed(key, graph, layer=name) for key in layer))
+    persisted = dask.persist(*(Result(key, graph, layer=name) for key in layer))
     futures = [futures_of(needs)[0] for needs in persisted]
     wait(futures)
     return dict(zip(map(tuple, shares.values()), futures, strict=True))

@@ -171,7 +171,8 @@ class _Change:
         """Of each block that may change."""
         if isinstance(delta, da.Array):
             delta = rechunked(adopted(delta, "update"), self.A.chunks)
-            self.graph.update(dask_private.convert_legacy_graph(delta.__dask_graph__()))
+            graph = da.optimize(delta.__dask_graph__(), delta.__dask_keys__())
+            self.graph.update(dask_private.convert_legacy_graph(graph))
             chunks = (TaskRef((delta.name, i, 0)) for i in range(delta.numblocks[0]))
             return {
                 i: Task(None, _entries_of, x, self.replaces)

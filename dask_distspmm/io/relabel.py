@@ -16,14 +16,13 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import pandas as pd
-from dask.delayed import Delayed
 from dask.task_spec import DataNode, Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
 
 from dask_distspmm.array.blockwise import tree
 from dask_distspmm.io.entries import Entries, Source
-from dask_distspmm.runtime.graphs import on_top
+from dask_distspmm.runtime.graphs import Result, on_top
 from dask_distspmm.runtime.operands import Operand
 
 #: More ids than this are found again whenever the matrix is computed.
@@ -63,7 +62,7 @@ def relabelled(
         added(name, _numbering, last, *how)
         graph = on_top(name, layer, *inputs)
         # Held while the source is surveyed. The array mustn't depend on one client's data.
-        held = Delayed(name, graph).persist()
+        held = Result(name, graph).persist()
         numbering = held.compute()
         if sum(len(found) for found, *_ in numbering) <= MOST_IN_GRAPH:
             name = f"read-known-ids-{token}"

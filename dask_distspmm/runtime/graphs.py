@@ -1,15 +1,29 @@
-"""Put a layer of tasks on top of some arrays' graphs, and compute small results."""
+"""Put a layer of tasks on top of some arrays' graphs, and run it.
+
+Such a graph is optimized as an array's is. If the scheduler gets one key both fused and
+unfused, it warns, and never forgets the second one's inputs (dask/dask#9888).
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import dask.array as da
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
+from dask.typing import Key
+from distributed import Client, Future
 
 from dask_distspmm.runtime.operands import Operand
+
+
+class Result(Delayed):
+    """One key of a graph that reads arrays, and is optimized as theirs are."""
+
+    __slots__ = ()
+    __dask_optimize__ = staticmethod(da.optimize)
 
 
 def on_top(name: str, layer: Mapping[Any, Any], *sources: Operand) -> HighLevelGraph:
@@ -22,6 +36,12 @@ def on_top(name: str, layer: Mapping[Any, Any], *sources: Operand) -> HighLevelG
     return HighLevelGraph(layers, dependencies)
 
 
+def submitted(
+    client: Client, graph: HighLevelGraph, keys: Sequence[Key]
+) -> list[Future[Any]]:
+    return list(client.get(da.optimize(graph, list(keys)), list(keys), sync=False))
+
+
 def run_all(name: str, tasks: list[Task], *sources: Operand) -> list[Any]:
     """Compute some tasks on the current scheduler, and return their small results."""
     layer: dict[Any, Any] = {
@@ -29,4 +49,4 @@ def run_all(name: str, tasks: list[Task], *sources: Operand) -> list[Any]:
         for n, task in enumerate(tasks)
     }
     layer[name] = Task(name, list, List(*map(TaskRef, layer)))
-    return list(Delayed(name, on_top(name, layer, *sources)).compute())
+    return list(Result(name, on_top(name, layer, *sources)).compute())

@@ -8,7 +8,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from dask.delayed import Delayed
 from dask.task_spec import List, Task, TaskRef
 
 from dask_distspmm.kernels.backends import backend
@@ -20,7 +19,7 @@ from dask_distspmm.plan.problem import Index
 from dask_distspmm.plan.program import Program, ReturnedRows, bytes_sent, rows_sent
 from dask_distspmm.plan.statistics import Footprint, distinct
 from dask_distspmm.runtime.contraction import Contraction
-from dask_distspmm.runtime.graphs import run_all
+from dask_distspmm.runtime.graphs import Result, run_all
 from dask_distspmm.runtime.lazy import steps
 from dask_distspmm.runtime.lazy.graph import Builder
 
@@ -52,7 +51,7 @@ def count(builder: Builder) -> np.ndarray:
     name = f"spmm-count-{layer.token}"
     layer[name] = Task(name, list, List(*questions.values()))
     graph = builder.inputs.graph_with(name)
-    answers = dict(zip(questions, Delayed(name, graph).compute(), strict=True))
+    answers = dict(zip(questions, Result(name, graph).compute(), strict=True))
 
     summed = summing_traffic(problem, schedule, answers.__getitem__)
     sent = builder.plan.relocation + summed

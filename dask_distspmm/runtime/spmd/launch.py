@@ -31,7 +31,7 @@ from dask_distspmm.runtime.cluster.names import RANK
 from dask_distspmm.runtime.cluster.pins import noted
 from dask_distspmm.runtime.cluster.plugins import ask
 from dask_distspmm.runtime.cluster.state import ClusterState
-from dask_distspmm.runtime.graphs import on_top, run_all
+from dask_distspmm.runtime.graphs import on_top, run_all, submitted
 from dask_distspmm.runtime.layer import Tasks
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.records import Note
@@ -179,8 +179,7 @@ class Launch:
     def _submit(
         self, layer: Mapping[Key, Any], keys: Sequence[Key], *sources: Operand
     ) -> list[Future[Any]]:
-        graph = on_top(self.name, layer, *sources).cull(keys)
-        return list(self.client.get(graph, list(keys), sync=False))
+        return submitted(self.client, on_top(self.name, layer, *sources), keys)
 
     def _future(self, key: Key) -> Future[Any]:
         """Of a key that the scheduler is keeping for this client."""

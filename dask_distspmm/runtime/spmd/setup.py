@@ -37,7 +37,7 @@ from dask_distspmm.plan.selector import Wishes, select_fixed
 from dask_distspmm.plan.statistics import Footprint
 from dask_distspmm.runtime.cluster.state import ClusterState
 from dask_distspmm.runtime.decision import shares_memory
-from dask_distspmm.runtime.graphs import on_top
+from dask_distspmm.runtime.graphs import on_top, submitted
 from dask_distspmm.runtime.halo_tasks import BlockSource, HaloTasks
 from dask_distspmm.runtime.layer import Tasks
 from dask_distspmm.runtime.local import LocalMatrix, stacked
@@ -255,8 +255,8 @@ def _made(request: Request) -> Setup:
         return Setup(layout, plan, blocks_of, [layer[keys[0]]()], {})
     pieces = shares.source.graph.layers[shares.source.name]
     wanted = [*keys, *(pieces if A.known and shares.source.name != A.name else ())]
-    graph = on_top(name, layer, shares.source).cull(wanted)
-    futures = finished(cluster.client.get(graph, wanted, sync=False))
+    graph = on_top(name, layer, shares.source)
+    futures = finished(submitted(cluster.client, graph, wanted))
     return Setup(layout, plan, blocks_of, [*map(TaskRef, keys)], futures)
 
 

@@ -64,7 +64,8 @@ def uneven(dtype="f4"):
 
 def test_the_two_backends_export_the_same_names(cuda):
     assert set(cpu.__all__) - set(cuda.__all__) == {
-        *("Team", "DISAGREED", "SLOT_BYTES", "arrive", "column_spreads", "merged")
+        *("Team", "DISAGREED", "SLOT_BYTES", "arrive", "column_spreads", "merged"),
+        *("add_pairs", "top_of_rows"),
     }
 
 

@@ -14,6 +14,7 @@ import typing as _typing
 import dask.array as _da
 import distributed as _distributed
 
+from dask_distspmm import csgraph
 from dask_distspmm.array import dispatch as _dispatch
 from dask_distspmm.array import matmul as _api
 from dask_distspmm.array import methods as _methods
@@ -45,6 +46,8 @@ from dask_distspmm.io.asarray import asarray
 from dask_distspmm.linalg.cg import cg
 from dask_distspmm.linalg.decomposition import svd
 from dask_distspmm.linalg.eigen import eigsh
+from dask_distspmm.linalg.gmres import gmres
+from dask_distspmm.linalg.lsqr import lsqr
 from dask_distspmm.linalg.operators import aslinearoperator
 from dask_distspmm.linalg.reductions import mean, sum
 from dask_distspmm.linalg.scaling import scale
@@ -72,10 +75,13 @@ __all__ = [
     "aslinearoperator",
     "calibrate",
     "cg",
+    "csgraph",
     "diags",
     "eigsh",
     "from_edges",
     "from_scipy",
+    "gmres",
+    "lsqr",
     "map_entries",
     "matmul",
     "mean",

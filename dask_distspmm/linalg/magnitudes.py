@@ -6,12 +6,15 @@ as zero only if it is also far below the matrix's *modest* numbers: its lowest t
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
+from numpy.typing import DTypeLike
 
 from dask_distspmm.array.blockwise import for_each_block
+from dask_distspmm.comm.exchange import Exchange
+from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.spmd.share import Share, context_of
@@ -51,13 +54,41 @@ class Magnitudes(NamedTuple):
         return cls.of_counts(counts if A is None else A.allreduce(counts))
 
 
-def diagonal(A: Share) -> np.ndarray:
-    """The real part of this rank's stretch of it."""
+def diagonal(A: Share, dtype: DTypeLike = "f8") -> np.ndarray:
+    """This rank's stretch of it: only the real part, unless ``dtype`` is complex."""
     parts, top = [np.zeros(0)], A.rows.start
     for block in context_of(A).blocks:
-        parts += [block.to_scipy().diagonal(top).real] if block.shape[0] else []
+        parts += [block.to_scipy().diagonal(top)] if block.shape[0] else []
         top += block.shape[0]
-    return np.concatenate(parts, dtype="f8")
+    whole = np.concatenate(parts)
+    return (whole if np.dtype(dtype).kind == "c" else whole.real).astype(
+        dtype, copy=False
+    )
+
+
+def column_squares(A: Share, unit: float) -> Any:
+    """The squared norm of each of this rank's columns of ``A / unit``. A collective.
+
+    They are where the vectors are. Partial sums travel as those of ``A.T @ Y`` do.
+    """
+    context, sums = context_of(A), np.zeros(A.shape[1])
+    local = context.local
+    for block in map(Block.to_host, context.blocks):
+        values = block.data.astype(np.result_type(block.data.dtype, "f4"), copy=False)
+        backend(False).add_column_squares(block.indices, values, 1 / unit, sums)
+    put = backend(True).to_device if local.on_device else np.asarray
+    own = put(sums[A.columns].copy())
+
+    def make_terms(terms: Any) -> None:
+        terms[...] = put(sums[local.gather.needed])
+
+    if A.ranks > 1:
+        how = ((), sums.dtype, local.on_device, False, 0)
+        exchange = Exchange(context.comm, local.transposed, "is at column norms", *how)
+        exchange.begin(None, make_terms)
+        exchange.end()
+        exchange.add_sums(own)
+    return own
 
 
 def row_sizes(A: Share) -> np.ndarray:

@@ -163,8 +163,10 @@ def check_symmetric(A: Share, space: Space, function: str) -> None:
     Y *= 1 / max(largest, 1e-300)
     forms, norm = space.dots(X, Y), np.sqrt(space.gram(Y).trace().real)
     if abs(forms - forms.conj().T).max() > _MOST_ASYMMETRY * norm:
+        cure = "use dsp.gmres"
+        if function == "eigsh":
+            cure = "use scipy.sparse.linalg.eigs on dsp.aslinearoperator(A)"
         kind = "Hermitian" if A.dtype.kind == "c" else "symmetric"
         raise ValueError(
-            f"{function} needs a {kind} matrix, and this one isn't: use one of SciPy's "
-            "general solvers on dsp.aslinearoperator(A)"
+            f"{function} needs a {kind} matrix, and this one isn't: {cure}"
         )

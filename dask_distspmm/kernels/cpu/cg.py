@@ -18,8 +18,8 @@ _STRETCH = 256
 
 def column_dots(P: np.ndarray, Q: np.ndarray) -> np.ndarray:
     """The real part of each column's inner product."""
-    sums = np.zeros((_rows(P), P.shape[1]))
-    _call(_dots, P, Q, sums)
+    sums = np.zeros((stretch_rows(P), P.shape[1]))
+    call_flat(_dots, P, Q, sums)
     return sums.sum(axis=0)
 
 
@@ -27,8 +27,8 @@ def step_residual(
     R: np.ndarray, Q: np.ndarray, alpha: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
     """``R -= alpha * Q``. Gives each column's sum of squares, then with rows weighted."""
-    sums = np.zeros((2, _rows(R), R.shape[1]))
-    _call(_residual, R, Q, np.tile(alpha, _rows(R)), weights, *sums)
+    sums = np.zeros((2, stretch_rows(R), R.shape[1]))
+    call_flat(_residual, R, Q, np.tile(alpha, stretch_rows(R)), weights, *sums)
     return sums.sum(axis=1)
 
 
@@ -41,10 +41,10 @@ def step_direction(
     weights: np.ndarray,
 ) -> None:
     """``X += alpha * P``, then ``P = weights * R + beta * P``, with weights by row."""
-    _call(_direction, X, P, R, *np.tile([alpha, beta], _rows(X)), weights)
+    call_flat(_direction, X, P, R, *np.tile([alpha, beta], stretch_rows(X)), weights)
 
 
-def _rows(matrix: np.ndarray) -> int:
+def stretch_rows(matrix: np.ndarray) -> int:
     return int(_STRETCH // max(matrix.shape[1], 1) or 1)
 
 
@@ -94,7 +94,7 @@ def _direction(
             p[n] = spread[n] * r[n] + beta[n] * old
 
 
-def _call(function: Any, *arrays: np.ndarray) -> None:
+def call_flat(function: Any, *arrays: np.ndarray) -> None:
     """With the first one's width, and then all of them flat."""
     if arrays[0].size:
         function(arrays[0].shape[1], *(array.reshape(-1) for array in arrays))

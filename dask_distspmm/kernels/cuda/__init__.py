@@ -25,6 +25,7 @@ from dask_distspmm.kernels.cuda.cg import (
 )
 from dask_distspmm.kernels.cuda.edges import extreme_gradients, sample, softmax
 from dask_distspmm.kernels.cuda.exchange import Sources
+from dask_distspmm.kernels.cuda.gmres import basis_dots, extend_bases, scale_rows
 from dask_distspmm.kernels.cuda.ipc import (
     DeviceSegment,
     empty,
@@ -34,6 +35,7 @@ from dask_distspmm.kernels.cuda.ipc import (
     shared_copy,
     shared_together,
 )
+from dask_distspmm.kernels.cuda.lsqr import advance, recur, recur_weighted
 from dask_distspmm.kernels.cuda.packing import (
     Terms,
     add_rows,
@@ -57,11 +59,14 @@ __all__ = [
     "Sources",
     "Terms",
     "add_rows",
+    "advance",
     "aside",
+    "basis_dots",
     "bus_id",
     "column_dots",
     "device_memory",
     "empty",
+    "extend_bases",
     "extreme_gradients",
     "fetched",
     "inner_products",
@@ -73,9 +78,12 @@ __all__ = [
     "narrow",
     "occupied_rows",
     "pack",
+    "recur",
+    "recur_weighted",
     "row_numbers",
     "rows_needed_by",
     "sample",
+    "scale_rows",
     "seconds_between",
     "segment_of",
     "shared_copy",

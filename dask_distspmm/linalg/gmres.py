@@ -1,0 +1,265 @@
+"""`gmres`: restarted GMRES under `spmd`, for many right-hand sides at once.
+
+Each column has its own basis, and rests once it has converged. They share each product,
+and an iteration's two reductions. The preconditioner is on the right, so the residual that
+it lowers is the true one.
+
+An iteration reads a basis twice, for classical Gram-Schmidt. The first reading also gives
+the last vector's inner products with the others. Knowing by how much the basis falls short
+of orthogonal, the coefficients can be corrected as a second pass would correct them.
+Vectors are never normalised: their norms go into the coefficients too.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections import deque
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from dask_distspmm.kernels.backends import backend
+from dask_distspmm.linalg.magnitudes import diagonal
+from dask_distspmm.linalg.spaces import Space, precise, square
+from dask_distspmm.linalg.systems import (
+    Batches,
+    Columns,
+    Method,
+    Outcome,
+    Preconditioner,
+    Settings,
+    System,
+    check_preconditioner,
+    check_residuals,
+    column_norms,
+    jacobi_weights,
+    matrix_unit,
+    quotients,
+)
+from dask_distspmm.runtime.spmd.share import Share
+
+#: Vectors for each column of a batch, besides its basis; and those of the diagonal.
+_VECTORS, _OTHER_VECTORS = 9, 10
+#: A column stagnates if so many cycles leave more than this share of its residual.
+_PATIENCE, _STAGNANT = 10, 0.99
+#: In roundings of a product: a new vector this short takes a second pass; and this is zero.
+_CANCELLED, _NOISE = 1000, 8
+_CURE = "use fewer right-hand sides, a lower restart, or more workers"
+
+
+def gmres(
+    A: Any,
+    B: Any,
+    x0: Any = None,
+    *,
+    rtol: float = 1e-5,
+    atol: float = 0.0,
+    restart: int = 20,
+    maxiter: int | None = None,
+    preconditioner: str | None = "jacobi",
+) -> da.Array:
+    """Solve ``A X = B`` for any square A.
+
+    It iterates now, under `spmd`, until ``|b - A x| <= max(rtol * |b|, atol)`` for each
+    column. That residual is computed afresh at each restart and at the end, so it can be
+    relied on. It may work on a renumbered copy of A, unseen: see the option ``order``.
+
+    Parameters
+    ----------
+    A : Dask array of sparse chunks, or a sparse matrix in memory
+    B : Dask or NumPy array
+        A vector, or one right-hand side in each column.
+    x0 : Dask or NumPy array, optional
+        A first guess, of B's shape.
+    rtol, atol : float
+    restart : int
+        The iterations in a cycle. Each keeps one more vector for each right-hand side.
+    maxiter : int, optional
+        The most iterations in all, each of which is one product. SciPy's counts cycles
+        instead. By default it is ``10 * restart`` times A's size.
+    preconditioner : "jacobi" or None
+        Whether to scale by A's diagonal, which may have zeros.
+
+    Returns
+    -------
+    dask.array.Array
+        Persisted, and of B's shape. It comes with a `RuntimeWarning` if the tolerance was
+        not met in ``maxiter`` iterations, if rounding doesn't allow it, or if the residual
+        stagnates: a cycle gains nothing, or ten gain less than 1%. So it does for a
+        singular system with no solution, which `lsqr` can fit.
+
+    Raises
+    ------
+    ValueError
+        If A isn't square, a number isn't finite, or A and B don't fit in memory.
+
+    Examples
+    --------
+    >>> import numpy as np, scipy.sparse
+    >>> import dask_distspmm as dsp
+    >>> A = scipy.sparse.csr_array([[0.0, 2], [1, 3]])
+    >>> dsp.gmres(A, np.array([4.0, 7])).compute().round(6)
+    array([1., 2.])
+    """
+    A = square(A, "gmres")
+    system = System.checked(A, B, x0)
+    check_preconditioner(preconditioner)
+    if operator.index(restart) < 1:
+        raise ValueError(f"restart must be at least 1, not {restart}")
+    size = max(int(A.shape[0]), 1)
+    restart = min(int(restart), size)
+    most = 10 * restart * size if maxiter is None else operator.index(maxiter)
+    length = min(restart, most)
+    method = Method(
+        "gmres", 4 + length / 2, _VECTORS + length, _OTHER_VECTORS, cure=_CURE
+    )
+    return system.solve(method, _solve, rtol, atol, most, length, preconditioner)
+
+
+def _solve(
+    A: Share,
+    B: Any,
+    x0: Any,
+    settings: Settings,
+    restart: int,
+    preconditioner: str | None,
+) -> tuple[Any, list[Outcome]]:
+    batches, unit = Batches(A, B, x0, settings), matrix_unit(A, "gmres")
+    space = batches.space
+    if preconditioner is None:
+        solver = _Solver(A, space, lambda R: R, unit, restart, settings)
+    else:
+        solver = _Solver(A, space, _jacobi(A, space, unit), 1, restart, settings)
+    return batches.solve(solver.run)
+
+
+def _jacobi(A: Share, space: Space, unit: float) -> Preconditioner:
+    entries = diagonal(A, precise(A.dtype))
+    entries[abs(entries) < np.finfo(space.dtype).tiny] = 0  # the inverse would overflow
+    kind = space.dtype if A.dtype.kind == "c" else np.finfo(space.dtype).dtype
+    weights = space.put(jacobi_weights(entries, unit), kind)
+    return lambda R: backend(space.on_device).scale_rows(R, weights)
+
+
+class _Solver:
+    def __init__(
+        self,
+        A: Share,
+        space: Space,
+        apply: Preconditioner,
+        gain: float,
+        restart: int,
+        settings: Settings,
+    ) -> None:
+        """``A @ apply(R)`` is very roughly ``gain`` times as large as R."""
+        self.A, self.space, self.apply, self.gain = A, space, apply, gain
+        self.restart, self.rtol, self.most = restart, settings.rtol, settings.maxiter
+        self.kernels, self.iterations = backend(space.on_device), 0
+
+    def run(self, B: Columns, X: Columns, atol: np.ndarray) -> Outcome:
+        norms, self.iterations = column_norms(self.A, B), 0
+        goals = np.maximum(self.rtol * norms, atol)
+        R, residuals = self._residual(B, X)
+        check_residuals(residuals)
+        bases = self.kernels.empty((len(norms), self.restart + 1, len(B)), X.dtype)
+        active, history = residuals > goals, deque([residuals], _PATIENCE)
+        while active.any() and self.iterations < self.most:
+            old, before = X.copy(), residuals
+            with np.errstate(over="ignore", invalid="ignore"):
+                X += self.apply(self._cycle(bases, R, before, active, goals, norms))
+                R, residuals = self._residual(B, X)
+            for n in np.flatnonzero(active & ~(residuals < before)).tolist():
+                X[:, n], residuals[n], active[n] = old[:, n], before[n], False
+                R[:, n] = 0
+            active &= residuals > goals
+            if len(history) == _PATIENCE:
+                active &= residuals < _STAGNANT * history[0]
+            history.append(residuals)
+        unmet, cure = quotients(residuals, norms)[residuals > goals], None
+        if (unmet > self.space.eps**0.5).any():
+            cure = (
+                f"it has stagnated, so raise restart from {self.restart}, or change the "
+                f"preconditioner. If A is singular, or nearly so in {X.dtype}, use dsp.lsqr"
+            )
+        return Outcome(self.iterations, unmet.tolist(), cure)
+
+    def _residual(self, B: Columns, X: Columns) -> tuple[Columns, np.ndarray]:
+        R, ones = self.A @ X, np.ones(B.shape[1])
+        return R, np.sqrt(self.A.allreduce(self.kernels.recur(R, B, ones, -ones)))
+
+    def _cycle(
+        self,
+        bases: Any,
+        W: Columns,
+        residuals: np.ndarray,
+        active: np.ndarray,
+        goals: np.ndarray,
+        norms: np.ndarray,
+    ) -> Columns:
+        """From the residual in W, the best step, before the preconditioner."""
+        count, size, eps = len(active), self.restart + 1, self.space.eps
+        # For each column: Arnoldi's Hessenberg matrix; a vector that is orthogonal to that
+        # matrix's columns, whose norm is the residual's fall; and the basis's own products.
+        H, overlaps = np.zeros((2, count, size, size), precise(W.dtype))
+        null, lengths = np.eye(size, dtype=H.dtype)[[0] * count], np.ones((count, size))
+        steps, goals = np.zeros(count, int), np.maximum(goals, eps * residuals)
+        first = quotients(active, residuals)
+        self.kernels.extend_bases(bases, active - 1, W, first, H[:, :0, 0])
+        for j in range(1, min(size, self.most - self.iterations + 1)):
+            self.iterations += 1
+            W = self.A @ self.apply(W)
+            h, new = self._orthogonalise(bases, W, j, active, lengths, overlaps)
+            active = active & np.isfinite(new)
+            H[active, :j, j - 1], H[active, j, j - 1] = h[active], new[active]
+            steps += active
+            active &= new > _NOISE * eps * _norms(h)  # or the basis holds all there is
+            lengths[active, j] = new[active]
+            null[active, j] = -(null[:, :j] * h).sum(axis=1)[active] / new[active]
+            estimates = residuals / _norms(null) * active
+            active &= estimates > goals
+            worst = quotients(estimates, norms).max()
+            text = f"gmres: iteration {self.iterations}, residual {worst:.1e}"
+            self.A.progress(text, worst)
+            if not active.any():
+                break
+        Y = np.zeros((count, size), H.dtype)
+        for n, j in enumerate(steps.tolist()):
+            side = residuals[n] * np.eye(j + 1)[0]
+            Y[n, :j] = np.linalg.lstsq(H[n, : j + 1, :j], side, _NOISE * eps)[0]
+        W.fill(0)
+        parts = -self.space.agreed(Y) / lengths / self.gain
+        self.kernels.extend_bases(bases, steps, W, np.zeros(count), parts)
+        return W
+
+    def _orthogonalise(
+        self,
+        bases: Any,
+        W: Columns,
+        j: int,
+        active: np.ndarray,
+        lengths: np.ndarray,
+        overlaps: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Make W, the image of vector ``j - 1``, vector j. Gives its parts and its norm.
+
+        ``lengths`` are the vectors' norms. All else is as if they were normalised.
+        """
+        A, kernels, counts = self.A, self.kernels, np.where(active, j, -1)
+        lengths, overlaps = lengths[:, :j], overlaps[:, :j, :j]
+        scales, h = active / lengths[:, -1] / self.gain, np.zeros_like(overlaps[:, 0])
+        for _ in range(2):
+            dots, last = A.allreduce(kernels.basis_dots(bases, counts, W)) / lengths
+            overlaps[:, :-1, -1] = last[:, :-1] / lengths[:, -1:]
+            overlaps[:, -1, :-1] = overlaps[:, :-1, -1].conj()
+            parts = dots * scales[:, None]
+            parts -= (overlaps * parts[:, None]).sum(axis=2)
+            squares = kernels.extend_bases(bases, counts, W, scales, parts / lengths)
+            h, new, scales = h + parts, np.sqrt(A.allreduce(squares)), 1.0 * active
+            if not (new < _CANCELLED * self.space.eps * _norms(h)).any():
+                break
+        return h, new
+
+
+def _norms(rows: np.ndarray) -> np.ndarray:
+    return np.sqrt((rows.real**2 + rows.imag**2).sum(axis=1))

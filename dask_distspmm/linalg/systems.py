@@ -1,0 +1,251 @@
+"""What `cg`, `gmres` and `lsqr` share: their arguments, batches, units and warning."""
+
+from __future__ import annotations
+
+import operator
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import dask.array as da
+import numpy as np
+
+from dask_distspmm.array.blockwise import check_dense
+from dask_distspmm.array.loop_memory import ARGUMENT_COPIES, Needs
+from dask_distspmm.array.shares import room_of
+from dask_distspmm.array.solver_order import Solve
+from dask_distspmm.array.spmd import run_loop
+from dask_distspmm.kernels.backends import backend, namespace, on_host
+from dask_distspmm.kernels.checks import computing_dtype, floating, is_sparse
+from dask_distspmm.linalg.budget import Holding, RankBudget
+from dask_distspmm.linalg.spaces import Space
+from dask_distspmm.runtime.spmd.share import Share, context_of
+
+#: A C-ordered NumPy or CuPy matrix: a rank's rows, with a column for each right-hand side.
+Columns = Any
+#: ``apply(R)`` is about ``inv(A) @ R``, and linear in each column. It is a collective. It
+#: may overwrite R, and what it gives is read before it is called again.
+Preconditioner = Callable[[Columns], Columns]
+
+
+class Method(NamedTuple):
+    """What a solver costs."""
+
+    name: str
+    #: An iteration's passes over a row of the vectors take as long as so many nonzeros.
+    row_cost: float
+    #: Vectors as long as X: for each column of a batch, and whatever the batch.
+    vectors: int
+    other_vectors: int
+    #: Vectors as long as B, for each column, where B's length may differ from X's.
+    images: int = 0
+    #: Whether it multiplies by A's transpose too.
+    both_ways: bool = False
+    random_vectors: int = 0
+    #: What the caller can change if they don't fit.
+    cure: str = "use fewer right-hand sides, or more workers"
+
+
+class Outcome(NamedTuple):
+    """Of one batch."""
+
+    iterations: int
+    #: The relative residual of each column that hasn't converged.
+    residuals: list[float]
+    #: Why it stopped, and the cure, if not for ``maxiter`` or rounding.
+    cure: str | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What every rank knows of a call."""
+
+    method: Method
+    dtype: np.dtype[Any]
+    rtol: float
+    atol: float
+    maxiter: int
+    #: The bytes that a rank may fill.
+    room: float
+
+
+class System(NamedTuple):
+    """Operands that fit each other."""
+
+    A: da.Array
+    B: da.Array
+    x0: da.Array | None
+
+    @classmethod
+    def checked(cls, A: da.Array, B: Any, x0: Any) -> System:
+        B = _dense(B, "B")
+        if B.ndim not in (1, 2) or len(B) != A.shape[0]:
+            raise ValueError(
+                f"B must be a vector or a matrix of {A.shape[0]} rows, as A has, but its "
+                f"shape is {B.shape}"
+            )
+        shape = (A.shape[1], *B.shape[1:])
+        if x0 is not None and (x0 := _dense(x0, "x0")).shape != shape:
+            raise ValueError(f"x0 has shape {x0.shape}, but the solution has {shape}")
+        return cls(A, B, x0)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of the solution."""
+        dtype = np.result_type(*(x.dtype for x in self if x is not None))
+        return computing_dtype(floating(dtype))
+
+    def solve(
+        self,
+        method: Method,
+        on_rank: Callable[..., tuple[Any, list[Outcome]]],
+        rtol: float,
+        atol: float,
+        maxiter: int,
+        *options: Any,
+    ) -> da.Array:
+        """Run ``on_rank(A, B, x0, settings, *options)``, and warn the solver's caller."""
+        (A, B, x0), dtype, most = self, self.dtype, operator.index(maxiter)
+        if not (rtol >= 0 and atol >= 0 and most >= 1):
+            raise ValueError("rtol and atol must be at least 0, and maxiter at least 1")
+        args = (B, x0, Settings(method, dtype, rtol, atol, most, room_of(A)), *options)
+        count, given = _count(B), 1 + (x0 is not None)
+        needs = Needs(
+            method.both_ways, dtype.itemsize, A.shape[1] * count * dtype.itemsize
+        )
+        each = ARGUMENT_COPIES * given + 1 + method.vectors + method.images
+        ends = (given + 1) * count + method.random_vectors
+        solve = None
+        if A.shape[0] == A.shape[1]:  # so it can be renumbered
+            solve = Solve(most, count, ends, each * count + method.other_vectors)
+        X, batches = run_loop(
+            method.name, on_rank, A, args, method.row_cost, needs, solve=solve
+        )
+        if unmet := [batch for batch in batches if batch.residuals]:
+            residuals = [each for batch in unmet for each in batch.residuals]
+            iterations = max(batch.iterations for batch in batches)
+            rounding = f"rounding in {dtype}, or in A, allows no better, so raise rtol"
+            cures = [
+                "raise maxiter" if batch.iterations == most else batch.cure or rounding
+                for batch in unmet
+            ]
+            warnings.warn(
+                f"{method.name} has not converged to rtol={rtol} in {iterations} "
+                f"iterations, for {len(residuals)} of the right-hand sides, whose relative "
+                f"residual is up to {max(residuals):.1e}: {'; '.join(sorted({*cures}))}",
+                RuntimeWarning,
+                stacklevel=3,
+            )
+        return X
+
+
+def _dense(x: Any, name: str) -> da.Array:
+    x = x if is_sparse(x) else da.asanyarray(x)
+    check_dense(x, name)
+    return x
+
+
+def _count(B: Any) -> int:
+    return B.shape[1] if B.ndim == 2 else 1
+
+
+def check_preconditioner(preconditioner: Any) -> None:
+    is_name = isinstance(preconditioner, str | None)
+    if not (is_name and preconditioner in ("jacobi", None)):
+        raise ValueError(
+            f'preconditioner must be "jacobi" or None, not {preconditioner!r}'
+        )
+
+
+def jacobi_weights(entries: np.ndarray, missing: float = 1) -> np.ndarray:
+    """The inverses of a diagonal's entries, with ``missing`` in the place of zeros."""
+    return 1 / np.where(entries, entries, missing)
+
+
+def check_residuals(residuals: np.ndarray) -> None:
+    if not np.isfinite(residuals).all():
+        raise ValueError("B or x0 holds NaN or infinity, or x0 is far too large")
+
+
+def column_norms(A: Share, R: Columns) -> np.ndarray:
+    """A collective."""
+    return np.sqrt(
+        A.allreduce(backend(context_of(A).local.on_device).column_dots(R, R))
+    )
+
+
+def quotients(a: Any, b: np.ndarray) -> np.ndarray:
+    """``a / b``, and 0 where b is 0."""
+    return a / np.where(b, b, np.inf)
+
+
+class Batches:
+    """A rank's right-hand sides, as many at a time as fit. Making it is a collective."""
+
+    def __init__(
+        self, A: Share, B: Any, x0: Any, settings: Settings, held: int = 0
+    ) -> None:
+        """The solver holds ``held`` bytes besides its method's vectors."""
+        self.A, self.B, self.x0, self.settings = A, B, x0, settings
+        method, dtype, count = settings.method, settings.dtype, _count(B)
+        self.space = Space.of(A, dtype)
+        held += ARGUMENT_COPIES * (B.nbytes + (0 if x0 is None else x0.nbytes))
+        budget = RankBudget(
+            method.name, method.cure, settings.room, A, method.both_ways, held
+        )
+        widths = [max(-(-count // 2**n), 1) for n in range(count.bit_length() + 1)]
+        vectors = count + method.other_vectors
+        options = [
+            Holding(dtype, vectors + method.vectors * w, method.images * w, w)
+            for w in widths
+        ]
+        self.width = widths[budget.choice(options)]
+
+    def solve(
+        self, improve: Callable[[Columns, Columns, np.ndarray], Outcome]
+    ) -> tuple[Any, list[Outcome]]:
+        """``improve(B, X, atol)`` turns a batch's first guess into its solution, in place.
+
+        Each column is in units of its largest entry, whose square might be out of range.
+        """
+        A, space, count, dtype = self.A, self.space, _count(self.B), self.space.dtype
+        B, x0 = (
+            x if x is None else x.reshape(len(x), count) for x in (self.B, self.x0)
+        )
+        length = A.columns.stop - A.columns.start
+        result, outcomes = backend(space.on_device).empty((length, count), dtype), []
+        for start in range(0, count, self.width):
+            batch = np.s_[:, start : start + self.width]
+            sides = space.put(B[batch])
+            own = (
+                on_host(abs(sides).max(axis=0)) if len(B) else np.zeros(sides.shape[1])
+            )
+            largest = A.allreduce(own.astype("f8"), "max")
+            units = _power_of_two(largest, dtype)
+            sides = sides * space.put(1 / units)
+            X = namespace(sides).zeros((length, sides.shape[1]), dtype)
+            if x0 is not None:
+                X += space.put(x0[batch]) * space.put((largest > 0) / units)
+            outcomes.append(improve(sides, X, self.settings.atol / units))
+            X *= space.put(units)
+            result[batch] = X
+        return result.reshape(length, *self.B.shape[1:]), outcomes
+
+
+def matrix_unit(A: Share, function: str) -> float:
+    """A power of two near A's largest entry, or 1 if all are zero. A collective."""
+    ends = [0.0]
+    for block in context_of(A).blocks:
+        values = block.data
+        parts = (values.real, values.imag) if values.dtype.kind == "c" else (values,)
+        ends += [float(end()) for x in parts if x.size for end in (x.min, x.max)]
+    largest = A.allreduce(np.abs(ends).max(), "max")
+    if not np.isfinite(largest):
+        raise ValueError(f"{function} can't use a matrix that holds NaN or infinity")
+    return float(_power_of_two(largest or 1.0, np.dtype("f8")))
+
+
+def _power_of_two(sizes: Any, dtype: np.dtype[Any]) -> Any:
+    """The next one down, unless its inverse would be out of range."""
+    return np.ldexp(1.0, np.frexp(sizes)[1].clip(np.finfo(dtype).minexp + 2) - 1)

@@ -205,17 +205,19 @@ def exchanges(array):
     return any(pin.far for task in array.dask.values() if (pin := pin_of(task)))
 
 
-def reduced(M, X, reduce):
-    """``matmul(M, X, reduce=reduce)``, a row at a time."""
+def reduced(M, X, reduce, combine="multiply", initial=None):
+    """`matmul` with these keywords, a row at a time."""
+    term = {"multiply": np.multiply, "add": np.add, "second": lambda a, b: b}[combine]
+    start = {} if initial is None else {"initial": initial}
     (M := sp.csr_array(M, copy=True)).sum_duplicates()
     dtype = np.result_type(M.dtype, X.dtype)
     dtype = np.dtype("f8") if reduce == "mean" and dtype.kind in "biu" else dtype
-    out = np.zeros((M.shape[0], *X.shape[1:]), dtype)
+    out = np.full((M.shape[0], *X.shape[1:]), initial or 0, dtype)
     for i, entries in enumerate(itertools.starmap(slice, itertools.pairwise(M.indptr))):
         if len(values := M.data[entries].astype(dtype)):
             with np.errstate(invalid="ignore"):
-                terms = (values * X[M.indices[entries]].astype(dtype).T).T
-                out[i] = getattr(terms, reduce)(axis=0)
+                terms = term(values, X[M.indices[entries]].astype(dtype).T).T
+                out[i] = getattr(terms, reduce)(axis=0, **start)
     return out
 
 

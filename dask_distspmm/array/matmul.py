@@ -26,7 +26,7 @@ from dask_distspmm.kernels.checks import (
     is_sparse,
     is_tensor,
 )
-from dask_distspmm.kernels.reductions import check_reduce
+from dask_distspmm.kernels.reductions import PLUS_TIMES, Semiring
 from dask_distspmm.runtime.contraction import Contraction
 from dask_distspmm.runtime.lazy.graph import build
 from dask_distspmm.runtime.matrix import is_ours
@@ -42,7 +42,15 @@ _stock_matmul, _stock_tensordot, _stock_einsum = map(
 )
 
 
-def matmul(a: Any, b: Any, *, reduce: str = "sum", **options: Any) -> Any:
+def matmul(
+    a: Any,
+    b: Any,
+    *,
+    reduce: str = "sum",
+    combine: str = "multiply",
+    initial: complex | None = None,
+    **options: Any,
+) -> Any:
     """Multiply a sparse operand by a dense one, in either order, or by a sparse one.
 
     ``a @ b`` does the same. This function also takes options, works with
@@ -58,7 +66,16 @@ def matmul(a: Any, b: Any, *, reduce: str = "sum", **options: Any) -> Any:
         product. Two sparse matrices obey ``granularity``, ``stages`` and ``topology``.
     reduce : {"sum", "mean", "max", "min"}, optional
         What becomes of the terms ``a[i, k] * b[k, j]``, over the entries that are stored
-        in row ``i``. An empty row gives 0. Inside `spmd`, ``a`` may be the rank's share.
+        in row ``i``. Inside `spmd`, ``a`` may be the rank's share.
+    combine : {"multiply", "add", "second"}, optional
+        What makes a term: ``a[i, k] * b[k, j]``, ``a[i, k] + b[k, j]``, or the dense
+        operand's number alone, on whichever side that is. Duplicates add up first, and a
+        stored zero makes a term.
+    initial : number, optional
+        It joins each row's terms once, as in `numpy.ufunc.reduce`, so an empty row gives
+        it and not 0. The result's dtype must hold it. A mean takes none.
+
+        Unless these three have their defaults, one operand is sparse and the other dense.
     placement : {"auto", "keep", "hsdma"}, optional
         Whether B's tiles stay where they are, or go where they are needed most.
     granularity : {"auto", "coarse", "fine"}, optional
@@ -97,37 +114,48 @@ def matmul(a: Any, b: Any, *, reduce: str = "sum", **options: Any) -> Any:
     >>> A = scipy.sparse.csr_array([[1, 1], [0, 0]])
     >>> dsp.matmul(A, np.array([-5, -3]), reduce="max").compute()
     array([-3,  0])
+
+    One step of Bellman-Ford, along edges of lengths 2 and 3 that leave vertex 0:
+
+    >>> A = scipy.sparse.csr_array([[0.0, 2, 3], [0, 0, 0], [0, 0, 0]])
+    >>> d = np.array([0, np.inf, np.inf])
+    >>> dsp.matmul(A.T, d, reduce="min", combine="add", initial=np.inf).compute()
+    array([inf,  2.,  3.])
     """
-    check_reduce(reduce)
+    semiring = Semiring.of(reduce, combine, initial)
     if isinstance(a, Share):
         if options:
-            raise TypeError(f"inside spmd, matmul takes reduce=, but not {[*options]}")
-        return weighted.product(a, b, reduce)
+            raise TypeError(
+                "inside spmd, matmul takes reduce=, combine= and initial=, "
+                f"but not {[*options]}"
+            )
+        return weighted.product(a, b, semiring)
     chosen = Options.resolve(options)
     a, b = _plain(a, b)
-    if reduce == "sum" and _are_sparse_matrices(a, b):
+    if semiring.is_plain and _are_sparse_matrices(a, b):
         return sparse_product(a, b, chosen)
-    if (found := _sparse_and_dense(a, b)) is None and reduce == "sum":
+    if (found := _sparse_and_dense(a, b)) is None and semiring.is_plain:
         return _dense_matmul(a, b)
-    contraction = _contraction(found, reduce)
+    contraction = _contraction(found, semiring)
     assert found
     return record.product(*found, contraction, chosen)
 
 
-def contraction_of(a: Any, b: Any, reduce: str = "sum") -> Contraction:
+def contraction_of(a: Any, b: Any, semiring: Semiring = PLUS_TIMES) -> Contraction:
     """What `matmul` would build."""
-    check_reduce(reduce)
-    return _contraction(_sparse_and_dense(*_plain(a, b)), reduce)
+    return _contraction(_sparse_and_dense(*_plain(a, b)), semiring)
 
 
-def _contraction(found: tuple[list[da.Array], int] | None, reduce: str) -> Contraction:
+def _contraction(
+    found: tuple[list[da.Array], int] | None, semiring: Semiring
+) -> Contraction:
     if found is None:
-        reason = "" if reduce == "sum" else f'for reduce="{reduce}", '
+        reason = "" if semiring.is_plain else f"for {semiring}, "
         raise TypeError(
             f"{reason}one operand must be a sparse matrix, and the other dense"
         )
     contraction = Contraction.of_matmul(_operands(found[0]), found[1])
-    return dataclasses.replace(contraction, reduce=reduce)
+    return dataclasses.replace(contraction, semiring=semiring)
 
 
 def on_matmul(a: Any, b: Any) -> Any:

@@ -18,6 +18,7 @@ from dask_distspmm.array.fusion.plans import plan_of
 from dask_distspmm.array.matmul import contraction_of, matmul
 from dask_distspmm.array.prepare import rebalanced_for
 from dask_distspmm.diagnostics.reports.report import Report
+from dask_distspmm.kernels.reductions import Semiring
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.plan.tiles import best_tiling
 from dask_distspmm.runtime.cluster.plugins import ask
@@ -77,10 +78,11 @@ def plan(A: Any, B: Any = None, topology: Any = None, **options: Any) -> Plan:
                 "written with: give options to matmul, or set them around the loop"
             )
         return _of_a_result(A)
-    reduce = options.pop("reduce", "sum")
+    defaults = dataclasses.asdict(Semiring())
+    terms = {name: options.pop(name, value) for name, value in defaults.items()}
     options |= {} if topology is None else {"topology": topology}
     chosen = Options.resolve(options)
-    product, wanted = contraction_of(A, B, reduce), chosen.topology
+    product, wanted = contraction_of(A, B, Semiring.of(**terms)), chosen.topology
     running = len(cluster_state().addresses)
     if (
         isinstance(wanted, Topology)
@@ -91,7 +93,7 @@ def plan(A: Any, B: Any = None, topology: Any = None, **options: Any) -> Plan:
     else:
         builder = Builder(product, *assess(product, chosen), chosen)
         if may_move_matrix(builder.problem, chosen):
-            step = step_of(result := matmul(A, B, reduce=reduce, **options))
+            step = step_of(result := matmul(A, B, **terms, **options))
             if step and step.graph is None:
                 return _of_a_result(result)
     found = copy.deepcopy(builder.plan)

@@ -10,7 +10,7 @@ import numpy as np
 from dask_distspmm.kernels.backends import backend, namespace, on_host
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import index_dtype
-from dask_distspmm.kernels.reductions import UFUNCS, identity
+from dask_distspmm.kernels.reductions import UFUNCS, Semiring, identity
 
 
 class Partial(NamedTuple):
@@ -22,7 +22,7 @@ class Partial(NamedTuple):
     values: Any
     #: How many nonzeros went into them.
     used: Any = 0
-    #: Unless they are plain sums, how many entries each of these rows has.
+    #: If `Semiring.needs_counts`, how many entries each of these rows has.
     counts: np.ndarray | None = None
 
     def numbers(self) -> np.ndarray:
@@ -129,12 +129,21 @@ def entry_counts(blocks: Sequence[Block], rows: np.ndarray | None = None) -> np.
     return np.asarray(counts if rows is None else counts[rows])
 
 
-def conclude(values: Any, counts: np.ndarray, reduce: str) -> None:
-    """In place, once all terms are in: a mean is divided, and an empty row gets 0."""
-    xp = namespace(values)
-    if reduce == "mean":
-        divisors = np.maximum(counts, 1).astype(values.real.dtype)
-        with np.errstate(invalid="ignore"):
-            values /= xp.asarray(divisors.reshape(-1, *[1] * (values.ndim - 1)))
-    else:
-        values[xp.asarray(np.flatnonzero(counts == 0))] = 0
+def conclude(values: Any, counts: np.ndarray | None, semiring: Semiring) -> None:
+    """In place, and only once all terms are in.
+
+    ``initial`` joins them, or a mean is divided, or an empty row's extreme becomes 0.
+    """
+    if semiring.initial is not None:
+        initial = values.dtype.type(semiring.initial)
+        with np.errstate(invalid="ignore", over="ignore"):
+            UFUNCS[semiring.fold](values, initial, out=values)
+    elif semiring.needs_counts:
+        assert counts is not None
+        xp = namespace(values)
+        if semiring.reduce == "mean":
+            divisors = np.maximum(counts, 1).astype(values.real.dtype)
+            with np.errstate(invalid="ignore"):
+                values /= xp.asarray(divisors.reshape(-1, *[1] * (values.ndim - 1)))
+        else:
+            values[xp.asarray(np.flatnonzero(counts == 0))] = 0

@@ -54,7 +54,7 @@ _CAUTIOUS = [("stages", 2), ("granularity", "fine"), ("granularity", "mixed")]
 _ASKED = "This was asked for"
 #: Obstacles to tuning.
 ON_A_GPU = "Only a CPU's blocks are tuned."
-NOT_SUMMED = 'Only products with reduce="sum" are tuned.'
+NOT_SUMMED = 'Only products with reduce="sum", and no combine or initial, are tuned.'
 _ONCE = "Each chunk of B is made once"
 
 

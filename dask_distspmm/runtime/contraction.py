@@ -14,7 +14,7 @@ import numpy as np
 from dask.typing import Key
 
 from dask_distspmm.kernels.checks import computing_dtype
-from dask_distspmm.kernels.reductions import reduced_dtype
+from dask_distspmm.kernels.reductions import PLUS_TIMES, Semiring
 from dask_distspmm.kernels.rows import TileFormat
 from dask_distspmm.plan.problem import Index
 from dask_distspmm.runtime.operands import Chunks, Operand
@@ -33,8 +33,8 @@ class Contraction:
     #: Where ``k`` is among B's axes, and ``i`` among C's; None if A is a vector.
     dense_axis: int
     out_axis: int | None
-    #: What takes the place of the sum over k.
-    reduce: str = "sum"
+    #: What takes the place of the sum over k, and of the product.
+    semiring: Semiring = PLUS_TIMES
     #: Set for `sddmm`, which reads B's rows as the product does: X, cut as A's rows are.
     left: Operand | None = None
     #: Whether its result is of ``csr_matrix`` chunks.
@@ -71,7 +71,7 @@ class Contraction:
         dtypes = [operand.dtype for operand in self.operands]
         for dtype in dtypes:
             computing_dtype(dtype)
-        return reduced_dtype(self.reduce, np.result_type(*dtypes))
+        return self.semiring.dtype(np.result_type(*dtypes))
 
     @property
     def operands(self) -> list[Operand]:
@@ -79,8 +79,8 @@ class Contraction:
 
     @property
     def adds_duplicates(self) -> bool:
-        """Whether that has to come first, as it does for anything but a sum."""
-        return self.reduce != "sum" or self.left is not None
+        """Whether that has to come first, as it does for anything but a plain sum."""
+        return not self.semiring.is_plain or self.left is not None
 
     @property
     def on_device(self) -> bool:

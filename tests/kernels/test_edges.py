@@ -47,12 +47,12 @@ def in_steps(X, count):
         yield Rows([put(X[slice(*span)].copy()) for span in own], own, len(X), layout)
 
 
-def extremes(kernels, M, X, reduce, steps):
+def extremes(kernels, M, X, reduce, steps, combine="multiply"):
     """Of the rows that have entries, with a check that nothing is written around them."""
     room = put(np.ones((M.shape[0] + 8, X.shape[1]), np.result_type(M.dtype, X.dtype)))
     block, used = kernels.to_block(M), 0
     for n, rows in enumerate(in_steps(X, steps)):
-        how = {"accumulate": n > 0, "reduce": reduce}
+        how = {"accumulate": n > 0, "reduce": reduce, "combine": combine}
         used += int(kernels.multiply(block, 0, rows, room[4:-4], **how))
     assert used == M.nnz
     assert (get(room)[[3, -4]] == 1).all()
@@ -146,6 +146,12 @@ def test_the_cpu_stands_in_for_a_kernel_that_fails_its_check(kernels, monkeypatc
     with pytest.warns(RuntimeWarning, match="'max' failed its check"):
         largest = extremes(kernels, M, Y, "max", 2)
     assert_close(largest, reduced(M, Y, "max")[LENGTHS > 0])
+    for reduce, combine in ("max", "add"), ("sum", "second"):
+        with pytest.warns(
+            RuntimeWarning, match=f"'{reduce}-{combine}' failed its check"
+        ):
+            found = extremes(kernels, M, Y, reduce, 2, combine)
+        assert_close(found, reduced(M, Y, reduce, combine)[LENGTHS > 0], 100)
     with pytest.warns(RuntimeWarning, match="'sddmm' failed its check"):
         assert_close(sample(kernels, M, X, Y, 2), sampled(M, X, Y).data, 100)
     operands = (Y, reduced(M, Y, "max"), X)

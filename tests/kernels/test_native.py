@@ -56,7 +56,7 @@ def assembly(monkeypatch):
     def of(*target):
         monkeypatch.setattr(native, "target", lambda: target)
         tuning.shapes.cache_clear()
-        emit = functools.partial(sums.row_sums_of, I4, F4, F4, "sum", False)
+        emit = functools.partial(sums.row_sums_of, I4, F4, F4, "sum", "multiply", False)
         try:
             llvm.Target.from_triple(target[0])
         except RuntimeError:

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 import dask_distspmm as dsp
 from dask_distspmm.array.matmul import contraction_of
+from dask_distspmm.kernels.reductions import Semiring
 from dask_distspmm.runtime.cluster.census import Census
 from dask_distspmm.runtime.cluster.holds import RouteCache
 from dask_distspmm.runtime.cluster.state import ClusterState
@@ -51,9 +52,10 @@ def hubs(rows, columns, seed=0):
     return sp.csr_array(M)
 
 
-def imagined(a, b, topology, reduce="sum", **options):
+def imagined(a, b, topology, reduce="sum", combine="multiply", initial=None, **options):
     """The graph for a cluster that isn't there, which any scheduler can run."""
-    product, chosen = contraction_of(a, b, reduce), Options.resolve(options)
+    semiring = Semiring.of(reduce, combine, initial)
+    product, chosen = contraction_of(a, b, semiring), Options.resolve(options)
     cluster = ClusterState.imagining(topology)
     return Builder(product, *assess(product, chosen, cluster), chosen).array()
 

@@ -30,6 +30,7 @@ from dask_distspmm.array.fusion.graphs import chunk_indices
 from dask_distspmm.array.fusion.program import Draft, Hop
 from dask_distspmm.array.fusion.steps import Outline, Place, Step
 from dask_distspmm.kernels.checks import computing_dtype
+from dask_distspmm.kernels.reductions import PLUS_TIMES
 from dask_distspmm.plan.arrangement import Arrangement, Chunking, overlap
 from dask_distspmm.plan.chain import Chain, Products, Way, select_chain
 from dask_distspmm.plan.plan import Choice, Plan
@@ -235,7 +236,7 @@ class Loop:
         if B.shape != hop.dense.shape:
             return None
         A = self.arrays[hop.matrix]
-        product = operations.contraction_for(hop.transposed, "sum", A, B)
+        product = operations.contraction_for(hop.transposed, PLUS_TIMES, A, B)
         problem, _ = assess(product, self.options)
         return decide(product, problem, self.options).plan.traffic
 

@@ -20,6 +20,7 @@ from dask.tokenize import tokenize
 from dask_distspmm.array.fusion.steps import Operation, Outline, Place, outline_of
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.reductions import Semiring
 from dask_distspmm.runtime.contraction import Contraction
 from dask_distspmm.runtime.lazy.graph import build
 from dask_distspmm.runtime.operands import Operand
@@ -207,22 +208,24 @@ def _transposed_times(a: Any, b: Any) -> Any:
 
 def product(contraction: Contraction, options: Options) -> Operation:
     """Of the matrix under any ``.T``, and a dense array whose rows it meets."""
-    how = (contraction.transposed, contraction.reduce, options)
+    how = (contraction.transposed, contraction.semiring, options)
     result = outline_of(
         contraction.out_chunks, contraction.dtype, contraction.on_device, TILES
     )
-    token = tokenize(how[:2], repr((options.wishes, options.chain)))
+    token = tokenize(repr((*how[:2], options.wishes, options.chain)))
     action, unfused = Multiply(0, *how[:2]), functools.partial(_lazy_product, *how)
     return Operation(token, result, action, [None, TILES], unfused, is_product=True)
 
 
-def contraction_for(transposed: bool, reduce: str, A: Any, B: Any) -> Contraction:
+def contraction_for(
+    transposed: bool, semiring: Semiring, A: Any, B: Any
+) -> Contraction:
     return Contraction(
-        Operand.of(A).safely_cut(), transposed, Operand.of(B), 0, 0, reduce
+        Operand.of(A).safely_cut(), transposed, Operand.of(B), 0, 0, semiring
     )
 
 
 def _lazy_product(
-    transposed: bool, reduce: str, options: Options, A: da.Array, B: da.Array
+    transposed: bool, semiring: Semiring, options: Options, A: da.Array, B: da.Array
 ) -> da.Array:
-    return build(contraction_for(transposed, reduce, A, B), options)
+    return build(contraction_for(transposed, semiring, A, B), options)

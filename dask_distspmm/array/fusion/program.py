@@ -74,11 +74,12 @@ class Draft:
     def _multiply_by(
         self, action: Multiply, name: str, dense: Outline
     ) -> tuple[Multiply, Hop]:
-        """Only a sum can be made of the parts of rows that a transpose's ranks have."""
-        is_turned = action.transposed and action.reduce != "sum"
+        """Only a plain sum is made of the parts of rows that a transpose's ranks have."""
+        is_turned = action.transposed and not action.semiring.is_plain
         key, transposed = (name, is_turned), action.transposed and not is_turned
         number = [*self.matrices, key].index(key)
-        return Multiply(number, transposed, action.reduce), Hop(key, transposed, dense)
+        hop = Hop(key, transposed, dense)
+        return Multiply(number, transposed, action.semiring), hop
 
     def _line(self, step: Step, place: Place, action: Any, args: list[int]) -> int:
         self.lines.append(
@@ -105,8 +106,8 @@ class Draft:
 
     @property
     def summed(self) -> set[tuple[str, bool]]:
-        """The matrices that have a product with no other ``reduce``."""
-        return {hop.matrix for x, hop in self._products.values() if x.reduce == "sum"}
+        """The matrices that have a plain product."""
+        return {hop.matrix for x, hop in self._products.values() if x.semiring.is_plain}
 
     @functools.cached_property
     def columns(self) -> int:

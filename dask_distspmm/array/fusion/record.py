@@ -70,7 +70,7 @@ def product(
     operation = operations.product(contraction, options)
     if follows:
         options.check_wire(dense.outline.meta.dtype, contraction.dtype)
-        is_usual = contraction.reduce == "sum" and options == Options.resolve({})
+        is_usual = contraction.semiring.is_plain and options == Options.resolve({})
         if is_usual and contraction.transposed == (matrix.name != A.name):
             matrix.products[dense.outline, setting] = operation
         return _noted(operation, args, setting)

@@ -88,7 +88,7 @@ class _Rows:
         block, width, dtype = self.block, out[0].size, out.dtype
         stride, index = width * dtype.itemsize, block.indices.dtype
         size, has_halo = block.shape[1] * stride, split < block.shape[1]
-        sums = row_sums(index, dtype, dtype, "sum", has_halo)
+        sums = row_sums(index, dtype, dtype, has_halo=has_halo)
         words = tuned(block, dtype, size, None, out, accumulate, reused=True).words()
         indptr = block.indptr.ctypes.data
         entries = (block.indices.ctypes.data, block.data.ctypes.data)

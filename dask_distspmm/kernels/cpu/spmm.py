@@ -30,14 +30,15 @@ def multiply(
     accumulate: bool,
     team: Team | None = None,
     reduce: str = "sum",
+    combine: str = "multiply",
     room: int = 0,
 ) -> int:
     """Set or add to ``out`` the product of ``block`` and those rows that are at hand.
 
     Column ``j`` of the block meets row ``offset + j`` of B. ``out`` is C-ordered, and
     its dtype is that of the arithmetic. The bits don't depend on ``team``.
-    With ``"max"`` or ``"min"`` for ``reduce``, a row that has met no row of B gets the
-    `identity`. Returns how many nonzeros found their row.
+    ``reduce`` is a `Semiring`'s ``fold``, and a row that has met no row of B gets its
+    `identity`, whatever ``combine`` is. Returns how many nonzeros found their row.
 
     If nothing will ever change the block, a faster form may be kept for the next product,
     if all such forms fit in ``room`` bytes. That changes no bit either, as long as
@@ -56,7 +57,7 @@ def multiply(
         )
     if out.size == 0:
         return 0
-    if room and reduce == "sum":
+    if room and (reduce, combine) == ("sum", "multiply"):
         used = by_panels(block, offset, rows, out, accumulate, team, room)
         if used is not None:
             return used
@@ -64,7 +65,7 @@ def multiply(
     if (values := np.ascontiguousarray(block.data, out.dtype)) is not block.data:
         block = replace(block, data=values)
     directory, row_bytes = directory_for(rows, block.nnz), rows.width * out.itemsize
-    kernel = functools.partial(_kernel, offset, rows, directory, reduce)
+    kernel = functools.partial(_kernel, offset, rows, directory, reduce, combine)
     met = min(directory.nbytes, n_columns * rows.width * rows.layout.dtype.itemsize)
     is_sum = reduce == "sum"
     longest = long_rows.longest_alone(block, met, out) if is_sum else ANY_LENGTH
@@ -81,6 +82,7 @@ def _kernel(
     rows: Rows,
     directory: Directory,
     reduce: str,
+    combine: str,
     b_bytes: int,
     block: Block,
     out: np.ndarray,
@@ -93,7 +95,7 @@ def _kernel(
     tuning = tuned(block, source, b_bytes, where, out, accumulate)
     tuning = tuning._replace(longest=longest)
     if where is None:
-        sums = row_sums(ADDRESS, source, out.dtype, reduce)
+        sums = row_sums(ADDRESS, source, out.dtype, reduce, combine)
         return looking_up(block, offset, rows, directory, sums, tuning, out)
-    sums = row_sums(block.indptr.dtype, source, out.dtype, reduce)
+    sums = row_sums(block.indptr.dtype, source, out.dtype, reduce, combine)
     return directly(block, where, sums, tuning, out)

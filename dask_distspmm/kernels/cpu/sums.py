@@ -35,6 +35,7 @@ def row_sums(
     source: np.dtype[Any],
     dtype: np.dtype[Any],
     reduce: str = "sum",
+    combine: str = "multiply",
     has_halo: bool = False,
 ) -> Any:
     """The C function that sums rows of ``source`` numbers into rows of ``dtype``.
@@ -42,7 +43,7 @@ def row_sums(
     Its arguments are the two `Tuning.words`, then ``indptr, indices, values, n_rows,
     base, stride, out, width, halo, split``, with arrays given by address.
     """
-    return compiled(row_sums_of, 12, index, source, dtype, reduce, has_halo)
+    return compiled(row_sums_of, 12, index, source, dtype, reduce, combine, has_halo)
 
 
 def row_sums_of(
@@ -50,11 +51,12 @@ def row_sums_of(
     source: np.dtype[Any],
     dtype: np.dtype[Any],
     reduce: str,
+    combine: str,
     has_halo: bool,
     code: Code,
     *words: Word,
 ) -> None:
-    loop = functools.partial(_Loop, index, source, dtype, reduce, has_halo)
+    loop = functools.partial(_Loop, index, source, dtype, reduce, combine, has_halo)
     code.dispatch([functools.partial(loop, x) for x in shapes(source, dtype)], *words)
 
 
@@ -67,6 +69,7 @@ class _Loop:
         source: np.dtype[Any],
         dtype: np.dtype[Any],
         reduce: str,
+        combine: str,
         has_halo: bool,
         shape: Shape | None,
         code: Code,
@@ -75,7 +78,7 @@ class _Loop:
         packed, indptr, indices, self.values, n_rows, base, stride, *rest = words
         out, width, halo, split = rest
         self.code, self.source, self.tuning = code, source, Tuning.unpacked(packed)
-        self.regs = RegisterBlock(code, dtype, shape or Shape(1, 1), reduce)
+        self.regs = RegisterBlock(code, dtype, shape or Shape(1, 1), reduce, combine)
         lanes, count = self.regs.shape
         # A constant stride folds into the load's addressing, which a vector notices.
         step = stride if shape else source.itemsize

@@ -47,12 +47,13 @@ def _scalar(dtype: np.dtype[Any]) -> ir.Type:
 @dataclass(frozen=True)
 class RegisterBlock:
     """Emits arithmetic in ``dtype``. With another ``reduce``, to add is to take the
-    larger or the smaller."""
+    larger or the smaller. With another ``combine``, `times` makes other terms."""
 
     code: Code
     dtype: np.dtype[Any]
     shape: Shape
     reduce: str = "sum"
+    combine: str = "multiply"
 
     @property
     def builder(self) -> Any:
@@ -160,11 +161,16 @@ class RegisterBlock:
     def add(self, xs: Vectors, ys: Vectors) -> Vectors:
         return [self._add(x, y) for x, y in zip(xs, ys, strict=True)]
 
+    def _plus(self, x: Any, y: Any) -> Any:
+        """NumPy's ``x + y``, whatever ``reduce`` is."""
+        builder, kind = self.builder, self.dtype.kind
+        add = builder.or_ if kind == "b" else builder.add
+        return builder.fadd(x, y) if kind in "fc" else add(x, y)
+
     def _add(self, x: Any, y: Any) -> Any:
         builder, kind = self.builder, self.dtype.kind
         if self.reduce == "sum":
-            add = builder.or_ if kind == "b" else builder.add
-            return builder.fadd(x, y) if kind in "fc" else add(x, y)
+            return self._plus(x, y)
         beats = ">" if self.reduce == "max" else "<"
         if kind != "f":
             compare = builder.icmp_signed if kind == "i" else builder.icmp_unsigned
@@ -196,7 +202,9 @@ class RegisterBlock:
 
     def _times(self, x: Any, y: Any, total: Any) -> Any:
         builder, vector, kind = self.builder, self.vector, self.dtype.kind
-        if kind == "c":
+        if self.combine != "multiply":
+            term = self._plus(x, y) if self.combine == "add" else y
+        elif kind == "c":
             lanes = range(vector.count)
             real = self.shuffle(x, x, [i & ~1 for i in lanes])
             imag = self.shuffle(x, x, [i | 1 for i in lanes])

@@ -1,4 +1,4 @@
-"""Extremes, their gradients, `sddmm` and softmax on the device.
+"""Products in other semirings, extremes' gradients, `sddmm` and softmax on the device.
 
 Each kernel is first compared with the CPU's on a `trial`. If it fails there, the CPU's
 does its work, on copies. cuSPARSE has no stand-in for most of them.
@@ -26,14 +26,23 @@ from dask_distspmm.kernels.cuda.tiles import tiles_in
 from dask_distspmm.kernels.rows import Rows, TileFormat
 
 
-def extremes(
-    block: Block, offset: int, rows: Rows, out: Any, accumulate: bool, reduce: str
+def semiring_product(
+    block: Block,
+    offset: int,
+    rows: Rows,
+    out: Any,
+    accumulate: bool,
+    reduce: str,
+    combine: str,
 ) -> Any:
-    """As `own.multiply`."""
+    """As `own.multiply`, for what cuSPARSE can't do: all but a sum of products."""
     variant = Variant.of(block, offset, rows, out)
-    if is_sound(reduce, variant, functools.partial(_check_extremes, reduce)):
-        return own.multiply(block, offset, rows, out, accumulate, reduce)
-    product = functools.partial(cpu.multiply, accumulate=accumulate, reduce=reduce)
+    name = reduce if combine == "multiply" else f"{reduce}-{combine}"
+    if is_sound(name, variant, functools.partial(_check_product, reduce, combine)):
+        return own.multiply(block, offset, rows, out, accumulate, reduce, combine)
+    product = functools.partial(
+        cpu.multiply, accumulate=accumulate, reduce=reduce, combine=combine
+    )
     return _in_place_on_the_host(product, block, offset, rows, out)
 
 
@@ -65,7 +74,7 @@ def softmax(block: Block) -> Any:
     lines = Block(block.indptr, column, block.data, (height, 1))
     one, found = Rows.of(cupy.full((1, 1), 1, dtype)), cupy.empty((height, 1), dtype)
     rows = block.entry_rows()
-    extremes(lines, 0, one, found, False, "max")
+    semiring_product(lines, 0, one, found, False, "max", "multiply")
     values = cupy.exp(block.data - found[rows, 0])
     choice.multiply(algebra.with_values(lines, values), 0, one, found, False)
     return values / found[rows, 0]
@@ -123,19 +132,19 @@ def _compare(result: Any, expected: np.ndarray, used: int = 0, nnz: int = 0) -> 
         raise ArithmeticError("its result differs from the CPU's")
 
 
-def _on_the_cpu(block: Block, dense: Any, reduce: str) -> np.ndarray:
+def _on_the_cpu(block: Block, dense: Any, reduce: str, combine: str) -> np.ndarray:
     out = np.empty((block.shape[0], dense.shape[1]), dense.dtype)
-    rows = Rows.of(dense.get())
-    cpu.multiply(block.to_host(), 0, rows, out, accumulate=False, reduce=reduce)
+    operands = (block.to_host(), 0, Rows.of(dense.get()), out)
+    cpu.multiply(*operands, accumulate=False, reduce=reduce, combine=combine)
     return out
 
 
-def _check_extremes(reduce: str, variant: Variant) -> None:
+def _check_product(reduce: str, combine: str, variant: Variant) -> None:
     block, dense, steps = trial(variant)
-    expected, used = _on_the_cpu(block, dense, reduce), 0
+    expected, used = _on_the_cpu(block, dense, reduce, combine), 0
     out = cupy.full(expected.shape, np.nan, variant.dtype)
     for n, rows in enumerate(steps):
-        used += int(own.multiply(block, 0, rows, out, n > 0, reduce))
+        used += int(own.multiply(block, 0, rows, out, n > 0, reduce, combine))
     _compare(out, expected, used, block.nnz)
 
 
@@ -150,7 +159,7 @@ def _check_sample(variant: Variant) -> None:
 
 def _check_gradients(variant: Variant) -> None:
     block, dense, _ = trial(variant)
-    result = to_device(_on_the_cpu(block, dense, "max"))
+    result = to_device(_on_the_cpu(block, dense, "max", "multiply"))
     operands = (block, dense, result, dense[: len(result)])
     expected = cpu.extreme_gradients(*map(_hosted, operands))
     for pair in zip(_gradients(*operands), expected, strict=True):

@@ -14,6 +14,7 @@ from dask_distspmm.kernels.cuda.arrays import to_device
 from dask_distspmm.kernels.cuda.launch import THREADS, kernel, launch
 from dask_distspmm.kernels.cuda.memo import remembered
 from dask_distspmm.kernels.cuda.tiles import Stretch, Tiles, tiles_in
+from dask_distspmm.kernels.reductions import COMBINES
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.rowsets import RowSet
 
@@ -40,6 +41,7 @@ def macros(
     reduce: str = "sum",
     narrow: bool = False,
     located: bool = False,
+    combine: str = "multiply",
 ) -> tuple[str, ...]:
     """The compiler's options for the variant that loads ``size`` bytes at a time."""
     in_flight, resident = _DEPTHS[size]
@@ -55,6 +57,7 @@ def macros(
         f"-DIN_FLIGHT={in_flight}",
         f"-DRESIDENT={resident}",
         f"-DEXTREME={('min', 'sum', 'max').index(reduce) - 1}",
+        f"-DCOMBINE={COMBINES.index(combine)}",
     )
 
 
@@ -97,10 +100,15 @@ class Launches:
     """Those of a block's product with so many columns, wherever the operands lie."""
 
     def __init__(
-        self, block: Block, variant: Variant, width: int, reduce: str = "sum"
+        self,
+        block: Block,
+        variant: Variant,
+        width: int,
+        reduce: str = "sum",
+        combine: str = "multiply",
     ) -> None:
         (dtype, index, size, *manner), height = variant, block.shape[0]
-        options = macros(dtype, index, size, reduce, *manner)
+        options = macros(dtype, index, size, reduce, *manner, combine)
         self.sum_rows, self.add_segments = (
             kernel("spmm.cu", name, options) for name in ("sum_rows", "add_segments")
         )
@@ -154,9 +162,11 @@ def multiply(
     out: Any,
     accumulate: bool,
     reduce: str = "sum",
+    combine: str = "multiply",
 ) -> Any:
     """``out`` is a matrix with at least one element."""
-    launches = Launches(block, Variant.of(block, offset, rows, out), rows.width, reduce)
+    variant = Variant.of(block, offset, rows, out)
+    launches = Launches(block, variant, rows.width, reduce, combine)
     tiles = tiles_in(rows, out.dtype)
     addresses, origin, stride, used = locate(block, offset, tiles, rows.wanted)
     where = block.indices if addresses is None else addresses

@@ -20,7 +20,8 @@
 // Macros: SEGMENT and NARROW. IN_FLIGHT is the rows of B that a thread asks for before it
 // uses the first, and RESIDENT the threads that a multiprocessor should have room for. If
 // LOCATED, nonzeros come with addresses in place of columns. If EXTREME is 1 or -1, and
-// not 0, then to add is to take the larger or the smaller.
+// not 0, then to add is to take the larger or the smaller. COMBINE makes a term of an entry
+// a and a row x: 0 is a * x, 1 is a + x, and 2 is x alone.
 
 #include "rows.cuh"
 
@@ -59,7 +60,13 @@ __device__ __forceinline__ void add(Vector& sum, Vector x) {
 }
 
 __device__ __forceinline__ void add_product(Vector& sum, Value a, Vector x) {
-#if EXTREME
+#if COMBINE == 2
+    add(sum, x);
+#elif COMBINE == 1
+#pragma unroll
+    for (int k = 0; k < PARTS * LANE; ++k) x.part[k] += a.part[k % PARTS];
+    add(sum, x);
+#elif EXTREME
 #pragma unroll
     for (int k = 0; k < LANE; ++k) x.part[k] *= a.part[0];
     add(sum, x);

@@ -7,7 +7,7 @@ from typing import Any
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda import choice, own
 from dask_distspmm.kernels.cuda.arrays import check_arithmetic, synchronize, to_block
-from dask_distspmm.kernels.cuda.edges import extremes
+from dask_distspmm.kernels.cuda.edges import semiring_product
 from dask_distspmm.kernels.cuda.own import Variant
 from dask_distspmm.kernels.reductions import identity
 from dask_distspmm.kernels.rows import Rows
@@ -22,6 +22,7 @@ def multiply(
     accumulate: bool,
     team: Any = None,
     reduce: str = "sum",
+    combine: str = "multiply",
 ) -> Any:
     """The count returned may be a 0-d device array, so that nothing waits for it."""
     height, columns = block.shape
@@ -39,9 +40,9 @@ def multiply(
     if out.size and block.nnz and any(len(view) for view in rows.views):
         matrix = out.reshape(height, rows.width)
         operands = (to_block(block), offset, rows, matrix, accumulate)
-        if reduce == "sum":
+        if (reduce, combine) == ("sum", "multiply"):
             return choice.multiply(*operands)
-        return extremes(*operands, reduce)
+        return semiring_product(*operands, reduce, combine)
     if out.size and not accumulate:
         out.fill(identity(reduce, out.dtype))
     return 0

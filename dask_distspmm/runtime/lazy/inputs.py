@@ -85,7 +85,8 @@ class Inputs:
             self.anchor = self.pattern_anchor if a.pattern == a.name else None
 
         # A key names one value, so these differ whenever the tasks would.
-        form = product.transposed, product.dense_axis, product.out_axis, product.reduce
+        axes = (product.dense_axis, product.out_axis)
+        form = (product.transposed, *axes, product.semiring)
         before = regrouping and (regrouping.product.sparse.chunks, regrouping.sources)
         left = product.left and product.left.name
         own = repr((a.name, a.chunks, b.name, b.chunks, left, form, signature, before))
@@ -114,7 +115,7 @@ class Inputs:
 
     def spec(self, panel: int) -> PanelSpec:
         product, layout = self.product, self.product.layout(panel)
-        manner = (product.on_device, True, product.reduce, not self.untuned)
+        manner = (product.on_device, True, product.semiring, not self.untuned)
         return PanelSpec(
             layout.after_conversion() if self.convert_tiles else layout,
             self._bounds,

@@ -24,7 +24,7 @@ from dask_distspmm.kernels.partials import (
     entry_counts,
     merged,
 )
-from dask_distspmm.kernels.reductions import combining
+from dask_distspmm.kernels.reductions import PLUS_TIMES, Semiring
 from dask_distspmm.kernels.rows import Rows, TileFormat
 from dask_distspmm.kernels.rowsets import RowSet, Span, is_thin
 from dask_distspmm.plan.halo import JobId
@@ -47,22 +47,21 @@ class Output:
     on_device: bool = False
     #: False for a `Partial`, which has only the rows with nonzeros.
     final: bool = True
-    reduce: str = "sum"
+    semiring: Semiring = PLUS_TIMES
     #: Whether the blocks are a prepared matrix's own, on the host, and so never change.
     reuses: bool = False
 
     def shaped(self, sums: Partial) -> Any:
         if not self.final:
             return ready(sums, self.on_device)
-        if sums.counts is not None:
-            conclude(sums.values, sums.counts, self.reduce)
+        conclude(sums.values, sums.counts, self.semiring)
         values = ready(sums.values.astype(self.dtype, copy=False), self.on_device)
         return (
             values[0, ...] if self.axis is None else np.moveaxis(values, 0, self.axis)
         )
 
     def merged(self, partials: Sequence[Partial]) -> Partial:
-        dtype, how = computing_dtype(self.dtype), (self.final, combining(self.reduce))
+        dtype, how = computing_dtype(self.dtype), (self.final, self.semiring.fold)
         return merged(partials, dtype, self.on_device, spare_bytes(), *how)
 
 
@@ -202,7 +201,7 @@ def multiply(
     if begun and not rows.spans:
         return sums  # type: ignore[return-value]
     sums = sums or _unfilled(blocks, rows, output)
-    used, team = sums.used, current_team()
+    used, team, semiring = sums.used, current_team(), output.semiring
     for n, (block, offset) in enumerate(zip(blocks, offsets, strict=True)):
         block, met = block if sums.rows is None else block.only_rows(sums.rows), rows
         if is_thin(rows.total, block.nnz):
@@ -212,11 +211,11 @@ def multiply(
                 block, offset, met, job.left, sums.values, team
             )
             continue
-        how = {"accumulate": begun or n > 0, "reduce": combining(output.reduce)}
+        how: dict[str, Any] = {"reduce": semiring.fold, "combine": semiring.combine}
         if output.reuses and block is blocks[n]:
             how["room"] = spare_bytes()
         used = used + kernels.multiply(
-            block, offset, met, sums.values, team=team, **how
+            block, offset, met, sums.values, accumulate=begun or n > 0, team=team, **how
         )
     return sums._replace(used=used)
 
@@ -259,7 +258,7 @@ def add_returned(
     for partial in (message[job] for message in returned if job in message):
         if sums.rows is not None:
             partial = partial._replace(rows=sums.rows.searchsorted(partial.numbers()))
-        add_to(sums.values, partial, output.on_device, combining(output.reduce))
+        add_to(sums.values, partial, output.on_device, output.semiring.fold)
         sums = sums._replace(used=sums.used + partial.used)
     return sums
 
@@ -274,7 +273,7 @@ def finish(sums: Partial, blocks: Sequence[Block], output: Output) -> Any:
         )
     if isinstance(blocks[0], Sampled):
         return blocks[0].chunk(sums.values)
-    counts = None if output.reduce == "sum" else entry_counts(blocks, sums.rows)
+    counts = entry_counts(blocks, sums.rows) if output.semiring.needs_counts else None
     return output.shaped(sums._replace(used=0, counts=counts))
 
 

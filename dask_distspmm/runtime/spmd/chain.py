@@ -21,7 +21,7 @@ from dask_distspmm.comm.communicator import Communicator
 from dask_distspmm.kernels.backends import backend, is_on_device, namespace, on_host
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import check_chunk, is_sparse
-from dask_distspmm.kernels.reductions import UFUNCS
+from dask_distspmm.kernels.reductions import UFUNCS, Semiring
 from dask_distspmm.plan.arrangement import Arrangement, Chunking, within
 from dask_distspmm.runtime.local import LocalMatrix
 from dask_distspmm.runtime.records import EXCHANGING, OTHER
@@ -74,13 +74,13 @@ class Action:
 class Multiply(Action):
     matrix: int
     transposed: bool
-    reduce: str
+    semiring: Semiring
 
     def bound(self, rank: Rank) -> Callable[..., Any]:
         share = Share(rank.contexts[self.matrix], self.transposed)
-        if self.reduce == "sum":
+        if self.semiring.is_plain:
             return share.__matmul__
-        return functools.partial(weighted.product, share, reduce=self.reduce)
+        return functools.partial(weighted.product, share, semiring=self.semiring)
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.partials import entry_counts
+from dask_distspmm.kernels.reductions import PLUS_TIMES, Semiring
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.teams import Team
 from dask_distspmm.runtime.local import LocalMatrix, stacked
@@ -101,30 +102,41 @@ class Edges:
         self.watch.switch(before)
         return own
 
-    def times(self, values: Any, X: Any, far: Any, reduce: str = "sum") -> Any:
-        return self._product(self.block, reduce, values, X, far)
+    def times(
+        self, values: Any, X: Any, far: Any, semiring: Semiring = PLUS_TIMES
+    ) -> Any:
+        """It is yet to be given to `conclude`."""
+        return self._product(self.block, semiring, values, X, far)
 
-    def transposed_times(self, values: Any, Y: Any, name: str) -> Any:
-        """A collective."""
+    def transposed_times(
+        self, values: Any, Y: Any, name: str, combine: str = "multiply"
+    ) -> Any:
+        """A collective, and always a sum."""
         (block, order), moved = (
             self._entries.transpose,
             self._empty(values.shape, values),
         )
         self.kernels.take_rows(values, order, moved)
-        return self.returned(self._product(block, "sum", moved, Y), name)
+        sums = self._product(block, Semiring(combine=combine), moved, Y)
+        return self.returned(sums, name)
 
-    def _product(self, block: Block, reduce: str, values: Any, *dense: Any) -> Any:
+    def _product(
+        self, block: Block, semiring: Semiring, values: Any, *dense: Any
+    ) -> Any:
         before = self.watch.begin_hop()
-        multiply = functools.partial(self._multiply, block, reduce)
+        multiply = functools.partial(self._multiply, block, semiring)
         out = by_head(values.ndim > 1, multiply, values, *dense)
         self.watch.switch(before)
         return out
 
-    def _multiply(self, block: Block, reduce: str, values: Any, *dense: Any) -> Any:
+    def _multiply(
+        self, block: Block, semiring: Semiring, values: Any, *dense: Any
+    ) -> Any:
         rows = Rows.of(*dense)
         out = self._empty((block.shape[0], *rows.panel), values)
-        how = {"accumulate": False, "team": self.team, "reduce": reduce}
-        self.kernels.multiply(algebra.with_values(block, values), 0, rows, out, **how)
+        operands = (algebra.with_values(block, values), 0, rows, out)
+        how = {"reduce": semiring.fold, "combine": semiring.combine}
+        self.kernels.multiply(*operands, accumulate=False, team=self.team, **how)
         return out
 
     def dots(self, left: Any, X: Any, far: Any) -> Any:
@@ -172,7 +184,7 @@ class Edges:
         ones = xp.full(count, 1, terms.dtype)
         incidence = Block(lines.indptr, entries, ones, (lines.shape[0], count))
         out = self.watch.during(
-            MULTIPLYING, self._multiply, incidence, "sum", ones, terms
+            MULTIPLYING, self._multiply, incidence, PLUS_TIMES, ones, terms
         )
         return self.returned(out, name) if by_columns else out
 

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels import algebra
+from dask_distspmm.kernels.backends import namespace
 from dask_distspmm.kernels.partials import conclude
-from dask_distspmm.kernels.reductions import combining, fractional, reduced_dtype
+from dask_distspmm.kernels.reductions import Semiring, fractional
 from dask_distspmm.runtime.spmd.edges import Edges, by_head
 
 
@@ -40,49 +41,80 @@ class Operation:
 
 
 @dataclass(frozen=True)
-class Reduction(Operation):
-    reduce: str
+class _Product(Operation):
+    semiring: Semiring
 
     def dtype(self, terms: np.dtype[Any]) -> np.dtype[Any]:
-        return reduced_dtype(self.reduce, terms)
+        return self.semiring.dtype(terms)
 
+    @property
+    def _adjoint(self) -> str:
+        """The ``combine`` that takes a gradient to the dense operand."""
+        return "multiply" if self.semiring.combine == "multiply" else "second"
+
+    def _slope(self, X: Any) -> Any:
+        """Of the terms that some rows make, by the entries' values, if those are read."""
+        return X if self.semiring.combine == "multiply" else _filled(X, 1)
+
+
+class Reduction(_Product):
     def forward(self, *operands: Any) -> tuple[Any, ...]:
-        (values, X), edges, how = operands, self.edges, combining(self.reduce)
-        out = edges.times(values, X, far := edges.far_rows(X, self.name), how)
-        if self.reduce != "sum":
-            conclude(out, edges.counts, self.reduce)
-        return out, values, X, far, *[out] * (how != "sum")
+        (values, X), edges, semiring = operands, self.edges, self.semiring
+        out = edges.times(values, X, far := edges.far_rows(X, self.name), semiring)
+        conclude(out, edges.counts, semiring)
+        return out, values, X, far, *[out] * (semiring.fold != "sum")
 
     def backward(self, wanted: Sequence[bool], *arrays: Any) -> tuple[Any, ...]:
         (gradient, values, X, far, *extremes), edges = arrays, self.edges
         if extremes:
+            if self.semiring.combine == "add":
+                raise RuntimeError(
+                    f'{self.name} and combine="add" has no gradient: detach its operands'
+                )
             terms = (values, edges.with_far_rows(X, far), *extremes, gradient)
             of_values, sums = by_head(values.ndim > 1, self._of_extremes, *terms)
             return of_values, edges.returned(sums, self.back) if wanted[1] else None
-        if self.reduce == "mean":
-            conclude(gradient := gradient.copy(), edges.counts, "mean")
-        return (
-            edges.dots(gradient, X, far) if wanted[0] else None,
-            edges.transposed_times(values, gradient, self.back) if wanted[1] else None,
-        )
+        if self.semiring.reduce == "mean":
+            conclude(gradient := gradient.copy(), edges.counts, self.semiring)
+        of_values = of_X = None
+        if wanted[0] and self.semiring.combine == "second":
+            of_values = _filled(values, 0)
+        elif wanted[0]:
+            of_values = edges.dots(gradient, self._slope(X), self._slope(far))
+        if wanted[1]:
+            of_X = edges.transposed_times(values, gradient, self.back, self._adjoint)
+        return of_values, of_X
 
     def _of_extremes(self, values: Any, *dense: Any) -> Any:
-        block = algebra.with_values(self.edges.block, values)
-        return self.edges.kernels.extreme_gradients(block, *dense)
+        """A row alone is its product with a one. Where ``initial`` wins, no term does."""
+        is_read = self.semiring.combine != "second"
+        factors = values if is_read else _filled(values, 1)
+        block = algebra.with_values(self.edges.block, factors)
+        of_values, of_X = self.edges.kernels.extreme_gradients(block, *dense)
+        return of_values if is_read else _filled(values, 0), of_X
 
 
-class TransposedSum(Operation):
+class TransposedSum(_Product):
     def forward(self, *operands: Any) -> tuple[Any, ...]:
         values, Y = operands
-        return self.edges.transposed_times(values, Y, self.name), values, Y
+        out = self.edges.transposed_times(values, Y, self.name, self.semiring.combine)
+        conclude(out, None, self.semiring)
+        return out, values, Y
 
     def backward(self, wanted: Sequence[bool], *arrays: Any) -> tuple[Any, ...]:
         (gradient, values, Y), edges = arrays, self.edges
-        far = edges.far_rows(gradient, self.back)
-        return (
-            edges.dots(Y, gradient, far) if wanted[0] else None,
-            edges.times(values, gradient, far) if wanted[1] else None,
-        )
+        far, of_values, of_Y = edges.far_rows(gradient, self.back), None, None
+        if wanted[0] and self.semiring.combine == "second":
+            of_values = _filled(values, 0)
+        elif wanted[0]:
+            of_values = edges.dots(self._slope(Y), gradient, far)
+        if wanted[1]:
+            of_Y = edges.times(values, gradient, far, Semiring(combine=self._adjoint))
+        return of_values, of_Y
+
+
+def _filled(like: Any, number: int) -> Any:
+    return namespace(like).full(like.shape, number, like.dtype)
 
 
 class Sampling(Operation):

@@ -1,6 +1,6 @@
 """Inside `spmd`: all that reads a share's entries, or gives them other values.
 
-That is its methods, `sddmm`, `softmax`, `map_entries` and ``reduce=``.
+That is its methods, `sddmm`, `softmax`, `map_entries` and products in a `Semiring`.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend, namespace, on_host
 from dask_distspmm.kernels.blocks import Block, chunk_of
 from dask_distspmm.kernels.checks import computing_dtype, is_tensor
+from dask_distspmm.kernels.reductions import PLUS_TIMES, Semiring
 from dask_distspmm.kernels.tallies import Sum
 from dask_distspmm.runtime.local import stacked
 from dask_distspmm.runtime.spmd import operations
@@ -116,7 +117,7 @@ class Weighted(SparseShare):
         return Weighted(self._context, not self._transposed, self._values)
 
     def __matmul__(self, X: Any) -> Any:
-        return product(self, X, "sum")
+        return product(self, X, PLUS_TIMES)
 
 
 def _scaled(A: Share, scale: Callable[[Any, Any], Any], number: Any) -> Share:
@@ -181,15 +182,16 @@ def _ends_map(
     return times
 
 
-def product(A: Share, X: Any, reduce: str) -> Any:
-    if reduce == "sum" and not isinstance(A, Weighted):
+def product(A: Share, X: Any, semiring: Semiring) -> Any:
+    if semiring.is_plain and not isinstance(A, Weighted):
         return A @ X
-    edges, name = context_of(A).edges(), f'a product with reduce="{reduce}"'
-    operation: operations.Operation = operations.Reduction(edges, name, reduce)
-    if reduce != "sum":
+    # Each name has an exchange of its own, so it leaves out what may change in a loop.
+    edges, name = context_of(A).edges(), f'a product with reduce="{semiring.reduce}"'
+    operation: operations.Operation = operations.Reduction(edges, name, semiring)
+    if semiring.reduce != "sum":
         _check_by_rows(A, name)
     elif is_transposed(A):
-        operation = operations.TransposedSum(edges, "S.T @ Y")
+        operation = operations.TransposedSum(edges, "S.T @ Y", semiring)
     check_operand(A, X, operation.name)
     _check_heads(A, X, "a product takes a dense operand")
     kept = X.shape[: 2 if _heads(A) else 1]

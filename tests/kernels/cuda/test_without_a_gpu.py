@@ -96,6 +96,10 @@ def test_the_cuda_source_compiles(compiled, architecture):
         *[("spmm.cu", "f4", 16, "max"), ("spmm.cu", "f8", 8, "min", True)],
         *[("spmm.cu", "f4", 32, "sum"), ("spmm.cu", "f8", 32, "max", False, True)],
         *[("spmm.cu", "f4", 4, "sum", True, True), ("spmm.cu", "c16", 32, "sum")],
+        ("spmm.cu", "f4", 16, "min", False, True, "add"),
+        ("spmm.cu", "c8", 8, "sum", True, False, "add"),
+        ("spmm.cu", "f8", 32, "sum", False, False, "second"),
+        ("spmm.cu", "f8", 8, "max", True, True, "second"),
         *[("edges.cu", "f4", 16, "sum"), ("edges.cu", "c16", 16, "sum")],
     ]:
         variants += [(file, macros(np.dtype(dtype), np.dtype("i4"), size, *how))]
@@ -139,6 +143,7 @@ def test_the_suite_passes_on_the_double(needs, request):
         "distributed and (test_solvers or test_spmd and 45)",
         "svd_and_operator and True",
         "test_edges or test_reduce and every_route or test_attention and sync",
+        "test_combine and (every_route or kernels)",
         "test_weighted and arrays_on_any or test_update and equals_scipy and sync",
         "(test_chains or test_dispatch or test_operations or test_patterns"
         " or test_spgemm or test_whole_rows) and not (distributed or threads)",

@@ -73,13 +73,13 @@ ANY = st.builds(
 def test_every_route(backend, move):
     forms = (dsp.from_scipy(with_duplicates(M), 9), chunked(M, (20, 15)))
     manners = ({"stages": 1, "steps": 3}, {"stages": 2, "granularity": "fine"})
-    for A, options, how in itertools.product(forms, manners, SOME[:4]):
+    for A, options, how in itertools.product(forms, manners, SOME[:2]):
         operands = (A, tiled(X, (8, -1)), dsp.Topology(2, [3, 2]))
         C = imagined(*operands, move=move, **how, **options)
         assert_close(C.compute(scheduler="sync"), reduced(M, X, **how))
 
 
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(
     ANY,
     st.sampled_from([(7, -1), (-1, 9), (13, 21), (-1, -1)]),

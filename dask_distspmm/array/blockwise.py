@@ -277,6 +277,17 @@ def as_matrix(A: Any, function: str) -> da.Array:
     return A
 
 
+def square(A: Any, function: str) -> da.Array:
+    """`as_matrix`, for one of known sizes that are equal."""
+    A = as_matrix(A, function)
+    check_sizes(A)
+    if A.shape[0] != A.shape[1]:
+        raise ValueError(
+            f"{function} takes a square matrix, but this has shape {A.shape}"
+        )
+    return A
+
+
 def checked_blocks(
     A: Operand, dense_too: bool = False
 ) -> tuple[Operand, dict[tuple[int, int], Task]]:

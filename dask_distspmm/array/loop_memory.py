@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from dask.utils import format_bytes
@@ -35,6 +35,11 @@ class Needs(NamedTuple):
     itemsize: int = 0
     #: The least bytes of dense arrays that all ranks hold together.
     dense: float = 0
+    #: The bytes of arrays that each rank holds whole.
+    whole: float = 0
+    #: "rows" if it has no ``A @ X``, whose partial sums are slow to plan, and "none" if it
+    #: has no product at all.
+    routes: Literal["all", "rows", "none"] = "all"
 
     def matrix_bytes(self, nnz: Any, rows: Any, dtype: np.dtype[Any]) -> Any:
         """What a rank holds for so much of A."""
@@ -58,15 +63,18 @@ def largest_share(
 ) -> float:
     """The bytes on the fullest rank, by each one's nonzeros and first row."""
     heights = np.diff(rows)
-    dense = needs.dense * heights / max(rows[-1], 1)
+    dense = needs.dense * heights / max(rows[-1], 1) + needs.whole
     return float((needs.matrix_bytes(nonzeros, heights, dtype) + dense).max())
 
 
 def check(size: float, cluster: ClusterState, needs: Needs, room: float) -> None:
-    dense = min(needs.dense / cluster.ranks, size)
+    dense = min(needs.dense / cluster.ranks + needs.whole, size)
     cure = "use A @ X, which streams" if dense < size / 2 else "use fewer vectors"
+    if needs.whole:
+        cure = "search from fewer sources" if 2 * needs.whole < dense > size / 2 else ""
+    cure = f"{cure}, or more workers" if cure else "use more workers"
     held = f"its copies of A and {format_bytes(int(dense))} of dense arrays"
-    check_fits("a loop", held, size, room, f"{cure}, or more workers")
+    check_fits("a loop", held, size, room, cure)
 
 
 def even_share(A: Operand, cluster: ClusterState, needs: Needs, room: float) -> float:
@@ -78,7 +86,8 @@ def even_share(A: Operand, cluster: ClusterState, needs: Needs, room: float) -> 
 
     def share(nnz: float) -> float:
         rows = 0 if math.isnan(height) else height
-        return float(needs.matrix_bytes(nnz, rows, A.dtype) + needs.dense) / count
+        shared = needs.matrix_bytes(nnz, rows, A.dtype) + needs.dense
+        return float(shared / count + needs.whole)
 
     if (nnz := known_nonzeros(A, cluster)) is not None:
         return share(nnz)

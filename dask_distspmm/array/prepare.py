@@ -39,11 +39,13 @@ from dask_distspmm.plan.cuts import (
 )
 from dask_distspmm.plan.room import usable
 from dask_distspmm.plan.statistics import Footprint, sample_profile
+from dask_distspmm.runtime.ancestry import NO_PLACES, ancestors_after
 from dask_distspmm.runtime.cluster.names import PREPARED
 from dask_distspmm.runtime.cluster.pins import pinned_task
 from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
 from dask_distspmm.runtime.graphs import Result, on_top, run_all
 from dask_distspmm.runtime.matrix import (
+    Ancestor,
     History,
     Matrix,
     MatrixLayer,
@@ -104,7 +106,8 @@ def prepared_in(A: da.Array, chunks: _Chunks) -> da.Array:
         return _needs(blocks, workers, cluster) if fit else {}
 
     model = chunks if isinstance(chunks, tuple) else None
-    return with_statistics(blocks, form, needs, model)
+    ancestors = ancestors_after(operand, NO_PLACES)
+    return with_statistics(blocks, form, needs, model, ancestors)
 
 
 def with_statistics(
@@ -112,6 +115,7 @@ def with_statistics(
     form: Form,
     needs: Callable[[Sequence[int]], dict[Any, Any]] | None = None,
     model: tuple[int, ...] | None = None,
+    ancestors: tuple[Ancestor, ...] = (),
 ) -> da.Array:
     """Persisted row blocks as a prepared matrix. ``needs`` takes each one's nonzeros."""
     prints, tidy = zip(*_for_each_block(blocks, _noted), strict=True)
@@ -119,7 +123,7 @@ def with_statistics(
     matrix = Matrix(
         {(i, 0): footprint for i, footprint in enumerate(prints)},
         needs(sizes) if needs else {},
-        History(blocks.name, tidy, sizes, model or blocks.chunks[0]),
+        History(blocks.name, tidy, sizes, model or blocks.chunks[0], ancestors),
         None if all(tidy) else blocks.name,
     )
     return prepared(dict(blocks.dask), matrix, blocks.chunks, form)

@@ -49,6 +49,8 @@ def checked_request(
     """For a loop that fits. Only one that ``rounds`` may send rows as bfloat16."""
     wishes, operand = Options.resolve({}).wishes, Operand.of(A)
     wishes = wishes if rounds else dataclasses.replace(wishes, wire="exact")
+    if needs.routes != "all":
+        wishes = dataclasses.replace(wishes, move="rows", granularity="fine")
     cluster = _cluster_state(operand)
     room = loop_memory.rank_room(cluster, operand.on_device)
     share = loop_memory.even_share(operand, cluster, needs, room)
@@ -60,7 +62,8 @@ def checked_request(
             _largest_share(operand, layout.rows, needs), cluster, needs, room
         )
     layout = layout.unequal() if uneven else layout
-    return request_for(operand, layout, cluster, wishes, on_device)
+    request = request_for(operand, layout, cluster, wishes, on_device)
+    return request._replace(has_routes=needs.routes != "none")
 
 
 def request_for(

@@ -74,7 +74,7 @@ def _choose(request: Request, chain: Chain, wish: str) -> Choice:
 
 def _in_order(request: Request) -> Request:
     """For the renumbered copy, which is made the first time."""
-    A, _, _, cluster, wishes, on_device = request
+    A, _, _, cluster, wishes, on_device, _ = request
     order = arranged.order_of(A, cluster)
     copy = arranged.arranged(A, order.arrangement, order, cluster)
     layout = order.arrangement.layout(A.shape)

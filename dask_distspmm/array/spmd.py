@@ -122,12 +122,13 @@ def run_loop(
     is_solver: bool = True,
     solve: Solve | None = None,
     kwargs: Mapping[str, Any] | None = None,
+    ndims: Sequence[int] = (),
 ) -> Any:
     """`spmd`, for a function in which a row takes as long as ``row_cost`` nonzeros.
 
     A solver's rows always travel exactly, and no array of its has their length by chance.
     One that describes its ``solve`` may run in another order: all of its Dask arguments,
-    and all arrays that it returns, must then have A's rows.
+    and all arrays that it returns, must then have A's rows. ``ndims`` is as in `Body`.
     """
     kwargs = kwargs or {}
     labels = [f"argument {n + 1} after A" for n in range(len(args))]
@@ -141,7 +142,7 @@ def run_loop(
     itemsize = max([needs.itemsize, *(args[n].itemsize for n in places)])
     needs = needs._replace(itemsize=itemsize, dense=dense)
     whole = [None if n in places else arg for n, arg in enumerate(args)]
-    body = Body(name, func, whole, places, tuple(kwargs))
+    body = Body(name, func, whole, places, tuple(kwargs), ndims)
 
     def operands(uneven: bool) -> tuple[Shared, list[da.Array]]:
         request = checked_request(A, on_device, row_cost, needs, uneven, not is_solver)

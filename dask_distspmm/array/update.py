@@ -37,7 +37,9 @@ from dask_distspmm.array.rechunk import rechunked
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels import algebra, cpu
 from dask_distspmm.kernels.blocks import Block, host_block
+from dask_distspmm.kernels.checks import index_dtype
 from dask_distspmm.plan.cuts import UNEVEN, overlaps
+from dask_distspmm.runtime.ancestry import MOST_CHANGES, ancestors_after
 from dask_distspmm.runtime.cluster.lineage import Patch, Piece, Recipe
 from dask_distspmm.runtime.cluster.names import CHANGED, UPDATED
 from dask_distspmm.runtime.cluster.pins import pinned_task
@@ -48,7 +50,7 @@ from dask_distspmm.runtime.cluster.state import (
     current_client,
 )
 from dask_distspmm.runtime.losses import explaining_loss
-from dask_distspmm.runtime.matrix import History, Matrix
+from dask_distspmm.runtime.matrix import Ancestor, History, Matrix
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import keep_freed_memory, off_the_pool
 
@@ -216,7 +218,8 @@ class _Change:
         if not self.parts:
             return self.A.copy()
         matrix, history = self.matrix, self.history
-        keys, prints, needs = {}, {}, {}
+        keys, prints, needs, places = {}, {}, {}, {}
+        tops = np.cumsum([0, *self.A.chunks[0]]).tolist()
         for i, entries in self.parts.items():
             source = self.blocks[i].key if isinstance(self.blocks[i], Future) else None
             step = _Step((self.name, i, 0), source, self._most_to_tell(entries))
@@ -224,6 +227,9 @@ class _Change:
             keys[i] = self._add((self.name, i, 0), i, *call)
             key = (f"spmm-statistics-{self.token}", i)
             prints[i, 0] = self._add(key, i, footprint_of, TaskRef(keys[i]))
+            if isinstance(entries, Task):
+                key, most = (f"spmm-changes-{self.token}", i), MOST_CHANGES // len(tops)
+                places[i] = self._add(key, i, _places, entries, tops[i], most)
         sizes = (sum(matrix.footprints[i].nnz for i in share) for share in matrix.needs)
         if not fits_a_worker(max(sizes, default=0), self.form.dtype, self.cluster):
             matrix = dataclasses.replace(matrix, needs={})
@@ -234,7 +240,12 @@ class _Change:
                 )
                 key = (f"spmm-needs-{self.token}", n)
                 needs[share] = self._add(key, share[0][0], rows_needed, *own)
-        found = self._run([*keys.values(), *needs.values()], list(prints.values()))
+        fetched = [*prints.values(), *places.values()]
+        found = self._run([*keys.values(), *needs.values()], fetched)
+        changes = [
+            found[places[i]] if i in places else _places(entries, tops[i], MOST_CHANGES)
+            for i, entries in self.parts.items()
+        ]
         blocks = {
             (self.name, i, 0): found[keys[i]] if i in keys else block
             for i, block in enumerate(self.blocks)
@@ -242,9 +253,20 @@ class _Change:
         matrix = Matrix(
             {**matrix.footprints, **{i: found[key] for i, key in prints.items()}},
             {**matrix.needs, **{share: found[key] for share, key in needs.items()}},
-            history._replace(name=self.name, tidy=(True,) * len(blocks)),
+            history._replace(
+                name=self.name,
+                tidy=(True,) * len(blocks),
+                ancestors=self._ancestors(changes),
+            ),
         )
         return prepared(blocks, matrix, self.A.chunks, self.form)
+
+    def _ancestors(self, changes: Sequence[Any]) -> tuple[Ancestor, ...]:
+        """Tidying a block removes duplicates that cancel, wherever they are."""
+        are_known = all(self.history.tidy) and all(x is not None for x in changes)
+        index = index_dtype(max(self.A.shape))
+        places = np.concatenate(changes, axis=1, dtype=index) if are_known else None
+        return ancestors_after(Operand.of(self.A), places)
 
     def _run(self, kept: list[Key], fetched: list[Key]) -> dict[Key, Any]:
         """Futures of some keys if there is a cluster, and the values of others."""
@@ -295,6 +317,13 @@ def _rebalanced(A: da.Array) -> da.Array:
 def _entries_of(chunk: Any, replaces: bool) -> _Entries:
     block = (algebra.canonical if replaces else _tidied)(host_block(chunk))
     return _Entries(block.entry_rows(), block.indices, block.data, replaces)
+
+
+def _places(entries: _Entries, top: int, most: int) -> np.ndarray | None:
+    """As an `Ancestor`'s."""
+    if len(entries.rows) > most:
+        return None
+    return np.array([entries.rows.astype("i8") + top, entries.columns])
 
 
 def _tidied(block: Block) -> Block:

@@ -151,6 +151,21 @@ def messages_of(programs: Iterable[Program], network: Network) -> list[Messages]
     return [*map(Messages, itertools.count(), nodes, routes, sums)]
 
 
+def direct_hops(
+    rank: int, node: range, layout: Layout, needs: Mapping[int, RowSet]
+) -> Hops:
+    """Where each rank gets the rows that it ``needs`` straight from their owners."""
+    pairs = itertools.product(range(layout.ranks), needs)
+    routes = {
+        (owner, receiver): ((receiver,), receiver)
+        for owner, receiver in pairs
+        if owner != receiver and (owner == rank or receiver in node)
+    }
+    summaries = {r: Summary({}, {}) for r in node}
+    summaries |= {r: Summary({(r,): rows}, {}) for r, rows in needs.items()}
+    return Hops(Messages(rank, node, routes, {}), summaries, layout)
+
+
 class _Part(NamedTuple):
     """Of the buffer: one rank's rows of X, or partial rows for one rank's result."""
 

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,7 +21,8 @@ from dask.sizeof import sizeof
 
 from dask_distspmm.comm.communicator import Communicator
 from dask_distspmm.kernels.blocks import Block, columns_of
-from dask_distspmm.plan.hop import Hop
+from dask_distspmm.kernels.rowsets import RowSet
+from dask_distspmm.plan.hop import Hop, direct_hops
 from dask_distspmm.plan.layout import Layout
 from dask_distspmm.runtime.resources import device_limit, spare_bytes
 
@@ -62,8 +63,20 @@ class LocalMatrix:
     def __post_init__(self) -> None:
         self.forms: Any = zict.LRU(0, {}, weight=lambda _, form: form.nbytes)
         self.lock = threading.Lock()
+        #: What takes all ranks to make, and so never gives way to another form.
+        self.lasting: dict[Hashable, Any] = {}
         #: That of the last loop, unless a loop is using it.
         self.idle: deque[Communicator] = deque(maxlen=1)
+
+    @classmethod
+    def direct(
+        cls, rank: int, needs: Mapping[int, RowSet], settings: Mapping[str, Any]
+    ) -> LocalMatrix:
+        """With `direct_hops`. ``settings`` has the fields from ``layout`` on."""
+        node = next(node for node in settings["nodes"] if rank in node)
+        hops = direct_hops(rank, node, settings["layout"], needs)
+        product = hops.product()
+        return cls(rank, product, product, hops.transposed(), None, **settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalMatrix, tuple(getattr(self, name) for name in self.__match_args__)
@@ -75,8 +88,8 @@ class LocalMatrix:
 
     def grown_bytes(self) -> int:
         """What loops have added to it."""
-        buffer = sum(each.nbytes for each in self.idle.copy())
-        return int(self.forms.total_weight + buffer)
+        others = (*self.idle.copy(), *self.lasting.copy().values())
+        return int(self.forms.total_weight + sum(each.nbytes for each in others))
 
     @property
     def own(self) -> range:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import dask.array as da
+import numpy as np
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 
 from dask_distspmm.compat import dask_layers, dask_private
@@ -17,8 +18,18 @@ from dask_distspmm.runtime.cluster.names import CHAINED
 _OURS, _CHECKED = "distspmm", "distspmm-checked"
 #: The notes on the layer of a dense array, though it may be made from one of ours.
 NOT_OURS = {_OURS: False}
+#: The attribute in which a result of `csgraph` keeps what ``previous=`` needs.
+ANSWER = "distspmm_answer"
 #: Each is called with every array that is noted as ours.
 ON_OURS: list[Callable[[da.Array], None]] = []
+
+
+class Ancestor(NamedTuple):
+    """A matrix that another was prepared or updated from."""
+
+    name: str
+    #: The rows, then the columns, at which the next one may differ; None if not known.
+    places: np.ndarray | None
 
 
 class History(NamedTuple):
@@ -31,6 +42,8 @@ class History(NamedTuple):
     cut_for: tuple[int, ...]
     #: The row counts that `prepare` gave it, which later cuts take after.
     model: tuple[int, ...]
+    #: The latest first.
+    ancestors: tuple[Ancestor, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,4 +160,6 @@ def on_persist(
         layer = MatrixLayer(chunks, matrix)
         chunks = HighLevelGraph({array.name: layer}, {array.name: set()})
     result = with_grids_of(array, rebuild(chunks))
+    if ANSWER in vars(array):
+        vars(result)[ANSWER] = vars(array)[ANSWER]
     return ours(result, True, is_checked(array)) if is_ours(array) else result

@@ -6,7 +6,8 @@
 
 A result depends on all ranks, though it reads only its own, so that all run again if it is
 lost. Only the ranks' outlines tell what the function returns. Most return one array, so the
-tasks that take out the first are submitted with the ranks, and any others afterwards.
+tasks that take out the first, or all that are announced, are submitted with the ranks, and
+any others afterwards.
 """
 
 from __future__ import annotations
@@ -157,8 +158,13 @@ class Launch:
             key = DataNode(None, local.key)
             layer.add((name, rank), rank, task.on_worker, *about, key, *inputs)
             layer[name, rank] = noted(layer[name, rank], note)
-        # Its key is the chunk's own, if the result has as many axes as is likely.
-        keys = self._items(layer, 0, arrays[0].ndim if arrays else 2, len(self.ranks))
+        # A key is the chunk's own, if the result has as many axes as is expected.
+        ndims = body.ndims or [arrays[0].ndim if arrays else 2]
+        #: For each array that is expected, its keys.
+        self.expected = [
+            self._items(layer, n, ndim, len(self.ranks)) for n, ndim in enumerate(ndims)
+        ]
+        keys = [*itertools.chain(*self.expected)]
         sources = (source, *map(Operand.of, arrays))
         tasks = {**layer, **layer.futures, **setup.futures}
         self.futures = self._submit(tasks, keys, *sources)
@@ -201,7 +207,7 @@ class Launch:
                 if progress.is_due() and answer["progress"]:
                     progress.show(answer["progress"])
         found = [*map(pickle.loads, answer["outlines"])]
-        self.is_holding = any(len(each.fingerprints()) > 1 for each in found)
+        self.is_holding = any(len(x.fingerprints()) > len(self.expected) for x in found)
         return found
 
     def results(self, second_opinion: SecondOpinion | None) -> Any:
@@ -223,19 +229,21 @@ class Launch:
         ]
         dense = [x for x in items if not isinstance(x, outlines.Other)]
         layer = Tasks(self.cluster)
-        keys = [future.key for future in self.futures[: len(dense[0]) if dense else 0]]
-        for n, parts in enumerate(dense[1:], 1):
-            later = self._items(layer, n, parts[0].meta.ndim, len(parts))
-            keys += later
-        made = self.futures[: len(dense[0]) if dense else 0]
+        keys, later = list[Key](), list[Key]()
+        for n, parts in enumerate(dense):
+            if n < len(self.expected):
+                keys += self.expected[n][: len(parts)]
+            else:
+                later += self._items(layer, n, parts[0].meta.ndim, len(parts))
+        made = [future for future in self.futures if future.key in keys]
         if layer:
             ranks = dict[Key, Any](
                 zip(self.ranks, map(self._future, self.ranks), strict=True)
             )
             self.futures += ranks.values()
-            made += self._submit(layer | ranks, keys[len(dense[0]) :])
-            self.futures += made
-        futures = map(self._future, keys)
+            made += (submitted_later := self._submit(layer | ranks, later))
+            self.futures += submitted_later
+        futures = map(self._future, keys + later)
         arrays = (
             _array(self._result_name(n), [next(futures) for _ in parts], parts)
             for n, parts in enumerate(dense)

@@ -99,6 +99,8 @@ class Request(NamedTuple):
     cluster: ClusterState
     wishes: Wishes
     on_device: bool
+    #: False for a loop that makes no product, and so needs no halo.
+    has_routes: bool = True
 
     def planned(self) -> Planned:
         return kept(self.A, "plan", self._key(), lambda: _planned(self))
@@ -113,7 +115,7 @@ class Request(NamedTuple):
             return kept(self.A, "setup", self._key(), lambda: _made(self), is_lost)
 
     def _key(self) -> Hashable:
-        options = (self.wishes, is_on("shared-memory"))
+        options = (self.wishes, is_on("shared-memory"), self.has_routes)
         return self.layout, self.cluster.identity, options, self.on_device
 
 
@@ -158,7 +160,7 @@ def finished(futures: Sequence[Future[Any]]) -> dict[Key, Future[Any]]:
 
 
 def _planned(request: Request) -> Planned:
-    A, layout, share_out, cluster, wishes, on_device = request
+    A, layout, share_out, cluster, wishes, on_device, _ = request
     _, ranks, heights, prints = zip(*share_out().blocks, strict=True)
     network, itemsize = cluster.network, computing_dtype(A.dtype).itemsize
     problem = Problem(
@@ -204,7 +206,7 @@ def _planned(request: Request) -> Planned:
 
 
 def _made(request: Request) -> Setup:
-    A, layout, share_out, cluster, wishes, on_device = request
+    A, layout, share_out, cluster, wishes, on_device, has_routes = request
     (problem, own, schedules, plan), shares = request.planned(), share_out()
     tasks, network = [block[0] for block in shares.blocks], cluster.network
 
@@ -215,8 +217,9 @@ def _made(request: Request) -> Setup:
     layer = Tasks(cluster)
     layer.token = uuid.uuid4().hex
     source = BlockSource(problem, False, layer.token, on_host)
-    halos = [_halos(layer, source, each) for each in schedules]
-    messages = [messages_of(each.rounds[0].programs[0], network) for each in schedules]
+    routed = schedules if has_routes else []
+    halos = [_halos(layer, source, each) for each in routed]
+    messages = [messages_of(each.rounds[0].programs[0], network) for each in routed]
     labels = {
         rank: [
             (str(n), p) for n, each in enumerate(messages) for p in each[rank].peers()
@@ -241,13 +244,13 @@ def _made(request: Request) -> Setup:
     tops = [0, *itertools.accumulate(map(int, problem.row_lengths))]
     for rank, blocks in own.items():
         expected = int(sum(map(problem.nbytes, blocks))) * bool(problem.footprints)
-        about = (
-            [each[rank] for each in messages],
-            tops,
-            settings | {"expected": expected},
-        )
-        call = (_local_matrix, *about, halos[0][rank], far[rank])
-        layer.add((name, rank), rank, *call, far=True)
+        given = settings | {"expected": expected}
+        if has_routes:
+            about = ([each[rank] for each in messages], tops, given)
+            call = (_local_matrix, *about, halos[0][rank], far[rank])
+            layer.add((name, rank), rank, *call, far=True)
+        else:
+            layer.add((name, rank), rank, LocalMatrix.direct, rank, {}, given)
 
     blocks_of = [[tasks[i] for i, _ in own[rank]] for rank in range(layout.ranks)]
     keys = [(name, rank) for rank in range(layout.ranks)]

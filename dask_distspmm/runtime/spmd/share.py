@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -26,6 +26,7 @@ from dask_distspmm.runtime.spmd.products import Product, TransposedProduct
 from dask_distspmm.runtime.spmd.spread import Renumberer
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
+T = TypeVar("T")
 #: Results whose memory is kept for the next ones, even past the worker's usual share.
 _SPARE_RESULTS = 3
 #: Kinds of operand that a loop remembers what to do with.
@@ -189,6 +190,18 @@ def _at_allreduce(op: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
 def context_of(share: Share) -> Context:
     """For this package's own functions under `spmd`."""
     return share._context
+
+
+def kept_by_all(A: Share, key: Hashable, make: Callable[[], T]) -> T:
+    """What ``make`` gives, which has ``nbytes``, is kept for as long as A's setup is.
+
+    A collective, and ``make`` may be one: if any rank has to make it, all do.
+    """
+    context = A._context
+    lasting = context.local.lasting
+    if A.allreduce((found := lasting.get(key)) is None):
+        lasting[key] = found = context.watch.during(PREPARING, make)
+    return cast(T, found)
 
 
 def is_transposed(share: Share) -> bool:

@@ -46,6 +46,8 @@ class Body(NamedTuple):
     places: Sequence[int]
     #: The names of the last ``args``, which are passed by keyword.
     keywords: Sequence[str] = ()
+    #: The number of axes of each array that it returns, if that is known.
+    ndims: Sequence[int] = ()
 
 
 def on_worker(
@@ -83,7 +85,8 @@ def _returned(
     shapes = [*whole, *(tile.shape[1:] for tile in tiles), *context.reduced]
     outline = outlines.outline(result, local.rank, set(itertools.chain(*shapes)))
     prints = outline.fingerprints()
-    attempt.finish(dumps(outline), prints, client if len(prints) > 1 else None)
+    has_others = len(prints) > max(len(body.ndims), 1)
+    attempt.finish(dumps(outline), prints, client if has_others else None)
     return Returned.of(
         result, prints, prints if attempt.first is None else attempt.first
     )

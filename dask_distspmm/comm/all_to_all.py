@@ -1,0 +1,92 @@
+"""A collective in which each rank sends each other as much as it likes, on the host.
+
+An `Exchange` follows routes that were frozen beforehand. This has none: the ranks first
+tell each other how much is coming. It is for what changes from round to round.
+"""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from dask_distspmm.comm.communicator import Communicator
+
+#: More than this goes over channels, since a window keeps its size after the loop.
+_MOST_SHARED_BYTES = 16 << 20
+
+
+def all_to_all(
+    comm: Communicator, what: str, parts: Sequence[np.ndarray], is_busy: bool = False
+) -> list[np.ndarray] | None:
+    """Send each rank its part, and give each one's part for this rank.
+
+    Parts are C-ordered, and differ only in length. What is given is good until the next
+    collective. It is None if all parts are empty, and no rank ``is_busy``.
+    """
+    me, like = comm.rank, parts[0]
+    table = comm.allgather(what, np.array([*map(len, parts), is_busy])).tolist()
+    if not any(map(any, table)):
+        return None
+    for rank, counts in enumerate(table):
+        counts[rank] = counts[-1] = 0  # neither of which travels
+    if not (total := sum(map(sum, table))):
+        return list(parts)
+    comm.enter(what)
+    shape = (1 << (total - 1).bit_length(), *like.shape[1:])
+    size = total * like.itemsize * (like.shape[1] if like.ndim > 1 else 1)
+    for rank, part in enumerate(parts):
+        if rank != me:
+            comm.spread[rank] += part.nbytes
+    if comm.window and not comm.rounds and size <= _MOST_SHARED_BYTES:
+        found = _in_window(comm, comm.shared(shape, like.dtype), parts, table)
+    else:
+        found = _over_channels(comm, parts, table)
+    found[me] = parts[me]
+    return found
+
+
+def _in_window(
+    comm: Communicator,
+    buffer: np.ndarray,
+    parts: Sequence[np.ndarray],
+    table: list[list[int]],
+) -> list[np.ndarray]:
+    me, width = comm.rank, len(table[0])
+    ends = [0, *itertools.accumulate(itertools.chain(*table))]
+    for rank, part in enumerate(parts):
+        if rank != me:
+            buffer[ends[me * width + rank] : ends[me * width + rank + 1]] = part
+    comm.meet()
+    return [buffer[ends[n] : ends[n + 1]] for n in range(me, len(ends) - 1, width)]
+
+
+def _over_channels(
+    comm: Communicator, parts: Sequence[np.ndarray], table: list[list[int]]
+) -> list[np.ndarray]:
+    me, like = comm.rank, parts[0]
+    found = [np.empty((row[me], *like.shape[1:]), like.dtype) for row in table]
+    comm.connect(n for n, row in enumerate(table) if row[me] or table[me][n])
+    for rank, row in enumerate(table):
+        if table[me][rank]:
+            comm.send(rank, parts[rank])
+        if row[me]:
+            comm.receive(rank, found[rank])
+    comm.wait()
+    if comm.window:  # whose halves take turns, with a barrier in each collective
+        comm.meet()
+    return found
+
+
+def objects_to_all(comm: Communicator, what: str, values: Sequence[Any]) -> list[Any]:
+    """`all_to_all` for anything that can be pickled. This rank's own isn't copied."""
+    me = comm.rank
+    dumped = [b"" if n == me else pickle.dumps(x, 5) for n, x in enumerate(values)]
+    found = all_to_all(comm, what, [np.frombuffer(x, "u1") for x in dumped], True)
+    assert found
+    return [
+        values[me] if n == me else pickle.loads(x.data) for n, x in enumerate(found)
+    ]

@@ -1,0 +1,117 @@
+"""`Graph`: the edges out of a rank's vertices, and its messages to other ranks."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from dask_distspmm.comm.all_to_all import all_to_all, objects_to_all
+from dask_distspmm.kernels import algebra, cpu
+from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.runtime.local import stacked
+from dask_distspmm.runtime.records import EXCHANGING
+from dask_distspmm.runtime.spmd.share import Context, Share, context_of, kept_by_all
+
+
+class _Edges:
+    """The form that a `LocalMatrix` keeps."""
+
+    def __init__(self, block: Block) -> None:
+        self.block, self.nbytes = block, block.nbytes
+
+    @functools.cached_property
+    def longest_row(self) -> int:
+        return int(np.diff(self.block.indptr).max(initial=0))
+
+    @functools.cached_property
+    def least_weight(self) -> Any:
+        return self.block.data.min(initial=0)
+
+
+class Graph:
+    """On the host, even if A is on a GPU. Vertices have their numbers in all of A."""
+
+    def __init__(self, A: Share, both_ways: bool = False) -> None:
+        """A collective. With ``both_ways``, each edge is there in reverse too."""
+        self.context = context = context_of(A)
+        make = functools.partial(_edges, context, both_ways)
+        self.edges = kept_by_all(A, (Graph, both_ways), make)
+        #: Each row's columns are sorted. They repeat only if edges go both ways.
+        self.block: Block = self.edges.block
+        self.own, self.size = A.rows, A.shape[1]
+        self.bounds = np.array(context.local.layout.rows)
+
+    def entries_at(self, tails: np.ndarray, heads: np.ndarray) -> tuple[Any, Any]:
+        """Of some pairs of vertices: the positions of this rank's edges between them, and
+        whether each pair is one that this rank would have, but has no edge."""
+        own, block = self.owns(tails), self.block
+        places = (tails[own] - self.own.start, heads[own])
+        positions, is_stored = cpu.entries_at(block.indptr, block.indices, *places)
+        own[own] = ~is_stored
+        return positions, own
+
+    def owns(self, vertices: np.ndarray) -> np.ndarray:
+        return (self.own.start <= vertices) & (vertices < self.own.stop)
+
+    def tails(self, positions: np.ndarray) -> np.ndarray:
+        """The vertex out of which each of these edges goes."""
+        indptr = self.block.indptr
+        rows = indptr.searchsorted(positions.astype(indptr.dtype), "right")
+        return rows + (self.own.start - 1)
+
+    def send(self, parts: Sequence[np.ndarray], is_busy: bool = True) -> Any:
+        """A collective: see `all_to_all`. What comes is joined, in the order of ranks."""
+        context, what = self.context, "is sending a graph's messages"
+        before = context.watch.switch(EXCHANGING)
+        found = all_to_all(context.comm, what, parts, is_busy)
+        context.watch.switch(before)
+        return found and np.concatenate(found)
+
+    def deliver(self, rows: np.ndarray, is_busy: bool = False) -> Any:
+        """`send` each row to the rank that owns the vertex with which it begins."""
+        rows, ends = cpu.by_owner(rows, self.bounds)
+        spans = itertools.pairwise(ends.tolist())
+        return self.send([rows[start:stop] for start, stop in spans], is_busy)
+
+    def share(self, x: np.ndarray) -> np.ndarray:
+        """`send` it to every rank."""
+        return self.send([x] * (len(self.bounds) - 1))
+
+    def result(self, x: np.ndarray) -> Any:
+        """Where A is."""
+        return backend(True).to_device(x) if self.context.local.on_device else x
+
+
+def _edges(context: Context, both_ways: bool) -> _Edges:
+    block = algebra.canonical(stacked(context.blocks))
+    if not both_ways:
+        return _Edges(block)
+    turned, bounds = block.transposed(), context.local.layout.rows
+    parts = [turned.rows(*span) for span in itertools.pairwise(bounds)]
+    found = objects_to_all(context.comm, "is reversing a graph's edges", parts)
+    # Side by side, since a sum would add the weights of an edge and its reverse.
+    wide = scipy.sparse.hstack([x.to_scipy() for x in (block, *found)], "csr")
+    heads = wide.indices % max(block.shape[1], 1)
+    both = Block.of(wide.indptr, heads, wide.data, block.shape).to_scipy()
+    both.sort_indices()
+    return _Edges(Block.of_valid_csr(both))
+
+
+def check_real(A: Any, function: str) -> None:
+    if A.dtype.kind == "c":
+        raise TypeError(f"{function} needs real weights, but these are {A.dtype}")
+
+
+def check_weights(least: Any, function: str, cure: str) -> None:
+    """By the ``least`` of a rank's, which is NaN if any is."""
+    if not least >= 0:
+        raise ValueError(
+            f"{function} can't use negative weights or NaN, but an edge has the weight "
+            f"{least}: {cure}"
+        )

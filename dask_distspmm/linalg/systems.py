@@ -210,10 +210,8 @@ class Batches:
         Each column is in units of its largest entry, whose square might be out of range.
         """
         A, space, count, dtype = self.A, self.space, _count(self.B), self.space.dtype
-        B, x0 = (
-            x if x is None else x.reshape(len(x), count) for x in (self.B, self.x0)
-        )
-        length = A.columns.stop - A.columns.start
+        B, length = self.B.reshape(len(self.B), count), A.columns.stop - A.columns.start
+        x0 = None if self.x0 is None else self.x0.reshape(length, count)
         result, outcomes = backend(space.on_device).empty((length, count), dtype), []
         for start in range(0, count, self.width):
             batch = np.s_[:, start : start + self.width]

@@ -110,7 +110,8 @@ def _extend_bases(
                     w[r] -= pa * a[r] + pb * b[r] + pc * c[r] + pd * d[r]
             total = 0.0
             for r in range(len(w)):
-                total += np.float64(w[r].real) ** 2 + np.float64(w[r].imag) ** 2
+                real, imag = np.float64(w[r].real), np.float64(w[r].imag)
+                total += real * real + imag * imag
             squares[n] += total
             for r in range(len(w)):
                 rows[r, n] = w[r]

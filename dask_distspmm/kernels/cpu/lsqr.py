@@ -99,4 +99,5 @@ def _advance(width: int, X: Any, W: Any, V: Any, a: Any, b: Any, c: Any) -> None
 def _column_squares(indices: Any, data: Any, scale: float, sums: Any) -> None:
     for entry in range(len(data)):
         value = scale * data[entry]
-        sums[np.uintp(indices[entry])] += value.real**2 + value.imag**2
+        square = value.real * value.real + value.imag * value.imag
+        sums[np.uintp(indices[entry])] += square

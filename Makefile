@@ -16,7 +16,7 @@ PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 .PHONY: demo test test-slow test-gpuless test-lowest gpu-check lint wheel-check
 .PHONY: bench bench-chains bench-loops bench-solvers bench-nodes bench-release bench-traffic
 .PHONY: bench-gpu-host bench-gpu-scaling
-.PHONY: bench-cells bench-nearest
+.PHONY: bench-cells bench-graphs bench-multigrid bench-nearest
 .PHONY: bench-arrays bench-learning bench-ooc bench-reading bench-workflows chaos
 
 demo: $(VENV)/.base$(DASK)
@@ -55,7 +55,7 @@ lint: $(VENV)/.lint$(DASK)
 bench: $(VENV)/.bench$(DASK)
 	$(BIN)/python -m benchmarks $(FOLDER) $(ARGS)
 
-bench-arrays bench-learning bench-nearest bench-nodes bench-release bench-solvers bench-traffic: bench-%: $(VENV)/.bench$(DASK)
+bench-arrays bench-graphs bench-learning bench-nearest bench-nodes bench-release bench-solvers bench-traffic: bench-%: $(VENV)/.bench$(DASK)
 	$(BIN)/python -m benchmarks.$* $(FOLDER) $(ARGS)
 
 # On the tests' stand-in for CuPy, which takes g++.
@@ -69,6 +69,9 @@ bench-loops: $(VENV)/.bench$(DASK) $(PETSC)/bin/mpiexec
 	for nodes in $(NODES); do \
 		$(BIN)/python -m benchmarks.loops --petsc "$(PETSC)" --nodes $$nodes $(FOLDER) $(ARGS) || exit; \
 	done
+
+bench-multigrid: $(VENV)/.bench$(DASK) $(PETSC)/bin/mpiexec
+	$(BIN)/python -m benchmarks.multigrid --petsc "$(PETSC)" $(FOLDER) $(ARGS)
 
 bench-chains: $(VENV)/.bench$(DASK)
 	for nodes in $(NODES); do \

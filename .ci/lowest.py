@@ -11,7 +11,7 @@ text = (Path(__file__).resolve().parents[1] / "pyproject.toml").read_text()
 project = tomllib.loads(text)["project"]
 extras = (
     project["optional-dependencies"][name]
-    for name in ("io", "reorder", "dashboard", "plot")
+    for name in ("io", "reorder", "amg", "dashboard", "plot")
 )
 for requirement in sum(extras, project["dependencies"]):
     if found := re.fullmatch(r"([\w-]+)(?:\[.*\])?>=(.+)", requirement):

@@ -149,8 +149,14 @@ def _shares(A: Operand, layout: Layout, cluster: ClusterState) -> Shares:
 
 def room_of(A: da.Array) -> float:
     """The bytes that a loop on A may fill on each rank."""
+    return rooms_of(A)[0]
+
+
+def rooms_of(A: da.Array) -> tuple[float, float]:
+    """`room_of`, and the same on the host, which is another if A is on GPUs."""
     operand = Operand.of(A)
-    return loop_memory.rank_room(_cluster_state(operand), operand.on_device)
+    room = functools.partial(loop_memory.rank_room, _cluster_state(operand))
+    return room(operand.on_device), room(False)
 
 
 def room_in_a_loop(A: da.Array, needs: Needs) -> float:

@@ -12,21 +12,24 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from dask_distspmm.array.blockwise import square
 from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.kernels.checks import floating
 from dask_distspmm.linalg.magnitudes import diagonal
-from dask_distspmm.linalg.spaces import SYMMETRY_VECTORS, check_symmetric, square
+from dask_distspmm.linalg.spaces import SYMMETRY_VECTORS, check_symmetric
 from dask_distspmm.linalg.systems import (
     Batches,
     Columns,
     Method,
     Outcome,
+    Preconditioner,
     Settings,
     System,
-    check_preconditioner,
     check_residuals,
     column_norms,
     jacobi_weights,
+    multigrid,
+    preconditioned,
 )
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
@@ -68,8 +71,10 @@ def cg(
     rtol, atol : float
     maxiter : int, optional
         Ten times A's size by default.
-    preconditioner : "jacobi" or None
-        Whether to scale by A's diagonal.
+    preconditioner : "jacobi", "amg" or None
+        "jacobi" scales by A's diagonal. "amg" is algebraic multigrid, which takes far
+        fewer iterations on grids, meshes and Laplacians. It needs PyAMG, and one worker
+        that can hold all of A ten times. A prepared matrix keeps its levels.
 
     Returns
     -------
@@ -93,9 +98,9 @@ def cg(
     """
     A = square(A, "cg")
     system = System.checked(A, B, x0)
-    check_preconditioner(preconditioner)
+    method = preconditioned(_METHOD, preconditioner)
     most = 10 * A.shape[0] + 1 if maxiter is None else maxiter
-    return system.solve(_METHOD, _solve, rtol, atol, most, preconditioner)
+    return system.solve(method, _solve, rtol, atol, most, preconditioner)
 
 
 def _solve(
@@ -104,8 +109,10 @@ def _solve(
     batches = Batches(A, B, x0, settings)
     space = batches.space
     check_symmetric(A, space, "cg")
-    sizes = abs(diagonal(A))
-    inverses = jacobi_weights(sizes) if preconditioner else np.ones(len(sizes))
+    if cycle := multigrid(A, settings, preconditioner):
+        batches = Batches(A, B, x0, settings, cycle.nbytes)
+    sizes, is_jacobi = abs(diagonal(A)), preconditioner == "jacobi"
+    inverses = jacobi_weights(sizes) if is_jacobi else np.ones(len(sizes))
     weights = space.put(inverses, np.dtype("f8"))
     least = A.allreduce(sizes[sizes > 0].min(initial=np.inf), "min")
     scales = None
@@ -113,9 +120,8 @@ def _solve(
         scales = space.put((least / sizes.clip(least))[:, None], np.dtype("f8"))
 
     def improve(B: Columns, X: Columns, atol: np.ndarray) -> Outcome:
-        return _Solver(A, B, X, weights, scales, settings.rtol, atol).run(
-            settings.maxiter
-        )
+        solver = _Solver(A, B, X, weights, cycle, scales, settings.rtol, atol)
+        return solver.run(settings.maxiter)
 
     return batches.solve(improve)
 
@@ -127,11 +133,16 @@ class _Solver:
         B: Any,
         X: Any,
         weights: Any,
+        cycle: Preconditioner | None,
         scales: Any,
         rtol: float,
         atol: np.ndarray,
     ) -> None:
-        """``scales`` makes all rows' diagonal entries alike; None if they are already."""
+        """The preconditioner is ``weights``, which the kernels apply, or a ``cycle``.
+
+        ``scales`` makes all rows' diagonal entries alike; None if they are already.
+        """
+        self.cycle = cycle
         self.A, self.B, self.X, self.weights, self.scales = A, B, X, weights, scales
         self.kernels = backend(context_of(A).local.on_device)
         norms = column_norms(A, B)
@@ -186,6 +197,13 @@ class _Solver:
         sums = self.A.allreduce(self.kernels.step_residual(R, Q, alpha, self.weights))
         return np.sqrt(sums[0]), sums[1]
 
+    def _cycled(self, R: Any, rho: np.ndarray) -> tuple[Any, np.ndarray]:
+        """R after the cycle, if there is one, and its inner products with R."""
+        if not self.cycle:
+            return R, rho
+        Z = self.cycle(R)
+        return Z, self.A.allreduce(self.kernels.column_dots(R, Z))
+
     def _iterate(
         self,
         R: Any,
@@ -202,7 +220,8 @@ class _Solver:
         # Past its best, a singular system's iterate runs away. So columns are kept, when
         # their residuals are about to rise from a new low.
         kept, lows = {}, np.full(len(rho), np.inf)
-        kernels.step_direction(X, P, R, zeros, zeros, self.weights)
+        Z, rho = self._cycled(R, rho)
+        kernels.step_direction(X, P, Z, zeros, zeros, self.weights)
         while active.any() and self.iterations < most:
             Q = A @ P
             curvatures = A.allreduce(kernels.column_dots(P, Q))
@@ -218,8 +237,9 @@ class _Solver:
             for n in np.flatnonzero(rises_from_a_low).tolist():
                 kept[n], lows[n] = X[:, n].copy(), before[n]
             active &= ~(residuals <= goals)
+            Z, new = self._cycled(R, new) if active.any() else (R, new)
             beta, rho = np.divide(new, rho, out=zeros.copy(), where=active), new
-            kernels.step_direction(X, P, R, alpha, beta, self.weights)
+            kernels.step_direction(X, P, Z, alpha, beta, self.weights)
             worst = (residuals / self.norms).max()
             A.progress(f"cg: iteration {self.iterations}, residual {worst:.1e}", worst)
         for n, column in kept.items():

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from dask_distspmm.array.blockwise import square
 from dask_distspmm.array.loop_memory import Needs
 from dask_distspmm.array.shares import room_of
 from dask_distspmm.array.solver_order import Solve
@@ -16,7 +17,7 @@ from dask_distspmm.kernels.checks import computing_dtype, floating
 from dask_distspmm.linalg.budget import RankBudget
 from dask_distspmm.linalg.eigenpairs import FIRST_WIDTH, RANKINGS, Wanted, shapes
 from dask_distspmm.linalg.eigensearch import Search
-from dask_distspmm.linalg.spaces import SYMMETRY_VECTORS, Space, check_symmetric, square
+from dask_distspmm.linalg.spaces import SYMMETRY_VECTORS, Space, check_symmetric
 from dask_distspmm.runtime.spmd.share import Share
 
 

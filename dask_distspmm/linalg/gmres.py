@@ -19,9 +19,10 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from dask_distspmm.array.blockwise import square
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.linalg.magnitudes import diagonal
-from dask_distspmm.linalg.spaces import Space, precise, square
+from dask_distspmm.linalg.spaces import Space, precise
 from dask_distspmm.linalg.systems import (
     Batches,
     Columns,
@@ -30,11 +31,12 @@ from dask_distspmm.linalg.systems import (
     Preconditioner,
     Settings,
     System,
-    check_preconditioner,
     check_residuals,
     column_norms,
     jacobi_weights,
     matrix_unit,
+    multigrid,
+    preconditioned,
     quotients,
 )
 from dask_distspmm.runtime.spmd.share import Share
@@ -78,8 +80,8 @@ def gmres(
     maxiter : int, optional
         The most iterations in all, each of which is one product. SciPy's counts cycles
         instead. By default it is ``10 * restart`` times A's size.
-    preconditioner : "jacobi" or None
-        Whether to scale by A's diagonal, which may have zeros.
+    preconditioner : "jacobi", "amg" or None
+        "jacobi" scales by A's diagonal, which may have zeros. "amg" is as in `cg`.
 
     Returns
     -------
@@ -104,7 +106,6 @@ def gmres(
     """
     A = square(A, "gmres")
     system = System.checked(A, B, x0)
-    check_preconditioner(preconditioner)
     if operator.index(restart) < 1:
         raise ValueError(f"restart must be at least 1, not {restart}")
     size = max(int(A.shape[0]), 1)
@@ -114,6 +115,7 @@ def gmres(
     method = Method(
         "gmres", 4 + length / 2, _VECTORS + length, _OTHER_VECTORS, cure=_CURE
     )
+    method = preconditioned(method, preconditioner)
     return system.solve(method, _solve, rtol, atol, most, length, preconditioner)
 
 
@@ -125,12 +127,14 @@ def _solve(
     restart: int,
     preconditioner: str | None,
 ) -> tuple[Any, list[Outcome]]:
-    batches, unit = Batches(A, B, x0, settings), matrix_unit(A, "gmres")
+    unit, cycle = matrix_unit(A, "gmres"), multigrid(A, settings, preconditioner)
+    batches = Batches(A, B, x0, settings, cycle.nbytes if cycle else 0)
     space = batches.space
     if preconditioner is None:
         solver = _Solver(A, space, lambda R: R, unit, restart, settings)
     else:
-        solver = _Solver(A, space, _jacobi(A, space, unit), 1, restart, settings)
+        apply = cycle or _jacobi(A, space, unit)
+        solver = _Solver(A, space, apply, 1, restart, settings)
     return batches.solve(solver.run)
 
 
@@ -139,7 +143,12 @@ def _jacobi(A: Share, space: Space, unit: float) -> Preconditioner:
     entries[abs(entries) < np.finfo(space.dtype).tiny] = 0  # the inverse would overflow
     kind = space.dtype if A.dtype.kind == "c" else np.finfo(space.dtype).dtype
     weights = space.put(jacobi_weights(entries, unit), kind)
-    return lambda R: backend(space.on_device).scale_rows(R, weights)
+
+    def apply(R: Columns) -> Columns:
+        backend(space.on_device).weigh_rows(R, R, weights)
+        return R
+
+    return apply
 
 
 class _Solver:

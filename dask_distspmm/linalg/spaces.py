@@ -6,10 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import dask.array as da
 import numpy as np
 
-from dask_distspmm.array.blockwise import as_matrix, check_sizes
 from dask_distspmm.kernels.backends import backend, namespace, on_host
 from dask_distspmm.runtime.spmd.share import Share, context_of
 from dask_distspmm.runtime.spmd.spread import Renumberer
@@ -139,16 +137,6 @@ class Space:
             both[0], both[1:] = np.linalg.eigh(matrix, "U")
         both = self.allreduce(both)
         return both[0].real, both[1:]
-
-
-def square(A: Any, function: str) -> da.Array:
-    A = as_matrix(A, function)
-    check_sizes(A)
-    if A.shape[0] != A.shape[1]:
-        raise ValueError(
-            f"{function} takes a square matrix, but this has shape {A.shape}"
-        )
-    return A
 
 
 def check_symmetric(A: Share, space: Space, function: str) -> None:

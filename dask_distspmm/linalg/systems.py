@@ -13,19 +13,21 @@ import numpy as np
 
 from dask_distspmm.array.blockwise import check_dense
 from dask_distspmm.array.loop_memory import ARGUMENT_COPIES, Needs
-from dask_distspmm.array.shares import room_of
+from dask_distspmm.array.shares import rooms_of
 from dask_distspmm.array.solver_order import Solve
 from dask_distspmm.array.spmd import run_loop
 from dask_distspmm.kernels.backends import backend, namespace, on_host
 from dask_distspmm.kernels.checks import computing_dtype, floating, is_sparse
+from dask_distspmm.linalg import hierarchy
 from dask_distspmm.linalg.budget import Holding, RankBudget
+from dask_distspmm.linalg.multigrid import CYCLE_VECTORS, Multigrid
 from dask_distspmm.linalg.spaces import Space
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
 #: A C-ordered NumPy or CuPy matrix: a rank's rows, with a column for each right-hand side.
 Columns = Any
-#: ``apply(R)`` is about ``inv(A) @ R``, and linear in each column. It is a collective. It
-#: may overwrite R, and what it gives is read before it is called again.
+#: ``apply(R)`` is about ``inv(A) @ R``, and linear in each column. It is a collective.
+#: That of `gmres` may overwrite R.
 Preconditioner = Callable[[Columns], Columns]
 
 
@@ -45,6 +47,8 @@ class Method(NamedTuple):
     random_vectors: int = 0
     #: What the caller can change if they don't fit.
     cure: str = "use fewer right-hand sides, or more workers"
+    #: Whether it takes too few iterations to repay another order of A's rows.
+    is_brief: bool = False
 
 
 class Outcome(NamedTuple):
@@ -66,8 +70,9 @@ class Settings:
     rtol: float
     atol: float
     maxiter: int
-    #: The bytes that a rank may fill.
+    #: The bytes that a rank may fill: where A is, and on the host.
     room: float
+    host_room: float
 
 
 class System(NamedTuple):
@@ -109,7 +114,8 @@ class System(NamedTuple):
         (A, B, x0), dtype, most = self, self.dtype, operator.index(maxiter)
         if not (rtol >= 0 and atol >= 0 and most >= 1):
             raise ValueError("rtol and atol must be at least 0, and maxiter at least 1")
-        args = (B, x0, Settings(method, dtype, rtol, atol, most, room_of(A)), *options)
+        settings = Settings(method, dtype, rtol, atol, most, *rooms_of(A))
+        args = (B, x0, settings, *options)
         count, given = _count(B), 1 + (x0 is not None)
         needs = Needs(
             method.both_ways, dtype.itemsize, A.shape[1] * count * dtype.itemsize
@@ -117,7 +123,7 @@ class System(NamedTuple):
         each = ARGUMENT_COPIES * given + 1 + method.vectors + method.images
         ends = (given + 1) * count + method.random_vectors
         solve = None
-        if A.shape[0] == A.shape[1]:  # so it can be renumbered
+        if A.shape[0] == A.shape[1] and not method.is_brief:  # it may be renumbered
             solve = Solve(most, count, ends, each * count + method.other_vectors)
         X, batches = run_loop(
             method.name, on_rank, A, args, method.row_cost, needs, solve=solve
@@ -150,12 +156,22 @@ def _count(B: Any) -> int:
     return B.shape[1] if B.ndim == 2 else 1
 
 
-def check_preconditioner(preconditioner: Any) -> None:
+def preconditioned(method: Method, preconditioner: Any) -> Method:
+    """With what a preconditioner adds, once its name has been checked."""
     is_name = isinstance(preconditioner, str | None)
-    if not (is_name and preconditioner in ("jacobi", None)):
+    if not (is_name and preconditioner in ("jacobi", "amg", None)):
         raise ValueError(
-            f'preconditioner must be "jacobi" or None, not {preconditioner!r}'
+            f'preconditioner must be "jacobi", "amg" or None, not {preconditioner!r}'
         )
+    if preconditioner != "amg":
+        return method
+    hierarchy.check_installed()
+    return method._replace(vectors=method.vectors + CYCLE_VECTORS, is_brief=True)
+
+
+def multigrid(A: Share, settings: Settings, name: str | None) -> Multigrid | None:
+    """If that is the preconditioner. A collective."""
+    return Multigrid(A, settings.dtype, settings.host_room) if name == "amg" else None
 
 
 def jacobi_weights(entries: np.ndarray, missing: float = 1) -> np.ndarray:

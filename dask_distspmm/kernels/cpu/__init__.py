@@ -19,12 +19,13 @@ _NAMES = {
     "cpu.bfloat16": ["narrow", "widen"],
     "cpu.cg": ["column_dots", "step_direction", "step_residual"],
     "cpu.extremes": ["extreme_gradients"],
-    "cpu.gmres": ["basis_dots", "extend_bases", "scale_rows"],
+    "cpu.gmres": ["basis_dots", "extend_bases"],
     "cpu.lsqr": ["add_column_squares", "advance", "recur", "recur_weighted"],
     "cpu.forests": [
         *("forest_of", "join_forests", "join_pairs", "join_rows", "number_sets")
     ],
     "cpu.merge": ["merged"],
+    "cpu.multigrid": ["smooth", "weigh_rows"],
     "cpu.packing": ["Terms", "add_rows", "pack", "rows_needed_by", "take_rows"],
     "cpu.pairs": ["add_pairs"],
     "cpu.paths": ["by_owner", "entries_at", "entries_in_columns", "reset", "settle"],

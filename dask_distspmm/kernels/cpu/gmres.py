@@ -42,12 +42,6 @@ def extend_bases(
     return squares
 
 
-def scale_rows(R: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """In place. Gives R."""
-    _scale_rows(R, weights)
-    return R
-
-
 @kernel(fastmath={"reassoc", "contract"})
 def _basis_dots(bases: Any, counts: Any, W: Any, dots: Any) -> None:
     room = np.empty(_STRETCH, W.dtype)
@@ -115,16 +109,3 @@ def _extend_bases(
             squares[n] += total
             for r in range(len(w)):
                 rows[r, n] = w[r]
-
-
-@kernel()
-def _scale_rows(R: Any, weights: Any) -> None:
-    if R.shape[1] == 1:
-        column = R.reshape(len(R))
-        for r in range(len(R)):
-            column[r] *= weights[r]
-        return
-    for r in range(len(R)):
-        weight = weights[r]
-        for n in range(R.shape[1]):
-            R[r, n] *= weight

@@ -25,7 +25,7 @@ from dask_distspmm.kernels.cuda.cg import (
 )
 from dask_distspmm.kernels.cuda.edges import extreme_gradients, sample, softmax
 from dask_distspmm.kernels.cuda.exchange import Sources
-from dask_distspmm.kernels.cuda.gmres import basis_dots, extend_bases, scale_rows
+from dask_distspmm.kernels.cuda.gmres import basis_dots, extend_bases
 from dask_distspmm.kernels.cuda.ipc import (
     DeviceSegment,
     empty,
@@ -36,6 +36,7 @@ from dask_distspmm.kernels.cuda.ipc import (
     shared_together,
 )
 from dask_distspmm.kernels.cuda.lsqr import advance, recur, recur_weighted
+from dask_distspmm.kernels.cuda.multigrid import smooth, weigh_rows
 from dask_distspmm.kernels.cuda.packing import (
     Terms,
     add_rows,
@@ -83,11 +84,11 @@ __all__ = [
     "row_numbers",
     "rows_needed_by",
     "sample",
-    "scale_rows",
     "seconds_between",
     "segment_of",
     "shared_copy",
     "shared_together",
+    "smooth",
     "softmax",
     "start_download",
     "step_direction",
@@ -99,5 +100,6 @@ __all__ = [
     "to_device",
     "to_host",
     "to_matrix",
+    "weigh_rows",
     "widen",
 ]

@@ -36,8 +36,3 @@ def extend_bases(
         bases[n, count] = W[:, n]
     wide = W.astype(np.result_type(W.dtype, "f8"), copy=False)
     return column_dots(wide, wide)
-
-
-def scale_rows(R: Any, weights: Any) -> Any:
-    R *= weights[:, None]
-    return R

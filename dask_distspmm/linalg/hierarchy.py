@@ -1,0 +1,147 @@
+"""The levels of classical algebraic multigrid for a whole matrix, built with PyAMG.
+
+PyAMG finds each level's strong connections, splits its rows as Ruge and Stüben do, and
+interpolates. It is called a level at a time, so that a level which would fill in is caught
+before it is made.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+from typing import Any, NamedTuple
+
+import numpy as np
+import scipy.sparse as sp
+
+from dask_distspmm.plan.room import check_fits
+
+#: What building takes at its peak for each nonzero and each row of A, in numbers of the
+#: solution's precision with their indices.
+_COPIES = 10
+#: PyAMG's indices have 32 bits.
+MOST_NONZEROS = 2**31 - 1
+#: A level with so few rows is inverted, and a row interpolates from at most so many others.
+_COARSEST, _WIDEST = 150, 4
+#: An entry is a strong connection if it is this share of the largest beside it.
+_STRONG = 0.25
+#: Levels end where they would have so many times A's nonzeros together.
+_MOST_COMPLEXITY = 5
+#: Over the sum of a row's magnitudes, any weight below 2 converges for a definite matrix.
+_DAMPING = 1.5
+#: So many roundings of the entries that a number was summed from count as zero.
+_NOISE = 50
+_CURE = 'use preconditioner="jacobi"'
+
+
+class Level(NamedTuple):
+    A: Any
+    #: The smoother is ``x += weights * (b - A @ x)``.
+    weights: np.ndarray
+    #: Interpolates from the next level, whose rows are those that `is_coarse` marks.
+    P: Any
+    is_coarse: np.ndarray
+
+
+class Hierarchy(NamedTuple):
+    levels: list[Level]
+    #: About the inverse of the matrix below the last level.
+    bottom: Any
+
+
+def check_installed() -> None:
+    if importlib.util.find_spec("pyamg") is None:
+        raise ImportError(
+            "preconditioner=\"amg\" needs PyAMG, which is the 'amg' extra: run "
+            "`pip install pyamg`, on the workers too"
+        )
+
+
+def check_size(nnz: int, rows: int, dtype: np.dtype[Any], room: float) -> None:
+    if max(nnz, rows) > MOST_NONZEROS:
+        raise ValueError(
+            f'preconditioner="amg" takes at most {MOST_NONZEROS:,} nonzeros, and this '
+            f"matrix has {nnz:,}: {_CURE}"
+        )
+    size = _COPIES * (nnz + rows) * (4 + np.result_type(dtype, "f8").itemsize)
+    check_fits(
+        'preconditioner="amg"', "the whole of A and its levels", size, room, _CURE
+    )
+
+
+def hierarchy_of(A: Any, eps: float, room: float) -> Hierarchy:
+    """A is CSR in double precision, whose entries have been rounded to ``eps``."""
+    levels, sizes, spare = list[Level](), abs(A.diagonal()), _MOST_COMPLEXITY * A.nnz
+    # `sizes` is the diagonal as it would be if nothing cancelled. Beside it, the diagonal
+    # of a component of a singular matrix that has shrunk to one row is only rounding.
+    while A.shape[0] > _COARSEST:
+        diagonal, spare = A.diagonal(), spare - A.nnz
+        weights = _weights(A, diagonal, _NOISE * eps * sizes)
+        P, is_coarse = _interpolation(A, diagonal)
+        coarse = _galerkin(A, P, spare, room) if 0 < P.shape[1] < P.shape[0] else None
+        if coarse is None:
+            return Hierarchy(levels, sp.diags_array(weights, format="csr"))
+        levels.append(Level(A, weights, P, is_coarse))
+        A, sizes = coarse, _with_values(P, P.data**2).T @ sizes
+    return Hierarchy(levels, _inverse(A.toarray(), sizes, _NOISE * eps))
+
+
+def _with_values(A: Any, values: np.ndarray) -> Any:
+    return sp.csr_array((values, A.indices, A.indptr), A.shape)
+
+
+def _weights(A: Any, diagonal: np.ndarray, noise: np.ndarray) -> np.ndarray:
+    """Jacobi's, damped by each row's magnitudes (Baker et al.'s l1 smoother)."""
+    totals = _with_values(A, abs(A.data)) @ np.ones(A.shape[1])
+    divisors = np.maximum(totals / _DAMPING, abs(diagonal))
+    divisors[totals <= noise] = np.inf
+    return np.sign(np.where(diagonal, diagonal, 1)).conj() / divisors
+
+
+def _interpolation(A: Any, diagonal: np.ndarray) -> tuple[Any, np.ndarray]:
+    from pyamg.classical import interpolate, split
+    from pyamg.strength import classical_strength_of_connection
+
+    if A.dtype.kind == "c" or (diagonal < 0).any():  # PyAMG expects neither
+        signs = np.sign(np.where(diagonal, diagonal, 1)).conj()
+        A = _with_values(A, (A.data * signs.repeat(np.diff(A.indptr))).real.copy())
+    strong = classical_strength_of_connection(A, _STRONG)
+    splitting = split.RS(strong, second_pass=True)
+    P = interpolate.direct_interpolation(A, strong, splitting)
+    P.data[~np.isfinite(P.data)] = 0  # where the diagonal is zero
+    return _truncated(P), splitting.astype(bool)
+
+
+def _truncated(P: Any) -> Any:
+    """Each row keeps its largest entries, and the sum of their magnitudes."""
+    counts = np.diff(P.indptr)
+    if not len(wide := np.flatnonzero(counts > _WIDEST)):
+        return P
+    entries = np.flatnonzero((counts > _WIDEST).repeat(counts))
+    rows, sizes = np.arange(len(wide)).repeat(counts[wide]), abs(P.data[entries])
+    order = np.lexsort((-sizes, rows))
+    is_kept = np.empty(len(rows), bool)
+    is_kept[order] = entries - P.indptr[wide][rows] < _WIDEST
+    total, kept = np.bincount(rows, sizes), np.bincount(rows, sizes * is_kept)
+    P.data[entries] *= is_kept * (total / np.where(kept, kept, 1))[rows]
+    P.eliminate_zeros()
+    return P
+
+
+def _galerkin(A: Any, P: Any, spare: int, room: float) -> Any:
+    """The next level's matrix; None if it would have over ``spare`` nonzeros."""
+    if 4 * _WIDEST**2 * A.nnz * (4 + A.dtype.itemsize) > room:
+        counts = np.diff(P.indptr).astype("f8")
+        terms = counts @ (_with_values(A, np.ones(A.nnz)) @ counts)
+        if 4 * min(terms, P.shape[1] ** 2) * (4 + A.dtype.itemsize) > room:
+            return None
+    coarse = P.T.tocsr() @ (A @ P)
+    return coarse if coarse.nnz <= min(spare, MOST_NONZEROS) else None
+
+
+def _inverse(A: np.ndarray, sizes: np.ndarray, noise: float) -> Any:
+    """Without the directions in which it is singular."""
+    scales = 1 / np.sqrt(np.where(sizes, sizes, sizes.max(initial=0) or 1))
+    U, s, Vt = np.linalg.svd(scales[:, None] * A * scales)
+    kept = s > noise
+    inverse = (Vt[kept].conj().T / s[kept]) @ U[:, kept].conj().T
+    return sp.csr_array(scales[:, None] * inverse * scales)

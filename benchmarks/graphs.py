@@ -37,6 +37,11 @@ def _networkit(M: Any, directed: bool = True) -> Any:
     return nk.GraphFromCoo((M.data, ends), M.shape[0], directed, directed)
 
 
+def _pause() -> None:
+    """OpenMP's threads spin for a while after NetworKit, and Dask drops the last result."""
+    time.sleep(0.05)
+
+
 def _with_best(times: Times) -> Times:
     return times | {BEST: min(times[SCIPY], times[NETWORKIT])}
 
@@ -52,7 +57,7 @@ def components(M: Any, A: Any, repeats: int) -> Times:
     (count, labels), expected, *others = (run() for run in contenders.values())
     np.testing.assert_array_equal(labels.compute(), expected[1])
     assert {count, *(x.numberOfComponents() for x in others)} == {expected[0]}
-    times = medians(contenders, repeats)
+    times = medians(contenders, repeats, _pause)
     times[NETWORKIT] = min(times[NETWORKIT], times.pop("parallel"))
     return _with_best(times)
 
@@ -69,7 +74,7 @@ def paths(M: Any, A: Any, repeats: int) -> Times:
     np.testing.assert_allclose(
         other.getDistances(), expected.clip(max=np.finfo("f8").max)
     )
-    return _with_best(medians(contenders, repeats))
+    return _with_best(medians(contenders, repeats, _pause))
 
 
 def pagerank(M: Any, A: Any, repeats: int) -> Times:
@@ -92,7 +97,7 @@ def pagerank(M: Any, A: Any, repeats: int) -> Times:
     contenders = {OURS: partial(dsp.csgraph.pagerank, A, tol=ERROR), NETWORKIT: theirs}
     for found in contenders[OURS]().compute(), theirs().scores():
         np.testing.assert_array_less(abs(found - x).sum(), 1.01 * ERROR)
-    return medians(contenders, repeats)
+    return medians(contenders, repeats, _pause)
 
 
 def updates(M: Any, _: Any, repeats: int) -> Times:
@@ -110,6 +115,7 @@ def updates(M: Any, _: Any, repeats: int) -> Times:
         return sp.coo_array((values.astype("f4"), places), M.shape)
 
     def timed(name: str, function: Any, *args: Any, **options: Any) -> Any:
+        _pause()
         start = time.perf_counter()
         result = function(*args, **options)
         times[name].append(time.perf_counter() - start)

@@ -20,21 +20,23 @@ _MOST_SHARED_BYTES = 16 << 20
 
 
 def all_to_all(
-    comm: Communicator, what: str, parts: Sequence[np.ndarray], is_busy: bool = False
-) -> list[np.ndarray] | None:
-    """Send each rank its part, and give each one's part for this rank.
+    comm: Communicator,
+    what: str,
+    parts: Sequence[np.ndarray],
+    counts: Sequence[int] = (),
+) -> tuple[list[np.ndarray], list[int]]:
+    """Send each rank its part. Gives each one's for this rank, and the sums of ``counts``.
 
-    Parts are C-ordered, and differ only in length. What is given is good until the next
-    collective. It is None if all parts are empty, and no rank ``is_busy``.
+    Parts are C-ordered, and differ only in length. They are good until the next collective.
     """
-    me, like = comm.rank, parts[0]
-    table = comm.allgather(what, np.array([*map(len, parts), is_busy])).tolist()
-    if not any(map(any, table)):
-        return None
-    for rank, counts in enumerate(table):
-        counts[rank] = counts[-1] = 0  # neither of which travels
-    if not (total := sum(map(sum, table))):
-        return list(parts)
+    me, like, ranks = comm.rank, parts[0], comm.count
+    lengths = [*map(len, parts), *counts]
+    lengths[me] = 0  # as that part doesn't travel
+    said = comm.allgather(what, np.array(lengths)).tolist()
+    table = [row[:ranks] for row in said]
+    totals = [*map(sum, zip(*said, strict=True))]
+    if not (total := sum(totals[:ranks])):
+        return list(parts), totals[ranks:]
     comm.enter(what)
     shape = (1 << (total - 1).bit_length(), *like.shape[1:])
     size = total * like.itemsize * (like.shape[1] if like.ndim > 1 else 1)
@@ -46,7 +48,7 @@ def all_to_all(
     else:
         found = _over_channels(comm, parts, table)
     found[me] = parts[me]
-    return found
+    return found, totals[ranks:]
 
 
 def _in_window(
@@ -85,8 +87,7 @@ def objects_to_all(comm: Communicator, what: str, values: Sequence[Any]) -> list
     """`all_to_all` for anything that can be pickled. This rank's own isn't copied."""
     me = comm.rank
     dumped = [b"" if n == me else pickle.dumps(x, 5) for n, x in enumerate(values)]
-    found = all_to_all(comm, what, [np.frombuffer(x, "u1") for x in dumped], True)
-    assert found
+    found = all_to_all(comm, what, [np.frombuffer(x, "u1") for x in dumped])[0]
     return [
         values[me] if n == me else pickle.loads(x.data) for n, x in enumerate(found)
     ]

@@ -80,7 +80,7 @@ def _components(A: Share, start: earlier.Start | None) -> tuple[int, Any]:
     for step in range((A.ranks - 1).bit_length()):
         parts = [forest[:0]] * A.ranks
         parts[(A.rank + 2**step) % A.ranks] = forest
-        cpu.join_forests(graph.send(parts), forest)
+        cpu.join_forests(graph.send(parts)[0], forest)
     count = cpu.number_sets(forest)
     return count, graph.result(forest[graph.own].copy())
 

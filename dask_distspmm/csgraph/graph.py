@@ -65,23 +65,25 @@ class Graph:
         rows = indptr.searchsorted(positions.astype(indptr.dtype), "right")
         return rows + (self.own.start - 1)
 
-    def send(self, parts: Sequence[np.ndarray], is_busy: bool = True) -> Any:
+    def send(
+        self, parts: Sequence[np.ndarray], *counts: int
+    ) -> tuple[np.ndarray, list[int]]:
         """A collective: see `all_to_all`. What comes is joined, in the order of ranks."""
         context, what = self.context, "is sending a graph's messages"
         before = context.watch.switch(EXCHANGING)
-        found = all_to_all(context.comm, what, parts, is_busy)
+        found, totals = all_to_all(context.comm, what, parts, counts)
         context.watch.switch(before)
-        return found and np.concatenate(found)
+        return np.concatenate(found), totals
 
-    def deliver(self, rows: np.ndarray, is_busy: bool = False) -> Any:
+    def deliver(self, rows: np.ndarray, *counts: int) -> tuple[np.ndarray, list[int]]:
         """`send` each row to the rank that owns the vertex with which it begins."""
         rows, ends = cpu.by_owner(rows, self.bounds)
         spans = itertools.pairwise(ends.tolist())
-        return self.send([rows[start:stop] for start, stop in spans], is_busy)
+        return self.send([rows[start:stop] for start, stop in spans], *counts)
 
     def share(self, x: np.ndarray) -> np.ndarray:
         """`send` it to every rank."""
-        return self.send([x] * (len(self.bounds) - 1))
+        return self.send([x] * (len(self.bounds) - 1))[0]
 
     def result(self, x: np.ndarray) -> Any:
         """Where A is."""

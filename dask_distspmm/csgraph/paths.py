@@ -2,8 +2,8 @@
 
 In each round a rank settles vertices of its own, nearest first, and then sends what it can
 offer to other ranks' vertices. An offer may undercut what its receiver has settled, which
-is then settled again. So a round's budget of work doubles while that doesn't happen, as
-when few edges are cut, and halves when it does.
+is then settled again. So a round's budget of work grows while that is rare, as when
+few edges are cut, and falls when it isn't.
 
 Each vertex remembers its parent. After an update, the vertices below a changed edge of that
 tree are reset, as in KickStarter (Vora et al., ASPLOS 2017). The search goes on from the
@@ -30,10 +30,12 @@ from dask_distspmm.runtime.records import MULTIPLYING
 from dask_distspmm.runtime.spmd.share import Share
 
 _NAME = "shortest_path"
-#: Edges in a round. The least take about as long as a round's messages on one host.
-_LEAST_BUDGET, _MOST_BUDGET = 1 << 11, 1 << 20
+#: Edges in a round. The least take about twice as long as its messages on one host.
+_LEAST_BUDGET, _MOST_BUDGET = 1 << 13, 1 << 20
+#: The budget falls if more vertices are undercut than this share of those settled.
+_WASTE = 0.1
 #: For each vertex of the graph on each rank: a distance, a parent, and room in the queue.
-_VERTEX_BYTES = 32
+_VERTEX_BYTES = 40
 
 
 def shortest_path(
@@ -153,6 +155,8 @@ class _Search:
         self.weights = np.zeros(0, "f4") if unweighted else block.data
         self.best = np.empty(graph.size)
         self.parents = np.empty(graph.size, index_dtype(graph.size))
+        self.queue = [np.empty((2, 0), x.dtype) for x in (self.best, self.parents)]
+        self.outbox = np.empty((0, 3))
 
     def begin(self, source: int) -> None:
         self.best[:], self.parents[self.graph.own] = np.inf, -1
@@ -171,32 +175,43 @@ class _Search:
         tails = graph.tails(edges)
         lengths = best[tails] + (self.weights[edges] if len(self.weights) else 1)
         offers = np.column_stack([block.indices[edges], tails, lengths])
-        self._settle(graph.deliver(offers[lengths < np.inf], is_busy=True))
+        self._settle(graph.deliver(offers[lengths < np.inf])[0])
 
     def _reset(self, changes: Changes) -> np.ndarray:
         """Gives this rank's vertices whose paths took a changed edge."""
         graph, block, lost = self.graph, self.graph.block, []
         state = (block.indptr, block.indices, graph.own.start, self.best, self.parents)
         inbox = np.column_stack(changes[::-1])[graph.owns(changes.columns)].astype("f8")
-        while inbox is not None:
+        pending = 1
+        while pending:
             vertices, outbox = cpu.reset(*state, inbox)
             lost.append(vertices)
-            inbox = graph.deliver(outbox)
+            inbox, (pending,) = graph.deliver(outbox, len(outbox))
         return np.concatenate(lost)
 
-    def _settle(self, inbox: np.ndarray | None) -> None:
+    def _settle(self, inbox: np.ndarray) -> None:
         graph, block, watch = self.graph, self.graph.block, self.graph.context.watch
         edges = (block.indptr, block.indices, self.weights, graph.own.start)
-        queue, outbox = np.empty((0, 2)), np.empty((0, 3))
-        size, budget = 0, _LEAST_BUDGET
-        while inbox is not None:
+        state, queued, budget = np.zeros(4), 0, _LEAST_BUDGET
+        while True:
             watch.begin_hop(MULTIPLYING)
-            if len(outbox) < (most := budget + graph.edges.longest_row):
-                outbox = np.empty((2 * most, 3))
-            if len(queue) <= (most := most + size + len(inbox)):
-                queue, old = np.empty((2 * most, 2)), queue
-                queue[:size] = old[:size]
-            state = (self.best, self.parents, inbox, outbox, queue, size, budget)
-            size, sent = cpu.settle(*edges, *state)
-            inbox = graph.deliver(outbox[:sent], is_busy=size > 0)
-            budget = max(_LEAST_BUDGET, size)
+            self._make_room(budget + graph.edges.longest_row, queued + len(inbox))
+            arrays = (self.best, self.parents, inbox, self.outbox, *self.queue, state)
+            sent, queued, *counts = cpu.settle(*edges, *arrays, budget)
+            inbox, totals = graph.deliver(self.outbox[:sent], sent + queued, *counts)
+            pending, settled, undercut = totals
+            if not pending:
+                return
+            budget = budget // 2 if undercut > _WASTE * settled else budget * 3 // 2
+            budget = min(max(budget, _LEAST_BUDGET), _MOST_BUDGET)
+
+    def _make_room(self, offers: int, queued: int) -> None:
+        if len(self.outbox) < offers:
+            self.outbox = np.empty((2 * offers, 3))
+        if self.queue[0].shape[1] < (size := offers + queued + cpu.QUEUE_SLACK):
+            old, self.queue = (
+                self.queue,
+                [np.empty((2, 2 * size), x.dtype) for x in self.queue],
+            )
+            for before, after in zip(old, self.queue, strict=True):
+                after[:, : min(queued, before.shape[1])] = before[:, :queued]

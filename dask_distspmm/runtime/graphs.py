@@ -6,6 +6,7 @@ unfused, it warns, and never forgets the second one's inputs (dask/dask#9888).
 
 from __future__ import annotations
 
+import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,6 +14,7 @@ import dask.array as da
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import List, Task, TaskRef
+from dask.tokenize import normalize_token
 from dask.typing import Key
 from distributed import Client, Future
 
@@ -39,7 +41,18 @@ def on_top(name: str, layer: Mapping[Any, Any], *sources: Operand) -> HighLevelG
 def submitted(
     client: Client, graph: HighLevelGraph, keys: Sequence[Key]
 ) -> list[Future[Any]]:
-    return list(client.get(da.optimize(graph, list(keys)), list(keys), sync=False))
+    tasks = _Unique(da.optimize(graph, list(keys)))
+    return list(client.get(tasks, list(keys), sync=False))
+
+
+class _Unique(dict[Key, Any]):
+    """Tasks that are submitted once. Dask would take a millisecond or more to hash them."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+normalize_token.register(_Unique, lambda _: uuid.uuid4().hex)
 
 
 def run_all(name: str, tasks: list[Task], *sources: Operand) -> list[Any]:

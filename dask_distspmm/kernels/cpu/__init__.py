@@ -30,6 +30,7 @@ _NAMES = {
     "cpu.pairs": ["add_pairs"],
     "cpu.paths": ["by_owner", "entries_at", "entries_in_columns", "reset", "settle"],
     "cpu.spmm": ["multiply"],
+    "cpu.queue": ["QUEUE_SLACK"],
     "cpu.repeated": ["Repeated"],
     "cpu.sddmm": ["sample"],
     "cpu.topk": ["top_of_rows"],

@@ -5,7 +5,7 @@ A rank has the edges out of its own vertices, which begin at ``top``. ``best`` a
 is the least distance that this rank has offered it.
 
 An *offer* is a row of three floats: a vertex, a parent for it, and the distance by that
-parent. The *queue* is a binary heap, whose rows are a distance and a vertex.
+parent.
 """
 
 from __future__ import annotations
@@ -15,28 +15,15 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
+from dask_distspmm.kernels.cpu.intrinsics import prefetch
+from dask_distspmm.kernels.cpu.queue import pop, push, refill
 from dask_distspmm.kernels.cpu.variants import kernel
 
-
-@register_jitable
-def _push(queue: Any, at: int, distance: float, vertex: float) -> None:
-    """Into the hole ``at``, or above it."""
-    while at and distance < queue[(at - 1) >> 1, 0]:
-        above = (at - 1) >> 1
-        queue[at, 0], queue[at, 1] = queue[above, 0], queue[above, 1]
-        at = above
-    queue[at, 0], queue[at, 1] = distance, vertex
-
-
-@register_jitable
-def _pop(queue: Any, size: int) -> None:
-    """So that ``size`` are left. The hole sinks to the bottom, which takes no branches."""
-    at = 0
-    while 2 * at + 1 < size:
-        below = 2 * at + 1 + (queue[2 * at + 2, 0] < queue[2 * at + 1, 0])
-        queue[at, 0], queue[at, 1] = queue[below, 0], queue[below, 1]
-        at = below
-    _push(queue, at, queue[size, 0], queue[size, 1])
+#: So many vertices leave the queue together, so that their edges can be prefetched.
+_BATCH = 32
+#: Settling a vertex takes about as long as following so many edges.
+_VERTEX_COST = 8
+_U = np.uintp
 
 
 @kernel(inputs=3)
@@ -49,47 +36,82 @@ def settle(
     parents: Any,
     inbox: Any,
     outbox: Any,
-    queue: Any,
-    size: int,
+    keys: Any,
+    items: Any,
+    state: Any,
     budget: int,
-) -> tuple[int, int]:
+) -> tuple[int, int, int, int]:
     """Take the offers in ``inbox``, then go on with Dijkstra for about ``budget`` edges.
 
-    Without ``weights``, each edge is 1. Gives the queue's new size, and how many offers
-    ``outbox`` has. Both need room for the budget and one more row of edges.
+    Without ``weights``, each edge is 1. The `queue` and ``outbox`` need room for the budget
+    and one more row of edges. ``state`` is four floats, which are zeros at first.
+
+    Gives how many offers it has made, how many vertices are queued, how many it has
+    settled, and how many that were settled before have been undercut.
     """
-    for n in range(len(inbox)):
-        v, distance = np.intp(inbox[n, 0]), inbox[n, 2]
-        if distance < best[v]:
-            best[v], parents[v] = distance, inbox[n, 1]
-            _push(queue, size, distance, v)
+    size, piled, horizon, farthest = int(state[0]), int(state[1]), state[2], state[3]
+    sent = settled = undercut = 0
+    height, is_weighted = _U(len(indptr) - 1), len(weights) > 0
+    reached, tails = np.empty(_BATCH), np.empty(_BATCH, np.intp)
+
+    def improve(v: Any, parent: Any, distance: float) -> None:
+        nonlocal size, piled, undercut
+        undercut += best[v] < farthest
+        best[v], parents[v] = distance, parent
+        if distance > horizon:
+            keys[1, _U(piled)], items[1, _U(piled)] = distance, v
+            piled += 1
+        else:
+            push(keys, items, size, distance, v)
             size += 1
-    sent, height, is_weighted = 0, np.uintp(len(indptr) - 1), len(weights) > 0
-    while size and budget > 0:
-        reached, u = queue[0, 0], np.intp(queue[0, 1])
-        size -= 1
-        _pop(queue, size)
-        if reached > best[u]:  # it has been queued again since
-            continue
-        start, stop = np.uintp(indptr[u - top]), np.uintp(indptr[u - top + 1])
-        budget -= int(np.intp(stop - start)) + 1
-        for p in range(start, stop):
-            head = np.uintp(indices[p])
-            distance = reached + (weights[p] if is_weighted else 1.0)
-            if distance < best[head]:
-                best[head] = distance
-                if np.uintp(indices[p] - top) < height:
-                    parents[head] = u
-                    _push(queue, size, distance, head)
-                    size += 1
-                else:
-                    outbox[sent, 0], outbox[sent, 1], outbox[sent, 2] = (
-                        head,
-                        u,
-                        distance,
-                    )
-                    sent += 1
-    return size, sent
+
+    for n in range(len(inbox)):
+        _prefetch(best, int(inbox[min(n + _BATCH, len(inbox) - 1), 0]))
+        if inbox[n, 2] < best[_U(inbox[n, 0])]:
+            improve(_U(inbox[n, 0]), inbox[n, 1], inbox[n, 2])
+    while budget > 0 and size + piled:
+        if not size:
+            size, piled, horizon = refill(keys, items, piled, best)
+        count = min(_BATCH, size, 1 + (size + piled) // 16)
+        for n in range(count):
+            reached[n], tails[n] = keys[0, 0], items[0, 0]
+            size -= 1
+            pop(keys, items, size)
+            _prefetch(indptr, tails[n] - top)
+            _prefetch(best, tails[n])
+        for n in range(count):
+            _prefetch(indices, indptr[_U(tails[n] - top)])
+            _prefetch(weights, indptr[_U(tails[n] - top)] * is_weighted)
+        for n in range(count):
+            u, so_far = tails[n], reached[n]
+            if so_far > best[_U(u)]:  # it has been queued again since
+                continue
+            if budget <= 0:
+                push(keys, items, size, so_far, _U(u))
+                size += 1
+                continue
+            start, stop = indptr[_U(u - top)], indptr[_U(u - top + 1)]
+            budget, settled = budget - (stop - start + _VERTEX_COST), settled + 1
+            farthest = max(farthest, so_far)
+            for p in range(_U(start), _U(stop)):
+                v, distance = (
+                    _U(indices[p]),
+                    so_far + (weights[p] if is_weighted else 1),
+                )
+                if distance < best[v]:
+                    if _U(indices[p] - top) < height:
+                        improve(v, u, distance)
+                    else:
+                        outbox[sent, 0], outbox[sent, 1] = v, u
+                        outbox[sent, 2] = best[v] = distance
+                        sent += 1
+    state[0], state[1], state[2], state[3] = size, piled, horizon, farthest
+    return sent, size + piled, settled, undercut
+
+
+@register_jitable(_nrt=False)
+def _prefetch(array: Any, index: int) -> None:
+    prefetch(np.int64(array.ctypes.data) + index * array.itemsize, 1)
 
 
 @kernel(inputs=2)

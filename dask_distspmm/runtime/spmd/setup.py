@@ -259,7 +259,9 @@ def _made(request: Request) -> Setup:
     pieces = shares.source.graph.layers[shares.source.name]
     wanted = [*keys, *(pieces if A.known and shares.source.name != A.name else ())]
     graph = on_top(name, layer, shares.source)
-    futures = finished(submitted(cluster.client, graph, wanted))
+    made = submitted(cluster.client, graph, wanted)
+    # Without routes they take no time, and the first loop can follow them at once.
+    futures = finished(made) if has_routes else {x.key: x for x in made}
     return Setup(layout, plan, blocks_of, [*map(TaskRef, keys)], futures)
 
 

@@ -67,7 +67,14 @@ def test_the_two_backends_export_the_same_names(cuda):
         *("Team", "DISAGREED", "SLOT_BYTES", "arrive", "column_spreads", "merged"),
         *("add_pairs", "top_of_rows", "add_column_squares"),
         *("forest_of", "join_forests", "join_pairs", "join_rows", "number_sets"),
-        *("by_owner", "entries_at", "entries_in_columns", "reset", "settle"),
+        *(
+            "by_owner",
+            "entries_at",
+            "entries_in_columns",
+            "reset",
+            "settle",
+            "QUEUE_SLACK",
+        ),
     }
 
 

@@ -47,7 +47,9 @@ KERNELS, SENDING = (
 LEARNING = [
     *("tests/kernels/test_edges.py", "tests/runtime/spmd/test_weighted.py"),
     *("tests/array/test_reduce.py", "tests/nn/test_attention.py"),
-    "tests/array/test_update.py",
+    *("tests/array/test_combine.py", "tests/array/test_update.py"),
+    *(f"tests/linalg/test_{name}.py" for name in ("gmres", "lsqr", "multigrid")),
+    "tests/csgraph/test_properties.py",
     "tests/kernels/cuda/test_tensors.py",
 ]
 EXCHANGE = [

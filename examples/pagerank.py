@@ -12,23 +12,8 @@ from distributed import Client
 import dask_distspmm as dsp
 
 
-def iterate(A, degrees, damping, tol):
-    """Runs on each worker, with its rows of A and of the degrees."""
-    n, dead_ends = A.shape[1], degrees == 0
-    shares = damping / np.where(dead_ends, 1, degrees)
-    x, change = np.full(len(degrees), 1 / n), np.inf
-    while change > tol:
-        jumping = 1 - damping + damping * A.allreduce(x[dead_ends].sum())
-        x, before = A @ (shares * x) + jumping / n, x
-        change = A.allreduce(abs(x - before).sum())
-        A.progress(f"PageRank changes by {change:.1e}")
-    return x
-
-
-def pagerank(edges, damping=0.85, tol=1e-10):
-    links = dsp.read(edges).persist()
-    degrees = dsp.sum(links, axis=1)
-    return dsp.spmd(iterate, dsp.prepare(links.T), degrees, damping, tol)
+def pagerank(edges):
+    return dsp.csgraph.pagerank(dsp.read(edges), tol=1e-10)
 
 
 def demonstrate():

@@ -152,3 +152,41 @@ def scheduler(request):
     else:
         with dask.config.set(scheduler=request.param):
             yield request.param
+
+
+@pytest.fixture(scope="module")
+def _five_workers():
+    from distributed import LocalCluster
+
+    local = {"dashboard_address": "127.0.0.1:0", "silence_logs": 50, "processes": False}
+    with LocalCluster(n_workers=5, threads_per_worker=1, **local) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def five_workers(_five_workers):
+    """In this process, and more of them than there are cores."""
+    from distributed import Client
+
+    with Client(_five_workers) as client:
+        yield client
+
+
+@pytest.fixture(
+    params=[
+        "alone",
+        "three nodes",
+        *(pytest.param(x, marks=pytest.mark.slow) for x in ("processes", "one node")),
+    ]
+)
+def any_ranks(request):
+    """One rank; two processes; and five ranks, which is no power of two."""
+    from dask_distspmm import Topology
+
+    if request.param != "alone":
+        request.getfixturevalue(
+            "client" if request.param == "processes" else "five_workers"
+        )
+    nodes = Topology(3, [2, 2, 1]) if request.param == "three nodes" else None
+    with dask.config.set({"distspmm.topology": nodes}):
+        yield

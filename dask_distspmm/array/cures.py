@@ -27,7 +27,7 @@ TEST = f"to drop small entries, write A * (abs(A) >= t); {DENSE}"
 _IN_MEMORY = "pass A.compute(), which is SciPy's sparse matrix, if it fits this machine"
 _OPERATOR = (
     "pass dsp.aslinearoperator(A) to a solver that only multiplies, or else A.compute() "
-    "if it fits this machine; dsp.cg, dsp.eigsh and dsp.svd run on the workers"
+    "if it fits this machine; dsp.cg, gmres, lsqr, eigsh and svd run on the workers"
 )
 _LOADED = "load what fits this machine first, as with adata[:, genes].to_memory()"
 _STACK = "write np.vstack([A, B]) or np.hstack([A, B]), which stay sparse and lazy"

@@ -74,7 +74,7 @@ def cg(
     preconditioner : "jacobi", "amg" or None
         "jacobi" scales by A's diagonal. "amg" is algebraic multigrid, which takes far
         fewer iterations on grids, meshes and Laplacians. It needs PyAMG, and one worker
-        that can hold all of A ten times. A prepared matrix keeps its levels.
+        that can hold all of A 15 times. A prepared matrix keeps its levels.
 
     Returns
     -------

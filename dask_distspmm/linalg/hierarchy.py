@@ -8,6 +8,7 @@ before it is made.
 from __future__ import annotations
 
 import importlib.util
+import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,13 +18,16 @@ from dask_distspmm.plan.room import check_fits
 
 #: What building takes at its peak for each nonzero and each row of A, in numbers of the
 #: solution's precision with their indices.
-_COPIES = 10
+_COPIES = 15
 #: PyAMG's indices have 32 bits.
 MOST_NONZEROS = 2**31 - 1
 #: A level with so few rows is inverted, and a row interpolates from at most so many others.
 _COARSEST, _WIDEST = 150, 4
 #: An entry is a strong connection if it is this share of the largest beside it.
 _STRONG = 0.25
+#: Ruge and Stüben's second pass is vital where rows have so few strong connections. Where
+#: they have more it gains little, and its time grows with their square.
+_THIN = 12
 #: Levels end where they would have so many times A's nonzeros together.
 _MOST_COMPLEXITY = 5
 #: Over the sum of a row's magnitudes, any weight below 2 converges for a definite matrix.
@@ -68,7 +72,7 @@ def check_size(nnz: int, rows: int, dtype: np.dtype[Any], room: float) -> None:
     )
 
 
-def hierarchy_of(A: Any, eps: float, room: float) -> Hierarchy:
+def hierarchy_of(A: Any, eps: float) -> Hierarchy:
     """A is CSR in double precision, whose entries have been rounded to ``eps``."""
     levels, sizes, spare = list[Level](), abs(A.diagonal()), _MOST_COMPLEXITY * A.nnz
     # `sizes` is the diagonal as it would be if nothing cancelled. Beside it, the diagonal
@@ -77,7 +81,8 @@ def hierarchy_of(A: Any, eps: float, room: float) -> Hierarchy:
         diagonal, spare = A.diagonal(), spare - A.nnz
         weights = _weights(A, diagonal, _NOISE * eps * sizes)
         P, is_coarse = _interpolation(A, diagonal)
-        coarse = _galerkin(A, P, spare, room) if 0 < P.shape[1] < P.shape[0] else None
+        goes_on = 0 < P.shape[1] < P.shape[0] and spare > 0
+        coarse = _galerkin(A, P, min(spare, MOST_NONZEROS)) if goes_on else None
         if coarse is None:
             return Hierarchy(levels, sp.diags_array(weights, format="csr"))
         levels.append(Level(A, weights, P, is_coarse))
@@ -105,7 +110,8 @@ def _interpolation(A: Any, diagonal: np.ndarray) -> tuple[Any, np.ndarray]:
         signs = np.sign(np.where(diagonal, diagonal, 1)).conj()
         A = _with_values(A, (A.data * signs.repeat(np.diff(A.indptr))).real.copy())
     strong = classical_strength_of_connection(A, _STRONG)
-    splitting = split.RS(strong, second_pass=True)
+    counts = np.diff(strong.indptr).astype("f8")
+    splitting = split.RS(strong, second_pass=counts @ counts <= _THIN * counts.sum())
     P = interpolate.direct_interpolation(A, strong, splitting)
     P.data[~np.isfinite(P.data)] = 0  # where the diagonal is zero
     return _truncated(P), splitting.astype(bool)
@@ -127,15 +133,21 @@ def _truncated(P: Any) -> Any:
     return P
 
 
-def _galerkin(A: Any, P: Any, spare: int, room: float) -> Any:
-    """The next level's matrix; None if it would have over ``spare`` nonzeros."""
-    if 4 * _WIDEST**2 * A.nnz * (4 + A.dtype.itemsize) > room:
-        counts = np.diff(P.indptr).astype("f8")
-        terms = counts @ (_with_values(A, np.ones(A.nnz)) @ counts)
-        if 4 * min(terms, P.shape[1] ** 2) * (4 + A.dtype.itemsize) > room:
+def _galerkin(A: Any, P: Any, most: int) -> Any:
+    """The next level's matrix; None if it would have over ``most`` nonzeros."""
+    if A.nnz * _WIDEST > most and np.diff(P.indptr)[A.indices].sum() > 2 * most:
+        return None
+    R, AP = P.T.tocsr(), A @ P
+    terms = np.diff(P.indptr).astype("i8") @ np.diff(AP.indptr)
+    if terms <= most:
+        return R @ AP
+    # Many terms add up, but it isn't known how many. So it is made a slab at a time.
+    slabs, cuts = [], np.linspace(0, R.shape[0], 2 + 2 * terms // most).astype(int)
+    for start, stop in itertools.pairwise(cuts):
+        slabs.append(R[start:stop] @ AP)
+        if sum(slab.nnz for slab in slabs) > most:
             return None
-    coarse = P.T.tocsr() @ (A @ P)
-    return coarse if coarse.nnz <= min(spare, MOST_NONZEROS) else None
+    return sp.vstack(slabs, "csr")
 
 
 def _inverse(A: np.ndarray, sizes: np.ndarray, noise: float) -> Any:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -48,22 +49,24 @@ class _Levels:
         nnz = A.allreduce(sum(block.nnz for block in context.blocks))
         hierarchy.check_size(int(nnz), A.shape[1], A.dtype, room)
         A.progress("building the levels of multigrid")
-        rows, weights = _handed_out(context, dtype, room)
+        rows, weights = _handed_out(context, dtype)
         put = backend(True).to_device if context.local.on_device else np.asarray
         #: The smoother's, for each level.
         self.weights = [*map(put, weights)]
         #: Each level's P and the next one's A in turn, and the bottom for the last A.
         self.matrices = [*zip(_locals(context, rows), rows, strict=True)]
+        sizes = (sys.getsizeof(x) + own.block.nbytes for x, own in self.matrices)
+        self.frozen_bytes = sum(sizes) + sum(x.nbytes for x in weights)
 
     @property
     def nbytes(self) -> int:
         """With the kernels' forms, which are made on first use."""
-        size = sum(x.__sizeof__() + rows.block.nbytes for x, rows in self.matrices)
-        return int(size + sum(x.nbytes for x in self.weights))
+        forms = (max(x.grown_bytes(), rows.block.nbytes) for x, rows in self.matrices)
+        return int(self.frozen_bytes + sum(forms))
 
 
 def _handed_out(
-    context: Context, dtype: np.dtype[Any], room: float
+    context: Context, dtype: np.dtype[Any]
 ) -> tuple[list[_Rows], list[np.ndarray]]:
     comm, local = context.comm, context.local
     parts: list[Any] = [None] * comm.count
@@ -81,9 +84,7 @@ def _handed_out(
         eps = float(np.finfo(floating(local.dtype)).eps)
         eps = max(eps, float(np.finfo(dtype).eps))
         matrix = algebra.cast(whole, precise(local.dtype)).to_scipy()
-        parts = _cut(
-            hierarchy.hierarchy_of(matrix, eps, room), local.layout.rows, dtype
-        )
+        parts = _cut(hierarchy.hierarchy_of(matrix, eps), local.layout.rows, dtype)
     return objects_to_all(comm, "is handing out the levels of multigrid", parts)[0]
 
 

@@ -1,6 +1,7 @@
 """Against SciPy and networkx: afresh, and after each of several random updates."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -50,22 +51,23 @@ def check_ranks(M, seed, tol=1e-9, **options):
 @given(
     graphs, seeds, st.booleans(), st.booleans(), st.sampled_from([0, -1, [0, -1, 0]])
 )
-def test_shortest_paths(ranks, M, seed, directed, unweighted, indices):
+def test_shortest_paths(any_ranks, M, seed, directed, unweighted, indices):
     check_paths(M, seed, indices=indices, directed=directed, unweighted=unweighted)
 
 
 @settings(max_examples=6)
 @given(graphs, seeds)
-def test_components(ranks, M, seed):
+def test_components(any_ranks, M, seed):
     check_components(M, seed)
 
 
 @settings(max_examples=4)
 @given(graphs, seeds, st.sampled_from([0.85, 0.3, 0]), st.sampled_from([None, {0: 2}]))
-def test_pagerank(ranks, M, seed, alpha, personalization):
+def test_pagerank(any_ranks, M, seed, alpha, personalization):
     check_ranks(M, seed, alpha=alpha, personalization=personalization)
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(graphs, seeds, st.booleans())
 def test_many_updates_on_one_rank(M, seed, directed):
@@ -73,7 +75,7 @@ def test_many_updates_on_one_rank(M, seed, directed):
     check_components(M, seed)
 
 
-def test_long_paths_that_take_many_rounds(ranks):
+def test_long_paths_that_take_many_rounds(any_ranks):
     check_paths(grid(90, shuffled=True), 0, indices=7)
     check_paths(grid(90), 1, indices=[7, 8000], directed=False)
 

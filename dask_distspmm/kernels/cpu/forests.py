@@ -1,4 +1,4 @@
-"""Disjoint sets of vertices, by Rem's algorithm.
+"""Disjoint sets of vertices, for union-find.
 
 A *forest* has each vertex's parent, which is never a higher vertex. So a set's root is its
 lowest vertex, and one pass upwards can number the sets.
@@ -11,43 +11,60 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
+from dask_distspmm.kernels.cpu.intrinsics import prefetch_item
 from dask_distspmm.kernels.cpu.variants import kernel
 
+_AHEAD, _U = 24, np.uintp
 
-@register_jitable
-def _join(forest: Any, a: Any, b: Any) -> None:
-    """Climb from whichever has the higher parent, and splice it under the lower."""
-    u, v = np.uintp(a), np.uintp(b)
-    while forest[u] != forest[v]:
-        above, other = forest[u], forest[v]
-        u, v = (u, v) if above > other else (v, u)
-        forest[u], higher = min(above, other), np.uintp(max(above, other))
-        if higher == u:
-            break
-        u = higher
+
+@register_jitable(_nrt=False)
+def _root(forest: Any, v: Any) -> Any:
+    """It halves the path on its way. The first two steps take no branch."""
+    v = forest[_U(forest[_U(v)])]
+    while forest[_U(v)] != v:
+        forest[_U(v)] = above = forest[_U(forest[_U(v)])]
+        v = above
+    return v
+
+
+@register_jitable(_nrt=False)
+def _join(forest: Any, root: Any, v: Any) -> Any:
+    """Join v's set to that of a root. Gives the root of both."""
+    other = _root(forest, v)
+    forest[_U(max(root, other))] = forest[_U(v)] = lower = min(root, other)
+    return lower
 
 
 @kernel(inputs=3)
 def join_rows(indptr: Any, indices: Any, rows: Any, top: int, forest: Any) -> None:
     """Join the ends of each edge in the rows that a mask selects. They begin at ``top``."""
+    last = _U(len(indices) - 1)
     for i in range(len(rows)):
         if rows[i]:
-            for p in range(np.uintp(indptr[i]), np.uintp(indptr[i + 1])):
-                _join(forest, top + i, indices[p])
+            root = _root(forest, top + i)
+            for p in range(_U(indptr[i]), _U(indptr[i + 1])):
+                prefetch_item(forest, indices[min(p + _U(_AHEAD), last)])
+                if forest[_U(indices[p])] != root:
+                    root = _join(forest, root, indices[p])
+            forest[top + i] = root
 
 
 @kernel(inputs=2)
 def join_pairs(tails: Any, heads: Any, forest: Any) -> None:
     for n in range(len(tails)):
-        _join(forest, tails[n], heads[n])
+        _join(forest, _root(forest, tails[n]), heads[n])
 
 
 @kernel(inputs=1)
 def join_forests(other: Any, forest: Any) -> None:
     for v in range(len(other)):
-        if other[v] != v:
-            _join(forest, v, other[v])
-        forest[v] = forest[np.uintp(forest[v])]
+        ours, theirs = forest[_U(forest[v])], forest[_U(other[v])]
+        if (
+            (ours == v) + (other[v] == v) + (ours == theirs)
+        ):  # mostly, so it is one branch
+            forest[v] = min(ours, theirs)
+        else:
+            _join(forest, _root(forest, theirs), v)
 
 
 @kernel()
@@ -57,7 +74,7 @@ def number_sets(forest: Any) -> int:
     for v in range(len(forest)):
         parent = forest[v]
         forest[v] = count
-        forest[v] = forest[np.uintp(parent)]
+        forest[v] = forest[_U(parent)]
         count += parent == v
     return count
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
 from numba.core import types
-from numba.extending import intrinsic
+from numba.extending import intrinsic, register_jitable
 
 from dask_distspmm.kernels.cpu.codegen import Code, Word
 
@@ -19,6 +20,12 @@ def prefetch(_: Any, address: Any, level: Any) -> Any:
         code.prefetch(Word(code, args[0]), level.literal_value)
 
     return types.void(types.int64, level), generate
+
+
+@register_jitable(_nrt=False)
+def prefetch_item(array: Any, index: int) -> None:
+    """Of a vector, into the nearest cache. The index may be out of range."""
+    prefetch(np.int64(array.ctypes.data) + index * array.itemsize, 1)
 
 
 @intrinsic

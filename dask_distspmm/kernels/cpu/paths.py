@@ -13,9 +13,8 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
-from numba.extending import register_jitable
 
-from dask_distspmm.kernels.cpu.intrinsics import prefetch
+from dask_distspmm.kernels.cpu.intrinsics import prefetch_item
 from dask_distspmm.kernels.cpu.queue import pop, push, refill
 from dask_distspmm.kernels.cpu.variants import kernel
 
@@ -66,7 +65,7 @@ def settle(
             size += 1
 
     for n in range(len(inbox)):
-        _prefetch(best, int(inbox[min(n + _BATCH, len(inbox) - 1), 0]))
+        prefetch_item(best, int(inbox[min(n + _BATCH, len(inbox) - 1), 0]))
         if inbox[n, 2] < best[_U(inbox[n, 0])]:
             improve(_U(inbox[n, 0]), inbox[n, 1], inbox[n, 2])
     while budget > 0 and size + piled:
@@ -77,11 +76,11 @@ def settle(
             reached[n], tails[n] = keys[0, 0], items[0, 0]
             size -= 1
             pop(keys, items, size)
-            _prefetch(indptr, tails[n] - top)
-            _prefetch(best, tails[n])
+            prefetch_item(indptr, tails[n] - top)
+            prefetch_item(best, tails[n])
         for n in range(count):
-            _prefetch(indices, indptr[_U(tails[n] - top)])
-            _prefetch(weights, indptr[_U(tails[n] - top)] * is_weighted)
+            prefetch_item(indices, indptr[_U(tails[n] - top)])
+            prefetch_item(weights, indptr[_U(tails[n] - top)] * is_weighted)
         for n in range(count):
             u, so_far = tails[n], reached[n]
             if so_far > best[_U(u)]:  # it has been queued again since
@@ -107,11 +106,6 @@ def settle(
                         sent += 1
     state[0], state[1], state[2], state[3] = size, piled, horizon, farthest
     return sent, size + piled, settled, undercut
-
-
-@register_jitable(_nrt=False)
-def _prefetch(array: Any, index: int) -> None:
-    prefetch(np.int64(array.ctypes.data) + index * array.itemsize, 1)
 
 
 @kernel(inputs=2)
@@ -144,7 +138,7 @@ def entries_in_columns(indices: Any, is_wanted: Any) -> Any:
     """The positions of the entries whose columns are wanted."""
     found = [0][:0]
     for p in range(len(indices)):
-        if is_wanted[np.uintp(indices[p])]:
+        if is_wanted[_U(indices[p])]:
             found.append(p)
     return np.array(found)
 

@@ -39,7 +39,8 @@ from dask_distspmm.linalg.systems import (
     preconditioned,
     quotients,
 )
-from dask_distspmm.runtime.spmd.share import Share
+from dask_distspmm.runtime.resources import spare_bytes
+from dask_distspmm.runtime.spmd.share import Share, kept_by_all
 
 #: Vectors for each column of a batch, besides its basis; and those of the diagonal.
 _VECTORS, _OTHER_VECTORS = 9, 10
@@ -139,10 +140,13 @@ def _solve(
 
 
 def _jacobi(A: Share, space: Space, unit: float) -> Preconditioner:
-    entries = diagonal(A, precise(A.dtype))
-    entries[abs(entries) < np.finfo(space.dtype).tiny] = 0  # the inverse would overflow
+    def inverses() -> Any:
+        entries = diagonal(A, precise(A.dtype))
+        entries[abs(entries) < np.finfo(kind).tiny] = 0  # the inverse would overflow
+        return space.put(jacobi_weights(entries, unit), kind)
+
     kind = space.dtype if A.dtype.kind == "c" else np.finfo(space.dtype).dtype
-    weights = space.put(jacobi_weights(entries, unit), kind)
+    weights = kept_by_all(A, (_jacobi, kind), inverses)
 
     def apply(R: Columns) -> Columns:
         backend(space.on_device).weigh_rows(R, R, weights)
@@ -171,7 +175,8 @@ class _Solver:
         goals = np.maximum(self.rtol * norms, atol)
         R, residuals = self._residual(B, X)
         check_residuals(residuals)
-        bases = self.kernels.empty((len(norms), self.restart + 1, len(B)), X.dtype)
+        shape = (len(norms), self.restart + 1, len(B))
+        bases = self.kernels.empty(shape, X.dtype, spare_bytes())
         active, history = residuals > goals, deque([residuals], _PATIENCE)
         while active.any() and self.iterations < self.most:
             old, before = X.copy(), residuals

@@ -22,7 +22,7 @@ from dask_distspmm.linalg import hierarchy
 from dask_distspmm.linalg.budget import Holding, RankBudget
 from dask_distspmm.linalg.multigrid import CYCLE_VECTORS, Multigrid
 from dask_distspmm.linalg.spaces import Space
-from dask_distspmm.runtime.spmd.share import Share, context_of
+from dask_distspmm.runtime.spmd.share import Share, context_of, kept_by_all
 
 #: A C-ordered NumPy or CuPy matrix: a rank's rows, with a column for each right-hand side.
 Columns = Any
@@ -249,15 +249,19 @@ class Batches:
 
 def matrix_unit(A: Share, function: str) -> float:
     """A power of two near A's largest entry, or 1 if all are zero. A collective."""
+    largest = kept_by_all(A, _largest_entry, lambda: _largest_entry(A))
+    if not np.isfinite(largest):
+        raise ValueError(f"{function} can't use a matrix that holds NaN or infinity")
+    return float(_power_of_two(largest or 1.0, np.dtype("f8")))
+
+
+def _largest_entry(A: Share) -> np.float64:
     ends = [0.0]
     for block in context_of(A).blocks:
         values = block.data
         parts = (values.real, values.imag) if values.dtype.kind == "c" else (values,)
         ends += [float(end()) for x in parts if x.size for end in (x.min, x.max)]
-    largest = A.allreduce(np.abs(ends).max(), "max")
-    if not np.isfinite(largest):
-        raise ValueError(f"{function} can't use a matrix that holds NaN or infinity")
-    return float(_power_of_two(largest or 1.0, np.dtype("f8")))
+    return A.allreduce(np.abs(ends).max(), "max")
 
 
 def _power_of_two(sizes: Any, dtype: np.dtype[Any]) -> Any:

@@ -81,7 +81,8 @@ def _basis_dots(bases: Any, counts: Any, W: Any, dots: Any) -> None:
 def _extend_bases(
     bases: Any, counts: Any, W: Any, scales: Any, parts: Any, squares: Any
 ) -> None:
-    for start in range(0, len(W), _STRETCH):
+    # Backwards, since the end of what `_basis_dots` has just read is still in the cache.
+    for start in range((len(W) - 1) // _STRETCH * _STRETCH, -1, -_STRETCH):
         stretch = slice(start, start + _STRETCH)
         rows = W[stretch]
         for n in range(len(counts)):

@@ -1,10 +1,10 @@
 """Logistic regression on word counts: Newton's method, wholly on the workers."""
 
 import argparse
-from pathlib import Path
 
 import dask.array as da
 import numpy as np
+import pandas as pd
 import scipy.optimize
 import scipy.sparse as sp
 from distributed import Client
@@ -103,13 +103,15 @@ if __name__ == "__main__":
         if options.counts is None:
             demonstrate(options.penalty)
         else:
-            path = Path(options.labels)
-            is_text = path.suffix != ".npy"
+            is_text = not options.labels.endswith(".npy")
             labels = (
-                np.array(path.read_text().splitlines()) if is_text else np.load(path)
+                pd.read_csv(options.labels, header=None)[0].to_numpy()
+                if is_text
+                else np.load(options.labels)
             )
             counts = dsp.prepare(dsp.read(options.counts))
             weights, accuracy = fit(counts, labels, options.penalty)
             print(f"The model fits {accuracy:.1%} of the labels.")
+            print(f"A positive weight speaks for the label {labels.max()}.")
             if options.output:
                 np.save(options.output, weights.compute())

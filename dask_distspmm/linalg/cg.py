@@ -18,6 +18,7 @@ from dask_distspmm.kernels.checks import floating
 from dask_distspmm.linalg.magnitudes import diagonal
 from dask_distspmm.linalg.spaces import SYMMETRY_VECTORS, check_symmetric
 from dask_distspmm.linalg.systems import (
+    SCALED_SLACK,
     Batches,
     Columns,
     Method,
@@ -30,13 +31,12 @@ from dask_distspmm.linalg.systems import (
     jacobi_weights,
     multigrid,
     preconditioned,
+    row_scales,
 )
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
 #: Its other vectors are those of the diagonal and the check of symmetry.
 _METHOD = Method("cg", 8, vectors=9, other_vectors=12, random_vectors=SYMMETRY_VECTORS)
-#: With each row divided by its diagonal entry, the residual may be this much over rtol.
-_SCALED_SLACK = 100
 #: Iterations see only the plain residual, so to lower the other they aim this much lower.
 _AIM = 16
 
@@ -114,10 +114,7 @@ def _solve(
     sizes, is_jacobi = abs(diagonal(A)), preconditioner == "jacobi"
     inverses = jacobi_weights(sizes) if is_jacobi else np.ones(len(sizes))
     weights = space.put(inverses, np.dtype("f8"))
-    least = A.allreduce(sizes[sizes > 0].min(initial=np.inf), "min")
-    scales = None
-    if A.allreduce(sizes.max(initial=0), "max") > _SCALED_SLACK * least:
-        scales = space.put((least / sizes.clip(least))[:, None], np.dtype("f8"))
+    scales = row_scales(A, space, sizes)
 
     def improve(B: Columns, X: Columns, atol: np.ndarray) -> Outcome:
         solver = _Solver(A, B, X, weights, cycle, scales, settings.rtol, atol)
@@ -191,7 +188,7 @@ class _Solver:
         """The residuals with all rows scaled alike, in the units of the goals."""
         sides = column_norms(self.A, self.B * self.scales)
         shares = column_norms(self.A, R * self.scales) / np.where(sides, sides, np.inf)
-        return shares * self.norms / _SCALED_SLACK
+        return shares * self.norms / SCALED_SLACK
 
     def _step_residual(self, R: Any, Q: Any, alpha: np.ndarray) -> tuple[Any, Any]:
         sums = self.A.allreduce(self.kernels.step_residual(R, Q, alpha, self.weights))

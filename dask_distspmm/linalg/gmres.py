@@ -20,10 +20,11 @@ import dask.array as da
 import numpy as np
 
 from dask_distspmm.array.blockwise import square
-from dask_distspmm.kernels.backends import backend
-from dask_distspmm.linalg.magnitudes import diagonal
+from dask_distspmm.kernels.backends import backend, namespace
+from dask_distspmm.linalg.magnitudes import diagonal, row_sizes
 from dask_distspmm.linalg.spaces import Space, precise
 from dask_distspmm.linalg.systems import (
+    SCALED_SLACK,
     Batches,
     Columns,
     Method,
@@ -38,8 +39,8 @@ from dask_distspmm.linalg.systems import (
     multigrid,
     preconditioned,
     quotients,
+    row_scales,
 )
-from dask_distspmm.runtime.resources import spare_bytes
 from dask_distspmm.runtime.spmd.share import Share, kept_by_all
 
 #: Vectors for each column of a batch, besides its basis; and those of the diagonal.
@@ -66,7 +67,10 @@ def gmres(
 
     It iterates now, under `spmd`, until ``|b - A x| <= max(rtol * |b|, atol)`` for each
     column. That residual is computed afresh at each restart and at the end, so it can be
-    relied on. It may work on a renumbered copy of A, unseen: see the option ``order``.
+    relied on. So that a few huge rows can't hide the others, the same must hold within a
+    factor of 100 with each row divided by the sum of its magnitudes.
+
+    It may work on a renumbered copy of A, unseen: see the option ``order``.
 
     Parameters
     ----------
@@ -130,19 +134,19 @@ def _solve(
 ) -> tuple[Any, list[Outcome]]:
     unit, cycle = matrix_unit(A, "gmres"), multigrid(A, settings, preconditioner)
     batches = Batches(A, B, x0, settings, cycle.nbytes if cycle else 0)
-    space = batches.space
-    if preconditioner is None:
-        solver = _Solver(A, space, lambda R: R, unit, restart, settings)
-    else:
-        apply = cycle or _jacobi(A, space, unit)
-        solver = _Solver(A, space, apply, 1, restart, settings)
-    return batches.solve(solver.run)
+    space, sizes = batches.space, kept_by_all(A, row_sizes, lambda: row_sizes(A))
+    apply, gain = (lambda R: R), unit
+    if preconditioner:
+        apply, gain = cycle or _jacobi(A, space, sizes, unit), 1
+    scales = row_scales(A, space, sizes)
+    return batches.solve(_Solver(A, space, apply, gain, scales, restart, settings).run)
 
 
-def _jacobi(A: Share, space: Space, unit: float) -> Preconditioner:
+def _jacobi(A: Share, space: Space, sizes: np.ndarray, unit: float) -> Preconditioner:
     def inverses() -> Any:
         entries = diagonal(A, precise(A.dtype))
-        entries[abs(entries) < np.finfo(kind).tiny] = 0  # the inverse would overflow
+        rounding = np.maximum(_NOISE * space.eps * sizes, np.finfo(kind).tiny)
+        entries[abs(entries) < rounding] = 0
         return space.put(jacobi_weights(entries, unit), kind)
 
     kind = space.dtype if A.dtype.kind == "c" else np.finfo(space.dtype).dtype
@@ -162,34 +166,33 @@ class _Solver:
         space: Space,
         apply: Preconditioner,
         gain: float,
+        scales: Any,
         restart: int,
         settings: Settings,
     ) -> None:
-        """``A @ apply(R)`` is very roughly ``gain`` times as large as R."""
+        """``A @ apply(R)`` is very roughly ``gain`` times as large as R.
+
+        ``scales`` is as `row_scales` gives it.
+        """
         self.A, self.space, self.apply, self.gain = A, space, apply, gain
         self.restart, self.rtol, self.most = restart, settings.rtol, settings.maxiter
-        self.kernels, self.iterations = backend(space.on_device), 0
+        self.kernels, self.iterations, self.scales = backend(space.on_device), 0, scales
+        #: What multiplies each entry of the residual, if anything does.
+        self.weights: Columns | None = None
 
     def run(self, B: Columns, X: Columns, atol: np.ndarray) -> Outcome:
-        norms, self.iterations = column_norms(self.A, B), 0
+        norms, self.iterations, self.weights = column_norms(self.A, B), 0, None
         goals = np.maximum(self.rtol * norms, atol)
-        R, residuals = self._residual(B, X)
-        check_residuals(residuals)
-        shape = (len(norms), self.restart + 1, len(B))
-        bases = self.kernels.empty(shape, X.dtype, spare_bytes())
-        active, history = residuals > goals, deque([residuals], _PATIENCE)
-        while active.any() and self.iterations < self.most:
-            old, before = X.copy(), residuals
-            with np.errstate(over="ignore", invalid="ignore"):
-                X += self.apply(self._cycle(bases, R, before, active, goals, norms))
-                R, residuals = self._residual(B, X)
-            for n in np.flatnonzero(active & ~(residuals < before)).tolist():
-                X[:, n], residuals[n], active[n] = old[:, n], before[n], False
-                R[:, n] = 0
-            active &= residuals > goals
-            if len(history) == _PATIENCE:
-                active &= residuals < _STAGNANT * history[0]
-            history.append(residuals)
+        residuals = self._lower(B, X, goals, norms)
+        may_hide = (residuals > atol) & (residuals <= goals)
+        if self.scales is not None and may_hide.any():
+            # Huge rows may make up the norm. This one bounds it, and the scaled one too.
+            sides = SCALED_SLACK * column_norms(self.A, B * self.scales)
+            factors = self.space.put(quotients(norms, sides), np.dtype("f8"))
+            weights = namespace(B).maximum(self.scales * factors, 1)
+            self.weights = self.space.put(weights, np.finfo(B.dtype).dtype)
+            weighted = self._lower(B, X, np.where(may_hide, goals, np.inf), norms)
+            residuals = np.where(may_hide, weighted, residuals)
         unmet, cure = quotients(residuals, norms)[residuals > goals], None
         if (unmet > self.space.eps**0.5).any():
             cure = (
@@ -198,9 +201,42 @@ class _Solver:
             )
         return Outcome(self.iterations, unmet.tolist(), cure)
 
+    def _lower(
+        self, B: Columns, X: Columns, goals: np.ndarray, norms: np.ndarray
+    ) -> np.ndarray:
+        """Improve X by cycles, until they meet the goals or stall. Gives the residuals."""
+        R, residuals = self._residual(B, X)
+        check_residuals(residuals)
+        bases = self.kernels.empty((len(norms), self.restart + 1, len(B)), X.dtype)
+        active, history = residuals > goals, deque([residuals], _PATIENCE)
+        while active.any() and self.iterations < self.most:
+            old, before = X.copy(), residuals
+            with np.errstate(over="ignore", invalid="ignore"):
+                X += self._step(self._cycle(bases, R, before, active, goals, norms))
+                R, residuals = self._residual(B, X)
+            for n in np.flatnonzero(active & ~(residuals < before)).tolist():
+                X[:, n], residuals[n], active[n] = old[:, n], before[n], False
+                R[:, n] = 0
+            active &= residuals > goals
+            if len(history) == _PATIENCE:
+                active &= residuals < _STAGNANT * history[0]
+            history.append(residuals)
+        return residuals
+
     def _residual(self, B: Columns, X: Columns) -> tuple[Columns, np.ndarray]:
         R, ones = self.A @ X, np.ones(B.shape[1])
-        return R, np.sqrt(self.A.allreduce(self.kernels.recur(R, B, ones, -ones)))
+        squares = self.kernels.recur(R, B, ones, -ones)
+        if self.weights is not None:
+            squares = self.kernels.column_dots(self._weighted(R), R)
+        return R, np.sqrt(self.A.allreduce(squares))
+
+    def _weighted(self, R: Columns) -> Columns:
+        """In place."""
+        return R if self.weights is None else np.multiply(R, self.weights, out=R)
+
+    def _step(self, W: Columns) -> Columns:
+        """The change of X that is meant to take W off the weighted residual."""
+        return self.apply(W if self.weights is None else W / self.weights)
 
     def _cycle(
         self,
@@ -222,7 +258,7 @@ class _Solver:
         self.kernels.extend_bases(bases, active - 1, W, first, H[:, :0, 0])
         for j in range(1, min(size, self.most - self.iterations + 1)):
             self.iterations += 1
-            W = self.A @ self.apply(W)
+            W = self._weighted(self.A @ self._step(W))
             h, new = self._orthogonalise(bases, W, j, active, lengths, overlaps)
             active = active & np.isfinite(new)
             H[active, :j, j - 1], H[active, j, j - 1] = h[active], new[active]

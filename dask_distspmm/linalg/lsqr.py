@@ -15,9 +15,10 @@ import dask.array as da
 import numpy as np
 
 from dask_distspmm.array.blockwise import as_matrix, check_sizes
-from dask_distspmm.kernels.backends import backend, namespace
+from dask_distspmm.kernels.backends import backend, namespace, on_host
 from dask_distspmm.linalg.magnitudes import column_squares
 from dask_distspmm.linalg.systems import (
+    SCALED_SLACK,
     Batches,
     Columns,
     Method,
@@ -55,10 +56,12 @@ def lsqr(
     ``|(A^H r) / column norms| <= rtol * |r|``. Both are computed afresh at the end. With
     damping, A stands for ``[A; damp * I]``, and b for ``[b; 0]``.
 
-    A huge column can't hide the others from that rule. If A proves ill-conditioned, it
-    iterates further, until the smallest singular value met so far bounds the error in
-    ``A x`` by ``sqrt(rtol) * |r|``. Still, columns that depend on each other to within
-    ``rtol`` may count as dependent, so lower it if such differences matter.
+    So that a huge column can't hide the others, the first test is stricter by as much as
+    the columns' norms differ by over a factor of 100, as far as rounding allows. If A
+    is ill-conditioned, it iterates further, until the smallest singular value met so far
+    bounds the error in ``A x`` by ``sqrt(rtol) * |r|``. Still, columns that depend on each
+    other to within about ``100 * rtol`` may count as dependent, and then x can be far from
+    the exact one. If such differences matter, lower ``rtol`` and use float64.
 
     Parameters
     ----------
@@ -69,7 +72,8 @@ def lsqr(
     damp : float
     x0 : Dask or NumPy array, optional
         A first guess. Unlike in SciPy, damping still pulls towards zero. If there are many
-        solutions you get the nearest to it, which by default is the shortest.
+        solutions you get the nearest to it, which by default is the shortest. But a
+        right-hand side of zeros always gives zeros.
     rtol : float, optional
         By default 1e-8, or 1e-5 in single precision. If r is too small for rounding to
         show its angle, the second test passes once only rounding is left.
@@ -115,16 +119,31 @@ def _solve(
 ) -> tuple[Any, list[Outcome]]:
     batches = Batches(A, B, x0, settings, held=8 * A.shape[1])  # for `column_squares`
     unit = max(matrix_unit(A, "lsqr"), damp)
-    squares = column_squares(A, unit) + (damp / unit) ** 2
-    weights = 1 / namespace(squares).maximum(squares, 1e-280)
-    return batches.solve(_Solver(A, damp, unit, weights, settings).run)
+    squares = column_squares(A, unit)
+    sizes = on_host(squares)
+    sizes = np.sqrt(sizes[sizes > 0] + (damp / unit) ** 2)
+    least = A.allreduce(sizes.min(initial=np.inf), "min")
+    most = A.allreduce(sizes.max(initial=0), "max")
+    strictness = SCALED_SLACK * least / most if most > SCALED_SLACK * least else 1
+    weights = 1 / namespace(squares).maximum(squares + (damp / unit) ** 2, 1e-280)
+    return batches.solve(_Solver(A, damp, unit, weights, strictness, settings).run)
 
 
 class _Solver:
     def __init__(
-        self, A: Share, damp: float, unit: float, weights: Any, settings: Settings
+        self,
+        A: Share,
+        damp: float,
+        unit: float,
+        weights: Any,
+        strictness: float,
+        settings: Settings,
     ) -> None:
-        """It works on ``A / unit``, whose squared column norms are ``1 / weights``."""
+        """It works on ``A / unit``, whose squared column norms are ``1 / weights``.
+
+        It aims at a residual of ``strictness * rtol``, which is less if those differ much.
+        """
+        self.strictness = strictness
         self.A, self.damp, self.unit, self.weights = A, damp / unit, unit, weights
         self.rtol, self.most = settings.rtol, settings.maxiter
         self.eps, self.iterations = float(np.finfo(settings.dtype).eps), 0
@@ -133,10 +152,8 @@ class _Solver:
     def run(self, B: Columns, X: Columns, atol: np.ndarray) -> Outcome:
         """Rounding makes the estimates drift, so it starts over from the true residual."""
         norms, self.iterations = column_norms(self.A, B), 0
-        goals, lows = (
-            np.maximum(self.rtol * norms, atol),
-            np.full((2, len(atol)), np.inf),
-        )
+        goals = np.maximum(self.strictness * self.rtol * norms, atol)
+        lows = np.full((2, len(atol)), np.inf)
         ones, zeros = np.ones(len(atol)), np.zeros(len(atol))
         while True:
             V = namespace(X).zeros(X.shape, X.dtype)
@@ -149,6 +166,7 @@ class _Solver:
             active = unmet & (errors < lows / 2).any(axis=0)
             if self.iterations == self.most or not active.any():
                 if self.iterations < self.most:  # only rounding is left
+                    unmet &= residuals > self.rtol * norms
                     unmet &= errors[1] > min(self.rtol, _NOISE * self.eps) * norms
                 relative = np.minimum(quotients(residuals, norms), angles)
                 return Outcome(self.iterations, relative[unmet].tolist())

@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike
 
 from dask_distspmm.array.blockwise import for_each_block
 from dask_distspmm.comm.exchange import Exchange
+from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.runtime.operands import Operand
@@ -74,8 +75,9 @@ def column_squares(A: Share, unit: float) -> Any:
     context, sums = context_of(A), np.zeros(A.shape[1])
     local = context.local
     for block in map(Block.to_host, context.blocks):
-        values = block.data.astype(np.result_type(block.data.dtype, "f4"), copy=False)
-        backend(False).add_column_squares(block.indices, values, 1 / unit, sums)
+        block = algebra.cast(block, np.result_type(block.data.dtype, "f4"))
+        block = algebra.canonical(block)
+        backend(False).add_column_squares(block.indices, block.data, 1 / unit, sums)
     put = backend(True).to_device if local.on_device else np.asarray
     own = put(sums[A.columns].copy())
 

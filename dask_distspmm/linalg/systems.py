@@ -31,6 +31,10 @@ Columns = Any
 Preconditioner = Callable[[Columns], Columns]
 
 
+#: With all rows scaled alike, a residual may be this much over rtol.
+SCALED_SLACK = 100
+
+
 class Method(NamedTuple):
     """What a solver costs."""
 
@@ -177,6 +181,14 @@ def multigrid(A: Share, settings: Settings, name: str | None) -> Multigrid | Non
 def jacobi_weights(entries: np.ndarray, missing: float = 1) -> np.ndarray:
     """The inverses of a diagonal's entries, with ``missing`` in the place of zeros."""
     return 1 / np.where(entries, entries, missing)
+
+
+def row_scales(A: Share, space: Space, sizes: np.ndarray) -> Any:
+    """A column that makes all rows' ``sizes`` alike; None if they are. A collective."""
+    least = A.allreduce(sizes[sizes > 0].min(initial=np.inf), "min")
+    if A.allreduce(sizes.max(initial=0), "max") <= SCALED_SLACK * least:
+        return None
+    return space.put((least / sizes.clip(least))[:, None], np.dtype("f8"))
 
 
 def check_residuals(residuals: np.ndarray) -> None:

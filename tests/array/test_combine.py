@@ -305,3 +305,16 @@ def test_one_operand_is_sparse_and_one_dense(operands):
         dsp.matmul(*operands, combine="add")
     with pytest.raises(TypeError, match="for initial=0, one operand must"):
         dsp.matmul(*operands, initial=0)
+
+
+def test_initial_has_to_fit_a_half_precision_tensor():
+    torch = pytest.importorskip("torch")
+
+    def least(A, initial):
+        x = torch.ones(A.shape[1], dtype=torch.float16)
+        return dsp.matmul(A, x, reduce="min", initial=initial).tolist()
+
+    A = sp.csr_array([[2.0, 0], [0, 0]])
+    assert dsp.spmd(least, A, 1000) == [2, 1000]
+    with pytest.raises(ValueError, match="float16, which can't hold initial=70000"):
+        dsp.spmd(least, A, 70_000)

@@ -173,3 +173,22 @@ def test_bad_input():
         dsp.gmres(M, B, restart=2.5)
     with pytest.raises(ValueError, match=r"use dsp\.gmres"):
         dsp.cg(M, B)
+
+
+def penalised(penalty, dtype="f8"):
+    A = sp.diags_array([-1, 2.1, -1], offsets=[-1, 0, 1], shape=(200, 200)).tolil()
+    sides = np.ones((200, 2))
+    A[0, 0] = sides[0, 0] = penalty
+    return sp.csr_array(A, dtype=dtype), sides.astype(dtype)
+
+
+@pytest.mark.parametrize(("penalty", "dtype"), [(1e8, "f8"), (1e30, "f8"), (1e8, "f4")])
+def test_a_huge_row_does_not_hide_the_others(backend, scheduler, penalty, dtype):
+    A, sides = penalised(penalty, dtype)
+    X = get(dsp.gmres(chunked(A, (70, -1)), sides).compute())
+    np.testing.assert_allclose(X, sla.spsolve(A.astype("f8"), sides), 0.02, 1e-6)
+
+
+def test_a_diagonal_entry_that_is_only_rounding():
+    A, sides = penalised(1e-20)
+    assert (residuals(A, dsp.gmres(A, sides, restart=50), sides) <= 1e-5).all()

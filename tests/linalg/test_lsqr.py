@@ -167,3 +167,16 @@ def test_bad_input():
             dsp.lsqr(*arguments, **keywords)
     with pytest.raises(TypeError, match="must be dense"):
         dsp.lsqr(M, M)
+
+
+def test_a_huge_column_does_not_hide_the_others_in_a_consistent_system():
+    A = sp.csr_array(dense((100, 8)) * [1e9, *[1] * 7])
+    np.testing.assert_allclose(dsp.lsqr(A, A @ np.ones(8)).compute(), 1, 1e-4)
+
+
+def test_duplicates_that_cancel_do_not_count_in_a_columns_norm():
+    D, b = np.round(8 * dense((60, 6))), dense(60)
+    both = sp.csr_array(np.hstack([D + 2.0**30, np.full(D.shape, -(2.0**30))]))
+    A = sp.csr_array((both.data, both.indices % 6, both.indptr), D.shape)
+    x = dsp.lsqr(A, b, rtol=1e-5).compute()
+    np.testing.assert_allclose(x, np.linalg.lstsq(D, b)[0], atol=1e-4)

@@ -110,6 +110,8 @@ def apply(operation: Operation, values: Any, dense: Sequence[Any]) -> torch.Tens
     tensors = [x for x in given if isinstance(x, torch.Tensor)]
     constants = [x.dtype for x in given if not isinstance(x, torch.Tensor)]
     dtype = operation.dtype(_dtypes(constants, tensors))
+    if all(x.dtype == torch.float16 for x in tensors):  # as the result will be
+        operation.dtype(np.dtype("f2"))
     learns = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if dtype.kind == "c" and learns:
         raise TypeError(f"{operation.name} has no gradient for complex numbers")

@@ -32,8 +32,10 @@ from dask_distspmm.runtime.spmd.share import Share
 _NAME = "shortest_path"
 #: Edges in a round. The least take about twice as long as its messages on one host.
 _LEAST_BUDGET, _MOST_BUDGET = 1 << 13, 1 << 20
-#: The budget falls if more vertices are undercut than this share of those settled.
+#: The budget falls if more than this share of a round's work has to be done again.
 _WASTE = 0.1
+#: Edges in a round of resetting, and the share of the graph past which it starts afresh.
+_RESET_BUDGET, _MOST_RESET = 1 << 16, 0.25
 #: For each vertex of the graph on each rank: a distance, a parent, and room in the queue.
 _VERTEX_BYTES = 40
 
@@ -135,12 +137,11 @@ def _search(
     search, shape = _Search(graph, unweighted), (A.shape[0], sources.size)
     found = np.empty(shape), np.empty(shape, search.parents.dtype)
     old = [on_host(x).reshape(shape) for x in parts or ()]
+    changes = start.changes if start else None
+    changes = changes.both_ways() if changes and not directed else changes
     for n, source in enumerate(sources.reshape(-1).tolist()):
         A.progress(f"{_NAME}: source {n + 1} of {sources.size}")
-        if start and start.changes and old:
-            changes = start.changes if directed else start.changes.both_ways()
-            search.go_on(old[0][:, n], old[1][:, n], changes)
-        else:
+        if not (old and changes and search.go_on(old[0][:, n], old[1][:, n], changes)):
             search.begin(source)
         found[0][:, n], found[1][:, n] = search.best[A.rows], search.parents[A.rows]
     distances, parents = (x.reshape(len(x), *sources.shape) for x in found)
@@ -153,6 +154,9 @@ class _Search:
     def __init__(self, graph: Graph, unweighted: bool) -> None:
         self.graph, block = graph, graph.block
         self.weights = np.zeros(0, "f4") if unweighted else block.data
+        self.edges = (block.indptr, block.indices, self.weights, graph.own.start)
+        #: What the vertex with the most edges takes of a budget.
+        self.dearest = graph.edges.longest_row + cpu.VERTEX_COST
         self.best = np.empty(graph.size)
         self.parents = np.empty(graph.size, index_dtype(graph.size))
         self.queue = [np.empty((2, 0), x.dtype) for x in (self.best, self.parents)]
@@ -163,47 +167,63 @@ class _Search:
         offers = np.array([[source, -1, 0.0]])
         self._settle(offers[self.graph.owns(offers[:, 0])])
 
-    def go_on(self, distances: Any, parents: Any, changes: Changes) -> None:
-        graph, block, best = self.graph, self.graph.block, self.best
+    def go_on(self, distances: Any, parents: Any, changes: Changes) -> bool:
+        """False if so much depended on the changes that it is quicker to `begin`."""
+        graph, best = self.graph, self.best
         best[: graph.own.start] = best[graph.own.stop :] = np.inf
         best[graph.own], self.parents[graph.own] = distances, parents
-        edges = graph.entries_at(*changes)[0]
-        if len(lost := graph.share(self._reset(changes))):
+        if (lost := self._reset(changes)) is None:
+            return False
+        tails = graph.tails(edges := graph.entries_at(*changes)[0])
+        lengths = best[tails] + (self.weights[edges] if len(self.weights) else 1)
+        offers = [np.column_stack([graph.block.indices[edges], tails, lengths])]
+        if len(lost):
             is_lost = np.zeros(graph.size, bool)
             is_lost[lost] = True
-            edges = np.append(edges, cpu.entries_in_columns(block.indices, is_lost))
-        tails = graph.tails(edges)
-        lengths = best[tails] + (self.weights[edges] if len(self.weights) else 1)
-        offers = np.column_stack([block.indices[edges], tails, lengths])
-        self._settle(graph.deliver(offers[lengths < np.inf])[0])
+            cpu.reach_lost(*self.edges, best, self.parents, is_lost)
+            heads = lost[best[lost] < np.inf]
+            offers.append(np.column_stack([heads, self.parents[heads], best[heads]]))
+            best[heads] = np.inf  # until their owners take the offers
+        self._settle(graph.deliver(np.concatenate(offers))[0])
+        return True
 
-    def _reset(self, changes: Changes) -> np.ndarray:
-        """Gives this rank's vertices whose paths took a changed edge."""
-        graph, block, lost = self.graph, self.graph.block, []
+    def _reset(self, changes: Changes) -> np.ndarray | None:
+        """Gives all vertices whose paths took a changed edge; None if they are too many."""
+        graph, block = self.graph, self.graph.block
         state = (block.indptr, block.indices, graph.own.start, self.best, self.parents)
         inbox = np.column_stack(changes[::-1])[graph.owns(changes.columns)].astype("f8")
-        pending = 1
-        while pending:
-            vertices, outbox = cpu.reset(*state, inbox)
-            lost.append(vertices)
-            inbox, (pending,) = graph.deliver(outbox, len(outbox))
-        return np.concatenate(lost)
+        lost = np.empty(block.shape[0], self.parents.dtype)
+        spare = int(_MOST_RESET * (block.nnz + cpu.VERTEX_COST * len(lost)))
+        self._make_room(budget := _RESET_BUDGET + self.dearest, 0)
+        done = count = 0
+        while True:
+            how = (inbox, self.outbox, lost, done, count, budget)
+            done, count, sent, spent = cpu.reset(*state, *how)
+            counts = (sent + count - done, spare := spare - spent)
+            inbox, (pending, all_spare) = graph.deliver(self.outbox[:sent], *counts)
+            if all_spare + _LEAST_BUDGET < 0:
+                return None
+            if not pending:
+                return graph.share(lost[:count])
 
     def _settle(self, inbox: np.ndarray) -> None:
-        graph, block, watch = self.graph, self.graph.block, self.graph.context.watch
-        edges = (block.indptr, block.indices, self.weights, graph.own.start)
-        state, queued, budget = np.zeros(4), 0, _LEAST_BUDGET
+        graph, watch = self.graph, self.graph.context.watch
+        state, queued, budget, saved = np.zeros(4), 0, _LEAST_BUDGET, 0
         while True:
             watch.begin_hop(MULTIPLYING)
-            self._make_room(budget + graph.edges.longest_row, queued + len(inbox))
+            self._make_room(budget + saved, queued + len(inbox))
             arrays = (self.best, self.parents, inbox, self.outbox, *self.queue, state)
-            sent, queued, *counts = cpu.settle(*edges, *arrays, budget)
-            inbox, totals = graph.deliver(self.outbox[:sent], sent + queued, *counts)
-            pending, settled, undercut = totals
+            sent, queued, *work = cpu.settle(*self.edges, *arrays, budget + saved)
+            # A rank saves up for a long row, which would be dear to follow in every round.
+            saved = min(budget + saved - work[0], self.dearest) if queued else 0
+            inbox, totals = graph.deliver(self.outbox[:sent], sent + queued, *work)
+            pending, spent, wasted = totals
             if not pending:
                 return
-            budget = budget // 2 if undercut > _WASTE * settled else budget * 3 // 2
-            budget = min(max(budget, _LEAST_BUDGET), _MOST_BUDGET)
+            if wasted > _WASTE * spent:
+                budget = max(budget // 2, _LEAST_BUDGET)
+            elif spent > budget // 2:
+                budget = min(budget * 3 // 2, _MOST_BUDGET)
 
     def _make_room(self, offers: int, queued: int) -> None:
         if len(self.outbox) < offers:

@@ -142,10 +142,10 @@ class _Chances:
     def __init__(self, A: Share) -> None:
         sums = []
         for block in context_of(A).blocks:
-            block = algebra.canonical(block.to_host())
+            block = algebra.canonical(algebra.cast(block.to_host(), np.dtype("f8")))
             cure = "use abs(A), or A != 0 for equal chances"
             check_weights(block.data.min(initial=0), _NAME, cure)
-            sums.append(cpu.line_sums(algebra.cast(block, np.dtype("f8")), 1))
+            sums.append(cpu.line_sums(block, 1))
         totals = np.concatenate(sums)
         if (is_odd := (totals > _HUGE) | ((totals > 0) & (totals < 1 / _HUGE))).any():
             raise ValueError(

@@ -8,6 +8,7 @@ import scipy.sparse as sp
 
 import dask_distspmm as dsp
 from dask_distspmm.csgraph import connected_components, pagerank, shortest_path
+from dask_distspmm.kernels import cpu
 from tests.csgraph.helpers import by_networkx, by_scipy, graph, grid
 from tests.helpers import chunked, lazily, with_duplicates
 
@@ -131,3 +132,32 @@ def test_what_does_not_fit_is_refused_with_a_cure():
         with pytest.raises(ValueError, match=r"doesn't fit.*search from fewer sources"):
             shortest_path(G)
         assert shortest_path(G, 0)[0].compute() == 0
+
+
+@pytest.mark.parametrize("any_ranks", ["alone", "three nodes"], indirect=True)
+def test_a_hub_that_is_undercut_again_and_again(any_ranks, monkeypatch):
+    """Each step of a chain, which goes from rank to rank, brings the hub nearer."""
+    steps, leaves, far = 200, 200_000, 1000
+    size = steps + leaves + far + 1
+    order = np.random.default_rng(0).permutation(size)
+    chain, (hub,), ends, others = np.split(order, np.cumsum([steps, 1, leaves]))
+    parts = [
+        (chain[:-1], chain[1:], 1),
+        (chain[::2], hub, 1e6 - 10 * np.arange(steps // 2)),
+        (hub, ends, 1),
+        (chain[0], others, 1e7 + np.arange(far)),
+    ]
+    *places, weights = np.concatenate([np.broadcast_arrays(*x) for x in parts], axis=1)
+    G = sp.csr_array((weights, np.array(places, int)), (size, size))
+    work, settle = [], cpu.settle
+    monkeypatch.setattr(cpu, "settle", lambda *a: work.append(x := settle(*a)) or x)
+    expected = by_scipy(G, "dijkstra", indices=chain[0])
+    np.testing.assert_array_equal(shortest_path(G, chain[0]).compute(), expected)
+    assert max(queued for _, queued, *_ in work) < 3 * size
+    assert sum(spent for _, _, spent, _ in work) < 8 * (G.nnz + cpu.VERTEX_COST * size)
+
+
+def test_pagerank_adds_small_integers_without_wrapping():
+    G = sp.csr_array((np.full(5, 200, "u1"), [1, 1, 2, 2, 0], [0, 3, 4, 5]))
+    expected = by_networkx(sp.csr_array([[0, 2, 1], [0, 0, 1], [1, 0, 0]]))
+    assert abs(pagerank(G).compute() - expected).sum() <= 1e-6

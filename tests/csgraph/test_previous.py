@@ -11,6 +11,7 @@ from dask_distspmm.kernels import cpu
 from dask_distspmm.runtime import ancestry
 from tests.csgraph.helpers import by_networkx, by_scipy, grid, updated
 from tests.helpers import lazily
+from tests.linalg.test_budget import peak
 from tests.waiting import task_count, until
 
 M = grid(30)
@@ -34,11 +35,11 @@ def check_paths(A, previous, source=0):
 
 @pytest.fixture
 def settled(monkeypatch):
-    """Gives how many vertices this process has settled since it was last asked."""
+    """Gives about how many vertices of M this process has settled since it was asked."""
     counts, settle = [], cpu.settle
 
     def counting(*args):
-        counts.append((result := settle(*args))[2])
+        counts.append((result := settle(*args))[2] / (cpu.VERTEX_COST + 3.8))
         return result
 
     monkeypatch.setattr(cpu, "settle", counting)
@@ -183,3 +184,12 @@ def test_workers_that_come_and_go():
             after.compute(), by_scipy(B, "dijkstra", indices=0)
         )
         check_paths(dsp.update(B, entries([(0, 450)], 0.5)), (B, after))
+
+
+def test_a_change_at_the_root_takes_no_more_memory_than_a_new_search():
+    G = sp.random_array((20_000, 20_000), density=0.002, format="csr", rng=0)
+    A = dsp.prepare(sp.vstack([sp.eye_array(1, 20_000, k=1), G[1:]]))
+    B, before = dsp.update(A, entries([(0, 1)], 1.0, A.shape)), shortest_path(A, 0)
+    check_paths(B, (A, before))
+    afresh = peak(lambda: shortest_path(B, 0))[1]
+    assert peak(lambda: shortest_path(B, 0, previous=(A, before)))[1] < 1.5 * afresh

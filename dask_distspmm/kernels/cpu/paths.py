@@ -18,10 +18,11 @@ from dask_distspmm.kernels.cpu.intrinsics import prefetch_item
 from dask_distspmm.kernels.cpu.queue import pop, push, refill
 from dask_distspmm.kernels.cpu.variants import kernel
 
-#: So many vertices leave the queue together, so that their edges can be prefetched.
+#: So many vertices leave the queue together, so that their edges can be prefetched. One
+#: with more edges than that goes back if another has overtaken it meanwhile.
 _BATCH = 32
 #: Settling a vertex takes about as long as following so many edges.
-_VERTEX_COST = 8
+VERTEX_COST = 8
 _U = np.uintp
 
 
@@ -40,23 +41,27 @@ def settle(
     state: Any,
     budget: int,
 ) -> tuple[int, int, int, int]:
-    """Take the offers in ``inbox``, then go on with Dijkstra for about ``budget`` edges.
+    """Take the offers in ``inbox``, then go on with Dijkstra, within a budget of edges.
 
-    Without ``weights``, each edge is 1. The `queue` and ``outbox`` need room for the budget
-    and one more row of edges. ``state`` is four floats, which are zeros at first.
+    Without ``weights``, each edge is 1. The queue and ``outbox`` need room for the budget.
+    ``state`` is four floats, which are zeros at first.
 
-    Gives how many offers it has made, how many vertices are queued, how many it has
-    settled, and how many that were settled before have been undercut.
+    Gives how many offers it has made, how many vertices are queued, how much of the budget
+    it has spent, and how much was spent before on vertices that have now been undercut.
     """
     size, piled, horizon, farthest = int(state[0]), int(state[1]), state[2], state[3]
-    sent = settled = undercut = 0
-    height, is_weighted = _U(len(indptr) - 1), len(weights) > 0
+    sent = spent = wasted = 0
+    height, is_weighted, goes_on = len(indptr) - 1, len(weights) > 0, True
     reached, tails = np.empty(_BATCH), np.empty(_BATCH, np.intp)
 
-    def improve(v: Any, parent: Any, distance: float) -> None:
-        nonlocal size, piled, undercut
-        undercut += best[v] < farthest
-        best[v], parents[v] = distance, parent
+    def cost(v: Any) -> Any:
+        return indptr[_U(v - top + 1)] - indptr[_U(v - top)] + VERTEX_COST
+
+    def improve(v: int, parent: Any, distance: float) -> None:
+        nonlocal size, piled, wasted
+        if best[_U(v)] <= farthest:
+            wasted += cost(v)
+        best[_U(v)], parents[_U(v)] = distance, parent
         if distance > horizon:
             keys[1, _U(piled)], items[1, _U(piled)] = distance, v
             piled += 1
@@ -64,11 +69,15 @@ def settle(
             push(keys, items, size, distance, v)
             size += 1
 
+    if size + piled > 2 * height:  # so most are stale, and the next refill drops those
+        for n in range(size):
+            keys[1, piled + n], items[1, piled + n] = keys[0, n], items[0, n]
+        size, piled, horizon = 0, piled + size, -1.0
     for n in range(len(inbox)):
         prefetch_item(best, int(inbox[min(n + _BATCH, len(inbox) - 1), 0]))
         if inbox[n, 2] < best[_U(inbox[n, 0])]:
-            improve(_U(inbox[n, 0]), inbox[n, 1], inbox[n, 2])
-    while budget > 0 and size + piled:
+            improve(int(inbox[n, 0]), inbox[n, 1], inbox[n, 2])
+    while goes_on and size + piled:
         if not size:
             size, piled, horizon = refill(keys, items, piled, best)
         count = min(_BATCH, size, 1 + (size + piled) // 16)
@@ -85,62 +94,91 @@ def settle(
             u, so_far = tails[n], reached[n]
             if so_far > best[_U(u)]:  # it has been queued again since
                 continue
-            if budget <= 0:
-                push(keys, items, size, so_far, _U(u))
+            is_overtaken = cost(u) > _BATCH and size > 0 and keys[0, 0] < so_far
+            goes_on = goes_on and (is_overtaken or spent + cost(u) <= budget)
+            if is_overtaken or not goes_on:
+                push(keys, items, size, so_far, u)
                 size += 1
                 continue
-            start, stop = indptr[_U(u - top)], indptr[_U(u - top + 1)]
-            budget, settled = budget - (stop - start + _VERTEX_COST), settled + 1
-            farthest = max(farthest, so_far)
-            for p in range(_U(start), _U(stop)):
-                v, distance = (
-                    _U(indices[p]),
-                    so_far + (weights[p] if is_weighted else 1),
-                )
-                if distance < best[v]:
-                    if _U(indices[p] - top) < height:
+            spent, farthest = spent + cost(u), max(farthest, so_far)
+            for p in range(_U(indptr[_U(u - top)]), _U(indptr[_U(u - top + 1)])):
+                v, distance = indices[p], so_far + (weights[p] if is_weighted else 1)
+                if distance < best[_U(v)]:
+                    if _U(v - top) < _U(height):
                         improve(v, u, distance)
                     else:
                         outbox[sent, 0], outbox[sent, 1] = v, u
-                        outbox[sent, 2] = best[v] = distance
+                        outbox[sent, 2] = best[_U(v)] = distance
                         sent += 1
     state[0], state[1], state[2], state[3] = size, piled, horizon, farthest
-    return sent, size + piled, settled, undercut
+    return sent, size + piled, spent, wasted
 
 
 @kernel(inputs=2)
 def reset(
-    indptr: Any, indices: Any, top: int, best: Any, parents: Any, inbox: Any
-) -> tuple[Any, Any]:
-    """Forget the paths that use the edges in ``inbox``, whose rows are a head and a tail.
+    indptr: Any,
+    indices: Any,
+    top: int,
+    best: Any,
+    parents: Any,
+    inbox: Any,
+    outbox: Any,
+    lost: Any,
+    done: int,
+    count: int,
+    budget: int,
+) -> tuple[int, int, int, int]:
+    """Forget the paths that take the edges of the offers in ``inbox``, and all after those.
 
-    Gives the vertices that it has reset, and their edges to other ranks, in that form.
+    ``lost`` has the ``count`` vertices that have been reset. The edges out of the first
+    ``done`` have been followed, or have gone to an ``outbox``. Gives both anew, the rows
+    in ``outbox``, and how much of the ``budget`` it has spent, which suffices for any row.
     """
-    edges = [(np.intp(inbox[n, 0]), np.intp(inbox[n, 1])) for n in range(len(inbox))]
-    lost, leaving = [top][:0], edges[:0]
-    while edges:
-        v, u = edges.pop()
-        if not 0 <= v - top < len(indptr) - 1:
-            leaving.append((v, u))
-        elif parents[v] == u:
-            best[v], parents[v] = np.inf, -1
-            lost.append(int(v))
-            for p in range(indptr[v - top], indptr[v - top + 1]):
-                edges.append((np.intp(indices[p]), v))
-    outbox = np.empty((len(leaving), 2))
-    for n, (v, u) in enumerate(leaving):
-        outbox[n, 0], outbox[n, 1] = v, u
-    return np.array(lost), outbox
+    sent = spent = 0
+
+    def forget(v: int, u: Any) -> None:
+        nonlocal count
+        if parents[v] == u:
+            best[v], parents[v], lost[count] = np.inf, -1, v
+            count += 1
+
+    for n in range(len(inbox)):
+        forget(int(inbox[n, 0]), inbox[n, 1])
+    while done < count:
+        u = lost[done]
+        start, stop = indptr[u - top], indptr[u - top + 1]
+        if spent + stop - start + VERTEX_COST > budget:
+            break
+        done, spent = done + 1, spent + stop - start + VERTEX_COST
+        for p in range(start, stop):
+            if 0 <= indices[p] - top < len(lost):
+                forget(indices[p], u)
+            else:
+                outbox[sent, 0], outbox[sent, 1] = indices[p], u
+                sent += 1
+    return done, count, sent, spent
 
 
-@kernel(inputs=2)
-def entries_in_columns(indices: Any, is_wanted: Any) -> Any:
-    """The positions of the entries whose columns are wanted."""
-    found = [0][:0]
+@kernel(inputs=3)
+def reach_lost(
+    indptr: Any,
+    indices: Any,
+    weights: Any,
+    top: int,
+    best: Any,
+    parents: Any,
+    is_lost: Any,
+) -> None:
+    """Give each lost vertex the best that an edge from one of the others can offer it."""
+    row = 0
     for p in range(len(indices)):
-        if is_wanted[_U(indices[p])]:
-            found.append(p)
-    return np.array(found)
+        if is_lost[_U(indices[p])]:
+            while indptr[_U(row + 1)] <= p:
+                row += 1
+            u, v = top + row, _U(indices[p])
+            distance = best[_U(u)] + (weights[p] if len(weights) else 1)
+            if not is_lost[_U(u)] and distance < best[v]:
+                best[v], parents[v] = distance, u
 
 
 @kernel(inputs=4)

@@ -70,7 +70,8 @@ def test_the_two_backends_export_the_same_names(cuda):
         *(
             "by_owner",
             "entries_at",
-            "entries_in_columns",
+            "reach_lost",
+            "VERTEX_COST",
             "reset",
             "settle",
             "QUEUE_SLACK",

@@ -27,8 +27,8 @@ def follow(batches, size, length, source):
     components = csgraph.connected_components(A)
     hops = csgraph.shortest_path(A, source, unweighted=True)
     for batch in batches:
-        window.append(batch)
-        delta = counts(batch)
+        window.append(np.array(batch, int).reshape(-1, 2))
+        delta = counts(window[-1])
         if len(window) > length:
             delta = delta - counts(window.popleft())
         old, A = A, dsp.update(A, delta)

@@ -70,10 +70,11 @@ def largest_share(
 def check(size: float, cluster: ClusterState, needs: Needs, room: float) -> None:
     dense = min(needs.dense / cluster.ranks + needs.whole, size)
     cure = "use A @ X, which streams" if dense < size / 2 else "use fewer vectors"
-    if needs.whole:
-        cure = "search from fewer sources" if 2 * needs.whole < dense > size / 2 else ""
-    cure = f"{cure}, or more workers" if cure else "use more workers"
-    held = f"its copies of A and {format_bytes(int(dense))} of dense arrays"
+    cure = f"{cure}, or more workers"
+    if needs.whole:  # a search of a graph, which can't stream
+        has_many = 2 * needs.whole < dense > size / 2
+        cure = "give fewer sources in indices" if has_many else "use more workers"
+    held = f"{format_bytes(int(dense))} of dense arrays beside its copies of A"
     check_fits("a loop", held, size, room, cure)
 
 

@@ -11,8 +11,9 @@ import dask.array as da
 import numpy as np
 
 from dask_distspmm.array import solver_order
-from dask_distspmm.array.blockwise import as_matrix
+from dask_distspmm.array.blockwise import as_matrix, check_dense
 from dask_distspmm.array.loop_memory import ARGUMENT_COPIES, Needs
+from dask_distspmm.array.matmul import plain_array
 from dask_distspmm.array.shares import NO_NEEDS, checked_request, set_up
 from dask_distspmm.array.solver_order import Solve
 from dask_distspmm.compat import dask_private
@@ -161,6 +162,13 @@ def run_loop(
     with explaining_loss(Operand.of(A), cut):
         shared, arrays = operands(uneven=False)
         return shared.call(body, arrays, None if is_solver else second_opinion)
+
+
+def dense_argument(x: Any, name: str) -> da.Array:
+    """Of a solver: a Dask, NumPy or CuPy array, a list, a tensor, or one of pandas'."""
+    x = x if is_sparse(x) else da.asanyarray(plain_array(x))
+    check_dense(x, name)
+    return x
 
 
 def _check_dense(x: da.Array, name: str, shape: Sequence[float]) -> None:

@@ -11,11 +11,10 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.array.blockwise import square
 from dask_distspmm.array.loop_memory import Needs
 from dask_distspmm.array.spmd import run_loop
 from dask_distspmm.csgraph import previous as earlier
-from dask_distspmm.csgraph.graph import Graph
+from dask_distspmm.csgraph.graph import Graph, adjacency
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.backends import on_host
 from dask_distspmm.kernels.checks import index_dtype
@@ -28,15 +27,19 @@ _NAME = "connected_components"
 _FORESTS = 4
 
 
-def connected_components(A: Any, *, previous: Any = None) -> tuple[int, da.Array]:
+def connected_components(
+    A: Any, directed: bool = True, connection: str = "weak", *, previous: Any = None
+) -> tuple[int, da.Array]:
     """The sets of vertices that are joined by edges, whichever way those point.
 
-    These are SciPy's weak components, with the same labels. It works now, on the workers.
+    These are SciPy's weak components, with the same labels. It isn't lazy.
 
     Parameters
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
         Square. Every stored entry is an edge, even a zero.
+    directed, connection : optional
+        As in SciPy, but strong components are refused. So they change no result.
     previous : (matrix, result), optional
         A matrix that A was `update`d from, and what this function returned for it. Only
         the components that have lost an edge are then searched again.
@@ -56,7 +59,12 @@ def connected_components(A: Any, *, previous: Any = None) -> tuple[int, da.Array
     >>> count, labels.compute()
     (2, array([0, 1, 0], dtype=int32))
     """
-    A, start = square(A, _NAME), None
+    A, start = adjacency(A, _NAME), None
+    if connection != "weak" and (directed or connection != "strong"):
+        raise ValueError(
+            f"{_NAME} finds only weak components, not {connection!r} ones: for strong "
+            "ones, pass A.compute() to SciPy's"
+        )
     if previous is not None:
         old, result = earlier.pair(previous)
         labels = result[-1] if isinstance(result, tuple) and result else result

@@ -7,9 +7,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import dask.array as da
 import numpy as np
 import scipy.sparse
 
+from dask_distspmm.array.blockwise import converted, holds_sparse, square
 from dask_distspmm.comm.all_to_all import all_to_all, objects_to_all
 from dask_distspmm.kernels import algebra, cpu
 from dask_distspmm.kernels.backends import backend
@@ -103,6 +105,11 @@ def _edges(context: Context, both_ways: bool) -> _Edges:
     both = Block.of(wide.indptr, heads, wide.data, block.shape).to_scipy()
     both.sort_indices()
     return _Edges(Block.of_valid_csr(both))
+
+
+def adjacency(A: Any, function: str) -> da.Array:
+    """The argument of a public function. A dense chunk's zeros are no edges."""
+    return A if holds_sparse(A := square(A, function)) else converted(A)
 
 
 def check_real(A: Any, function: str) -> None:

@@ -17,11 +17,10 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.array.blockwise import square
 from dask_distspmm.array.loop_memory import Needs
 from dask_distspmm.array.spmd import run_loop
 from dask_distspmm.csgraph import previous as earlier
-from dask_distspmm.csgraph.graph import Graph, check_real, check_weights
+from dask_distspmm.csgraph.graph import Graph, adjacency, check_real, check_weights
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.backends import on_host
 from dask_distspmm.kernels.checks import index_dtype
@@ -50,7 +49,7 @@ def shortest_path(
 ) -> da.Array:
     """The length of the shortest path from each of some sources to every vertex.
 
-    The values are those of SciPy's function of this name. It works now, on the workers.
+    The values are those of SciPy's function of this name. It isn't lazy.
 
     Parameters
     ----------
@@ -86,11 +85,14 @@ def shortest_path(
     >>> before = dsp.csgraph.shortest_path(A, indices=0)
     >>> before.compute()
     array([0., 1., 3.])
+
+    To set an entry to zero is to remove it:
+
     >>> B = dsp.update(A, scipy.sparse.coo_array(([0], ([1], [2])), A.shape), how="set")
     >>> dsp.csgraph.shortest_path(B, indices=0, previous=(A, before)).compute()
     array([0., 1., 5.])
     """
-    A, start = square(A, _NAME), None
+    A, start = adjacency(A, _NAME), None
     if not unweighted:
         check_real(A, _NAME)
     sources, size = _sources(indices, A.shape[0]), A.shape[0]

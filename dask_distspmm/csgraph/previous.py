@@ -16,7 +16,7 @@ import numpy as np
 from distributed import get_worker
 
 from dask_distspmm.array.blockwise import holds_sparse
-from dask_distspmm.array.creation import from_scipy
+from dask_distspmm.csgraph.graph import adjacency
 from dask_distspmm.runtime.ancestry import Changes, changes_between
 from dask_distspmm.runtime.matrix import ANSWER
 from dask_distspmm.runtime.operands import Operand
@@ -70,8 +70,10 @@ def start_from(
     old: Any, result: Any, A: da.Array, question: Hashable, shape: tuple[int, ...]
 ) -> Start | None:
     """None if ``result`` is a copy, such as a NumPy array, which remembers nothing."""
-    old = old if isinstance(old, da.Array) else from_scipy(old)
-    changes = changes_between(Operand.of(old), Operand.of(A))
+    given, old = old, adjacency(old, "previous=")
+    is_converted = not holds_sparse(given) and old.name != A.name
+    changes = changes_between(Operand.of(given if is_converted else old), Operand.of(A))
+    changes = None if is_converted else changes  # `update` stored any dense zeros
     if getattr(result, "shape", None) != shape:
         found = getattr(result, "shape", type(result).__name__)
         raise ValueError(

@@ -10,13 +10,13 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.array.blockwise import check_dense, holds_sparse, square
 from dask_distspmm.array.loop_memory import Needs
-from dask_distspmm.array.spmd import run_loop
+from dask_distspmm.array.spmd import dense_argument, run_loop
 from dask_distspmm.csgraph import previous as earlier
-from dask_distspmm.csgraph.graph import check_real, check_weights
+from dask_distspmm.csgraph.graph import adjacency, check_real, check_weights
 from dask_distspmm.kernels import algebra, cpu
 from dask_distspmm.kernels.backends import backend, namespace, on_host
+from dask_distspmm.kernels.checks import is_pandas
 from dask_distspmm.runtime.spmd.share import Share, context_of, kept_by_all
 
 _NAME, _VECTORS = "pagerank", 6
@@ -34,7 +34,7 @@ def pagerank(
 ) -> da.Array:
     """The share of its time that a random walk spends at each vertex, as in networkx.
 
-    It iterates now, on the workers.
+    It isn't lazy: it iterates on the workers, and returns when they are done.
 
     Parameters
     ----------
@@ -43,7 +43,7 @@ def pagerank(
     alpha : float
         The chance that it takes an edge, from 0 to less than 1. Otherwise it jumps, as it
         always does from a vertex with no way out.
-    personalization : vector, or dict by vertex, optional
+    personalization : vector, or dict or Series by vertex, optional
         In proportion to the chance that a jump lands on each vertex. Even by default.
     tol : float
         The most that the errors of all vertices may add up to. That is stricter than
@@ -64,15 +64,17 @@ def pagerank(
     >>> dsp.csgraph.pagerank(A).compute().round(3)
     array([0.388, 0.215, 0.397])
     """
-    A, start, guess = square(A, _NAME), None, None
+    A, start, guess = adjacency(A, _NAME), None, None
     check_real(A, _NAME)
     if not (isinstance(alpha, Real) and 0 <= alpha < 1):
         raise ValueError(f"alpha must be at least 0 and less than 1, not {alpha!r}")
-    if not (isinstance(tol, Real) and tol > 0):
-        raise ValueError(f"tol must be a positive number, not {tol!r}")
+    if not (isinstance(tol, Real) and 0 < tol < 1):
+        raise ValueError(f"tol must be more than 0 and less than 1, not {tol!r}")
     jumps, size = personalization, A.shape[0]
     if isinstance(jumps, Mapping):
         jumps = _by_vertex(jumps, size)
+    elif is_pandas(jumps) and jumps.ndim == 1:
+        jumps = _by_vertex(jumps.to_dict(), size)
     elif jumps is not None:
         jumps = _vector(jumps, "personalization", size)
     if previous is not None:
@@ -86,7 +88,7 @@ def pagerank(
 
 
 def _vector(x: Any, name: str, size: int) -> da.Array:
-    check_dense(x := x if holds_sparse(x) else da.asanyarray(x), name)
+    x = dense_argument(x, name)
     if x.shape != (size,) or x.dtype.kind == "c":
         raise ValueError(
             f"{name} must have a real number for each of {size} vertices, but it has "
@@ -122,7 +124,7 @@ def _iterate(
     else:
         x = namespace(shares).zeros(len(shares)) + jumps
     # Each step leaves at most alpha of the error, which starts at 2 or less.
-    steps = math.log(min(tol, 1) / 2) / math.log(alpha) if alpha else 0
+    steps = math.log(tol / 2) / math.log(alpha) if alpha else 0
     scaled = namespace(x).empty(len(x))
     for step in range(1, math.ceil(steps) + 2):
         y = A.T @ np.multiply(x, shares, out=scaled)

@@ -12,7 +12,6 @@ Vectors are never normalised: their norms go into the coefficients too.
 
 from __future__ import annotations
 
-import operator
 from collections import deque
 from typing import Any
 
@@ -40,6 +39,7 @@ from dask_distspmm.linalg.systems import (
     preconditioned,
     quotients,
     row_scales,
+    whole_number,
 )
 from dask_distspmm.runtime.spmd.share import Share, kept_by_all
 
@@ -59,7 +59,7 @@ def gmres(
     *,
     rtol: float = 1e-5,
     atol: float = 0.0,
-    restart: int = 20,
+    restart: int | None = 20,
     maxiter: int | None = None,
     preconditioner: str | None = "jacobi",
 ) -> da.Array:
@@ -111,11 +111,11 @@ def gmres(
     """
     A = square(A, "gmres")
     system = System.checked(A, B, x0)
-    if operator.index(restart) < 1:
+    if (restart := 20 if restart is None else whole_number(restart, "restart")) < 1:
         raise ValueError(f"restart must be at least 1, not {restart}")
     size = max(int(A.shape[0]), 1)
-    restart = min(int(restart), size)
-    most = 10 * restart * size if maxiter is None else operator.index(maxiter)
+    restart = min(restart, size)
+    most = 10 * restart * size if maxiter is None else whole_number(maxiter, "maxiter")
     length = min(restart, most)
     method = Method(
         "gmres", 4 + length / 2, _VECTORS + length, _OTHER_VECTORS, cure=_CURE
@@ -195,9 +195,11 @@ class _Solver:
             residuals = np.where(may_hide, weighted, residuals)
         unmet, cure = quotients(residuals, norms)[residuals > goals], None
         if (unmet > self.space.eps**0.5).any():
+            longer = f"raise restart from {self.restart}, or "
             cure = (
-                f"it has stagnated, so raise restart from {self.restart}, or change the "
-                f"preconditioner. If A is singular, or nearly so in {X.dtype}, use dsp.lsqr"
+                f"it has stagnated, so {longer * (self.iterations >= self.restart)}change "
+                f"the preconditioner. If A is singular, or nearly so in {X.dtype}, use "
+                "dsp.lsqr"
             )
         return Outcome(self.iterations, unmet.tolist(), cure)
 

@@ -78,6 +78,7 @@ def lsqr(
         By default 1e-8, or 1e-5 in single precision. If r is too small for rounding to
         show its angle, the second test passes once only rounding is left.
     atol : float
+        Absolute, as in `cg`. SciPy's ``atol`` and ``btol`` are relative: give ``rtol``.
     maxiter : int, optional
         Each iteration multiplies by A and by its transpose. By default ten times A's
         shorter side, and at least 1,000.

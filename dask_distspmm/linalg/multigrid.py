@@ -96,7 +96,8 @@ def _cut(
     parts: list[Any] = [([], []) for _ in range(ranks)]
 
     def rounded(x: np.ndarray) -> np.ndarray:
-        return x.astype(dtype if x.dtype.kind == "c" else real, copy=False)
+        with np.errstate(over="ignore"):  # then the solver says that it has failed
+            return x.astype(dtype if x.dtype.kind == "c" else real, copy=False)
 
     def add(matrix: Any, layout: Layout) -> None:
         block = Block.of_valid_csr(matrix)

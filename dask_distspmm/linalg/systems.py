@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.array.blockwise import check_dense
 from dask_distspmm.array.loop_memory import ARGUMENT_COPIES, Needs
 from dask_distspmm.array.shares import rooms_of
 from dask_distspmm.array.solver_order import Solve
-from dask_distspmm.array.spmd import run_loop
+from dask_distspmm.array.spmd import dense_argument, run_loop
 from dask_distspmm.kernels.backends import backend, namespace, on_host
-from dask_distspmm.kernels.checks import computing_dtype, floating, is_sparse
+from dask_distspmm.kernels.checks import computing_dtype, floating
 from dask_distspmm.linalg import hierarchy
 from dask_distspmm.linalg.budget import Holding, RankBudget
 from dask_distspmm.linalg.multigrid import CYCLE_VECTORS, Multigrid
@@ -88,14 +87,14 @@ class System(NamedTuple):
 
     @classmethod
     def checked(cls, A: da.Array, B: Any, x0: Any) -> System:
-        B = _dense(B, "B")
+        B = dense_argument(B, "B")
         if B.ndim not in (1, 2) or len(B) != A.shape[0]:
             raise ValueError(
                 f"B must be a vector or a matrix of {A.shape[0]} rows, as A has, but its "
                 f"shape is {B.shape}"
             )
         shape = (A.shape[1], *B.shape[1:])
-        if x0 is not None and (x0 := _dense(x0, "x0")).shape != shape:
+        if x0 is not None and (x0 := dense_argument(x0, "x0")).shape != shape:
             raise ValueError(f"x0 has shape {x0.shape}, but the solution has {shape}")
         return cls(A, B, x0)
 
@@ -115,7 +114,7 @@ class System(NamedTuple):
         *options: Any,
     ) -> da.Array:
         """Run ``on_rank(A, B, x0, settings, *options)``, and warn the solver's caller."""
-        (A, B, x0), dtype, most = self, self.dtype, operator.index(maxiter)
+        (A, B, x0), dtype, most = self, self.dtype, whole_number(maxiter, "maxiter")
         if not (rtol >= 0 and atol >= 0 and most >= 1):
             raise ValueError("rtol and atol must be at least 0, and maxiter at least 1")
         settings = Settings(method, dtype, rtol, atol, most, *rooms_of(A))
@@ -150,10 +149,11 @@ class System(NamedTuple):
         return X
 
 
-def _dense(x: Any, name: str) -> da.Array:
-    x = x if is_sparse(x) else da.asanyarray(x)
-    check_dense(x, name)
-    return x
+def whole_number(value: Any, name: str) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {value!r}") from None
 
 
 def _count(B: Any) -> int:

@@ -3,6 +3,7 @@
 import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 
@@ -34,11 +35,15 @@ def test_any_chunks_with_duplicates_and_transposes(scheduler):
         (lazily(chunked(M, (7, 11), "coo_matrix")), M),
         (dsp.prepare(with_duplicates(whole)), with_duplicates(whole)),
         (dsp.prepare(M).T, M.T),
+        (da.from_array(M.toarray(), 11), sp.csr_array(M.toarray())),
         (2 * dsp.prepare(M), 2 * M),
     ]:
         expected = by_scipy(plain, "dijkstra", indices=1)
         np.testing.assert_array_equal(shortest_path(A, 1).compute(), expected)
-        assert connected_components(A)[0] == by_scipy(plain, "connected_components")[0]
+        assert (
+            connected_components(A, directed=False)[0]
+            == by_scipy(plain, "connected_components")[0]
+        )
         assert abs(pagerank(A).compute() - by_networkx(plain)).sum() <= 1e-6
 
 
@@ -68,7 +73,8 @@ def test_a_graph_without_vertices(scheduler):
 def test_personalization_in_any_form(scheduler):
     weights = np.arange(30) % 4
     expected = by_networkx(M, personalization=dict(enumerate(weights)))
-    for given in weights, da.from_array(1e308 / 3 * weights, 7), weights.tolist():
+    huge, backwards = da.from_array(1e308 / 3 * weights, 7), pd.Series(weights)[::-1]
+    for given in weights, huge, backwards, weights.tolist():
         assert (
             abs(pagerank(M, personalization=given).compute() - expected).sum() <= 1e-6
         )
@@ -114,6 +120,8 @@ def test_negative_weights(scheduler, weight):
         (lambda: pagerank(M * 1j), TypeError, "needs real weights"),
         (lambda: pagerank(M + np.inf * (M > 1)), ValueError, "add up to inf"),
         (lambda: pagerank(M, alpha=1), ValueError, "alpha must be"),
+        (lambda: connected_components(M, True, "strong"), ValueError, "only weak"),
+        (lambda: pagerank(M, 0.85, None, 100), ValueError, "tol must be"),
         (lambda: pagerank(M, tol=0), ValueError, "tol must be"),
         (lambda: pagerank(M, 0.5, {30: 1}), ValueError, "has the key 30"),
         (lambda: pagerank(M, 0.5, {}), ValueError, "some positive"),
@@ -129,7 +137,9 @@ def test_bad_arguments(call, error, words):
 def test_what_does_not_fit_is_refused_with_a_cure():
     G = sp.eye_array(20_000, format="csr")
     with dask.config.set({"distspmm.memory": "50MB"}):
-        with pytest.raises(ValueError, match=r"doesn't fit.*search from fewer sources"):
+        with pytest.raises(
+            ValueError, match=r"doesn't fit.*give fewer sources in indices"
+        ):
             shortest_path(G)
         assert shortest_path(G, 0)[0].compute() == 0
 

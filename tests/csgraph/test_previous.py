@@ -1,5 +1,6 @@
 """``previous=`` gives the right answer, saves work, and keeps nothing alive."""
 
+import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
@@ -10,7 +11,7 @@ from dask_distspmm.csgraph import connected_components, pagerank, shortest_path
 from dask_distspmm.kernels import cpu
 from dask_distspmm.runtime import ancestry
 from tests.csgraph.helpers import by_networkx, by_scipy, grid, updated
-from tests.helpers import lazily
+from tests.helpers import chunked, lazily
 from tests.linalg.test_budget import peak
 from tests.waiting import task_count, until
 
@@ -193,3 +194,12 @@ def test_a_change_at_the_root_takes_no_more_memory_than_a_new_search():
     check_paths(B, (A, before))
     afresh = peak(lambda: shortest_path(B, 0))[1]
     assert peak(lambda: shortest_path(B, 0, previous=(A, before)))[1] < 1.5 * afresh
+
+
+def test_an_old_matrix_with_a_dense_meta():
+    for A in (
+        da.from_array(M[:60, :60].toarray()),
+        lazily(chunked(M, 300, "coo_matrix")),
+    ):
+        B = dsp.update(A, entries([(0, 9)], 0.5, A.shape))
+        check_paths(B, (A, shortest_path(A, 0)))

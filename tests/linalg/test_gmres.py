@@ -1,6 +1,7 @@
 import dask
 import dask.array as da
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 import scipy.sparse.linalg as sla
@@ -192,3 +193,12 @@ def test_a_huge_row_does_not_hide_the_others(backend, scheduler, penalty, dtype)
 def test_a_diagonal_entry_that_is_only_rounding():
     A, sides = penalised(1e-20)
     assert (residuals(A, dsp.gmres(A, sides, restart=50), sides) <= 1e-5).all()
+
+
+@pytest.mark.parametrize("solver", [dsp.cg, dsp.gmres, dsp.lsqr])
+def test_pandas_sides_and_a_maxiter_that_is_no_integer(solver):
+    A, side = sp.diags_array([1.0, 2, 4]), pd.Series([1.0, 1, 1], index=[2, 0, 1])
+    np.testing.assert_allclose(solver(A, side, x0=side), [1, 0.5, 0.25], 1e-4)
+    np.testing.assert_allclose(solver(A, side.to_frame())[:, 0], [1, 0.5, 0.25], 1e-4)
+    with pytest.raises(TypeError, match=r"maxiter must be an integer, not 1000\.0"):
+        solver(A, side, maxiter=1e3)

@@ -113,9 +113,9 @@ def item(returned: Returned, n: int, loop: str, _: Any) -> Any:
     """A rank's n-th array, if it has so many. The last argument is the other ranks'."""
     if n not in returned.steady:
         error = MixedRuns(
-            "part of this result of spmd was lost with a worker, and the function gave "
-            "other values when it ran again. Call spmd again; with seeded random "
-            "numbers, a lost part can be made again"
+            "part of a loop's result was lost with a worker, and the function gave other "
+            "values when it ran again, as it may with previous=, or with random numbers "
+            "that aren't seeded. If you need this array, repeat the call that made it"
         )
         error.loop = loop
         raise error

@@ -74,7 +74,7 @@ def pagerank(
     if isinstance(jumps, Mapping):
         jumps = _by_vertex(jumps, size)
     elif is_pandas(jumps) and jumps.ndim == 1:
-        jumps = _by_vertex(jumps.to_dict(), size)
+        jumps = _by_vertex(jumps.groupby(level=0).sum(min_count=1).to_dict(), size)
     elif jumps is not None:
         jumps = _vector(jumps, "personalization", size)
     if previous is not None:

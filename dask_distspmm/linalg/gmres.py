@@ -201,7 +201,8 @@ class _Solver:
                 f"the preconditioner. If A is singular, or nearly so in {X.dtype}, use "
                 "dsp.lsqr"
             )
-        return Outcome(self.iterations, unmet.tolist(), cure)
+        is_scaled = bool((may_hide & (residuals > goals)).any())
+        return Outcome(self.iterations, unmet.tolist(), cure, is_scaled)
 
     def _lower(
         self, B: Columns, X: Columns, goals: np.ndarray, norms: np.ndarray

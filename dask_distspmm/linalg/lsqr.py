@@ -144,10 +144,11 @@ class _Solver:
 
         It aims at a residual of ``strictness * rtol``, which is less if those differ much.
         """
-        self.strictness = strictness
         self.A, self.damp, self.unit, self.weights = A, damp / unit, unit, weights
         self.rtol, self.most = settings.rtol, settings.maxiter
         self.eps, self.iterations = float(np.finfo(settings.dtype).eps), 0
+        floor = _ROUNDINGS * self.eps / (self.rtol or 1)
+        self.strictness = min(max(strictness, floor), 1)
         self.kernels = backend(context_of(A).local.on_device)
 
     def run(self, B: Columns, X: Columns, atol: np.ndarray) -> Outcome:
@@ -169,8 +170,12 @@ class _Solver:
                 if self.iterations < self.most:  # only rounding is left
                     unmet &= residuals > self.rtol * norms
                     unmet &= errors[1] > min(self.rtol, _NOISE * self.eps) * norms
-                relative = np.minimum(quotients(residuals, norms), angles)
-                return Outcome(self.iterations, relative[unmet].tolist())
+                is_scaled = bool((unmet & (residuals <= self.rtol * norms)).any())
+                units = norms * (self.strictness if is_scaled else 1)
+                relative = np.minimum(quotients(residuals, units), angles)
+                return Outcome(
+                    self.iterations, relative[unmet].tolist(), None, is_scaled
+                )
             lows = np.minimum(lows, errors)
             self._iterate(X, U, V, alpha, residuals, active, goals, norms)
 

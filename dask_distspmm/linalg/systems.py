@@ -62,6 +62,8 @@ class Outcome(NamedTuple):
     residuals: list[float]
     #: Why it stopped, and the cure, if not for ``maxiter`` or rounding.
     cure: str | None = None
+    #: Whether a residual is one that has been scaled, so that huge entries hide nothing.
+    is_scaled: bool = False
 
 
 @dataclass(frozen=True)
@@ -139,10 +141,12 @@ class System(NamedTuple):
                 "raise maxiter" if batch.iterations == most else batch.cure or rounding
                 for batch in unmet
             ]
+            scaled = "scaled " * any(batch.is_scaled for batch in unmet)
             warnings.warn(
                 f"{method.name} has not converged to rtol={rtol} in {iterations} "
-                f"iterations, for {len(residuals)} of the right-hand sides, whose relative "
-                f"residual is up to {max(residuals):.1e}: {'; '.join(sorted({*cures}))}",
+                f"iterations, for {len(residuals)} of the right-hand sides, whose "
+                f"{scaled}relative residual is up to {max(residuals):.1e}: "
+                + "; ".join(sorted({*cures})),
                 RuntimeWarning,
                 stacklevel=3,
             )

@@ -73,7 +73,10 @@ def test_a_graph_without_vertices(scheduler):
 def test_personalization_in_any_form(scheduler):
     weights = np.arange(30) % 4
     expected = by_networkx(M, personalization=dict(enumerate(weights)))
-    huge, backwards = da.from_array(1e308 / 3 * weights, 7), pd.Series(weights)[::-1]
+    huge, backwards = (
+        da.from_array(1e308 / 3 * weights, 7),
+        pd.concat([pd.Series(weights)[::-1], pd.Series(0, range(9))]),
+    )
     for given in weights, huge, backwards, weights.tolist():
         assert (
             abs(pagerank(M, personalization=given).compute() - expected).sum() <= 1e-6

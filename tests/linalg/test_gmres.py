@@ -202,3 +202,10 @@ def test_pandas_sides_and_a_maxiter_that_is_no_integer(solver):
     np.testing.assert_allclose(solver(A, side.to_frame())[:, 0], [1, 0.5, 0.25], 1e-4)
     with pytest.raises(TypeError, match=r"maxiter must be an integer, not 1000\.0"):
         solver(A, side, maxiter=1e3)
+
+
+@pytest.mark.parametrize("solver", [dsp.gmres, dsp.lsqr])
+def test_a_warning_says_that_it_is_the_scaled_residual_that_is_too_high(solver):
+    A, sides = penalised(1e10)
+    with pytest.warns(RuntimeWarning, match="whose scaled relative residual.*maxiter"):
+        solver(A, sides[:, 0], maxiter=3)

@@ -180,3 +180,11 @@ def test_duplicates_that_cancel_do_not_count_in_a_columns_norm():
     A = sp.csr_array((both.data, both.indices % 6, both.indptr), D.shape)
     x = dsp.lsqr(A, b, rtol=1e-5).compute()
     np.testing.assert_allclose(x, np.linalg.lstsq(D, b)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [("f4", 1e-12), ("f8", 1e-30)])
+def test_a_negligible_column_does_not_make_it_chase_rounding(dtype, size):
+    A = (matrix(300, 300, 0.01) + 8 * sp.eye_array(300)) * np.r_[size, np.ones(299)]
+    A = sp.csr_array(A, dtype=dtype)
+    x = dsp.lsqr(A, A @ np.ones(300, dtype), maxiter=100).compute()
+    np.testing.assert_allclose(x, np.r_[0, np.ones(299)], atol=1e-4)

@@ -40,6 +40,8 @@ class Needs(NamedTuple):
     #: "rows" if it has no ``A @ X``, whose partial sums are slow to plan, and "none" if it
     #: has no product at all.
     routes: Literal["all", "rows", "none"] = "all"
+    #: What its caller can change if it doesn't fit, where the usual advice won't do.
+    cure: str = ""
 
     def matrix_bytes(self, nnz: Any, rows: Any, dtype: np.dtype[Any]) -> Any:
         """What a rank holds for so much of A."""
@@ -70,12 +72,8 @@ def largest_share(
 def check(size: float, cluster: ClusterState, needs: Needs, room: float) -> None:
     dense = min(needs.dense / cluster.ranks + needs.whole, size)
     cure = "use A @ X, which streams" if dense < size / 2 else "use fewer vectors"
-    cure = f"{cure}, or more workers"
-    if needs.whole:  # a search of a graph, which can't stream
-        has_many = 2 * needs.whole < dense > size / 2
-        cure = "give fewer sources in indices" if has_many else "use more workers"
     held = f"{format_bytes(int(dense))} of dense arrays beside its copies of A"
-    check_fits("a loop", held, size, room, cure)
+    check_fits("a loop", held, size, room, needs.cure or f"{cure}, or more workers")
 
 
 def even_share(A: Operand, cluster: ClusterState, needs: Needs, room: float) -> float:

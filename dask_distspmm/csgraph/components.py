@@ -70,7 +70,7 @@ def connected_components(
         labels = result[-1] if isinstance(result, tuple) and result else result
         start = earlier.repair_from(old, labels, A, _NAME, A.shape[:1])
     size = A.shape[0] * index_dtype(A.shape[0]).itemsize
-    needs = Needs(whole=_FORESTS * size, routes="none")
+    needs = Needs(whole=_FORESTS * size, routes="none", cure="use more workers")
     count, labels = run_loop(_NAME, _components, A, [start], needs=needs, ndims=[1])
     return count, earlier.remember(labels, A, _NAME, labels)
 

@@ -103,7 +103,10 @@ def shortest_path(
         start = earlier.repair_from(*earlier.pair(previous), *about)
     # A distance and a parent for each source, and as much again while they are returned.
     dense = 2 * sources.size * size * (8 + index_dtype(size).itemsize)
-    needs = Needs(not directed, 0, dense, _VERTEX_BYTES * size, "none")
+    cure = (
+        "give fewer sources in indices, or " * (sources.size > 1) + "use more workers"
+    )
+    needs = Needs(not directed, 0, dense, _VERTEX_BYTES * size, "none", cure)
     args, ndims = (sources, *how, start), [1 + sources.ndim] * 2
     found = run_loop(_NAME, _search, A, args, needs=needs, ndims=ndims)
     distances = found[0].T if sources.ndim else found[0]

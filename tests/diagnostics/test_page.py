@@ -57,7 +57,18 @@ window.rows = name => [
     ...Bokeh.index.find_one(model(name)).shadow_el.querySelectorAll("tr:has(td)")
 ].map(row => [...row.cells].map(cell => cell.textContent))
 window.box = name => Bokeh.index.find_one(model(name)).el.getBoundingClientRect().toJSON()
+window.tick = () => Bokeh.documents[0].roots()[0].tags[0].tags[0]
 """
+#: Bokeh sends each changed element in a message of its own. This spaces them out, so that
+#: a test which reads a half-updated page fails every time, and not only on a busy machine.
+SLOW_SOCKET = """{
+    const {set} = Object.getOwnPropertyDescriptor(WebSocket.prototype, "onmessage")
+    const pause = () => new Promise(resume => setTimeout(resume, 15))
+    let queue = Promise.resolve()
+    Object.defineProperty(WebSocket.prototype, "onmessage", {set(handle) {
+        set.call(this, event => { queue = queue.then(pause).then(() => handle(event)) })
+    }})
+}"""
 CLICK = ("mousePressed", "mouseReleased")
 
 
@@ -69,11 +80,18 @@ def says(tab, text):
     return any(text in each for each in tab.evaluate("texts()"))
 
 
+def updated(tab, condition):
+    """Wait for ``condition``, and then for the rest of the update that met it."""
+    until(condition)
+    tick = tab.evaluate("tick()")
+    until(lambda: tab.evaluate("tick()") > tick)
+
+
 def assert_numbers(tab, report):
     planned, measured = report.planned, report.measured
     traffic = "Array.from(model('traffic-data').data.bytes[0])"
     waits = [times.waiting for times in report.times]
-    until(lambda: column(tab, "split-data", "right")[::7] == waits)
+    updated(tab, lambda: column(tab, "split-data", "right")[::7] == waits)
     assert says(tab, report.diagnosis)
     assert tab.evaluate(traffic) == measured.traffic.ravel().tolist()
     assert column(tab, "tiers-data", "bytes")[:5] == [
@@ -84,8 +102,8 @@ def assert_numbers(tab, report):
         measured.bytes_within_nodes,
     ]
     stops = sorted(span.stop - report.begun for span in report.spans)
-    until(lambda: sorted(column(tab, "timeline-data", "stop")) == stops)
-    until(lambda: all(says(tab, reason) for reason in set(planned.reasons.values())))
+    assert sorted(column(tab, "timeline-data", "stop")) == stops
+    assert all(says(tab, reason) for reason in set(planned.reasons.values()))
 
 
 def assert_drawn(tab, report):
@@ -125,6 +143,8 @@ def page(client, prefix="", size=(1280, 1000)):
     """Nothing on it may be an error, be fetched from elsewhere, or be a user's markup."""
     with browser(*size) as tab:
         try:
+            tab.call("Page.enable")
+            tab.call("Page.addScriptToEvaluateOnNewDocument", source=SLOW_SOCKET)
             tab.call("Page.navigate", url=url(client, f"{prefix}distspmm"))
             until(lambda: tab.evaluate("!!window.Bokeh?.documents?.[0]?.is_idle"), 90)
             tab.evaluate(f"{TOOLS}; 0")
@@ -160,7 +180,7 @@ def test_the_page_follows_products_as_they_run(start):
         GATE.set()
         assert_close(C.compute(), M @ X)
         (first,) = dsp.reports(client)
-        until(lambda: listed(tab) == [["product", "finished", "100%"]])
+        updated(tab, lambda: listed(tab) == [["product", "finished", "100%"]])
         assert_numbers(tab, first)
         assert_drawn(tab, first)  # which pans the timeline
 
@@ -175,7 +195,7 @@ def test_the_page_follows_products_as_they_run(start):
         click(tab, "finished")
         until(lambda: not tab.evaluate("model('follow').disabled"))
         wait(dsp.matmul(A, 2 * B, **EVERY_STEP).persist())
-        until(lambda: listed(tab) == [["product", "finished", "100%"]] * 2)
+        updated(tab, lambda: listed(tab) == [["product", "finished", "100%"]] * 2)
         assert_numbers(tab, first)
         click(tab, "Follow the newest")
         assert_numbers(tab, second := dsp.reports(client)[-1])
@@ -188,7 +208,8 @@ def test_a_chain_is_watched_and_clicked_while_it_runs_and_loses_a_worker(start):
     client = start()
     with page(client, size=(1280, 720)) as tab:
         x = gated_chain(60, gate=13).persist()
-        until(lambda: listed(tab) == [["chain of 60 hops", "running", "20%, hop 13"]])
+        at_the_gate = [["chain of 60 hops", "running", "20%, hop 13"]]
+        updated(tab, lambda: listed(tab) == at_the_gate)
         assert [row[:2] for row in tab.evaluate("rows('hops')")] == [
             ["14 to 60", "waiting"],
             ["13", "running"],
@@ -211,7 +232,7 @@ def test_a_chain_is_watched_and_clicked_while_it_runs_and_loses_a_worker(start):
         until(lambda: listed(tab)[0][1] == "running, lost a worker")
         GATE.set()
         wait(x)
-        until(lambda: listed(tab)[0][1:] == ["finished, lost a worker", "100%"])
+        updated(tab, lambda: listed(tab)[0][1:] == ["finished, lost a worker", "100%"])
         assert says(tab, "hop 1 of 60")
         assert len(tab.evaluate("rows('hops')")) == 60
         click(tab, "Follow the newest")
@@ -225,17 +246,17 @@ def test_a_failure_and_a_solve(start):
     with page(client, size=(800, 720)) as tab:
         with pytest.raises(KeyError):
             (A @ B.map_blocks(failing, meta=B._meta)).compute()
-        until(lambda: [row[1] for row in listed(tab)] == ["failed"])
+        updated(tab, lambda: [row[1] for row in listed(tab)] == ["failed"])
         assert says(tab, "KeyError('<i id=bold>bad tile</i>')")
         assert not tab.evaluate("model('traffic').visible")
 
         dsp.cg(
             sp.diags_array(np.arange(1.0, 101)) + sp.csr_array(np.ones((100, 100))), X
         )
-        until(lambda: listed(tab)[0][:2] == ["cg", "finished"])
+        updated(tab, lambda: listed(tab)[0][:2] == ["cg", "finished"])
         hops = dsp.reports(client)[-1].hops
         assert tab.evaluate("rows('hops')")[0][-1] == f"{hops[-1].residual:.2e}"
-        until(lambda: column(tab, "loop-data", "value")[-1:] == [hops[-1].residual])
+        assert column(tab, "loop-data", "value")[-1] == hops[-1].residual
         assert tab.evaluate("box('loop').right") <= 800
 
 

@@ -9,7 +9,6 @@ import pytest
 from hypothesis import HealthCheck, Phase, settings
 
 from tests import backends
-from tests.waiting import released_keys
 
 # pydata/sparse keeps no compiled code, and would take 30 s a process over tiny arrays.
 with mock.patch.object(numba.config, "DISABLE_JIT", True):
@@ -139,9 +138,6 @@ def client(two_workers):
     workers = set(two_workers.nthreads())
     # UCXX serves only one event loop in a process.
     with Client(two_workers.scheduler.address, loop=two_workers.loop) as client:
-        # Dask never forgets the inputs of a key that it got both fused and unfused
-        # (dask/dask#9888), which happens by chance.
-        client.earlier_records = released_keys(client)
         yield client
         client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.validate_state())
     assert set(two_workers.nthreads()) == workers, "a worker has crashed"

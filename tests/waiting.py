@@ -10,15 +10,4 @@ def until(condition, seconds=30):
 
 
 def task_count(client):
-    """Without the records that earlier tests had left on a shared cluster."""
-    keys = client.run_on_scheduler(lambda dask_scheduler: set(dask_scheduler.tasks))
-    return len(keys - getattr(client, "earlier_records", set()))
-
-
-def released_keys(client):
-    def find(dask_scheduler):
-        return {
-            k for k, task in dask_scheduler.tasks.items() if task.state == "released"
-        }
-
-    return client.run_on_scheduler(find)
+    return client.run_on_scheduler(lambda dask_scheduler: len(dask_scheduler.tasks))

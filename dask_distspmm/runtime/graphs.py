@@ -1,7 +1,7 @@
 """Put a layer of tasks on top of some arrays' graphs, and run it.
 
 Such a graph is optimized as an array's is. If the scheduler gets one key both fused and
-unfused, it warns, and never forgets the second one's inputs (dask/dask#9888).
+unfused, it warns (dask/dask#9888).
 """
 
 from __future__ import annotations

@@ -1,14 +1,16 @@
-"""Our ways of reading a lazy array agree on its tasks, so the scheduler forgets them."""
+"""However a lazy array is read, the scheduler forgets its tasks afterwards."""
 
 import gc
 import itertools
 
 import dask.array as da
+import numpy as np
 import pytest
+from dask.task_spec import Task, TaskRef
 from distributed import wait
 
 import dask_distspmm as dsp
-from tests.helpers import chunked, lazily, matrix
+from tests.helpers import assert_close, chunked, lazily, matrix
 from tests.waiting import task_count, until
 
 USES = {
@@ -30,4 +32,35 @@ def test_no_task_is_left_behind(client, names):
         wait([result for result in results if isinstance(result, da.Array)])
     del A, results
     gc.collect()
+    until(lambda: not task_count(client), seconds=10)
+
+
+def test_an_array_that_is_read_both_fused_and_unfused(client):
+    M = matrix(40, 40)
+    A = dsp.asarray(lazily(chunked(M, (20, -1))))
+    first = A.persist()
+    wait(first)
+    second = A.sum(axis=0).persist(optimize_graph=False)
+    assert_close(second.compute(), M.sum(axis=0))
+    assert_close(first.compute().toarray(), M.toarray())
+    del A, first, second
+    until(lambda: not task_count(client), seconds=10)
+
+
+@pytest.mark.parametrize("source", ["lazy", "held", "failed"])
+def test_the_inputs_of_a_second_definition_are_forgotten(client, source):
+    first = client.get({"x": Task("x", abs, -1)}, "x", sync=False)
+    root = {"root": Task("root", int, "?" if source == "failed" else "1")}
+    held = [] if source == "lazy" else [client.get(root, "root", sync=False)]
+    wait([first, *held])
+    graph = root | {
+        "step": Task("step", np.negative, TaskRef("root")),
+        "x": Task("x", abs, TaskRef("step")),
+        "y": Task("y", np.negative, TaskRef("x")),
+    }
+    assert client.get(graph, "y") == -1
+    wanted = 1 + len(held)
+    until(lambda: task_count(client) == wanted, seconds=10)
+    assert all((future.status == "error") == (source == "failed") for future in held)
+    del first, held
     until(lambda: not task_count(client), seconds=10)

@@ -1,15 +1,20 @@
-"""Keep the tasks that the scheduler already has for a chain's result.
+"""Handle a key that arrives with other tasks than the scheduler has, for the same value.
 
-A chain is given its tasks each time that it is submitted, and they depend on what else is
-wanted with it. So a key may arrive with other tasks than before, for the same value. Dask
-would keep the old ones too, but it would also warn, and never forget the new ones.
+Dask keeps the old tasks, warns, and never forgets the new ones or the data in them
+(dask/dask#9888). That happens by chance when an array is read twice, once fused and once
+not. Nothing can reach those new tasks, so they are forgotten here.
+
+For a chain it is normal, since its tasks depend on what else is wanted with it. Its new
+ones are dropped before Dask sees them, and so there is no warning.
 """
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dask.typing import Key
+from distributed.scheduler import TaskState
 
 from dask_distspmm.compat.dask_patches import before_new_tasks
 from dask_distspmm.runtime.cluster.names import CHAINED
@@ -36,3 +41,20 @@ class Resubmission(SchedulerPart):
                 needed[key] = graph[key]
                 keys += graph[key].dependencies
         return needed
+
+    def update_graph(self, tasks: list[TaskState], message: Mapping[str, Any]) -> None:
+        if orphans := _orphans(tasks):
+            self.soon(self._forget, orphans)
+
+    def _forget(self, orphans: list[TaskState]) -> None:
+        """Another graph may have come for them since. Dask forgets their inputs in turn."""
+        self.move((task.key for task in _orphans(orphans)), "forgotten")
+
+
+def _orphans(tasks: Iterable[TaskState]) -> list[TaskState]:
+    return [
+        task
+        for task in tasks
+        if not task.dependents and not task.who_wants
+        if task.state in ("released", "erred")
+    ]

@@ -17,7 +17,7 @@ from distributed import Future
 
 from dask_distspmm.array import loop_memory
 from dask_distspmm.array.loop_memory import Needs
-from dask_distspmm.array.prepare import footprint_of, prepare
+from dask_distspmm.array.prepare import footprint_of, prepared_in
 from dask_distspmm.array.rechunk import rechunk_rows
 from dask_distspmm.compat import dask_layers
 from dask_distspmm.kernels.blocks import Block
@@ -92,7 +92,7 @@ def in_row_blocks(A: da.Array, cluster: ClusterState) -> Operand:
         return bool(found[0] != cluster.identity)
 
     def make() -> tuple[Any, Operand]:
-        return cluster.identity, Operand.of(prepare(A))
+        return cluster.identity, Operand.of(prepared_in(A, "auto"))
 
     _, copy = kept(plain, "prepared", transposed, make, is_stale)
     return dataclasses.replace(copy, dtype=A.dtype)

@@ -11,7 +11,7 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 
-from dask_distspmm.array.blockwise import converted, holds_sparse, square
+from dask_distspmm.array.blockwise import square, without_dense_chunks
 from dask_distspmm.comm.all_to_all import all_to_all, objects_to_all
 from dask_distspmm.kernels import algebra, cpu
 from dask_distspmm.kernels.backends import backend
@@ -109,7 +109,7 @@ def _edges(context: Context, both_ways: bool) -> _Edges:
 
 def adjacency(A: Any, function: str) -> da.Array:
     """The argument of a public function. A dense chunk's zeros are no edges."""
-    return A if holds_sparse(A := square(A, function)) else converted(A)
+    return without_dense_chunks(square(A, function))
 
 
 def check_real(A: Any, function: str) -> None:

@@ -70,10 +70,8 @@ def start_from(
     old: Any, result: Any, A: da.Array, question: Hashable, shape: tuple[int, ...]
 ) -> Start | None:
     """None if ``result`` is a copy, such as a NumPy array, which remembers nothing."""
-    given, old = old, adjacency(old, "previous=")
-    is_converted = not holds_sparse(given) and old.name != A.name
-    changes = changes_between(Operand.of(given if is_converted else old), Operand.of(A))
-    changes = None if is_converted else changes  # `update` stored any dense zeros
+    old = adjacency(old, "previous=")
+    changes = changes_between(Operand.of(old), Operand.of(A))
     if getattr(result, "shape", None) != shape:
         found = getattr(result, "shape", type(result).__name__)
         raise ValueError(

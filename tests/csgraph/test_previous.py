@@ -203,3 +203,23 @@ def test_an_old_matrix_with_a_dense_meta():
     ):
         B = dsp.update(A, entries([(0, 9)], 0.5, A.shape))
         check_paths(B, (A, shortest_path(A, 0)))
+
+
+@pytest.mark.usefixtures("any_ranks")
+def test_the_zeros_of_a_dense_array_never_become_edges():
+    D = np.diag([1.0, 0, 2, 4], 1)
+    A = da.from_array(D, chunks=(2, 3))
+    delta = np.zeros_like(D)
+    delta[0, 3] = 8
+    before = shortest_path(A, 0)
+    for B, previous, expected in [
+        (dsp.prepare(A), None, D),
+        (dsp.update(A, sp.coo_array(delta)), (A, before), D + delta),
+        (dsp.update(A, da.from_array(delta)), (A, before), D + delta),
+        (dsp.update(A, da.from_array(delta), how="set"), (A, before), D + delta),
+    ]:
+        assert B.nnz == np.count_nonzero(expected)
+        distances = shortest_path(B, 0, previous=previous).compute()
+        assert distances.tolist() == sp.csgraph.shortest_path(expected)[0].tolist()
+        count = sp.csgraph.connected_components(expected)[0]
+        assert connected_components(B)[0] == count

@@ -1,12 +1,14 @@
 import itertools
 import uuid
 
+import dask
 import dask.array as da
 import numpy as np
 import scipy.sparse as sp
 import scipy.special
 import sparse
 from dask.array.core import normalize_chunks, slices_from_chunks
+from dask.sizeof import sizeof
 from dask.utils import key_split
 from distributed import wait
 
@@ -255,3 +257,10 @@ def with_duplicates(M):
     """The same matrix, with each entry as two that are far apart, and unsorted."""
     both = sp.hstack([M * 3, M * -2], "csr")
     return sp.csr_array((both.data, both.indices % M.shape[1], both.indptr), M.shape)
+
+
+def fitting(limit, *arrays):
+    """A memory limit, raised if need be: one that a chunk nearly fills is refused."""
+    chunks = (c for x in arrays for c in x.to_delayed().ravel())
+    sizes = map(sizeof, dask.compute(*chunks, scheduler="sync"))
+    return limit and max(limit, 4 * max(sizes))

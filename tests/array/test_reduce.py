@@ -14,6 +14,7 @@ from tests.helpers import (
     assert_product,
     chunked,
     dense,
+    fitting,
     lazily,
     matrix,
     reduced,
@@ -57,7 +58,7 @@ def test_any_chunks_in_any_memory(
 ):
     M = matrix(45, 70, density)
     A = dsp.from_scipy(with_duplicates(sp.csr_array(M.T) if turned else M), chunks)
-    with dask.config.set({"distspmm.memory": limit}):
+    with dask.config.set({"distspmm.memory": fitting(limit, A)}):
         B = lazily(da.from_array(X, (11, -1)))
         C = dsp.matmul(A.T if turned else A, B, reduce=reduce, move=move)
         assert_product(C, reduced(M, X, reduce), 100)

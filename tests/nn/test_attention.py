@@ -16,6 +16,7 @@ from tests.helpers import (
     assert_same_entries,
     chunked,
     dense,
+    fitting,
     lazily,
     matrix,
     routes,
@@ -62,9 +63,10 @@ def test_attention(backend, scheduler, form):
 def test_any_shape_in_any_memory(scheduler, shape, density, width, chunks, limit):
     M = matrix(*shape, density)
     X, Y = (dense((length, width), seed=length) for length in shape)
-    with dask.config.set({"distspmm.memory": limit}):
+    A = dsp.from_scipy(M, chunks)
+    with dask.config.set({"distspmm.memory": fitting(limit, A)}):
         left, right = (lazily(da.from_array(x, (8, -1))) for x in (X, Y))
-        scores = dsp.sddmm(dsp.from_scipy(M, chunks), left, right)
+        scores = dsp.sddmm(A, left, right)
         assert_same_entries(scores.compute(), sampled(M, X, Y), 100)
         assert_same_entries(
             dsp.softmax(scores).compute(), softened(sampled(M, X, Y)), 100

@@ -29,6 +29,7 @@ from tests.helpers import (
     assert_product,
     chunked,
     dense,
+    fitting,
     lazily,
     put,
     steps,
@@ -82,7 +83,7 @@ def cached(dask_worker):
 @settings(max_examples=30)
 def test_any_options_in_little_memory(scheduler, case, limit, unread):
     operands, options, expected = case
-    with dask.config.set({"distspmm.memory": limit}):
+    with dask.config.set({"distspmm.memory": fitting(limit, *operands())}):
         left, right = (lazily(x) if unread else x for x in operands())
         assert_close(dsp.matmul(left, right, **options).compute(), *expected)
 

@@ -129,11 +129,6 @@ def adopted(A: Any, function: str) -> da.Array:
     return checked(A) if is_ours(A) else converted(A)
 
 
-def without_dense_chunks(A: da.Array) -> da.Array:
-    """A itself, unless its chunks may be dense. Their zeros aren't entries."""
-    return A if holds_sparse(A) else converted(A)
-
-
 def checked(A: da.Array) -> da.Array:
     """One of our arrays, whose chunks have the shapes and the dtype that it declares."""
     if is_checked(A):

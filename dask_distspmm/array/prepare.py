@@ -17,12 +17,7 @@ from dask.task_spec import Task, TaskRef
 from distributed import futures_of, wait
 from tlz import identity
 
-from dask_distspmm.array.blockwise import (
-    Form,
-    as_matrix,
-    checked_blocks,
-    without_dense_chunks,
-)
+from dask_distspmm.array.blockwise import Form, as_matrix, checked_blocks
 from dask_distspmm.array.creation import (
     Profile,
     block_bounds,
@@ -76,7 +71,7 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
     Parameters
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
-        In any chunks, whose sizes may be unknown. Of a dense chunk, the nonzeros are kept.
+        In any chunks, whose sizes may be unknown.
     chunks : "auto", str or int
         As for `from_scipy`. ``"auto"`` keeps A's own row chunks if they are neither tiny
         nor too large, and can be shared out evenly.
@@ -97,7 +92,7 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
     """
     check_chunks(chunks)
     A = as_matrix(A, "prepare")
-    return with_grids_of(A, prepared_in(without_dense_chunks(A), chunks))
+    return with_grids_of(A, prepared_in(A, chunks))
 
 
 @off_the_pool()

@@ -12,8 +12,10 @@ from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
+from distributed import futures_of
+from tlz import identity
 
-from dask_distspmm.array.blockwise import adopted
+from dask_distspmm.array.blockwise import adopted, mapped
 from dask_distspmm.array.elementwise import map_entries
 from dask_distspmm.array.reductions import spread, total
 from dask_distspmm.compat import dask_private
@@ -84,6 +86,9 @@ def _as_multiplied(A: da.Array) -> da.Array:
 def _moments(A: da.Array, *others: da.Array) -> list[np.ndarray]:
     """Means and variances, and anything else that the same pass can give."""
     dtype = precise(A.dtype)
+    if not futures_of(A):
+        # With one reader, A's tasks are fused as in the next pass: see `runtime.graphs`.
+        A = mapped("moments", identity, dask_private.meta_of(A), A)
     both = total("mean", A, 0, dtype), spread("var", A, 0, dtype)
     means, variances, *rest = computed(*both, *others)
     return [means, variances.real.copy(), *rest]

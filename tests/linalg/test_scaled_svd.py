@@ -211,3 +211,21 @@ def test_what_the_gram_matrix_would_round_away(dtype, unit, mean, rtol):
     expected = np.linalg.svd(Z - Z.mean(axis=0), compute_uv=False)[:3]
     np.testing.assert_allclose(s / unit, expected, rtol)
     np.testing.assert_allclose(U.T @ U, np.eye(3), atol=1e-4)
+
+
+def test_the_passes_over_a_lazy_matrix_agree_on_its_tasks(client, monkeypatch):
+    """Otherwise the scheduler warns of deadlocks, if it still has the earlier pass's."""
+    held = []
+
+    def holding(*arrays):
+        held.extend(persisted := dask.persist(*arrays))
+        return dask.compute(*persisted)
+
+    monkeypatch.setattr("dask_distspmm.linalg.columns.computed", holding)
+    D = counts(SHAPES["wide"])
+    A = dsp.from_scipy(sp.csr_array(D), (-1, D.shape[1] // 3)) * 2
+    assert_scaled_svd(dsp.svd(A, 3, True, scale=True), 2 * D, True)
+    events = [message for _, message in client.get_events(client.id)]
+    collisions = [e["metrics"]["key_collisions"] for e in events if "metrics" in e]
+    assert held
+    assert set(collisions) == {0}

@@ -147,7 +147,7 @@ class _Solver:
         self.A, self.damp, self.unit, self.weights = A, damp / unit, unit, weights
         self.rtol, self.most = settings.rtol, settings.maxiter
         self.eps, self.iterations = float(np.finfo(settings.dtype).eps), 0
-        floor = _ROUNDINGS * self.eps / (self.rtol or 1)
+        floor = self.eps / (self.rtol or 1)
         self.strictness = min(max(strictness, floor), 1)
         self.kernels = backend(context_of(A).local.on_device)
 

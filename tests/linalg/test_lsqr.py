@@ -188,3 +188,11 @@ def test_a_negligible_column_does_not_make_it_chase_rounding(dtype, size):
     A = sp.csr_array(A, dtype=dtype)
     x = dsp.lsqr(A, A @ np.ones(300, dtype), maxiter=100).compute()
     np.testing.assert_allclose(x, np.r_[0, np.ones(299)], atol=1e-4)
+
+
+def test_a_huge_column_leaves_the_others_as_accurate_as_rounding_allows():
+    A = sp.random_array((200, 200), density=0.02, rng=0) + 4 * sp.eye_array(200)
+    A = sp.csr_array(A * np.r_[1e4, np.ones(199)], dtype="f4")
+    b = A @ np.ones(200, "f4")
+    exact = np.linalg.solve(A.toarray().astype("f8"), b)
+    np.testing.assert_allclose(dsp.lsqr(A, b), exact, atol=1e-3)

@@ -270,7 +270,10 @@ def as_matrix(A: Any, function: str) -> da.Array:
     if is_sparse(A) and A.ndim == 2:
         return from_scipy(A)
     if not isinstance(A, da.Array) and not is_sparse(A):
-        raise TypeError(f"{function} takes a sparse matrix, not {type(A).__name__}")
+        cure = ": pass scipy.sparse.csr_array(A)" * isinstance(A, np.ndarray)
+        raise TypeError(
+            f"{function} takes a sparse matrix, not {type(A).__name__}{cure}"
+        )
     if A.ndim != 2:
         raise ValueError(f"{function} takes a matrix, but this has shape {A.shape}")
     check_values(dask_private.meta_of(A))
@@ -289,11 +292,14 @@ def square(A: Any, function: str) -> da.Array:
 
 
 def checked_blocks(
-    A: Operand, dense_too: bool = False
+    A: Operand, dense_too: bool = False, dense_zeros: bool = True
 ) -> tuple[Operand, dict[tuple[int, int], Task]]:
-    """For each chunk, a task to nest that gives it as a `Block`; and what they read."""
+    """For each chunk, a task to nest that gives it as a `Block`; and what they read.
+
+    With ``dense_too`` a chunk may be dense, and with ``dense_zeros`` its zeros are entries.
+    """
     plain, transposed, stored = _stored_chunks(A)
-    how = (plain.dtype, transposed, dense_too)
+    how = (plain.dtype, transposed, dense_too, dense_zeros)
     return plain, {
         index: Task(None, _checked, *own, *how) for index, own in stored.items()
     }
@@ -332,10 +338,12 @@ def _checked(
     dtype: np.dtype[Any],
     transposed: bool,
     dense_too: bool,
+    dense_zeros: bool,
 ) -> Block:
     if not is_sparse(chunk) and not dense_too:
         raise TypeError(
             f"this takes a sparse matrix, but a chunk is of type {type(chunk).__name__}: "
             "use Dask's own functions for a dense array"
         )
-    return checked_block(_as_declared(dtype, chunk, shape), transposed)
+    read = checked_block if dense_zeros or is_sparse(chunk) else algebra.canonical
+    return read(_as_declared(dtype, chunk, shape), transposed)

@@ -71,7 +71,7 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
     Parameters
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
-        In any chunks, whose sizes may be unknown.
+        In any chunks, whose sizes may be unknown. Of a dense chunk, the nonzeros are kept.
     chunks : "auto", str or int
         As for `from_scipy`. ``"auto"`` keeps A's own row chunks if they are neither tiny
         nor too large, and can be shared out evenly.
@@ -92,14 +92,15 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
     """
     check_chunks(chunks)
     A = as_matrix(A, "prepare")
-    return with_grids_of(A, prepared_in(A, chunks))
+    return with_grids_of(A, prepared_in(A, chunks, dense_zeros=False))
 
 
 @off_the_pool()
-def prepared_in(A: da.Array, chunks: _Chunks) -> da.Array:
+def prepared_in(A: da.Array, chunks: _Chunks, dense_zeros: bool = True) -> da.Array:
+    """With ``dense_zeros``, a dense chunk's zeros meet NaN as they would in ``A @ B``."""
     cluster, operand = cluster_state(futures_of(A)), Operand.of(A)
     form = Form.of(A)._replace(on_device=operand.on_device)
-    blocks, workers = _rebalanced(operand, cluster, form, chunks)
+    blocks, workers = _rebalanced(operand, cluster, form, chunks, dense_zeros)
 
     def needs(sizes: Sequence[int]) -> dict[Any, Any]:
         fit = fits_a_worker(np.bincount(workers, sizes).max(), form.dtype, cluster)
@@ -151,9 +152,9 @@ def _new_name(step: str) -> str:
     return f"spmm-{step}-{uuid.uuid4().hex}"
 
 
-def _block_rows(operand: Operand) -> da.Array:
+def _block_rows(operand: Operand, dense_zeros: bool = True) -> da.Array:
     """The matrix in its own row chunks, checked, as CSR of full width."""
-    source, blocks = checked_blocks(operand, dense_too=True)
+    source, blocks = checked_blocks(operand, dense_too=True, dense_zeros=dense_zeros)
     name, chunks = _new_name("rows"), (operand.chunks[0], (operand.shape[1],))
     on_host = {i: Task(None, Block.to_host, block) for i, block in blocks.items()}
     layer, rows = rechunk_tasks(name, on_host, operand.chunks, chunks)
@@ -173,10 +174,14 @@ def _for_each_block(array: da.Array, function: Callable[[Any], Any]) -> list[Any
 
 
 def _rebalanced(
-    operand: Operand, cluster: ClusterState, form: Form, chunks: _Chunks = "auto"
+    operand: Operand,
+    cluster: ClusterState,
+    form: Form,
+    chunks: _Chunks = "auto",
+    dense_zeros: bool = True,
 ) -> tuple[da.Array, list[int]]:
     """Persisted row blocks, and the worker of each."""
-    block_rows = _block_rows(operand).persist()
+    block_rows = _block_rows(operand, dense_zeros).persist()
     shapes, rows, before = zip(*_for_each_block(block_rows, _profile), strict=True)
     if len(widths := {width for _, width in shapes}) > 1:
         raise ValueError(f"chunks don't line up: rows have {sorted(widths)} columns")

@@ -94,6 +94,7 @@ def update(A: Any, delta: Any, how: str = "add") -> da.Array:
     A : Dask array of sparse chunks, or a sparse matrix in memory
         Unless it comes from `prepare` or `update`, it is prepared first.
     delta : sparse matrix of A's shape, in memory or a Dask array
+        Of a dense chunk, only the nonzeros count.
     how : {"add", "set"}
         With "add", an entry's negative removes it, and zeros that either matrix stores
         stay stored. With "set", delta's stored entries replace A's, and a stored zero

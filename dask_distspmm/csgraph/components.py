@@ -11,6 +11,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from dask_distspmm.array.blockwise import square
 from dask_distspmm.array.loop_memory import Needs
 from dask_distspmm.array.spmd import run_loop
 from dask_distspmm.csgraph import previous as earlier
@@ -59,7 +60,7 @@ def connected_components(
     >>> count, labels.compute()
     (2, array([0, 1, 0], dtype=int32))
     """
-    A, start = adjacency(A, _NAME), None
+    A, start = square(A, _NAME), None
     if connection != "weak" and (directed or connection != "strong"):
         raise ValueError(
             f"{_NAME} finds only weak components, not {connection!r} ones: for strong "
@@ -71,7 +72,9 @@ def connected_components(
         start = earlier.repair_from(old, labels, A, _NAME, A.shape[:1])
     size = A.shape[0] * index_dtype(A.shape[0]).itemsize
     needs = Needs(whole=_FORESTS * size, routes="none", cure="use more workers")
-    count, labels = run_loop(_NAME, _components, A, [start], needs=needs, ndims=[1])
+    count, labels = run_loop(
+        _NAME, _components, adjacency(A), [start], needs=needs, ndims=[1]
+    )
     return count, earlier.remember(labels, A, _NAME, labels)
 
 

@@ -11,12 +11,14 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 
-from dask_distspmm.array.blockwise import square, without_dense_chunks
+from dask_distspmm.array.blockwise import converted, holds_sparse, meta_or_self
 from dask_distspmm.comm.all_to_all import all_to_all, objects_to_all
 from dask_distspmm.kernels import algebra, cpu
 from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block
+from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.runtime.local import stacked
+from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.records import EXCHANGING
 from dask_distspmm.runtime.spmd.share import Context, Share, context_of, kept_by_all
 
@@ -107,9 +109,20 @@ def _edges(context: Context, both_ways: bool) -> _Edges:
     return _Edges(Block.of_valid_csr(both))
 
 
-def adjacency(A: Any, function: str) -> da.Array:
-    """The argument of a public function. A dense chunk's zeros are no edges."""
-    return without_dense_chunks(square(A, function))
+def adjacency(A: da.Array) -> da.Array:
+    """In sparse chunks. As in SciPy, a dense chunk's edges are its finite nonzeros."""
+    if Operand.of(A).untransposed()[0].known:
+        return A
+    if not holds_sparse(A):
+        A = A.map_blocks(_finite, meta=meta_or_self(A))
+    return converted(A)
+
+
+def _finite(chunk: Any) -> Any:
+    if not is_sparse(chunk):
+        chunk = chunk.copy()
+        chunk[~np.isfinite(chunk)] = 0
+    return chunk
 
 
 def check_real(A: Any, function: str) -> None:

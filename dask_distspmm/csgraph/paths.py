@@ -17,6 +17,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from dask_distspmm.array.blockwise import square
 from dask_distspmm.array.loop_memory import Needs
 from dask_distspmm.array.spmd import run_loop
 from dask_distspmm.csgraph import previous as earlier
@@ -92,7 +93,7 @@ def shortest_path(
     >>> dsp.csgraph.shortest_path(B, indices=0, previous=(A, before)).compute()
     array([0., 1., 5.])
     """
-    A, start = adjacency(A, _NAME), None
+    A, start = square(A, _NAME), None
     if not unweighted:
         check_real(A, _NAME)
     sources, size = _sources(indices, A.shape[0]), A.shape[0]
@@ -108,7 +109,7 @@ def shortest_path(
     )
     needs = Needs(not directed, 0, dense, _VERTEX_BYTES * size, "none", cure)
     args, ndims = (sources, *how, start), [1 + sources.ndim] * 2
-    found = run_loop(_NAME, _search, A, args, needs=needs, ndims=ndims)
+    found = run_loop(_NAME, _search, adjacency(A), args, needs=needs, ndims=ndims)
     distances = found[0].T if sources.ndim else found[0]
     return earlier.remember(distances, A, question, *found)
 

@@ -15,8 +15,7 @@ import dask.array as da
 import numpy as np
 from distributed import get_worker
 
-from dask_distspmm.array.blockwise import holds_sparse
-from dask_distspmm.csgraph.graph import adjacency
+from dask_distspmm.array.blockwise import holds_sparse, square
 from dask_distspmm.runtime.ancestry import Changes, changes_between
 from dask_distspmm.runtime.matrix import ANSWER
 from dask_distspmm.runtime.operands import Operand
@@ -70,8 +69,10 @@ def start_from(
     old: Any, result: Any, A: da.Array, question: Hashable, shape: tuple[int, ...]
 ) -> Start | None:
     """None if ``result`` is a copy, such as a NumPy array, which remembers nothing."""
-    old = adjacency(old, "previous=")
+    old = square(old, "previous=")
     changes = changes_between(Operand.of(old), Operand.of(A))
+    if not holds_sparse(old):  # `update` has made edges of any dense infinities
+        changes = None
     if getattr(result, "shape", None) != shape:
         found = getattr(result, "shape", type(result).__name__)
         raise ValueError(
@@ -83,7 +84,8 @@ def start_from(
         return None
     if answer.matrix != old.name:
         raise ValueError(
-            "the result in previous is for another matrix than the one there"
+            "the result in previous is for another matrix: pair it with the very matrix "
+            "that it was computed from"
         )
     if answer.question != question:
         raise ValueError(

@@ -10,6 +10,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
+from dask_distspmm.array.blockwise import square
 from dask_distspmm.array.loop_memory import Needs
 from dask_distspmm.array.spmd import dense_argument, run_loop
 from dask_distspmm.csgraph import previous as earlier
@@ -64,26 +65,24 @@ def pagerank(
     >>> dsp.csgraph.pagerank(A).compute().round(3)
     array([0.388, 0.215, 0.397])
     """
-    A, start, guess = adjacency(A, _NAME), None, None
+    A, start, guess = square(A, _NAME), None, None
     check_real(A, _NAME)
     if not (isinstance(alpha, Real) and 0 <= alpha < 1):
         raise ValueError(f"alpha must be at least 0 and less than 1, not {alpha!r}")
     if not (isinstance(tol, Real) and 0 < tol < 1):
         raise ValueError(f"tol must be more than 0 and less than 1, not {tol!r}")
     jumps, size = personalization, A.shape[0]
-    if isinstance(jumps, Mapping):
-        jumps = _by_vertex(jumps, size)
-    elif is_pandas(jumps) and jumps.ndim == 1:
-        jumps = _by_vertex(jumps.groupby(level=0).sum(min_count=1).to_dict(), size)
+    if isinstance(jumps, Mapping) or (is_pandas(jumps) and jumps.ndim == 1):
+        jumps = _by_vertex([*jumps.items()], size)
     elif jumps is not None:
         jumps = _vector(jumps, "personalization", size)
     if previous is not None:
         old, result = earlier.pair(previous)
         if (start := earlier.start_from(old, result, A, _NAME, (size,))) is None:
             guess = _vector(result, "the result in previous", size)
-    needs = Needs(True, 8, 8 * _VECTORS * size, routes="rows")
+    needs = Needs(True, 8, 8 * _VECTORS * size, routes="rows", cure="use more workers")
     args = (float(alpha), float(tol), jumps, guess, start)
-    ranks = run_loop(_NAME, _iterate, A, args, needs=needs, ndims=[1])
+    ranks = run_loop(_NAME, _iterate, adjacency(A), args, needs=needs, ndims=[1])
     return earlier.remember(ranks, A, _NAME, ranks)
 
 
@@ -97,14 +96,17 @@ def _vector(x: Any, name: str, size: int) -> da.Array:
     return x
 
 
-def _by_vertex(values: Mapping[Any, Any], size: int) -> tuple[np.ndarray, np.ndarray]:
-    for vertex in values:
+def _by_vertex(
+    pairs: list[tuple[Any, Any]], size: int
+) -> tuple[np.ndarray, np.ndarray]:
+    vertices, values = ([pair[n] for pair in pairs] for n in (0, 1))
+    for vertex in vertices:
         if not (isinstance(vertex, Integral) and 0 <= int(vertex) < size):
             raise ValueError(
                 f"personalization has the key {vertex!r}, but the graph has {size} "
                 "vertices, numbered from 0"
             )
-    return np.array([*values], "i8"), np.array([*values.values()], "f8")
+    return np.array(vertices, "i8"), np.array(values, "f8")
 
 
 def _iterate(
@@ -164,7 +166,7 @@ def _chances(A: Share, x: Any, name: str) -> np.ndarray:
     if isinstance(x, tuple):
         (vertices, values), x = x, np.zeros(A.shape[0])
         own = (A.rows.start <= vertices) & (vertices < A.rows.stop)
-        x[vertices[own] - A.rows.start] = values[own]
+        np.add.at(x, vertices[own] - A.rows.start, values[own])
     x = on_host(x).astype("f8")
     largest = A.allreduce(x.max(initial=0), "max")
     if A.shape[1] and not (x.min(initial=0) >= 0 and 0 < largest < np.inf):

@@ -52,8 +52,8 @@ def check_values(x: Any) -> None:
     """Refuse a mask or a fill value, which the product would silently ignore."""
     if isinstance(x, np.ma.MaskedArray):
         raise TypeError(
-            "a masked array can't be multiplied by a sparse one: fill it first, for "
-            "example with da.ma.filled(x, 0) or da.ma.filled(x, np.nan)"
+            "a masked array's mask would be ignored: fill it first, with "
+            "da.ma.filled(x, 0), or in a dense operand with da.ma.filled(x, np.nan)"
         )
     if is_pydata(x) and x.fill_value != 0:
         raise ValueError(

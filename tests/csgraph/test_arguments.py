@@ -174,3 +174,14 @@ def test_pagerank_adds_small_integers_without_wrapping():
     G = sp.csr_array((np.full(5, 200, "u1"), [1, 1, 2, 2, 0], [0, 3, 4, 5]))
     expected = by_networkx(sp.csr_array([[0, 2, 1], [0, 0, 1], [1, 0, 0]]))
     assert abs(pagerank(G).compute() - expected).sum() <= 1e-6
+
+
+def test_a_series_counts_by_its_labels():
+    labels = pd.CategoricalIndex([1, 0, 1], categories=range(5))
+    found = pagerank(M, personalization=pd.Series([1.0, 1, 2], labels)).compute()
+    assert abs(found - by_networkx(M, personalization={0: 1, 1: 3})).sum() <= 1e-6
+    for labels in pd.Index([0, None], "Int64"), pd.MultiIndex.from_arrays([[0, 1]] * 2):
+        with pytest.raises(ValueError, match="personalization has the key"):
+            pagerank(M, personalization=pd.Series([1.0, 2], labels))
+    with pytest.raises(ValueError, match="must be finite"):
+        pagerank(M, personalization=pd.Series([1, np.nan], [0, 0]))

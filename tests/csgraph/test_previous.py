@@ -1,5 +1,7 @@
 """``previous=`` gives the right answer, saves work, and keeps nothing alive."""
 
+import time
+
 import dask.array as da
 import numpy as np
 import pytest
@@ -223,3 +225,42 @@ def test_the_zeros_of_a_dense_array_never_become_edges():
         assert distances.tolist() == sp.csgraph.shortest_path(expected)[0].tolist()
         count = sp.csgraph.connected_components(expected)[0]
         assert connected_components(B)[0] == count
+
+
+def test_a_dense_chunk_has_scipys_edges_whatever_the_meta():
+    D = np.diag([1.0, 0, 2, 4], 1)
+    X = da.from_array(D, chunks=(2, -1))
+    mixed = da.concatenate([X[:2].map_blocks(sp.csr_array), X[2:]])
+    assert dsp.prepare(mixed).nnz == 3
+    marked = np.where(D, D, np.where(np.tri(5), np.nan, np.inf))
+    for A in (
+        mixed,
+        X.map_blocks(np.copy, meta=sp.csr_array((0, 0))),
+        da.asarray(marked),
+    ):
+        assert connected_components(A)[0] == 2
+        found = shortest_path(A, 0, unweighted=True).compute()
+        assert found.tolist() == [0, 1, np.inf, np.inf, np.inf]
+
+
+def test_an_update_of_a_dense_array_makes_edges_of_its_infinities():
+    A = da.asarray([[0, np.inf, 0], [0, 0, 0], [0, 0, 0]])
+    B, before = dsp.update(A, entries([(1, 2)], 1.0, A.shape)), connected_components(A)
+    assert (before[0], connected_components(B, previous=(A, before))[0]) == (3, 1)
+
+
+def test_transposes_with_a_dense_meta():
+    A = lazily(chunked(M, 300, "coo_matrix"))
+    B = dsp.update(A, entries([(9, 0)], 0.5, A.shape))
+    check_paths(B.T, (A.T, shortest_path(A.T, 0)))
+
+
+def test_a_matrix_that_turns_out_sparse_while_it_is_searched(client):
+    def slowly(chunk):
+        time.sleep(0.3)
+        return sp.coo_matrix(chunk)
+
+    A = da.from_array(M[:60, :60].toarray(), 30)
+    A = A.map_blocks(slowly, meta=np.empty((0, 0))).persist()
+    before = shortest_path(A, 0)
+    check_paths(dsp.update(A, entries([(0, 9)], 0.5, A.shape)), (A, before))

@@ -85,7 +85,7 @@ def test_a_matrix_is_counted_before_it_is_prepared(scheduler, form, monkeypatch)
     A = form(matrix(400, 400, 0.4))
     with limited("4MiB"):
         assert dsp.spmd(lambda A: [A.shape[1]], A) == [400]
-    monkeypatch.delattr(shares, "prepare")
+    monkeypatch.delattr(shares, "prepared_in")
     with limited("600KiB"), pytest.raises(ValueError, match=r"memory .* use A @ X"):
         dsp.spmd(lambda A: [A.shape[1]], A)
 

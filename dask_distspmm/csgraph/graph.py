@@ -14,7 +14,7 @@ import scipy.sparse
 from dask_distspmm.array.blockwise import converted, holds_sparse, meta_or_self
 from dask_distspmm.comm.all_to_all import all_to_all, objects_to_all
 from dask_distspmm.kernels import algebra, cpu
-from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.backends import mover
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import is_sparse
 from dask_distspmm.runtime.local import stacked
@@ -91,7 +91,7 @@ class Graph:
 
     def result(self, x: np.ndarray) -> Any:
         """Where A is."""
-        return backend(True).to_device(x) if self.context.local.on_device else x
+        return mover(self.context.local.on_device)(x)
 
 
 def _edges(context: Context, both_ways: bool) -> _Edges:

@@ -16,7 +16,7 @@ from dask_distspmm.array.spmd import dense_argument, run_loop
 from dask_distspmm.csgraph import previous as earlier
 from dask_distspmm.csgraph.graph import adjacency, check_real, check_weights
 from dask_distspmm.kernels import algebra, cpu
-from dask_distspmm.kernels.backends import backend, namespace, on_host
+from dask_distspmm.kernels.backends import mover, namespace, on_host
 from dask_distspmm.kernels.checks import is_pandas
 from dask_distspmm.runtime.spmd.share import Share, context_of, kept_by_all
 
@@ -112,8 +112,7 @@ def _by_vertex(
 def _iterate(
     A: Share, alpha: float, tol: float, jumps: Any, x: Any, start: earlier.Start | None
 ) -> Any:
-    on_device, size = context_of(A).local.on_device, A.shape[1]
-    put = backend(True).to_device if on_device else np.asarray
+    put, size = mover(context_of(A).local.on_device), A.shape[1]
     shares = put(alpha * kept_by_all(A, _Chances, lambda: _Chances(A)).of_a_unit)
     if jumps is None:
         jumps = 1 / max(size, 1)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import importlib
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,11 @@ def namespace(array: Any) -> Any:
 def on_host(x: Any) -> Any:
     """A chunk, sparse or dense, in host memory. Anything else is given back as it is."""
     return x.get() if is_on_device(x) else x
+
+
+def mover(on_device: bool) -> Callable[..., Any]:
+    """Like ``np.asarray``, for an array that is wanted on the device if ``on_device``."""
+    return backend(True).to_device if on_device else np.asarray
 
 
 @functools.cache

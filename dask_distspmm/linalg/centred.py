@@ -17,7 +17,7 @@ import numpy as np
 
 from dask_distspmm.array.matmul import matmul
 from dask_distspmm.compat import dask_private
-from dask_distspmm.kernels.backends import backend, namespace, on_host
+from dask_distspmm.kernels.backends import mover, namespace, on_host
 from dask_distspmm.linalg.spaces import precise
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
@@ -119,7 +119,7 @@ class CentredShare:
     @classmethod
     def given(cls, A: Share, means: np.ndarray | None, factors: Any) -> CentredShare:
         """From whole vectors on the host."""
-        put = backend(True).to_device if context_of(A).local.on_device else np.asarray
+        put = mover(context_of(A).local.on_device)
         own = (None if x is None else put(x[A.columns]) for x in (means, factors))
         return cls(A, next(own), next(own))
 

@@ -15,7 +15,7 @@ from numpy.typing import DTypeLike
 from dask_distspmm.array.blockwise import for_each_block
 from dask_distspmm.comm.exchange import Exchange
 from dask_distspmm.kernels import algebra
-from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.backends import backend, mover
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.spmd.share import Share, context_of
@@ -78,7 +78,7 @@ def column_squares(A: Share, unit: float) -> Any:
         block = algebra.cast(block, np.result_type(block.data.dtype, "f4"))
         block = algebra.canonical(block)
         backend(False).add_column_squares(block.indices, block.data, 1 / unit, sums)
-    put = backend(True).to_device if local.on_device else np.asarray
+    put = mover(local.on_device)
     own = put(sums[A.columns].copy())
 
     def make_terms(terms: Any) -> None:

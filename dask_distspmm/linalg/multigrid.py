@@ -17,7 +17,7 @@ import numpy as np
 
 from dask_distspmm.comm.all_to_all import objects_to_all
 from dask_distspmm.kernels import algebra
-from dask_distspmm.kernels.backends import backend
+from dask_distspmm.kernels.backends import backend, mover
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import floating
 from dask_distspmm.linalg import hierarchy
@@ -50,9 +50,8 @@ class _Levels:
         hierarchy.check_size(int(nnz), A.shape[1], A.dtype, room)
         A.progress("building the levels of multigrid")
         rows, weights = _handed_out(context, dtype)
-        put = backend(True).to_device if context.local.on_device else np.asarray
         #: The smoother's, for each level.
-        self.weights = [*map(put, weights)]
+        self.weights = [*map(mover(context.local.on_device), weights)]
         #: Each level's P and the next one's A in turn, and the bottom for the last A.
         self.matrices = [*zip(_locals(context, rows), rows, strict=True)]
         sizes = (sys.getsizeof(x) + own.block.nbytes for x, own in self.matrices)

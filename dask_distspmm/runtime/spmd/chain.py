@@ -18,7 +18,13 @@ from dask.array.core import slices_from_chunks
 from dask.typing import Key
 
 from dask_distspmm.comm.communicator import Communicator
-from dask_distspmm.kernels.backends import backend, is_on_device, namespace, on_host
+from dask_distspmm.kernels.backends import (
+    backend,
+    is_on_device,
+    mover,
+    namespace,
+    on_host,
+)
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import check_chunk, is_sparse
 from dask_distspmm.kernels.reductions import UFUNCS, Semiring
@@ -230,8 +236,7 @@ class Read(Action):
             )
         chunk = namespace(chunk).asanyarray(chunk)
         check_chunk(chunk, shape, self.dtype, "dense")
-        convert = backend(True).to_device if self.on_device else np.asarray
-        return convert(chunk, self.dtype)
+        return mover(self.on_device)(chunk, self.dtype)
 
 
 @dataclass(frozen=True, eq=False)

@@ -20,6 +20,7 @@ import gc
 import logging
 import math
 import pickle
+import threading
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
@@ -157,6 +158,8 @@ class PullServer:
         #: The copies to shared memory that are being made, by the `id` of the original.
         self.copies: dict[int, asyncio.Future[Any]] = {}
         self.bulky = asyncio.Semaphore(_BULKY)
+        #: By key, those of the running tasks that time their own steps.
+        self.fetchers: dict[Key, Fetcher] = {}
         worker.handlers["distspmm_call"] = self._serve
         self.running[worker] = self
 
@@ -466,19 +469,39 @@ class Fetcher:
         notes = self.exchange and self.task and self.task.annotations
         self.trace = _Trace((notes or {}).get(STAMP, ""))
         self.looked = self.exchange.now() if self.exchange else 0.0
+        #: The step that the task is in, and when that began.
+        self.step: tuple[str, float] | None = None
+        self.draining = threading.Lock()
 
     def __enter__(self) -> Fetcher:
         self.outer = _trace.get()
         _trace.set(self.trace)
+        if self.exchange and self.task and self.node is not None:
+            worker, self.exchange.fetchers[self.key] = self.exchange.worker, self
+            # Until now the task has been checking the blocks that are its arguments.
+            began = (self.task.start_time or clock()) + worker.scheduler_delay
+            if self.looked - began > _LOOKS:
+                self.trace.records.append(
+                    (worker.address, "read", began, self.looked, "", 0)
+                )
         return self
+
+    def drain(self) -> list[tuple[Any, ...]]:
+        """Take the records that the scheduler hasn't been given yet. For any thread."""
+        with self.draining:
+            taken = self.trace.records[:]
+            del self.trace.records[: len(taken)]
+        return taken
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         _trace.set(self.outer)
         for future in self.pending:
             future.cancel()
         if self.exchange and self.task:
+            if self.exchange.fetchers.get(self.key) is self:
+                del self.exchange.fetchers[self.key]
             earlier = self.task.metadata.get(RECORDS)
-            records = (pickle.loads(earlier) if earlier else []) + self.trace.records
+            records = (pickle.loads(earlier) if earlier else []) + self.drain()
             self.task.metadata[RECORDS] = pickle.dumps(records)
         if self.exchange and error:
             self.exchange.collect_soon()
@@ -498,7 +521,9 @@ class Fetcher:
     @contextlib.contextmanager
     def timed(self, step: str) -> Iterator[None]:
         start = self.exchange.now() if self.exchange else 0
+        self.step = (step, start)
         yield
+        self.step = None
         if self.exchange:
             worker, stop = self.exchange.worker, self.exchange.now()
             self.trace.records.append((worker.address, step, start, stop, "", 0))

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 
 #: Each is called with the seconds, in the thread that has spent them.
 listeners: list[Callable[[float], None]] = []
-_is_inside = ContextVar("is_compiling", default=False)
+#: By the id of each thread that is compiling, the `time.perf_counter` at which it began.
+under_way: dict[int, float] = {}
 
 
 @contextlib.contextmanager
 def timed() -> Iterator[None]:
     """Also a decorator. Only the outermost use counts."""
-    if _is_inside.get():
+    if (thread := threading.get_ident()) in under_way:
         yield
         return
-    token, start = _is_inside.set(True), time.perf_counter()
+    under_way[thread] = start = time.perf_counter()
     try:
         yield
     finally:
-        _is_inside.reset(token)
+        del under_way[thread]
         for listener in list(listeners):
             listener(time.perf_counter() - start)

@@ -29,7 +29,7 @@ from dask_distspmm.linalg.singular import Found, Search, Wanted, shapes
 from dask_distspmm.linalg.spaces import Space, precise
 from dask_distspmm.plan.cuts import split_lengths
 from dask_distspmm.runtime.spmd.progress import Progress
-from dask_distspmm.runtime.spmd.share import Share
+from dask_distspmm.runtime.spmd.share import Share, context_of
 
 #: Copies of the shorter side's k vectors that the client makes on the way to the factors.
 _CLIENT_COPIES = 5
@@ -176,6 +176,7 @@ def _on_rank(A: Share, wanted: Wanted, room: float) -> tuple[Any, Any, list[Any]
     cure = "lower k, or use more workers"
     budget = RankBudget("svd", cure, room, tall, both_ways=True)
     V, means, found = Search(A, space, budget, wanted, A.progress).run()
+    context_of(A).watch.shortfall = found.doubt
     return V, means, [found, wanted.rng.bit_generator.state]
 
 

@@ -18,7 +18,7 @@ from dask_distspmm.linalg.budget import RankBudget
 from dask_distspmm.linalg.eigenpairs import FIRST_WIDTH, RANKINGS, Wanted, shapes
 from dask_distspmm.linalg.eigensearch import Search
 from dask_distspmm.linalg.spaces import SYMMETRY_VECTORS, Space, check_symmetric
-from dask_distspmm.runtime.spmd.share import Share
+from dask_distspmm.runtime.spmd.share import Share, context_of
 
 
 def eigsh(
@@ -119,6 +119,7 @@ def _solve(
     check_symmetric(A, space, "eigsh")
     budget = RankBudget("eigsh", "lower k, or use more workers", room, A)
     pairs, doubt = Search(A, space, budget, wanted).run()
+    context_of(A).watch.shortfall = doubt
     values, vectors = pairs.at(pairs.values.argsort(kind="stable"))
     values = values.astype(np.finfo(dtype).dtype)
     return space.put(vectors.T) if with_vectors else None, [values, doubt]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import warnings
 from collections.abc import Callable
@@ -130,27 +131,46 @@ class System(NamedTuple):
         solve = None
         if A.shape[0] == A.shape[1] and not method.is_brief:  # it may be renumbered
             solve = Solve(most, count, ends, each * count + method.other_vectors)
-        X, batches = run_loop(
-            method.name, on_rank, A, args, method.row_cost, needs, solve=solve
+        solver = functools.partial(_judged, on_rank)
+        X, [shortfall] = run_loop(
+            method.name, solver, A, args, method.row_cost, needs, solve=solve
         )
-        if unmet := [batch for batch in batches if batch.residuals]:
-            residuals = [each for batch in unmet for each in batch.residuals]
-            iterations = max(batch.iterations for batch in batches)
-            rounding = f"rounding in {dtype}, or in A, allows no better, so raise rtol"
-            cures = [
-                "raise maxiter" if batch.iterations == most else batch.cure or rounding
-                for batch in unmet
-            ]
-            scaled = "scaled " * any(batch.is_scaled for batch in unmet)
-            warnings.warn(
-                f"{method.name} has not converged to rtol={rtol} in {iterations} "
-                f"iterations, for {len(residuals)} of the right-hand sides, whose "
-                f"{scaled}relative residual is up to {max(residuals):.1e}: "
-                + "; ".join(sorted({*cures})),
-                RuntimeWarning,
-                stacklevel=3,
-            )
+        if shortfall:
+            warnings.warn(shortfall, RuntimeWarning, stacklevel=3)
         return X
+
+
+def _judged(
+    on_rank: Callable[..., tuple[Any, list[Outcome]]],
+    A: Share,
+    B: Any,
+    x0: Any,
+    settings: Settings,
+    *options: Any,
+) -> tuple[Any, list[str]]:
+    """A rank's part of the solution, and a warning if it has not converged."""
+    X, batches = on_rank(A, B, x0, settings, *options)
+    context_of(A).watch.shortfall = shortfall = _shortfall(batches, settings)
+    return X, [shortfall]
+
+
+def _shortfall(batches: list[Outcome], settings: Settings) -> str:
+    if not (unmet := [batch for batch in batches if batch.residuals]):
+        return ""
+    residuals = [each for batch in unmet for each in batch.residuals]
+    iterations = max(batch.iterations for batch in batches)
+    rounding = f"rounding in {settings.dtype}, or in A, allows no better, so raise rtol"
+    cures = {
+        "raise maxiter" if x.iterations == settings.maxiter else x.cure or rounding
+        for x in unmet
+    }
+    scaled = "scaled " * any(batch.is_scaled for batch in unmet)
+    return (
+        f"{settings.method.name} has not converged to rtol={settings.rtol} in {iterations} "
+        f"iterations, for {len(residuals)} of the right-hand sides, whose "
+        f"{scaled}relative residual is up to {max(residuals):.1e}: "
+        + "; ".join(sorted(cures))
+    )
 
 
 def whole_number(value: Any, name: str) -> int:

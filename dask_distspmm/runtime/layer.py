@@ -16,6 +16,7 @@ from dask.typing import Key
 from distributed import Future
 
 from dask_distspmm.comm.calls import Label
+from dask_distspmm.plan.outlook import Outlook
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.runtime.cluster.pins import Pin, noted, pinned_task
 from dask_distspmm.runtime.cluster.plugins import announce
@@ -106,16 +107,22 @@ class Tasks(dict[Key, Any]):
             graph.dependencies[name].add(held)
         return cast(HighLevelGraph, graph)
 
-    def announce(self, name: str, plan: Plan, digest: str, room: float) -> None:
+    def announce(
+        self, name: str, plan: Plan, outlook: Outlook, digest: str, room: float
+    ) -> None:
         """Give the scheduler the plan for its report, and the result's tasks its name.
 
         With no cluster yet, they carry the plan to whichever is going to run them.
         They also carry the ``room`` for `spill`.
         """
-        cluster, note = self.cluster, Note(self.cluster.addresses, plan)
+        cluster, note = (
+            self.cluster,
+            Note(self.cluster.addresses, plan, outlook=outlook),
+        )
         label: str | Note = note
         if cluster.client and cluster.addresses:
-            label = f"{digest}-{plan.n_tasks}-{crc32(repr(cluster.addresses).encode())}"
+            rest = crc32(repr((cluster.addresses, outlook)).encode())
+            label = f"{digest}-{plan.n_tasks}-{rest}"
             announce(cluster.client, label, note)
         for key, task in self.items():
             if key[0] == name:  # type: ignore[index]

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dask_distspmm.plan.outlook import Outlook
 from dask_distspmm.plan.plan import Plan
 
 #: What a worker's time is spent on, in the order of a report's `Times`.
 COMPILING, MULTIPLYING, PREPARING, EXCHANGING, WAITING, OTHER, IDLE = range(7)
+#: Seconds between a worker's reports of work that is under way.
+REPORT_SECONDS = 0.5
 
 
 class Hop(NamedTuple):
@@ -31,10 +34,12 @@ class Note(NamedTuple):
     #: Of a loop: its name, and whether it serves a caller until it is closed.
     title: str = ""
     serves: bool = False
+    #: Of a product.
+    outlook: Outlook = Outlook()
 
 
 class Sample(NamedTuple):
-    """What a rank has done so far. Only the first rank has ``hops`` and ``text``."""
+    """What a rank has done so far. Only the first rank has ``hops`` and words."""
 
     address: str
     #: By kind, without the idle ones.
@@ -44,3 +49,5 @@ class Sample(NamedTuple):
     memory: int
     hops: Sequence[Hop]
     text: str
+    #: A solver's warning that its answer isn't as good as was asked, once it has one.
+    shortfall: str

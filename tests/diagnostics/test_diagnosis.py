@@ -62,7 +62,7 @@ def test_a_slow_b(staged):
     wait((A @ B.map_blocks(slowly, meta=B._meta)).persist())
     report = last(client)
     assert report.bound == "waiting"
-    assert report.diagnosis.startswith("Waiting for B takes")
+    assert report.diagnosis.startswith("Waiting for B to be made takes")
     assert min(times.waiting for times in report.times) > 0.95 * DELAY
     assert sum(span.step == "wait" for span in report.spans) == 4
 
@@ -70,7 +70,7 @@ def test_a_slow_b(staged):
 def test_a_slow_a(staged):
     client, A, B = staged
     wait((A.map_blocks(slowly, meta=A._meta) @ B).persist())
-    assert last(client).diagnosis.startswith("Waiting for A takes")
+    assert last(client).diagnosis.startswith("Waiting for A to be made takes")
     assert "dsp.prepare(A)" in last(client).diagnosis
 
 
@@ -97,7 +97,7 @@ def test_a_slow_link(staged, monkeypatch, in_a_loop):
     report = last(client)
     assert report.bound == "exchanging"
     assert "between nodes" in report.diagnosis
-    assert "dsp.reorder(A)" in report.diagnosis
+    assert not report.cure  # B is placed, and no order helps a random matrix this dense
     assert min(times.exchanging for times in report.times) > 0.9 * DELAY
 
 
@@ -128,12 +128,10 @@ def test_one_overloaded_worker(staged, monkeypatch, load):
     report = last(client)
     assert report.bound == "imbalance"
     assert report.diagnosis.startswith(f"Worker {name} works for")
-    cures = {
-        "other tasks": load,
-        "multiplying": "prepare(A)",
-        "its function": "row_cost",
-    }
-    assert cures[load] in report.diagnosis
+    if load == "other tasks":
+        assert (report.cure, load in report.diagnosis) == ("elsewhere", True)
+    else:
+        assert report.diagnosis.endswith("has no more of A's rows or nonzeros.")
 
 
 @pytest.mark.usefixtures("unfused")
@@ -150,11 +148,13 @@ def test_many_tiny_hops(start):
         """With staged seconds: how long a round trip takes depends on the machine."""
         own = Times(*(30 * each_hop.get(kind, 0.0) for kind in Times._fields))
         measured = replace(report.measured, seconds=sum(own))
-        return diagnose(replace(report, times=(own,) * 4, measured=measured), Clues())
+        clues = Clues(making={"B": own.waiting})
+        return diagnose(replace(report, times=(own,) * 4, measured=measured), clues)
 
     brief = {"multiplying": 0.002, "exchanging": 0.015, "waiting": 0.015, "idle": 0.001}
-    bound, sentence = verdict(**brief)
-    assert bound == "scheduling"
+    bound, sentence, cure = verdict(**brief)
+    assert (bound, cure) == ("scheduling", "spmd")
+    assert "dsp.plan" in sentence
     assert "30 hops" in sentence
     assert "dsp.spmd" in sentence
     for kind in ("waiting", "exchanging"):
@@ -210,7 +210,7 @@ def test_a_worker_that_retires_leaves_the_real_bound(staged):
     client.retire_workers([last(client).workers[0]])
     wait(C.persist())
     report = dsp.reports(client)[-1]
-    assert (len(report.lost), report.bound) == (1, "waiting")
+    assert (report.lost, report.bound) == ((), "waiting")
     assert "a worker has left" in report.diagnosis
 
 

@@ -60,9 +60,12 @@ def test_a_chain_keeps_all_its_hops_each_with_its_own_time(client, monkeypatch):
     reports = dsp.reports(client)
     chain, seconds = reports[0].chain, [hop.seconds for hop in reports[0].chain.hops]
     assert (len(reports), len(seconds), len(entries(client))) == (50, 55, 1)
-    assert [report.measured.seconds for report in reports] == seconds[5:]
+    # Hops overlap a little, and the list gives each only what it adds to the chain.
+    assert all(
+        r.measured.seconds >= s for r, s in zip(reports, seconds[5:], strict=True)
+    )
     assert seconds[2] > 1
-    assert sum(seconds) == pytest.approx(chain.measured.seconds, rel=0.3)
+    assert 0.7 < sum(seconds) / chain.measured.seconds <= 1 + 1e-9
     assert (chain.state, chain.progress) == ("finished", 1)
     assert chain.measured.traffic.tolist() == chain.planned.traffic.tolist()
     assert not reports[0].spans  # which older hops give up

@@ -116,19 +116,19 @@ def test_failed(client, at_hop_11, where):
     assert "bad tile" in report.diagnosis
 
 
-def advice(report, kind, workers=range(4), **choices):
-    """If some workers had spent 10 seconds on one kind of thing, and moved many bytes."""
-    idle = Times(*[0.0] * 6, 10.0)
-    busy = idle._replace(**{"idle": 0.0, kind: 10.0})
+def advice(report, kind, workers=range(4), seconds=10.0, **choices):
+    """If some workers had spent all seconds on one kind of thing, and moved many bytes."""
+    idle = Times(*[0.0] * 6, seconds)
+    busy = idle._replace(**{"idle": 0.0, kind: seconds})
     choices = report.planned.choices | {k: Choice(v, "") for k, v in choices.items()}
     traffic = np.full((4, 4), 1 << 30)
     staged = dataclasses.replace(
         report,
         planned=dataclasses.replace(report.planned, choices=choices),
-        measured=dataclasses.replace(report.measured, seconds=10.0, traffic=traffic),
+        measured=dataclasses.replace(report.measured, seconds=seconds, traffic=traffic),
         times=tuple(busy if n in workers else idle for n in range(4)),
     )
-    return diagnose(staged, Clues("inputs"))[1]
+    return diagnose(staged, Clues(making={"inputs": 10})).text
 
 
 def test_the_advice_is_for_a_chain(client):
@@ -138,9 +138,7 @@ def test_the_advice_is_for_a_chain(client):
         for workers in (range(4), [2]):
             sentence = advice(report, kind, workers)
             assert not any(x in sentence for x in ("spmd", "row_cost", "call", "place"))
-    assert "dsp.reorder" in advice(report, "exchanging", order="keep")
-    assert "dsp.reorder" not in advice(report, "exchanging", order="metis")
-    assert "dsp.reorder" not in advice(report, "exchanging", copies=2)
+    assert "dsp.reorder" not in advice(report, "exchanging")  # it has priced an order
     assert advice(report, "multiplying", [0]).startswith("Worker")
     assert advice(report, "multiplying", [0], copies=2).startswith("Multiplying")
 
@@ -149,4 +147,4 @@ def test_an_unfused_chain_is_told_where_to_find_out_why(client):
     x = chain(fuse=False)
     assert "fuse=False" in dsp.plan(x).reasons["fuse"]
     x.compute()
-    assert "dsp.plan" in advice(dsp.reports(client)[-1].chain, "idle")
+    assert "dsp.plan" in advice(dsp.reports(client)[-1].chain, "idle", seconds=1.0)

@@ -21,6 +21,7 @@ def client(start):
     plugin = Reports.of(client.cluster.scheduler)
     assert not plugin.pending
     assert not plugin.readers
+    assert not plugin.read
     assert not plugin.running
     assert not any(run.keys or run.left or run.outputs for run in plugin.history.recent)
 

@@ -10,7 +10,7 @@ from dask_distspmm.plan.plan import Plan
 from dask_distspmm.runtime.records import Hop
 
 _AS_THEY_ARE = ("name", "kind", "state", "started", "begun", "progress")
-_OUTCOME = ("bound", "diagnosis", "error", "lost")
+_OUTCOME = ("bound", "cure", "diagnosis", "error", "lost")
 
 
 def record_of(report: Report) -> dict[str, Any]:

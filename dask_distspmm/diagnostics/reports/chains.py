@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections import deque
+import time
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -47,6 +49,7 @@ class Chain(Entry):
         states = {run.state for run in self.runs}
         order = ("running", "failed", "cancelled", "finished")
         self.state = next(state for state in order if state in states)
+        self.ending = max(run.ending for run in self.runs)
         self.begun = min((run.begun for run in self.runs if run.begun), default=None)
         ends = [run.ended for run in self.runs if run.ended]
         self.ended = max(ends) if len(ends) == len(self.runs) else None
@@ -56,8 +59,16 @@ class Chain(Entry):
         return sum(run.progress for run in self.runs) / len(self.runs)
 
     def hops(self) -> tuple[Hop, ...]:
-        runs = enumerate(self.runs, 1)
-        return tuple(Hop(n, n, run.stage, run.seconds) for n, run in runs)
+        """Hops may overlap, so each has only the seconds that it adds to the chain."""
+        seconds, covered, now = dict[Run, float](), 0.0, time.time()
+        for run in sorted(self.runs, key=lambda run: run.ended or math.inf):
+            if run.begun:
+                stop = run.ended or now
+                seconds[run], covered = max(stop - max(run.begun, covered), 0), stop
+        return tuple(
+            Hop(n, n, run.state if run.begun else run.stage, seconds.get(run, 0.0))
+            for n, run in enumerate(self.runs, 1)
+        )
 
     def report(self) -> Report:
         if self.final:
@@ -80,7 +91,8 @@ class Chain(Entry):
         paused = _pauses(self.runs)
         by_client = paused > times[:, WAITING].max(initial=0)
         times[:, WAITING] += paused
-        measured, seconds = [report.measured for report in reports], self.seconds
+        measured, hops = [report.measured for report in reports], self.hops()
+        seconds = self.seconds
         tasks = sum(each.n_tasks for each in measured)
         lost = (run.names[address] for run in self.runs for address in run.lost)
         report = Report(
@@ -99,17 +111,35 @@ class Chain(Entry):
             times=as_times(filled(times[:, :IDLE], seconds)),
             error=next((run.error for run in self.runs if run.error), None),
             lost=tuple(dict.fromkeys(lost)),
-            hops=self.hops(),
+            hops=hops,
         )
-        longest = max(runs, key=lambda run: run.seconds)
-        clues = Clues(
-            "client" if by_client else longest.clues.awaited,
-            any(run.clues.spilled for run in runs),
-            any(run.clues.interrupted for run in runs),
-        )
-        report = diagnosed(report, clues)
+        report = diagnosed(report, _clues(runs, by_client))
         self.final = report if self.ended else None
         return report
+
+
+def _clues(runs: Sequence[Run], by_client: bool) -> Clues:
+    """Those of the longest hop, with the totals of all."""
+    each = [run.clues if run.ended else run.clues_now() for run in runs]
+    longest = each[int(np.argmax([run.seconds for run in runs]))]
+    making = defaultdict[str, float](float)
+    for clues in each:
+        for operand, seconds in clues.making.items():
+            making[operand] += seconds
+    flags = ("spilled", "is_silent", "interrupted", "is_short_handed", "restarted")
+    found: dict[str, Any] = {x: any(getattr(c, x) for c in each) for x in flags}
+    # A later hop's B comes of the hop before it, so it can be neither placed nor persisted.
+    outlook = longest.outlook
+    if outlook.fewer_rows == "place":
+        outlook = outlook._replace(fewer_rows="")
+    return longest._replace(
+        outlook=outlook,
+        making=making,
+        input_tasks=sum(clues.input_tasks for clues in each),
+        awaited="client" if by_client else longest.awaited,
+        graphs=len({run.graph for run in runs}),
+        **found,
+    )
 
 
 def _pauses(runs: Sequence[Run]) -> float:

@@ -1,18 +1,26 @@
-"""One sentence on what bounds a run and what would help, read off its workers' times.
+"""One sentence on how a run has ended or what bounds it, read off its workers' times.
 
 The bound is the largest part of the busiest worker's time, unless that worker is so far
-behind the others that evening them out would gain more. Waits and exchanges that are only
-a round trip long count as scheduling, since no faster link or input would shorten them.
+behind the others that evening them out would gain more. Two rules keep the sentence true:
+
+- Where the measurements don't tell the cause, there is no verdict.
+- A cure is named only if it is not in use yet, and is predicted to help.
 """
 
 from __future__ import annotations
 
+import statistics
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask.utils import format_bytes, format_time
 
-from dask_distspmm.diagnostics.reports.report import Report, Times
+from dask_distspmm.diagnostics.reports.cures import CURES
+from dask_distspmm.diagnostics.reports.inputs import ANY
+from dask_distspmm.diagnostics.reports.report import Report
+from dask_distspmm.plan.outlook import SMALL_EXCHANGE, Outlook
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.runtime.records import (
     COMPILING,
@@ -24,24 +32,66 @@ from dask_distspmm.runtime.records import (
     WAITING,
 )
 
-#: Seconds for each hop that may be no more than latency.
+#: Seconds for each hop that may be no more than a round trip. No faster link or input
+#: would shorten a wait or an exchange that is so brief, so it counts as scheduling.
 LATENCY = 0.02
-#: Bytes for each hop and worker from which an exchange takes time whatever its latency.
-_BULK = 1 << 18
+#: The most seconds that Dask's scheduling is believed to take: for a hop, and for a task.
+#: More idle time than that has some other cause, such as new workers' imports.
+_PER_HOP, _PER_TASK = 0.1, 0.005
+#: Workers report twice a second, so before so many seconds too much is yet to be heard.
+_LEAST_SECONDS = 1.0
+#: The least share of the time that is a bound: of a finished run, and of any other.
+_BOUND, _BOUND_SO_FAR = 0.4, 0.5
 #: A worker is behind with so many times the others' work, and this share of the time more.
 _UNEVEN, _BEHIND = 1.5, 0.25
+#: So many times the others' rows or nonzeros are taken for the cause of that.
+_MORE = 1.25
+#: An input is to blame if its tasks took this share of the wait, and of all inputs' tasks.
+_OF_THE_WAIT, _OF_THE_INPUTS = 0.3, 2 / 3
+#: For each worker and hop, the tasks that count as many.
 _MANY_TASKS = 20
+#: A loop takes about as long to start as a few lazy hops, so it pays only from so many.
+_MANY_HOPS = 8
 
 
 class Clues(NamedTuple):
-    """What a report doesn't hold."""
+    """What a diagnosis needs besides the report."""
 
-    #: The input that came last: one of `_WAITS`.
-    awaited: str = "B"
+    outlook: Outlook = Outlook()
+    #: By operand, the seconds of the tasks that make it; and how many have run.
+    making: Mapping[str, float] = MappingProxyType({})
+    input_tasks: int = 0
+    #: The operands that would have been ready if they had been persisted.
+    lazy: frozenset[str] = frozenset()
+    #: Whom else it has waited for, if anyone: one of `_WAITS`.
+    awaited: str = ""
+    #: Of the seconds of preparing, the share that went to B's tiles.
+    for_tiles: float = 0
+    #: How many of the result's chunks are wanted, and the graphs that its hops came in.
+    chunks: int = 0
+    graphs: int = 1
+    #: The bytes that the workers have for keeping operands.
+    room: float = np.inf
     #: Whether Dask moved any of its data to disk or back.
     spilled: bool = False
-    #: Whether a worker was lost while it ran: not before, and not by retiring.
+    #: Whether a worker has a task of which there is no recent news.
+    is_silent: bool = False
+    #: Whether a worker was lost while it ran, and didn't just retire.
     interrupted: bool = False
+    #: Whether its plan counts on a worker that has left.
+    is_short_handed: bool = False
+    #: Whether ``client.restart()`` ended it.
+    restarted: bool = False
+    #: A solver's warning that its answer isn't as good as was asked.
+    shortfall: str = ""
+
+
+class Finding(NamedTuple):
+    """As a report's fields. ``text`` lacks the cure and the full stop."""
+
+    bound: str
+    text: str
+    cure: str = ""
 
 
 def is_fused(plan: Plan) -> bool:
@@ -52,181 +102,262 @@ def _chosen(plan: Plan, option: str) -> Any:
     return plan.choices[option].value if option in plan.choices else None
 
 
-def _has_copies(plan: Plan) -> bool:
-    return _chosen(plan, "copies") not in (None, 1)
+def diagnose(report: Report, clues: Clues) -> Finding:
+    """With the whole sentence as its text."""
+    if ending := _bad_ending(report, clues):
+        return ending
+    if report.begun is None:
+        return Finding("", "It has not begun.")
+    bound, text, cure = _Timing(report, clues).finding()
+    if cure:
+        text += ": " + CURES[cure].format(operand=clues.outlook.operand)
+    if bound and clues.is_short_handed:
+        text += " (a worker has left, so the bytes aren't the plan's)"
+    return Finding(bound, f"{text}.", cure)
 
 
-def diagnose(report: Report, clues: Clues) -> tuple[str, str]:
-    """The bound, and the sentence."""
+def _bad_ending(report: Report, clues: Clues) -> Finding | None:
+    """Whatever matters more than speed."""
     if report.error:
-        return "failure", f"It failed with {report.error.rstrip('.')}."
+        return Finding("failure", f"It failed with {report.error.rstrip('.')}.")
+    if clues.restarted:
+        return Finding("restart", "It was ended by a restart of the cluster.")
+    if clues.shortfall:
+        return Finding("convergence", f"{clues.shortfall}.")
     if clues.interrupted:
         which = f"{len(report.lost)} workers were"
         which = which if len(report.lost) > 1 else f"Worker {report.lost[0]} was"
-        return "loss", (
+        return Finding(
+            "loss",
             f"{which} lost, so work moved or ran again, and the time and bytes aren't "
-            "the plan's: look in the worker's log for the cause, often too little memory."
+            "the plan's: look in the worker's log for the cause, often too little memory.",
         )
-    if not (report.times and report.measured.seconds):
-        return "", "It has not begun."
-    bound, sentence = _bound(report, clues)
-    left = " (a worker has left, so the bytes aren't the plan's)" * bool(report.lost)
-    return bound, f"{sentence}{left}."
+    return None
 
 
-def _bound(report: Report, clues: Clues) -> tuple[str, str]:
-    times, seconds = np.array(report.times), report.measured.seconds
-    hops = max([1, *(hop.last for hop in report.hops if hop.state != "waiting")])
-    work = times[:, [MULTIPLYING, PREPARING, OTHER]].sum(1)
-    # In a loop all ranks wait for the slowest, and that shows as their exchanging.
-    is_loop = report.kind == "loop"
-    busiest = work + times[:, COMPILING] if is_loop else seconds - times[:, IDLE]
-    own = _without_latency(times[busiest.argmax()], report, hops)
-    kind = int(own.argmax())
+class _Timing:
+    """Finds the bound of a run that has begun, and that nothing has gone wrong with."""
 
-    slowest = int(work.argmax())
-    usual = float(np.median(np.delete(work, slowest))) if len(work) > 1 else work[0]
-    excess = work[slowest] - usual
-    is_behind = excess > max(_BEHIND * seconds, (_UNEVEN - 1) * usual)
-    # With copies of A, the plan itself may leave whole nodes idle.
-    is_behind &= not _has_copies(report.planned)
-    if is_behind and (kind in (MULTIPLYING, OTHER) or excess > own[kind]):
-        return "imbalance", _imbalance(report, slowest, usual)
-    bound, what, cure = _advice(kind, report, clues, hops)
-    return bound, f"{what} takes {own[kind] / seconds:.0%} of the time: {cure}"
+    def __init__(self, report: Report, clues: Clues) -> None:
+        self.report, self.clues = report, clues
+        self.plan, self.seconds = report.planned, report.measured.seconds
+        self.is_loop = report.kind == "loop"
+        # An open operator's report is finished, though it goes on growing.
+        self.is_finished = report.state == "finished"
+        self.times = np.array(report.times).reshape(-1, IDLE + 1)
+        self.work = self.times[:, [MULTIPLYING, PREPARING, OTHER]].sum(1)
+        begun = [h for h in report.hops if h.state not in ("waiting", "not run")]
+        self.hops = max([1, *(hop.last for hop in begun)])
+        received = report.measured.traffic.sum(0).max(initial=0)
+        self.has_small_messages = received < SMALL_EXCHANGE * self.hops
 
-
-def _without_latency(times: np.ndarray, report: Report, hops: int) -> np.ndarray:
-    """Where waits and exchanges are brief, with their seconds among the idle ones."""
-    times, brief = times.copy(), [WAITING] + [EXCHANGING] * _is_small(report, hops)
-    for kind in brief * (report.kind != "loop"):
-        if times[kind] < LATENCY * hops:
-            times[IDLE], times[kind] = times[IDLE] + times[kind], 0
-    return times
-
-
-def _imbalance(report: Report, worker: int, usual: float) -> str:
-    times = report.times[worker]
-    work = times.multiplying + times.preparing + times.other
-    if times.other < work / 2:
-        cure = (
-            "dsp.prepare(A) gives each worker as many nonzeros, and if A is prepared "
-            "then this worker is slower or shares its cores"
+    def finding(self) -> Finding:
+        least = 0 if self.is_finished else _LEAST_SECONDS
+        found = self._bound() if self.times.size and self.seconds > least else None
+        if found:
+            return found
+        if self.report.state == "running":
+            return Finding("", "No verdict yet")
+        if self.report.state == "cancelled":
+            return Finding("", "It was cancelled before there was a verdict")
+        return Finding(
+            "",
+            "No verdict: most of the time went to nothing that is measured, as when "
+            "workers are new or the machine is busy",
         )
-    elif report.name.startswith("spmd("):
-        cure = "its rank has more of the function's own work, which row_cost= evens out"
-    elif report.kind == "loop":
-        cure = "it has more rows to work on between the products, or shares its cores"
-    else:
-        cure = "it is busy with other tasks, so run those elsewhere or at another time"
-    return (
-        f"Worker {report.names[worker]} works for {format_time(work)} and the others "
-        f"for {format_time(usual)}: {cure}"
-    )
 
+    def _bound(self) -> Finding | None:
+        times = self.times
+        # In a loop all ranks wait for the slowest, and that shows as their exchanging.
+        busy = self.work + times[:, COMPILING] if self.is_loop else -times[:, IDLE]
+        own = self._explained(times[busy.argmax()])
+        kind = int(own.argmax())
+        lead = self._lead()
+        if lead and (kind in (MULTIPLYING, OTHER) or lead > own[kind]):
+            return self._imbalance(lead)
+        share = own[kind] / self.seconds
+        if share < (_BOUND if self.is_finished else _BOUND_SO_FAR):
+            mixed = f"No one kind of work takes even {_BOUND:.0%} of the time"
+            return Finding("mixed", mixed) if self.is_finished else None
+        if not (found := self._cause(kind, own[kind])):
+            return None
+        when = {"running": " so far", "cancelled": " until it was cancelled"}
+        tense = "took" if self.report.state == "cancelled" else "takes"
+        amount = f"{tense} {share:.0%} of the time{when.get(self.report.state, '')}"
+        return found._replace(text=f"{found.text} {amount}")
 
-def _advice(kind: int, report: Report, clues: Clues, hops: int) -> tuple[str, str, str]:
-    """The bound, what takes the time, and the cure."""
-    name, is_loop = Times._fields[kind], report.kind == "loop"
-    on_disk = (
-        _chosen(report.planned, "cache") == "disk" or report.measured.bytes_from_cache
-    )
-    reads = kind == PREPARING or (kind == WAITING and clues.awaited == "A")
-    if reads and (on_disk or clues.spilled):
-        cure = "more memory would let the workers keep their operands"
-        return "memory", "Reading what doesn't fit in memory", cure
-    if kind == WAITING:
-        return name, *_WAITS[clues.awaited]
-    if kind == EXCHANGING:
-        return name, *_exchange(report, hops)
-    if kind == IDLE:
-        return "scheduling", *_scheduling(report, hops)
-    return name, *(_LOOPS if is_loop and name in _LOOPS else _PRODUCTS)[name]
+    def _explained(self, times: np.ndarray) -> np.ndarray:
+        """A worker's times, with waits that are brief or have no known cause as idle."""
+        times, brief = times.copy(), LATENCY * self.hops * (not self.is_loop)
+        is_explained = self.clues.awaited or (
+            sum(self.clues.making.values()) >= _OF_THE_WAIT * times[WAITING]
+        )
+        idle = [WAITING] * bool(times[WAITING] < brief or not is_explained)
+        idle += [EXCHANGING] * bool(
+            times[EXCHANGING] < brief and self.has_small_messages
+        )
+        times[IDLE] += times[idle].sum()
+        times[idle] = 0
+        return times
 
+    def _cause(self, kind: int, seconds: float) -> Finding | None:
+        """With what takes the time as its text."""
+        if kind == COMPILING:
+            return Finding("compiling", "Compiling and loading kernels", "again")
+        if kind == MULTIPLYING:
+            return Finding("multiplying", "Multiplying", self._more_cores())
+        if kind == PREPARING:
+            return self._preparing()
+        if kind == EXCHANGING:
+            return self._exchanging()
+        if kind == WAITING:
+            return self._waiting()
+        if kind == IDLE:
+            return self._scheduling(seconds)
+        if self.is_loop:
+            return Finding("other", "Work between the products")
+        return Finding("other", "Running other tasks", "elsewhere")
 
-def _exchange(report: Report, hops: int) -> tuple[str, str]:
-    measured, plan, is_loop = report.measured, report.planned, report.kind == "loop"
-    least = min(times.exchanging for times in report.times)
-    if is_loop and _is_small(report, hops) and least < LATENCY * hops:
-        cure = "multiply more columns at once, reduce less often, or use fewer workers"
-        return "Exchanging small messages", cure
-    # A loop's arguments are placed as A is cut.
-    cures = ["dsp.prepare(A)"] * (plan.nnz is None and not is_loop)
-    is_arranged = _chosen(plan, "order") == "metis" or _has_copies(plan)
-    cures += ["dsp.reorder(A)"] * (plan.shape[0] == plan.shape[1] and not is_arranged)
-    cures += ["dsp.place(B, A)"] * (not is_loop)
-    cure = f"{' or '.join(cures or ['fewer workers'])} may leave fewer rows to travel"
-    if size := measured.bytes_between_nodes:
-        what = f"Exchanging {format_bytes(size)} between nodes"
-        return what, f"{cure}, and a faster link would carry them sooner"
-    cure += f", and one loop exchanges them sooner, so {_FUSING}" * (
-        report.kind == "chain"
-    )
-    return f"Exchanging {format_bytes(measured.bytes_within_nodes)} within nodes", cure
+    def _more_cores(self) -> str:
+        """Not if a GPU multiplies, nor for so little work that more workers cost more."""
+        is_long = self.seconds > _PER_HOP
+        return "cores" if is_long and not self.plan.topology.speeds.are_gpus else ""
 
+    def _lacks_memory(self) -> bool:
+        report = self.report
+        on_disk = (
+            _chosen(self.plan, "cache") == "disk" or report.measured.bytes_from_cache
+        )
+        return bool(on_disk or self.clues.spilled)
 
-def _is_small(report: Report, hops: int) -> bool:
-    return bool(report.measured.traffic.sum(0).max() < _BULK * hops)
+    def _operands_fit(self) -> bool:
+        read = max(self.plan.bytes_read or 0, self.report.measured.bytes_read or 0)
+        return read <= self.clues.room and not self._lacks_memory()
 
+    def _preparing(self) -> Finding:
+        if self._lacks_memory():
+            return Finding("memory", "Reading what doesn't fit in memory", "memory")
+        if self.is_loop:
+            return Finding("preparing", "Setting the loop up")
+        if self.clues.for_tiles > 0.5:
+            return Finding("preparing", "Putting B's chunks in the kernel's layout")
+        helps = not self.clues.outlook.is_prepared and self._operands_fit()
+        return Finding(
+            "preparing", "Reading A's blocks and finding routes", "prepare" * helps
+        )
 
-def _scheduling(report: Report, hops: int) -> tuple[str, str]:
-    measured = report.measured
-    if is_fused(report.planned):
-        return "Starting and ending", "compute more hops together"
-    if report.kind == "loop":
-        return "Starting and ending", "do more of the work in one call"
-    if measured.n_tasks > _MANY_TASKS * hops * len(report.workers):
-        return f"Scheduling {measured.n_tasks:,} tasks", "use fewer, larger chunks"
-    each = format_time(measured.seconds / hops)
-    if hops > 1:
-        cure = f"one loop needs no tasks for them, so {_FUSING}"
-        return f"Scheduling {hops:,} hops of {each}", cure
-    cure = "products that feed each other may run as one loop, if computed together"
-    return "Scheduling so small a product", cure
+    def _waiting(self) -> Finding:
+        clues = self.clues
+        if clues.awaited:
+            return Finding("waiting", _WAITS[clues.awaited], self._round_trips())
+        slowest = max(clues.making, key=clues.making.__getitem__)
+        if clues.making[slowest] < _OF_THE_INPUTS * sum(clues.making.values()):
+            slowest = ANY
+        blamed = {operand for operand in clues.making if slowest in (ANY, operand)}
+        cure = "prepare" if slowest == "A" else "persist"
+        helps = blamed <= clues.lazy and self._operands_fit()
+        what = {"A": clues.outlook.operand, "B": "B", ANY: "the inputs"}[slowest]
+        return Finding("waiting", f"Waiting for {what} to be made", cure * helps)
 
+    def _round_trips(self) -> str:
+        """The cure for them. Longer pauses are the user's own code, which would remain."""
+        if self.hops < _MANY_HOPS or self.clues.awaited == "workers":
+            return ""
+        if self.clues.awaited == "client":
+            return "together" * (self.seconds < _PER_HOP * self.hops)
+        each = [hop.seconds / (hop.last - hop.first + 1) for hop in self.report.hops]
+        # Nor does it help with the time for which an operator has been left open.
+        is_in_use = (
+            each[-1] * _MANY_HOPS < self.seconds or self.seconds < _LEAST_SECONDS
+        )
+        return "solver" * (statistics.median(each) < _PER_HOP and is_in_use)
 
-_FUSING = "compute them together (dsp.plan says what keeps them apart), or use dsp.spmd"
+    def _exchanging(self) -> Finding:
+        measured = self.report.measured
+        if self.is_loop and self.has_small_messages:
+            is_little = self.work.sum() < self.seconds / 2 and self._operands_fit()
+            what = "Exchanging small messages and waiting for each other"
+            return Finding("exchanging", what, "one_worker" * bool(is_little))
+        what = "Waiting for rows from other workers"
+        if size := measured.bytes_between_nodes:
+            what = f"Exchanging {format_bytes(size)} between nodes"
+        elif size := measured.bytes_within_nodes:
+            what = f"Exchanging {format_bytes(size)} within nodes"
+        # A loop has chosen its own placement and order, by their predicted times.
+        return Finding("exchanging", what, self.clues.outlook.fewer_rows)
+
+    def _scheduling(self, idle: float) -> Finding | None:
+        tasks, hops = self.report.measured.n_tasks + self.clues.input_tasks, self.hops
+        starts = 1 if self.is_loop else hops
+        if idle > _PER_HOP * starts + _PER_TASK * tasks:
+            return None
+        if tasks > _MANY_TASKS * starts * len(self.times):
+            cure = "chunks" * (not self._lacks_memory())
+            return Finding("scheduling", f"Scheduling {tasks:,} tasks", cure)
+        if self.is_loop:
+            return Finding("scheduling", "Starting and ending so short a loop")
+        if hops == 1:
+            return Finding("scheduling", "Scheduling so small a product")
+        cure = "together" if self.clues.graphs > hops / 2 else "spmd"
+        helps = hops >= _MANY_HOPS and self._operands_fit()
+        what = f"Scheduling {hops:,} hops of {format_time(self.seconds / hops)}"
+        return Finding("scheduling", what, cure * helps)
+
+    def _lead(self) -> float:
+        """By how many seconds one worker's work exceeds the others', if that matters."""
+        # With copies of A, the plan itself may leave whole nodes idle.
+        if self.clues.is_silent or _chosen(self.plan, "copies") not in (None, 1):
+            return 0
+        usual = _of_the_others(self.work, int(self.work.argmax()))
+        lead = float(self.work.max() - usual)
+        return lead if lead > max(_BEHIND * self.seconds, (_UNEVEN - 1) * usual) else 0
+
+    def _imbalance(self, lead: float) -> Finding:
+        worker, most = int(self.work.argmax()), float(self.work.max())
+        others = f"for {format_time(most - lead)}" if most > lead else "not at all"
+        why, cure = self._why_behind(worker)
+        verb = "worked" if self.report.state == "cancelled" else "works"
+        text = f"Worker {self.report.names[worker]} {verb} for {format_time(most)}"
+        when = " until it was cancelled" * (self.report.state == "cancelled")
+        return Finding("imbalance", f"{text} and the others {others}{when}{why}", cure)
+
+    def _why_behind(self, worker: int) -> tuple[str, str]:
+        """The end of the sentence, and the cure."""
+        clues, outlook = self.clues, self.clues.outlook
+        is_other = self.times[worker, OTHER] > self.work[worker] / 2
+        if is_other and not self.is_loop:
+            return ", since it is busy with other tasks", "elsewhere"
+        if clues.chunks < outlook.chunks:
+            part = f"{clues.chunks:,} of the result's {outlook.chunks:,} chunks"
+            return f", since the graph needs only {part}", ""
+        # Shares are numbered as the plan's workers are.
+        if self.report.measured.topology.sizes != self.plan.topology.sizes:
+            return "", ""
+        if not is_other and (share := _larger_share(outlook.nonzeros, worker)):
+            helps = not outlook.is_prepared and self._operands_fit()
+            return f", since it has {share:.0%} of A's nonzeros", "balance" * helps
+        if share := _larger_share(outlook.rows, worker):
+            helps = is_other and self.report.name.startswith("spmd(")
+            return f", since it has {share:.0%} of A's rows", "row_cost" * helps
+        if outlook.rows and outlook.nonzeros:
+            return ", though it has no more of A's rows or nonzeros", ""
+        return "", ""
+
 
 _WAITS = {
-    "A": (
-        "Waiting for A",
-        "if it fits, dsp.prepare(A) makes it once and keeps it",
-    ),
-    "B": ("Waiting for B", "speed up what makes it, or persist it if it is used again"),
-    "arguments": ("Waiting for the arguments", "persist those that are used again"),
-    "inputs": (
-        "Waiting for the inputs",
-        "speed up what makes them, or persist those that are used again",
-    ),
-    "workers": ("Waiting for workers and operands", "start the workers earlier"),
-    "client": (
-        "Waiting for the client between hops",
-        "build the hops lazily and compute them together, or use dsp.spmd",
-    ),
-    "caller": (
-        "Waiting for the caller",
-        "dsp.cg, dsp.eigsh and dsp.spmd keep the vectors on the workers",
-    ),
+    "workers": "Waiting for workers to start",
+    "client": "Waiting for the client between hops",
+    "caller": "Waiting for the caller",
 }
-_PRODUCTS = {
-    "compiling": (
-        "Compiling and loading kernels",
-        "a worker does that once, so the next run will be quicker",
-    ),
-    "multiplying": ("Multiplying", "only more or faster cores would help"),
-    "preparing": (
-        "Preparing blocks, tiles and routes",
-        "after dsp.prepare(A) and dsp.place(B, A), only the first product does that",
-    ),
-    "other": ("Other work", "the workers are busy, so run other tasks at another time"),
-}
-_LOOPS = {
-    "preparing": (
-        "Preparing routes",
-        "after dsp.prepare(A), only the first run does that",
-    ),
-    "other": (
-        "Work between the products",
-        "add workers, or speed up that code if it is yours",
-    ),
-}
+
+
+def _of_the_others(amounts: Any, worker: int) -> float:
+    """Their median, or the worker's own amount if it is alone."""
+    return float(np.median(np.delete(amounts, worker) if len(amounts) > 1 else amounts))
+
+
+def _larger_share(amounts: tuple[float, ...], worker: int) -> float:
+    """A worker's share of the total if it has far more than the others, and else 0."""
+    if not amounts or not amounts[worker] > _MORE * _of_the_others(amounts, worker):
+        return 0
+    return amounts[worker] / sum(amounts)

@@ -17,10 +17,10 @@ from distributed.scheduler import TaskState
 from dask_distspmm.comm.calls import RECORDS
 from dask_distspmm.diagnostics.reports.chains import History
 from dask_distspmm.diagnostics.reports.diagnosis import LATENCY
-from dask_distspmm.diagnostics.reports.runs import Loop, Run
+from dask_distspmm.diagnostics.reports.inputs import ANY
+from dask_distspmm.diagnostics.reports.runs import Loop, Run, Steps
 from dask_distspmm.diagnostics.reports.spans import open_span
-from dask_distspmm.diagnostics.reports.workers import COMPILED, TRANSFERRED
-from dask_distspmm.plan.plan import USAGE
+from dask_distspmm.diagnostics.reports.workers import COMPILED, TRANSFERRED, UNDER_WAY
 from dask_distspmm.runtime.cluster.names import ON_ROUTE, RANK, SAMPLE
 from dask_distspmm.runtime.cluster.pins import call_of
 from dask_distspmm.runtime.parts import SchedulerPart
@@ -36,6 +36,8 @@ _READ_A = ("spmm-check", "spmm-sort")
 _PAUSE = 1.0
 _LONGEST_ERROR = 500
 _RETIRING = ("retire-workers", "worker-close-gracefully")
+#: Dask releases every task, with this as the cause, before it tells plugins of a restart.
+_RESTARTING = "client-restart"
 
 
 class Reports(SchedulerPart):
@@ -45,8 +47,10 @@ class Reports(SchedulerPart):
         self.history = History()
         #: The run of each task, until that run ends: a lost task is run again.
         self.pending: dict[Key, Run] = {}
-        #: The run that waits for each chunk of an operand, and whether that reads it.
-        self.readers: dict[Key, tuple[Run, bool]] = {}
+        #: The run that waits for each task that makes an operand.
+        self.readers: dict[Key, Run] = {}
+        #: Of those tasks, the ones whose results count as bytes that the run has read.
+        self.read: set[Key] = set()
         #: Those that haven't ended, each with the keys that its graph was asked for.
         self.running: dict[Run, set[Key]] = {}
         #: The last product behind each of the arrays that recent graphs were asked for.
@@ -89,10 +93,10 @@ class Reports(SchedulerPart):
         seen: set[TaskState] = set()
         self.makers = {name: run for name, run in self.makers.items() if _is_warm(run)}
         for name, run in runs.items():
-            self.running[run] = keys
+            self.running[run], run.graph = keys, next(iter(runs.values())).number
             self.history.add(run, self._claim(run, name, runs, seen))
-            for address in run.names.keys() - scheduler.workers.keys():
-                run.lose(address)
+            if run.names.keys() - scheduler.workers.keys():
+                run.miss_a_worker()
             if run.kind == "product":
                 open_span(scheduler, run.plan, run.keys)
         self.history.trim()
@@ -138,6 +142,8 @@ class Reports(SchedulerPart):
         if run.kind == "loop":
             return []
         hops = [other for other in sources if other.kind == "product"]
+        if hops:  # its B is new for each hop, so persisting it would gain nothing
+            run.inputs.lazy &= {"A"}
         for other in hops:
             if other.number < run.number:
                 run.follow(other)
@@ -151,13 +157,24 @@ class Reports(SchedulerPart):
             _is_ours(source, run) and not is_result
         ):
             return
-        reads = source.state == "released" and not isinstance(source.run_spec, DataNode)
-        if source.key not in self.readers:
-            operand = "A" if task.prefix.name in _READ_A else "B"
-            run.inputs[source.key] = (
-                run.clues.awaited if run.kind == "loop" else operand
-            )
-            self.readers[source.key] = (run, reads)
+        if self.readers.get(source.key, run) is not run:
+            return
+        operand = "A" if task.prefix.name in _READ_A else "B"
+        operand = ANY if run.kind == "loop" else operand
+        run.inputs.unmade.add(source.key)
+        if source.state == "released":
+            run.inputs.lazy |= {operand, ANY}
+            if not isinstance(source.run_spec, DataNode):
+                self.read.add(source.key)
+        unvisited = [source]
+        while unvisited:
+            task = unvisited.pop()
+            if task.state in ("memory", "erred"):
+                continue
+            is_own = self.readers.setdefault(task.key, run) is run
+            is_hop = run.kind == "product" and task.key in self.pending
+            if is_own and run.inputs.add(task.key, operand) and not is_hop:
+                unvisited += task.dependencies
 
     def transition(
         self, task: TaskState, start: str, finish: str, message: Mapping[str, Any]
@@ -170,10 +187,7 @@ class Reports(SchedulerPart):
         if sample := (task.metadata or {}).pop(SAMPLE, None):  # a rank's last
             self.log_event(SAMPLE, sample)
         if finish == "memory" and key in self.readers:
-            reader, reads = self.readers.pop(key)
-            reader.note("bytes_read", reads * task.nbytes)
-            reader.clues = reader.clues._replace(awaited=reader.inputs.pop(key))
-            reader.fed = time.time()
+            self._file_input(task, message)
         if finish == "erred" and self.running and start == "processing":
             self._blame(task)
         run, earlier = self.pending.get(key), None
@@ -181,6 +195,10 @@ class Reports(SchedulerPart):
             earlier, self.latest[worker] = self.latest.get(worker), (run, time.time())
         if run is None:
             return
+        if finish in ("memory", "waiting"):
+            run.under_way.pop(key, None)
+        is_restart = message.get("stimulus_id", "").startswith(_RESTARTING)
+        cancelled = "restarted" if is_restart else "cancelled"
         if finish == "waiting":
             run.expect(key)
         elif finish == "processing":
@@ -193,11 +211,23 @@ class Reports(SchedulerPart):
             run.error = _error_of(task)
             self._end(run, "failed")
         elif finish == "forgotten":
-            self._settle(run, key, "cancelled")
+            self._settle(run, key, cancelled)
         elif finish == "released" and key in run.outputs_left and not task.who_wants:
             is_awaited = any(user.state == "waiting" for user in task.dependents)
             if not is_awaited:
-                self._settle(run, key, "cancelled")
+                self._settle(run, key, cancelled)
+
+    def _file_input(self, task: TaskState, message: Mapping[str, Any]) -> None:
+        """A task that makes an operand has finished."""
+        run, spans = self.readers.pop(task.key), message.get("startstops", ())
+        if task.key in self.read:
+            self.read.remove(task.key)
+            run.note("bytes_read", task.nbytes)
+        seconds = sum(span["stop"] - span["start"] for span in spans)
+        if run.kind == "product" and task.key in self.pending:
+            seconds = 0  # it is the hop before, whose time is in its own report
+        shipped = task.nbytes * isinstance(task.run_spec, DataNode)
+        run.inputs.finish(task.key, seconds, shipped)
 
     def _held_up(
         self, run: Run, key: Key, earlier: tuple[Run | None, float] | None
@@ -221,14 +251,14 @@ class Reports(SchedulerPart):
         worker = message.get("worker", "")
         if state := self.scheduler.workers.get(worker):
             run.note("peak_memory", state.metrics.get("memory", 0))
-        is_timed = run.kind == "loop" or any(r[1] in _OWN_STEPS for r in records)
+        is_timed = run.kind == "loop" or key in run.timed or _has_own_steps(records)
         for span in message.get("startstops", ()):
             action, start, stop = span["action"], span["start"], span["stop"]
             if action == "compute":
                 run.admit(worker)
                 run.busy[worker] += stop - start
                 if not is_timed:
-                    run.spend(worker, key_split(key)[len("spmm-") :], start, stop)
+                    run.spend(worker, _step_of(key), start, stop)
                 if queued and start - queued > LATENCY:
                     run.spend(worker, "queue", queued, start)
                 if is_timed or key in run.outputs:  # which may be before its turn
@@ -239,13 +269,27 @@ class Reports(SchedulerPart):
             elif action.startswith("disk") and state and state.memory.spilled:
                 run.spend(worker, "spill", start, stop)
                 run.clues = run.clues._replace(spilled=True)
-        for worker, step, start, stop, sender, size in records:
-            if step in USAGE:
-                run.note(step, size)
-                continue
-            run.spend(worker, step, start, stop)
-            if size:
-                run.send(sender, worker, size)
+        run.file(records)
+
+    def _hear(
+        self,
+        worker: str,
+        key: Key,
+        records: Sequence[Any],
+        steps: Sequence[tuple[str, float]],
+    ) -> None:
+        """What a worker says of a task that it is running."""
+        if not (run := self.pending.get(key)):
+            return
+        run.admit(worker)
+        run.file(records)
+        if _has_own_steps(records):
+            run.timed.add(key)
+        name = _step_of(key)
+        if name in ("run", "multiply") and run.plan.owners:
+            name = "read"  # it would have named its step if it had got any further
+        steps = [(step or name, start) for step, start in steps]
+        run.under_way[key] = Steps(worker, steps, time.time())
 
     def _blame(self, task: TaskState) -> None:
         """A run that this error leaves unwanted has failed, and wasn't cancelled."""
@@ -262,6 +306,8 @@ class Reports(SchedulerPart):
         if topic == TRANSFERRED and (run := self._run_waiting_for(msg["for"])):
             run.spend(msg["worker"], "transfer", msg["start"], msg["stop"])
             run.send(msg["from"], msg["worker"], msg["bytes"])
+        elif topic == UNDER_WAY:
+            self._hear(msg["worker"], *pickle.loads(msg["news"]))
         elif topic == COMPILED:
             for run in self.running:
                 if run.begun and run.kind == "product":
@@ -279,7 +325,7 @@ class Reports(SchedulerPart):
 
     def restart(self) -> None:
         for run in list(self.running):
-            self._end(run, "cancelled")
+            self._end(run, "restarted")
 
     def _run_waiting_for(self, keys: Iterable[Key]) -> Run | None:
         """Looks past aliases, and past shared tasks whose first product was cancelled."""
@@ -308,8 +354,9 @@ class Reports(SchedulerPart):
         for key in run.keys:
             if self.pending.get(key) is run:
                 del self.pending[key]
-        for key in run.inputs:
+        for key in run.inputs.operands:
             del self.readers[key]
+            self.read.discard(key)
         del self.running[run]
         run.end(state)
         self.history.ended(run)
@@ -331,6 +378,14 @@ def _to_be_run(wanted: Iterable[TaskState]) -> Iterator[TaskState]:
 
 def _is_ours(task: TaskState, run: Run) -> bool:
     return run.kind == "product" and task.prefix.name.startswith("spmm-")
+
+
+def _step_of(key: Key) -> str:
+    return key_split(key).removeprefix("spmm-")
+
+
+def _has_own_steps(records: Sequence[Any]) -> bool:
+    return any(record[1] in _OWN_STEPS for record in records)
 
 
 def _is_warm(run: Run) -> bool:

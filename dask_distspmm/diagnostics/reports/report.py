@@ -8,6 +8,9 @@ from typing import NamedTuple
 from dask_distspmm.plan.plan import Figures, Plan
 from dask_distspmm.runtime.records import Hop
 
+#: By bound, what people are shown in place of a state that would mislead them.
+ENDINGS = {"convergence": "not converged", "restart": "restarted"}
+
 
 class Span(NamedTuple):
     """A stretch of a worker's time."""
@@ -43,9 +46,13 @@ class Report:
         A fused chain is a loop, whose name is ``"chain"``.
     state : {"running", "finished", "failed", "cancelled"}
     diagnosis : str
-        One sentence on what bounds it, and what would help.
+        One sentence on what went wrong, or else on what bounds it and what would help.
     bound : str
-        The same in a word, such as ``"waiting"``, ``"exchanging"`` or ``"imbalance"``.
+        The same in a word, such as ``"waiting"`` or ``"imbalance"``. It is
+        ``"convergence"`` for a solver that has not converged, ``"restart"`` if a restart
+        cancelled it, and ``""`` if there is no verdict.
+    cure : str
+        The cure that the sentence names, in a word such as ``"prepare"``, or ``""``.
     times : tuple
         For each worker, its seconds of ``waiting`` for inputs, ``preparing``,
         ``compiling``, ``exchanging``, ``multiplying``, ``other`` work and being ``idle``.
@@ -70,7 +77,7 @@ class Report:
     error : str or None
         Why it failed.
     lost : tuple of str
-        The names of its workers that left before it ended.
+        The names of its workers that left while it ran.
     hops : tuple
         Of a chain or a loop: ``(first, last, state, seconds, residual)``.
     chain : Report or None
@@ -92,6 +99,7 @@ class Report:
     begun: float | None = None
     times: tuple[Times, ...] = ()
     bound: str = ""
+    cure: str = ""
     diagnosis: str = ""
     error: str | None = None
     lost: tuple[str, ...] = ()
@@ -105,7 +113,8 @@ class Report:
             return "" if self.kind == "loop" else f" (planned {size:,})"
 
         return (
-            f"<Report of {self.name}, {self.state}: {measured.seconds:.3f} s, "
+            f"<Report of {self.name}, {ENDINGS.get(self.bound, self.state)}: "
+            f"{measured.seconds:.3f} s, "
             f"{measured.bytes_between_nodes:,} bytes between nodes"
             f"{expected(planned.bytes_between_nodes)}, {measured.bytes_within_nodes:,} "
             f"within{expected(planned.bytes_within_nodes)}. {self.diagnosis}>"

@@ -8,21 +8,41 @@ import math
 import time
 from array import array
 from collections import Counter, defaultdict, deque
-from collections.abc import Container, Mapping, Sequence
-from typing import Any
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from dask.typing import Key
 from distributed.comm import get_address_host
 
 from dask_distspmm.diagnostics.reports.diagnosis import Clues, diagnose, is_fused
-from dask_distspmm.diagnostics.reports.report import Report, Span, Times
-from dask_distspmm.diagnostics.reports.times import MESSAGES, filled, kind_of, split
+from dask_distspmm.diagnostics.reports.inputs import Inputs
+from dask_distspmm.diagnostics.reports.report import ENDINGS, Report, Span, Times
+from dask_distspmm.diagnostics.reports.times import (
+    MESSAGES,
+    TILES,
+    filled,
+    kind_of,
+    split,
+)
 from dask_distspmm.plan.network import Network
+from dask_distspmm.plan.outlook import Outlook
 from dask_distspmm.plan.plan import USAGE, Figures, Plan
-from dask_distspmm.runtime.records import IDLE, WAITING, Hop, Note, Sample
+from dask_distspmm.runtime.records import (
+    IDLE,
+    PREPARING,
+    REPORT_SECONDS,
+    WAITING,
+    Hop,
+    Note,
+    Sample,
+)
 
 MOST_SPANS = 4000
+#: Seconds after a worker's report for which it is taken to go on as it said.
+_FRESH = 2 * REPORT_SECONDS
+#: The share of their memory in which workers can keep operands without spilling them.
+_ROOM = 0.5
 _numbers = itertools.count(1)
 
 
@@ -35,6 +55,8 @@ class Entry:
     started: float
     begun: float | None
     ended: float | None
+    #: ``"convergence"`` or ``"restart"``, as a report's bound, if it has ended so.
+    ending = ""
 
     def __init__(self) -> None:
         self.number = next(_numbers)
@@ -47,8 +69,9 @@ class Entry:
 
     @property
     def stage(self) -> str:
+        """The state as people are shown it."""
         if self.begun is not None:
-            return self.state
+            return ENDINGS.get(self.ending, self.state)
         return "waiting" if self.state == "running" else "not run"
 
     def report(self) -> Report:
@@ -92,6 +115,19 @@ class Workers:
         return {w: n for n, w in enumerate(itertools.chain(*self.nodes))}, network
 
 
+class Steps(NamedTuple):
+    """What a running task was doing at its worker's latest report."""
+
+    worker: str
+    #: Each step, with its start.
+    steps: Sequence[tuple[str, float]]
+    heard: float
+
+    def until(self, now: float) -> list[tuple[str, str, float, float]]:
+        stop = min(now, self.heard + _FRESH)
+        return [(self.worker, step, start, stop) for step, start in self.steps]
+
+
 class Run(Entry):
     """A product. ``alive`` has the scheduler's workers."""
 
@@ -104,26 +140,36 @@ class Run(Entry):
         self.names: dict[str, str] = {}
         for address in note.workers or sorted(alive):
             self.admit(address)
+        #: The same for all runs that were submitted together.
+        self.graph = self.number
         self.keys: set[Key] = set()
         self.outputs: set[Key] = set()
-        #: The operands' chunks that are yet to be made, each with "A" or "B".
-        self.inputs: dict[Key, str] = {}
+        self.inputs = Inputs()
         #: The tasks, and of those the chunks of the result, that are yet to be made.
         self.left: set[Key] = set()
         self.outputs_left: set[Key] = set()
         #: When each task was given to its worker.
         self.assigned: dict[Key, float] = {}
+        #: Of the running tasks that their workers have reported on.
+        self.under_way: dict[Key, Steps] = {}
+        #: The running tasks that are known to time their own steps.
+        self.timed: set[Key] = set()
         #: The hops that it waits for, and those that wait for it.
         self.before: set[Run] = set()
         self.after: list[Run] = []
         self.state, self.done, self.final_progress = "running", 0, 0.0
-        self.started = self.fed = time.time()
+        self.started = time.time()
         self.begun, self.ended = self.started, None
         self.error: str | None = None
         #: That of a task which needed this one's result.
         self.later_error: str | None = None
+        #: The workers that left while it ran.
         self.lost: list[str] = []
-        self.clues, self.had_workers = Clues(), bool(alive)
+        limits = [getattr(worker, "memory_limit", 0) for worker in alive.values()]
+        room = _ROOM * sum(limit or math.inf for limit in limits or [0])
+        self.clues = Clues(note.outlook, awaited="" if alive else "workers", room=room)
+        #: The seconds of preparing: for A, and for B.
+        self.preparing = [0.0, 0.0]
         self.traffic: Counter[tuple[str, str]] = Counter()
         self.usage = dict.fromkeys(USAGE, 0)
         self.busy: defaultdict[str, float] = defaultdict(float)
@@ -168,10 +214,22 @@ class Run(Entry):
     def spend(
         self, worker: str, step: str, start: float, stop: float, shown: bool = True
     ) -> None:
-        self.intervals.extend((self.admit(worker), kind_of(step), start, stop))
+        self.intervals.extend((self.admit(worker), kind := kind_of(step), start, stop))
+        if kind == PREPARING:
+            self.preparing[step in TILES] += stop - start
         if shown:
             spans = self.messages if step in MESSAGES else self.spans
             spans.append((worker, step, start, stop))
+
+    def file(self, records: Iterable[tuple[Any, ...]]) -> None:
+        """Take a task's own records of its steps, transfers and memory."""
+        for worker, step, start, stop, sender, size in records:
+            if step in USAGE:
+                self.note(step, size)
+                continue
+            self.spend(worker, step, start, stop)
+            if size:
+                self.send(sender, worker, size)
 
     def send(self, sender: str, receiver: str, size: int) -> None:
         self.admit(sender)
@@ -184,27 +242,38 @@ class Run(Entry):
         )
 
     def lose(self, address: str, suddenly: bool = False) -> None:
-        if address in self.names and address not in self.lost:
+        """A worker has left while this ran, unless this is a hop that has yet to begin."""
+        if address not in self.names or address in self.lost:
+            return
+        self.miss_a_worker()
+        if self.begun:
             self.lost.append(address)
-            if suddenly and self.begun:
-                self.clues = self.clues._replace(interrupted=True)
+            interrupted = suddenly or self.clues.interrupted
+            self.clues = self.clues._replace(interrupted=interrupted)
+
+    def miss_a_worker(self) -> None:
+        self.clues = self.clues._replace(is_short_handed=True)
 
     def end(self, state: str) -> None:
-        if state == "cancelled" and self.later_error:
+        """``state`` may also be ``"restarted"``, which a report calls cancelled."""
+        if state == "restarted":
+            state, self.ending = "cancelled", "restart"
+        elif state == "cancelled" and self.later_error:
             state, self.error = "failed", self.later_error
         self.final_progress = 1.0 if state == "finished" else self.progress
         self.state, self.ended = state, time.time()
-        if self.inputs:
-            self.fed = self.ended
-        self.clues = self._clues()
+        self.clues = self.clues_now()
+        self.inputs.end(self.alive.values())
+        for span in self._open_spans():
+            self.spend(*span)
         if state == "finished":
             self.begin(self.ended)
         for run in self.after:
             run.before.discard(self)
             if not run.before and not run.ended and state == "finished":
                 run.begin(self.ended)
-        keys = (self.keys, self.inputs, self.outputs, self.left, self.outputs_left)
-        for each in (*keys, self.assigned, self.before, self.after):
+        keys = (self.keys, self.outputs, self.left, self.outputs_left, self.timed)
+        for each in (*keys, self.assigned, self.under_way, self.before, self.after):
             each.clear()
         if self.span_count == MOST_SPANS:
             self.report()  # which frees the intervals
@@ -221,7 +290,7 @@ class Run(Entry):
             traffic[numbers[sender], numbers[receiver]] = size
         seconds = self.seconds
         times, waits = self._times(seconds)
-        spans = [*self.messages, *waits, *self.spans][-MOST_SPANS:]
+        spans = [*self.messages, *waits, *self.spans, *self._open_spans()][-MOST_SPANS:]
         report = Report(
             name=self.name,
             state=self.state,
@@ -240,7 +309,7 @@ class Run(Entry):
             lost=tuple(self.names[worker] for worker in self.lost),
             hops=self.hops(),
         )
-        report = diagnosed(report, self._clues())
+        report = diagnosed(report, self.clues if self.ended else self.clues_now())
         if self.ended:
             self.final, self.intervals = report, array("d")
             self.spans.clear()
@@ -254,16 +323,45 @@ class Run(Entry):
     def planned(self, numbers: Mapping[str, int], network: Network) -> Plan:
         return self.plan
 
-    def _clues(self) -> Clues:
-        awaited = min(self.inputs.values(), default="") or self.clues.awaited
-        return self.clues._replace(awaited=awaited if self.had_workers else "workers")
+    def clues_now(self) -> Clues:
+        """Until it has ended. From then on ``clues`` has them all."""
+        inputs, preparing = self.inputs, list(self.preparing)
+        for _, step, start, stop in self._open_spans():
+            preparing[step in TILES] += (stop - start) * (kind_of(step) == PREPARING)
+        return self.clues._replace(
+            making=inputs.seconds_so_far(self.alive.values()),
+            input_tasks=inputs.n_tasks,
+            lazy=frozenset(inputs.lazy),
+            for_tiles=preparing[1] / (sum(preparing) or 1),
+            chunks=len(self.outputs),
+            is_silent=self.state != "finished" and self._is_silent(),
+            restarted=self.ending == "restart",
+        )
+
+    def _is_silent(self) -> bool:
+        """Whether a worker has one of its tasks, and hasn't said lately what it does."""
+        since = time.time() - _FRESH
+        heard = {x.worker for x in self.under_way.values() if x.heard > since}
+        return any(
+            address not in heard
+            and not self.assigned.keys().isdisjoint(t.key for t in worker.processing)
+            for address, worker in self.alive.items()
+        )
+
+    def _open_spans(self) -> list[tuple[str, str, float, float]]:
+        now = self.ended or time.time()
+        return [span for each in self.under_way.values() for span in each.until(now)]
 
     def _times(self, seconds: float) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
         """By the workers' own numbers; and the spans in which they waited for inputs."""
         count, begun = len(self.workers.known), self.begun or self.started
-        rows = np.array(self.intervals).reshape(-1, 4)
+        known = self.workers.known
+        opened = [(known[w], kind_of(step), *t) for w, step, *t in self._open_spans()]
+        rows = np.append(self.intervals, opened).reshape(-1, 4)
         # A worker waits until the last input exists, unless it has ended before that.
-        until = np.full(count, begun + seconds if self.inputs else self.fed)
+        until = np.full(
+            count, begun + seconds if self.inputs.unmade else self.inputs.arrived
+        )
         if self.state == "finished":
             last = np.full(count, -math.inf)
             np.maximum.at(last, rows[:, 0].astype(int), rows[:, 3])
@@ -287,10 +385,11 @@ class Loop(Run):
         self.serves, self.samples = note.serves, dict[int, Sample]()
         #: Only then are its hops and its bytes known beforehand.
         self.is_fused = is_fused(note.plan)
-        awaited = "inputs" if self.is_fused else "arguments"
-        self.clues = Clues("caller" if note.serves else awaited)
-        #: When each rank was first heard of, less the time that it had spent by then.
-        self.starts: dict[int, float] = {}
+        awaited = "caller" if note.serves else self.clues.awaited
+        self.clues = self.clues._replace(awaited=awaited, outlook=_shares(note.plan))
+        #: For each rank: when it was last heard of, and what a second had gone to since
+        #: the time before, by kind.
+        self.heard: dict[int, tuple[float, np.ndarray]] = {}
 
     @property
     def hop(self) -> int:
@@ -309,14 +408,24 @@ class Loop(Run):
         return self.samples[0].text if 0 in self.samples else ""
 
     def sample(self, rank: int, sample: Sample) -> None:
+        before = self.samples[rank].seconds if rank in self.samples else 0
+        recent = np.subtract(sample.seconds, before).clip(0)
         self.samples[rank], self.final = sample, None
-        self.starts[rank] = time.time() - sum(sample.seconds)
+        self.heard[rank] = (time.time(), recent / (recent.sum() or 1))
+        if sample.shortfall:
+            self.ending = "convergence"
+            self.clues = self.clues._replace(shortfall=sample.shortfall)
         self.admit(sample.address)
         self.note("peak_memory", sample.memory)
 
     def end(self, state: str) -> None:
         closed = self.serves and state == "cancelled"
         super().end("finished" if closed else state)
+
+    def _is_silent(self) -> bool:
+        since = time.time() - _FRESH
+        heard = sum(when > since for when, _ in self.heard.values())
+        return heard < self.plan.topology.workers
 
     def hops(self) -> tuple[Hop, ...]:
         if 0 not in self.samples or not self.samples[0].hops:
@@ -356,12 +465,31 @@ class Loop(Run):
 
     def _times(self, seconds: float) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
         spent = np.zeros((len(self.workers.known), IDLE))
-        spent[:, WAITING] = seconds if self.inputs else max(self.fed - self.started, 0)
+        inputs, now = self.inputs, self.started + seconds
+        spent[:, WAITING] = max(
+            (now if inputs.unmade else inputs.arrived) - self.started, 0
+        )
         for rank, sample in self.samples.items():
-            row = spent[self.workers.known[sample.address]]
-            row[WAITING] = min(row[WAITING], max(self.starts[rank] - self.started, 0))
+            row, (heard, lately) = (
+                spent[self.workers.known[sample.address]],
+                self.heard[rank],
+            )
+            began = heard - sum(sample.seconds)
+            row[WAITING] = min(row[WAITING], max(began - self.started, 0))
             row += sample.seconds
+            if self.state != "finished":  # so its last sample is yet to come
+                row += lately * min(max(now - heard, 0), _FRESH)
         return filled(spent, seconds), []
+
+
+def _shares(plan: Plan) -> Outlook:
+    """Of a loop, whose plan has one tile for each rank."""
+    is_square = plan.shape[0] == plan.shape[1]
+    rows = np.diff(plan.tile_bounds).tolist() if is_square else ()
+    nonzeros = plan.density.sum(1).tolist() if plan.nnz is not None else ()
+    if not len(plan.density) == len(plan.tile_bounds) - 1 == plan.topology.workers:
+        return Outlook()
+    return Outlook(tuple(rows), tuple(nonzeros))
 
 
 def as_times(seconds: np.ndarray) -> tuple[Times, ...]:
@@ -369,5 +497,5 @@ def as_times(seconds: np.ndarray) -> tuple[Times, ...]:
 
 
 def diagnosed(report: Report, clues: Clues) -> Report:
-    bound, sentence = diagnose(report, clues)
-    return dataclasses.replace(report, bound=bound, diagnosis=sentence)
+    bound, sentence, cure = diagnose(report, clues)
+    return dataclasses.replace(report, bound=bound, diagnosis=sentence, cure=cure)

@@ -30,6 +30,8 @@ _STEPS = {
     WAITING: ["wait"],
     OTHER: ["queue"],
 }
+#: Those of preparing that work on B and not on A.
+TILES = frozenset(["tile", "gather", "place"])
 #: Those that make or carry messages, on other threads than the task's.
 MESSAGES = frozenset(["pack", "relay", "widen", "partial", "reduce", "add", "transfer"])
 _KINDS = {step: kind for kind, steps in _STEPS.items() for step in steps}

@@ -31,6 +31,7 @@ from dask_distspmm.kernels.backends import backend
 from dask_distspmm.kernels.blocks import Block, chunk_of
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.plan.memory import room_around
+from dask_distspmm.plan.outlook import Outlook, outlook_of
 from dask_distspmm.plan.problem import Job, Problem
 from dask_distspmm.plan.program import Program
 from dask_distspmm.plan.reasons import explain_form
@@ -61,7 +62,7 @@ class Builder:
         cluster: ClusterState,
         options: Options,
     ) -> None:
-        block_rows = None
+        block_rows, self.is_transposed = None, product.transposed
         if regroup.is_needed(product, problem):
             block_rows = regroup.Regrouping(product, problem)
             product, problem = block_rows.regrouped()
@@ -97,7 +98,7 @@ class Builder:
     def array(self) -> da.Array:
         room = room_around(self.problem, self.schedule.budget)
         digest = f"{self.decision.digest}-{crc32(repr(self.inputs.untuned).encode())}"
-        self.layer.announce(self.name, self.plan, digest, room)
+        self.layer.announce(self.name, self.plan, self._outlook(), digest, room)
         product, chunks = self.product, self.product.out_chunks
         meta = backend(product.on_device).meta(len(chunks), product.dtype)
         if product.left:
@@ -107,6 +108,14 @@ class Builder:
         graph: Any = self.inputs.graph_with(self.name)
         graph.layers[self.name].plan = self.plan
         return da.Array(graph, self.name, chunks, meta=meta)
+
+    def _outlook(self) -> Outlook:
+        """Kept with the decision, so that an iteration works it out once."""
+        kept, transposed = self.decision.orders, self.is_transposed
+        if (found := kept.get(("outlook", transposed))) is None:
+            found = outlook_of(self.problem, self.schedule, self.plan, transposed)
+            kept["outlook", transposed] = found
+        return found
 
     def _is_alone(self, job: Job) -> bool:
         return len(self.schedule.block_rows[job.block_row]) == 1

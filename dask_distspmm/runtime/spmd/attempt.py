@@ -39,15 +39,16 @@ from dask_distspmm.compat.dask_patches import allow_cancelling
 from dask_distspmm.runtime.cluster.names import RANK, RETURNED, SAMPLE
 from dask_distspmm.runtime.local import LocalMatrix
 from dask_distspmm.runtime.parts import WorkerPart
-from dask_distspmm.runtime.records import EXCHANGING, WAITING, Sample
+from dask_distspmm.runtime.records import EXCHANGING, REPORT_SECONDS, WAITING, Sample
 from dask_distspmm.runtime.resources import is_on
 from dask_distspmm.runtime.spmd.stopwatch import DeviceStopwatch, Stopwatch
 
 logger = logging.getLogger(__name__)
 
-#: Seconds between looks at whether to go on waiting, and between reports; and for which
-#: a rank whose channel has broken waits to hear of the cause.
-_POLL, _REPORT, _PATIENCE = 0.2, 0.5, 1.5
+#: Seconds between looks at whether to go on waiting.
+_POLL = 0.2
+#: Seconds for which a rank whose channel has broken waits to hear of the cause.
+_PATIENCE = 1.5
 #: How often a loop starts again because one peer, which is still there, can't be reached.
 _MOST_FAILURES = 3
 #: How often a rank starts again, for whatever causes.
@@ -136,7 +137,7 @@ def attempting(name: str, local: LocalMatrix) -> Iterator[Attempt]:
     attempts.open[attempt.ticket] = attempt
     secede()
     later = functools.partial(
-        loop.call_later, _REPORT, _watch, attempts, attempt.ticket, -1
+        loop.call_later, REPORT_SECONDS, _watch, attempts, attempt.ticket, -1
     )
     loop.call_soon_threadsafe(later)
     try:
@@ -164,7 +165,9 @@ def _watch(attempts: Attempts, ticket: str, turn: int) -> None:
         attempt.worker.log_event(SAMPLE, attempt.sample())
         if attempt.comm.turn == turn:
             attempt.give_history()
-        attempts.loop.call_later(_REPORT, _watch, attempts, ticket, attempt.comm.turn)
+        attempts.loop.call_later(
+            REPORT_SECONDS, _watch, attempts, ticket, attempt.comm.turn
+        )
 
 
 class Attempt:
@@ -369,6 +372,7 @@ class Attempt:
             self.worker.monitor.get_process_memory(),
             watch.hops() if is_first else (),
             watch.text if is_first else "",
+            watch.shortfall if is_first else "",
         )
         message = {"name": self.name, "rank": self.rank, "text": sample.text}
         return message | {"sample": pickle.dumps(sample)}

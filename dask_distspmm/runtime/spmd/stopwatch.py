@@ -23,8 +23,8 @@ class Stopwatch:
     """Only the rank's thread changes it. Others may read it at any time."""
 
     __slots__ = (
-        *("seconds", "kind", "since"),
-        *("count", "due", "stride", "marks", "residual", "text"),
+        *("seconds", "kind", "since", "thread"),
+        *("count", "due", "stride", "marks", "residual", "text", "shortfall"),
     )
 
     def __init__(self) -> None:
@@ -34,7 +34,9 @@ class Stopwatch:
         #: The hops before each mark, its time, and the residual then.
         self.marks: list[tuple[int, float, float | None]] = []
         self.residual: float | None = None
-        self.text = ""
+        #: As in a `Sample`.
+        self.text = self.shortfall = ""
+        self.thread = threading.get_ident()
 
     def switch(self, kind: int) -> int:
         """Count from now on for ``kind``. Returns the kind until now."""
@@ -72,8 +74,11 @@ class Stopwatch:
         """Count all that has been launched, once it has run."""
 
     def totals(self) -> list[float]:
-        seconds = list(self.seconds)
-        seconds[self.kind] += perf_counter() - self.since
+        """The seconds of each kind until now, even in the middle of a compilation."""
+        seconds, kind, now = list(self.seconds), self.kind, perf_counter()
+        compiling = now - compile_time.under_way.get(self.thread, now)
+        seconds[kind] += now - self.since - compiling
+        seconds[COMPILING] += compiling
         return [max(each, 0.0) for each in seconds]
 
     def hops(self) -> list[Hop]:
@@ -87,10 +92,10 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def hearing_compilers(self) -> Iterator[None]:
-        thread = threading.get_ident()
+        """Count the rank's time in compilers as such, whatever it was doing."""
 
         def compiled(seconds: float) -> None:
-            if threading.get_ident() == thread:
+            if threading.get_ident() == self.thread:
                 self.seconds[self.kind] -= seconds
                 self.seconds[COMPILING] += seconds
 

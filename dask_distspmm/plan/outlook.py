@@ -36,12 +36,18 @@ class Outlook(NamedTuple):
     #: The sparse operand as the user wrote it, and whether that is prepared.
     operand: str = "A"
     is_prepared: bool = True
+    #: Whether later products reuse its blocks and routes, as those of any persisted A do.
+    keeps_routes: bool = True
     #: ``"place"`` or ``"reorder"``, if that is predicted to move far fewer rows.
     fewer_rows: str = ""
 
 
 def outlook_of(
-    problem: Problem, schedule: Schedule, plan: Plan, transposed: bool
+    problem: Problem,
+    schedule: Schedule,
+    plan: Plan,
+    transposed: bool,
+    is_prepared: bool,
 ) -> Outlook:
     shares: dict[int, list[Index]] = defaultdict(list)
     for jobs in schedule.block_rows.values():
@@ -57,7 +63,8 @@ def outlook_of(
         nonzeros=tuple(nonzeros) if shares and is_sized else (),
         chunks=len(problem.row_lengths) * problem.panels,
         operand="A.T" if transposed else "A",
-        is_prepared=problem.prepared and not transposed,
+        is_prepared=is_prepared and not transposed,
+        keeps_routes=problem.prepared and not transposed,
         fewer_rows="" if schedule.budget else _fewer_rows(problem, shares, plan),
     )
 

@@ -11,7 +11,7 @@ import dask.array as da
 import numpy as np
 import pytest
 import scipy.sparse as sp
-from distributed import Client, LocalCluster, wait
+from distributed import Client, LocalCluster, default_client, wait
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -57,11 +57,19 @@ def meanwhile(client):
         GATE.set()
 
 
+def warm_up(A, B):
+    """Run a product, and see it forgotten, so that the same product then runs anew."""
+    wait(C := (A @ B).persist())
+    name, tasks = C.name, default_client().cluster.scheduler.tasks
+    del C
+    until(lambda: not any(name in key for key in list(tasks)))
+
+
 def ready(matrix, width=16):
     """A and B, after a product that has compiled its kernels and found its routes."""
     A = dsp.prepare(matrix)
     B = dsp.place(da.from_array(dense((N, width)), (N // 3, -1)), A).persist()
-    wait((A @ B).persist())
+    warm_up(A, B)
     return A, B
 
 
@@ -236,7 +244,7 @@ def test_cg_on_a_band_is_not_told_to_reorder(client, monkeypatch, meanwhile):
 
 def _exchanging(client, monkeypatch, A, B):
     """The reports of a product whose rows are held up, while it runs and afterwards."""
-    wait((A @ B).persist())
+    warm_up(A, B)
     earlier, request = len(dsp.reports(client)), PullServer._request
 
     async def held_up(server, *args):
@@ -344,7 +352,7 @@ def test_uneven_shares_are_named(client, monkeypatch, uneven):
     A, B = ready(_with_heavy_top())
     if uneven == "nonzeros":
         wait(A := dsp.from_scipy(_with_heavy_top(), N // 3).persist())
-        wait((A @ B).persist())
+        warm_up(A, B)
     earlier = len(dsp.reports(client))
 
     def is_largest(blocks, *_):
@@ -399,7 +407,13 @@ _SHARES = st.sampled_from([(), (1, 1, 1), (9, 1, 1), (0, 0, 9)])
     st.sampled_from([0, 1 << 10, 1 << 30]),
     st.builds(
         Clues,
-        outlook=st.builds(Outlook, _SHARES, _SHARES, is_prepared=st.booleans()),
+        outlook=st.builds(
+            Outlook,
+            _SHARES,
+            _SHARES,
+            is_prepared=st.booleans(),
+            keeps_routes=st.booleans(),
+        ),
         making=st.dictionaries(st.sampled_from(["A", "B", "inputs"]), _SECONDS),
         lazy=st.frozensets(st.sampled_from(["A", "B", "inputs"])),
         is_silent=st.booleans(),
@@ -423,7 +437,8 @@ def test_any_times_give_a_sentence_whose_cure_is_not_in_use(
     assert sentence.endswith(".")
     assert cure not in ("place", "reorder")  # which the outlook has not predicted
     if cure in ("prepare", "balance") and "A" not in clues.lazy:
-        assert not clues.outlook.is_prepared
+        outlook = clues.outlook
+        assert not (outlook.is_prepared if cure == "balance" else outlook.keeps_routes)
     if cure == "persist":
         assert clues.lazy
     if state != "finished" and seconds <= 1:

@@ -241,9 +241,11 @@ class _Timing:
             return Finding("preparing", "Setting the loop up")
         if self.clues.for_tiles > 0.5:
             return Finding("preparing", "Putting B's chunks in the kernel's layout")
-        helps = not self.clues.outlook.is_prepared and self._operands_fit()
+        helps = not self.clues.outlook.keeps_routes and self._operands_fit()
         return Finding(
-            "preparing", "Reading A's blocks and finding routes", "prepare" * helps
+            "preparing",
+            "Reading A's blocks and finding routes",
+            "prepare" if helps else "",
         )
 
     def _waiting(self) -> Finding:
@@ -257,27 +259,29 @@ class _Timing:
         cure = "prepare" if slowest == "A" else "persist"
         helps = blamed <= clues.lazy and self._operands_fit()
         what = {"A": clues.outlook.operand, "B": "B", ANY: "the inputs"}[slowest]
-        return Finding("waiting", f"Waiting for {what} to be made", cure * helps)
+        return Finding(
+            "waiting", f"Waiting for {what} to be made", cure if helps else ""
+        )
 
     def _round_trips(self) -> str:
         """The cure for them. Longer pauses are the user's own code, which would remain."""
         if self.hops < _MANY_HOPS or self.clues.awaited == "workers":
             return ""
         if self.clues.awaited == "client":
-            return "together" * (self.seconds < _PER_HOP * self.hops)
+            return "together" if self.seconds < _PER_HOP * self.hops else ""
         each = [hop.seconds / (hop.last - hop.first + 1) for hop in self.report.hops]
         # Nor does it help with the time for which an operator has been left open.
         is_in_use = (
             each[-1] * _MANY_HOPS < self.seconds or self.seconds < _LEAST_SECONDS
         )
-        return "solver" * (statistics.median(each) < _PER_HOP and is_in_use)
+        return "solver" if statistics.median(each) < _PER_HOP and is_in_use else ""
 
     def _exchanging(self) -> Finding:
         measured = self.report.measured
         if self.is_loop and self.has_small_messages:
             is_little = self.work.sum() < self.seconds / 2 and self._operands_fit()
             what = "Exchanging small messages and waiting for each other"
-            return Finding("exchanging", what, "one_worker" * bool(is_little))
+            return Finding("exchanging", what, "one_worker" if is_little else "")
         what = "Waiting for rows from other workers"
         if size := measured.bytes_between_nodes:
             what = f"Exchanging {format_bytes(size)} between nodes"
@@ -292,7 +296,7 @@ class _Timing:
         if idle > _PER_HOP * starts + _PER_TASK * tasks:
             return None
         if tasks > _MANY_TASKS * starts * len(self.times):
-            cure = "chunks" * (not self._lacks_memory())
+            cure = "" if self._lacks_memory() else "chunks"
             return Finding("scheduling", f"Scheduling {tasks:,} tasks", cure)
         if self.is_loop:
             return Finding("scheduling", "Starting and ending so short a loop")
@@ -301,7 +305,7 @@ class _Timing:
         cure = "together" if self.clues.graphs > hops / 2 else "spmd"
         helps = hops >= _MANY_HOPS and self._operands_fit()
         what = f"Scheduling {hops:,} hops of {format_time(self.seconds / hops)}"
-        return Finding("scheduling", what, cure * helps)
+        return Finding("scheduling", what, cure if helps else "")
 
     def _lead(self) -> float:
         """By how many seconds one worker's work exceeds the others', if that matters."""
@@ -335,10 +339,16 @@ class _Timing:
             return "", ""
         if not is_other and (share := _larger_share(outlook.nonzeros, worker)):
             helps = not outlook.is_prepared and self._operands_fit()
-            return f", since it has {share:.0%} of A's nonzeros", "balance" * helps
+            return (
+                f", since it has {share:.0%} of A's nonzeros",
+                "balance" if helps else "",
+            )
         if share := _larger_share(outlook.rows, worker):
             helps = is_other and self.report.name.startswith("spmd(")
-            return f", since it has {share:.0%} of A's rows", "row_cost" * helps
+            return (
+                f", since it has {share:.0%} of A's rows",
+                "row_cost" if helps else "",
+            )
         if outlook.rows and outlook.nonzeros:
             return ", though it has no more of A's rows or nonzeros", ""
         return "", ""

@@ -111,10 +111,11 @@ class Builder:
 
     def _outlook(self) -> Outlook:
         """Kept with the decision, so that an iteration works it out once."""
-        kept, transposed = self.decision.orders, self.is_transposed
-        if (found := kept.get(("outlook", transposed))) is None:
-            found = outlook_of(self.problem, self.schedule, self.plan, transposed)
-            kept["outlook", transposed] = found
+        kept, known = self.decision.orders, self.product.sparse.known
+        operand = (self.is_transposed, bool(known and known.history))
+        if (found := kept.get(("outlook", operand))) is None:
+            found = outlook_of(self.problem, self.schedule, self.plan, *operand)
+            kept["outlook", operand] = found
         return found
 
     def _is_alone(self, job: Job) -> bool:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from benchmarks.manual import code_of
 from tests.backends import DOUBLE
 from tests.kernels.cuda.test_without_a_gpu import ROOT, python
 
@@ -43,9 +44,9 @@ def resolve(name):
     return importlib.import_module(name)
 
 
-def uses(path):
-    """Each full name in a file, with the keywords if it is called."""
-    nodes, names = list(ast.walk(ast.parse(path.read_text()))), dict(VARIABLES)
+def uses(source):
+    """Each full name in some source, with the keywords if it is called."""
+    nodes, names = list(ast.walk(ast.parse(source))), dict(VARIABLES)
     names["cupyx"] = "cupyx"
     for node in nodes:
         if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] in PACKAGES:
@@ -60,7 +61,8 @@ def uses(path):
 
 
 def test_the_names_in_our_source():
-    found = [use for path in SOURCES for use in uses(path)]
+    sources = [*(path.read_text() for path in SOURCES), *code_of(ROOT / "docs/gpu.md")]
+    found = [use for source in sources for use in uses(source)]
     assert {"cupy.cuda.cusparse.spMM", "dask_cuda.LocalCUDACluster"} <= dict(
         found
     ).keys()

@@ -261,7 +261,9 @@ import runpy
 runpy.run_path("examples/gpu/workstation.py")["propagate"](800, 8)
 """
     assert "match SciPy" in python("-c", program, PYTHONPATH=str(DOUBLE))
-    _cluster, product = code_of(ROOT / "docs" / "gpu.md")
+    # The manual's cluster needs a driver, so only its product runs.
+    (example,) = code_of(ROOT / "docs" / "gpu.md")
+    product = f"__name__ = 'manual'\n{example}\nmultiply()"
     assert python("-c", product, PYTHONPATH=str(DOUBLE)) == "(2000, 16)\n"
     options = ["--backend=double", "--scale=8", f"--logs={tmp_path}", "--only"]
     table = python("-m", "benchmarks.gpu_check", *options, CUDA_VISIBLE_DEVICES="0,1,2")

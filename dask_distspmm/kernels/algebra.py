@@ -1,4 +1,4 @@
-"""Blocks with blocks: cut, stacked, laid over each other and multiplied.
+"""Sparse operations on blocks: slicing, stacking, adding and sparse times sparse.
 
 SciPy does the work on the host, and cupyx on a GPU, through the same calls. A block is
 *canonical* if each row's columns are sorted and none is repeated.
@@ -22,13 +22,16 @@ from dask_distspmm.kernels.backends import backend, namespace, on_host
 from dask_distspmm.kernels.blocks import Block, checked_block
 from dask_distspmm.kernels.checks import is_sparse
 
-#: Longer sums of single-precision products are made in double precision.
+#: Sums of more single-precision products are made in double precision, to bound rounding.
 _SHORT_SUM = 256
-#: The entries of a product that are made at a time, and that get room beforehand.
-_SLAB, _UNTOUCHED = 1 << 20, 1 << 27
+#: A product is made about this many entries at a time, which bounds its temporaries.
+_SLAB = 1 << 20
+#: The most entries that are allocated in advance. A larger product grows its arrays.
+_UNTOUCHED = 1 << 27
 
 
 def _library(block: Block) -> Any:
+    """Wrap a block as a SciPy matrix, or as a cupyx matrix if it is on a GPU."""
     if not block.on_device:
         return block.to_scipy()
     if block.data.dtype.kind == "b":  # cuSPARSE takes none
@@ -53,14 +56,15 @@ def cast(block: Block, dtype: np.dtype[Any]) -> Block:
 
 
 def beside(block: Block, array: Any) -> Any:
-    """A dense array, in the memory that the block is in."""
+    """Move a dense array to the host or the GPU, wherever the block is."""
     return namespace(block.data).asarray(array) if block.on_device else on_host(array)
 
 
 def canonical(chunk: Any, transposed: bool = False, is_valid: bool = False) -> Block:
-    """Any chunk, checked unless it is known to be valid CSR, or a block.
+    """Convert a chunk or a block to a canonical block.
 
-    It may share the chunk's memory, but doesn't change it.
+    A chunk is checked, unless ``is_valid`` says that it is valid CSR. The result may
+    share the input's memory, and the input is not changed.
     """
     if isinstance(chunk, Block):
         block = chunk
@@ -70,7 +74,7 @@ def canonical(chunk: Any, transposed: bool = False, is_valid: bool = False) -> B
         block = checked_block(chunk, transposed)
     if not isinstance(chunk, Block) and not is_sparse(chunk):
         return selected(block, block.data != 0)
-    # These classes remember the answer.
+    # SciPy's CSR and CSC cache `has_canonical_format`, so ask the chunk itself.
     remembers = getattr(chunk, "format", None) in ("csr", "csc") and not block.on_device
     if not block.nnz or (chunk if remembers else _library(block)).has_canonical_format:
         return block
@@ -80,7 +84,7 @@ def canonical(chunk: Any, transposed: bool = False, is_valid: bool = False) -> B
 
 
 def by_entry(block: Block, axis: int, vector: Any) -> Any:
-    """For each entry, its item of a vector that is repeated along ``axis``."""
+    """Broadcast a vector along ``axis``, and return its value at each stored entry."""
     if axis and not block.on_device:
         return vector.repeat(np.diff(block.indptr))
     return namespace(vector).take(vector, block.entry_rows() if axis else block.indices)
@@ -94,23 +98,27 @@ def selected(block: Block, keep: Any) -> Block:
 
 
 def copied(block: Block, values: Any) -> Block:
-    """Other values on a copy of the pattern, since SciPy's methods work in place."""
+    """A block with new values, which shares no memory with ``block``.
+
+    Chunks must not share memory, because SciPy's methods work in place.
+    """
     if namespace(values).may_share_memory(values, block.data):
         values = values.copy()
     return Block(block.indptr.copy(), block.indices.copy(), values, block.shape)
 
 
 def to_array(block: Block) -> Any:
-    """A canonical block, dense."""
+    """Convert a canonical block to a dense array."""
     dense = namespace(block.data).zeros(block.shape, block.data.dtype)
     dense[block.entry_rows(), block.indices] = block.data
     return dense
 
 
 def overlaid(blocks: Sequence[Block]) -> tuple[list[Block], list[Any]]:
-    """Canonical blocks, each with stored zeros wherever only others have entries.
+    """Put canonical blocks on the union of their patterns, by storing zeros.
 
-    With them, for each, a mask of its own entries; or no masks if the patterns are equal.
+    Returns the padded blocks, and for each a mask of the entries that it had before. The
+    list of masks is empty if the patterns were already equal.
     """
     first, xp = blocks[0], namespace(blocks[0].data)
     if all(_same_pattern(first, block) for block in blocks[1:]):
@@ -137,6 +145,7 @@ def _same_pattern(a: Block, b: Block) -> bool:
 
 
 def added(blocks: Sequence[Block]) -> Block:
+    """The sum of blocks of one shape."""
     terms = [block for block in blocks if block.nnz] or blocks[:1]
     if len(terms) == 1:
         return terms[0]
@@ -145,6 +154,7 @@ def added(blocks: Sequence[Block]) -> Block:
 
 
 def empty(shape: tuple[int, int], like: Block) -> Block:
+    """A block with no entries, and with the dtype and device of ``like``."""
     xp = namespace(like.data)
     indptr, indices = xp.zeros(shape[0] + 1, "i4"), xp.zeros(0, "i4")
     return Block.of(indptr, indices, xp.zeros(0, like.data.dtype), shape)
@@ -175,7 +185,7 @@ def stacked(blocks: Sequence[Block], axis: int) -> Block:
 
 
 def spread(block: Block, rows: Any, height: int) -> Block:
-    """A block's rows as the ascending ``rows`` of a taller one."""
+    """Place a block's rows at the ascending ``rows`` of a block ``height`` rows tall."""
     xp = namespace(block.data)
     lengths = xp.zeros(height + 1, block.indptr.dtype)
     lengths[beside(block, rows + 1)] = block.indptr[1:] - block.indptr[:-1]
@@ -192,7 +202,10 @@ def most_per_row(left: Block, right: Block) -> np.ndarray:
 
 
 def multiplied(left: Block, right: Block, most: np.ndarray) -> Block:
-    """Of blocks of one type, given `most_per_row`. Columns come in any order."""
+    """``left @ right`` for blocks of one dtype, with columns in any order.
+
+    ``most`` is the result of `most_per_row`.
+    """
     shape, xp = (left.shape[0], right.shape[1]), namespace(left.data)
     if not (left.nnz and right.nnz):
         return empty(shape, left)
@@ -210,15 +223,16 @@ def multiplied(left: Block, right: Block, most: np.ndarray) -> Block:
 
 
 def summing_dtype(dtype: np.dtype[Any], indptr: Any) -> np.dtype[Any]:
+    """``dtype``, or double precision if a row is longer than `_SHORT_SUM`."""
     is_long = dtype.char in "fF" and int((indptr[1:] - indptr[:-1]).max()) > _SHORT_SUM
     return np.result_type(dtype, "f8") if is_long else dtype
 
 
 def _by_slabs(left: Block, right: Block, most: np.ndarray) -> Block:
-    """SciPy's kernel, on some rows at a time, straight into the result.
+    """Run SciPy's kernel on a slab of rows at a time, writing straight into the result.
 
-    Its ``@`` would first make the whole product without values, only to count the entries.
-    Here there is room for as many as there can be, since untouched pages cost nothing.
+    SciPy's ``@`` would first make a symbolic product, only to count the entries. Here the
+    arrays are allocated for the upper bound instead, since untouched pages cost nothing.
     """
     (height, _), width, dtype = left.shape, right.shape[1], left.data.dtype
     index = np.result_type(left.indices, right.indices)

@@ -1,7 +1,7 @@
-"""Which kernels run: `cpu` on NumPy chunks, or `cuda` on CuPy chunks.
+"""Choose the kernels: `cpu` for NumPy chunks, or `cuda` for CuPy chunks.
 
-Both packages export the same functions, which `cpu` documents. Row numbers and
-`RowSet` are on the host for either; the values of blocks, tiles and sums are not.
+Both packages export the same functions, which `cpu` documents. With either, row numbers
+and `RowSet`s stay on the host. Only blocks, tiles and results move to the device.
 """
 
 from __future__ import annotations
@@ -36,17 +36,18 @@ def namespace(array: Any) -> Any:
 
 
 def on_host(x: Any) -> Any:
-    """A chunk, sparse or dense, in host memory. Anything else is given back as it is."""
+    """Copy a sparse or dense chunk from the GPU. Anything else is returned as it is."""
     return x.get() if is_on_device(x) else x
 
 
 def mover(on_device: bool) -> Callable[..., Any]:
-    """Like ``np.asarray``, for an array that is wanted on the device if ``on_device``."""
+    """Return an ``np.asarray`` that puts arrays on the GPU if ``on_device``."""
     return backend(True).to_device if on_device else np.asarray
 
 
 @functools.cache
 def backend(on_device: bool) -> Any:
+    """Return the package `cuda` if ``on_device``, and otherwise `cpu`."""
     if on_device and "dask_distspmm.kernels.cuda" not in sys.modules:
         _import_cupy()
     name = "cuda" if on_device else "cpu"
@@ -54,7 +55,7 @@ def backend(on_device: bool) -> Any:
 
 
 def require_gpu() -> None:
-    """Say what is missing if this process can't use a GPU."""
+    """Raise an error that says what is missing, if this process can't use a GPU."""
     cupy = _import_cupy()
     try:
         found, reason = cupy.cuda.runtime.getDeviceCount(), "CUDA lists no device"

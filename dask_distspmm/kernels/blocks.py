@@ -26,7 +26,10 @@ from dask_distspmm.kernels.checks import (
 
 @dataclass(frozen=True, eq=False)
 class Block:
-    """CSR with indices in range, in any order, perhaps repeated. May share memory."""
+    """A CSR matrix with valid indices, which may be unsorted and repeated.
+
+    Its arrays may share memory with the chunk that it was made from.
+    """
 
     indptr: np.ndarray
     indices: np.ndarray
@@ -47,6 +50,7 @@ class Block:
 
     @classmethod
     def of_valid_csr(cls, matrix: Any) -> Block:
+        """Wrap a SciPy or cupyx CSR matrix without checking its indices."""
         return cls.of(matrix.indptr, matrix.indices, matrix.data, matrix.shape)
 
     @property
@@ -65,6 +69,7 @@ class Block:
         return self.moved(namespace(self.data).asnumpy) if self.on_device else self
 
     def moved(self, move: Callable[[Any], Any]) -> Block:
+        """Apply ``move``, a copy to the host or the device, to each of the arrays."""
         arrays = {k: move(x) for k, x in vars(self).items() if hasattr(x, "strides")}
         return replace(self, **arrays)
 
@@ -96,20 +101,23 @@ class Block:
         return Block(indptr, self.indices[entries], self.data[entries], shape)
 
     def only_rows(self, rows: np.ndarray) -> Block:
-        """A view without the other rows, which must be empty."""
+        """A view of the given ascending rows. All other rows must be empty."""
         bounds = np.concatenate([[0], rows + 1])
         indptr = self.indptr[namespace(self.indptr).asarray(bounds)]
         return Block(indptr, self.indices, self.data, (len(rows), self.shape[1]))
 
     def columns(self, start: int, stop: int) -> Block:
-        """Some columns. If they aren't all, the result is on the host."""
+        """A range of columns. Unless the range is whole, the result is on the host."""
         if stop - start == self.shape[1]:
             return self
         return Block.of_valid_csr(self.to_scipy()[:, start:stop])
 
 
 def columns_of(block: Block, start: int, stop: int) -> Block:
-    """Some columns. Unlike SciPy's slicing, it keeps the order and doesn't check."""
+    """A range of columns of a block on the host.
+
+    Unlike SciPy's slicing, this keeps the order of the entries and checks nothing.
+    """
     entries = np.flatnonzero((block.indices >= start) & (block.indices < stop))
     arrays = (block.indices[entries] - start, block.data[entries])
     shape = (block.shape[0], stop - start)
@@ -117,7 +125,7 @@ def columns_of(block: Block, start: int, stop: int) -> Block:
 
 
 def chunk_of(block: Block, as_matrix: bool, on_device: bool) -> Any:
-    """A block as SciPy's or cupyx's CSR."""
+    """Convert a block to a CSR chunk of SciPy's, or of cupyx's if ``on_device``."""
     if not on_device:
         kind = scipy.sparse.csr_matrix if as_matrix else scipy.sparse.csr_array
         return block.to_scipy(kind)
@@ -133,12 +141,12 @@ def to_block(chunk: Any, transposed: bool = False) -> Block:
 
 
 def host_block(chunk: Any) -> Block:
-    """`checked_block` on the host, wherever the chunk is."""
+    """`checked_block`, with the result copied to the host if the chunk is on a GPU."""
     return checked_block(chunk).to_host()
 
 
 def checked_block(chunk: Any, transposed: bool = False) -> Block:
-    """Check a sparse chunk and give it, or its transpose, as CSR. A vector is a row."""
+    """Check a chunk, and convert it or its transpose to a block. A vector is one row."""
     check_values(chunk)
     xp = namespace(chunk)
     if isinstance(chunk, xp.ndarray):
@@ -187,6 +195,7 @@ def _coordinates(chunk: Any) -> tuple[tuple[np.ndarray, ...], np.ndarray]:
 
 
 def _extremes(index: np.ndarray) -> list[Any]:
+    """The least and the greatest index, or an empty list if there are no indices."""
     if index.dtype.kind not in "iu" and len(index):
         raise TypeError(
             f"a sparse chunk has {index.dtype} indices: they must be integers"
@@ -195,7 +204,7 @@ def _extremes(index: np.ndarray) -> list[Any]:
 
 
 def _numbers(scalars: list[Any]) -> list[int]:
-    """From a device they come together, since each copy waits for all its work."""
+    """Convert scalars to ints. One copy fetches them all, since each waits for the GPU."""
     if not (scalars and is_on_device(scalars[0])):
         return [*map(int, scalars)]
     together = namespace(scalars[0]).concatenate([x.reshape(1) for x in scalars])
@@ -212,7 +221,7 @@ def _check_range(extremes: list[int], length: int, axis: str) -> None:
 
 
 def _from_compressed(chunk: Any, by_columns: bool) -> Block:
-    """CSR as it is, or CSC as the CSR of its transpose."""
+    """Check a CSR chunk and wrap it. A CSC chunk is wrapped as its transpose."""
     major, minor = chunk.shape[::-1] if by_columns else chunk.shape
     indptr = namespace(chunk).asarray(chunk.indptr)
     indices, data = chunk.indices, chunk.data
@@ -226,7 +235,7 @@ def _from_compressed(chunk: Any, by_columns: bool) -> Block:
             f"a sparse chunk's index pointer is damaged: indptr must be {major + 1} "
             f"integers that rise from 0 to at most {stored}, the number of entries"
         )
-    # If they can, the arrays stay themselves: a `Memo` goes by their identity.
+    # Slice only if need be, since a `Memo` recognizes the arrays by their identity.
     if not len(indices) == len(data) == nnz:
         indices, data = indices[:nnz], data[:nnz]
         extremes = _numbers(_extremes(indices))
@@ -241,7 +250,7 @@ def _from_coordinates(
         return _sorted_on_device(row, column, data, shape)
     if (row[1:] < row[:-1]).any():
         # SciPy's COO to CSR adds duplicates up. Its transposition is a counting sort
-        # that doesn't, so give every entry a line of its own and transpose that.
+        # that doesn't, so give every entry a row of its own and transpose that.
         lines = Block.of(np.arange(len(row) + 1), row, data, (len(row), shape[0]))
         by_row = lines.transposed()
         return Block.of(by_row.indptr, column[by_row.indices], by_row.data, shape)
@@ -252,7 +261,7 @@ def _from_coordinates(
 def _sorted_on_device(
     row: Any, column: Any, data: Any, shape: tuple[int, int]
 ) -> Block:
-    """CuPy's own converters add duplicates up, in place."""
+    """COO to CSR on a GPU. CuPy's converters would add up duplicates, in place."""
     xp = namespace(data)
     if not len(data):
         return Block.of(xp.zeros(shape[0] + 1, "i8"), column, data, shape)
@@ -262,7 +271,7 @@ def _sorted_on_device(
 
 
 def _from_dense(chunk: np.ndarray) -> Block:
-    """Every entry stored, zeros too, so that it meets NaN as a dense chunk would."""
+    """Store every entry, zeros too, so that NaN in B spreads as in a dense product."""
     (rows, columns), xp = chunk.shape, namespace(chunk)
     indptr, indices = xp.arange(rows + 1) * columns, xp.tile(xp.arange(columns), rows)
     return Block.of(indptr, indices, chunk.ravel(), (rows, columns))

@@ -1,4 +1,4 @@
-"""What an operand may be. The same checks run on metas when building, and on chunks."""
+"""Check the operands' types. The same checks run on metas when building, and on chunks."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ import scipy.sparse
 
 from dask_distspmm.kernels.backends import is_on_device
 
-#: How the full name of a sparse chunk's class begins.
+#: The prefixes of the full names of sparse chunks' classes.
 SPARSE_MODULES = ("scipy.sparse.", "sparse.", "cupyx.scipy.sparse.")
 
 
 def is_pydata(x: Any) -> bool:
+    """Whether ``x`` is an array of the package ``sparse`` (pydata/sparse)."""
     # Importing `sparse` takes a second, and its arrays can't exist before that.
     kind = getattr(sys.modules.get("sparse"), "SparseArray", ())
     return isinstance(x, kind)
@@ -83,12 +84,12 @@ def check_chunk(
 
 
 def floating(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The type in which solvers work on such numbers: single precision at least."""
+    """The dtype in which the solvers work on numbers of ``dtype``: float32 or wider."""
     return np.result_type(dtype, "f4" if dtype.kind in "fc" else "f8")
 
 
 def index_dtype(length: int) -> np.dtype[Any]:
-    """The narrowest type of the indices along an axis."""
+    """int32 if it can index an axis of this length, and otherwise int64."""
     return np.dtype("i4" if length < 2**31 else "i8")
 
 

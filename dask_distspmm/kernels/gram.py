@@ -12,14 +12,18 @@ from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import floating
 
-#: BLAS multiplies a pair of numbers about so many times as fast as the sparse kernel.
+#: BLAS multiplies a pair of numbers about this many times as fast as the sparse kernel.
 _DENSE_GAIN = 12
-#: A dense slab has this many numbers, or as many as the result.
+#: Rows are made dense in slabs of this many numbers, to bound their memory. A slab may
+#: always be as large as the result.
 _SLAB = 1 << 18
 
 
 def gram_and_sums(blocks: Sequence[Block]) -> Any:
-    """Of blocks of whole rows. Only the upper triangle counts; a last row has the sums."""
+    """The Gram matrix of vertically stacked blocks, and their column sums below it.
+
+    Only the upper triangle of the Gram matrix is valid.
+    """
     dtype, width = floating(blocks[0].data.dtype), blocks[0].shape[1]
     block = algebra.stacked([algebra.cast(each, dtype) for each in blocks], 0)
     block, out = (
@@ -34,6 +38,7 @@ def gram_and_sums(blocks: Sequence[Block]) -> Any:
 
 
 def _is_thin(block: Block) -> bool:
+    """Whether the sparse kernel is predicted to beat BLAS on dense slabs."""
     if block.on_device:
         return False
     lengths, (height, width) = np.diff(block.indptr).astype("f8"), block.shape

@@ -1,6 +1,6 @@
-"""Keep what was derived from a matrix for its next product, but never keep it alive.
+"""A cache of values derived from a matrix, which doesn't keep the matrix alive.
 
-Dask can neither see nor spill this memory, so it is bounded.
+Dask can neither see nor spill this memory, so the cache is bounded.
 """
 
 from __future__ import annotations
@@ -19,9 +19,10 @@ class _Entry(NamedTuple):
 
 
 class Memo:
-    """A value stays while all its ``owners`` live and there is room.
+    """An LRU cache whose keys are the identities of some ``owners``, and a label ``what``.
 
-    It must not refer to an owner. An owner may be None.
+    An entry is dropped when any of its owners is collected, so a value must not refer to
+    an owner. An owner may be None.
     """
 
     def __init__(self, most_entries: int) -> None:
@@ -41,7 +42,7 @@ class Memo:
     def put(
         self, owners: Sequence[Any], what: Hashable, value: Any, room: float
     ) -> None:
-        """What was used longest ago makes way, so that all fits in ``room`` bytes."""
+        """Store a value, and evict the least recently used until all fit ``room`` bytes."""
         key = (what, *map(id, owners))
         references = [
             weakref.ref(owner, lambda _: self._forget(key))

@@ -1,11 +1,12 @@
-"""Memory for results and messages.
+"""Allocate memory for results and messages.
 
-The operating system zeroes every new page, which for a matrix of short rows costs as
-much as the product, and far more in a virtual machine. So a large buffer that has just
-been dropped is kept for a moment, in case another of its size is asked for: the next
-block of a stream, or the next step of an iteration.
+The operating system zeroes every new page. For a matrix of short rows that costs as much
+as the product, and far more in a virtual machine. So a large buffer that has just been
+dropped waits on a `Shelf` for a moment, in case another of its size is asked for: by the
+next block of a stream, or the next step of an iteration.
 
-What is made under `sharing` lies in a `Segment`, for the host's other workers to read.
+An array allocated under `sharing` lies in a `Segment`, which the host's other workers can
+read.
 """
 
 from __future__ import annotations
@@ -28,8 +29,9 @@ import numpy as np
 from dask_distspmm.kernels.processor import CACHE_LINE, HUGE_PAGE
 from dask_distspmm.kernels.shared_memory import Segment
 
-#: The C library does well enough below this size.
+#: Smaller buffers aren't kept, since the C library's allocator reuses them well enough.
 _LEAST_BYTES = 1 << 20
+#: An idle buffer is kept long enough for the next step to take it, and is then freed.
 _KEEP_SECONDS = 2.0
 #: Fewer bytes than this are quicker to send than to map.
 LEAST_SHARED_BYTES = 128 << 10
@@ -39,6 +41,7 @@ _least_shared = ContextVar("least_shared", default=math.inf)
 
 @contextlib.contextmanager
 def sharing(on: bool = True, least: int = LEAST_SHARED_BYTES) -> Iterator[None]:
+    """Make `empty` put arrays of at least ``least`` bytes in shared memory, if ``on``."""
     token = _least_shared.set(least if on else math.inf)
     try:
         yield
@@ -47,19 +50,20 @@ def sharing(on: bool = True, least: int = LEAST_SHARED_BYTES) -> Iterator[None]:
 
 
 def is_to_share(size: int) -> bool:
+    """Whether the current `sharing` puts an array of ``size`` bytes in shared memory."""
     return size >= _least_shared.get()
 
 
 def address(array: Any) -> int:
-    """Of a NumPy array's first element."""
-    try:  # in a quarter of the time that NumPy takes, which a loop's hop notices
+    """The address of a NumPy array's first element."""
+    try:  # four times as fast as `array.ctypes`, which matters in a loop's hop
         return ctypes.addressof(ctypes.c_char.from_buffer(array))
     except (TypeError, ValueError):  # it is read-only, empty or strided
         return int(array.ctypes.data)
 
 
 def segment_of(array: Any) -> Segment | None:
-    """The one in which an array lies."""
+    """The shared segment that holds an array, or None if its memory is private."""
     while isinstance(array, np.ndarray):
         array = array.base
     buffer = array.buffer if isinstance(array, Lease) else None
@@ -67,9 +71,10 @@ def segment_of(array: Any) -> Segment | None:
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> np.ndarray:
-    """Like `numpy.empty`, but starting on a cache line, so that no store spans two.
+    """Like `numpy.empty`, but aligned to a cache line, so that no store spans two.
 
-    Once dropped, its memory is kept for reuse if all that is kept fits ``spare`` bytes.
+    When the array is dropped, its memory is kept for reuse, provided that all idle
+    buffers together fit in ``spare`` bytes.
     """
     size = math.prod(shape) * dtype.itemsize
     if is_to_share(size):
@@ -87,7 +92,10 @@ def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> np.nd
 
 
 class Lease:
-    """The base of every view of a buffer, and so the last to let go of it."""
+    """A buffer taken from a `Shelf`, which gets it back when the last view is dropped.
+
+    The lease is the ``base`` of every view of the buffer, so it is collected last.
+    """
 
     buffer: Any = None
 
@@ -106,7 +114,10 @@ class Lease:
 
 
 class Shelf:
-    """Idle buffers. The garbage collector may call `put` anywhere, so it takes no lock."""
+    """A pool of idle buffers.
+
+    The garbage collector may call `put` at any point, so `put` takes no lock.
+    """
 
     def __init__(self) -> None:
         self.reset()
@@ -118,14 +129,16 @@ class Shelf:
         self.first_use, self.taking = threading.Lock(), threading.Lock()
 
     def take(self, size: int, kind: Any) -> Any:
-        """An array of bytes, or a segment of the host or of a device."""
+        """Return an idle buffer of about ``size`` bytes, or else a new one.
+
+        ``kind`` is its class: ``np.ndarray``, `Segment` or `cuda.DeviceSegment`.
+        """
         if self.first_use.acquire(blocking=False):
             threading.Thread(
                 target=self._expire, name="distspmm-memory", daemon=True
             ).start()
-        with (
-            self.taking
-        ):  # or a segment could be reclaimed from the thread that took it
+        # The lock stops another thread from reclaiming a segment that this one took.
+        with self.taking:
             for ticket, buffer in self.idle.copy().items():
                 if (
                     size <= len(buffer) <= size * 1.1

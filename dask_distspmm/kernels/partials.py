@@ -1,4 +1,8 @@
-"""Partial results: some rows of C, which are added to others on the way to their owner."""
+"""Partial results: sums for some rows of C, made away from the worker that owns them.
+
+They are added to each other on the way to the owner, who finishes each row with
+`conclude`.
+"""
 
 from __future__ import annotations
 
@@ -14,22 +18,25 @@ from dask_distspmm.kernels.reductions import UFUNCS, Semiring, identity
 
 
 class Partial(NamedTuple):
-    #: The block row's rows.
+    """The partial sums of some rows of one block row of C."""
+
+    #: The number of rows in the whole block row.
     height: int
-    #: Those that ``values`` holds, ascending; None for all.
+    #: The ascending rows that ``values`` holds; None for all.
     rows: np.ndarray | None
-    #: As the kernels left them, or narrowed to bfloat16.
+    #: The sums, in the kernels' dtype or narrowed to bfloat16.
     values: Any
-    #: How many nonzeros went into them.
+    #: How many nonzeros went into the sums.
     used: Any = 0
     #: If `Semiring.needs_counts`, how many entries each of these rows has.
     counts: np.ndarray | None = None
 
     def numbers(self) -> np.ndarray:
+        """``rows``, with None spelled out."""
         return np.arange(self.height) if self.rows is None else self.rows
 
     def part(self, i: int, n: int) -> Partial:
-        """The i-th of n equal ranges of the block row's rows."""
+        """The sums that lie in the i-th of n equal ranges of the block row."""
         rows = self.numbers()
         own = _part(rows, self.height, i, n)
         counts = None if self.counts is None else self.counts[own]
@@ -37,7 +44,11 @@ class Partial(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """Some nonzeros of a job, without the rows that have none. Columns are B's rows."""
+    """Some of a job's nonzeros, stored without their empty rows.
+
+    Row ``i`` of ``block`` is row ``rows[i]`` of the job's ``height`` rows. Its columns
+    are row numbers of B.
+    """
 
     height: int
     rows: np.ndarray
@@ -45,12 +56,12 @@ class Piece(NamedTuple):
 
     @classmethod
     def of(cls, height: int, rows: np.ndarray, block: Block) -> Piece:
-        """``block`` is on the host, and its rows are ``rows`` of the job."""
+        """Drop the empty rows of a block on the host, which holds ``rows`` of the job."""
         occupied = np.flatnonzero(np.diff(block.indptr))
         return cls(height, compact(rows[occupied]), block.only_rows(occupied))
 
     def part(self, i: int, n: int) -> Piece:
-        """The i-th of n equal ranges of the job's rows."""
+        """The nonzeros that lie in the i-th of n equal ranges of the job's rows."""
         if n == 1:
             return self
         own = _part(self.rows, self.height, i, n)
@@ -69,12 +80,12 @@ def _part(rows: np.ndarray, height: int, i: int, n: int) -> slice:
 
 
 def compact(rows: np.ndarray) -> np.ndarray:
-    """Ascending row numbers, in as few bytes as they can travel in."""
+    """Ascending row numbers as int32 if they fit, so that fewer bytes are sent."""
     return rows.astype(index_dtype(rows[-1] if len(rows) else 0), copy=False)
 
 
 def add_to(out: Any, partial: Partial, on_device: bool, reduce: str) -> None:
-    """Add a partial result, or what was narrowed from it, to all of a block row's rows."""
+    """Add a partial result to ``out``, the whole block row. bfloat16 is widened first."""
     kernels, values = backend(on_device), partial.values
     if values.dtype != out.dtype:
         values = kernels.widen(values)
@@ -93,7 +104,11 @@ def merged(
     every_row: bool = False,
     reduce: str = "sum",
 ) -> Partial:
-    """The sum, in the order given, in new memory."""
+    """Add partial results in the order given, into new memory.
+
+    The result has only the rows that some partial has, unless ``every_row``. See
+    `memory.empty` for ``spare``.
+    """
     shapes = {(partial.height, *partial.values.shape[1:]) for partial in partials}
     if len(shapes) > 1:
         raise ValueError(
@@ -124,15 +139,19 @@ def merged(
 
 
 def entry_counts(blocks: Sequence[Block], rows: np.ndarray | None = None) -> np.ndarray:
-    """In each row, or in some, of blocks side by side. On the host."""
+    """Count the entries in each row, or each of ``rows``, of blocks side by side.
+
+    The counts are on the host.
+    """
     counts = on_host(sum(x.indptr[1:] - x.indptr[:-1].astype("i8") for x in blocks))
     return np.asarray(counts if rows is None else counts[rows])
 
 
 def conclude(values: Any, counts: np.ndarray | None, semiring: Semiring) -> None:
-    """In place, and only once all terms are in.
+    """Finish rows in place, once all their terms are in.
 
-    ``initial`` joins them, or a mean is divided, or an empty row's extreme becomes 0.
+    This folds in ``initial``, or divides a mean by its count, or sets the maximum or
+    minimum of an empty row to 0.
     """
     if semiring.initial is not None:
         initial = values.dtype.type(semiring.initial)

@@ -10,17 +10,17 @@ CACHE_LINE, HUGE_PAGE = 64, 2 << 20
 
 
 class Caches(NamedTuple):
-    """Bytes of data. The defaults stand in for what the system doesn't report."""
+    """The bytes in each level of data cache. The defaults serve if none are reported."""
 
     first: int = 32 << 10
     second: int = 1 << 20
-    #: Of a shared third level, what one core can count on.
+    #: The part of the shared third level that one core can count on.
     last: int = 16 << 20
 
 
 @functools.cache
 def caches(folder: Path = Path("/sys/devices/system/cpu/cpu0/cache")) -> Caches:
-    """As Linux lists them, where a size reads ``512K``."""
+    """Read the sizes from Linux's sysfs, which gives them in the form ``512K``."""
     sizes = dict(enumerate(Caches(), 1))
     for size in folder.glob("index*/size"):
         level, kind = ((size.parent / name).read_text() for name in ("level", "type"))

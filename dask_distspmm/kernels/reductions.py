@@ -1,4 +1,4 @@
-"""What ``reduce=``, ``combine=`` and ``initial=`` may be, and what they mean for a row."""
+"""The options ``reduce=``, ``combine=`` and ``initial=`` of `matmul`, as a `Semiring`."""
 
 from __future__ import annotations
 
@@ -10,28 +10,28 @@ import numpy as np
 
 from dask_distspmm.kernels.checks import computing_dtype
 
-#: How two terms become one. A mean is a sum until its last term is in.
+#: The ufunc that folds two terms into one. A mean is a sum until its last term is in.
 UFUNCS: dict[str, np.ufunc] = {"sum": np.add, "max": np.maximum, "min": np.minimum}
 _REDUCTIONS = ("sum", "mean", "max", "min")
-#: What makes a term of ``A[i, j]`` and ``B[j]``. `spmm.cu` knows them by their places.
+#: The ways to make a term from ``A[i, j]`` and ``B[j]``. `spmm.cu` relies on this order.
 COMBINES = ("multiply", "add", "second")
 
 
 @dataclass(frozen=True)
 class Semiring:
-    """How a product makes a row's terms, and what becomes of them: see `matmul`.
+    """How a product makes each row's terms, and how it reduces them: see `matmul`.
 
-    Its ``repr`` tells all of it, so that can go into a task's key.
+    Its ``repr`` shows every field, so it can go into a task's key.
     """
 
     reduce: str = "sum"
     combine: str = "multiply"
-    #: Kernels never see it, since a row may pass through many: `conclude` joins it.
+    #: A row may pass through many kernels, so only `conclude` folds this in, once.
     initial: complex | None = None
 
     @classmethod
     def of(cls, reduce: Any, combine: Any, initial: Any) -> Semiring:
-        """From a user's arguments. What depends on the operands is left to `dtype`."""
+        """Check a user's arguments. `dtype` makes the checks that need the operands."""
         if not isinstance(reduce, str) or reduce not in _REDUCTIONS:
             raise ValueError(f"reduce must be one of {_REDUCTIONS}, not {reduce!r}")
         if not isinstance(combine, str) or combine not in COMBINES:
@@ -53,12 +53,12 @@ class Semiring:
 
     @property
     def is_plain(self) -> bool:
-        """Whether it is that of ``A @ B``."""
+        """Whether this is the ordinary sum of products, as in ``A @ B``."""
         return self == PLUS_TIMES
 
     @property
     def fold(self) -> str:
-        """How two terms become one: a key of `UFUNCS`."""
+        """The key in `UFUNCS` of the ufunc that folds two terms into one."""
         return "sum" if self.reduce == "mean" else self.reduce
 
     @property
@@ -67,7 +67,7 @@ class Semiring:
         return self.reduce != "sum" and self.initial is None
 
     def dtype(self, operands: np.dtype[Any]) -> np.dtype[Any]:
-        """The result's, if the operands have this one in common."""
+        """The dtype of the result, given the common dtype of the operands."""
         if self.fold != "sum" and operands.kind == "c":
             raise TypeError(
                 f'reduce="{self.reduce}" needs real numbers, but these are {operands}'
@@ -85,7 +85,10 @@ PLUS_TIMES = Semiring()
 
 
 def _number(initial: Any, reduce: str) -> complex:
-    """As Python's own, and with no -0: keys and caches take equal numbers for the same."""
+    """Check ``initial``, and convert it to a Python number.
+
+    -0 becomes 0, because task keys and caches treat equal numbers as the same.
+    """
     if type(initial) is np.ndarray and not initial.ndim:
         initial = initial[()]
     if isinstance(initial, np.generic) and initial.dtype.kind in "biufc":
@@ -105,7 +108,7 @@ def _number(initial: Any, reduce: str) -> complex:
 
 
 def _holds(dtype: np.dtype[Any], number: complex) -> bool:
-    """Floats may round it, but not to infinity."""
+    """Whether ``dtype`` can hold ``number``. A float may round it, but not to infinity."""
     if isinstance(number, complex) and dtype.kind != "c":
         return False
     if dtype.kind not in "fc":
@@ -119,13 +122,13 @@ def _holds(dtype: np.dtype[Any], number: complex) -> bool:
 
 
 def fractional(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """The type in which NumPy divides such numbers."""
+    """The dtype of a mean of numbers of ``dtype``. Raises if the kernels can't use it."""
     computing_dtype(dtype)
     return dtype if dtype.kind in "fc" else np.dtype("f8")
 
 
 def identity(reduce: str, dtype: np.dtype[Any]) -> float:
-    """What a row holds before its first term."""
+    """The identity element of a reduction: a row's value before its first term."""
     if reduce == "sum":
         return 0
     if dtype.kind in "iu":

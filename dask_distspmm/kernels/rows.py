@@ -1,7 +1,11 @@
-"""Rows of B: tiles and messages, seen as parts of one tall matrix.
+"""Rows of B: tiles and received messages, seen as parts of one tall matrix.
 
-Whatever its dimensions, the dense operand is a matrix to the kernels. Its contracted
-axis numbers the rows, and the other axes of one chunk, flattened, are a panel's columns.
+The kernels treat the dense operand as a matrix, whatever its dimensions. The contracted
+axis numbers the rows. A *panel* is the set of chunks that differ only along that axis,
+and the other axes of those chunks, flattened, are the matrix's columns.
+
+A *message* holds only the rows that its receiver wants, packed together. A row's
+*position* is its number among the packed rows. A row is *at hand* if a `Rows` holds it.
 """
 
 from __future__ import annotations
@@ -24,19 +28,19 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class TileFormat:
-    """What the tiles of one panel look like."""
+    """The shape, dtype and device that the tiles of one panel have in common."""
 
     #: The contracted axis.
     axis: int
     #: The lengths of the other axes; NaN where unknown.
     panel: tuple[float, ...]
-    #: The type in which the kernels read them.
+    #: The dtype in which the kernels read the tiles.
     dtype: np.dtype[Any]
-    #: Whether the kernels read them in a GPU's memory.
+    #: Whether the kernels read the tiles in a GPU's memory.
     on_device: bool = False
 
     def view(self, tile: Any, rows: float) -> np.ndarray:
-        """Check a tile, and give it with its contracted axis first."""
+        """Check a tile, and return a view of it with the contracted axis first."""
         if is_sparse(tile):
             raise TypeError(
                 "the operand taken to be dense has sparse chunks: give its array a "
@@ -52,7 +56,7 @@ class TileFormat:
         return xp.moveaxis(tile, self.axis, 0) if self.axis else tile
 
     def converted(self, view: np.ndarray, spare: int = 0) -> np.ndarray:
-        """A `view` whose rows a kernel can read: itself, or else a copy."""
+        """Return a `view` as it is if a kernel can read its rows, or else a copy."""
         in_place = is_on_device(view) == self.on_device
         if in_place and view.dtype == self.dtype and has_contiguous_rows(view):
             return view
@@ -63,6 +67,7 @@ class TileFormat:
         return copy
 
     def after_conversion(self) -> TileFormat:
+        """The format of `converted` views and of messages: the contracted axis is first."""
         return TileFormat(0, self.panel, self.dtype, self.on_device)
 
 
@@ -71,7 +76,7 @@ def has_contiguous_rows(view: np.ndarray) -> bool:
 
 
 class Rows:
-    """Some rows of one panel of B, left in the arrays where they lie.
+    """Some rows of one panel of B, left in the arrays that hold them.
 
     ``tiles[i]`` holds the rows in ``spans[i]``: all of them, or only the ``wanted``
     ones. Spans ascend and don't overlap. B has ``total`` rows.
@@ -95,14 +100,14 @@ class Rows:
 
     @classmethod
     def of(cls, *arrays: Any) -> Rows:
-        """Arrays of one type, each on top of the next, to be read where they are."""
+        """All rows of the vertical stack of some arrays of one dtype, without a copy."""
         first = arrays[0]
         layout = TileFormat(0, first.shape[1:], first.dtype, is_on_device(first))
         return cls.stacked(arrays, layout)
 
     @classmethod
     def stacked(cls, tiles: Sequence[Any], layout: TileFormat) -> Rows:
-        """Consecutive tiles whose lengths weren't known beforehand."""
+        """All rows of consecutive tiles whose lengths weren't known beforehand."""
         lengths = (len(layout.view(tile, math.nan)) for tile in tiles)
         bounds = [0, *itertools.accumulate(lengths)]
         return cls(tiles, list(itertools.pairwise(bounds)), bounds[-1], layout)
@@ -116,7 +121,11 @@ class Rows:
         layout: TileFormat,
         wanted: RowSet | None,
     ) -> Rows:
-        """Messages, each with the ``wanted`` rows of the given spans, or all of them."""
+        """The rows in some messages.
+
+        ``messages[i]`` holds the ``wanted`` rows of the spans in ``spans[i]``, in that
+        order. If ``wanted`` is None, it holds every row of those spans.
+        """
         parts = {}
         for message, packed in zip(messages, spans, strict=True):
             end = 0
@@ -131,7 +140,7 @@ class Rows:
 
     @classmethod
     def joined(cls, parts: Sequence[Rows]) -> Rows:
-        """Sets of rows whose spans don't overlap, as one."""
+        """Merge several `Rows` whose spans don't overlap."""
         if len(parts) == 1:
             return parts[0]
         found = [
@@ -147,7 +156,7 @@ class Rows:
         return cls(views, spans, total, parts[0].layout.after_conversion(), wanted)
 
     def positions_of(self, wanted: RowSet) -> list[np.ndarray]:
-        """Where in each view the wanted rows are, of those that are at hand."""
+        """For each view, the indices in it of the ``wanted`` rows that it holds."""
         chosen = [wanted.between(*span) for span in self.spans]
         if self.wanted is None:
             return chosen
@@ -157,7 +166,7 @@ class Rows:
         ]
 
     def at_hand(self, wanted: RowSet) -> np.ndarray:
-        """The numbers of the rows that `positions_of` finds."""
+        """The row numbers in B of the ``wanted`` rows that are held here."""
         found = [np.zeros(0, "i8")]
         for span in self.spans:
             rows = wanted.between(*span)
@@ -171,6 +180,7 @@ class Rows:
 
     @cached_property
     def panel(self) -> tuple[int, ...]:
+        """The shape of one row."""
         shapes = {view.shape[1:] for view in self.views}
         if len(shapes) > 1:
             raise ValueError(
@@ -184,15 +194,16 @@ class Rows:
 
     @property
     def converted_bytes(self) -> int:
-        """Of all rows, as a kernel reads them."""
+        """The size of all rows in the dtype in which the kernels read them."""
         return sum(map(len, self.views)) * self.width * self.layout.dtype.itemsize
 
     def position(self, row: int) -> int:
-        """A row's number, counting only those that were packed."""
+        """The number of ``row`` when only the packed rows are counted."""
         return row if self.wanted is None else self.wanted.rank(row)
 
     @cached_property
     def views(self) -> list[np.ndarray]:
+        """The tiles, checked, each with its contracted axis first."""
         return [
             self.layout.view(tile, self.position(stop) - self.position(start))
             for tile, (start, stop) in zip(self.tiles, self.spans, strict=True)

@@ -1,4 +1,7 @@
-"""Sets of B's row numbers: as bits, or as a list where bits would outweigh the nonzeros."""
+"""Sets of row numbers of B, such as the rows that one worker needs from another.
+
+A set is a bitmap, or a sorted list where a bitmap would be the larger.
+"""
 
 from __future__ import annotations
 
@@ -14,20 +17,24 @@ import zict
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import index_dtype
 
+#: A range of rows: its start and its stop.
 Span = tuple[int, int]
 
-#: Up to so many rows, or so many for each nonzero, a bit for each is no burden.
-_FEW_ROWS, _ROWS_PER_NONZERO = 1 << 24, 256
+#: A bitmap of up to this many rows takes 2 MiB, which is always affordable.
+_FEW_ROWS = 1 << 24
+#: A longer bitmap is affordable while it takes at most 32 bytes for each nonzero.
+_ROWS_PER_NONZERO = 256
+#: Bounds `RowSet.derived`, whose memory Dask doesn't count.
 _MOST_DERIVED = 8192
 
 
 def is_thin(total: int, nnz: float) -> bool:
-    """Whether so few nonzeros meet so many rows that nothing may be kept for each row."""
+    """Whether ``total`` rows are too many for a bitmap, beside only ``nnz`` nonzeros."""
     return total > max(_FEW_ROWS, _ROWS_PER_NONZERO * nnz)
 
 
 class RowSet:
-    """One bit for every row of B, which is what the kernels read."""
+    """A bitmap with one bit for every row of B. The kernels read its ``words``."""
 
     def __init__(self, words: np.ndarray) -> None:
         self.words = words
@@ -37,19 +44,25 @@ class RowSet:
 
     @staticmethod
     def of(members: np.ndarray, total: int) -> RowSet:
-        """Of some ascending numbers, in the form that takes fewer bytes."""
+        """The set of some ascending numbers: a list or a bitmap, whichever is smaller."""
         listed = _Listed(members.astype(index_dtype(total)), total)
         return listed if listed.nbytes < total // 8 else RowSet(listed.words)
 
     @staticmethod
     def used_by(blocks: Sequence[tuple[Block, int]], total: int) -> RowSet:
-        """The columns of some blocks, each given with its first, found by sorting."""
+        """The rows of B that some blocks use, found by sorting and not with a bitmap.
+
+        Each block comes with the row of B that its first column meets.
+        """
         columns = [block.to_host().indices.astype("i8") + at for block, at in blocks]
         return RowSet.of(np.unique(np.concatenate(columns)), total)
 
     @staticmethod
     def spliced(parts: Sequence[tuple[Span, RowSet | None]], total: int) -> RowSet:
-        """In each ascending span, the members of the set given with it; all for None."""
+        """A set that agrees, within each ascending span, with the set paired with it.
+
+        None stands for every row of its span.
+        """
         return _Spliced(parts, total)
 
     @property
@@ -64,7 +77,7 @@ class RowSet:
 
     @cached_property
     def derived(self) -> MutableMapping[Any, Any]:
-        """What its users have worked out from it, for as long as it lives here."""
+        """A cache, local to this process, of values that callers compute from the set."""
         return zict.LRU(_MOST_DERIVED, {})
 
     def rank(self, row: int) -> int:
@@ -82,7 +95,10 @@ class RowSet:
     def locate(
         self, start: int, stop: int, rows: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Those of ``rows`` that `between` gives too, and their places among those."""
+        """Find which of ``rows``, counted from ``start``, are members below ``stop``.
+
+        Returns those rows, and the index of each in ``between(start, stop)``.
+        """
         members = self.between(start, stop)
         places = members.searchsorted(rows)
         found = np.append(members, -1)[places] == rows
@@ -90,6 +106,8 @@ class RowSet:
 
 
 class _Listed(RowSet):
+    """A set stored as its sorted members. The bitmap is made only on demand."""
+
     def __init__(self, members: np.ndarray, total: int) -> None:
         self.members, self.total = members, total
 
@@ -114,7 +132,7 @@ class _Listed(RowSet):
 
 
 class _Spliced(RowSet):
-    """Asked only about ranges that lie inside one of its spans."""
+    """See `RowSet.spliced`. `between` and `locate` take ranges inside one span only."""
 
     def __init__(self, parts: Sequence[tuple[Span, RowSet | None]], total: int) -> None:
         self.parts, self.total = parts, total

@@ -44,7 +44,10 @@ _alive: weakref.WeakSet[Segment] = weakref.WeakSet()
 
 @functools.cache
 def host() -> str | None:
-    """Equal for processes that can open each other's segments; None if there are none."""
+    """An id shared by the processes that can open each other's segments.
+
+    It is None on a system that has no segments.
+    """
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         return f"{boot} {os.readlink('/proc/self/ns/pid')} {os.getuid()}"
@@ -53,7 +56,10 @@ def host() -> str | None:
 
 
 def _most_segments() -> int:
-    """Each takes a file descriptor, and three of the 65,530 mappings that Linux allows."""
+    """The most segments that this process may hold.
+
+    Each takes a file descriptor, and three of the 65,530 mappings that Linux allows.
+    """
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 4, 4096)
 
 
@@ -66,6 +72,8 @@ def _memfd() -> int:
 
 
 class Segment:
+    """Shared memory that this process owns. Raises `OSError` if none can be made."""
+
     def __init__(self, size: int) -> None:
         if not host() or len(_alive) >= _most_segments():
             raise OSError("no more shared memory is to be had")
@@ -74,8 +82,8 @@ class Segment:
         os.fchmod(self.fd, 0o600)
         os.ftruncate(self.fd, size + _GENERATION_BYTES)
         region, skip, self.bytes = _mapped(self.fd, size, mmap.PROT_WRITE)
-        # Small pages cost several times as much to fill and to map. Linux before 6.1
-        # refuses this, and any version wants a page in each range.
+        # Ask for huge pages: small ones cost several times as much to fill and to map.
+        # Linux refuses before 6.1, and needs one page touched in each huge page.
         if huge := size // HUGE_PAGE * HUGE_PAGE:
             self.bytes[:huge:HUGE_PAGE] = 0
             with contextlib.suppress(OSError):
@@ -101,7 +109,7 @@ class Segment:
         return True
 
     def loan(self, array: np.ndarray) -> Loan:
-        """Of an array that lies in this segment."""
+        """Describe an array in this segment, so that another process can open it."""
         offset = array.ctypes.data - self.bytes.ctypes.data
         path, inode = f"/proc/{os.getpid()}/fd/{self.fd}", os.fstat(self.fd).st_ino
         where = (host(), path, inode, self.generation, offset)
@@ -121,7 +129,7 @@ class Loan(NamedTuple):
     dtype: np.dtype[Any]
 
     def open(self, writable: bool = False) -> np.ndarray:
-        """The array. Raises `OSError` if the loan has ended, or is out of reach."""
+        """Map the array. Raises `OSError` if the loan has ended or is on another host."""
         if self.host != host():
             raise FileNotFoundError(f"{self.path} is on another host")
         access = os.O_RDWR if writable else os.O_RDONLY
@@ -144,11 +152,14 @@ class Loan(NamedTuple):
 class DeviceLoan(NamedTuple):
     """Where another process can find an array on a GPU. `cuda.ipc` explains it."""
 
+    #: A loan that is held open as a lock, for as long as the segment is mapped.
     mapped: Loan
+    #: A loan that is held open as a lock, for as long as the array is being read.
     read: Loan
     handle: bytes
-    #: The segment's bytes, and those that follow them.
+    #: The size of the segment in bytes.
     size: int
+    #: The random bytes that follow the segment, which a new mapping must read back.
     stamp: bytes
     offset: int
     shape: tuple[int, ...]
@@ -156,9 +167,10 @@ class DeviceLoan(NamedTuple):
 
 
 def _mapped(fd: int, size: int, writing: int) -> tuple[mmap.mmap, int, np.ndarray]:
-    """A file laid over a region of addresses, so that it starts on a huge page.
+    """Map a file so that it starts on the boundary of a huge page.
 
-    Gives the region, where in it the file starts, and the file's bytes.
+    Returns the enclosing region of addresses, the file's offset in it, and the file's
+    bytes.
     """
     region = mmap.mmap(-1, size + HUGE_PAGE, mmap.MAP_PRIVATE)
     room = np.frombuffer(region, "u1")
@@ -171,7 +183,7 @@ def _mapped(fd: int, size: int, writing: int) -> tuple[mmap.mmap, int, np.ndarra
 
 @functools.cache
 def _mmap() -> Any:
-    """The C library's, since Python's can't be given an address."""
+    """The C library's ``mmap``, since Python's can't be given an address."""
     function = ctypes.CDLL(None, use_errno=True).mmap
     function.restype = ctypes.c_void_p
     function.argtypes = [

@@ -1,8 +1,8 @@
-"""Reductions, block by block: what each block says of its *lines*, and how that adds up.
+"""Reductions such as sum, variance and maximum, as per-block tallies that are merged.
 
-A line is what becomes one number of the result: a row, a column or the whole matrix. A
-`Tally` leaves out lines in which its blocks have no entry, so it costs no more than their
-nonzeros. Those lines hold only zeros, and so each of their fields is zero.
+A *line* is the set of entries that reduce to one number: a row, a column or the whole
+matrix. A `Tally` may leave out lines in which its blocks store nothing, so its size is
+bounded by their nonzeros. Such a line holds only zeros, so each of its fields is zero.
 """
 
 from __future__ import annotations
@@ -19,28 +19,35 @@ from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.reductions import fractional, identity
 
-#: Lines are listed one by one where a range of them would be this many times as long.
+#: Lines are listed one by one if a range that covers them would be this many times as
+#: long, and so mostly empty.
 _SCATTERED = 4
 
 
 class Tally(NamedTuple):
-    #: How many lines there are, and how many entries each has, the absent ones too.
+    """The partial state of a reduction, for some blocks."""
+
+    #: The number of lines.
     length: int
+    #: The number of entries tallied in each line, counting the absent ones.
     entries: int
-    #: Those that are listed: a slice, or an ascending array.
+    #: The lines that are listed: a slice, or an ascending array.
     lines: Any
-    #: With an item for each listed line. `Statistic` says what they are.
+    #: Arrays with one item for each listed line. Each `Statistic` defines its own. One
+    #: that skips NaN adds a last field, which counts the NaNs.
     fields: tuple[Any, ...]
 
 
 @dataclass(frozen=True)
 class Statistic:
-    #: Of the result.
+    """A reduction in three steps: `tally` each block, then `merged`, then `finished`."""
+
+    #: The dtype of the result.
     dtype: np.dtype[Any]
     skips_nan: bool = False
 
     def tally(self, block: Block, axis: int | None) -> Tally:
-        """Of a canonical block."""
+        """Reduce one canonical block along ``axis``."""
         xp, (height, width) = namespace(block.data), block.shape
         if axis is None:
             indptr = xp.asarray([0, block.nnz], block.indptr.dtype)
@@ -59,7 +66,10 @@ class Statistic:
         return Tally((width, height)[axis], entries, lines, (*fields, *missing))
 
     def merged(self, tallies: Sequence[Tally], whole: bool = False) -> Tally:
-        """Of blocks along the same lines. A ``whole`` one lists every line."""
+        """Combine the tallies of blocks that share their lines.
+
+        If ``whole``, the result lists every line.
+        """
         tallies = [t for t in tallies if t.entries] or tallies[:1]
         length, xp = tallies[0].length, namespace(tallies[0].fields[0])
         lines, size, places = _union([t.lines for t in tallies], length, whole, xp)
@@ -77,6 +87,7 @@ class Statistic:
         return Tally(a.length, a.entries + b.entries, a.lines, fields)
 
     def finished(self, tallies: Sequence[Tally]) -> Any:
+        """Combine the last tallies, and return the result for every line."""
         tally = self.merged(tallies, whole=True)
         with np.errstate(invalid="ignore", divide="ignore"):
             values = self._value(tally.fields, self._counts(tally))
@@ -96,7 +107,7 @@ class Statistic:
 
 
 class Sum(Statistic):
-    """Its field is the sum."""
+    """The one field is each line's sum."""
 
     def _fields(self, block: Block, axis: int, counts: Any) -> tuple[Any, ...]:
         if not np.can_cast(block.data.dtype, self.dtype):
@@ -117,7 +128,7 @@ class Mean(Sum):
 
 @dataclass(frozen=True)
 class Variance(Statistic):
-    """Its fields are the mean, and the sum of the squared distances from it."""
+    """The fields are each line's mean, and its sum of squared deviations from the mean."""
 
     ddof: float = 0
     root: bool = False
@@ -156,7 +167,7 @@ class Variance(Statistic):
 
 @dataclass(frozen=True)
 class Extreme(Statistic):
-    """Its field is the ``"maximum"`` or ``"minimum"``."""
+    """The one field is each line's maximum or minimum, as ``name`` says."""
 
     name: str = "maximum"
 
@@ -170,7 +181,7 @@ class Extreme(Statistic):
         out[_stored(block, axis) < counts] = 0
         with np.errstate(invalid="ignore"):
             getattr(xp, self.name).at(out, lines, values)
-        if block.on_device:  # whose atomic operations pass over NaN
+        if block.on_device:  # a GPU's atomic maximum and minimum ignore NaN
             out[lines[xp.isnan(values)]] = np.nan
         return (out,)
 
@@ -186,7 +197,7 @@ class Extreme(Statistic):
 
 
 def _on_used_columns(block: Block) -> tuple[Any, Block]:
-    """Columns that cover the entries, and the block with only those."""
+    """Return columns that cover the block's entries, and the block narrowed to them."""
     xp, indices = namespace(block.data), block.indices
     if block.shape[1] * _SCATTERED <= block.nnz:
         return slice(0, block.shape[1]), block
@@ -206,7 +217,10 @@ def _on_used_columns(block: Block) -> tuple[Any, Block]:
 def _union(
     lines: Sequence[Any], length: int, whole: bool, xp: Any
 ) -> tuple[Any, int, list[Any]]:
-    """Lines that cover all of these, their number, and where each of these is in them."""
+    """Merge several tallies' ``lines``.
+
+    Returns lines that cover them all, their number, and each tally's places among them.
+    """
     sizes = [n.stop - n.start if isinstance(n, slice) else len(n) for n in lines]
     if whole or _SCATTERED * sum(sizes) >= length:
         return slice(0, length), length, list(lines)
@@ -227,7 +241,7 @@ def _at_least(counts: Any, least: int) -> Any:
 
 
 def _listed(field: Any, at: Any, size: int) -> Any:
-    """With a zero for each line that it left out."""
+    """Expand a field to ``size`` lines, with its items at ``at`` and zeros elsewhere."""
     if len(field) == size:
         return field
     whole = namespace(field).zeros(size, field.dtype)
@@ -236,7 +250,7 @@ def _listed(field: Any, at: Any, size: int) -> Any:
 
 
 def _sums(block: Block, axis: int) -> Any:
-    """In 64 bits, where unsigned integers wrap around as signed ones do."""
+    """Each line's sum, in 64 bits. Unsigned integers wrap around as signed ones do."""
     values = block.data
     if values.dtype.kind == "c":
         sums = _sums(algebra.with_values(block, values.real.copy()), axis).astype("c16")
@@ -250,6 +264,7 @@ def _sums(block: Block, axis: int) -> Any:
 
 
 def _stored(block: Block, axis: int) -> Any:
+    """The number of stored entries in each line."""
     if axis:
         return block.indptr[1:] - block.indptr[:-1]
     ones = namespace(block.data).full(block.nnz, 1, "f4")

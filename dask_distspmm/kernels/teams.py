@@ -1,4 +1,4 @@
-"""Share the rows of one block among threads."""
+"""Split the rows of one block among a worker's threads."""
 
 from __future__ import annotations
 
@@ -11,8 +11,9 @@ import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
 
-#: Bytes of rows to read and write before handing them to another thread pays.
+#: A slice of rows must read and write this many bytes to repay its handover to a thread.
 _BYTES_PER_SLICE = 4 << 20
+#: With several slices each, threads that finish early take over the remaining work.
 _SLICES_PER_THREAD = 4
 
 
@@ -26,7 +27,7 @@ class Team(NamedTuple):
 def in_slices(
     run: Callable[[int, int], Any], cuts: list[int], team: Team | None
 ) -> Any:
-    """The sum of what ``run`` gives between each cut and the next."""
+    """Call ``run(first, last)`` for each pair of consecutive cuts, and sum the results."""
     if team is None or len(cuts) == 2:
         return run(cuts[0], cuts[-1])
     futures = []
@@ -39,13 +40,13 @@ def in_slices(
 
 
 def even_cuts(rows: int, size: int, team: Team | None) -> list[int]:
-    """For rows that take equally long, and have ``size`` bytes in all."""
+    """Cuts for `in_slices`, for rows of equal cost that have ``size`` bytes in all."""
     slices = max(min(4 * size // _BYTES_PER_SLICE, team.size if team else 1), 1)
     return [rows * n // slices for n in range(slices + 1)]
 
 
 def cuts_for(block: Block, row_bytes: int, team: Team | None) -> list[int]:
-    """Row numbers between which neither many nonzeros nor many rows lie."""
+    """Cuts for `in_slices` that bound both the nonzeros and the rows of each slice."""
     work = (block.nnz + block.shape[0]) * max(row_bytes, 32)
     most = _SLICES_PER_THREAD * team.size if team else 1
     if (slices := min(work // _BYTES_PER_SLICE, most)) < 2:

@@ -1,7 +1,16 @@
 """The kernels for NumPy chunks.
 
-A product's are emitted as LLVM's code, and the others are written for Numba. A module is
-imported when one of its names is first used, and only then is its compiler.
+The product's kernels are generated as LLVM IR, and the others are written for Numba. A
+module is imported when one of its names is first used, so a plain product needs no Numba.
+
+The product is spread over these modules:
+
+- `spmm` is the entry point. It finds B's rows with `directory`, and feeds their
+  addresses through `lookup` to the inner loop in `sums`. `tuning` sets its options.
+- `filters` and `long_rows` are faster paths for special blocks.
+- `repeated` (in loops) and `reuse` (in lazy products) convert a block that is multiplied
+  again to `panels`, with the help of `slices`, `inspection` and `panel_sums`.
+- `codegen` and `vectors` write the IR, `native` compiles it, and `disk_cache` keeps it.
 """
 
 import importlib

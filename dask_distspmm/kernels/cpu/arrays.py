@@ -1,4 +1,4 @@
-"""What is trivial on the host, but that a device does in its own way."""
+"""The host's versions of `cuda.arrays`, most of which have nothing to do."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ def occupied_rows(blocks: Sequence[Block]) -> np.ndarray:
 
 
 def row_numbers(rows: np.ndarray) -> np.ndarray:
-    """For `take_rows` and `add_rows` to be given many times."""
+    """Prepare row numbers that `take_rows` or `add_rows` will be given many times."""
     return rows
 
 
 def synchronize() -> None:
-    """Wait until what this thread has started is finished, so that it can be sent."""
+    """Wait for the work that this thread has launched, so that its results can be sent."""

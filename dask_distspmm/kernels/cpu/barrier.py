@@ -1,7 +1,9 @@
-"""A barrier in shared memory, at which each process also says why it has come.
+"""A spinning barrier in shared memory, which checks that all arrive for the same reason.
 
-Each has a slot that only it writes: the number of barriers that it has reached, then its
-tag at the last even and the last odd one. Nobody can be two barriers ahead of another.
+Each process has a slot that only it writes. The slot holds the number of barriers that
+the process has reached, then its *tag* (its reason) at the last even barrier and at the
+last odd one. Two tags are enough, because no process can be two barriers ahead of
+another.
 """
 
 from __future__ import annotations
@@ -11,17 +13,20 @@ from typing import Any
 from dask_distspmm.kernels.cpu.codegen import I32, I64, Code, Variable, Word
 from dask_distspmm.kernels.cpu.native import compiled
 
+#: Slots lie far apart, so that no two share a cache line.
 SLOT_BYTES = 1024
 #: What `arrive` gives.
 WAITING, AGREED, DISAGREED = range(3)
-#: Looks at a slot between offers of the core to another process.
+#: How often a process polls before it yields its core, which a late process may need.
 _LOOKS = 64
 
 
 def arrive() -> Any:
-    """A C function of ``slots, member, members, number, tag, patience``.
+    """Compile the barrier, a function of ``slots, member, members, number, tag, patience``.
 
-    It waits for about ``patience`` microseconds, and may then be called again.
+    It returns `AGREED` or `DISAGREED` once all members have reached barrier ``number``,
+    according to whether their tags are equal. After about ``patience`` microseconds it
+    returns `WAITING`, and may be called again.
     """
     return compiled(_arrive, 6)
 

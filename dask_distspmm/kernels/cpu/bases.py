@@ -1,4 +1,4 @@
-"""A few long vectors against a basis of many. Each vector is a row of a C-ordered array.
+"""Project a few long vectors on a basis of many. Each vector is a row of a C-ordered array.
 
 BLAS repacks the basis for each product, which for so few vectors takes four times as long
 as reading it. Here the basis is read once, while a stretch of the vectors stays in cache.
@@ -12,11 +12,14 @@ import numpy as np
 
 from dask_distspmm.kernels.cpu.variants import kernel
 
-_FEW, _STRETCH = 4, 1024
+#: With more vectors than this, BLAS repays its repacking.
+_FEW = 4
+#: The numbers of each vector that are taken at a time, so that they stay in the cache.
+_STRETCH = 1024
 
 
 def inner_products(basis: np.ndarray, block: np.ndarray) -> np.ndarray:
-    """``basis.conj() @ block.T``, on the host."""
+    """``basis.conj() @ block.T``. On either backend, the result is on the host."""
     if block.dtype.kind == "c":
         return (basis @ block.conj().T).conj()
     if len(block) > _FEW:

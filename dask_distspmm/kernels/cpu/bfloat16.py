@@ -1,4 +1,4 @@
-"""float32 as bfloat16, which is its upper half, held in uint16."""
+"""Convert between float32 and bfloat16, its upper 16 bits, which are held as uint16."""
 
 from __future__ import annotations
 

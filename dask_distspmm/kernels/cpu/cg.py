@@ -1,8 +1,9 @@
-"""The vector arithmetic of conjugate gradients, each column for itself, in few passes.
+"""The vector arithmetic of conjugate gradients, fused into few passes.
 
-NumPy would make a temporary for each term, and is slow along rows of a few numbers. Here
-a matrix is walked flat, a stretch of whole rows at a time, against coefficients and sums
-that are repeated to that length. Matrices are in C order, and sums in double precision.
+Each column is a separate system. NumPy would make a temporary for each term, and is slow
+along rows of a few numbers. So a matrix is walked as a flat array, a *stretch* of whole
+rows at a time, against coefficients and sums that are tiled to the length of a stretch.
+Matrices are in C order, and sums in double precision.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ import numpy as np
 
 from dask_distspmm.kernels.cpu.variants import kernel
 
+#: The numbers in a stretch: enough to vectorize, and few enough for the first cache.
 _STRETCH = 256
 
 
@@ -26,7 +28,7 @@ def column_dots(P: np.ndarray, Q: np.ndarray) -> np.ndarray:
 def step_residual(
     R: np.ndarray, Q: np.ndarray, alpha: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
-    """``R -= alpha * Q``. Gives each column's sum of squares, then with rows weighted."""
+    """``R -= alpha * Q``. Returns each column's sum of squares, plain and row-weighted."""
     sums = np.zeros((2, stretch_rows(R), R.shape[1]))
     call_flat(_residual, R, Q, np.tile(alpha, stretch_rows(R)), weights, *sums)
     return sums.sum(axis=1)
@@ -45,6 +47,7 @@ def step_direction(
 
 
 def stretch_rows(matrix: np.ndarray) -> int:
+    """The number of a matrix's rows in one stretch."""
     return int(_STRETCH // max(matrix.shape[1], 1) or 1)
 
 
@@ -95,6 +98,6 @@ def _direction(
 
 
 def call_flat(function: Any, *arrays: np.ndarray) -> None:
-    """With the first one's width, and then all of them flat."""
+    """Call ``function`` with the first array's width, and then every array flattened."""
     if arrays[0].size:
         function(arrays[0].shape[1], *(array.reshape(-1) for array in arrays))

@@ -1,8 +1,8 @@
 """Write LLVM functions with Python's operators and ``with`` blocks.
 
-The loops that multiply exist once for each shape of a row in registers, and Numba would
-take half a second over each. Nothing here computes: ``p + 4`` appends an addition to the
-function, and gives the `Word` that will hold its result.
+The product's loop exists once for each shape of a row in registers, and Numba would take
+half a second to compile each. Nothing here computes: ``p + 4`` appends an addition to the
+function, and returns the `Word` that will hold its result.
 """
 
 from __future__ import annotations
@@ -46,13 +46,16 @@ class Word:
         return _operator("icmp_signed", "==")(self, 0)
 
     def pinned(self) -> Word:
-        """The same, in one register: LLVM can't fold its sum into the loads that use it."""
+        """The same value, forced into one register.
+
+        This stops LLVM from folding the sum that made it into the loads that use it.
+        """
         nothing = ir.InlineAsm(ir.FunctionType(I64, [I64]), "", "=r,0")
         builder, pure = self.code.builder, ("readnone", "nounwind")
         return Word(self.code, builder.call(nothing, [self.value], attrs=pure))
 
     def bits(self) -> Word:
-        """How many are set."""
+        """The number of bits that are set (popcount)."""
         return Word(self.code, self.code.builder.ctpop(self.value))
 
     def __bool__(self) -> bool:
@@ -60,7 +63,7 @@ class Word:
 
 
 class Variable(Word):
-    """A word, or a vector, that can change. Each use reads it again."""
+    """A word or a vector that can be assigned to. Each use emits a new load."""
 
     def __init__(self, code: Code, first: Any) -> None:
         with code.builder.goto_entry_block():
@@ -80,13 +83,17 @@ class Variable(Word):
 
 
 class Array:
-    """Integers of ``size`` bytes, which need not be aligned. Under 4, they are unsigned."""
+    """An array of integers of ``size`` bytes each, at an address that may be unaligned.
+
+    Integers of under 4 bytes are read as unsigned.
+    """
 
     def __init__(self, address: Word, size: int = 8) -> None:
         self.address, self.size, self.kind = address, size, ir.IntType(8 * size)
         self.code, self.builder = address.code, address.code.builder
 
     def after(self, n: Word | int) -> Array:
+        """The array without its first ``n`` items."""
         return Array(self.address + n * self.size, self.size)
 
     def _pointer(self, n: Word | int) -> Any:
@@ -94,7 +101,7 @@ class Array:
         return self.builder.gep(start, [self.code.word(n).value], inbounds=True)
 
     def raw(self, n: Word | int) -> Any:
-        """LLVM's value, in the array's own width."""
+        """Item ``n`` as an LLVM value of the array's own width, not widened to a `Word`."""
         return self.builder.load(self._pointer(n), align=1)
 
     def __getitem__(self, n: Word | int) -> Word:
@@ -107,7 +114,7 @@ class Array:
         self.builder.store(x, self._pointer(n), align=1)
 
     def at_most(self, length: Word, value: Word) -> Word:
-        """How many of the first ``length``, which ascend, are at most ``value``."""
+        """Count the items ``<= value`` among the first ``length``, by binary search."""
         code = self.code
         left, right = Variable(code, 0), Variable(code, length)
         with code.repeat(lambda: left < right):
@@ -119,7 +126,10 @@ class Array:
 
 
 def define(module: Any, name: str, emit: Callable[..., Any], count: int) -> Any:
-    """Add a function of ``count`` words. It returns 0, unless ``emit`` gives a word."""
+    """Add to ``module`` a function of ``count`` words, whose body ``emit`` writes.
+
+    The function returns the word that ``emit`` returns, or else 0.
+    """
     function = ir.Function(module, ir.FunctionType(I64, [I64] * count), name)
     function.attributes.add("nounwind")
     code = Code(ir.IRBuilder(function.append_basic_block()))
@@ -129,7 +139,7 @@ def define(module: Any, name: str, emit: Callable[..., Any], count: int) -> Any:
 
 
 class Code:
-    """The body of a function."""
+    """Appends instructions and control flow to the body of one function."""
 
     def __init__(self, builder: Any) -> None:
         self.builder = builder
@@ -150,21 +160,26 @@ class Code:
         return self.select(x > y, x, y)
 
     def flag(self, condition: Word) -> Word:
-        """1 or 0."""
+        """``int(condition)``."""
         return Word(self, self.builder.zext(condition.value, I64))
 
     def when(self, condition: Word, likely: bool | None = None) -> Any:
+        """An ``if``: ``with code.when(condition): ...``."""
         return self.builder.if_then(condition.value, likely)
 
     def either(self, condition: Word, likely: bool | None = None) -> Any:
-        """``with code.either(...) as (then, otherwise)``, and a ``with`` for each."""
+        """An ``if`` with an ``else``.
+
+        Write ``with code.either(condition) as (then, otherwise)``, and then a ``with``
+        block for each branch.
+        """
         return self.builder.if_else(condition.value, likely)
 
     @contextlib.contextmanager
     def repeat(
         self, condition: Callable[[], Word], vectorized: bool = False
     ) -> Iterator[None]:
-        """A ``while`` loop. LLVM leaves it as it is written, or else may vectorize it."""
+        """A ``while`` loop. LLVM may unroll and vectorize it only if ``vectorized``."""
         builder = self.builder
         test, body, end = (builder.append_basic_block() for _ in range(3))
         builder.branch(test)
@@ -200,14 +215,14 @@ class Code:
         return self.builder.bitcast(at, kind.as_pointer())
 
     def call(self, name: str, result: Any, *arguments: Any) -> Any:
-        """Of one of LLVM's intrinsics, or of a function of the C library."""
+        """Call one of LLVM's intrinsics, or a function of the C library."""
         module = self.builder.module
         kind = ir.FunctionType(result, [x.type for x in arguments])
         function = module.globals.get(name) or ir.Function(module, kind, name)
         return self.builder.call(function, arguments)
 
     def call_at(self, address: Word, *words: Word | int) -> None:
-        """Of another compiled function."""
+        """Call the compiled function at ``address``."""
         kind = ir.FunctionType(I64, [I64] * len(words)).as_pointer()
         function = self.builder.inttoptr(address.value, kind)
         self.builder.call(function, [self.word(x).value for x in words])
@@ -224,9 +239,9 @@ class Code:
         self.call("llvm.prefetch.p0", ir.VoidType(), line, read, locality, data)
 
     def dispatch(self, cases: Sequence[Callable[..., Any]], *words: Word) -> None:
-        """Call the case that the first word numbers, with its `Code` and the others.
+        """Emit a switch that calls ``cases[words[0]]`` with the remaining words.
 
-        Each is a function of its own, so that all registers are its own.
+        Each case is a separate function, so that it has all the registers to itself.
         """
         builder, (number, *arguments) = self.builder, [word.value for word in words]
         end = builder.append_basic_block()

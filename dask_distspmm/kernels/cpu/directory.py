@@ -1,4 +1,4 @@
-"""Where in this process's memory the rows of B lie."""
+"""Find the address in this process's memory of each row of B that a `Rows` holds."""
 
 from __future__ import annotations
 
@@ -12,14 +12,20 @@ from dask_distspmm.kernels.memory import address, empty
 from dask_distspmm.kernels.processor import CACHE_LINE
 from dask_distspmm.kernels.rows import Rows
 
+#: The most entries in the table that maps a row to its stretch. It stays in the cache.
 _SLOTS = 4096
-#: A row that starts inside a cache line takes one line more. Copying a line costs about
-#: as much as reading so many.
-_USES_PER_LINE, _MOST_COPIED_BYTES = 12, 16 << 20
+#: An unaligned row costs one more cache line each time that it is read. Copying a line to
+#: align it costs about as much as this many reads.
+_USES_PER_LINE = 12
+#: Bounds the memory of the aligned copies, which Dask doesn't count.
+_MOST_COPIED_BYTES = 16 << 20
 
 
 class Stretch(NamedTuple):
-    """Rows of B, of which that at `Rows.position` p is at ``origin + p * stride``."""
+    """Evenly spaced rows of B, from row ``start`` to row ``stop``.
+
+    The row whose `Rows.position` is p has the address ``origin + p * stride``.
+    """
 
     start: int
     stop: int
@@ -32,7 +38,7 @@ class Directory:
 
     def __init__(self, rows: Rows, aligned: bool = False) -> None:
         self.total, self.is_packed = rows.total, rows.wanted is not None
-        #: What the addresses point into, kept alive.
+        #: The arrays that the addresses point into, which must stay alive.
         self.arrays = [rows.layout.converted(view) for view in rows.views]
         if aligned:
             self.arrays = list(map(_on_cache_lines, self.arrays))
@@ -43,13 +49,16 @@ class Directory:
                 continue
             stride = array.strides[0]
             origin = address(array) - rows.position(start) * stride
-            # Tiles cut from one array in memory are still that array.
+            # Adjacent tiles that were cut from one array make one stretch.
             if self.stretches and self.stretches[-1][1:] == (start, origin, stride):
                 start = self.stretches.pop().start
             self.stretches.append(Stretch(start, stop, origin, stride))
 
     def strided(self, start: int, stop: int) -> tuple[int, int] | None:
-        """Row ``start``'s address and the stride, if one stretch reaches ``stop``."""
+        """The address of row ``start`` and the stride, or None.
+
+        It is None unless one stretch holds every row in ``range(start, stop)``.
+        """
         s = bisect.bisect(self.stretches, start, key=lambda stretch: stretch.start) - 1
         if self.is_packed or s < 0 or (stretch := self.stretches[s]).stop < stop:
             return None
@@ -57,10 +66,11 @@ class Directory:
 
     @functools.cached_property
     def tables(self) -> tuple[np.ndarray, np.ndarray, int]:
-        """The stretches' four fields, each a row, then ``slots`` and ``shift``.
+        """The tables that `lookup` searches: ``fields``, ``slots`` and ``shift``.
 
-        The first stretch to try for row ``j`` is ``slots[j >> shift]``. A last, empty
-        stretch lies beyond every row and ends that search.
+        ``fields`` has one row for each field of `Stretch`. The first stretch to try for
+        row ``j`` is ``slots[j >> shift]``. A last, empty stretch lies beyond every row
+        and ends that search.
         """
         beyond = Stretch(self.total, self.total, 0, 0)
         fields = np.array([*self.stretches, beyond], "i8").T.copy()
@@ -81,7 +91,7 @@ _aligned_directory = functools.partial(Directory, aligned=True)
 
 
 def directory_for(rows: Rows, nnz: int) -> Directory:
-    """Of copies that start on cache lines, if the rows are few and much used."""
+    """The `Directory` of ``rows``, or of aligned copies if they are few and much used."""
     row_bytes = rows.width * rows.layout.dtype.itemsize
     size = rows.converted_bytes
     pays = (

@@ -1,9 +1,9 @@
-"""Machine code on disk, for other processes: that of `native` and that of `variants`.
+"""A disk cache of the machine code that `native` and `numba_jit` compile.
 
-A file is named for all that its code depends on, is replaced whole, and ends with a
-checksum. So any number of workers, on mixed machines, may share one folder. Whoever can
-write code there runs it in this process, so a folder or file that another user can write
-is passed over.
+A file's name hashes everything that its code depends on. The file is replaced atomically,
+and ends with a checksum. So any number of workers, on mixed machines, may share one
+folder. Whoever can write to the cache can run code in this process, so a folder or file
+that another user can write is ignored.
 """
 
 from __future__ import annotations
@@ -21,13 +21,21 @@ from importlib import resources
 from pathlib import Path
 
 _FOLDER, _SUFFIX = "dask_distspmm-kernels", ".kernel"
-_PATIENCE, _CHECKSUM = 15, 32
-#: Files go once they are unused for so many seconds, and the oldest past so many bytes.
-_STALE_SECONDS, _MOST_BYTES = 30 * 86400, 256 << 20
+#: The seconds to wait for another process's compilation, in case that process is stuck.
+_PATIENCE = 15
+#: The bytes of a SHA-256 digest.
+_CHECKSUM = 32
+#: Files unused for this long are deleted, so that old versions' kernels don't pile up.
+_STALE_SECONDS = 30 * 86400
+#: Above this total size, the least recently used files are deleted too.
+_MOST_BYTES = 256 << 20
 
 
 def stored(name: str, facts: object, build: Callable[[], bytes]) -> bytes:
-    """What ``build`` gives, which only the kernels' source and ``facts`` may change."""
+    """Return the cached result of ``build()``, or call it and cache the result.
+
+    The result may depend only on ``name``, ``facts`` and the kernels' source.
+    """
     digest = hashlib.sha256(repr((_source(), facts)).encode()).hexdigest()
     code, unsafe = None, []
     for folder in _folders():
@@ -60,6 +68,7 @@ def stored(name: str, facts: object, build: Callable[[], bytes]) -> bytes:
 
 @functools.cache
 def _source() -> str:
+    """A hash of the source of this package's CPU kernels."""
     digest, kernels = hashlib.sha256(), resources.files("dask_distspmm.kernels")
     for folder in (kernels, kernels / "cpu"):
         for source in sorted(folder.iterdir(), key=lambda file: file.name):
@@ -68,14 +77,18 @@ def _source() -> str:
 
 
 def _folders() -> list[Path]:
-    """The first that has a kernel, or that can take it, serves."""
+    """The folders to try, in order. The first that has the file or is writable is used."""
     first = os.environ.get("NUMBA_CACHE_DIR") or Path(__file__).with_name("__pycache__")
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return [Path(first, _FOLDER), Path(home, _FOLDER)]
 
 
 def _is_safe(status: os.stat_result) -> bool:
-    """Root and the owner of this package's source could run any code here anyway."""
+    """Whether only trusted users can write to a file or folder.
+
+    Root and the owner of this package's source are trusted, since they could run any code
+    here anyway.
+    """
     if os.name != "posix":
         return True
     owners = {0, os.geteuid()}
@@ -100,7 +113,10 @@ def _write(path: Path, code: bytes) -> None:
 
 
 def _read(path: Path) -> bytes | None:
-    """The open file is checked too, since its folder could have been swapped meanwhile."""
+    """Return a file's code, or None if the file is missing, damaged or unsafe.
+
+    The open file's owner is checked again, since its folder could have been swapped.
+    """
     with contextlib.suppress(OSError), path.open("rb") as file:
         content = file.read() if _is_safe(os.fstat(file.fileno())) else b""
         if _checksum(path, code := content[:-_CHECKSUM]) == content[-_CHECKSUM:]:
@@ -112,9 +128,9 @@ def _read(path: Path) -> bytes | None:
 
 @contextlib.contextmanager
 def _turn(path: Path) -> Iterator[None]:
-    """Wait a while for a process that is compiling the same, and so load its work.
+    """Lock ``path``, so that one process compiles a kernel and the others load it.
 
-    This only saves effort, so it does nothing where files can't be locked.
+    This only saves effort, so it gives up after a while, or if files can't be locked.
     """
     deadline = time.monotonic() + _PATIENCE
     with contextlib.ExitStack() as stack:
@@ -131,7 +147,7 @@ def _turn(path: Path) -> Iterator[None]:
 
 
 def _prune(folder: Path) -> None:
-    """Another version's or processor's files may be in use, so only their age tells."""
+    """Delete stale files by age alone: those of other versions or CPUs may be in use."""
     files = []
     for path in folder.glob(f"*-{'[0-9a-f]' * 16}{_SUFFIX}*"):
         with contextlib.suppress(OSError):  # another process has removed it

@@ -13,9 +13,10 @@ from dask_distspmm.kernels.cpu.variants import kernel
 def extreme_gradients(
     block: Block, X: np.ndarray, result: np.ndarray, gradient: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Those of the block's values and of X, given that of the ``result``.
+    """The gradients of the block's values and of X, given the ``gradient`` of ``result``.
 
-    All are floats of one type, in C order. Terms that tie share a gradient equally.
+    All arrays are floats of one dtype, in C order. Terms that tie share a gradient
+    equally.
     """
     of_values, of_X = np.zeros(block.nnz, X.dtype), np.zeros(X.shape, X.dtype)
     flat = (x.reshape(-1) for x in (X, result, gradient, of_X))

@@ -1,7 +1,7 @@
-"""Pick out the few nonzeros of a block that one step of a stream has rows for.
+"""Pick out the few nonzeros of a block whose rows of B are at hand in one step.
 
-A batch passes over a block dozens of times. Comparing columns with a few ranges is
-vectorized, and so several times cheaper than looking each of them up.
+An out-of-core product streams B past a block in dozens of steps. Comparing columns with a
+few ranges is vectorized, and so several times cheaper than a `lookup` of every column.
 """
 
 from __future__ import annotations
@@ -16,13 +16,23 @@ from dask_distspmm.kernels.cpu.native import compiled
 from dask_distspmm.kernels.memory import address
 from dask_distspmm.kernels.rowsets import Span
 
+#: A smaller block doesn't repay the filter's setup.
 LEAST_NONZEROS = 1 << 16
-_MOST_RANGES, _MOST_SHARE, _SAMPLES = 8, 0.125, 256
+#: Each range of columns costs a pass, so spans are merged into at most this many.
+_MOST_RANGES = 8
+#: If a larger share of the nonzeros would be kept, copying them gains too little.
+_MOST_SHARE = 0.125
+#: The nonzeros sampled to estimate that share.
+_SAMPLES = 256
+#: The nonzeros that are compared at a time, so that they stay in cache between passes.
 _BATCH = 4096
 
 
 def filtered(block: Block, offset: int, spans: Sequence[Span]) -> Block:
-    """The block, or a copy without some nonzeros whose rows of B lie in no span."""
+    """Drop nonzeros whose rows of B lie outside ``spans``, if few enough would remain.
+
+    The result may still have some such nonzeros, and may be ``block`` itself.
+    """
     if block.nnz < LEAST_NONZEROS or not spans:
         return block
     if spans[0][0] <= offset and offset + block.shape[1] <= spans[0][1]:
@@ -49,7 +59,11 @@ def filtered(block: Block, offset: int, spans: Sequence[Span]) -> Block:
 
 
 def _find(size: int, code: Code, *words: Word) -> Word:
-    """It gives -1 if the sample has misled, and the positions don't fit."""
+    """Emit the search for the nonzeros whose columns lie in the ranges of ``edges``.
+
+    It writes their ``positions`` and their index pointer ``kept``, and returns their
+    number. It returns -1 if the sample was misleading and the positions don't fit.
+    """
     indptr, height, indices, nnz, edges, ends, positions, room, marks, kept = words
     builder, found = code.builder, Array(positions)
     count, start = Variable(code, 0), Variable(code, 0)

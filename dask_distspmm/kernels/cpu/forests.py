@@ -1,7 +1,7 @@
-"""Disjoint sets of vertices, for union-find.
+"""Union-find on vertices, for `csgraph.connected_components`.
 
-A *forest* has each vertex's parent, which is never a higher vertex. So a set's root is its
-lowest vertex, and one pass upwards can number the sets.
+A *forest* is an array of each vertex's parent, which is never a higher vertex. So a set's
+root is its lowest vertex, and one ascending pass can number the sets.
 """
 
 from __future__ import annotations
@@ -14,12 +14,15 @@ from numba.extending import register_jitable
 from dask_distspmm.kernels.cpu.intrinsics import prefetch_item
 from dask_distspmm.kernels.cpu.variants import kernel
 
-_AHEAD, _U = 24, np.uintp
+#: How many edges ahead `join_rows` prefetches a vertex's parent.
+_AHEAD = 24
+#: Indices are cast to unsigned, or Numba would test each for being negative.
+_U = np.uintp
 
 
 @register_jitable(_nrt=False)
 def _root(forest: Any, v: Any) -> Any:
-    """It halves the path on its way. The first two steps take no branch."""
+    """Find the root of ``v``, with path halving. The first two steps take no branch."""
     v = forest[_U(forest[_U(v)])]
     while forest[_U(v)] != v:
         forest[_U(v)] = above = forest[_U(forest[_U(v)])]
@@ -29,7 +32,7 @@ def _root(forest: Any, v: Any) -> Any:
 
 @register_jitable(_nrt=False)
 def _join(forest: Any, root: Any, v: Any) -> Any:
-    """Join v's set to that of a root. Gives the root of both."""
+    """Merge the set of ``v`` with that of ``root``, and return the merged set's root."""
     other = _root(forest, v)
     forest[_U(max(root, other))] = forest[_U(v)] = lower = min(root, other)
     return lower
@@ -37,7 +40,10 @@ def _join(forest: Any, root: Any, v: Any) -> Any:
 
 @kernel(inputs=3)
 def join_rows(indptr: Any, indices: Any, rows: Any, top: int, forest: Any) -> None:
-    """Join the ends of each edge in the rows that a mask selects. They begin at ``top``."""
+    """Merge the ends of each edge in the rows that the mask ``rows`` selects.
+
+    Row 0 is vertex ``top``.
+    """
     last = _U(len(indices) - 1)
     for i in range(len(rows)):
         if rows[i]:
@@ -51,17 +57,18 @@ def join_rows(indptr: Any, indices: Any, rows: Any, top: int, forest: Any) -> No
 
 @kernel(inputs=2)
 def join_pairs(tails: Any, heads: Any, forest: Any) -> None:
+    """Merge the ends of each edge ``(tails[n], heads[n])``."""
     for n in range(len(tails)):
         _join(forest, _root(forest, tails[n]), heads[n])
 
 
 @kernel(inputs=1)
 def join_forests(other: Any, forest: Any) -> None:
+    """Merge into ``forest`` every set of ``other``."""
     for v in range(len(other)):
         ours, theirs = forest[_U(forest[v])], forest[_U(other[v])]
-        if (
-            (ours == v) + (other[v] == v) + (ours == theirs)
-        ):  # mostly, so it is one branch
+        # One of these usually holds. A sum tests all three with a single branch.
+        if (ours == v) + (other[v] == v) + (ours == theirs):
             forest[v] = min(ours, theirs)
         else:
             _join(forest, _root(forest, theirs), v)
@@ -69,7 +76,10 @@ def join_forests(other: Any, forest: Any) -> None:
 
 @kernel()
 def number_sets(forest: Any) -> int:
-    """In place, each vertex's set, counted in the order of the roots. Gives how many."""
+    """Label each vertex with its set, in place, and return the number of sets.
+
+    Sets are numbered in the order of their roots.
+    """
     count = 0
     for v in range(len(forest)):
         parent = forest[v]
@@ -81,7 +91,7 @@ def number_sets(forest: Any) -> int:
 
 @kernel(inputs=2)
 def forest_of(labels: Any, is_kept: Any) -> Any:
-    """The reverse of `number_sets`, for the sets that are kept. Others fall apart."""
+    """Invert `number_sets`. A set that is not kept falls apart into single vertices."""
     forest, roots = np.empty_like(labels), np.empty(len(is_kept), labels.dtype)
     count = 0
     for v in range(len(labels)):

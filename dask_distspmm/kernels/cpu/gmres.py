@@ -13,11 +13,16 @@ import numpy as np
 
 from dask_distspmm.kernels.cpu.variants import kernel
 
+#: The rows of W that are taken at a time, so that they stay in the cache.
 _STRETCH = 2048
 
 
 def basis_dots(bases: np.ndarray, counts: np.ndarray, W: np.ndarray) -> np.ndarray:
-    """Each vector's inner product with its column of W; then with its basis's last."""
+    """The inner products of each basis vector with two vectors.
+
+    ``result[0, n, i]`` is that of ``bases[n, i]`` with column n of W, and ``result[1, n,
+    i]`` is that with the last vector of the same basis.
+    """
     dots = np.zeros((2, len(counts), counts.max() + 3), np.result_type(W.dtype, "f8"))
     _basis_dots(bases, counts, W, dots)
     return dots[:, :, :-3]
@@ -30,9 +35,10 @@ def extend_bases(
     scales: np.ndarray,
     parts: np.ndarray,
 ) -> np.ndarray:
-    """A column becomes ``scale * column - parts @ basis``, and so does the next vector.
+    """Orthogonalize each column of W in place, and append it to its basis.
 
-    Gives its sum of squares. A column that is left out becomes zeros.
+    A column becomes ``scale * column - parts @ basis``, or zeros if it is left out.
+    Returns each new column's sum of squares.
     """
     padded = np.zeros((len(counts), parts.shape[1] + 3), W.dtype)
     for n, count in enumerate(counts.clip(0).tolist()):

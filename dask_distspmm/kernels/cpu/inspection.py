@@ -1,7 +1,8 @@
-"""The loops over nonzeros that put a block in the form of `panels`.
+"""The loops over nonzeros that convert a block to `panels`.
 
-They are emitted, and not written for Numba, since loading that would take longer than all
-the products that they are to speed up.
+They are written with `codegen` and not for Numba, because loading Numba would take longer
+than all the products that panels speed up. Each function here emits one loop, which
+`Types.run` compiles and calls.
 """
 
 from __future__ import annotations
@@ -25,13 +26,17 @@ from dask_distspmm.kernels.cpu.slices import (
 from dask_distspmm.kernels.cpu.sums import SEGMENT
 from dask_distspmm.kernels.memory import address
 
-#: A row's key has its length in the low byte, and then its slice's kind.
-KIND_SHIFT, KEYS = 8, 2 * OF_SEGMENTS << 8
+#: A row's sort key has its length in the low byte, and its slice's kind above that.
+KIND_SHIFT = 8
+#: The number of possible keys.
+KEYS = 2 * OF_SEGMENTS << 8
 #: In a shorter row, a factor and counts save too little.
 _LEAST_COUNTS = 8
 
 
 class Types(NamedTuple):
+    """The types for which the loops are compiled."""
+
     #: The bytes of a column's number in the block, and of a slot's in a panel.
     column: int
     slot: int
@@ -41,13 +46,17 @@ class Types(NamedTuple):
         return "_".join(map(str, self))
 
     def run(self, emit: Any, *arguments: Any) -> int:
-        """One of these loops, on arrays and integers."""
+        """Compile the loop that ``emit`` writes, and call it on arrays and integers."""
         words = (address(x) if isinstance(x, np.ndarray) else int(x) for x in arguments)
         return int(compiled(emit, len(arguments), self)(*words))
 
 
 def cut_long_rows(types: Types, code: Code, *words: Word) -> None:
-    """Each row's or segment's first nonzero, and its target: ``~n`` for segment n."""
+    """Cut long rows into segments, and list the segments and the short rows in order.
+
+    ``bounds`` gets the first nonzero of each. ``targets`` gets a short row's number, or
+    ``~n`` for segment n.
+    """
     indptr, height, bounds, targets = words
     n, segment = Variable(code, 0), Variable(code, 0)
 
@@ -66,9 +75,9 @@ def cut_long_rows(types: Types, code: Code, *words: Word) -> None:
 
 
 def note_columns(types: Types, code: Code, *words: Word) -> Word:
-    """List the columns that have no slot yet, until ``count[0]`` reaches ``most``.
+    """Append to ``columns`` those not yet seen, until ``count[0]`` reaches ``most``.
 
-    Gives the nonzero at which it has stopped.
+    Returns the nonzero at which it stopped.
     """
     indices, start, stop, slots, columns, count, most = words
     p, n = Variable(code, start), Variable(code, Array(count)[0])
@@ -89,7 +98,7 @@ def set_slots(types: Types, code: Code, *words: Word) -> None:
 
 
 class _Floats:
-    """Emits arithmetic on floats, which come and go as the words of their bits."""
+    """Emits arithmetic on floats that are passed as `Word`s holding their bits."""
 
     def __init__(self, code: Code, dtype: np.dtype[Any]) -> None:
         self.code, self.builder, self.info = code, code.builder, np.finfo(dtype)
@@ -104,16 +113,17 @@ class _Floats:
         return self.builder.bitcast(narrow, self.kind)
 
     def magnitude(self, bits: Word) -> Word:
-        """These are in the order of the absolute values, with NaN last."""
+        """The bits without the sign. They sort as the absolute values do, with NaN last."""
         return bits & (1 << self.info.bits - 1) - 1
 
     def inverse(self, bits: Word) -> Any:
         return self.builder.fdiv(self.kind(1), self.of(bits))
 
     def count(self, value: Word, inverse: Any) -> Word:
-        """The nearest integer to their product, or any if that takes over 16 bits.
+        """Round ``value * inverse`` to an integer. It is arbitrary if over 16 bits.
 
-        Adding a large number rounds it, and leaves it in the low bits of the sum.
+        Adding a large constant does the rounding, and leaves the integer in the sum's low
+        bits.
         """
         builder, large = self.builder, self.kind(1.5 * 2.0**self.info.nmant)
         total = builder.fadd(builder.fmul(self.of(value), inverse), large)
@@ -121,6 +131,7 @@ class _Floats:
         return Word(self.code, builder.sext(low, I64))
 
     def is_multiple(self, value: Word, factor: Word, inverse: Any) -> Word:
+        """Whether ``value`` is exactly ``factor`` times a 16-bit integer."""
         builder = self.builder
         count = builder.trunc(self.count(value, inverse).value, ir.IntType(32))
         product = builder.fmul(builder.sitofp(count, self.kind), self.of(factor))
@@ -128,7 +139,7 @@ class _Floats:
 
 
 def describe_rows(types: Types, code: Code, *words: Word) -> None:
-    """Each row's key, and if it is to ``look`` for one, its factor."""
+    """Write each row's sort key. If ``look`` is set, also search for the row's factor."""
     bounds, targets, height, data, look, keys, factors = words
     dtype = types.dtype
     with code.count(0, height) as i:
@@ -144,7 +155,10 @@ def describe_rows(types: Types, code: Code, *words: Word) -> None:
 
 
 def _factor(floats: _Floats, values: Array, length: Word, kind: Variable) -> Word:
-    """It sets ``kind`` if there is one. It is finite, since padding is multiplied by it."""
+    """Find a factor for one row's values. If there is one, set ``kind`` to match.
+
+    The factor must be finite, because the zeros of the padding are multiplied by it.
+    """
     code, infinity = floats.code, int(floats.infinity)
     factor, differences = Variable(code, 0), Variable(code, 0)
     with code.when(length > 0):
@@ -171,7 +185,10 @@ def _factor(floats: _Floats, values: Array, length: Word, kind: Variable) -> Wor
 
 
 def sort_rows(types: Types, code: Code, *words: Word) -> None:
-    """The ``order`` of each window's keys, by counting. ``counts`` is room to work in."""
+    """Write the ``order`` that sorts the keys of each window, by a counting sort.
+
+    ``counts`` is scratch memory.
+    """
     keys, height, counts, order = words
     key_of, places = Array(keys, 2), Array(counts, 4)
     with code.count(0, height, WINDOW) as top:
@@ -192,7 +209,7 @@ def sort_rows(types: Types, code: Code, *words: Word) -> None:
 
 
 def column_factors(types: Types, code: Code, *words: Word) -> Word:
-    """Whether each column has one value, other than 0, which it leaves in ``factors``."""
+    """Return whether each column has one nonzero value, and write those to ``factors``."""
     indices, data, start, stop, slots, factors = words
     dtype = types.dtype
     p, agree = Variable(code, start), Variable(code, 1)
@@ -207,7 +224,10 @@ def column_factors(types: Types, code: Code, *words: Word) -> Word:
 
 
 def write_slices(types: Types, code: Code, *words: Word) -> Word:
-    """To a ``stream`` of zeros. Gives their bytes, and with no stream does only that."""
+    """Write a panel's slices to the zeroed ``stream``, and return their size in bytes.
+
+    If ``stream`` is 0, only the size is computed.
+    """
     stream, order, keys, height, bounds, targets, factors, indices, data, slots = words
     dtype = types.dtype
     size, i, written = dtype.itemsize, Variable(code, 0), Variable(code, 0)

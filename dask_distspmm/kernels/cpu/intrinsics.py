@@ -1,4 +1,4 @@
-"""Single instructions that Numba's functions have no other way to ask for."""
+"""Prefetch and memcpy for Numba's functions, which have no other way to ask for them."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def prefetch(_: Any, address: Any, level: Any) -> Any:
 
 @register_jitable(_nrt=False)
 def prefetch_item(array: Any, index: int) -> None:
-    """Of a vector, into the nearest cache. The index may be out of range."""
+    """Prefetch ``array[index]`` into the first cache. The index may be out of range."""
     prefetch(np.int64(array.ctypes.data) + index * array.itemsize, 1)
 
 

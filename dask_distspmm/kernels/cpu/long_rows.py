@@ -1,13 +1,16 @@
 """Multiply long rows together, in one pass over a B that outgrows the cache.
 
-Each long row reads all over B, and by the time that the next one starts, the cache has
-lost what it read. But a long row is summed in segments anyway. So the segments of many
-rows are put in the order of their columns, multiplied as if they were rows, and added
-to their rows' totals. Within a row their order stays. So do the bits, if all of B is at
-hand; otherwise segments are cut before, not after, absent rows are left out::
+Each long row reads all over B, and the cache has lost those rows by the time that the
+next long row starts. But a long row is summed in segments anyway. So the segments of many
+rows are sorted by their columns, multiplied as if they were rows, and added to their
+rows' totals::
 
     row a   a1: 0-9     a2: 10-70   a3: 71-99
     row b   b1: 2-40    b2: 41-98                     a1 b1 a2 b2 a3
+
+The segments of one row keep their order, so the result has the same bits as in `sums` if
+all of B is at hand. Otherwise the last bits may differ, because here the segments are cut
+before the nonzeros with absent rows are left out, and there after.
 """
 
 from __future__ import annotations
@@ -28,20 +31,32 @@ from dask_distspmm.kernels.teams import Team, in_slices
 
 Run = Callable[[int, int], int]
 
-#: The most that the totals of the rows of one pass take, and the sums of one batch.
-_TOTAL_BYTES, _BATCH_BYTES = 16 << 20, 256 << 10
-_LEAST_NONZEROS, _SAMPLES, _LEAST_SHARE = 1 << 18, 64, 0.2
-#: How many times the last cache a segment's columns may span, on average; and the
-#: fewest segments of a row that repay their being gathered.
-_SPAN, _LEAST_SEGMENTS = 8, 8
+#: Bounds the memory for the totals of the rows that share one pass over B.
+_TOTAL_BYTES = 16 << 20
+#: Bounds the sums of one batch of segments, so that they stay in the cache.
+_BATCH_BYTES = 256 << 10
+#: A smaller block doesn't repay sorting its segments.
+_LEAST_NONZEROS = 1 << 18
+#: The nonzeros sampled to estimate the share that lies in long rows.
+_SAMPLES = 64
+#: If less of the block lies in long rows, a separate pass has too little to gain.
+_LEAST_SHARE = 0.2
+#: The rows of B that one segment spans may be this many times the last cache, on average.
+_SPAN = 8
+#: A row of fewer segments doesn't repay gathering them.
+_LEAST_SEGMENTS = 8
 
 
 def may_take(b_bytes: int) -> bool:
+    """Whether B is so much larger than the cache that `add_long_rows` may be used."""
     return b_bytes > 4 * caches().last
 
 
 def longest_alone(block: Block, b_bytes: int, out: np.ndarray) -> int:
-    """Rows of more nonzeros are worth taking together, judging by a sample."""
+    """The length above which rows go to `add_long_rows`, judging by a sample.
+
+    Returns `ANY_LENGTH` if that pass wouldn't pay.
+    """
     row_bytes, cache = out.nbytes // len(out), caches().last
     if (
         not may_take(b_bytes)
@@ -67,7 +82,10 @@ def add_long_rows(
     longest: int,
     team: Team | None,
 ) -> int:
-    """Add the products of the rows past ``longest``, in one pass for each thread."""
+    """Add to ``out`` the products of the rows of over ``longest`` nonzeros.
+
+    Each thread makes its own pass over B. Returns the number of nonzeros used.
+    """
     out, lengths = out.reshape(len(out), -1), np.diff(block.indptr)
     long, precise = np.flatnonzero(lengths > longest), np.promote_types(out.dtype, "f8")
     threads, ends = team.size if team else 1, lengths[long].cumsum()
@@ -93,6 +111,7 @@ def _by_columns(
     rows: np.ndarray,
     totals: np.ndarray,
 ) -> int:
+    """Add the products of ``rows`` to ``totals``, a batch of sorted segments at a time."""
     owners, starts, lengths = _segments(block, rows)
     index, dtype = block.indices.dtype, block.data.dtype
     height = _BATCH_BYTES // max(totals.shape[1] * dtype.itemsize, SEGMENT * 2)
@@ -114,14 +133,17 @@ def _by_columns(
 
 
 def _segments(block: Block, rows: np.ndarray) -> list[np.ndarray]:
-    """Ordered by columns, each one's place in ``rows``, first nonzero and length."""
+    """Cut ``rows`` into segments, and sort those by their middle column.
+
+    Returns each segment's index in ``rows``, its first nonzero, and its length.
+    """
     first, last = (block.indptr[rows + n].astype("i8") for n in (0, 1))
     counts = -((first - last) // SEGMENT)
     owners = np.arange(len(rows)).repeat(counts)
     before = (counts.cumsum() - counts)[owners]
     starts = first[owners] + SEGMENT * (np.arange(len(owners)) - before)
     lengths = np.minimum(last[owners] - starts, SEGMENT)
-    # Sixteen bits of the middle column sort in linear time. They must not fall in a row.
+    # A 16-bit key sorts in linear time. The running maximum keeps each row's order.
     shift = max(block.shape[1].bit_length() - 16, 0)
     middles = block.indices[starts + lengths // 2] >> shift
     keys = np.maximum.accumulate(owners << 16 | middles)
@@ -130,6 +152,7 @@ def _segments(block: Block, rows: np.ndarray) -> list[np.ndarray]:
 
 
 def _gather(index_size: int, value_size: int, code: Code, *words: Word) -> None:
+    """Emit the copy of a batch of segments' indices and values into one CSR block."""
     starts, count, indptr, indices, values, *copies = words
     bounds, sizes = Array(indptr, index_size), (index_size, value_size)
     with code.count(0, count) as n:

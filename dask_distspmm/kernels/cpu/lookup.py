@@ -1,4 +1,4 @@
-"""Feed `sums` with rows of B where they lie, so that tiles and messages need no joining.
+"""Feed `sums` the addresses of B's rows, so that tiles and messages need no joining.
 
 A few thousand nonzeros at a time, column numbers become addresses in a buffer that
 stays in cache, and `sums` runs on that. Nonzeros whose rows are not at hand are dropped
@@ -21,6 +21,7 @@ from dask_distspmm.kernels.cpu.tuning import ANY_LENGTH, Tuning
 from dask_distspmm.kernels.memory import address
 from dask_distspmm.kernels.rows import Rows
 
+#: The nonzeros that are looked up at a time. Their buffers stay in the cache.
 BATCH = 4096
 #: Up to this many stretches, a vectorized pass for each beats one lookup per nonzero.
 _PASSES = 6
@@ -29,7 +30,7 @@ _PASSES = 6
 def directly(
     block: Block, where: tuple[int, int], kernel: Any, tuning: Tuning, out: np.ndarray
 ) -> Callable[[int, int], int]:
-    """As `looking_up`, for rows that need none: ``where`` is their base and stride."""
+    """Like `looking_up`, for evenly spaced rows. ``where`` is their base and stride."""
     indptr, width = block.indptr, out.size // len(out)
 
     def direct(first: int, last: int) -> int:
@@ -54,9 +55,10 @@ def looking_up(
     tuning: Tuning,
     out: np.ndarray,
 ) -> Callable[[int, int], int]:
-    """What runs ``kernel`` on a range of a block's rows, and counts the nonzeros used.
+    """Return a function that runs ``kernel`` on a range of the block's rows.
 
-    The kernel takes `ADDRESS` for its indices, and the block's values as they are.
+    That function returns the number of nonzeros whose rows of B were at hand. ``kernel``
+    must be compiled for `ADDRESS` indices. It gets the block's values unconverted.
     """
     indptr = block.indptr
     loop = compiled(_LookUp, 24, indptr.dtype, block.data.itemsize)
@@ -70,7 +72,7 @@ def looking_up(
         where = (*packing, address(table), table.shape[1], address(slots), shift)
         target = (address(out), rows.width, rows.width * out.itemsize)
         progress, room = np.array([first, 0], "i8"), BATCH // 2
-        while (row := int(progress[0])) < last:  # it stops at a row that has no room
+        while (row := int(progress[0])) < last:  # `loop` stops at a row too long for `room`
             room = max(2 * room, int(indptr[row + 1] - indptr[row]))
             buffers = [np.empty(room + 1, t) for t in (*["i8"] * 4, block.data.dtype)]
             work = (address(progress), last, room, *map(address, buffers))
@@ -81,7 +83,10 @@ def looking_up(
 
 
 class _LookUp:
-    """Emits the loop over batches. ``progress`` is the next row, and the nonzeros used."""
+    """Emits the loop over batches.
+
+    ``progress`` is an array of two numbers: the next row, and the nonzeros used so far.
+    """
 
     def __init__(
         self, index: np.dtype[Any], size: int, code: Code, *words: Word
@@ -124,10 +129,14 @@ class _LookUp:
                 code.call_at(kernel, case, settings, *arrays, 0, 1, *target, 0, 0)
 
     def each(self) -> Any:
+        """A vectorized loop over the batch's nonzeros."""
         return self.code.count(0, self.count, vectorized=True)
 
     def extremes(self) -> tuple[Word, Word]:
-        """Of the rows that the batch meets. Columns are compared in their own type."""
+        """The first and last row of B that the batch meets.
+
+        Columns are compared in their own width, so that more fit in a vector.
+        """
         code, kind = self.code, self.columns.kind
         low = Variable(code, kind((1 << kind.width - 1) - 1))
         high = Variable(code, kind(-1))
@@ -139,7 +148,10 @@ class _LookUp:
         return code.least(ends[0], ends[1]) + self.offset, ends[1] + self.offset
 
     def find(self, first: Word, last: Word) -> None:
-        """Each nonzero's address, or 0, among those stretches."""
+        """Set ``found`` to the address of each nonzero's row of B, or to 0 if absent.
+
+        Only the stretches from ``first`` to ``last`` are searched.
+        """
         code = self.code
         with code.either(self.bits > 0) as (packed, whole):
             with packed:
@@ -176,7 +188,7 @@ class _LookUp:
                 self.found[q] = code.select(here, at, 0)
 
     def leave_out(self, height: Word, longest: Word) -> None:
-        """Rows of more nonzeros than that are another's to multiply."""
+        """Mark rows of over ``longest`` nonzeros as absent. `long_rows` takes them."""
         code = self.code
         with code.count(0, height) as r:
             start, stop = self.pointers[r], self.pointers[r + 1]
@@ -184,7 +196,7 @@ class _LookUp:
                 self.found[q] = 0
 
     def drop_absent(self, height: Word, weights: Array) -> Word:
-        """Close the gaps among the addresses. Gives where their values are."""
+        """Compact the batch to the nonzeros found. Returns the address of their values."""
         code = self.code
         absent, values = Variable(code, 0), Variable(code, weights.address)
         with self.each() as q:

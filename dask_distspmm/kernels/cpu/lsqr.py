@@ -14,7 +14,7 @@ from dask_distspmm.kernels.cpu.variants import kernel
 
 
 def recur(U: np.ndarray, Q: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    """``U = a * Q + b * U``. Gives each column's sum of squares."""
+    """``U = a * Q + b * U``. Returns each column's sum of squares."""
     sums = np.zeros((stretch_rows(U), U.shape[1]))
     call_flat(_recur, U, Q, *np.tile([a, b], len(sums)), sums)
     return sums.sum(axis=0)
@@ -27,7 +27,10 @@ def recur_weighted(
     coefficients: np.ndarray,
     weights: np.ndarray,
 ) -> np.ndarray:
-    """``V = a * Q + b * L + c * V``. Gives sums of squares, then with rows weighted."""
+    """``V = a * Q + b * L + c * V``, where ``a, b, c = coefficients``.
+
+    Returns each column's sum of squares, plain and with rows weighted.
+    """
     sums = np.zeros((2, rows := stretch_rows(V), V.shape[1]))
     call_flat(_recur_weighted, V, Q, L, *np.tile(coefficients, rows), weights, *sums)
     return sums.sum(axis=1)
@@ -36,7 +39,7 @@ def recur_weighted(
 def advance(
     X: np.ndarray, W: np.ndarray, V: np.ndarray, coefficients: np.ndarray
 ) -> None:
-    """``X += a * W``, then ``W = b * V + c * W``."""
+    """``X += a * W``, then ``W = b * V + c * W``, where ``a, b, c = coefficients``."""
     call_flat(_advance, X, W, V, *np.tile(coefficients, stretch_rows(X)))
 
 

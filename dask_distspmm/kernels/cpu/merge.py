@@ -1,4 +1,4 @@
-"""A few changes to a block. What lies between two of them is copied at once."""
+"""Merge a few changes into a block, for `update`. Unchanged runs are copied in bulk."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ def merged(
     values: np.ndarray,
     stored: np.ndarray | None = None,
 ) -> tuple[Block, np.ndarray, np.ndarray, np.ndarray]:
-    """A canonical block plus some entries, sorted and distinct. Those that cancel go.
+    """Add sorted, distinct entries to a canonical block, and drop those that cancel.
 
-    Given which of them are to be ``stored``, they replace the block's instead. With the
-    new block come each entry's new value, whether it was stored, and whether it is.
+    If the mask ``stored`` is given, the entries replace the block's instead, and those
+    that it excludes are removed. Returns the new block and, for each given entry, its new
+    value, whether it was stored before, and whether it is stored now.
     """
     room, dtype = block.nnz + len(values), block.data.dtype
     index = block.indices.dtype if room < 2**31 else np.dtype("i8")

@@ -1,6 +1,6 @@
-"""Turn emitted functions into machine code.
+"""Compile the functions that `codegen` writes to machine code, with llvmlite.
 
-A product's kernels come this way, so that it never waits for Numba to load.
+The product's kernels are built this way, so that a product never waits for Numba to load.
 """
 
 from __future__ import annotations
@@ -19,13 +19,14 @@ from dask_distspmm.kernels import compile_time
 from dask_distspmm.kernels.cpu.codegen import define
 from dask_distspmm.kernels.cpu.disk_cache import stored
 
-#: They own the code. Threads that race each load their own, and any may be running.
+#: The JIT engines, which own the machine code. None is ever dropped: threads that race
+#: each load their own, and any of them may be running.
 _engines: list[Any] = []
 
 
 @functools.cache
 def target() -> tuple[str, str, str]:
-    """LLVM's triple, processor and features. Numba's variables can name others."""
+    """LLVM's triple, CPU name and features. Numba's environment variables override them."""
     name = os.environ.get("NUMBA_CPU_NAME") or llvm.get_host_cpu_name()
     features = "" if name == "generic" else llvm.get_host_cpu_features().flatten()
     features = os.environ.get("NUMBA_CPU_FEATURES", features)
@@ -44,9 +45,10 @@ def registers() -> tuple[int, int]:
 @functools.cache
 @compile_time.timed()
 def compiled(emit: Callable[..., Any], count: int, *variant: Any) -> Any:
-    """The C function of ``count`` integers that ``emit(*variant, code, *words)`` writes.
+    """Compile or load the function that ``emit(*variant, code, *words)`` writes.
 
-    It returns an integer, and holds no GIL. Its own address is its ``address``.
+    The result is a ctypes function that takes ``count`` integers, returns an integer and
+    releases the GIL. Its attribute ``address`` lets other kernels call it.
     """
     name = "_".join(map(str, (emit.__name__.strip("_"), *variant)))
 
@@ -66,7 +68,7 @@ def compiled(emit: Callable[..., Any], count: int, *variant: Any) -> Any:
 
 
 def optimized(emit: Callable[..., Any], count: int) -> tuple[Any, Any]:
-    """LLVM's module, and the machine that makes an object or assembly of it."""
+    """Return the optimized LLVM module, and the target machine that can assemble it."""
     machine, source = _machine(), ir.Module()
     define(source, "kernel", emit, count)
     module = llvm.parse_assembly(str(source))

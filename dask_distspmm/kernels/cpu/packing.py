@@ -1,4 +1,4 @@
-"""Which rows of B some blocks need; rows copied into a message, and added from one."""
+"""Find the rows of B that blocks need, pack them into a message, and add partial rows."""
 
 from __future__ import annotations
 
@@ -17,12 +17,15 @@ from dask_distspmm.kernels.processor import CACHE_LINE
 from dask_distspmm.kernels.rows import Rows, has_contiguous_rows
 from dask_distspmm.kernels.rowsets import RowSet, is_thin
 
-#: Past so many bytes of a row, the processor prefetches by itself.
+#: Only this many bytes of a row are prefetched. The processor follows on by itself.
 _PREFETCHED = 1024
 
 
 def rows_needed_by(blocks: Sequence[tuple[Block, int]], total: int) -> RowSet:
-    """The columns that blocks use, each block given with its first column."""
+    """The rows of B, of ``total``, that some blocks use.
+
+    Each block comes with the row of B that its first column meets.
+    """
     if is_thin(total, sum(block.nnz for block, _ in blocks)):
         return RowSet.used_by(blocks, total)
     words = np.zeros(total // 64 + 1, dtype="u8")
@@ -57,7 +60,10 @@ def take_rows(source: np.ndarray, rows: np.ndarray, out: np.ndarray) -> None:
 def add_rows(
     out: np.ndarray, rows: np.ndarray, values: np.ndarray, reduce: str = "sum"
 ) -> None:
-    """``out[rows] += values``, in order. ``out`` is C-ordered, and of as wide a type."""
+    """``np.add.at(out, rows, values)``, or the like for another ``reduce``.
+
+    ``out`` is C-ordered, and its dtype is at least as wide as that of ``values``.
+    """
     if values.shape != (len(rows), *out.shape[1:]) or (
         len(rows) and not 0 <= rows.min() <= rows.max() < len(out)
     ):
@@ -74,7 +80,10 @@ def add_rows(
 
 
 class Terms:
-    """Partial rows to add in every hop: stretches of an array, each with its rows."""
+    """The partial rows that a loop adds in every hop.
+
+    Each term is a slice of the source array, and the rows of the result to add it to.
+    """
 
     def __init__(self, terms: Sequence[tuple[slice, np.ndarray]]) -> None:
         self.terms = terms

@@ -1,8 +1,9 @@
-"""The products of all pairs of entries that share a row, which add up to ``A' A``.
+"""The sparse kernel for ``A' A``: the products of all pairs of entries that share a row.
 
-Row by row, they would land all over the result. So a batch of rows is visited by columns,
-and one row of the result stays in the first cache. Most pairs have an entry in one of a
-few *popular* columns. Those are made dense, so that vector instructions multiply them.
+Taken row by row, the products would land all over the result. So a batch of rows is
+visited by columns, and one row of the result stays in the first cache. Most pairs have an
+entry in one of a few *popular* columns. Those columns are made dense, so that vector
+instructions multiply them.
 """
 
 from __future__ import annotations
@@ -16,13 +17,19 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.intrinsics import prefetch
 from dask_distspmm.kernels.cpu.variants import kernel
 
-#: The most entries in a batch, which is more than a row has, and the most dense numbers.
-_BATCH, _DENSE = 1 << 18, 1 << 20
-#: A column is popular if this share of it is stored, by a sample of the entries.
-_POPULAR, _MOST_POPULAR, _SAMPLE = 1 / 14, 320, 1 << 16
-#: Dense rows are multiplied in multiples of so many numbers.
+#: Bounds the entries in a batch, and so its temporaries. No single row has this many.
+_BATCH = 1 << 18
+#: Bounds the numbers in a batch's dense copy of the popular columns.
+_DENSE = 1 << 20
+#: A column is worth making dense if this share of it is stored.
+_POPULAR = 1 / 14
+#: The most popular columns. Every entry is multiplied by up to this many dense numbers.
+_MOST_POPULAR = 320
+#: About this many entries are sampled to find the popular columns.
+_SAMPLE = 1 << 16
+#: Dense rows are multiplied in multiples of this many numbers, to fill whole vectors.
 _LANES = 32
-#: How many spans ahead their entries are fetched.
+#: How many spans ahead `_add_pairs` prefetches their entries.
 _AHEAD = 4
 
 
@@ -58,7 +65,7 @@ def add_pairs(block: Block, out: np.ndarray) -> None:
 
 
 def _popular(block: Block) -> np.ndarray:
-    """From the fullest down."""
+    """The popular columns, fullest first."""
     step = block.nnz // _SAMPLE | 1
     counts = np.bincount(block.indices[::step], minlength=block.shape[1]) * step
     order = np.argsort(-counts, kind="stable")[:_MOST_POPULAR]
@@ -85,9 +92,10 @@ def _split(
     columns: Any,
     values: Any,
 ) -> None:
-    """Into popular columns, and CSR of the rest. Each entry is written to both.
+    """Split a batch into its ``dense`` popular columns, and CSR arrays of the others.
 
-    That spares a branch: what doesn't belong is overwritten, or in a spare last column.
+    To spare a branch, each entry is written to both. A misplaced copy is overwritten in
+    the CSR arrays, and lands in a spare last column of ``dense``.
     """
     kept, spare = np.uintp(0), dense.shape[1] - 1
     for row in range(len(dense)):
@@ -103,6 +111,7 @@ def _split(
 def _add_dense(
     indptr: Any, rows: Any, data: Any, dense: Any, lengths: Any, out: Any
 ) -> None:
+    """Add the pairs that have an entry in a popular column. The batch comes as CSC."""
     for column in range(len(out)):
         sums, length = out[column], np.uintp(lengths[column])
         n, stop = np.int64(indptr[column]), indptr[column + 1]
@@ -122,7 +131,10 @@ def _add_dense(
 
 @kernel()
 def _by_columns(indptr: Any, columns: Any, places: Any, spans: Any) -> None:
-    """A counting sort. Each span runs from an entry to the end of its row."""
+    """List the entries by column, with a counting sort.
+
+    Each entry is listed as a *span*, which runs from the entry to the end of its row.
+    """
     for column in columns:
         places[column + 1] += 1
     for column in range(1, len(places)):
@@ -136,6 +148,7 @@ def _by_columns(indptr: Any, columns: Any, places: Any, spans: Any) -> None:
 
 @kernel(fastmath={"contract"})
 def _add_pairs(columns: Any, values: Any, spans: Any, out: Any) -> None:
+    """Add the products of each span's first entry with all entries of that span."""
     one, two, three, four = np.uintp(1), np.uintp(2), np.uintp(3), np.uintp(4)
     column_base, value_base = (
         np.int64(columns.ctypes.data),

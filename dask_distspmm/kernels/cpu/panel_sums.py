@@ -28,15 +28,17 @@ from dask_distspmm.kernels.cpu.slices import (
 from dask_distspmm.kernels.cpu.vectors import RegisterBlock, Shape, Sums, Vectors
 from dask_distspmm.kernels.processor import CACHE_LINE
 
-#: How many rows ahead of copying them B's are prefetched, and how many bytes ahead A is.
-_PACK_AHEAD, _STREAM_AHEAD = 32, 2048
+#: How many rows ahead B is prefetched, while it is copied to the slots.
+_PACK_AHEAD = 32
+#: How many bytes ahead the stream of slices is prefetched.
+_STREAM_AHEAD = 2048
 #: How many entries ahead whole cache lines of slots are prefetched. Past the end of a
 #: slice, any bytes are taken for a slot's number, which costs only a useless prefetch.
 _SLOTS_AHEAD = 16
 
 
 def bytes_read_ahead(itemsize: int, slot: int) -> int:
-    """Past the end of a stream."""
+    """How far the kernel may read past the end of a stream, to find what to prefetch."""
     return max(
         4 * _PACK_AHEAD, _SLOTS_AHEAD * Values.STORED.entry_bytes(itemsize, slot)
     )
@@ -48,7 +50,7 @@ def _shape(dtype: np.dtype[Any], width: int) -> Shape:
 
 @functools.cache
 def slot_bytes(dtype: np.dtype[Any], width: int) -> int:
-    """A slot holds a whole register block, and so may have some columns twice."""
+    """The size of a slot. It holds a whole register block, so a column may come twice."""
     lanes, vectors = _shape(dtype, width)
     return lanes * vectors * dtype.itemsize
 
@@ -57,10 +59,12 @@ def slot_bytes(dtype: np.dtype[Any], width: int) -> int:
 def panel_sums(
     source: np.dtype[Any], dtype: np.dtype[Any], slot: int, width: int, is_strip: bool
 ) -> Any:
-    """A C function of ``table, long, firsts, stretches, count, out, width, stride,
-    accumulate, segments, slots, first, last, long_count``: see `Panels`.
+    """Compile the kernel that `Panels` calls.
 
-    It does the panels from ``first`` to ``last``, and then adds up so many long rows.
+    Its arguments are ``table, long, firsts, stretches, count, out, width, stride,
+    accumulate, segments, slots, first, last, long_count``. It multiplies the panels from
+    ``first`` to ``last``, and then adds up the segments of the first ``long_count`` long
+    rows.
     """
     return compiled(
         _PanelSums, 14, source, dtype, slot, is_strip, *_shape(dtype, width)
@@ -68,6 +72,8 @@ def panel_sums(
 
 
 class _PanelSums:
+    """Emits the body of `panel_sums`."""
+
     def __init__(
         self,
         source: np.dtype[Any],
@@ -115,6 +121,7 @@ class _PanelSums:
         )
 
     def pack(self, columns: Array, length: Word, stretches: Word, count: Word) -> None:
+        """Copy the rows of B that a panel uses into its slots."""
         code, regs, done = self.code, self.regs, Variable(self.code, 0)
         with code.count(0, count) as s:
             stop, origin, stride = (Array(stretches)[3 * s + k] for k in range(3))
@@ -127,13 +134,18 @@ class _PanelSums:
             done.set(end)
 
     def scale(self, count: Word) -> None:
-        """A vector's terms are rounded before they are added, so a column's are all one."""
+        """Multiply each slot by its column's factor, for a B of one column.
+
+        With one column, each product is rounded before it is added. So all terms of a
+        column are the same number, and can be computed once.
+        """
         regs = self.regs
         with self.code.count(0, count) as n:
             factor, slot = regs.spread(self.factors, n), self.slot(n)
             regs.store(regs.times(factor, regs.load(slot, [0])), slot, [0])
 
     def slice(self, kind: Values) -> None:
+        """Multiply the slice at ``self.at``, and move ``self.at`` past it."""
         code, at, header = self.code, self.at, self.at + 0
         self.kind, self.header = kind, header
         step = kind.entry_bytes(self.size, self.number)
@@ -171,7 +183,7 @@ class _PanelSums:
         self.finish([total.get() for total in totals])
 
     def values(self, entry: Word) -> Any:
-        """Of one entry of each row."""
+        """A vector of the values of the four entries at ``entry``, one for each row."""
         if self.kind is Values.BY_ROW:
             return self.row_factors
         if self.kind is Values.STORED:
@@ -207,6 +219,7 @@ class _PanelSums:
             group.set(regs.times(value, self.row(entry, lane), before))
 
     def finish(self, totals: list[Vectors]) -> None:
+        """Store the four sums of a slice, in rows of C or in the segments' buffer."""
         code, regs, four, header = self.code, self.regs, self.four, self.header
         if self.is_vector:
             a, b, c, d = totals
@@ -220,13 +233,13 @@ class _PanelSums:
         numbers = Array(header + TARGETS, 4)
         stride = code.select(is_rows, self.out_stride, self.stride)
         targets = [base + numbers[lane] * stride for lane in range(LANES)]
-        # The next window's results, which the CPU wouldn't see coming.
+        # Prefetch the next window's rows of C, whose order the CPU can't predict.
         for target in targets[: 1 if self.is_vector else LANES]:
             code.prefetch(target + WINDOW * stride, 1 if self.is_vector else 2)
         self.store(totals, targets, is_rows & (self.accumulate > 0))
 
     def store(self, totals: list[Vectors], targets: list[Word], adds: Word) -> None:
-        """All are read before any is written, since a target may be repeated."""
+        """Set or add to the targets. All are read first, since a target may be repeated."""
         regs, pairs = self.regs, list(zip(totals, targets, strict=True))
         with self.code.either(adds) as (adding, setting):
             with adding:
@@ -240,6 +253,7 @@ class _PanelSums:
                     regs.store(x, target, self.places)
 
     def add_segments(self, row: Word, first: Word, last: Word) -> None:
+        """Add up one long row's segments in double precision, and store the row."""
         regs, precise = self.regs, self.regs.widened()
         total = Sums(precise)
         with self.code.count(first, last) as n:

@@ -41,29 +41,31 @@ from dask_distspmm.kernels.forms import AMPLE_WORTH, STRIP_BYTES, Rule, worth
 from dask_distspmm.kernels.memory import address, empty, sharing
 from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
 
-#: By the bytes of a slot's number.
+#: The most rows of B that one panel copies, by the bytes of a slot's number.
 _MOST_SLOTS = {2: 2**16 - 1, 4: 2**18}
+#: The values that `_has_repeats` compares, which costs little beside building panels.
 _SAMPLES = 1024
-#: All panels share each thread's scratch memory, which goes with the last of them.
+#: Each thread's scratch memory. All `Panels` share it, and it is freed with the last.
 _scratch = weakref.WeakValueDictionary[None, threading.local]()
 
 
 class _Draft(NamedTuple):
-    """A panel before it is written."""
+    """The description of a panel, before it is written to the stream."""
 
-    #: Its rows and segments among the block's.
+    #: The panel's range among the block's short rows and segments.
     rows: slice
+    #: The rows of B that the panel copies, ascending.
     columns: np.ndarray
-    #: For each slot, if its values go by column.
+    #: A factor for each slot, if the values are `Values.BY_COLUMN`.
     column_factors: np.ndarray | None
-    #: For each of its rows: see `inspection`.
+    #: The sort key of each row: see `inspection.KIND_SHIFT`.
     keys: np.ndarray
     row_factors: np.ndarray
     order: np.ndarray
 
 
 def panels_of(block: Block, rule: Rule, team: Team | None) -> Panels | None:
-    """None if they wouldn't pay."""
+    """Convert a block to `Panels`, or return None if by ``rule`` they wouldn't pay."""
     if not rule.suits(block):
         return None
     shares = len(cuts_for(block, 0, team)) - 1
@@ -77,14 +79,14 @@ def panels_of(block: Block, rule: Rule, team: Team | None) -> Panels | None:
 
 
 class Panels:
-    """It keeps nothing of the block."""
+    """A block in the form of panels. It holds no reference to the CSR block."""
 
     def __init__(self, inspector: _Inspector, is_for_threads: bool) -> None:
         self.nnz = inspector.block.nnz
         self.dtype, self.slot = inspector.dtype, inspector.slot
         drafts = [*inspector.drafts()]
         self.scratch = _scratch.setdefault(None, threading.local())
-        #: The long rows, and the number of the first segment of each and of the next.
+        #: The long rows. The segments of the n-th are ``firsts[n]`` to ``firsts[n + 1]``.
         self.long, self.firsts = inspector.long, inspector.firsts
         #: The table has four addresses in the stream for each panel: those of its columns,
         #: of its column factors if it has any, of its slices, and of their end.
@@ -103,15 +105,19 @@ class Panels:
         accumulate: bool,
         team: Team | None,
     ) -> None:
-        """Set or add to ``out``. ``stretches`` has three numbers for each array of rows of
-        B: the column before which it ends, the address of a row 0, and the stride."""
+        """Multiply by B, and set or add to ``out``.
+
+        ``stretches`` has three numbers for each array that holds rows of B: the column of
+        the block before which the array ends, the address that a row 0 would have in it,
+        and its stride. ``source`` is the dtype of B.
+        """
         width, where = out.size // len(out), np.array(stretches, "i8")
         if width <= (strip := STRIP_BYTES // out.itemsize):
             return self._run(
                 where, source, address(out), width, width, accumulate, team
             )
         out, end = out.reshape(len(out), width), width - width % strip
-        # The last strip overlaps the one before, which isn't to be added to twice.
+        # The last strip overlaps the one before. Save the overlap, to add to it only once.
         twice = out[:, width - strip : end if accumulate and end < width else 0]
         before = twice.copy()
         for first in range(0, width, strip):
@@ -133,7 +139,10 @@ class Panels:
         accumulate: bool,
         team: Team | None,
     ) -> None:
-        """For ``width`` columns, from the address ``out``, of a result with ``whole``."""
+        """Multiply ``width`` columns, which start at the address ``out``.
+
+        The result has ``whole`` columns, so this is one strip if ``width`` is less.
+        """
         size, is_strip = self.dtype.itemsize, width < whole
         sums = panel_sums(source, self.dtype, self.slot, width, is_strip)
         slot = slot_bytes(self.dtype, width)
@@ -152,7 +161,7 @@ class Panels:
             some_panels(0, 0, len(self.long))
 
     def _room(self, name: str, size: int) -> int:
-        """The address of some memory that this thread keeps for its next product."""
+        """The address of ``size`` bytes of scratch memory, which this thread keeps."""
         room = vars(self.scratch).get(name)
         if room is None or len(room[0]) < size:
             with sharing(False):
@@ -162,13 +171,18 @@ class Panels:
 
 
 def _has_repeats(values: np.ndarray) -> bool:
-    """Whether any of a sample equals the next. If not, rows hardly have factors."""
+    """Whether any sampled value equals the next. If none does, rows hardly have factors."""
     step = len(values) // _SAMPLES + 1
     return len(values) < 2 or bool((values[:-1:step] == values[1::step]).any())
 
 
 class _Inspector:
-    """It starts by cutting the block into panels, at least so many ``shares``."""
+    """Builds panels with the loops in `inspection`.
+
+    The constructor only cuts the block into about ``shares`` panels or more, and counts
+    the rows of B that they would copy. `drafts` and `write` do the rest, if the panels
+    pay.
+    """
 
     def __init__(self, block: Block, slot: int, shares: int) -> None:
         self.block, self.dtype, self.slot = block, block.data.dtype, slot
@@ -181,13 +195,14 @@ class _Inspector:
         self.bounds[-1] = block.nnz
         given = (block.indptr, len(lengths), self.bounds, self.targets)
         self.run(inspection.cut_long_rows, *given)
-        #: By column, for the panel in hand.
+        #: Each column's slot in the current panel, or 0.
         self.slots = np.zeros(block.shape[1], f"u{slot}")
         #: Each panel's rows and segments, and its columns in any order.
         self.panels = [*self._cut(-(-block.nnz // shares))]
         self.copied = sum(len(columns) for _, columns in self.panels)
 
     def _cut(self, most_nonzeros: int) -> Iterator[tuple[slice, np.ndarray]]:
+        """Yield each panel's range of rows, and the columns that it uses."""
         first, most_slots = 0, _MOST_SLOTS[self.slot]
         columns, count = np.empty(most_slots + 1, "i4"), np.zeros(1, "i8")
 
@@ -212,6 +227,7 @@ class _Inspector:
             yield self._draft(rows, columns)
 
     def _number(self, columns: np.ndarray, step: int = 1) -> None:
+        """Give ``columns`` the slots 1, 2, ..., or with a ``step`` of 0 clear them."""
         self.run(inspection.set_slots, columns, len(columns), self.slots, step)
 
     def _draft(self, rows: slice, columns: np.ndarray) -> _Draft:

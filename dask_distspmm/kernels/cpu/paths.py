@@ -1,11 +1,11 @@
-"""One rank's steps in a search for shortest paths.
+"""One rank's steps in a distributed Dijkstra search, for `csgraph.shortest_path`.
 
-A rank has the edges out of its own vertices, which begin at ``top``. ``best`` and
-``parents`` have an item for every vertex of the graph. For another rank's vertex, ``best``
-is the least distance that this rank has offered it.
+A rank holds the edges out of its own vertices, the first of which is ``top``. ``best``
+(distances) and ``parents`` have an item for every vertex of the graph. For another rank's
+vertex, ``best`` is the least distance that this rank has offered it.
 
-An *offer* is a row of three floats: a vertex, a parent for it, and the distance by that
-parent.
+An *offer* is a row of three floats: a vertex, a parent for it, and its distance by way of
+that parent.
 """
 
 from __future__ import annotations
@@ -18,11 +18,12 @@ from dask_distspmm.kernels.cpu.intrinsics import prefetch_item
 from dask_distspmm.kernels.cpu.queue import pop, push, refill
 from dask_distspmm.kernels.cpu.variants import kernel
 
-#: So many vertices leave the queue together, so that their edges can be prefetched. One
-#: with more edges than that goes back if another has overtaken it meanwhile.
+#: This many vertices leave the queue together, so that their edges can be prefetched. A
+#: costlier vertex goes back in if a nearer one has been queued meanwhile.
 _BATCH = 32
-#: Settling a vertex takes about as long as following so many edges.
+#: Settling a vertex takes about as long as following this many edges.
 VERTEX_COST = 8
+#: Indices are cast to unsigned, or Numba would test each for being negative.
 _U = np.uintp
 
 
@@ -41,13 +42,15 @@ def settle(
     state: Any,
     budget: int,
 ) -> tuple[int, int, int, int]:
-    """Take the offers in ``inbox``, then go on with Dijkstra, within a budget of edges.
+    """Take the offers in ``inbox``, then continue Dijkstra for a ``budget`` of edges.
 
-    Without ``weights``, each edge is 1. The queue and ``outbox`` need room for the budget.
-    ``state`` is four floats, which are zeros at first.
+    If ``weights`` is empty, each edge weighs 1. The queue (``keys`` and ``items``) and
+    ``outbox`` need room for the budget. ``state`` is four floats that carry over between
+    calls, and start as zeros.
 
-    Gives how many offers it has made, how many vertices are queued, how much of the budget
-    it has spent, and how much was spent before on vertices that have now been undercut.
+    Returns the number of offers put in ``outbox``, the number of vertices queued, the
+    budget spent, and the earlier work that was wasted on vertices whose distance has now
+    improved.
     """
     size, piled, horizon, farthest = int(state[0]), int(state[1]), state[2], state[3]
     sent = spent = wasted = 0
@@ -69,7 +72,7 @@ def settle(
             push(keys, items, size, distance, v)
             size += 1
 
-    if size + piled > 2 * height:  # so most are stale, and the next refill drops those
+    if size + piled > 2 * height:  # then most entries are stale: let `refill` drop them
         for n in range(size):
             keys[1, piled + n], items[1, piled + n] = keys[0, n], items[0, n]
         size, piled, horizon = 0, piled + size, -1.0
@@ -128,11 +131,14 @@ def reset(
     count: int,
     budget: int,
 ) -> tuple[int, int, int, int]:
-    """Forget the paths that take the edges of the offers in ``inbox``, and all after those.
+    """Forget every path that uses an edge of an offer in ``inbox``.
 
-    ``lost`` has the ``count`` vertices that have been reset. The edges out of the first
-    ``done`` have been followed, or have gone to an ``outbox``. Gives both anew, the rows
-    in ``outbox``, and how much of the ``budget`` it has spent, which suffices for any row.
+    A vertex is *lost* if the edge from its parent is such an edge, or if its parent is
+    lost. ``lost`` lists the ``count`` vertices that have been reset so far. The edges out
+    of the first ``done`` of them have been followed, or put in an ``outbox``.
+
+    Returns the new ``done`` and ``count``, the number of rows put in ``outbox``, and the
+    budget spent. The ``budget`` must cover the edges of any one vertex.
     """
     sent = spent = 0
 
@@ -169,7 +175,7 @@ def reach_lost(
     parents: Any,
     is_lost: Any,
 ) -> None:
-    """Give each lost vertex the best that an edge from one of the others can offer it."""
+    """Give each lost vertex its best distance over one edge from a vertex not lost."""
     row = 0
     for p in range(len(indices)):
         if is_lost[_U(indices[p])]:
@@ -183,9 +189,10 @@ def reach_lost(
 
 @kernel(inputs=4)
 def entries_at(indptr: Any, indices: Any, rows: Any, columns: Any) -> tuple[Any, Any]:
-    """The positions of the entries at some places, and whether each place has any.
+    """Find the entries at the coordinates ``(rows[n], columns[n])``.
 
-    Each row's columns are sorted, and may repeat.
+    Returns their positions in ``indices``, and for each coordinate whether it has an
+    entry. Each row's columns must be sorted, and may repeat.
     """
     found, is_stored = [0][:0], np.zeros(len(rows), np.bool_)
     for n in range(len(rows)):
@@ -199,7 +206,10 @@ def entries_at(indptr: Any, indices: Any, rows: Any, columns: Any) -> tuple[Any,
 
 @kernel()
 def by_owner(rows: Any, bounds: Any) -> tuple[Any, Any]:
-    """Rows in the order of the ranks that own their first items; and where each begin."""
+    """Sort ``rows`` by the rank that owns the vertex in their first column.
+
+    Returns the sorted rows, and the offsets at which each rank's rows begin and end.
+    """
     owners, ends = np.empty(len(rows), np.intp), np.zeros(len(bounds) + 1, np.intp)
     for n in range(len(rows)):
         low, count = 0, len(bounds) - 1

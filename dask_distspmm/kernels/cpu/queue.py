@@ -1,11 +1,11 @@
-"""A priority queue of vertices by distance, for Numba's functions.
+"""The priority queue of `paths`: vertices by distance, for Numba's functions.
 
-Those up to a *horizon* are in a heap with four children to a node, and the others in an
-unsorted *pile*. When the heap is empty, the nearest part of the pile moves there. So the
-heap is small, and most entries that a shorter path has made stale never reach it.
+Vertices up to a distance called the *horizon* are in a 4-ary heap, and the others in an
+unsorted *pile*. When the heap is empty, the nearest part of the pile moves into it. So
+the heap is small, and most entries that a shorter path has made stale never reach it.
 
 ``keys`` has the distances and ``items`` the vertices: the heap's in row 0, and the pile's
-in row 1. Each needs `QUEUE_SLACK` places to spare.
+in row 1.
 """
 
 from __future__ import annotations
@@ -15,15 +15,19 @@ from typing import Any
 import numpy as np
 from numba.extending import register_jitable
 
+#: The spare places that ``keys`` and ``items`` need, since `pop` writes past the heap's
+#: end.
 QUEUE_SLACK = 4
-#: The horizon is the least of so many random distances in the pile.
+#: The horizon is the least of this many random distances in the pile, so that a refill
+#: moves about a fifth of the pile.
 _SAMPLES = 4
+#: Indices are cast to unsigned, or Numba would test each for being negative.
 _U = np.uintp
 
 
 @register_jitable(_nrt=False)
 def push(keys: Any, items: Any, at: int, key: float, item: Any) -> None:
-    """Into the heap's hole ``at``, or above it."""
+    """Put an item in the heap's vacant place ``at``, and sift it up."""
     while at > 0 and key < keys[0, _U((at - 1) >> 2)]:
         up = (at - 1) >> 2
         keys[0, _U(at)], items[0, _U(at)] = keys[0, _U(up)], items[0, _U(up)]
@@ -33,7 +37,7 @@ def push(keys: Any, items: Any, at: int, key: float, item: Any) -> None:
 
 @register_jitable(_nrt=False)
 def pop(keys: Any, items: Any, size: int) -> None:
-    """Drop the heap's first, so that ``size`` are left. No branch picks among children."""
+    """Remove the heap's top, leaving ``size`` items. No branch picks among children."""
     key, item, at = keys[0, _U(size)], items[0, _U(size)], 0
     keys[0, _U(size)] = keys[0, _U(size + 1)] = keys[0, _U(size + 2)] = np.inf
     while 4 * at + 1 < size and key > keys[0, _U(at)]:
@@ -52,7 +56,10 @@ def pop(keys: Any, items: Any, size: int) -> None:
 
 @register_jitable(_nrt=False)
 def refill(keys: Any, items: Any, piled: int, best: Any) -> tuple[int, int, float]:
-    """For an empty heap. Gives its size, the pile's, and the horizon."""
+    """Move the nearest part of the pile into the empty heap, and drop stale entries.
+
+    Returns the sizes of the heap and the pile, and the new horizon.
+    """
     horizon, seed = np.inf, 1 + (piled + items[1, piled - 1]) % 2147483646
     for _ in range(_SAMPLES):
         seed = seed * 48271 % 2147483647

@@ -1,4 +1,4 @@
-"""A block of a loop, with all that can be worked out once."""
+"""A block that a loop multiplies in every hop, with its setup done only once."""
 
 from __future__ import annotations
 
@@ -17,30 +17,33 @@ from dask_distspmm.kernels.forms import Rule, rule_for
 from dask_distspmm.kernels.memory import address
 from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
 
-#: Of the addresses of own rows, the halo and the result, then a range of rows.
+#: Takes the addresses of the rank's own rows, its halo and the result, and a range of
+#: rows.
 _Kernel = Callable[[int, int, int, int, int], None]
 
 
 class Repeated:
-    """The block is on the host. Its columns number a rank's own rows, then its halo.
+    """A block on the host whose columns number a rank's own rows of B, then its halo.
 
-    The first product takes it as it is. The second makes `Panels` of it, if they suit it.
+    The first product uses the block as CSR. The second converts it to `Panels`, if they
+    pay.
     """
 
     def __init__(
         self, block: Block, team: Team | None, dtype: np.dtype[Any], width: int
     ) -> None:
-        """For operands of this ``dtype``, and of any width that has the same `form_for`."""
+        """Operands must have this ``dtype``, and a width with the same `form_for`."""
         block = replace(block, data=block.data.astype(dtype, copy=False))
         self.form: _Rows | Panels = _Rows(block, team)
         #: Panels mostly take fewer bytes, and for the shortest rows about a third more.
         self.shape, self.nbytes = block.shape, block.nbytes
-        #: None once the form is settled.
+        #: None once the choice between CSR and panels has been made.
         self.rule: Rule | None = self.form_for(dtype, width)
         self.team, self.is_used = team, False
 
     @staticmethod
     def form_for(dtype: np.dtype[Any], width: int) -> Rule:
+        """A key that is equal for the widths that one `Repeated` can serve."""
         return rule_for(width * dtype.itemsize)
 
     def times(
@@ -50,7 +53,11 @@ class Repeated:
         accumulate: bool = False,
         halo: np.ndarray | None = None,
     ) -> None:
-        """Set or add to ``out``. All are in C order, of one dtype, and they fit."""
+        """Multiply by ``own`` stacked on ``halo``, and set or add to ``out``.
+
+        The arrays must be in C order, of one dtype and of matching shapes. This is
+        unchecked.
+        """
         if not out.size:
             return
         form, base, rule = self.form, address(own), self.rule
@@ -67,6 +74,8 @@ class Repeated:
 
 
 class _Rows:
+    """A block kept as CSR, with the tuned kernel for each kind of call cached."""
+
     def __init__(self, block: Block, team: Team | None) -> None:
         self.block, self.team = block, team
         self.kernels: dict[Any, tuple[_Kernel, list[int]]] = {}
@@ -74,7 +83,7 @@ class _Rows:
     def times(
         self, own: int, halo: int, split: int, out: np.ndarray, accumulate: bool
     ) -> None:
-        """``own`` and ``halo`` are the addresses of a row 0, as in `row_sums`."""
+        """``own`` and ``halo`` are the addresses that a row 0 would have: see `Entries`."""
         target = address(out)
         case = (split, out.shape, accumulate, target % 64)
         if (found := self.kernels.get(case)) is None:

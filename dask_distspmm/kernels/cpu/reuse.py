@@ -1,8 +1,8 @@
-"""`Panels` for the lazy products of a prepared matrix.
+"""Cache `Panels` for the lazy products of a prepared matrix.
 
-In each step of a product, a block meets only some rows of B, and in the next product of
-that plan it meets the same. So when a block meets some rows for the second time, its
-nonzeros for just those are given the form, with the rows' positions for columns.
+In each step of a product, a block meets only some rows of B, and in the next product with
+that plan it meets the same rows. So the second time that a block meets a set of rows, its
+nonzeros for those rows are converted to panels. Their columns are the rows' positions.
 """
 
 from __future__ import annotations
@@ -27,12 +27,12 @@ from dask_distspmm.kernels.teams import Team
 
 @dataclass
 class _Reserved:
-    """Room for a form that some thread is making."""
+    """A placeholder that counts the bytes of panels which some thread is building."""
 
     nbytes: int
 
 
-#: It has `Panels`, `_Reserved`, or one of these.
+#: For a block and a set of rows: `Panels`, `_Reserved`, `_MET_ONCE` or `_UNSUITED`.
 _memo = Memo(most_entries=1 << 16)
 _MET_ONCE, _UNSUITED = "met once", "unsuited"
 
@@ -46,21 +46,24 @@ def by_panels(
     team: Team | None,
     room: int,
 ) -> int | None:
-    """As `multiply`, or None if that has to do it. All forms together fit in ``room``."""
+    """Do `multiply` with cached panels, or return None if there are none to use.
+
+    New panels are built only if the whole cache then fits in ``room`` bytes.
+    """
     rule = rule_for(rows.width * out.itemsize)
     if not rule.suits(block):
         return None
     if rule.is_in_strips and long_rows.may_take(rows.converted_bytes):
-        return None  # which adds in another order, for other bits
+        return None  # `long_rows` adds in another order, so the bits would differ
     owners = (block.indptr, block.indices, block.data)
     spans = _met_spans(rows, offset, offset + block.shape[1])
     what = (offset, spans, rows.derived(_digest), out.dtype, rule)
     keep = functools.partial(_memo.put, owners, what, room=np.inf)
-    # A nonzero may have a column of its own, and a row has a target and a factor.
+    # An upper bound: each nonzero may need its own slot, and each row has a header.
     size = block.nnz * (8 + out.itemsize) + len(out) * (5 + out.itemsize)
     with _memo.lock:
         form = _memo.get(owners, what)
-        # No form makes way for another, or a large matrix would be inspected every time.
+        # Nothing is evicted, or a matrix too large to fit would be converted every time.
         is_due = form is _MET_ONCE and _memo.nbytes + size <= room
         if is_due or form is None:
             keep(_Reserved(size) if is_due else _MET_ONCE)
@@ -79,18 +82,25 @@ def by_panels(
 
 
 def _met_spans(rows: Rows, start: int, stop: int) -> tuple[int, ...]:
-    """The ends of its spans between two rows, however B is cut into tiles."""
+    """The ends of the ranges that ``rows`` covers between ``start`` and ``stop``.
+
+    Adjacent spans are merged, so the result doesn't depend on how B is cut into tiles.
+    """
     ends = (min(max(end, start), stop) for span in rows.spans for end in span)
     return tuple(end for end, same in itertools.groupby(ends) if len([*same]) % 2)
 
 
 def _digest(rows: Rows) -> bytes:
+    """A hash of the set of rows that were packed."""
     bits: Any = b"" if rows.wanted is None else rows.wanted.words
     return hashlib.sha256(bits).digest()
 
 
 def _at_hand(block: Block, offset: int, rows: Rows, dtype: np.dtype[Any]) -> Block:
-    """The nonzeros that meet some rows. Columns count from the position of ``offset``."""
+    """The nonzeros whose rows of B are at hand.
+
+    Their columns become positions in ``rows``, counted from that of row ``offset``.
+    """
     block = replace(block, data=block.data.astype(dtype, copy=False))
     end, first = offset + block.shape[1], rows.position(offset)
     spans = [

@@ -1,7 +1,7 @@
 """The inner loop of `sddmm`: each nonzero times the inner product of two dense rows.
 
-It takes the arguments of `sums`, so `lookup` feeds it too. In the place of the result
-it gets the left rows, and it multiplies the values where they lie.
+The kernel takes the same arguments as that of `sums`, so `lookup` can feed it too. It
+gets the left rows in the place of the result, and multiplies the values in place.
 """
 
 from __future__ import annotations
@@ -31,7 +31,8 @@ from dask_distspmm.kernels.processor import CACHE_LINE, caches
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.teams import Team, cuts_for, in_slices
 
-#: Wider rows are summed in runs of so many vectors, and the runs in double precision.
+#: Wider rows are summed in runs of this many vectors, and the runs in double precision, so
+#: that rounding error does not grow with the width.
 _RUN = 16
 #: Bytes between prefetching the left rows and using them.
 _LEFT_AHEAD = 4096
@@ -56,7 +57,7 @@ def sample(
     types, row_bytes = (rows.layout.dtype, out.dtype), width * out.itemsize
     cases, lanes = _cases(out.dtype), Shape.of(width, CACHE_LINE // out.itemsize).lanes
     case = cases.index((lanes, width if (lanes, width) in cases else None))
-    # Each nonzero's sum ends before it is stored, so even a near cache's latency shows.
+    # Each sum is stored before the next starts, so even the second cache's latency shows.
     is_far = 2 * directory.nbytes > caches().second
     ahead = ahead_of(row_bytes, directory.nbytes) if is_far else 0
     tuning = Tuning(case, accumulate=True, ahead=ahead)
@@ -75,7 +76,11 @@ def sample(
 
 
 def _cases(dtype: np.dtype[Any]) -> list[tuple[int, int | None]]:
-    """A vector's lanes, and the width. The commonest widths have unrolled loops."""
+    """The compiled cases, as pairs of a vector's lanes and a width.
+
+    The width None serves any width. The commonest widths have unrolled loops of their
+    own.
+    """
     line = CACHE_LINE // dtype.itemsize
     general = [(1 << n, None) for n in range(line.bit_length())]
     return [*general, *((line, line << n) for n in range(4))]
@@ -93,7 +98,7 @@ def _dots(
 
 
 class _Loop:
-    """Emits one case. With `ADDRESS` for ``index``, ``values`` has each value's address."""
+    """Emits one case. If ``index`` is `ADDRESS`, ``values`` holds each value's address."""
 
     def __init__(
         self,
@@ -146,7 +151,7 @@ class _Loop:
         at(end - 1)
 
     def dots(self, x: Word, p: Word, count: int) -> Any:
-        """One vector of the inner products of ``count`` nonzeros."""
+        """Emit the inner products of ``count`` nonzeros from ``p`` on, as one vector."""
         code, regs, lanes = self.code, self.regs, self.regs.shape.lanes
         several = RegisterBlock(code, regs.dtype, Shape(lanes, count))
         ys, sums = [self.entries.row(p + n) for n in range(count)], Sums(several)
@@ -182,7 +187,7 @@ class _Loop:
             start.set(start + _RUN * lanes)
         with code.count(start, whole, lanes) as j:
             add(j)
-        # The last vector ends with the row, without the columns that it has seen already.
+        # The last vector ends with the row, and masks the columns already added.
         add(self.width - lanes, regs.mask_from(whole + lanes - self.width))
         total = Variable(code, regs.totals(sums.get()))
         with code.when(start > 0, False):

@@ -17,34 +17,38 @@ from __future__ import annotations
 
 import enum
 
+#: The rows in a slice.
 LANES = 4
-#: Rows that are sorted together. Their results stay in the first levels of the cache.
+#: The rows that are sorted together. Their results stay in the first levels of the cache.
 WINDOW = 1024
-#: Where the parts of a header start.
-TARGETS, FACTORS = 2, 2 + 4 * LANES
+#: The offsets in a slice's header, in bytes, of its targets and of its factors.
+TARGETS = 2
+FACTORS = 2 + 4 * LANES
 #: Added to a slice's kind if its targets are segments.
 OF_SEGMENTS = 4
 
 
 class Values(enum.IntEnum):
-    """The kinds of slice. Each gives back every value exactly."""
+    """The ways in which a slice stores its values. Each gives every value back exactly."""
 
-    #: All of a row's are its factor, as in an unweighted graph or a random walk on it.
+    #: All values of a row equal its factor, as in an unweighted graph or a random walk.
     BY_ROW = 0
-    #: Each is its row's factor times a 16-bit integer, as counts are.
+    #: Each value is its row's factor times a 16-bit integer, as in a matrix of counts.
     COUNTS = 1
+    #: Each value is stored in full.
     STORED = 2
-    #: All of a column's are equal, as in PageRank. The panel has a factor for each slot.
+    #: All values of a column are equal, as in PageRank. The panel has a factor per slot.
     BY_COLUMN = 3
 
     def header_bytes(self, itemsize: int) -> int:
         return FACTORS + LANES * itemsize * (self <= Values.COUNTS)
 
     def entry_bytes(self, itemsize: int, slot: int) -> int:
-        """For one entry of each row, if the number of a slot takes ``slot`` bytes."""
+        """The bytes of four entries side by side, if a slot's number takes ``slot``."""
         size = {Values.COUNTS: 2, Values.STORED: itemsize}.get(self, 0)
         return LANES * (slot + size)
 
 
 def kinds_for(is_float: bool) -> list[Values]:
+    """The kinds of slice that a block may use. Only real floats are factored."""
     return list(Values) if is_float else [Values.STORED]

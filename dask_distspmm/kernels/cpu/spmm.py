@@ -33,16 +33,32 @@ def multiply(
     combine: str = "multiply",
     room: int = 0,
 ) -> int:
-    """Set or add to ``out`` the product of ``block`` and those rows that are at hand.
+    """Multiply ``block`` by the rows of B that ``rows`` holds, and skip its other nonzeros.
 
-    Column ``j`` of the block meets row ``offset + j`` of B. ``out`` is C-ordered, and
-    its dtype is that of the arithmetic. The bits don't depend on ``team``.
-    ``reduce`` is a `Semiring`'s ``fold``, and a row that has met no row of B gets its
-    `identity`, whatever ``combine`` is. Returns how many nonzeros found their row.
+    Parameters
+    ----------
+    block, offset
+        Column ``j`` of the block meets row ``offset + j`` of B.
+    rows
+        The rows of B that are at hand.
+    out
+        The result, in C order. The arithmetic is done in its dtype.
+    accumulate
+        Whether to add to ``out`` instead of overwriting it.
+    team
+        The threads to use. The result's bits don't depend on them.
+    reduce, combine
+        A `Semiring`'s ``fold`` and ``combine``. A row that meets no row of B gets the
+        `identity` of ``reduce``.
+    room
+        The bytes that all cached `Panels` together may take. Give 0 unless the block will
+        never change. Panels give the same bits as long as ``out`` holds no -0, which no
+        product's result does.
 
-    If nothing will ever change the block, a faster form may be kept for the next product,
-    if all such forms fit in ``room`` bytes. That changes no bit either, as long as
-    what is added to has no -0, which no result has.
+    Returns
+    -------
+    int
+        The number of nonzeros whose row of B was at hand.
     """
     n_rows, n_columns = block.shape
     if out.shape != (n_rows, *rows.panel) or not out.flags.c_contiguous:
@@ -89,7 +105,7 @@ def _kernel(
     accumulate: bool = False,
     longest: int = ANY_LENGTH,
 ) -> Callable[[int, int], int]:
-    """What multiplies a range of rows, and counts the nonzeros used."""
+    """Return a function that multiplies a range of rows, and counts the nonzeros used."""
     source = rows.layout.dtype
     where = directory.strided(offset, offset + block.shape[1])
     tuning = tuned(block, source, b_bytes, where, out, accumulate)

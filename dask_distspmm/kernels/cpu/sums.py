@@ -1,8 +1,9 @@
-"""The inner loop: each row of C as a weighted sum of rows of B.
+"""The inner loop of the product: each row of C as a weighted sum of rows of B.
 
-A row of C stays in registers while its nonzeros are walked, so C is written once and
-B is only read. One function holds the loop for every `Shape`, so it serves any width.
-It takes plain addresses: see `Entries`. `tuning` chooses what changes only its speed.
+A row of C stays in registers while its nonzeros are walked, so C is written once and B is
+only read. One compiled function holds the loop for every `Shape`, so it serves any width.
+It finds B's rows by address, as `Entries` describes. `tuning` chooses the options that
+affect only its speed.
 """
 
 from __future__ import annotations
@@ -56,12 +57,13 @@ def row_sums_of(
     code: Code,
     *words: Word,
 ) -> None:
+    """Emit the body of `row_sums`: one `_Loop` for each shape, and a switch among them."""
     loop = functools.partial(_Loop, index, source, dtype, reduce, combine, has_halo)
     code.dispatch([functools.partial(loop, x) for x in shapes(source, dtype)], *words)
 
 
 class _Loop:
-    """Emits the loop for one shape, or for `None`, for a vector in the cache."""
+    """Emits the loop for one shape. The shape None is for a B that is a cached vector."""
 
     def __init__(
         self,
@@ -80,7 +82,7 @@ class _Loop:
         self.code, self.source, self.tuning = code, source, Tuning.unpacked(packed)
         self.regs = RegisterBlock(code, dtype, shape or Shape(1, 1), reduce, combine)
         lanes, count = self.regs.shape
-        # A constant stride folds into the load's addressing, which a vector notices.
+        # A constant stride folds into the load's address, which matters with one column.
         step = stride if shape else source.itemsize
         entries = Entries.of(index, indices, base, step, *(halo, split) * has_halo)
         bounds = Array(indptr, index.itemsize)
@@ -115,6 +117,7 @@ class _Loop:
             code.builder.fence("seq_cst")
 
     def row(self, start: Word, stop: Word) -> Vectors:
+        """Emit the sum of one row's terms, in segments if the row is long."""
         code, regs, precise = self.code, self.regs, self.regs.widened()
         by_fours = self.is_narrow and regs.reduce == "sum"
         segment = self.by_fours if by_fours else self.one_by_one
@@ -134,10 +137,12 @@ class _Loop:
         return total.get()
 
     def term(self, p: Word, total: Vectors | None = None) -> Vectors:
+        """Emit ``total`` plus nonzero ``p`` times its row of B."""
         row = self.regs.load(self.entries.row(p), self.places, self.source)
         return self.regs.times(self.regs.spread(self.values, p), row, total)
 
     def look_ahead(self, p: Word, count: int) -> None:
+        """Emit prefetches of the rows of B for ``count`` nonzeros some way after ``p``."""
         code, (lanes, vectors) = self.code, self.regs.shape
         size = self.source.itemsize
         # Whole rows go to the second level, which allows more misses in flight.
@@ -160,9 +165,13 @@ class _Loop:
         return total.get()
 
     def by_fours(self, start: Word, stop: Word) -> Vectors:
-        """In a narrow row, the costs are additions that wait for each other and the
-        mispredicted end of the row. So terms are added four at a time, and the last
-        four are those that end the row, less any that aren't its own."""
+        """Emit the sum of a narrow row's terms, four at a time.
+
+        With few columns, the time goes to additions that wait for each other, and to the
+        mispredicted end of the row. Groups of four shorten both. The last group is the
+        four nonzeros that end the row, with a mask for those that are already counted or
+        belong to an earlier row.
+        """
         code, is_vector = self.code, self.regs.shape == (1, 1)
         regs = replace(self.regs, shape=Shape(4, 1)) if is_vector else self.regs
         four_terms = self.side_by_side if is_vector else self.added_up
@@ -184,7 +193,7 @@ class _Loop:
         return [regs.totals(total.get())] if is_vector else total.get()
 
     def added_up(self, places: list[Word], kept: Word | None, in_line: bool) -> Vectors:
-        """The sum of four terms, or of the last ``kept``."""
+        """Emit the sum of the four terms at ``places``, or of only the last ``kept``."""
         total, masks = None, [] if kept is None else self.regs.masks_of_last(kept, 4)
         for n, p in enumerate(places):
             total = self.term(p, total)
@@ -195,7 +204,10 @@ class _Loop:
     def side_by_side(
         self, places: list[Word], kept: Word | None, in_line: bool
     ) -> Vectors:
-        """A vector's four terms, one in each lane. Those ``in_line`` are consecutive."""
+        """Emit four terms for a B of one column, one in each lane of a register.
+
+        ``in_line`` says that the ``places`` are consecutive.
+        """
         one, four = self.regs, replace(self.regs, shape=Shape(4, 1))
         if in_line:
             (values,) = four.load(self.values, places[:1])
@@ -208,6 +220,7 @@ class _Loop:
         return four.masked(terms, four.mask_from(kept * -1 + 4))
 
     def finish(self, total: Vectors, target: Word) -> None:
+        """Emit the store of ``total`` at ``target``, or its addition to what is there."""
         code, regs = self.code, self.regs
         sums, is_sum = Sums(regs), regs.reduce == "sum"
         sums.set(total := regs.plain(total, not self.is_narrow) if is_sum else total)

@@ -1,8 +1,8 @@
-"""The k largest or smallest of each row, of a block or of a product that is never stored.
+"""The k largest or smallest entries in each row of a block, or of an unstored product.
 
-An absent entry counts as a zero. Of equal values, the one in the lower column comes first,
-so no more than the first k zeros of a row need a look. The best so far are a heap, with the
-worst of them on top: nearly every later value is turned away by one comparison with that.
+An absent entry counts as a zero. Ties go to the lower column, so only the first k zeros
+of a row can matter. The best entries so far are kept in a heap with the worst on top, so
+one comparison rejects nearly every later value.
 """
 
 from __future__ import annotations
@@ -16,11 +16,12 @@ from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.variants import kernel
 
-#: A row of a product is read from end to end if it has a term for every so many columns.
+#: A row of a product is scanned densely if it has a term for every this many columns. A
+#: sparser row is cheaper to revisit by its terms.
 _COLUMNS_PER_TERM = 8
 #: A row of the right factor is made dense, for vector instructions, if it is this full.
 _FULL = 1 / 6
-#: So many sums are compared with the heap's top at once.
+#: This many sums are compared with the heap's top at once, by vector instructions.
 _RUN = 64
 _helper = register_jitable(error_model="numpy", forceinline=True, _nrt=False)
 
@@ -28,7 +29,11 @@ _helper = register_jitable(error_model="numpy", forceinline=True, _nrt=False)
 def top_of_rows(
     block: Block, right: Block | None, k: int, largest: bool, nan_first: bool
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The values and columns, best first, of a canonical block or of ``block @ right``."""
+    """The top ``k`` values of each row and their columns, best first.
+
+    The rows are those of a canonical ``block``, or of ``block @ right`` if ``right`` is
+    given.
+    """
     dtype, is_product = block.data.dtype, right is not None
     right = block if right is None else right
     shape = (block.shape[0], min(k, right.shape[1]))
@@ -73,9 +78,10 @@ def _top(
     largest: bool,
     nan_first: bool,
 ) -> None:
-    """``sums`` has a zero for each column of a product, and is empty for a block.
+    """Fill ``values`` and ``columns``.
 
-    ``slots`` says which row of ``dense`` repeats a row of the right factor, if any does.
+    For a product, ``sums`` has a zero for each column. For a plain block it is empty.
+    ``slots`` gives, for each row of the right factor, its copy's row in ``dense``, or -1.
     """
     right = right_indptr, right_indices, right_data, slots, dense
     for row in range(len(values)):
@@ -93,6 +99,7 @@ def _top(
 
 @_helper
 def _offer_row(heap: Any, indices: Any, data: Any, width: int) -> None:
+    """Offer the heap one row's entries, and its first k zeros."""
     k, zero = len(heap[0]), data.dtype.type(0)
     size = column = zeros = 0
     for p in range(len(indices) + 1):
@@ -107,7 +114,10 @@ def _offer_row(heap: Any, indices: Any, data: Any, width: int) -> None:
 
 @_helper
 def _offer_product(heap: Any, indices: Any, data: Any, right: Any, sums: Any) -> None:
-    """Leaves ``sums`` zero. Indices are unsigned, or Numba would test for negative ones."""
+    """Compute one row of the product in ``sums``, offer it to the heap, and zero ``sums``.
+
+    Indices are cast to unsigned, or Numba would test each for being negative.
+    """
     (values, _, largest, _), (indptr, columns, factors, slots, dense) = heap, right
     size = column = zeros = terms = 0
     for p in range(len(indices)):
@@ -145,7 +155,7 @@ def _offer_product(heap: Any, indices: Any, data: Any, right: Any, sums: Any) ->
 
 @_helper
 def _any_better(sums: Any, worst: Any, largest: bool) -> Any:
-    """Or NaN. It has no branch, so that it becomes vector instructions."""
+    """Whether any sum beats ``worst`` or is NaN. It has no branch, so it vectorizes."""
     found = False
     for j in range(len(sums)):
         found |= not (sums[j] <= worst if largest else sums[j] >= worst)
@@ -160,7 +170,7 @@ def _is_worse(a: Any, b: Any, largest: bool) -> Any:
 
 @_helper
 def _is_behind(heap: Any, at: int, value: Any, column: int) -> Any:
-    """Whether the heap's item ranks after this one."""
+    """Whether item ``at`` of the heap ranks after ``value`` in ``column``."""
     own = heap[0][at]
     if own == value or (own != own and value != value):
         return heap[1][at] > column
@@ -171,7 +181,7 @@ def _is_behind(heap: Any, at: int, value: Any, column: int) -> Any:
 
 @_helper
 def _offer(heap: Any, size: Any, value: Any, column: Any) -> Any:
-    """Gives the heap's new size."""
+    """Add a value if the heap has room or the value beats its top. Returns the size."""
     values, columns, at = heap[0], heap[1], size
     if size == len(values):
         if _is_behind(heap, 0, value, column):

@@ -1,4 +1,4 @@
-"""The sum of each row or column of a block, and the spread of each column."""
+"""The sum of each row or column of a block, and the variance of each column."""
 
 from __future__ import annotations
 
@@ -10,13 +10,15 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.intrinsics import prefetch
 from dask_distspmm.kernels.cpu.variants import kernel
 
+#: How many entries ahead a column's sum is prefetched.
 _AHEAD = 64
-#: One pass won't do for a variance that is this much less than the mean square.
+#: If the mean square is over this many times the variance, the one-pass formula loses too
+#: many bits.
 _CANCELLED = 8
 
 
 def line_sums(block: Block, axis: int) -> np.ndarray:
-    """Along ``axis``, of float32, float64 or int64 values, in 64 bits."""
+    """Sum float32, float64 or int64 values along ``axis``, in 64 bits."""
     wide, compensates = np.dtype(block.data.dtype.kind + "8"), block.data.dtype == "f8"
     out = np.zeros((block.shape[1 - axis], 1 + compensates), wide)
     _add(block.indptr, block.indices, block.data, axis, out)
@@ -26,9 +28,10 @@ def line_sums(block: Block, axis: int) -> np.ndarray:
 
 
 def column_spreads(block: Block, dtype: np.dtype[Any]) -> np.ndarray | None:
-    """Each column's mean, and the sum of the squared distances from it, in one pass.
+    """Each column's mean and its sum of squared deviations, in one pass.
 
-    None if rounding would spoil one, as it does where a column is full and nearly constant.
+    Returns None if cancellation would spoil a column, such as a full and nearly constant
+    one.
     """
     sums, out = np.zeros((block.shape[1], 2)), np.empty((2, block.shape[1]), dtype)
     is_sound = _spread(block.indices, block.data, block.shape[0], sums, out)
@@ -37,7 +40,7 @@ def column_spreads(block: Block, dtype: np.dtype[Any]) -> np.ndarray | None:
 
 @kernel(inputs=3)
 def _add(indptr: Any, indices: Any, data: Any, axis: int, out: Any) -> None:
-    # A second column gets what rounding takes from the sums (Knuth's two-sum).
+    # A second column of `out` collects the rounding errors (Knuth's two-sum).
     compensates, zero = out.shape[1] == 2, out.dtype.type(0)
     if axis:
         for row in range(len(out)):

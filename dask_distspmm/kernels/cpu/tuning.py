@@ -1,6 +1,6 @@
-"""How the inner loop is run, worked out from the processor's registers and caches.
+"""Choose the options of the inner loop in `sums`, from the registers and the caches.
 
-None of this changes a bit of the result.
+No option changes a bit of the result.
 """
 
 from __future__ import annotations
@@ -20,45 +20,60 @@ from dask_distspmm.kernels.cpu.vectors import Shape
 from dask_distspmm.kernels.memory import address
 from dask_distspmm.kernels.processor import CACHE_LINE, caches
 
-#: Nonzeros between prefetching a row of B and using it, at the least and at the most.
-LEAST_AHEAD, MOST_AHEAD = 8, 48
-#: A lead costs each nonzero a vector and each row of C unaligned stores. Only register
-#: blocks of more bytes, in rows of so many nonzeros, repay that.
-WIDEST_UNLED, _LEAST_PER_ROW_FOR_A_LEAD = 128, 12
+#: The bounds of the prefetch distance, in nonzeros. A row that is prefetched too late
+#: hasn't arrived when it is used, and one prefetched too early crowds the cache.
+LEAST_AHEAD = 8
+MOST_AHEAD = 48
+#: A `Tuning.lead` costs one more vector for each nonzero. Only a register block of more
+#: than this many bytes repays that.
+WIDEST_UNLED = 128
+#: A lead also makes C's stores unaligned, which takes this many nonzeros a row to repay.
+_LEAST_PER_ROW_FOR_A_LEAD = 12
+#: The `Tuning.longest` that leaves no row out.
 ANY_LENGTH = 2**31 - 1
-_SAMPLES, _SAMPLE, _LEAST_SAMPLED = 4, 2048, 1 << 19
+#: `_is_scattered` reads this many runs of `_SAMPLE` consecutive nonzeros.
+_SAMPLES = 4
+_SAMPLE = 2048
+#: With fewer nonzeros, sampling would take longer than a wrong guess costs.
+_LEAST_SAMPLED = 1 << 19
 
 
 class Tuning(NamedTuple):
-    """Inside a kernel, each field is a `Word`."""
+    """The options of one call of the inner loop. Inside a kernel, each is a `Word`."""
 
-    #: The number of the shape.
+    #: The index of the register block's shape in `shapes`.
     case: Any
     accumulate: Any = False
     #: Whether C's lines are written without being read first.
     streaming: Any = False
     #: How many nonzeros ahead rows of B are prefetched; 0 for not at all.
     ahead: Any = 0
-    #: The columns before the first aligned vector of each row of B; 0 for no matter.
+    #: The columns before the first aligned vector in each row of B; 0 to ignore alignment.
     lead: Any = 0
-    #: Rows of more nonzeros count as empty: they are left to `long_rows`.
+    #: Rows with more nonzeros are treated as empty, and left to `long_rows`.
     longest: Any = ANY_LENGTH
 
     def words(self) -> tuple[int, int]:
-        """The case, and the rest in one integer: a byte each, then ``longest``."""
+        """Pack the options into two arguments: ``case``, and all the others.
+
+        In the second, the next four fields take a byte each, and ``longest`` the upper
+        half.
+        """
         return self.case, int.from_bytes(self[1:5], "little") | self.longest << 32
 
     @classmethod
     def unpacked(cls, word: Word) -> Tuning:
+        """Emit the code that unpacks the second of the `words`."""
         accumulate, streaming, ahead, lead = (word >> 8 * n & 255 for n in range(4))
         longest = word.code.select(word >> 32 < ANY_LENGTH, word >> 32, 2**62)
         return cls(None, accumulate, streaming, ahead, lead, longest)
 
 
 def most_vectors(source: np.dtype[Any], dtype: np.dtype[Any]) -> int:
-    """Of a register block. Its sums fill the registers, but for a value and a product.
+    """The most vectors in a register block.
 
-    Where numbers are converted, or of a rare type, so many shapes aren't worth compiling.
+    The sums may fill all registers but those that a value and a product need. Rare dtypes
+    and conversions get fewer, because so many shapes aren't worth compiling.
     """
     size, count = registers()
     is_plain = source == dtype and dtype.kind == "f"
@@ -67,7 +82,10 @@ def most_vectors(source: np.dtype[Any], dtype: np.dtype[Any]) -> int:
 
 @functools.cache
 def shapes(source: np.dtype[Any], dtype: np.dtype[Any]) -> list[Shape | None]:
-    """The cases of a kernel. The first is for a contiguous vector in the cache."""
+    """The shapes that a kernel is compiled for.
+
+    The first, None, is for a B that is a contiguous vector in the cache.
+    """
     lanes = max(registers()[0] // dtype.itemsize, 1)
     widths = range(1, lanes * most_vectors(source, dtype) + 1)
     return [None, *dict.fromkeys(Shape.of(width, lanes) for width in widths)]
@@ -77,7 +95,11 @@ def shapes(source: np.dtype[Any], dtype: np.dtype[Any]) -> list[Shape | None]:
 def _case(
     source: np.dtype[Any], dtype: np.dtype[Any], width: int, spare: int
 ) -> tuple[int, Shape, bool]:
-    """Its number, its shape, and whether the register blocks are all whole vectors."""
+    """Choose a shape for ``width`` columns, with ``spare`` extra vectors for a lead.
+
+    Returns its index in `shapes`, the shape, and whether its vectors tile the width
+    exactly.
+    """
     known = shapes(source, dtype)
     widest: Any = known[-1]
     lanes, vectors = Shape.of(width, widest.lanes)
@@ -96,10 +118,11 @@ def tuned(
     accumulate: bool,
     reused: bool = False,
 ) -> Tuning:
-    """``where`` is the base and the stride of B's rows, if they are evenly spaced.
-    If not, they are given by address, or are contiguous and have a halo.
+    """Choose the options for a product with ``b_bytes`` bytes of B, of dtype ``source``.
 
-    ``reused`` is for a loop, whose results go to memory that earlier ones have left.
+    ``where`` is the base address and the stride of B's rows, if they are evenly spaced.
+    It is None if they are given by address, or are contiguous and have a halo. ``reused``
+    is for a loop, whose ``out`` is memory that earlier results have used.
     """
     dtype, width = out.dtype, out.size // len(out)
     case, (lanes, count), is_even = _case(source, dtype, width, 0)
@@ -133,10 +156,10 @@ def tuned(
 
 
 def ahead_of(row_bytes: int, b_bytes: int) -> int:
-    """How many rows ahead to prefetch.
+    """The prefetch distance, in rows of B.
 
-    Those on their way from memory take a quarter of the first cache. From the last cache
-    they come sooner, and half as many do.
+    Rows on their way from memory may fill a quarter of the first cache. If B fits in the
+    last cache they arrive sooner, so half that distance is enough.
     """
     first, _, last = caches()
     ahead = first // (4 if b_bytes > last else 8) // (row_bytes + CACHE_LINE)
@@ -146,8 +169,9 @@ def ahead_of(row_bytes: int, b_bytes: int) -> int:
 def distance(block: Block, row_bytes: int, b_bytes: int) -> int:
     """`ahead_of`, or 0 if prefetching B costs more than it saves.
 
-    It doubles the cost of a narrow row. The processor overlaps such loads by itself,
-    unless they go to memory, or mispredicted ends of short rows keep stopping it.
+    Prefetching doubles the cost of a narrow row. The processor overlaps such loads by
+    itself, unless they go to memory, or the mispredicted ends of short rows keep stopping
+    it.
     """
     _, second, last = caches()
     if row_bytes > CACHE_LINE:
@@ -161,8 +185,11 @@ def distance(block: Block, row_bytes: int, b_bytes: int) -> int:
 
 
 def _is_scattered(block: Block) -> bool:
-    """Whether over one nonzero in 32 jumps to a line of a vector that was neither just
-    read nor follows one that was."""
+    """Whether a sample of the columns jumps about too much for the hardware's prefetcher.
+
+    It does if over one nonzero in 32 reads a cache line of a vector that is neither
+    shared with nor next to that of another nonzero nearby.
+    """
     stretches = block.indices[: block.nnz // _SAMPLES * _SAMPLES].reshape(_SAMPLES, -1)
     middle = stretches.shape[1] // 2
     lines = np.sort(stretches[:, middle : middle + _SAMPLE] >> 3)
@@ -170,7 +197,7 @@ def _is_scattered(block: Block) -> bool:
 
 
 def _is_resident(array: np.ndarray) -> bool:
-    """Whether its memory has been used before, judging by the page in the middle.
+    """Whether an array's memory has been written before, judging by its middle page.
 
     A new page is zeroed as it is first written, which leaves it in the cache. Streaming
     to it would save no reading, and would push the zeros out to memory.

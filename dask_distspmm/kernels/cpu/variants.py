@@ -1,4 +1,4 @@
-"""Compile Numba functions, one variant for each set of dtypes, into the `disk_cache`."""
+"""The decorator `kernel`, which compiles a function with Numba into the `disk_cache`."""
 
 from __future__ import annotations
 
@@ -18,16 +18,16 @@ from dask_distspmm.kernels.cpu.disk_cache import stored
 
 
 def vector_of(dtype: DTypeLike) -> Any:
-    """Numba's type for an input, which off the wire may be read-only and misaligned."""
+    """Numba's type for an input vector, which may be read-only and unaligned."""
     item = numba.from_dtype(np.dtype(dtype))
     return numba.types.Array(item, 1, "C", readonly=True, aligned=False)
 
 
 def kernel(inputs: int = 0, **options: Any) -> Callable[..., Callable[..., Any]]:
-    """Like ``numba.njit``, without the GIL, and with a variant for each set of dtypes.
+    """Like ``numba.njit(nogil=True)``, compiled once for each set of dtypes.
 
-    It takes numbers and C-ordered arrays. Arrays among the first ``inputs`` arguments
-    are only read: see `vector_of`.
+    The function takes numbers and C-ordered arrays. Arrays among its first ``inputs``
+    arguments are vectors that it only reads: see `vector_of`.
     """
 
     def numba_type(place: int, kind: np.dtype[Any], ndim: int) -> Any:

@@ -21,11 +21,13 @@ from dask_distspmm.kernels.cpu.codegen import I32, Array, Code, Variable, Word
 from dask_distspmm.kernels.reductions import identity
 
 Vectors = list[Any]
-#: The type of indices that are the rows' addresses.
+#: Given as the dtype of a block's indices, this says that each is the address of a row.
 ADDRESS = np.dtype("u8")
 
 
 class Shape(NamedTuple):
+    """The shape of a register block: ``vectors`` registers of ``lanes`` columns each."""
+
     lanes: int
     vectors: int
 
@@ -46,8 +48,11 @@ def _scalar(dtype: np.dtype[Any]) -> ir.Type:
 
 @dataclass(frozen=True)
 class RegisterBlock:
-    """Emits arithmetic in ``dtype``. With another ``reduce``, to add is to take the
-    larger or the smaller. With another ``combine``, `times` makes other terms."""
+    """Emits SIMD arithmetic in ``dtype``, on lists of vectors of one `Shape`.
+
+    `add` follows ``reduce``, so it may take a maximum or a minimum. `times` follows
+    ``combine``, so it may make terms other than products.
+    """
 
     code: Code
     dtype: np.dtype[Any]
@@ -73,7 +78,12 @@ class RegisterBlock:
         return self.holding(np.dtype(wide))
 
     def places(self, columns: Word | int, lead: Word | None = None) -> list[Any]:
-        """Each vector's first column. The second's may be a ``lead`` of under ``lanes``."""
+        """The first column of each vector, for a block that is ``columns`` wide.
+
+        Given a ``lead`` (see `Tuning`), the second vector starts at that column instead
+        of at ``lanes``, and the inner vectors come as pairs of the lead and an offset
+        from it.
+        """
         lanes, count = self.shape
         inner = [
             n * lanes if lead is None else (lead, (n - 1) * lanes)
@@ -82,12 +92,15 @@ class RegisterBlock:
         return [0, *inner, columns - lanes][:count]
 
     def zeros(self) -> Vectors:
-        """A register block to which nothing has been added."""
+        """Vectors filled with the identity of ``reduce``."""
         number = None if self.reduce == "sum" else identity(self.reduce, self.dtype)
         return [self.vector(number)] * self.shape.vectors
 
     def _pointers(self, address: Word, places: Sequence[Any]) -> Vectors:
-        """Intel's cores split a multiply-add in two if its address has an index."""
+        """A pointer to each vector, as a base and a constant offset where possible.
+
+        Intel's cores split a multiply-add in two if its address has an index register.
+        """
         size, pointers, led = self.dtype.itemsize, [], None
         for place in places:
             start = address
@@ -101,7 +114,7 @@ class RegisterBlock:
     def load(
         self, address: Word, places: Sequence[Word | int], source: Any = None
     ) -> Vectors:
-        """From numbers of type ``source``, if that is another."""
+        """Load vectors, and convert them from the dtype ``source`` if one is given."""
         given = self if source is None else self.holding(source)
         pointers = given._pointers(address, places)
         return self.cast([self.builder.load(p, align=1) for p in pointers], given)
@@ -111,7 +124,7 @@ class RegisterBlock:
             self.builder.store(x, pointer, align=1)
 
     def stream(self, xs: Vectors, address: Word) -> None:
-        """`store` aligned vectors without reading their lines. A fence must follow."""
+        """Store aligned vectors past the cache (non-temporal). A fence must follow."""
         lanes, count = self.shape
         hint = self.builder.module.add_metadata([I32(1)])
         pointers = self._pointers(address, range(0, lanes * count, lanes))
@@ -124,20 +137,20 @@ class RegisterBlock:
         return self.builder.shuffle_vector(x, y, mask)
 
     def spread(self, values: Word, p: Word | int) -> Any:
-        """Element ``p`` of an array, in every lane."""
+        """Broadcast element ``p`` of the array at ``values`` to every lane."""
         one = replace(self, shape=Shape(1, 1))
         (x,) = one.load(values, [p])
         return self.lane(x, 0)
 
     def lane(self, x: Any, n: int) -> Any:
-        """Lane ``n`` of a vector of any length, in every lane."""
+        """Broadcast lane ``n`` of a vector of any length to every lane."""
         parts = self.vector.count // self.shape.lanes
         return self.shuffle(
             x, x, [*range(n * parts, (n + 1) * parts)] * self.shape.lanes
         )
 
     def cast(self, xs: Vectors, old: RegisterBlock) -> Vectors:
-        """As NumPy does."""
+        """Convert vectors from the dtype of ``old``, as NumPy's ``astype`` would."""
         return [self._cast(x, old.dtype) for x in xs]
 
     def _cast(self, x: Any, old: np.dtype[Any]) -> Any:
@@ -180,7 +193,11 @@ class RegisterBlock:
         return builder.select(builder.fcmp_unordered("uno", y, y), y, best)
 
     def plain(self, totals: Vectors, is_wide: bool = False) -> Vectors:
-        """With one NaN. A wide row's may underflow to -0, which padding would make 0."""
+        """Normalize finished sums, so that every kernel gives the same bits.
+
+        Every NaN becomes NumPy's NaN. If ``is_wide``, -0 also becomes 0: a wide row's sum
+        may underflow to -0, which the padding in `panels` would turn into 0.
+        """
         xs = self.add(totals, self.zeros()) if is_wide else totals
         return self.with_one_nan(totals, xs)
 
@@ -222,20 +239,20 @@ class RegisterBlock:
         return self.code.call(name, self.vector, *operands)
 
     def mask_from(self, first: Word) -> Any:
-        """For `masked`, to keep the lanes from ``first`` on. That is 0 to ``lanes``."""
+        """A mask for `masked` that keeps the lanes from ``first`` (0 to ``lanes``) on."""
         size = self.shape.lanes * self.dtype.itemsize
         at = self._steps(size) + size - first * self.dtype.itemsize
         return self.builder.load(self.code.pointer(at, self._bits()), align=1)
 
     def masks_of_last(self, kept: Word, count: int) -> Vectors:
-        """For `masked`, to keep the last ``kept`` of ``count`` register blocks."""
+        """``count`` masks for `masked`. The last ``kept`` keep all, and the others none."""
         size, bits = self.shape.lanes * self.dtype.itemsize, self._bits()
         at = self._steps(count * size) + kept * size
         pointers = [self.code.pointer(at, bits, n * size) for n in range(count)]
         return [self.builder.load(pointer, align=1) for pointer in pointers]
 
     def masked(self, xs: Vectors, mask: Any) -> Vectors:
-        """With zeros in the place of what is not kept, even of NaN."""
+        """Zero the lanes that ``mask`` doesn't keep, even if they hold NaN."""
         builder = self.builder
         kept = (builder.and_(builder.bitcast(x, mask.type), mask) for x in xs)
         return [builder.bitcast(x, self.vector) for x in kept]
@@ -256,9 +273,10 @@ class RegisterBlock:
         return Word(self.code, address).pinned()
 
     def totals(self, vectors: Vectors) -> Any:
-        """One vector with the sum of each one's lanes, the same however many they are.
+        """Sum the lanes of each of 1, 2 or 4 vectors, and return the sums as one vector.
 
-        There are 1, 2 or 4, which are halved and joined in pairs.
+        Vectors are halved and joined in pairs, so the order of a vector's additions
+        doesn't depend on how many vectors there are.
         """
         parts, group = self.vector.count // self.shape.lanes, self.vector.count
         while group > parts:
@@ -273,7 +291,7 @@ class RegisterBlock:
         return self.joined(vectors)
 
     def joined(self, vectors: Vectors) -> Any:
-        """One vector of all the lanes of 1, 2 or 4."""
+        """Concatenate 1, 2 or 4 vectors."""
         while len(vectors) > 1:
             both = range(2 * vectors[0].type.count)
             pairs = zip(vectors[::2], vectors[1::2], strict=True)
@@ -282,7 +300,7 @@ class RegisterBlock:
 
 
 class Sums:
-    """A register block that can change. It starts with nothing added."""
+    """A mutable register block, which starts at the identity of its reduction."""
 
     def __init__(self, regs: RegisterBlock) -> None:
         self.variables = [Variable(regs.code, x) for x in regs.zeros()]
@@ -296,10 +314,10 @@ class Sums:
 
 
 class Entries(NamedTuple):
-    """The nonzeros of a block, and where the rows of B that they meet are.
+    """A block's column indices, and the addresses of the rows of B that they select.
 
-    That for index ``j`` is at ``base + j * stride``, or if there is a halo, from
-    ``j = split`` on, at ``halo + j * stride``.
+    The row for index ``j`` is at ``base + j * stride``. If there is a halo, the rows from
+    ``j = split`` on are at ``halo + j * stride``.
     """
 
     indices: Array
@@ -321,12 +339,13 @@ class Entries(NamedTuple):
         return cls(Array(indices, index.itemsize), base, step, *halo)
 
     def row(self, p: Word) -> Word:
+        """The address of the row of B that nonzero ``p`` meets."""
         code, j = self.base.code, self.indices[p]
         if self.halo is None:
             return self.base + j * self.stride
         return code.select(j < self.split, self.base, self.halo) + j * self.stride
 
     def moved(self, size: Word) -> Entries:
-        """So many bytes further along each row."""
+        """The same entries, with every address ``size`` bytes further along its row."""
         halo = None if self.halo is None else self.halo + size
         return self._replace(base=self.base + size, halo=halo)

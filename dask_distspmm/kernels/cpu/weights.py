@@ -1,4 +1,7 @@
-"""The softmax of each row of a block. NumPy's `exp` is vectorized, and Numba's is not."""
+"""The softmax of each row of a block.
+
+It takes three passes, so that NumPy's `exp` can be used: Numba's is not vectorized.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from dask_distspmm.kernels.cpu.variants import kernel
 
 
 def softmax(block: Block) -> np.ndarray:
-    """New values for a block of floats without duplicates."""
+    """Return the new values for a block of floats that has no duplicates."""
     out = np.empty(block.nnz, block.data.dtype)
     _less_the_largest(block.indptr, block.data, out)
     with np.errstate(under="ignore"):

@@ -3,6 +3,9 @@
 Work goes to CuPy's current stream, and `synchronize` waits for it. `to_device` and
 `to_matrix` make CuPy's own chunks. They, `bus_id`, `device_memory`, and the names from
 `ipc`, `streams` and `exchange` have no counterpart in `cpu`.
+
+A product enters at `spmm`. `choice` then picks our kernel (`own` and `spmm.cu`) or a
+library's (`library`), after `soundness` has checked it on this device.
 """
 
 from dask_distspmm.kernels.cuda.arrays import (

@@ -30,6 +30,7 @@ def meta(ndim: int, dtype: np.dtype[Any]) -> Any:
 
 
 def device_memory() -> float:
+    """The total memory of the current device, in bytes."""
     require_gpu()
     return float(cupy.cuda.runtime.memGetInfo()[1])
 
@@ -43,7 +44,7 @@ def synchronize() -> None:
 
 
 def to_device(array: Any, dtype: np.dtype[Any] | None = None) -> Any:
-    """An array in C order on the device: itself, if it is that already."""
+    """Return ``array`` in C order on the device, and copy it only if need be."""
     if is_on_device(array):
         if array.flags.c_contiguous and (dtype is None or array.dtype == dtype):
             return array
@@ -53,7 +54,7 @@ def to_device(array: Any, dtype: np.dtype[Any] | None = None) -> Any:
 
 
 def to_block(chunk: Any, transposed: bool = False) -> Block:
-    """Also takes a `Block`, and moves what is on the host."""
+    """Convert a chunk or a `Block`, wherever it is, to a block on the device."""
     if isinstance(chunk, Block):
         block = chunk.transposed() if transposed else chunk
     else:
@@ -68,7 +69,10 @@ def to_host(block: Block) -> Block:
 
 
 def to_matrix(block: Block, is_matrix: bool) -> Any:
-    """A block as cupyx CSR: an array, unless ``is_matrix`` or CuPy has none."""
+    """Convert a block to cupyx's ``csr_array``, or ``csr_matrix`` if ``is_matrix``.
+
+    An older CuPy has only ``csr_matrix``.
+    """
     dtype = computing_dtype(block.data.dtype)
     if dtype.kind in "iu":
         raise TypeError(

@@ -1,4 +1,4 @@
-"""Which kernel multiplies: the configured one, once it has agreed with SciPy's product."""
+"""Choose the product's kernel: the configured one, if it passes a check against SciPy."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from dask_distspmm.kernels.rows import Rows, TileFormat
 
 Kernel = Callable[[Block, int, Rows, Any, bool], Any]
 
-#: Each gives way to the next if it fails its check.
+#: A kernel that fails its check gives way to the next. The last is never checked.
 KERNELS: dict[str, Kernel] = {
     "distspmm": own.multiply,
     "cusparse": functools.partial(library.multiply, library.row_major),
@@ -44,16 +44,17 @@ def chosen_kernel(variant: Variant) -> Kernel:
 
 
 def multiply(block: Block, offset: int, rows: Rows, out: Any, accumulate: bool) -> Any:
-    """As `own.multiply`."""
+    """`own.multiply`, but by the chosen kernel."""
     kernel = chosen_kernel(Variant.of(block, offset, rows, out))
     return kernel(block, offset, rows, out, accumulate)
 
 
 def trial(variant: Variant) -> tuple[Block, Any, list[Rows]]:
-    """A block, a dense operand, and that as the rows of steps which take this variant.
+    """Make a small test case that runs this variant of a kernel.
 
-    There are empty, short and long rows, unsorted and with duplicates. The numbers are
-    small integers, so any order of adding gives the same sums.
+    Returns a block, a dense operand, and that operand's `Rows` for each step of the
+    product. The block has empty, short and long rows, unsorted and with duplicates. The
+    numbers are small integers, so any order of adding gives the same sums.
     """
     rng, total, dtype, width = (
         np.random.default_rng(0),

@@ -1,4 +1,4 @@
-// What attention and learning need of each nonzero, beside the product.
+// The kernels of `sddmm`, and of the gradients of a product that takes a maximum or minimum.
 //
 // Nothing is atomic, and no thread waits for another.
 
@@ -53,7 +53,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sample(
     const REAL* __restrict__ values, i64 rows, i64 width,                     \
     const REAL* __restrict__ X, const REAL* __restrict__ result
 
-// Each entry of `shares`, a copy of the result's gradient, over its number of winners.
+// Divide each entry of `shares`, a copy of the result's gradient, by its number of winners.
 extern "C" __global__ void __launch_bounds__(THREADS) share_out(
     TERMS, REAL* __restrict__ shares)
 {

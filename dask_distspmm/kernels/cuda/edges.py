@@ -1,7 +1,7 @@
-"""Products in other semirings, extremes' gradients, `sddmm` and softmax on the device.
+"""Products in other semirings, the gradients of extremes, `sddmm` and softmax on a GPU.
 
-Each kernel is first compared with the CPU's on a `trial`. If it fails there, the CPU's
-does its work, on copies. cuSPARSE has no stand-in for most of them.
+Each kernel is first compared with the CPU's on a `trial`. cuSPARSE has no equivalent of
+most of them. So if one fails, the CPU's kernel does its work, on copies.
 """
 
 from __future__ import annotations
@@ -35,7 +35,7 @@ def semiring_product(
     reduce: str,
     combine: str,
 ) -> Any:
-    """As `own.multiply`, for what cuSPARSE can't do: all but a sum of products."""
+    """As `own.multiply`, for every semiring but the plain sum of products."""
     variant = Variant.of(block, offset, rows, out)
     name = reduce if combine == "multiply" else f"{reduce}-{combine}"
     if is_sound(name, variant, functools.partial(_check_product, reduce, combine)):
@@ -66,7 +66,11 @@ def extreme_gradients(block: Block, X: Any, result: Any, gradient: Any) -> list[
 
 
 def softmax(block: Block) -> Any:
-    """A row's largest entry and its sum are products with a one, however long it is."""
+    """As `cpu.softmax`.
+
+    Each row's maximum and sum are computed as products with a 1 x 1 matrix of ones, so
+    that long rows are cut into segments too.
+    """
     if not block.nnz:
         return block.data.copy()
     height, dtype = block.shape[0], block.data.dtype
@@ -81,6 +85,7 @@ def softmax(block: Block) -> Any:
 
 
 def _sampling(block: Block, offset: int, rows: Rows, left: Any) -> Variant:
+    """The variant of the `sddmm` kernel for these operands."""
     variant = Variant.of(block, offset, rows, left)
     return variant._replace(size=min(variant.size, 16), is_narrow=False)
 
@@ -113,6 +118,7 @@ def _gradients(block: Block, X: Any, result: Any, gradient: Any) -> list[Any]:
 
 
 def _hosted(x: Any) -> Any:
+    """Copy a `Rows`, a `Block` or an array to the host. Anything else is returned as is."""
     if isinstance(x, Rows):
         layout = TileFormat(0, x.layout.panel, x.layout.dtype)
         return Rows([*map(_hosted, x.views)], x.spans, x.total, layout, x.wanted)
@@ -120,7 +126,7 @@ def _hosted(x: Any) -> Any:
 
 
 def _in_place_on_the_host(function: Callable[..., int], *operands: Any) -> int:
-    """For a function that changes its last operand."""
+    """Run a CPU kernel on copies, and copy back its last operand, which it changes."""
     copies = [_hosted(x) for x in operands]
     used = function(*copies)
     operands[-1][...] = to_device(copies[-1])

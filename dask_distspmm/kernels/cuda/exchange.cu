@@ -1,4 +1,4 @@
-// Rows on their way between ranks. Each thread takes one vector of a row at a time.
+// Copy and add the rows that ranks exchange. Each thread takes one vector of a row at a time.
 
 #include "rows.cuh"
 
@@ -18,8 +18,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) pull_rows(
     }
 }
 
-// out[rows] += values, where no row comes twice. With `starts`, the i-th of them gets in turn
-// the rows of `values` that `places` lists, from `starts[i]` up to `starts[i + 1]`.
+// out[rows] += values, where no row comes twice. With `starts`, `out[rows[i]]` instead gets
+// each of `values[places[starts[i]:starts[i + 1]]]` added in turn.
 extern "C" __global__ void __launch_bounds__(THREADS) add_rows(
     const i64* __restrict__ rows, const i64* __restrict__ starts, const i64* __restrict__ places,
     i64 count, i64 vectors, Vector* out, const Vector* __restrict__ values)

@@ -1,4 +1,4 @@
-"""Launch the kernels of `exchange.cu`, each in one call of the host."""
+"""Launch the kernels of `exchange.cu`, which pull rows from other GPUs and add rows."""
 
 from __future__ import annotations
 
@@ -17,8 +17,9 @@ from dask_distspmm.kernels.cuda.soundness import is_sound
 
 #: The bytes that a thread can move at a time.
 SIZES = (4, 8, 16)
-#: About half of an H100's. That many loads fill NVLink, and leave room for a product.
+#: About half of an H100's threads: meant to fill NVLink, and leave room for a product.
 _PULLING_THREADS = 1024 * THREADS
+#: Bounds the grid. Each thread loops if there are more vectors than threads.
 _ADDING_THREADS = 1 << 24
 _WORD = np.dtype("f4")
 
@@ -33,12 +34,15 @@ class Sources(NamedTuple):
     def of(
         cls, firsts: Sequence[int], addresses: Sequence[int], row_bytes: int
     ) -> Sources:
-        """Each device has the rows from its first, at an address that 16 divides."""
+        """Device ``i`` holds the rows from ``firsts[i]`` on, at ``addresses[i]``.
+
+        Each address must be a multiple of 16.
+        """
         origins = np.array(addresses, "i8") - np.array(firsts, "i8") * row_bytes
         return cls(to_device(np.array([firsts, origins], "i8")), row_bytes)
 
     def pull(self, rows: Any, out: Any) -> None:
-        """Copy these `row_numbers` to the same rows of ``out``."""
+        """Copy ``rows``, given as `row_numbers`, to the same rows of ``out``."""
         size = math.gcd(16, self.row_bytes, out.data.ptr)
         count, vectors = len(rows), self.row_bytes // size
         function = kernel("exchange.cu", "pull_rows", macros(_WORD, size))
@@ -61,7 +65,7 @@ class Targets(NamedTuple):
 
     @classmethod
     def of(cls, terms: Sequence[tuple[slice, np.ndarray]]) -> Targets:
-        """For the pairs that `Terms` takes."""
+        """Group the pairs that `Terms` takes by the row that they are added to."""
         every = np.concatenate([rows for _, rows in terms])
         places = np.concatenate([np.arange(x.start, x.stop) for x, _ in terms])
         rows, counts = np.unique(every, return_counts=True)
@@ -74,7 +78,7 @@ class Targets(NamedTuple):
 
 
 def add_rows(out: Any, targets: Targets, values: Any) -> bool:
-    """False, with nothing done, if the kernel can't do it."""
+    """Add rows with our kernel. Returns False, having done nothing, if it can't be used."""
     is_plain = out.flags.c_contiguous and values.flags.c_contiguous
     if not (is_plain and out.dtype == values.dtype and out.dtype.char in "fdFD"):
         return False

@@ -1,15 +1,15 @@
 """Device memory that the host's other processes can map, through CUDA IPC.
 
-A pool's memory, managed or asynchronous, may have no handle. So a `DeviceSegment` comes
-straight from ``cudaMalloc``. Two tiny segments of the host guard it, by the rule of
-`shared_memory`, since their locks go with a reader that dies:
+Memory from a pool, and managed or asynchronous memory, may have no IPC handle. So a
+`DeviceSegment` comes straight from ``cudaMalloc``. Two tiny segments of `shared_memory`
+serve as its locks, since the system releases those if a reader dies:
 
-- one is lent to whoever maps it, since CUDA forbids freeing what another has mapped;
-- the other is lent to whoever reads it, so that it isn't reused meanwhile.
+- ``mapped`` is held by whoever maps it, since CUDA forbids freeing what another has mapped;
+- ``read`` is held by whoever reads it, so that it isn't reused meanwhile.
 
-Allocating and mapping take up to milliseconds, so both last for a moment after their use.
-A segment ends in random bytes, which every new mapping reads back. That catches machines
-on which one GPU maps another's memory, but gets nonsense from it.
+Allocating and mapping take up to milliseconds, so both are kept for a moment after their
+use. A segment ends in a *stamp* of random bytes, which every new mapping reads back. That
+catches machines on which one GPU maps another's memory, but gets nonsense from it.
 """
 
 from __future__ import annotations
@@ -37,19 +37,26 @@ from dask_distspmm.kernels.shared_memory import DeviceLoan, Segment
 
 #: A handle exposes all of the page that an allocation lies in, so each has whole pages.
 _PAGE = 2 << 20
-_STAMP_BYTES, _ALIGNMENT = 96, 16
+#: The stamp is long enough to be read as several rows with each size of load.
+_STAMP_BYTES = 96
+#: The kernels' widest load, in bytes.
+_ALIGNMENT = 16
 #: Idle segments may fill this share of the device.
 _SPARE = 1 / 16
-_KEEP_SECONDS, _SWEEP_SECONDS = 2.0, 0.5
+#: How long an unused mapping is kept, in case the next product needs it too.
+_KEEP_SECONDS = 2.0
+#: How often `_sweep` runs.
+_SWEEP_SECONDS = 0.5
 _CURE = "restart the workers with DASK_DISTSPMM__SHARED_MEMORY=False"
 
-#: By handle: this process's segments, and its mappings of others'.
+#: This process's segments, and its mappings of other processes' segments, by handle.
 _known: weakref.WeakValueDictionary[bytes, Any] = weakref.WeakValueDictionary()
-#: By address and size of the original: copies that are lent at the moment.
+#: The live results of `shared_copy`, by the address and layout of their originals.
 _copies: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
-#: Mappings that are kept for reuse, each until a time.
+#: The mappings that are kept for reuse, each with the time at which it expires.
 _recent: dict[Mapping, float] = {}
-#: What has been dropped: its device, and what releases it, or says that it can't yet.
+#: Dropped segments and mappings, each as its device and a function that releases it. The
+#: function returns False if it has to be tried again later.
 _dropped: deque[tuple[int, Callable[[], bool]]] = deque()
 _shelf, _lock = memory.Shelf(), threading.Lock()
 
@@ -64,7 +71,7 @@ def _as_os_error(what: str) -> Iterator[None]:
 
 
 class DeviceSegment:
-    """It raises `OSError` if there is none to be had."""
+    """Device memory with an IPC handle. Raises `OSError` if none can be made."""
 
     def __init__(self, size: int) -> None:
         runtime, self.size = cupy.cuda.runtime, _rounded(size)
@@ -96,20 +103,26 @@ class DeviceSegment:
     def array(
         self, shape: tuple[int, ...], dtype: Any, offset: int = 0, owner: Any = None
     ) -> Any:
-        """It keeps this segment alive, or else an ``owner`` that does."""
+        """A view of the segment. It keeps alive the segment, or an ``owner`` of it."""
         size = self.size + _STAMP_BYTES
         whole = cupy.cuda.UnownedMemory(self.address, size, owner or self)
         return cupy.ndarray(shape, dtype, cupy.cuda.MemoryPointer(whole, offset))
 
     def loan(self, array: Any) -> DeviceLoan:
-        """Of a C-ordered array in this segment, which the device has finished."""
+        """Describe a C-ordered array in this segment, so that another process can map it.
+
+        The device must have finished writing the array.
+        """
         locks = (each.loan(each.bytes) for each in (self.mapped, self.read))
         where = (self.handle, self.size, self.stamp, array.data.ptr - self.address)
         return DeviceLoan(*locks, *where, array.shape, array.dtype)  # type: ignore[call-arg, arg-type]
 
 
 class Mapping:
-    """Of another process's segment. Only `Sources` and `fetched` read its ``address``."""
+    """Another process's segment, mapped here.
+
+    Only `Sources` and `fetched` read its ``address``.
+    """
 
     def __init__(self, loan: DeviceLoan) -> None:
         lock = loan.mapped.open()
@@ -121,6 +134,7 @@ class Mapping:
 
 
 def _read_in_every_way(address: int) -> Iterator[bytes]:
+    """Read the stamp at ``address`` with each pulling kernel, and with a plain copy."""
     for size in SIZES:
         count = _STAMP_BYTES // size
         out, half = cupy.zeros(_STAMP_BYTES, "u1"), count // 2
@@ -139,7 +153,11 @@ def _copy(address: int, out: Any) -> None:
 
 
 def mapped(loan: DeviceLoan) -> Mapping | DeviceSegment:
-    """CUDA refuses a process its own handles. Raises `OSError` if it is out of reach."""
+    """Map a loan's segment, or return the segment itself if this process owns it.
+
+    CUDA doesn't let a process open its own handles. Raises `OSError` if the mapping
+    fails.
+    """
     with _lock:
         if (found := _known.get(loan.handle)) is None:
             found = _known[loan.handle] = Mapping(loan)
@@ -149,8 +167,10 @@ def mapped(loan: DeviceLoan) -> Mapping | DeviceSegment:
 
 
 def fetched(loan: DeviceLoan, out: Any = None) -> Any:
-    """A finished copy of what was lent. A product would read a row across the link for
-    each of its nonzeros, since a device doesn't cache another's memory.
+    """Copy a lent array to this device, and wait for the copy.
+
+    A device doesn't cache another's memory. So without the copy, a product would read a
+    row across the link once for each nonzero that uses it.
     """
     held = (loan.read.open(), source := mapped(loan))
     out = cupy.empty(loan.shape, loan.dtype) if out is None else out
@@ -161,7 +181,7 @@ def fetched(loan: DeviceLoan, out: Any = None) -> Any:
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any], spare: int = 0) -> Any:
-    """In a segment under `memory.sharing`. ``spare`` is ignored: CuPy has its own pool."""
+    """As `memory.empty`. ``spare`` is ignored, since CuPy has its own pool."""
     if memory.is_to_share(math.prod(shape) * dtype.itemsize):
         with contextlib.suppress(OSError):  # then it is private, and has to be sent
             return _leased(shape, dtype)
@@ -181,9 +201,10 @@ def _spare_bytes(device: int) -> int:
 
 
 def shared_copy(array: Any) -> Any:
-    """A finished copy in a segment, which serves all who ask while it lives.
+    """Copy an array into a segment, and wait for the copy.
 
-    So the array must not change meanwhile. Raises `OSError` if there is no segment.
+    While the copy lives, later calls for the same array return it, so the array must not
+    change. Raises `OSError` if no segment can be made.
     """
     key = (array.data.ptr, array.shape, array.strides, array.dtype)
     if (copy := _copies.get(key)) is None:
@@ -195,7 +216,7 @@ def shared_copy(array: Any) -> Any:
 
 
 def shared_together(arrays: Sequence[Any]) -> list[Any]:
-    """Finished copies, all in one segment. Raises `OSError` if there is none."""
+    """Copy arrays into one segment, and wait. Raises `OSError` if none can be made."""
     distinct = {id(array): array for array in arrays}
     sizes = (-(-x.nbytes // _ALIGNMENT) * _ALIGNMENT for x in distinct.values())
     *starts, total = itertools.accumulate(sizes, initial=0)
@@ -208,7 +229,7 @@ def shared_together(arrays: Sequence[Any]) -> list[Any]:
 
 
 def segment_of(array: Any) -> DeviceSegment | None:
-    """The one in which a C-ordered array lies."""
+    """The segment that holds a C-ordered array, or None."""
     address = array.data.ptr if array.flags.c_contiguous else -1
     for reference in _known.valuerefs():
         found = reference()
@@ -218,6 +239,7 @@ def segment_of(array: Any) -> DeviceSegment | None:
 
 
 def _rounded(size: int) -> int:
+    """Round a size up, so that with the stamp it fills whole pages."""
     return -(-(size + _STAMP_BYTES) // _PAGE) * _PAGE - _STAMP_BYTES
 
 
@@ -235,7 +257,10 @@ def _unmap(address: int, lock: Any) -> bool:
 
 
 def _when_dropped(owner: Any, release: Callable[[], bool]) -> None:
-    """Releasing waits for the whole device, so a thread of its own does it."""
+    """Call ``release`` after ``owner`` is collected.
+
+    Releasing waits for the whole device, so a background thread does it.
+    """
     entry = (cupy.cuda.runtime.getDevice(), release)
     weakref.finalize(owner, _dropped.append, entry).atexit = False
     _start_sweeping()
@@ -252,6 +277,7 @@ def _start_sweeping() -> None:
 
 
 def _sweep() -> None:
+    """Drop the expired mappings, and release what has been dropped."""
     with _lock:
         now = time.monotonic()
         for mapping in [each for each, until in _recent.items() if until < now]:

@@ -17,12 +17,13 @@ THREADS = 128
 
 
 def source(file: str) -> str:
-    """With the files that it includes, which CuPy's cache of binaries wouldn't watch."""
+    """A file's text, with its includes inlined: CuPy's cache wouldn't see them change."""
     text = resources.files(__package__).joinpath(file).read_text()
     return re.sub(r'#include "(.+)"', lambda found: source(found[1]), text)
 
 
 def kernel(file: str, name: str, options: tuple[str, ...] = ()) -> Any:
+    """The function ``name`` of a CUDA file, compiled once for each device."""
     return _kernel(file, name, options, cupy.cuda.runtime.getDevice())
 
 

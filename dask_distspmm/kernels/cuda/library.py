@@ -34,7 +34,7 @@ def multiply(
     out: Any,
     accumulate: bool,
 ) -> int:
-    """``out`` is a matrix with at least one element."""
+    """As `own.multiply`, but by ``product``, which is `plain` or `row_major`."""
     tiles = tiles_in(rows, out.dtype)
     if whole := tiles.holding(offset, offset + block.shape[1]):
         part = whole.array[offset - whole.start :][: block.shape[1]]
@@ -58,6 +58,7 @@ def multiply(
 
 
 def plain(block: Block, dense: Any, out: Any, accumulate: bool) -> None:
+    """Multiply with CuPy's ``csr @ dense``."""
     # A copy, because CuPy sorts a matrix and adds up its duplicates in place.
     product = to_matrix(block, is_matrix=True).copy() @ dense
     if accumulate:
@@ -67,6 +68,7 @@ def plain(block: Block, dense: Any, out: Any, accumulate: bool) -> None:
 
 
 def row_major(block: Block, dense: Any, out: Any, accumulate: bool) -> None:
+    """Multiply with cuSPARSE's ``CSR_ALG2``, in place and on row-major operands."""
     if block.nnz > block.shape[0] * block.shape[1]:
         # Only duplicates can do this, and cuSPARSE takes it for a mistake.
         plain(block, dense, out, accumulate)

@@ -1,4 +1,4 @@
-"""Launch our own kernel, which `spmm.cu` explains."""
+"""Launch this package's own product kernel, which `spmm.cu` explains."""
 
 from __future__ import annotations
 
@@ -18,18 +18,22 @@ from dask_distspmm.kernels.reductions import COMBINES
 from dask_distspmm.kernels.rows import Rows
 from dask_distspmm.kernels.rowsets import RowSet
 
+#: Longer rows are cut into segments of this many nonzeros, so that no team lags far
+#: behind.
 SEGMENT = 128
-#: By the bytes of a thread's vector: `spmm.cu`'s ``IN_FLIGHT`` and ``RESIDENT``.
+#: `spmm.cu`'s ``IN_FLIGHT`` and ``RESIDENT``, by the bytes of a thread's vector. They keep
+#: a thread to about 40 registers or fewer, so that the device has room for many threads.
 _DEPTHS = {4: (4, 2048), 8: (4, 2048), 16: (2, 2048), 32: (2, 1536)}
-#: Rows of a multiple of so many bytes get teams of 16, and two words for each thread.
+#: Rows of a multiple of this many bytes get teams of 16, and two 16-byte loads a thread.
 _PAIRED = 512
 _WARP = 32
-#: Up to so many columns, several teams share a row.
+#: With up to this many columns, several teams share a row.
 _NARROW = 8
-#: The most that a grid's second axis may hold.
+#: CUDA's limit on the second axis of a grid.
 _MOST_GROUPS = 65535
-#: Columns are taken in turns if the sums of segments would need more than this.
+#: Bounds the segments' sums. If they need more, the columns take several launches.
 _PARTIAL_BYTES = 256 << 20
+#: Bounds the threads of `locate`, each of which writes a count that must be added up.
 _LOCATING_THREADS = 2048 * THREADS
 
 
@@ -62,13 +66,15 @@ def macros(
 
 
 class Variant(NamedTuple):
-    """What decides which code is compiled for a product."""
+    """The properties of a product that decide which code is compiled for it."""
 
     dtype: np.dtype[Any]
     index_dtype: np.dtype[Any]
     #: The bytes of a thread's vector.
     size: int
+    #: Whether there are at most `_NARROW` columns.
     is_narrow: bool = False
+    #: Whether the kernel gets an address for each nonzero, in place of its column.
     is_located: bool = False
 
     @classmethod
@@ -82,7 +88,7 @@ class Variant(NamedTuple):
 
     @property
     def width(self) -> int:
-        """A number of columns for which it is taken, if the rows are aligned."""
+        """A number of columns that selects this variant, if the rows are aligned."""
         lane = self.size // self.dtype.itemsize
         if self.is_narrow:
             return 3 * lane if 3 * lane <= _NARROW else lane
@@ -97,7 +103,10 @@ class Variant(NamedTuple):
 
 
 class Launches:
-    """Those of a block's product with so many columns, wherever the operands lie."""
+    """The launches that multiply a block by ``width`` columns, worked out in advance.
+
+    They don't depend on the operands' addresses, so a loop reuses them.
+    """
 
     def __init__(
         self,
@@ -132,7 +141,7 @@ class Launches:
     def run(
         self, where: Any, origin: int, stride: int, out: Any, accumulate: bool
     ) -> None:
-        """``where``, ``origin`` and ``stride`` find the rows of B, as `spmm.cu` says."""
+        """Launch the product. `spmm.cu` explains ``where``, ``origin`` and ``stride``."""
         segments, size, shift, vectors = (
             self.segments,
             self.size,
@@ -164,7 +173,7 @@ def multiply(
     reduce: str = "sum",
     combine: str = "multiply",
 ) -> Any:
-    """``out`` is a matrix with at least one element."""
+    """As `cpu.multiply`, unchecked. ``out`` is a matrix with at least one element."""
     variant = Variant.of(block, offset, rows, out)
     launches = Launches(block, variant, rows.width, reduce, combine)
     tiles = tiles_in(rows, out.dtype)
@@ -175,7 +184,7 @@ def multiply(
 
 
 def _long_rows(block: Block) -> Any:
-    """Each segment's row if that is long; None if no row is."""
+    """For each segment, its row if that row is long, or else -1. None if no row is long."""
     segments = -(-block.nnz // SEGMENT)
     owners = cupy.zeros(segments + 1, "i8")
     function = kernel("spmm.cu", "find_long_rows", _any_macros(block))
@@ -184,15 +193,15 @@ def _long_rows(block: Block) -> Any:
 
 
 def _any_macros(block: Block) -> tuple[str, ...]:
-    """For the kernels that read only a block's indices."""
+    """The compiler's options for the kernels that read only a block's indices."""
     return macros(np.dtype("f4"), block.indices.dtype, 16)
 
 
 def split_for(length: int, width: int) -> int:
-    """The logarithm of the number of teams for a row of so many nonzeros and columns.
+    """The base-2 logarithm of the number of teams that share a row of ``length`` nonzeros.
 
-    Each gets 2 to 4 nonzeros, as far as a warp has room for a thread to each column. That
-    doesn't depend on how the rows are aligned, so the bits don't either.
+    Each team gets 2 to 4 nonzeros, as far as a warp has room for one thread to each of
+    the ``width`` columns. The rows' alignment plays no part, so it can't change the bits.
     """
     room = (
         (_WARP - 1).bit_length() - (width - 1).bit_length() if width <= _NARROW else 0
@@ -201,7 +210,7 @@ def split_for(length: int, width: int) -> int:
 
 
 def _stretch_for(block: Block, offset: int, tiles: Tiles) -> Stretch | None:
-    """The one in which the kernel can find all of a block's rows by their numbers."""
+    """The stretch in which the kernel can index all the block's rows of B, if any."""
     whole = tiles.holding(offset, offset + block.shape[1])
     return whole if whole and 0 <= whole.stride < 2**32 else None
 
@@ -212,7 +221,12 @@ def locate(
     tiles: Tiles,
     wanted: RowSet | None,
 ) -> tuple[Any, int, int, Any]:
-    """Each nonzero's address, or else an origin and a stride; and how many have a row."""
+    """Find the rows of B for a block. Returns ``addresses, origin, stride, used``.
+
+    If one stretch holds all the rows, ``addresses`` is None, and column ``j`` is at
+    ``origin + j * stride``. Otherwise it has each nonzero's address, or 0 for an absent
+    row. ``used`` counts the nonzeros whose rows are at hand.
+    """
     if whole := _stretch_for(block, offset, tiles):
         return None, whole.origin + offset * whole.stride, whole.stride, block.nnz
     bits: tuple[Any, Any] = (None, None)

@@ -1,4 +1,4 @@
-"""Which rows of B some blocks need; rows copied into a message, and added from one."""
+"""Find the rows of B that blocks need, pack them into a message, and add partial rows."""
 
 from __future__ import annotations
 
@@ -50,7 +50,10 @@ def pack(tiles: Rows, wanted: RowSet, spare: int = 0) -> Any:
 
 
 def row_numbers(rows: np.ndarray) -> Any:
-    """On the device, for as long as ``rows`` lives, and for any stream."""
+    """Copy row numbers to the device, once for as long as ``rows`` lives.
+
+    The copy is waited for, so any stream may use it.
+    """
 
     def upload() -> Any:
         numbers = to_device(rows, np.dtype("i8"))
@@ -66,7 +69,7 @@ def take_rows(source: Any, rows: Any, out: Any) -> None:
 
 
 def add_rows(out: Any, rows: Any, values: Any, reduce: str = "sum") -> None:
-    """Rows from `row_numbers` are taken to be in range."""
+    """As `cpu.add_rows`. Row numbers that are already on the device aren't checked."""
     is_known = is_on_device(rows) or len(rows) == 0
     fits = is_known or (rows.min() >= 0 and rows.max() < len(out))
     if not fits or values.shape != (len(rows), *out.shape[1:]):
@@ -81,7 +84,7 @@ def add_rows(out: Any, rows: Any, values: Any, reduce: str = "sum") -> None:
 
 
 class Terms:
-    """One launch adds them all, and passes over the result once."""
+    """As `cpu.Terms`. One launch adds all the terms, in one pass over the result."""
 
     def __init__(self, terms: Sequence[tuple[slice, np.ndarray]]) -> None:
         def upload() -> Targets:

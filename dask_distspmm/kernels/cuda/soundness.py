@@ -19,7 +19,7 @@ _lock = threading.Lock()
 
 
 def is_sound(name: str, variant: V, check: Callable[[V], None]) -> bool:
-    """Whether it passes its check on this device. Warns, once, if it doesn't."""
+    """Whether a kernel's variant passes ``check`` on this device. A failure warns once."""
     key = (name, variant, cupy.cuda.runtime.getDevice())
     if key not in _verdicts:
         with _lock:
@@ -47,7 +47,10 @@ def _passes(name: str, variant: V, check: Callable[[V], None]) -> bool:
 
 
 def raise_if_sticky(failure: str, cure: str) -> None:
-    """After a fault such as an illegal address, every CUDA call of the process fails."""
+    """Raise if CUDA has had a sticky fault, such as an illegal address.
+
+    After such a fault, every CUDA call in the process fails.
+    """
     try:
         synchronize()
     except cupy.cuda.runtime.CUDARuntimeError as error:

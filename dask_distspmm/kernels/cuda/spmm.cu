@@ -4,7 +4,7 @@
 // registers, so a team reads a row of B in coalesced loads. The time goes to waiting for
 // those, so a thread keeps few registers, and the device has room for many.
 //
-// A row of over SEGMENT nonzeros is cut at the multiples of SEGMENT, but for its first.
+// A row of over SEGMENT nonzeros is cut at each multiple of SEGMENT except the first in it.
 // With SEGMENT = 4, a row that holds nonzeros 3 to 17 is
 //
 //     segment 1: 3..7     segment 2: 8..11     segment 3: 12..15     segment 4: 16..17
@@ -34,7 +34,7 @@ typedef INDEX Where;
 // Segments' sums are added this many at a time, so that rounding errors don't pile up.
 #define FAN_IN 64
 
-// The sum of no terms.
+// The identity of the reduction: zeros, or infinities for an extreme.
 __device__ __forceinline__ Vector nothing() {
     Vector x = Vector();
 #if EXTREME
@@ -146,7 +146,7 @@ __device__ __forceinline__ bool add_group(
     return any;
 }
 
-// Of every `step`th of `count` nonzeros. Only the last group has to test for the end.
+// Add the products of every `step`th of `count` nonzeros. Only the last group tests for the end.
 __device__ __forceinline__ bool add_products(
     Vector& sum, const Where* __restrict__ where, const Value* __restrict__ values, int count,
     int step, i64 origin, unsigned stride)
@@ -179,7 +179,7 @@ __device__ __forceinline__ Vector tree_sum<1>(i64 address, i64 stride, i64 count
     return sum;
 }
 
-// Each segment's row, or -1 if that is short. The entry after them is set if any is long.
+// Write each segment's row, or -1 if the row is short. `owners[segments]` is set if any is long.
 extern "C" __global__ void find_long_rows(
     const INDEX* __restrict__ indptr, i64 rows, i64 segments, i64* __restrict__ owners)
 {
@@ -268,7 +268,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT / THREADS) sum_ro
     store(target, sum);
 }
 
-// A row's first segment does this for it.
+// Add up the segments of each long row. The team of the row's first segment does it.
 extern "C" __global__ void __launch_bounds__(THREADS) add_segments(RESULT)
 {
     const Place me(blockIdx.x, vectors, shift, 0);

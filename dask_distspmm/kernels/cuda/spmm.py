@@ -24,7 +24,7 @@ def multiply(
     reduce: str = "sum",
     combine: str = "multiply",
 ) -> Any:
-    """The count returned may be a 0-d device array, so that nothing waits for it."""
+    """As `cpu.multiply`. The count may be a 0-d device array, to avoid a wait for it."""
     height, columns = block.shape
     if (height, *rows.panel) != out.shape or not out.flags.c_contiguous:
         raise ValueError(
@@ -49,9 +49,9 @@ def multiply(
 
 
 class Repeated:
-    """It takes no halo: a device's halo has a block of its own.
+    """As `cpu.Repeated`, but without a halo: on a device, the halo has its own block.
 
-    The launches are worked out once, since a hop's kernels may take less time than that.
+    The launches are worked out once, since that may take longer than a hop's kernels.
     """
 
     def __init__(self, block: Block, team: Any, dtype: Any, width: int) -> None:
@@ -63,11 +63,14 @@ class Repeated:
 
     @staticmethod
     def form_for(dtype: Any, width: int) -> str:
-        """It keeps the launches of one kernel."""
+        """The configured kernel's name, since the cached launches depend on it."""
         return choice.configured()
 
     def times(self, X: Any, out: Any, accumulate: bool = False) -> None:
-        """Both are in C order, of the block's dtype, and they fit."""
+        """Set or add to ``out`` the product with X.
+
+        Both must be in C order, of the block's dtype and of matching shapes.
+        """
         origin = X.data.ptr
         form = (X.shape, origin % 16, out.data.ptr % 16)
         if form not in self.launches:
@@ -80,7 +83,7 @@ class Repeated:
             multiply(self.block, 0, Rows.of(X), out, accumulate=accumulate)
 
     def _launches(self, rows: Rows, out: Any) -> own.Launches | None:
-        """None unless our own kernel reads the rows by their numbers."""
+        """Launches to reuse, or None unless our kernel runs with no lookup of addresses."""
         check_arithmetic(out.dtype)
         if not (out.size and self.block.nnz):
             return None

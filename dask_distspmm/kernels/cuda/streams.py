@@ -11,7 +11,8 @@ import cupy
 import cupyx
 import numpy as np
 
-#: Above the default of 0, or its blocks would queue behind all of a product's.
+#: A lower number is a higher priority. At the default of 0, the second stream's thread
+#: blocks would queue behind all of a product's.
 _PRIORITY = -1
 
 
@@ -21,24 +22,27 @@ def _second_stream(device: int) -> Any:
 
 
 def mark(timed: bool = False) -> Any:
-    """An event after all that the current stream has been given."""
+    """Record an event after all the work queued on the current stream."""
     event = cupy.cuda.Event(disable_timing=not timed)
     event.record()
     return event
 
 
 def seconds_between(first: Any, second: Any) -> float:
-    """Of two timed marks that are ``done``."""
+    """The time between two timed marks, both of which must be ``done``."""
     return float(cupy.cuda.get_elapsed_time(first, second)) / 1e3
 
 
 @contextlib.contextmanager
 def aside(after: Any) -> Iterator[None]:
-    """What is launched inside follows the mark ``after``, and what comes later follows it.
+    """Launch the work inside the ``with`` on the second stream, after the mark ``after``.
 
-    So it runs beside whatever was launched since that mark. A pool reuses memory in the
-    order of the stream that allocated it. So an array that is made outside has to live to
-    the end, and one that is made inside must not be used outside.
+    That work runs beside whatever the current stream was given since the mark. Work
+    launched after the ``with`` waits for it.
+
+    A pool reuses memory in the order of the stream that allocated it. So an array made
+    outside must live until the ``with`` ends, and one made inside must not be used
+    outside.
     """
     outer = cupy.cuda.get_current_stream()
     with _second_stream(cupy.cuda.runtime.getDevice()) as stream:
@@ -50,7 +54,7 @@ def aside(after: Any) -> Iterator[None]:
 
 
 def start_download(array: Any) -> np.ndarray:
-    """Its copy on the host, which is full after `synchronize`."""
+    """Start copying an array to the host. The copy is complete after `synchronize`."""
     host: np.ndarray = cupyx.empty_pinned(array.shape, array.dtype)
     array.get(out=host, blocking=False)
     return host

@@ -16,7 +16,10 @@ from dask_distspmm.kernels.rows import Rows
 
 
 class Stretch(NamedTuple):
-    """Rows of B, of which that at `Rows.position` p is at ``origin + p * stride``."""
+    """Evenly spaced rows of B, from row ``start`` to row ``stop``, held in ``array``.
+
+    The row whose `Rows.position` is p has the address ``origin + p * stride``.
+    """
 
     start: int
     stop: int
@@ -26,7 +29,10 @@ class Stretch(NamedTuple):
 
 
 class Tiles:
-    """Valid in this process only. Doesn't refer to the `Rows` that keep it."""
+    """The device's `cpu.directory.Directory`: the addresses of `Rows` in this process.
+
+    The `Rows` cache it, so it must not refer back to them.
+    """
 
     def __init__(self, rows: Rows, dtype: np.dtype[Any]) -> None:
         self.packed, self.width = rows.wanted is not None, rows.width
@@ -66,6 +72,7 @@ class Tiles:
 
 
 def tiles_in(rows: Rows, dtype: np.dtype[Any]) -> Tiles:
+    """The `Tiles` of ``rows``, converted to ``dtype`` once for all blocks that use them."""
     return rows.derived(_maker(dtype))
 
 

@@ -11,7 +11,7 @@ from dask_distspmm.kernels.blocks import Block
 
 def line_sums(block: Block, axis: int) -> Any:
     length, wide = block.shape[1 - axis], block.data.dtype.kind + "8"
-    if not block.nnz:  # on which CuPy 14.0.1's bincount fails
+    if not block.nnz:  # CuPy 14.0.1's bincount fails on empty input
         return cupy.zeros(length, wide)
     lines = block.entry_rows() if axis else block.indices
     return cupy.bincount(lines, block.data.astype("f8"), length).astype(wide)

@@ -27,10 +27,10 @@ _SHORT_SUM = 256
 #: A product is made about this many entries at a time, which bounds its temporaries.
 _SLAB = 1 << 20
 #: The most entries that are allocated in advance. A larger product grows its arrays.
-_UNTOUCHED = 1 << 27
+_PREALLOCATED = 1 << 27
 
 
-def _library(block: Block) -> Any:
+def _as_matrix(block: Block) -> Any:
     """Wrap a block as a SciPy matrix, or as a cupyx matrix if it is on a GPU."""
     if not block.on_device:
         return block.to_scipy()
@@ -76,9 +76,12 @@ def canonical(chunk: Any, transposed: bool = False, is_valid: bool = False) -> B
         return selected(block, block.data != 0)
     # SciPy's CSR and CSC cache `has_canonical_format`, so ask the chunk itself.
     remembers = getattr(chunk, "format", None) in ("csr", "csc") and not block.on_device
-    if not block.nnz or (chunk if remembers else _library(block)).has_canonical_format:
+    if (
+        not block.nnz
+        or (chunk if remembers else _as_matrix(block)).has_canonical_format
+    ):
         return block
-    matrix = _library(block).copy()
+    matrix = _as_matrix(block).copy()
     matrix.sum_duplicates()
     return _block(matrix, block.data.dtype)
 
@@ -149,7 +152,7 @@ def added(blocks: Sequence[Block]) -> Block:
     terms = [block for block in blocks if block.nnz] or blocks[:1]
     if len(terms) == 1:
         return terms[0]
-    total = functools.reduce(operator.add, map(_library, terms))
+    total = functools.reduce(operator.add, map(_as_matrix, terms))
     return _block(total, blocks[0].data.dtype)
 
 
@@ -171,7 +174,7 @@ def taken(block: Block, axis: int, index: Any) -> Block:
         rows = block.rows(index.start, index.stop)
         return copied(rows, rows.data)
     index = index if is_slice else beside(block, index)
-    matrix = _library(block)
+    matrix = _as_matrix(block)
     return _block(matrix[:, index] if axis else matrix[index], block.data.dtype)
 
 
@@ -180,7 +183,7 @@ def stacked(blocks: Sequence[Block], axis: int) -> Block:
         return blocks[0]
     module = sys.modules["cupyx.scipy.sparse"] if blocks[0].on_device else scipy.sparse
     stack = module.hstack if axis else module.vstack
-    whole = stack([_library(block) for block in blocks], format="csr")
+    whole = stack([_as_matrix(block) for block in blocks], format="csr")
     return _block(whole, np.result_type(*{block.data.dtype for block in blocks}))
 
 
@@ -218,7 +221,7 @@ def multiplied(left: Block, right: Block, most: np.ndarray) -> Block:
     if not left.on_device:
         return _by_slabs(left, right, most)
     wide = summing_dtype(left.data.dtype, left.indptr)
-    product = _library(cast(left, wide)) @ _library(cast(right, wide))
+    product = _as_matrix(cast(left, wide)) @ _as_matrix(cast(right, wide))
     return _block(product, left.data.dtype)
 
 
@@ -239,7 +242,7 @@ def _by_slabs(left: Block, right: Block, most: np.ndarray) -> Block:
     before = np.concatenate([[0], most.cumsum()])
     marks = np.arange(0, before[-1], max(_SLAB, 16 * width))
     cuts = np.unique([0, *before.searchsorted(marks), height]).tolist()
-    room = min(int(before[-1]), _UNTOUCHED)
+    room = min(int(before[-1]), _PREALLOCATED)
     indices, data = np.empty(room, index), np.empty(room, dtype)
     indptr, filled = np.zeros(height + 1, "i8"), 0
     pattern = [x.astype(index, copy=False) for x in (right.indptr, right.indices)]

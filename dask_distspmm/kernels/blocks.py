@@ -165,7 +165,7 @@ def checked_block(chunk: Any, transposed: bool = False) -> Block:
             raise ValueError(
                 f"a sparse chunk has {len(data)} values but {len(index)} indices"
             )
-    ends = _numbers([end for index in coordinates for end in _extremes(index)])
+    ends = _to_ints([end for index in coordinates for end in _extremes(index)])
     for axis, length in enumerate(chunk.shape):
         name = "row" if axis < chunk.ndim - 1 else "column"
         _check_range(ends[2 * axis : 2 * axis + 2], length, name)
@@ -203,7 +203,7 @@ def _extremes(index: np.ndarray) -> list[Any]:
     return [index.min(), index.max()] if len(index) else []
 
 
-def _numbers(scalars: list[Any]) -> list[int]:
+def _to_ints(scalars: list[Any]) -> list[int]:
     """Convert scalars to ints. One copy fetches them all, since each waits for the GPU."""
     if not (scalars and is_on_device(scalars[0])):
         return [*map(int, scalars)]
@@ -228,7 +228,7 @@ def _from_compressed(chunk: Any, by_columns: bool) -> Block:
     stored = min(len(indices), len(data))
     if is_sound := indptr.shape == (major + 1,) and indptr.dtype.kind in "iu":
         facts = [indptr[0], indptr[-1], (indptr[1:] < indptr[:-1]).any()]
-        first, nnz, falls, *extremes = _numbers(facts + _extremes(indices))
+        first, nnz, falls, *extremes = _to_ints(facts + _extremes(indices))
         is_sound = first == 0 and nnz <= stored and not falls
     if not is_sound:
         raise ValueError(
@@ -238,7 +238,7 @@ def _from_compressed(chunk: Any, by_columns: bool) -> Block:
     # Slice only if need be, since a `Memo` recognizes the arrays by their identity.
     if not len(indices) == len(data) == nnz:
         indices, data = indices[:nnz], data[:nnz]
-        extremes = _numbers(_extremes(indices))
+        extremes = _to_ints(_extremes(indices))
     _check_range(extremes, minor, "row" if by_columns else "column")
     return Block.of(indptr, indices, data, (major, minor))
 

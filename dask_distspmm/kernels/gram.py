@@ -33,11 +33,13 @@ def gram_and_sums(blocks: Sequence[Block]) -> Any:
     if block.nnz:
         with np.errstate(over="ignore", invalid="ignore"):
             out[width] = backend(block.on_device).line_sums(block, 0)
-            (cpu.add_pairs if _is_thin(block) else _add_slabs)(block, out[:width])
+            (cpu.add_pairs if _suits_sparse_kernel(block) else _add_slabs)(
+                block, out[:width]
+            )
     return out
 
 
-def _is_thin(block: Block) -> bool:
+def _suits_sparse_kernel(block: Block) -> bool:
     """Whether the sparse kernel is predicted to beat BLAS on dense slabs."""
     if block.on_device:
         return False

@@ -155,6 +155,20 @@ class Rows:
         spans, views = [entry[0] for entry in found], [entry[1] for entry in found]
         return cls(views, spans, total, parts[0].layout.after_conversion(), wanted)
 
+    def check_product(self, shape: tuple[int, int], offset: int, out: Any) -> None:
+        """Check the shapes in a kernel's `multiply`, where ``shape`` is the block's."""
+        height, columns = shape
+        if out.shape != (height, *self.panel) or not out.flags.c_contiguous:
+            raise ValueError(
+                f"chunks don't line up: a block of {height} rows times a panel of shape "
+                f"{self.panel} can't be added to a result of shape {out.shape}"
+            )
+        if not 0 <= offset <= self.total - columns:
+            raise ValueError(
+                f"the sparse operand has {offset + columns} columns "
+                f"but the dense one has {self.total} rows"
+            )
+
     def positions_of(self, wanted: RowSet) -> list[np.ndarray]:
         """For each view, the indices in it of the ``wanted`` rows that it holds."""
         chosen = [wanted.between(*span) for span in self.spans]

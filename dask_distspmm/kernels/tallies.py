@@ -75,7 +75,7 @@ class Statistic:
         lines, size, places = _union([t.lines for t in tallies], length, whole, xp)
 
         def widened(tally: Tally, at: Any) -> Tally:
-            fields = tuple(_listed(field, at, size) for field in tally.fields)
+            fields = tuple(_expanded(field, at, size) for field in tally.fields)
             return Tally(length, tally.entries, lines, fields)
 
         return functools.reduce(self._pair, map(widened, tallies, places))
@@ -240,7 +240,7 @@ def _at_least(counts: Any, least: int) -> Any:
     return namespace(counts).maximum(counts, least)
 
 
-def _listed(field: Any, at: Any, size: int) -> Any:
+def _expanded(field: Any, at: Any, size: int) -> Any:
     """Expand a field to ``size`` lines, with its items at ``at`` and zeros elsewhere."""
     if len(field) == size:
         return field

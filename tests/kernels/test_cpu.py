@@ -164,7 +164,7 @@ def test_long_rows_with_only_some_rows_at_hand(tiny_caches):
     M, X = with_lengths([3, 700, 0, 5000, 300], 500), dense((500, 32))
     block, out = to_block(M), np.full((5, 32), np.nan)
     tiny_caches()
-    assert long_rows.longest_alone(block, X.nbytes // 2, out) == 256
+    assert long_rows.length_limit(block, X.nbytes // 2, out) == 256
     steps = [tiled(X, 10, np.s_[n::2]) for n in (0, 1)]
     used = [
         cpu.multiply(block, 0, x, out, accumulate=n > 0) for n, x in enumerate(steps)

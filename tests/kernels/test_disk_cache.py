@@ -11,7 +11,7 @@ import numba
 import pytest
 
 from dask_distspmm.kernels.cpu import disk_cache
-from dask_distspmm.kernels.cpu.variants import kernel
+from dask_distspmm.kernels.cpu.numba_jit import kernel
 from tests.kernels.test_native import run_python
 
 DAY = 86400

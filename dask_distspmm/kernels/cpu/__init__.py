@@ -30,13 +30,17 @@ _NAMES = {
     "cpu.extremes": ["extreme_gradients"],
     "cpu.gmres": ["basis_dots", "extend_bases"],
     "cpu.lsqr": ["add_column_squares", "advance", "recur", "recur_weighted"],
-    "cpu.forests": [
-        *("forest_of", "join_forests", "join_pairs", "join_rows", "number_sets")
+    "cpu.union_find": [
+        "forest_of",
+        "join_forests",
+        "join_pairs",
+        "join_rows",
+        "number_sets",
     ],
     "cpu.merge": ["merged"],
     "cpu.multigrid": ["smooth", "weigh_rows"],
     "cpu.packing": ["Terms", "add_rows", "pack", "rows_needed_by", "take_rows"],
-    "cpu.pairs": ["add_pairs"],
+    "cpu.gram": ["add_pairs"],
     "cpu.paths": [
         "by_owner",
         "entries_at",
@@ -46,11 +50,11 @@ _NAMES = {
         "settle",
     ],
     "cpu.spmm": ["multiply"],
-    "cpu.queue": ["QUEUE_SLACK"],
+    "cpu.priority_queue": ["QUEUE_SLACK"],
     "cpu.repeated": ["Repeated"],
     "cpu.sddmm": ["sample"],
     "cpu.topk": ["top_of_rows"],
-    "cpu.weights": ["softmax"],
+    "cpu.row_softmax": ["softmax"],
     "cpu.totals": ["column_spreads", "line_sums"],
 }
 _MODULES = {name: module for module, names in _NAMES.items() for name in names}

@@ -18,7 +18,7 @@ SLOT_BYTES = 1024
 #: What `arrive` gives.
 WAITING, AGREED, DISAGREED = range(3)
 #: How often a process polls before it yields its core, which a late process may need.
-_LOOKS = 64
+_POLLS = 64
 
 
 def arrive() -> Any:
@@ -42,13 +42,13 @@ def _arrive(code: Code, *words: Word) -> Word:
     for value, byte in (tag, place), (number, 0):
         at = code.pointer(slots + member * SLOT_BYTES, I64, byte)
         code.builder.store_atomic(value.value, at, "release", 8)
-    outcome, looks = Variable(code, AGREED), Variable(code, 0)
+    outcome, polls = Variable(code, AGREED), Variable(code, 0)
     with code.count(0, members) as other:
         with code.repeat(lambda: acquire(other, 0) < number):
-            looks.set(looks + 1)
-            with code.when(looks > patience * _LOOKS):
+            polls.set(polls + 1)
+            with code.when(polls > patience * _POLLS):
                 code.builder.ret(I64(WAITING))
-            with code.when((looks & _LOOKS - 1).is_zero()):
+            with code.when((polls & _POLLS - 1).is_zero()):
                 code.call("sched_yield", I32)
         is_same = (acquire(other, place) ^ tag).is_zero()
         outcome.set(code.select(is_same, outcome, DISAGREED))

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.kernels.cpu.variants import kernel
+from dask_distspmm.kernels.cpu.numba_jit import kernel
 
 #: With more vectors than this, BLAS repays its repacking.
 _FEW = 4

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.kernels.cpu.variants import kernel
+from dask_distspmm.kernels.cpu.numba_jit import kernel
 from dask_distspmm.kernels.memory import empty
 
 

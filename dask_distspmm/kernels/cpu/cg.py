@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.kernels.cpu.variants import kernel
+from dask_distspmm.kernels.cpu.numba_jit import kernel
 
 #: The numbers in a stretch: enough to vectorize, and few enough for the first cache.
 _STRETCH = 256

@@ -54,8 +54,8 @@ class Word:
         builder, pure = self.code.builder, ("readnone", "nounwind")
         return Word(self.code, builder.call(nothing, [self.value], attrs=pure))
 
-    def bits(self) -> Word:
-        """The number of bits that are set (popcount)."""
+    def popcount(self) -> Word:
+        """The number of bits that are set."""
         return Word(self.code, self.code.builder.ctpop(self.value))
 
     def __bool__(self) -> bool:

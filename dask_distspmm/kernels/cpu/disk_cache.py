@@ -22,9 +22,9 @@ from pathlib import Path
 
 _FOLDER, _SUFFIX = "dask_distspmm-kernels", ".kernel"
 #: The seconds to wait for another process's compilation, in case that process is stuck.
-_PATIENCE = 15
+_LOCK_SECONDS = 15
 #: The bytes of a SHA-256 digest.
-_CHECKSUM = 32
+_CHECKSUM_BYTES = 32
 #: Files unused for this long are deleted, so that old versions' kernels don't pile up.
 _STALE_SECONDS = 30 * 86400
 #: Above this total size, the least recently used files are deleted too.
@@ -49,7 +49,7 @@ def stored(name: str, facts: object, build: Callable[[], bytes]) -> bytes:
                 return found
             if not os.access(folder, os.W_OK):
                 continue
-            with _turn(path):
+            with _compile_lock(path):
                 if found := _read(path):
                     return found
                 code = code or build()
@@ -119,7 +119,10 @@ def _read(path: Path) -> bytes | None:
     """
     with contextlib.suppress(OSError), path.open("rb") as file:
         content = file.read() if _is_safe(os.fstat(file.fileno())) else b""
-        if _checksum(path, code := content[:-_CHECKSUM]) == content[-_CHECKSUM:]:
+        if (
+            _checksum(path, code := content[:-_CHECKSUM_BYTES])
+            == content[-_CHECKSUM_BYTES:]
+        ):
             with contextlib.suppress(OSError):
                 os.utime(path)  # which says that it is in use
             return code
@@ -127,12 +130,12 @@ def _read(path: Path) -> bytes | None:
 
 
 @contextlib.contextmanager
-def _turn(path: Path) -> Iterator[None]:
+def _compile_lock(path: Path) -> Iterator[None]:
     """Lock ``path``, so that one process compiles a kernel and the others load it.
 
     This only saves effort, so it gives up after a while, or if files can't be locked.
     """
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _LOCK_SECONDS
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(ImportError, OSError):
             import fcntl

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.variants import kernel
+from dask_distspmm.kernels.cpu.numba_jit import kernel
 
 
 def extreme_gradients(
@@ -20,12 +20,14 @@ def extreme_gradients(
     """
     of_values, of_X = np.zeros(block.nnz, X.dtype), np.zeros(X.shape, X.dtype)
     flat = (x.reshape(-1) for x in (X, result, gradient, of_X))
-    _spread(block.indptr, block.indices, block.data, X.shape[1], *flat, of_values)
+    _backpropagate(
+        block.indptr, block.indices, block.data, X.shape[1], *flat, of_values
+    )
     return of_values, of_X
 
 
 @kernel(inputs=7, fastmath={"reassoc"})
-def _spread(
+def _backpropagate(
     indptr: Any,
     indices: Any,
     values: Any,

@@ -81,7 +81,9 @@ def _find(size: int, code: Code, *words: Word) -> Word:
         with code.count(0, _BATCH // 8) as w:
             word = Variable(code, Array(marks)[w])
             with code.repeat(lambda: word > 0):
-                found[count] = start + 8 * w + ((word - 1 & (word ^ -1)).bits() >> 3)
+                found[count] = (
+                    start + 8 * w + ((word - 1 & (word ^ -1)).popcount() >> 3)
+                )
                 count.set(count + 1)
                 word.set(word & word - 1)
         start.set(start + _BATCH)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.kernels.cpu.variants import kernel
+from dask_distspmm.kernels.cpu.numba_jit import kernel
 
 #: The rows of W that are taken at a time, so that they stay in the cache.
 _STRETCH = 2048

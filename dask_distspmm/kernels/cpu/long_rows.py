@@ -52,7 +52,7 @@ def may_take(b_bytes: int) -> bool:
     return b_bytes > 4 * caches().last
 
 
-def longest_alone(block: Block, b_bytes: int, out: np.ndarray) -> int:
+def length_limit(block: Block, b_bytes: int, out: np.ndarray) -> int:
     """The length above which rows go to `add_long_rows`, judging by a sample.
 
     Returns `ANY_LENGTH` if that pass wouldn't pay.

@@ -27,10 +27,10 @@ BATCH = 4096
 _PASSES = 6
 
 
-def directly(
+def strided_runner(
     block: Block, where: tuple[int, int], kernel: Any, tuning: Tuning, out: np.ndarray
 ) -> Callable[[int, int], int]:
-    """Like `looking_up`, for evenly spaced rows. ``where`` is their base and stride."""
+    """Like `lookup_runner`, for evenly spaced rows. ``where`` is their base and stride."""
     indptr, width = block.indptr, out.size // len(out)
 
     def direct(first: int, last: int) -> int:
@@ -46,7 +46,7 @@ def directly(
     return direct
 
 
-def looking_up(
+def lookup_runner(
     block: Block,
     offset: int,
     rows: Rows,
@@ -72,7 +72,9 @@ def looking_up(
         where = (*packing, address(table), table.shape[1], address(slots), shift)
         target = (address(out), rows.width, rows.width * out.itemsize)
         progress, room = np.array([first, 0], "i8"), BATCH // 2
-        while (row := int(progress[0])) < last:  # `loop` stops at a row too long for `room`
+        while (
+            row := int(progress[0])
+        ) < last:  # `loop` stops at a row too long for `room`
             room = max(2 * room, int(indptr[row + 1] - indptr[row]))
             buffers = [np.empty(room + 1, t) for t in (*["i8"] * 4, block.data.dtype)]
             work = (address(progress), last, room, *map(address, buffers))
@@ -158,7 +160,7 @@ class _LookUp:
                 with self.each() as q:  # a row that wasn't packed gets position -1
                     j = self.columns[q] + self.offset
                     word, bit = Array(self.bits)[j >> 6], code.word(1) << (j & 63)
-                    position = self.before[j >> 6] + (word & bit - 1).bits()
+                    position = self.before[j >> 6] + (word & bit - 1).popcount()
                     is_absent = (word & bit).is_zero()
                     self.positions[q] = code.select(is_absent, -1, position)
                 self.search(first, last, lambda q, j: self.positions[q])

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels.cpu.cg import call_flat, stretch_rows
-from dask_distspmm.kernels.cpu.variants import kernel
+from dask_distspmm.kernels.cpu.numba_jit import kernel
 
 
 def recur(U: np.ndarray, Q: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels.cpu.cg import call_flat
-from dask_distspmm.kernels.cpu.variants import kernel
+from dask_distspmm.kernels.cpu.numba_jit import kernel
 
 
 def weigh_rows(out: np.ndarray, B: np.ndarray, weights: np.ndarray) -> None:

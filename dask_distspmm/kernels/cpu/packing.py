@@ -10,7 +10,7 @@ import numpy as np
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.codegen import Array, Code, Word
 from dask_distspmm.kernels.cpu.native import compiled
-from dask_distspmm.kernels.cpu.tuning import ahead_of
+from dask_distspmm.kernels.cpu.tuning import rows_ahead
 from dask_distspmm.kernels.cpu.vectors import RegisterBlock, Shape
 from dask_distspmm.kernels.memory import address, empty
 from dask_distspmm.kernels.processor import CACHE_LINE
@@ -45,7 +45,12 @@ def pack(tiles: Rows, wanted: RowSet, spare: int = 0) -> np.ndarray:
         part = message[start:end]
         if tile.dtype == part.dtype and has_contiguous_rows(tile):
             size, rows = tiles.width * part.itemsize, np.ascontiguousarray(rows, "i8")
-            where = (address(tile), tile.strides[0], size, ahead_of(size, tile.nbytes))
+            where = (
+                address(tile),
+                tile.strides[0],
+                size,
+                rows_ahead(size, tile.nbytes),
+            )
             compiled(_copy_rows, 7)(address(rows), len(rows), *where, address(part))
         else:
             part[...] = tile[rows]

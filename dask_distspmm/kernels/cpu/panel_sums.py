@@ -141,7 +141,7 @@ class _PanelSums:
         """
         regs = self.regs
         with self.code.count(0, count) as n:
-            factor, slot = regs.spread(self.factors, n), self.slot(n)
+            factor, slot = regs.broadcast(self.factors, n), self.slot(n)
             regs.store(regs.times(factor, regs.load(slot, [0])), slot, [0])
 
     def slice(self, kind: Values) -> None:
@@ -210,9 +210,9 @@ class _PanelSums:
             if math.prod(regs.shape) * self.size == CACHE_LINE:
                 self.code.prefetch(self.slot(Array(later, self.number)[lane]), 1)
             if self.kind is Values.BY_COLUMN:
-                value = regs.spread(self.factors, Array(entry, self.number)[lane])
+                value = regs.broadcast(self.factors, Array(entry, self.number)[lane])
             elif self.kind is Values.STORED:
-                value = regs.spread(entry + LANES * self.number, lane)
+                value = regs.broadcast(entry + LANES * self.number, lane)
             else:
                 value = regs.lane(self.values(entry), lane)
             before = None if is_first else group.get()
@@ -224,10 +224,10 @@ class _PanelSums:
         if self.is_vector:
             a, b, c, d = totals
             sums = four.add(four.add(a, c), four.add(b, d))
-            (sums,) = four.plain(sums)
+            (sums,) = four.normalized(sums)
             totals = [[regs.lane(sums, lane)] for lane in range(LANES)]
         else:
-            totals = [regs.plain(x, self.is_strip) for x in totals]
+            totals = [regs.normalized(x, self.is_strip) for x in totals]
         is_rows = Array(header, 1)[1] < OF_SEGMENTS
         base = code.select(is_rows, self.out, self.segments)
         numbers = Array(header + TARGETS, 4)
@@ -261,4 +261,6 @@ class _PanelSums:
             total.set(precise.add(total.get(), precise.cast(part, regs)))
         target = self.out + row * self.out_stride
         sums = regs.cast(total.get(), precise)
-        self.store([regs.plain(sums, self.is_strip)], [target], self.accumulate > 0)
+        self.store(
+            [regs.normalized(sums, self.is_strip)], [target], self.accumulate > 0
+        )

@@ -146,13 +146,15 @@ class Panels:
         size, is_strip = self.dtype.itemsize, width < whole
         sums = panel_sums(source, self.dtype, self.slot, width, is_strip)
         slot = slot_bytes(self.dtype, width)
-        segments = self._room("segments", int(self.firsts[-1]) * width * size)
+        segments = self._scratch_address(
+            "segments", int(self.firsts[-1]) * width * size
+        )
         result = (out, width, whole * size, accumulate)
         operands = (address(where), len(where) // 3, *result)
         run = functools.partial(sums, *self.addresses, *operands, segments)
 
         def some_panels(first: int, last: int, long: int = 0) -> None:
-            run(self._room("slots", self.slots * slot), first, last, long)
+            run(self._scratch_address("slots", self.slots * slot), first, last, long)
 
         if len(self.cuts) == 2:
             some_panels(0, self.cuts[1], len(self.long))
@@ -160,7 +162,7 @@ class Panels:
             in_slices(some_panels, self.cuts, team)
             some_panels(0, 0, len(self.long))
 
-    def _room(self, name: str, size: int) -> int:
+    def _scratch_address(self, name: str, size: int) -> int:
         """The address of ``size`` bytes of scratch memory, which this thread keeps."""
         room = vars(self.scratch).get(name)
         if room is None or len(room[0]) < size:

@@ -15,8 +15,8 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels.cpu.intrinsics import prefetch_item
-from dask_distspmm.kernels.cpu.queue import pop, push, refill
-from dask_distspmm.kernels.cpu.variants import kernel
+from dask_distspmm.kernels.cpu.numba_jit import kernel
+from dask_distspmm.kernels.cpu.priority_queue import pop, push, refill
 
 #: This many vertices leave the queue together, so that their edges can be prefetched. A
 #: costlier vertex goes back in if a nearer one has been queued meanwhile.

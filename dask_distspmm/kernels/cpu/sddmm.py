@@ -16,9 +16,9 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.codegen import Array, Code, Variable, Word
 from dask_distspmm.kernels.cpu.directory import directory_for
 from dask_distspmm.kernels.cpu.filters import filtered
-from dask_distspmm.kernels.cpu.lookup import directly, looking_up
+from dask_distspmm.kernels.cpu.lookup import lookup_runner, strided_runner
 from dask_distspmm.kernels.cpu.native import compiled
-from dask_distspmm.kernels.cpu.tuning import Tuning, ahead_of
+from dask_distspmm.kernels.cpu.tuning import Tuning, rows_ahead
 from dask_distspmm.kernels.cpu.vectors import (
     ADDRESS,
     Entries,
@@ -59,19 +59,19 @@ def sample(
     case = cases.index((lanes, width if (lanes, width) in cases else None))
     # Each sum is stored before the next starts, so even the second cache's latency shows.
     is_far = 2 * directory.nbytes > caches().second
-    ahead = ahead_of(row_bytes, directory.nbytes) if is_far else 0
+    ahead = rows_ahead(row_bytes, directory.nbytes) if is_far else 0
     tuning = Tuning(case, accumulate=True, ahead=ahead)
 
     if where := directory.strided(offset, offset + block.shape[1]):
         dots = compiled(_dots, 12, block.indices.dtype, *types)
-        run = directly(replace(block, data=out), where, dots, tuning, left)
+        run = strided_runner(replace(block, data=out), where, dots, tuning, left)
     else:
         start = address(out)
         places = np.arange(start, start + out.nbytes, out.itemsize, dtype="i8")
         block = Block(block.indptr, block.indices, places, block.shape)
         block = filtered(block, offset, rows.spans)
         dots = compiled(_dots, 12, ADDRESS, *types)
-        run = looking_up(block, offset, rows, directory, dots, tuning, left)
+        run = lookup_runner(block, offset, rows, directory, dots, tuning, left)
     return int(in_slices(run, cuts_for(block, row_bytes, team), team))
 
 

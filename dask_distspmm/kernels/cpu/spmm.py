@@ -12,7 +12,7 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu import long_rows
 from dask_distspmm.kernels.cpu.directory import Directory, directory_for
 from dask_distspmm.kernels.cpu.filters import filtered
-from dask_distspmm.kernels.cpu.lookup import directly, looking_up
+from dask_distspmm.kernels.cpu.lookup import lookup_runner, strided_runner
 from dask_distspmm.kernels.cpu.reuse import by_panels
 from dask_distspmm.kernels.cpu.sums import row_sums
 from dask_distspmm.kernels.cpu.tuning import ANY_LENGTH, tuned
@@ -60,17 +60,7 @@ def multiply(
     int
         The number of nonzeros whose row of B was at hand.
     """
-    n_rows, n_columns = block.shape
-    if out.shape != (n_rows, *rows.panel) or not out.flags.c_contiguous:
-        raise ValueError(
-            f"chunks don't line up: a block of {n_rows} rows times a panel of shape "
-            f"{rows.panel} can't be added to a result of shape {out.shape}"
-        )
-    if not 0 <= offset <= rows.total - n_columns:
-        raise ValueError(
-            f"the sparse operand has {offset + n_columns} columns "
-            f"but the dense one has {rows.total} rows"
-        )
+    rows.check_product(block.shape, offset, out)
     if out.size == 0:
         return 0
     if room and (reduce, combine) == ("sum", "multiply"):
@@ -82,13 +72,14 @@ def multiply(
         block = replace(block, data=values)
     directory, row_bytes = directory_for(rows, block.nnz), rows.width * out.itemsize
     kernel = functools.partial(_kernel, offset, rows, directory, reduce, combine)
-    met = min(directory.nbytes, n_columns * rows.width * rows.layout.dtype.itemsize)
+    reach = block.shape[1] * rows.width * rows.layout.dtype.itemsize
+    b_bytes = min(directory.nbytes, reach)
     is_sum = reduce == "sum"
-    longest = long_rows.longest_alone(block, met, out) if is_sum else ANY_LENGTH
-    run = kernel(met, block, out, accumulate, longest)
+    longest = long_rows.length_limit(block, b_bytes, out) if is_sum else ANY_LENGTH
+    run = kernel(b_bytes, block, out, accumulate, longest)
     used = int(in_slices(run, cuts_for(block, row_bytes, team), team))
     if longest < ANY_LENGTH:
-        of_segments = functools.partial(kernel, met)
+        of_segments = functools.partial(kernel, b_bytes)
         used += long_rows.add_long_rows(of_segments, block, out, longest, team)
     return used
 
@@ -112,6 +103,6 @@ def _kernel(
     tuning = tuning._replace(longest=longest)
     if where is None:
         sums = row_sums(ADDRESS, source, out.dtype, reduce, combine)
-        return looking_up(block, offset, rows, directory, sums, tuning, out)
+        return lookup_runner(block, offset, rows, directory, sums, tuning, out)
     sums = row_sums(block.indptr.dtype, source, out.dtype, reduce, combine)
-    return directly(block, where, sums, tuning, out)
+    return strided_runner(block, where, sums, tuning, out)

@@ -16,7 +16,12 @@ import numpy as np
 
 from dask_distspmm.kernels.cpu.codegen import Array, Code, Variable, Word
 from dask_distspmm.kernels.cpu.native import compiled
-from dask_distspmm.kernels.cpu.tuning import WIDEST_UNLED, Tuning, most_vectors, shapes
+from dask_distspmm.kernels.cpu.tuning import (
+    WIDEST_WITHOUT_LEAD,
+    Tuning,
+    most_vectors,
+    shapes,
+)
 from dask_distspmm.kernels.cpu.vectors import (
     Entries,
     RegisterBlock,
@@ -91,7 +96,7 @@ class _Loop:
         self.is_narrow = lanes * count * dtype.itemsize <= CACHE_LINE
 
         register_blocks, lead = code.word(1), None
-        if lanes * (count - 1) * dtype.itemsize > WIDEST_UNLED and not has_halo:
+        if lanes * (count - 1) * dtype.itemsize > WIDEST_WITHOUT_LEAD and not has_halo:
             lead = code.select(self.tuning.lead > 0, self.tuning.lead, lanes)
         if 2 * count >= most_vectors(source, dtype) and not self.is_narrow:
             most = code.select(self.tuning.lead > 0, lanes * (count - 1), lanes * count)
@@ -139,9 +144,9 @@ class _Loop:
     def term(self, p: Word, total: Vectors | None = None) -> Vectors:
         """Emit ``total`` plus nonzero ``p`` times its row of B."""
         row = self.regs.load(self.entries.row(p), self.places, self.source)
-        return self.regs.times(self.regs.spread(self.values, p), row, total)
+        return self.regs.times(self.regs.broadcast(self.values, p), row, total)
 
-    def look_ahead(self, p: Word, count: int) -> None:
+    def prefetch_rows(self, p: Word, count: int) -> None:
         """Emit prefetches of the rows of B for ``count`` nonzeros some way after ``p``."""
         code, (lanes, vectors) = self.code, self.regs.shape
         size = self.source.itemsize
@@ -160,7 +165,7 @@ class _Loop:
     def one_by_one(self, start: Word, stop: Word) -> Vectors:
         total = Sums(self.regs)
         with self.code.count(start, stop) as p:
-            self.look_ahead(p, 1)
+            self.prefetch_rows(p, 1)
             total.set(self.term(p, total.get()))
         return total.get()
 
@@ -181,12 +186,12 @@ class _Loop:
             total.set(regs.add(total.get(), four_terms(places, kept, in_line)))
 
         with code.repeat(lambda: p < stop - 4):
-            self.look_ahead(p, 4)
+            self.prefetch_rows(p, 4)
             add([p + n for n in range(4)], None)
             p.set(p + 4)
         with code.either(stop >= 4, True) as (usually, at_the_very_start):
             with usually:
-                self.look_ahead(p, 4)
+                self.prefetch_rows(p, 4)
                 add([stop - n for n in (4, 3, 2, 1)], stop - p)
             with at_the_very_start, code.when(stop > 0):
                 add([stop - code.least(stop, n) for n in (4, 3, 2, 1)], stop - p, False)
@@ -223,7 +228,9 @@ class _Loop:
         """Emit the store of ``total`` at ``target``, or its addition to what is there."""
         code, regs = self.code, self.regs
         sums, is_sum = Sums(regs), regs.reduce == "sum"
-        sums.set(total := regs.plain(total, not self.is_narrow) if is_sum else total)
+        sums.set(
+            total := regs.normalized(total, not self.is_narrow) if is_sum else total
+        )
         with code.when(self.tuning.accumulate > 0):
             added = regs.add(total, regs.load(target, self.places))
             sums.set(regs.with_one_nan(total, added) if is_sum else added)

@@ -14,7 +14,7 @@ from numba.extending import register_jitable
 
 from dask_distspmm.kernels import algebra
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.variants import kernel
+from dask_distspmm.kernels.cpu.numba_jit import kernel
 
 #: A row of a product is scanned densely if it has a term for every this many columns. A
 #: sparser row is cheaper to revisit by its terms.

@@ -8,7 +8,7 @@ import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.intrinsics import prefetch
-from dask_distspmm.kernels.cpu.variants import kernel
+from dask_distspmm.kernels.cpu.numba_jit import kernel
 
 #: How many entries ahead a column's sum is prefetched.
 _AHEAD = 64
@@ -34,7 +34,7 @@ def column_spreads(block: Block, dtype: np.dtype[Any]) -> np.ndarray | None:
     one.
     """
     sums, out = np.zeros((block.shape[1], 2)), np.empty((2, block.shape[1]), dtype)
-    is_sound = _spread(block.indices, block.data, block.shape[0], sums, out)
+    is_sound = _moments(block.indices, block.data, block.shape[0], sums, out)
     return out if is_sound else None
 
 
@@ -65,7 +65,7 @@ def _add(indptr: Any, indices: Any, data: Any, axis: int, out: Any) -> None:
 
 
 @kernel(inputs=2)
-def _spread(indices: Any, data: Any, height: int, sums: Any, out: Any) -> bool:
+def _moments(indices: Any, data: Any, height: int, sums: Any, out: Any) -> bool:
     base, last, flat = np.int64(sums.ctypes.data), len(data) - 1, sums.ravel()
     for entry in range(len(data)):
         prefetch(base + 16 * indices[np.uintp(min(entry + _AHEAD, last))], 1)

@@ -26,7 +26,7 @@ LEAST_AHEAD = 8
 MOST_AHEAD = 48
 #: A `Tuning.lead` costs one more vector for each nonzero. Only a register block of more
 #: than this many bytes repays that.
-WIDEST_UNLED = 128
+WIDEST_WITHOUT_LEAD = 128
 #: A lead also makes C's stores unaligned, which takes this many nonzeros a row to repay.
 _LEAST_PER_ROW_FOR_A_LEAD = 12
 #: The `Tuning.longest` that leaves no row out.
@@ -128,7 +128,7 @@ def tuned(
     case, (lanes, count), is_even = _case(source, dtype, width, 0)
     size, regs_bytes = lanes * dtype.itemsize, lanes * count * dtype.itemsize
     base, stride = where or (0, 1)
-    ahead = distance(block, width * source.itemsize, b_bytes)
+    ahead = prefetch_distance(block, width * source.itemsize, b_bytes)
     if width == 1 and not ahead and (stride == source.itemsize or where is None):
         case = 0
 
@@ -136,7 +136,7 @@ def tuned(
     # would straddle two. With one vector more, only the first and the last do.
     lead = 0
     if (
-        regs_bytes > WIDEST_UNLED
+        regs_bytes > WIDEST_WITHOUT_LEAD
         and base % size
         and stride % size == base % dtype.itemsize == 0
         and source == dtype
@@ -155,7 +155,7 @@ def tuned(
     return Tuning(case, accumulate, streaming, ahead, lead)
 
 
-def ahead_of(row_bytes: int, b_bytes: int) -> int:
+def rows_ahead(row_bytes: int, b_bytes: int) -> int:
     """The prefetch distance, in rows of B.
 
     Rows on their way from memory may fill a quarter of the first cache. If B fits in the
@@ -166,8 +166,8 @@ def ahead_of(row_bytes: int, b_bytes: int) -> int:
     return min(max(ahead, LEAST_AHEAD), MOST_AHEAD)
 
 
-def distance(block: Block, row_bytes: int, b_bytes: int) -> int:
-    """`ahead_of`, or 0 if prefetching B costs more than it saves.
+def prefetch_distance(block: Block, row_bytes: int, b_bytes: int) -> int:
+    """`rows_ahead`, or 0 if prefetching B costs more than it saves.
 
     Prefetching doubles the cost of a narrow row. The processor overlaps such loads by
     itself, unless they go to memory, or the mispredicted ends of short rows keep stopping
@@ -181,7 +181,7 @@ def distance(block: Block, row_bytes: int, b_bytes: int) -> int:
     else:
         is_short = block.nnz < 8 * block.shape[0]
         pays = b_bytes > (4 * second if is_short else last) and _is_scattered(block)
-    return ahead_of(row_bytes, b_bytes) if pays and block.nnz >= 4 else 0
+    return rows_ahead(row_bytes, b_bytes) if pays and block.nnz >= 4 else 0
 
 
 def _is_scattered(block: Block) -> bool:

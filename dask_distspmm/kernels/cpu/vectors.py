@@ -136,7 +136,7 @@ class RegisterBlock:
         mask = ir.Constant(ir.VectorType(I32, len(order)), list(order))
         return self.builder.shuffle_vector(x, y, mask)
 
-    def spread(self, values: Word, p: Word | int) -> Any:
+    def broadcast(self, values: Word, p: Word | int) -> Any:
         """Broadcast element ``p`` of the array at ``values`` to every lane."""
         one = replace(self, shape=Shape(1, 1))
         (x,) = one.load(values, [p])
@@ -192,7 +192,7 @@ class RegisterBlock:
         best = builder.select(builder.fcmp_ordered(beats, y, x), y, x)
         return builder.select(builder.fcmp_unordered("uno", y, y), y, best)
 
-    def plain(self, totals: Vectors, is_wide: bool = False) -> Vectors:
+    def normalized(self, totals: Vectors, is_wide: bool = False) -> Vectors:
         """Normalize finished sums, so that every kernel gives the same bits.
 
         Every NaN becomes NumPy's NaN. If ``is_wide``, -0 also becomes 0: a wide row's sum
@@ -241,13 +241,13 @@ class RegisterBlock:
     def mask_from(self, first: Word) -> Any:
         """A mask for `masked` that keeps the lanes from ``first`` (0 to ``lanes``) on."""
         size = self.shape.lanes * self.dtype.itemsize
-        at = self._steps(size) + size - first * self.dtype.itemsize
+        at = self._mask_table(size) + size - first * self.dtype.itemsize
         return self.builder.load(self.code.pointer(at, self._bits()), align=1)
 
     def masks_of_last(self, kept: Word, count: int) -> Vectors:
         """``count`` masks for `masked`. The last ``kept`` keep all, and the others none."""
         size, bits = self.shape.lanes * self.dtype.itemsize, self._bits()
-        at = self._steps(count * size) + kept * size
+        at = self._mask_table(count * size) + kept * size
         pointers = [self.code.pointer(at, bits, n * size) for n in range(count)]
         return [self.builder.load(pointer, align=1) for pointer in pointers]
 
@@ -261,7 +261,7 @@ class RegisterBlock:
         bits = 8 * self.dtype.itemsize * self.shape.lanes // self.vector.count
         return ir.VectorType(ir.IntType(bits), self.vector.count)
 
-    def _steps(self, size: int) -> Word:
+    def _mask_table(self, size: int) -> Word:
         """The address of ``size`` bytes of zeros, followed by as many of ones."""
         module, name = self.builder.module, f"steps{size}"
         if name not in module.globals:

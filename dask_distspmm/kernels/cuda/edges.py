@@ -14,7 +14,7 @@ import cupy
 import numpy as np
 
 from dask_distspmm.kernels import algebra, cpu
-from dask_distspmm.kernels.backends import is_on_device
+from dask_distspmm.kernels.backends import on_host
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cuda import choice, own
 from dask_distspmm.kernels.cuda.arrays import check_arithmetic, to_block, to_device
@@ -52,7 +52,7 @@ def sample(
     check_arithmetic(out.dtype)
     if not (block.nnz and any(len(view) for view in rows.views)):
         return 0
-    if is_sound("sddmm", _sampling(block, offset, rows, left), _check_sample):
+    if is_sound("sddmm", _sddmm_variant(block, offset, rows, left), _check_sample):
         return _sample(to_block(block), offset, rows, left, out)
     return _in_place_on_the_host(cpu.sample, block, offset, rows, left, out)
 
@@ -62,7 +62,7 @@ def extreme_gradients(block: Block, X: Any, result: Any, gradient: Any) -> list[
     variant = Variant(X.dtype, block.indices.dtype, X.itemsize)
     if is_sound("gradients", variant, _check_gradients):
         return _gradients(*operands)
-    return [to_device(x) for x in cpu.extreme_gradients(*map(_hosted, operands))]
+    return [to_device(x) for x in cpu.extreme_gradients(*map(_to_host, operands))]
 
 
 def softmax(block: Block) -> Any:
@@ -84,7 +84,7 @@ def softmax(block: Block) -> Any:
     return values / found[rows, 0]
 
 
-def _sampling(block: Block, offset: int, rows: Rows, left: Any) -> Variant:
+def _sddmm_variant(block: Block, offset: int, rows: Rows, left: Any) -> Variant:
     """The variant of the `sddmm` kernel for these operands."""
     variant = Variant.of(block, offset, rows, left)
     return variant._replace(size=min(variant.size, 16), is_narrow=False)
@@ -92,7 +92,7 @@ def _sampling(block: Block, offset: int, rows: Rows, left: Any) -> Variant:
 
 def _sample(block: Block, offset: int, rows: Rows, left: Any, out: Any) -> Any:
     tiles, row_bytes = tiles_in(rows, out.dtype), left.shape[1] * out.itemsize
-    size = _sampling(block, offset, rows, left).size
+    size = _sddmm_variant(block, offset, rows, left).size
     options = own.macros(out.dtype, block.indices.dtype, size)
     addresses, *strided, used = own.locate(block, offset, tiles, rows.wanted)
     entries = (block.indptr, block.indices, out, addresses, block.shape[0], block.nnz)
@@ -117,17 +117,17 @@ def _gradients(block: Block, X: Any, result: Any, gradient: Any) -> list[Any]:
     return [of_values, of_X]
 
 
-def _hosted(x: Any) -> Any:
+def _to_host(x: Any) -> Any:
     """Copy a `Rows`, a `Block` or an array to the host. Anything else is returned as is."""
     if isinstance(x, Rows):
         layout = TileFormat(0, x.layout.panel, x.layout.dtype)
-        return Rows([*map(_hosted, x.views)], x.spans, x.total, layout, x.wanted)
-    return x.to_host() if isinstance(x, Block) else x.get() if is_on_device(x) else x
+        return Rows([*map(_to_host, x.views)], x.spans, x.total, layout, x.wanted)
+    return x.to_host() if isinstance(x, Block) else on_host(x)
 
 
 def _in_place_on_the_host(function: Callable[..., int], *operands: Any) -> int:
     """Run a CPU kernel on copies, and copy back its last operand, which it changes."""
-    copies = [_hosted(x) for x in operands]
+    copies = [_to_host(x) for x in operands]
     used = function(*copies)
     operands[-1][...] = to_device(copies[-1])
     return used
@@ -167,6 +167,6 @@ def _check_gradients(variant: Variant) -> None:
     block, dense, _ = trial(variant)
     result = to_device(_on_the_cpu(block, dense, "max", "multiply"))
     operands = (block, dense, result, dense[: len(result)])
-    expected = cpu.extreme_gradients(*map(_hosted, operands))
+    expected = cpu.extreme_gradients(*map(_to_host, operands))
     for pair in zip(_gradients(*operands), expected, strict=True):
         _compare(*pair)

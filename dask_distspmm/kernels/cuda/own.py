@@ -187,12 +187,12 @@ def _long_rows(block: Block) -> Any:
     """For each segment, its row if that row is long, or else -1. None if no row is long."""
     segments = -(-block.nnz // SEGMENT)
     owners = cupy.zeros(segments + 1, "i8")
-    function = kernel("spmm.cu", "find_long_rows", _any_macros(block))
+    function = kernel("spmm.cu", "find_long_rows", _index_macros(block))
     launch(function, segments, 1, block.indptr, block.shape[0], segments, owners)
     return owners[:-1] if int(owners[-1]) else None
 
 
-def _any_macros(block: Block) -> tuple[str, ...]:
+def _index_macros(block: Block) -> tuple[str, ...]:
     """The compiler's options for the kernels that read only a block's indices."""
     return macros(np.dtype("f4"), block.indices.dtype, 16)
 
@@ -240,6 +240,6 @@ def locate(
     addresses, counts = cupy.empty(block.nnz, "i8"), cupy.empty(threads, "i8")
     nonzeros = (block.indices, block.nnz, offset)
     stretches = (tiles.table, len(tiles.stretches))
-    function = kernel("spmm.cu", "locate", _any_macros(block))
+    function = kernel("spmm.cu", "locate", _index_macros(block))
     launch(function, threads, 1, *nonzeros, *stretches, *bits, addresses, counts)
     return addresses, 0, 1, counts.sum()

@@ -25,20 +25,10 @@ def multiply(
     combine: str = "multiply",
 ) -> Any:
     """As `cpu.multiply`. The count may be a 0-d device array, to avoid a wait for it."""
-    height, columns = block.shape
-    if (height, *rows.panel) != out.shape or not out.flags.c_contiguous:
-        raise ValueError(
-            f"chunks don't line up: a block of {height} rows times a panel of shape "
-            f"{rows.panel} can't be added to a result of shape {out.shape}"
-        )
-    if offset < 0 or offset + columns > rows.total:
-        raise ValueError(
-            f"the sparse operand has {offset + columns} columns "
-            f"but the dense one has {rows.total} rows"
-        )
+    rows.check_product(block.shape, offset, out)
     check_arithmetic(out.dtype)
     if out.size and block.nnz and any(len(view) for view in rows.views):
-        matrix = out.reshape(height, rows.width)
+        matrix = out.reshape(len(out), rows.width)
         operands = (to_block(block), offset, rows, matrix, accumulate)
         if (reduce, combine) == ("sum", "multiply"):
             return choice.multiply(*operands)

@@ -12,7 +12,7 @@ import numpy as np
 from numba.extending import register_jitable
 
 from dask_distspmm.kernels.cpu.intrinsics import prefetch_item
-from dask_distspmm.kernels.cpu.variants import kernel
+from dask_distspmm.kernels.cpu.numba_jit import kernel
 
 #: How many edges ahead `join_rows` prefetches a vertex's parent.
 _AHEAD = 24

@@ -15,7 +15,7 @@ import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.cpu.intrinsics import prefetch
-from dask_distspmm.kernels.cpu.variants import kernel
+from dask_distspmm.kernels.cpu.numba_jit import kernel
 
 #: Bounds the entries in a batch, and so its temporaries. No single row has this many.
 _BATCH = 1 << 18

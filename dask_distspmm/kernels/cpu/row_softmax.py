@@ -10,21 +10,21 @@ from typing import Any
 import numpy as np
 
 from dask_distspmm.kernels.blocks import Block
-from dask_distspmm.kernels.cpu.variants import kernel
+from dask_distspmm.kernels.cpu.numba_jit import kernel
 
 
 def softmax(block: Block) -> np.ndarray:
     """Return the new values for a block of floats that has no duplicates."""
     out = np.empty(block.nnz, block.data.dtype)
-    _less_the_largest(block.indptr, block.data, out)
+    _subtract_row_max(block.indptr, block.data, out)
     with np.errstate(under="ignore"):
         np.exp(out, out)
-    _over_the_sum(block.indptr, out, out)
+    _divide_by_row_sum(block.indptr, out, out)
     return out
 
 
 @kernel(inputs=2)
-def _less_the_largest(indptr: Any, values: Any, out: Any) -> None:
+def _subtract_row_max(indptr: Any, values: Any, out: Any) -> None:
     for row in range(len(indptr) - 1):
         start, stop = np.uintp(indptr[row]), np.uintp(indptr[row + 1])
         largest = out.dtype.type(-np.inf)
@@ -35,7 +35,7 @@ def _less_the_largest(indptr: Any, values: Any, out: Any) -> None:
 
 
 @kernel(inputs=2)
-def _over_the_sum(indptr: Any, values: Any, out: Any) -> None:
+def _divide_by_row_sum(indptr: Any, values: Any, out: Any) -> None:
     for row in range(len(indptr) - 1):
         start, stop = np.uintp(indptr[row]), np.uintp(indptr[row + 1])
         total = lost = 0.0

@@ -1,7 +1,7 @@
-"""A collective in which each rank sends each other as much as it likes, on the host.
+"""An all-to-all of host arrays of any lengths, like MPI's ``Alltoallv``.
 
-An `Exchange` follows routes that were frozen beforehand. This has none: the ranks first
-tell each other how much is coming. It is for what changes from round to round.
+An `Exchange` follows routes that were fixed beforehand. Here the ranks first tell each
+other how much they will send, so it suits messages that change from round to round.
 """
 
 from __future__ import annotations
@@ -25,13 +25,15 @@ def all_to_all(
     parts: Sequence[np.ndarray],
     counts: Sequence[int] = (),
 ) -> tuple[list[np.ndarray], list[int]]:
-    """Send each rank its part. Gives each one's for this rank, and the sums of ``counts``.
+    """Send ``parts[r]`` to rank r. Returns the parts received, and ``counts`` summed over
+    ranks.
 
-    Parts are C-ordered, and differ only in length. They are good until the next collective.
+    Parts must be C-ordered, and differ only in length. The next collective may overwrite
+    the parts received.
     """
     me, like, ranks = comm.rank, parts[0], comm.count
     lengths = [*map(len, parts), *counts]
-    lengths[me] = 0  # as that part doesn't travel
+    lengths[me] = 0  # this rank's own part doesn't travel
     said = comm.allgather(what, np.array(lengths)).tolist()
     table = [row[:ranks] for row in said]
     totals = [*map(sum, zip(*said, strict=True))]
@@ -78,13 +80,14 @@ def _over_channels(
         if row[me]:
             comm.receive(rank, found[rank])
     comm.wait()
-    if comm.window:  # whose halves take turns, with a barrier in each collective
+    # A window needs a barrier in every collective, since its halves alternate.
+    if comm.window:
         comm.meet()
     return found
 
 
 def objects_to_all(comm: Communicator, what: str, values: Sequence[Any]) -> list[Any]:
-    """`all_to_all` for anything that can be pickled. This rank's own isn't copied."""
+    """`all_to_all` for picklable objects. This rank's own value isn't copied."""
     me = comm.rank
     dumped = [b"" if n == me else pickle.dumps(x, 5) for n, x in enumerate(values)]
     found = all_to_all(comm, what, [np.frombuffer(x, "u1") for x in dumped])[0]

@@ -1,7 +1,8 @@
-"""The three ways in which the ranks of a node have their one buffer of a `Hop`.
+"""Three implementations of the buffer that a node's ranks share in a `Hop`.
 
-In each, a rank writes its own stretch of the buffer, offers it, and collects what it reads
-of the others'. It does so `EARLY`, and again `LATE`, after rows have come from other nodes.
+In each, a rank writes its own stretch of the buffer, *offers* it, and *collects* the rows
+that it reads of the other stretches. It does so in the `EARLY` phase, and again in the
+`LATE` one, after rows have arrived from other nodes.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from dask_distspmm.plan.hop import EARLY, LATE, Hop
 
 
 class NodeBuffer:
-    #: Whether rows are read where another rank has put them, and so take no message.
+    #: Whether ranks read each other's memory directly, without messages.
     is_mapped = True
 
     def __init__(
@@ -29,32 +30,33 @@ class NodeBuffer:
         kernels: Any,
         empty: Callable[[int], Any],
     ) -> None:
-        """``empty`` allocates so many rows."""
+        """``empty(n)`` allocates an array of n rows."""
         self.comm, self.hop, self.row, self.dtype = comm, hop, row, dtype
         self.kernels, self.empty = kernels, empty
         #: The buffer as this rank reads it, between `open` and `close`.
         self.rows: Any = None
 
     def open(self) -> Any:
-        """Where this rank writes its stretch. None if this way turns out not to work."""
+        """Return this rank's stretch, to write to; None if this kind of buffer has failed.
+        """
         raise NotImplementedError
 
     def offer(self, phase: int) -> None:
-        """What this rank writes in a phase is there, or has been launched."""
+        """Announce that this rank has written a phase's rows, or launched their kernels."""
 
     def collect(self, phase: int) -> None:
-        """Make what has been offered readable. `EARLY` may be left out."""
+        """Make the offered rows readable. Collecting `LATE` alone covers both phases."""
         raise NotImplementedError
 
     def prefetch(self) -> None:
-        """Begin to collect `EARLY`, if that can go on beside the slow link."""
+        """Start collecting `EARLY`, if that can overlap the transfers between nodes."""
 
     def close(self) -> None:
         self.rows = None
 
 
 class InWindow(NodeBuffer):
-    """On CPUs: in shared memory."""
+    """On CPUs: the buffer lies in the node's shared memory."""
 
     def open(self) -> Any:
         self.rows = self.comm.shared((self.hop.height, *self.row), self.dtype)
@@ -65,9 +67,10 @@ class InWindow(NodeBuffer):
 
 
 class InOutboxes(NodeBuffer):
-    """On GPUs: each stretch in its writer's outbox, from which one kernel pulls the rows.
+    """On GPUs: each stretch lies in its writer's outbox, and a kernel pulls rows from
+    there.
 
-    The product then reads them in its own device's memory, and through its cache.
+    The product then reads the rows from its own device's memory, through its cache.
     """
 
     def __init__(self, *args: Any) -> None:
@@ -90,7 +93,7 @@ class InOutboxes(NodeBuffer):
         return own
 
     def _half(self, side: int) -> tuple[Any, Any]:
-        """This rank's stretch there, and the `Sources` of all ranks'."""
+        """This rank's stretch in one half of its outbox, and all ranks' as `Sources`."""
         hop, outboxes, window = self.hop, self.comm.outboxes, self.comm.window
         assert window
         shape = (hop.own.stop - hop.own.start, *self.row)
@@ -135,7 +138,8 @@ class InCopies(NodeBuffer):
         if self.peers:
             self.comm.connect(self.peers)
             self.peers = set()
-        #: What it has been sent, each with its rows; and how many are in the buffer.
+        #: The messages received, each with its rows. ``unpacked`` of them are in the
+        #: buffer.
         self.messages: list[tuple[Any, Any]] = []
         self.rows, self.unpacked = self.empty(self.hop.height), 0
         return self.rows[self.hop.own]
@@ -157,7 +161,7 @@ class InCopies(NodeBuffer):
         self.unpacked = len(self.messages)
         if (
             phase == LATE and self.comm.window
-        ):  # which wants a barrier in each collective
+        ):
             self.comm.meet()
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""A call that is to be made where its inputs lie, and what its result may hold."""
+"""`Call`: a function call that runs on the worker that holds its inputs. See `pull`."""
 
 from __future__ import annotations
 
@@ -10,11 +10,13 @@ from dask.typing import Key
 
 from dask_distspmm.kernels.partials import Partial
 
-#: The topic on which a task says that its inputs may no longer be where it was told.
+#: The event topic on which a task reports that a far input wasn't where it was said to
+#: be.
 STALE = "distspmm-stale"
 #: The annotation that tells one submitted graph's tasks from another's.
 STAMP = "distspmm-stamp"
-#: The metadata, and then its readers' annotation, that says where a result lies.
+#: The key under which a result's place in shared memory is passed on: first in its task's
+#: metadata, and then in its readers' annotations.
 POSTED = "distspmm-posted"
 #: The metadata in which a task reports its steps and transfers.
 RECORDS = "distspmm-records"
@@ -31,28 +33,31 @@ class Elsewhere:
 
     key: Key
     holders: tuple[str, ...]
-    #: Where it lies in shared memory, if its maker has said: see `shared_memory.post`.
+    #: Its place in shared memory, if its task posted that: see `shared_memory.post`.
     posted: bytes | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
 class Call:
-    #: Its name in reports. One with no name takes no time, and ``"lend"`` copies a tile
-    #: to shared memory if need be.
+    #: The step's name in reports. A call with an empty name is instant, and runs on the
+    #: event loop. So does ``"lend"``, which first copies its tiles to shared memory if
+    #: need be.
     step: str
     function: Callable[..., Any]
-    #: Any may be a `Call`, an `Elsewhere` or a list of these, which its value replaces.
+    #: An argument may be a `Call`, an `Elsewhere` or a list of these, and is evaluated
+    #: first.
     args: tuple[Any, ...]
-    #: It is made where the first of these lies, at ``address`` if that has a copy.
-    #: With none, or if the caller has them all, the caller makes it.
+    #: The call runs on a holder of ``at[0]``, preferably ``address``. It runs on the
+    #: caller if ``at`` is empty, or if the caller holds all of it.
     at: tuple[Elsewhere, ...] = ()
     address: str = ""
-    #: That worker's node. None if the result is no rows, to be neither mapped nor counted.
+    #: That worker's node. None if the result isn't rows, and so is never mapped or
+    #: counted.
     node: int | None = None
-    #: If it has one, it is made once for so many readers.
+    #: A call with a name is evaluated once, and its result kept for ``readers`` requests.
     name: Hashable = None
     readers: int = 1
-    #: Whether its maker is short of memory, and so makes only a few such at a time.
+    #: Whether memory is short, so that a worker answers only a few such calls at a time.
     bulky: bool = False
 
 
@@ -61,7 +66,7 @@ def itself(x: Any) -> Any:
 
 
 def made_here(x: Any, named: dict[Hashable, Any]) -> Any:
-    """The value of an argument, where there are no workers and all inputs are at hand."""
+    """Evaluate an argument in this process, for a local scheduler, which has all inputs."""
     if type(x) is list:
         return [made_here(item, named) for item in x]
     if not isinstance(x, Call):
@@ -73,14 +78,14 @@ def made_here(x: Any, named: dict[Hashable, Any]) -> Any:
 
 
 def has_calls(x: Any) -> bool:
-    """Whether an argument has anything to be made or fetched."""
+    """Whether an argument contains a `Call` or an `Elsewhere`."""
     return (
         any(map(has_calls, x)) if type(x) is list else isinstance(x, Call | Elsewhere)
     )
 
 
 def map_rows(function: Callable[[Any], Any], message: Any) -> Any:
-    """A message of rows or partial rows, with each of its arrays of values replaced."""
+    """Apply a function to each array of values in a message of rows or partial rows."""
     if isinstance(message, Partial):
         return message._replace(values=function(message.values))
     if isinstance(message, dict):
@@ -97,5 +102,5 @@ def arrays_of(message: Any) -> list[Any]:
 
 
 def row_bytes(message: Any) -> int:
-    """Blocks of A and routes have none, and the numbers of partial rows don't count."""
+    """The bytes of dense values in a message, without sparse blocks or row numbers."""
     return sum(x.nbytes for x in arrays_of(message) if hasattr(x, "strides"))

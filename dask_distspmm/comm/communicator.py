@@ -1,9 +1,10 @@
 """`Communicator`: one rank's channels and window, and the order of its collectives.
 
-A rank talks only to those that it has rows for, so no one message can show that all ranks
-are at the same collective. Instead each keeps a *history* of its collectives, and every
-message and barrier carries a hash of it. A rank never uses what came with another hash.
-If it waits for long, it gives its history to the scheduler, which compares the ranks'.
+A rank talks only to the ranks that it exchanges rows with, so no single message shows
+that all ranks are at the same collective. Instead each rank keeps a *history* of its
+collectives, and every message and barrier carries a hash of it. A rank never uses data
+that came with a different hash. A rank that waits for long sends its history to the
+scheduler, which compares the histories and names the first difference.
 """
 
 from __future__ import annotations
@@ -26,9 +27,9 @@ from dask_distspmm.kernels.backends import backend
 
 #: Seconds for which a rank polls its channels before it sleeps, and the longest sleep.
 _SPIN, _POLL = 0.002, 0.1
-#: With more bytes under way than a socket is sure to hold, a thread keeps them moving.
+#: A socket is sure to buffer this much. A larger transfer gets a thread to drive it.
 _BUFFERED_BYTES = 128 << 10
-#: A history is dropped once all ranks have agreed on it, which they check this often.
+#: After this many collectives the ranks check that they agree, and drop their histories.
 _LONGEST_HISTORY = 1 << 16
 _offer_core = getattr(os, "sched_yield", functools.partial(time.sleep, 0))
 
@@ -43,7 +44,7 @@ class Host(Protocol):
         """New channels. Each peer asks for its end in the same collective."""
 
     def fail(self, peer: int, error: Exception) -> NoReturn:
-        """After a `Mismatch`, or an `OSError` on the way to a peer."""
+        """Handle a `Mismatch`, or an `OSError` on the channel to a peer."""
 
 
 @functools.lru_cache(1024)
@@ -52,7 +53,7 @@ def _tag(what: str) -> int:
 
 
 class Communicator:
-    """After a loop that ended well, it can serve the next on the same ranks."""
+    """One rank's end of the collectives. If a loop ends cleanly, the next can reuse it."""
 
     def __init__(
         self,
@@ -76,26 +77,29 @@ class Communicator:
         self.serve(None)
 
     def serve(self, host: Host | None) -> None:
-        """Begin a loop, or with None end one."""
+        """Attach to the task of a new loop, or with None detach from the last."""
         self.host, self.check = host, host.check if host else _nothing
-        #: The number of the first collective that not all have agreed on, and those since.
+        #: The number of the first collective not yet agreed by all, and the names from
+        #: there.
         self.history: tuple[int, list[str]] = (self.turn, [])
-        #: Channels with something under way, by peer, and the thread that moves it.
+        #: The channels with unfinished transfers, by peer, and the thread that drives
+        #: them.
         self.busy: dict[int, Channel] = {}
         self.moving: Future[None] | None = None
-        #: If it has to wait for its device: the sends and receives that follow that.
+        #: Sends and receives that wait for the GPU's stream; None if no wait is due.
         self.held: list[tuple[bool, int, Any]] | None = None
-        #: Device arrays that a channel can't fill, each with what it fills on the host.
+        #: Device arrays whose channel receives only to the host, each with its host
+        #: buffer.
         self.uploads: list[tuple[Any, np.ndarray]] = []
         #: For reports: bytes of rows by receiver, and the bytes in a row by `Hop`.
         self.sent: Counter[int] = Counter()
         self.hops: Counter[Any] = Counter()
-        #: And the bytes of the chunks that have entered or left the loop, by receiver.
+        #: Also for reports: the bytes, by receiver, sent outside of hops.
         self.spread: Counter[int] = Counter()
 
     @property
     def nbytes(self) -> int:
-        """Of the buffers that it keeps."""
+        """The bytes of the shared buffers that it keeps."""
         window, outboxes = self.window, self.outboxes
         return (window.halves.nbytes if window else 0) + (
             outboxes.nbytes if outboxes else 0
@@ -129,14 +133,14 @@ class Communicator:
             self.wait()
 
     def send(self, peer: int, array: Any) -> None:
-        """The array has to stay as it is until `wait` returns."""
+        """Queue a send. The array must not change until `wait` returns."""
         if isinstance(array, np.ndarray):
             self._channel(peer).send(self.header, array)
         else:
             self.hold().append((True, peer, array))
 
     def receive(self, peer: int, array: Any) -> None:
-        """The array is full once `wait` returns."""
+        """Queue a receive. The array is filled once `wait` returns."""
         if isinstance(array, np.ndarray):
             self._channel(peer).receive(self.header, array)
         else:
@@ -149,7 +153,8 @@ class Communicator:
     def hold(self) -> list[tuple[bool, int, Any]]:
         """Have the next `start`, `wait` or `meet` first wait for the current stream.
 
-        Neither a channel nor another process knows of streams. One wait serves them all.
+        Channels and other processes can't wait on a CUDA stream, so one synchronization
+        covers all transfers. Returns the list in which they wait.
         """
         self.held = self.held or []
         return self.held
@@ -171,7 +176,7 @@ class Communicator:
             post(self.header, array)
 
     def start(self, size: int = 0) -> None:
-        """Write what can be written now. If ``size`` bytes are many, a thread goes on."""
+        """Start the queued sends. If ``size`` bytes are many, a thread carries them on."""
         if self.held is not None:
             self._release()
         for peer, channel in self.busy.items():
@@ -183,7 +188,7 @@ class Communicator:
             self.moving = self.helper.submit(self._move, True, 0)
 
     def wait(self, for_sends: bool = True) -> bool:
-        """Says whether the current stream has yet to upload what has been received."""
+        """Finish the queued transfers. Returns whether uploads to the GPU were launched."""
         if self.held is not None:
             self._release()
         if moving := self.moving:
@@ -221,7 +226,7 @@ class Communicator:
         self.host.fail(peer, error)
 
     def meet(self) -> None:
-        """At the window's barrier."""
+        """Wait at the barrier of this rank's window."""
         assert self.window
         if self.held is not None:
             self._release()
@@ -231,7 +236,8 @@ class Communicator:
             self.fail(self.rank, error)
 
     def shared(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-        """This collective's array in the window. All of the group must ask for the same."""
+        """This collective's array in shared memory. The whole group must ask for the same.
+        """
         window, size = self.window, math.prod(shape) * dtype.itemsize
         assert window
         if size > window.halves.shape[1]:
@@ -242,7 +248,7 @@ class Communicator:
         return np.ndarray(shape, dtype, window.halves[self.turn & 1])
 
     def allgather(self, what: str, value: np.ndarray) -> np.ndarray:
-        """A collective: a row for each rank, which is good until the next collective."""
+        """A collective: stack all ranks' values. The next collective may overwrite them."""
         self.enter(what)
         shape = (self.count, *value.shape)
         table = (self.shared if self.window else np.empty)(shape, value.dtype)
@@ -266,7 +272,9 @@ class Communicator:
 def _rounds(
     rank: int, groups: Sequence[range]
 ) -> list[tuple[int, np.ndarray, int, np.ndarray]]:
-    """For `allgather`: whom a group's first rank sends which rows, and who sends it which.
+    """The rounds of `allgather` for a group's first rank.
+
+    Each is ``(receiver, rows sent, sender, rows received)``.
 
     In each round a group passes all that it has to the one twice as far on as before. So
     after about log2(groups) rounds every group has everything (Bruck's algorithm).

@@ -1,9 +1,10 @@
 """The GPUs of a node read each other's rows through CUDA IPC, which is what uses NVLink.
 
-Each rank has an *outbox* on its device, which the others have mapped. As a `Window`'s
-buffer, it has two halves that hops use in turn. In a hop a rank writes to one, waits for
-its device, meets the others at the host's barrier, and then pulls rows from theirs. That
-wait also covers its pulls of the hop before, so after the barrier the other half is free.
+Each rank has an *outbox* on its device, which the others have mapped. Like a `Window`'s
+buffer, it has two halves that hops use in turn. In a hop a rank writes to one half, waits
+for its device, meets the others at the host's barrier, and then pulls rows from their
+outboxes. The wait also covers its pulls of the hop before, so after the barrier the other
+half is free.
 
 No stream ever waits for another process. So a rank that dies can't hang a device.
 """
@@ -24,13 +25,13 @@ from dask_distspmm.kernels.shared_memory import DeviceLoan
 
 logger = logging.getLogger(__name__)
 
-#: Room for a pickled `DeviceLoan`, and what the start of a half is a multiple of.
+#: The bytes reserved for a pickled `DeviceLoan`, and the alignment of each half.
 _NOTE_BYTES, _ALIGNMENT = 2048, 512
 _BYTE = np.dtype("u1")
 
 
 class Outboxes:
-    """One rank's view of its node's. All of them call `fit` with the same sizes."""
+    """One rank's view of its node's outboxes. All ranks call `fit` with the same sizes."""
 
     def __init__(self, members: int) -> None:
         self.own: Any = None
@@ -38,7 +39,8 @@ class Outboxes:
         self.mapped: Sequence[Any] = ()
         self.sizes = [-1] * members
         self.hops, self.has_failed = 0, False
-        #: What each of its users has made of the present segments, which that keeps alive.
+        #: Each user's cached views of the present segments. A view keeps its segment
+        #: alive.
         self.views: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
     @property
@@ -46,7 +48,7 @@ class Outboxes:
         return len(self.own) if self.own else 0
 
     def fit(self, comm: Communicator, sizes: Sequence[int]) -> bool:
-        """Enlarge those whose halves are smaller. False for all if that fails for any."""
+        """Grow each outbox's halves to ``sizes``. If one rank fails, all get False."""
         if self.has_failed or all(map(int.__le__, sizes, self.sizes)):
             return not self.has_failed
         assert comm.window
@@ -76,11 +78,11 @@ class Outboxes:
         return not self.has_failed
 
     def half(self, side: int, member: int, shape: tuple[int, ...], dtype: Any) -> Any:
-        """This rank's."""
+        """One half of this rank's own outbox, as an array."""
         return self.own.array(shape, dtype, side * self.sizes[member])
 
     def addresses(self, side: int) -> list[int]:
-        """Of each member's half."""
+        """The device address of one half of each member's outbox."""
         return [
             x.address + side * n for x, n in zip(self.mapped, self.sizes, strict=True)
         ]
@@ -97,7 +99,7 @@ def _report(error: OSError) -> None:
 
 
 def neighbours(comm: Communicator) -> range:
-    """The ranks whose device memory this one can read. It is a part of a collective."""
+    """The ranks whose device memory this one can read. Call it inside a collective."""
     outboxes = comm.outboxes
     return (
         comm.group
@@ -111,7 +113,10 @@ def hand_over(
     sent: Sequence[tuple[int, Any]],
     wanted: Sequence[tuple[int, Any]],
 ) -> None:
-    """Whole arrays, to and from `neighbours`, all of whom call it. Only loans are sent."""
+    """Copy whole arrays to and from `neighbours`, which must all call this.
+
+    Only IPC handles go over the channels.
+    """
     kernels = backend(True)
     sent, wanted = ([x for x in pairs if x[1].size] for pairs in (sent, wanted))
     try:
@@ -124,6 +129,6 @@ def hand_over(
         comm.wait()
         for (_, array), note in zip(wanted, notes, strict=True):
             kernels.fetched(pickle.loads(note.tobytes()), array)
-    except OSError as error:  # so the loop starts again, and shares no memory
+    except OSError as error:  # the loop then restarts without shared memory
         comm.fail(comm.rank, error)
     comm.meet()

@@ -39,7 +39,7 @@ class Exchange:
         narrow: bool,
         spare: int,
     ) -> None:
-        """``narrow`` is as in `LocalMatrix`, and ``spare`` as in `empty`."""
+        """``narrow`` is as in `LocalMatrix`, and ``spare`` as in the kernels' ``empty``."""
         self.comm, self.hop, self.what, self.spare = comm, hop, what, spare
         self.dtype, self.on_device, self.kernels = dtype, on_device, backend(on_device)
         self.narrow = narrow and dtype == np.float32
@@ -67,7 +67,7 @@ class Exchange:
         self.sums: list[Any] = []
 
     def begin(self, X: Any, make_terms: Callable[[Any], None] | None = None) -> None:
-        """Send off rows of X, and the partial rows that ``make_terms`` writes."""
+        """Start sending rows of X, and the partial rows that ``make_terms(out)`` writes."""
         comm, hop, kernels = self.comm, self.hop, self.kernels
         comm.enter(self.what)
         if self.peers:
@@ -97,7 +97,8 @@ class Exchange:
             self._depart()
 
     def end(self) -> Any:
-        """The buffer, which is good until the next collective."""
+        """Wait for the rows, and return the buffer. The next collective may overwrite it.
+        """
         if self.on_device:
             with self.kernels.aside(self.packed):
                 self._depart()
@@ -115,7 +116,8 @@ class Exchange:
         self.buffer.close()
 
     def _make_room(self) -> None:
-        """For what comes from other nodes. Exact rows go straight to the buffer."""
+        """Set up the arrays that other nodes' rows arrive in: the buffer, unless bfloat16.
+        """
         wire = _HALF if self.narrow else self.dtype
         self.arrivals = [self.own[place] for _, place in self.hop.arrivals]
         if self.narrow:
@@ -123,9 +125,11 @@ class Exchange:
         self.sums = [self.empty(len(rows), wire) for _, rows in self.returns]
 
     def _depart(self) -> None:
-        """Send the node's sums to other nodes, and ask for what comes from there."""
+        """Send the node's partial sums to other nodes, and post the receives."""
         comm, buffer = self.comm, self.buffer
-        # `InCopies` waits for all that it has asked for, and sums come only after that.
+        # `InCopies.collect` waits for every posted receive, and other nodes send their
+        # sums only after their own collect. So there the receives must be posted
+        # afterwards.
         asks_first = buffer.is_mapped
         if asks_first and self.travelling_rows:
             self._ask()
@@ -145,9 +149,9 @@ class Exchange:
             self.comm.receive(peer, message)
 
     def _sum(self, n: int) -> Any:
-        """Of the hop's ``collects[n]``."""
+        """The sum to send for ``hop.collects[n]``."""
         _, count, terms = self.hop.collects[n]
-        if not self.hop.meets_early:  # so it has one term, which is this rank's own
+        if not self.hop.meets_early:  # so the sum's only term is this rank's own
             (place, _), top = terms[0], self.hop.own.start
             return self.own[place.start - top : place.stop - top]
         if len(terms) == 1:
@@ -196,9 +200,9 @@ def _empty(
 
 
 def traffic(comm: Communicator) -> tuple[Counter[int], Counter[int]]:
-    """The bytes that a rank has given each other so far: as planned, and as measured.
+    """The bytes that this rank has passed to each other rank: planned, and measured.
 
-    Nothing is sent through mapped memory, so there the rows that are read count for both.
+    Mapped memory has no sends to measure, so there the planned bytes count for both.
     """
     planned = Counter(dict(comm.spread))
     measured = planned + Counter(dict(comm.sent))

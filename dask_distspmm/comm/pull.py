@@ -1,14 +1,14 @@
-"""The exchange: workers make calls for each other, over Dask's comms or shared memory.
+"""How a lazy product gets its rows: workers evaluate `Call`s for each other.
 
 A task's last argument may be marked *far*. The scheduler treats its keys as any other
 dependencies: it starts the task when they exist, keeps them until it ends, and makes them
 again if they are lost. But the worker doesn't fetch them. It gives the task an `Elsewhere`
 for each, and the task sends `Call` trees to their holders: "pack these rows of that tile".
 
-A holder answers from its event loop and a few threads of its own, so the answer waits for
-no task, and nothing can deadlock. A neighbour on the same host is told where the rows lie
-in shared memory; others get them through the comm, as Dask would send a chunk. If a
-holder or a key is gone, the task is rescheduled. Nothing else has to be undone.
+A holder answers from its event loop and a few helper threads, so the answer waits for no
+task, and nothing can deadlock. A worker on the same host is told where the rows lie in
+shared memory. Others get them through Dask's comms, as they would a chunk. If a holder or
+a key is gone, the task is rescheduled, and nothing else has to be undone.
 """
 
 from __future__ import annotations
@@ -58,17 +58,18 @@ from dask_distspmm.kernels.shared_memory import host
 
 logger = logging.getLogger(__name__)
 
-#: Steps whose messages are on their way at once.
+#: The number of steps whose messages travel at once: double buffering.
 _WINDOW = 2
-#: Bulky answers that a worker has under way at once.
+#: The number of `Call.bulky` requests that a worker answers at once.
 _BULKY = 2
-#: Seconds: for a first try to connect to a peer, which may have died, that a relay keeps
-#: rows for a neighbour who may never ask, and between looks at whether to go on waiting.
+#: In seconds: the timeout of the first connection to a peer, which may have died; how
+#: long a relay keeps rows for a reader that may never ask; and how often a waiting task
+#: checks whether it has been cancelled.
 _PATIENCE, _KEEP, _POLL = 5.0, 5.0, 0.2
-#: The least seconds between a task's looks at its process's memory, which are slow.
+#: The least seconds between a task's readings of its process's memory, which are slow.
 _LOOKS = 0.02
-#: Of one task on one worker. With Dask's timeout for each, they outlast the five minutes in
-#: which the scheduler notices a host that has gone silent.
+#: Failures of one task on one worker before it gives up. At Dask's timeout each, they
+#: outlast the five minutes that the scheduler takes to notice a silent host.
 _MOST_TRIES = 15
 
 
@@ -82,7 +83,7 @@ class Lost(Exception):
 
 @dataclass
 class _Trace:
-    """What is known while one request is served."""
+    """The context of one request, or of one task's requests."""
 
     #: Differs from one submitted graph to the next.
     stamp: str
@@ -94,20 +95,20 @@ _trace = ContextVar[_Trace | None]("trace", default=None)
 
 
 def note(figure: str, amount: float) -> None:
-    """Tell the report of the running task or call about one of `USAGE`'s figures."""
+    """Add an amount to one of `USAGE`'s figures, in the report of the running product."""
     if amount and (trace := _trace.get()):
         trace.records.append(("", figure, 0, 0, "", int(amount)))
 
 
 class _Reply(NamedTuple):
-    """It is pickled here, since Dask takes far longer to size and encode as much."""
+    """The answer to a request. We pickle it, since Dask's serializer takes far longer."""
 
-    #: Unless it is large or on a device. Then Dask sends it, without a copy.
+    #: The call's result, if small and on the host. Dask sends any other, without a copy.
     value: Any = None
     records: Sequence[tuple[Any, ...]] = ()
     made: float = 0
     lent: bool = False
-    #: Whether its sender waits to hear that it has arrived.
+    #: Whether the sender waits for an acknowledgement.
     awaited: bool = False
     error: Any = None
     #: Whether the peer lacks this package, and so can make no call.
@@ -121,15 +122,15 @@ class _Shared:
 
 
 class PullServer:
-    """A worker's end of the exchange. It makes calls in the threads of ``helpers``.
+    """A worker's server, which evaluates its own and its peers' calls in ``helpers``.
 
-    ``may_map`` says whether shared memory is on, ``spare`` how many freed bytes may be
-    kept for reuse, and ``device_limit`` how many its GPU may hold.
+    ``may_map()`` says whether shared memory is on, ``spare()`` how many freed bytes may
+    be kept for reuse, and ``device_limit()`` how many bytes the worker's GPU may hold.
     """
 
-    #: Of the workers of this process.
+    #: The servers of this process's workers.
     running: ClassVar[dict[Worker, PullServer]] = {}
-    #: Whether a collection is due, and whether a failure came after it was set.
+    #: Whether a garbage collection is scheduled, and whether another must follow it.
     collecting = collects_again = False
 
     def __init__(
@@ -143,13 +144,13 @@ class PullServer:
         self.worker, self.loop = worker, asyncio.get_running_loop()
         self.helpers, self.may_map, self.device_limit = helpers, may_map, device_limit
         self.copied = functools.partial(shared_memory.copied, spare)
-        #: The results of named calls: those being made, and those that await a reader.
-        #: In a stream a neighbour may be rounds behind, and its rows mustn't pile up.
+        #: The results of named calls: being made, and waiting for readers. The latter are
+        #: bounded, since in a stream a reader may be several rounds behind.
         self.making: dict[Hashable, _Shared] = {}
         self.shared: zict.LRU[Hashable, _Shared] = zict.LRU(
             1 / 3, {}, weight=self._share
         )
-        #: Of the latest tasks that have had to run again: how often, by stamp and key.
+        #: How often recent tasks have been rescheduled, by stamp and key.
         self.tries: zict.LRU[Hashable, int] = zict.LRU(10_000, {})
         #: Peers that seem to share this host, but whose memory can't be opened.
         self.unmappable: set[str] = set()
@@ -164,7 +165,7 @@ class PullServer:
         self.running[worker] = self
 
     def _share(self, name: Hashable, shared: _Shared) -> float:
-        """How much it takes of the memory in which it lies."""
+        """The fraction of the host's or the GPU's memory that a kept result takes."""
         if any(map(is_on_device, arrays_of(rows := shared.task.result()))):
             return row_bytes(rows) / self.device_limit()
         return row_bytes(rows) / (self.worker.memory_manager.memory_limit or math.inf)
@@ -178,10 +179,11 @@ class PullServer:
         return float(clock() + self.worker.scheduler_delay)
 
     def collect_soon(self) -> None:
-        """After a failure, whose tracebacks hold buffers in cycles. For any thread.
+        """Schedule a garbage collection, since a failure's tracebacks hold buffers in
+        cycles.
 
-        A collection that is already due may come while the failure is being handled,
-        so another follows it.
+        A collection that is already scheduled may run while the failure is still being
+        handled, so another follows it. Any thread may call this.
         """
 
         def schedule() -> None:
@@ -202,9 +204,10 @@ class PullServer:
             self.loop.call_soon_threadsafe(schedule)
 
     async def value(self, x: Any, node: int | None, trace: _Trace) -> Any:
-        """Of an argument, for a call that is made here, in ``node``."""
+        """Evaluate an argument of a call that runs on this worker, which is in ``node``."""
         if type(x) is list:
-            # Sums that are added here are fetched in turn, or all would be held at once.
+            # Sums that this worker adds up are evaluated one by one, to bound their
+            # memory.
             at_once = [n for n, item in enumerate(x) if self._waits(item)]
             found = {}
             if len(at_once) > 1:
@@ -227,11 +230,11 @@ class PullServer:
         return await (self._once(x, trace) if x.name else self._make(x, trace))
 
     async def alone(self, call: Call) -> Any:
-        """The value of a call that is no part of a report."""
+        """Evaluate a call outside any product's report."""
         return await self.value(call, None, _Trace(""))
 
     async def _all(self, values: Iterable[Awaitable[Any]]) -> list[Any]:
-        """If one fails the others go on, and keep its traceback until they end."""
+        """`asyncio.gather`, which collects garbage after a failure once all have ended."""
         tasks = [*map(asyncio.ensure_future, values)]
         try:
             return await asyncio.gather(*tasks)
@@ -246,7 +249,7 @@ class PullServer:
         return type(x) is list and bool(x)
 
     def peer(self, call: Call) -> str | None:
-        """Where a call is to be made, unless that is here."""
+        """The address of the worker that should run a call; None for this worker."""
         if all(self.worker.address in x.holders for x in call.at):
             return None
         holders = call.at[0].holders
@@ -273,11 +276,11 @@ class PullServer:
         return await self._offload(make)
 
     async def _adopt(self, tiles: Sequence[Elsewhere]) -> None:
-        """Replace tiles by copies in shared memory, which later products find."""
+        """Replace the worker's tiles by copies in shared memory, for later products too."""
         data, copies = self.worker.data, self.copies
         for tile in tiles:
             array: Any = data.get(tile.key)
-            # A device's tiles stay in their pool, from which dask-cuda spills.
+            # Tiles on a GPU stay in their memory pool, so that dask-cuda can spill them.
             is_private = shared_memory.is_private(array) and not is_on_device(array)
             if is_private and array.flags.c_contiguous:
                 # Neighbours ask at the same time, and only the first needs a copy made.
@@ -297,7 +300,8 @@ class PullServer:
         return asyncio.get_running_loop().run_in_executor(self.helpers, function, *args)
 
     async def _once(self, call: Call, trace: _Trace) -> Any:
-        """Forgetting a result early is always safe: it is only made again."""
+        """Evaluate a named call once for all readers. If evicted early, it is made again.
+        """
         name = (trace.stamp, call.name)
         if (shared := self.making.get(name) or self.shared.get(name)) is None:
             task = asyncio.ensure_future(self._make(call, trace))
@@ -351,7 +355,8 @@ class PullServer:
         return reply.value
 
     async def _make_instead(self, address: str, call: Call, trace: _Trace) -> Any:
-        """Here, from whole chunks that are fetched as Dask fetches them."""
+        """Run a call here, since its worker lacks this package. Whole chunks are fetched.
+        """
         if call.function is not itself or not isinstance(call.args[0], Elsewhere):
             return await self._make(call, trace)
         key, worker = call.args[0].key, self.worker
@@ -448,15 +453,19 @@ class PullServer:
         answer["reply"] = pickle.dumps(reply)
         if not awaited:
             return answer
-        # Dask would log the error, and its log would keep the rows.
+        # Dask would log a closed connection, and the log record would keep the rows
+        # alive.
         with contextlib.suppress(OSError):
             await comm.write(answer, serializers)
-            await comm.read()  # until then, `value` keeps its loans good
+            await comm.read()  # `value` must outlive the reader's use of its loans
         return Status.dont_reply
 
 
 class Fetcher:
-    """A task's use of the exchange. Without a worker it makes every call itself."""
+    """A task's handle for fetching rows and recording times. It reschedules on `Lost`.
+
+    Under a local scheduler it evaluates every call itself.
+    """
 
     def __init__(self, node: int | None = None) -> None:
         self.node, self.pending = node, deque[Future[Any]]()
@@ -514,7 +523,7 @@ class Fetcher:
             logger.info("%s has to run again: %s", self.key, error)
             entry = error.entry if isinstance(error, Lost) else None
             self.exchange.worker.log_event(STALE, {"key": self.key, "entry": entry})
-            # For the scheduler to hear of the loss.
+            # Give the scheduler time to hear of the loss.
             time.sleep(_POLL * min(tries, _MOST_TRIES))
             raise Reschedule() from None
 
@@ -532,9 +541,10 @@ class Fetcher:
                 note("peak_memory", worker.monitor.get_process_memory())
 
     def fetch(self, steps: Sequence[list[Any]], paced: bool = False) -> Iterator[Any]:
-        """The values of each list of calls. They start to travel now, a few at a time.
+        """Iterate over the values of each step's calls. Fetching starts now, and runs
+        ahead.
 
-        If ``paced``, each starts only when the one before it is taken.
+        If ``paced``, a step is fetched only once the one before it has been taken.
         """
         named: dict[Hashable, Any] = {}
         if not (exchange := self.exchange) and not paced:
@@ -573,13 +583,17 @@ class Fetcher:
         return (take() for _ in steps)
 
     def post(self, key: Key, chunk: Any) -> None:
-        """Unless a user's task is computing a product inside itself, under its own key."""
+        """Publish where the task's result lies in shared memory: see `shared_memory.post`.
+
+        Nothing is posted if ``key`` isn't the running task's, as when a user's task
+        computes a product inside itself.
+        """
         is_result = self.exchange and self.key == key
         if is_result and self.task and (posted := shared_memory.post(chunk)):
             self.task.metadata[POSTED] = posted
 
     def _mapped(self, exchange: PullServer, x: Any) -> Any:
-        """With the values of those calls that only ask a neighbour for posted tiles."""
+        """Replace requests for a neighbour's posted tiles by the tiles, mapped directly."""
         if type(x) is list:
             return [self._mapped(exchange, item) for item in x]
         if not (isinstance(x, Call) and x.step == "lend" and x.node == self.node):
@@ -600,7 +614,7 @@ class Fetcher:
             raise Lost(why)
 
     def _is_unwanted(self) -> str:
-        """Why, if it is."""
+        """The reason why the task should stop waiting, or an empty string."""
         closing = (Status.closing, Status.closed, Status.failed)
         if self.exchange and self.exchange.worker.status in closing:
             return "its worker is closing"

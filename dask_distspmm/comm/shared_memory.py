@@ -1,7 +1,8 @@
 """Hand a message to a worker on the same host by telling it where the rows lie.
 
-`kernels.shared_memory` has the rule for how long such a loan is good. Rows on the host are
-read in place. Rows on a GPU are copied from device to device, through CUDA IPC.
+A *loan* describes an array in shared memory, and `kernels.shared_memory` says how long it
+stays valid. Rows on the host are read in place. Rows on a GPU are copied from device to
+device, through CUDA IPC.
 """
 
 from __future__ import annotations
@@ -32,7 +33,7 @@ def _segment_of(array: Any) -> Any:
 
 
 def is_private(array: Any) -> bool:
-    """Whether it is worth sharing, and isn't shared yet."""
+    """Whether an array is large enough to share, and isn't in shared memory yet."""
     is_dense = type(array) is np.ndarray or _is_dense_on_device(array)
     large = is_dense and array.nbytes >= memory.LEAST_SHARED_BYTES
     return large and not array.dtype.hasobject and not _segment_of(array)
@@ -43,13 +44,13 @@ def has_to_copy(message: Any) -> bool:
 
 
 def is_small(message: Any) -> bool:
-    """Whether it is in host memory, and a copy of it costs next to nothing."""
+    """Whether a message is in host memory, and small enough that copying it is cheap."""
     on_host = all(type(array) is np.ndarray for array in arrays_of(message))
     return on_host and row_bytes(message) < memory.LEAST_SHARED_BYTES
 
 
 def copied(spare: Callable[[], int], message: Any) -> Any:
-    """With its large arrays in shared memory, as far as there is any."""
+    """A message with its large arrays copied to shared memory, where that is available."""
 
     def copy(array: Any) -> Any:
         if not is_private(array):
@@ -69,7 +70,7 @@ def copied(spare: Callable[[], int], message: Any) -> Any:
 
 
 def lent(message: Any) -> Any:
-    """With a loan for each array that lies in shared memory; None if none does."""
+    """A message with its shared arrays replaced by loans; None if it has no such array."""
 
     def loan(array: Any) -> Any:
         segment = _segment_of(array)
@@ -81,7 +82,7 @@ def lent(message: Any) -> Any:
 
 
 def waits_for_device(message: Any) -> bool:
-    """Whether `borrowed` does."""
+    """Whether `borrowed` would block on a copy between GPUs."""
     return any(isinstance(x, DeviceLoan) for x in arrays_of(message))
 
 
@@ -98,16 +99,16 @@ def borrowed(message: Any) -> Any:
 
 
 def post(chunk: Any) -> bytes | None:
-    """Where a result lies, for the scheduler to tell the tasks that will read it.
+    """The pickled loan of a result, which the scheduler passes to the result's readers.
 
-    That spares each a request, which costs more than a small product.
+    That saves each reader a request, which would cost more than a small product.
     """
     segment = memory.segment_of(chunk)
     return pickle.dumps(segment.loan(chunk)) if segment else None
 
 
 def opened(tile: Any) -> Any:
-    """A tile that is at hand or has been posted. Raises `Unmappable` for any other."""
+    """A local tile as it is, or a posted one mapped. Any other raises `Unmappable`."""
     if not isinstance(tile, Elsewhere):
         return tile
     if not tile.posted:

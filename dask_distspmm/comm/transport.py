@@ -1,10 +1,10 @@
 """Channels: connections between two ranks, which Dask makes and which then stay open.
 
-Both ends know the size and order of all messages, so a message is eight bytes that say
-which collective it belongs to, and then the array's own bytes. Nothing is acknowledged.
-Over TCP and TLS the rank's own thread writes to the socket. Any other comm is written to on
-the worker's event loop. Of UCX's only the endpoint is used, which moves device arrays as
-they are: the comm itself would wait for the whole device before each message.
+Both ends know the size and order of all messages. So a message is just eight bytes that
+identify its collective, and then the array's bytes, and nothing is acknowledged. Over TCP
+and TLS the rank's own thread writes to the socket. Any other comm is written to on the
+worker's event loop. Over UCX only the comm's endpoint is used, which sends device arrays
+directly: Dask's comm would synchronize the whole device before each message.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ from dask_distspmm.compat.sockets import take_socket
 _JOINED_BYTES = 32 << 10
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 _HELLO, _NOTHING = b"distspmm", np.zeros(0, "u1")
+#: How often a handler checks whether the connection that it gave away has closed.
 _POLL_SECONDS = 0.5
 
 
@@ -45,19 +46,20 @@ class SocketChannel:
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         self.socket, self.close = connection, weakref.finalize(self, connection.close)
-        #: What is left to write; what is left to fill, each with its check.
+        #: The bytes left to write; and the buffers left to fill, each with a check to run
+        #: then.
         self.outgoing: deque[memoryview] = deque()
         self.incoming: deque[tuple[memoryview, Callable[[], None] | None]] = deque()
 
     def send(self, header: bytes, array: Any) -> None:
-        """The array is C-ordered, and has to stay as it is while any is ``outgoing``."""
+        """Queue a C-ordered array, which must not change until ``outgoing`` is empty."""
         if array.nbytes <= _JOINED_BYTES:
             self.outgoing.append(memoryview(header + array.tobytes()))
         else:
             self.outgoing += (memoryview(header), _bytes_of(array))
 
     def receive(self, header: bytes, array: Any) -> None:
-        """The array is C-ordered, and is full once nothing is ``incoming``."""
+        """Queue a C-ordered array to fill. It is full once ``incoming`` is empty."""
         found = bytearray(len(header))
 
         def check() -> None:
@@ -69,7 +71,7 @@ class SocketChannel:
             self.incoming.append((_bytes_of(array), None))
 
     def write(self) -> None:
-        """As much as can be without waiting."""
+        """Write as much as the socket takes without blocking."""
         outgoing = self.outgoing
         try:
             while outgoing:
@@ -81,7 +83,7 @@ class SocketChannel:
             return
 
     def read(self) -> None:
-        """As much as can be without waiting."""
+        """Read as much as the socket has without blocking."""
         incoming = self.incoming
         try:
             while incoming:
@@ -99,7 +101,7 @@ class SocketChannel:
 
     @staticmethod
     def sleep(channels: Sequence[Any], seconds: float) -> None:
-        """Until one of some channels can go on."""
+        """Block until one of the channels can read or write, for at most ``seconds``."""
         with getattr(selectors, "PollSelector", selectors.SelectSelector)() as selector:
             for each in channels:
                 events = selectors.EVENT_READ * bool(each.incoming)
@@ -117,14 +119,14 @@ def _bytes_of(array: np.ndarray) -> memoryview:
 
 
 class CommChannel:
-    """As `SocketChannel`, for a comm that has no socket. It is made on the event loop."""
+    """Like `SocketChannel`, for a comm without a socket. Create it on the event loop."""
 
     takes_device_arrays = False
 
     def __init__(self, comm: Comm) -> None:
         self.comm, self.loop = comm, asyncio.get_running_loop()
         self.close = weakref.finalize(self, _abort, self.loop, comm)
-        #: They are taken in the order in which they are asked for.
+        #: Asyncio's locks are fair, so messages keep their order.
         self.writing, self.reading = asyncio.Lock(), asyncio.Lock()
         self.outgoing: deque[Future[Any]] = deque()
         self.incoming: deque[Future[Any]] = deque()
@@ -173,10 +175,11 @@ class CommChannel:
 
 
 class UcxChannel(CommChannel):
-    """Arrays go from where they lie, straight to where they are wanted."""
+    """A channel over UCX, which sends and receives arrays in place, even on a GPU."""
 
     takes_device_arrays = True
-    #: After a `Mismatch`, a receive would take that message's array for a header.
+    #: Set by a `Mismatch`, after which a receive would take that message's array for a
+    #: header.
     is_astray = False
 
     async def _write(self, header: bytes, array: Any) -> None:
@@ -209,9 +212,9 @@ Channel = SocketChannel | CommChannel
 
 
 async def dial(address: str, security: Any, **request: Any) -> Channel:
-    """To a worker, whose handler of ``request`` calls `accept`.
+    """Open a channel to a worker, whose handler for ``request`` must call `accept`.
 
-    Nothing may be sent before the greeting that is ``incoming`` has been read.
+    The caller must read the queued greeting before it sends anything.
     """
     comm, channel = await connect(address, **security), None
     try:
@@ -232,7 +235,11 @@ async def dial(address: str, security: Any, **request: Any) -> Channel:
 def accept(
     comm: Comm, connection: socket.socket | None
 ) -> tuple[Channel, Coroutine[Any, Any, None]]:
-    """With what the handler has to await, lest Dask's server go on reading the comm."""
+    """Make a channel of an incoming comm.
+
+    Also returns a coroutine that the handler must await, or Dask's server would go on
+    reading from the comm.
+    """
 
     async def lent() -> None:
         while not (connection or comm.closed()):

@@ -1,8 +1,9 @@
-"""Where the ranks of one host meet: a barrier, and their buffer, in shared memory.
+"""`Window`: a barrier and a buffer in shared memory, for the ranks of one host.
 
-The buffer has two halves, which collectives use in turn. A rank writes to one before a
-barrier, and reads it after. It writes there again only after the next collective's
-barrier, which nobody reaches before they have read. No rank reads another's own arrays.
+The buffer has two halves, which collectives use in turn. A rank writes to one half before
+a barrier, and reads it after. It writes there again only after the next collective's
+barrier, which no rank reaches before it has finished reading. No rank reads another's
+private arrays.
 """
 
 from __future__ import annotations
@@ -18,9 +19,11 @@ from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.processor import CACHE_LINE
 from dask_distspmm.kernels.shared_memory import Segment
 
-#: Microseconds of spinning. Then a rank sleeps, for a share of what it has waited so far,
-#: since there may be more ranks than cores.
+#: A rank spins at the barrier for `_SPIN` microseconds. Then, since there may be more
+#: ranks than cores, it sleeps for a fraction of its wait so far, up to `_LONGEST_NAP`
+#: seconds.
 _SPIN, _NAP_SHARE, _LONGEST_NAP = 500, 1 / 32, 0.005
+#: The initial bytes of each half: enough for most reductions. `Window.enlarge` adds more.
 _FIRST_BUFFER = 256 << 10
 
 
@@ -30,7 +33,7 @@ def segment_for(members: int) -> Segment:
 
 class Window:
     def __init__(self, memory: np.ndarray, member: int, members: int) -> None:
-        """``memory`` is that of `segment_for`, which the first member has lent."""
+        """``memory`` maps the `segment_for` these members, which the first of them owns."""
         self.member, self.members = member, members
         self.slots = memory[: members * cpu.SLOT_BYTES].reshape(members, -1)
         self.address, self.arrive = memory.ctypes.data, cpu.arrive()
@@ -51,7 +54,9 @@ class Window:
             raise Mismatch
 
     def enlarge(self, size: int, tag: int, check: Callable[[], None]) -> None:
-        """Have a new buffer, whose halves hold ``size`` bytes. All members call it."""
+        """Replace the buffer by one with halves of ``size`` bytes. All members must call
+        it.
+        """
         size, note = -(-size // CACHE_LINE) * CACHE_LINE, self.slots[0, CACHE_LINE:]
         if self.member == 0:
             self.segment = Segment(2 * size)

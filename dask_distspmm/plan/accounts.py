@@ -1,4 +1,4 @@
-"""Add a schedule's bytes and times up into a `Plan`."""
+"""Total a schedule's traffic, time and memory into the `Plan` that users see."""
 
 from __future__ import annotations
 
@@ -22,9 +22,10 @@ from dask_distspmm.plan.schedule import Schedule, rows_by_batch, unrouted
 def summing_traffic(
     problem: Problem, schedule: Schedule, occupied: Any = None
 ) -> np.ndarray:
-    """Bytes of the partial results of block rows with several jobs.
+    """The bytes, by sender and receiver, of summing block rows that have several jobs.
 
-    ``occupied(job)`` gives a job's rows; by default, as far as statistics tell.
+    ``occupied(job)`` gives the rows in which a job has nonzeros. By default they are
+    estimated from A's statistics.
     """
     network = problem.network
     rows = np.zeros((network.workers,) * 2)
@@ -45,7 +46,11 @@ def summing_traffic(
 
 
 def left_to_dask(problem: Problem, homes: Any, reason: str) -> tuple[Schedule, Plan]:
-    """With no ``homes``, A goes to B. Otherwise each worker is taken to fetch all of B."""
+    """Plan a product with no routes, in which Dask moves whole chunks.
+
+    If ``homes`` is None, A's blocks go to B. Otherwise each worker is assumed to fetch
+    all of B.
+    """
     workers = problem.network.workers
     choices = plainly(reason)
     schedule = unrouted(problem, homes or {})
@@ -70,7 +75,10 @@ def left_to_dask(problem: Problem, homes: Any, reason: str) -> tuple[Schedule, P
 def usage_of(
     problem: Problem, schedule: Schedule, used: np.ndarray, load: float
 ) -> dict[str, Any]:
-    """A plan's memory and reading, if it uses some tiles and a round has ``load`` of B."""
+    """Estimate a plan's `USAGE`: its peak memory and the bytes that it reads.
+
+    ``used`` masks the tiles that A meets. ``load`` is a worker's bytes of B in one round.
+    """
     budget, threads = schedule.budget, problem.threads_per_worker
     a_bytes = sum(map(problem.nbytes, problem.blocks))
     b_bytes = np.array(problem.tile_lengths) @ used * problem.row_bytes * problem.panels
@@ -97,7 +105,7 @@ def usage_of(
         from_disk = rows.sum() * budget.caches_b * problem.panels
         if (
             max(batches) > budget.cache
-        ):  # so that what waits for a batch's end is on disk
+        ):
             from_disk += sum(map(problem.height, schedule.block_rows)) * (
                 problem.result_row_bytes * problem.panels
             )

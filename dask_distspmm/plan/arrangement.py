@@ -1,7 +1,8 @@
 """`Arrangement`: which entries of its dense arrays each rank of a loop works on.
 
-Usually a rank has consecutive rows, and all columns. Nobody sees the rows inside a chain,
-so it may also use one of two other arrangements, each of which is just another matrix:
+Usually a rank has consecutive rows, and all columns. The user never sees the arrays
+inside a chain, so a chain may use two other arrangements. Each amounts to multiplying by
+another matrix:
 
 - In **another order**, ``P A P.T`` multiplies ``P X``.
 - With **copies** of A, ``diag(A, A)`` multiplies X's left half stacked on its right half.
@@ -20,20 +21,22 @@ Bounds = tuple[int, ...]
 
 
 class Arrangement(NamedTuple):
-    #: For each rank, the copy of A that it works on. An idle rank has no rows of the last.
+    #: For each rank, the copy of A that it works on. Idle ranks join the last, with no
+    #: rows.
     groups: tuple[int, ...]
-    #: By an array's length: each rank's first row in the stack of copies, then the total.
+    #: For each array length: each rank's first row in the stacked copies, then the total.
     bounds: Mapping[int, Bounds]
-    #: Arrays with so many columns are divided among the groups. Others are copied.
+    #: Arrays of this width have their columns divided among the groups. Others are
+    #: copied.
     width: int = 0
-    #: Arrays of this length are in another order, whose positions `rows` then gives.
+    #: Arrays of this length are permuted, and `rows` gives positions in the new order.
     renumbered: int = 0
 
     @classmethod
     def stacked(
         cls, groups: Sequence[Mapping[int, Bounds]], ranks: int, width: int = 0
     ) -> Arrangement:
-        """From each group's own bounds. The ranks after the last group's are idle.
+        """Stack the row bounds of several groups. Ranks beyond the last group are idle.
 
         >>> Arrangement.stacked([{5: (0, 2, 5)}, {5: (0, 5)}], ranks=4, width=16)
         Arrangement(groups=(0, 0, 1, 1), bounds={5: (0, 2, 5, 10, 10)}, width=16, ...)
@@ -55,7 +58,7 @@ class Arrangement(NamedTuple):
         return self.groups[-1] + 1
 
     def layout(self, shape: Sequence[float]) -> Layout:
-        """Of the stacked copies of a matrix."""
+        """The layout of ``diag(A, A, ...)``, for A of this shape."""
         return Layout(*(self.bounds[int(length)] for length in shape))
 
     def rows(self, rank: int, length: int) -> range:
@@ -63,7 +66,7 @@ class Arrangement(NamedTuple):
         return range(bounds[rank] - top, bounds[rank + 1] - top)
 
     def columns(self, rank: int, width: int) -> range:
-        """All groups have equally many, so the last may repeat some of its neighbour's."""
+        """A rank's columns. All groups get equally many, so the last may repeat some."""
         if width != self.width:
             return range(width)
         each = -(-width // self.copies)
@@ -71,7 +74,7 @@ class Arrangement(NamedTuple):
         return range(first, first + each)
 
     def own_columns(self, rank: int, width: int) -> range:
-        """Those of its `columns` that no earlier group has."""
+        """A rank's `columns`, without those that an earlier group also has."""
         group, held = self.groups[rank], self.columns(rank, width)
         return range(min(group * len(held), held.stop), held.stop)
 
@@ -80,12 +83,12 @@ class Chunking(NamedTuple):
     """The chunks of a vector or a matrix, as they enter or leave a loop."""
 
     chunks: tuple[tuple[int, ...], ...]
-    #: The rank that has each, in row-major order.
+    #: The rank that holds each chunk, in row-major order.
     owners: tuple[int, ...]
 
     @property
     def shape(self) -> tuple[int, int]:
-        """A vector has one column."""
+        """The array's shape, in which a vector has one column."""
         return sum(self.chunks[0]), sum(self.chunks[1]) if self.chunks[1:] else 1
 
     def boxes(self) -> list[tuple[range, range]]:
@@ -102,5 +105,5 @@ def overlap(a: range, b: range) -> range:
 
 
 def within(part: range, whole: range) -> slice:
-    """Where a part lies in an array that holds ``whole``."""
+    """The slice that selects ``part`` from an array that holds the range ``whole``."""
     return slice(part.start - whole.start, part.stop - whole.start)

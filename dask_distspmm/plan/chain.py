@@ -1,4 +1,4 @@
-"""The selector for a chain of products: whether it runs as one loop, and how.
+"""The selector for a chain of products: whether to fuse it into one loop, and how.
 
 Each way is priced over the whole chain: setting it up, bringing the inputs in and the
 results out, and every hop between. `arrangement` explains copies and orders.
@@ -19,21 +19,21 @@ from dask_distspmm.plan.costs import busiest_links
 from dask_distspmm.plan.network import Network
 from dask_distspmm.plan.plan import Choice
 
-#: Chains over which a prepared matrix is taken to spread the cost of what it keeps.
+#: The setup that a prepared matrix keeps is amortized over this many chains.
 REUSES = 10
-#: Seconds of a loop's hop besides its arithmetic, and for a message between nodes.
+#: Seconds of overhead for a loop's hop, and for one message between nodes.
 _HOP, _MESSAGE = 3e-5, 1e-4
 #: Seconds for Dask to build a product and any other step, and to run a task locally.
 _BUILD_PRODUCT, _BUILD_STEP, _LOCAL_TASK = 1.5e-3, 0.5e-3, 0.2e-3
-#: Seconds for each nonzero: to put it in the kernels' form, to route it, and for METIS.
+#: Seconds per nonzero: to convert it for the kernels, to find its route, and in METIS.
 _FORMING, _ROUTING, _METIS = 2e-8, 1e-7, 3e-7
-#: Trips to the scheduler and back that making a copy of A, or its routes, takes.
+#: Round trips to the scheduler to make a copy of A, and to find its routes.
 _COPYING_TRIPS, _ROUTING_TRIPS = 8, 3
-#: METIS is run if it would pay by leaving so many times fewer rows, as on social graphs.
+#: METIS is tried if dividing the traffic by this would repay it. Social graphs gain that.
 _HOPED_FOR = 4
-#: How much longer a lazy product's hop takes, with blocks and buffers that aren't kept.
+#: How much slower a lazy product is than a loop's hop, which keeps its forms and buffers.
 _UNFORMED = 1.4
-#: The share of a hop's arithmetic that has to come before or after its transfers.
+#: The fraction of a hop's arithmetic that can't overlap its transfers.
 _UNHIDDEN = 0.3
 
 
@@ -47,33 +47,35 @@ class ChainWishes:
 
 
 class Products(NamedTuple):
-    """Those of a chain that have one matrix, and one width."""
+    """The products of a chain that have the same matrix and the same dense width."""
 
     count: int  # type: ignore[assignment]
     shape: Sequence[float]
     nnz: float
     row_bytes: int
-    #: The rows that one of them moves, by sender and receiver. Zeros if they are unknown.
+    #: The rows that each product moves, by sender and receiver. Zeros if unknown.
     rows: np.ndarray
 
 
 @dataclass(frozen=True)
 class Chain:
-    """What the selector knows of one."""
+    """A chain as the selector sees it."""
 
     products: Sequence[Products]
-    #: The other steps: how many, how many of them reduce, and the bytes that they write.
+    #: The steps that aren't products: their number, how many reduce, and the bytes
+    #: written.
     steps: int
     reductions: int
     step_bytes: float
-    #: The most chunks of any array.
+    #: The largest number of chunks in any of its arrays.
     chunks: int
-    #: Those that may be divided among copies of A; 1 if any step mixes columns.
+    #: The columns that may be divided among copies of A; 1 if any step mixes columns.
     columns: int
-    #: The bytes of inputs and results on each rank; and what they move while A stays.
+    #: The bytes of the inputs and results on each rank; and the traffic of bringing them
+    #: in and out, if A isn't copied or renumbered.
     ends: np.ndarray
     end_traffic: np.ndarray
-    #: What all ranks hold at most, and what each may.
+    #: The peak bytes of matrices and of dense arrays on all ranks, and one rank's limit.
     matrix_bytes: float
     dense_bytes: float
     room: float
@@ -83,12 +85,12 @@ class Chain:
     threads: int
     shares_memory: bool
     has_cluster: bool
-    #: The nonzeros of all matrices; those that are yet to be prepared; and whether what
-    #: is made of them is kept for later chains.
+    #: The nonzeros of all matrices, and of those that aren't prepared yet; and whether
+    #: the matrices' setup is kept for later chains.
     nnz: float
     unprepared: float
     is_kept: bool
-    #: Of a single product, what it would move on its own.
+    #: For a chain of one product, its traffic as a lazy product.
     lone_traffic: np.ndarray | None = None
 
     @property
@@ -97,7 +99,7 @@ class Chain:
 
 
 class Way(NamedTuple):
-    """A way to run a loop."""
+    """One way to run a chain as a loop, with its predicted cost."""
 
     seconds: float
     traffic: np.ndarray
@@ -105,12 +107,13 @@ class Way(NamedTuple):
     memory: float
     #: The ranks of each copy of A; none if A stays as it is.
     groups: Sequence[range] = ()
-    #: Into how many groups the nodes are divided. Some may be idle.
+    #: The number of groups into which the nodes are divided. Some may be idle.
     copies: int = 1
     is_renumbered: bool = False
 
 
-#: Gives the chain with its products and skew in METIS's order; or why it has no such order.
+#: A function that runs METIS and returns the renumbered chain, or the reason why it
+#: can't.
 Renumbering = Callable[[], Chain] | str
 NO_ROOM = "A renumbered copy of A doesn't fit."
 
@@ -118,7 +121,7 @@ NO_ROOM = "A renumbered copy of A doesn't fit."
 def select_chain(
     chain: Chain, wishes: ChainWishes, renumbering: Renumbering
 ) -> tuple[Way | None, dict[str, Choice]]:
-    """The way, or None to run each product on its own; and the reasons."""
+    """Return the best `Way`, or None to leave the chain unfused, and the reasons."""
     plain, unfused = _priced(chain), _unfused_seconds(chain)
     moved = [*_with_copies(chain, wishes)]
     ways = [way for way in (plain, *moved) if way.memory <= chain.room]
@@ -152,7 +155,7 @@ def select_chain(
 
 
 def _renumbered(chain: Chain) -> Way:
-    """The loop on a renumbered copy of A, in whose order the chain is given."""
+    """Price the loop on a renumbered copy of A. ``chain`` is already in the new order."""
     way = _priced(chain, [range(chain.network.workers)])
     finding = _METIS * chain.nnz * math.log2(chain.network.workers)
     seconds = way.seconds + finding / (REUSES if chain.is_kept else 1)
@@ -162,7 +165,7 @@ def _renumbered(chain: Chain) -> Way:
 def _in_another_order(
     chain: Chain, wishes: ChainWishes, renumbering: Renumbering, best: Way
 ) -> Way | str:
-    """That way, or why there is none."""
+    """The `Way` with A renumbered by METIS, or the reason why that isn't tried."""
     if wishes.order == "keep":
         return "As asked."
     if chain.hops == 1:
@@ -194,7 +197,7 @@ def _with_copies(chain: Chain, wishes: ChainWishes) -> Iterator[Way]:
 
 
 def _priced(chain: Chain, groups: Sequence[range] = ()) -> Way:
-    """With ``groups``, on a new copy of A for each."""
+    """Price the chain as one loop. With ``groups``, each gets a new copy of A."""
     network, speeds = chain.network, chain.network.speeds
     ranks = min(map(len, groups), default=network.workers)
     share = math.ceil(chain.columns / max(len(groups), 1)) / chain.columns
@@ -215,7 +218,7 @@ def _priced(chain: Chain, groups: Sequence[range] = ()) -> Way:
     seconds += chain.reductions * (_HOP + _MESSAGE * math.log2(network.nodes))
     if chain.has_cluster:
         seconds += speeds.submit + speeds.hop + speeds.task * network.workers
-    # Of a matrix's bytes, about half are Dask's blocks, which stay beside any copy.
+    # About half of `matrix_bytes` is Dask's own blocks, which stay when A is copied.
     matrix = chain.matrix_bytes * (1 / ranks + bool(groups) / 2 / network.workers)
     dense = chain.dense_bytes * share / ranks * chain.skew
     return Way(seconds, traffic, matrix + dense + 2 * halo + chain.ends.max(), groups)
@@ -238,7 +241,10 @@ def _setting_up(chain: Chain, ranks: int, copies: int) -> float:
 def _rows_within(
     network: Network, rows: np.ndarray, groups: Sequence[range]
 ) -> np.ndarray:
-    """An estimate for copies of A. The rows that travel go by the number of cuts."""
+    """Estimate the rows that travel inside each group, once each has a copy of A.
+
+    They are taken to be proportional to the number of cuts between workers.
+    """
     if not groups or len(groups[0]) == network.workers:
         return rows
     found = np.zeros_like(rows)
@@ -263,7 +269,7 @@ def _hop_seconds(
     share: float,
     is_loop: bool,
 ) -> float:
-    """On so many ranks, for a ``share`` of the columns."""
+    """The seconds of one product on ``ranks`` ranks, for a ``share`` of the columns."""
     network, speeds = chain.network, chain.network.speeds
     row, (height, width) = products.row_bytes * share, products.shape
     work = products.nnz * (speeds.nonzero + row * speeds.nonzero_byte)
@@ -274,7 +280,8 @@ def _hop_seconds(
     work += (sent.sum(0) + sent.sum(1)).max() / speeds.socket
     latency = _MESSAGE if is_loop else network.between.latency
     link, unhidden = max(busiest_links(network, sent)) + latency * sent.any(), _UNHIDDEN
-    if speeds.are_gpus:  # see `costs`. A rank's own rows meet at least their share.
+    # See `costs`. At least 1/ranks of the nonzeros meet own rows, and so overlap.
+    if speeds.are_gpus:
         unhidden = 1 - is_loop / ranks
     return float(max(work, link + unhidden * work))
 
@@ -286,7 +293,7 @@ def _step_seconds(chain: Chain, ranks: int) -> float:
 def _unfused_seconds(chain: Chain) -> float:
     network, speeds, hops = chain.network, chain.network.speeds, chain.hops
     ranks = network.workers
-    # Dask joins the steps between two products, but a reduction takes stages of its own.
+    # Dask fuses the steps between two products, but a reduction adds stages of its own.
     stages = hops + min(chain.steps, hops) + 2 * chain.reductions
     seconds = hops * _BUILD_PRODUCT + chain.steps * _BUILD_STEP
     if chain.has_cluster:

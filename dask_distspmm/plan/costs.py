@@ -1,9 +1,9 @@
 """The cost model: how long one round of one panel takes.
 
-Workers multiply while rows travel. What can't overlap is making the first message and
-multiplying by the last, so the time is that of the busiest worker or that of the busiest
-link with those two ends, whichever is longer. More steps shorten the ends, and cost
-messages and passes over A. These count for the link too, which idles while a worker is
+Workers multiply while rows travel. Only packing the first message and multiplying by the
+last can't overlap. So the time is the longer of two: the busiest worker's, and the
+busiest link's plus those two ends. More steps shorten the ends, but cost more messages
+and more passes over A. Those costs count for the link too, which idles while a worker is
 slow to ask or to answer.
 
 On GPUs only a loop overlaps, and only the nonzeros that meet a rank's own rows. A lazy
@@ -19,23 +19,23 @@ from dask_distspmm.plan.network import Network
 from dask_distspmm.plan.problem import Problem
 from dask_distspmm.plan.program import bytes_sent
 
-#: Seconds of a nonzero's part in finding a cover and moving, which is done on the host.
+#: Seconds per nonzero to find a vertex cover and move the nonzeros, always on the host.
 _COVER_SECONDS = 4e-7
-#: Products over which a prepared matrix is taken to spread the cost of its routes.
+#: A prepared matrix's routes are amortized over this many products.
 _REUSES = 20
-#: Seconds for a message of a loop, which nobody has to ask for.
+#: The latency of a message in a loop, where rows are sent without a request.
 _LOOP_LATENCY = 2e-5
 #: Bytes of the row number that travels with a partial row.
 _NUMBER_BYTES = 4
 
 
 def traffic(problem: Problem, flow: Flow) -> np.ndarray:
-    """Bytes of values for one panel, by sender and receiver, to price a flow by."""
+    """The bytes that a flow sends for one panel, by sender and receiver."""
     return bytes_sent(problem, flow.rows, flow.sums, flow.method.narrow)
 
 
 def link_seconds(problem: Problem, sent: np.ndarray) -> tuple[float, float]:
-    """How long the busiest link of the slow tier is busy, and that of the fast one."""
+    """The seconds of the busiest link between nodes, and of the busiest within a node."""
     network = problem.network
     slow, fast = busiest_links(network, sent)
     return (
@@ -63,19 +63,19 @@ class Costs:
         network, demand, speeds = problem.network, flow.demand, problem.network.speeds
         self.row = problem.row_bytes / speeds.copy
         sent = traffic(problem, flow) + flow.sums * _NUMBER_BYTES
-        #: By worker, the messages that it asks for if each comes in one piece.
+        #: For each worker, the number of messages that it asks for if none is split.
         self.peers = (flow.rows > 0).sum(0) + (flow.sums > 0).sum(0)
         self.packing = (flow.packed + flow.sums.sum(1)) * self.row
         if problem.shares_memory:
             sent = sent * ~network.same_node
             self.packing = self.packing + flow.lent * problem.lending * self.row
         self.slow, self.fast = link_seconds(problem, sent)
-        if speeds.are_gpus and problem.is_loop:  # whose latency is no request's
+        if speeds.are_gpus and problem.is_loop:  # a loop sends no requests
             self.slow, self.fast = busiest_links(network, sent)
         self.copying = (sent.sum(0) + sent.sum(1)) / speeds.socket
 
         self.nonzeros = demand.nonzeros.sum(1)
-        # What isn't multiplied in the first step.
+        # The tiles that arrive too late to be multiplied in the first step.
         late = flow.direct if network.nodes == 1 else ~network.same_node[:, flow.owners]
         if speeds.are_gpus:
             late = flow.owners != np.arange(network.workers)[:, None]
@@ -92,7 +92,7 @@ class Costs:
         self.covering /= _REUSES if problem.prepared else 1
 
     def seconds(self, steps: int) -> float:
-        """Without the scheduler's part."""
+        """The predicted time in ``steps`` steps, without the scheduler's overhead."""
         network, heights = self.problem.network, self.flow.demand.heights
         later, threads = max(steps - 1, 1), self.problem.threads_per_worker
         threads = 1 if network.speeds.are_gpus else threads
@@ -102,7 +102,8 @@ class Costs:
             self.nonzeros * network.speeds.nonzero + touched * self.row
         )
         work = (self.packing + self.multiplying + self.adding) / threads
-        # A latency is measured while all workers ask at once, so it is crowded already.
+        # Latency is measured while all workers ask at once, so it includes crowding
+        # already.
         latency = _LOOP_LATENCY if self.problem.is_loop else network.within.latency
         asking = self.peers * self._pieces(steps) * latency
         stepping = passes / threads + asking / network.speeds.crowding
@@ -125,21 +126,21 @@ class Costs:
         return self.jobs + routing * self.problem.network.workers
 
     def hops(self) -> int:
-        """The longest chain of tasks."""
+        """The length of the longest chain of dependent tasks."""
         return 1 + (0 if self.problem.prepared else self._routing())
 
     def _routing(self) -> int:
-        """Each worker's tasks that work out routes."""
+        """The number of halo tasks on each worker."""
         relays, packs = self.flow.crossing.any(), self.flow.packed.any()
         return 3 if self.flow.couplings else int(relays) * (1 + int(packs))
 
     def _pieces(self, steps: int) -> int:
-        """Into which a message is cut."""
+        """The number of pieces into which each message is cut."""
         network = self.problem.network
         sources = (network.nodes - 1) or network.workers - 1
         return max((steps - 1) // max(sources, 1), 1)
 
     def _busiest(self, seconds: np.ndarray) -> float:
-        """Workers that share cores are as slow as their total, not as their slowest."""
+        """The time until all workers finish, allowing for workers that share cores."""
         crowding = self.problem.network.speeds.crowding
         return float(max(seconds.max(), seconds.mean() * crowding))

@@ -1,7 +1,8 @@
-"""Where to cut A into row blocks, and how to share those out.
+"""Where to cut A into row blocks, and which worker gets each block.
 
-Nonzeros are the work, so blocks get about equal numbers. But a block's rows are those of a
-chunk of the result, so they are bounded too. Here the last block would have had 7:
+Work is proportional to nonzeros, so blocks get about equal numbers of them. But a block's
+rows become a chunk of the result, so its height is bounded too. Here the second block
+would have had 7 rows, and is split:
 
 >>> rows, before = np.arange(9), np.array([0, 7, 8, 9, 10, 11, 12, 13, 14])
 >>> bounded_lengths(rows, before, 2, Bounds(rows=4, nonzeros=7))
@@ -19,12 +20,12 @@ import numpy as np
 
 #: Fewer nonzeros than this aren't worth a task of their own.
 LEAST_NONZEROS = 1 << 16
-#: How much more than an even share a worker may be given.
+#: Blocks are assigned by work only if that lightens the busiest worker by this factor.
 UNEVEN = 1.1
 
 
 class Bounds(NamedTuple):
-    """The most that a block should have."""
+    """The most rows and nonzeros that a block should have."""
 
     rows: int
     nonzeros: float
@@ -35,7 +36,7 @@ def balanced_lengths(
 ) -> tuple[int, ...]:
     """Row counts of at most ``parts`` blocks with about equal nonzeros.
 
-    A cut may fall at any of ``rows``, which have ``before`` nonzeros above them.
+    Cuts may fall only at ``rows``. ``before`` has the number of nonzeros above each.
 
     >>> balanced_lengths(np.arange(5), np.array([0, 3, 4, 5, 6]), 2)
     (1, 3)
@@ -55,8 +56,9 @@ def bounded_lengths(
 ) -> tuple[int, ...]:
     """`balanced_lengths`, within ``bounds``.
 
-    Where there are many blocks anyway they get equal rows if that leaves each light enough
-    to be shared among ``takers``, since Dask's ``to_zarr`` would rechunk any others.
+    Dask's ``to_zarr`` rechunks blocks of unequal height. So where there are many blocks
+    anyway, they get equal heights, provided that each stays light enough for the work to
+    be balanced among ``takers`` workers.
     """
     lengths, height = balanced_lengths(rows, before, parts), int(rows[-1])
     if height and (max(lengths) > bounds.rows or parts > takers):
@@ -75,7 +77,7 @@ def equal_lengths(height: int, most: int) -> tuple[int, ...]:
 def split_lengths(
     lengths: Sequence[int], most: Callable[[int], int]
 ) -> tuple[int, ...]:
-    """Each length in equal pieces of ``most(length)``, without any empty one."""
+    """Split each length into pieces of at most ``most(length)``, dropping empty ones."""
     pieces = (equal_lengths(int(length), most(length)) for length in lengths)
     return tuple(filter(None, itertools.chain(*pieces))) or (0,)
 
@@ -88,7 +90,10 @@ def spans(lengths: Sequence[int]) -> list[tuple[int, int]]:
 def overlaps(
     old: Sequence[float], new: Sequence[float]
 ) -> list[list[tuple[int, slice]]]:
-    """For each new chunk: the old ones that it draws on, never none, and its spans."""
+    """For each new chunk, the old chunks that it overlaps, as ``(number, slice)``.
+
+    Even an empty chunk lists one.
+    """
     bounds, found = np.cumsum([0, *old]), []
     for start, stop in itertools.pairwise(np.cumsum([0, *new])):
         first = min(int(bounds.searchsorted(start, "right")), len(old)) - 1
@@ -105,7 +110,9 @@ def nonzeros_of(
 
 
 def assigned(nonzeros: Sequence[float] | np.ndarray, workers: int) -> list[int]:
-    """A worker for each block: consecutive runs of equal numbers, or else of equal work.
+    """A worker for each block, in consecutive runs.
+
+    The runs have equal numbers of blocks, unless equal nonzeros balance clearly better.
 
     >>> assigned([1e6, 1e6, 1e6, 1e6], 2), assigned([3e6, 1e6, 1e6, 1e6], 2)
     ([0, 0, 1, 1], [0, 1, 1, 1])

@@ -12,27 +12,28 @@ import numpy as np
 from dask_distspmm.plan.problem import Index, Problem
 from dask_distspmm.plan.statistics import distinct
 
-#: For each worker; more would only slow the estimates down.
+#: The most probes used for each worker. More would only slow the estimates down.
 _AMPLE_PROBES = 1 << 14
+#: The values of x that `Demand.covers` tries.
 _CHANCES = (0, 0.001, 0.01, 0.05, 0.2, 0.5, 0.8, 0.999)
 
 
 class Probes(NamedTuple):
-    """Some random nonzeros."""
+    """A random sample of A's nonzeros, with one item in each array for each."""
 
     worker: np.ndarray
     #: How many nonzeros each stands for.
     weight: np.ndarray
     tile: np.ndarray
-    #: The nonzeros of its block that share its column, and its row.
+    #: The number of nonzeros of its block in the same column, and in the same row.
     in_column: np.ndarray
     in_row: np.ndarray
-    #: The tiles of some of the latter.
+    #: The tiles met by some other nonzeros of its row.
     neighbours: np.ndarray
 
 
 class Covers(NamedTuple):
-    """Estimates for each pair of the group that needs and the group that owns."""
+    """Estimated vertex covers, indexed by the needing group and then the owning group."""
 
     #: The fraction of the needed rows of B that still travels.
     kept: np.ndarray
@@ -43,7 +44,7 @@ class Covers(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Demand:
-    #: Rows, by worker or node and then by tile.
+    #: The rows needed, by worker or node and then by tile.
     by_worker: np.ndarray
     by_node: np.ndarray
     #: Whether a worker may use a tile. Never an estimate.
@@ -51,16 +52,18 @@ class Demand:
     #: Nonzeros by worker and tile, and rows of C by worker.
     nonzeros: np.ndarray
     heights: np.ndarray
-    #: None without statistics, where the rest supposes evenly scattered nonzeros.
+    #: None if A has no statistics. The other fields then assume evenly scattered
+    #: nonzeros.
     probes: Probes | None
     exact: bool
 
     def covers(self, owners: np.ndarray, groups: np.ndarray, all_sums: bool) -> Covers:
-        """What partial sums would do between ``groups``: nodes, or single workers.
+        """Estimate the vertex covers between ``groups``, which are nodes or single workers.
 
-        The cover is taken to be that of a random graph with the same degrees. There a
-        nonzero's row is outside the cover with some chance x. A column is in it if two of
-        its rows are outside, and the rows of all other nonzeros are; the best x is taken.
+        The cover is modelled on a random graph with the same degrees. Let x be the chance
+        that a nonzero's row is outside the cover. A column is in the cover if two of its
+        rows are outside, and the rows of all other nonzeros are in it. The x that gives
+        the smallest cover is taken.
         """
         count = groups[-1] + 1
         needs = self.by_worker if count == len(groups) else self.by_node
@@ -80,7 +83,7 @@ class Demand:
 
         share = (groups[owners[p.neighbours]] == far[:, None]).mean(1)
         in_row = np.maximum(p.in_row * share, 1)
-        # A column that several blocks use has more nonzeros than any one of them knows.
+        # A column that several blocks use has more nonzeros than one block's probe shows.
         shared = np.maximum(total(1 / p.in_column) / np.maximum(rows, 1), 1)
         in_column = p.in_column * shared.ravel()[pair]
         if all_sums:
@@ -107,12 +110,12 @@ class Demand:
 
 
 def one_hot(numbers: np.ndarray, count: int) -> np.ndarray:
-    """Multiplying by this adds up the columns that have the same number."""
+    """An indicator matrix: ``x @ one_hot(...)`` sums the columns with the same number."""
     return np.asarray(numbers[:, None] == np.arange(count), float)
 
 
 def demand_of(problem: Problem, shares: Mapping[int, Sequence[Index]]) -> Demand:
-    """``shares`` has each worker's blocks."""
+    """Estimate the `Demand` when each worker has the blocks that ``shares`` lists."""
     network, bounds = problem.network, problem.tile_bounds
     shape = (network.workers, len(bounds) - 1)
     reach, heights = np.zeros(shape, bool), np.zeros(network.workers)

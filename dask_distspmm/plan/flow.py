@@ -1,10 +1,10 @@
-"""What travels on which tier, for one way of exchanging one panel of B.
+"""`Flow`: how many rows travel on each link, for one `Method` of exchanging a panel of B.
 
-Here the selector makes its choice for each tile and tier. A tile goes whole (*coarse*)
-if sending its unneeded rows takes less time than packing the needed ones (*fine*), and
-a route goes whole if all that packing saves is less than a message costs. With a link of
-1 GB/s and packing at 4 GB/s, that is a tile of which more than 80% is needed. In shared
-memory it is a persisted tile of which a third is needed.
+The granularity is chosen here, for each tile and tier. A tile goes whole (*coarse*) if
+sending its unneeded rows takes less time than packing the needed ones (*fine*). A whole
+route is coarse if packing would save less than one message's latency. With a link of 1
+GB/s and packing at 4 GB/s, a tile goes whole if more than 80% of it is needed. In shared
+memory, a persisted tile goes whole if a third is needed.
 """
 
 from __future__ import annotations
@@ -34,22 +34,23 @@ class Flow:
     method: Method
     demand: Demand
     owners: np.ndarray
-    #: By worker and tile: whether it comes straight from its owner, and then if whole.
+    #: By worker and tile: whether it comes straight from its owner, and whether whole.
     direct: np.ndarray
     direct_whole: np.ndarray
-    #: By node and tile: whether it comes through a relay, and then if whole.
+    #: By node and tile: whether it comes through a relay, and whether whole.
     crossing: np.ndarray
     crossing_whole: np.ndarray
-    #: By node and owner, the worker that takes that owner's rows in.
+    #: By node and owner: the relay, which receives that owner's rows for the node.
     relays: np.ndarray
-    #: By relay and worker: whether the relay passes on all that it has, unpacked.
+    #: By relay and worker: whether the relay forwards its messages without repacking.
     forwards: np.ndarray
     #: By worker and tile: whether partial sums may take the place of rows.
     coupled: np.ndarray
-    #: By worker or node, and tile: the rows that are still needed then.
+    #: By worker and tile, and by node and tile: the rows of B still needed after the
+    #: cover.
     needed: np.ndarray
     crossed: np.ndarray
-    #: By sender and receiver, workers or nodes: partial rows of their coupling.
+    #: The partial rows of each coupling, by sender and receiver: workers, and nodes.
     direct_sums: np.ndarray
     crossing_sums: np.ndarray
     #: By sender and receiver: rows of B, and partial rows of C.
@@ -58,10 +59,10 @@ class Flow:
     #: By worker: rows packed, and rows of the tiles that neighbours read whole.
     packed: np.ndarray
     lent: np.ndarray
-    #: By worker: nonzeros multiplied for others, and by others.
+    #: By worker: the nonzeros that it multiplies for others, and that others do for it.
     taken_on: np.ndarray
     given_up: np.ndarray
-    #: Ordered pairs that have a cover.
+    #: The number of ordered pairs of workers or nodes that have a vertex cover.
     couplings: int
 
 
@@ -102,17 +103,19 @@ def flow_of(
         moved = moved + _spread(problem, covers.nonzeros * pairs)
         couplings += int(pairs.sum())
 
-    # Seconds to send a row, where a node's workers all share its slow link.
+    # Seconds to send a row within a node, and between nodes, whose workers share one
+    # link.
     fast = problem.row_bytes / network.within.bandwidth
     slow = problem.row_bytes * max(network.sizes) / network.between.bandwidth
     if network.speeds.copies_transfers:
         slow = max(slow, fast)
     packing = problem.row_bytes / network.speeds.copy
-    if problem.shares_memory:  # where a packed row has no further to go
+    if problem.shares_memory:  # a packed row is then read where it lies
         fast = packing * problem.lending / max(1 - problem.lending, 1e-3)
 
     def goes_whole(saved: np.ndarray, routes: np.ndarray) -> np.ndarray:
-        """``saved`` is the seconds that packing saves, by receiver and tile."""
+        """Which tiles go whole, given the seconds that packing saves by receiver and tile.
+        """
         if method.granularity != "auto":
             return np.full(saved.shape, method.granularity == "coarse")
         worthwhile = np.maximum(saved, 0) @ routes > network.within.latency
@@ -121,7 +124,8 @@ def flow_of(
     def saving(
         have: np.ndarray, need: np.ndarray, send: np.ndarray | float
     ) -> np.ndarray:
-        # Without statistics, all but tiny tiles are packed: it can gain far more than lose.
+        # Without statistics, pack all but tiny tiles: that can gain far more than it
+        # loses.
         need = need * (demand.probes is not None)
         return np.asarray((have - need) * send - need * packing)
 
@@ -181,8 +185,10 @@ def _spread(problem: Problem, by_nodes: np.ndarray) -> np.ndarray:
 
 
 def _reduced(problem: Problem, sums: np.ndarray) -> np.ndarray:
-    """Partial rows by sender and receiver, from those by needing and owning node."""
-    # About half of a node's workers are taken to have a part in each row.
+    """Partial rows by sending and receiving worker, from
+    ``sums[needing node, owning node]``.
+    """
+    # Assume that about half of a node's workers contribute to each partial row.
     terms = sums.sum(0) * (1 + np.array(problem.network.sizes)) / 2
     rows = _spread(problem, sums.T + np.diag(terms))
     np.fill_diagonal(rows, 0)

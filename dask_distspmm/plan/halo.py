@@ -1,12 +1,15 @@
 """`HaloPlan`: the rows that one rank takes from others, and the nonzeros moved to it.
 
 A rank's *halo* is the rows of B that its blocks use and that other ranks own. Lazy
-products, loops and sparse times sparse all find it here, from A alone and on the host::
+products, loops and sparse times sparse all find it here, from A alone and on the host. A
+*coupling* is the nonzeros of some workers that lie in the tiles of some others, and has
+one vertex cover. A double line is an exchange between workers::
 
     blocks - cut (needs; nonzeros by coupling) = cover (one for each coupling) = collect
 
-Each step is a task on each worker (see `halo_tasks`), which reads its peers' results of the
-step before. Without partial sums there is only ``needs``, and ``collect`` for relays.
+Each step is a task on each worker (see `halo_tasks`), which reads its peers' results of
+the step before. Without partial sums only ``needs`` runs, followed by ``collect`` if
+there are relays.
 """
 
 from __future__ import annotations
@@ -26,17 +29,18 @@ from dask_distspmm.plan.pipeline import Coupling
 from dask_distspmm.plan.statistics import distinct
 from dask_distspmm.plan.vertex_cover import columns_to_send
 
-#: A job's block row and first block along it.
+#: Identifies a job: its block row, and the position of its first block along that row.
 JobId = tuple[int, int]
 Pieces = dict[JobId, Piece]
-#: In a cut, the key of the worker's needs; in a cover, of the rows that no longer travel.
+#: An extra key in the result of `cut`, for the rows of B that the worker uses, and in the
+#: result of `cover`, for the rows that no longer travel.
 ROWS = -1
 
 
 class HaloPlan(NamedTuple):
-    """One rank's. Its `Program` says which messages carry these rows."""
+    """One rank's halo. Its `Program` says which messages carry these rows."""
 
-    #: The rows of B that are sent to it, and to its node, each by that audience.
+    #: The rows of B to be sent, by audience: the rank alone, or its node's ranks.
     needs: Mapping[Any, RowSet]
     #: The nonzeros that it multiplies for others, by the worker that they came from.
     held: Mapping[int, Pieces]
@@ -46,7 +50,7 @@ NO_HALO = HaloPlan({}, {})
 
 
 def direct(worker: int, needs: RowSet) -> HaloPlan:
-    """Where there are neither relays nor couplings."""
+    """The plan of a worker that gets all of its rows straight from their owners."""
     return HaloPlan({(worker,): needs}, {})
 
 
@@ -64,7 +68,7 @@ def cut(
     couplings: Mapping[int, Coupling],
     on_device: bool,
 ) -> dict[int, Any]:
-    """A batch's nonzeros by coupling, and the rows of B that all of them use."""
+    """Sort a worker's nonzeros by coupling number, and note the rows of B that they use."""
     by_tile = _by_tile(
         bounds, [(n, t) for n in couplings for _, t in couplings[n].owners]
     )
@@ -84,7 +88,11 @@ def cut(
 def cover(
     cuts: Mapping[int, Pieces], bounds: np.ndarray, coupling: Coupling, only_sums: bool
 ) -> dict[int, Any]:
-    """By owner, the nonzeros of one coupling that move there; and the rows spared."""
+    """Find one coupling's vertex cover.
+
+    Returns the nonzeros that move to each owner and, under `ROWS`, the rows of B that
+    then needn't travel.
+    """
     blocks = [piece.block for cut in cuts.values() for piece in cut.values()]
     indices = np.concatenate([np.zeros(0, "i4"), *(block.indices for block in blocks)])
     sent = np.zeros(0, "i8")
@@ -110,7 +118,11 @@ def collect(
     shares: Sequence[Mapping[int, Pieces]],
     total: int,
 ) -> HaloPlan:
-    """From the rows ``used`` by each rank of its audiences, and its parts of the covers."""
+    """Assemble a rank's `HaloPlan`.
+
+    Each audience needs the rows ``used`` by its ranks, less those that the covers have
+    ``spared``. ``shares`` are the nonzeros that the covers move to this rank.
+    """
     needs, dropped = {}, distinct(spared)
     for audience in audiences:
         rows = distinct(used[rank].between(0, total) for rank in audience)
@@ -135,7 +147,7 @@ def _labels(columns: np.ndarray, bounds: np.ndarray, by_tile: np.ndarray) -> np.
 
 
 def _grouped(labels: np.ndarray) -> list[tuple[int, np.ndarray]]:
-    """Each label but -1, with the ascending positions that have it."""
+    """Each label except -1, with the ascending positions at which it occurs."""
     present = np.flatnonzero(np.bincount(labels + 1)[1:]).tolist()
     return [(label, np.flatnonzero(labels == label)) for label in present]
 
@@ -148,7 +160,7 @@ def _side_by_side(blocks: Sequence[Block], offsets: Sequence[int], total: int) -
         shifted.append(Block.of(block.indptr, indices, block.data, (height, total)))
     whole = shifted[0]
     if len(shifted) > 1:
-        # Stacked, then their rows interleaved: adding them would merge duplicates.
+        # Stack the blocks and interleave their rows. Adding them would merge duplicates.
         stacked = scipy.sparse.vstack([block.to_scipy() for block in shifted], "csr")
         mixed = stacked[np.arange(stacked.shape[0]).reshape(len(blocks), -1).T.ravel()]
         indptr = mixed.indptr[:: len(blocks)]

@@ -1,4 +1,4 @@
-"""`Hop`: one rank's part in a loop's product, as frozen indices read off `HaloPlan`s.
+"""`Hop`: one rank's part in a loop's product, as index arrays made from `HaloPlan`s.
 
 A lazy product asks for its rows each time. A loop works out once what each rank packs,
 sends and adds, so that nobody has to ask. The ranks of a node have one *buffer*, with
@@ -12,8 +12,8 @@ the rows of X that any of them needs, and then the partial rows that they make::
             1's partial rows ─┘
             3's rows         <- received by 1 ════ packed by 3
 
-What one rank writes lies together, so that each GPU can hold its own stretch.
-So a row crosses to a node once, and partial rows are added before they cross: these are
+The rows that one rank writes are contiguous, its *stretch*, so that each GPU can hold its
+own. A row crosses to a node once, and partial rows are added before they cross: these are
 the two stages of `pipeline`. ``A.T @ Y`` takes the routes of ``A @ X`` backwards.
 """
 
@@ -35,42 +35,48 @@ from dask_distspmm.plan.network import Network
 from dask_distspmm.plan.program import Program
 from dask_distspmm.plan.statistics import distinct
 
-#: A rank writes to the buffer before anything has arrived, and again after.
+#: The two phases in which a rank writes to the buffer: before and after rows arrive from
+#: other nodes.
 EARLY, LATE = range(2)
 _NONE = np.zeros(0, "i8")
 
 
 @dataclass(frozen=True, eq=False)
 class Hop:
-    """Arrays number this rank's own rows, unless they say so.
+    """Index arrays count from this rank's first row, unless their comment says otherwise.
 
-    Slices that it writes are of its ``own`` stretch, and those that it reads of the buffer.
+    Slices that the rank writes are relative to its ``own`` stretch. Slices that it reads
+    are relative to the whole buffer. A *remote* rank is one of another node.
     """
 
     #: Where the stretch of each rank of the node starts, and then the buffer's height.
     bounds: Sequence[int]
     own: slice
-    #: The rows of X that it reads of others, numbered in all of X, and their places there.
+    #: The rank's halo, as global rows of X, and the place of each in the buffer.
     needed: np.ndarray
     places: np.ndarray
-    #: What it packs for its own node and where, and what for each rank elsewhere.
+    #: Where it packs which rows for its own node; and the rows packed for each remote
+    #: rank.
     shared: tuple[slice, np.ndarray]
     packs: Sequence[tuple[int, np.ndarray]]
-    #: Where it puts the rows that each rank elsewhere sends.
+    #: Where it puts the rows that each remote rank sends.
     arrivals: Sequence[tuple[int, slice]]
     #: Where it puts its partial rows.
     terms: slice
-    #: For each rank elsewhere: the rows of a sum, and its terms with their places in it.
+    #: For each remote rank that it sends a sum: the rank, the sum's height, and each
+    #: term's slice of the buffer with that term's rows in the sum.
     collects: Sequence[tuple[int, int, Sequence[tuple[slice, np.ndarray]]]]
-    #: What it adds to its result: from the buffer, and from each rank elsewhere.
+    #: The partial rows that it adds to its result: from the buffer, and from remote
+    #: ranks.
     adds: Sequence[tuple[slice, np.ndarray]]
     returns: Sequence[tuple[int, np.ndarray]]
-    #: Whether any rank of the node needs another's terms before it can send a sum.
+    #: Whether the node needs an early barrier: some rank sends a sum of others' terms.
     meets_early: bool
-    #: Whether any reads rows that another has received.
+    #: Whether it needs a late barrier: some rank reads rows that another has received.
     meets_late: bool
-    #: By `EARLY` or `LATE`, then by rank of this node: the rows of the buffer that this
-    #: rank writes and that one reads, and the other way round. It takes its own too.
+    #: By `EARLY` or `LATE`, then by rank of this node. ``gives`` has the buffer's rows
+    #: that this rank writes and that rank reads. ``takes`` is the reverse, and also has
+    #: the rows that this rank reads of its own stretch.
     gives: Sequence[Mapping[int, np.ndarray]]
     takes: Sequence[Mapping[int, np.ndarray]]
 
@@ -80,25 +86,27 @@ class Hop:
 
     @functools.cached_property
     def pulls(self) -> list[np.ndarray]:
-        """By phase, all that it takes. Each rank starts at another, to share the links."""
+        """By phase, all rows in ``takes``. Each rank starts at the next, to spread the
+        load.
+        """
         pulls = (np.concatenate([_NONE, *each.values()]) for each in self.takes)
         return [
             np.concatenate([x[x >= self.own.stop], x[x < self.own.stop]]) for x in pulls
         ]
 
     def rows_sent(self) -> Counter[int]:
-        """To each rank of another node."""
+        """The number of rows sent to each remote rank."""
         sent = Counter({rank: len(rows) for rank, rows in self.packs})
         return sent + Counter({rank: count for rank, count, _ in self.collects})
 
     def rows_given(self) -> Counter[int]:
-        """To each rank of this node."""
+        """The number of this rank's rows that each other rank of the node reads."""
         early, late = ({r: len(rows) for r, rows in x.items()} for x in self.gives)
         return Counter(early) + Counter(late)
 
 
 class Summary(NamedTuple):
-    """What other ranks have to know of a `HaloPlan`."""
+    """The part of a `HaloPlan` that other ranks need: its rows, without the nonzeros."""
 
     needs: Mapping[Any, RowSet]
     #: By rank, the rows of A for which this one makes partial rows.
@@ -117,7 +125,8 @@ class Summary(NamedTuple):
 
 
 class Messages(NamedTuple):
-    """Those of all programs that concern one rank, or its node's buffer."""
+    """The messages, from all ranks' programs, that concern one rank or its node's buffer.
+    """
 
     rank: int
     node: range
@@ -127,13 +136,13 @@ class Messages(NamedTuple):
     sums: Mapping[tuple[int, int], Sequence[int]]
 
     def peers(self) -> list[int]:
-        """Whose `Summary` its `Hop` is made from."""
+        """The ranks whose `Summary` is needed to make this rank's `Hop`."""
         knowing = (rank for _, rank in self.routes.values())
         return sorted({*self.node, *knowing, *itertools.chain(*self.sums.values())})
 
 
 def messages_of(programs: Iterable[Program], network: Network) -> list[Messages]:
-    """For each rank. Every rank owns one tile, and a route brings it in one step."""
+    """Each rank's `Messages`. In a loop a rank owns one tile, which one route carries."""
     nodes = [network.members(node) for node in network.node_of.tolist()]
     routes: list[dict[Any, Any]] = [{} for _ in nodes]
     sums: list[dict[Any, Any]] = [{} for _ in nodes]
@@ -154,7 +163,7 @@ def messages_of(programs: Iterable[Program], network: Network) -> list[Messages]
 def direct_hops(
     rank: int, node: range, layout: Layout, needs: Mapping[int, RowSet]
 ) -> Hops:
-    """Where each rank gets the rows that it ``needs`` straight from their owners."""
+    """The hops if each rank gets the rows that it ``needs`` straight from their owners."""
     pairs = itertools.product(range(layout.ranks), needs)
     routes = {
         (owner, receiver): ((receiver,), receiver)
@@ -167,16 +176,16 @@ def direct_hops(
 
 
 class _Part(NamedTuple):
-    """Of the buffer: one rank's rows of X, or partial rows for one rank's result."""
+    """A part of the buffer: one rank's rows of X, or partial rows for one rank's result."""
 
     writer: int
     place: slice
-    #: Numbered among those of the rank that they belong to.
+    #: Counted from the first row of the rank that they belong to.
     rows: np.ndarray
 
 
 class Hops:
-    """Works out a rank's hops. All ranks of a node come to the same buffer."""
+    """Works out a rank's hops. All ranks of a node derive the same layout of the buffer."""
 
     def __init__(
         self, messages: Messages, summaries: Mapping[int, Summary], layout: Layout
@@ -184,8 +193,8 @@ class Hops:
         self.messages, self.summaries, self.layout = messages, summaries, layout
         self.rank, self.node = messages.rank, messages.node
         self.packs = []
-        #: By owner and writer, the rows of X in the buffer. A receiver writes those from
-        #: other nodes, and their owner those from inside.
+        #: The rows of X in the buffer, by owner and writer. Rows from other nodes are
+        #: written by their receiver, and rows from this node by their owner.
         self.held: dict[tuple[int, int], np.ndarray] = {}
         inside = defaultdict(list)
         for (owner, receiver), (audience, knower) in sorted(messages.routes.items()):
@@ -202,11 +211,12 @@ class Hops:
                 self.held[owner, receiver] = rows
         for owner, parts in inside.items():
             self.held[owner, owner] = distinct(parts)
-        #: By rank of this node: the key of each part that it reads, and which rows.
+        #: By rank of this node: each key of ``held`` that it reads, with the rows read.
         self.reads = {rank: self._reads(rank) for rank in self.node}
 
     def _reads(self, rank: int) -> list[tuple[tuple[int, int], np.ndarray]]:
-        # With one stage each rank has its own part from an owner, with two the node has.
+        # With one stage, each rank has its own part from an owner. With two, the node has
+        # one.
         keys = {key[0]: key for key in self.held}
         keys |= {key[0]: key for key in self.held if key[1] == rank}
         needs, bounds = self.summaries[rank].needs.get((rank,)), self.layout.columns
@@ -218,7 +228,7 @@ class Hops:
         return [(key, rows) for key, rows in found if len(rows)]
 
     def product(self) -> Hop:
-        """Of ``A @ X``."""
+        """The hop of ``A @ X``."""
         tops, makers = self.layout.rows, self.messages.sums
         senders = {(m, to): by for (by, to), each in makers.items() for m in each}
         terms = {
@@ -239,7 +249,8 @@ class Hops:
         return self._hop(True, terms, own)
 
     def transposed(self) -> Hop:
-        """Of ``A.T @ Y``: a rank makes a partial row for each row of X that it reads."""
+        """The hop of ``A.T @ Y``: a partial row goes back for each halo row of ``A @ X``.
+        """
         terms = {
             maker: [(writer, owner, rows) for (owner, writer), rows in reads]
             for maker, reads in self.reads.items()
@@ -252,7 +263,11 @@ class Hops:
         terms: Mapping[int, Sequence[tuple[int, int, np.ndarray]]],
         returns: Sequence[tuple[int, np.ndarray]],
     ) -> Hop:
-        """``terms`` has the sender, receiver and rows of each that a rank here makes."""
+        """Make a hop. If it ``gathers``, rows of X travel as well as partial rows.
+
+        ``terms`` lists, for each rank of this node, the partial rows that it makes, as
+        ``(sender, receiver, rows)``.
+        """
         rank, node = self.rank, self.node
         bounds, parts, made = self._laid_out(self.held if gathers else {}, terms)
         top, bottom = bounds[node.index(rank) :][:2]
@@ -297,7 +312,7 @@ class Hops:
             return [{r: rows for r, rows in x.items() if len(rows)} for x in found]
 
         def written(*own: _Part) -> slice:
-            """Consecutive parts, in this rank's stretch."""
+            """The slice of this rank's stretch that some consecutive parts cover."""
             ends = (own[0].place.start, own[-1].place.stop) if own else (top, top)
             return slice(ends[0] - top, ends[1] - top)
 
@@ -327,7 +342,9 @@ class Hops:
         held: Mapping[tuple[int, int], np.ndarray],
         terms: Mapping[int, Sequence[tuple[int, int, np.ndarray]]],
     ) -> tuple[list[int], dict[tuple[int, int], _Part], dict[int, list[_Part]]]:
-        """The stretches' bounds, and the part for each of ``held`` and of ``terms``."""
+        """Lay out the buffer: the stretches' bounds, and the parts for ``held`` and
+        ``terms``.
+        """
         bounds, parts, made = [0], {}, {}
 
         def placed(writer: int, rows: np.ndarray) -> _Part:

@@ -19,6 +19,8 @@ import scipy  # which imports its optimize module, a slow one, only when it is u
 
 from dask_distspmm.plan.network import Network
 
+#: More tiles let the placement follow the demand more closely, but the assignment takes
+#: cubic time. Up to `_FEW_TILES` are always placed one by one.
 _TILES_PER_WORKER = 32
 _FEW_TILES, _MOST_TILES = 256, 2048
 
@@ -31,7 +33,7 @@ def tile_count(workers: int) -> int:
 def hsdma(by_worker: np.ndarray, by_node: np.ndarray, network: Network) -> np.ndarray:
     """The owner of each tile. Workers' numbers of tiles differ by one at most.
 
-    The time is cubic in the tiles, so very many are placed in consecutive runs.
+    The time is cubic in the number of tiles, so very many are placed in consecutive runs.
     """
     tiles = by_worker.shape[1]
     if tiles > (most := max(tile_count(network.workers), _FEW_TILES)):
@@ -55,12 +57,12 @@ def _assign(demand: np.ndarray, sizes: np.ndarray, least: int, most: int) -> np.
         return np.zeros(tiles, int)
     numbers = np.arange(parts)
     slots = np.concatenate([numbers.repeat(sizes * n) for n in (least, most - least)])
-    # Less than one row in all, to settle ties in favour of consecutive tiles.
+    # A penalty of less than one row in total settles ties in favour of consecutive tiles.
     distance = np.abs((numbers[:, None] + 0.5) / parts - np.arange(0.5, tiles) / tiles)
     gains = demand - distance**2 / (2 * tiles)
     if (
         parts == 2
-    ):  # the first takes the tiles that it gains most by: no solver is needed
+    ):
         leads = gains[0] - gains[1]
         fewest = max(sizes[0] * least, tiles - sizes[1] * most)
         taken = np.clip(

@@ -7,12 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-#: Rows are moved if some rank would have this much of an even share of the work.
+#: Rows are rebalanced if some rank would have this many times an even share of the work.
 _UNEVEN = 1.15
 
 
 class Layout(NamedTuple):
-    #: Each rank's first row, then the total: of A and ``A @ X``; of X and ``A.T @ Y``.
+    #: Each rank's first row, then the total. ``rows`` divides A and ``A @ X``;
+    #: ``columns`` divides X and ``A.T @ Y``.
     rows: tuple[int, ...]
     columns: tuple[int, ...]
 
@@ -22,8 +23,9 @@ class Layout(NamedTuple):
     ) -> Layout:
         """Consecutive blocks for each rank, as `prepare` assigns them.
 
-        ``tops`` has each block's first row, then the total. If the ``costs`` of the rows
-        above each are given, ranks get about equal costs instead.
+        ``tops`` has each block's first row, then the total. ``costs`` may give the
+        cumulative cost at each of ``tops``: badly balanced ranks then get about equal
+        costs instead.
 
         >>> Layout.of(np.array([0, 3, 10]), width=6, ranks=2)
         Layout(rows=(0, 3, 10), columns=(0, 3, 6))
@@ -49,7 +51,8 @@ class Layout(NamedTuple):
         return most * self.ranks / (self.rows[-1] or 1)
 
     def unequal(self) -> Layout:
-        """Where all ranks have as many rows, the first gets one of the second's."""
+        """A layout with unequal shares: if they are equal, rank 0 takes a row from rank 1.
+        """
 
         def shifted(bounds: tuple[int, ...]) -> tuple[int, ...]:
             if len(bounds) < 3 or not bounds[-1] or np.ptp(np.diff(bounds)):

@@ -2,13 +2,13 @@
 
 If a worker's sums, blocks and rows of B fit at once, it has one program. Otherwise the
 product is a *stream*: each worker takes its blocks a *batch* at a time, under a `Budget`.
-If a batch's rows of B don't fit either, they come in steps of so many bytes. If B itself
-doesn't fit, each tile is made once and put in its owner's cache.
+If a batch's rows of B don't fit either, it is *paced*: they come in steps of bounded
+size. If B itself doesn't fit, each tile is made once and put in its owner's cache.
 
-What a stream reads then depends on the order. A mesh's blocks use different rows of B, so
-small batches read each row about once and leave the memory to the cache. A scattered
-matrix's blocks use the same rows, so its batches are as large as can be. With 420 MB to
-share out, that is a batch of 266 MB, four steps of 30 MB, and a cache of 34 MB.
+The best size of a batch depends on the matrix. A mesh's blocks use different rows of B,
+so small batches read each row about once and leave the memory to the cache. A scattered
+matrix's blocks all use the same rows, so its batches are as large as possible. With 420
+MB to share out, that is a batch of 266 MB, four steps of 30 MB, and a cache of 34 MB.
 """
 
 from __future__ import annotations
@@ -25,11 +25,11 @@ from dask_distspmm.plan.flow import Flow
 from dask_distspmm.plan.problem import Index, Problem
 from dask_distspmm.plan.room import IDLE_BYTES, KILLS_AT, PAUSES_AT, check_fits, usable
 
-#: The most blocks that one task waits for, if their sizes are unknown and if they are not.
+#: The most blocks that one task depends on: if their sizes are unknown, and if known.
 LAZY_BLOCKS, HELD_BLOCKS = 4, 32
-#: Of the usable memory.
+#: Fractions of the usable memory: for B, and at most for the worker's other tasks.
 _FOR_B, _FOR_NEIGHBOURS = 0.4, 0.3
-#: More than this in a small batch, or in a step, gains little.
+#: Bytes of a mesh's batch, and of a step, beyond which larger ones gain little.
 _AMPLE_BATCH, _AMPLE_STEP = 1 << 30, 256 << 20
 #: Steps on a worker at once: one in use, one read ahead, and as many for other workers.
 STEPS_AT_ONCE = 4
@@ -39,12 +39,12 @@ STEPS_AT_ONCE = 4
 class Budget:
     """How a stream shares out each worker's memory, in bytes."""
 
-    #: The blocks and sums of one batch, and how many blocks it may have.
+    #: The bytes of one batch's blocks and sums, and the most blocks that it may have.
     batch: float
     blocks: float
     #: All the batches that run at once, with their rows of B.
     running: float
-    #: The rows of one step. If this is infinite, steps are the selector's.
+    #: The rows of B in one step. If this is infinite, the selector's steps are kept.
     step: float
     #: What the cache keeps in memory before it turns to the disk.
     cache: float
@@ -57,13 +57,16 @@ class Budget:
 
 
 def room_around(problem: Problem, budget: Budget | None) -> float:
-    """For Dask's own results. A stream takes the usable memory, and leaves them a rest."""
+    """The bytes that a local scheduler may fill with other results, beside the product.
+
+    A stream takes all of the usable memory, so it leaves only a small margin.
+    """
     limit = problem.memory
     return (KILLS_AT - PAUSES_AT) * limit if budget else usable(limit)
 
 
 def chunk_bytes(problem: Problem) -> tuple[float, float, float]:
-    """Of the largest block of A, tile of B and chunk of C. The first may be a guess."""
+    """The bytes of the largest block of A (perhaps a guess), tile of B and chunk of C."""
     height = max(map(problem.height, range(len(problem.row_lengths))))
     tile = np.nan_to_num(max(problem.tile_lengths) * problem.row_bytes)
     chunk = np.nan_to_num(height * problem.result_row_bytes)
@@ -80,22 +83,22 @@ def batch_bytes(problem: Problem, blocks: Iterable[Index]) -> float:
 
 
 def held_bytes(problem: Problem, blocks: Iterable[Index]) -> float:
-    """Of blocks that a worker holds, and can't spill while a task reads them.
+    """The bytes of persisted blocks, which can't be spilled while a task reads them.
 
-    Unless they are known to be CSR, each may be converted too.
+    Blocks that aren't known to be CSR count twice, for their converted copies.
     """
     copies = problem.a_is_on_workers * (1 if problem.footprints else 2)
     return copies and copies * sum(map(problem.nbytes, blocks))
 
 
 def a_is_bulky(problem: Problem) -> bool:
-    """Whether the workers lack room to move the nonzeros that they hold."""
+    """Whether the workers lack room for the copies of nonzeros that a cover would make."""
     share = held_bytes(problem, problem.blocks) / problem.network.workers
     return 3 * share > usable(problem.memory)
 
 
 def blocks_in_a_job(problem: Problem) -> int:
-    """The most that a job reads, if it isn't part of a batch."""
+    """The most blocks that one job reads, in a product that has no batches."""
     if not problem.a_is_held:
         return LAZY_BLOCKS
     largest = max(held_bytes(problem, [index]) for index in problem.blocks)
@@ -127,7 +130,7 @@ def check_chunks(problem: Problem) -> None:
 def _largest(
     problem: Problem, block: float, tile: float, chunk: float
 ) -> tuple[float, str, str]:
-    """Which of three chunks is the largest, and how to make it small enough."""
+    """The size and name of the largest of three chunks, and advice on shrinking it."""
 
     def rows(row_bytes: float) -> int:
         return 1 << max(int(usable(problem.memory) / 8 / row_bytes), 1).bit_length() - 1
@@ -153,7 +156,7 @@ def _largest(
 
 
 def b_fits(problem: Problem, sharers: float = 1) -> bool:
-    """Whether one panel of B can stay in the memory of so many workers."""
+    """Whether one panel of B can stay in memory, divided among ``sharers`` workers."""
     share = problem.b_bytes / problem.panels / sharers
     return problem.b_is_at_hand or not share > _FOR_B * usable(problem.memory)
 
@@ -169,7 +172,7 @@ def fits_one_batch(problem: Problem, blocks: list[Index]) -> bool:
         size = batch_bytes(problem, blocks)
         whole = size + held_bytes(problem, blocks)
         return size <= room and whole <= usable(problem.memory)
-    # Until it is checked, a block may be there twice.
+    # A lazy block is in memory twice while it is being checked and converted.
     size = batch_bytes(problem, blocks) + sum(map(problem.nbytes, blocks))
     return len(blocks) <= _most_blocks(problem) and size <= min(room, _AMPLE_BATCH)
 
@@ -184,7 +187,8 @@ def budget_of(problem: Problem, paced: bool) -> Budget:
     caches_b, threads = not all_of_b_fits(problem), problem.threads_per_worker
     _, tile, chunk = chunk_bytes(problem)
     memory = usable(problem.memory)
-    # Two chunks wait to be used, and other threads are at work on three copies of theirs.
+    # Leave room for two finished chunks, and for three copies of a chunk in each other
+    # thread.
     others = 2 * chunk + 3 * (threads - 1) * max(tile, chunk)
     free = memory - min(others, _FOR_NEIGHBOURS * memory)
     free -= 0 if caches_b else resident_bytes(problem)
@@ -234,7 +238,7 @@ def loads(problem: Problem, flow: Flow) -> np.ndarray:
         )
         rows[flow.relays[node, flow.owners], tiles] += crossing + relayed
         packed = packed + crossing
-    # While a tile moves to shared memory it is there twice.
+    # A tile is in memory twice while it is copied to shared memory.
     copies = 1 + problem.shares_memory * flow.direct_whole.any(0)
     rows[flow.owners, tiles] += copies * lengths * demand.reach.any(0) + packed
     return np.asarray(rows.sum(1) * problem.row_bytes)

@@ -1,5 +1,6 @@
-"""Workers by node, the two tiers of links between them, and how fast they work.
+"""The cluster as the planner sees it: workers by node, links, and the workers' speeds.
 
+The *slow tier* links the nodes, and the *fast tier* links the workers of one node.
 Workers are numbered node by node.
 """
 
@@ -23,14 +24,15 @@ class Link(NamedTuple):
 
 
 class Speeds(NamedTuple):
-    """The defaults are those of one core of a recent x86 server."""
+    """The workers' and the scheduler's speeds. The defaults suit one core of an x86 server.
+    """
 
-    #: Seconds to submit a graph and hear of its end, to hand on to a dependent task,
-    #: and that each task takes of the scheduler's time.
+    #: Seconds to submit a graph and hear of its end; from a task's end to the start of
+    #: its dependent; and of the scheduler's time for each task.
     submit: float = 12e-3
     hop: float = 4e-3
     task: float = 1.5e-3
-    #: Seconds for a nonzero, and on top of that for each byte of the row that it meets.
+    #: Seconds to multiply by a nonzero: a fixed part, and a part per byte of B's row.
     nonzero: float = 1.5e-9
     nonzero_byte: float = 1.2e-11
     #: Bytes a second that a worker copies into new memory.
@@ -46,7 +48,7 @@ class Speeds(NamedTuple):
 
     @property
     def socket(self) -> float:
-        """Bytes a second of its own time that a worker sends or receives."""
+        """Bytes that a worker sends or receives per second of its own CPU time."""
         return self.copy / 2 if self.copies_transfers else math.inf
 
 
@@ -55,6 +57,7 @@ GIVEN = "as given"
 #: An unmeasured link between nodes is taken to be slow: moving too little costs less
 #: than moving too much.
 ETHERNET = Link("Ethernet", 125e6, 1e-3)
+#: The default link between the workers of one host.
 LOOPBACK = Link("loopback", 1e9, 0.7e-3)
 #: Fitted to the times of four products on an H200, which docs/gpu.md has.
 GPU_SPEEDS = Speeds(
@@ -63,7 +66,7 @@ GPU_SPEEDS = Speeds(
 
 
 def rated(name: str, nominal: float) -> Link:
-    """A link by its data sheet. Dask over UCX has been reported at about half of that."""
+    """A link at half of its data sheet's rate, as has been reported for Dask over UCX."""
     return Link(name, nominal / 2, 0.5e-3)
 
 
@@ -89,7 +92,7 @@ class Network:
 
     @cached_property
     def same_node(self) -> np.ndarray:
-        """By pair of workers."""
+        """For each pair of workers, whether they are on one node."""
         return np.asarray(self.node_of[:, None] == self.node_of)
 
     @cached_property
@@ -101,9 +104,10 @@ class Network:
         return range(self.firsts[node], self.firsts[node] + self.sizes[node])
 
     def counterpart(self, worker: int, node: int) -> int:
-        """The worker of ``node`` that is paired with this one: that of the same rank.
+        """The worker of ``node`` that is paired with ``worker``: that at the same position.
 
-        A node with more workers than the other takes them in turn, node after node.
+        Between nodes of different sizes, workers are paired round-robin by their global
+        numbers.
         """
         home = self.node_of[worker]
         rank = worker - self.firsts[home]
@@ -112,5 +116,5 @@ class Network:
         return self.firsts[node] + int(rank) % self.sizes[node]
 
     def by_node(self, by_worker: np.ndarray) -> np.ndarray:
-        """Sums along the first axis."""
+        """Sum an array's first axis, which is by worker, over each node."""
         return np.add.reduceat(by_worker, self.firsts)

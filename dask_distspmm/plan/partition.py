@@ -12,7 +12,7 @@ import scipy.sparse as sp
 
 #: The imbalance that each bisection may leave, in thousandths.
 _SLACK = 2
-#: The memory that `partition` takes.
+#: The peak memory of `partition`, for each nonzero.
 BYTES_PER_NONZERO = 100
 
 
@@ -28,7 +28,7 @@ def partition(M: Any, sizes: Sequence[int]) -> np.ndarray:
     pattern = sp.csr_array((np.ones(M.nnz, bool), M.indices, M.indptr), M.shape)
     upper = sp.triu(pattern + pattern.T, 1, "csr")
     graph, weights = upper + upper.T, np.diff(M.indptr)
-    # Where each row is now, if equal numbers lie on each worker.
+    # Each row's present worker, supposing that the rows are shared out evenly.
     homes = np.arange(count) * sum(sizes) // max(count, 1)
     node_homes = np.arange(len(sizes)).repeat(sizes)[homes]
 
@@ -52,11 +52,13 @@ def _split(
     homes: np.ndarray,
     keep_order: bool = False,
 ) -> np.ndarray:
-    """A part for each vertex. Of equal parts, each is numbered after where it lies now."""
+    """A part for each vertex. Parts are numbered so that most vertices keep their
+    ``homes``.
+    """
     count, fractions = len(shares), np.array(shares) / sum(shares)
     if count == 1:
         return np.zeros(len(weights), int)
-    # METIS would put the vertices without any entry anywhere, perhaps all together.
+    # METIS would put isolated vertices anywhere, perhaps all in one part.
     busy = np.flatnonzero((weights > 0) | (np.diff(graph.indptr) > 0))
     position = (np.arange(len(weights)) + 0.5) / max(len(weights), 1)
     parts = fractions.cumsum().searchsorted(position).clip(max=count - 1)
@@ -83,6 +85,6 @@ def _split(
 
 
 def _summing_to_one(fractions: np.ndarray) -> list[float]:
-    """Multiples of a power of two, whose sum has no rounding error."""
+    """Round fractions to multiples of ``2**-20``, so that they sum to exactly 1."""
     bounds = np.round(fractions.cumsum() * 2**20)
     return list((np.diff(bounds, prepend=0) / 2**20).tolist())

@@ -20,7 +20,7 @@ _MOST_BORDERS = 16
 
 
 class _Picture(Figure):
-    """Shown once by a notebook, with none of pyplot's global state."""
+    """A figure that a notebook shows once, and that uses none of pyplot's global state."""
 
     def _repr_png_(self) -> bytes:
         self.savefig(image := io.BytesIO(), format="png")
@@ -43,7 +43,7 @@ def _density(axes: Axes, plan: Any) -> None:
         axes.set_axis_off()
         return
     bounds, workers = plan.tile_bounds, plan.topology.workers
-    # By column, so that a wide tile doesn't look denser than a narrow one.
+    # Nonzeros per column, so that a wide tile doesn't look denser than a narrow one.
     density = np.ma.masked_less_equal(plan.density / np.maximum(np.diff(bounds), 1), 0)
     if density.count():
         scale = LogNorm(min(density.min(), density.max() / 10) / 2, density.max())

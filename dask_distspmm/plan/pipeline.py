@@ -1,4 +1,4 @@
-"""The two-stage pipeline: a flow as messages, in the order in which they are used.
+"""The two-stage pipeline: turn a `Flow` into messages, grouped into steps.
 
 With two stages, an owner packs the rows that a whole node needs and sends them once, to
 its counterpart there. That *relay* packs from them what each of its neighbours needs.
@@ -10,7 +10,8 @@ step's rows while the next step's travel. On two nodes of two workers::
        │               │         step 1: the other node's rows, half of them
     worker 1 ══════ worker 3             from the neighbour that relays them
 
-Partial sums run the other way: they are added at a counterpart, then cross once.
+Partial sums run the other way: a counterpart, the *collector*, adds up those of its node,
+and the sum crosses once.
 """
 
 from __future__ import annotations
@@ -31,20 +32,20 @@ from dask_distspmm.plan.problem import Problem
 class Route(NamedTuple):
     """One message of rows of B."""
 
-    #: Its own among the routes of an exchange.
+    #: The route's id, unique within one exchange.
     number: int
     sender: int
     receiver: int
-    #: What the sender takes the rows from: its own tiles or, if it is a relay, messages.
+    #: The sender packs from its own ``tiles`` or, if it is a relay, from other routes.
     tiles: tuple[int, ...]
     sources: tuple[Route, ...]
-    #: The workers whose needs choose the rows. None stands for every row.
+    #: The workers whose needed rows the message carries. None means every row.
     audience: tuple[int, ...] | None
-    #: The rows of B to choose among. None passes tiles or messages on as they are.
+    #: The ranges of B's rows to pack from. None sends the tiles or sources unpacked.
     spans: tuple[Span, ...] | None
-    #: How many rows that makes, as far as A's statistics tell.
+    #: The number of rows, as estimated from A's statistics.
     rows: float
-    #: How many workers ask the receiver for them, itself included.
+    #: How many workers read this message at its receiver, the receiver included.
     readers: int = 1
 
 
@@ -55,14 +56,14 @@ class Return(NamedTuple):
     receiver: int
     #: Each owner with its tiles.
     owners: tuple[tuple[int, tuple[int, ...]], ...]
-    #: ``(i, n)``: only the i-th of n equal ranges of each block's rows.
+    #: ``(i, n)``: the message has only the i-th of n equal ranges of each block's rows.
     part: tuple[int, int]
-    #: An estimate.
+    #: The estimated number of partial rows.
     rows: float
 
 
 class Step(NamedTuple):
-    """What a worker uses together: its own tiles, and messages."""
+    """The inputs of one pass over a worker's blocks: its own tiles, and messages."""
 
     tiles: tuple[int, ...] = ()
     routes: tuple[Route, ...] = ()
@@ -70,7 +71,8 @@ class Step(NamedTuple):
 
 
 class Coupling(NamedTuple):
-    """The nonzeros of some workers in some others' tiles, which share one cover."""
+    """The nonzeros of ``needers`` in the tiles of ``owners``, which share a vertex cover.
+    """
 
     needers: tuple[int, ...]
     #: Each owner with its tiles.
@@ -78,7 +80,7 @@ class Coupling(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    """How the batches of one round get one panel."""
+    """The steps by which the batches of one round get their rows of one panel of B."""
 
     #: For each batch, the same number of steps, of which some may be empty.
     steps: tuple[tuple[Step, ...], ...]
@@ -90,7 +92,7 @@ class Pipeline(NamedTuple):
 def pipeline_of(
     problem: Problem, flow: Flow, workers: Sequence[int], steps: int
 ) -> Pipeline:
-    """For batches on ``workers``."""
+    """The pipeline, in ``steps`` steps, for one batch on each of ``workers``."""
     draft, only_sums = _Draft(problem, flow, steps), flow.method.move == "sums"
     for worker in workers:
         own = np.flatnonzero(flow.demand.reach[worker] & (flow.owners == worker))
@@ -116,7 +118,10 @@ def pipeline_of(
 
 
 def packed_pipeline(problem: Problem, flow: Flow, workers: Sequence[int]) -> Pipeline:
-    """One step of a route from each owner, the worker itself too, for `paced` to cut."""
+    """A pipeline of one step, for `paced` to cut up when memory is short.
+
+    Each worker gets a packed route from every owner, itself included.
+    """
     draft, never = _Draft(problem, flow, 1), [False] * len(flow.owners)
     for worker in workers:
         needed = flow.needed[worker].tolist()
@@ -127,7 +132,7 @@ def packed_pipeline(problem: Problem, flow: Flow, workers: Sequence[int]) -> Pip
 
 
 def _turn(network: Network, steps: int, owner: int, receiver: int) -> tuple[int, int]:
-    """The first step of an owner's rows, and over how many they are spread."""
+    """The first step in which an owner's rows arrive, and the number of steps they take."""
     ring = network.workers
     if network.nodes > 1:
         ring = network.nodes
@@ -195,7 +200,8 @@ class _Draft:
                 yield first + n, piece
 
     def rows(self, piece: dict[int, Span], by_tile: Sequence[float]) -> float:
-        """Supposing that a tile's needed rows are spread evenly over it."""
+        """Estimate the needed rows in some spans, supposing an even spread over each tile.
+        """
         return sum(
             by_tile[t] * (b - a) / self.lengths[t] for t, (a, b) in piece.items()
         )
@@ -258,7 +264,7 @@ class _Draft:
                 self.routes[worker, step].append(route)
 
     def couplings(self) -> Iterator[Coupling]:
-        """Each coupling, whose returns are added to the steps as it is found."""
+        """Yield each coupling, and add its returns to the steps."""
         flow, network = self.flow, self.network
         if not flow.couplings:
             return

@@ -1,8 +1,8 @@
 """Where blocks of A and tiles of B live.
 
-What is already on a worker stays there. Other blocks are shared out in consecutive
-runs, since neighbouring rows tend to use the same rows of B. Other tiles go where A
-will most likely want them.
+A chunk that is already on a worker stays there. Other blocks are shared out in
+consecutive runs, since neighbouring rows tend to use the same rows of B. Other tiles go
+to the worker that is most likely to need them.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ def in_order(problem: Problem) -> list[Index]:
 
 
 def place_tiles(problem: Problem, blocks: dict[Index, int], in_turn: bool) -> list[int]:
-    """An owner for each tile along B's contracted axis, for panels that have none.
+    """An owner for each tile along B's contracted axis, for tiles not yet on a worker.
 
     A tile goes to the owner of the block that its middle meets on A's diagonal. The
     result of a square A is laid out in just this way, so ``A @ (A @ X)`` finds its

@@ -42,7 +42,7 @@ class Figures:
     n_tasks: int
     seconds: float
     _: KW_ONLY
-    #: Each is None where it is unknown. `Plan` says what they mean.
+    #: None where unknown. `Plan` documents them.
     peak_memory: int | None = None
     bytes_read: int | None = None
     bytes_from_cache: int | None = None
@@ -129,7 +129,7 @@ class Plan(Figures):
     nnz: int | None
     choices: Mapping[str, Choice]
     exact: bool
-    #: The part of ``traffic`` that brings B's tiles to their owners.
+    #: The part of ``traffic`` that moves B's tiles to their owners.
     relocation: np.ndarray
     #: Bytes of B on each worker.
     holdings: np.ndarray
@@ -137,7 +137,7 @@ class Plan(Figures):
     density: np.ndarray
     tile_bounds: np.ndarray
     owners: tuple[int, ...]
-    #: The products in a chain. Its figures are those of all.
+    #: The number of products in a chain. The other figures are totals over all of them.
     hops: int = 1
 
     @property

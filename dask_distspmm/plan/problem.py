@@ -1,4 +1,4 @@
-"""A product as the planner sees it."""
+"""`Problem`: the sizes, locations and statistics from which the planner works."""
 
 from __future__ import annotations
 
@@ -18,6 +18,8 @@ Index = tuple[int, int]
 
 #: Guesses, for estimates only, where nothing is known.
 _NONZEROS_PER_ROW, _ROWS_PER_BLOCK_ROW, _BYTES_PER_NONZERO = 16, 100_000, 10
+#: A B of at most this size is cheap to send even over a slow link: see
+#: `Problem.cautious`.
 _HARMLESS_BYTES = 256 << 10
 
 
@@ -49,30 +51,30 @@ class Problem:
     column_lengths: tuple[float, ...]
     #: B's chunks along the contracted axis.
     tile_lengths: tuple[float, ...]
-    #: Across its other axes: B's entries, and its chunks.
+    #: B's entries, and its chunks, across all of its other axes.
     b_columns: float = 1
     panels: int = 1
     #: Bytes of an entry of B and of C.
     b_itemsize: int = 4
     c_itemsize: int = 4
-    #: Whether the result has A's entries, as that of `sddmm` has.
+    #: Whether the result is sparse with A's pattern, as in `sddmm`.
     samples: bool = False
-    #: One worker where all threads share memory.
+    #: A local scheduler counts as one worker.
     network: Network = field(default_factory=Network)
     threads_per_worker: int = 1
     #: Whether a node's workers read each other's rows in shared memory.
     shares_memory: bool = False
-    #: The least and the most of the workers' limits, in bytes.
+    #: The smallest and the largest of the workers' memory limits, in bytes.
     memory: float = math.inf
     most_memory: float = math.inf
     #: Whether A's blocks exist already, so that waiting for all of them costs no memory.
     a_is_held: bool = False
-    #: Whether workers hold them, and so keep on disk those that don't fit.
+    #: Whether workers hold A's blocks, and so can spill those that don't fit.
     a_is_on_workers: bool = False
-    #: Whether B's tiles exist already, and whether in the one process that computes.
+    #: Whether B's tiles exist already, and whether they are in the process that computes.
     b_is_held: bool = False
     b_is_at_hand: bool = False
-    #: Whether this is each hop of a loop, which takes no task.
+    #: Whether the product is a hop of a loop, and so has no tasks of its own.
     is_loop: bool = False
     #: Whether routes, once worked out, are kept for later products.
     prepared: bool = False
@@ -81,22 +83,22 @@ class Problem:
     #: Whether `place` has chosen the homes of B's tiles already.
     placed: bool = False
     block_homes: Mapping[Index, int] = field(default_factory=dict)
-    #: By panel, then tile.
+    #: The worker of each tile that is already on one, by ``(panel, tile)``.
     tile_homes: Mapping[tuple[int, int], int] = field(default_factory=dict)
-    #: Of blocks that are on workers.
+    #: The sizes of persisted blocks, as the scheduler knows them.
     block_bytes: Mapping[Index, int] = field(default_factory=dict)
-    #: Of blocks that have no footprints, if there is an estimate.
+    #: Estimated nonzeros of blocks that have no footprints.
     block_nonzeros: Mapping[Index, float] = field(default_factory=dict)
-    #: Of the blocks, and of their transposes.
+    #: The footprints of the blocks, or else those of their transposes.
     footprints: Mapping[Index, Footprint] | None = None
     row_prints: Mapping[Index, Footprint] | None = None
-    #: For blocks that are regrouped from those of A's transpose, and so have no footprints:
-    #: ranges of B's rows outside which each uses none.
+    #: Blocks that are regrouped from A's transpose have no footprints. For each, these
+    #: ranges cover the rows of B that it may use.
     reaches: Mapping[Index, tuple[tuple[int, int], ...]] | None = None
 
     @cached_property
     def blocks(self) -> list[Index]:
-        """Without those known to be empty, but for one in a block row that has no other."""
+        """The blocks that aren't known to be empty. Each block row keeps at least one."""
         prints, blocks = self.footprints or self.row_prints, []
         for i in range(len(self.row_lengths)):
             block_row = [(i, j) for j in range(len(self.column_lengths))]
@@ -117,15 +119,16 @@ class Problem:
 
     @property
     def cautious(self) -> bool:
-        """Whether to send the fewest rows between nodes, since nobody knows that link."""
+        """Whether to minimize the rows between nodes, because that link is unmeasured."""
         unmeasured = self.network.nodes > 1 and self.network.between == ETHERNET
         return unmeasured and self.b_bytes > _HARMLESS_BYTES
 
     @property
     def lending(self) -> float:
-        """What a row costs that is lent in a whole tile, beside one that is packed.
+        """The cost of sharing a row as part of a whole tile, relative to packing it.
 
-        A tile is copied to shared memory once, and then serves any reader and product.
+        A persisted tile is copied to shared memory once, and then serves all later
+        products.
         """
         return 1 / 3 if self.tile_homes else 1
 
@@ -135,7 +138,7 @@ class Problem:
 
     @property
     def row_bytes(self) -> float:
-        """Of an average panel of B."""
+        """The bytes in one row of an average panel of B."""
         return self.b_columns * self.b_itemsize / self.panels
 
     @property
@@ -195,7 +198,7 @@ class Problem:
         return self.nnz(index), self.height(index[0]), self.column_lengths[index[1]]
 
     def nbytes(self, index: Index) -> float:
-        """Of a block as CSR, or a guess."""
+        """A block's bytes as CSR, or a guess."""
         return self.nnz(index) * (4 + self.c_itemsize) + 4 * self.height(index[0])
 
     def occupied(self, job: Job) -> np.ndarray:

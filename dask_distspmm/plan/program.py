@@ -1,4 +1,4 @@
-"""`Program`: what one worker does for one plan. The engine runs it; bytes are read off it.
+"""`Program`: what one worker does in a product. The engine runs it, and plans count it.
 
 A program is its worker's jobs, and a few steps. In each step the worker multiplies the
 jobs' blocks by some of its own tiles and by the rows that `Route` messages bring, and adds
@@ -26,7 +26,8 @@ from dask_distspmm.kernels.rowsets import RowSet, Span
 from dask_distspmm.plan.pipeline import Return, Route, Step
 from dask_distspmm.plan.problem import Index, Job, Problem
 
-#: The rows that each owner makes for a return, and the rows of their sum.
+#: For a `Return`: the number of partial rows that each owner makes, and that of their
+#: sum.
 ReturnedRows = tuple[Sequence[float], float]
 
 
@@ -37,14 +38,14 @@ class Program:
     steps: tuple[Step, ...]
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Program, (self.worker, self.jobs, self.steps)  # without what is cached
+        return Program, (self.worker, self.jobs, self.steps)  # drops cached properties
 
     @property
     def blocks(self) -> tuple[Index, ...]:
         return tuple(index for job in self.jobs for index in job.blocks)
 
     def routes(self) -> Iterator[Route]:
-        """Those that it receives, and those that relays receive for it."""
+        """The routes that this worker receives, and those that relays receive for it."""
         for step in self.steps:
             for route in step.routes:
                 yield route
@@ -59,7 +60,7 @@ class Program:
 
     @cached_property
     def far_tiles(self) -> tuple[int, ...]:
-        """Those that other workers read for it."""
+        """The tiles that other workers read on this worker's behalf."""
         tiles = {tile for route in self.routes() for tile in route.tiles}
         for back in self.returns():
             tiles.update(tile for _, own in back.owners for tile in own)
@@ -75,12 +76,13 @@ class Program:
 
     @cached_property
     def audiences(self) -> tuple[tuple[int, ...], ...]:
-        """Whose needs it has to know: its own, its node's, both or neither."""
+        """The audiences whose needed rows it must know: itself, its node, both or neither.
+        """
         return tuple(sorted({r.audience for r in self.routes() if r.audience}))
 
     @property
     def settles(self) -> bool:
-        """Whether its routes depend on other workers' blocks, or theirs on its own."""
+        """Whether its routes depend on other workers' blocks, or theirs on its blocks."""
         return bool(self.helpers) or any(len(a) > 1 for a in self.audiences)
 
 
@@ -91,11 +93,13 @@ def paced(
     turn: float,
     place: Callable[[int], Hashable] = lambda tile: None,
 ) -> Iterator[Step]:
-    """A step of packed routes as several, each with ``most`` of the rows that it ``needs``.
+    """Split a step of packed routes into steps of at most ``most`` of the rows in
+    ``needs``.
 
-    Each asks one owner, so that their buffers are alike and can be used again; after a loss
-    that takes a route for each ``place`` where its tiles now lie. Steps go down B, from a
-    fraction ``turn`` of the way, so that workers ask different owners.
+    Each step asks one owner, so that the buffers are alike and can be reused. If a worker
+    was lost, its tiles may now lie in several places: ``place(tile)`` tells which, and
+    each place gets a route. The steps go down B from the fraction ``turn`` of its height,
+    so that workers ask different owners at any moment.
 
     >>> route = Route(0, 1, 0, (0, 1), (), (0,), spans=((0, 4), (4, 8)), rows=3)
     >>> steps = paced(Step(routes=(route,)), RowSet.of(np.array([1, 5, 7]), 8), 2, 0)
@@ -133,7 +137,7 @@ def paced(
 
 
 def _estimated(back: Return) -> ReturnedRows:
-    # About half of a node's workers are taken to have a part in each row.
+    # Assume that about half of a node's workers contribute to each partial row.
     count = len(back.owners)
     return [back.rows * (1 + count) / (2 * count)] * count, back.rows
 
@@ -146,7 +150,8 @@ def rows_sent(
 ) -> tuple[np.ndarray, np.ndarray]:
     """Rows of B and partial rows of C, by sender and receiver.
 
-    The messages' own estimates serve, unless there are functions to count their rows.
+    By default the messages' estimates are used. ``routed`` and ``returned`` may count
+    exactly.
     """
     rows, sums = ([[0.0] * workers for _ in range(workers)] for _ in range(2))
     routes: dict[int, Route] = {}
@@ -166,6 +171,7 @@ def rows_sent(
 def bytes_sent(
     problem: Problem, rows: np.ndarray, sums: np.ndarray, narrow: bool
 ) -> np.ndarray:
-    """Of so many rows of B and of C, for one panel."""
+    """The bytes of ``rows`` of B and ``sums`` of C, by sender and receiver, for one panel.
+    """
     sent = rows * problem.row_bytes + sums * problem.result_row_bytes
     return np.asarray(sent / (1 + (narrow & ~problem.network.same_node)))

@@ -1,4 +1,4 @@
-"""The selector's choices in words: mostly, what the best other choice would have taken."""
+"""Explain each of the selector's choices, mostly by the time of the best alternative."""
 
 from __future__ import annotations
 
@@ -38,6 +38,7 @@ _MEANINGS: dict[tuple[str, Any], str] = {
     ("steps", None): "Rows are multiplied while later ones travel",
     ("steps", 1): "Too little travels to be worth hiding under the multiplying",
 }
+#: The reason for each option, if there was no alternative to price.
 _NO_CHOICE = {
     "placement": "Tiles stay where they are until prepare(A) has noted A's columns",
     "granularity": "Without A's statistics, all but tiny tiles are packed",
@@ -45,14 +46,15 @@ _NO_CHOICE = {
     "move": "Partial sums need packed rows, enough traffic to save, and spare memory",
     "steps": "No other number of steps is possible",
 }
-#: Of the steps, by whether it is a loop.
+#: The reason for ``steps`` on GPUs, by whether the product is in a loop.
 _ON_GPUS = {
     False: "Outside a loop a GPU copies and multiplies in turn, so steps hide nothing",
     True: "A GPU multiplies by its own rows while the others travel",
 }
+#: The choices that `Problem.cautious` makes.
 _CAUTIOUS = [("stages", 2), ("granularity", "fine"), ("granularity", "mixed")]
 _ASKED = "This was asked for"
-#: Obstacles to tuning.
+#: Reasons why blocks keep their CSR form.
 ON_A_GPU = "Only a CPU's blocks are tuned."
 NOT_SUMMED = 'Only products with reduce="sum", and no combine or initial, are tuned.'
 _ONCE = "Each chunk of B is made once"
@@ -63,7 +65,8 @@ def explain(
     wishes: Mapping[str, Any],
     ways: Sequence[tuple[float, Mapping[str, Any]]],
 ) -> dict[str, Choice]:
-    """``ways`` has the seconds and the values of each way, the chosen one first."""
+    """The `Choice` for each option. ``ways`` has ``(seconds, options)``, the chosen first.
+    """
     (seconds, chosen), choices = ways[0], {}
     for name, value in chosen.items():
         meaning = _MEANINGS.get((name, value), _MEANINGS[name, None])
@@ -131,7 +134,11 @@ def explain_memory(problem: Problem, schedule: Schedule) -> dict[str, Choice]:
 def explain_form(
     row_bytes: float, blocks: Sequence[tuple[float, float, float]], obstacle: str | None
 ) -> Choice:
-    """For rows of the result, whose size may be NaN, and blocks' nonzeros and shapes."""
+    """The form in which the kernel will hold the blocks, and why.
+
+    ``row_bytes`` is that of the result, or NaN. ``blocks`` has each block's nonzeros,
+    rows and columns. ``obstacle`` is a reason that already rules tuning out.
+    """
     blocks = [block for block in blocks if block[0] >= LEAST_FOR_PANELS]
     if obstacle or not blocks:
         return Choice(CSR, obstacle or "The blocks are too small to gain from tuning.")
@@ -152,7 +159,7 @@ def explain_form(
 
 
 def plainly(reason: str) -> dict[str, Choice]:
-    """For a product whose tiles are left to Dask."""
+    """The choices of a product whose tiles Dask moves, all with the same reason."""
     values = {"placement": "keep", "granularity": "coarse", "stages": 1, "move": "rows"}
     values |= {"steps": 1, "wire": "exact", "rounds": 1, "cache": "memory"}
     return {name: Choice(value, reason) for name, value in values.items()}

@@ -1,8 +1,9 @@
-"""Add up a block row that has several jobs, as `A.T @ Y` has: in a fixed order, near first.
+"""The tree of additions for a block row that has several jobs, as in ``A.T @ Y``.
 
-Each worker adds its own partial results. With two stages, each other node then adds its
-workers' totals over the fast link, every worker taking a range of the rows, so that a
-row crosses the slow link once.
+The order is fixed, so the sum has the same bits every time. Each worker first adds its
+own partial results. With two stages, each other node then adds its workers' totals over
+the fast link, every worker taking a range of the rows, so that a row crosses the slow
+link once.
 """
 
 from __future__ import annotations
@@ -37,7 +38,8 @@ def batched(items: Sequence[T], size: int) -> Iterator[tuple[T, ...]]:
 
 
 def reduction(jobs: Sequence[Job], turn: int, network: Network, stages: int) -> SumTree:
-    """``turn`` picks the worker that gets the total, among those of the jobs."""
+    """The tree that sums some jobs. ``turn`` picks which of their workers gets the total.
+    """
     by_worker: dict[int | None, list[SumTree | Job]] = defaultdict(list)
     for job in jobs:
         by_worker[job.worker].append(job)
@@ -74,7 +76,8 @@ def count_sums(
     occupied: Callable[[Job], np.ndarray],
     rows: np.ndarray,
 ) -> np.ndarray:
-    """The rows that a sum has. Adds those that travel to ``rows[sender, receiver]``."""
+    """Return a sum's nonzero rows, and add those that travel to ``rows[sender, receiver]``.
+    """
     if isinstance(total, Job):
         return occupied(total)
     found = [count_sums(term, height, occupied, rows) for term in total.terms]

@@ -1,8 +1,8 @@
-"""How much of a worker's memory limit work may fill, and the refusal of what is more.
+"""How much of a worker's memory limit may be used, and the error for work that won't fit.
 
-Dask has a worker spill at 70% of its limit, pause at 80% and die at 95%. Work that leaves
-its results to Dask stays below the first mark. What a running task holds can't be spilled
-anyway, so one task, such as a loop's rank, may go up to the second.
+Dask has a worker spill at 70% of its limit, pause at 80% and die at 95%. Work whose
+results Dask holds stays below 70%. A running task's memory can't be spilled anyway, so a
+single task, such as a loop's rank, may go up to 80%.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from dask.utils import format_bytes
 SPILLS_AT, PAUSES_AT, KILLS_AT = 0.7, 0.8, 0.95
 #: What a worker needs for its libraries and compiled code.
 IDLE_BYTES = 300e6
-#: The share of even a tiny limit that is left for work.
+#: The fraction of the limit that is usable even if the limit is tiny.
 _LEAST = 0.15
 
 
@@ -29,7 +29,7 @@ def usable_in_a_loop(limit: float, on_device: bool) -> float:
 
 
 def check_fits(work: str, held: str, size: float, room: float, cure: str) -> None:
-    """Refuse ``work`` if what is ``held`` for it, of ``size`` bytes, exceeds ``room``."""
+    """Raise `ValueError` if ``size`` exceeds ``room``. The strings go into the message."""
     if size > room:
         raise ValueError(
             f"{work} doesn't fit: a process has to hold {format_bytes(int(size))} of "

@@ -4,7 +4,8 @@ A *job* is some blocks from one block row of A; it makes one partial result, and
 usually that row's only one. A *batch* is jobs on one worker that share their rows of B.
 A *round* is a batch on each worker, and the exchange that is planned for them together.
 
-A product that fits in memory has one round. A stream has as many as its `Budget` takes.
+A product that fits in memory has one round. A stream has as many as its `Budget`
+requires.
 """
 
 from __future__ import annotations
@@ -69,9 +70,9 @@ class Round:
 @dataclass(frozen=True)
 class Schedule:
     rounds: tuple[Round, ...]
-    #: The distinct lists of tiles' owners; empty where tiles are read wherever they are.
+    #: The distinct lists of tiles' owners; empty if moving the tiles is left to Dask.
     placements: tuple[tuple[int, ...], ...]
-    #: Which of them each of B's panels has.
+    #: For each panel of B, its index in ``placements``.
     placement_of: tuple[int, ...]
     stages: int = 1
     #: Whether values cross between nodes as bfloat16.
@@ -92,7 +93,7 @@ class Schedule:
         return any(p.settles for r in self.rounds for each in r.programs for p in each)
 
     def digest(self) -> str:
-        """Equal for equal schedules. Rounds often share an exchange, which is read once."""
+        """A hash of the schedule. An exchange that several rounds share is hashed once."""
         exchanges = {id(e): e for round in self.rounds for e in round.exchanges}
         hashes = {n: _digest(exchange) for n, exchange in exchanges.items()}
         rounds = [
@@ -126,7 +127,10 @@ def batch_of(blocks: Sequence[Index], worker: int) -> Batch:
 
 
 def batches_by_round(problem: Problem, budget: Budget) -> list[tuple[Batch, ...]]:
-    """Runs of blocks that fit the budget. Workers take turns, unless they hold blocks."""
+    """Group the blocks into rounds of batches that fit the budget.
+
+    Persisted blocks stay on their workers. Other batches are dealt out in turn.
+    """
     workers, homes = problem.network.workers, problem.block_homes
     runs = _runs(
         problem, [i for i in in_order(problem) if i not in homes], budget, workers
@@ -144,7 +148,7 @@ def batches_by_round(problem: Problem, budget: Budget) -> list[tuple[Batch, ...]
 def _runs(
     problem: Problem, blocks: Sequence[Index], budget: Budget, workers: int
 ) -> list[list[Index]]:
-    """As even as they can be in the fewest rounds."""
+    """Cut blocks into consecutive runs, as even as the fewest rounds allow."""
     alone = {i: batch_bytes(problem, [i]) + held_bytes(problem, [i]) for i in blocks}
 
     def cut(most: float) -> list[list[Index]]:
@@ -169,7 +173,7 @@ def _runs(
 
 
 def unrouted(problem: Problem, homes: Mapping[Index, int]) -> Schedule:
-    """Jobs read whole tiles, which Dask brings to them if need be."""
+    """A schedule with no routes: jobs read whole tiles, which Dask brings to them."""
     size = blocks_in_a_job(problem) if problem.sizes_known else 1
     jobs = _jobs(problem.blocks, homes, size)
     if problem.sizes_known:
@@ -213,7 +217,7 @@ def _tiles(problem: Problem, job: Job) -> tuple[int, ...]:
 
 
 def _digest(exchange: Pipeline) -> str:
-    """Of what is done, whatever the estimates. Shared messages are read once."""
+    """Hash an exchange's messages, leaving out their estimated sizes."""
     routes: dict[int, Any] = {}
     steps = []
     for step in itertools.chain(*exchange.steps):

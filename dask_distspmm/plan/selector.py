@@ -47,9 +47,10 @@ from dask_distspmm.plan.schedule import (
 
 #: A dense operand this small is cheaper to send once than to pack for every round.
 SMALL_B_BYTES = 32 << 20
+#: The numbers of steps that are priced: one, or a local step and a power of two more.
 _STEPS = (1, 2, 3, 5, 9, 17)
-#: Others use the slow link too, so sending much over it in one stage has to pay by more
-#: than the error of a prediction.
+#: Others use the slow link too. So to send much over it in one stage has to win by this
+#: factor, which is more than the error of a prediction.
 _CLEARLY = 1.1
 
 
@@ -87,7 +88,7 @@ class _Way(NamedTuple):
 
 
 def select(problem: Problem, wishes: Wishes) -> tuple[Schedule, Plan]:
-    """The plan's ``n_tasks`` is left for whoever builds the tasks."""
+    """Choose how to run a product. The graph's builder fills in the plan's ``n_tasks``."""
     memory.check_chunks(problem)
     workers, homes = problem.network.workers, problem.block_homes
     if not problem.sizes_known or math.isnan(problem.b_bytes):
@@ -117,9 +118,9 @@ def select(problem: Problem, wishes: Wishes) -> tuple[Schedule, Plan]:
 def select_fixed(
     problem: Problem, wishes: Wishes, shares: Mapping[int, Sequence[Index]]
 ) -> tuple[Schedule, Plan]:
-    """One round, in which each worker keeps its ``shares`` of the blocks, and its tiles.
+    """`select` for a loop: one round, with the blocks in ``shares`` and no tile moved.
 
-    The caller sees to it that this fits in memory.
+    The caller must check that this fits in memory.
     """
     unlimited = replace(problem, memory=math.inf, most_memory=math.inf)
     batches = tuple(batch_of(shares[worker], worker) for worker in sorted(shares))
@@ -135,7 +136,7 @@ def select_fixed(
 def _arrangements(
     problem: Problem,
 ) -> Iterator[tuple[list[tuple[Batch, ...]], memory.Budget | None]]:
-    """Rounds and their budget, from that which takes the most memory to the least."""
+    """Yield candidate rounds with their budgets, in order of decreasing memory."""
     shares = shares_of(place_blocks(problem))
     # Pinned tasks aren't queued, so every panel of a lazy B may be made at once.
     piles_up = problem.panels > 1 and not problem.b_is_held
@@ -151,7 +152,7 @@ def _arrangements(
 
 
 def _goes_to_panels(problem: Problem) -> bool:
-    """Whether every worker can have whole panels, and a copy of A for less than one."""
+    """Whether it is cheaper to copy A to each worker, which then has whole panels of B."""
     if len(problem.tile_lengths) > 1 or problem.panels < problem.network.workers:
         return False
     if not (problem.footprints or problem.row_prints):
@@ -170,18 +171,19 @@ class _Selector:
     ) -> None:
         self.problem, self.network = problem, problem.network
         self.rounds, self.budget, self.asked = rounds, budget, wishes
-        #: A paced batch asks owners for its own rows, at its own time: it has no relays.
+        #: A paced batch fetches its own rows whenever it runs, so it can't use relays.
         self.paced = budget is not None and budget.paced
         only = {"granularity": "fine", "stages": 1, "move": "rows", "steps": 1}
         self.wishes = replace(wishes, **only) if self.paced else wishes  # type: ignore[arg-type]
         batches = list(itertools.chain(*rounds))
         self.total = self._demand(batches)
         self.first = self._demand(rounds[0]) if len(rounds) > 1 else self.total
-        #: Moving nonzeros makes copies.
+        #: ``tight`` rules out partial sums, since moving nonzeros copies them.
         b_fits = memory.b_fits(problem, self.network.workers)
         self.tight = not b_fits or memory.a_is_bulky(problem)
 
-        # Where each panel's tiles are, or will be made if they are left alone.
+        # ``found`` is where each panel's tiles are, or will be made if left alone.
+        # ``settled`` is whether another owner would mean moving the tile.
         blocks = {
             index: batch.worker or 0 for batch in batches for index in batch.blocks
         }
@@ -192,7 +194,7 @@ class _Selector:
             self.found[index], self.settled[index] = worker, True
 
     def decide(self) -> tuple[Schedule, Plan] | None:
-        """None if a round's rows of B don't fit beside its batches."""
+        """Schedule the cheapest way; None if a round's rows of B don't fit in memory."""
         problem, placements = self.problem, dict(self._placements())
         ways = sorted(
             self._ways(placements), key=lambda way: way.seconds * way.handicap
@@ -251,7 +253,7 @@ class _Selector:
         return (load + taken) * at_once + held <= room
 
     def _sent(self, round: Round, which: list[int], narrow: bool) -> np.ndarray:
-        """Bytes by sender and receiver, for panels of ``which`` placements."""
+        """A round's bytes by sender and receiver. ``which`` has each panel's placement."""
         problem, sent = self.problem, np.zeros((self.network.workers,) * 2)
         for n, programs in enumerate(round.programs):
             rows = rows_sent(programs, self.network.workers)
@@ -285,12 +287,12 @@ class _Selector:
 
     def _methods(self) -> Iterator[Method]:
         wishes, network = self.wishes, self.network
-        # In a loop's buffer, a row that is passed on or packed costs no more than another.
+        # In a loop's shared buffer, relaying and packing a row cost nothing extra.
         cautious = self.problem.cautious or self.problem.is_loop
         relayable = 1 < network.nodes < network.workers
         stages = [1, 2][: 1 + relayable] if wishes.stages == "auto" else [wishes.stages]
         if wishes.stages == "auto" and relayable and (self.problem.summed or cautious):
-            stages = [2]  # which never sends more between nodes
+            stages = [2]  # two stages never send more between nodes than one
         granularities = [wishes.granularity]
         if wishes.granularity == "auto" and self.problem.is_loop:
             granularities = ["fine"]
@@ -310,7 +312,7 @@ class _Selector:
             if self.problem.is_loop and self.problem.shares_memory:
                 del moves[
                     1
-                ]  # a node's ranks read each other's rows for next to nothing
+                ]
         for n, granularity, (move, within) in itertools.product(
             stages, granularities, moves
         ):
@@ -323,11 +325,12 @@ class _Selector:
         problem, speeds = self.problem, self.network.speeds
         jobs = sum(len(batch.jobs) for batch in self.rounds[0])
         repeats = len(self.rounds) * problem.panels
-        # Estimating covers takes time too: not where it couldn't pay for their tasks.
+        # Estimating a cover takes time, so skip it if the transfer is quicker than its
+        # tasks.
         least = 8 * self.network.workers * speeds.task * (not problem.is_loop)
-        # A loop's rows flow all the time, so it only chooses whether to multiply meanwhile.
+        # A loop sends all rows at once. Its only choice is whether to multiply meanwhile.
         step_counts: Sequence[int] = _STEPS[:2] if problem.is_loop else _STEPS
-        if speeds.are_gpus:  # where a loop always does, and a lazy product can't
+        if speeds.are_gpus:  # there a loop always overlaps, and a lazy product can't
             step_counts = (2 if problem.is_loop else 1,)
         for name, owners in placements.items():
             if moving := sum(link_seconds(problem, self._moves(owners))):

@@ -1,4 +1,4 @@
-"""What is worth knowing about A without holding it."""
+"""`Footprint`: the small summary of each block of A from which the planner estimates."""
 
 from __future__ import annotations
 
@@ -7,12 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
+#: A footprint has one range of columns for each of this many parts of the block's width.
 _BINS = 256
+#: The number of points in a `sample_profile`.
 _SAMPLES = 1024
-#: A block this wide has all of its columns noted; a wider one, a sample of this many.
+#: A block up to this wide has all its used columns noted. A wider one is sampled.
 _EXACT_COLUMNS = 1 << 22
 _LEAST_PROBES, _MOST_PROBES, _NONZEROS_PER_PROBE = 64, 4096, 128
+#: The other columns of its row that each probe notes.
 _NEIGHBOURS = 8
+#: `distinct` merges its arrays once it holds about this many new numbers.
 _HELD_NUMBERS = 1 << 20
 
 
@@ -25,7 +29,8 @@ class Footprint:
     """
 
     #: Ranges of columns, ``firsts[i]`` to ``lasts[i]``, that cover the nonzeros: one for
-    #: each occupied 256th of the width. They mislead only about a tile inside a range.
+    #: each occupied 256th of the width. A tile that lies inside a range may be fetched
+    #: needlessly.
     firsts: np.ndarray
     lasts: np.ndarray
     nnz: int
@@ -34,8 +39,8 @@ class Footprint:
     #: The runs whose sampled column is used: as numbers (int32), or as bits (uint8,
     #: `numpy.packbits`) if that is smaller.
     runs: np.ndarray
-    #: A row for each of some random nonzeros: its column, the nonzeros in that column
-    #: and in its row, then eight evenly spaced columns of its row.
+    #: One row for each sampled nonzero: its column, the numbers of nonzeros in that
+    #: column and in its row, then eight evenly spaced columns of its row.
     probes: np.ndarray
     #: The bytes of each of the block's indices.
     index_size: int = 4
@@ -80,7 +85,7 @@ class Footprint:
 
 
 def distinct(parts: Iterable[np.ndarray]) -> np.ndarray:
-    """The numbers, none negative, that are in any of some arrays, ascending.
+    """The sorted union of some arrays of nonnegative integers.
 
     The arrays are taken a few at a time, so a generator of them is never held whole.
     """
@@ -106,7 +111,8 @@ def _union(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _sampled(runs: np.ndarray, stride: int) -> np.ndarray:
-    # Scrambled, so that a matrix with a period isn't sampled in step with it.
+    # The offset in each run is hashed, so that a periodic matrix doesn't alias the
+    # sample.
     return runs if stride == 1 else runs * stride + (runs * 2654435761 >> 16) % stride
 
 

@@ -18,15 +18,17 @@ from dask_distspmm.plan.problem import Problem
 
 #: With this many tiles for each worker, B's own chunks are fine enough.
 _ENOUGH_TILES = 8
+#: The penalty for having many tiles is at most this fraction of the transfer's time.
 _MOST_EXTRA = 0.1
 
 
 def best_tiling(problem: Problem, move: str) -> tuple[tuple[int, ...], list[int]]:
     """Tiles' lengths and owners, by whichever of three layouts moves the least.
 
-    These are HSDMA's, equal consecutive shares, and for a square A its own row blocks.
-    In the first two a worker holds an equal share of B, and in the last as much as of C.
-    HSDMA is the best of its kind for rows alone, but not always with partial sums.
+    The three are HSDMA's placement, equal consecutive shares, and for a square A its own
+    row blocks. In the first two a worker holds an equal share of B, and in the last as
+    many rows of B as of C. HSDMA is optimal if only rows travel, but not always with
+    partial sums.
     """
     network, total = problem.network, int(problem.tile_bounds[-1])
     blocks, shares = place_blocks(problem), defaultdict(list)
@@ -60,7 +62,7 @@ def best_tiling(problem: Problem, move: str) -> tuple[tuple[int, ...], list[int]
                 seconds = (sent * slowness).sum() / network.workers
                 tiles = lengths, owners.tolist()
                 tiles = tiles if n or keeps_chunks else _joined(*tiles)
-                # Many tiles have to earn their bookkeeping.
+                # Each tile costs a task, so a finer layout has to save that much.
                 extra = len(tiles[0]) * network.speeds.task / network.workers
                 yield (
                     seconds

@@ -26,11 +26,15 @@ from dask_distspmm.plan.statistics import distinct
 
 #: A maximum flow takes about a second for this many nonzeros, and grows faster than they.
 EXACT_NONZEROS = 500_000
+#: The iterations of `cheap_cover`.
 _ROUNDS = 24
 
 
 def columns_to_send(indptr: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    """The cover's columns, for a CSR pattern. Rows with any other column are its rows."""
+    """The columns in a vertex cover of a CSR pattern.
+
+    The cover's rows are those that have a nonzero in any other column.
+    """
     if not len(indices):
         return np.zeros(0, "i8")
     columns = distinct([indices])
@@ -60,7 +64,7 @@ def exact_cover(pattern: Any) -> np.ndarray:
     tails = [np.full(columns, source), edges.col, np.arange(columns, source)]
     heads = [np.arange(columns), columns + edges.row, np.full(rows, sink)]
     ends = tuple(np.concatenate(part).astype("i4") for part in (tails, heads))
-    # A nonzero has room to spare, so that the cut passes through vertices only.
+    # A nonzero's edge has spare capacity, so that the minimum cut has only vertices.
     room = np.repeat(np.array([1, 2, 1], "i4"), [columns, edges.nnz, rows])
     graph = sp.csr_array((room, ends), (sink + 1, sink + 1))
     residual = graph - sp.csgraph.maximum_flow(graph, source, sink, method="dinic").flow
@@ -76,9 +80,10 @@ def exact_cover(pattern: Any) -> np.ndarray:
 def cheap_cover(pattern: Any) -> np.ndarray:
     """A mask of columns for a cover that is near the least, and no worse than one side.
 
-    Each column shares one unit among its rows, and overloaded rows bid less in the next
-    round. Those that stay overloaded stand for several columns each. Rows are ranked by
-    that, and the best number of them taken.
+    Each column shares one unit of load among its rows, in proportion to their bids, and
+    overloaded rows bid less in the next round. A row that stays overloaded covers several
+    columns, and ends with a low bid. The rows with the lowest bids are taken, as many as
+    make the cover smallest.
     """
     rows, columns = pattern.shape
     bids = np.ones(rows, "f4")

@@ -1,4 +1,4 @@
-"""Which entries may differ between a matrix and one that was `update`d from it."""
+"""Track which entries `update` changed, so that ``previous=`` can reuse an old result."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ import numpy as np
 from dask_distspmm.runtime.matrix import Ancestor
 from dask_distspmm.runtime.operands import Operand
 
-#: A matrix remembers so many of those before it, and so many changes since the latest.
+#: Bounds on the history that a matrix carries: the number of earlier versions whose names
+#: it keeps, and the number of changed positions.
 _MOST_ANCESTORS, MOST_CHANGES = 1024, 1 << 19
 NO_PLACES = np.zeros((2, 0), "i4")
 
@@ -23,7 +24,10 @@ class Changes(NamedTuple):
 
 
 def ancestors_after(A: Operand, places: np.ndarray | None) -> tuple[Ancestor, ...]:
-    """For a matrix that differs from A at most at some `Ancestor.places`."""
+    """The ancestors of a new matrix that differs from A only at ``places``.
+
+    ``places`` is as in `Ancestor`. Ancestors beyond `MOST_CHANGES` keep only their names.
+    """
     kept, count = [], 0.0
     for each in (Ancestor(A.name, places), *_ancestors(A)[: _MOST_ANCESTORS - 1]):
         count += np.inf if each.places is None else each.places.shape[1]
@@ -37,7 +41,11 @@ def _ancestors(A: Operand) -> tuple[Ancestor, ...]:
 
 
 def changes_between(old: Operand, new: Operand) -> Changes | None:
-    """None if they are too many, or too long ago. Both matrices may be transposes."""
+    """The positions at which ``new`` may differ from its ancestor ``old``.
+
+    Returns None if the changes were too many, or too long ago, to be remembered. The two
+    matrices may both be transposes.
+    """
     plain = [x.untransposed() for x in (old, new)]
     if is_turned := all(transposed for _, transposed in plain):
         old, new = (x for x, _ in plain)

@@ -1,7 +1,8 @@
-"""What is under ``distspmm.`` in Dask's configuration.
+"""Read the options under ``distspmm.`` in Dask's configuration.
 
-A chain gets its tasks under the configuration that it was written with. `dask.config.set`
-would change that for all threads, and two of them may not restore it in the right order.
+A chain gets its tasks when it is submitted, but must obey the configuration that held
+when it was written. `dask.config.set` would change the configuration for all threads, and
+two threads may restore it in the wrong order, so a context variable overrides it.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ def option(name: str, default: Any) -> Any:
 
 @contextlib.contextmanager
 def going_back_to(earlier: dict[str, Any]) -> Iterator[None]:
-    """A copy of `configuration`, for this thread alone."""
+    """In this thread alone, use ``earlier``, a saved copy of `configuration`."""
     token = _earlier.set(earlier)
     try:
         yield

@@ -1,4 +1,8 @@
-"""Every supported product in one form: a sparse matrix along one axis of a dense array."""
+"""`Contraction`: ``matmul``, ``tensordot`` and ``einsum`` reduced to one form.
+
+Every supported product is a sparse matrix applied along one axis of a dense array. This
+module also maps A's blocks, B's tiles and C's chunks to their Dask keys.
+"""
 
 from __future__ import annotations
 
@@ -24,27 +28,30 @@ from dask_distspmm.runtime.operands import Chunks, Operand
 class Contraction:
     """``C[..., i, ...] = sum over k of A[i, k] * B[..., k, ...]``.
 
-    A is ``sparse``, its transpose, or for a vector a single row. B is ``dense``.
+    A is ``sparse`` or its transpose; a sparse vector is a matrix of one row. B is
+    ``dense``.
     """
 
     sparse: Operand
     transposed: bool
     dense: Operand
-    #: Where ``k`` is among B's axes, and ``i`` among C's; None if A is a vector.
+    #: The position of ``k`` among B's axes, and of ``i`` among C's (None if A is a
+    #: vector).
     dense_axis: int
     out_axis: int | None
-    #: What takes the place of the sum over k, and of the product.
+    #: The operations that replace the sum over k and the multiplication.
     semiring: Semiring = PLUS_TIMES
-    #: Set for `sddmm`, which reads B's rows as the product does: X, cut as A's rows are.
+    #: Set only for `sddmm`: its left factor X, chunked like A's rows. `sddmm` runs as a
+    #: product because it needs the same rows of B.
     left: Operand | None = None
-    #: Whether its result is of ``csr_matrix`` chunks.
+    #: Whether the chunks of `sddmm`'s result are ``csr_matrix`` and not ``csr_array``.
     as_matrix: bool = False
 
     @classmethod
     def of_tensordot(
         cls, operands: Sequence[Operand], axes: Sequence[int], sparse_side: int
     ) -> Contraction:
-        """``axes`` has one for each operand; ``sparse_side`` is 0 or 1."""
+        """``axes`` has each operand's contracted axis; ``sparse_side`` is 0 or 1."""
         check_lengths(operands, axes)
         sparse, dense = operands[sparse_side], operands[1 - sparse_side]
         plain, flipped = sparse.untransposed()
@@ -79,7 +86,8 @@ class Contraction:
 
     @property
     def adds_duplicates(self) -> bool:
-        """Whether that has to come first, as it does for anything but a plain sum."""
+        """Whether duplicate entries must be summed first, as for anything but a plain sum.
+        """
         return not self.semiring.is_plain or self.left is not None
 
     @property
@@ -121,7 +129,7 @@ class Contraction:
         return TileFormat(self.dense_axis, tuple(shape), dtype, self.on_device)
 
     def stored_index(self, index: Index) -> tuple[int, ...]:
-        """Which chunk of ``sparse`` a block of A is."""
+        """The index, in ``sparse``, of the chunk that holds a block of A."""
         if self.sparse.ndim == 1:
             return index[1:]
         return index[::-1] if self.transposed else index
@@ -158,7 +166,7 @@ def _inserted(
 
 
 def check_lengths(operands: Sequence[Any], axes: Sequence[int]) -> None:
-    """That two arrays, or `Operand`s, are equally long along their contracted axes."""
+    """Raise unless two arrays or `Operand`s have equally long contracted axes."""
     left, right = (
         operand.shape[axis] for operand, axis in zip(operands, axes, strict=True)
     )

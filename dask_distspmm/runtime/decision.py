@@ -1,4 +1,8 @@
-"""Turn a contraction, and the cluster as it is now, into a problem for the planner."""
+"""The step between a product and the planner.
+
+`assess` describes a `Contraction` and the present cluster as a `Problem`. `decide` gives
+the problem to the selector, and caches the answer.
+"""
 
 from __future__ import annotations
 
@@ -36,25 +40,29 @@ K = TypeVar("K")
 
 class Decision(NamedTuple):
     schedule: Schedule
-    #: Shared by all who ask the same question, so never to be handed to a user.
+    #: Cached and shared between products, so a user must only get a copy.
     plan: Plan
-    #: They differ whenever the schedule does, and whenever the plan does.
+    #: Hashes of the schedule and of the plan.
     signature: str
     digest: str
-    #: What the graph's builder has made of it.
+    #: The `engine.Order`s that the graph's builder has made from the schedule.
     orders: zict.LRU[Any, Any]
 
 
-#: Recent decisions, since an iteration asks the same question at every step.
+#: Recent decisions, since an iterative method poses the same problem at every step.
 _decisions = zict.LRU[Hashable, Decision](16, {})
-#: Given so many times its size, all of a matrix's new values may be made at once.
+#: A scaled or cast copy of a persisted matrix is planned as if it were persisted too,
+#: provided that the workers' memory is this many times its size.
 _ROOM_FOR_OTHER_VALUES = 8
 
 
 def assess(
     product: Contraction, options: Options, cluster: ClusterState | None = None
 ) -> tuple[Problem, ClusterState]:
-    """On ``cluster`` if one is imagined, else on the one that is running."""
+    """Describe a product for the planner, on the running cluster.
+
+    `dsp.plan` may pass a hypothetical ``cluster`` instead.
+    """
     product.check_pairing()
     options.check_wire(product.dense.dtype, product.dtype)
     a, b = product.sparse, product.dense
@@ -76,7 +84,7 @@ def assess(
     prints = a.known.footprints if a.known else None
     flipped = {(j, i): footprint for (i, j), footprint in (prints or {}).items()}
     least, most = cluster.limits(product.on_device)
-    # Other values in the pattern of a matrix in memory are planned for as that matrix is.
+    # A matrix like ``2 * A`` gets the plan of the persisted A, whose pattern it has.
     size = sum(each.nnz for each in (prints or {}).values()) * (4 + a.dtype.itemsize)
     if prints and _ROOM_FOR_OTHER_VALUES * size <= least * cluster.network.workers:
         blocks = origins
@@ -122,7 +130,10 @@ def assess(
 
 
 def shares_memory(network: Network, on_device: bool) -> bool:
-    """Judging by this machine. A link that the user has described is believed."""
+    """Whether a node's workers will share memory, judging by the client's machine.
+
+    If the user gave a bandwidth within nodes, the plan uses that link instead.
+    """
     on_host = not (on_device or network.speeds.are_gpus)
     described = network.within.name == GIVEN
     return (
@@ -155,7 +166,8 @@ def _decided(product: Contraction, problem: Problem, options: Options) -> Decisi
         decision = Decision(schedule, plan, schedule.digest(), digest, zict.LRU(8, {}))
         _decisions[question] = decision
     if problem.prepared and product.sparse.pattern != product.sparse.name:
-        # Routes with couplings hold values, so for other values they aren't made already.
+        # The routes of a vertex cover hold A's values, so the routes that are kept for a
+        # prepared matrix don't serve another matrix with the same pattern.
         rounds = decision.schedule.rounds
         if any(exchange.couplings for each in rounds for exchange in each.exchanges):
             return _decided(
@@ -165,7 +177,7 @@ def _decided(product: Contraction, problem: Problem, options: Options) -> Decisi
 
 
 def homes_of(chunks: Mapping[K, Any], cluster: ClusterState) -> dict[K, int]:
-    """The worker of each chunk that is on one, or that an earlier product will make."""
+    """The worker of each chunk that is persisted, or whose task is pinned to a worker."""
     numbers = {address: n for n, address in enumerate(cluster.addresses)}
     homes = {}
     for index, chunk in chunks.items():
@@ -179,7 +191,8 @@ def homes_of(chunks: Mapping[K, Any], cluster: ClusterState) -> dict[K, int]:
 
 
 def _follows_workers(operand: Operand) -> bool:
-    """Whether any of what an array is made from lies on workers, or is pinned to them."""
+    """Whether an array's graph has a future or a pinned task, which fix where it is made.
+    """
     for layer in operand.graph.layers.values():
         if isinstance(layer, MaterializedLayer):
             value = next(iter(layer.values()), None)

@@ -1,4 +1,4 @@
-"""Chunks and arrays on their way to a GPU, and back."""
+"""Move chunks and Dask arrays between the host and a GPU, for `to_gpu` and `to_cpu`."""
 
 from __future__ import annotations
 

@@ -1,7 +1,7 @@
-"""Put a layer of tasks on top of some arrays' graphs, and run it.
+"""Add a layer of tasks to the graphs of some arrays, and compute or submit it.
 
-Such a graph is optimized as an array's is. If the scheduler gets one key both fused and
-unfused, it warns (dask/dask#9888).
+The new graph is optimized as a Dask array's is. Otherwise the scheduler could get one key
+both fused and unfused, and would warn (dask/dask#9888).
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from dask_distspmm.runtime.operands import Operand
 
 
 class Result(Delayed):
-    """One key of a graph that reads arrays, and is optimized as theirs are."""
+    """A `Delayed` that is optimized as a Dask array is."""
 
     __slots__ = ()
     __dask_optimize__ = staticmethod(da.optimize)
@@ -46,7 +46,10 @@ def submitted(
 
 
 class _Unique(dict[Key, Any]):
-    """Tasks that are submitted once. Dask would take a millisecond or more to hash them."""
+    """A graph with a random token, which saves the millisecond that Dask takes to hash it.
+
+    Use it only for tasks that are submitted once.
+    """
 
     def __reduce__(self) -> tuple[Any, ...]:
         return dict, (dict(self),)

@@ -1,4 +1,8 @@
-"""The tasks that make each worker's `HaloPlan`. A prepared matrix keeps their results."""
+"""The Dask tasks that work out each worker's `HaloPlan`, with the steps of `plan.halo`.
+
+Their keys don't depend on B's values, so a prepared matrix keeps their results for later
+products (see `RouteCache`).
+"""
 
 from __future__ import annotations
 
@@ -25,18 +29,20 @@ from dask_distspmm.runtime.layer import Tasks
 
 
 class BlockSource(NamedTuple):
-    """How tasks get at A."""
+    """How the halo tasks read A's blocks, and how long their results are kept."""
 
     problem: Problem
     on_device: bool
-    #: Differs whenever the blocks' values or workers do.
+    #: Changes whenever the blocks' values or workers change.
     token: str
-    #: A list of `Block` objects to nest in a task, and the first column of each.
+    #: Given block indices, returns a nested task that lists those `Block` objects, and
+    #: the first column of each.
     blocks: Callable[[Sequence[Index]], tuple[List, Any]]
-    #: The rows that some blocks use, if `prepare` has kept them.
+    #: Given block indices, returns the rows of B that they use, if `prepare` has kept
+    #: them.
     prepared_needs: Callable[[tuple[Index, ...]], TaskRef | None] = lambda blocks: None
-    #: Results are kept for as long as these keys are wanted: any results, and those
-    #: that hold for other values in the same pattern on the workers ``where``.
+    #: Results stay in memory for as long as a client wants the key ``anchor``. Results
+    #: that depend only on A's pattern use ``pattern_anchor``, on the workers ``where``.
     anchor: Key | None = None
     pattern_anchor: Key | None = None
     where: Any = None
@@ -51,21 +57,23 @@ class HaloTasks:
         pipeline: Pipeline,
         lists_own_needs: bool = False,
     ) -> None:
-        """With ``lists_own_needs``, a plan has those even if no route asks for them."""
+        """With ``lists_own_needs``, a plan lists its worker's rows even if no route does.
+        """
         self.layer, self.source, self.pipeline = layer, source, pipeline
         self.programs = {program.worker: program for program in programs}
         self.audiences = {
             p.worker: tuple(sorted({*p.audiences, *[(p.worker,)] * lists_own_needs}))
             for p in programs
         }
-        #: Whether workers have to settle anything among themselves.
+        #: Whether any worker's plan depends on another's blocks, through a relay or a
+        #: cover.
         self.settles = any(program.settles for program in programs)
         self.total = int(source.problem.tile_bounds[-1])
         self.made: dict[int, TaskRef] = {}
 
     @cached_property
     def token(self) -> str:
-        """Not the product's: products with other dense operands share these tasks."""
+        """A token without B, so that products with other dense operands share the tasks."""
         shares = [
             (w, p.jobs, self.audiences[w], p.helpers) for w, p in self.programs.items()
         ]
@@ -76,7 +84,8 @@ class HaloTasks:
 
     @cached_property
     def _pattern(self) -> str | None:
-        """What stands for A, if the plans follow from its prepared needs alone."""
+        """A token for A's pattern; None unless the plans follow from prepared needs alone.
+        """
         source = self.source
         if self.pipeline.couplings or source.pattern_anchor is None:
             return None
@@ -86,7 +95,8 @@ class HaloTasks:
         return repr(facts) if len(keys) == len(needs) else None
 
     def plan(self, worker: int, inline: bool = False) -> Any:
-        """A worker's `HaloPlan`; ``inline`` if only one task is going to read it."""
+        """A worker's `HaloPlan`, as a task argument. Pass ``inline`` if one task reads it.
+        """
         if self.settles:
             if not self.made:
                 self._settle()
@@ -177,7 +187,7 @@ class HaloTasks:
 def _cover(
     couplings: Mapping[int, Coupling], bounds: np.ndarray, only_sums: bool, far: Far
 ) -> dict[tuple[int, int], Any]:
-    """`halo.cover`, by coupling and then owner."""
+    """Run `halo.cover` on each coupling. The keys are ``(coupling number, owner)``."""
     found: dict[tuple[int, int], Any] = {}
     cuts = [[_part(far["cut", w], n) for w in t.needers] for n, t in couplings.items()]
     with Fetcher() as fetcher:
@@ -198,7 +208,12 @@ def _collect(
     on_device: bool,
     far: Far,
 ) -> HaloPlan:
-    """``sparing`` and ``owning`` have the couplings concerned: each number and solver."""
+    """Fetch a worker's parts of the cuts and covers, and run `halo.collect` on them.
+
+    ``sparing`` lists the couplings that remove rows from the worker's needs, and
+    ``owning`` those that move nonzeros to it. Each is a coupling's number and the worker
+    that found its cover.
+    """
     team = sorted(set().union(*audiences))
     asked = [
         [far.get(("needs", w)) or _part(far["cut", w], ROWS) for w in team],

@@ -1,7 +1,8 @@
-"""`LocalMatrix`: what a rank keeps of a matrix from one loop to the next.
+"""`LocalMatrix`: the state that a rank keeps for a matrix from one loop to the next.
 
-That is its hops, its channels, and its blocks in the kernels' form. A form is made when it
-is first used, since only then are the dense operand's type and width known.
+It holds the rank's hops, its open channels, and its blocks converted to the kernels'
+*forms*. A form is made on first use, since it depends on the dense operand's type and
+width.
 """
 
 from __future__ import annotations
@@ -27,24 +28,26 @@ from dask_distspmm.plan.layout import Layout
 from dask_distspmm.runtime.resources import device_limit, spare_bytes
 
 T = TypeVar("T")
-#: Blocks are put in the kernels' form about so many nonzeros at a time. A device gets more,
-#: since each batch takes launches of its own in every hop.
+#: Blocks are converted for the kernels in batches of about this many nonzeros. A GPU gets
+#: larger batches, since each batch costs kernel launches in every hop.
 _BATCH_NONZEROS, _DEVICE_BATCH_NONZEROS = 1 << 22, 1 << 25
-#: Forms that are kept may fill so many tenths of the memory; the latest is always kept.
+#: Cached forms may fill this many tenths of the memory. The latest is always kept.
 _KEPT_SPARES = 2
 
 
 @dataclass(eq=False)
 class LocalMatrix:
-    """A task's result: Dask counts it, may spill it, and remakes it if it is lost."""
+    """It is a task's result, so Dask counts it, may spill it, and remakes it if lost."""
 
     rank: int
-    #: The hop of ``A @ X``; the one that brings all rows that a rank's nonzeros meet,
-    #: which is another if the cover has moved some; and that of ``A.T @ Y``.
+    #: ``product`` is the hop of ``A @ X``, and ``transposed`` that of ``A.T @ Y``.
+    #: ``gather`` brings every row of X that the rank's nonzeros meet: it differs from
+    #: ``product`` if the vertex cover has moved nonzeros.
     product: Hop
     gather: Hop
     transposed: Hop
-    #: The nonzeros that the cover has moved here. Columns number this rank's rows of X.
+    #: The nonzeros that the cover has moved here. Their columns index this rank's rows of
+    #: X.
     moved: Block | None
     layout: Layout
     #: The ranks of each node.
@@ -55,24 +58,26 @@ class LocalMatrix:
     narrow: bool
     #: Whether the nonzeros that meet own rows are multiplied while other rows travel.
     overlaps: bool
-    #: Whether the client has shared memory on. The workers have their own say.
+    #: Whether the client allows shared memory. Each worker's setting must allow it too.
     may_map: bool
-    #: The bytes of the rank's blocks, which the first form is going to take too.
+    #: The bytes of the rank's blocks, as an estimate of the first form before it is made.
     expected: int
 
     def __post_init__(self) -> None:
         self.forms: Any = zict.LRU(0, {}, weight=lambda _, form: form.nbytes)
         self.lock = threading.Lock()
-        #: What takes all ranks to make, and so never gives way to another form.
+        #: Results of `kept_by_all`. All ranks must make them together, so they aren't
+        #: evicted.
         self.lasting: dict[Hashable, Any] = {}
-        #: That of the last loop, unless a loop is using it.
+        #: The last loop's communicator, while no loop is using it.
         self.idle: deque[Communicator] = deque(maxlen=1)
 
     @classmethod
     def direct(
         cls, rank: int, needs: Mapping[int, RowSet], settings: Mapping[str, Any]
     ) -> LocalMatrix:
-        """With `direct_hops`. ``settings`` has the fields from ``layout`` on."""
+        """One with no relays or partial sums. ``settings`` has fields from ``layout`` on.
+        """
         node = next(node for node in settings["nodes"] if rank in node)
         hops = direct_hops(rank, node, settings["layout"], needs)
         product = hops.product()
@@ -87,7 +92,7 @@ class LocalMatrix:
         return int(frozen + max(self.grown_bytes(), self.expected))
 
     def grown_bytes(self) -> int:
-        """What loops have added to it."""
+        """The bytes of the forms, buffers and other results that loops have cached here."""
         others = (*self.idle.copy(), *self.lasting.copy().values())
         return int(self.forms.total_weight + sum(each.nbytes for each in others))
 
@@ -97,7 +102,7 @@ class LocalMatrix:
         return range(*self.layout.columns[self.rank : self.rank + 2])
 
     def form(self, key: Hashable, make: Callable[[], T]) -> T:
-        """What ``make`` gives, which has ``nbytes``, is kept for later loops."""
+        """The cached form under ``key``, or else ``make()``, which must have ``nbytes``."""
         with self.lock:
             if key not in self.forms:
                 made: Any = make()
@@ -112,9 +117,10 @@ class LocalMatrix:
         return None
 
     def renumbered(self, block: Block, needed: np.ndarray, places: np.ndarray) -> Block:
-        """With columns that number this rank's own rows of X, then ``places`` after those.
+        """A block with local column numbers: the rank's own rows of X, then its halo.
 
-        The nonzeros in any other column, which the cover has moved away, are left out.
+        Global column ``needed[k]`` becomes ``len(own) + places[k]``. Nonzeros in any
+        other column have been moved away by the cover, and are dropped.
         """
         (height, total), own = block.shape, self.own
         if len(own) == total:
@@ -139,7 +145,7 @@ class LocalMatrix:
 
 
 def stacked(blocks: Sequence[Block]) -> Block:
-    """On the host, with any duplicates kept."""
+    """Blocks stacked vertically, on the host. Duplicate entries stay apart."""
     if len(blocks) == 1:
         return blocks[0].to_host()
     return Block.of_valid_csr(
@@ -150,7 +156,7 @@ def stacked(blocks: Sequence[Block]) -> Block:
 def in_batches(
     blocks: Sequence[Block], on_device: bool
 ) -> Iterator[tuple[slice, Block]]:
-    """Small blocks joined and large ones cut, on the host, each with its rows."""
+    """Join small blocks and split large ones, on the host. Yields ``(rows, batch)``."""
     most = _DEVICE_BATCH_NONZEROS if on_device else _BATCH_NONZEROS
     top, above = 0, itertools.accumulate(block.nnz for block in blocks)
     for _, group in itertools.groupby(blocks, lambda _: next(above) // most):

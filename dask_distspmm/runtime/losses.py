@@ -1,4 +1,4 @@
-"""Say which input is gone, where Dask would name only a cancelled task."""
+"""Turn a cancelled future into an error that says which input the workers have lost."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _MATRIX = "the matrix", "call prepare again, on the data that it came from"
 
 
 def check_held(layers: Iterable[Layer]) -> None:
-    """Of a graph that is about to run. One block of each matrix tells, so this is quick."""
+    """Raise if a persisted matrix in a graph is gone. Only one block of each is checked."""
     for layer in layers:
         first = next(iter(layer.values()), None) if type(layer) is MatrixLayer else None
         if isinstance(first, Future) and first.cancelled():
@@ -27,7 +27,7 @@ def check_held(layers: Iterable[Layer]) -> None:
 def explaining_loss(
     A: Operand, arguments: Mapping[str, Operand] | None = None
 ) -> Iterator[None]:
-    """For a call that waits. The graphs are searched once something has been cancelled."""
+    """Around a blocking call: if it is cancelled, name the operand that was lost."""
     try:
         yield
     except CancelledError as error:

@@ -1,4 +1,9 @@
-"""`Matrix`: what is known of A without reading it, and how a graph carries that."""
+"""What a Dask graph records about a sparse array.
+
+`Matrix` has the statistics that the planner uses without reading A, and a `MatrixLayer`
+carries them. Annotations on an array's layer also mark it as *ours*: made by this
+package, so that NumPy's meanings hold for it.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +21,11 @@ from dask_distspmm.plan.statistics import Footprint
 from dask_distspmm.runtime.cluster.names import CHAINED
 
 _OURS, _CHECKED = "distspmm", "distspmm-checked"
-#: The notes on the layer of a dense array, though it may be made from one of ours.
+#: The annotations of a dense array's layer, even if it is made from one of ours.
 NOT_OURS = {_OURS: False}
-#: The attribute in which a result of `csgraph` keeps what ``previous=`` needs.
+#: The attribute in which a result of `csgraph` keeps the state that ``previous=`` needs.
 ANSWER = "distspmm_answer"
-#: Each is called with every array that is noted as ours.
+#: Hooks that `ours` calls with each array that it marks.
 ON_OURS: list[Callable[[da.Array], None]] = []
 
 
@@ -28,19 +33,20 @@ class Ancestor(NamedTuple):
     """A matrix that another was prepared or updated from."""
 
     name: str
-    #: The rows, then the columns, at which the next one may differ; None if not known.
+    #: The rows and columns, shape (2, n), where the next version may differ; None if
+    #: unknown.
     places: np.ndarray | None
 
 
 class History(NamedTuple):
-    """What `update` needs to know of a prepared array, and of no other values."""
+    """The record that `update` needs of a prepared array. Scaled copies don't share it."""
 
     name: str
     #: For each block, whether its entries are sorted and distinct.
     tidy: tuple[bool, ...]
     #: Each block's nonzeros when the rows were last cut.
     cut_for: tuple[int, ...]
-    #: The row counts that `prepare` gave it, which later cuts take after.
+    #: The block heights that `prepare` chose, on which later cuts are modelled.
     model: tuple[int, ...]
     #: The latest first.
     ancestors: tuple[Ancestor, ...] = ()
@@ -48,14 +54,14 @@ class History(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """Of blocks that are valid CSR. It holds for any values in the same pattern."""
+    """The statistics of a matrix in valid CSR blocks. They depend only on its pattern."""
 
     footprints: Mapping[Index, Footprint]
     #: For each worker's share of the blocks, the future of the rows of B that it uses.
     needs: Mapping[tuple[Index, ...], Any] = field(default_factory=dict)
     history: History | None = None
-    #: The array's name, if its blocks may hold duplicates. What is made from it adds those
-    #: up, so for any other array the footprints' counts are only bounds.
+    #: The array's name, if its blocks may hold duplicate entries. Arrays derived from it
+    #: sum the duplicates, so for them the footprints' counts are only upper bounds.
     counts_only: str | None = None
 
 
@@ -67,8 +73,8 @@ class MatrixLayer(MaterializedLayer):
         self.matrix = matrix
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Only the client plans: don't send the statistics with every graph. But without
-        # its grids, a pickled copy would regrid wrongly.
+        # Only the client plans, so the statistics aren't pickled with every graph. The
+        # grids are, since a copy without them would regrid wrongly.
         arguments = (self.mapping, self.annotations, self.collection_annotations)
         grids = getattr(self, "grids", None)
         return MaterializedLayer, arguments, {"grids": grids} if grids else None
@@ -82,7 +88,8 @@ def _of_one_pattern(graph: HighLevelGraph, name: str | None) -> Iterator[str]:
 
 
 def pattern_source(graph: HighLevelGraph, name: str) -> str:
-    """The first array that has the pattern of this one, as far as the graph shows."""
+    """The name of the earliest array in the graph that has this array's sparsity pattern.
+    """
     return [name, *_of_one_pattern(graph, name)][-1]
 
 
@@ -92,14 +99,14 @@ def matrix_of(graph: HighLevelGraph, name: str) -> Matrix | None:
 
 
 def grids_reader(array: da.Array) -> Callable[[], Any] | None:
-    """What gives the two grids, if this is a matrix of weights that knows them."""
+    """For regridding weights, the function that reads their two grids; otherwise None."""
     graph = dask_private.graph_of(array)
     layers = map(graph.layers.get, _of_one_pattern(graph, array.name))
     return next(filter(None, (getattr(layer, "grids", None) for layer in layers)), None)
 
 
 def with_grids_of(source: Any, array: da.Array) -> da.Array:
-    """A matrix over the same cells, with what a file of weights said of ``source``."""
+    """Give ``array`` the grids of ``source``, a matrix of weights over the same cells."""
     grids = grids_reader(source) if isinstance(source, da.Array) else None
     if grids and array.name in array.dask.layers:
         array.dask.layers[array.name].grids = grids
@@ -107,9 +114,10 @@ def with_grids_of(source: Any, array: da.Array) -> da.Array:
 
 
 def ours(array: da.Array, is_so: bool = True, is_checked: bool = True) -> da.Array:
-    """Note on its layer that NumPy's meanings are to hold for this sparse array.
+    """Mark a sparse array as ours, so that NumPy's meanings hold for it.
 
-    If a user's function makes the chunks, they aren't known to be what it declares.
+    Pass ``is_checked=False`` if a user's function makes the chunks, which then may not
+    have the declared type and shape.
     """
     _notes(array).update({_OURS: is_so, _CHECKED: is_checked})
     for hook in ON_OURS if is_so else ():
@@ -133,7 +141,10 @@ def _notes(array: da.Array) -> Any:
 
 
 def chunks_newly_read(array: da.Array) -> Any:
-    """Those of our array that this one is made from; None if `ours` has heard of it."""
+    """The chunks of the array of ours from which ``array`` is directly made.
+
+    None if there is no such array, or if `ours` has already marked ``array``.
+    """
     graph = dask_private.graph_of(array)
     if _OURS in _notes(array):
         return None
@@ -154,7 +165,7 @@ def chunks_newly_read(array: da.Array) -> Any:
 def on_persist(
     array: da.Array, chunks: Mapping[Any, Any], rebuild: Callable[[Any], da.Array]
 ) -> da.Array:
-    """``array.persist()``, given its ``chunks``, with all that was known of it."""
+    """Rebuild ``array`` on its persisted ``chunks``, keeping its statistics and marks."""
     matrix = matrix_of(dask_private.graph_of(array), array.name)
     if matrix and isinstance(chunks, dict) and (array.name, 0, 0) in chunks:
         layer = MatrixLayer(chunks, matrix)

@@ -1,4 +1,4 @@
-"""An operand as the graph builder needs it, and what its graph tells of its chunks."""
+"""`Operand`: a Dask array's graph, name and chunks, and what the graph reveals of them."""
 
 from __future__ import annotations
 
@@ -31,8 +31,9 @@ from dask_distspmm.runtime.lazy import steps
 from dask_distspmm.runtime.matrix import Matrix, matrix_of, pattern_source
 
 Chunks = tuple[tuple[float, ...], ...]
+#: Modules whose functions are trusted not to put sparse chunks under a dense meta.
 _TRUSTED = ("dask", "numpy", "cupy", "operator", "_operator")
-#: How the names of `to_gpu`'s and `to_cpu`'s results begin.
+#: The prefixes of the names of `to_gpu`'s and `to_cpu`'s results.
 MOVE_NAMES = ("to-gpu", "to-cpu")
 
 
@@ -56,7 +57,8 @@ class Operand:
         ).located()
 
     def located(self) -> Operand:
-        """With ``on_device`` set if the graph shows chunks there, whatever the meta."""
+        """A copy that has ``on_device`` set if the chunks are on a GPU, despite the meta.
+        """
         if self.on_device or "cupy" not in sys.modules:
             return self
         return dataclasses.replace(self, on_device=is_device_module(self.chunk_type()))
@@ -82,10 +84,10 @@ class Operand:
         return itertools.product([self.name], *grid)
 
     def peek(self, key: Any) -> Any:
-        """A chunk's value, future or task, through aliases; None if not made yet.
+        """A chunk's value, future or task, following aliases; None if its layer is lazy.
 
-        For a chunk that is moved to or from a GPU, that of the chunk that it comes from,
-        which tells on which worker it will be.
+        It looks through `to_gpu` and `to_cpu` to the source chunk, which tells on which
+        worker the moved chunk will be.
         """
         value = self._stored(key)
         while isinstance(value, Task) and key_split(value.key) in MOVE_NAMES:
@@ -99,11 +101,11 @@ class Operand:
         return task if isinstance(task, Task) and not task.dependencies else None
 
     def origin(self, key: Any) -> Any:
-        """`peek` at the chunk of which this one is a cast or a multiple, or at itself."""
+        """Like `peek`, but looks through casts and scalings to the original chunk."""
         return self.peek((self.pattern, *key[1:]))
 
     def future(self, key: Any) -> Future[Any] | None:
-        """Of the chunk itself, whose key may be another: `update` shares chunks so."""
+        """The chunk's future, if any. Its key may differ, since `update` shares chunks."""
         value = self._stored(key)
         return value if isinstance(value, Future) else None
 
@@ -143,11 +145,12 @@ class Operand:
         return declared if is_device_module(declared) else ""
 
     def shows_sparse_chunks(self) -> bool:
-        """For arrays under a dense meta, as ``coo_matrix`` chunks always are."""
+        """Whether the graph shows sparse chunks, which may lie under a dense meta."""
         return self.chunk_type().startswith(SPARSE_MODULES)
 
     def may_hide_sparse_chunks(self) -> bool:
-        """Whether a user's function or future has a hand in the chunks."""
+        """Whether a user's function or future makes the chunks, so the meta may be wrong.
+        """
         names, seen = [self.name], set()
         while names:
             name = names.pop()

@@ -25,7 +25,7 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
     "wire": ("exact", "bfloat16"),
     "order": ("auto", "keep", "metis"),
 }
-#: The options that are "auto" or a whole number, each with its largest.
+#: The options that take "auto" or a whole number, each with its maximum.
 _COUNTS = {"steps": 1024, "copies": 1024}
 _KEYWORDS = (*_CHOICES, *_COUNTS, "fuse", "topology")
 _CONFIG_ONLY = ("rewrite", "shared-memory", "gpu-kernel", "progress", "memory")
@@ -44,7 +44,7 @@ class Options:
 
     @classmethod
     def resolve(cls, keywords: Mapping[str, Any]) -> Options:
-        """Keywords over configuration, both checked."""
+        """Check the keywords and the configuration, and merge them. Keywords win."""
         known = ", ".join(_KEYWORDS)
         for name in keywords:
             if name not in _KEYWORDS:

@@ -1,4 +1,4 @@
-"""The parts of which the scheduler's plugin and a worker's plugin are made.
+"""Base classes for the *parts* of the scheduler's plugin and of a worker's plugin.
 
 A part overrides the hooks that it needs, and only those are called. To add one, list it in
 `scheduler_plugin.PARTS` or `worker_plugin.PARTS`. ``Part.of(server)`` then finds it.
@@ -29,7 +29,7 @@ class Parts:
 
     def assemble(self, base: type, parts: Iterable[Any]) -> None:
         self.parts = {type(part): part for part in parts}
-        #: By hook, the parts that override it.
+        #: For each hook, the parts that override it.
         self.listening = {
             hook: [p for k, p in self.parts.items() if getattr(k, hook) is not default]
             for hook, default in vars(base).items()
@@ -37,7 +37,7 @@ class Parts:
         }
 
     def tell(self, hook: str, *args: Any) -> None:
-        """Call a hook of each part. A failure is logged as Dask logs a plugin's."""
+        """Call a hook on every part. Failures are logged, as Dask logs a plugin's."""
         for part in self.listening[hook]:
             try:
                 getattr(part, hook)(*args)
@@ -52,22 +52,23 @@ def plugin_of(server: Scheduler | Worker) -> Parts:
 
 
 class SchedulerPart:
-    """A hook's ``message`` has the keywords that Dask gives a plugin's."""
+    """A hook's ``message`` holds the keyword arguments that Dask passes to a plugin."""
 
     def __init__(self, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
 
     @classmethod
     def of(cls, scheduler: Scheduler) -> Self:
-        """For use once every part has started."""
+        """The instance of this part on a scheduler. Call it after all parts have started.
+        """
         return plugin_of(scheduler).parts[cls]
 
     def soon(self, function: Callable[..., Any], *args: Any) -> None:
-        """For a change of states, which must wait until the scheduler has ended its own."""
+        """Call later, since a part must not change task states inside a transition."""
         asyncio.get_running_loop().call_soon(function, *args)
 
     def move(self, keys: Iterable[Key], state: Any) -> None:
-        """Recommend a state for tasks. Dask takes the last one first."""
+        """Ask the scheduler to move tasks to ``state``. It handles the last key first."""
         stimulus = f"{PLUGIN}-{type(self).__name__}-{time.time()}"
         self.scheduler.transitions(dict.fromkeys(keys, state), stimulus)
 
@@ -90,10 +91,11 @@ class SchedulerPart:
     def remove_worker(self, worker: str, stimulus_id: str) -> None: ...
 
     def joined(self, worker: str) -> None:
-        """Unlike `add_worker`, only of a worker that has this package."""
+        """Like `add_worker`, but called only for a worker that can import this package."""
 
     def left(self, worker: str) -> None:
-        """Unlike `remove_worker`, only of a worker that has this package."""
+        """Like `remove_worker`, but called only for a worker that can import this package.
+        """
 
 
 class WorkerPart:

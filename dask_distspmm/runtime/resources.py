@@ -1,8 +1,8 @@
 """The threads, memory and disk that the running task may use.
 
 Dask runs a task on one thread, which would leave cores idle whenever blocks are few or
-uneven. So tasks hand slices of rows to one pool per worker and wait for them: however
-many tasks do so at once, no more threads compute than the worker has.
+uneven. So tasks hand slices of rows to one thread pool per worker, its *team*, and wait
+for them. However many tasks do so at once, no more threads compute than the worker has.
 """
 
 from __future__ import annotations
@@ -36,11 +36,12 @@ _helping = ContextVar[Worker | None]("helping", default=None)
 _lock = threading.Lock()
 _loops: set[object] = set()
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+#: The highest value to which glibc raises its trim threshold by itself.
 _TRIMMED_AT = 64 << 20
-#: `keep_freed_memory` starts a spell of keeping at most so often, and it lasts so long.
+#: `keep_freed_memory` takes effect at most once in `_RENEW_SECONDS`, for `_KEPT_SECONDS`.
 _RENEW_SECONDS, _KEPT_SECONDS = 1, 2
 _renewed = -math.inf
-#: Less than this is a mistake, such as a number of gigabytes.
+#: A smaller ``distspmm.memory`` is a mistake, such as gigabytes given without a unit.
 _LEAST_MEMORY = 4096
 _WRITING = "while writing"
 if hasattr(os, "register_at_fork"):
@@ -48,7 +49,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def is_on(name: str) -> bool:
-    """Of a switch under ``distspmm.`` in the configuration."""
+    """The value of a boolean option under ``distspmm.``. The default is True."""
     value = option(name, True)
     if value not in (True, False):
         raise ValueError(f"distspmm.{name} must be True or False, not {value!r}")
@@ -69,24 +70,24 @@ def configured_memory() -> float:
 
 
 def enlist(worker: Worker) -> None:
-    """Make this thread, which runs no task, one of a worker's."""
+    """Tie a helper thread to a worker, so that `current_worker` works in it."""
     _helping.set(worker)
 
 
 def current_worker() -> Worker:
-    """That of this task or helper thread. Raises `ValueError` if there is none."""
+    """The worker of this task or helper thread. Raises `ValueError` if there is none."""
     return _helping.get() or get_worker()
 
 
 def host_limit() -> float:
-    """The memory of the running task's worker, or else this process's share."""
+    """The memory limit of the running task's worker, or else half of the machine's."""
     with contextlib.suppress(ValueError):
         return float(current_worker().memory_manager.memory_limit or MEMORY_LIMIT)
     return MEMORY_LIMIT / 2
 
 
 def device_limit(worker: Worker | None = None) -> float:
-    """As `host_limit`, for the GPU: where dask-cuda spills, or else all of its memory."""
+    """The GPU memory at which dask-cuda spills, or else all of the GPU's memory."""
     with contextlib.suppress(ValueError):
         if limit := spilling_limit(worker or current_worker()):
             return limit
@@ -110,7 +111,7 @@ def current_team() -> Team | None:
 
 
 def team_of_the_caller() -> Team | None:
-    """For work outside any task: as many threads as Dask's own scheduler would use."""
+    """A team for work outside any task, with as many threads as Dask would use."""
     scheduler = dask.config.get("scheduler", None)
     if scheduler in ("sync", "synchronous", "single-threaded"):
         return None
@@ -120,7 +121,9 @@ def team_of_the_caller() -> Team | None:
 
 @functools.cache
 def _callers_of(size: int) -> object:
-    """Stands for all callers that want so many threads, as the owner of their team."""
+    """One object for each size, under which `_teams` keeps the team of
+    `team_of_the_caller`.
+    """
     return threading.Event()
 
 
@@ -135,11 +138,11 @@ def _team(owner: object, size: int) -> Team | None:
 
 @contextlib.contextmanager
 def off_the_pool() -> Iterator[None]:
-    """If this is a task, let its worker run those that it is about to wait for."""
+    """Inside a task, leave the worker's thread pool, so that awaited tasks can run."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(
             ValueError, KeyError, AttributeError
-        ):  # no pool has it
+        ):
             secede()
             stack.callback(rejoin)
         yield
@@ -155,8 +158,8 @@ def release_freed_memory() -> None:
 def keeping_freed_memory() -> Iterator[None]:
     """Let glibc reuse a loop's temporary arrays, as it does outside Dask.
 
-    A nanny has it unmap each freed block of over 128 KiB, so that every step of a loop
-    would fault in new pages. These are the limits that glibc itself would rise to.
+    A nanny sets glibc to unmap every freed block of over 128 KiB, so each step of a loop
+    would fault in new pages. This sets the thresholds that glibc would reach by itself.
     """
     if not (trim := os.environ.get("MALLOC_TRIM_THRESHOLD_", "")).isdigit():
         yield
@@ -176,9 +179,9 @@ def keeping_freed_memory() -> Iterator[None]:
 
 
 def keep_freed_memory() -> None:
-    """`keeping_freed_memory` for the next moment, if this worker can spare it.
+    """Turn `keeping_freed_memory` on for a moment, if this worker has memory to spare.
 
-    Short tasks on sparse blocks otherwise spend most of their time on new pages.
+    Otherwise short tasks on sparse blocks spend most of their time in page faults.
     """
     global _renewed
     is_due = time.monotonic() - _renewed > _RENEW_SECONDS
@@ -204,9 +207,10 @@ def _set_thresholds(trim: int, mapped: int) -> None:
 
 
 def spare_bytes() -> int:
-    """How much freed memory may be kept for reuse: a tenth of the limit.
+    """The bytes of freed memory that may be kept for reuse: a tenth of the limit.
 
-    Dask can't spill it, but by default has a fifth between spilling and pausing.
+    Dask can't spill them, but by default it leaves a fifth of the limit between spilling
+    and pausing.
     """
     return int(min(host_limit(), configured_memory())) // 10
 
@@ -217,7 +221,8 @@ def naming_a_full_disk(path: object, advice: str) -> Iterator[None]:
         yield
     except OSError as error:
         is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-        if not is_full or _WRITING in str(error):  # a cache has named its own disk
+        # the second: an inner call has already named the disk
+        if not is_full or _WRITING in str(error):
             raise
         cause = os.strerror(error.errno or 0)
         raise OSError(error.errno, f"{cause} {_WRITING} {path}: {advice}") from error

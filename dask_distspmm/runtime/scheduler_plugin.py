@@ -16,7 +16,7 @@ from dask_distspmm.runtime.cluster.resubmission import Resubmission
 from dask_distspmm.runtime.parts import Parts, SchedulerPart
 from dask_distspmm.runtime.spmd.rendezvous import Rendezvous
 
-#: In the order in which they are called. The package adds those of `diagnostics`.
+#: Parts are called in this order. Importing the package appends those of `diagnostics`.
 PARTS: list[type[SchedulerPart]] = [
     Admission,
     Pinning,

@@ -1,8 +1,8 @@
-"""With no cluster, keep what waits around a product within the budget.
+"""Spill the results of a local scheduler to disk, in a graph that has a product.
 
 Dask's local schedulers hold every result until its last use, so ``A @ B + B`` would hold
-all of a lazy B. In a graph that has a product, large results spill to disk instead, as on a
-worker. Other graphs are left alone.
+all of a lazy B. Here large results spill as they would on a worker. Graphs without a
+product are left alone.
 """
 
 from __future__ import annotations
@@ -28,7 +28,9 @@ _LEAST_BYTES = 64 << 10
 
 
 class SpilledResults(MutableMapping[Key, Any]):
-    """Beyond ``room`` bytes, the least recently used chunks are in files."""
+    """A mapping that keeps ``room`` bytes of large chunks in memory, and older ones in
+    files.
+    """
 
     def __init__(self, others: dict[Key, Any], room: float) -> None:
         files = zict.Func(
@@ -64,7 +66,7 @@ class SpilledResults(MutableMapping[Key, Any]):
 
 
 def _is_large_chunk(x: Any) -> bool:
-    if type(x) is np.ndarray:  # one that is broadcast would grow in a file
+    if type(x) is np.ndarray:  # a broadcast array would be written out in full
         is_chunk = 0 not in x.strides and not x.dtype.hasobject
     else:
         is_chunk = isinstance(x, Block | Partial) or is_sparse(x) or is_on_device(x)
@@ -72,9 +74,9 @@ def _is_large_chunk(x: Any) -> bool:
 
 
 def results_for(graph: Mapping[Key, Any], results: Any) -> Any:
-    """Where a local scheduler is to keep a graph's results, in place of ``results``."""
+    """The mapping in which a local scheduler should keep a graph's results."""
     calls = filter(None, map(call_of, graph.values()))
     rooms = [call.room for call in calls if call.room is not None]
-    if not rooms or type(results) is not dict:  # or the user has given a cache
+    if not rooms or type(results) is not dict:  # another type is the user's own cache
         return results
     return SpilledResults(results, min(rooms))

@@ -1,13 +1,14 @@
 """Let workers that lack this package join a cluster, and keep our tasks off them.
 
 A worker dies if it is sent a plugin or a task that it can't unpickle. So workers get one
-plugin, the `installer`, that needs nothing of ours. It adds the real plugin, and tells
-the scheduler whether it could. A joining worker is given no work until it has told.
+plugin, the `installer`, that imports nothing of ours to be unpickled. It tries to add the
+real plugin, and reports to the scheduler. A joining worker gets no work until it has
+reported.
 
-In Dask, a task waits for ever if its worker can't unpickle an input. So another's task is
-also kept off such a worker if an input may hold one of our objects. Where that can't be
-foreseen, as with scattered data, the task is moved once the fetch has failed. If its owner
-has said that it must run there, it fails instead.
+In Dask, a task waits for ever if its worker can't unpickle an input. So other people's
+tasks are also kept off such a worker if an input may hold one of our objects. Where that
+can't be foreseen, as with scattered data, the task is moved once the fetch has failed. If
+the user has restricted it to that worker, it fails instead.
 """
 
 from __future__ import annotations
@@ -34,25 +35,27 @@ from dask_distspmm.runtime.parts import PLUGIN, SchedulerPart, plugin_of
 logger = logging.getLogger(__name__)
 
 INSTALLER = "distspmm-installer"
-#: No worker's address. Without it, an empty restriction would allow every worker.
+#: A dummy address in our restrictions, since an empty one would allow every worker.
 _NOBODY = "a worker that has dask_distspmm"
 #: The name of the package or of one of its modules, as a pickle has it.
 _IN_A_PICKLE = re.compile(rb"dask_distspmm[.\x94]")
-#: Seconds for which the last worker that had the package may be on its way back.
+#: Seconds to wait, after the last worker with the package left, before our tasks fail.
 _GRACE = 60.0
-#: The names of the types of results that any worker can hold.
+#: The types of results that a worker without this package can hold.
 _PORTABLE = re.compile(
     r"(numpy|scipy|cupyx?|pandas)\..*|bool|int|float|complex|str|bytes|NoneType"
 )
-#: Under this, a task's metadata remembers what `_may_hold_ours` found.
+#: The key in a task's metadata that caches the answer of `_may_hold_ours`.
 _HOLDS_OURS = "distspmm-holds-ours"
 
 
 def installer() -> WorkerPlugin:
-    """Its classes are local, and so are pickled whole rather than by name."""
+    """The plugin that installs ours. Its classes are local, so they are pickled by value.
+    """
 
     class Reconnecting(WorkerPlugin):
-        """Dask would use a failed fetch's connection again, and fail the next fetch too."""
+        """Drop a failed fetch's connection. Dask would reuse it, and fail the next fetch.
+        """
 
         def setup(self, worker: Worker) -> None:
             self.worker = worker
@@ -107,7 +110,10 @@ def _is_ours(task: TaskState) -> bool:
 
 
 def _may_hold_ours(result: TaskState) -> bool:
-    """Of a finished task. Any task may pass its inputs on, as an alias or in a list."""
+    """Whether a finished task's result may contain an object of this package.
+
+    Any task may pass its inputs on, as an alias or in a list, so they are searched too.
+    """
 
     def answer(task: TaskState) -> bool | None:
         if _PORTABLE.fullmatch(task.type or ""):
@@ -129,7 +135,7 @@ def _may_hold_ours(result: TaskState) -> bool:
 
 
 def _may_go_anywhere(task: TaskState) -> bool:
-    """With ``allow_other_workers``, any worker may steal it."""
+    """Whether a task has no binding restriction. ``allow_other_workers`` isn't binding."""
     is_a_wish = task.loose_restrictions and not task.resource_restrictions
     return is_a_wish or is_unrestricted(task)
 
@@ -139,12 +145,15 @@ class Admission(SchedulerPart):
         scheduler = self.scheduler
         #: The error of each worker that can't import the package.
         self.lacking: dict[str, str] = {}
-        #: Workers that have yet to tell, each with its latest word of its status.
+        #: Workers that have yet to report, each with its latest status message, held
+        #: back.
         self.joining: dict[str, dict[str, Any]] = {}
-        #: The other workers. Tasks share this very set as their restriction.
+        #: The workers that have the package. Tasks share this set object as their
+        #: restriction.
         self.able = {_NOBODY, *scheduler.workers}
         self.is_checking, self.last_able_left = False, -math.inf
-        #: While `install` is under way: the restriction of the tasks that wait for it.
+        #: The running `install`, if any; and the restriction that holds tasks back until
+        #: it ends.
         self.installing: asyncio.Future[None] | None = None
         self.on_hold = {_NOBODY}
         self.change_status = intercept(
@@ -155,7 +164,8 @@ class Admission(SchedulerPart):
         scheduler.handlers.update(distspmm_admit=self._admit, distspmm_ask=self._answer)
 
     async def _answer(self, question: str, **arguments: Any) -> Any:
-        """A client's first question is what has the workers import the package."""
+        """Answer a client's `ask`. The first question makes the workers import the package.
+        """
         self.install()
         if self.installing:
             await asyncio.shield(self.installing)
@@ -163,7 +173,8 @@ class Admission(SchedulerPart):
         return await answer if inspect.isawaitable(answer) else answer
 
     def install(self, tasks: Iterable[TaskState] = ()) -> None:
-        """Send the workers the installer. ``tasks`` wait until they have told."""
+        """Send the workers the installer. ``tasks`` wait until the workers have reported.
+        """
         if INSTALLER not in self.scheduler.worker_plugins and not self.installing:
             self.installing = asyncio.ensure_future(self._install())
         for task in tasks if self.installing else ():
@@ -236,9 +247,9 @@ class Admission(SchedulerPart):
             self._check_soon()
 
     def restrict(self, task: TaskState) -> bool:
-        """Keep a task off the workers that lack the package, if it is free and needs it.
+        """Keep a task off the workers that lack the package, if need be. Says if it did.
 
-        An input that has yet to be made is looked at in its own `transition`.
+        Inputs that don't exist yet are checked later, in their own `transition`.
         """
         if not (self.lacking and _may_go_anywhere(task)):
             return False
@@ -253,7 +264,8 @@ class Admission(SchedulerPart):
         task.loose_restrictions = False
 
     def _task_erred(self, key: Key, worker: str, **message: Any) -> None:
-        """A failed fetch is told as an error of the input, which Dask passes over."""
+        """Handle a failed fetch, which Dask reports as the input's error and then ignores.
+        """
         task = self.scheduler.tasks.get(key)
         is_ours = (
             worker in self.lacking and "dask_distspmm" in message["exception_text"]
@@ -278,12 +290,13 @@ class Admission(SchedulerPart):
         for task in self.scheduler.tasks.values():
             is_pending = task.state in ("waiting", "queued", "no-worker", "processing")
             if is_pending and self.restrict(task) and task.state == "queued":
-                again.append(task.key)  # the queue pays no heed to restrictions
+                again.append(task.key)  # the queue ignores restrictions
         self.move(again, "released")
         self._check_soon()
 
     def _replicate(self, addr: str, keys: Iterable[Key], *, stimulus_id: str) -> None:
-        """As when a worker retires. What ``addr`` couldn't unpickle goes to another."""
+        """Replicate keys, as when a worker retires, but only to workers that can load them.
+        """
         scheduler = self.scheduler
         if addr not in self.lacking:
             return self.acquire_replicas(addr, keys, stimulus_id=stimulus_id)
@@ -307,7 +320,7 @@ class Admission(SchedulerPart):
             self.soon(self._fail_stranded)
 
     def _fail_stranded(self) -> None:
-        """If every worker lacks the package, our tasks would wait for ever."""
+        """Fail our tasks if every worker lacks the package, or they would wait for ever."""
         self.is_checking, scheduler = False, self.scheduler
         if not self.lacking or len(self.lacking) < len(scheduler.workers):
             return

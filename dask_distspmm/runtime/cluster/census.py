@@ -20,8 +20,8 @@ _PATIENCE = 1.0
 
 class Census(SchedulerPart):
     def start(self) -> None:
-        #: For every client, the links and speeds that were found or measured, and by
-        #: a worker's address, the memory of its device.
+        #: Facts that all clients share: the links and speeds that were detected or
+        #: measured, and each worker's device memory under its address.
         self.known: dict[str, Any] = {}
         self.scheduler.handlers["distspmm_state"] = self.state
 
@@ -42,7 +42,8 @@ class Census(SchedulerPart):
         lacking = Admission.of(self.scheduler).lacking
         able = [w for w in self.scheduler.workers.values() if w.address not in lacking]
         running = [w for w in able if w.status == Status.running]
-        # A pause ends, so if all are paused a product is still to be planned for them.
+        # Pauses end, so if all workers are paused, the product is planned for them
+        # anyway.
         paused = [w for w in able if w.status == Status.paused]
         return {
             "workers": [

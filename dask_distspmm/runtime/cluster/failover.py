@@ -7,19 +7,22 @@ from collections.abc import Container
 import zict
 from distributed.comm import get_address_host
 
+#: The most departed workers that are remembered.
 _MOST = 10_000
 
 
 class Successors:
     def __init__(self) -> None:
-        #: By the address that left, oldest first; None until a worker joins.
+        #: The successor of each address that left, oldest first; None until a worker
+        #: joins.
         self.successors: zict.LRU[str, str | None] = zict.LRU(_MOST, {})
 
     def left(self, address: str) -> None:
         self.successors[address] = None
 
     def joined(self, address: str) -> bool:
-        """Whether it fills a vacancy: the latest on its own host, or else the latest."""
+        """Give a new worker the latest vacancy, on its own host if any. Says if it got one.
+        """
         if self.successors.pop(address, "") is None:
             return True
         vacant = [

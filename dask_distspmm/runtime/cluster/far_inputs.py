@@ -1,6 +1,6 @@
-"""A worker leaves a task's far inputs where they lie, and serves its own to others.
+"""The worker's part that stops Dask from fetching a task's far inputs, and serves its own.
 
-`comm.pull` tells how a task then gets their rows.
+The task gets an `Elsewhere` for each far input. `comm.pull` tells how it then gets rows.
 """
 
 from __future__ import annotations
@@ -56,7 +56,8 @@ def _with_far_inputs(task: Any, stand_in: Callable[[Key], Any]) -> Task | None:
         inner = _with_far_inputs(task.args[0], stand_in)
         return inner and Task(task.key, task.func, inner, *task.args[1:], **task.kwargs)
     *near, far = task.args
-    if not isinstance(far, Task):  # a directory has the stand-ins
+    # a reference to a directory, which has the stand-ins already
+    if not isinstance(far, Task):
         return None
     values = far({key: stand_in(key) for key in far.dependencies})
     return Task(task.key, task.func, *near, values)

@@ -19,15 +19,15 @@ from dask_distspmm.runtime.resources import is_on, spilling_limit
 #: Bytes a second in one direction: of one NVLink, and of one lane by PCIe generation.
 _NVLINK, _FIRST_NVLINK = 25e9, 20e9
 _PCIE_LANE = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.969e9, 5: 3.938e9, 6: 7.563e9}
-#: How the names of UCX's transports over InfiniBand's own protocol begin.
+#: The prefixes of UCX's transports that use InfiniBand verbs.
 _VERBS = ("rc_", "dc_", "ud_")
 _lent: dict[str, Any] = {}
 
 
 def between_nodes(sysfs: Path = Path("/sys")) -> dict[str, Link]:
-    """InfiniBand, if UCX has a transport for it. Call this where UCX is in use.
+    """The InfiniBand link, if UCX has a transport for it. Call this on a UCX worker.
 
-    Its wheel has none, and ``UCX_TLS`` can leave out any.
+    UCX's wheel has no such transport, and ``UCX_TLS`` can disable it.
     """
     try:
         transports = importlib.import_module("ucxx").get_active_transports()
@@ -78,7 +78,8 @@ def device_memory(dask_worker: Any) -> tuple[int, int]:
 
 
 def infiniband(sysfs: Path) -> Link | None:
-    """All active ports. Their files read ``4: ACTIVE`` and ``400 Gb/sec (4X NDR)``."""
+    """A link of all active ports, whose files read ``4: ACTIVE`` and ``400 Gb/sec (4X)``.
+    """
     total = 0.0
     for port in sysfs.glob("class/infiniband/*/ports/*"):
         with contextlib.suppress(OSError, ValueError, IndexError):
@@ -88,7 +89,9 @@ def infiniband(sysfs: Path) -> Link | None:
 
 
 def between_gpus(bus_id: str) -> Link | None:
-    """CUDA and NVML may number the devices differently, so one goes by its place."""
+    """A GPU's NVLink or PCIe link. It goes by bus id, as CUDA and NVML may number
+    differently.
+    """
     try:
         nvml = importlib.import_module("pynvml")
     except ImportError:
@@ -110,7 +113,7 @@ def between_gpus(bus_id: str) -> Link | None:
 
 
 def _is_partitioned(nvml: Any, gpu: Any) -> bool:
-    """By MIG, under which NVLink carries nothing."""
+    """Whether the GPU is split by MIG, which disables NVLink."""
     try:
         return bool(nvml.nvmlDeviceGetMigMode(gpu)[0] == nvml.NVML_DEVICE_MIG_ENABLE)
     except nvml.NVMLError:  # the card has no such mode

@@ -1,4 +1,4 @@
-"""Keep results in memory that no client wants, and that Dask would let go of."""
+"""Scheduler parts that keep results in memory when no client or task wants them now."""
 
 from __future__ import annotations
 
@@ -15,15 +15,18 @@ from dask_distspmm.runtime.cluster.names import DIRECTORIES
 from dask_distspmm.runtime.cluster.pins import pin_of
 from dask_distspmm.runtime.parts import SchedulerPart
 
-#: The client that the scheduler is told wants them.
+#: The name of the fake client that wants the held keys.
 _HOLDER = "distspmm-holds"
-#: Sets of routes kept for one matrix, each for some layout of B: bulky ones, and others.
+#: The most layouts of B for which one matrix keeps routes: with moved nonzeros, and
+#: without.
 _MOST_BULKY, _MOST_SLIGHT = 4, 16
+#: How often `RouteCache` checks whether the client still wants its matrix.
 _POLL_SECONDS = 0.2
 
 
 class Holds(SchedulerPart):
-    """A key stays, and is made again if lost, until it is released as often as held."""
+    """Reference counts for keys. A held key stays in memory, and is remade if it is lost.
+    """
 
     def start(self) -> None:
         self.counts: Counter[Key] = Counter()
@@ -47,10 +50,11 @@ class Holds(SchedulerPart):
 
 
 class Directories(SchedulerPart):
-    """Keep a directory true, and what it lists in memory, for as long as tasks read it.
+    """Hold a directory's keys while tasks read it, and remake it if one of them is lost.
 
-    Where many tasks have many far inputs, each depending on each would be too large a
-    graph. One *directory* task depends on them all, and says where they lie.
+    If many tasks have many far inputs, an edge for each pair would make too large a
+    graph. So one *directory* task depends on all the inputs, and its result says where
+    they lie.
     """
 
     def start(self) -> None:
@@ -85,7 +89,7 @@ class RouteCache(SchedulerPart):
     is_watching = False
 
     def start(self) -> None:
-        #: By anchor and bulk, then by the routes' token.
+        #: The held keys, by ``(pin.anchor, pin.bulky)`` and then by the routes' token.
         self.kept: dict[tuple[Key, bool], zict.LRU[str, set[Key]]] = {}
 
     restart = start
@@ -116,7 +120,9 @@ class RouteCache(SchedulerPart):
         return bool(task and task.who_wants)
 
     def _watch(self) -> None:
-        """No hook tells a plugin that a client has let go of a key."""
+        """Release the routes of matrices that no client wants. Dask has no hook, so this
+        polls.
+        """
         for anchor, bulky in list(self.kept):
             if not self._is_wanted(anchor):
                 self.kept.pop((anchor, bulky)).evict_until_below_target(0)

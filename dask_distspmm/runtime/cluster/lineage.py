@@ -1,8 +1,8 @@
 """Keep an updated block recoverable, without a chain of tasks that grows with each update.
 
-Dask makes a lost block again from the task that made it, and that task from the block
-before. So once an update has run, the scheduler rewrites its task as a `Recipe`: some rows
-of the blocks that `prepare` made, and the entries that differ from those by now::
+Dask remakes a lost block by rerunning its task, which needs the block before the update,
+and so on back. So once an update has run, the scheduler rewrites its task as a `Recipe`:
+some rows of the blocks that `prepare` made, and the entries that have changed since::
 
     prepared - update - update - update        becomes        prepared - recipe
 
@@ -29,7 +29,7 @@ from dask_distspmm.runtime.parts import SchedulerPart, WorkerPart
 
 
 class Patch(NamedTuple):
-    """What some entries of a block have become."""
+    """The new values of some entries of a block."""
 
     #: ``row * width + column``, ascending.
     places: np.ndarray
@@ -42,7 +42,10 @@ class Patch(NamedTuple):
         return Patch(*(array[which] for array in self))
 
     def part(self, start: int, stop: int, shift: int) -> Patch:
-        """Between two places, moved by ``shift``. Not a view, which would keep the rest."""
+        """A copy of the entries between two places, moved by ``shift``.
+
+        A view would keep the whole patch in memory.
+        """
         which = range(*self.places.searchsorted([start, stop]))
         if not shift and len(which) == len(self.places):
             return self
@@ -51,7 +54,7 @@ class Patch(NamedTuple):
 
     @classmethod
     def joined(cls, patches: Sequence[Patch]) -> Patch:
-        """One that does what these do in turn. An entry that came and went is left out."""
+        """Compose patches in order. An entry that was added and then removed is dropped."""
         every = cls(*map(np.concatenate, zip(*patches, strict=True)))
         every = every.taken(every.places.argsort(kind="stable"))
         is_first = np.diff(every.places, prepend=-1) != 0
@@ -70,16 +73,16 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Recipe:
-    """A block is its pieces, one above the other, with the patches made in turn."""
+    """A block as its pieces stacked vertically, with the patches applied in order."""
 
-    #: Makes it, from this recipe and each piece's block.
+    #: Makes the block, given this recipe and each piece's block.
     function: Callable[..., Any]
     width: int
     pieces: tuple[Piece, ...]
     patches: tuple[Patch, ...] = ()
 
     def expanded(self, recipe_of: Callable[[Key], Recipe | None]) -> Recipe:
-        """In terms of blocks that have no recipe themselves."""
+        """The same recipe in terms of blocks that have no recipe themselves."""
         pieces, patches, top = list[Piece](), list[Patch](), 0
         for piece in self.pieces:
             if (inner := recipe_of(piece.key)) is None:
@@ -114,7 +117,10 @@ def _coalesced(pieces: Sequence[Piece]) -> tuple[Piece, ...]:
 
 
 def _few(patches: Iterable[Patch]) -> tuple[Patch, ...]:
-    """Each under half the size of the one before, so that an entry is seldom copied."""
+    """Merge patches until each is under half the size of the one before.
+
+    Then there are few patches, and each entry is seldom copied.
+    """
     kept: list[Patch] = []
     for patch in patches:
         while kept and 2 * len(patch.places) >= len(kept[-1].places):
@@ -138,7 +144,7 @@ class Lineage(SchedulerPart):
             self.soon(self.rewrite, (task.metadata or {}).pop(CHANGED))
 
     def rewrite(self, recipes: bytes) -> None:
-        """From a recipe for each of some keys. Leaving one as it is does no harm."""
+        """Replace tasks by their pickled ``{key: recipe}``. Skipping one is harmless."""
         tasks = self.scheduler.tasks
         for key, recipe in pickle.loads(recipes).items():
             task = tasks.get(key)
@@ -171,9 +177,10 @@ class Lineage(SchedulerPart):
 
 
 class Detaching(WorkerPart):
-    """A worker, too, remembers what a block was made from, for as long as it has it.
+    """Make a worker forget the inputs of a prepared or updated block, as `Lineage` does.
 
-    Told to follow a recipe, it would wait for ever for those forgotten inputs as well.
+    Otherwise, when it later runs the block's recipe, it would wait for ever for those
+    inputs.
     """
 
     def transition(self, key: Key, start: str, finish: str) -> None:

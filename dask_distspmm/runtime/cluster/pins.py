@@ -1,9 +1,9 @@
 """Keep tasks on chosen workers.
 
-Dask's ``workers=`` annotations are lost when it optimizes a graph. So a pin rides on
-the task's function, and the scheduler's plugin turns it into a restriction. Restrictions
-are strict, because work stealing ignores loose ones, and so the plugin must move them
-when their worker leaves.
+Dask's ``workers=`` annotations are lost when it optimizes a graph. So a `Pin` is attached
+to the task's function, and the scheduler's plugin turns it into a restriction. The
+restrictions are strict, because work stealing ignores loose ones, so the plugin must move
+them when their worker leaves.
 """
 
 from __future__ import annotations
@@ -37,17 +37,18 @@ class Pin(NamedTuple):
     address: str
     #: The worker's number, which picks a stand-in if that address is gone.
     rank: int
-    #: Whether the tasks that only serve to make this one's input run there too.
+    #: Whether the chain of tasks that makes only this task's input is pinned there too.
     pull: bool = False
-    #: Whether other workers wait for it, so that it goes before multiplying.
+    #: Whether other workers wait for this task, so that it gets a higher priority.
     urgent: bool = False
-    #: A key: the result stays in memory for as long as a client wants that one.
+    #: The result stays in memory for as long as a client wants this key: see
+    #: `RouteCache`.
     anchor: Key | None = None
-    #: Whether what is kept so has copies of nonzeros, and not just numbers of rows.
+    #: Whether that kept result holds copies of nonzeros, and not just row numbers.
     bulky: bool = False
-    #: Whether the inputs in the task's last argument stay where they are.
+    #: Whether the inputs in the task's last argument are far: Dask doesn't fetch them.
     far: bool = False
-    #: Whether this stays the result's home, even if Dask keeps only a copy elsewhere.
+    #: Whether this worker stays the result's home, even if the only copy is elsewhere.
     stays: bool = False
 
 
@@ -55,10 +56,10 @@ class Pin(NamedTuple):
 class PinnedCall:
     function: Callable[..., Any]
     pin: Pin | None
-    #: In the tasks of a result, the `Note` for its report, or the name under which the
-    #: scheduler has that.
+    #: Set in the tasks of a product's result: the `Note` for its report, or the name
+    #: under which the scheduler has that note.
     note: Any = field(default=None, compare=False, repr=False)
-    #: In those tasks too: the bytes that a local scheduler may hold around the product.
+    #: Also set there: the bytes of other results that a local scheduler may hold.
     room: float | None = field(default=None, compare=False, repr=False)
 
     def __call__(self, *args: Any) -> Any:
@@ -82,8 +83,8 @@ def pinned_task(
 ) -> Task:
     """A task that is never fused, with or without a pin.
 
-    Fusing would lose the pin, and would give a key that products share different
-    dependencies in different graphs.
+    Fusing would lose the pin. It would also give a key that several products share
+    different dependencies in different graphs.
     """
     return _UnfusedTask(key, PinnedCall(function, pin) if pin else function, *args)
 
@@ -141,7 +142,8 @@ class Pinning(SchedulerPart):
                 if pin.urgent and task.priority:
                     task.priority = (*task.priority[:-1], task.priority[-1] - 2**31)
         self._restrict(pinned)
-        # A graph that was built with no client may come before any question.
+        # A graph that was built with no client may arrive before the plugins are
+        # installed.
         admission = self.admission
         is_new = admission.installing or INSTALLER not in self.scheduler.worker_plugins
         if is_new and any(call_of(task.run_spec) for task in tasks):
@@ -163,7 +165,7 @@ class Pinning(SchedulerPart):
             self.soon(self._admit, [task.key])
 
     def _admit(self, keys: Iterable[Key]) -> None:
-        """Restrict tasks afresh, and start those that were waiting for that."""
+        """Recompute the restrictions of some tasks, and start those that had no worker."""
         pinned = [
             (task, task.worker_restrictions.pin)
             for task in map(self.scheduler.tasks.get, keys)
@@ -211,7 +213,7 @@ class Pinning(SchedulerPart):
             if isinstance(task.worker_restrictions, _Restriction):
                 task.worker_restrictions = None
             if not is_unrestricted(task):
-                continue  # the user's word stands
+                continue  # the user's restriction wins
             worker = self.scheduler.workers.get(self._now(pin.address) or "")
             if worker and worker.status != Status.closing_gracefully:
                 restriction = _Restriction([worker.address])
@@ -224,9 +226,10 @@ class Pinning(SchedulerPart):
             task.worker_restrictions = restriction
 
     def home_of(self, task: TaskState | None) -> str | None:
-        """The worker that holds or is making a chunk, steady while copies come and go.
+        """The worker that holds or is making a chunk. Replicas don't change the answer.
 
-        Once the worker that had it first has left, and has a successor, it is that one.
+        If the chunk's first worker has left and has a successor, the home is the
+        successor.
         """
         if task is None:
             return None
@@ -252,7 +255,7 @@ class Pinning(SchedulerPart):
         holders = {worker.address for worker in task.who_has}
         if notes.get(_HOME) not in holders:
             choices = sorted(holders & (restriction or holders) or holders)
-            # Where every worker has a copy of every tile, don't name one owner for all.
+            # If every worker has a copy of every tile, spread the homes over the workers.
             parts = task.key if isinstance(task.key, tuple) else ()
             turn = sum([n for n in parts if isinstance(n, int)])
             notes[_HOME] = choices[turn % len(choices)]
@@ -261,9 +264,10 @@ class Pinning(SchedulerPart):
 
 
 def _has_left_its_cache(task: TaskState, missed: str | None) -> bool:
-    """As when a worker retires: Dask saves the `Kept`, but not what it stands for.
+    """Whether a task's `Kept` has lost its cache entry, so that the task must run again.
 
-    Dask may have brought the `Kept` back since, so a task says which entry it ``missed``.
+    When a worker retires, Dask moves the `Kept` but not the entry. Dask may also move the
+    `Kept` back later, so the task that failed names the entry that it ``missed``.
     """
     keeper, entries = (task.metadata or {}).get(KEEPER, (None, ()))
     moved = keeper and all(w.address != keeper for w in task.who_has or ())

@@ -16,11 +16,11 @@ from dask_distspmm.runtime.records import Note
 from dask_distspmm.runtime.scheduler_plugin import DistSpMMSchedulerPlugin
 
 logger = logging.getLogger(__name__)
-#: Seconds for which the scheduler is taken to remember a plan that it was given.
+#: Seconds after which a client sends a plan again, in case the scheduler has dropped it.
 _REMEMBERED = 30.0
 #: The identity of the scheduler on which each client has registered the plugin.
 _installed: weakref.WeakKeyDictionary[Client, object] = weakref.WeakKeyDictionary()
-#: When each client last gave it each plan.
+#: When each client last sent each plan to the scheduler.
 _announced: weakref.WeakKeyDictionary[Client, dict[str, float]] = (
     weakref.WeakKeyDictionary()
 )
@@ -49,7 +49,7 @@ def greet(client: Client) -> None:
 
 
 def announce(client: Client, name: str, note: Note) -> None:
-    """Have the scheduler know a note by ``name``, for the reports of products."""
+    """Send the scheduler a plan's `Note` under ``name``, unless it was sent recently."""
     now, recent = time.monotonic(), _announced.get(client, {})
     if now - recent.get(name, -_REMEMBERED) >= _REMEMBERED:
         ask(client, "announce", name=name, note=pickle.dumps(note))
@@ -60,7 +60,7 @@ def announce(client: Client, name: str, note: Note) -> None:
 def teach(
     client: Client, facts: Mapping[str, Sequence[Any]], keys: Sequence[Key] = ()
 ) -> Any:
-    """Have the scheduler remember what is `known`."""
+    """Add ``facts`` to `Census.known` on the scheduler, and return the cluster's state."""
     return ask(
         client, "state", keys=keys, learned={k: list(v) for k, v in facts.items()}
     )

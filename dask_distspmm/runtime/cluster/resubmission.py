@@ -1,11 +1,11 @@
-"""Handle a key that arrives with other tasks than the scheduler has, for the same value.
+"""Handle a key that is submitted again with different tasks for the same value.
 
 Dask keeps the old tasks, warns, and never forgets the new ones or the data in them
 (dask/dask#9888). That happens by chance when an array is read twice, once fused and once
 not. Nothing can reach those new tasks, so they are forgotten here.
 
-For a chain it is normal, since its tasks depend on what else is wanted with it. Its new
-ones are dropped before Dask sees them, and so there is no warning.
+For a fused chain it is normal, since a chain's tasks depend on what else is computed with
+it. Its new tasks are dropped before Dask sees them, so there is no warning.
 """
 
 from __future__ import annotations
@@ -47,7 +47,7 @@ class Resubmission(SchedulerPart):
             self.soon(self._forget, orphans)
 
     def _forget(self, orphans: list[TaskState]) -> None:
-        """Another graph may have come for them since. Dask forgets their inputs in turn."""
+        """Forget the tasks that are still orphans. Dask then forgets their inputs."""
         self.move((task.key for task in _orphans(orphans)), "forgotten")
 
 

@@ -25,18 +25,20 @@ from dask_distspmm.runtime.cluster.topology import (
 )
 from dask_distspmm.runtime.resources import configured_memory
 
-#: Each client's last question, its time, and the answer, which is good for so many seconds.
+#: Each client's last question, the time it was asked, and the scheduler's answer.
 _last: weakref.WeakKeyDictionary[Client, tuple[Any, float, ClusterState]] = (
     weakref.WeakKeyDictionary()
 )
+#: Seconds for which that answer is reused, which saves a round trip when products are
+#: built in quick succession.
 _FRESH = 0.2
 
 
 @dataclass(frozen=True)
 class ClusterState:
-    """Empty where there is no cluster to ask."""
+    """The workers and the chunks' locations. The defaults mean that there is no cluster."""
 
-    #: Node by node.
+    #: The workers' addresses, node by node.
     addresses: tuple[str, ...] = ()
     threads_per_worker: int = 1
     network: Topology = field(default_factory=lambda: Topology(1, 1))
@@ -44,9 +46,9 @@ class ClusterState:
     sizes: Mapping[Key, int] = field(default_factory=dict)
     #: Each worker's limit in bytes, on the host or the device; infinite if it has none.
     memory: tuple[float, ...] = (math.inf,)
-    #: The most that any can hold. A device holds more than dask-cuda's limit.
+    #: The most bytes that any worker can hold. A GPU holds more than dask-cuda's limit.
     capacity: float = math.inf
-    #: Whether these workers are only imagined, so that nothing can be pinned to them.
+    #: Whether the workers are hypothetical, as in `dsp.plan`, so that nothing is pinned.
     imagined: bool = False
     client: Client | None = None
 
@@ -57,16 +59,16 @@ class ClusterState:
 
     @property
     def ranks(self) -> int:
-        """How many a loop has: the workers, or with none this process."""
+        """The number of ranks in a loop: one for each worker, or one without a cluster."""
         return max(len(self.addresses), 1)
 
     @property
     def identity(self) -> Hashable:
-        """Equal for as long as what was set up on these workers still serves."""
+        """A key for caching setups, which changes with the client, workers or links."""
         return self.client and self.client.id, self.addresses, self.network
 
     def limits(self, on_device: bool = False) -> tuple[float, float]:
-        """The memory that a product is cut to fit, and that beyond which it is refused."""
+        """Two limits in bytes: the one to plan for, and the one beyond which to refuse."""
         least, most = min(self.memory), self.capacity
         if (given := configured_memory()) < math.inf:
             return min(least, given), min(most, given)
@@ -110,7 +112,10 @@ def cluster_state(
     topology: TopologyOption = None,
     on_device: bool = False,
 ) -> ClusterState:
-    """A moment-old answer will do, as pins to a worker that has just left are moved."""
+    """The current cluster's state, perhaps cached for a moment.
+
+    A stale answer is safe, since the scheduler moves pins off a worker that has left.
+    """
     client = current_client(futures)
     if client is None:
         return ClusterState()
@@ -130,7 +135,7 @@ def state_of(
     topology: TopologyOption = None,
     on_device: bool = False,
 ) -> ClusterState:
-    """One round trip to the scheduler, and a few more the first time."""
+    """Ask for a client's state: one round trip, and a few more the first time."""
     _last.pop(client, None)
     network, workers, answer = look_at(client, keys, topology, on_device)
     running = {worker.address for worker in workers}

@@ -26,12 +26,14 @@ from dask_distspmm.runtime.cluster import hardware
 from dask_distspmm.runtime.cluster.plugins import ask, teach
 from dask_distspmm.runtime.configuration import option
 
-#: GPUs in a node, and nominal bytes a second of NVLink and of InfiniBand for each.
+#: For each preset: GPUs in a node, and nominal bytes/s per GPU of NVLink and InfiniBand.
 _PRESETS = {"dgx-h100": (8, 450e9, 50e9), "sxm-a800": (4, 200e9, 25e9)}
 
 
 class Topology(Network):
-    """Workers by node, and the link of each tier.
+    """A cluster's shape: how many workers each node has, and how fast the links are.
+
+    A node is a group of workers that share a fast link, usually one machine.
 
     Parameters
     ----------
@@ -86,9 +88,10 @@ class Topology(Network):
 
     @classmethod
     def preset(cls, name: str, nodes: int) -> Topology:
-        """``"dgx-h100"`` or ``"sxm-a800"``, with one worker for each GPU.
+        """The topology of a known GPU machine, with one worker for each GPU.
 
-        Links are taken at half of their nominal rate. The speeds are predictions.
+        ``name`` is ``"dgx-h100"`` or ``"sxm-a800"``. Links are taken at half of their
+        nominal rate. The speeds are predictions, not measurements.
         """
         if name not in _PRESETS:
             raise ValueError(
@@ -101,10 +104,14 @@ class Topology(Network):
 
     @classmethod
     def from_client(cls, client: Any) -> Topology:
-        """The running workers by host, or as ``distspmm.topology`` groups them.
+        """The topology of a client's running workers.
 
-        Speeds are those that `calibrate` measured, or else the hardware's. Once a product
-        has found that GPUs can read each other's memory, theirs is the link within nodes.
+        Workers on one host form a node, unless ``distspmm.topology`` groups them
+        otherwise.
+
+        The speeds are those that `calibrate` measured, or else those of the hardware that
+        was detected. Once a product has found that the GPUs can read each other's memory,
+        their link is the one within nodes.
         """
         network, workers, _ = look_at(client, on_device=None)
         if not workers:
@@ -139,7 +146,7 @@ class Worker(NamedTuple):
     threads: int
     #: Limits in bytes; 0 for none.
     memory: int
-    #: Once it has been asked: see `hardware.device_memory`.
+    #: Set once the worker has been asked for them: see `hardware.device_memory`.
     device_limit: int = 0
     device_memory: int = 0
 
@@ -180,13 +187,14 @@ def look_at(
     setting: TopologyOption = None,
     on_device: bool | None = False,
 ) -> tuple[Topology, list[Worker], Any]:
-    """A cluster's topology, its running workers node by node, and all that it answered.
+    """Return a cluster's topology, its running workers, and the scheduler's full answer.
 
-    ``on_device`` is None if that is for no product in particular.
+    Workers come node by node. ``on_device`` says whether the product runs on GPUs, and is
+    None if there is no product.
     """
     setting = setting or configured()
     answer = ask(client, "state", keys=keys, learned={})
-    # Over TCP, Dask doesn't use InfiniBand's own protocol.
+    # Look for InfiniBand only under UCX, since Dask over TCP doesn't use its verbs.
     first = answer["workers"][0][0] if answer["workers"] else ""
     if first.startswith("ucx") and "probed" not in answer["known"]:
         with contextlib.suppress(OSError):
@@ -204,7 +212,8 @@ def look_at(
     nodes = group(list(workers.values()), setting)
     pair = next((node[:2] for node in nodes if len(node) > 1), None)
     if on_device and pair and "probed devices" not in answer["known"]:
-        with contextlib.suppress(OSError, ImportError):  # which a product will report
+        # the product itself will report such an error
+        with contextlib.suppress(OSError, ImportError):
             found = hardware.between_devices(client, *pair) | {"probed devices": ()}
             answer["known"] = teach(client, found)["known"]
     network = described(list(map(len, nodes)), setting, answer["known"], on_device)
@@ -235,14 +244,17 @@ def described(
     known: Mapping[str, Any],
     on_device: bool | None,
 ) -> Topology:
-    """What the user gave, over what is ``known`` of the cluster, over the defaults."""
+    """Merge the user's ``setting``, what is ``known`` and the defaults, in that priority.
+    """
     defaults = {"between": ETHERNET, "within": LOOPBACK, "speeds": Speeds()}
     values: dict[str, Any] = {
         name: type(d)(*known.get(name, d)) for name, d in defaults.items()
     }
     if "devices" in known and on_device is not False:
-        values["within"] = Link(*known["devices"])  # what was measured is host memory's
-    if on_device:  # the scheduler's speeds were measured, but the CPU's arithmetic
+        # `calibrate` measured the link between host memories, not between GPUs.
+        values["within"] = Link(*known["devices"])
+    # Keep the scheduler's measured times. The other speeds were measured on the CPU.
+    if on_device:
         submit, hop, task, *_ = values["speeds"]
         values["speeds"] = GPU_SPEEDS._replace(submit=submit, hop=hop, task=task)
     if isinstance(setting, Topology):

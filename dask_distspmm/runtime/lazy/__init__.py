@@ -1,1 +1,1 @@
-"""A lazy product: one task on each worker, which pulls the rows that it lacks."""
+"""A lazy product: one task on each worker, which pulls rows of B from other workers."""

@@ -1,4 +1,4 @@
-"""What only reading A can tell: its statistics, and a product's exact traffic."""
+"""Read A to get its statistics and a product's exact traffic, for `dsp.plan`."""
 
 from __future__ import annotations
 
@@ -33,9 +33,9 @@ def can_count(builder: Builder) -> bool:
 
 
 def count(builder: Builder) -> np.ndarray:
-    """Bytes by sender and receiver, from running only the tasks that work out halos.
+    """Count the bytes by sender and receiver, by running only the halo tasks.
 
-    This adds tasks to ``builder``, which is then spent.
+    This adds tasks to ``builder``, which must not be used afterwards.
     """
     problem, schedule, layer = builder.problem, builder.schedule, builder.layer
     questions: dict[Any, TaskRef] = {}
@@ -65,7 +65,7 @@ def count(builder: Builder) -> np.ndarray:
 
 
 def _counted(halo: HaloPlan, program: Program | None) -> tuple[Any, Any]:
-    """The rows of a worker's packed routes, and those that it makes for others' jobs."""
+    """Row counts of a worker's packed routes, and the partial rows it makes for others."""
     packed = {
         route.number: sum(needs.rank(b) - needs.rank(a) for a, b in route.spans or ())
         for route in (program.routes() if program else ())

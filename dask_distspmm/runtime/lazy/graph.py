@@ -1,15 +1,16 @@
-"""A plan as Dask tasks. For one panel of B, on a cluster::
+"""Build the Dask graph of a lazy product. For one panel of B, on a cluster::
 
     A's blocks - (halos) -+- multiply, on worker 0 - C's chunk
                           X
     B's tiles ------------+- multiply, on worker 1 - C's chunk
 
-Each is a worker's whole `Program`, and the crossing lines are rows that the workers
-exchange among themselves. A worker with several chunks has one ``run`` and a ``multiply``
-that takes out each. If a block row of A lies on several workers, a ``sum`` makes its chunk.
+Each ``multiply`` task runs one worker's whole `Program`. The crossing lines are rows that
+the workers exchange among themselves. A worker that makes several chunks has one ``run``
+task, and a small ``multiply`` that extracts each chunk. If a block row of A is spread
+over several workers, a ``sum`` task makes its chunk.
 
-A stream has such a program for each batch: see `stream`. Where tiles are left to
-Dask there is simply a ``multiply`` for each job.
+A product that is larger than memory has one program for each batch: see `stream`. If the
+selector leaves moving the tiles to Dask, each job is a plain ``multiply`` task.
 """
 
 from __future__ import annotations
@@ -50,7 +51,7 @@ from dask_distspmm.runtime.out_of_core import regroup, stream
 
 
 def build(product: Contraction, options: Options) -> da.Array:
-    """The lazy result. Reads no chunk."""
+    """Plan a product and return its lazy result. No chunk is read."""
     return Builder(product, *assess(product, options), options).array()
 
 
@@ -122,7 +123,9 @@ class Builder:
         return len(self.schedule.block_rows[job.block_row]) == 1
 
     def _exchange(self, panel: int) -> dict[int, TaskRef]:
-        """A program on each worker. Gives, by worker, those that hold partial results."""
+        """Add a task for each worker's program. Returns those with several results, or
+        with partial ones, by worker.
+        """
         layer, inputs = self.layer, self.inputs
         which = self.schedule.placement_of[panel]
         halo_tasks, results = self.halo_tasks[0][which], {}
@@ -155,7 +158,8 @@ class Builder:
         halo_tasks: HaloTasks,
         tiles: Callable[[Program], Sequence[int]],
     ) -> dict[int, Task | TaskRef]:
-        """By worker, the far inputs of its program: ``tiles``, and its helpers' halos."""
+        """Each program's far inputs, by worker: ``tiles(program)`` and its helpers' halos.
+        """
         labels = {
             worker: [("tile", t) for t in tiles(p)] + [("halo", w) for w in p.helpers]
             for worker, p in halo_tasks.programs.items()
@@ -170,7 +174,8 @@ class Builder:
     def _stream(self, panel: int) -> dict[Job, TaskRef]:
         layer, inputs, schedule = self.layer, self.inputs, self.schedule
         rounds = [each[schedule.placement_of[panel]] for each in self.halo_tasks]
-        # Halos are a round's own. Tiles are every round's, and so is their directory.
+        # Each round has its own halos. All rounds share the tiles, and one directory of
+        # them.
         programs = [p for each in rounds for p in each.programs.values()]
         tiles = layer.directory(
             layer.key("tiles"),
@@ -222,7 +227,7 @@ class Builder:
         return engine.Order(program, spec, offsets, finals, lends)
 
     def _orders(self, which: int, spec: PanelSpec) -> list[engine.Order]:
-        """Kept with the decision, so that an iteration pickles them once."""
+        """The workers' orders. The decision caches them, so that they are pickled once."""
         orders, programs = self.decision.orders, self.schedule.rounds[0].programs[which]
         if (found := orders.get((which, spec))) is None:
             lends = self._lends(programs)
@@ -231,7 +236,10 @@ class Builder:
         return found
 
     def _lends(self, programs: Sequence[Program]) -> bool:
-        """Whether a product with this result as B would read whole tiles of a neighbour."""
+        """Whether to make the result in shared memory, for a following ``A @ result``.
+
+        That pays if such a product would read whole tiles from a worker of the same node.
+        """
         problem = self.problem
         return (
             problem.shares_memory
@@ -253,7 +261,7 @@ class Builder:
         return results
 
     def _totals(self, panel: int) -> dict[int, SumTree]:
-        """How to add up each block row that has several jobs."""
+        """The tree of additions for each block row that has several jobs."""
         network, stages = self.problem.network, self.schedule.stages
         return {
             block_row: reduction(jobs, block_row + panel, network, stages)
@@ -262,7 +270,7 @@ class Builder:
         }
 
     def _pull_sums(self, panel: int, results: dict[int, TaskRef]) -> None:
-        """One task for each total, which asks the workers for their partial results."""
+        """Add a task for each summed block row, which pulls the jobs' partial results."""
         layer, totals, jobs = self.layer, self._totals(panel), self.schedule.block_rows
         labels = {i: [("results", job.worker or 0) for job in jobs[i]] for i in totals}
         far = layer.far(layer.key("results"), labels, lambda label: results[label[1]])
@@ -273,7 +281,7 @@ class Builder:
             layer.add(key, total.worker, *call, far=True, urgent=True)
 
     def _add_up(self, panel: int, results: dict[Job, TaskRef]) -> None:
-        """By a tree of tasks, so that a stream's partial results don't pile up."""
+        """Sum partial results in a tree of tasks, so that a stream's don't pile up."""
         layer, spec = self.layer, self.inputs.spec(panel)
 
         def added(total: SumTree, output: steps.Output, key: Key) -> TaskRef:

@@ -1,7 +1,9 @@
-"""The tasks that make chunks ready for the kernels: A's checked, B's in row order.
+"""The tasks that get a product's chunks ready for the kernels.
 
-Each is done once, however many jobs use the chunk. They are also what draws a lazy
-chunk to the worker that the schedule chose for it. In a stream they put it in the cache.
+A's blocks are checked and converted to CSR, and B's tiles are put in row order. Each
+chunk is converted once, however many jobs use it. These tasks are pinned, so they also
+draw a lazy chunk to the worker that the schedule chose. In a stream they put the chunk in
+the cache.
 """
 
 from __future__ import annotations
@@ -36,7 +38,8 @@ from dask_distspmm.runtime.lazy.sddmm import Sampled
 from dask_distspmm.runtime.out_of_core import stream
 from dask_distspmm.runtime.out_of_core.regroup import Regrouping
 
-#: Up to this many readers, or things read, each reader may refer to each thing.
+#: With at most this many readers or tiles, each reader depends on each tile directly.
+#: With more of both, one ``gather`` task keeps the graph's edges few.
 FEW = 4
 
 
@@ -59,10 +62,11 @@ class Inputs:
         self.budget = budget = schedule.budget
         self.regrouping, self.caches_b = regrouping, bool(budget and budget.caches_b)
         exchanges = bool(schedule.placements) and not budget
-        #: Whether tiles' tasks read B's storage themselves, so that no chunk waits.
+        #: Whether each tile's task reads B from storage itself, so that no chunk waits in
+        #: memory.
         self.loads_b = self.caches_b and dask_layers.reads_storage(b.graph, b.name)
-        # Another task costs a cluster a round trip, so chunks that are in place, and that
-        # few tasks read, are left for those tasks to check.
+        # An extra task costs a round trip to the scheduler. So a tile that is already on
+        # its worker, and that few tasks read, is checked by those tasks instead.
         self.convert_tiles = self.caches_b or not (
             len(problem.tile_homes) == problem.panels * len(problem.tile_lengths)
             and all(self.owner(*i) in (None, w) for i, w in problem.tile_homes.items())
@@ -76,15 +80,15 @@ class Inputs:
         self.one_reader = problem.panels == 1 and not schedule.settles
         self.read_once = exchanges and self.one_reader
         self.total = int(problem.tile_bounds[-1]) if problem.sizes_known else 0
-        #: Keys that are wanted for as long as halos are worth keeping: any halos, and
-        #: those that hold for other values in the same pattern.
+        #: The keys whose lifetime bounds that of the cached halos: see `BlockSource`.
         self.anchor = self.pattern_anchor = None
         if problem.prepared and not budget:
             first = a.origin(key := product.block_key((0, 0)))
             self.pattern_anchor = first.key if isinstance(first, Future) else key
             self.anchor = self.pattern_anchor if a.pattern == a.name else None
 
-        # A key names one value, so these differ whenever the tasks would.
+        # A key must name one value, so these tokens cover everything that the tasks
+        # depend on.
         axes = (product.dense_axis, product.out_axis)
         form = (product.transposed, *axes, product.semiring)
         before = regrouping and (regrouping.product.sparse.chunks, regrouping.sources)
@@ -128,7 +132,7 @@ class Inputs:
 
     @cached_property
     def untuned(self) -> str | None:
-        """Why no faster form of the blocks may be kept; None if one may."""
+        """The reason why the kernel may not keep a faster form of the blocks, or None."""
         product, a = self.product, self.product.sparse
         if product.on_device or product.adds_duplicates:
             return ON_A_GPU if product.on_device else NOT_SUMMED
@@ -149,7 +153,7 @@ class Inputs:
 
     @cached_property
     def _copies(self) -> bool:
-        """Whether a tile in another layout is worth copying whole."""
+        """Whether the product reads enough of B to justify copying tiles into row order."""
         return not is_thin(self.total, sum(map(self.problem.nnz, self.problem.blocks)))
 
     def _step_rows(self, layout: TileFormat) -> int:
@@ -159,7 +163,8 @@ class Inputs:
         return max(int(self.budget.step / max(row_bytes, 1)), 1)
 
     def blocks(self, indices: Sequence[Index]) -> tuple[List, list[int] | None]:
-        """Blocks, and the column at which each starts if that is known."""
+        """A nested task that lists some blocks, and their first columns if those are known.
+        """
         offsets = self.offsets(indices) if self.problem.sizes_known else None
         return List(*map(self.block, indices)), offsets
 
@@ -173,7 +178,10 @@ class Inputs:
     def gathered(
         self, panel: int, tiles: tuple[int, ...], worker: int | None, readers: int
     ) -> Task | TaskRef:
-        """Tiles for more readers: from a task of their own, once that saves many edges."""
+        """The `Rows` of some tiles, as an argument for ``readers`` more tasks.
+
+        Once the readers and the tiles are many, they share one ``gather`` task.
+        """
         which = (panel, tiles, worker)
         if which in self._gathered:
             return self._gathered[which]
@@ -225,7 +233,7 @@ class Inputs:
         return self._checked(index, steps.check, chunk, *self._how(index))
 
     def waiting(self, index: Index) -> Any:
-        """A stream's block, in a form that takes no memory until its batch wants it."""
+        """A stream's block as an `Unread` or a cache entry, until its batch reads it."""
         assert self.budget
         if self.regrouping:
             return self._block_rows[index]
@@ -285,5 +293,5 @@ class Inputs:
 
 
 def _token(*facts: Any) -> str:
-    """Of strings and numbers in plain containers, whose ``repr`` tells all of them."""
+    """A quick `tokenize` for strings and numbers in plain containers, by their ``repr``."""
     return sha256(repr(facts).encode()).hexdigest()[:32]

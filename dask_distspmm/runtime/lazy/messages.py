@@ -1,7 +1,8 @@
-"""Each message of a program as calls of `steps`, each on its worker.
+"""Express a program's messages as `Call` trees, which other workers evaluate on request.
 
-A route through a relay is ``relay(receive(pack(tiles)))`` and a return is
-``collect(multiply_for_other(tiles), ...)``. A peer makes each on request.
+The functions are those of `steps`. A route through a relay is
+``relay(receive(pack(tiles)))``, and a return is
+``collect(multiply_for_other(tiles), ...)``.
 """
 
 from __future__ import annotations
@@ -26,25 +27,26 @@ from dask_distspmm.runtime.lazy import steps
 from dask_distspmm.runtime.lazy.steps import Output, Picks
 
 Audience = tuple[int, ...] | None
-#: For each array of a message, the rows of B that it has: those that an audience needs.
+#: Which rows of B each array of a message holds: those in the spans that an audience
+#: needs.
 Contents = tuple[tuple[tuple[Span, ...], Audience], ...]
 
 
 @dataclass(frozen=True)
 class PanelSpec:
-    """What all of a panel's programs have in common."""
+    """The settings that all programs for one panel of B share."""
 
-    #: Of the tiles, and the first row of each, followed by the number of rows.
+    #: The tiles' format; and each tile's first row, followed by the number of rows.
     layout: TileFormat
     bounds: tuple[int, ...]
-    #: Of the result's chunks.
+    #: The type and axes of the result's chunks.
     output: Output
-    #: By worker. There are no addresses where workers are only imagined.
+    #: Each worker's address and node. A hypothetical cluster has no real addresses.
     addresses: tuple[str, ...]
     nodes: tuple[int, ...]
     #: Whether values cross between nodes as bfloat16.
     narrow: bool
-    #: The most rows of B that a step may bring; 0 if steps are as they were planned.
+    #: The most rows of B that one step may fetch; 0 to keep the planned steps.
     step_rows: int = 0
 
     @property
@@ -61,14 +63,14 @@ class PanelSpec:
         return ((route.spans, route.audience),) if route.spans else self.source(route)
 
     def source(self, route: Route) -> Contents:
-        """What a route's sender takes its rows from."""
+        """The contents of the tiles or messages from which a route's sender packs."""
         tiles: Contents = tuple(((span,), None) for span in self.spans(route.tiles))
         return sum(map(self.contents, route.sources), tiles)
 
 
 @dataclass
 class Messages:
-    """One worker's. ``name`` is that of the product's round and panel."""
+    """Builds one worker's calls. ``name`` identifies the product, round and panel."""
 
     name: str
     spec: PanelSpec
@@ -79,10 +81,13 @@ class Messages:
     def call(
         self, step: str, worker: Any, function: Callable[..., Any], *args: Any
     ) -> Call:
-        """``function(*args)`` on a worker. Arguments may be calls, or lists of them."""
+        """A call of ``function(*args)`` on a worker. Arguments may be calls or lists of
+        them.
+        """
         inputs = [x for arg in args for x in (arg if type(arg) is list else [arg])]
         at = tuple(x for x in inputs if isinstance(x, Elsewhere))
-        if not at and worker != self.worker:  # anything that lies on that worker
+        # Any input that the worker holds will make the call run there.
+        if not at and worker != self.worker:
             anchor = self.far.get(("halo", worker), self.far.get(("results", worker)))
             at = (anchor,) * isinstance(anchor, Elsewhere)
         address = self.spec.addresses[worker] if at else ""
@@ -90,7 +95,7 @@ class Messages:
         return Call(step, function, args, at, address, node, bulky=bulky)
 
     def shared(self, route: Route, message: Call) -> Call:
-        """A message at its receiver, where it arrives once for all who read it."""
+        """Wrap a message so that its receiver fetches it once for all of its readers."""
         if route.readers == 1 and route.receiver == self.worker:
             return message
         arrived = self.call("", route.receiver, itself, message)
@@ -136,7 +141,7 @@ class Messages:
         return self.call("reduce", back.collector, *call)
 
     def terms(self, total: SumTree) -> list[Any]:
-        """Of a block row that has several jobs, as they reach the worker that adds them."""
+        """The calls that bring the terms of a sum to the worker that adds them."""
         terms, partial = [], self.spec.partial
         for term in total.terms:
             made = self.term(term)
@@ -150,7 +155,8 @@ class Messages:
             results = self.far["results", total.worker or 0]
             return self.call("", total.worker, operator.getitem, results, total.id)
         terms = self.terms(total)
-        if (readers := total.part[1]) > 1:  # each of a node asks for a part of one sum
+        # A node's workers each ask for a part of one sum, which is made once.
+        if (readers := total.part[1]) > 1:
             name = (self.name, total.terms[0].worker)
             terms = [dataclasses.replace(terms[0], name=name, readers=readers)]
         call = (steps.add, terms, self.spec.partial, total.part)
@@ -175,9 +181,9 @@ def _partial(
 def picks_of(
     source: Contents, spans: tuple[Span, ...], audience: Audience, halo: HaloPlan
 ) -> Picks:
-    """Where, among the rows of ``source``, those are that ``audience`` needs of ``spans``.
+    """Locate, in the arrays of ``source``, the rows in ``spans`` that ``audience`` needs.
 
-    Each span lies inside one of the source's, and they come in the same order.
+    Each span must lie inside one of the source's spans, and in the same order.
     """
     wanted = halo.needs.get(audience)
     remembered = wanted.derived if wanted else {}
@@ -206,7 +212,7 @@ def rows_of(
     contents: Sequence[Contents],
     halo: HaloPlan,
 ) -> Rows:
-    """A step's own tiles and messages as one, each left where it lies."""
+    """Present a step's own tiles and received messages as one `Rows`, without copying."""
     groups: dict[Audience, tuple[list[Any], list[Sequence[Span]]]] = {}
     for message, labels in zip(messages, contents, strict=True):
         for array, (spans, audience) in zip(message, labels, strict=True):

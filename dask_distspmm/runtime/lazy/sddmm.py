@@ -1,4 +1,4 @@
-"""A block of `sddmm`, which the engine takes through a product's steps."""
+"""`Sampled`: a block of A with its rows of X, so that `sddmm` can run as a product."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from dask_distspmm.runtime.resources import spare_bytes
 
 @dataclass(frozen=True, eq=False)
 class Sampled(Block):
-    """Canonical, of full width, and its job's only block."""
+    """A block in canonical CSR that spans all of A's columns, and is its job's only one."""
 
-    #: Its rows of X, in C order and in the result's type.
+    #: The block's rows of X, in C order and in the result's dtype.
     left: Any
     as_matrix: bool
 
@@ -44,14 +44,16 @@ class Sampled(Block):
         return copy
 
     def values(self) -> Any:
-        """For the kernel to multiply in place."""
+        """A copy of the block's values, which the kernel multiplies in place."""
         return self._copy(self.data, self.left.dtype)
 
     def chunk(self, values: Any) -> Any:
-        """On a copy of the pattern, since SciPy's methods work in place."""
+        """The result's chunk. It gets a copy of the pattern, which SciPy may change in
+        place.
+        """
         if self.on_device:
             return chunk_of(algebra.copied(self, values), self.as_matrix, True)
-        # SciPy's constructor would copy arrays that lie in memory which is reused.
+        # SciPy's constructor would copy the pooled arrays again, so they are assigned.
         chunk = chunk_of(self, self.as_matrix, False)
         chunk.indptr, chunk.indices = (
             self._copy(x, x.dtype) for x in (chunk.indptr, chunk.indices)

@@ -1,4 +1,7 @@
-"""What a program's steps do to blocks and rows, on a CPU or a GPU."""
+"""The operations of a lazy product: check, pack, relay, multiply and add.
+
+They are the same on a CPU and on a GPU. `engine` and `messages` arrange the calls.
+"""
 
 from __future__ import annotations
 
@@ -34,21 +37,23 @@ from dask_distspmm.runtime.resources import current_team, spare_bytes
 
 #: Partial rows for some of a worker's jobs.
 Partials = dict[JobId, Partial]
+#: The most of a cached tile's file that is mapped at once.
 _MAPPED_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class Output:
-    """What a job returns."""
+    """The form of a job's result."""
 
     dtype: np.dtype[Any]
     #: Where A's rows go among the result's axes; None if A is a vector.
     axis: int | None
     on_device: bool = False
-    #: False for a `Partial`, which has only the rows with nonzeros.
+    #: True for a chunk of C. False for a `Partial`, which has only rows with nonzeros.
     final: bool = True
     semiring: Semiring = PLUS_TIMES
-    #: Whether the blocks are a prepared matrix's own, on the host, and so never change.
+    #: Whether the kernel may cache a faster form of the blocks. That is safe for a
+    #: prepared matrix's own blocks on the host, which never change.
     reuses: bool = False
 
     def shaped(self, sums: Partial) -> Any:
@@ -68,14 +73,15 @@ class Output:
 class Picks(NamedTuple):
     """The rows to pack from some arrays, numbered as if those were stacked."""
 
-    #: No other picks have it.
+    #: A unique id, by which a worker recognizes picks that it has seen before.
     name: str
     lengths: tuple[int, ...]
     rows: RowSet
 
 
 def ready(result: Any, on_device: bool) -> Any:
-    """Once a device has finished it, so that another thread or worker may read it."""
+    """Wait for the GPU to finish ``result``, so that other threads and workers may read it.
+    """
     backend(on_device).synchronize()
     return result
 
@@ -109,7 +115,7 @@ def convert(tile: Any, rows: float, layout: TileFormat, copies: bool) -> Any:
 def gather(
     tiles: Sequence[Any], spans: Sequence[Span] | None, total: int, layout: TileFormat
 ) -> Rows:
-    """Whole tiles, whose ``spans`` may be unknown."""
+    """Whole tiles as one `Rows`. ``spans`` is None if their sizes weren't known before."""
     if spans is None:
         return Rows.stacked(tiles, layout)
     return Rows(tiles, spans, total, layout)
@@ -118,7 +124,7 @@ def gather(
 def whole(
     tiles: Sequence[Any], lengths: Sequence[int], layout: TileFormat
 ) -> list[Any]:
-    """A message of tiles as they lie. Any message is a list of arrays of rows."""
+    """A message of whole tiles, not copied. Every message is a list of arrays of rows."""
     return [layout.view(tile, n) for tile, n in zip(tiles, lengths, strict=True)]
 
 
@@ -126,7 +132,8 @@ def pack(
     tiles: Sequence[Any], picks: Picks, layout: TileFormat, narrow: bool
 ) -> list[Any]:
     kernels = backend(layout.on_device)
-    if layout.on_device:  # which remembers positions by the identity of their set
+    # The GPU's kernels cache row positions by the identity of the `RowSet`.
+    if layout.on_device:
         picks = _first_seen(picks.name).setdefault("picks", picks)
     bounds = list(itertools.accumulate(picks.lengths, initial=0))
     spans = list(itertools.pairwise(bounds))
@@ -144,7 +151,10 @@ def pack(
 def _from_the_cache(
     tiles: Sequence[Kept], spans: Sequence[Span], wanted: RowSet, layout: TileFormat
 ) -> Any:
-    """A mapped page counts as the worker's memory, so files are mapped a part at a time."""
+    """Pack rows from cached tiles.
+
+    Mapped pages count as the worker's memory, so each file is mapped a part at a time.
+    """
     cpu, shape = backend(False), (wanted.rank(spans[-1][1]), *map(int, layout.panel))
     message = cpu.empty(shape, layout.dtype, spare_bytes())
     for tile, (start, stop) in zip(tiles, spans, strict=True):
@@ -170,7 +180,8 @@ def _first_seen(name: str) -> dict[str, Picks]:
 def relay(
     messages: Sequence[list[Any]], picks: Picks | None, layout: TileFormat
 ) -> Any:
-    """What a neighbour needs of some messages; all of them if there are no ``picks``."""
+    """Repack messages for another worker of the node. With no ``picks``, pass them all on.
+    """
     arrays = list(itertools.chain(*messages))
     return arrays if picks is None else pack(arrays, picks, layout, False)
 
@@ -186,9 +197,10 @@ def multiply(
     output: Output,
     sums: Partial | None = None,
 ) -> Partial:
-    """A job's blocks times those rows that are at hand, added to ``sums`` in place.
+    """Multiply a job's blocks by the rows of B in ``rows``, adding to ``sums`` in place.
 
-    ``offsets`` is None for one block that has to match the rows as they turn out.
+    ``offsets`` has each block's first column. It is None if chunk sizes were unknown:
+    then there is one block, which must be as wide as ``rows`` is tall.
     """
     if offsets is None:
         offsets = [0]
@@ -236,9 +248,9 @@ def _unfilled(blocks: Sequence[Block], rows: Rows, output: Output) -> Partial:
 
 
 def _thinned(block: Block, offset: int, rows: Rows) -> tuple[Block, Rows]:
-    """Only the rows that a block meets, and the block with its columns numbered by them.
+    """Pack just the rows that a block uses, and renumber its columns to match.
 
-    One more column stands for all the rows that aren't at hand.
+    One extra column stands for all the rows that this step doesn't have.
     """
     host, wanted = block.to_host(), RowSet.used_by([(block, offset)], rows.total)
     columns, found = host.indices.astype("i8") + offset, rows.at_hand(wanted)
@@ -254,7 +266,7 @@ def _thinned(block: Block, offset: int, rows: Rows) -> tuple[Block, Rows]:
 def add_returned(
     sums: Partial, job: JobId, returned: Sequence[Partials], output: Output
 ) -> Partial:
-    """Add, in place, what other workers have multiplied for a job."""
+    """Add to ``sums``, in place, the partial rows that other workers made for a job."""
     for partial in (message[job] for message in returned if job in message):
         if sums.rows is not None:
             partial = partial._replace(rows=sums.rows.searchsorted(partial.numbers()))
@@ -264,7 +276,7 @@ def add_returned(
 
 
 def finish(sums: Partial, blocks: Sequence[Block], output: Output) -> Any:
-    """A job's result, once each of its nonzeros has met its row exactly once."""
+    """Check that each nonzero was multiplied exactly once, and return the job's result."""
     if sums.values.size and int(sums.used) != sum(block.nnz for block in blocks):
         raise ValueError(
             "a chunk of the sparse operand has changed since its columns were noted: "
@@ -290,7 +302,7 @@ def multiply_for_other(
     output: Output,
     narrow: bool,
 ) -> Partials:
-    """Partial rows for another worker, from its nonzeros that have moved here."""
+    """Multiply the nonzeros that the cover moved here, to return their partial rows."""
     message, every_row = {}, replace(output, axis=0, final=True)
     for job, whole_piece in pieces.items():
         if len((piece := whole_piece.part(*part)).rows):
@@ -301,7 +313,7 @@ def multiply_for_other(
 
 
 def collect(messages: Sequence[Partials], output: Output, narrow: bool) -> Partials:
-    """Add up a node's partial rows for one worker elsewhere."""
+    """Add up a node's partial rows for a worker of another node."""
     message = {}
     for job in sorted(set().union(*messages)):
         terms = [each[job] for each in messages if job in each]

@@ -1,9 +1,9 @@
 """Where a stream's tiles, blocks and results wait: in memory, and then on local disk.
 
-A task puts its result in its process's cache, and gives Dask a small `Kept` in its place.
-So it does no harm that Dask runs such tasks far ahead of their use. Dask's own spilling
-would bring back a whole tile, on the event loop, for every batch that wants a few rows of
-it; here the file is mapped, and only those rows are read.
+A task puts its result in its process's cache, and gives Dask a small handle, a `Kept`, in
+its place. So it does no harm that Dask runs such tasks long before their results are
+used. Dask's own spilling would read back a whole tile, on the event loop, for every batch
+that wants a few of its rows. Here the file is mapped, and only those rows are read.
 
 An entry lasts for as long as its worker has the task's key, or where there is no worker,
 as long as its `Kept`. If the worker is lost, Dask runs the task again.
@@ -57,7 +57,7 @@ _ADVICE = (
 
 
 class File:
-    """A pickle, with its arrays laid out so that they can be used where they lie."""
+    """A value pickled to a temporary file, with its arrays aligned for memory mapping."""
 
     def __init__(self, value: Any, folder: str) -> None:
         buffers: list[pickle.PickleBuffer] = []
@@ -97,7 +97,7 @@ _making_folder = threading.Lock()
 
 
 def own_folder() -> str:
-    """This process's own, like a worker's: if it is killed, the next one clears it away."""
+    """This process's scratch folder. If the process is killed, a later one removes it."""
     base = dask.config.get("temporary-directory", None) or tempfile.gettempdir()
     with _making_folder, naming_a_full_disk(base, _ADVICE):
         if base not in _folders:
@@ -107,7 +107,7 @@ def own_folder() -> str:
 
 
 def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:  # and not a fork of it
+    if os.getpid() == owner:  # a forked child must not remove it
         Path(path).unlink(missing_ok=True)
 
 
@@ -123,7 +123,7 @@ _entries = weakref.WeakValueDictionary[str, File | _Memory]()
 
 
 class Kept:
-    """Stands for a value in a cache, whose ``shape`` and ``nbytes`` it has."""
+    """A handle on a value in a cache, with that value's ``shape`` and ``nbytes``."""
 
     def __init__(
         self, name: str, shape: tuple[int, ...], nbytes: int, home: Elsewhere | None
@@ -132,7 +132,7 @@ class Kept:
         self._entry = None if home else _entries[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self.home is None:  # nothing would keep the entry for another process
+        if self.home is None:  # no worker keeps the entry, so send the value itself
             return itself, (opened(self),)
         return Kept, (self.name, self.shape, self.nbytes, self.home)
 
@@ -144,7 +144,7 @@ def is_on_disk(x: Any) -> bool:
 def opened(x: Any, mapped: bool = False) -> Any:
     """The value of a `Kept`; anything else as it is.
 
-    A ``mapped`` one is read-only, and takes memory only for what is read of it.
+    With ``mapped``, a value on disk is read-only, and takes memory only where it is read.
     """
     if not isinstance(x, Kept):
         return x
@@ -156,7 +156,8 @@ def opened(x: Any, mapped: bool = False) -> Any:
 
 
 def _from_its_home(kept: Kept) -> Any:
-    """Dask has moved a `Kept`, as it does if a task's place has changed."""
+    """Fetch the value of a `Kept` that Dask has moved away from the worker that cached it.
+    """
     assert kept.home
     exchange = PullServer.running[current_worker()]
     call = Call("", _mapped_here, (kept.name,), (kept.home,))
@@ -178,7 +179,7 @@ def hosted(value: Any) -> Any:
 
 
 class Cache(WorkerPart):
-    """A worker's, or else this process's. It also keeps its batches within their budget."""
+    """The cache of a worker, or of a process without one. It also admits batches to run."""
 
     worker: Worker | None  # type: ignore[assignment]
 
@@ -186,7 +187,7 @@ class Cache(WorkerPart):
         self.worker = worker
         #: The entries of each task's result, by name.
         self.entries: dict[Key, dict[str, Any]] = defaultdict(dict)
-        #: The sizes of those in host memory, and of those on a device.
+        #: The sizes of the entries in host memory, and of those on a GPU.
         self.sizes: tuple[dict[str, int], ...] = ({}, {})
         self.running, self.changed = list[float](), threading.Condition()
 
@@ -198,9 +199,11 @@ class Cache(WorkerPart):
             self.entries.pop(key, None)
 
     def keep(self, value: Any, room: float, on_device: bool = False) -> Kept:
-        """In memory if that then holds at most ``room`` bytes of entries.
+        """Cache a value: in memory if the entries there stay within ``room``, or else on
+        disk.
 
-        In a product ``on_device`` that is the device's, and the host's comes next.
+        In a product ``on_device``, ``room`` bounds the GPU's entries, and host memory is
+        tried before the disk.
         """
         name, size = uuid.uuid4().hex, sizeof(value)
         host, device = self.sizes
@@ -228,9 +231,10 @@ class Cache(WorkerPart):
 
     @contextlib.contextmanager
     def admitting(self, size: float, most: float) -> Iterator[None]:
-        """Wait until ``size`` more bytes are within ``most``, or nothing else runs.
+        """Wait until a batch of ``size`` bytes fits within ``most``, or no other is
+        running.
 
-        What runs waits for no task, so this always ends.
+        A running batch waits for no task, so this can't deadlock.
         """
         with self.changed:
             self.changed.wait_for(
@@ -246,7 +250,7 @@ class Cache(WorkerPart):
 
 
 class _NoCache(Cache):
-    """For a graph that was built for no cluster: Dask may move its results anywhere."""
+    """Caches nothing. It serves unpinned tasks, whose results Dask may move anywhere."""
 
     def keep(self, value: Any, room: float, on_device: bool = False) -> Any:
         return value
@@ -265,7 +269,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def current_cache() -> Cache:
-    """That of the running task."""
+    """The cache that the running task should use."""
     try:
         worker = get_worker()
     except ValueError:

@@ -1,9 +1,9 @@
-"""A product of column blocks whose result, in the chunks of Dask, fits no worker.
+"""Regroup column blocks into row blocks, if the product's one chunk would fit no worker.
 
-The transpose of row blocks is one block row, as is a CSC file, and so has a product of one
-chunk. If that is too large, it is regrouped into block rows that do fit. Each block is read
-once, sorted by block row, and put in the cache. Each new one then asks the workers for its
-pieces, and is multiplied as any block of a stream.
+The transpose of a matrix in row blocks is a single block row, and so is a CSC file. Its
+product has one chunk. If that chunk is too large, each block is read once, sorted by new
+block row, and put in the cache. Each new block row then fetches its pieces from the
+workers, and is multiplied like any block of a stream.
 """
 
 from __future__ import annotations
@@ -40,7 +40,8 @@ from dask_distspmm.runtime.out_of_core.stream import Unread, blocks_of
 
 #: Partial results alive at once in a tree of additions, beside one for each thread.
 _PARTIALS = 5
-#: So many block rows' results, or their nonzeros, fill a worker.
+#: A new block row's result, and its nonzeros, each get 1/_BLOCK_ROWS of a worker's
+#: memory.
 _BLOCK_ROWS = 10
 #: While nonzeros are sorted, they take so many times their size as CSR.
 _SORTING = 4
@@ -57,7 +58,7 @@ def is_needed(product: Contraction, problem: Problem) -> bool:
 
 
 class Regrouping:
-    """The block rows of a ``product``'s sparse operand."""
+    """The new block rows of a product's sparse operand, and the tasks that make them."""
 
     def __init__(self, product: Contraction, problem: Problem) -> None:
         self.product, self.problem = product, problem
@@ -71,7 +72,7 @@ class Regrouping:
         self.bounds = np.cumsum([0, *self.lengths])
 
     def _profile(self) -> tuple[np.ndarray, np.ndarray]:
-        """Some rows and the nonzeros above each, judging by the blocks' probes."""
+        """Estimate, from the blocks' probes, the cumulative nonzeros at some rows."""
         problem, height = self.problem, self.tops[-1]
         if not problem.row_prints:
             rows = np.unique(np.linspace(0, height, 1 << 16).astype("i8"))
@@ -177,7 +178,7 @@ def _sort(
     bounds: np.ndarray,
     budget: Budget,
 ) -> Kept:
-    """A block's entries by block row, and where each block row's begin."""
+    """Cache a block's entries as COO, sorted by new block row, with the start of each."""
     cache = current_cache()
     with Fetcher(), cache.admitting(_SORTING * size, budget.running):
         block = blocks_of([unread], False)[0].to_host()
@@ -190,7 +191,7 @@ def _sort(
         rows += top
         columns += left
         starts = bounds[:-1].astype(index)
-        # NumPy sorts numbers of up to 16 bits by counting.
+        # The smallest dtype lets NumPy use a radix sort, which it has for up to 16 bits.
         block_rows = (
             starts[1:]
             .searchsorted(rows, "right")
@@ -239,12 +240,14 @@ def _block_row(
     size = _SORTING * nonzeros * (4 + dtype.itemsize)
     with Fetcher() as fetcher, cache.admitting(size, budget.running):
         found = itertools.chain(*next(fetcher.fetch([calls])))
-        # In the plan's order, wherever they lie, so that sums have the same bits.
+        # Join the pieces in the plan's order, wherever they lie, so that sums keep their
+        # bits.
         pieces = dict(zip(itertools.chain(*by_holder.values()), found, strict=True))
         nothing = [np.zeros(0, "i4"), np.zeros(0, "i4"), np.zeros(0, dtype)]
         fields = zip(nothing, *map(pieces.pop, labels), strict=True)
         rows, columns, data = map(np.concatenate, fields)
         del fields
         entries = scipy.sparse.coo_array((data, (rows, columns)), shape)
-        entries.has_canonical_format = not adds_duplicates  # or they stay apart
+        # if True, `tocsr` keeps duplicates
+        entries.has_canonical_format = not adds_duplicates
         return cache.keep(Block.of_valid_csr(entries.tocsr()), budget.cache, on_device)

@@ -4,9 +4,9 @@
                                           |
     A's chunk - check -> cache - run (one batch) -> cache - multiply - C's chunk
 
-Nothing holds a task back. Those that run early only add to the `cache`, and a batch takes
-no memory until its worker has room for it. A block in a store needs no task, since its
-batch reads it, and a batch of one job returns its chunk at once.
+The scheduler may run these tasks in any order. Tasks that run early only add to the
+`cache`, and a batch takes no memory until its worker has room for it. A block in a store
+needs no task, since its batch reads it. A batch of one job returns its chunk directly.
 """
 
 from __future__ import annotations
@@ -36,12 +36,13 @@ from dask_distspmm.runtime.resources import current_team
 
 @dataclass(frozen=True)
 class Unread:
-    """A block whose chunk is in memory anyway, or is a task that loads it."""
+    """A block that its batch will check: ``chunk`` is in memory, or is a task to load it.
+    """
 
     chunk: Any
     #: The other arguments of `steps.check`.
     how: tuple[Any, ...]
-    #: The block's, and what it is going to add to memory.
+    #: The block's shape, and the bytes that reading it will add to memory.
     shape: tuple[float, ...]
     nbytes: float = 0
 
@@ -51,7 +52,8 @@ class Unread:
 
 
 def blocks_of(waiting: Sequence[Unread | Kept | Block], on_device: bool) -> list[Block]:
-    """Read on all of the worker's threads."""
+    """Read a batch's blocks from their stores or the cache, on all of the worker's threads.
+    """
     team, unread = current_team(), [x for x in waiting if isinstance(x, Unread)]
     read = iter((team.pool.map if team else map)(Unread.read, unread))
     note("bytes_read", sum(x.nbytes for x in unread))
@@ -69,7 +71,7 @@ def keep_block(block: Block, room: float) -> Kept:
 
 
 def keep_tile(tile: Any, rows: int, layout: TileFormat, budget: Budget) -> Kept:
-    """On the host, where its rows are packed. A ``tile`` may be a call that reads it."""
+    """Cache a tile of B in row order. ``tile`` may be a `partial` that reads it."""
     cache = current_cache()
     size = rows * math.prod(layout.panel) * layout.dtype.itemsize
     # Reading it from a compressed store takes two more copies.
@@ -78,7 +80,7 @@ def keep_tile(tile: Any, rows: int, layout: TileFormat, budget: Budget) -> Kept:
             tile = tile()
             note("bytes_read", size)
         view = hosted(layout.view(tile, rows))
-        if view.strides[0]:  # one that is broadcast takes no memory as it is
+        if view.strides[0]:  # a broadcast tile is left as it is, which takes no memory
             view = np.ascontiguousarray(view, layout.dtype)
         return cache.keep(view, budget.cache, layout.on_device)
 
@@ -91,10 +93,11 @@ def run(
     tiles: Far | None,
     *inputs: Any,
 ) -> Any:
-    """``inputs`` are each job's blocks, which may be waiting, and then `Far`.
+    """The task of one batch. ``inputs`` are the jobs' unread or cached blocks, then `Far`.
 
-    All tiles are far, or else in the directory ``tiles``. Without a ``halo``, it works out
-    its own. Gives the result of its only job, or else by job the results in the cache.
+    Every tile is either far or listed in the directory ``tiles``. If ``halo`` is None,
+    the batch finds its own. Returns the result of its only job, or else each job's
+    `Kept`.
     """
     blocks, far = order.by_job(inputs), {**(tiles or {}), **inputs[-1]}
     spec, cache, results = order.spec, current_cache(), {}
@@ -120,7 +123,9 @@ def run(
 
 
 def _parts(sizes: Sequence[float], most: float) -> Iterator[slice]:
-    """One, unless blocks have turned out far larger than the planner guessed."""
+    """Slices of a batch's jobs: just one, unless blocks are larger than the planner
+    guessed.
+    """
     start, total = 0, 0.0
     for n, size in enumerate(sizes):
         if n > start and total + size > 1.05 * most:

@@ -1,1 +1,6 @@
-"""`spmd`: one task on each worker, whose ranks multiply many times with no scheduler."""
+"""Loops: `spmd`, the solvers and fused chains.
+
+Each worker runs one long task, a *rank*, and the ranks multiply many times without the
+scheduler. `setup` gets a matrix ready, `launch` submits the ranks, and `task` runs one.
+The user's function sees a `Share`, whose products are in `products`.
+"""

@@ -1,7 +1,7 @@
-"""A fused chain as its ranks run it: a list of instructions, the same on every rank.
+"""Run a fused chain on one rank. All ranks run the same list of instructions.
 
-A value is either a rank's *tile* of an array with many rows, or a *small* array, of which
-every rank has all, with the same bits.
+Each value is either a *tile*, the rank's part of an array with many rows, or a *small*
+array, of which every rank has an identical copy.
 """
 
 from __future__ import annotations
@@ -37,6 +37,7 @@ from dask_distspmm.runtime.spmd.share import Context, Share
 from dask_distspmm.runtime.spmd.spread import Spreader
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
+#: `_down_columns` joins rows to about this many entries, to spread NumPy's cost per row.
 _LONG_ROW = 2048
 Shape = tuple[int, ...]
 #: A rank's chunks of each input, or of each result, by their numbers in row-major order.
@@ -59,17 +60,17 @@ class Rank(NamedTuple):
         return self.contexts[0].watch.during(EXCHANGING, function, *args)
 
     def table(self, part: Any) -> np.ndarray:
-        """A collective: every rank's part of a reduction, on the host."""
+        """A collective: gather all ranks' parts of a reduction, on the host."""
         gather = self.spreader.comm.allgather
         return np.asarray(self.exchanging(gather, "reduces", np.asarray(on_host(part))))
 
 
 class Action:
-    #: Ufuncs in a series with one height are a sweep: see `instructions`.
+    #: The height of a `Ufunc`'s tiles. A series with equal heights is one sweep.
     height: int | None = None
 
     def bound(self, rank: Rank) -> Callable[..., Any]:
-        """The function of an instruction's arguments. It is made once for each rank."""
+        """The function that carries out this action on a rank. It is made once per rank."""
         return functools.partial(self.run, rank)
 
     def run(self, rank: Rank, *args: Any) -> Any:
@@ -103,12 +104,12 @@ class Apply(Action):
 
 @dataclass(frozen=True, eq=False)
 class Ufunc(Action):
-    """Of tiles."""
+    """A NumPy ufunc with at least one tile among its arguments."""
 
     function: np.ufunc
     #: For each argument, whether it is a tile.
     are_tiles: Sequence[bool]
-    #: Of the result, with all ranks' rows.
+    #: The bytes in a row of the result, and its height over all ranks.
     row_bytes: int
     height: int = 0
 
@@ -118,10 +119,10 @@ class Ufunc(Action):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Action):
-    """Over the rows of a tile, and perhaps over its columns too."""
+    """A reduction over an array's rows, and with ``over_columns`` over its columns too."""
 
     name: str
-    #: Those of the whole operand, with one column for a vector; and of the result.
+    #: The whole operand's length and width (1 for a vector). ``shape`` is the result's.
     length: int
     width: int
     over_columns: bool
@@ -130,7 +131,8 @@ class Reduce(Action):
 
     def bound(self, rank: Rank) -> Callable[..., Any]:
         arrangement, how = rank.spreader.arrangement, self.name.replace("mean", "sum")
-        #: By their own columns, the ranks that have entries, and where those columns lie.
+        #: The ranks that have entries, grouped by their own columns and their held
+        #: columns.
         groups: dict[tuple[range, range], list[int]] = {}
         for r in range(len(arrangement.groups)):
             own = arrangement.own_columns(r, self.width)
@@ -167,7 +169,7 @@ class Reduce(Action):
 
 
 def _down_columns(x: Any, how: str, options: Mapping[str, Any]) -> Any:
-    """NumPy takes about as long for a short row as for a long one, so rows are joined."""
+    """Reduce along axis 0. Short rows are joined first, since NumPy pays for each row."""
     reduce, width = operator.methodcaller(how, axis=0, **options), x.shape[1]
     count = _LONG_ROW // max(width, 1)
     if width < 2 or count < 2 or len(x) < count or not x.flags.c_contiguous:
@@ -193,7 +195,7 @@ def _beside(tile: Any, small: Any) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Take(Action):
-    """Of a small array: the rank's tile, or just the columns that go with its tiles."""
+    """Cut a small array to match this rank's tiles: its columns, and perhaps its rows."""
 
     rows_too: bool
 
@@ -209,7 +211,7 @@ class Take(Action):
 
 @dataclass(frozen=True, eq=False)
 class Read(Action):
-    """An input: a tile of it, or if it has no owners its one chunk."""
+    """Read an input as this rank's tile or, if its chunk has no owner, as a small array."""
 
     number: int
     chunking: Chunking
@@ -241,7 +243,7 @@ class Read(Action):
 
 @dataclass(frozen=True, eq=False)
 class Write(Action):
-    """A result. The first rank gives the chunks of a small one."""
+    """Cut a value into the chunks of a result. Those of a small array go to rank 0."""
 
     number: int
     chunking: Chunking
@@ -261,7 +263,7 @@ class Write(Action):
 def on_worker(
     name: str, program: bytes, keys: Sequence[Key], *inputs: Any
 ) -> dict[tuple[int, int], Any]:
-    """A rank's task. ``keys`` are those of its local matrices, and the rest is `_run`'s."""
+    """A rank's task. ``keys`` name its local matrices, and ``inputs`` go to `_run`."""
     with task.running(name, keys, inputs[0]) as attempt:
         results = _run(program, attempt.join(), attempt.watch, *inputs)
         attempt.finish(b"", None, None)
@@ -282,7 +284,7 @@ def _run(
     order: np.ndarray | None,
     *inputs: Mapping[int, Any],
 ) -> dict[tuple[int, int], Any]:
-    """Gives the rank's chunks, by the numbers of the result and of the chunk."""
+    """Run the program. Returns the rank's chunks, by ``(result number, chunk number)``."""
     arrangement: Arrangement
     arrangement, loaded = pickle.loads(program)
     contexts = [
@@ -298,5 +300,5 @@ def _run(
 
 
 def result(results: Mapping[Any, Any], place: tuple[int, int], _: Any = None) -> Any:
-    """A chunk out of its rank's results. The last argument is the other ranks'."""
+    """Take one chunk from a rank's results. The last argument only adds dependencies."""
     return results[place]

@@ -1,4 +1,4 @@
-"""The memory that a client's chains have claimed, while they wait or run.
+"""Account for the memory of a client's fused chains that are waiting or running.
 
 `persist` doesn't wait, all ranks start at once, and Dask can spill nothing that they hold.
 So a chain is fused only if it fits beside those that are under way.
@@ -20,15 +20,15 @@ from dask_distspmm.runtime.cluster.plugins import ask
 _MOST_CLAIMS = 32
 #: The scheduler is asked only if the loops are many, or take this share of the room.
 _FEW_LOOPS, _SMALL_SHARE = 16, 0.02
-#: A loop that the scheduler hasn't heard of after so many seconds was never sent.
+#: A loop that the scheduler hasn't heard of after this many seconds was never submitted.
 _ARRIVAL = 5
 
 
 @dataclass(eq=False)
 class _Claim:
-    #: The names of the ranks' tasks of some loops, each with the time when it was made.
+    #: For each loop, the name of its ranks' tasks and the time when it was built.
     loops: dict[str, float]
-    #: The names of the arrays that the last of them make.
+    #: The names of the arrays that the last of these loops make.
     results: Collection[str]
     size: float
 
@@ -47,9 +47,10 @@ def claim(
     size: float,
     layers: Container[str],
 ) -> None:
-    """``size`` bytes on each worker, for the loops of a graph with some ``layers``.
+    """Reserve ``size`` bytes on each worker for the loops of a graph with these ``layers``.
 
-    If those have an earlier claim's results, the loops take turns, and share one claim.
+    If the graph reads an earlier claim's results, its loops run after that claim's, and
+    the two claims are merged.
     """
     new = _Claim(dict.fromkeys(loops, time.monotonic()), results, size)
     with _lock:
@@ -61,9 +62,9 @@ def claim(
 
 
 def claimed(client: Client, room: float, layers: Container[str]) -> float | None:
-    """The bytes of a worker's ``room`` that other loops may hold beside a graph's.
+    """The bytes per worker that other loops may hold while a graph with ``layers`` runs.
 
-    None if those loops are too many.
+    Returns None if too many other loops are under way.
     """
     with _lock:
         claims = list(_claims.get(client, ()))

@@ -1,4 +1,7 @@
-"""A rank's entries with values that change from call to call, on the loop's own routes."""
+"""`Edges`: a rank's nonzeros with values that change from call to call, as in attention.
+
+The pattern is A's, so these operations use the routes that the loop already has.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
 
 class _Entries:
-    """The form that a `LocalMatrix` keeps for `Edges`."""
+    """A rank's block in canonical CSR, which its `LocalMatrix` caches for `Edges`."""
 
     def __init__(self, local: LocalMatrix, blocks: Sequence[Block]) -> None:
         needed, self.kernels = local.gather.needed, backend(local.on_device)
@@ -35,11 +38,11 @@ class _Entries:
         )
         self.counts = entry_counts([self.whole])
         self.values = functools.cache(self.block.data.astype)
-        self.nbytes = 3 * self.whole.nbytes  # with the values and the transpose to come
+        self.nbytes = 3 * self.whole.nbytes  # allowing for the values and the transpose
 
     @functools.cached_property
     def transpose(self) -> tuple[Block, np.ndarray]:
-        """With the place in ``block`` of each of its entries."""
+        """The transposed block, and the position in ``block`` of each of its entries."""
         numbered = algebra.with_values(self.on_host, np.arange(self.block.nnz))
         turned = numbered.transposed()
         block = self.kernels.to_block(turned) if self.block.on_device else turned
@@ -47,10 +50,11 @@ class _Entries:
 
 
 class Edges:
-    """Values come in the order of ``whole``. Dense operands are C-ordered matrices.
+    """Kernels on a rank's entries, whose values are given in the order of ``whole``.
 
-    With several heads, values have a column for each, and dense operands have the shape
-    (rows, heads, features). Rows travel once, and the kernels take one head at a time.
+    Dense operands are C-ordered matrices. With several heads, values have a column for
+    each, and dense operands have the shape (rows, heads, features). Rows travel once, and
+    the kernels take one head at a time.
     """
 
     def __init__(
@@ -63,11 +67,13 @@ class Edges:
     ) -> None:
         self.local, self.watch, self.team = local, watch, team
         self._entries = entries = local.form(Edges, lambda: _Entries(local, blocks))
-        #: Canonical, on the host, and with the columns of the whole matrix.
+        #: The rank's rows in canonical CSR, on the host, with global column numbers.
         self.whole = entries.whole
-        #: Its columns number this rank's own rows of X, then those of `far_rows`.
+        #: The same with local column numbers: the rank's own rows of X, then its
+        #: `far_rows`.
         self.block = entries.block
-        #: Of each row's entries; and what gives A's own values in some type.
+        #: The entries in each row; and a function that gives A's own values in some
+        #: dtype.
         self.counts, self.values = entries.counts, entries.values
         self.kernels = entries.kernels
         self._exchange = functools.lru_cache(256)(
@@ -78,13 +84,14 @@ class Edges:
         return self.kernels.empty(shape, like.dtype, spare_bytes())
 
     def far_rows(self, X: Any, name: str) -> Any:
-        """A collective: the rows of X that this rank needs of others."""
+        """A collective: gather this rank's halo, the rows of X that it needs from others.
+        """
         exchange = self._exchange(name, False, X.shape[1:], X.dtype)
         before, places = self.watch.switch(EXCHANGING), exchange.hop.places
         exchange.begin(X)
         far = self._empty((len(places), *X.shape[1:]), X)
         self.kernels.take_rows(exchange.end(), places, far)
-        exchange.add_sums(None)  # of which there are none
+        exchange.add_sums(None)  # there are no sums, but this releases the buffer
         self.watch.switch(before)
         return far
 
@@ -105,13 +112,15 @@ class Edges:
     def times(
         self, values: Any, X: Any, far: Any, semiring: Semiring = PLUS_TIMES
     ) -> Any:
-        """It is yet to be given to `conclude`."""
+        """The product with these values and X's ``far`` rows. Pass it on to `conclude`."""
         return self._product(self.block, semiring, values, X, far)
 
     def transposed_times(
         self, values: Any, Y: Any, name: str, combine: str = "multiply"
     ) -> Any:
-        """A collective, and always a sum."""
+        """A collective: the transpose's product with these values. It always reduces by
+        sum.
+        """
         (block, order), moved = (
             self._entries.transpose,
             self._empty(values.shape, values),
@@ -152,7 +161,7 @@ class Edges:
         return out
 
     def with_far_rows(self, X: Any, far: Any) -> Any:
-        """A row for each column of ``block``."""
+        """X stacked on its halo, which gives one row for each column of ``block``."""
         return namespace(X).concatenate([X, far]) if len(far) else X
 
     def at_ends(self, X: Any, by_columns: bool, name: str) -> Any:
@@ -168,7 +177,7 @@ class Edges:
         return out
 
     def sums(self, terms: Any, by_columns: bool, name: str) -> Any:
-        """The adjoint of `at_ends`: over each row or, as a collective, each own column.
+        """The adjoint of `at_ends`: sum terms by row or, as a collective, by column.
 
         It is a product with a matrix of ones that has a column for each entry. Unlike
         atomic additions, that gives the same bits every time.
@@ -192,7 +201,7 @@ class Edges:
 def by_head(has_heads: bool, function: Callable[..., Any], *arrays: Any) -> Any:
     """``function(*arrays)``, for one head at a time if they have heads along axis 1.
 
-    It may give one array or a list of them, and each gets that axis back.
+    The function may return one array or a list of them. Each gets the axis of heads back.
     """
     if not has_heads:
         return function(*arrays)

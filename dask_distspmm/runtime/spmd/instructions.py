@@ -1,9 +1,9 @@
 """Run a chain's instructions on one rank.
 
-A *sweep* is a series of ufuncs on equally tall tiles. All of them are applied to one block
-of rows, and then to the next, so what one writes is still in the cache when the next reads
-it, and a value that only the sweep uses is never whole. Tiles that fit in the last cache
-are only shared out among the threads.
+A *sweep* is a series of ufuncs on equally tall tiles. The whole series is applied to one
+block of rows, and then to the next. So each ufunc finds its input in the CPU's cache, and
+temporaries never exist in full. Tiles that fit in the last-level cache aren't cut into
+blocks, but only divided among the threads.
 """
 
 from __future__ import annotations
@@ -19,16 +19,18 @@ from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.processor import caches
 from dask_distspmm.kernels.teams import Team, even_cuts, in_slices
 
-#: So many blocks fit in the second level of the cache.
+#: A block of rows is sized so that this many fit in the L2 cache.
 _CACHED_BLOCKS = 2
 
 
 class Instruction(NamedTuple):
     #: A `chain.Action`.
     action: Any
-    #: Numbers of values: the program's constants, and then each instruction's result.
+    #: Indices into the list of values: the program's constants, then each instruction's
+    #: result.
     args: Sequence[int]
-    #: The values that nothing reads afterwards, and one of them that may take the result.
+    #: The values that nothing reads afterwards, and one of them that the result may
+    #: overwrite.
     spent: Sequence[int]
     out: int | None
     #: Whether a ufunc needs new memory for a value that outlasts its sweep.
@@ -40,7 +42,7 @@ class Program(NamedTuple):
     instructions: Sequence[Instruction]
 
     def run(self, functions: Callable[[Any], Any], team: Team | None) -> None:
-        """``functions`` gives that of an action."""
+        """Run all instructions. ``functions(action)`` gives the function for an action."""
         values = list(self.constants)
         for height, group in itertools.groupby(self.instructions, _height):
             series = [*group]
@@ -62,7 +64,10 @@ def _height(instruction: Instruction) -> int | None:
 
 
 def _sweep(series: Sequence[Instruction], values: list[Any], team: Team | None) -> bool:
-    """Add the ufuncs' results to ``values``, unless it is better to apply each whole."""
+    """Run a series of ufuncs in blocks, and append the results to ``values``.
+
+    Returns False, and does nothing, if applying each ufunc to whole tiles is better.
+    """
     if len(series) == 1 and team is None:
         return False
     first, opening = len(values), series[0]
@@ -70,7 +75,7 @@ def _sweep(series: Sequence[Instruction], values: list[Any], team: Team | None) 
     height, row_bytes = len(tile), max(step.action.row_bytes for step in series)
     cuts, count = even_cuts(height, height * row_bytes, team), height
     if len(series) > 1 and height * row_bytes > caches().last:
-        # Each call takes the GIL, so more threads make fewer calls.
+        # Each ufunc call takes the GIL, so with more threads the blocks are larger.
         size = caches().second // _CACHED_BLOCKS * max(team.size // 2 if team else 1, 1)
         count = max(size // row_bytes, 1)
     if is_on_device(tile) or (count >= height and len(cuts) == 2):
@@ -87,7 +92,7 @@ def _sweep(series: Sequence[Instruction], values: list[Any], team: Team | None) 
             block[n] = action.function(*[block[k] for k in args], out=target)
         return block
 
-    # With no rows, the results show the rest of their shapes.
+    # A run on no rows gives each result's dtype and trailing shape.
     outlines = apply(slice(0))
     for n, step in enumerate(series, first):
         if step.is_lasting:
@@ -97,7 +102,7 @@ def _sweep(series: Sequence[Instruction], values: list[Any], team: Team | None) 
         for top in range(start, stop, count):
             apply(slice(top, min(top + count, stop)))
 
-    context = contextvars.copy_context()  # which has NumPy's errstate
+    context = contextvars.copy_context()  # carries NumPy's errstate to the other threads
     in_slices(lambda *ends: context.copy().run(some_rows, *ends), cuts, team)
     for n, step in enumerate(series, first):
         values.append(lasting.get(n) if step.out is None else values[step.out])

@@ -1,13 +1,13 @@
-"""A loop as Dask tasks, and its results as Dask arrays. For two ranks::
+"""Submit a loop's ranks as Dask tasks, and return its results as Dask arrays. For two::
 
     local matrix, tiles - rank 0 -+- rank 0's rows of the first array
                             ║     X
     local matrix, tiles - rank 1 -+- rank 1's
 
-A result depends on all ranks, though it reads only its own, so that all run again if it is
-lost. Only the ranks' outlines tell what the function returns. Most return one array, so the
-tasks that take out the first, or all that are announced, are submitted with the ranks, and
-any others afterwards.
+Each chunk of a result depends on all ranks, though it reads only its own, so that all run
+again if it is lost. What the function returns isn't known until the ranks send their
+`Outline`s. Most functions return one array. So the tasks that extract the first array, or
+all that `Body.ndims` announces, are submitted with the ranks, and any others afterwards.
 """
 
 from __future__ import annotations
@@ -52,19 +52,19 @@ SecondOpinion = Callable[[], Sequence[Verdict]]
 
 
 class Renumbered(NamedTuple):
-    """How the rows of a renumbered copy lie among those that the caller sees."""
+    """How the rows of a renumbered copy of A map to the rows that the caller sees."""
 
-    #: Of the arguments and results.
+    #: The layout of the arguments and results.
     layout: Layout
     arrangement: Arrangement
-    #: For each rank, the future of the row at each position.
+    #: For each rank, a future of the permutation: the original row at each new position.
     futures: Sequence[Future[Any]]
 
 
 class Shared(NamedTuple):
     """A matrix as it is shared out among the workers of a cluster, or held by one rank."""
 
-    #: What the setup's blocks read.
+    #: The array that the setup's blocks are read from.
     source: Operand
     setup: Setup
     cluster: ClusterState
@@ -72,7 +72,7 @@ class Shared(NamedTuple):
 
     @property
     def layout(self) -> Layout:
-        """Of the arguments and results."""
+        """The layout of the arguments and results."""
         return (self.order or self.setup).layout
 
     def call(
@@ -81,9 +81,10 @@ class Shared(NamedTuple):
         arrays: Sequence[da.Array],
         second_opinion: SecondOpinion | None = None,
     ) -> Any:
-        """Each array has one chunk for each rank.
+        """Run ``body`` on all ranks and return its result. Each array has a chunk per rank.
 
-        A ``second_opinion`` comes from a run on other shares, where a verdict is in doubt.
+        If it is unclear whether a result has each rank's own rows, ``second_opinion``
+        runs the function again on unequal shares to decide.
         """
         if self.cluster.client is None:
             return self._here(body, arrays)
@@ -103,7 +104,7 @@ class Shared(NamedTuple):
     def alone(
         self, show: Callable[[str], None], arrays: Sequence[da.Array] = ()
     ) -> tuple[Context, list[Any]]:
-        """The only rank, and its tiles."""
+        """Without a cluster: the only rank's context, and the computed ``arrays``."""
         (blocks,), (local,) = self.setup.blocks, self.setup.locals
         work = [*blocks, *(Task(None, itself, _tile(x, 0)) for x in arrays)]
         sources = (self.source, *map(Operand.of, arrays))
@@ -123,7 +124,8 @@ class Shared(NamedTuple):
 
 
 class Launch:
-    """Its ranks run until they return, or until it is closed or dropped."""
+    """A submitted loop. Its ranks run until they return, or until it is closed or dropped.
+    """
 
     def __init__(
         self,
@@ -132,7 +134,8 @@ class Launch:
         arrays: Sequence[da.Array],
         serves: bool = False,
     ) -> None:
-        """One that ``serves`` a caller never returns, and is meant to be closed."""
+        """``serves`` marks a loop that answers requests until it is closed: see `OpenLoop`.
+        """
         source, setup, cluster, order = shared
         assert cluster.client
         self.layout, self.cluster, self.client = shared.layout, cluster, cluster.client
@@ -158,7 +161,8 @@ class Launch:
             key = DataNode(None, local.key)
             layer.add((name, rank), rank, task.on_worker, *about, key, *inputs)
             layer[name, rank] = noted(layer[name, rank], note)
-        # A key is the chunk's own, if the result has as many axes as is expected.
+        # Guess each result's number of axes. If that is right, these keys are its chunks'
+        # own.
         ndims = body.ndims or [arrays[0].ndim if arrays else 2]
         #: For each array that is expected, its keys.
         self.expected = [
@@ -170,7 +174,8 @@ class Launch:
         self.futures = self._submit(tasks, keys, *sources)
 
     def _items(self, layer: Tasks, n: int, ndim: int, ranks: int) -> list[Key]:
-        """Add the tasks that take the n-th array out of the first ranks' results."""
+        """Add the tasks that extract the n-th array from each of the first ``ranks`` ranks.
+        """
         name, layer.token = self._result_name(n), self.token
         far = other_ranks(layer, self.name, len(self.ranks))
         keys: list[Key] = [(name, rank, *[0] * (ndim - 1)) for rank in range(ranks)]
@@ -188,11 +193,12 @@ class Launch:
         return submitted(self.client, on_top(self.name, layer, *sources), keys)
 
     def _future(self, key: Key) -> Future[Any]:
-        """Of a key that the scheduler is keeping for this client."""
+        """A future for a key that the scheduler is keeping for this client."""
         return Future(key, self.client)
 
     def close(self) -> None:
-        """Now, though a traceback may keep this object for long."""
+        """Release the futures now, since a traceback may keep this object alive for long.
+        """
         held = map(self._future, self.ranks * self.is_holding)
         for future in (*self.futures, *held):
             future.release()
@@ -256,7 +262,7 @@ class Launch:
 
 
 def other_ranks(layer: Tasks, name: str, ranks: int) -> Mapping[int, Any]:
-    """By rank, the last argument of a task that reads its result, and waits for all."""
+    """For each rank, a far argument that makes a task depend on all the other ranks."""
     every = [("rank", rank) for rank in range(ranks)]
     others = {rank: every[:rank] + every[rank + 1 :] for rank in range(ranks)}
     return layer.far(layer.key("results"), others, lambda x: TaskRef((name, x[1])))

@@ -1,4 +1,4 @@
-"""A loop that is kept open, so that the client can have products made without a graph.
+"""A loop that stays open, so that `aslinearoperator` can multiply without a Dask graph.
 
 Each request brings every rank its rows of X, and the answer has its rows of the result. A
 loop that has been idle for a while is closed, and the next request opens another.
@@ -29,10 +29,12 @@ from dask_distspmm.runtime.spmd.attempt import CLIENT, for_the_wire, off_the_wir
 from dask_distspmm.runtime.spmd.launch import Launch, Shared
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
+#: An open loop holds a thread and buffers on every worker, so it closes after this long.
 IDLE_SECONDS = 30.0
 _MOST_TRIES, _POLL = 4, 0.5
 
-#: On each rank: makes, from its share, the function of a request's word and rows.
+#: Called on each rank with its share. Returns the function ``(what, X)`` that serves
+#: requests.
 Service = Callable[[Share], Callable[[str, Any], Any]]
 
 
@@ -48,10 +50,11 @@ class OpenLoop:
         return OpenLoop, (self.share_out, self.service)
 
     def request(self, what: str, X: np.ndarray, by_columns: bool) -> np.ndarray:
-        """X is cut as A's columns are, or as its rows."""
+        """Send X to the ranks and join their answers. X is cut like A's columns or rows."""
         with off_the_pool(), self.lock:
             for _ in range(_MOST_TRIES):
-                # After Ctrl-C only some ranks may have the request: then they are dropped.
+                # Drop the session on any error: after Ctrl-C only some ranks may have the
+                # request.
                 session, self.session = self.session or self._opened(), None
                 with contextlib.ExitStack() as failing:
                     failing.callback(session.close)
@@ -130,7 +133,8 @@ class _Remote:
         self.is_direct = _reaches_workers(self.client, shared.cluster.addresses)
 
     def request(self, what: str, X: np.ndarray, by_columns: bool) -> np.ndarray | None:
-        """None if a rank has gone, though not by an error."""
+        """The ranks' joined answer; None if a rank was lost. A rank's own error is raised.
+        """
         while not self._has_ended() and not self.attempts:
             self.attempts = ask(
                 self.client, "loop", name=self.launch.name, patience=_POLL
@@ -142,12 +146,12 @@ class _Remote:
         parts = self.client.sync(self._ask_all, what, tiles)
         if parts is not None:
             return np.concatenate(parts)
-        time.sleep(_POLL)  # for the scheduler to hear why
+        time.sleep(_POLL)  # give the scheduler time to hear why
         self._has_ended()
         return None
 
     def _has_ended(self) -> bool:
-        """With its client, or by a restart. A rank's own error is raised."""
+        """Whether a closed client or a restart ended the loop. A rank's error is raised."""
         if (future := self.launch.futures[0]).status == "error":
             future.result()
         return bool(self.client.status != "running" or future.done())
@@ -163,7 +167,8 @@ class _Remote:
         ]
         answers = asyncio.gather(*asks)
         try:
-            # Dask would go on dialling a worker that has gone.
+            # Poll the scheduler, since Dask would keep trying to connect to a lost
+            # worker.
             while not (await asyncio.wait([answers], timeout=_POLL))[0]:
                 assert self.client.scheduler
                 found = await self.client.scheduler.distspmm_loop(name=self.launch.name)
@@ -192,7 +197,10 @@ class _Remote:
 
 
 def _reaches_workers(client: Client, addresses: Sequence[str]) -> bool:
-    """If not, as behind a gateway or a tunnel, requests go by way of the scheduler."""
+    """Whether the client can connect to the workers directly.
+
+    If not, as behind a gateway or a tunnel, requests go through the scheduler.
+    """
     if client.direct_to_workers is not None:
         return bool(client.direct_to_workers)
     local = {get_address_host(address) for address in addresses} == {"127.0.0.1"}

@@ -1,8 +1,9 @@
 """Operations on a rank's `Edges`, each with its gradient. They know nothing of PyTorch.
 
-``forward`` takes the entries' values and dense matrices, all of one type. It gives the
-result, then the arrays that ``backward`` needs after the result's gradient. That gives the
-gradient of each operand, or None for one that isn't ``wanted``. See `Edges` for heads.
+``forward`` takes the entries' values and the dense matrices, all of one dtype. It returns
+the result, followed by the arrays to save. ``backward`` takes the result's gradient and
+those saved arrays. It returns each operand's gradient, or None if that isn't ``wanted``.
+See `Edges` for heads.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ class Operation:
     name: str
 
     def dtype(self, terms: np.dtype[Any]) -> np.dtype[Any]:
-        """The result's, if the operands have this one in common."""
+        """The result's dtype, given the operands' common dtype."""
         return terms
 
     def forward(self, *operands: Any) -> tuple[Any, ...]:
@@ -49,11 +50,13 @@ class _Product(Operation):
 
     @property
     def _adjoint(self) -> str:
-        """The ``combine`` that takes a gradient to the dense operand."""
+        """The ``combine`` of the product that gives the dense operand's gradient."""
         return "multiply" if self.semiring.combine == "multiply" else "second"
 
     def _slope(self, X: Any) -> Any:
-        """Of the terms that some rows make, by the entries' values, if those are read."""
+        """The derivative of each term with respect to its entry's value: X, or ones for
+        "add".
+        """
         return X if self.semiring.combine == "multiply" else _filled(X, 1)
 
 
@@ -86,7 +89,10 @@ class Reduction(_Product):
         return of_values, of_X
 
     def _of_extremes(self, values: Any, *dense: Any) -> Any:
-        """A row alone is its product with a one. Where ``initial`` wins, no term does."""
+        """The gradients of a max or min. They are zero where ``initial`` is the extreme.
+
+        ``combine="second"`` is treated as a product with entries of one.
+        """
         is_read = self.semiring.combine != "second"
         factors = values if is_read else _filled(values, 1)
         block = algebra.with_values(self.edges.block, factors)
@@ -118,7 +124,7 @@ def _filled(like: Any, number: int) -> Any:
 
 
 class Sampling(Operation):
-    """Values without heads are shared by all heads of the factors."""
+    """`sddmm`. Values without heads are shared by all heads of the factors."""
 
     def forward(self, *operands: Any) -> tuple[Any, ...]:
         values, X, Y = operands

@@ -1,7 +1,8 @@
-"""What the ranks have returned, in outline, and what the caller is to get of it.
+"""Compare summaries, *outlines*, of what the ranks returned, and decide the call's result.
 
-An array with each rank's own rows is joined. Any other array, and any number, has to be the
-same on all ranks, and comes back once. So the answer doesn't depend on how many there are.
+An array that has each rank's own rows is concatenated. Any other array, and any number,
+must be the same on all ranks, and is returned once. So the result doesn't depend on the
+number of ranks.
 """
 
 from __future__ import annotations
@@ -20,8 +21,9 @@ from dask_distspmm.kernels.checks import is_pandas, is_sparse, is_tensor
 from dask_distspmm.plan.layout import Layout
 from dask_distspmm.runtime.spmd.share import tensors
 
-#: A checksum lays an array out in lines of so many 64-bit words. Their sums wrap around, so
-#: an even number of changed signs cancels; with a prime, no set of columns does so always.
+#: `_checksum` sums an array in lines of this many 64-bit words. The sums wrap around, so
+#: an even number of flipped signs cancels. A prime keeps any set of columns from always
+#: doing so.
 _LINE = 509
 
 
@@ -36,41 +38,43 @@ class Returned(NamedTuple):
     """The result of a rank's task."""
 
     result: Any
-    #: Which of its arrays, by their order, are as they were in the loop's first whole run.
+    #: The positions of the arrays that are equal to those of the loop's first complete
+    #: run.
     steady: frozenset[int]
 
     @classmethod
     def of(cls, result: Any, prints: Sequence[Any], first: Sequence[Any]) -> Returned:
-        """From the fingerprints of its arrays, now and in that run."""
+        """Compare the arrays' fingerprints, ``prints``, with those of the ``first`` run."""
         pairs = itertools.zip_longest(prints or [None], first or [None])
         return cls(result, frozenset(n for n, (a, b) in enumerate(pairs) if a == b))
 
 
 class Dense(NamedTuple):
-    """Stands for an array."""
+    """The outline of a returned array."""
 
     length: int
     meta: Any
     fingerprint: Hashable = None
-    #: Whether all of its rows are equal, and whether an argument or a sum is as long.
+    #: Whether all its rows are equal; and whether its length is also that of an axis of
+    #: some argument or `allreduce`, and so may have nothing to do with the rank's share.
     is_uniform: bool = False
     has_known_length: bool = False
 
 
 class Other(NamedTuple):
-    #: On the first rank only.
+    #: The returned value on rank 0, and None on the other ranks.
     value: Any
-    #: None for what needn't be the same on all ranks.
+    #: None for a value that needn't be the same on all ranks.
     fingerprint: Hashable
 
 
 class Outline(NamedTuple):
-    #: The type of tuple, if it is one.
+    #: The result's type if it is a tuple, and otherwise None.
     kind: type | None
     items: list[Dense | Other]
 
     def fingerprints(self) -> list[Hashable]:
-        """Of its arrays."""
+        """The fingerprints of the arrays among the items."""
         return [x.fingerprint for x in self.items if isinstance(x, Dense)]
 
 
@@ -93,7 +97,7 @@ def is_dense(x: Any) -> bool:
 
 
 def outline(result: Any, rank: int, lengths: Container[int]) -> Outline:
-    """``lengths`` are those of the axes of arguments and sums, which no share decides."""
+    """Summarize a rank's result. ``lengths`` are the axes of its arguments and sums."""
 
     def outlined(x: Any) -> Dense | Other:
         if not is_dense(x):
@@ -110,7 +114,7 @@ def outline(result: Any, rank: int, lengths: Container[int]) -> Outline:
 
 
 def item(returned: Returned, n: int, loop: str, _: Any) -> Any:
-    """A rank's n-th array, if it has so many. The last argument is the other ranks'."""
+    """A rank's n-th array, or None. The last argument only adds dependencies."""
     if n not in returned.steady:
         error = MixedRuns(
             "part of a loop's result was lost with a worker, and the function gave other "
@@ -141,7 +145,8 @@ def _fingerprint(x: Any) -> Hashable:
 
 
 def _checksum(x: Any) -> int:
-    """Of the sums along and across its lines, so that little has to leave a device."""
+    """A CRC of the array's sums along and across lines, so that little has to leave a GPU.
+    """
     data = namespace(x).ascontiguousarray(x).reshape(-1).view("u1")
     whole = len(data) - len(data) % (8 * _LINE)
     lines = data[:whole].view("u8").reshape(-1, _LINE)
@@ -152,18 +157,18 @@ def _checksum(x: Any) -> int:
 
 
 class Verdict(NamedTuple):
-    """On one item of the result."""
+    """How one item of the result is returned to the caller."""
 
-    #: What each rank has for it.
+    #: Each rank's outline of the item.
     parts: Sequence[Any]
-    #: Whether those are joined by rows, or else the first stands for all.
+    #: True if the parts are concatenated; False if rank 0's stands for all.
     is_rows: bool
-    #: Whether they may have the length of the ranks' shares by chance.
+    #: Whether the parts may be as long as the ranks' shares only by chance.
     is_doubtful: bool = False
 
 
 def judged(outlines: Sequence[Outline], layout: Layout) -> list[Verdict]:
-    """Raises `ValueError` if the ranks have returned what depends on their number."""
+    """A verdict on each item. Raises `ValueError` if one depends on the number of ranks."""
     first = outlines[0]
     if all(x.fingerprint is None for each in outlines for x in each.items):
         return [Verdict([x], False) for x in first.items]

@@ -15,15 +15,16 @@ from dask_distspmm.runtime.local import LocalMatrix, in_batches, stacked
 from dask_distspmm.runtime.records import EXCHANGING, MULTIPLYING
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
-#: A slab has at least so many columns, and so many nonzeros in its average row.
+#: A slab of `TransposedProduct` has at least this many columns, and nonzeros per row.
 _SLAB_COLUMNS, _SLAB_NONZEROS_PER_ROW = 4096, 32
+#: Each slab is one more pass over the result.
 _MOST_SLABS = 16
-#: Puts a block in the kernels' form, which has ``times`` and ``nbytes``.
+#: Converts a block to the kernels' form, an object with ``times`` and ``nbytes``.
 Former = Callable[[Block], Any]
 
 
 class Product:
-    """Own rows and the buffer are read where they lie.
+    """``A @ X`` on one rank. It reads the rank's rows of X and the buffer in place.
 
     While rows travel from other nodes, the nonzeros that meet own rows are multiplied.
     On one host there is nothing to hide, and one pass over the result is quicker than two.
@@ -36,7 +37,8 @@ class Product:
     ) -> None:
         hop, own = local.product, len(local.own)
         self.moved: Any = local.moved and form(local.moved)
-        #: With their rows of the result: what meets own rows, the buffer's, and both.
+        #: Pairs of result rows and block: for the nonzeros that meet the rank's own rows
+        #: of X, for those that meet the buffer, and for both together.
         self.near, self.far, self.both = [], [], []
         for rows, batch in in_batches(blocks, local.on_device):
             block = local.renumbered(batch, hop.needed, hop.places)
@@ -73,10 +75,11 @@ class Product:
 
 
 class TransposedProduct:
-    """Each rank makes partial rows for their owners, and then its own rows meanwhile.
+    """``A.T @ Y`` on one rank. It sends others' partial rows, then makes its own meanwhile.
 
-    A transpose of long rows reads all over Y in every row. So it is cut into slabs of
-    columns, each of which meets few enough rows for them to stay in the CPU's cache.
+    If the transpose has long rows, each reads from all over Y. So it is cut into *slabs*
+    of columns, each of which meets few enough rows of Y for them to stay in the CPU's
+    cache.
     """
 
     name = "A.T @ Y"
@@ -89,7 +92,8 @@ class TransposedProduct:
         (height, width), per_row = block.shape, block.nnz // max(block.shape[1], 1)
         count = min(height // _SLAB_COLUMNS, per_row // _SLAB_NONZEROS_PER_ROW)
         count = 1 if local.on_device else max(min(count, _MOST_SLABS), 1)
-        #: With their rows of Y: the slabs for its own rows, and for others'.
+        #: Pairs of Y's rows and slab: for this rank's rows of the result, and for
+        #: others'.
         self.near, self.far = [], []
         for span in itertools.pairwise(height * n // count for n in range(count + 1)):
             slab = block.rows(*span).transposed()

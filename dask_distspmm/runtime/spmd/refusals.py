@@ -1,4 +1,4 @@
-"""What SciPy's and NumPy's arrays can do and a share can't, with what to write instead."""
+"""Errors for the SciPy and NumPy methods that a `Share` lacks, each with an alternative."""
 
 from __future__ import annotations
 
@@ -55,7 +55,8 @@ class Refusals:
     __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> bool:
-        """And so ``!=``. Python's own would make ``A != 0`` a plain True."""
+        """Refuse ``==`` and ``!=`` with a number. By default ``A != 0`` would be just True.
+        """
         if isinstance(other, Number):
             raise TypeError(_message("comparisons", _ENTRIES))
         return self is other

@@ -1,8 +1,8 @@
-"""The scheduler's part in a loop: ranks find each other, and stop and start as one.
+"""The scheduler's part in a loop: it introduces the ranks, and restarts them together.
 
-The ranks that are running together are an *attempt*. If any leaves it other than by
-finishing (an error, a cancel, a lost worker), the others are told to stop. If any has to
-run again, so do all, even those that had finished.
+The ranks that are running together are an *attempt*. If one leaves without finishing (an
+error, a cancel, a lost worker), the others are told to stop. If one has to run again, so
+do all, even those that had finished.
 """
 
 from __future__ import annotations
@@ -22,8 +22,9 @@ if TYPE_CHECKING:
     from distributed.scheduler import TaskState
 
 
-#: The first rank's metadata: what all ranks returned in their first whole run.
+#: Keys in rank 0's metadata, for what all ranks returned in their first complete run.
 _FINGERPRINTS, _OUTLINES = "distspmm-fingerprints", "distspmm-outlines"
+#: The number of forgotten loops for which `Rendezvous.ended` can still answer.
 _MOST_FORGOTTEN = 1000
 #: A rank, its worker's address, and the ticket by which that worker knows the attempt.
 Who = tuple[int, str, str]
@@ -34,10 +35,11 @@ class _Attempt:
         self.ranks = ranks
         #: By rank: its address and ticket.
         self.members: dict[int, tuple[str, str]] = {}
-        #: What the ranks have said in each round, and whether all of them have.
+        #: By round of `gather`: each rank's value, and an event that is set once all are
+        #: there.
         self.said: dict[int, dict[int, Any]] = defaultdict(dict)
         self.heard: dict[int, asyncio.Event] = defaultdict(asyncio.Event)
-        #: By rank: the number of the first collective in its history, and that.
+        #: By rank: the number of the first collective in its history, and the history.
         self.histories: dict[int, tuple[int, Sequence[str]]] = {}
         self.progress = ""
 
@@ -75,14 +77,14 @@ class Rendezvous(SchedulerPart):
         return True
 
     def _attempt_of(self, name: str, who: Who) -> _Attempt | None:
-        """None if it has been stopped."""
+        """The attempt that a rank belongs to; None if it has been stopped."""
         (rank, _, ticket), attempt = who, self.attempts.get(name)
         return attempt if attempt and ticket in attempt.members.get(rank, ()) else None
 
     async def gather(
         self, name: str, who: Who, round: int, ranks: int, value: bytes
     ) -> dict[str, Any] | None:
-        """What every rank has said in this round; None if the attempt has been stopped.
+        """An allgather through the scheduler. Returns None if the attempt has been stopped.
 
         A rank that runs again also gets the fingerprints of its first results.
         """
@@ -104,15 +106,16 @@ class Rendezvous(SchedulerPart):
         }
 
     def _notes(self, name: str) -> dict[str, Any]:
-        """They last for as long as the loop can run again."""
+        """Rank 0's task metadata, which lasts for as long as the loop can run again."""
         task = self.scheduler.tasks[name, 0]
         task.metadata = task.metadata or {}
         return task.metadata
 
     def _finish(self, name: str, run: Sequence[Any]) -> None:
-        """If all ranks of a ``run``, which is an id and their number, have finished.
+        """Record a loop's results, if all ranks of ``run``, an id and a count, have
+        finished.
 
-        What they have said is in their metadata: see `Attempt.finish`.
+        Each rank's report is in its task's metadata: see `Attempt.finish`.
         """
         keys = [(name, rank) for rank in range(run[1])]
         said = [
@@ -133,7 +136,11 @@ class Rendezvous(SchedulerPart):
             event.set()
 
     async def outlines(self, name: str, patience: float) -> dict[str, Any]:
-        """Once, for the client, if the ranks finish in time; and their progress."""
+        """Wait up to ``patience`` seconds for the ranks' outlines, which are given out
+        once.
+
+        The answer also has rank 0's latest text of progress.
+        """
 
         def are_there() -> bool:
             return (name, 0) in self.scheduler.tasks and _OUTLINES in self._notes(name)
@@ -147,7 +154,7 @@ class Rendezvous(SchedulerPart):
         return {"outlines": found, "progress": progress}
 
     def ended(self, names: Sequence[str]) -> dict[str, bool]:
-        """Of each of these loops that it has heard of, whether it has ended."""
+        """Whether each of these loops has ended. Unknown loops are left out."""
         found = dict.fromkeys({*names} & {*self.forgotten}, True)
         for name in names:
             if task := self.scheduler.tasks.get((name, 0)):
@@ -157,7 +164,7 @@ class Rendezvous(SchedulerPart):
     def compare(
         self, name: str, who: Who, first: int, history: Sequence[str]
     ) -> str | None:
-        """How a rank's collectives differ from those of another that is waiting, if so."""
+        """Describe the first collective on which two waiting ranks differ; None if none."""
         if not (attempt := self._attempt_of(name, who)):
             return None
         attempt.histories[who[0]] = (first, history)
@@ -213,7 +220,7 @@ class Rendezvous(SchedulerPart):
             if finish in (
                 "memory",
                 "released",
-            ):  # it still belonged to the last attempt
+            ):
                 asyncio.get_running_loop().call_soon(self._summon, name)
             elif finish in ("erred", "forgotten"):
                 self._stop(name)
@@ -225,14 +232,16 @@ class Rendezvous(SchedulerPart):
             self._stop(name)
 
     def _tasks(self, name: str, ranks: int) -> list[TaskState]:
-        """Of all ranks; none if any has failed, or nobody wants what they make."""
+        """All ranks' tasks; an empty list if one has failed, or nobody wants their results.
+        """
         found = (self.scheduler.tasks.get((name, rank)) for rank in range(ranks))
         tasks = [task for task in found if task and task.state != "erred"]
         wanted = any(task.waiters or task.who_wants for task in tasks)
         return tasks if wanted and len(tasks) == ranks else []
 
     def _summon(self, name: str) -> None:
-        """Have those ranks run that Dask sees no reason to run again."""
+        """Rerun the ranks that are missing from an attempt, though Dask has their results.
+        """
         if not (attempt := self.attempts.get(name)):
             return
         if not (tasks := self._tasks(name, attempt.ranks)):

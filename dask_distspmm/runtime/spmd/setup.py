@@ -1,8 +1,9 @@
-"""`Setup`: a matrix made ready for loops, once. The selector plans, and tasks do the rest::
+"""`Setup`: get a matrix ready for loops, once. The selector plans, and then tasks run::
 
     blocks - `HaloPlan`, as for a lazy product = `LocalMatrix`, on each worker
 
-The client holds their futures for as long as it holds the prepared matrix.
+The client holds the futures of the local matrices for as long as it holds the prepared
+matrix.
 """
 
 from __future__ import annotations
@@ -46,11 +47,11 @@ from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import is_on
 
 T = TypeVar("T")
-#: A loop's operands aren't known beforehand, so its one plan is priced for so many columns.
+#: A loop's dense operands aren't known beforehand, so its plan is priced for this width.
 _PRICED_COLUMNS = 128
-#: Of each kind of thing that a matrix keeps, such as setups for some workers and options.
+#: The most values of each kind that `kept` caches for one matrix.
 _MOST_KEPT = 4
-#: By the identity of a prepared matrix's layer, for as long as that lives.
+#: The caches of `kept`, by the `id` of a prepared matrix's layer, while that layer lives.
 _kept: dict[int, Any] = {}
 _lock = threading.Lock()
 
@@ -58,19 +59,20 @@ _lock = threading.Lock()
 class Shares(NamedTuple):
     """A in blocks that each belong to one rank."""
 
-    #: What the tasks read.
+    #: The array that the blocks' tasks read.
     source: Operand
-    #: For each block: a task to nest, its rank and rows, and statistics that cover it.
+    #: For each block: a nested task, its rank, its height, and a footprint that covers
+    #: it.
     blocks: Sequence[tuple[Any, int, int, Footprint | None]]
 
 
 class Setup(NamedTuple):
     layout: Layout
     plan: Plan
-    #: For each rank: tasks to nest that give its blocks, and its `LocalMatrix`.
+    #: For each rank: nested tasks that give its blocks, and its `LocalMatrix`.
     blocks: Sequence[Sequence[Any]]
     locals: Sequence[Any]
-    #: Those that they refer to, besides A's own chunks.
+    #: The futures that those tasks refer to, besides A's own chunks.
     futures: Mapping[Key, Future[Any]]
 
 
@@ -80,13 +82,14 @@ class Planned(NamedTuple):
     problem: Problem
     #: Each rank's blocks.
     own: Mapping[int, Sequence[Index]]
-    #: That of ``A @ X`` and, if it differs, that of a hop of rows only.
+    #: The schedule of ``A @ X`` and, if that differs, of a hop that sends only needed
+    #: rows.
     schedules: Sequence[Schedule]
     plan: Plan
 
     @property
     def rows(self) -> np.ndarray:
-        """How many a hop moves, by sender and receiver."""
+        """The number of rows that a hop moves, by sender and receiver."""
         return np.asarray(self.plan.traffic / self.problem.row_bytes)
 
 
@@ -106,7 +109,7 @@ class Request(NamedTuple):
         return kept(self.A, "plan", self._key(), lambda: _planned(self))
 
     def setup(self) -> Setup:
-        """The one that a prepared A has kept, or else a new one."""
+        """The setup that is cached for a prepared A, or else a new one."""
 
         def is_lost(setup: Setup) -> bool:
             return any(map(has_failed, setup.futures.values()))
@@ -131,7 +134,8 @@ def kept(
     make: Callable[[], T],
     is_lost: Callable[[T], bool] | None = None,
 ) -> T:
-    """What ``make`` gives. A prepared matrix keeps the latest few of each kind."""
+    """``make()``, cached with A if A is prepared. A value that ``is_lost`` is made again.
+    """
     if not is_prepared(A):
         return make()
     layer = A.graph.layers[A.name]
@@ -152,7 +156,7 @@ def has_failed(future: Future[Any]) -> bool:
 
 
 def finished(futures: Sequence[Future[Any]]) -> dict[Key, Future[Any]]:
-    """Wait for them, and raise the error of any that fails. Gives them by key."""
+    """Wait for futures, and raise the error of any that fails. Returns them by key."""
     for future in wait(futures).done:
         if has_failed(future):
             future.result()
@@ -185,7 +189,7 @@ def _planned(request: Request) -> Planned:
     if wishes.steps != "auto":
         wishes = dataclasses.replace(wishes, steps=min(int(wishes.steps), 2))
     schedule, plan = select_fixed(problem, wishes, own)
-    # Extremes, attention and `A.T` need just the rows that a rank's own nonzeros meet.
+    # Max, min, attention and ``A.T`` can't use partial sums, so they need a plain gather.
     schedules = [schedule]
     if (plan.choices["move"].value, wishes.granularity == "coarse") != ("rows", False):
         rows_only = dataclasses.replace(wishes, move="rows", granularity="fine")
@@ -228,7 +232,8 @@ def _made(request: Request) -> Setup:
     }
     far = layer.far(layer.key("covers"), labels, lambda x: halos[int(x[0])][x[1]])
     overlaps = plan.choices["steps"].value > 1 and network.nodes > 1
-    # Without shared memory, rows travel inside a node too. A device's kernel needs it.
+    # Without shared memory, rows travel inside a node too. A GPU's kernel always
+    # overlaps.
     overlaps |= not problem.shares_memory and wishes.steps != 1
     nodes = [network.members(node) for node in range(network.nodes)]
     settings = {
@@ -260,7 +265,7 @@ def _made(request: Request) -> Setup:
     wanted = [*keys, *(pieces if A.known and shares.source.name != A.name else ())]
     graph = on_top(name, layer, shares.source)
     made = submitted(cluster.client, graph, wanted)
-    # Without routes they take no time, and the first loop can follow them at once.
+    # Without routes the setup is instant, so the first loop is submitted without waiting.
     futures = finished(made) if has_routes else {x.key: x for x in made}
     return Setup(layout, plan, blocks_of, [*map(TaskRef, keys)], futures)
 
@@ -285,7 +290,10 @@ def _local_matrix(
     halo: HaloPlan,
     far: Far,
 ) -> LocalMatrix:
-    """``messages`` are those of ``A @ X`` and, if they differ, of a hop of rows only."""
+    """The task that makes a rank's `LocalMatrix`.
+
+    ``messages`` has one item for each of `Planned.schedules`.
+    """
     rank, layout = messages[0].rank, settings["layout"]
     hops = []
     for n, each in enumerate(messages):

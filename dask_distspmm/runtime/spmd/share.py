@@ -27,14 +27,14 @@ from dask_distspmm.runtime.spmd.spread import Renumberer
 from dask_distspmm.runtime.spmd.stopwatch import Stopwatch
 
 T = TypeVar("T")
-#: Results whose memory is kept for the next ones, even past the worker's usual share.
+#: Memory for this many results is kept for reuse, even beyond `spare_bytes`.
 _SPARE_RESULTS = 3
-#: Kinds of operand that a loop remembers what to do with.
+#: The most combinations of operand type, shape and dtype whose multipliers are cached.
 _MOST_OPERANDS = 256
 
 
 class Context:
-    """One rank in one loop: what a share and its transpose have in common."""
+    """The state of one rank in one loop, which a share and its transpose have in common."""
 
     def __init__(
         self,
@@ -46,26 +46,30 @@ class Context:
         attempt: Attempt | None = None,
         show: Callable[[str], None] | None = None,
     ) -> None:
-        """A worker has an ``attempt``. Otherwise ``show`` takes words of progress."""
+        """On a worker there is an ``attempt``. Without a cluster, ``show`` prints progress.
+        """
         self.local, self.blocks, self.comm, self.watch = local, blocks, comm, watch
         self.team, self.attempt, self.show = team, attempt, show
-        #: Of a solver whose matrix is a renumbered copy.
+        #: Set if a solver works on a renumbered copy of its matrix.
         self.renumberer: Renumberer | None = None
         self.edges = functools.cache(
             functools.partial(
                 watch.during, PREPARING, Edges, local, blocks, comm, watch, team
             )
         )
-        #: The shapes of all that `allreduce` has given.
+        #: The shapes of all of `allreduce`'s results so far.
         self.reduced: set[tuple[int, ...]] = set()
-        #: Of whether it is transposed, and the dense operand's type, shape and dtype: a
-        #: list for its `multiplier`. This is several times quicker than `zict.LRU`.
+        #: Maps ``(transposed, type, shape, dtype)`` to a list that caches the
+        #: `multiplier` for such an operand. This is several times quicker than
+        #: `zict.LRU`.
         self.known: Any = functools.lru_cache(_MOST_OPERANDS)(lambda *key: [])
 
     def multiplier(
         self, transposed: bool, X: Any, result: np.dtype[Any]
     ) -> Callable[[Any], Any]:
-        """What makes a product with any operand like X. It doesn't refer to the context."""
+        """A function that multiplies by any array like X. It doesn't keep the context
+        alive.
+        """
         local, comm, watch, team = self.local, self.comm, self.watch, self.team
         kind = TransposedProduct if transposed else Product
         dtype, row, kernels = (
@@ -90,7 +94,8 @@ class Context:
             exchange = Exchange(comm, hop, what, *how)
         convert = kernels.to_device if local.on_device else np.ascontiguousarray
 
-        # It doesn't close over the product and the exchange, which a traceback would keep.
+        # The product and the exchange are arguments, since a traceback would keep a
+        # closure.
         def multiply(product: Any, exchange: Exchange | None, X: Any) -> Any:
             if not exchange:
                 comm.check()
@@ -145,7 +150,7 @@ class Share:
         return known[0](X)
 
     def _times(self, X: Any, dtype: np.dtype[Any], transposed: bool) -> Any:
-        """For a tensor's array, which is checked, and either way round."""
+        """Multiply A or its transpose by a tensor's array, which is already checked."""
         if not (known := self._context.known(transposed, None, X.shape, dtype)):
             known.append(self._context.multiplier(transposed, X, dtype))
         return known[0](X)
@@ -188,14 +193,15 @@ def _at_allreduce(op: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
 
 
 def context_of(share: Share) -> Context:
-    """For this package's own functions under `spmd`."""
+    """A share's `Context`, for this package's own functions under `spmd`."""
     return share._context
 
 
 def kept_by_all(A: Share, key: Hashable, make: Callable[[], T]) -> T:
-    """What ``make`` gives, which has ``nbytes``, is kept for as long as A's setup is.
+    """``make()``, cached for as long as A's setup lives. Its value must have ``nbytes``.
 
-    A collective, and ``make`` may be one: if any rank has to make it, all do.
+    This is a collective: if any rank lacks the value, all make it. So ``make`` may be one
+    too.
     """
     context = A._context
     lasting = context.local.lasting
@@ -209,12 +215,12 @@ def is_transposed(share: Share) -> bool:
 
 
 def tensors() -> Any:
-    """The module that imports PyTorch."""
+    """The `tensors` module, which is imported late because it imports PyTorch."""
     return importlib.import_module("dask_distspmm.runtime.spmd.tensors")
 
 
 def check_operand(share: Share, X: Any, name: str, axis: str = "columns") -> None:
-    """That X is dense, and has the rows that this rank has of one ``axis`` of A."""
+    """Raise unless X is dense and as long as this rank's share of A's ``axis``."""
     check_values(X)
     on_device = context_of(share).local.on_device
     if is_tensor(X):

@@ -1,4 +1,4 @@
-"""Bring a Dask array's chunks to the ranks that work on their entries, and back.
+"""Redistribute a Dask array's chunks to a loop's tiles, and tiles back to chunks.
 
 The chunks may be of any size and lie on any rank. The parts go straight from rank to rank,
 over the loop's own channels or through CUDA IPC, so no task cuts or joins them.
@@ -35,7 +35,9 @@ class _Entries(NamedTuple):
     shape: tuple[int, int]
 
     def view(self) -> Any:
-        """None unless they lie together, as a message does."""
+        """The entries as a contiguous view, which can be sent as it is; None if there is
+        none.
+        """
         found = (
             self.array[self.rows, self.columns] if type(self.rows) is slice else None
         )
@@ -46,7 +48,7 @@ class _Entries(NamedTuple):
         return kernels.empty(self.shape, self.array.dtype, spare_bytes())
 
     def packed(self) -> Any:
-        """Their `view`, or else a copy."""
+        """The entries as a contiguous array: their `view`, or else a copy."""
         if (found := self.view()) is None:
             self.copy_to(found := self.empty())
         return found
@@ -66,7 +68,7 @@ class _Entries(NamedTuple):
 
 
 class _Part(NamedTuple):
-    """What a chunk and a rank's tile have in common."""
+    """The intersection of a chunk and a rank's tile."""
 
     chunk: int
     owner: int
@@ -83,12 +85,12 @@ class _Part(NamedTuple):
 
 
 class Spreader:
-    """Both of its directions are collectives."""
+    """Converts between chunks and tiles. `to_tile` and `to_chunks` are collectives."""
 
     def __init__(
         self, comm: Communicator, arrangement: Arrangement, order: np.ndarray | None
     ) -> None:
-        """``order`` has the row at each position. Each rank's rows in it ascend."""
+        """``order`` has the original row at each position, ascending within each rank."""
         self.comm, self.arrangement, self.order = comm, arrangement, order
 
     def rows(self, rank: int, length: int) -> range | np.ndarray:
@@ -100,7 +102,7 @@ class Spreader:
     def to_tile(
         self, chunking: Chunking, chunks: Mapping[int, Any], dtype: Any, on_device: bool
     ) -> Any:
-        """This rank's entries, given its ``chunks`` by number. It may be a view of one."""
+        """This rank's tile, given its ``chunks`` by number. It may be a view of a chunk."""
         (length, width), rank = chunking.shape, self.comm.rank
         columns = self.arrangement.columns(rank, width)
         shape = (len(self.arrangement.rows(rank, length)), len(columns))
@@ -143,7 +145,8 @@ class Spreader:
         return {n: x[:, 0] if is_vector else x for n, x in chunks.items()}
 
     def _parts(self, chunking: Chunking, are_results: bool) -> Iterator[_Part]:
-        """Those that concern this rank, in an order on which all ranks agree."""
+        """The parts that this rank sends or receives, in an order on which all ranks agree.
+        """
         (length, width), me = chunking.shape, self.comm.rank
         arrangement = self.arrangement
         boxes = zip(chunking.boxes(), chunking.owners, strict=True)
@@ -175,7 +178,10 @@ class Spreader:
         wanted: list[tuple[int, _Entries]],
         on_device: bool,
     ) -> None:
-        """Each goes to, or comes from, a rank. Those of this rank itself are in pairs."""
+        """Send and receive entries, each listed with its peer's rank.
+
+        Entries that stay on this rank are in both lists, in the same order.
+        """
         comm, me = self.comm, self.comm.rank
         comm.enter("is handing round the chunks of an array")
         comm.connect({rank for rank, _ in (*sent, *wanted)} - {me})
@@ -211,12 +217,13 @@ class Spreader:
         comm.wait()
         for target, message in messages:
             target.fill(message)
-        if comm.window:  # whose halves take turns, with a barrier in each collective
+        # A window needs a barrier in every collective, since its halves alternate.
+        if comm.window:
             comm.meet()
 
 
 class Renumberer:
-    """Moves arrays between a rank's usual rows and its renumbered ones, by collectives."""
+    """Collectives that move arrays between the caller's row order and a renumbered one."""
 
     def __init__(
         self,
@@ -226,10 +233,10 @@ class Renumberer:
         arrangement: Arrangement,
         order: np.ndarray,
     ) -> None:
-        """``bounds`` has each rank's first usual row, then the total."""
+        """``bounds`` has each rank's first row in the caller's order, then the total."""
         self.spreader, self.watch = Spreader(comm, arrangement, order), watch
         self.rank, self.heights = comm.rank, tuple(np.diff(bounds).tolist())
-        #: The number of this rank's usual rows, and the bytes of the order.
+        #: This rank's number of rows in the caller's order, and the permutation's bytes.
         self.height, self.nbytes = self.heights[comm.rank], order.nbytes
 
     def inward(self, x: Any) -> Any:

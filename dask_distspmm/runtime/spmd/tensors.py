@@ -1,6 +1,6 @@
-"""PyTorch's tensors in a loop. This module is imported only once one has been seen.
+"""PyTorch's tensors and autograd in a loop. It is imported only once a tensor is seen.
 
-A tensor and the array that the kernels get share their memory, both ways.
+Converting between a tensor and the array that the kernels get copies nothing.
 """
 
 from __future__ import annotations
@@ -28,16 +28,17 @@ def check_dense(x: torch.Tensor) -> None:
 
 
 def keep_gradients_on_this_thread() -> None:
-    """PyTorch has one thread for all backward passes on a GPU. Two loops that wait there
-    for their peers, in different orders on two workers, would wait for ever.
+    """Run backward passes on the calling thread, to avoid a deadlock.
 
-    The setting is this thread's alone, and a rank's thread ends with its task.
+    PyTorch has one thread for all backward passes on a GPU. Two loops that wait there for
+    their peers, in different orders on two workers, would wait for ever. The setting is
+    per thread, and a rank's thread ends with its task.
     """
     torch.autograd.set_multithreading_enabled(False)
 
 
 def to_array(x: torch.Tensor) -> Any:
-    """NumPy has no bfloat16, so that becomes float32."""
+    """A tensor as a NumPy or CuPy array. bfloat16, which NumPy lacks, becomes float32."""
     check_dense(x)
     x = x.detach().resolve_conj().resolve_neg()
     x = x.float() if x.dtype == torch.bfloat16 else x
@@ -49,7 +50,8 @@ def to_tensor(x: Any) -> torch.Tensor:
 
 
 def _dtypes(constants: Sequence[Any], tensors: Sequence[Any]) -> np.dtype[Any]:
-    """A model's precision holds, so float64 weights in A don't widen float32 tensors."""
+    """The dtype to compute in. Tensors win, so a float64 A doesn't widen float32 tensors.
+    """
     own = np.result_type(*(_numpy_dtype(x.dtype) for x in tensors))
     leads = own.kind in "fc" and all(
         np.can_cast(c, own, "same_kind") for c in constants
@@ -68,7 +70,7 @@ def _cast(x: Any, dtype: np.dtype[Any]) -> torch.Tensor:
 
 
 def entries(made: torch.Tensor, count: int, dtype: Any) -> torch.Tensor:
-    """What `map_entries`' function has given."""
+    """The tensor that `map_entries`' function returned, cast, and expanded if a scalar."""
     if dtype is not None:
         is_own = isinstance(dtype, torch.dtype)
         made = made.to(dtype) if is_own else _cast(made, np.dtype(dtype))
@@ -76,7 +78,7 @@ def entries(made: torch.Tensor, count: int, dtype: Any) -> torch.Tensor:
 
 
 def _like(result: torch.Tensor, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """Half precision is computed in single, and given back."""
+    """Cast a result back to half precision, if the operands were half precision."""
     given = functools.reduce(torch.promote_types, (x.dtype for x in tensors))
     return (
         result.to(given) if given in _HALVES and result.is_floating_point() else result
@@ -86,7 +88,7 @@ def _like(result: torch.Tensor, tensors: Sequence[torch.Tensor]) -> torch.Tensor
 def product(
     times: _Product, entries: np.dtype[Any], X: torch.Tensor, transposed: bool
 ) -> torch.Tensor:
-    """With a matrix whose ``entries`` are constants, or any such linear map."""
+    """Apply a constant linear map ``times``, with entries of that dtype, under autograd."""
     dtype = _dtypes([entries], [X])
     return _like(_Linear.apply(_cast(X, dtype), times, dtype, transposed), [X])
 
@@ -104,13 +106,14 @@ class _Linear(torch.autograd.Function):
 
 
 def apply(operation: Operation, values: Any, dense: Sequence[Any]) -> torch.Tensor:
-    """Some operand is a tensor. With None for ``values``, they are A's own."""
+    """Run an operation under autograd. If ``values`` is None, A's own are used."""
     edges = operation.edges
     given = [edges.whole.data if values is None else values, *dense]
     tensors = [x for x in given if isinstance(x, torch.Tensor)]
     constants = [x.dtype for x in given if not isinstance(x, torch.Tensor)]
     dtype = operation.dtype(_dtypes(constants, tensors))
-    if all(x.dtype == torch.float16 for x in tensors):  # as the result will be
+    # the result will be float16: check that it may be
+    if all(x.dtype == torch.float16 for x in tensors):
         operation.dtype(np.dtype("f2"))
     learns = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
     if dtype.kind == "c" and learns:
@@ -129,7 +132,7 @@ class _Operation(torch.autograd.Function):
         arrays = [to_array(x) for x in tensors]
         out, *kept = operation.forward(*arrays)
         ctx.operation, result = operation, to_tensor(out)
-        # As the very tensors, so that PyTorch notices a change in place.
+        # Save the original tensors, so that PyTorch notices if they are changed in place.
         known = dict(zip(map(id, (*arrays, out)), (*tensors, result), strict=True))
         ctx.save_for_backward(
             *(known[id(x)] if id(x) in known else to_tensor(x) for x in kept)
@@ -138,7 +141,8 @@ class _Operation(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        # Not `once_differentiable`, which lets `autograd.grad` take them to be zero.
+        # `once_differentiable` would let `autograd.grad` take second gradients to be
+        # zero.
         if torch.is_grad_enabled():
             raise RuntimeError(
                 f"{ctx.operation.name} has no second gradient: leave out create_graph=True"
@@ -157,7 +161,8 @@ class Allreduce(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        # For a loss that all ranks share it is the identity, and otherwise a sum.
+        # The gradient is ambiguous: the identity if all ranks share one loss, or else a
+        # sum.
         raise RuntimeError(
             "A.allreduce has no gradient: call backward() on each rank's own part of "
             "the loss, then sum each parameter's with p.grad = A.allreduce(p.grad)"

@@ -1,6 +1,7 @@
-"""Inside `spmd`: all that reads a share's entries, or gives them other values.
+"""Inside `spmd`: the operations that read a share's entries, or give them other values.
 
-That is its methods, `sddmm`, `softmax`, `map_entries` and products in a `Semiring`.
+They are a share's methods, `sddmm`, `softmax`, `map_entries` and products in a
+`Semiring`.
 """
 
 from __future__ import annotations
@@ -103,9 +104,9 @@ class SparseShare(Share, Refusals):
 
 
 class Weighted(SparseShare):
-    """A's pattern and routes, with other values: an array, or a tensor with a history.
+    """A share with A's pattern and routes but other values, in an array or a tensor.
 
-    That has an item for each entry or, with heads, a row.
+    The values have one number for each entry or, with heads, one row.
     """
 
     def __init__(self, context: Context, transposed: bool, values: Any) -> None:
@@ -185,7 +186,7 @@ def _ends_map(
 def product(A: Share, X: Any, semiring: Semiring) -> Any:
     if semiring.is_plain and not isinstance(A, Weighted):
         return A @ X
-    # Each name has an exchange of its own, so it leaves out what may change in a loop.
+    # Each name gets its own exchange, so it leaves out anything that may vary in a loop.
     edges, name = context_of(A).edges(), f'a product with reduce="{semiring.reduce}"'
     operation: operations.Operation = operations.Reduction(edges, name, semiring)
     if semiring.reduce != "sum":
@@ -274,25 +275,25 @@ def _check_heads(A: Share, X: Any, what: str) -> None:
 
 
 def _heads(A: Share) -> int:
-    """Zero if the values have no axis for them."""
+    """The number of heads, or zero if the values have no axis of heads."""
     values = _values_of(A)
     return 0 if values is None or values.ndim == 1 else int(values.shape[1])
 
 
 def _values_of(A: Share) -> Any:
-    """None for A's own."""
+    """The values of a `Weighted` share; None for a share with A's own values."""
     return A._values if isinstance(A, Weighted) else None
 
 
 def _entry_values(A: Share) -> Any:
-    """Not to be changed."""
+    """The values of a share's entries. The caller must not change them."""
     if (values := _values_of(A)) is None:
         return context_of(A).edges().values(computing_dtype(A.dtype))
     return values
 
 
 def _placed(A: Share, array: Any, dtype: np.dtype[Any]) -> Any:
-    """In C order, where the kernels read it."""
+    """An array in C order and this dtype, on the host or the GPU as A is."""
     if context_of(A).local.on_device:
         return backend(True).to_device(array, dtype)
     return np.ascontiguousarray(array, dtype)

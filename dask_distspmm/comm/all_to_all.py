@@ -25,8 +25,7 @@ def all_to_all(
     parts: Sequence[np.ndarray],
     counts: Sequence[int] = (),
 ) -> tuple[list[np.ndarray], list[int]]:
-    """Send ``parts[r]`` to rank r. Returns the parts received, and ``counts`` summed over
-    ranks.
+    """Send ``parts[r]`` to rank r. Returns the parts received, and the total ``counts``.
 
     Parts must be C-ordered, and differ only in length. The next collective may overwrite
     the parts received.

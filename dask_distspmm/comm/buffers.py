@@ -18,6 +18,8 @@ from dask_distspmm.plan.hop import EARLY, LATE, Hop
 
 
 class NodeBuffer:
+    """The interface that `Exchange` uses."""
+
     #: Whether ranks read each other's memory directly, without messages.
     is_mapped = True
 
@@ -37,8 +39,7 @@ class NodeBuffer:
         self.rows: Any = None
 
     def open(self) -> Any:
-        """Return this rank's stretch, to write to; None if this kind of buffer has failed.
-        """
+        """Return this rank's stretch to write; None if this kind of buffer has failed."""
         raise NotImplementedError
 
     def offer(self, phase: int) -> None:
@@ -67,8 +68,7 @@ class InWindow(NodeBuffer):
 
 
 class InOutboxes(NodeBuffer):
-    """On GPUs: each stretch lies in its writer's outbox, and a kernel pulls rows from
-    there.
+    """On GPUs: each stretch lies in its writer's outbox, from which a kernel pulls rows.
 
     The product then reads the rows from its own device's memory, through its cache.
     """
@@ -159,9 +159,8 @@ class InCopies(NodeBuffer):
         for rows, message in self.messages[self.unpacked :]:
             self.rows[rows] = message
         self.unpacked = len(self.messages)
-        if (
-            phase == LATE and self.comm.window
-        ):
+        # A window needs a barrier in every collective, since its halves alternate.
+        if phase == LATE and self.comm.window:
             self.comm.meet()
 
     def close(self) -> None:

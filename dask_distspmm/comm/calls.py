@@ -39,6 +39,8 @@ class Elsewhere:
 
 @dataclass(frozen=True)
 class Call:
+    """A function call, with the inputs that decide on which worker it runs."""
+
     #: The step's name in reports. A call with an empty name is instant, and runs on the
     #: event loop. So does ``"lend"``, which first copies its tiles to shared memory if
     #: need be.
@@ -65,15 +67,15 @@ def itself(x: Any) -> Any:
     return x
 
 
-def made_here(x: Any, named: dict[Hashable, Any]) -> Any:
+def evaluate_locally(x: Any, named: dict[Hashable, Any]) -> Any:
     """Evaluate an argument in this process, for a local scheduler, which has all inputs."""
     if type(x) is list:
-        return [made_here(item, named) for item in x]
+        return [evaluate_locally(item, named) for item in x]
     if not isinstance(x, Call):
         return x
     if x.name is not None and x.name in named:
         return named[x.name]
-    value = x.function(*made_here(list(x.args), named))
+    value = x.function(*evaluate_locally(list(x.args), named))
     return value if x.name is None else named.setdefault(x.name, value)
 
 

@@ -236,8 +236,7 @@ class Communicator:
             self.fail(self.rank, error)
 
     def shared(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> np.ndarray:
-        """This collective's array in shared memory. The whole group must ask for the same.
-        """
+        """This collective's array in shared memory. All members must ask for the same."""
         window, size = self.window, math.prod(shape) * dtype.itemsize
         assert window
         if size > window.halves.shape[1]:

@@ -28,6 +28,8 @@ _HALF = np.dtype("u2")
 
 
 class Exchange:
+    """One rank's side of a hop. Each hop calls `begin`, `end` and `add_sums`."""
+
     def __init__(
         self,
         comm: Communicator,
@@ -90,21 +92,20 @@ class Exchange:
             make_terms(own[hop.terms])
         self.buffer.offer(EARLY)
         if self.travelling_rows:
-            self._make_room()
+            self._allocate_arrivals()
         if self.on_device:
             self.packed = kernels.mark()
         else:
-            self._depart()
+            self._send_sums()
 
     def end(self) -> Any:
-        """Wait for the rows, and return the buffer. The next collective may overwrite it.
-        """
+        """Wait for the rows. Returns the buffer, valid until the next collective."""
         if self.on_device:
             with self.kernels.aside(self.packed):
-                self._depart()
-                self._arrive()
+                self._send_sums()
+                self._finish_transfers()
         else:
-            self._arrive()
+            self._finish_transfers()
         return self.buffer.rows
 
     def add_sums(self, out: Any) -> None:
@@ -115,16 +116,15 @@ class Exchange:
         self.own, self.arrivals = None, []
         self.buffer.close()
 
-    def _make_room(self) -> None:
-        """Set up the arrays that other nodes' rows arrive in: the buffer, unless bfloat16.
-        """
+    def _allocate_arrivals(self) -> None:
+        """Choose where other nodes' rows arrive: the buffer, unless bfloat16."""
         wire = _HALF if self.narrow else self.dtype
         self.arrivals = [self.own[place] for _, place in self.hop.arrivals]
         if self.narrow:
             self.arrivals = [self.empty(len(x), wire) for x in self.arrivals]
         self.sums = [self.empty(len(rows), wire) for _, rows in self.returns]
 
-    def _depart(self) -> None:
+    def _send_sums(self) -> None:
         """Send the node's partial sums to other nodes, and post the receives."""
         comm, buffer = self.comm, self.buffer
         # `InCopies.collect` waits for every posted receive, and other nodes send their
@@ -132,18 +132,18 @@ class Exchange:
         # afterwards.
         asks_first = buffer.is_mapped
         if asks_first and self.travelling_rows:
-            self._ask()
+            self._post_receives()
         if self.hop.meets_early:
             comm.start()
             buffer.collect(EARLY)
         for n, (peer, *_) in enumerate(self.hop.collects):
             self._send(peer, self._sum(n))
         if not asks_first:
-            self._ask()
+            self._post_receives()
         if self.travelling_rows or not buffer.is_mapped:
             comm.start(self.travelling_rows * self.row_bytes)
 
-    def _ask(self) -> None:
+    def _post_receives(self) -> None:
         senders = (peer for peer, _ in (*self.hop.arrivals, *self.returns))
         for peer, message in zip(senders, self.arrivals + self.sums, strict=True):
             self.comm.receive(peer, message)
@@ -160,7 +160,7 @@ class Exchange:
         self.collects[n].add(total, self.buffer.rows)
         return total
 
-    def _arrive(self) -> None:
+    def _finish_transfers(self) -> None:
         comm, buffer = self.comm, self.buffer
         buffer.prefetch()
         if self.travelling_rows:

@@ -47,9 +47,9 @@ from dask_distspmm.comm.calls import (
     Call,
     Elsewhere,
     arrays_of,
+    evaluate_locally,
     has_calls,
     itself,
-    made_here,
     row_bytes,
 )
 from dask_distspmm.kernels.backends import is_on_device
@@ -59,15 +59,15 @@ from dask_distspmm.kernels.shared_memory import host
 logger = logging.getLogger(__name__)
 
 #: The number of steps whose messages travel at once: double buffering.
-_WINDOW = 2
+_STEPS_IN_FLIGHT = 2
 #: The number of `Call.bulky` requests that a worker answers at once.
-_BULKY = 2
+_MOST_BULKY_ANSWERS = 2
 #: In seconds: the timeout of the first connection to a peer, which may have died; how
 #: long a relay keeps rows for a reader that may never ask; and how often a waiting task
 #: checks whether it has been cancelled.
-_PATIENCE, _KEEP, _POLL = 5.0, 5.0, 0.2
+_CONNECT_SECONDS, _KEEP_SECONDS, _POLL = 5.0, 5.0, 0.2
 #: The least seconds between a task's readings of its process's memory, which are slow.
-_LOOKS = 0.02
+_MEMORY_CHECK_SECONDS = 0.02
 #: Failures of one task on one worker before it gives up. At Dask's timeout each, they
 #: outlast the five minutes that the scheduler takes to notice a silent host.
 _MOST_TRIES = 15
@@ -148,7 +148,7 @@ class PullServer:
         #: bounded, since in a stream a reader may be several rounds behind.
         self.making: dict[Hashable, _Shared] = {}
         self.shared: zict.LRU[Hashable, _Shared] = zict.LRU(
-            1 / 3, {}, weight=self._share
+            1 / 3, {}, weight=self._memory_fraction
         )
         #: How often recent tasks have been rescheduled, by stamp and key.
         self.tries: zict.LRU[Hashable, int] = zict.LRU(10_000, {})
@@ -158,13 +158,13 @@ class PullServer:
         self.slow: set[str] = set()
         #: The copies to shared memory that are being made, by the `id` of the original.
         self.copies: dict[int, asyncio.Future[Any]] = {}
-        self.bulky = asyncio.Semaphore(_BULKY)
+        self.bulky = asyncio.Semaphore(_MOST_BULKY_ANSWERS)
         #: By key, those of the running tasks that time their own steps.
         self.fetchers: dict[Key, Fetcher] = {}
         worker.handlers["distspmm_call"] = self._serve
         self.running[worker] = self
 
-    def _share(self, name: Hashable, shared: _Shared) -> float:
+    def _memory_fraction(self, name: Hashable, shared: _Shared) -> float:
         """The fraction of the host's or the GPU's memory that a kept result takes."""
         if any(map(is_on_device, arrays_of(rows := shared.task.result()))):
             return row_bytes(rows) / self.device_limit()
@@ -179,8 +179,7 @@ class PullServer:
         return float(clock() + self.worker.scheduler_delay)
 
     def collect_soon(self) -> None:
-        """Schedule a garbage collection, since a failure's tracebacks hold buffers in
-        cycles.
+        """Schedule a garbage collection, since tracebacks hold buffers in cycles.
 
         A collection that is already scheduled may run while the failure is still being
         handled, so another follows it. Any thread may call this.
@@ -191,7 +190,7 @@ class PullServer:
                 self.collects_again = True
             else:
                 self.collecting = True
-                self.loop.call_later(_KEEP, collect)
+                self.loop.call_later(_KEEP_SECONDS, collect)
 
         def collect() -> None:
             gc.collect()
@@ -208,7 +207,7 @@ class PullServer:
         if type(x) is list:
             # Sums that this worker adds up are evaluated one by one, to bound their
             # memory.
-            at_once = [n for n, item in enumerate(x) if self._waits(item)]
+            at_once = [n for n, item in enumerate(x) if self._is_concurrent(item)]
             found = {}
             if len(at_once) > 1:
                 values = (self.value(x[n], node, trace) for n in at_once)
@@ -243,7 +242,7 @@ class PullServer:
             rest.add_done_callback(lambda _: self.collect_soon())
             raise
 
-    def _waits(self, x: Any) -> bool:
+    def _is_concurrent(self, x: Any) -> bool:
         if isinstance(x, Call):
             return x.step != "add" or bool(self.peer(x))
         return type(x) is list and bool(x)
@@ -257,8 +256,9 @@ class PullServer:
         return None if address == self.worker.address else address
 
     async def _make(self, call: Call, trace: _Trace, shares: bool = False) -> Any:
+        """Run a call on this worker. With ``shares``, allocate in shared memory."""
         if shares and call.step == "lend":
-            await self._adopt(call.at)
+            await self._move_to_shared_memory(call.at)
         args = await self.value(list(call.args), call.node, trace)
         if call.step in ("", "lend"):
             return call.function(*args)
@@ -275,7 +275,7 @@ class PullServer:
 
         return await self._offload(make)
 
-    async def _adopt(self, tiles: Sequence[Elsewhere]) -> None:
+    async def _move_to_shared_memory(self, tiles: Sequence[Elsewhere]) -> None:
         """Replace the worker's tiles by copies in shared memory, for later products too."""
         data, copies = self.worker.data, self.copies
         for tile in tiles:
@@ -300,8 +300,7 @@ class PullServer:
         return asyncio.get_running_loop().run_in_executor(self.helpers, function, *args)
 
     async def _once(self, call: Call, trace: _Trace) -> Any:
-        """Evaluate a named call once for all readers. If evicted early, it is made again.
-        """
+        """Evaluate a named call once for all readers. If evicted, it is made again."""
         name = (trace.stamp, call.name)
         if (shared := self.making.get(name) or self.shared.get(name)) is None:
             task = asyncio.ensure_future(self._make(call, trace))
@@ -317,18 +316,19 @@ class PullServer:
         has_failed = shared.task.cancelled() or shared.task.exception()
         if shared.readers > 0 and not has_failed:
             self.shared[name] = shared
-            self.loop.call_later(_KEEP, self.shared.pop, name, None)
+            self.loop.call_later(_KEEP_SECONDS, self.shared.pop, name, None)
 
     async def _ask(
         self, address: str, call: Call, node: int | None, trace: _Trace
     ) -> Any:
+        """Have a peer run a call, and return its value. Raises `Lost` if it is gone."""
         near = node is not None and call.node == node and address not in self.unmappable
         maps = near and not address.startswith("inproc") and self.may_map()
         request = (call, trace.stamp, host() if maps else None)
         try:
             reply = await self._request(address, pickle.dumps(request))
             if reply.lacking:
-                return await self._make_instead(address, call, trace)
+                return await self._make_for_peer(address, call, trace)
         except shared_memory.Unmappable as error:
             logger.warning(
                 "Rows from %s will be sent, and not mapped: %s", address, error
@@ -354,9 +354,8 @@ class PullServer:
             )
         return reply.value
 
-    async def _make_instead(self, address: str, call: Call, trace: _Trace) -> Any:
-        """Run a call here, since its worker lacks this package. Whole chunks are fetched.
-        """
+    async def _make_for_peer(self, address: str, call: Call, trace: _Trace) -> Any:
+        """Run a call here, since its worker lacks this package. It fetches whole chunks."""
         if call.function is not itself or not isinstance(call.args[0], Elsewhere):
             return await self._make(call, trace)
         key, worker = call.args[0].key, self.worker
@@ -372,7 +371,7 @@ class PullServer:
         if doubtful and not await self.worker.scheduler.ncores(workers=[address]):
             raise ConnectionError("it has left the cluster")
         try:
-            async with asyncio.timeout(None if patient else _PATIENCE):
+            async with asyncio.timeout(None if patient else _CONNECT_SECONDS):
                 return await self.worker.rpc.connect(address)
         except OSError as error:
             if patient:
@@ -416,6 +415,7 @@ class PullServer:
     async def _serve(
         self, comm: Comm, request: bytes, serializers: list[str] | None = None
     ) -> Any:
+        """The handler of a peer's request."""
         call, stamp, asker = pickle.loads(request)
         shares = asker is not None and asker == host()
         async with self.bulky if call.bulky else contextlib.nullcontext():
@@ -489,7 +489,7 @@ class Fetcher:
             worker, self.exchange.fetchers[self.key] = self.exchange.worker, self
             # Until now the task has been checking the blocks that are its arguments.
             began = (self.task.start_time or clock()) + worker.scheduler_delay
-            if self.looked - began > _LOOKS:
+            if self.looked - began > _MEMORY_CHECK_SECONDS:
                 self.trace.records.append(
                     (worker.address, "read", began, self.looked, "", 0)
                 )
@@ -529,6 +529,7 @@ class Fetcher:
 
     @contextlib.contextmanager
     def timed(self, step: str) -> Iterator[None]:
+        """Record the time of a step for the report, and now and then the memory."""
         start = self.exchange.now() if self.exchange else 0
         self.step = (step, start)
         yield
@@ -536,20 +537,19 @@ class Fetcher:
         if self.exchange:
             worker, stop = self.exchange.worker, self.exchange.now()
             self.trace.records.append((worker.address, step, start, stop, "", 0))
-            if stop - self.looked > _LOOKS:
+            if stop - self.looked > _MEMORY_CHECK_SECONDS:
                 self.looked = stop
                 note("peak_memory", worker.monitor.get_process_memory())
 
     def fetch(self, steps: Sequence[list[Any]], paced: bool = False) -> Iterator[Any]:
-        """Iterate over the values of each step's calls. Fetching starts now, and runs
-        ahead.
+        """Yield the values of each step's calls. Fetching starts now, and runs ahead.
 
         If ``paced``, a step is fetched only once the one before it has been taken.
         """
         named: dict[Hashable, Any] = {}
         if not (exchange := self.exchange) and not paced:
-            return (made_here(calls, named) for calls in steps)
-        window, waiting = asyncio.Semaphore(_WINDOW), deque(steps)
+            return (evaluate_locally(calls, named) for calls in steps)
+        window, waiting = asyncio.Semaphore(_STEPS_IN_FLIGHT), deque(steps)
 
         async def arrive(exchange: PullServer, calls: list[Any]) -> Any:
             async with window:
@@ -558,7 +558,7 @@ class Fetcher:
         def start(calls: list[Any]) -> Future[Any]:
             if exchange is None:
                 helper = ThreadPoolExecutor(1, "distspmm-ahead")
-                future = helper.submit(made_here, calls, named)
+                future = helper.submit(evaluate_locally, calls, named)
                 helper.shutdown(wait=False)
             elif has_calls(calls := self._mapped(exchange, calls)):
                 future = asyncio.run_coroutine_threadsafe(

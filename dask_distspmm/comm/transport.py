@@ -41,6 +41,8 @@ class Mismatch(Exception):
 
 
 class SocketChannel:
+    """A non-blocking socket. `send` and `receive` queue; `write` and `read` move."""
+
     takes_device_arrays = False
 
     def __init__(self, connection: socket.socket) -> None:
@@ -180,7 +182,7 @@ class UcxChannel(CommChannel):
     takes_device_arrays = True
     #: Set by a `Mismatch`, after which a receive would take that message's array for a
     #: header.
-    is_astray = False
+    is_out_of_sync = False
 
     async def _write(self, header: bytes, array: Any) -> None:
         await self._call("send", header)
@@ -188,10 +190,10 @@ class UcxChannel(CommChannel):
             await self._call("send", _flat(array))
 
     async def _read(self, header: bytes, array: Any) -> None:
-        if not self.is_astray:
+        if not self.is_out_of_sync:
             await self._call("recv", found := bytearray(len(header)))
-            self.is_astray = found != header
-        if self.is_astray:
+            self.is_out_of_sync = found != header
+        if self.is_out_of_sync:
             raise Mismatch
         if array.size:
             await self._call("recv", _flat(array))

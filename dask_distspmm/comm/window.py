@@ -54,9 +54,7 @@ class Window:
             raise Mismatch
 
     def enlarge(self, size: int, tag: int, check: Callable[[], None]) -> None:
-        """Replace the buffer by one with halves of ``size`` bytes. All members must call
-        it.
-        """
+        """Replace the buffer by one with halves of ``size`` bytes. All members call it."""
         size, note = -(-size // CACHE_LINE) * CACHE_LINE, self.slots[0, CACHE_LINE:]
         if self.member == 0:
             self.segment = Segment(2 * size)

@@ -14,7 +14,7 @@ from dask_distspmm.plan.costs import link_seconds
 from dask_distspmm.plan.demand import Demand
 from dask_distspmm.plan.plan import USAGE, Choice, Plan
 from dask_distspmm.plan.problem import Problem
-from dask_distspmm.plan.reasons import plainly
+from dask_distspmm.plan.reasons import unrouted_choices
 from dask_distspmm.plan.reduction import count_sums, reduction
 from dask_distspmm.plan.schedule import Schedule, rows_by_batch, unrouted
 
@@ -52,7 +52,7 @@ def left_to_dask(problem: Problem, homes: Any, reason: str) -> tuple[Schedule, P
     all of B.
     """
     workers = problem.network.workers
-    choices = plainly(reason)
+    choices = unrouted_choices(reason)
     schedule = unrouted(problem, homes or {})
     each = 0 if homes is None or math.isnan(problem.b_bytes) else problem.b_bytes
     sent = (1 - np.eye(workers)) * each / workers
@@ -103,9 +103,7 @@ def usage_of(
             budget.cache, 2 * running
         )
         from_disk = rows.sum() * budget.caches_b * problem.panels
-        if (
-            max(batches) > budget.cache
-        ):
+        if max(batches) > budget.cache:  # so a batch's results wait on disk
             from_disk += sum(map(problem.height, schedule.block_rows)) * (
                 problem.result_row_bytes * problem.panels
             )
@@ -131,6 +129,7 @@ def plan_of(
     choices: dict[str, Choice],
     exact: bool,
 ) -> Plan:
+    """The `Plan` for some traffic and time, without its memory or its tasks."""
     workers, prints = problem.network.workers, problem.footprints or problem.row_prints
     holdings = np.full(workers, np.nan_to_num(problem.b_bytes) / workers)
     if owners is not None:

@@ -15,6 +15,7 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from dask_distspmm.plan.cuts import spans
 from dask_distspmm.plan.layout import Layout
 
 Bounds = tuple[int, ...]
@@ -94,8 +95,7 @@ class Chunking(NamedTuple):
     def boxes(self) -> list[tuple[range, range]]:
         """Each chunk's rows and columns."""
         down, across = (
-            itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(x)]))
-            for x in (*self.chunks, (1,))[:2]
+            itertools.starmap(range, spans(x)) for x in (*self.chunks, (1,))[:2]
         )
         return list(itertools.product(down, across))
 

@@ -22,7 +22,7 @@ from dask_distspmm.plan.plan import Choice
 #: The setup that a prepared matrix keeps is amortized over this many chains.
 REUSES = 10
 #: Seconds of overhead for a loop's hop, and for one message between nodes.
-_HOP, _MESSAGE = 3e-5, 1e-4
+_HOP_SECONDS, _MESSAGE_SECONDS = 3e-5, 1e-4
 #: Seconds for Dask to build a product and any other step, and to run a task locally.
 _BUILD_PRODUCT, _BUILD_STEP, _LOCAL_TASK = 1.5e-3, 0.5e-3, 0.2e-3
 #: Seconds per nonzero: to convert it for the kernels, to find its route, and in METIS.
@@ -30,11 +30,11 @@ _FORMING, _ROUTING, _METIS = 2e-8, 1e-7, 3e-7
 #: Round trips to the scheduler to make a copy of A, and to find its routes.
 _COPYING_TRIPS, _ROUTING_TRIPS = 8, 3
 #: METIS is tried if dividing the traffic by this would repay it. Social graphs gain that.
-_HOPED_FOR = 4
+_EXPECTED_METIS_GAIN = 4
 #: How much slower a lazy product is than a loop's hop, which keeps its forms and buffers.
-_UNFORMED = 1.4
+_LAZY_SLOWDOWN = 1.4
 #: The fraction of a hop's arithmetic that can't overlap its transfers.
-_UNHIDDEN = 0.3
+_SERIAL_FRACTION = 0.3
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,9 @@ def _in_another_order(
         return renumbering
     if best.groups and wishes.copies != "auto":
         return "Copies of A keep its order."
-    fewer = [each._replace(rows=each.rows / _HOPED_FOR) for each in chain.products]
+    fewer = [
+        each._replace(rows=each.rows / _EXPECTED_METIS_GAIN) for each in chain.products
+    ]
     hoped = _renumbered(replace(chain, products=fewer))
     if hoped.memory > chain.room:
         return NO_ROOM
@@ -211,11 +213,13 @@ def _priced(chain: Chain, groups: Sequence[range] = ()) -> Way:
     seconds += bool(groups) * 2 * chain.ends.sum() * share / ranks / speeds.copy
     for each in chain.products:
         sent = _rows_within(network, each.rows, groups) * each.row_bytes * share
-        hop = _hop_seconds(chain, each, sent, ranks, share, True) + _HOP
+        hop = _hop_seconds(chain, each, sent, ranks, share, True) + _HOP_SECONDS
         seconds += each.count * hop
         traffic, halo = traffic + each.count * sent, max(halo, sent.sum(0).max())
     seconds += _step_seconds(chain, ranks) * share
-    seconds += chain.reductions * (_HOP + _MESSAGE * math.log2(network.nodes))
+    seconds += chain.reductions * (
+        _HOP_SECONDS + _MESSAGE_SECONDS * math.log2(network.nodes)
+    )
     if chain.has_cluster:
         seconds += speeds.submit + speeds.hop + speeds.task * network.workers
     # About half of `matrix_bytes` is Dask's own blocks, which stay when A is copied.
@@ -278,8 +282,11 @@ def _hop_seconds(
     if chain.shares_memory:
         sent = sent * ~network.same_node
     work += (sent.sum(0) + sent.sum(1)).max() / speeds.socket
-    latency = _MESSAGE if is_loop else network.between.latency
-    link, unhidden = max(busiest_links(network, sent)) + latency * sent.any(), _UNHIDDEN
+    latency = _MESSAGE_SECONDS if is_loop else network.between.latency
+    link, unhidden = (
+        max(busiest_links(network, sent)) + latency * sent.any(),
+        _SERIAL_FRACTION,
+    )
     # See `costs`. At least 1/ranks of the nonzeros meet own rows, and so overlap.
     if speeds.are_gpus:
         unhidden = 1 - is_loop / ranks
@@ -304,7 +311,7 @@ def _unfused_seconds(chain: Chain) -> float:
         sent = chain.lone_traffic
         sent = each.rows * each.row_bytes if sent is None else sent
         hop = _hop_seconds(chain, each, sent, ranks, 1, False)
-        seconds += each.count * hop * (_UNFORMED if hops > 1 else 1)
+        seconds += each.count * hop * (_LAZY_SLOWDOWN if hops > 1 else 1)
     if chain.lone_traffic is None:
         seconds += sum(busiest_links(network, chain.end_traffic))
     return seconds + _step_seconds(chain, ranks)

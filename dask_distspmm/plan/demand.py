@@ -44,6 +44,8 @@ class Covers(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Demand:
+    """What each worker and node needs of B, given the blocks that it has."""
+
     #: The rows needed, by worker or node and then by tile.
     by_worker: np.ndarray
     by_node: np.ndarray

@@ -19,6 +19,8 @@ from dask_distspmm.plan.problem import Problem
 
 
 class Method(NamedTuple):
+    """The options of one way to exchange rows, which the selector prices."""
+
     #: ``"auto"`` chooses for each tile and tier.
     granularity: str = "auto"
     stages: int = 1
@@ -69,6 +71,7 @@ class Flow:
 def flow_of(
     problem: Problem, demand: Demand, owners: np.ndarray, method: Method
 ) -> Flow:
+    """Estimate what travels under a method, if the tiles have these ``owners``."""
     network = problem.network
     workers, node_of = network.workers, network.node_of
     lengths, owned = np.diff(problem.tile_bounds), one_hot(owners, workers)
@@ -114,8 +117,7 @@ def flow_of(
         fast = packing * problem.lending / max(1 - problem.lending, 1e-3)
 
     def goes_whole(saved: np.ndarray, routes: np.ndarray) -> np.ndarray:
-        """Which tiles go whole, given the seconds that packing saves by receiver and tile.
-        """
+        """Which tiles go whole, given packing's savings by receiver and tile."""
         if method.granularity != "auto":
             return np.full(saved.shape, method.granularity == "coarse")
         worthwhile = np.maximum(saved, 0) @ routes > network.within.latency
@@ -185,9 +187,7 @@ def _spread(problem: Problem, by_nodes: np.ndarray) -> np.ndarray:
 
 
 def _reduced(problem: Problem, sums: np.ndarray) -> np.ndarray:
-    """Partial rows by sending and receiving worker, from
-    ``sums[needing node, owning node]``.
-    """
+    """Partial rows by sender and receiver, from ``sums[needing node, owning node]``."""
     # Assume that about half of a node's workers contribute to each partial row.
     terms = sums.sum(0) * (1 + np.array(problem.network.sizes)) / 2
     rows = _spread(problem, sums.T + np.diag(terms))

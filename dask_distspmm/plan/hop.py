@@ -86,9 +86,7 @@ class Hop:
 
     @functools.cached_property
     def pulls(self) -> list[np.ndarray]:
-        """By phase, all rows in ``takes``. Each rank starts at the next, to spread the
-        load.
-        """
+        """By phase, all rows in ``takes``. Each rank starts at the next, to spread load."""
         pulls = (np.concatenate([_NONE, *each.values()]) for each in self.takes)
         return [
             np.concatenate([x[x >= self.own.stop], x[x < self.own.stop]]) for x in pulls
@@ -125,8 +123,7 @@ class Summary(NamedTuple):
 
 
 class Messages(NamedTuple):
-    """The messages, from all ranks' programs, that concern one rank or its node's buffer.
-    """
+    """The messages of all programs that concern one rank or its node's buffer."""
 
     rank: int
     node: range
@@ -249,8 +246,7 @@ class Hops:
         return self._hop(True, terms, own)
 
     def transposed(self) -> Hop:
-        """The hop of ``A.T @ Y``: a partial row goes back for each halo row of ``A @ X``.
-        """
+        """The hop of ``A.T @ Y``: a partial row returns for each halo row of ``A @ X``."""
         terms = {
             maker: [(writer, owner, rows) for (owner, writer), rows in reads]
             for maker, reads in self.reads.items()
@@ -342,9 +338,7 @@ class Hops:
         held: Mapping[tuple[int, int], np.ndarray],
         terms: Mapping[int, Sequence[tuple[int, int, np.ndarray]]],
     ) -> tuple[list[int], dict[tuple[int, int], _Part], dict[int, list[_Part]]]:
-        """Lay out the buffer: the stretches' bounds, and the parts for ``held`` and
-        ``terms``.
-        """
+        """The stretches' bounds, and the parts for ``held`` and ``terms``."""
         bounds, parts, made = [0], {}, {}
 
         def placed(writer: int, rows: np.ndarray) -> _Part:

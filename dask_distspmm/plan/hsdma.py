@@ -60,9 +60,8 @@ def _assign(demand: np.ndarray, sizes: np.ndarray, least: int, most: int) -> np.
     # A penalty of less than one row in total settles ties in favour of consecutive tiles.
     distance = np.abs((numbers[:, None] + 0.5) / parts - np.arange(0.5, tiles) / tiles)
     gains = demand - distance**2 / (2 * tiles)
-    if (
-        parts == 2
-    ):
+    if parts == 2:
+        # No solver is needed: the first part takes the tiles that it gains most by.
         leads = gains[0] - gains[1]
         fewest = max(sizes[0] * least, tiles - sizes[1] * most)
         taken = np.clip(

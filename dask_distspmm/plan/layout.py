@@ -51,8 +51,7 @@ class Layout(NamedTuple):
         return most * self.ranks / (self.rows[-1] or 1)
 
     def unequal(self) -> Layout:
-        """A layout with unequal shares: if they are equal, rank 0 takes a row from rank 1.
-        """
+        """With unequal shares: if all are equal, rank 0 takes a row from rank 1."""
 
         def shifted(bounds: tuple[int, ...]) -> tuple[int, ...]:
             if len(bounds) < 3 or not bounds[-1] or np.ptp(np.diff(bounds)):

@@ -28,7 +28,7 @@ from dask_distspmm.plan.room import IDLE_BYTES, KILLS_AT, PAUSES_AT, check_fits,
 #: The most blocks that one task depends on: if their sizes are unknown, and if known.
 LAZY_BLOCKS, HELD_BLOCKS = 4, 32
 #: Fractions of the usable memory: for B, and at most for the worker's other tasks.
-_FOR_B, _FOR_NEIGHBOURS = 0.4, 0.3
+_FOR_B, _FOR_OTHER_TASKS = 0.4, 0.3
 #: Bytes of a mesh's batch, and of a step, beyond which larger ones gain little.
 _AMPLE_BATCH, _AMPLE_STEP = 1 << 30, 256 << 20
 #: Steps on a worker at once: one in use, one read ahead, and as many for other workers.
@@ -91,7 +91,7 @@ def held_bytes(problem: Problem, blocks: Iterable[Index]) -> float:
     return copies and copies * sum(map(problem.nbytes, blocks))
 
 
-def a_is_bulky(problem: Problem) -> bool:
+def lacks_room_for_cover(problem: Problem) -> bool:
     """Whether the workers lack room for the copies of nonzeros that a cover would make."""
     share = held_bytes(problem, problem.blocks) / problem.network.workers
     return 3 * share > usable(problem.memory)
@@ -184,13 +184,14 @@ def _most_blocks(problem: Problem) -> int:
 
 
 def budget_of(problem: Problem, paced: bool) -> Budget:
+    """Share a worker's memory out among batches, steps and the cache."""
     caches_b, threads = not all_of_b_fits(problem), problem.threads_per_worker
     _, tile, chunk = chunk_bytes(problem)
     memory = usable(problem.memory)
     # Leave room for two finished chunks, and for three copies of a chunk in each other
     # thread.
     others = 2 * chunk + 3 * (threads - 1) * max(tile, chunk)
-    free = memory - min(others, _FOR_NEIGHBOURS * memory)
+    free = memory - min(others, _FOR_OTHER_TASKS * memory)
     free -= 0 if caches_b else resident_bytes(problem)
     batch = min(0.3 * free / threads, _AMPLE_BATCH)
     if not (paced or caches_b):

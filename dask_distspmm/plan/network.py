@@ -24,8 +24,7 @@ class Link(NamedTuple):
 
 
 class Speeds(NamedTuple):
-    """The workers' and the scheduler's speeds. The defaults suit one core of an x86 server.
-    """
+    """Speeds of workers and scheduler. The defaults suit one core of an x86 server."""
 
     #: Seconds to submit a graph and hear of its end; from a task's end to the start of
     #: its dependent; and of the scheduler's time for each task.

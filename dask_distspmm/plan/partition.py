@@ -52,9 +52,7 @@ def _split(
     homes: np.ndarray,
     keep_order: bool = False,
 ) -> np.ndarray:
-    """A part for each vertex. Parts are numbered so that most vertices keep their
-    ``homes``.
-    """
+    """A part for each vertex, numbered so that most vertices keep their ``homes``."""
     count, fractions = len(shares), np.array(shares) / sum(shares)
     if count == 1:
         return np.zeros(len(weights), int)

@@ -71,8 +71,7 @@ class Step(NamedTuple):
 
 
 class Coupling(NamedTuple):
-    """The nonzeros of ``needers`` in the tiles of ``owners``, which share a vertex cover.
-    """
+    """The nonzeros of ``needers`` in the tiles of ``owners``, with one vertex cover."""
 
     needers: tuple[int, ...]
     #: Each owner with its tiles.
@@ -131,7 +130,9 @@ def packed_pipeline(problem: Problem, flow: Flow, workers: Sequence[int]) -> Pip
     return Pipeline(tuple((draft.step(worker, 0),) for worker in workers))
 
 
-def _turn(network: Network, steps: int, owner: int, receiver: int) -> tuple[int, int]:
+def _step_range(
+    network: Network, steps: int, owner: int, receiver: int
+) -> tuple[int, int]:
     """The first step in which an owner's rows arrive, and the number of steps they take."""
     ring = network.workers
     if network.nodes > 1:
@@ -146,6 +147,8 @@ def _turn(network: Network, steps: int, owner: int, receiver: int) -> tuple[int,
 
 
 class _Draft:
+    """A pipeline under construction."""
+
     def __init__(self, problem: Problem, flow: Flow, steps: int) -> None:
         self.network, self.spans, self.flow = problem.network, problem.tile_spans, flow
         self.steps = steps
@@ -173,7 +176,8 @@ class _Draft:
     def whole_steps(
         self, tiles: Sequence[int], owner: int, receiver: int
     ) -> list[tuple[int, list[int]]]:
-        first, count = _turn(self.network, self.steps, owner, receiver)
+        """Spread an owner's whole tiles over its steps, as ``(step, tiles)``."""
+        first, count = _step_range(self.network, self.steps, owner, receiver)
         found = defaultdict(list)
         for n, tile in enumerate(tiles):
             found[first + n * count // len(tiles)].append(tile)
@@ -183,7 +187,7 @@ class _Draft:
         self, tiles: Sequence[int], owner: int, receiver: int
     ) -> Iterator[tuple[int, dict[int, Span]]]:
         """Like `whole_steps`, but a packed tile can be cut."""
-        first, count = _turn(self.network, self.steps, owner, receiver)
+        first, count = _step_range(self.network, self.steps, owner, receiver)
         if count == 1:
             for step, some in self.whole_steps(tiles, owner, receiver):
                 yield step, {tile: self.spans[tile] for tile in some}
@@ -200,8 +204,7 @@ class _Draft:
                 yield first + n, piece
 
     def rows(self, piece: dict[int, Span], by_tile: Sequence[float]) -> float:
-        """Estimate the needed rows in some spans, supposing an even spread over each tile.
-        """
+        """Estimate the needed rows in some spans, as if spread evenly over each tile."""
         return sum(
             by_tile[t] * (b - a) / self.lengths[t] for t, (a, b) in piece.items()
         )
@@ -233,6 +236,7 @@ class _Draft:
                 yield step, Route(*head, (), *rows)
 
     def relay(self, node: int, team: tuple[int, ...]) -> None:
+        """Add the routes that cross to a node, and those on from its relays."""
         flow, arrived = self.flow, defaultdict(list)
         whole, needed = flow.crossing_whole[node].tolist(), flow.crossed[node].tolist()
         for owner, tiles in self.by_owner(flow.crossing[node]):
@@ -271,7 +275,7 @@ class _Draft:
         for worker in range(network.workers):
             for share in self.by_owner(flow.coupled[worker] & flow.direct[worker]):
                 coupling = Coupling((worker,), (share,))
-                self.give_back(
+                self.add_returns(
                     coupling, worker, worker, flow.direct_sums[share[0], worker]
                 )
                 yield coupling
@@ -287,13 +291,15 @@ class _Draft:
                 alone = len(coupling.owners) == 1
                 collector = needer if alone else network.counterpart(needer, other)
                 rows = flow.crossing_sums[other, node] / len(needers)
-                self.give_back(coupling, needer, collector, rows)
+                self.add_returns(coupling, needer, collector, rows)
             yield coupling
 
-    def give_back(
+    def add_returns(
         self, coupling: Coupling, needer: int, collector: int, rows: float
     ) -> None:
-        first, count = _turn(self.network, self.steps, coupling.owners[0][0], needer)
+        first, count = _step_range(
+            self.network, self.steps, coupling.owners[0][0], needer
+        )
         for n in range(count):
             back = Return(
                 collector, needer, coupling.owners, (n, count), float(rows) / count

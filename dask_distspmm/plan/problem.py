@@ -20,7 +20,7 @@ Index = tuple[int, int]
 _NONZEROS_PER_ROW, _ROWS_PER_BLOCK_ROW, _BYTES_PER_NONZERO = 16, 100_000, 10
 #: A B of at most this size is cheap to send even over a slow link: see
 #: `Problem.cautious`.
-_HARMLESS_BYTES = 256 << 10
+_CHEAP_TO_SEND_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
@@ -121,7 +121,7 @@ class Problem:
     def cautious(self) -> bool:
         """Whether to minimize the rows between nodes, because that link is unmeasured."""
         unmeasured = self.network.nodes > 1 and self.network.between == ETHERNET
-        return unmeasured and self.b_bytes > _HARMLESS_BYTES
+        return unmeasured and self.b_bytes > _CHEAP_TO_SEND_BYTES
 
     @property
     def lending(self) -> float:

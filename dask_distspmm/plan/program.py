@@ -76,8 +76,7 @@ class Program:
 
     @cached_property
     def audiences(self) -> tuple[tuple[int, ...], ...]:
-        """The audiences whose needed rows it must know: itself, its node, both or neither.
-        """
+        """The audiences whose needed rows it must know: itself, its node, both or none."""
         return tuple(sorted({r.audience for r in self.routes() if r.audience}))
 
     @property
@@ -93,8 +92,7 @@ def paced(
     turn: float,
     place: Callable[[int], Hashable] = lambda tile: None,
 ) -> Iterator[Step]:
-    """Split a step of packed routes into steps of at most ``most`` of the rows in
-    ``needs``.
+    """Split a step of packed routes into steps of at most ``most`` rows of ``needs``.
 
     Each step asks one owner, so that the buffers are alike and can be reused. If a worker
     was lost, its tiles may now lie in several places: ``place(tile)`` tells which, and
@@ -171,7 +169,6 @@ def rows_sent(
 def bytes_sent(
     problem: Problem, rows: np.ndarray, sums: np.ndarray, narrow: bool
 ) -> np.ndarray:
-    """The bytes of ``rows`` of B and ``sums`` of C, by sender and receiver, for one panel.
-    """
+    """The bytes of ``rows`` of B and ``sums`` of C, by sender and receiver, per panel."""
     sent = rows * problem.row_bytes + sums * problem.result_row_bytes
     return np.asarray(sent / (1 + (narrow & ~problem.network.same_node)))

@@ -65,8 +65,7 @@ def explain(
     wishes: Mapping[str, Any],
     ways: Sequence[tuple[float, Mapping[str, Any]]],
 ) -> dict[str, Choice]:
-    """The `Choice` for each option. ``ways`` has ``(seconds, options)``, the chosen first.
-    """
+    """The `Choice` for each option. ``ways`` has ``(seconds, options)``, best first."""
     (seconds, chosen), choices = ways[0], {}
     for name, value in chosen.items():
         meaning = _MEANINGS.get((name, value), _MEANINGS[name, None])
@@ -158,7 +157,7 @@ def explain_form(
     return Choice(PANELS, f"{why} enough columns{also}.")
 
 
-def plainly(reason: str) -> dict[str, Choice]:
+def unrouted_choices(reason: str) -> dict[str, Choice]:
     """The choices of a product whose tiles Dask moves, all with the same reason."""
     values = {"placement": "keep", "granularity": "coarse", "stages": 1, "move": "rows"}
     values |= {"steps": 1, "wire": "exact", "rounds": 1, "cache": "memory"}

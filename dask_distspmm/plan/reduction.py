@@ -38,8 +38,7 @@ def batched(items: Sequence[T], size: int) -> Iterator[tuple[T, ...]]:
 
 
 def reduction(jobs: Sequence[Job], turn: int, network: Network, stages: int) -> SumTree:
-    """The tree that sums some jobs. ``turn`` picks which of their workers gets the total.
-    """
+    """The tree that sums some jobs. ``turn`` picks the worker that gets the total."""
     by_worker: dict[int | None, list[SumTree | Job]] = defaultdict(list)
     for job in jobs:
         by_worker[job.worker].append(job)
@@ -76,8 +75,7 @@ def count_sums(
     occupied: Callable[[Job], np.ndarray],
     rows: np.ndarray,
 ) -> np.ndarray:
-    """Return a sum's nonzero rows, and add those that travel to ``rows[sender, receiver]``.
-    """
+    """Return a sum's nonzero rows. Add those that travel to ``rows[sender, receiver]``."""
     if isinstance(total, Job):
         return occupied(total)
     found = [count_sums(term, height, occupied, rows) for term in total.terms]

@@ -115,6 +115,7 @@ def rows_by_batch(schedule: Schedule) -> Iterator[float]:
 
 
 def shares_of(workers: Mapping[Index, int]) -> dict[int, list[Index]]:
+    """Each worker's blocks, in order, from each block's worker."""
     shares = defaultdict(list)
     for index in sorted(workers):
         shares[workers[index]].append(index)

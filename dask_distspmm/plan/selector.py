@@ -51,7 +51,7 @@ SMALL_B_BYTES = 32 << 20
 _STEPS = (1, 2, 3, 5, 9, 17)
 #: Others use the slow link too. So to send much over it in one stage has to win by this
 #: factor, which is more than the error of a prediction.
-_CLEARLY = 1.1
+_ONE_STAGE_HANDICAP = 1.1
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ def select(problem: Problem, wishes: Wishes) -> tuple[Schedule, Plan]:
         if free and len(problem.blocks) < min(workers, problem.panels):
             why = "A has too few blocks to share out, so Dask takes them to B's panels."
             return left_to_dask(problem, None, why)
-        if free and _goes_to_panels(problem):
+        if free and _should_copy_a(problem):
             why = "A is smaller than a panel of B, so Dask takes it to B's panels."
             return left_to_dask(problem, None, why)
         if free and streams and problem.b_bytes <= SMALL_B_BYTES and not problem.summed:
@@ -110,7 +110,7 @@ def select(problem: Problem, wishes: Wishes) -> tuple[Schedule, Plan]:
             return left_to_dask(problem, homes, why)
     return next(
         decision
-        for rounds, budget in _arrangements(problem)
+        for rounds, budget in _candidate_rounds(problem)
         if (decision := _Selector(problem, wishes, rounds, budget).decide())
     )
 
@@ -125,7 +125,7 @@ def select_fixed(
     unlimited = replace(problem, memory=math.inf, most_memory=math.inf)
     batches = tuple(batch_of(shares[worker], worker) for worker in sorted(shares))
     selector = _Selector(unlimited, replace(wishes, placement="keep"), [batches], None)
-    selector.tight = memory.a_is_bulky(problem)
+    selector.tight = memory.lacks_room_for_cover(problem)
     found = selector.decide()
     assert found
     schedule, plan = found
@@ -133,7 +133,7 @@ def select_fixed(
     return schedule, replace(plan, choices={**plan.choices, "placement": stays})
 
 
-def _arrangements(
+def _candidate_rounds(
     problem: Problem,
 ) -> Iterator[tuple[list[tuple[Batch, ...]], memory.Budget | None]]:
     """Yield candidate rounds with their budgets, in order of decreasing memory."""
@@ -151,7 +151,7 @@ def _arrangements(
         yield batches_by_round(problem, budget), budget
 
 
-def _goes_to_panels(problem: Problem) -> bool:
+def _should_copy_a(problem: Problem) -> bool:
     """Whether it is cheaper to copy A to each worker, which then has whole panels of B."""
     if len(problem.tile_lengths) > 1 or problem.panels < problem.network.workers:
         return False
@@ -162,6 +162,8 @@ def _goes_to_panels(problem: Problem) -> bool:
 
 
 class _Selector:
+    """Prices every way to run some given rounds, and schedules the cheapest."""
+
     def __init__(
         self,
         problem: Problem,
@@ -180,7 +182,7 @@ class _Selector:
         self.first = self._demand(rounds[0]) if len(rounds) > 1 else self.total
         #: ``tight`` rules out partial sums, since moving nonzeros copies them.
         b_fits = memory.b_fits(problem, self.network.workers)
-        self.tight = not b_fits or memory.a_is_bulky(problem)
+        self.tight = not b_fits or memory.lacks_room_for_cover(problem)
 
         # ``found`` is where each panel's tiles are, or will be made if left alone.
         # ``settled`` is whether another owner would mean moving the tile.
@@ -204,7 +206,7 @@ class _Selector:
         numbers: dict[tuple[int, ...], int] = {}
         which = [numbers.setdefault(tuple(p), len(numbers)) for p in owners.tolist()]
 
-        sent, rounds, load = self._moves(owners), [], 0.0
+        sent, rounds, load = self._relocation(owners), [], 0.0
         known: dict[Any, tuple[Round, np.ndarray]] = {}
         for turn, batches in enumerate(self.rounds):
             demand = self._demand(batches) if turn else self.first
@@ -240,9 +242,10 @@ class _Selector:
             problem, self.total, owners, sent + summed, seconds, choices, exact
         )
         usage = usage_of(problem, schedule, np.asarray(self.total.reach.any(0)), load)
-        return schedule, replace(plan, relocation=self._moves(owners), **usage)
+        return schedule, replace(plan, relocation=self._relocation(owners), **usage)
 
     def _fits(self, load: float) -> bool:
+        """Whether ``load`` bytes of B fit on a worker beside its blocks and sums."""
         problem, budget = self.problem, self.budget
         taken = max(memory.batch_bytes(problem, w.blocks) for w in self.rounds[0])
         held = max(memory.held_bytes(problem, w.blocks) for w in self.rounds[0])
@@ -267,6 +270,7 @@ class _Selector:
         return demand_of(self.problem, shares)
 
     def _placements(self) -> Iterator[tuple[str, np.ndarray]]:
+        """The placements to price, each with its owners by panel and tile."""
         wish, informed = self.wishes.placement, self.total.probes is not None
         if self.problem.placed and wish != "keep":
             yield "hsdma", self.found
@@ -277,7 +281,7 @@ class _Selector:
             owners = hsdma(self.total.by_worker, self.total.by_node, self.network)
             yield "hsdma", np.tile(owners, (self.problem.panels, 1))
 
-    def _moves(self, owners: np.ndarray) -> np.ndarray:
+    def _relocation(self, owners: np.ndarray) -> np.ndarray:
         """Bytes, by sender and receiver, to bring the tiles that are used to ``owners``."""
         moving = self.settled & (self.found != owners) & self.total.reach.any(0)
         sizes = np.diff(self.problem.tile_bounds) * self.problem.row_bytes * moving
@@ -286,6 +290,7 @@ class _Selector:
         return sent
 
     def _methods(self) -> Iterator[Method]:
+        """The methods to price: those that the options allow, and that could win."""
         wishes, network = self.wishes, self.network
         # In a loop's shared buffer, relaying and packing a row cost nothing extra.
         cautious = self.problem.cautious or self.problem.is_loop
@@ -310,9 +315,8 @@ class _Selector:
         elif wishes.move == "auto":
             moves = [("rows", True), ("both", True), ("both", False)]
             if self.problem.is_loop and self.problem.shares_memory:
-                del moves[
-                    1
-                ]
+                # Within a node, ranks read each other's rows for next to nothing.
+                moves.remove(("both", True))
         for n, granularity, (move, within) in itertools.product(
             stages, granularities, moves
         ):
@@ -322,6 +326,7 @@ class _Selector:
                 yield Method(granularity, int(n), move, within, wishes.wire != "exact")
 
     def _ways(self, placements: dict[str, np.ndarray]) -> Iterator[_Way]:
+        """Price each combination of placement, method and number of steps."""
         problem, speeds = self.problem, self.network.speeds
         jobs = sum(len(batch.jobs) for batch in self.rounds[0])
         repeats = len(self.rounds) * problem.panels
@@ -333,7 +338,7 @@ class _Selector:
         if speeds.are_gpus:  # there a loop always overlaps, and a lazy product can't
             step_counts = (2 if problem.is_loop else 1,)
         for name, owners in placements.items():
-            if moving := sum(link_seconds(problem, self._moves(owners))):
+            if moving := sum(link_seconds(problem, self._relocation(owners))):
                 moving += speeds.hop + owners.size * speeds.task  # each tile's own task
             ((commonest, _),) = Counter(map(tuple, owners.tolist())).most_common(1)
             transfer = math.inf
@@ -350,7 +355,7 @@ class _Selector:
                 if method.move == "rows":
                     transfer = sum(link_seconds(problem, sent)) * repeats
                 much = sent[~self.network.same_node].sum() * repeats > SMALL_B_BYTES
-                handicap = _CLEARLY if much and method.stages == 1 else 1
+                handicap = _ONE_STAGE_HANDICAP if much and method.stages == 1 else 1
                 wish = self.wishes.steps
                 for steps in step_counts if wish == "auto" else [int(wish)]:
                     seconds = costs.seconds(steps) * repeats

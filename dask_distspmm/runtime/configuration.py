@@ -14,11 +14,11 @@ from typing import Any
 
 import dask.config
 
-_earlier = ContextVar[dict[str, Any] | None]("configuration", default=None)
+_override = ContextVar[dict[str, Any] | None]("configuration", default=None)
 
 
 def configuration() -> dict[str, Any]:
-    return _earlier.get() or dask.config.config.get("distspmm", {})
+    return _override.get() or dask.config.config.get("distspmm", {})
 
 
 def option(name: str, default: Any) -> Any:
@@ -28,8 +28,8 @@ def option(name: str, default: Any) -> Any:
 @contextlib.contextmanager
 def going_back_to(earlier: dict[str, Any]) -> Iterator[None]:
     """In this thread alone, use ``earlier``, a saved copy of `configuration`."""
-    token = _earlier.set(earlier)
+    token = _override.set(earlier)
     try:
         yield
     finally:
-        _earlier.reset(token)
+        _override.reset(token)

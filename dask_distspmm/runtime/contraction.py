@@ -86,8 +86,7 @@ class Contraction:
 
     @property
     def adds_duplicates(self) -> bool:
-        """Whether duplicate entries must be summed first, as for anything but a plain sum.
-        """
+        """Whether duplicate entries must be summed first, as for all but a plain sum."""
         return not self.semiring.is_plain or self.left is not None
 
     @property

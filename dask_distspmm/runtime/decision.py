@@ -53,7 +53,7 @@ class Decision(NamedTuple):
 _decisions = zict.LRU[Hashable, Decision](16, {})
 #: A scaled or cast copy of a persisted matrix is planned as if it were persisted too,
 #: provided that the workers' memory is this many times its size.
-_ROOM_FOR_OTHER_VALUES = 8
+_ROOM_FOR_SCALED_COPY = 8
 
 
 def assess(
@@ -86,7 +86,7 @@ def assess(
     least, most = cluster.limits(product.on_device)
     # A matrix like ``2 * A`` gets the plan of the persisted A, whose pattern it has.
     size = sum(each.nnz for each in (prints or {}).values()) * (4 + a.dtype.itemsize)
-    if prints and _ROOM_FOR_OTHER_VALUES * size <= least * cluster.network.workers:
+    if prints and _ROOM_FOR_SCALED_COPY * size <= least * cluster.network.workers:
         blocks = origins
     persisted = {i: x.key for i, x in blocks.items() if isinstance(x, Future)}
     b_is_held = all(
@@ -145,6 +145,7 @@ def shares_memory(network: Network, on_device: bool) -> bool:
 
 
 def decide(product: Contraction, problem: Problem, options: Options) -> Decision:
+    """The selector's decision for a problem. Warns if HSDMA is asked for in vain."""
     if options.wishes.placement == "hsdma" and problem.footprints is None:
         warnings.warn(
             'placement="hsdma" needs to know which columns the sparse operand uses, so '
@@ -191,8 +192,7 @@ def homes_of(chunks: Mapping[K, Any], cluster: ClusterState) -> dict[K, int]:
 
 
 def _follows_workers(operand: Operand) -> bool:
-    """Whether an array's graph has a future or a pinned task, which fix where it is made.
-    """
+    """Whether an array's graph has a future or a pinned task, which fix its workers."""
     for layer in operand.graph.layers.values():
         if isinstance(layer, MaterializedLayer):
             value = next(iter(layer.values()), None)

@@ -41,6 +41,7 @@ def on_top(name: str, layer: Mapping[Any, Any], *sources: Operand) -> HighLevelG
 def submitted(
     client: Client, graph: HighLevelGraph, keys: Sequence[Key]
 ) -> list[Future[Any]]:
+    """Optimize a graph, submit it, and return futures for ``keys``."""
     tasks = _Unique(da.optimize(graph, list(keys)))
     return list(client.get(tasks, list(keys), sync=False))
 

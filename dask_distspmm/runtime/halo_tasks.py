@@ -49,6 +49,8 @@ class BlockSource(NamedTuple):
 
 
 class HaloTasks:
+    """Adds the halo tasks of one pipeline to a layer, as `plan` asks for them."""
+
     def __init__(
         self,
         layer: Tasks,
@@ -57,8 +59,7 @@ class HaloTasks:
         pipeline: Pipeline,
         lists_own_needs: bool = False,
     ) -> None:
-        """With ``lists_own_needs``, a plan lists its worker's rows even if no route does.
-        """
+        """With ``lists_own_needs``, a plan lists its worker's rows even with no route."""
         self.layer, self.source, self.pipeline = layer, source, pipeline
         self.programs = {program.worker: program for program in programs}
         self.audiences = {
@@ -84,8 +85,7 @@ class HaloTasks:
 
     @cached_property
     def _pattern(self) -> str | None:
-        """A token for A's pattern; None unless the plans follow from prepared needs alone.
-        """
+        """A token for A's pattern; None unless the plans follow from prepared needs."""
         source = self.source
         if self.pipeline.couplings or source.pattern_anchor is None:
             return None
@@ -95,11 +95,10 @@ class HaloTasks:
         return repr(facts) if len(keys) == len(needs) else None
 
     def plan(self, worker: int, inline: bool = False) -> Any:
-        """A worker's `HaloPlan`, as a task argument. Pass ``inline`` if one task reads it.
-        """
+        """A worker's `HaloPlan`, as a task argument. ``inline`` suits a single reader."""
         if self.settles:
             if not self.made:
-                self._settle()
+                self._add_cover_tasks()
             return self.made.get(worker, NO_HALO)
         if not self.audiences[worker]:
             return NO_HALO
@@ -118,7 +117,8 @@ class HaloTasks:
         key = self._key("needs", worker)
         return self.layer.add(key, worker, *call, anchor=source.anchor)
 
-    def _settle(self) -> None:
+    def _add_cover_tasks(self) -> None:
+        """Add the ``cut``, ``cover`` and ``routes`` tasks of all workers."""
         source, layer = self.source, self.layer
         _, couplings, only_sums = self.pipeline
         bounds, on_device = source.problem.tile_bounds, source.on_device

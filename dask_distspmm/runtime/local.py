@@ -32,7 +32,7 @@ T = TypeVar("T")
 #: larger batches, since each batch costs kernel launches in every hop.
 _BATCH_NONZEROS, _DEVICE_BATCH_NONZEROS = 1 << 22, 1 << 25
 #: Cached forms may fill this many tenths of the memory. The latest is always kept.
-_KEPT_SPARES = 2
+_TENTHS_FOR_FORMS = 2
 
 
 @dataclass(eq=False)
@@ -76,8 +76,7 @@ class LocalMatrix:
     def direct(
         cls, rank: int, needs: Mapping[int, RowSet], settings: Mapping[str, Any]
     ) -> LocalMatrix:
-        """One with no relays or partial sums. ``settings`` has fields from ``layout`` on.
-        """
+        """With no relays or partial sums. ``settings`` has fields from ``layout`` on."""
         node = next(node for node in settings["nodes"] if rank in node)
         hops = direct_hops(rank, node, settings["layout"], needs)
         product = hops.product()
@@ -107,7 +106,7 @@ class LocalMatrix:
             if key not in self.forms:
                 made: Any = make()
                 spare = device_limit() // 10 if self.on_device else spare_bytes()
-                self.forms.n = max(_KEPT_SPARES * spare, made.nbytes)
+                self.forms.n = max(_TENTHS_FOR_FORMS * spare, made.nbytes)
                 self.forms[key] = made
             return self.forms[key]
 

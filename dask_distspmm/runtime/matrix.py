@@ -88,8 +88,7 @@ def _of_one_pattern(graph: HighLevelGraph, name: str | None) -> Iterator[str]:
 
 
 def pattern_source(graph: HighLevelGraph, name: str) -> str:
-    """The name of the earliest array in the graph that has this array's sparsity pattern.
-    """
+    """The name of the graph's earliest array with this array's sparsity pattern."""
     return [name, *_of_one_pattern(graph, name)][-1]
 
 

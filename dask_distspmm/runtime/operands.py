@@ -57,8 +57,7 @@ class Operand:
         ).located()
 
     def located(self) -> Operand:
-        """A copy that has ``on_device`` set if the chunks are on a GPU, despite the meta.
-        """
+        """A copy with ``on_device`` set if the chunks are on a GPU, despite the meta."""
         if self.on_device or "cupy" not in sys.modules:
             return self
         return dataclasses.replace(self, on_device=is_device_module(self.chunk_type()))
@@ -149,8 +148,7 @@ class Operand:
         return self.chunk_type().startswith(SPARSE_MODULES)
 
     def may_hide_sparse_chunks(self) -> bool:
-        """Whether a user's function or future makes the chunks, so the meta may be wrong.
-        """
+        """Whether a user's function or future makes the chunks, so the meta may lie."""
         names, seen = [self.name], set()
         while names:
             name = names.pop()

@@ -59,8 +59,7 @@ class SchedulerPart:
 
     @classmethod
     def of(cls, scheduler: Scheduler) -> Self:
-        """The instance of this part on a scheduler. Call it after all parts have started.
-        """
+        """The instance of this part on a scheduler. Call it once all have started."""
         return plugin_of(scheduler).parts[cls]
 
     def soon(self, function: Callable[..., Any], *args: Any) -> None:
@@ -94,8 +93,7 @@ class SchedulerPart:
         """Like `add_worker`, but called only for a worker that can import this package."""
 
     def left(self, worker: str) -> None:
-        """Like `remove_worker`, but called only for a worker that can import this package.
-        """
+        """Like `remove_worker`, but only for a worker that can import this package."""
 
 
 class WorkerPart:

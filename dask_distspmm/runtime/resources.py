@@ -69,7 +69,7 @@ def configured_memory() -> float:
     )
 
 
-def enlist(worker: Worker) -> None:
+def bind_to_worker(worker: Worker) -> None:
     """Tie a helper thread to a worker, so that `current_worker` works in it."""
     _helping.set(worker)
 
@@ -116,14 +116,12 @@ def team_of_the_caller() -> Team | None:
     if scheduler in ("sync", "synchronous", "single-threaded"):
         return None
     size = dask.config.get("num_workers", None) or CPU_COUNT
-    return _team(_callers_of(size), size)
+    return _team(_team_key(size), size)
 
 
 @functools.cache
-def _callers_of(size: int) -> object:
-    """One object for each size, under which `_teams` keeps the team of
-    `team_of_the_caller`.
-    """
+def _team_key(size: int) -> object:
+    """The key in `_teams`, one for each size, of `team_of_the_caller`."""
     return threading.Event()
 
 
@@ -140,9 +138,8 @@ def _team(owner: object, size: int) -> Team | None:
 def off_the_pool() -> Iterator[None]:
     """Inside a task, leave the worker's thread pool, so that awaited tasks can run."""
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(
-            ValueError, KeyError, AttributeError
-        ):
+        # These errors mean that the thread is in no worker's pool.
+        with contextlib.suppress(ValueError, KeyError, AttributeError):
             secede()
             stack.callback(rejoin)
         yield
@@ -217,6 +214,7 @@ def spare_bytes() -> int:
 
 @contextlib.contextmanager
 def naming_a_full_disk(path: object, advice: str) -> Iterator[None]:
+    """Add the path and some advice to an error that says that a disk is full."""
     try:
         yield
     except OSError as error:

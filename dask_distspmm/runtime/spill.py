@@ -28,9 +28,7 @@ _LEAST_BYTES = 64 << 10
 
 
 class SpilledResults(MutableMapping[Key, Any]):
-    """A mapping that keeps ``room`` bytes of large chunks in memory, and older ones in
-    files.
-    """
+    """Keeps ``room`` bytes of large chunks in memory, and older ones in files."""
 
     def __init__(self, others: dict[Key, Any], room: float) -> None:
         files = zict.Func(

@@ -339,10 +339,10 @@ def test_a_peer_that_is_slow_to_connect_to_is_given_longer(client):
             return await original(address, *args)
 
         if on:
-            connect.patience, pull._PATIENCE = pull._PATIENCE, 0.01
+            connect.patience, pull._CONNECT_SECONDS = pull._CONNECT_SECONDS, 0.01
             dask_worker.rpc.connect = connect
         else:
-            pull._PATIENCE = vars(dask_worker.rpc).pop("connect").patience
+            pull._CONNECT_SECONDS = vars(dask_worker.rpc).pop("connect").patience
             PullServer.running[dask_worker].slow.clear()
 
     A, B = operands(client)

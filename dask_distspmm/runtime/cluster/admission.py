@@ -40,7 +40,7 @@ _NOBODY = "a worker that has dask_distspmm"
 #: The name of the package or of one of its modules, as a pickle has it.
 _IN_A_PICKLE = re.compile(rb"dask_distspmm[.\x94]")
 #: Seconds to wait, after the last worker with the package left, before our tasks fail.
-_GRACE = 60.0
+_GRACE_SECONDS = 60.0
 #: The types of results that a worker without this package can hold.
 _PORTABLE = re.compile(
     r"(numpy|scipy|cupyx?|pandas)\..*|bool|int|float|complex|str|bytes|NoneType"
@@ -50,12 +50,10 @@ _HOLDS_OURS = "distspmm-holds-ours"
 
 
 def installer() -> WorkerPlugin:
-    """The plugin that installs ours. Its classes are local, so they are pickled by value.
-    """
+    """The plugin that installs ours. Its classes are local, and so pickled by value."""
 
     class Reconnecting(WorkerPlugin):
-        """Drop a failed fetch's connection. Dask would reuse it, and fail the next fetch.
-        """
+        """Drop a failed fetch's connection. If reused, it fails the next fetch too."""
 
         def setup(self, worker: Worker) -> None:
             self.worker = worker
@@ -141,6 +139,8 @@ def _may_go_anywhere(task: TaskState) -> bool:
 
 
 class Admission(SchedulerPart):
+    """Tracks which workers can import this package, and keeps our tasks on them."""
+
     def start(self) -> None:
         scheduler = self.scheduler
         #: The error of each worker that can't import the package.
@@ -164,8 +164,7 @@ class Admission(SchedulerPart):
         scheduler.handlers.update(distspmm_admit=self._admit, distspmm_ask=self._answer)
 
     async def _answer(self, question: str, **arguments: Any) -> Any:
-        """Answer a client's `ask`. The first question makes the workers import the package.
-        """
+        """Answer a client's `ask`. The first one makes the workers import the package."""
         self.install()
         if self.installing:
             await asyncio.shield(self.installing)
@@ -173,8 +172,7 @@ class Admission(SchedulerPart):
         return await answer if inspect.isawaitable(answer) else answer
 
     def install(self, tasks: Iterable[TaskState] = ()) -> None:
-        """Send the workers the installer. ``tasks`` wait until the workers have reported.
-        """
+        """Send the workers the installer. ``tasks`` wait until all have reported."""
         if INSTALLER not in self.scheduler.worker_plugins and not self.installing:
             self.installing = asyncio.ensure_future(self._install())
         for task in tasks if self.installing else ():
@@ -202,7 +200,7 @@ class Admission(SchedulerPart):
         if INSTALLER in self.scheduler.worker_plugins:
             self.joining[worker] = {}
         else:
-            self._welcome(worker)
+            self._mark_able(worker)
 
     def remove_worker(self, worker: str, stimulus_id: str) -> None:
         self.joining.pop(worker, None)
@@ -227,11 +225,11 @@ class Admission(SchedulerPart):
             self.able.discard(worker)
             self._restrict_pending()
         elif worker not in self.able:
-            self._welcome(worker)
+            self._mark_able(worker)
         if (message := self.joining.pop(worker, None)) and state.status == Status.init:
             self._change_status(worker, **message)
 
-    def _welcome(self, worker: str) -> None:
+    def _mark_able(self, worker: str) -> None:
         self.able.add(worker)
         plugin_of(self.scheduler).tell("joined", worker)
 
@@ -264,8 +262,7 @@ class Admission(SchedulerPart):
         task.loose_restrictions = False
 
     def _task_erred(self, key: Key, worker: str, **message: Any) -> None:
-        """Handle a failed fetch, which Dask reports as the input's error and then ignores.
-        """
+        """Handle a failed fetch, which Dask reports as the input's error and ignores."""
         task = self.scheduler.tasks.get(key)
         is_ours = (
             worker in self.lacking and "dask_distspmm" in message["exception_text"]
@@ -295,8 +292,7 @@ class Admission(SchedulerPart):
         self._check_soon()
 
     def _replicate(self, addr: str, keys: Iterable[Key], *, stimulus_id: str) -> None:
-        """Replicate keys, as when a worker retires, but only to workers that can load them.
-        """
+        """Replicate keys, as when a worker retires, only to workers that can load them."""
         scheduler = self.scheduler
         if addr not in self.lacking:
             return self.acquire_replicas(addr, keys, stimulus_id=stimulus_id)
@@ -324,7 +320,7 @@ class Admission(SchedulerPart):
         self.is_checking, scheduler = False, self.scheduler
         if not self.lacking or len(self.lacking) < len(scheduler.workers):
             return
-        if (left := self.last_able_left + _GRACE - time.monotonic()) > 0:
+        if (left := self.last_able_left + _GRACE_SECONDS - time.monotonic()) > 0:
             self.is_checking = True
             asyncio.get_running_loop().call_later(left, self._fail_stranded)
             return

@@ -15,7 +15,7 @@ from dask_distspmm.runtime.cluster.pins import Pinning
 from dask_distspmm.runtime.parts import SchedulerPart
 
 #: Seconds for which an answer waits for keys that the scheduler doesn't know yet.
-_PATIENCE = 1.0
+_KEY_WAIT_SECONDS = 1.0
 
 
 class Census(SchedulerPart):
@@ -33,7 +33,7 @@ class Census(SchedulerPart):
     ) -> dict[str, Any]:
         self.known |= learned
         # The graph of something persisted a moment ago may still be on its way.
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _KEY_WAIT_SECONDS
         for key in keys:
             while key not in self.scheduler.tasks and time.monotonic() < deadline:
                 await asyncio.sleep(0.001)

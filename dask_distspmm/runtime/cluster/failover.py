@@ -21,8 +21,7 @@ class Successors:
         self.successors[address] = None
 
     def joined(self, address: str) -> bool:
-        """Give a new worker the latest vacancy, on its own host if any. Says if it got one.
-        """
+        """Give a new worker the latest vacancy, on its own host if any. False if none."""
         if self.successors.pop(address, "") is None:
             return True
         vacant = [

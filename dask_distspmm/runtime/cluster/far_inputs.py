@@ -18,14 +18,19 @@ from dask_distspmm.comm.pull import PullServer
 from dask_distspmm.compat.dask_patches import intercept
 from dask_distspmm.runtime.cluster.pins import PinnedCall, pin_of
 from dask_distspmm.runtime.parts import WorkerPart
-from dask_distspmm.runtime.resources import device_limit, enlist, is_on, spare_bytes
+from dask_distspmm.runtime.resources import (
+    bind_to_worker,
+    device_limit,
+    is_on,
+    spare_bytes,
+)
 
 
 class FarInputs(WorkerPart):
     def setup(self) -> None:
         worker, may_map = self.worker, functools.partial(is_on, "shared-memory")
         helpers = ThreadPoolExecutor(
-            worker.state.nthreads, "distspmm-exchange", enlist, (worker,)
+            worker.state.nthreads, "distspmm-exchange", bind_to_worker, (worker,)
         )
         on_device = functools.partial(device_limit, worker)
         self.server = PullServer(worker, helpers, may_map, spare_bytes, on_device)

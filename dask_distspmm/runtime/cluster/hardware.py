@@ -78,8 +78,7 @@ def device_memory(dask_worker: Any) -> tuple[int, int]:
 
 
 def infiniband(sysfs: Path) -> Link | None:
-    """A link of all active ports, whose files read ``4: ACTIVE`` and ``400 Gb/sec (4X)``.
-    """
+    """All active ports, whose files read ``4: ACTIVE`` and ``400 Gb/sec (4X)``."""
     total = 0.0
     for port in sysfs.glob("class/infiniband/*/ports/*"):
         with contextlib.suppress(OSError, ValueError, IndexError):
@@ -89,9 +88,7 @@ def infiniband(sysfs: Path) -> Link | None:
 
 
 def between_gpus(bus_id: str) -> Link | None:
-    """A GPU's NVLink or PCIe link. It goes by bus id, as CUDA and NVML may number
-    differently.
-    """
+    """A GPU's NVLink or PCIe link, by bus id: CUDA's and NVML's numbers may differ."""
     try:
         nvml = importlib.import_module("pynvml")
     except ImportError:

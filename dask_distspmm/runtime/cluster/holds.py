@@ -19,14 +19,13 @@ from dask_distspmm.runtime.parts import SchedulerPart
 _HOLDER = "distspmm-holds"
 #: The most layouts of B for which one matrix keeps routes: with moved nonzeros, and
 #: without.
-_MOST_BULKY, _MOST_SLIGHT = 4, 16
+_MOST_BULKY, _MOST_LIGHT = 4, 16
 #: How often `RouteCache` checks whether the client still wants its matrix.
 _POLL_SECONDS = 0.2
 
 
 class Holds(SchedulerPart):
-    """Reference counts for keys. A held key stays in memory, and is remade if it is lost.
-    """
+    """Reference counts for keys. A held key stays in memory, and is remade if lost."""
 
     def start(self) -> None:
         self.counts: Counter[Key] = Counter()
@@ -72,9 +71,9 @@ class Directories(SchedulerPart):
             self.listed[task.key] = [source.key for source in task.dependencies]
             Holds.of(self.scheduler).hold(self.listed[task.key])
         elif start == "memory" and task.who_wants and self.listed:
-            self.soon(self._outdate, task)
+            self.soon(self._release_directories, task)
 
-    def _outdate(self, lost: TaskState) -> None:
+    def _release_directories(self, lost: TaskState) -> None:
         users = [user for user in lost.dependents if user.state == "memory"]
         self.move([user.key for user in users if user.key in self.listed], "released")
 
@@ -105,7 +104,7 @@ class RouteCache(SchedulerPart):
         for (anchor, bulky, token), keys in used.items():
             if (layouts := self.kept.get((anchor, bulky))) is None:
                 layouts = self.kept[anchor, bulky] = zict.LRU(
-                    _MOST_BULKY if bulky else _MOST_SLIGHT,
+                    _MOST_BULKY if bulky else _MOST_LIGHT,
                     {},
                     on_evict=lambda _, keys: holds.release(keys),
                 )
@@ -120,9 +119,7 @@ class RouteCache(SchedulerPart):
         return bool(task and task.who_wants)
 
     def _watch(self) -> None:
-        """Release the routes of matrices that no client wants. Dask has no hook, so this
-        polls.
-        """
+        """Release the routes of matrices that no client wants. Dask has no hook for it."""
         for anchor, bulky in list(self.kept):
             if not self._is_wanted(anchor):
                 self.kept.pop((anchor, bulky)).evict_until_below_target(0)

@@ -94,7 +94,9 @@ class Recipe:
                 patches += [patch.part(*ends, shift) for patch in inner.patches]
             top += piece.stop - piece.start
         return replace(
-            self, pieces=_coalesced(pieces), patches=_few([*patches, *self.patches])
+            self,
+            pieces=_coalesced(pieces),
+            patches=_compacted([*patches, *self.patches]),
         )
 
 
@@ -116,7 +118,7 @@ def _coalesced(pieces: Sequence[Piece]) -> tuple[Piece, ...]:
     return tuple(joined)
 
 
-def _few(patches: Iterable[Patch]) -> tuple[Patch, ...]:
+def _compacted(patches: Iterable[Patch]) -> tuple[Patch, ...]:
     """Merge patches until each is under half the size of the one before.
 
     Then there are few patches, and each entry is seldom copied.
@@ -134,6 +136,8 @@ def _follow(recipe: Recipe, *blocks: Any) -> Any:
 
 
 class Lineage(SchedulerPart):
+    """Rewrites the task of each finished update as a `Recipe`."""
+
     def start(self) -> None:
         self.scheduler.handlers["distspmm_recipes"] = self.rewrite
 

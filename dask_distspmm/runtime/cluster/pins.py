@@ -34,6 +34,8 @@ _HOME, _FIRST = "distspmm-home", "distspmm-first-home"
 
 
 class Pin(NamedTuple):
+    """The worker on which a task must run, and how the plugins are to treat the task."""
+
     address: str
     #: The worker's number, which picks a stand-in if that address is gone.
     rank: int
@@ -54,6 +56,8 @@ class Pin(NamedTuple):
 
 @dataclass(frozen=True)
 class PinnedCall:
+    """A task's function, wrapped so that it carries a `Pin` to the scheduler."""
+
     function: Callable[..., Any]
     pin: Pin | None
     #: Set in the tasks of a product's result: the `Note` for its report, or the name
@@ -90,6 +94,7 @@ def pinned_task(
 
 
 def noted(task: Task, note: Any, room: float | None = None) -> Task:
+    """A copy of a task that carries a report's note, and the ``room`` for `spill`."""
     call = task.func
     call = call if isinstance(call, PinnedCall) else PinnedCall(call, None)
     return type(task)(task.key, replace(call, note=note, room=room), *task.args)
@@ -116,6 +121,8 @@ class _Restriction(set[str]):
 
 
 class Pinning(SchedulerPart):
+    """Turns pins into worker restrictions, and moves them as workers come and go."""
+
     def start(self) -> None:
         self.successors = Successors()
 
@@ -162,9 +169,9 @@ class Pinning(SchedulerPart):
             return
         worker = self.scheduler.workers.get(min(restriction))
         if not worker or worker.status == Status.closing_gracefully:
-            self.soon(self._admit, [task.key])
+            self.soon(self._repin, [task.key])
 
-    def _admit(self, keys: Iterable[Key]) -> None:
+    def _repin(self, keys: Iterable[Key]) -> None:
         """Recompute the restrictions of some tasks, and start those that had no worker."""
         pinned = [
             (task, task.worker_restrictions.pin)
@@ -187,17 +194,17 @@ class Pinning(SchedulerPart):
 
     def left(self, worker: str) -> None:
         self.successors.left(worker)
-        self._readmit(lambda restriction: worker in restriction)
+        self._repin_where(lambda restriction: worker in restriction)
 
     def joined(self, worker: str) -> None:
         if self.successors.joined(worker):
-            self._readmit(lambda r: self._now(r.pin.address) == worker)
+            self._repin_where(lambda r: self._current_address(r.pin.address) == worker)
 
-    def _now(self, address: str | None) -> str | None:
+    def _current_address(self, address: str | None) -> str | None:
         return self.successors.now(address, self.admission.able)
 
-    def _readmit(self, concerned: Callable[[_Restriction], bool]) -> None:
-        self._admit(
+    def _repin_where(self, concerned: Callable[[_Restriction], bool]) -> None:
+        self._repin(
             [
                 task.key
                 for task in self.scheduler.tasks.values()
@@ -214,7 +221,9 @@ class Pinning(SchedulerPart):
                 task.worker_restrictions = None
             if not is_unrestricted(task):
                 continue  # the user's restriction wins
-            worker = self.scheduler.workers.get(self._now(pin.address) or "")
+            worker = self.scheduler.workers.get(
+                self._current_address(pin.address) or ""
+            )
             if worker and worker.status != Status.closing_gracefully:
                 restriction = _Restriction([worker.address])
             elif standins:
@@ -239,7 +248,9 @@ class Pinning(SchedulerPart):
             restriction.pin.address if isinstance(restriction, _Restriction) else None
         )
         first = pinned or notes.get(_FIRST)
-        if first not in self.scheduler.workers and (successor := self._now(first)):
+        if first not in self.scheduler.workers and (
+            successor := self._current_address(first)
+        ):
             return successor
         if (
             isinstance(restriction, _Restriction)

@@ -17,7 +17,7 @@ from dask_distspmm.runtime.scheduler_plugin import DistSpMMSchedulerPlugin
 
 logger = logging.getLogger(__name__)
 #: Seconds after which a client sends a plan again, in case the scheduler has dropped it.
-_REMEMBERED = 30.0
+_RESEND_SECONDS = 30.0
 #: The identity of the scheduler on which each client has registered the plugin.
 _installed: weakref.WeakKeyDictionary[Client, object] = weakref.WeakKeyDictionary()
 #: When each client last sent each plan to the scheduler.
@@ -51,9 +51,9 @@ def greet(client: Client) -> None:
 def announce(client: Client, name: str, note: Note) -> None:
     """Send the scheduler a plan's `Note` under ``name``, unless it was sent recently."""
     now, recent = time.monotonic(), _announced.get(client, {})
-    if now - recent.get(name, -_REMEMBERED) >= _REMEMBERED:
+    if now - recent.get(name, -_RESEND_SECONDS) >= _RESEND_SECONDS:
         ask(client, "announce", name=name, note=pickle.dumps(note))
-        recent = {k: then for k, then in recent.items() if now - then < _REMEMBERED}
+        recent = {k: then for k, then in recent.items() if now - then < _RESEND_SECONDS}
         _announced[client] = recent | {name: now}
 
 

@@ -21,7 +21,7 @@ from dask_distspmm.runtime.cluster.topology import (
     Topology,
     TopologyOption,
     configured,
-    look_at,
+    query_topology,
 )
 from dask_distspmm.runtime.resources import configured_memory
 
@@ -31,7 +31,7 @@ _last: weakref.WeakKeyDictionary[Client, tuple[Any, float, ClusterState]] = (
 )
 #: Seconds for which that answer is reused, which saves a round trip when products are
 #: built in quick succession.
-_FRESH = 0.2
+LOCATION_CACHE_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,7 @@ def cluster_state(
     topology = topology or configured()
     question = ([future.key for future in futures], topology, on_device)
     asked, then, answer = _last.get(client, (None, 0.0, ClusterState()))
-    if asked != question or time.monotonic() - then >= _FRESH:
+    if asked != question or time.monotonic() - then >= LOCATION_CACHE_SECONDS:
         answer = state_of(client, *question)
         if answer.addresses and all(future.key in answer.homes for future in futures):
             _last[client] = (question, time.monotonic(), replace(answer, client=None))
@@ -137,7 +137,7 @@ def state_of(
 ) -> ClusterState:
     """Ask for a client's state: one round trip, and a few more the first time."""
     _last.pop(client, None)
-    network, workers, answer = look_at(client, keys, topology, on_device)
+    network, workers, answer = query_topology(client, keys, topology, on_device)
     running = {worker.address for worker in workers}
     limits = [w.device_limit if on_device else w.memory for w in workers] or [0]
     most = [w.device_memory for w in workers] if on_device else limits

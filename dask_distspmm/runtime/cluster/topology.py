@@ -113,7 +113,7 @@ class Topology(Network):
         was detected. Once a product has found that the GPUs can read each other's memory,
         their link is the one within nodes.
         """
-        network, workers, _ = look_at(client, on_device=None)
+        network, workers, _ = query_topology(client, on_device=None)
         if not workers:
             raise ValueError("the cluster has no running workers")
         return network
@@ -181,7 +181,7 @@ def configured() -> TopologyOption:
     return parse(option("topology", None))
 
 
-def look_at(
+def query_topology(
     client: Client,
     keys: Sequence[Key] = (),
     setting: TopologyOption = None,
@@ -216,7 +216,9 @@ def look_at(
         with contextlib.suppress(OSError, ImportError):
             found = hardware.between_devices(client, *pair) | {"probed devices": ()}
             answer["known"] = teach(client, found)["known"]
-    network = described(list(map(len, nodes)), setting, answer["known"], on_device)
+    network = merged_topology(
+        list(map(len, nodes)), setting, answer["known"], on_device
+    )
     return network, [workers[address] for node in nodes for address in node], answer
 
 
@@ -238,14 +240,13 @@ def group(workers: Sequence[Worker], setting: TopologyOption) -> list[list[str]]
     return [nodes[node] for node in sorted(nodes)]
 
 
-def described(
+def merged_topology(
     sizes: Sequence[int],
     setting: TopologyOption,
     known: Mapping[str, Any],
     on_device: bool | None,
 ) -> Topology:
-    """Merge the user's ``setting``, what is ``known`` and the defaults, in that priority.
-    """
+    """Merge the user's ``setting``, what is ``known`` and the defaults, in that order."""
     defaults = {"between": ETHERNET, "within": LOOPBACK, "speeds": Speeds()}
     values: dict[str, Any] = {
         name: type(d)(*known.get(name, d)) for name, d in defaults.items()

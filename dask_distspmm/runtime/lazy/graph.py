@@ -56,6 +56,8 @@ def build(product: Contraction, options: Options) -> da.Array:
 
 
 class Builder:
+    """Plans a product, and makes its tasks. `array` then gives the lazy result."""
+
     def __init__(
         self,
         product: Contraction,
@@ -120,12 +122,11 @@ class Builder:
         return found
 
     def _is_alone(self, job: Job) -> bool:
+        """Whether a job is its block row's only one, and so makes a chunk of C."""
         return len(self.schedule.block_rows[job.block_row]) == 1
 
     def _exchange(self, panel: int) -> dict[int, TaskRef]:
-        """Add a task for each worker's program. Returns those with several results, or
-        with partial ones, by worker.
-        """
+        """Add each worker's task. Returns, by worker, those that give `Results`."""
         layer, inputs = self.layer, self.inputs
         which = self.schedule.placement_of[panel]
         halo_tasks, results = self.halo_tasks[0][which], {}
@@ -158,8 +159,7 @@ class Builder:
         halo_tasks: HaloTasks,
         tiles: Callable[[Program], Sequence[int]],
     ) -> dict[int, Task | TaskRef]:
-        """Each program's far inputs, by worker: ``tiles(program)`` and its helpers' halos.
-        """
+        """Each worker's far inputs: ``tiles(program)`` and its helpers' halos."""
         labels = {
             worker: [("tile", t) for t in tiles(p)] + [("halo", w) for w in p.helpers]
             for worker, p in halo_tasks.programs.items()
@@ -172,6 +172,7 @@ class Builder:
         return self.layer.far(self.layer.key("tiles"), labels, find)
 
     def _stream(self, panel: int) -> dict[Job, TaskRef]:
+        """Add a task for each batch of a stream. Returns each job's result."""
         layer, inputs, schedule = self.layer, self.inputs, self.schedule
         rounds = [each[schedule.placement_of[panel]] for each in self.halo_tasks]
         # Each round has its own halos. All rounds share the tiles, and one directory of
@@ -201,6 +202,7 @@ class Builder:
     def _batch(
         self, panel: int, program: Program, arguments: Sequence[Any]
     ) -> dict[Job, TaskRef]:
+        """Add one batch's task, and if it has several jobs a task to extract each."""
         layer, worker, on_device = self.layer, program.worker, self.product.on_device
         keys = {job: self._key_of(panel, job) for job in program.jobs}
         first, *others = keys
@@ -249,6 +251,7 @@ class Builder:
         )
 
     def _left_to_dask(self, panel: int) -> dict[Job, TaskRef]:
+        """Add a task for each job, which depends on whole tiles. Returns each result."""
         results, inputs, spec = {}, self.inputs, self.inputs.spec(panel)
         for round in self.schedule.rounds:
             (batch,), (((step,),), *_) = round.batches, round.exchanges[0]

@@ -44,6 +44,8 @@ FEW = 4
 
 
 class Inputs:
+    """Gives a product's tasks their blocks and tiles, adding tasks where needed."""
+
     def __init__(
         self,
         product: Contraction,
@@ -163,8 +165,7 @@ class Inputs:
         return max(int(self.budget.step / max(row_bytes, 1)), 1)
 
     def blocks(self, indices: Sequence[Index]) -> tuple[List, list[int] | None]:
-        """A nested task that lists some blocks, and their first columns if those are known.
-        """
+        """A nested task that lists some blocks, and their first columns if known."""
         offsets = self.offsets(indices) if self.problem.sizes_known else None
         return List(*map(self.block, indices)), offsets
 
@@ -204,6 +205,7 @@ class Inputs:
         return graph
 
     def block(self, index: Index) -> Task | TaskRef:
+        """A task argument that gives a checked `Block` of A."""
         if self.budget:
             waiting = self.waiting(index)
             return Task(None, stream.block_of, waiting, self.product.on_device)
@@ -229,15 +231,15 @@ class Inputs:
                     return Task(None, algebra.canonical, chunk, False, True)
                 return Task(None, Block.of_valid_csr, chunk)
             if self.read_once or self.layer.cluster.imagined:
-                return Task(None, steps.check, chunk, *self._how(index))
-        return self._checked(index, steps.check, chunk, *self._how(index))
+                return Task(None, steps.check, chunk, *self._check_arguments(index))
+        return self._checked(index, steps.check, chunk, *self._check_arguments(index))
 
     def waiting(self, index: Index) -> Any:
         """A stream's block as an `Unread` or a cache entry, until its batch reads it."""
         assert self.budget
         if self.regrouping:
             return self._block_rows[index]
-        product, problem, how = self.product, self.problem, self._how(index)
+        product, problem, how = self.product, self.problem, self._check_arguments(index)
         key, shape = product.block_key(index), (problem.height(index[0]),)
         block = self._with_left(index, Task(None, steps.check, TaskRef(key), *how))
         if product.left:
@@ -257,6 +259,7 @@ class Inputs:
         return self.regrouping.tasks(self.layer, self.workers, self.budget)
 
     def _is_at_home(self, index: Index) -> bool:
+        """Whether a block is already in memory where it will be multiplied."""
         chunk = self.product.sparse.peek(self.product.block_key(index))
         if self.known and not self.layer.cluster.addresses and is_sparse(chunk):
             return True
@@ -264,7 +267,7 @@ class Inputs:
         there = self.workers[index] == self.problem.block_homes.get(index)
         return self.layer.cluster.imagined or (held and there)
 
-    def _how(self, index: Index) -> tuple[Any, ...]:
+    def _check_arguments(self, index: Index) -> tuple[Any, ...]:
         product = self.product
         shape, dtype = product.stored_shape(index), product.sparse.dtype
         manner = (product.transposed, product.on_device, product.adds_duplicates)
@@ -276,6 +279,7 @@ class Inputs:
         return TaskRef(key)
 
     def tile(self, panel: int, tile: int) -> TaskRef:
+        """A reference to a tile of B, on the worker that owns it."""
         b, chunk = self.product.dense, self.product.tile_key(panel, tile)
         if not self.convert_tiles:
             return TaskRef(chunk)

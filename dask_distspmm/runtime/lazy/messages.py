@@ -57,6 +57,7 @@ class PanelSpec:
         return tuple((self.bounds[t], self.bounds[t + 1]) for t in tiles)
 
     def narrows(self, sender: Any, receiver: Any) -> bool:
+        """Whether values between these two workers travel as bfloat16."""
         return self.narrow and self.nodes[sender] != self.nodes[receiver]
 
     def contents(self, route: Route) -> Contents:
@@ -81,9 +82,7 @@ class Messages:
     def call(
         self, step: str, worker: Any, function: Callable[..., Any], *args: Any
     ) -> Call:
-        """A call of ``function(*args)`` on a worker. Arguments may be calls or lists of
-        them.
-        """
+        """A call of ``function(*args)`` on a worker. Arguments may hold calls."""
         inputs = [x for arg in args for x in (arg if type(arg) is list else [arg])]
         at = tuple(x for x in inputs if isinstance(x, Elsewhere))
         # Any input that the worker holds will make the call run there.
@@ -106,6 +105,7 @@ class Messages:
         return [self.far["tile", tile] for tile in tiles]
 
     def rows(self, route: Route) -> Any:
+        """The call that delivers a route's rows of B."""
         spec, sender, layout = self.spec, route.sender, self.spec.layout
         picks = None
         if route.spans:
@@ -128,6 +128,7 @@ class Messages:
         return self.shared(route, message)
 
     def sums(self, back: Return) -> Any:
+        """The call that delivers a return's partial rows of C."""
         spec, terms = self.spec, []
         for owner, tiles in back.owners:
             where = (self.tiles(tiles), spec.spans(tiles), spec.bounds[-1])

@@ -48,9 +48,7 @@ class Sampled(Block):
         return self._copy(self.data, self.left.dtype)
 
     def chunk(self, values: Any) -> Any:
-        """The result's chunk. It gets a copy of the pattern, which SciPy may change in
-        place.
-        """
+        """The result's chunk, on a copy of the pattern, which SciPy may change in place."""
         if self.on_device:
             return chunk_of(algebra.copied(self, values), self.as_matrix, True)
         # SciPy's constructor would copy the pooled arrays again, so they are assigned.

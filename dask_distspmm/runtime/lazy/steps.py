@@ -80,8 +80,7 @@ class Picks(NamedTuple):
 
 
 def ready(result: Any, on_device: bool) -> Any:
-    """Wait for the GPU to finish ``result``, so that other threads and workers may read it.
-    """
+    """Wait for the GPU to finish ``result``, so that other threads may read it."""
     backend(on_device).synchronize()
     return result
 
@@ -99,6 +98,7 @@ def check(
     on_device: bool,
     adds_duplicates: bool = False,
 ) -> Block:
+    """Check a chunk of A against its declared shape and dtype, and make it a `Block`."""
     if is_sparse(chunk) or isinstance(chunk, np.ndarray):
         check_chunk(chunk, shape, dtype, "sparse")
     block = backend(on_device).to_block(chunk, transposed)
@@ -106,6 +106,7 @@ def check(
 
 
 def convert(tile: Any, rows: float, layout: TileFormat, copies: bool) -> Any:
+    """Check a tile of B and view it by rows. With ``copies``, put it in row order."""
     view = layout.view(tile, rows)
     return ready(
         layout.converted(view, spare_bytes()) if copies else view, layout.on_device
@@ -131,6 +132,7 @@ def whole(
 def pack(
     tiles: Sequence[Any], picks: Picks, layout: TileFormat, narrow: bool
 ) -> list[Any]:
+    """A message with the picked rows of some tiles, as bfloat16 if ``narrow``."""
     kernels = backend(layout.on_device)
     # The GPU's kernels cache row positions by the identity of the `RowSet`.
     if layout.on_device:
@@ -180,8 +182,7 @@ def _first_seen(name: str) -> dict[str, Picks]:
 def relay(
     messages: Sequence[list[Any]], picks: Picks | None, layout: TileFormat
 ) -> Any:
-    """Repack messages for another worker of the node. With no ``picks``, pass them all on.
-    """
+    """Repack messages for a worker of this node. With no ``picks``, pass them all on."""
     arrays = list(itertools.chain(*messages))
     return arrays if picks is None else pack(arrays, picks, layout, False)
 
@@ -233,6 +234,7 @@ def multiply(
 
 
 def _unfilled(blocks: Sequence[Block], rows: Rows, output: Output) -> Partial:
+    """Allocate a job's result, for the kernel to fill."""
     kernels, height = backend(output.on_device), blocks[0].shape[0]
     if isinstance(blocks[0], Sampled):
         return Partial(height, None, blocks[0].values())
@@ -323,11 +325,13 @@ def collect(messages: Sequence[Partials], output: Output, narrow: bool) -> Parti
 
 
 def for_the_wire(partial: Partial, output: Output) -> Partial:
+    """Partial rows rounded to bfloat16."""
     halves = backend(output.on_device).narrow(partial.values, spare_bytes())
     return ready(partial._replace(values=halves), output.on_device)
 
 
 def add(partials: Sequence[Partial], output: Output, part: tuple[int, int]) -> Any:
+    """Sum partial results or, for a ``part`` other than the whole, slice the only one."""
     if part != (0, 1):
         return partials[0].part(*part)
     return output.shaped(output.merged(partials))

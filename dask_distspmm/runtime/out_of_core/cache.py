@@ -129,6 +129,7 @@ class Kept:
         self, name: str, shape: tuple[int, ...], nbytes: int, home: Elsewhere | None
     ) -> None:
         self.name, self.shape, self.nbytes, self.home = name, shape, nbytes, home
+        # Without a worker to hold the entry, this reference keeps it alive.
         self._entry = None if home else _entries[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -156,8 +157,7 @@ def opened(x: Any, mapped: bool = False) -> Any:
 
 
 def _from_its_home(kept: Kept) -> Any:
-    """Fetch the value of a `Kept` that Dask has moved away from the worker that cached it.
-    """
+    """Fetch the value of a `Kept` that Dask has moved away from its cache's worker."""
     assert kept.home
     exchange = PullServer.running[current_worker()]
     call = Call("", _mapped_here, (kept.name,), (kept.home,))
@@ -173,6 +173,7 @@ def _mapped_here(name: str) -> Any:
 
 
 def hosted(value: Any) -> Any:
+    """A block or a message, with any arrays on a GPU copied to the host."""
     if isinstance(value, Block):
         return value.to_host()
     return map_rows(lambda x: x.get() if is_on_device(x) else x, value)
@@ -199,8 +200,7 @@ class Cache(WorkerPart):
             self.entries.pop(key, None)
 
     def keep(self, value: Any, room: float, on_device: bool = False) -> Kept:
-        """Cache a value: in memory if the entries there stay within ``room``, or else on
-        disk.
+        """Cache a value: in memory if that stays within ``room``, or else on disk.
 
         In a product ``on_device``, ``room`` bounds the GPU's entries, and host memory is
         tried before the disk.
@@ -231,8 +231,7 @@ class Cache(WorkerPart):
 
     @contextlib.contextmanager
     def admitting(self, size: float, most: float) -> Iterator[None]:
-        """Wait until a batch of ``size`` bytes fits within ``most``, or no other is
-        running.
+        """Wait until a batch of ``size`` bytes fits within ``most``, or no other runs.
 
         A running batch waits for no task, so this can't deadlock.
         """

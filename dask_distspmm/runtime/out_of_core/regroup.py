@@ -48,6 +48,7 @@ _SORTING = 4
 
 
 def is_needed(product: Contraction, problem: Problem) -> bool:
+    """Whether the product's result is too large for a worker without regrouping."""
     by_columns = problem.summed and len(problem.row_lengths) == 1
     matrix = product.sparse.ndim == 2
     if not (product.transposed or (by_columns and matrix)) or not problem.sizes_known:

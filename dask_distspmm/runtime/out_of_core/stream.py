@@ -4,7 +4,7 @@
                                           |
     A's chunk - check -> cache - run (one batch) -> cache - multiply - C's chunk
 
-The scheduler may run these tasks in any order. Tasks that run early only add to the
+Nothing limits how far ahead Dask runs tasks. Those that run early only add to the
 `cache`, and a batch takes no memory until its worker has room for it. A block in a store
 needs no task, since its batch reads it. A batch of one job returns its chunk directly.
 """
@@ -36,8 +36,7 @@ from dask_distspmm.runtime.resources import current_team
 
 @dataclass(frozen=True)
 class Unread:
-    """A block that its batch will check: ``chunk`` is in memory, or is a task to load it.
-    """
+    """A block that its batch will check: ``chunk`` is in memory, or a task loads it."""
 
     chunk: Any
     #: The other arguments of `steps.check`.
@@ -52,8 +51,7 @@ class Unread:
 
 
 def blocks_of(waiting: Sequence[Unread | Kept | Block], on_device: bool) -> list[Block]:
-    """Read a batch's blocks from their stores or the cache, on all of the worker's threads.
-    """
+    """Read a batch's blocks from their stores or the cache, on all the worker's threads."""
     team, unread = current_team(), [x for x in waiting if isinstance(x, Unread)]
     read = iter((team.pool.map if team else map)(Unread.read, unread))
     note("bytes_read", sum(x.nbytes for x in unread))
@@ -123,9 +121,7 @@ def run(
 
 
 def _parts(sizes: Sequence[float], most: float) -> Iterator[slice]:
-    """Slices of a batch's jobs: just one, unless blocks are larger than the planner
-    guessed.
-    """
+    """Slices of a batch's jobs: just one, unless blocks are larger than was planned."""
     start, total = 0, 0.0
     for n, size in enumerate(sizes):
         if n > start and total + size > 1.05 * most:

@@ -163,7 +163,7 @@ class Reduce(Action):
                 total = np.concatenate(list(parts))
             if self.name == "mean":
                 total = np.divide(total, np.float64(count)).astype(self.dtype)
-            return _beside(x, total.reshape(self.shape))
+            return _on_device_of(x, total.reshape(self.shape))
 
         return reduce
 
@@ -186,10 +186,10 @@ class Inner(Action):
     dtype: np.dtype[Any]
 
     def run(self, rank: Rank, x: Any, y: Any) -> Any:
-        return _beside(x, np.add.reduce(rank.table(x.T @ y), dtype=self.dtype))
+        return _on_device_of(x, np.add.reduce(rank.table(x.T @ y), dtype=self.dtype))
 
 
-def _beside(tile: Any, small: Any) -> Any:
+def _on_device_of(tile: Any, small: Any) -> Any:
     return backend(True).to_device(np.asarray(small)) if is_on_device(tile) else small
 
 

@@ -21,7 +21,7 @@ _MOST_CLAIMS = 32
 #: The scheduler is asked only if the loops are many, or take this share of the room.
 _FEW_LOOPS, _SMALL_SHARE = 16, 0.02
 #: A loop that the scheduler hasn't heard of after this many seconds was never submitted.
-_ARRIVAL = 5
+_ARRIVAL_SECONDS = 5
 
 
 @dataclass(eq=False)
@@ -71,7 +71,10 @@ def claimed(client: Client, room: float, layers: Container[str]) -> float | None
     loops = [name for each in claims for name in each.loops]
     others = [each for each in claims if not each.precedes(layers)]
     if len(loops) >= _FEW_LOOPS or sum(x.size for x in others) > _SMALL_SHARE * room:
-        ended, since = ask(client, "ended", names=loops), time.monotonic() - _ARRIVAL
+        ended, since = (
+            ask(client, "ended", names=loops),
+            time.monotonic() - _ARRIVAL_SECONDS,
+        )
         with _lock:
             for each in claims:
                 times = each.loops.items()

@@ -84,8 +84,7 @@ class Edges:
         return self.kernels.empty(shape, like.dtype, spare_bytes())
 
     def far_rows(self, X: Any, name: str) -> Any:
-        """A collective: gather this rank's halo, the rows of X that it needs from others.
-        """
+        """A collective: gather this rank's halo, the rows of X that others own."""
         exchange = self._exchange(name, False, X.shape[1:], X.dtype)
         before, places = self.watch.switch(EXCHANGING), exchange.hop.places
         exchange.begin(X)
@@ -118,9 +117,7 @@ class Edges:
     def transposed_times(
         self, values: Any, Y: Any, name: str, combine: str = "multiply"
     ) -> Any:
-        """A collective: the transpose's product with these values. It always reduces by
-        sum.
-        """
+        """A collective: the transpose's product with these values, always by sum."""
         (block, order), moved = (
             self._entries.transpose,
             self._empty(values.shape, values),

@@ -102,7 +102,9 @@ def _sweep(series: Sequence[Instruction], values: list[Any], team: Team | None) 
         for top in range(start, stop, count):
             apply(slice(top, min(top + count, stop)))
 
-    context = contextvars.copy_context()  # carries NumPy's errstate to the other threads
+    context = (
+        contextvars.copy_context()
+    )  # carries NumPy's errstate to the other threads
     in_slices(lambda *ends: context.copy().run(some_rows, *ends), cuts, team)
     for n, step in enumerate(series, first):
         values.append(lasting.get(n) if step.out is None else values[step.out])

@@ -93,8 +93,8 @@ class Shared(NamedTuple):
                 try:
                     return launch.results(second_opinion)
                 except MixedRuns as error:
-                    is_an_arguments = error.loop != launch.name
-                    if is_an_arguments or tries == _MOST_TRIES:
+                    is_from_an_argument = error.loop != launch.name
+                    if is_from_an_argument or tries == _MOST_TRIES:
                         raise
 
     def verdicts(self, body: Body, arrays: Sequence[da.Array]) -> list[Verdict]:
@@ -124,8 +124,7 @@ class Shared(NamedTuple):
 
 
 class Launch:
-    """A submitted loop. Its ranks run until they return, or until it is closed or dropped.
-    """
+    """A submitted loop. Its ranks run until they return, or it is closed or dropped."""
 
     def __init__(
         self,
@@ -134,8 +133,7 @@ class Launch:
         arrays: Sequence[da.Array],
         serves: bool = False,
     ) -> None:
-        """``serves`` marks a loop that answers requests until it is closed: see `OpenLoop`.
-        """
+        """``serves`` marks a loop that answers requests until closed: see `OpenLoop`."""
         source, setup, cluster, order = shared
         assert cluster.client
         self.layout, self.cluster, self.client = shared.layout, cluster, cluster.client
@@ -174,8 +172,7 @@ class Launch:
         self.futures = self._submit(tasks, keys, *sources)
 
     def _items(self, layer: Tasks, n: int, ndim: int, ranks: int) -> list[Key]:
-        """Add the tasks that extract the n-th array from each of the first ``ranks`` ranks.
-        """
+        """Add the tasks that extract the n-th array from the first ``ranks`` ranks."""
         name, layer.token = self._result_name(n), self.token
         far = other_ranks(layer, self.name, len(self.ranks))
         keys: list[Key] = [(name, rank, *[0] * (ndim - 1)) for rank in range(ranks)]
@@ -197,13 +194,13 @@ class Launch:
         return Future(key, self.client)
 
     def close(self) -> None:
-        """Release the futures now, since a traceback may keep this object alive for long.
-        """
+        """Release the futures now, since a traceback may keep this object alive."""
         held = map(self._future, self.ranks * self.is_holding)
         for future in (*self.futures, *held):
             future.release()
 
     def outlines(self) -> list[Outline]:
+        """Wait for the ranks, showing their progress, and return their outlines."""
         answer: dict[str, Any] = {"outlines": ()}
         with Progress() as progress:
             while not answer["outlines"]:
@@ -217,6 +214,7 @@ class Launch:
         return found
 
     def results(self, second_opinion: SecondOpinion | None) -> Any:
+        """Wait for the ranks, and return the function's result with Dask arrays."""
         found = self.outlines()
         verdicts = outlines.judged(found, self.layout)
         is_rows = [verdict.is_rows for verdict in verdicts]

@@ -133,8 +133,7 @@ class _Remote:
         self.is_direct = _reaches_workers(self.client, shared.cluster.addresses)
 
     def request(self, what: str, X: np.ndarray, by_columns: bool) -> np.ndarray | None:
-        """The ranks' joined answer; None if a rank was lost. A rank's own error is raised.
-        """
+        """The ranks' joined answer; None if a rank was lost. A rank's error is raised."""
         while not self._has_ended() and not self.attempts:
             self.attempts = ask(
                 self.client, "loop", name=self.launch.name, patience=_POLL

@@ -54,9 +54,7 @@ class _Product(Operation):
         return "multiply" if self.semiring.combine == "multiply" else "second"
 
     def _slope(self, X: Any) -> Any:
-        """The derivative of each term with respect to its entry's value: X, or ones for
-        "add".
-        """
+        """Each term's derivative by its entry's value: X, or ones for "add"."""
         return X if self.semiring.combine == "multiply" else _filled(X, 1)
 
 

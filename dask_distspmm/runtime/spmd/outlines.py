@@ -79,6 +79,7 @@ class Outline(NamedTuple):
 
 
 def packed(kind: Any, items: list[Any]) -> Any:
+    """The inverse of `items` and `kind_of`: a tuple of this type, or the only item."""
     return items[0] if kind is None else getattr(kind, "_make", tuple)(items)
 
 
@@ -145,8 +146,7 @@ def _fingerprint(x: Any) -> Hashable:
 
 
 def _checksum(x: Any) -> int:
-    """A CRC of the array's sums along and across lines, so that little has to leave a GPU.
-    """
+    """A CRC of the array's sums along and across lines, so little has to leave a GPU."""
     data = namespace(x).ascontiguousarray(x).reshape(-1).view("u1")
     whole = len(data) - len(data) % (8 * _LINE)
     lines = data[:whole].view("u8").reshape(-1, _LINE)

@@ -55,8 +55,7 @@ class Refusals:
     __hash__ = object.__hash__
 
     def __eq__(self, other: object) -> bool:
-        """Refuse ``==`` and ``!=`` with a number. By default ``A != 0`` would be just True.
-        """
+        """Refuse ``==`` and ``!=`` with a number. By default ``A != 0`` is just True."""
         if isinstance(other, Number):
             raise TypeError(_message("comparisons", _ENTRIES))
         return self is other

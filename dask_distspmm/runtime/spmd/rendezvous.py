@@ -73,7 +73,7 @@ class Rendezvous(SchedulerPart):
         attempt = self.attempts.setdefault(name, _Attempt(ranks))
         attempt.members[rank] = (address, ticket)
         if len(attempt.members) == 1:
-            self._summon(name)
+            self._rerun_absent(name)
         return True
 
     def _attempt_of(self, name: str, who: Who) -> _Attempt | None:
@@ -112,8 +112,7 @@ class Rendezvous(SchedulerPart):
         return task.metadata
 
     def _finish(self, name: str, run: Sequence[Any]) -> None:
-        """Record a loop's results, if all ranks of ``run``, an id and a count, have
-        finished.
+        """Record the results once all ranks of ``run``, an (id, count), have finished.
 
         Each rank's report is in its task's metadata: see `Attempt.finish`.
         """
@@ -136,8 +135,7 @@ class Rendezvous(SchedulerPart):
             event.set()
 
     async def outlines(self, name: str, patience: float) -> dict[str, Any]:
-        """Wait up to ``patience`` seconds for the ranks' outlines, which are given out
-        once.
+        """Wait up to ``patience`` seconds for the ranks' outlines, given out only once.
 
         The answer also has rank 0's latest text of progress.
         """
@@ -217,11 +215,8 @@ class Rendezvous(SchedulerPart):
         name, rank = str(key[0]), key[1]
         attempt = self.attempts[name]
         if rank not in attempt.members:
-            if finish in (
-                "memory",
-                "released",
-            ):
-                asyncio.get_running_loop().call_soon(self._summon, name)
+            if finish in ("memory", "released"):  # it was still in the last attempt
+                asyncio.get_running_loop().call_soon(self._rerun_absent, name)
             elif finish in ("erred", "forgotten"):
                 self._stop(name)
         elif start == "processing" and finish != "memory":
@@ -232,16 +227,14 @@ class Rendezvous(SchedulerPart):
             self._stop(name)
 
     def _tasks(self, name: str, ranks: int) -> list[TaskState]:
-        """All ranks' tasks; an empty list if one has failed, or nobody wants their results.
-        """
+        """All ranks' tasks; none if one has failed, or nobody wants their results."""
         found = (self.scheduler.tasks.get((name, rank)) for rank in range(ranks))
         tasks = [task for task in found if task and task.state != "erred"]
         wanted = any(task.waiters or task.who_wants for task in tasks)
         return tasks if wanted and len(tasks) == ranks else []
 
-    def _summon(self, name: str) -> None:
-        """Rerun the ranks that are missing from an attempt, though Dask has their results.
-        """
+    def _rerun_absent(self, name: str) -> None:
+        """Rerun the ranks missing from an attempt, though Dask has their results."""
         if not (attempt := self.attempts.get(name)):
             return
         if not (tasks := self._tasks(name, attempt.ranks)):

@@ -134,8 +134,7 @@ def kept(
     make: Callable[[], T],
     is_lost: Callable[[T], bool] | None = None,
 ) -> T:
-    """``make()``, cached with A if A is prepared. A value that ``is_lost`` is made again.
-    """
+    """``make()``, cached with A if A is prepared. A value that ``is_lost`` is remade."""
     if not is_prepared(A):
         return make()
     layer = A.graph.layers[A.name]
@@ -164,6 +163,7 @@ def finished(futures: Sequence[Future[Any]]) -> dict[Key, Future[Any]]:
 
 
 def _planned(request: Request) -> Planned:
+    """Ask the selector how a hop should run on this layout."""
     A, layout, share_out, cluster, wishes, on_device, _ = request
     _, ranks, heights, prints = zip(*share_out().blocks, strict=True)
     network, itemsize = cluster.network, computing_dtype(A.dtype).itemsize
@@ -210,6 +210,7 @@ def _planned(request: Request) -> Planned:
 
 
 def _made(request: Request) -> Setup:
+    """Submit the tasks that make each rank's `LocalMatrix`."""
     A, layout, share_out, cluster, wishes, on_device, has_routes = request
     (problem, own, schedules, plan), shares = request.planned(), share_out()
     tasks, network = [block[0] for block in shares.blocks], cluster.network

@@ -46,8 +46,7 @@ class Context:
         attempt: Attempt | None = None,
         show: Callable[[str], None] | None = None,
     ) -> None:
-        """On a worker there is an ``attempt``. Without a cluster, ``show`` prints progress.
-        """
+        """A worker has an ``attempt``. Without a cluster, ``show`` prints progress."""
         self.local, self.blocks, self.comm, self.watch = local, blocks, comm, watch
         self.team, self.attempt, self.show = team, attempt, show
         #: Set if a solver works on a renumbered copy of its matrix.
@@ -67,9 +66,7 @@ class Context:
     def multiplier(
         self, transposed: bool, X: Any, result: np.dtype[Any]
     ) -> Callable[[Any], Any]:
-        """A function that multiplies by any array like X. It doesn't keep the context
-        alive.
-        """
+        """A function that multiplies by any array like X. It doesn't hold the context."""
         local, comm, watch, team = self.local, self.comm, self.watch, self.team
         kind = TransposedProduct if transposed else Product
         dtype, row, kernels = (

@@ -35,9 +35,7 @@ class _Entries(NamedTuple):
     shape: tuple[int, int]
 
     def view(self) -> Any:
-        """The entries as a contiguous view, which can be sent as it is; None if there is
-        none.
-        """
+        """The entries as a contiguous view, ready to send; None if there is none."""
         found = (
             self.array[self.rows, self.columns] if type(self.rows) is slice else None
         )
@@ -145,8 +143,7 @@ class Spreader:
         return {n: x[:, 0] if is_vector else x for n, x in chunks.items()}
 
     def _parts(self, chunking: Chunking, are_results: bool) -> Iterator[_Part]:
-        """The parts that this rank sends or receives, in an order on which all ranks agree.
-        """
+        """The parts that this rank sends or receives, in an order that all ranks share."""
         (length, width), me = chunking.shape, self.comm.rank
         arrangement = self.arrangement
         boxes = zip(chunking.boxes(), chunking.owners, strict=True)

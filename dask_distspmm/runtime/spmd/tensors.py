@@ -50,8 +50,7 @@ def to_tensor(x: Any) -> torch.Tensor:
 
 
 def _dtypes(constants: Sequence[Any], tensors: Sequence[Any]) -> np.dtype[Any]:
-    """The dtype to compute in. Tensors win, so a float64 A doesn't widen float32 tensors.
-    """
+    """The dtype to compute in. A float64 A doesn't widen float32 tensors."""
     own = np.result_type(*(_numpy_dtype(x.dtype) for x in tensors))
     leads = own.kind in "fc" and all(
         np.can_cast(c, own, "same_kind") for c in constants

@@ -45,7 +45,7 @@ class SparseShare(Share, Refusals):
         return _scaled(self, operator.truediv, number)
 
     def __neg__(self) -> Share:
-        return _with(self, -_entry_values(self))
+        return _with_values(self, -_entry_values(self))
 
     def sum(
         self,
@@ -130,7 +130,9 @@ def _scaled(A: Share, scale: Callable[[Any, Any], Any], number: Any) -> Share:
     values = _entry_values(A)
     if is_tensor(number) and not is_tensor(values):
         values = tensors().to_tensor(values)
-    return _with(A, scale(values, number[()] if type(number) is np.ndarray else number))
+    return _with_values(
+        A, scale(values, number[()] if type(number) is np.ndarray else number)
+    )
 
 
 def _check_sum(axis: Any, dtype: Any, out: Any) -> None:
@@ -154,9 +156,11 @@ def _row_sums(A: Share) -> Any:
     if values is None and not by_columns:  # without the copy of A that `Edges` makes
         total, blocks = Sum(dtype), (x.to_host() for x in context.blocks)
         tallies = (total.tally(algebra.canonical(x), 1) for x in blocks)
-        sums = _placed(A, np.concatenate([total.finished([x]) for x in tallies]), dtype)
+        sums = _for_kernels(
+            A, np.concatenate([total.finished([x]) for x in tallies]), dtype
+        )
     else:
-        terms = _placed(A, _entry_values(A), dtype)
+        terms = _for_kernels(A, _entry_values(A), dtype)
         sums = context.edges().sums(terms, by_columns, "sum")
     return sums.astype(result, copy=False)
 
@@ -165,7 +169,7 @@ def _at_ends(A: Share, X: Any, by_columns: bool, name: str) -> Any:
     if is_tensor(X):
         linear = _ends_map(A, by_columns, name, sums_first=False)
         return tensors().product(linear, np.dtype(bool), X, False)
-    rows = _placed(A, X, computing_dtype(X.dtype))
+    rows = _for_kernels(A, X, computing_dtype(X.dtype))
     out = context_of(A).edges().at_ends(rows, by_columns, name)
     return out if X.dtype.char != "e" else out.astype("f2")
 
@@ -213,7 +217,9 @@ def sddmm(A: Share, X: Any, Y: Any) -> Share:
         )
     _check_heads(A, X, "sddmm takes factors")
     operation = operations.Sampling(context_of(A).edges(), "sddmm")
-    return _with(A, _applied(operation, A, *((Y, X) if is_transposed(A) else (X, Y))))
+    return _with_values(
+        A, _applied(operation, A, *((Y, X) if is_transposed(A) else (X, Y)))
+    )
 
 
 def check_factors(X: Any, Y: Any) -> None:
@@ -228,7 +234,9 @@ def check_factors(X: Any, Y: Any) -> None:
 
 def softmax(A: Share) -> Share:
     _check_by_rows(A, "softmax")
-    return _with(A, _applied(operations.Softmax(context_of(A).edges(), "softmax"), A))
+    return _with_values(
+        A, _applied(operations.Softmax(context_of(A).edges(), "softmax"), A)
+    )
 
 
 def map_entries(A: Share, f: Callable[..., Any], dtype: Any) -> Share:
@@ -255,7 +263,7 @@ def map_entries(A: Share, f: Callable[..., Any], dtype: Any) -> Share:
             f"map_entries' function gave shape {tuple(made.shape)} for {len(rows)} "
             "entries: it must give one value for each, or a row with one for each head"
         )
-    return _with(A, made)
+    return _with_values(A, made)
 
 
 def _check_by_rows(A: Share, name: str) -> None:
@@ -292,14 +300,14 @@ def _entry_values(A: Share) -> Any:
     return values
 
 
-def _placed(A: Share, array: Any, dtype: np.dtype[Any]) -> Any:
+def _for_kernels(A: Share, array: Any, dtype: np.dtype[Any]) -> Any:
     """An array in C order and this dtype, on the host or the GPU as A is."""
     if context_of(A).local.on_device:
         return backend(True).to_device(array, dtype)
     return np.ascontiguousarray(array, dtype)
 
 
-def _with(A: Share, values: Any) -> Share:
+def _with_values(A: Share, values: Any) -> Share:
     return Weighted(context_of(A), is_transposed(A), values)
 
 
@@ -310,5 +318,5 @@ def _applied(operation: operations.Operation, A: Share, *dense: Any) -> Any:
     result = operation.dtype(np.result_type(A.dtype, *(x.dtype for x in dense)))
     dtype = computing_dtype(result)
     operands = (edges.values(dtype) if values is None else values, *dense)
-    out = operation.forward(*(_placed(A, x, dtype) for x in operands))[0]
+    out = operation.forward(*(_for_kernels(A, x, dtype) for x in operands))[0]
     return out.astype(result, copy=False)

@@ -33,7 +33,7 @@ def grid(height, width):
 
 @pytest.fixture
 def messages(monkeypatch):
-    """By sender and receiver, of workers in this process."""
+    """Count the sends of this process's workers, by sender, receiver and collective."""
     counts, send = Counter(), Communicator.send
 
     def counted(self, peer, array):

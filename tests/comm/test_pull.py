@@ -46,7 +46,7 @@ def segments_mapped():
 
 
 def socket_bytes():
-    """That this process has read or received, but for files."""
+    """The bytes that this process has received over TCP."""
     return vars(sys.modules["distributed.comm.tcp"]).get("received", 0)
 
 

@@ -10,7 +10,7 @@ from dask_distspmm.plan.arrangement import Arrangement, Chunking, overlap, withi
 
 @st.composite
 def arrangements(draw):
-    """Of arrays with 7 rows, and how many columns they have."""
+    """An arrangement of arrays with 7 rows, and those arrays' width."""
     cuts = st.lists(st.integers(0, 7), max_size=3).map(lambda x: (0, *sorted(x), 7))
     groups = draw(st.lists(cuts, min_size=1, max_size=4))
     ranks = sum(len(bounds) - 1 for bounds in groups) + draw(st.integers(0, 2))

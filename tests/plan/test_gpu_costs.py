@@ -15,7 +15,7 @@ WISHES = Wishes(move="rows", granularity="fine")
 
 
 def plan_of(bandwidth, is_loop, wishes=WISHES):
-    """Of two GPUs, each of which has half of the rows, and needs all of the other's."""
+    """The plan for two GPUs, each with half of the rows and needing the other half."""
     link, halves = Link("link", bandwidth, 0), (M[:2000], M[2000:])
     problem = Problem(
         row_lengths=(2000, 2000),
@@ -37,7 +37,7 @@ def plan_of(bandwidth, is_loop, wishes=WISHES):
 
 
 def exposed_share(seconds, is_loop, wishes=WISHES):
-    """Of a transfer that takes so long, how much adds to the product's time."""
+    """The fraction of a transfer of ``seconds`` that adds to the product's time."""
     slow, instant = (plan_of(x, is_loop, wishes) for x in (2000 * 512 / seconds, 1e30))
     return (slow.seconds - instant.seconds) / seconds
 

@@ -53,7 +53,7 @@ def test_very_many_tiles_are_placed_in_runs():
 
 
 def size(pattern, sent):
-    """Of the cover that has these columns."""
+    """The size of the cover whose columns are ``sent``."""
     return int(sent.sum() + (pattern @ ~sent > 0).sum())
 
 

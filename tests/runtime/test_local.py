@@ -33,7 +33,7 @@ def nodes(request):
 
 
 def marked(A, X):
-    """With how many of the things that it uses hadn't been used before."""
+    """A loop that also counts the matrices, channels and forms that are new to it."""
     Y, context = A.T @ (A @ X), context_of(A)
     things = [context.local, context.comm, *context.comm.channels.values()]
     things += [*context.local.forms.values(), context.comm.window or context.comm]
@@ -71,7 +71,7 @@ def test_a_transpose_and_other_workers_are_set_up_once():
         assert [bool(count_new(A.T, M.T)) for _ in range(2)] == [True, False]
         client.cluster.scale(3)
         client.wait_for_workers(3)
-        time.sleep(0.3)  # for which the client believes what it knew of the workers
+        time.sleep(0.3)  # longer than LOCATION_CACHE_SECONDS
         assert [bool(count_new(A, M)) for _ in range(2)] == [True, False]
         del A
         gc.collect()
@@ -155,7 +155,7 @@ def test_a_lost_one_is_made_again(nodes):
 @pytest.mark.filterwarnings("ignore:Sending large graph")
 @pytest.mark.parametrize("width", [1, 16])
 def test_a_loop_holds_one_more_copy_of_a(monkeypatch, width):
-    """Beside Dask's own. Two workers are in this process, where their memory is traced."""
+    """The two workers are in this process, so that their memory can be traced."""
     monkeypatch.setattr(local, "_BATCH_NONZEROS", 1 << 16)
     big = sp.random_array((8000, 8000), density=0.03, rng=0, format="csr")
     with Client(n_workers=2, processes=False, dashboard_address="127.0.0.1:0"):

@@ -44,7 +44,7 @@ BANDED = sp.diags_array(
     [1, 2, 3], offsets=[-30, 0, 9], shape=(N, N), dtype="f4"
 ).tocsr()
 BOTH = pytest.mark.parametrize("M", [SCATTERED, BANDED], ids=["scattered", "banded"])
-#: Of which the planner uses 15%.
+#: A memory limit in bytes, of which the planner uses 15%.
 LIMIT = 1_600_000
 
 
@@ -461,7 +461,7 @@ def test_no_task_reads_more_of_a_prepared_matrix_than_fits(client, way):
 
 
 def _ones(block_id):
-    """24 MiB."""
+    """A block of 24 MiB."""
     columns = np.tile(np.arange(128, dtype="i4") * 4096 + block_id[0], 1 << 14)
     indptr = np.arange(0, len(columns) + 1, 128, dtype="i4")
     return sp.csr_array((np.ones(len(columns)), columns, indptr), (1 << 14, 1 << 19))

@@ -90,7 +90,7 @@ def dense_gat(W, X, Y):
     return (scores.softmax(1) * (W != 0)) @ X - W / 2 @ X
 
 
-#: Ours, of a share and its rows, then dense PyTorch's.
+#: Each case is a function of a share and its rows, and the same in dense PyTorch.
 CASES = {
     "sum": (lambda A, X, Y: A @ X + A.T @ Y, lambda W, X, Y: W @ X + W.T @ Y),
     "mean": (

@@ -12,10 +12,10 @@ import dask_distspmm as dsp
 
 
 def k_means(A, points):
-    """Runs on each worker, with its rows of the points."""
+    """Label the points by k-means. Under `spmd`, each worker gets its own points."""
     points /= np.linalg.norm(points, axis=1, keepdims=True).clip(1e-12)
     k, centres, nearest = points.shape[1], [], np.full(len(points), 9.0)
-    for _ in range(k):  # each first centre is the point farthest from those before
+    for _ in range(k):  # start each centre at the point farthest from the earlier ones
         farthest = nearest == A.allreduce(nearest.max(initial=0), "max")
         chooser = A.allreduce(A.rank if farthest.any() else A.ranks, "min")
         own = points[farthest.argmax()] if A.rank == chooser else np.zeros(k)
@@ -34,9 +34,10 @@ def k_means(A, points):
 
 
 def cluster(edges, k):
-    """Adding the mean degree keeps small components from taking the clusters."""
+    """Return each vertex's cluster, and the k leading eigenvalues."""
     A = dsp.read(edges, symmetric=True, duplicates="max").persist()
     degrees = dsp.sum(A, axis=1)
+    # Adding the mean degree keeps tiny components from each taking a cluster.
     d = (degrees + degrees.mean()) ** -0.5
     S = dsp.prepare(dsp.scale(A, rows=d, cols=d))
     values, vectors = dsp.eigsh(S, k, "LA", tol=1e-6)

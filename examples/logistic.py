@@ -16,7 +16,8 @@ import dask_distspmm as dsp
 def newton(A, signs, penalty, rtol=1e-7):
     """Minimise ``sum(log(1 + exp(-signs * (A @ w)))) + penalty * |w|**2 / 2``.
 
-    A and ``signs`` have this worker's documents, and ``w`` has its words.
+    This runs under `spmd`. A and ``signs`` hold this worker's documents, and the weights
+    ``w`` hold this worker's words.
     """
 
     def dot(u, v):
@@ -27,7 +28,7 @@ def newton(A, signs, penalty, rtol=1e-7):
         return A.allreduce(own)
 
     def direction(gradient, curvatures):
-        """Conjugate gradients on the Hessian, to a tenth of the gradient."""
+        """Find the Newton step by conjugate gradients, to a relative residual of 0.1."""
         step, r, p = np.zeros_like(gradient), -gradient, -gradient
         rho = start = dot(r, r)
         while rho > start / 100:
@@ -50,7 +51,7 @@ def newton(A, signs, penalty, rtol=1e-7):
             return w, A.allreduce((signs * scores > 0).sum()) / A.T.shape[1]
         step = direction(gradient, wrong * (1 - wrong))
         change, slope = A @ step, dot(gradient, step)
-        size, most = 1.0, loss(w, scores) * (1 + 1e-14)  # a rise by rounding is none
+        size, most = 1.0, loss(w, scores) * (1 + 1e-14)  # allows for rounding
         while loss(w + size * step, scores + size * change) > most + size * slope / 100:
             size /= 2
         w, scores = w + size * step, scores + size * change
@@ -58,7 +59,7 @@ def newton(A, signs, penalty, rtol=1e-7):
 
 
 def fit(counts, labels, penalty):
-    """Each word's weight for the larger of two labels, and the share that it gets right."""
+    """Return each word's weight towards the larger label, and the training accuracy."""
     classes = np.unique(labels)
     if labels.shape != counts.shape[:1] or len(classes) != 2 or not penalty > 0:
         raise ValueError("give each row one of two labels, and a penalty above 0")

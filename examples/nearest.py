@@ -23,9 +23,9 @@ def tf_idf(counts):
 
 def nearest(T, k=10):
     """For each row, the k nearest others and their cosines."""
-    cosines = T @ T.T  # never made: each row is dropped once its best are known
+    cosines = T @ T.T  # never held whole: each row is dropped once its top k are known
     others, best = dask.compute(cosines.argtopk(k + 1), cosines.topk(k + 1))
-    # A document isn't its own neighbour. Among its copies, it needn't come first.
+    # Drop each document from its own neighbours. If it has copies, it may not be first.
     is_itself = others == np.arange(len(others))[:, None]
     kept = np.argsort(is_itself, axis=1, kind="stable")[:, : min(k, len(others) - 1)]
     return np.take_along_axis(others, kept, 1), np.take_along_axis(best, kept, 1)

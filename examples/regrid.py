@@ -12,7 +12,7 @@ import dask_distspmm as dsp
 
 
 def regrid(weights, dataset, target=None, dims=("lat", "lon")):
-    """From three paths to a lazy Dataset."""
+    """Open the files at these paths, and return the regridded Dataset, lazily."""
     grid = xr.open_dataset(target) if target else None
     data = xr.open_dataset(dataset, chunks="auto")
     return dsp.regrid(data, weights, grid, dims=dims, skipna=True)

@@ -19,7 +19,7 @@ import dask_distspmm as dsp
 
 
 def normalised(path, raw=False):
-    """A lazy AnnData, whose chunks are read again for each pass."""
+    """Return log-normalised counts as a lazy AnnData. Each pass reads the file again."""
     where = "raw/" if raw else ""
     with h5py.File(path) as file:
         obs, var = (anndata.io.read_elem(file[key]) for key in ("obs", where + "var"))
@@ -31,7 +31,7 @@ def normalised(path, raw=False):
 
 
 def add_pca(data, components, top_genes):
-    """As `sc.pp.scale` and `sc.pp.pca`, which would make the matrix dense."""
+    """Do the work of `sc.pp.scale` and `sc.pp.pca` without making the matrix dense."""
     sc.pp.highly_variable_genes(data, n_top_genes=top_genes)
     X = data.X[:, data.var["highly_variable"].to_numpy()]
     U, s, _ = dsp.svd(X, components, center=True, scale=True)
@@ -58,17 +58,19 @@ def t_scores(members, X):
 
 
 def rank_sums(chunk, members):
-    """For some whole genes: each group's sum of ranks. Only nonzeros are sorted."""
+    """Sum each group's ranks, for a chunk of whole genes. Only nonzeros are sorted."""
     genes, cells = chunk.tocsc().astype("f8"), chunk.shape[0]
     genes.eliminate_zeros()
-    zeros = cells - np.diff(genes.indptr)  # they tie, at a rank of (zeros + 1) / 2
+    # A gene's zeros all tie at the rank (zeros + 1) / 2. Each nonzero is replaced by its
+    # rank minus that one, so that the matrix stays sparse.
+    zeros = cells - np.diff(genes.indptr)
     for n, values in enumerate(np.split(genes.data, genes.indptr[1:-1])):
-        values[:] = scipy.stats.rankdata(values) + (zeros[n] - 1) / 2  # above that
+        values[:] = scipy.stats.rankdata(values) + (zeros[n] - 1) / 2
     return (members @ genes).toarray() + np.outer(members.sum(axis=1), (zeros + 1) / 2)
 
 
 def wilcoxon_scores(members, X, chunk_nonzeros=4_000_000):
-    """The z of each group against the other cells, for values that aren't negative."""
+    """Wilcoxon's z of each group against the other cells. X must not be negative."""
     nonzeros = np.count_nonzero(X, axis=0).compute()
     widths = np.unique(nonzeros.cumsum() // chunk_nonzeros, return_counts=True)[1]
     by_genes = X.rechunk((-1, tuple(widths)))  # the workers spill what doesn't fit
@@ -82,7 +84,7 @@ def wilcoxon_scores(members, X, chunk_nonzeros=4_000_000):
 
 
 def compared(data, column):
-    """Three tables, each with a row for a group and a column for a gene."""
+    """Return pseudobulk sums, t scores and Wilcoxon scores, each as groups by genes."""
     codes, groups = pd.factorize(data.obs[column], sort=True, use_na_sentinel=False)
     members = sp.csr_array((np.ones(data.n_obs), (codes, np.arange(data.n_obs))))
     bulk = group_sums(members, data.X).compute()
@@ -91,7 +93,7 @@ def compared(data, column):
 
 
 def plot(data, genes, path):
-    """Only these genes are fetched."""
+    """Plot the PCA scores coloured by a few genes, and fetch only those genes."""
     few = anndata.AnnData(data[:, genes].X.compute(), var=data.var.loc[genes, []])
     few.obsm["X_pca"] = data.obsm["X_pca"]
     matplotlib.use("Agg")

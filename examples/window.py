@@ -1,6 +1,7 @@
 """Keep paths and components current over a sliding window of a stream of edges.
 
-Each step adds a batch of edges and drops the oldest. Both answers start from the last ones.
+Each step adds a batch of edges and drops the oldest. Each search starts from its
+previous result.
 """
 
 from collections import deque
@@ -16,8 +17,8 @@ from dask_distspmm import csgraph
 def follow(batches, size, length, source):
     """Yields the graph of the last ``length`` batches, its components and its distances.
 
-    A batch has a row for each edge: its tail and its head. An entry of the graph counts
-    how often that edge is in the window, so it goes when the last of them has left.
+    A batch has a row for each edge: its source and its target. An entry of the graph
+    counts that edge's copies in the window, so it is removed when the last copy leaves.
     """
 
     def counts(edges):

@@ -1,6 +1,7 @@
 """Install from a wheel and from a git URL, and run the README's example on each.
 
-The URL has what is committed, and the wheel what is in the folder.
+The wheel has what is in the folder, and the URL what is committed. Each is installed as
+the README says, but into a temporary folder and without its dependencies, to be quick.
 """
 
 import subprocess
@@ -12,29 +13,35 @@ from benchmarks.manual import code_of
 
 root = Path(__file__).resolve().parents[1]
 example = code_of(root / "README.md")[0]
+EXTRAS = "[io,dashboard]"
+#: Follows the example. A script's own folder comes before any other install.
+CHECKS = """
+import pathlib
+assert pathlib.Path(__file__).parent.samefile(pathlib.Path(dsp.__file__).parents[1])
+assert abs(C - A.compute() @ B.compute()).max() < 1e-12
+"""
 
 
 def python(folder: str, *args: object) -> None:
     subprocess.run([sys.executable, *map(str, args)], cwd=folder, check=True)
 
 
-def check(source: object, name: str) -> None:
+def check(requirement: str, name: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        python(
-            folder, "-m", "pip", "install", "-q", "--no-deps", "--target", ".", source
-        )
+        install = ("-m", "pip", "install", "-q", "--no-deps", "--target", ".")
+        python(folder, *install, requirement)
         if not Path(folder, "dask_distspmm", "py.typed").exists():
             sys.exit(f"the install from {name} lacks py.typed")
-        # With -c, the working directory comes before the checkout's editable install.
-        is_installed = f"assert not dsp.__file__.startswith({str(root)!r})"
-        python(folder, "-c", f"{example}\n{is_installed}")
+        Path(folder, "example.py").write_text(example + CHECKS)
+        python(folder, "example.py")
     print(f"The README's example runs from {name}.")
 
 
 with tempfile.TemporaryDirectory() as wheels:
     python(wheels, "-m", "pip", "wheel", "-q", "--no-deps", root)
-    check(*Path(wheels).glob("*.whl"), "the wheel")
+    (wheel,) = Path(wheels).glob("*.whl")
+    check(f"{wheel}{EXTRAS}", "the wheel")
 if (root / ".git").exists():
-    check(f"git+{root.as_uri()}", "a git URL")
+    check(f"dask-distspmm{EXTRAS} @ git+{root.as_uri()}", "a git URL")
 else:
     print("This folder is no git repository, so no install from its URL was tried.")

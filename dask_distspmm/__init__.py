@@ -1,28 +1,74 @@
 """Fast, distributed sparse-times-dense products for Dask arrays.
 
-Once this package is imported, ``da.matmul``, ``@``, ``da.dot``, ``da.tensordot`` and
-``da.einsum`` handle arrays of sparse chunks, and NumPy's functions work on the
-arrays that it makes.
+Get a sparse Dask array, or save one
+    from_scipy        From a SciPy matrix in memory
+    read              From a file or URL: edge list, .mtx, .npz, .h5ad, zarr, ...
+    from_edges        From a DataFrame of edges
+    asarray           From any other Dask array or matrix
+    diags             From a vector, as the diagonal
+    to_zarr           Save it, for `read` to open at once
+Multiply it: after this import, ``A @ B`` and ``da.matmul(A, B)`` just work
+    matmul            The same product, with options and other reductions
+    prepare           Keep A on the workers, for repeated products
+    place             Put B's rows on the workers that need them
+    reorder           Renumber a graph so that fewer rows move
+    optimize          Rewrite products that were built before the import
+    spmd              Run your own loop of products on the workers
+Solve and decompose
+    cg                A X = B, for a symmetric positive definite A
+    gmres             A X = B, for any square A
+    lsqr              Least squares and ridge regression
+    eigsh             Eigenvalues and vectors of a symmetric matrix
+    svd               The largest singular values and vectors; PCA
+    aslinearoperator  Wrap A for SciPy's solvers
+Work on a graph
+    csgraph.pagerank              The PageRank of each vertex
+    csgraph.connected_components  The component of each vertex
+    csgraph.shortest_path         Distances from some vertices
+    update            Add or replace entries of a prepared matrix
+    sddmm             Score each edge by the vectors at its ends
+    softmax           The softmax of each row's stored entries
+Transform it: NumPy's functions and operators work too
+    sum               Sums of rows or columns
+    mean              Means of rows or columns
+    scale             Scale rows and columns
+    map_entries       Apply a function to the stored entries
+    to_dense          Convert to dense chunks
+    to_edges          Convert to a DataFrame of edges
+    to_gpu            Move the chunks to GPUs
+    to_cpu            Move the chunks back to host memory
+    regrid            Regrid xarray data with a sparse matrix of weights
+See where the time goes
+    plan              Predict how a product will run, as a `Plan`
+    reports           Measurements of recent runs, each a `Report`
+    calibrate         Measure a cluster, for better plans
+    Topology          Say which workers share a machine
+
+Each has its own help, as in ``help(dask_distspmm.prepare)``.
+
+Examples
+--------
+>>> import dask.array as da, scipy.sparse
+>>> import dask_distspmm as dsp
+>>> A = dsp.from_scipy(2 * scipy.sparse.eye_array(3))
+>>> (A @ da.ones(3)).compute()
+array([2., 2., 2.])
 """
 
-from dask_distspmm.compat import supported  # noqa: F401
+# First, so that an unsupported Dask is refused before anything is patched.
+from dask_distspmm.compat import supported
 
 # isort: split
 import importlib as _importlib
 import typing as _typing
 
-import dask.array as _da
 import distributed as _distributed
 
 from dask_distspmm import csgraph
-from dask_distspmm.array import dispatch as _dispatch
-from dask_distspmm.array import matmul as _api
-from dask_distspmm.array import methods as _methods
 from dask_distspmm.array.conversion import map_entries, to_dense
 from dask_distspmm.array.creation import from_scipy
 from dask_distspmm.array.devices import to_cpu, to_gpu
 from dask_distspmm.array.entries import diags, to_edges
-from dask_distspmm.array.fusion import submit as _submit
 from dask_distspmm.array.matmul import matmul
 from dask_distspmm.array.optimize import optimize
 from dask_distspmm.array.place import place
@@ -30,18 +76,10 @@ from dask_distspmm.array.prepare import prepare
 from dask_distspmm.array.reorder import reorder
 from dask_distspmm.array.spmd import spmd
 from dask_distspmm.array.update import update
-from dask_distspmm.compat import anndata_patches as _anndata
-from dask_distspmm.compat import dask_patches as _patches
-from dask_distspmm.compat import dask_private as _private
-from dask_distspmm.compat import sparse_patches as _sparse
 from dask_distspmm.diagnostics.calibration import calibrate
-from dask_distspmm.diagnostics.dashboard import plugin as _dashboard
 from dask_distspmm.diagnostics.inspection import plan, reports
-from dask_distspmm.diagnostics.reports import plugin as _reports
-from dask_distspmm.diagnostics.reports import workers as _watching
 from dask_distspmm.diagnostics.reports.report import Report
 from dask_distspmm.grids.regrid import regrid
-from dask_distspmm.io import save_hooks as _saving
 from dask_distspmm.io.asarray import asarray
 from dask_distspmm.linalg.cg import cg
 from dask_distspmm.linalg.decomposition import svd
@@ -53,13 +91,6 @@ from dask_distspmm.linalg.reductions import mean, sum
 from dask_distspmm.linalg.scaling import scale
 from dask_distspmm.nn.attention import sddmm, softmax
 from dask_distspmm.plan.plan import Plan
-from dask_distspmm.runtime import matrix as _matrix
-from dask_distspmm.runtime import options as _options
-from dask_distspmm.runtime import scheduler_plugin as _scheduler_plugin
-from dask_distspmm.runtime import spill as _spilling
-from dask_distspmm.runtime import worker_plugin as _worker_plugin
-from dask_distspmm.runtime.cluster import plugins as _plugins
-from dask_distspmm.runtime.cluster import serialization as _serialization
 from dask_distspmm.runtime.cluster.topology import Topology
 
 if _typing.TYPE_CHECKING:
@@ -108,10 +139,10 @@ __all__ = [
 ]
 __version__ = "0.1.0"
 
-#: What is imported when it is first used, and from which module of `io`.
+#: Functions that are imported on first use, each with its module in `io`.
 _ON_DEMAND = {"read": "read", "from_edges": "tables", "to_zarr": "write"}
 
-if not _typing.TYPE_CHECKING:  # which would take any name for one of ours
+if not _typing.TYPE_CHECKING:  # or a type checker would accept any misspelt name
 
     def __getattr__(name: str) -> object:
         if name not in _ON_DEMAND:
@@ -124,31 +155,66 @@ if not _typing.TYPE_CHECKING:  # which would take any name for one of ours
         return sorted({*globals(), *_ON_DEMAND})
 
 
-_patches.divert(
-    {
-        _da.matmul: _api.on_matmul,
-        _da.tensordot: _api.on_tensordot,
-        _da.einsum: _api.on_einsum,
-        _da.store: _saving.on_store,
-        _private.collections_to_expr: _submit.on_submit,
-        **_dispatch.handlers(),
-    }
-)
-_options.register_defaults()
-_sparse.register_sparse_classes()
-_serialization.register_types()
-_scheduler_plugin.PARTS += [_reports.Reports, _dashboard.Dashboard]
-_worker_plugin.PARTS += [_watching.Watching]
-_matrix.ON_OURS += [_methods.adopt]
-_patches.cull_exactly()
-_patches.watch_arrays(_dispatch.on_array, _anndata.teach_anndata)
-_patches.watch_persist(_matrix.on_persist)
-_patches.watch_local_runs(_spilling.results_for)
-_patches.watch_clients(_plugins.greet)
+def _install() -> None:
+    """Make every change to other libraries that docs/importing.md lists for the import.
+
+    The imports are local so that `help` doesn't list these modules.
+    """
+    import dask.array as da
+
+    from dask_distspmm.array import dispatch, methods
+    from dask_distspmm.array.fusion import submit
+    from dask_distspmm.array.matmul import on_einsum, on_matmul, on_tensordot
+    from dask_distspmm.compat import (
+        anndata_patches,
+        dask_patches,
+        dask_private,
+        sparse_patches,
+    )
+    from dask_distspmm.diagnostics.dashboard.plugin import Dashboard
+    from dask_distspmm.diagnostics.reports.plugin import Reports
+    from dask_distspmm.diagnostics.reports.workers import Watching
+    from dask_distspmm.io import save_hooks
+    from dask_distspmm.runtime import (
+        matrix,
+        options,
+        scheduler_plugin,
+        spill,
+        worker_plugin,
+    )
+    from dask_distspmm.runtime.cluster import plugins, serialization
+
+    dask_patches.divert(
+        {
+            da.matmul: on_matmul,
+            da.tensordot: on_tensordot,
+            da.einsum: on_einsum,
+            da.store: save_hooks.on_store,
+            dask_private.collections_to_expr: submit.on_submit,
+            **dispatch.handlers(),
+        }
+    )
+    options.register_defaults()
+    sparse_patches.register_sparse_classes()
+    serialization.register_types()
+    scheduler_plugin.PARTS += [Reports, Dashboard]
+    worker_plugin.PARTS += [Watching]
+    matrix.ON_OURS += [methods.adopt]
+    dask_patches.cull_exactly()
+    dask_patches.watch_arrays(dispatch.on_array, anndata_patches.teach_anndata)
+    dask_patches.watch_persist(matrix.on_persist)
+    dask_patches.watch_local_runs(spill.results_for)
+    dask_patches.watch_clients(plugins.greet)
+
+
+_install()
+del supported  # it was imported only for its checks
 
 
 async def dask_setup(server: object) -> None:
-    """For ``--preload dask_distspmm``: a scheduler then has the page from its start."""
+    """For ``--preload dask_distspmm``: add the dashboard's page as a scheduler starts."""
+    from dask_distspmm.runtime.scheduler_plugin import DistSpMMSchedulerPlugin
+
     if isinstance(server, _distributed.Scheduler):
-        plugin = _scheduler_plugin.DistSpMMSchedulerPlugin()
+        plugin = DistSpMMSchedulerPlugin()
         await server.register_scheduler_plugin(plugin, idempotent=True)

@@ -42,6 +42,8 @@ with tempfile.TemporaryDirectory() as wheels:
     (wheel,) = Path(wheels).glob("*.whl")
     check(f"{wheel}{EXTRAS}", "the wheel")
 if (root / ".git").exists():
-    check(f"dask-distspmm{EXTRAS} @ git+{root.as_uri()}", "a git URL")
+    # After "name @", an older pip refuses a URL that names no host.
+    url = root.as_uri().replace("file://", "file://localhost", 1)
+    check(f"dask-distspmm{EXTRAS} @ git+{url}", "a git URL")
 else:
     print("This folder is no git repository, so no install from its URL was tried.")

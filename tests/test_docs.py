@@ -200,8 +200,8 @@ CHECKS = {
 SHELL = [(page.name, block) for page in PAGES for block in blocks_of(page, "sh")]
 
 
-@pytest.mark.parametrize(("page", "block"), SHELL, ids=[page for page, _ in SHELL])
-def test_the_syntax_of_a_shell_block(page, block):
+@pytest.mark.parametrize("block", [pytest.param(b, id=page) for page, b in SHELL])
+def test_the_syntax_of_a_shell_block(block):
     subprocess.run(["bash", "-n"], input=block, text=True, check=True)
 
 

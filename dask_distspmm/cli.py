@@ -1,4 +1,4 @@
-"""The ``dask distspmm`` command."""
+"""The ``dask distspmm`` command, with ``multiply``, ``info`` and ``plan``."""
 
 from __future__ import annotations
 
@@ -26,8 +26,9 @@ from dask_distspmm.io.location import Location
 from dask_distspmm.runtime.operands import Operand
 
 _COUNT = click.IntRange(min=1)
-#: How long a cluster may take to get its first worker, in seconds.
-_PATIENCE = 600
+#: The seconds to wait for a cluster's first worker. A batch queue can take minutes.
+_WORKER_TIMEOUT_SECONDS = 600
+#: The keywords of `read`, as its error messages spell them.
 _KEYWORDS = re.compile(
     r"(?<= )(key|shape|source|target|weight|format|delimiter|decimal|header|comments|"
     r"absent_chunks)="
@@ -35,6 +36,8 @@ _KEYWORDS = re.compile(
 
 
 class _OneLineErrors(click.Group):
+    """A group of commands that shows an error as one line, except with ``--traceback``."""
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -61,35 +64,52 @@ def distspmm(traceback: bool) -> None:
 
 
 def _column(ctx: click.Context, option: click.Parameter, value: str | None) -> Any:
+    """Parse an option that names a column: a number, a name, or "none"."""
     if value is not None and value.isdecimal():
         return int(value)
     return None if value in ("none", "None") else value
 
 
 def _sparse_argument(command: Callable[..., None]) -> Callable[..., None]:
-    """A, and the keywords of `read`."""
+    """Give a command the argument A, and an option for each keyword of `read`."""
     column = {"metavar": "COLUMN", "callback": _column}
     duplicates = {"type": click.Choice(["sum", "max"]), "default": "sum"}
     loops = {"type": click.Choice(["true", "false", "add"], False), "default": "true"}
     options: list[tuple[str, str, dict[str, Any]]] = [
-        ("key", "Which of AnnData's matrices, such as raw/X.", {}),
-        ("shape", "For a file that lacks it.", {"type": (int, int), "metavar": "M N"}),
-        ("source", "Of an edge list: a name, or a number from 0.", column),
-        ("target", "Likewise.", column),
-        ("weight", "Likewise, or none.", {**column, "default": "auto"}),
-        ("symmetric", "Each edge also leads back.", {"is_flag": True}),
-        ("duplicates", "What becomes of repeated edges.", duplicates),
+        ("key", "Which matrix of an AnnData file to read, such as raw/X.", {}),
+        (
+            "shape",
+            "A's shape, if the file lacks it.",
+            {"type": (int, int), "metavar": "M N"},
+        ),
+        ("source", "An edge list's source column: a name, or a number from 0.", column),
+        ("target", "An edge list's target column.", column),
+        (
+            "weight",
+            "An edge list's weight column, or none.",
+            {**column, "default": "auto"},
+        ),
+        ("symmetric", "Add the reverse of each edge.", {"is_flag": True}),
+        ("duplicates", "How the weights of repeated edges are combined.", duplicates),
         ("relabel", "Number ids of any kind in sorted order.", {"is_flag": True}),
         ("bipartite", "Sources and targets have ids of their own.", {"is_flag": True}),
-        ("self-loops", "Keep them, drop them, or also add the missing ones.", loops),
-        ("format", "Of text that doesn't show it.", {"type": click.Choice([*NAMED])}),
-        ("delimiter", "What separates the fields of text.", {}),
-        ("decimal", "The decimal mark of text.", {"type": click.Choice([".", ","])}),
+        ("self-loops", "Keep self-loops, drop them, or add the missing ones.", loops),
+        (
+            "format",
+            "The format of a text file, if it can't be detected.",
+            {"type": click.Choice([*NAMED])},
+        ),
+        ("delimiter", "The field separator of a text file.", {}),
+        (
+            "decimal",
+            "The decimal mark of a text file.",
+            {"type": click.Choice([".", ","])},
+        ),
         ("header", "Whether the first line names the columns.", {"type": bool}),
         ("comments", "Whether # and % begin comments.", {"type": bool}),
         (
             "absent-chunks",
-            "What to make of those that AnnData's zarr store lacks.",
+            "Refuse chunks that an AnnData zarr store lacks, or read them as zeros.",
             {"type": click.Choice(["refuse", "zeros"]), "default": "refuse"},
         ),
     ]
@@ -99,7 +119,7 @@ def _sparse_argument(command: Callable[..., None]) -> Callable[..., None]:
 
 
 def _read(a: str, reading: dict[str, Any]) -> tuple[da.Array, dict[str, Any]]:
-    """A, and any ids for JSON."""
+    """Read A. Also returns the ids from ``--relabel``, as a dict for JSON."""
     loops = {"true": True, "false": False}.get(reading["self_loops"], "add")
     result = dsp.read(a, **{**reading, "self_loops": loops})
     if not reading["relabel"]:
@@ -121,9 +141,9 @@ _as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 )
 @click.option("--overwrite", is_flag=True, help="Replace C if it exists.")
 @click.option("--transpose", is_flag=True, help="Multiply by the transpose of A.")
-@click.option("--scheduler", metavar="ADDRESS", help="Of a running cluster.")
+@click.option("--scheduler", metavar="ADDRESS", help="Use this running cluster.")
 @click.option(
-    "--workers", type=_COUNT, help="For a local cluster.  [default: by cores]"
+    "--workers", type=_COUNT, help="Workers of a local cluster.  [default: by cores]"
 )
 @click.option(
     "--progress/--no-progress",
@@ -150,8 +170,8 @@ def multiply(
         raise ValueError(
             "--workers is for a local cluster: leave it or --scheduler out"
         )
-    # What can be found wrong without a cluster is, before waiting for one.
-    _check_spares_inputs(path, Location.of(a), on_disk(b))
+    # Check the paths and the files now, before waiting for a cluster.
+    _check_keeps_inputs(path, Location.of(a), on_disk(b))
     check_free(path, overwrite, "--overwrite")
     identify(a, named=reading["format"])
     read_dense(b)
@@ -168,8 +188,11 @@ def multiply(
     click.echo(f"Wrote {output}: {' x '.join(map(str, C.shape))}, {C.dtype}")
 
 
-def _check_spares_inputs(output: Location, a: Location, b: Location) -> None:
-    """C may take B's place, as in a loop, but not that of A or of a store around either."""
+def _check_keeps_inputs(output: Location, a: Location, b: Location) -> None:
+    """Refuse an output that would replace A, or a folder that contains A or B.
+
+    C may replace B itself, as in a loop.
+    """
     top, dense = (Path(place.address()) for place in (output, b))
     for name, place in (("A", Path(a.address())), ("B", dense.parent)):
         if place.is_relative_to(top):
@@ -180,6 +203,7 @@ def _check_spares_inputs(output: Location, a: Location, b: Location) -> None:
 
 @contextlib.contextmanager
 def _client(address: str | None, workers: int | None) -> Iterator[Client]:
+    """A client of the cluster at ``address``, or of a new local one, with a worker."""
     with contextlib.ExitStack() as stack:
         # A small file is read here and sent, which is no cause for a warning.
         limit = {"distributed.admin.large-graph-warning-threshold": "1GB"}
@@ -195,7 +219,7 @@ def _client(address: str | None, workers: int | None) -> Iterator[Client]:
         client = stack.enter_context(Client(cluster))
         if not client.nthreads():
             click.echo("Waiting for the cluster to get a worker...", err=True)
-            client.wait_for_workers(1, _PATIENCE)
+            client.wait_for_workers(1, _WORKER_TIMEOUT_SECONDS)
         yield client
 
 
@@ -203,7 +227,10 @@ def _client(address: str | None, workers: int | None) -> Iterator[Client]:
 @_sparse_argument
 @_as_json
 def info(a: str, as_json: bool, **reading: Any) -> None:
-    """Describe a sparse matrix. Any but a store of to_zarr is read, and so checked."""
+    """Describe a sparse matrix.
+
+    The whole file is read, and so checked, unless it is a store that to_zarr wrote.
+    """
     A, ids = _read(a, reading)
     counts = block_nonzeros(Operand.of(A))
     rows, columns = A.shape
@@ -228,7 +255,7 @@ def info(a: str, as_json: bool, **reading: Any) -> None:
 
 @distspmm.command()
 @_sparse_argument
-@click.option("--columns", type=_COUNT, required=True, help="Of the dense operand.")
+@click.option("--columns", type=_COUNT, required=True, help="B's number of columns.")
 @click.option("--nodes", type=_COUNT, default=1, show_default=True)
 @click.option("--workers-per-node", type=_COUNT, help="[default: 1, or the preset's]")
 @click.option("--preset", help="The hardware: dgx-h100 or sxm-a800.")
@@ -237,7 +264,7 @@ def info(a: str, as_json: bool, **reading: Any) -> None:
     type=click.Choice(["float32", "float64", "complex64", "complex128"]),
     default="float32",
     show_default=True,
-    help="Of the dense operand.",
+    help="B's dtype.",
 )
 @_as_json
 def plan(

@@ -1,17 +1,17 @@
 distspmm:
   # Whether da.matmul, @, da.dot and da.tensordot take over sparse products.
   rewrite: true
-  # Where B's tiles live: where they are ("keep"), or where they are needed ("hsdma").
+  # Whether B's chunks (tiles) stay put ("keep"), or move to where they are needed ("hsdma").
   placement: auto
   # What travels between workers: whole tiles ("coarse") or needed rows ("fine").
   granularity: auto
   # Whether rows go straight to each worker (1), or once to each node and then on (2).
   stages: auto
-  # Whether "rows" of B travel, partial "sums" of C, or the fewest of "both".
+  # What travels: "rows" of B, partial "sums" of the result, or the smallest mix of "both".
   move: auto
   # Whether float32 crosses between nodes "exact", or rounded to "bfloat16".
   wire: exact
-  # Passes over each block of A, each with the rows that have arrived.
+  # How many passes are made over each block of A. Each uses the rows that have arrived.
   steps: auto
   # Whether products that feed each other, and the steps between them, run as one loop.
   fuse: auto
@@ -27,7 +27,7 @@ distspmm:
   shared-memory: true
   # Whether a long spmd call or solve shows its progress on standard error.
   progress: true
-  # Which workers share a node, if not those that share a host.
+  # Which workers share a node. By default, the workers on one host do.
   topology: null
   # What multiplies on a GPU: our own kernel ("distspmm"), "cusparse" or "cupy".
   gpu-kernel: distspmm

@@ -1,6 +1,8 @@
-"""A prepared matrix in another `Arrangement`: copied to groups of nodes, or renumbered.
+"""Copies of a prepared matrix in another `Arrangement`, for fused chains and solvers.
 
-The workers make it from A's blocks, and it is kept for as long as A is.
+A copy is either repeated on several groups of nodes, as ``diag(A, A)``, or renumbered in
+METIS's order, as ``P A P.T``. The workers make it from A's blocks, and it is cached for
+as long as A lives.
 """
 
 from __future__ import annotations
@@ -39,7 +41,7 @@ class Order(NamedTuple):
     """METIS's order of a square matrix."""
 
     arrangement: Arrangement
-    #: For each rank, the future of the row at each position.
+    #: For each rank, a future of the permutation: the old row at each new position.
     futures: Sequence[Future[np.ndarray]]
 
 
@@ -50,7 +52,11 @@ def arrangement_of(
     groups: Sequence[range] = (),
     width: int = 0,
 ) -> Arrangement:
-    """Rows are cut as the first matrix with so many has them, or else evenly."""
+    """Divide the rows of arrays of these ``lengths`` among the ranks of each group.
+
+    A length is cut as in the first of the ``matrices`` that has it, or else evenly.
+    ``width`` is the number of dense columns to divide among the ``groups``.
+    """
 
     def bounds_for(count: int) -> Mapping[int, Bounds]:
         bounds = {n: tuple(n * r // count for r in range(count + 1)) for n in lengths}
@@ -64,7 +70,7 @@ def arrangement_of(
 
 
 def why_not_renumbered(matrices: Sequence[Operand], cluster: ClusterState) -> str:
-    """Empty if they can be."""
+    """The reason that the matrices can't be renumbered, or "" if they can."""
     if cluster.ranks == 1:
         return "No rows travel."
     if len({length for A in matrices for length in A.shape}) > 1:
@@ -82,7 +88,7 @@ def _has_metis() -> bool:
 
 
 def order_of(A: Operand, cluster: ClusterState) -> Order:
-    """It is found on the client, the first time."""
+    """METIS's order of A. The first call computes it on the client, and caches it."""
 
     def make() -> Order:
         assert cluster.client
@@ -91,7 +97,7 @@ def order_of(A: Operand, cluster: ClusterState) -> Order:
         layer[name] = DataNode(name, parts.astype(np.min_scalar_type(cluster.ranks)))
         keys = [(name, rank) for rank in range(cluster.ranks)]
         for rank, key in enumerate(keys):
-            layer.add(key, rank, _by_part, TaskRef(name), stays=True)
+            layer.add(key, rank, _rows_by_part, TaskRef(name), stays=True)
         futures = finished(cluster.client.get(dict(layer), keys, sync=False))
         sizes = np.bincount(parts, minlength=cluster.ranks)
         bounds = {len(parts): (0, *sizes.cumsum().tolist())}
@@ -104,14 +110,14 @@ def order_of(A: Operand, cluster: ClusterState) -> Order:
     return kept(A, "order", cluster.identity, make, is_lost)
 
 
-def _by_part(parts: np.ndarray) -> np.ndarray:
+def _rows_by_part(parts: np.ndarray) -> np.ndarray:
     return parts.argsort(kind="stable").astype(index_dtype(len(parts)))
 
 
 def arranged(
     A: Operand, arrangement: Arrangement, order: Order | None, cluster: ClusterState
 ) -> Operand:
-    """The matrix that multiplies arrays which are so arranged: a block for each rank."""
+    """The copy of A that multiplies arrays in ``arrangement``, with one block per rank."""
 
     def make() -> Operand:
         copy = _made(A, arrangement, order, cluster)
@@ -128,6 +134,7 @@ def arranged(
 def _made(
     A: Operand, arrangement: Arrangement, order: Order | None, cluster: ClusterState
 ) -> Operand:
+    """Build and persist the copy that `arranged` caches."""
     (height, width), layer = map(int, A.shape), Tasks(cluster)
     layer.token, name = uuid.uuid4().hex, f"{PREPARED}-{uuid.uuid4().hex}"
     form = Form(computing_dtype(A.dtype), on_device=A.on_device)
@@ -140,18 +147,29 @@ def _made(
         for i, span in enumerate(spans):
             if order or overlap(rows, span):
                 home = i * cluster.ranks // len(spans)
-                call = (_picked, TaskRef((A.name, i, 0)), span, rows, orders[home])
+                call = (
+                    _piece_for_rank,
+                    TaskRef((A.name, i, 0)),
+                    span,
+                    rows,
+                    orders[home],
+                )
                 pieces.append(layer.add(layer.key("cut"), home, *call))
         key: Key = (name, rank, 0)
         how = (orders[rank], group * width, total, form)
-        layer.add(key, rank, _joined, List(*pieces), *how, stays=True)
+        layer.add(key, rank, _rank_block, List(*pieces), *how, stays=True)
         heights.append(len(rows))
     blocks = form.array(name, {**layer, **layer.futures}, (tuple(heights), (total,)), A)
     return Operand.of(with_statistics(blocks.persist(), form))
 
 
-def _picked(chunk: Any, span: range, rows: range, order: np.ndarray | None) -> Block:
-    """Of a block that has the rows in ``span``, those at some positions."""
+def _piece_for_rank(
+    chunk: Any, span: range, rows: range, order: np.ndarray | None
+) -> Block:
+    """The rows of a block that belong at the new positions ``rows``.
+
+    The block holds A's rows in ``span``. Without an ``order``, rows keep their positions.
+    """
     block = Block.of_valid_csr(chunk).to_host()
     if order is None:
         both = overlap(span, rows)
@@ -161,10 +179,13 @@ def _picked(chunk: Any, span: range, rows: range, order: np.ndarray | None) -> B
     return Block.of_valid_csr(block.to_scipy()[wanted - span.start])
 
 
-def _joined(
+def _rank_block(
     pieces: Sequence[Block], order: np.ndarray | None, left: int, width: int, form: Form
 ) -> Any:
-    """With its columns in that order, and from ``left`` on."""
+    """Stack a rank's pieces, and renumber their columns by ``order``.
+
+    The columns are shifted by ``left``, which is where this group's copy of A starts.
+    """
     none = Block.of_valid_csr(scipy.sparse.csr_array((0, width), dtype=form.dtype))
     block, kind = stacked(pieces or [none]), index_dtype(width)
     indices = block.indices.astype(kind) + kind.type(left)

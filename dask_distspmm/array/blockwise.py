@@ -1,4 +1,9 @@
-"""Apply a function to every block of a sparse Dask array, whatever its chunks' format."""
+"""Helpers that the operations on sparse Dask arrays share.
+
+`as_matrix`, `adopted` and `checked` validate an argument. `map_chunks`, `mapped` and
+`revalued` apply a function to every chunk. `Form` converts between a chunk, which may be
+in any sparse format, and the `Block` that kernels take.
+"""
 
 from __future__ import annotations
 
@@ -39,20 +44,23 @@ from dask_distspmm.runtime.matrix import is_checked, is_ours, ours
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import keep_freed_memory
 
-#: The most results that one task of a `tree` combines.
+#: The most results that one task of a `tree` combines, and so has in memory at once.
 FAN_IN = 8
+#: A chunk's rows and columns in the whole matrix.
+Slices = tuple[slice, slice]
 
 
 class Form(NamedTuple):
-    """What the CSR chunks of one of our arrays are."""
+    """The type of an array's CSR chunks: their dtype, their class and their device."""
 
     dtype: np.dtype[Any]
+    #: Whether chunks are ``csr_matrix`` rather than ``csr_array``.
     as_matrix: bool = False
     on_device: bool = False
 
     @classmethod
     def of(cls, *arrays: da.Array, dtype: Any = None) -> Form:
-        """For a result of these: in the first one's class, and on GPUs if any is."""
+        """The form of a result: the first array's class, and on GPUs if any array is."""
         metas = [dask_private.meta_of(array) for array in arrays]
         dtype = np.result_type(*(x.dtype for x in arrays)) if dtype is None else dtype
         on_device = any(map(is_on_device, metas))
@@ -68,12 +76,13 @@ class Form(NamedTuple):
         return backend(True).to_device(empty) if self.on_device else empty
 
     def block(self, chunk: Any, dtype: np.dtype[Any] | None = None) -> Block:
-        """Any chunk, canonical, where these chunks are, in their type or in ``dtype``."""
+        """A chunk as a canonical `Block` in this form, or in another ``dtype``."""
         keep_freed_memory()
         block = algebra.cast(algebra.canonical(chunk), dtype or self.dtype)
         return backend(True).to_block(block) if self.on_device else block.to_host()
 
     def chunk(self, block: Block, is_canonical: bool = False) -> Any:
+        """A `Block` as a chunk of this form."""
         block = algebra.cast(block, self.dtype)
         chunk = chunk_of(block, self.as_matrix, self.on_device)
         if is_canonical and not self.on_device:
@@ -81,6 +90,7 @@ class Form(NamedTuple):
         return chunk
 
     def array(self, name: str, layer: Any, chunks: Any, *sources: Any) -> da.Array:
+        """One of our arrays, from a ``layer`` of tasks that read the ``sources``."""
         operands = (Operand.of(x) if isinstance(x, da.Array) else x for x in sources)
         graph = on_top(name, layer, *operands)
         return ours(da.Array(graph, name, chunks, meta=self.meta))
@@ -89,10 +99,12 @@ class Form(NamedTuple):
 def refusal(
     what: str, why: str = "isn't available for sparse arrays", cure: str | None = None
 ) -> str:
+    """The message of an error: what was refused, why, and what to do instead."""
     return f"{what} {why}: {cure or cures.DENSE}"
 
 
 def holds_sparse(x: Any) -> bool:
+    """Whether ``x`` is a sparse array, or a Dask array of sparse chunks."""
     if not isinstance(x, da.Array):
         return is_sparse(x)
     if x.name.startswith(CHAINED):
@@ -109,7 +121,7 @@ def check_sizes(A: da.Array, axes: tuple[int, ...] = (0, 1)) -> None:
 
 
 def check_dense(x: Any, name: str) -> None:
-    """Of an argument in memory or in Dask, which must hold numbers and have a shape."""
+    """Raise an error unless argument ``name`` is dense, numeric and of known shape."""
     if holds_sparse(x):
         raise TypeError(f"{name} must be dense: make it with dsp.to_dense")
     check_values(meta_or_self(x))
@@ -119,18 +131,18 @@ def check_dense(x: Any, name: str) -> None:
 
 
 def meta_or_self(x: Any) -> Any:
-    """What shows the kind of an array's chunks, be it Dask's or in memory."""
+    """A Dask array's meta, or else the array itself."""
     return dask_private.meta_of(x) if isinstance(x, da.Array) else x
 
 
 def adopted(A: Any, function: str) -> da.Array:
-    """`as_matrix`, as one of our arrays."""
+    """The matrix argument of the public ``function``, as one of our arrays, checked."""
     A = as_matrix(A, function)
     return checked(A) if is_ours(A) else converted(A)
 
 
 def checked(A: da.Array) -> da.Array:
-    """One of our arrays, whose chunks have the shapes and the dtype that it declares."""
+    """One of our arrays, with a check that each chunk has the declared shape and dtype."""
     if is_checked(A):
         return A
     call, shapes = partial(_as_declared, A.dtype), ArrayChunkShapeDep(A.chunks)
@@ -144,7 +156,7 @@ def _as_declared(dtype: np.dtype[Any], chunk: Any, shape: tuple[float, ...]) -> 
 
 
 def converted(A: da.Array) -> da.Array:
-    """Any Dask matrix in checked CSR chunks. Of a dense chunk, the nonzeros."""
+    """Any Dask matrix as one of our arrays, in CSR. A dense chunk keeps its nonzeros."""
     operand, meta = Operand.of(A), dask_private.meta_of(A)
     as_matrix = operand.chunk_type().endswith("_matrix") or is_matrix(meta)
     form = Form(computing_dtype(A.dtype), as_matrix, operand.on_device)
@@ -167,12 +179,13 @@ def _converted(
 def map_chunks(
     step: str, function: Callable[..., Any], A: da.Array, *others: Any, out: str = "ij"
 ) -> tuple[str, HighLevelGraph]:
-    """A layer that calls ``function`` on each chunk of A, and those that go with it.
+    """Add a layer that calls ``function`` on each chunk of A. Returns its name and graph.
 
-    Each of ``others`` is `slices_of`, or a Dask array that is cut as A is or broadcasts.
-    If it has several chunks along an axis on which A has one, they come as a list. So does
-    A's one chunk along an axis, ``i`` or ``j``, that ``out`` lacks. Dask fuses such layers,
-    so a chain of them makes one task for each chunk.
+    ``function`` also gets the matching chunk of each of ``others``. Each of those is
+    `slices_of`, or a Dask array that is chunked like A or broadcasts to it. If one has
+    several chunks along an axis on which A has one, they come as a list. A's chunk comes
+    in a list too if ``out`` lacks one of the axes ``i`` and ``j``. Dask fuses such
+    layers, so a series of them makes one task for each chunk.
     """
     arrays: list[Any] = [A, *(x for x in others if isinstance(x, da.Array))]
     name = f"{step}-{tokenize(function, out, *(x.name for x in arrays))}"
@@ -190,7 +203,7 @@ def map_chunks(
 def mapped(
     step: str, function: Callable[..., Any], meta: Any, A: da.Array, *others: Any
 ) -> da.Array:
-    """`map_chunks`, for a result in the same chunks."""
+    """`map_chunks`, as a Dask array with A's chunks."""
     name, graph = map_chunks(step, function, A, *others)
     return ours(da.Array(graph, name, A.chunks, meta=meta), is_sparse(meta))
 
@@ -203,15 +216,18 @@ def revalued(
     *others: Any,
     dtype: np.dtype[Any] | None = None,
 ) -> da.Array:
-    """A's pattern, and so its statistics, with ``values(block, *others)`` in each block.
+    """A with new values, which ``values(block, *others)`` gives for each block.
 
-    The blocks are canonical, and in ``dtype`` if that isn't the result's.
+    The result has A's pattern, and so keeps its statistics. ``values`` gets canonical
+    blocks in ``dtype``, which by default is the result's.
     """
     return mapped(step, _Revaluing(values, form, dtype), form.meta, A, *others)
 
 
 @dataclass(frozen=True, eq=False)
 class _Revaluing:
+    """The task of `revalued`. `dask_layers.rescaled_from` looks for ``keeps_pattern``."""
+
     values: Callable[..., Any]
     form: Form
     dtype: np.dtype[Any] | None
@@ -224,14 +240,20 @@ class _Revaluing:
 
 
 def oriented(axis: int, along: Any, across: Any) -> tuple[Any, Any]:
-    """What belongs to ``axis`` and what to the other one, in the order of the axes."""
+    """A (row, column) pair that has ``along`` at ``axis``, and ``across`` beside it."""
     return (across, along) if axis else (along, across)
 
 
 def slices_of(A: da.Array) -> ArraySliceDep:
-    """For `map_chunks`: each chunk's rows and columns in the whole matrix."""
+    """An argument for `map_chunks` that gives each chunk's row and column slices."""
     check_sizes(A)
     return ArraySliceDep(A.chunks)
+
+
+def entry_coordinates(block: Block, where: Slices) -> tuple[Any, Any]:
+    """The row and the column of each of a block's entries, in the whole matrix."""
+    rows, columns = block.entry_rows().astype("i8"), block.indices.astype("i8")
+    return rows + where[0].start, columns + where[1].start
 
 
 def tree(
@@ -240,7 +262,11 @@ def tree(
     prefix: tuple[Any, ...],
     fan_in: int = FAN_IN,
 ) -> List:
-    """At most ``fan_in`` terms that stand for all. ``combine`` adds a task with a key."""
+    """Combine ``terms`` in a tree of tasks, until at most ``fan_in`` are left.
+
+    ``combine(group, key)`` adds the task for a group, and returns a reference to it. Keys
+    start with ``prefix``.
+    """
     level = 0
     while len(terms) > fan_in:
         groups = [terms[n : n + fan_in] for n in range(0, len(terms), fan_in)]
@@ -266,7 +292,7 @@ def _dense_vector(chunk: Any, form: Form) -> Any:
 
 
 def as_matrix(A: Any, function: str) -> da.Array:
-    """The argument of a public function, as a Dask array of two dimensions."""
+    """The matrix argument of the public ``function``, as a two-dimensional Dask array."""
     if is_sparse(A) and A.ndim == 2:
         return from_scipy(A)
     if not isinstance(A, da.Array) and not is_sparse(A):
@@ -281,7 +307,7 @@ def as_matrix(A: Any, function: str) -> da.Array:
 
 
 def square(A: Any, function: str) -> da.Array:
-    """`as_matrix`, for one of known sizes that are equal."""
+    """`as_matrix`, for a function that needs a square matrix of known size."""
     A = as_matrix(A, function)
     check_sizes(A)
     if A.shape[0] != A.shape[1]:
@@ -294,9 +320,11 @@ def square(A: Any, function: str) -> da.Array:
 def checked_blocks(
     A: Operand, dense_too: bool = False, dense_zeros: bool = True
 ) -> tuple[Operand, dict[tuple[int, int], Task]]:
-    """For each chunk, a task to nest that gives it as a `Block`; and what they read.
+    """Inline tasks that give each chunk as a checked `Block`.
 
-    With ``dense_too`` a chunk may be dense, and with ``dense_zeros`` its zeros are entries.
+    Returns the operand that the tasks read, and the tasks by chunk index. With
+    ``dense_too`` a chunk may be dense, and with ``dense_zeros`` its zeros become stored
+    entries.
     """
     plain, transposed, stored = _stored_chunks(A)
     how = (plain.dtype, transposed, dense_too, dense_zeros)
@@ -308,21 +336,24 @@ def checked_blocks(
 def for_each_block(
     A: Operand, step: str, function: Callable[[Block], Any], dense_too: bool = False
 ) -> list[Any]:
-    """A small result for each of `checked_blocks`, in row-major order, computed now."""
+    """Compute ``function(block)`` for each block now. Returns a row-major list."""
     source, blocks = checked_blocks(A, dense_too)
     tasks = [Task(None, function, block) for block in blocks.values()]
     return run_all(f"{step}-{uuid.uuid4().hex}", tasks, source)
 
 
 def block_nonzeros(A: Operand, dense_too: bool = False) -> list[int]:
-    """Of each block. Unless they are known, A is read to count them."""
+    """The nonzero count of each block. Unless the counts are known, A is read."""
     if A.known:
         return [footprint.nnz for footprint in A.known.footprints.values()]
     return for_each_block(A, "nonzeros", operator.attrgetter("nnz"), dense_too)
 
 
 def _stored_chunks(A: Operand) -> tuple[Operand, bool, dict[tuple[int, int], Any]]:
-    """The array under any ``.T``, whether A is its transpose, and chunks with shapes."""
+    """The array under any ``.T``, whether A is its transpose, and its chunks.
+
+    The chunks are keyed by their index in A. Each is a reference and a shape.
+    """
     plain, transposed = A.untransposed()
     plain, stored = plain.safely_cut(), {}
     for i, j in np.ndindex(*map(len, A.chunks)):

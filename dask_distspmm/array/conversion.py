@@ -1,4 +1,4 @@
-"""`to_dense` and `map_entries`."""
+"""`to_dense` makes a sparse array dense, and `map_entries` gives it new values."""
 
 from __future__ import annotations
 
@@ -18,15 +18,20 @@ from dask_distspmm.runtime.spmd.share import Share
 
 
 def to_dense(A: Any) -> da.Array:
-    """The same values in dense chunks, lazily.
+    """Convert a sparse array to dense chunks, lazily.
 
-    Each chunk takes its rows times its columns in memory, so give a large matrix smaller
-    chunks first, with ``A.rechunk``.
+    A dense chunk stores every one of its zeros, so give a large matrix smaller chunks
+    first, with ``A.rechunk``.
 
     Parameters
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
         A dense Dask array is returned as it is.
+
+    Returns
+    -------
+    dask.array.Array
+        The same values in the same chunks, as NumPy arrays, or CuPy arrays on GPUs.
 
     Examples
     --------
@@ -44,23 +49,25 @@ def to_dense(A: Any) -> da.Array:
 
 
 def map_entries(A: Any, f: Callable[..., Any], *, dtype: Any = None) -> Any:
-    """A sparse matrix with new values for its stored entries, lazily.
+    """Apply a function to the stored entries of a sparse matrix, lazily.
 
     Parameters
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
-        Inside `spmd`, a rank's share. If its values are tensors, so are ``f``'s arguments.
+        Inside `spmd`, it may be a rank's share. If the share's values are tensors, so are
+        ``f``'s arguments.
     f : callable
         ``f(values, rows, cols)`` gets three vectors for the entries of a chunk, with
-        duplicates added up, and gives their new values. Rows and columns count from the
-        corner of the whole matrix. On GPUs these are CuPy arrays.
+        duplicates added up, and returns their new values. Rows and columns are indices
+        into the whole matrix. On GPUs the vectors are CuPy arrays.
     dtype : data-type, optional
-        Of the result. Without it, ``f`` is called now, on one made-up entry, to find out.
+        The result's dtype. By default ``f`` is called now, on a made-up entry, to find it.
 
     Returns
     -------
     dask.array.Array
-        In A's chunks and pattern, so what was known of A stays known.
+        A matrix with A's chunks and stored entries. If A is prepared, it keeps A's
+        statistics.
 
     Examples
     --------

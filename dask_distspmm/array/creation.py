@@ -1,4 +1,7 @@
-"""`from_scipy`: a sparse matrix in memory as a Dask array."""
+"""`from_scipy`, and the rule that chooses the heights of row blocks.
+
+`prepare` and the file readers use the same rule, through `block_lengths`.
+"""
 
 from __future__ import annotations
 
@@ -34,23 +37,25 @@ from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.matrix import Matrix, MatrixLayer, ours
 from dask_distspmm.runtime.operands import Operand
 
-#: Some row boundaries, from 0 to the number of rows, and the entries above each.
+#: Some row boundaries, from 0 to the number of rows, and the nonzeros above each.
 Profile = tuple[np.ndarray, np.ndarray]
-#: What a row of the result is taken to weigh: usually 32 columns of float32, at worst 256.
+#: The bytes assumed for a row of a product's result, since a block's height decides the
+#: size of its result: 32 columns of float32 usually, and 256 at worst.
 _ROW_BYTES, _WIDE_ROW_BYTES = 128, 1024
-#: An empty row costs memory too, so this holds whatever the limit.
+#: The most rows in a block, whatever the memory limit. Even an empty row takes memory.
 TALLEST_BLOCK = 1 << 24
-#: Without a cluster, blocks have to suit any that they may be stored for.
+#: The most rows in a block if there is no cluster. The blocks may be stored, and must then
+#: suit whichever cluster reads them.
 _PORTABLE_ROWS = 1 << 17
-#: The bound on rows gives way before it makes more blocks than this.
+#: Blocks get taller rather than more numerous than this, since each one costs tasks.
 _MANY_BLOCKS = 4096
 
 
 def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
-    """A Dask array of a sparse matrix that is in memory.
+    """Make a Dask array from a sparse matrix that is in memory.
 
-    The matrix is checked and copied now, and the columns that each chunk uses are
-    noted, so that products leave out the chunks of the dense operand that it never uses.
+    The matrix is checked and copied now. The columns that each chunk uses are noted, so
+    that a product can skip the chunks of the dense operand that it doesn't need.
 
     Parameters
     ----------
@@ -67,7 +72,7 @@ def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
     Returns
     -------
     dask.array.Array
-        Of ``csr_array`` chunks, or of ``csr_matrix`` if ``M`` is a ``*_matrix``.
+        Its chunks are ``csr_array``, or ``csr_matrix`` if ``M`` is a ``*_matrix``.
 
     Examples
     --------
@@ -102,7 +107,7 @@ def from_scipy(M: Any, chunks: Any = "auto") -> da.Array:
 
 
 def csr_kind(like: Any) -> Any:
-    """The CSR class for which ``*`` means what it does for ``like``."""
+    """``csr_matrix`` if ``like`` is a ``*_matrix``, and else ``csr_array``."""
     return scipy.sparse.csr_matrix if is_matrix(like) else scipy.sparse.csr_array
 
 
@@ -118,7 +123,10 @@ def check_chunks(chunks: Any) -> None:
 def block_bounds(
     height: int, itemsize: int, cluster: ClusterState, size: str = "auto"
 ) -> Bounds:
-    """For blocks of ``size``, such that several fit any worker, with their results."""
+    """The most rows and nonzeros in a block, for a chunk size of ``size``.
+
+    On "auto", six blocks or their results fit in the smallest worker's usable memory.
+    """
     given = dask.config.get("array.chunk-size") if size == "auto" else size
     most: float = parse_bytes(given)
     if most <= 0:
@@ -138,7 +146,10 @@ def block_lengths(
     cluster: ClusterState | None = None,
     least: int = LEAST_NONZEROS,
 ) -> tuple[int, ...]:
-    """Row counts for a ``chunks`` argument. On "auto", none has fewer than ``least``."""
+    """The heights of row blocks, for a ``chunks`` argument.
+
+    On "auto", a matrix isn't cut into blocks with fewer than ``least`` nonzeros and rows.
+    """
     height, nnz = int(profile[0][-1]), int(profile[1][-1])
     if not isinstance(chunks, str):
         return equal_lengths(height, height if chunks == -1 else int(chunks))
@@ -153,6 +164,7 @@ def block_lengths(
 
 
 def _chunks(whole: Block, chunks: Any) -> tuple[tuple[int, ...], ...]:
+    """The ``chunks`` argument of `from_scipy`, as Dask's explicit chunk lengths."""
     if isinstance(chunks, str | Integral):
         chunks = (chunks, -1)
     if isinstance(chunks, dict) and set(chunks) <= {0, 1}:

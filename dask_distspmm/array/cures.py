@@ -1,4 +1,7 @@
-"""What an error advises, for each thing that our arrays don't do."""
+"""The advice in error messages, for each operation that our arrays refuse.
+
+A "cure" is the part of a message that says what to write instead.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +12,7 @@ from types import FrameType
 
 import scipy.sparse
 
+#: SciPy matrices to look attributes up on, to tell SciPy's names from typing mistakes.
 _EMPTY = scipy.sparse.csr_matrix((0, 0)), scipy.sparse.coo_array((0, 0))
 DENSE = (
     "if a dense array is what you want, and its chunks will fit in memory, make it with "
@@ -32,7 +36,7 @@ _OPERATOR = (
 _LOADED = "load what fits this machine first, as with adata[:, genes].to_memory()"
 _STACK = "write np.vstack([A, B]) or np.hstack([A, B]), which stay sparse and lazy"
 _VALUES = "dsp.map_entries(A, lambda values, rows, cols: ...) gives A with other values"
-#: By the module that a caller was in. The first that fits counts.
+#: Advice by the library through which the call came. The first match counts.
 _FOR_CALLERS = {
     "scipy.sparse.linalg": _OPERATOR,
     "scipy.sparse._construct": f"{_STACK}, or else {_IN_MEMORY}",
@@ -42,7 +46,7 @@ _FOR_CALLERS = {
     "anndata": _LOADED,
     "pandas": f"for a product, write dsp.matmul(frame, A); {DENSE}",
 }
-#: For Dask's and NumPy's functions, where a dense array is seldom what was meant.
+#: Advice for those NumPy and Dask functions where a dense array is seldom what was meant.
 FOR_FUNCTIONS = {
     "fill_diagonal": (
         "if A is square, A - dsp.diags(A.diagonal()) clears the diagonal, and adding "
@@ -64,7 +68,7 @@ FOR_FUNCTIONS = {
 }
 _UFUNCS = "sin tan arcsin arctan sinh tanh arcsinh arctanh rint sign expm1 log1p"
 _UFUNCS += " deg2rad rad2deg floor ceil trunc sqrt"
-#: For each name of SciPy's that we lack, what to do.
+#: Advice for each attribute of SciPy's matrices that our arrays lack.
 SPELLINGS = {
     **{name: f"write np.{name}(A)" for name in _UFUNCS.split()},
     **{name: f"write np.{name}(A, other)" for name in ("maximum", "minimum")},
@@ -90,6 +94,7 @@ SPELLINGS = {
     "setdiag": FOR_FUNCTIONS["fill_diagonal"],
     "resize": f"slice it, as in A[:m, :n], or to make it larger {_STACK}",
 }
+#: The message for each attribute of SciPy's matrices that can't be assigned to.
 READ_ONLY = {
     "data": f"a lazy sparse array's data can't be set: {_VALUES}",
     **{
@@ -108,6 +113,7 @@ def missing(name: str) -> Exception:
 
 
 def _spelling(name: str) -> str | None:
+    """Advice for a missing attribute, or None if SciPy's matrices lack it too."""
     found = [getattr(x, name) for x in _EMPTY if hasattr(x, name)]
     if name in SPELLINGS or not found:
         return SPELLINGS.get(name)
@@ -117,9 +123,10 @@ def _spelling(name: str) -> str | None:
 
 
 def check_reader(frame: FrameType, package: str = "scipy.sparse.linalg") -> None:
-    """SciPy's solvers take our array for a dense one, and some make n x n arrays for it.
+    """Raise `TypeError` if ``frame`` belongs to one of SciPy's solvers.
 
-    Nearly all ask for its shape first. ``matrix_power`` only multiplies, which works.
+    They take our array for a dense one, and some make n x n arrays for it. Nearly all ask
+    for its shape first. ``matrix_power`` only multiplies, which works.
     """
     is_solver = frame.f_globals.get("__name__", "").startswith(package)
     if is_solver and frame.f_code.co_name != "matrix_power":
@@ -127,7 +134,7 @@ def check_reader(frame: FrameType, package: str = "scipy.sparse.linalg") -> None
 
 
 def for_caller() -> str | None:
-    """The cure for the outermost of the libraries through which this call came."""
+    """Advice that suits the outermost library on the call stack, if there is any."""
     modules = reversed([*_callers()])
     fitting = (
         cure for x in modules for name, cure in _FOR_CALLERS.items() if _is_in(x, name)

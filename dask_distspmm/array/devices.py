@@ -27,14 +27,14 @@ def to_gpu(x: Any) -> da.Array:
     Parameters
     ----------
     x : Dask array, NumPy array or sparse matrix
-        A sparse one has two dimensions, and holds bool, float or complex numbers.
+        A sparse array must be a matrix of bool, float or complex numbers.
 
     Returns
     -------
     dask.array.Array
-        In the same chunks, which are ``cupy.ndarray``, or cupyx CSR if ``x`` is sparse.
-        What `from_scipy` or `prepare` noted about ``x`` is kept. An array that is on
-        GPUs already is returned as it is.
+        The same values in the same chunks, which are ``cupy.ndarray``, or cupyx CSR if
+        ``x`` is sparse. The statistics from `from_scipy` or `prepare` are kept. An array
+        that is on GPUs already is returned as it is.
 
     Raises
     ------
@@ -74,8 +74,8 @@ def to_cpu(x: Any) -> da.Array:
     Returns
     -------
     dask.array.Array
-        In the same chunks, which are ``numpy.ndarray``, or SciPy CSR if ``x`` is sparse.
-        An array that is on the host already is returned as it is.
+        The same values in the same chunks, which are ``numpy.ndarray``, or SciPy CSR if
+        ``x`` is sparse. An array that is on the host already is returned as it is.
 
     Examples
     --------

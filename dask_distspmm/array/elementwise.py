@@ -1,9 +1,10 @@
-"""Functions of each entry: operators, ufuncs, and what depends on an entry's place.
+"""Elementwise operations: operators, ufuncs, casts, `map_entries`, `triu` and `tril`.
 
-A function runs on the entries that any sparse operand stores, and must give zero for all
-the others. That is tried when it is built, so ``A + 1`` is refused. There is one exception:
-an absent entry multiplies nothing. So ``A / A.sum(1, keepdims=True)`` keeps an empty row
-empty, where NumPy would fill it with NaN. `patterns` says which zeros a result stores.
+A function is applied to the entries that any sparse operand stores, and must give zero
+for all the others. That is tested when the operation is built, so ``A + 1`` is refused.
+There is one exception: an absent entry multiplies nothing. So ``A / A.sum(1,
+keepdims=True)`` keeps an empty row empty, where NumPy would fill it with NaN. `patterns`
+says which zeros a result stores.
 """
 
 from __future__ import annotations
@@ -24,8 +25,10 @@ from dask_distspmm.array import cures
 from dask_distspmm.array.blockwise import (
     FAN_IN,
     Form,
+    Slices,
     adopted,
     dense,
+    entry_coordinates,
     holds_sparse,
     mapped,
     meta_or_self,
@@ -52,10 +55,9 @@ from dask_distspmm.kernels.checks import (
 from dask_distspmm.runtime.matrix import grids_reader, is_ours, with_grids_of
 from dask_distspmm.runtime.operands import Operand
 
+#: The start of the name of a ``zeros_like(A)``, by which `_is_zeros` recognizes one.
 _ZEROS = "sparse-zeros-"
 _FILLS = "would fill in the zeros of a sparse array"
-#: A chunk's rows and columns in the whole matrix.
-_Slices = tuple[slice, slice]
 
 
 def elementwise(
@@ -67,7 +69,11 @@ def elementwise(
     name: str | None = None,
     **kwargs: Any,
 ) -> da.Array:
-    """Takes the place of Dask's ``elemwise``, which all operators and ufuncs call."""
+    """Replaces Dask's ``elemwise``, which all operators and ufuncs call.
+
+    The result is sparse, unless a dense operand of the full shape makes it dense, as in
+    ``A + X``.
+    """
     step = funcname(op).strip("_")
     if where is not True:
         raise TypeError(refusal(f"{step} with where="))
@@ -79,14 +85,16 @@ def elementwise(
         # As in ``da.diag(d) - A``.
         operands = [x if (v := diagonal_of(x)) is None else diags(v) for x in operands]
     if op in TIMES + OVER and (plain := _under_transpose(operands)) is not None:
-        # As in ``0.85 * A.T``: products can look through this, to what is known of A.
-        turned = [plain if _is_array(x) else x for x in operands]
-        return dask_private.handle_out(out, elementwise(op, *turned, **kwargs).T)
+        # As in ``0.85 * A.T``: scale A and then transpose, to keep A's statistics.
+        untransposed_operands = [plain if _is_array(x) else x for x in operands]
+        return dask_private.handle_out(
+            out, elementwise(op, *untransposed_operands, **kwargs).T
+        )
     shapes = [x.shape for x in operands if _is_array(x)]
     shape = _broadcast(shapes)
     if any(holds_sparse(x) and x.shape == shape for x in operands):
         operands = [x.dtype.type(0) if _is_zeros(x) else x for x in operands]
-    full = [x for x in operands if _is_array(x) and _spans(x, shape)]
+    full = [x for x in operands if _is_array(x) and _has_full_shape(x, shape)]
     sparse = [x for x in full if holds_sparse(x)]
     if len(shape) != 2 or not full:
         raise ValueError(refusal(f"broadcasting {shapes} to {shape}"))
@@ -103,7 +111,7 @@ def elementwise(
         # The result is no larger than the dense operand.
         like = next(da.asarray(x) for x in full if not holds_sparse(x))
         arrays = [_densified(x, like) if holds_sparse(x) else x for x in operands]
-        result = _on_grids(full, dask_private.elemwise(function, *arrays))
+        result = _with_grids(full, dask_private.elemwise(function, *arrays))
         return dask_private.handle_out(out, result)
     pattern = Pattern.of(op, matrices, _result_dtype(function, operands))
     keeps = pattern is Pattern.UNION and len({id(x) for x in sparse}) == 1
@@ -113,7 +121,7 @@ def elementwise(
 
 
 def _under_transpose(operands: Sequence[Any]) -> da.Array | None:
-    """If the only array is the transpose of a matrix with statistics, that matrix."""
+    """A, if the only array operand is ``A.T`` and A's statistics are known; else None."""
     x, *others = filter(_is_array, operands)
     if others or not isinstance(x, da.Array):
         return None
@@ -134,34 +142,39 @@ def apply(
     checks: bool,
     pattern: Pattern = Pattern.UNION,
 ) -> da.Array:
-    """Of numbers and arrays, at least one of them sparse and of the whole ``shape``.
+    """Apply ``function`` to the stored entries, for a sparse result.
 
-    ``keeps_pattern`` promises the entries of the only sparse operand, so that its
-    statistics hold. ``checks`` makes sure that absent entries give zero.
+    The operands are numbers and arrays, of which at least one is sparse and has the full
+    ``shape``. ``step`` names the layer. ``keeps_pattern`` promises that the result has
+    the entries of the only sparse operand, and so its statistics. With ``checks``, the
+    function is refused unless it gives zero for absent entries.
     """
-    is_whole = [holds_sparse(x) and _spans(x, shape) for x in operands]
-    whole = [x for x, is_so in zip(operands, is_whole, strict=True) if is_so]
-    # The result is cut as a Dask operand is, and by rows if one of them is.
+    is_whole = [holds_sparse(x) and _has_full_shape(x, shape) for x in operands]
+    whole = [
+        x
+        for x, is_full_matrix in zip(operands, is_whole, strict=True)
+        if is_full_matrix
+    ]
+    # The result takes the chunks of a Dask operand, preferably of one in whole rows.
     lazy = [x for x in whole if isinstance(x, da.Array)] or whole
     lazy = [x for x in lazy if not is_from_diags(x)] or lazy
     lead = adopted(min(lazy, key=lambda x: getattr(x, "numblocks", (1, 1))[1]), step)
     for x in operands:
         is_dense = isinstance(x, da.Array) and not holds_sparse(x)
         if is_dense and x.ndim == 2 and 1 not in x.shape:
-            lead = rechunked(
-                lead, x.chunks
-            )  # in the sparse one's chunks it might not fit
-    tried = itertools.product(*map(_samples, operands, is_whole))
-    if checks and all(_fills(step, function, samples) for samples in tried):
+            # In the sparse operand's chunks, the dense one might not fit in memory.
+            lead = rechunked(lead, x.chunks)
+    tried = itertools.product(*map(_values_at_zeros, operands, is_whole))
+    if checks and all(_fills_zeros(step, function, samples) for samples in tried):
         cure = cures.TEST if step in ("lt", "le", "less", "less_equal") else None
         raise ValueError(refusal(f"this {step}", _FILLS, cure))
     dtype = _result_dtype(function, operands)
 
     arrays, arguments, sources = {lead.name: lead}, [], []
-    for given, is_so in zip(operands, is_whole, strict=True):
+    for given, is_full_matrix in zip(operands, is_whole, strict=True):
         if _is_array(x := given):
-            x = _cut_like(lead, x, step) if is_so else _broadcast_to(lead, x)
-            sources += [given if isinstance(given, da.Array) else x] * is_so
+            x = _cut_like(lead, x, step) if is_full_matrix else _broadcast_to(lead, x)
+            sources += [given if isinstance(given, da.Array) else x] * is_full_matrix
             arrays.setdefault(x.name, x)
             x = _Chunk(list(arrays).index(x.name))
         arguments.append(x)
@@ -171,30 +184,32 @@ def apply(
     call = _Call(
         step, function, tuple(arguments), dtypes, form, keeps_pattern, checks, pattern
     )
-    full = [x for x in operands if _is_array(x) and _spans(x, shape)]
+    full = [x for x in operands if _is_array(x) and _has_full_shape(x, shape)]
     note_parts(result := mapped(step, call, form.meta, *arrays.values()), sources)
-    return _on_grids(full, result)
+    return _with_grids(full, result)
 
 
-def _on_grids(operands: Sequence[Any], result: da.Array) -> da.Array:
-    """Each entry keeps its place, so regridding weights keep their grids."""
+def _with_grids(operands: Sequence[Any], result: da.Array) -> da.Array:
+    """The result, with the grids of any operand that is a matrix of regridding weights."""
     known = (x for x in operands if isinstance(x, da.Array) and grids_reader(x))
     return with_grids_of(next(known, None), result)
 
 
 @dataclass(frozen=True)
 class _Chunk:
-    """In place of an argument that is an array: its number among a task's chunks."""
+    """Stands for an array argument of a `_Call`: its position among the task's chunks."""
 
     number: int
 
 
 @dataclass(frozen=True, eq=False)
 class _Call:
+    """The task of `apply`. It aligns the sparse chunks, and calls NumPy on their values."""
+
     step: str
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
-    #: Of each chunk that is sparse, and None for the others.
+    #: The dtype of each sparse chunk, and None for each dense one.
     dtypes: tuple[np.dtype[Any] | None, ...]
     form: Form
     keeps_pattern: bool
@@ -215,7 +230,7 @@ class _Call:
         if self.checks and others:
             xp = namespace(union.data)
             zeros = {n: xp.zeros(1, self.dtypes[n]) for n in sparse}
-            if _fills(self.step, self.function, self._filled(zeros | others)):
+            if _fills_zeros(self.step, self.function, self._filled(zeros | others)):
                 raise ValueError(refusal(f"this {self.step}", _FILLS))
         values = {n: block.data for n, block in zip(sparse, blocks, strict=True)}
         values |= {n: _at_entries(union, chunk) for n, chunk in others.items()}
@@ -231,13 +246,14 @@ class _Call:
         return self.form.chunk(block, is_canonical=True)
 
     def _filled(self, values: dict[int, Any]) -> list[Any]:
+        """The function's arguments, with each `_Chunk` replaced by its ``values``."""
         return [
             values[x.number] if isinstance(x, _Chunk) else x for x in self.arguments
         ]
 
 
 def _operand(x: Any) -> Any:
-    """A number, None, or an array that is sparse, in memory or Dask's."""
+    """Normalize an operand to a number, None, or a NumPy, sparse or Dask array."""
     if isinstance(x, list | tuple) or is_pandas(x):
         x = np.asarray(x)
     check_values(meta_or_self(x))
@@ -260,7 +276,10 @@ def _broadcast(shapes: Sequence[tuple[float, ...]]) -> tuple[float, ...]:
 
 
 def _is_zeros(x: Any) -> bool:
-    """As in xarray's ``sum``, which is of ``where(isnan(A), zeros_like(A), A)``."""
+    """Whether ``x`` is a ``zeros_like`` of one of our arrays, and so can be a plain 0.
+
+    xarray's ``sum`` needs this: it sums ``where(isnan(A), zeros_like(A), A)``.
+    """
     return isinstance(x, da.Array) and x.name.startswith(_ZEROS)
 
 
@@ -268,15 +287,18 @@ def _is_array(x: Any) -> bool:
     return isinstance(x, da.Array | np.ndarray) or is_sparse(x) or is_on_device(x)
 
 
-def _spans(x: Any, shape: tuple[float, ...]) -> bool:
+def _has_full_shape(x: Any, shape: tuple[float, ...]) -> bool:
     """Whether an array has the result's shape without being broadcast."""
     own = (1,) * (len(shape) - x.ndim) + x.shape
     stretches = any(m == 1 and n != 1 for m, n in zip(own, shape, strict=True))
     return bool(x.ndim) and not stretches
 
 
-def _samples(x: Any, is_whole: bool) -> list[Any]:
-    """What an operand is where the sparse ones are zero. For lazy values, some guesses."""
+def _values_at_zeros(x: Any, is_whole: bool) -> list[Any]:
+    """Values of an operand where the sparse operands are zero, to test a function on.
+
+    A lazy operand's values aren't known yet, so they are guessed.
+    """
     if not _is_array(x) or isinstance(x, np.ndarray):
         return [x]
     guesses = [0] if is_whole else [1, -1] if x.dtype.kind in "if" else [1]
@@ -291,7 +313,10 @@ def _result_dtype(
         return np.asarray(function(*ones)).dtype
 
 
-def _fills(step: str, function: Callable[..., Any], arguments: Sequence[Any]) -> bool:
+def _fills_zeros(
+    step: str, function: Callable[..., Any], arguments: Sequence[Any]
+) -> bool:
+    """Whether ``function`` gives a nonzero where the sparse ``arguments`` are zero."""
     shapes = [getattr(x, "shape", ()) for x in arguments]
     if sum(length > 1 for length in np.broadcast_shapes(*shapes)) > 1:
         raise ValueError(refusal(f"{step} with both a row and a column"))
@@ -308,7 +333,7 @@ def _joined(chunk: Any) -> Any:
 
 
 def _check_shapes(blocks: Sequence[Block], others: Sequence[Any]) -> None:
-    """Where the sizes of chunks were unknown, they may differ."""
+    """Raise an error unless the chunks broadcast. Unknown chunk sizes may have differed."""
     shape = blocks[0].shape
     fits = [x.shape == shape for x in blocks] + [
         all(m in (1, n) for m, n in zip(x.shape[::-1], shape[::-1], strict=False))
@@ -332,31 +357,32 @@ def _at_entries(block: Block, chunk: Any) -> Any:
 
 
 def _cut_like(lead: da.Array, x: Any, step: str) -> da.Array:
+    """A sparse operand as one of our arrays, in the chunks of ``lead``."""
     if is_sparse(x) and not np.isnan(lead.shape).any():
         return from_scipy(x, lead.chunks)
     x = adopted(x, step)
-    _check_unknown(lead.chunks, x.chunks)
+    _check_can_align(lead.chunks, x.chunks)
     return rechunked(x, lead.chunks)
 
 
 def _broadcast_to(lead: da.Array, x: Any) -> da.Array:
-    """As a dense Dask array, cut as ``lead`` is along the axes that it has."""
+    """An operand as a dense Dask array, chunked like ``lead`` on the axes it has."""
     x = dense(adopted(x, "broadcasting")) if holds_sparse(x) else x
     chunks = tuple(
         (1,) if length == 1 else lengths
         for length, lengths in zip(x.shape, lead.chunks[2 - x.ndim :], strict=True)
     )
     if not isinstance(x, da.Array):
-        _check_unknown(chunks, tuple((length,) for length in x.shape))
+        _check_can_align(chunks, tuple((length,) for length in x.shape))
         own = tuple(-1 if len(lengths) == 1 else lengths for lengths in chunks)
         return da.from_array(x, own, asarray=False)
-    _check_unknown(chunks, x.chunks)
+    _check_can_align(chunks, x.chunks)
     changes = {
         axis: -1 if len(lengths) == 1 else lengths
         for axis, lengths in enumerate(chunks)
         if not same_chunks(lengths, x.chunks[axis])
     }
-    # Each task may as well join the few chunks of a vector, which saves a round trip.
+    # If a row vector has few chunks, each task joins them, which saves a rechunk step.
     is_row = x.ndim > 0 and 1 < x.size == x.shape[-1]
     is_joined = is_row and changes == {x.ndim - 1: -1} and x.npartitions <= FAN_IN
     if not changes or is_joined:
@@ -364,7 +390,8 @@ def _broadcast_to(lead: da.Array, x: Any) -> da.Array:
     return x.rechunk(changes, method="tasks")
 
 
-def _check_unknown(wanted: Any, given: Any) -> None:
+def _check_can_align(wanted: Any, given: Any) -> None:
+    """Raise an error if chunks differ and can't be recut, because sizes are unknown."""
     for a, b in zip(wanted, given, strict=True):
         if not same_chunks(a, b) and np.isnan(sum(a) + sum(b)):
             raise ValueError(
@@ -374,7 +401,7 @@ def _check_unknown(wanted: Any, given: Any) -> None:
 
 
 def _densified(x: Any, like: da.Array) -> da.Array:
-    """In the chunks of a dense array, since its own might be far too large."""
+    """A sparse operand made dense in the chunks of ``like``. Its own may be too large."""
     x = adopted(x, "to_dense")
     return dense(rechunked(x, like.chunks) if x.shape == like.shape else x)
 
@@ -396,7 +423,10 @@ def round(a: da.Array, decimals: int = 0) -> da.Array:
 
 
 def filled_like(name: str, a: da.Array, *args: Any, **options: Any) -> da.Array:
-    """``zeros_like`` and its kin, which are dense. But `elementwise` knows the zeros."""
+    """``zeros_like``, ``ones_like``, ``full_like`` or ``empty_like``, as a dense array.
+
+    An array of zeros gets a name that `_is_zeros` recognizes.
+    """
     result = getattr(da, name)(dense(a), *args, **options)
     fill = args[0] if args else options.get("fill_value")
     fills_zero = name == "full_like" and np.isscalar(fill) and not fill
@@ -414,12 +444,12 @@ def map_entries(A: da.Array, f: Callable[..., Any], dtype: Any) -> da.Array:
 
 
 def _mapped_values(
-    f: Callable[..., Any], dtype: np.dtype[Any], block: Block, where: _Slices
+    f: Callable[..., Any], dtype: np.dtype[Any], block: Block, where: Slices
 ) -> Any:
     xp = namespace(block.data)
     values = xp.zeros(block.nnz, dtype)
     if block.nnz:
-        given = xp.asarray(f(block.data.copy(), *_places(block, where)))
+        given = xp.asarray(f(block.data.copy(), *entry_coordinates(block, where)))
         if given.shape not in ((), values.shape):
             raise ValueError(
                 f"map_entries' function gave shape {given.shape} for {block.nnz} "
@@ -434,13 +464,8 @@ def _mapped_values(
     return values
 
 
-def _places(block: Block, where: _Slices) -> tuple[Any, Any]:
-    rows, columns = block.entry_rows().astype("i8"), block.indices.astype("i8")
-    return rows + where[0].start, columns + where[1].start
-
-
 def triangle(compare: Callable[..., Any], m: da.Array, k: int = 0) -> da.Array:
-    """The entries for which ``compare(column - row, k)`` holds."""
+    """``triu`` or ``tril``: the entries for which ``compare(column - row, k)`` holds."""
     form = Form.of(m)
     call = partial(_triangle, compare, operator.index(k), form)
     return with_grids_of(m, mapped("triangle", call, form.meta, m, slices_of(m)))
@@ -450,6 +475,6 @@ def _triangle(
     compare: Callable[..., Any], k: int, form: Form, chunk: Any, where: Any
 ) -> Any:
     block = form.block(chunk)
-    rows, columns = _places(block, where)
+    rows, columns = entry_coordinates(block, where)
     kept = algebra.selected(block, compare(columns - rows, k))
     return form.chunk(kept, is_canonical=True)

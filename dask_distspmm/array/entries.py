@@ -1,4 +1,4 @@
-"""Where a matrix's entries are, as arrays or as a table; and a matrix from its diagonal."""
+"""A matrix as a list of entries (`argwhere`, `to_edges`), and `diags`."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from dask.tokenize import tokenize
 
 from dask_distspmm.array.blockwise import (
     Form,
+    Slices,
     adopted,
     check_dense,
     check_sizes,
     dense,
+    entry_coordinates,
     map_chunks,
     slices_of,
 )
@@ -27,11 +29,12 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.runtime.losses import check_held
 from dask_distspmm.runtime.matrix import is_ours
 
+#: The start of the name of an array that `diags` made.
 _DIAGONAL = "diags-"
 
 
 def argwhere(a: da.Array) -> da.Array:
-    """In NumPy's order, row by row. Stored zeros are left out, as in SciPy."""
+    """The indices of the nonzeros, row by row. Stored zeros are left out, as in SciPy."""
     check_sizes(a)
     form, A = Form.of(a), in_whole_rows(a)
     name, graph = map_chunks("argwhere", partial(_places, form), A, slices_of(A))
@@ -44,7 +47,7 @@ def flatnonzero(a: da.Array) -> da.Array:
     return places[:, 0] * a.shape[1] + places[:, 1]
 
 
-def _places(form: Form, chunk: Any, where: tuple[slice, slice]) -> Any:
+def _places(form: Form, chunk: Any, where: Slices) -> Any:
     block = form.block(chunk)
     xp = namespace(block.data)
     kept = xp.flatnonzero(block.data != 0)
@@ -55,7 +58,7 @@ def _places(form: Form, chunk: Any, where: tuple[slice, slice]) -> Any:
 
 
 def to_edges(A: Any) -> Any:
-    """A table of a matrix's stored entries, lazily. `from_edges` does the reverse.
+    """List a matrix's stored entries in a table, lazily. `from_edges` does the reverse.
 
     Parameters
     ----------
@@ -64,8 +67,8 @@ def to_edges(A: Any) -> Any:
     Returns
     -------
     dask.dataframe.DataFrame
-        With a row for each ``A[source, target] = weight``, and a pandas partition for
-        each chunk. Duplicates are added up, and a stored zero is an edge. As in
+        It has a row for each ``A[source, target] = weight``, and a partition for each
+        chunk of A. Duplicates are added up, and a stored zero is an edge. As in
         `dask.dataframe.read_csv`, each partition's index counts from 0.
 
     Examples
@@ -89,17 +92,16 @@ def to_edges(A: Any) -> Any:
     return dd.from_graph(tasks, meta, (None,) * (len(keys) + 1), keys, "edges")
 
 
-def _table(form: Form, chunk: Any, where: tuple[slice, slice]) -> Any:
+def _table(form: Form, chunk: Any, where: Slices) -> Any:
     import pandas
 
     block = form.block(chunk)
-    source = block.entry_rows().astype("i8") + where[0].start
-    target = block.indices.astype("i8") + where[1].start
+    source, target = entry_coordinates(block, where)
     return pandas.DataFrame({"source": source, "target": target, "weight": block.data})
 
 
 def diags(v: Any) -> da.Array:
-    """The sparse square matrix that has a vector on its diagonal, lazily.
+    """Make a sparse square matrix with a vector on its diagonal, lazily.
 
     Parameters
     ----------
@@ -109,7 +111,7 @@ def diags(v: Any) -> da.Array:
     Returns
     -------
     dask.array.Array
-        In row chunks, cut as ``v`` is.
+        A matrix in blocks of whole rows, which are as long as ``v``'s chunks.
 
     Examples
     --------
@@ -137,7 +139,7 @@ def diags(v: Any) -> da.Array:
 
 
 def is_from_diags(x: Any) -> bool:
-    """Its chunks suit a vector, so they say nothing of how to cut another matrix."""
+    """Whether `diags` made ``x``. If so, its chunks are a poor guide for other matrices."""
     return isinstance(x, da.Array) and x.name.startswith(_DIAGONAL)
 
 

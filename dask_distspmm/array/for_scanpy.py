@@ -1,6 +1,7 @@
-"""What scanpy asks of a Dask array, and what would be refused to anyone else.
+"""Operations that our arrays allow only when scanpy calls them.
 
-Its functions say that they make a dense array, and take no advice from an error.
+Those functions of scanpy are documented to make a dense array, and their user couldn't
+follow the advice in our errors.
 """
 
 from __future__ import annotations
@@ -20,17 +21,20 @@ from dask_distspmm.plan.cuts import split_lengths
 
 
 def is_scaling() -> bool:
-    """``sc.pp.scale`` subtracts the means, and with a mask it assigns rows."""
+    """Whether ``sc.pp.scale`` is calling. It subtracts means, and may assign rows."""
     return is_called_by("scanpy.preprocessing._scale")
 
 
 def is_tabulating() -> bool:
-    """``sc.get.obs_df`` takes the genes that a plot shows."""
+    """Whether ``sc.get`` is calling, as it does to fetch the genes that a plot shows."""
     return is_called_by("scanpy.get")
 
 
 def in_small_dense_chunks(A: da.Array) -> da.Array:
-    """Chunks that were cut by their nonzeros may be far too large once they are dense."""
+    """A made dense, after its rows are recut to fit Dask's ``array.chunk-size``.
+
+    Chunks that were sized by their nonzeros may be far too large once they are dense.
+    """
     check_sizes(A)
     size = parse_bytes(dask.config.get("array.chunk-size"))
     most = max(size // (8 * max(*A.chunks[1], 1)), 1)
@@ -39,7 +43,7 @@ def in_small_dense_chunks(A: da.Array) -> da.Array:
 
 
 def with_rows(A: da.Array, mask: Any, rows: da.Array) -> da.Array:
-    """A after ``A[mask] = rows``."""
+    """The matrix that ``A[mask] = rows`` would leave in A."""
     mask = np.asarray(mask)
     both = concatenate([indexing.getitem(A, ~mask), rows.astype(A.dtype)])
     return indexing.getitem(both, np.argsort(np.argsort(mask, kind="stable")))

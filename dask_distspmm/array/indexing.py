@@ -1,7 +1,7 @@
-"""Picking rows and columns: by slices, and by NumPy's or Dask's integers and masks.
+"""Indexing of our arrays, by slices and by NumPy's or Dask's integers and masks.
 
-One axis is picked at a time. Each block gives up its own rows where it lies, and a chunk
-of the result is stacked from those and put in order.
+One axis is indexed at a time. The wanted rows or columns are taken from each block on its
+own worker. Each chunk of the result is then stacked from those pieces and put in order.
 """
 
 from __future__ import annotations
@@ -31,8 +31,9 @@ from dask_distspmm.runtime.matrix import ours
 from dask_distspmm.runtime.operands import Operand
 
 _ALL = slice(None)
-#: For each chunk of the result along the axis: its length, the blocks that it draws on
-#: with what each gives, and the order to put that in, if it isn't in order already.
+#: For each chunk of the result along the axis: its length; its pieces, each a block's
+#: number and an index into that block (None for all); and the permutation to apply to the
+#: stacked pieces, or None if they are in order.
 _Plan = list[tuple[float, list[tuple[int, Any]], Any]]
 
 
@@ -41,11 +42,11 @@ def getitem(A: da.Array, index: Any) -> da.Array:
     numbers = [axis for axis in range(2) if isinstance(indices[axis], Integral)]
     for axis, own in enumerate(indices):
         if isinstance(own, da.Array):
-            A = _picked_lazily(A, axis, own)
+            A = _take_lazy_index(A, axis, own)
         elif not (isinstance(own, slice) and own == _ALL):
             check_sizes(A, (axis,))
-            plan = _plan(A.chunks[axis], _normal(own, A.shape[axis]))
-            A = _picked(A, axis, plan, own)
+            plan = _plan(A.chunks[axis], _normalized(own, A.shape[axis]))
+            A = _take(A, axis, plan, own)
     if not numbers:
         return A
     if len(numbers) == 2 or Form.of(A).on_device:
@@ -54,7 +55,7 @@ def getitem(A: da.Array, index: Any) -> da.Array:
 
 
 def delete(arr: da.Array, obj: Any, axis: int) -> da.Array:
-    """Dask's would take a mask for the numbers 0 and 1."""
+    """Replaces `dask.array.delete`, which would take a mask for the indices 0 and 1."""
     axis = np.lib.array_utils.normalize_axis_index(axis, 2)
     check_sizes(arr, (axis,))
     kept = np.delete(np.arange(arr.shape[axis]), obj)
@@ -62,7 +63,11 @@ def delete(arr: da.Array, obj: Any, axis: int) -> da.Array:
 
 
 def vindex(A: da.Array, key: Any) -> da.Array:
-    """Single entries. Dask picks them, but would keep two dimensions of a matrix's."""
+    """Pick single entries, with Dask's own code.
+
+    The chunks are converted to ``csr_array`` first, since indexing a ``csr_matrix`` would
+    keep two dimensions.
+    """
     if not isinstance(key, tuple) or any(isinstance(x, slice) for x in key):
         raise IndexError("vindex takes rows and columns: for whole rows, write A[rows]")
     arrays = in_form(A, Form.of(A)._replace(as_matrix=False))
@@ -72,6 +77,7 @@ def vindex(A: da.Array, key: Any) -> da.Array:
 
 
 def _both_axes(index: Any) -> list[Any]:
+    """Validate an index, and split it into a row index and a column index."""
     given = list(index) if isinstance(index, tuple) else [index]
     if dots := [n for n, x in enumerate(given) if x is Ellipsis]:
         given[dots[0] : dots[0] + 1] = [_ALL] * (3 - len(given))
@@ -110,8 +116,8 @@ def _as_index(x: Any) -> Any:
     return x if x.ndim else int(x)
 
 
-def _normal(index: Any, length: int) -> slice | np.ndarray:
-    """A slice with a step of one, or integers from 0 up."""
+def _normalized(index: Any, length: int) -> slice | np.ndarray:
+    """The index as a slice with a step of one, or as an array of non-negative integers."""
     if isinstance(index, slice):
         start, stop, step = index.indices(length)
         if step == 1:
@@ -132,6 +138,7 @@ def _normal(index: Any, length: int) -> slice | np.ndarray:
 
 
 def _plan(lengths: Sequence[int], index: slice | np.ndarray) -> _Plan:
+    """Plan the result's chunks, for an ``index`` into blocks of these ``lengths``."""
     bounds, plan = np.cumsum([0, *lengths]), _Plan()
     if isinstance(index, slice):
         around = (index.start, index.stop - index.start)
@@ -153,6 +160,7 @@ def _plan(lengths: Sequence[int], index: slice | np.ndarray) -> _Plan:
 def _by_block(
     index: np.ndarray, bounds: np.ndarray
 ) -> tuple[list[tuple[int, Any]], Any]:
+    """Split an index among the blocks, into the pieces and permutation of a `_Plan`."""
     owners = bounds.searchsorted(index, "right") - 1
     order = np.argsort(owners, kind="stable")
     blocks, starts = np.unique(owners[order], return_index=True)
@@ -161,9 +169,8 @@ def _by_block(
     return pieces, np.argsort(order) if (np.diff(owners) < 0).any() else None
 
 
-def _picked(
-    A: da.Array, axis: int, plan: _Plan, index: Any, *lazy: da.Array
-) -> da.Array:
+def _take(A: da.Array, axis: int, plan: _Plan, index: Any, *lazy: da.Array) -> da.Array:
+    """Build the tasks of a ``plan``. ``lazy`` has the Dask arrays that the plan reads."""
     form, token = Form.of(A), tokenize(A.name, axis, index)
     name, layer = f"getitem-{token}", dict[Any, Any]()
     # CSC is cut as it stands, and only the part is converted.
@@ -191,7 +198,7 @@ def _picked(
 def _part(chunk: Any, axis: int, index: Any, flips: bool) -> Block:
     block = algebra.canonical(chunk, flips)
     if not isinstance(index, slice) and index.dtype.kind == "b":
-        index = _normal(index, block.shape[axis != flips])
+        index = _normalized(index, block.shape[axis != flips])
     part = algebra.taken(block, int(axis != flips), index)
     return part.transposed() if flips else part
 
@@ -201,7 +208,8 @@ def _stacked(parts: Sequence[Block], axis: int, order: Any, form: Form) -> Any:
     return form.chunk(block if order is None else algebra.taken(block, axis, order))
 
 
-def _picked_lazily(A: da.Array, axis: int, index: da.Array) -> da.Array:
+def _take_lazy_index(A: da.Array, axis: int, index: da.Array) -> da.Array:
+    """Index an axis by a Dask array of integers or booleans."""
     lengths = A.chunks[axis]
     if index.dtype == bool:
         if not same_chunks(index.shape, [A.shape[axis]]):
@@ -213,7 +221,7 @@ def _picked_lazily(A: da.Array, axis: int, index: da.Array) -> da.Array:
             index = index.rechunk((lengths,), method="tasks")
         masks = (TaskRef((index.name, n)) for n in range(len(lengths)))
         plan: _Plan = [(math.nan, [(n, mask)], None) for n, mask in enumerate(masks)]
-        return _picked(A, axis, plan, index, index)
+        return _take(A, axis, plan, index, index)
 
     check_sizes(A, (axis,))
     if not math.isnan(index.shape[0]) and max(index.chunks[0]) > max(*lengths, 1):
@@ -225,12 +233,12 @@ def _picked_lazily(A: da.Array, axis: int, index: da.Array) -> da.Array:
         found = TaskRef((sorting.name, place))
         pieces = [(n, Task(None, _item, found, n)) for n in range(len(lengths))]
         plan.append((length, pieces, Task(None, _item, found, -1)))
-    return _picked(A, axis, plan, index, sorting)
+    return _take(A, axis, plan, index, sorting)
 
 
 def _sorted_out(index: Any, lengths: Sequence[int]) -> dict[int, Any]:
-    """What each block gives; and under -1, the order."""
-    numbers = _normal(index, sum(lengths))
+    """One chunk of an index, split by block number. The key -1 has the permutation."""
+    numbers = _normalized(index, sum(lengths))
     assert isinstance(numbers, np.ndarray)
     pieces, order = _by_block(numbers, np.cumsum([0, *lengths]))
     return {-1: order, **dict(pieces)}
@@ -241,7 +249,10 @@ def _item(found: dict[int, Any], n: int) -> Any:
 
 
 def _vector(A: da.Array, axis: int) -> da.Array:
-    """A row or column, in one chunk, since SciPy can't stack those of one dimension."""
+    """A matrix of one row or column as a 1-D array.
+
+    It has one chunk, since SciPy can't concatenate 1-D sparse arrays.
+    """
     A = rechunked(A, tuple((length,) for length in A.shape))
     name = f"vector-{tokenize(A.name, axis)}"
     meta = scipy.sparse.coo_array((0,), dtype=A.dtype)

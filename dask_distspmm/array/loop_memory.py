@@ -1,4 +1,7 @@
-"""Whether a loop fits its workers. Dask can spill nothing that a running rank holds."""
+"""Estimate whether a loop fits in its workers' memory, before it starts.
+
+Dask can spill nothing that a running rank holds, so a loop that doesn't fit is refused.
+"""
 
 from __future__ import annotations
 
@@ -20,31 +23,32 @@ from dask_distspmm.runtime.cluster.state import ClusterState
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import configured_memory
 
-#: A cut argument is held as Dask's own chunks, as the rank's tile, and as a copy of that.
+#: A Dask argument of a loop is held three times: as Dask's own chunks, as the rank's tile,
+#: and as a copy of the tile.
 ARGUMENT_COPIES = 3
-#: For each of a rank's rows: where it starts in each copy, and its routes.
+#: The bytes for each of a rank's rows: its index pointer in each copy of A, and its routes.
 _ROW_BYTES = 40
 
 
 class Needs(NamedTuple):
-    """What is known beforehand of a loop's function."""
+    """What a loop's function will need, as far as its caller knows beforehand."""
 
     #: Whether it multiplies by A's transpose too.
     both_ways: bool = False
-    #: Of the dense operands, if they may be wider than A's values.
+    #: The item size of the dense operands, if it may be larger than that of A's values.
     itemsize: int = 0
     #: The least bytes of dense arrays that all ranks hold together.
     dense: float = 0
     #: The bytes of arrays that each rank holds whole.
     whole: float = 0
-    #: "rows" if it has no ``A @ X``, whose partial sums are slow to plan, and "none" if it
-    #: has no product at all.
+    #: Which routes to plan: "rows" if it has no ``A @ X``, whose partial sums are slow to
+    #: plan, and "none" if it has no product at all.
     routes: Literal["all", "rows", "none"] = "all"
-    #: What its caller can change if it doesn't fit, where the usual advice won't do.
+    #: The advice to give if it doesn't fit, where the usual advice doesn't apply.
     cure: str = ""
 
     def matrix_bytes(self, nnz: Any, rows: Any, dtype: np.dtype[Any]) -> Any:
-        """What a rank holds for so much of A."""
+        """The bytes that a rank holds for ``nnz`` nonzeros of A in so many ``rows``."""
         size = computing_dtype(dtype).itemsize
         stored, wide = 4 + size, max(size, self.itemsize)
         # Dask's blocks, and their form for the kernel. A transpose is made from a copy.
@@ -63,13 +67,14 @@ def rank_room(cluster: ClusterState, on_device: bool) -> float:
 def largest_share(
     nonzeros: np.ndarray, rows: Sequence[int], dtype: np.dtype[Any], needs: Needs
 ) -> float:
-    """The bytes on the fullest rank, by each one's nonzeros and first row."""
+    """The bytes on the fullest rank, given each rank's nonzeros and the row boundaries."""
     heights = np.diff(rows)
     dense = needs.dense * heights / max(rows[-1], 1) + needs.whole
     return float((needs.matrix_bytes(nonzeros, heights, dtype) + dense).max())
 
 
 def check(size: float, cluster: ClusterState, needs: Needs, room: float) -> None:
+    """Raise an error if a rank's ``size`` in bytes is more than its ``room``."""
     dense = min(needs.dense / cluster.ranks + needs.whole, size)
     cure = "use A @ X, which streams" if dense < size / 2 else "use fewer vectors"
     held = f"{format_bytes(int(dense))} of dense arrays beside its copies of A"
@@ -77,9 +82,10 @@ def check(size: float, cluster: ClusterState, needs: Needs, room: float) -> None
 
 
 def even_share(A: Operand, cluster: ClusterState, needs: Needs, room: float) -> float:
-    """The bytes on each rank if all got the same, which is known before A is prepared.
+    """The bytes on each rank if all got equal shares. A needn't be prepared yet.
 
-    A lazy A is read to count it, unless it fits ``room`` or not whatever it holds.
+    A lazy A is read to count its nonzeros, but only if the count decides whether it fits
+    ``room``.
     """
     count, (height, width) = cluster.ranks, A.shape
 
@@ -96,6 +102,10 @@ def even_share(A: Operand, cluster: ClusterState, needs: Needs, room: float) -> 
 
 
 def known_nonzeros(A: Operand, cluster: ClusterState) -> float | None:
+    """A's nonzeros, or None if A would have to be read to count them.
+
+    For persisted chunks without statistics, the count is estimated from their bytes.
+    """
     A = A.untransposed()[0]
     if A.known:
         return sum(block_nonzeros(A))

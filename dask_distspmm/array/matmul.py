@@ -1,4 +1,14 @@
-"""`matmul`, and what Dask's `matmul`, `tensordot` and `einsum` do once diverted."""
+"""The entry point of every product: `matmul`, and Dask's three diverted functions.
+
+``A @ B`` calls Dask's ``matmul``, which importing this package diverts to `on_matmul`.
+``tensordot`` and ``einsum`` go to `on_tensordot` and `on_einsum`. These look at the
+operands, and then hand on:
+
+- sparse times dense to `fusion.record.product`, which builds the tasks with
+  `runtime.lazy.graph.build`, or records the product as a step of a chain;
+- sparse times sparse to `spgemm.sparse_product`;
+- dense times dense back to Dask.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +46,8 @@ from dask_distspmm.runtime.resources import is_on
 from dask_distspmm.runtime.spmd import weighted
 from dask_distspmm.runtime.spmd.share import Share, tensors
 
+#: The most bytes of a dense ``da.diag`` or ``da.eye`` that may multiply a sparse matrix. A
+#: larger one is almost surely meant as a sparse diagonal, so it is refused.
 _LARGE_DIAGONAL = 1 << 30
 _stock_matmul, _stock_tensordot, _stock_einsum = map(
     dask_private.stock, (da.matmul, da.tensordot, da.einsum)
@@ -60,24 +72,29 @@ def matmul(
     Parameters
     ----------
     a, b : Dask array, NumPy array, DataFrame, or SciPy or pydata sparse array
-        The sparse one has one or two dimensions, and the dense one any number. If
-        neither meta is sparse, the sparse one is that whose chunks come from your own
-        code: ``a``, if both do. Two dense arrays, or two of pydata's, get Dask's own
-        product. Two sparse matrices obey ``granularity``, ``stages`` and ``topology``.
+        The sparse operand has one or two dimensions, and the dense operand any number.
+        If neither has a sparse meta, the operand whose chunks come from your own code is
+        taken to be sparse, and ``a`` if that holds for both. Two dense arrays, or two
+        pydata arrays, get Dask's own product. A product of two sparse matrices uses only
+        the options ``granularity``, ``stages`` and ``topology``. Inside `spmd`, ``a`` may
+        be the rank's share of the matrix.
     reduce : {"sum", "mean", "max", "min"}, optional
-        What becomes of the terms ``a[i, k] * b[k, j]``, over the entries that are stored
-        in row ``i``. Inside `spmd`, ``a`` may be the rank's share.
+        How the terms ``a[i, k] * b[k, j]`` are reduced, over the entries that row ``i``
+        stores.
     combine : {"multiply", "add", "second"}, optional
-        What makes a term: ``a[i, k] * b[k, j]``, ``a[i, k] + b[k, j]``, or the dense
-        operand's number alone, on whichever side that is. Duplicates add up first, and a
-        stored zero makes a term.
+        How each term is formed: as ``a[i, k] * b[k, j]``, as ``a[i, k] + b[k, j]``, or
+        as the dense operand's value alone, on whichever side that operand is. Duplicate
+        entries are added up first, and a stored zero gives a term too.
     initial : number, optional
-        It joins each row's terms once, as in `numpy.ufunc.reduce`, so an empty row gives
-        it and not 0. The result's dtype must hold it. A mean takes none.
+        The value that each row's reduction starts from, as in `numpy.ufunc.reduce`. An
+        empty row then gives this value instead of 0. It must fit the result's dtype, and
+        can't be used with ``reduce="mean"``.
 
-        Unless these three have their defaults, one operand is sparse and the other dense.
+        If you set ``reduce``, ``combine`` or ``initial``, one operand must be sparse and
+        the other dense.
     placement : {"auto", "keep", "hsdma"}, optional
-        Whether B's tiles stay where they are, or go where they are needed most.
+        Whether the dense operand's chunks (B's tiles) stay where they are, or move to
+        the workers that need them most.
     granularity : {"auto", "coarse", "fine"}, optional
         Whether whole tiles or only needed rows travel between workers.
     stages : {"auto", 1, 2}, optional
@@ -87,22 +104,24 @@ def matmul(
     wire : {"exact", "bfloat16"}, optional
         Whether float32 is rounded to half its size between nodes.
     steps : "auto" or int, optional
-        Passes over each block, each with the rows that have arrived by then.
+        How many passes are made over each block of A. Each pass uses the rows of B that
+        have arrived by then.
     fuse : {"auto", True, False}, optional
         Whether products that feed each other, and the steps between, run as one loop.
     copies : "auto" or int, optional
         Into how many groups the nodes are divided, each with A and some of B's columns.
     order : {"auto", "keep", "metis"}, optional
-        Whether a loop renumbers A's rows, unseen, so that fewer of them travel.
+        Whether a loop renumbers A's rows internally, so that fewer rows of B travel.
     topology : Topology, optional
-        Which workers share a node, if not those that share a host.
+        Which workers share a node. By default, the workers on one host do.
 
         Each option's default is under ``distspmm.`` in Dask's configuration.
 
     Returns
     -------
     dask.array.Array
-        Lazy, in the chunks that `dask.array.matmul` would give. Dense if an operand is.
+        The lazy product, in the chunks that `dask.array.matmul` would give. It is dense
+        unless both operands are sparse.
 
     Examples
     --------
@@ -131,7 +150,7 @@ def matmul(
             )
         return weighted.product(a, b, semiring)
     chosen = Options.resolve(options)
-    a, b = _plain(a, b)
+    a, b = _plain_operands(a, b)
     if semiring.is_plain and _are_sparse_matrices(a, b):
         return sparse_product(a, b, chosen)
     if (found := _sparse_and_dense(a, b)) is None and semiring.is_plain:
@@ -142,8 +161,8 @@ def matmul(
 
 
 def contraction_of(a: Any, b: Any, semiring: Semiring = PLUS_TIMES) -> Contraction:
-    """What `matmul` would build."""
-    return _contraction(_sparse_and_dense(*_plain(a, b)), semiring)
+    """The description of ``a @ b`` that `matmul` would build its tasks from."""
+    return _contraction(_sparse_and_dense(*_plain_operands(a, b)), semiring)
 
 
 def _contraction(
@@ -159,24 +178,27 @@ def _contraction(
 
 
 def on_matmul(a: Any, b: Any) -> Any:
+    """Replaces `dask.array.matmul`, and so the ``@`` of Dask's arrays."""
     if (known := record.known_product(a, b)) is not None:
         return known
-    return matmul(a, b) if _is_claimed(a, b) else _dense_matmul(a, b)
+    return matmul(a, b) if _is_rewritten(a, b) else _dense_matmul(a, b)
 
 
 def _dense_matmul(a: Any, b: Any) -> Any:
+    """Dask's own product of dense arrays, which may also be a step of a chain."""
     return record.dense_product(da.matmul, a, b, partial(_stock_matmul, a, b))
 
 
 def on_tensordot(lhs: Any, rhs: Any, axes: Any = 2) -> Any:
+    """Replaces `dask.array.tensordot`, and so ``dot``. Only one axis is rewritten."""
     stock = partial(_stock_tensordot, lhs, rhs, axes)
     if (pair := _one_axis_each(axes)) is None:
         return stock()
-    if not _is_claimed(lhs, rhs):
+    if not _is_rewritten(lhs, rhs):
         left, right = (getattr(x, "ndim", 0) for x in (lhs, rhs))
         is_dot = pair[0] in (-1, left - 1) and pair[1] in (0, -right)
         return record.dense_product(da.dot, lhs, rhs, stock) if is_dot else stock()
-    a, b = _plain(lhs, rhs)
+    a, b = _plain_operands(lhs, rhs)
     normal = np.lib.array_utils.normalize_axis_index
     if _are_sparse_matrices(a, b):
         a, b = (a if normal(pair[0], 2) else a.T), (b.T if normal(pair[1], 2) else b)
@@ -190,12 +212,16 @@ def on_tensordot(lhs: Any, rhs: Any, axes: Any = 2) -> Any:
 
 
 def on_einsum(*arguments: Any, **keywords: Any) -> Any:
+    """Replaces `dask.array.einsum`."""
     product = _plain_einsum(list(arguments), keywords)
     return _stock_einsum(*arguments, **keywords) if product is None else product
 
 
 def _plain_einsum(arguments: list[Any], keywords: dict[str, Any]) -> da.Array | None:
-    """The product, if one axis of each of two operands is contracted, and no more."""
+    """Our product, if the call contracts one axis of a sparse and a dense operand.
+
+    Returns None for any other call.
+    """
     if len(arguments) == 3 and isinstance(arguments[0], str):
         places = [1, 2]
     elif len(arguments) in (4, 5) and not isinstance(arguments[0], str):
@@ -238,6 +264,7 @@ def _plain_einsum(arguments: list[Any], keywords: dict[str, Any]) -> da.Array | 
 
 
 def _one_axis_each(axes: Any) -> list[int] | None:
+    """The contracted axis of each operand, or None unless ``axes`` names just one."""
     if not isinstance(axes, Iterable):
         return [-1, 0] if axes == 1 else None
     if not isinstance(axes, Sequence | np.ndarray) or len(axes) != 2:
@@ -248,22 +275,26 @@ def _one_axis_each(axes: Any) -> list[int] | None:
     return [int(side[0]) for side in sides]
 
 
-def _is_claimed(a: Any, b: Any) -> bool:
+def _is_rewritten(a: Any, b: Any) -> bool:
+    """Whether this package takes over the product of these operands from Dask."""
     return (holds_sparse(a) or holds_sparse(b)) and is_on("rewrite")
 
 
-def _plain(a: Any, b: Any) -> tuple[Any, Any]:
-    """With `plain_array`s, and a sparse vector dense beside a sparse matrix."""
+def _plain_operands(a: Any, b: Any) -> tuple[Any, Any]:
+    """Both operands as `plain_array`. If both are sparse, a vector is made dense."""
     a, b = map(plain_array, (a, b))
     if holds_sparse(a) and holds_sparse(b):
         a, b = (_dense_vector(x) if x.ndim == 1 else x for x in (a, b))
     elif holds_sparse(a) or holds_sparse(b):
-        a, b = map(_unless_a_large_diagonal, (a, b))
+        a, b = map(_refuse_large_diagonal, (a, b))
     return a, b
 
 
-def _unless_a_large_diagonal(x: Any) -> Any:
-    """A small one may be meant as a dense operand, for a dense result."""
+def _refuse_large_diagonal(x: Any) -> Any:
+    """Return ``x``, unless it is a large ``da.diag`` or ``da.eye``.
+
+    A small one may be meant as a dense operand, for a dense result.
+    """
     if diagonal_of(x) is None or x.nbytes <= _LARGE_DIAGONAL:
         return x
     raise ValueError(
@@ -277,7 +308,10 @@ def _dense_vector(x: Any) -> Any:
 
 
 def plain_array(x: Any) -> Any:
-    """Of a tensor, or of pandas' object, whose rows count by position and not index."""
+    """Convert a tensor or a pandas object to an array, and return anything else as is.
+
+    The rows of a pandas object count by their position, and not by their index.
+    """
     if is_tensor(x):
         if x.requires_grad:
             raise TypeError(
@@ -297,13 +331,16 @@ def plain_array(x: Any) -> Any:
 
 
 def _are_sparse_matrices(a: Any, b: Any) -> bool:
-    """Two of pydata's are left to Dask, which multiplies them well enough."""
+    """Whether `spgemm` multiplies these. Dask does well enough with two pydata arrays."""
     matrices = all(holds_sparse(x) and x.ndim == 2 for x in (a, b))
     return matrices and not all(is_pydata(meta_or_self(x)) for x in (a, b))
 
 
 def _sparse_and_dense(a: Any, b: Any) -> tuple[list[da.Array], int] | None:
-    """The operands and the sparse one's side, if the other is dense."""
+    """Both operands as Dask arrays, and the position of the sparse one (0 or 1).
+
+    Returns None unless one is sparse and the other dense.
+    """
     if holds_sparse(a) and holds_sparse(b):
         return None
     arrays = [_as_array(a), _as_array(b)]
@@ -318,7 +355,11 @@ def _as_array(x: Any) -> da.Array:
 
 
 def _sparse_side(arrays: Sequence[da.Array]) -> int | None:
-    """If neither looks sparse, it is the first that may be so under a dense meta."""
+    """The position of the sparse operand, or None unless the other one is dense.
+
+    If neither looks sparse, the first that may hide sparse chunks under a dense meta is
+    taken to be sparse.
+    """
     sparse = [holds_sparse(x) for x in arrays]
     if not any(sparse):
         hides = [x.ndim == 2 and Operand.of(x).may_hide_sparse_chunks() for x in arrays]

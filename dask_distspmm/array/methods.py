@@ -1,6 +1,6 @@
 """SciPy's methods, which our arrays have and other people's Dask arrays don't.
 
-An array gets them by a change of its class, once it is known to be ours: see `adopt`.
+`adopt` changes an array's class to one with these methods, once it is known to be ours.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class SparseMethods(da.Array):
 
     @property
     def nbytes(self) -> float:
-        """What the chunks take in memory. NaN until `nnz` is known."""
+        """The bytes that the chunks take in memory. It is NaN until `nnz` is known."""
         if (count := _known_nonzeros(self)) is None or math.isnan(sum(self.shape)):
             return math.nan
         axis = int(dask_private.meta_of(self).format == "csc")
@@ -88,7 +88,7 @@ class SparseMethods(da.Array):
         )
 
     def power(self, n: Any, dtype: Any = None) -> da.Array:
-        """Of each stored value. Unlike in ``A ** n``, ``n`` may be negative."""
+        """Raise each stored value to the power ``n``, which may be negative."""
         if not np.isscalar(n) or n == 0:
             raise ValueError(f"power takes a number other than zero, not {n!r}")
         A = _as_matrix(self, "power")
@@ -98,7 +98,7 @@ class SparseMethods(da.Array):
         return with_grids_of(A, revalued("power", values, form, A, dtype=A.dtype))
 
     def eliminate_zeros(self) -> da.Array:
-        """Drop the stored zeros, lazily and in place, as SciPy does. Gives this array."""
+        """Drop the stored zeros, lazily and in place, as SciPy does. Returns this array."""
         A = _as_matrix(self, "eliminate_zeros")
         call = functools.partial(_without_zeros, form := Form.of(A))
         result = with_grids_of(A, mapped("eliminate-zeros", call, form.meta, A))
@@ -115,10 +115,11 @@ class SparseMethods(da.Array):
 
     @property
     def A(self) -> Any:
-        """Dask's gives the array itself, where SciPy's users expect a dense one."""
+        """Refused: Dask's ``A`` is the array itself, but SciPy's users expect it dense."""
         raise cures.missing("A")
 
-    # Dask's may give this very object, which `eliminate_zeros` would then change.
+    # Dask's versions of these two may return ``self``. They must return a copy, since
+    # `eliminate_zeros` changes an array in place.
     def __pos__(self) -> da.Array:
         return self.copy()
 
@@ -170,8 +171,8 @@ class SparseMethods(da.Array):
         return page.replace("<tbody>", f"<tbody>{''.join(cells)}", 1)
 
 
-class _Alike(type):
-    """Makes a class equal to its last base, for libraries that look up ``type(x)``.
+class _EqualToBase(type):
+    """A metaclass that makes a class equal to its last base, for lookups by ``type(x)``.
 
     AnnData saves only the types in its table, and xarray refuses to mix two types of
     chunked array.
@@ -189,26 +190,31 @@ class _Alike(type):
 
 @functools.cache
 def _with_methods(kind: type) -> type:
-    """``kind`` is Dask's class, or another library's subclass, as an AnnData view is."""
+    """A subclass of ``kind`` that has `SparseMethods`.
+
+    ``kind`` is Dask's `Array`, or another library's subclass of it, such as an AnnData
+    view.
+    """
     names = {"__slots__": (), "__module__": kind.__module__}
-    return _Alike(kind.__name__, (SparseMethods, kind), names)
+    return _EqualToBase(kind.__name__, (SparseMethods, kind), names)
 
 
 def _pickled(kind: type) -> Any:
     return _with_methods, (kind.__bases__[-1],)
 
 
-copyreg.pickle(_Alike, _pickled)
+copyreg.pickle(_EqualToBase, _pickled)
 
 
 def adopt(array: da.Array) -> None:
+    """Give an array SciPy's methods, by changing its class in place."""
     if not isinstance(array, SparseMethods):
         kind: type = type(array)
         array.__class__ = _with_methods(kind)
 
 
 class _Count(NamedTuple):
-    """Of a block's entries, and of the bytes in each of their indices."""
+    """A block's number of stored entries, and the item size of its indices."""
 
     nnz: int
     index_size: int
@@ -219,7 +225,7 @@ class _Count(NamedTuple):
 
 
 def _known_counts(A: da.Array) -> list[_Count]:
-    """One for each block, or none at all."""
+    """The count of each block, or an empty list if they aren't known exactly."""
     plain = Operand.of(A).untransposed()[0]
     if plain.known and plain.known.counts_only in (None, plain.name):
         return [_Count(x.nnz, x.index_size) for x in plain.known.footprints.values()]

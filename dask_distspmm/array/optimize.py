@@ -1,8 +1,8 @@
 """`optimize`: replace the sparse products in a graph that stock Dask has built.
 
-Layers are visited from the inputs on. A product's last layer gives way to ours. Every
-layer after it is renamed, because it is now another computation, and its old keys may
-already name Dask's wrong answer on the cluster.
+Layers are visited in topological order. The last layer of each of Dask's sparse products
+is replaced by our product. Every later layer is renamed, because it is now another
+computation, and its old keys may already name Dask's wrong answer on the cluster.
 """
 
 from __future__ import annotations
@@ -35,12 +35,13 @@ def optimize(x: da.Array) -> da.Array:
     Parameters
     ----------
     x : dask.array.Array
-        Built with ``distspmm.rewrite`` off, or before this package was imported.
+        An array that was built with ``distspmm.rewrite`` off, or before this package
+        was imported.
 
     Returns
     -------
     dask.array.Array
-        The same array, or ``x`` itself if there is nothing to rewrite.
+        An array with the same values, or ``x`` itself if there is nothing to rewrite.
 
     Examples
     --------
@@ -70,18 +71,20 @@ def optimize(x: da.Array) -> da.Array:
 
 
 class _Rewrite:
+    """The new graph, which is built as the layers of the ``old`` one are visited."""
+
     def __init__(self, old: HighLevelGraph) -> None:
         self.old = old
         self.layers: dict[str, Layer] = {}
         self.dependencies: dict[str, set[str]] = {}
-        #: Old to new.
+        #: The new name of each replaced or renamed layer, and the new key of each task.
         self.names: dict[str, str] = {}
         self.keys: dict[Key, Key] = {}
-        #: By the name of their last layer in the old graph.
+        #: Our products, by the name of the last layer of Dask's version.
         self.products: dict[str, da.Array] = {}
-        #: Old layers that are dense although a product gave them a sparse meta.
+        #: Old layers that are dense, although Dask's product gave them a sparse meta.
         self.dense: set[str] = set()
-        #: Old layers that come of a product on a GPU, whatever meta Dask gave them.
+        #: Old layers that derive from a product on a GPU, whatever meta Dask gave them.
         self.on_device: set[str] = set()
 
     def visit(self, name: str) -> None:
@@ -105,20 +108,20 @@ class _Rewrite:
     def graph_of(self, name: str) -> HighLevelGraph:
         return HighLevelGraph(self.layers, self.dependencies).cull_layers([name])
 
-    def _facts(self, name: str) -> Any:
+    def _annotations(self, name: str) -> Any:
         return self.old.layers[name].collection_annotations or {}
 
     def _chunks(self, name: str) -> Any:
-        return self._facts(name).get("chunks", ())
+        return self._annotations(name).get("chunks", ())
 
     def _has_sparse_meta(self, name: str) -> bool:
-        kind = self._facts(name).get("chunk_type", "")
+        kind = self._annotations(name).get("chunk_type", "")
         return name not in self.dense and kind.startswith(SPARSE_MODULES)
 
     def _operand(self, name: str) -> Operand:
         new = self.names.get(name, name)
-        dtype = self._facts(name)["dtype"]
-        kind = self._facts(name).get("chunk_type", "")
+        dtype = self._annotations(name)["dtype"]
+        kind = self._annotations(name).get("chunk_type", "")
         on_device = name in self.on_device or is_device_module(kind)
         graph = self.graph_of(new)
         return Operand(graph, new, self._chunks(name), dtype, on_device).located()
@@ -126,10 +129,11 @@ class _Rewrite:
     def _is_sparse(self, name: str) -> bool:
         return self._has_sparse_meta(name) or self._operand(name).shows_sparse_chunks()
 
-    def _as_given(self, name: str, axis: int, ndim: int) -> str | None:
-        """An operand before Dask added leading axes and rechunked the contracted one.
+    def _original_operand(self, name: str, axis: int, ndim: int) -> str | None:
+        """The name of an operand before Dask's product reshaped and rechunked it.
 
-        That is ``axis``, counted from the end. The operand has ``ndim`` dimensions.
+        Dask adds leading axes, and rechunks the contracted ``axis``, which is counted
+        from the end. Returns None if no such array has ``ndim`` dimensions.
         """
 
         def other_chunks(name: str) -> str:
@@ -150,7 +154,7 @@ class _Rewrite:
             (name,) = sources
 
     def _product(self, name: str) -> tuple[str, Contraction] | None:
-        """If a product of ours starts at this layer: its last layer, and what it is."""
+        """If a sparse product starts at this layer, its last layer and description."""
         stock = dask_layers.stock_product(self.old.layers[name])
         if stock is None:
             return None
@@ -159,7 +163,7 @@ class _Rewrite:
             return None
         axes = [axis % n - n for axis, n in zip(stock.axes, ndims, strict=True)]
         matrices = [
-            self._as_given(x, axis, min(n, 2)) if axis >= -2 else None
+            self._original_operand(x, axis, min(n, 2)) if axis >= -2 else None
             for x, axis, n in zip(stock.inputs, axes, ndims, strict=True)
         ]
         sparse = [x is not None and self._is_sparse(x) for x in matrices]
@@ -167,9 +171,9 @@ class _Rewrite:
             return None
         side = sparse.index(True)
         other = 1 - side
-        dense = self._as_given(stock.inputs[other], axes[other], ndims[other])
+        dense = self._original_operand(stock.inputs[other], axes[other], ndims[other])
         assert dense is not None
-        kind = self._facts(dense)["chunk_type"]
+        kind = self._annotations(dense)["chunk_type"]
         if kind.startswith("numpy.ma."):
             check_values(np.ma.empty(0))
         if not kind.startswith(("numpy.", "cupy.")) and dense not in self.dense:
@@ -189,7 +193,8 @@ class _Rewrite:
         return name, contraction
 
     def _replace(self, name: str) -> None:
-        array = self.products[name].astype(self._facts(name)["dtype"])
+        """Put our product in the place of this layer."""
+        array = self.products[name].astype(self._annotations(name)["dtype"])
         self.layers.update(array.dask.layers)
         self.dependencies.update(array.dask.dependencies)
         self.names[name] = array.name
@@ -201,6 +206,7 @@ class _Rewrite:
             self.on_device.add(name)
 
     def _rename(self, name: str) -> None:
+        """Copy a layer under new keys, so that it reads the new layers."""
         layer = self.old.layers[name]
         sources = {self.names.get(x, x) for x in self.old.dependencies[name]}
         token = tokenize(name, sorted(sources))

@@ -28,13 +28,13 @@ _ARITHMETIC_OF_BOOLEANS = (
 class Pattern(enum.Enum):
     #: The entries that any sparse operand stores.
     UNION = enum.auto()
-    #: The same, but for those where two nonzeros cancel.
+    #: The union, without the entries where two nonzeros cancel.
     SUM = enum.auto()
-    #: Those that all store.
+    #: The entries that every sparse operand stores.
     PRODUCT = enum.auto()
-    #: Those of the numerator.
+    #: The entries that the numerator stores.
     QUOTIENT = enum.auto()
-    #: Those that the values of ``where`` store, whatever its sparse condition does.
+    #: For ``where(condition, x, y)``, the entries that x or y stores.
     CHOICE = enum.auto()
     #: No zeros: a test stores only where it is true.
     NONZEROS = enum.auto()
@@ -43,7 +43,11 @@ class Pattern(enum.Enum):
     def of(
         cls, op: Callable[..., Any], sparse: Sequence[Any], dtype: np.dtype[Any]
     ) -> Pattern:
-        """For a result in ``dtype``. ``sparse`` has None for the other arguments."""
+        """The rule for ``op`` with a result in ``dtype``.
+
+        ``sparse`` has each of ``op``'s arguments that is a sparse matrix, and None for
+        the others.
+        """
         if dtype.kind == "b" and op not in _ARITHMETIC_OF_BOOLEANS:
             return cls.NONZEROS
         matrices = [x for x in sparse if x is not None]
@@ -56,10 +60,11 @@ class Pattern(enum.Enum):
         return cls.PRODUCT if op in TIMES else cls.QUOTIENT if op in OVER else cls.UNION
 
     def kept(self, result: Any, values: Sequence[Any], stored: Sequence[Any]) -> Any:
-        """A mask of the union's entries, or None for all of them.
+        """A mask of the union's entries that the result stores, or None for all.
 
-        For each sparse argument, there are its ``values`` on the union, and a mask of
-        those that it has ``stored``. The masks are left out if all store the same.
+        For each sparse argument, ``values`` has its values on the union, and ``stored`` a
+        mask of the entries that it stores. ``stored`` is empty if all arguments store the
+        same entries.
         """
         if self is Pattern.NONZEROS:
             return result != 0

@@ -1,4 +1,4 @@
-"""`place`: cut B into tiles, and put each where HSDMA wants it."""
+"""`place`: cut B into tiles, and put each on the worker that needs it most (HSDMA)."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from dask_distspmm.runtime.options import Options
 
 
 def place(B: Any, A: Any) -> da.Array:
-    """B, in tiles that lie where the product ``A @ B`` moves the fewest rows.
+    """Rechunk B and move its chunks, so that ``A @ B`` sends the fewest rows.
 
     Parameters
     ----------
@@ -33,7 +33,7 @@ def place(B: Any, A: Any) -> da.Array:
         If it is persisted, it is moved now, once, and the result is persisted too.
         Otherwise the result is lazy.
     A : Dask array of sparse chunks
-        Best prepared. It is read unless its statistics are known.
+        It is read now unless its statistics are known, so it is best to `prepare` it.
 
     Returns
     -------
@@ -76,21 +76,24 @@ def place(B: Any, A: Any) -> da.Array:
 def _pinned(
     B: da.Array, axis: int, lengths: Any, owners: list[int], cluster: ClusterState
 ) -> da.Array:
+    """B in tiles of these ``lengths`` along ``axis``, each pinned to its owner."""
     cut = B.rechunk({axis: lengths}, method="tasks")
     name = f"{PLACED}-" + tokenize(cut.name, owners, cluster.addresses)
-    # A tile is made on its owner only if that doesn't draw a larger chunk there.
+    # A tile is computed on its owner, unless that would bring a larger chunk there.
     pull = cut.name == B.name
     layer: dict[Any, Any] = {}
     for index in np.ndindex(cut.numblocks):
         key: Any = (name, *index)
         pin = cluster.pin(owners[index[axis]], pull)
-        layer[key] = pinned_task(key, pin, _own, TaskRef((cut.name, *index)))
+        layer[key] = pinned_task(
+            key, pin, _owning_its_memory, TaskRef((cut.name, *index))
+        )
     graph = HighLevelGraph.from_collections(name, layer, [cut])
     return da.Array(graph, name, cut.chunks, meta=dask_private.meta_of(B))
 
 
-def _own(tile: Any) -> Any:
-    """Not a view, which would keep all of a larger chunk in memory."""
+def _owning_its_memory(tile: Any) -> Any:
+    """The tile, copied if it is a view that would keep a larger chunk in memory."""
     whole = tile.base.nbytes if hasattr(getattr(tile, "base", None), "nbytes") else 0
     if whole > 1.1 * tile.nbytes + 64:
         tile = tile.copy()

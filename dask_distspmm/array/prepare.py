@@ -1,4 +1,9 @@
-"""`prepare`: do once what every product with a matrix would otherwise do again."""
+"""`prepare`: do once what every product with a matrix would otherwise do again.
+
+It converts the matrix to CSR blocks of whole rows, recuts them so that the workers get
+about equal nonzeros, and persists them. It then gathers the statistics that the planner
+reads: the columns that each block uses, and the rows of B that each worker needs.
+"""
 
 from __future__ import annotations
 
@@ -54,9 +59,9 @@ from dask_distspmm.runtime.matrix import (
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import off_the_pool
 
-#: A block row's shape, some of its row boundaries, and the nonzeros above each.
+#: A block row's shape, a sample of its row boundaries, and the nonzeros above each.
 _Profile = tuple[tuple[int, int], np.ndarray, np.ndarray]
-#: As for `prepare`, or row counts to take after.
+#: The ``chunks`` argument of `prepare`, or block heights to stay close to.
 _Chunks = str | int | tuple[int, ...]
 
 
@@ -64,14 +69,15 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
     """Persist a sparse matrix in the form that repeated products are fastest on.
 
     The matrix is checked, converted to CSR and cut into row blocks. Each worker gets
-    a consecutive share of about equal nonzeros, and notes which rows of a dense
-    operand that share needs. Blocks until all of this is done. Chunks on a GPU
-    are rechunked in host memory, so that the device never holds a third copy, and go back.
+    consecutive rows with about equal nonzeros, and notes which rows of a dense operand
+    they need. The call returns when all of this is done. Chunks on a GPU are rechunked in
+    host memory and then moved back, so that the device never holds a third copy.
 
     Parameters
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
-        In any chunks, whose sizes may be unknown. Of a dense chunk, the nonzeros are kept.
+        It may have any chunks, even of unknown sizes. If a chunk is dense, its nonzeros
+        are kept.
     chunks : "auto", str or int
         As for `from_scipy`. ``"auto"`` keeps A's own row chunks if they are neither tiny
         nor too large, and can be shared out evenly.
@@ -79,8 +85,8 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
     Returns
     -------
     dask.array.Array
-        The same values in row blocks. What was noted stays known through ``persist()``,
-        ``astype``, and scaling by a number or by `scale`.
+        The same values, persisted in row blocks. The matrix keeps its statistics through
+        ``persist()``, ``astype``, and scaling by a number or by `scale`.
 
     Examples
     --------
@@ -97,14 +103,18 @@ def prepare(A: Any, chunks: str | int = "auto") -> da.Array:
 
 @off_the_pool()
 def prepared_in(A: da.Array, chunks: _Chunks, dense_zeros: bool = True) -> da.Array:
-    """With ``dense_zeros``, a dense chunk's zeros meet NaN as they would in ``A @ B``."""
+    """`prepare`, for a Dask matrix and valid ``chunks``.
+
+    With ``dense_zeros``, the zeros of a dense chunk are stored, so that they multiply a
+    NaN in B as they would in ``A @ B``.
+    """
     cluster, operand = cluster_state(futures_of(A)), Operand.of(A)
     form = Form.of(A)._replace(on_device=operand.on_device)
     blocks, workers = _rebalanced(operand, cluster, form, chunks, dense_zeros)
 
     def needs(sizes: Sequence[int]) -> dict[Any, Any]:
         fit = fits_a_worker(np.bincount(workers, sizes).max(), form.dtype, cluster)
-        return _needs(blocks, workers, cluster) if fit else {}
+        return _needed_rows_by_share(blocks, workers, cluster) if fit else {}
 
     model = chunks if isinstance(chunks, tuple) else None
     ancestors = ancestors_after(operand, NO_PLACES)
@@ -118,11 +128,15 @@ def with_statistics(
     model: tuple[int, ...] | None = None,
     ancestors: tuple[Ancestor, ...] = (),
 ) -> da.Array:
-    """Persisted row blocks as a prepared matrix. ``needs`` takes each one's nonzeros."""
-    prints, tidy = zip(*_for_each_block(blocks, _noted), strict=True)
-    sizes = tuple(footprint.nnz for footprint in prints)
+    """Gather the statistics of persisted row blocks, and return a prepared matrix.
+
+    ``needs`` takes each block's nonzero count, and returns `Matrix.needs`. ``model`` and
+    ``ancestors`` go into the matrix's `History`.
+    """
+    footprints, tidy = zip(*_compute_per_block(blocks, _block_statistics), strict=True)
+    sizes = tuple(footprint.nnz for footprint in footprints)
     matrix = Matrix(
-        {(i, 0): footprint for i, footprint in enumerate(prints)},
+        {(i, 0): footprint for i, footprint in enumerate(footprints)},
         needs(sizes) if needs else {},
         History(blocks.name, tidy, sizes, model or blocks.chunks[0], ancestors),
         None if all(tidy) else blocks.name,
@@ -133,19 +147,21 @@ def with_statistics(
 def prepared(
     blocks: dict[Any, Any], matrix: Matrix, chunks: Any, form: Form
 ) -> da.Array:
-    """The array of some chunks, or their futures."""
+    """The Dask array of a prepared matrix, from its chunks or their futures by key."""
     assert matrix.history
     return form.array(matrix.history.name, MatrixLayer(blocks, matrix), chunks)
 
 
 def rebalanced_for(operand: Operand, cluster: ClusterState) -> Operand:
-    """In the blocks that `prepare` would make for ``cluster``, on the host."""
+    """The matrix in the blocks that `prepare` would make for ``cluster``, on the host."""
     return Operand.of(_rebalanced(operand, cluster, _on_host(operand))[0])
 
 
 def collected(operand: Operand) -> Any:
     """The whole matrix, as SciPy's CSR on the client."""
-    return scipy.sparse.vstack(_for_each_block(_block_rows(operand), identity), "csr")
+    return scipy.sparse.vstack(
+        _compute_per_block(_block_rows(operand), identity), "csr"
+    )
 
 
 def _new_name(step: str) -> str:
@@ -153,7 +169,7 @@ def _new_name(step: str) -> str:
 
 
 def _block_rows(operand: Operand, dense_zeros: bool = True) -> da.Array:
-    """The matrix in its own row chunks, checked, as CSR of full width."""
+    """The matrix as checked CSR blocks of full width, in the row chunks that it has."""
     source, blocks = checked_blocks(operand, dense_too=True, dense_zeros=dense_zeros)
     name, chunks = _new_name("rows"), (operand.chunks[0], (operand.shape[1],))
     on_host = {i: Task(None, Block.to_host, block) for i, block in blocks.items()}
@@ -167,7 +183,7 @@ def _on_host(operand: Operand) -> Form:
     return Form(computing_dtype(operand.dtype))
 
 
-def _for_each_block(array: da.Array, function: Callable[[Any], Any]) -> list[Any]:
+def _compute_per_block(array: da.Array, function: Callable[[Any], Any]) -> list[Any]:
     chunks = (TaskRef((array.name, i, 0)) for i in range(array.numblocks[0]))
     work = [Task(None, function, chunk) for chunk in chunks]
     return run_all(_new_name("statistics"), work, Operand.of(array))
@@ -180,9 +196,12 @@ def _rebalanced(
     chunks: _Chunks = "auto",
     dense_zeros: bool = True,
 ) -> tuple[da.Array, list[int]]:
-    """Persisted row blocks, and the worker of each."""
+    """Recut the matrix into even row blocks, and persist each on its worker.
+
+    Returns the persisted array, and the worker of each block.
+    """
     block_rows = _block_rows(operand, dense_zeros).persist()
-    shapes, rows, before = zip(*_for_each_block(block_rows, _profile), strict=True)
+    shapes, rows, before = zip(*_compute_per_block(block_rows, _profile), strict=True)
     if len(widths := {width for _, width in shapes}) > 1:
         raise ValueError(f"chunks don't line up: rows have {sorted(widths)} columns")
     tops = np.cumsum([0, *(height for height, _ in shapes)])
@@ -193,9 +212,9 @@ def _rebalanced(
     )
     given = tuple(np.diff(tops).tolist())
     if isinstance(chunks, tuple):
-        lengths = _evened(profile, chunks, form.dtype.itemsize, cluster)
+        lengths = _heights_like(profile, chunks, form.dtype.itemsize, cluster)
     else:
-        lengths = _lengths(profile, given, form.dtype.itemsize, cluster, chunks)
+        lengths = _block_heights(profile, given, form.dtype.itemsize, cluster, chunks)
     workers = assigned(nonzeros_of(lengths, *profile), cluster.ranks)
     old = {
         (i, 0): Task(None, Block.of_valid_csr, TaskRef((block_rows.name, i, 0)))
@@ -210,14 +229,18 @@ def _rebalanced(
     return form.array(name, layer, wanted, block_rows).persist(), workers
 
 
-def _lengths(
+def _block_heights(
     profile: Profile,
     given: tuple[int, ...],
     itemsize: int,
     cluster: ClusterState,
     chunks: str | int,
 ) -> tuple[int, ...]:
-    """Good chunks stay: they may follow the graph, or be meant for a wide result."""
+    """Choose the heights of the blocks, for a matrix that has the ``given`` ones now.
+
+    On "auto" those are kept if they are good enough, since they may follow the graph's
+    structure, or be meant for a wide result.
+    """
     lengths = block_lengths(profile, itemsize, chunks, cluster, least=1)
     if chunks != "auto":
         return lengths
@@ -238,10 +261,13 @@ def _lengths(
     return bounded_lengths(*profile, parts, bounds, takers)
 
 
-def _evened(
+def _heights_like(
     profile: Profile, model: tuple[int, ...], itemsize: int, cluster: ClusterState
 ) -> tuple[int, ...]:
-    """Even blocks. If the model has more than are needed: as many, and as short."""
+    """Heights of blocks with equal nonzeros, for a matrix that was cut as ``model``.
+
+    If the model has more blocks than are needed, the result has as many, and none taller.
+    """
     needed = len(block_lengths(profile, itemsize, "auto", cluster, least=1))
     bounds, parts = block_bounds(sum(model), itemsize, cluster), max(needed, len(model))
     if len(model) > needed:
@@ -250,14 +276,14 @@ def _evened(
 
 
 def fits_a_worker(nonzeros: float, dtype: np.dtype[Any], cluster: ClusterState) -> bool:
-    """Whether one task can read a whole share. If not, products take it in batches."""
+    """Whether one task can hold so many nonzeros. If not, products work in batches."""
     return nonzeros * (4 + dtype.itemsize) <= usable(min(cluster.memory))
 
 
-def _needs(
+def _needed_rows_by_share(
     blocks: da.Array, workers: Sequence[int], cluster: ClusterState
 ) -> dict[Any, Any]:
-    """For each worker's share of the blocks, the future of the rows that it needs."""
+    """For each worker's share of the blocks, a future of the rows of B that it needs."""
     if len(cluster.addresses) < 2:
         return {}
     shares = defaultdict(list)
@@ -275,6 +301,7 @@ def _needs(
 
 
 def rows_needed(*chunks: Any) -> RowSet:
+    """The rows of B that these blocks multiply: the columns in which they have entries."""
     blocks = [Block.of_valid_csr(chunk) for chunk in chunks]
     width, on_device = blocks[0].shape[1], blocks[0].on_device
     return halo.needs(blocks, [0] * len(blocks), width, on_device)
@@ -289,7 +316,7 @@ def footprint_of(chunk: Any) -> Footprint:
     return Footprint.of(block.indptr, block.indices, block.shape[1])
 
 
-def _noted(chunk: Any) -> tuple[Footprint, bool]:
-    """With whether the chunk is canonical."""
+def _block_statistics(chunk: Any) -> tuple[Footprint, bool]:
+    """A block's footprint, and whether its entries are sorted and distinct."""
     host = on_host(chunk)
     return footprint_of(host), bool(host.has_canonical_format)

@@ -1,8 +1,8 @@
 """The same entries in other chunks: `rechunk`, `concatenate` and `transpose`.
 
-`rechunk_tasks` is how any matrix in memory gets other blocks, also in `prepare` and `spmd`.
-Each old block is cut into pieces where it lies, so that only they travel, and a new block
-is the pieces joined.
+All rechunking of matrices in memory goes through `rechunk_tasks`, also in `prepare` and
+`spmd`. Each old block is cut into pieces on its own worker, so that only the pieces
+travel, and each new block is joined from its pieces.
 """
 
 from __future__ import annotations
@@ -43,16 +43,21 @@ from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.matrix import is_checked, ours, with_grids_of
 from dask_distspmm.runtime.operands import Chunks, Operand
 
-#: With more pieces than this for each chunk, old or new, rechunking takes two steps.
+#: Each piece is a task. With more pieces than this for each old and new chunk, as from row
+#: blocks to column blocks, rechunking goes through an intermediate chunking.
 _PIECES_PER_CHUNK = 16
-#: The chunk that a piece comes from, and its span there. None is all of it.
+#: The number of the chunk that a piece comes from, and its slice there (None for all).
 _Piece = tuple[int, slice | None]
-#: A task to nest in another, or a reference to one, that gives a `Block`.
+#: An inline task, or a reference to a task, that gives a `Block`.
 BlockTask = Task | TaskRef
 
 
 def rechunk(x: da.Array, chunks: Any = "auto", *_: Any, **__: Any) -> da.Array:
-    """As Dask's, but a size in bytes, which is one of dense values, changes nothing."""
+    """Replaces `dask.array.rechunk`.
+
+    An axis given as "auto" or as a size in bytes keeps its chunks, since Dask would count
+    the bytes of dense values.
+    """
     if isinstance(chunks, dict):
         axis = partial(np.lib.array_utils.normalize_axis_index, ndim=2)
         chunks = [{axis(n): c for n, c in chunks.items()}.get(n) for n in range(2)]
@@ -68,14 +73,14 @@ def rechunk(x: da.Array, chunks: Any = "auto", *_: Any, **__: Any) -> da.Array:
 
 
 def same_chunks(a: Sequence[float], b: Sequence[float]) -> bool:
-    """Unknown lengths are taken to agree, until their chunks meet."""
+    """Whether two chunkings of an axis agree. Unknown lengths are assumed to."""
     return len(a) == len(b) and all(
         m == n or math.isnan(m + n) for m, n in zip(a, b, strict=True)
     )
 
 
 def rechunked(A: da.Array, chunks: Chunks) -> da.Array:
-    """One of our arrays in other ``chunks``, which are given in full."""
+    """One of our arrays in other ``chunks``, which list every chunk's length."""
     if all(map(same_chunks, A.chunks, chunks)):
         return A
     for axis, lengths in enumerate(chunks):
@@ -104,9 +109,10 @@ def rechunked(A: da.Array, chunks: Chunks) -> da.Array:
 def rechunk_rows(
     A: Operand, lengths: Sequence[int], pins: Sequence[Pin | None] = ()
 ) -> tuple[Operand, list[BlockTask]]:
-    """`rechunk_tasks` for a matrix in blocks of whole rows, checked unless it is known.
+    """Recut a matrix that is in blocks of whole rows to the heights ``lengths``.
 
-    Gives what the new blocks read, to put them `on_top` of, and a task to nest for each.
+    Returns the operand that the new blocks read, and an inline task for each new block.
+    The old blocks are checked, unless A's statistics are known.
     """
     source, old = checked_blocks(A, dense_too=True)
     if A.known:
@@ -127,13 +133,14 @@ def rechunk_tasks(
     pins: Sequence[Pin | None] = (),
     copy: bool = False,
 ) -> tuple[dict[Key, Task], dict[Index, BlockTask]]:
-    """The tasks that cut pieces from ``blocks``, and a task to nest for each new block.
+    """Tasks that recut ``blocks`` from the ``old`` chunks to the ``new``.
 
-    The pieces have keys under ``name``. ``pins`` has one for each old row of blocks, and
-    says where it is cut. A new block is joined wherever the caller nests its task.
+    Returns a layer that cuts the pieces, with keys under ``name``, and an inline task for
+    each new block. ``pins`` says on which worker each old row of blocks is cut. A new
+    block is joined wherever the caller puts its inline task.
 
-    A block that doesn't change is given as it came, and one of a single piece may be a
-    view of a much larger one. With ``copy``, every new block owns its memory.
+    A block that doesn't change is passed on as it is, and a block of a single piece may
+    be a view of a much larger one. With ``copy``, every new block owns its memory.
     """
     layer: dict[Key, Task] = {}
 
@@ -156,9 +163,9 @@ def rechunk_tasks(
 
 
 def in_whole_rows(A: da.Array) -> da.Array:
-    """In chunks of full width, which on average are no larger than A's own.
+    """A in chunks of full width, which on average are no larger than its own.
 
-    Where in a chunk its entries lie isn't known, so each block row is cut evenly.
+    It isn't known where in a chunk the entries lie, so each block row is cut evenly.
     """
     parts = A.numblocks[1]
     if parts == 1:
@@ -169,7 +176,7 @@ def in_whole_rows(A: da.Array) -> da.Array:
 
 
 def _pieces(old: Sequence[float], lengths: Sequence[float]) -> list[list[_Piece]]:
-    """What makes up each new chunk along an axis."""
+    """The pieces of ``old`` chunks that make up each new chunk along an axis."""
     if same_chunks(old, lengths):
         return [[(n, None)] for n in range(len(old))]
     if len(lengths) == 1:
@@ -181,7 +188,7 @@ def _pieces(old: Sequence[float], lengths: Sequence[float]) -> list[list[_Piece]
 
 
 def _coarser(old: Sequence[float], new: Sequence[float]) -> tuple[float, ...]:
-    """The finer of two chunkings, joined in runs to lie halfway between them."""
+    """The finer of two chunkings, joined in runs to lie halfway between the two."""
     fine, coarse = (old, new) if len(old) > len(new) else (new, old)
     run = round(math.sqrt(len(fine) / len(coarse)))
     return tuple(sum(fine[n : n + run]) for n in range(0, len(fine), run))
@@ -202,6 +209,7 @@ def _copied(block: Block) -> Block:
 
 
 def in_form(A: da.Array, form: Form) -> da.Array:
+    """A with chunks of this ``form``. They are converted only if they differ."""
     meta = dask_private.meta_of(A)
     if type(meta) is type(form.meta) and meta.dtype == form.dtype:
         return A
@@ -211,7 +219,10 @@ def in_form(A: da.Array, form: Form) -> da.Array:
 def concatenate(
     seq: Sequence[Any], axis: int | None = 0, allow_unknown_chunksizes: bool = False
 ) -> da.Array:
-    """Across the axis, in the chunks of the first array. Dense ones become sparse."""
+    """Replaces `dask.array.concatenate`. Dense arrays in ``seq`` become sparse.
+
+    Along the other axis, the result has the chunks of the first array.
+    """
     if axis is None:
         raise TypeError(refusal("concatenate with axis=None"))
     axis = np.lib.array_utils.normalize_axis_index(axis, 2)
@@ -241,7 +252,10 @@ def concatenate(
 
 
 def transpose(a: da.Array, axes: Sequence[int] | None = None) -> da.Array:
-    """Moves nothing: CSR chunks become CSC, and products look through it."""
+    """Transpose without moving data: CSR chunks become CSC.
+
+    A product recognizes this layer, and reads the original blocks.
+    """
     order = np.lib.array_utils.normalize_axis_tuple(axes or (1, 0), 2)
     if len(order) != 2:
         raise ValueError(f"axes {axes} don't match a matrix")

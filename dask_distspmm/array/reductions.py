@@ -1,6 +1,7 @@
 """Sums, means, variances, extremes and the diagonal, as dense Dask arrays.
 
-Each block is tallied where it lies, once, and the tallies meet in a tree.
+Each block is reduced on its own worker to a partial result, a `Tally`. The tallies are
+then merged in a tree of tasks.
 """
 
 from __future__ import annotations
@@ -37,7 +38,7 @@ def total(
     split_every: Any = None,
     out: Any = None,
 ) -> da.Array:
-    """``sum`` and ``mean``, by their NumPy names, with ``nan`` in front or without."""
+    """``sum``, ``mean``, ``nansum`` or ``nanmean``, as ``name`` says."""
     kind = Sum if name.endswith("sum") else Mean
     statistic = kind(_dtype(name, a, dtype), _skips_nan(name, a))
     return _reduced(name, statistic, a, axis, keepdims, out)
@@ -53,7 +54,7 @@ def spread(
     split_every: Any = None,
     out: Any = None,
 ) -> da.Array:
-    """``var`` and ``std``."""
+    """``var``, ``std``, ``nanvar`` or ``nanstd``, as ``name`` says."""
     dtype, root = _dtype(name, a, dtype), name.endswith("std")
     statistic = Variance(dtype, _skips_nan(name, a), float(ddof), root)
     return _reduced(name, statistic, a, axis, keepdims, out)
@@ -67,7 +68,7 @@ def extreme(
     split_every: Any = None,
     out: Any = None,
 ) -> da.Array:
-    """``min`` and ``max``."""
+    """``min``, ``max``, ``nanmin`` or ``nanmax``, as ``name`` says."""
     if a.dtype.kind == "c":
         raise TypeError(refusal(f"{name} of complex numbers"))
     which = name.removeprefix("nan") + "imum"
@@ -89,7 +90,7 @@ def truth(
     split_every: Any = None,
     out: Any = None,
 ) -> da.Array:
-    """``any`` and ``all``."""
+    """``any`` or ``all``, as ``name`` says."""
     counts = count_nonzero(a, axis, keepdims)
     if name == "all":
         check_sizes(a, _axes(axis))
@@ -115,6 +116,7 @@ def _axes(axis: Any) -> tuple[int, ...]:
 def _reduced(
     step: str, statistic: Statistic, A: da.Array, axis: Any, keepdims: bool, out: Any
 ) -> da.Array:
+    """Build the tasks that reduce A to a ``statistic`` along ``axis``."""
     axes, form = _axes(axis), Form.of(A)
     along = axes[0] if len(axes) == 1 else None
     tally = partial(_tally, statistic, along, form.dtype, bool(Operand.of(A).known))
@@ -126,7 +128,7 @@ def _reduced(
     chunks = tuple(
         (1,) if n in axes else tuple(A.chunks[n][m] for m in used[n]) for n in kept
     )
-    if math.prod(map(len, chunks)) == A.npartitions:  # each line lies in one block
+    if math.prod(map(len, chunks)) == A.npartitions:  # no tallies need merging
         alone = partial(_alone, statistic, tally, shape)
         name, graph = map_chunks(step, alone, A, out="".join("ij"[n] for n in kept))
         return dask_private.handle_out(out, da.Array(graph, name, chunks, meta=meta))
@@ -166,6 +168,7 @@ def _tally(
 
 
 def _alone(statistic: Statistic, tally: Any, shape: Any, chunk: Any) -> Any:
+    """Reduce a chunk that alone gives a chunk of the result."""
     while isinstance(chunk, list):
         (chunk,) = chunk
     return _finished(statistic, [tally(chunk)], shape)
@@ -177,12 +180,12 @@ def _finished(statistic: Statistic, tallies: Sequence[Tally], shape: Any) -> Any
 
 
 def diagonal(a: da.Array, offset: int = 0, axis1: int = 0, axis2: int = 1) -> da.Array:
-    """A chunk for each block that the diagonal crosses."""
+    """A diagonal as a dense vector, with a chunk for each block that it crosses."""
     axes = np.lib.array_utils.normalize_axis_tuple((axis1, axis2), 2)
     offset = operator.index(offset) * (1 if axes == (0, 1) else -1)
     check_sizes(a)
     form, name = Form.of(a), f"diagonal-{tokenize(a.name, offset)}"
-    # In terms of rows: where the blocks begin, down and across.
+    # The rows at which the diagonal enters each block row, and each block column.
     tops, lefts = np.cumsum([0, *a.chunks[0]]), np.cumsum([0, *a.chunks[1]]) - offset
     first, last = max(0, -offset), min(tops[-1], lefts[-1])
     if first >= last:

@@ -17,7 +17,8 @@ from dask_distspmm.runtime.cluster.state import cluster_state
 from dask_distspmm.runtime.cluster.topology import Topology
 from dask_distspmm.runtime.operands import Operand
 
-#: Parts where the cluster is unknown. Any power of two up to this many workers fits them.
+#: How many parts are made if the cluster is unknown. They divide evenly among any number of
+#: workers that is a power of two, up to this.
 _PARTS = 64
 
 
@@ -65,10 +66,10 @@ def reorder(A: Any, topology: Topology | None = None) -> tuple[da.Array, np.ndar
     anywhere = topology is None and network.workers == 1
     parts = partition(M, (_PARTS,) if anywhere else network.sizes)
     order = parts.argsort(kind="stable")
-    ranks = np.empty(len(order), M.indices.dtype)
-    ranks[order] = np.arange(len(order))
+    positions = np.empty(len(order), M.indices.dtype)
+    positions[order] = np.arange(len(order))
     rows = M[order]
-    reordered = kind((rows.data, ranks[rows.indices], rows.indptr), shape=M.shape)
+    reordered = kind((rows.data, positions[rows.indices], rows.indptr), shape=M.shape)
     reordered.sort_indices()
     lengths = tuple(np.bincount(parts, minlength=network.workers).tolist())
     return from_scipy(reordered, "auto" if anywhere else (lengths, -1)), order

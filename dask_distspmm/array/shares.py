@@ -1,4 +1,9 @@
-"""Share a matrix out among the ranks of a loop."""
+"""Divide a matrix's rows among the ranks of a loop, and check that the loop fits.
+
+`spmd`, the solvers and fused chains all start here. `checked_request` prepares A if
+needed and describes the division, and `set_up` has the workers build their local
+matrices. The rest tells whether a matrix is in memory, and how much room it leaves.
+"""
 
 from __future__ import annotations
 
@@ -35,6 +40,7 @@ NO_NEEDS = Needs()
 
 
 def shared_out(A: da.Array, needs: Needs) -> Shared:
+    """Check that a loop on A fits, and set up each rank's share."""
     return set_up(checked_request(A, needs=needs))
 
 
@@ -44,11 +50,15 @@ def checked_request(
     row_cost: float = 0,
     needs: Needs = NO_NEEDS,
     uneven: bool = False,
-    rounds: bool = False,
+    may_round: bool = False,
 ) -> Request:
-    """For a loop that fits. Only one that ``rounds`` may send rows as bfloat16."""
+    """The request to set up A for a loop. Raises an error if the loop wouldn't fit.
+
+    With ``uneven``, the ranks don't all get the same number of rows. Only with
+    ``may_round`` can rows be sent as bfloat16.
+    """
     wishes, operand = Options.resolve({}).wishes, Operand.of(A)
-    wishes = wishes if rounds else dataclasses.replace(wishes, wire="exact")
+    wishes = wishes if may_round else dataclasses.replace(wishes, wire="exact")
     if needs.routes != "all":
         wishes = dataclasses.replace(wishes, move="rows", granularity="fine")
     cluster = _cluster_state(operand)
@@ -69,19 +79,21 @@ def checked_request(
 def request_for(
     A: Operand, layout: Layout, cluster: ClusterState, wishes: Wishes, on_device: bool
 ) -> Request:
+    """The request to set up A in a given ``layout``, without any check."""
     shares = functools.cache(functools.partial(_shares, A, layout, cluster))
     return Request(A, layout, shares, cluster, wishes, on_device or A.on_device)
 
 
 def set_up(request: Request) -> Shared:
+    """Have the workers build their local matrices, unless they have them already."""
     source = request.A if request.A.known else request.share_out().source
     return Shared(source, request.setup(), request.cluster)
 
 
 def in_row_blocks(A: da.Array, cluster: ClusterState) -> Operand:
-    """A itself, or else a copy that is prepared for these workers.
+    """A if its blocks suit these workers, or else a copy that is prepared for them.
 
-    A prepared matrix keeps such copies: for other workers, and of its transpose.
+    A prepared matrix caches such copies: one of itself, and one of its transpose.
     """
     operand = Operand.of(A)
     if is_shared_out(operand, cluster.ranks):
@@ -99,7 +111,7 @@ def in_row_blocks(A: da.Array, cluster: ClusterState) -> Operand:
 
 
 def is_shared_out(A: Operand, count: int) -> bool:
-    """Whether its blocks can go to so many ranks as they are."""
+    """Whether A's blocks can go to ``count`` ranks without being prepared again."""
     is_prepared = A.known and len(A.known.needs) == count
     is_in_rows = len(A.chunks[1]) == 1 and not math.isnan(sum(A.shape))
     return bool(is_in_rows and (is_prepared or count == 1))
@@ -108,7 +120,11 @@ def is_shared_out(A: Operand, count: int) -> bool:
 def layout_of(
     A: Operand, count: int, row_cost: float = 0, evenly: bool = False
 ) -> Layout:
-    """As A's blocks are shared out, unless rows cost time or it is to be cut ``evenly``."""
+    """Which of A's rows each of ``count`` ranks owns.
+
+    Ranks get whole blocks. With a ``row_cost``, or with ``evenly``, blocks are cut where
+    whole ones would give the ranks unequal work.
+    """
     tops = np.cumsum([0, *A.chunks[0]])
     is_recut = (row_cost or evenly) and A.known
     costs = _nonzeros_above(A) + row_cost * tops if is_recut else None
@@ -116,20 +132,24 @@ def layout_of(
 
 
 def _nonzeros_above(A: Operand) -> np.ndarray:
-    """For each block, and then all."""
+    """The number of nonzeros above each block, followed by the total."""
     assert A.known
-    prints = A.known.footprints
-    return np.cumsum([0, *(prints[i, 0].nnz for i in range(len(A.chunks[0])))])
+    footprints = A.known.footprints
+    return np.cumsum([0, *(footprints[i, 0].nnz for i in range(len(A.chunks[0])))])
 
 
 def _largest_share(A: Operand, rows: Sequence[int], needs: Needs) -> float:
+    """The bytes on the fullest rank, if the ranks start at these ``rows``."""
     tops = np.cumsum([0, *A.chunks[0]])
     nonzeros = np.diff(np.interp(rows, tops, _nonzeros_above(A)))
     return loop_memory.largest_share(nonzeros, rows, A.dtype, needs)
 
 
 def _shares(A: Operand, layout: Layout, cluster: ClusterState) -> Shares:
-    """A block that two ranks share is cut in two. A rank with no rows gets an empty one."""
+    """Each rank's blocks, as tasks.
+
+    A block that two ranks share is cut in two. A rank with no rows gets an empty block.
+    """
     tops, width = np.cumsum([0, *A.chunks[0]]), layout.columns[-1]
     cuts, old = np.union1d(tops, layout.rows), len(A.chunks[0])
     pins = [cluster.pin(i * layout.ranks // old) for i in range(old)]
@@ -153,14 +173,17 @@ def room_of(A: da.Array) -> float:
 
 
 def rooms_of(A: da.Array) -> tuple[float, float]:
-    """`room_of`, and the same on the host, which is another if A is on GPUs."""
+    """`room_of`, and the room in host memory, which differs if A is on GPUs."""
     operand = Operand.of(A)
     room = functools.partial(loop_memory.rank_room, _cluster_state(operand))
     return room(operand.on_device), room(False)
 
 
 def room_in_a_loop(A: da.Array, needs: Needs) -> float:
-    """What each rank would have left. Negative if A doesn't fit, or isn't in memory yet."""
+    """The bytes that the fullest rank would have left in a loop on A.
+
+    The result is negative if A doesn't fit, or isn't in memory yet.
+    """
     if not is_in_memory(operand := Operand.of(A)):
         return -math.inf
     cluster, room = _cluster_state(operand), room_of(A)
@@ -172,7 +195,7 @@ def room_in_a_loop(A: da.Array, needs: Needs) -> float:
 
 
 def is_in_memory(A: Operand) -> bool:
-    """Whether it is persisted or held by the client, or is a multiple of such a matrix."""
+    """Whether A is persisted or held by the client, or is a multiple of such a matrix."""
     plain = A.untransposed()[0]
     chunks = map(plain.origin, plain.keys())
     return all(isinstance(x, Future) or is_sparse(x) for x in chunks) or bool(
@@ -181,7 +204,11 @@ def is_in_memory(A: Operand) -> bool:
 
 
 def held_parts(A: Operand) -> list[Operand]:
-    """Matrices in memory that have an entry wherever A has one; none if it isn't known."""
+    """Matrices in memory that together have an entry wherever A has one.
+
+    That is A itself if it is in memory, or else the operands that `note_parts` recorded.
+    The list is empty if no such matrices are known.
+    """
     plain = A.untransposed()[0]
     if is_in_memory(plain):
         return [plain]
@@ -192,13 +219,18 @@ def held_parts(A: Operand) -> list[Operand]:
 
 
 def note_parts(result: Any, matrices: Sequence[da.Array]) -> None:
-    """For `held_parts`: it has entries only where one of these has, as ``D - A`` does."""
+    """Note that ``result`` has entries only where one of the ``matrices`` has.
+
+    ``D - A`` is an example. `held_parts` reads the note, so that such a result can be in
+    a fused chain.
+    """
     if all(found := [held_parts(Operand.of(x)) for x in matrices]):
         parts = {x.name: (x.name, x.chunks, x.dtype) for x in itertools.chain(*found)}
         result.dask.layers[result.name].held_parts = [*parts.values()]
 
 
 def futures_of(operand: Operand) -> list[Future[Any]]:
+    """The futures of the persisted chunks that the operand is made from."""
     operand = operand.untransposed()[0]
     return [x for x in map(operand.origin, operand.keys()) if isinstance(x, Future)]
 

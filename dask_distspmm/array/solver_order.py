@@ -1,4 +1,8 @@
-"""Whether a solver runs on the copy of A in METIS's order. It is priced as a chain."""
+"""Decide whether a solver runs on a copy of A that is renumbered in METIS's order.
+
+The solve is described as a chain of products, so that `select_chain` can price both
+orders.
+"""
 
 from __future__ import annotations
 
@@ -22,28 +26,33 @@ from dask_distspmm.runtime.options import Options
 from dask_distspmm.runtime.spmd.launch import Renumbered, Shared
 from dask_distspmm.runtime.spmd.setup import Request
 
-#: The hops that a solver is priced for. Well-conditioned matrices take tens, and meshes,
-#: where an order gains the most, hundreds or thousands. A low guess keeps METIS from
-#: running where it wouldn't pay, and a large gain shows even so.
+#: The number of products that a solve is assumed to take. Well-conditioned matrices take
+#: tens, and meshes, which gain the most from an order, hundreds or thousands. A low guess
+#: keeps METIS from running where it wouldn't pay, and a large gain shows even so.
 EXPECTED_HOPS = 100
-#: Besides its iterations, a solver checks A's symmetry and its own result.
+#: The products beside its iterations, with which a solver checks A's symmetry and its
+#: result.
 _CHECKS = 2
 
 
 class Solve(NamedTuple):
-    """What is known of one beforehand. Arrays are counted in vectors as long as A."""
+    """What is known of a solve beforehand. Arrays are counted in vectors as long as A."""
 
-    #: As many as ``maxiter`` allows, and the columns of each.
+    #: The most products that ``maxiter`` allows, and the dense columns in each.
     most_hops: int
     width: int
-    #: Those that move between the two orders: arguments, random starts and results.
+    #: The vectors to permute between the two orders: arguments, random starts and results.
     ends: int
-    #: Those that it holds if memory allows.
+    #: The vectors that the solver holds, if memory allows.
     held: float
 
 
 def set_up(request: Request, solve: Solve, needs: Needs, is_kept: bool) -> Shared:
-    """``request`` is for A in its own order, and ``is_kept`` if the user prepared it."""
+    """Set up A for a solve in the better order, and note the choice in the plan.
+
+    ``request`` is for A in its own order. ``is_kept`` says that the user prepared A, so
+    that a renumbered copy will serve later solves too.
+    """
     wish, cluster = Options.resolve({}).chain.order, request.cluster
     why = "As asked." if wish == "keep" else None
     if why := why or arranged.why_not_renumbered([request.A], cluster):
@@ -54,7 +63,7 @@ def set_up(request: Request, solve: Solve, needs: Needs, is_kept: bool) -> Share
         shared = shares.set_up(request)
     else:
         order = Renumbered(request.layout, *arranged.order_of(request.A, cluster))
-        shared = shares.set_up(_in_order(request))._replace(order=order)
+        shared = shares.set_up(_renumbered_request(request))._replace(order=order)
     plan = shared.setup.plan
     plan = dataclasses.replace(plan, choices={"order": choice, **plan.choices})
     return shared._replace(setup=shared.setup._replace(plan=plan))
@@ -64,7 +73,7 @@ def _choose(request: Request, chain: Chain, wish: str) -> Choice:
     (usual,) = chain.products
 
     def renumbered() -> Chain:
-        copy = _in_order(request)
+        copy = _renumbered_request(request)
         products = [usual._replace(rows=copy.planned().rows)]
         return dataclasses.replace(chain, products=products, skew=copy.layout.skew)
 
@@ -72,8 +81,8 @@ def _choose(request: Request, chain: Chain, wish: str) -> Choice:
     return choices["order"] if way else Choice("keep", NO_ROOM)
 
 
-def _in_order(request: Request) -> Request:
-    """For the renumbered copy, which is made the first time."""
+def _renumbered_request(request: Request) -> Request:
+    """The request for A's renumbered copy, which the first call makes."""
     A, _, _, cluster, wishes, on_device, _ = request
     order = arranged.order_of(A, cluster)
     copy = arranged.arranged(A, order.arrangement, order, cluster)
@@ -82,6 +91,7 @@ def _in_order(request: Request) -> Request:
 
 
 def _chain(request: Request, solve: Solve, needs: Needs, is_kept: bool) -> Chain:
+    """Describe a solve as a chain, for the selector."""
     A, cluster, on_device = request.A, request.cluster, request.on_device
     hops, size = min(solve.most_hops, EXPECTED_HOPS) + _CHECKS, needs.itemsize
     nnz, held = (

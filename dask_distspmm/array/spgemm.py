@@ -1,7 +1,8 @@
 """Sparse times sparse: ``C = L @ R``, with SciPy's or cuSPARSE's kernel.
 
-Usually a block row of L stays where it is, and the rows of R that it uses come to it:
-see `spgemm_halo`. It is multiplied by a few of R's blocks at a time, and the terms add up.
+Usually each block row of L stays on its worker, and the rows of R that it uses are sent
+there (`spgemm_halo`). The block row is multiplied by a few of R's blocks at a time, and
+the partial products are added. `spgemm_memory` checks that each one fits.
 
 A short and wide L, such as a group indicator or the transpose of tall counts, has a small
 result. Then R stays where it is instead: L's pieces go to it, and the products add up.
@@ -45,14 +46,14 @@ from dask_distspmm.runtime.matrix import ours
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.options import Options
 
-#: A result with no more places than this is small even if all are filled.
+#: A result with at most this many rows times columns fits in one chunk, even if it is full.
 _SMALL_RESULT = 1 << 24
 #: L is short and wide if it has this many times more columns than rows.
 _WIDE = 4
 
 
 def sparse_product(a: Any, b: Any, options: Options) -> da.Array:
-    """Of two sparse matrices, in Dask arrays or in memory."""
+    """The lazy product of two sparse matrices, which are Dask arrays or in memory."""
     check_lengths((a, b), (1, 0))
     if _is_diagonal(b) and not math.isnan(a.shape[1]):
         return elementwise(np.multiply, adopted(a, "matmul"), b.diagonal())
@@ -68,20 +69,24 @@ def sparse_product(a: Any, b: Any, options: Options) -> da.Array:
     if R.numblocks[0] == 1:
         R = rechunked(R, (L.chunks[1], R.chunks[1]))
     product = _Builder(L, R, form, options).array()
-    # Copies, since `eliminate_zeros` changes an array.
+    # For `factors_of`. They are copies, since `eliminate_zeros` changes an array in place.
     product.dask.layers[product.name].factors = factors[0].copy(), factors[1].copy()
     return product
 
 
 def factors_of(A: da.Array) -> tuple[da.Array, da.Array] | None:
-    """If it comes straight from `sparse_product`, or is the transpose of that."""
+    """The two factors, if A is a `sparse_product` or the transpose of one; else None."""
     plain, transposed = Operand.of(A).untransposed()
     factors = getattr(plain.graph.layers.get(plain.name), "factors", None)
     return (factors[1].T, factors[0].T) if factors and transposed else factors
 
 
 def _is_diagonal(x: Any) -> bool:
-    """As `scipy.sparse.diags_array` makes it. A zero there would have to absorb NaN."""
+    """Whether ``x`` is a SciPy DIA matrix with just a main diagonal, free of zeros.
+
+    A product with it is then a scaling. With a zero it isn't: an absent entry multiplies
+    nothing, whereas 0 times NaN is NaN.
+    """
     return (
         getattr(x, "format", None) == "dia"
         and x.shape[0] == x.shape[1] > 1
@@ -91,6 +96,11 @@ def _is_diagonal(x: Any) -> bool:
 
 
 class _Builder:
+    """Plans ``L @ R`` and builds its tasks.
+
+    With ``moves_sums``, R's blocks stay on their workers and the partial products travel.
+    """
+
     def __init__(self, L: da.Array, R: da.Array, form: Form, options: Options) -> None:
         self.form, self.R = form, R
         self.moves_sums = R.numblocks[0] > 1 and L.shape[0] * _WIDE <= L.shape[1]
@@ -106,7 +116,7 @@ class _Builder:
         self.left_owners = list(place_blocks(left).values())
         self.right_owners = list(place_blocks(right).values())
 
-        # As for a dense product, whose rows are as large as R's are on average.
+        # Plan as for a dense R, whose rows take as many bytes as R's do on average.
         self.known = known = Operand.of(L).known if block_rows == L.chunks[0] else None
         row_bytes = sum(map(right.nbytes, right.blocks)) / max(R.shape[0], 1)
         self.problem = problem = replace(
@@ -126,13 +136,17 @@ class _Builder:
         routes = [schedule.digest() for schedule in rounds.values()]
         self.token = tokenize(self.L.name, R.name, form, where, routes, bool(known))
         self.name, self.layer = f"spgemm-{self.token}", Tasks(cluster)
-        #: By block row.
+        #: For each block row of L, the tasks that bring it rows of R.
         self.route_tasks: dict[int, RouteTasks] = {}
         for rows, schedule in rounds.items():
             self.route_tasks |= dict.fromkeys(rows, self._route_tasks(rows, schedule))
 
     def _block_rows(self, L: da.Array) -> tuple[float, ...]:
-        """L's own, unless one would be all of a large result, as in ``A.T @ A``."""
+        """The heights of the result's blocks.
+
+        They are L's, unless one block would then be all of a large result, as in ``A.T @
+        A``.
+        """
         places, blocks = L.shape[0] * max(self.R.chunks[1]), self.R.numblocks[0]
         if L.numblocks[0] > 1 or blocks == 1 or not places > _SMALL_RESULT:
             return L.chunks[0]
@@ -166,7 +180,7 @@ class _Builder:
             blocks = self._used_by(i)
             groups = list(batched(blocks, 1 if self.moves_sums else FAN_IN))
             limits = Limits(self.name, copies + (len(groups) > 1))
-            product = self._at_right if self.moves_sums else self._at_left
+            product = self._term_at_right if self.moves_sums else self._term_at_left
             terms = [product(i, j, group, limits) for group in groups]
             owner = self.left_owners[i]
             if self.moves_sums:
@@ -187,7 +201,7 @@ class _Builder:
         return ours(da.Array(graph, self.name, chunks, meta=self.form.meta))
 
     def _used_by(self, i: int) -> list[int]:
-        """The blocks of R that a block row may need."""
+        """The block rows of R that block row ``i`` of L may need."""
         blocks = [(i, j) for j in range(len(self.problem.column_lengths))]
         used = np.flatnonzero(self.problem.reach(blocks)).tolist()
         if self.moves_sums:
@@ -198,7 +212,7 @@ class _Builder:
         return used or [owners.index(owner) if owner in owners else 0]
 
     def _checked(self, x: da.Array, i: int, j: int, worker: int) -> TaskRef:
-        """A block, from a task that also draws a lazy chunk to its worker."""
+        """A chunk as a `Block` on ``worker``. A lazy chunk is also computed there."""
         key = (f"spgemm-check-{self.token}", int(x.name != self.L.name), i, j, worker)
         if key not in self.layer:
             call = (self.form.block, TaskRef((x.name, i, j)))
@@ -211,18 +225,20 @@ class _Builder:
     def _right(self, k: int, j: int) -> TaskRef:
         return self._checked(self.R, k, j, self.right_owners[k])
 
-    def _at_left(
+    def _term_at_left(
         self, i: int, j: int, group: Sequence[int], limits: Limits
     ) -> tuple[int, Task]:
+        """A partial product with a ``group`` of R's blocks, and its worker: L's owner."""
         owner, tasks = self.left_owners[i], self.route_tasks[i]
         rows = List(*(tasks.rows(tasks.arrivals[owner].get(k), k, j) for k in group))
         spans = [self.problem.tile_spans[k] for k in group]
         left, halos = self._left(i), tasks.awaited[owner].values()
         return owner, Task(None, _times_rows, left, rows, spans, limits, *halos)
 
-    def _at_right(
+    def _term_at_right(
         self, i: int, j: int, group: Sequence[int], limits: Limits
     ) -> tuple[int, Task]:
+        """A partial product with one of R's blocks, and its worker: that block's owner."""
         worker = self.right_owners[k := group[0]]
         left = self._checked(self.L, i, k, worker)
         return worker, Task(None, limits.multiplied, left, self._right(k, j))
@@ -234,7 +250,10 @@ class _Builder:
 def _equal_work(
     footprints: Iterable[Footprint], height: int, parts: int
 ) -> tuple[int, ...]:
-    """Block rows of ``A.T`` for ``A.T @ A``, where each entry of A meets its whole row."""
+    """Heights of ``parts`` block rows of ``A.T`` that take equal work in ``A.T @ A``.
+
+    The work of an entry of A is the length of its row, which the footprints have sampled.
+    """
     probed = [f for f in footprints if f.nnz]
     if not probed:
         return (height,)
@@ -246,7 +265,7 @@ def _equal_work(
 
 
 def _as_left_operand(R: Operand, problem: Problem, cluster: ClusterState) -> Problem:
-    """R in whole block rows, for the planner to tell their sizes and share them out."""
+    """A `Problem` with R as its matrix, for the planner to size and place R's rows."""
     keys = [getattr(chunk, "key", "") for chunk in map(R.peek, R.keys())]
     sizes = {(k, 0): cluster.sizes[x] for k, x in enumerate(keys) if x in cluster.sizes}
     is_whole = len(R.chunks[1]) == 1
@@ -267,9 +286,10 @@ def _times_rows(
     limits: Limits,
     *awaited: halo.HaloPlan,
 ) -> Block:
-    """A block row times some of R's blocks, which have these ``spans`` of R's rows.
+    """Multiply a block row of L by the blocks of R that cover the row ``spans``.
 
-    The ``awaited`` halos only decide when this runs: see `RouteTasks`.
+    The ``awaited`` halos aren't read. They only delay this task: see
+    `RouteTasks.awaited`.
     """
     top, bottom = spans[0][0], spans[-1][1]
     if bottom - top < left.shape[1]:

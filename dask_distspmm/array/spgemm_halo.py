@@ -29,7 +29,7 @@ from dask_distspmm.runtime.halo_tasks import HaloTasks
 
 
 class Packed(NamedTuple):
-    """The rows with these ``numbers`` of a block that has ``height``."""
+    """Some rows of a block: those with these ``numbers``, out of ``height`` rows."""
 
     block: Block
     numbers: np.ndarray
@@ -39,23 +39,24 @@ class Packed(NamedTuple):
 def rounds_of(
     problem: Problem, wishes: Wishes, owners: Sequence[int]
 ) -> dict[tuple[int, ...], Schedule]:
-    """By the block rows of each round, a schedule that numbers them from 0.
+    """Group L's block rows into rounds, and choose a schedule for each round.
 
-    A worker's halo waits for all of its blocks in a round. So a round has only one block
+    The result's keys are the rounds' block rows, which a schedule numbers from 0. A
+    worker's halo waits for all of its blocks in a round. So a round has only one block
     row on each worker, unless L is in memory anyway or no rows travel.
     """
     at_once = problem.a_is_held or problem.network.workers == 1
     rounds, turns = defaultdict(list), defaultdict[int, Any](itertools.count)
     for i, worker in enumerate(owners):
         rounds[0 if at_once else next(turns[worker])].append(i)
-    schedules, prints = {}, problem.footprints
+    schedules, footprints = {}, problem.footprints
     columns = range(len(problem.column_lengths))
     for rows in map(tuple, rounds.values()):
         whole = {(n, j): (i, j) for n, i in enumerate(rows) for j in columns}
         part = replace(
             problem,
             row_lengths=tuple(problem.row_lengths[i] for i in rows),
-            footprints=prints and {index: prints[whole[index]] for index in whole},
+            footprints=footprints and {new: footprints[whole[new]] for new in whole},
         )
         shares = shares_of({index: owners[i] for index, (i, _) in whole.items()})
         schedules[rows], _ = select_fixed(part, wishes, shares)
@@ -63,7 +64,10 @@ def rounds_of(
 
 
 class RouteTasks:
-    """For one round. ``tile`` gives R's block in a block row and panel, on its owner."""
+    """The tasks that carry rows of R along the routes of one round.
+
+    ``tile(k, j)`` gives R's block in block row k and block column j, on its owner.
+    """
 
     def __init__(
         self, name: str, halo_tasks: HaloTasks, tile: Callable[[int, int], TaskRef]
@@ -112,12 +116,16 @@ def _pack(
 
 
 def trimmed(rows: Block | Packed, used: np.ndarray) -> Block:
-    """For stacking, which copies: without its other rows, if those are most of them."""
+    """A block at its full height, without its unused rows if those are over 3 in 4.
+
+    The caller stacks such blocks, which copies all the rows that they have.
+    """
     held = rows.block if isinstance(rows, Packed) else rows
     return _unpacked(_packed(rows, used) if 4 * len(used) < held.shape[0] else rows)
 
 
 def _packed(rows: Block | Packed, wanted: np.ndarray) -> Block | Packed:
+    """Only the ``wanted`` rows, or the block itself if all are wanted."""
     block = _unpacked(rows)
     if len(wanted) == (height := block.shape[0]):
         return block
@@ -125,5 +133,5 @@ def _packed(rows: Block | Packed, wanted: np.ndarray) -> Block | Packed:
 
 
 def _unpacked(rows: Block | Packed) -> Block:
-    """At its full height, and empty in the rows that were left out."""
+    """The block at its full height. The rows that were left out are empty."""
     return algebra.spread(*rows) if isinstance(rows, Packed) else rows

@@ -1,8 +1,8 @@
 """Whether a product of sparse blocks will fit in memory, found before it is made.
 
 Its size can't be told from its operands' sizes: one full column makes ``A @ A.T`` dense.
-So each task counts its multiplications, and if they are too many to be sure of, makes a
-few rows to see how many of them fall together.
+So each task counts its multiplications, which bound the result's entries. If that bound
+is near the memory limit, the task computes a sample of rows for a better estimate.
 """
 
 from __future__ import annotations
@@ -23,13 +23,14 @@ from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.plan.room import check_fits, usable
 from dask_distspmm.runtime.resources import configured_memory, host_limit
 
+#: The rows in that sample: few enough to cost little beside the product.
 _SAMPLED_ROWS = 32
-#: A chunk smaller than this isn't worth a look at the others.
+#: A chunk of fewer bytes isn't worth the scan of the worker's tasks in `Limits.kept`.
 _NEGLIGIBLE = 1 << 16
 _PRODUCT = "the product of these sparse matrices"
 _INSTEAD = "or, if it is only to be multiplied again, write A @ (B @ X) for (A @ B) @ X"
 
-#: The bytes of each product that a thread of this process is making.
+#: The estimated bytes of each product that a thread of this process is computing.
 _making: list[float] = []
 _turn = threading.Condition()
 #: Outside a worker: the chunks that are still in use, by their array's name and their id.
@@ -37,10 +38,13 @@ _alive = weakref.WeakValueDictionary[tuple[str, int], Any]()
 
 
 class Limits(NamedTuple):
-    #: Of the result.
+    """The operations of a sparse product, each with a check that its result fits."""
+
+    #: The name of the result's array.
     name: str
-    #: How many blocks of a chunk's size have to fit at once: the chunk, and what the next
-    #: task or a spill makes of it; perhaps the chunk before it, and a term of its sum.
+    #: How many blocks of a chunk's size have to fit at once. Two always do: the chunk, and
+    #: what the next task or a spill makes of it. The previous chunk and a term of the sum
+    #: may too.
     copies: int
 
     def multiplied(self, left: Block, right: Block) -> Block:
@@ -57,7 +61,7 @@ class Limits(NamedTuple):
         return total
 
     def kept(self, chunk: Any) -> Any:
-        """Refuses a result that is piling up here, rather than being used as it comes."""
+        """Return the chunk, or raise an error if the result's chunks fill this worker."""
         if (size := sizeof(chunk)) >= _NEGLIGIBLE:
             size, limit = size + self._held(chunk), _limit(Block.of_valid_csr(chunk))
             cure = (
@@ -70,6 +74,7 @@ class Limits(NamedTuple):
         return usable(_limit(block)) / self.copies
 
     def _held(self, chunk: Any) -> int:
+        """The bytes of the result's other chunks that this process holds."""
         try:
             tasks = list(get_worker().state.tasks.values())
         except ValueError:
@@ -82,6 +87,7 @@ class Limits(NamedTuple):
 
 
 def _check_rows(height: int, size: float, room: float) -> None:
+    """Raise an error, which suggests a block height, if ``size`` is more than ``room``."""
     rows = max(int(min(room / max(size, 1) / 4, 1) * height), 1)
     cure = (
         "to store or reduce it a chunk at a time, give the left operand fewer rows in "
@@ -96,14 +102,18 @@ def _limit(block: Block) -> float:
 
 
 def _size(left: Block, right: Block, most: np.ndarray, room: float) -> float:
-    """The bytes that multiplying takes. Any bound will do if it is far below ``room``."""
+    """Estimate the bytes of ``left @ right``, whose rows have at ``most`` so many entries.
+
+    The bound from ``most`` is enough if it is far below ``room``. Otherwise rows are
+    sampled.
+    """
     # A GPU may hold the result in double precision too.
     per_entry = 4 + left.data.itemsize * (3 if left.on_device else 1)
     if (bound := per_entry * float(most.sum())) < room / 4:
         return bound
     evenly = (np.arange(_SAMPLED_ROWS) + 0.5) / _SAMPLED_ROWS * most.sum()
     rows = most.cumsum().searchsorted(evenly, "right")
-    # Of the patterns, so that no sum happens to cancel.
+    # Multiply the patterns and not the values, so that no sum happens to cancel.
     sample = _pattern(algebra.taken(left, 0, rows))
     made = algebra.multiplied(sample, _pattern(right), most[rows]).to_host()
     return bound * float(np.mean(np.diff(made.indptr) / most[rows]))
@@ -115,7 +125,7 @@ def _pattern(block: Block) -> Block:
 
 @contextlib.contextmanager
 def _reserved(size: float, most: float) -> Iterator[None]:
-    """Threads take turns where their products don't fit together."""
+    """Wait until ``size`` bytes fit beside the other threads' products, within ``most``."""
     with _turn:
         _turn.wait_for(lambda: sum(_making) + size <= most)
         _making.append(size)

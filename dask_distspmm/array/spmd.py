@@ -1,4 +1,8 @@
-"""`spmd`: run a function on every worker, on that worker's rows."""
+"""`spmd`: run a function on every worker, on that worker's rows.
+
+The solvers and graph algorithms run their loops through `run_loop` too. `shares` divides
+A among the ranks, and `runtime.spmd.launch` starts them.
+"""
 
 from __future__ import annotations
 
@@ -66,6 +70,7 @@ def spmd(
     Parameters
     ----------
     func : callable
+        The function that every rank runs.
     A : Dask array of sparse chunks, or a sparse matrix in memory
         It has to fit the workers' memory. Unless it is prepared, each call prepares it.
     *args, **kwargs
@@ -78,10 +83,12 @@ def spmd(
 
     Returns
     -------
-    What ``func`` returns, alone or in a tuple. A dense array or tensor with each rank's
-    own rows is joined into a persisted Dask array. Any other array, and any number, must
-    be the same on all ranks, as what `allreduce` gives is, and comes back once; the array
-    as a Dask array too. Anything else, such as a list or a dict, is the first rank's.
+    object
+        The value that ``func`` returns, or a tuple of them. A dense array or tensor that
+        holds each rank's own rows is joined into a persisted Dask array. Any other array,
+        and any number, must be the same on all ranks, as a result of ``A.allreduce`` is.
+        It comes back once, an array as a Dask array. For anything else, such as a list or
+        a dict, the first rank's value comes back.
 
     Raises
     ------
@@ -125,11 +132,16 @@ def run_loop(
     kwargs: Mapping[str, Any] | None = None,
     ndims: Sequence[int] = (),
 ) -> Any:
-    """`spmd`, for a function in which a row takes as long as ``row_cost`` nonzeros.
+    """Run ``func`` on every rank, as `spmd` does. ``name`` is for its report.
 
-    A solver's rows always travel exactly, and no array of its has their length by chance.
-    One that describes its ``solve`` may run in another order: all of its Dask arguments,
-    and all arrays that it returns, must then have A's rows. ``ndims`` is as in `Body`.
+    With ``is_solver``, ``func`` is one of this package's. Its rows are never rounded on
+    the wire, and an array that it returns with a rank's number of rows really is that
+    rank's rows. For a user's function that may be chance, so in doubt it is run again on
+    unequal shares.
+
+    A solver that passes ``solve`` may run on A in another order. All of its Dask
+    arguments, and all arrays that it returns, must then have A's rows. ``ndims`` is as in
+    `Body`.
     """
     kwargs = kwargs or {}
     labels = [f"argument {n + 1} after A" for n in range(len(args))]
@@ -165,7 +177,10 @@ def run_loop(
 
 
 def dense_argument(x: Any, name: str) -> da.Array:
-    """Of a solver: a Dask, NumPy or CuPy array, a list, a tensor, or one of pandas'."""
+    """A solver's dense argument as a Dask array.
+
+    It may be a Dask, NumPy or CuPy array, a list, a tensor, or a pandas object.
+    """
     x = x if is_sparse(x) else da.asanyarray(plain_array(x))
     check_dense(x, name)
     return x
@@ -185,6 +200,7 @@ def _check_dense(x: da.Array, name: str, shape: Sequence[float]) -> None:
 
 
 def _cut(x: da.Array, name: str, layout: Layout) -> da.Array:
+    """Rechunk an argument to one chunk for each rank."""
     _check_dense(x, name, (layout.rows[-1], layout.columns[-1]))
     bounds = layout.rows if len(x) == layout.rows[-1] else layout.columns
     chunks = (tuple(np.diff(bounds).tolist()), *((n,) for n in x.shape[1:]))

@@ -1,8 +1,11 @@
 """`topk`, `argtopk`, `argmax` and `argmin`, as dense Dask arrays.
 
-Each block names its `Best` for each line, and those meet in a tree. If the matrix is a
-product of two sparse ones, its blocks are never made: a task takes rows of the left factor
-and columns of the right one, and holds one row of their product at a time.
+A "line" is a row or a column, whichever is being ranked. Each block finds its `Best` k
+entries in each line, and those are merged in a tree of tasks.
+
+If the matrix is a product of two sparse ones, its blocks are never made. A task takes
+rows of the left factor and columns of the right one, and holds one row of their product
+at a time.
 """
 
 from __future__ import annotations
@@ -31,28 +34,35 @@ from dask_distspmm.runtime.resources import keep_freed_memory
 
 #: Each `Best` may be as large as a chunk of the result, so few are held at once.
 _FAN_IN = 4
-#: More chunks of a factor than this are joined, up to so many nonzeros and rows each.
+#: If a factor has more than `_FEW_CHUNKS` chunks, they are joined to save tasks, into
+#: chunks of at most `_JOINED_SIZE` nonzeros and rows.
 _FEW_CHUNKS, _JOINED_SIZE = 16, 1 << 21
 
 
 class Best(NamedTuple):
-    """A row for each line: its best values in order, and their places along it."""
+    """One row for each line: its best values in order, and their indices in the line."""
 
     values: np.ndarray
     places: np.ndarray
 
 
 class Ranking(NamedTuple):
+    """How many entries of a line to keep, from which end, and where NaN goes."""
+
     k: int
     largest: bool
     nan_first: bool
 
     def of(self, block: Block, right: Block | None, offset: int) -> Best:
+        """The best entries in each row of ``block``, or of ``block @ right``.
+
+        Their indices count from ``offset``.
+        """
         values, places = cpu.top_of_rows(block, right, *self)
         return Best(values, places + offset)
 
     def merged(self, parts: Sequence[Best]) -> Best:
-        """Of the parts of the same lines, in order."""
+        """The best of whole lines, from the best of their consecutive ``parts``."""
         if len(parts) == 1:
             return parts[0]
         values, places = (np.hstack(each) for each in zip(*parts, strict=True))
@@ -85,7 +95,7 @@ def arg_extreme(
     split_every: Any = None,
     out: Any = None,
 ) -> da.Array:
-    """``argmax`` and ``argmin``, with ``nan`` in front or without."""
+    """``argmax``, ``argmin``, ``nanargmax`` or ``nanargmin``, as ``name`` says."""
     along = 1 if axis is None else np.lib.array_utils.normalize_axis_index(axis, 2)
     if 0 in (a.shape if axis is None else [a.shape[along]]):
         raise ValueError(f"an axis of length zero has no {name}")
@@ -112,7 +122,7 @@ def _best(step: str, A: da.Array, axis: int, ranking: Ranking) -> da.Array:
     sources = [A]
     factors = None if np.isnan(A.shape).any() else factors_of(A)
     if factors:
-        # Row i of the one times row j of the other is place j of line i.
+        # Entry j of line i is row i of the first source times row j of the second.
         pair = oriented(axis, transpose(factors[1]), factors[0])
         sources = [in_whole_rows(pair[0]), _in_few_chunks(pair[1])]
     # A's name isn't enough: persisting keeps it, but changes what is known of the factors.
@@ -158,7 +168,10 @@ def _best(step: str, A: da.Array, axis: int, ranking: Ranking) -> da.Array:
 
 
 def _in_few_chunks(A: da.Array) -> da.Array:
-    """Of whole rows. Each takes a task for every chunk of the other factor."""
+    """A factor in few chunks of whole rows.
+
+    Each chunk takes a task for every chunk of the other factor.
+    """
     known, A = Operand.of(A).untransposed()[0].known, in_whole_rows(A)
     most = _FAN_IN
     if known:
@@ -175,7 +188,7 @@ def _rows(chunk: Any, flips: bool, dtype: np.dtype[Any]) -> Block:
 
 
 def _of_all(best: da.Array, ranking: Ranking, width: int) -> da.Array:
-    """From each row's best, the matrix's, whose place counts row by row."""
+    """The best entry of the whole matrix, with its flat index, from each row's best."""
     name, tops = f"top-of-all-{tokenize(best.name)}", np.cumsum([0, *best.chunks[0]])
     layer: dict[Key, Task] = {}
     for i, top in enumerate(tops[:-1].tolist()):

@@ -1,8 +1,8 @@
 """`update`: change some entries of a prepared matrix.
 
-A block that a delta touches is merged with its part where it lies. The others keep their
-futures. Each merge tells the scheduler what it has changed, from which `lineage` can make
-the block again if its worker dies.
+Each block that the delta touches is merged with its part of the delta, on the block's own
+worker. The other blocks keep their futures. Each merge sends the scheduler a `Recipe` of
+its changes, from which `lineage` can make the block again if its worker dies.
 """
 
 from __future__ import annotations
@@ -54,22 +54,28 @@ from dask_distspmm.runtime.matrix import Ancestor, History, Matrix
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import keep_freed_memory, off_the_pool
 
-#: The most entries of a lazy delta that the scheduler is told: in all, or else for each
-#: block. A larger part is remembered by its tasks, since it may not fit that one machine.
+#: The most entries of a lazy delta that go into recipes: `_MOST_LAZY` in all, but at least
+#: `_MOST_LAZY_EACH` for each block. A larger delta may not fit on the scheduler's machine,
+#: so it is recomputed from its tasks instead.
 _MOST_LAZY, _MOST_LAZY_EACH = 1 << 24, 1 << 16
-#: Rows are cut again when a block has grown so many times more than the average one.
+#: Rows are cut again when the largest block has grown this many times more than the
+#: average.
 _OUTGROWN = 1.5
-#: So few nonzeros make no block lopsided.
+#: This is added to nonzero counts before they are compared, so that a few entries in a tiny
+#: matrix don't cause a recut.
 _SLIGHT = 64
 
 
 class _Entries(NamedTuple):
-    """Sorted and distinct. An index pointer would be as long as the block."""
+    """A block's part of the delta, as sorted and distinct coordinates.
+
+    It isn't CSR, because the index pointer would be as long as the block.
+    """
 
     rows: np.ndarray
     columns: np.ndarray
     values: np.ndarray
-    #: Whether they take the place of the block's, or are added to them.
+    #: Whether the values replace the block's, or are added to them.
     replaces: bool
 
 
@@ -78,23 +84,24 @@ class _Step(NamedTuple):
 
     key: Key
     source: Any
-    #: The most entries that are worth a recipe. Negative if the block can have none.
-    most_to_tell: float
+    #: The most entries to put in a recipe. It is negative if the block can have no recipe.
+    recipe_limit: float
 
 
 @off_the_pool()
 def update(A: Any, delta: Any, how: str = "add") -> da.Array:
-    """A prepared matrix with some entries added or replaced, without preparing it again.
+    """Add to or replace some entries of a prepared matrix, without preparing it again.
 
-    Only the blocks that ``delta`` touches are made anew. A stays valid, and shares the
-    others. Once the blocks have grown uneven, the rows are rechunked. Blocks until done.
+    Only the blocks that ``delta`` touches are made anew. A stays valid, and the result
+    shares its other blocks. If the blocks have grown uneven, the rows are rechunked. The
+    call returns when all of this is done.
 
     Parameters
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
         Unless it comes from `prepare` or `update`, it is prepared first.
     delta : sparse matrix of A's shape, in memory or a Dask array
-        Of a dense chunk, only the nonzeros count.
+        If a chunk is dense, only its nonzeros count.
     how : {"add", "set"}
         With "add", an entry's negative removes it, and zeros that either matrix stores
         stay stored. With "set", delta's stored entries replace A's, and a stored zero
@@ -103,7 +110,7 @@ def update(A: Any, delta: Any, how: str = "add") -> da.Array:
     Returns
     -------
     dask.array.Array
-        Of the type that the sum has.
+        A prepared matrix, with the dtype that ``A + delta`` would have.
 
     Examples
     --------
@@ -128,7 +135,10 @@ def update(A: Any, delta: Any, how: str = "add") -> da.Array:
 
 
 def _is_prepared(A: Operand) -> bool:
-    """With these very values, and on the cluster if there is one."""
+    """Whether A is a prepared matrix itself, and not a cast or a multiple of one.
+
+    If there is a cluster, A must also be persisted on it.
+    """
     if not (A.known and A.known.history and A.known.history.name == A.name):
         return False
     return bool(A.future((A.name, 0, 0))) or current_client() is None
@@ -153,12 +163,14 @@ def _known(A: da.Array) -> tuple[Matrix, History]:
 
 
 def _blocks(A: da.Array) -> list[Any]:
-    """Of a prepared matrix: its chunks, or their futures."""
+    """The chunks of a prepared matrix, or their futures."""
     operand = Operand.of(A)
     return [*map(operand.peek, operand.keys())]
 
 
 class _Change:
+    """One call of `update`: the tasks that merge ``delta`` into A, and their result."""
+
     def __init__(self, A: da.Array, delta: Any, replaces: bool) -> None:
         self.replaces = replaces
         self.A, (self.matrix, self.history) = A, _known(A)
@@ -168,10 +180,10 @@ class _Change:
         self.blocks = _blocks(A)
         futures = [block for block in self.blocks if isinstance(block, Future)]
         self.cluster = cluster_state(futures) if futures else ClusterState()
-        self.tells = _has_recipes(A)
+        self.has_recipes = _has_recipes(A)
 
     def _parts(self, delta: Any) -> dict[int, Any]:
-        """Of each block that may change."""
+        """The delta's `_Entries`, or a task for them, for each block that may change."""
         if isinstance(delta, da.Array):
             delta = rechunked(adopted(delta, "update"), self.A.chunks)
             graph = da.optimize(delta.__dask_graph__(), delta.__dask_keys__())
@@ -203,31 +215,32 @@ class _Change:
         return TaskRef(block.key)
 
     def _add(self, key: Key, i: int, *call: Any) -> Key:
-        """A task beside block ``i``."""
+        """Add a task that runs on the worker of block ``i``."""
         pin = self.cluster.pin(self._worker(i), stays=True)
         self.graph[key] = pinned_task(key, pin, *call)
         return key
 
-    def _most_to_tell(self, entries: Any) -> float:
-        if not self.tells:
+    def _recipe_limit(self, entries: Any) -> float:
+        if not self.has_recipes:
             return -1
         if isinstance(entries, _Entries):
             return math.inf
         return max(_MOST_LAZY / len(self.blocks), _MOST_LAZY_EACH)
 
     def made(self) -> da.Array:
+        """Run the merges, and return the new prepared matrix with updated statistics."""
         if not self.parts:
             return self.A.copy()
         matrix, history = self.matrix, self.history
-        keys, prints, needs, places = {}, {}, {}, {}
+        keys, footprints, needs, places = {}, {}, {}, {}
         tops = np.cumsum([0, *self.A.chunks[0]]).tolist()
         for i, entries in self.parts.items():
             source = self.blocks[i].key if isinstance(self.blocks[i], Future) else None
-            step = _Step((self.name, i, 0), source, self._most_to_tell(entries))
+            step = _Step((self.name, i, 0), source, self._recipe_limit(entries))
             call = (_merged, self._held(i), entries, history.tidy[i], self.form, step)
             keys[i] = self._add((self.name, i, 0), i, *call)
             key = (f"spmm-statistics-{self.token}", i)
-            prints[i, 0] = self._add(key, i, footprint_of, TaskRef(keys[i]))
+            footprints[i, 0] = self._add(key, i, footprint_of, TaskRef(keys[i]))
             if isinstance(entries, Task):
                 key, most = (f"spmm-changes-{self.token}", i), MOST_CHANGES // len(tops)
                 places[i] = self._add(key, i, _places, entries, tops[i], most)
@@ -241,7 +254,7 @@ class _Change:
                 )
                 key = (f"spmm-needs-{self.token}", n)
                 needs[share] = self._add(key, share[0][0], rows_needed, *own)
-        fetched = [*prints.values(), *places.values()]
+        fetched = [*footprints.values(), *places.values()]
         found = self._run([*keys.values(), *needs.values()], fetched)
         changes = [
             found[places[i]] if i in places else _places(entries, tops[i], MOST_CHANGES)
@@ -252,7 +265,7 @@ class _Change:
             for i, block in enumerate(self.blocks)
         }
         matrix = Matrix(
-            {**matrix.footprints, **{i: found[key] for i, key in prints.items()}},
+            {**matrix.footprints, **{i: found[key] for i, key in footprints.items()}},
             {**matrix.needs, **{share: found[key] for share, key in needs.items()}},
             history._replace(
                 name=self.name,
@@ -263,14 +276,20 @@ class _Change:
         return prepared(blocks, matrix, self.A.chunks, self.form)
 
     def _ancestors(self, changes: Sequence[Any]) -> tuple[Ancestor, ...]:
-        """Tidying a block removes duplicates that cancel, wherever they are."""
+        """The new matrix's ancestors, with the changed positions if those are known.
+
+        They aren't if a block had duplicates, since any of those may have cancelled.
+        """
         are_known = all(self.history.tidy) and all(x is not None for x in changes)
         index = index_dtype(max(self.A.shape))
         places = np.concatenate(changes, axis=1, dtype=index) if are_known else None
         return ancestors_after(Operand.of(self.A), places)
 
     def _run(self, kept: list[Key], fetched: list[Key]) -> dict[Key, Any]:
-        """Futures of some keys if there is a cluster, and the values of others."""
+        """Run the graph. Returns futures for the ``kept`` keys, and the others' values.
+
+        Without a cluster, it returns values for all.
+        """
         keys = [*kept, *fetched]
         if (client := self.cluster.client) is None:
             compute = get_scheduler(collections=[self.A])
@@ -280,7 +299,11 @@ class _Change:
         return dict(zip(keys, [*futures[: len(kept)], *values], strict=True))
 
     def is_lopsided(self, result: da.Array) -> bool:
-        """Beside how `prepare` left it, since a few full rows may allow no better."""
+        """Whether the blocks have grown uneven enough to be cut again.
+
+        They are compared with how `prepare` left them, since a few full rows may allow no
+        better.
+        """
         matrix, history = _known(result)
         now = np.array([footprint.nnz for footprint in matrix.footprints.values()])
         then = np.array(history.cut_for)
@@ -299,11 +322,12 @@ def _unevenness(sizes: Sequence[int] | np.ndarray) -> float:
 
 
 def _has_recipes(A: da.Array) -> bool:
-    """A `Patch` numbers its entries in 64 bits."""
+    """Whether A is on a cluster, and small enough for the 64-bit indices of a `Patch`."""
     return bool(futures_of(A)) and math.prod(A.shape) < 2**63
 
 
 def _rebalanced(A: da.Array) -> da.Array:
+    """A in even blocks again. The scheduler gets a recipe for each new block."""
     result = prepared_in(A, _known(A)[1].model)
     if _has_recipes(A):
         old, function = _blocks(A), functools.partial(_made_again, Form.of(A))
@@ -316,19 +340,21 @@ def _rebalanced(A: da.Array) -> da.Array:
 
 
 def _entries_of(chunk: Any, replaces: bool) -> _Entries:
-    block = (algebra.canonical if replaces else _tidied)(host_block(chunk))
+    block = (algebra.canonical if replaces else _canonical_without_cancelled)(
+        host_block(chunk)
+    )
     return _Entries(block.entry_rows(), block.indices, block.data, replaces)
 
 
 def _places(entries: _Entries, top: int, most: int) -> np.ndarray | None:
-    """As an `Ancestor`'s."""
+    """The entries' rows and columns, for `Ancestor.places`; None if more than ``most``."""
     if len(entries.rows) > most:
         return None
     return np.array([entries.rows.astype("i8") + top, entries.columns])
 
 
-def _tidied(block: Block) -> Block:
-    """Canonical, and without the duplicates that cancel."""
+def _canonical_without_cancelled(block: Block) -> Block:
+    """The block with duplicates added up, and without those that cancel to zero."""
     tidy = algebra.canonical(block)
     if tidy.nnz == block.nnz or tidy.data.all():
         return tidy
@@ -337,12 +363,15 @@ def _tidied(block: Block) -> Block:
 
 
 def _merged(chunk: Any, entries: _Entries, tidy: bool, form: Form, step: _Step) -> Any:
+    """Merge ``entries`` into a block, and leave the recipe in the task's metadata."""
     keep_freed_memory()
     block = Block.of_valid_csr(chunk).to_host()
-    block = algebra.cast(block if tidy else _tidied(block), form.dtype)
+    block = algebra.cast(
+        block if tidy else _canonical_without_cancelled(block), form.dtype
+    )
     stored = entries.values != 0 if entries.replaces else None
     block, *changes = cpu.merged(block, *entries[:3], stored)
-    if len(entries.values) <= step.most_to_tell:
+    if len(entries.values) <= step.recipe_limit:
         height, width = block.shape
         patch = Patch(entries.rows.astype("i8") * width + entries.columns, *changes)
         function = functools.partial(_made_again, form)
@@ -354,10 +383,13 @@ def _merged(chunk: Any, entries: _Entries, tidy: bool, form: Form, step: _Step) 
 
 
 def _made_again(form: Form, recipe: Recipe, chunks: Sequence[Any]) -> Any:
+    """Rebuild a lost block from its recipe and the ``chunks`` that it came from."""
     parts = []
     for chunk, piece in zip(chunks, recipe.pieces, strict=True):
         rows = Block.of_valid_csr(chunk).to_host().rows(piece.start, piece.stop)
-        parts.append(algebra.cast(_tidied(rows), form.dtype).to_scipy())
+        parts.append(
+            algebra.cast(_canonical_without_cancelled(rows), form.dtype).to_scipy()
+        )
     block = Block.of_valid_csr(scipy.sparse.vstack(parts, "csr"))
     for patch in recipe.patches:
         places = np.divmod(patch.places, recipe.width)

@@ -14,9 +14,11 @@ _is_taught = False
 
 
 def teach_anndata(*_: Any) -> None:
-    """Before 0.13 it has a writer for chunks of ``csr_matrix``, but not of ``csr_array``.
+    """Register AnnData's writers for Dask arrays of ``csr_array`` and ``csc_array``.
 
-    It takes a second to import, so this is tried whenever a Dask array is made.
+    Before 0.13 it has them only for ``csr_matrix`` and ``csc_matrix``. AnnData takes a
+    second to import, so this doesn't import it. Instead it is called for each new Dask
+    array, and acts once the user has imported AnnData.
     """
     global _is_taught
     if _is_taught or not hasattr(sys.modules.get("anndata"), "__all__"):

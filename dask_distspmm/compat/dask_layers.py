@@ -27,7 +27,10 @@ def layer_function(layer: Layer) -> Any:
 
 
 def transposed_from(layer: Layer | None, ours: Callable[[Any], Any]) -> str | None:
-    """The name of the matrix that this layer transposes, as Dask does or with ``ours``."""
+    """The name of the matrix that this layer transposes, or None if it is no transpose.
+
+    ``ours`` is this package's function for transposing a chunk.
+    """
     functions = (np.transpose, np.swapaxes, ours)
     if isinstance(layer, Blockwise) and layer.task.func in functions:
         (name, index), *others = layer.indices
@@ -42,11 +45,15 @@ def transposed_from(layer: Layer | None, ours: Callable[[Any], Any]) -> str | No
 
 
 TIMES, OVER = (operator.mul, np.multiply), (operator.truediv, np.true_divide)
-_ALONE = (chunk.astype, operator.neg, operator.abs)
+#: The functions of one array that keep its pattern.
+_UNARY = (chunk.astype, operator.neg, operator.abs)
 
 
 def rescaled_from(layer: Layer | None) -> str | None:
-    """The name of the array whose pattern this layer keeps, as a cast or multiple does."""
+    """The name of the array whose pattern this layer keeps, as a cast or a multiple does.
+
+    Returns None for any other layer.
+    """
     if not isinstance(layer, Blockwise) or not layer.indices:
         return None
     if getattr(layer.task.func, "keeps_pattern", False):
@@ -57,7 +64,7 @@ def rescaled_from(layer: Layer | None) -> str | None:
     if function in TIMES + OVER:
         keeps = len(others) == 1 and others[0][1] is None and np.isscalar(others[0][0])
     else:
-        keeps = not others and function in _ALONE
+        keeps = not others and function in _UNARY
     return str(name) if keeps and index == layer.output_indices else None
 
 
@@ -77,9 +84,9 @@ def sliced_from(
 
 
 def diagonal_of(x: Any) -> Any:
-    """The vector on the diagonal, if this is what `da.diag` or `da.eye` made of one.
+    """The vector on the diagonal, if `da.diag` or `da.eye` made ``x``; else None.
 
-    It may since have been transposed, cast, or multiplied by a number.
+    ``x`` may since have been transposed, cast, or multiplied by a number.
     """
     if not isinstance(x, core.Array) or x.ndim != 2 or x.shape[0] != x.shape[1]:
         return None
@@ -103,6 +110,7 @@ def diagonal_of(x: Any) -> Any:
 
 
 def _plain_diagonal(graph: HighLevelGraph, name: str, like: Any) -> Any:
+    """The diagonal of layer ``name``, if `da.diag` or `da.eye` made that layer."""
     layer = graph.layers.get(name) if name.startswith(("diag-", "eye-")) else None
     first = layer.get((name, 0, 0)) if layer else None
     if not layer or not isinstance(first, Task):
@@ -121,7 +129,7 @@ def _plain_diagonal(graph: HighLevelGraph, name: str, like: Any) -> Any:
 
 
 def _rescaled(vector: Any, layer: Blockwise) -> Any:
-    """What a layer makes of a diagonal; None if it fills the zeros, as ``x / 0`` does."""
+    """Apply a layer's cast or scaling to a diagonal; None if it would fill the zeros."""
     function = layer.task.func
     if function is chunk.astype:
         return vector.astype(layer.task.kwargs["astype_dtype"])
@@ -134,7 +142,7 @@ def _rescaled(vector: Any, layer: Blockwise) -> Any:
 
 
 class StockProduct(NamedTuple):
-    """The first layer of Dask's own `matmul`, or `tensordot` over one axis."""
+    """The first layer of Dask's own `matmul`, or of its `tensordot` over one axis."""
 
     is_matmul: bool
     inputs: tuple[str, ...]

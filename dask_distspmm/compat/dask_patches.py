@@ -1,4 +1,8 @@
-"""The changes that this package makes to Dask."""
+"""The changes that this package makes to Dask.
+
+Most are applied on import. Those that take a scheduler or a worker, and
+`allow_cancelling`, are applied on the cluster.
+"""
 
 from __future__ import annotations
 
@@ -20,13 +24,15 @@ from dask_distspmm.compat.supported import refusal, wrap
 
 
 def divert(handlers: Mapping[Any, Callable[..., Any]]) -> None:
-    """Have each of Dask's functions or methods call its handler; or if one can't, none.
+    """Make each of Dask's functions or methods call its handler.
 
-    A function's code is replaced, and not its name, so that a name imported
-    earlier is diverted too. Dask's own hooks don't serve: ``array_optimize`` runs where
-    there is no client, and ``array_plugins`` only after Dask has cut A to match every
-    tile of B (a million tasks for a thousand of each); a function there also stops
-    the configuration from being serialized, which ``SSHCluster`` does.
+    If one of them can't be diverted, none is. A function's code is replaced, and not its
+    name, so that a name imported earlier is diverted too.
+
+    Dask's own hooks don't serve. ``array_optimize`` runs where there is no client.
+    ``array_plugins`` runs only after Dask has cut A to match every tile of B, which is a
+    million tasks for a thousand of each. A function in that setting also stops the
+    configuration from being serialized, which ``SSHCluster`` needs.
     """
 
     def diverted(*args: Any, _handler: Any, **kwargs: Any) -> Any:
@@ -61,7 +67,7 @@ def cull_exactly() -> None:
 
 
 def watch_arrays(*watchers: Callable[[Any, types.FrameType], None]) -> None:
-    """Call each with every new Dask array, and the frame that made it."""
+    """Call each watcher with every new Dask array, and the frame that made it."""
 
     def new(original: Any, *args: Any, **kwargs: Any) -> Any:
         array = original(*args, **kwargs)
@@ -83,7 +89,10 @@ def watch_persist(on_persist: Callable[[Any, Any, Callable[[Any], Any]], Any]) -
 
 
 def watch_local_runs(results_for: Callable[[Mapping[Key, Any], Any], Any]) -> None:
-    """Have local schedulers keep results in ``results_for(graph, their own mapping)``."""
+    """Let ``results_for`` replace the mapping in which a local scheduler keeps results.
+
+    It is called with the graph and the scheduler's own mapping.
+    """
 
     def start_state(original: Any, dsk: Any, *args: Any, **kwargs: Any) -> Any:
         state = original(dsk, *args, **kwargs)
@@ -94,10 +103,10 @@ def watch_local_runs(results_for: Callable[[Mapping[Key, Any], Any], Any]) -> No
 
 
 def watch_clients(on_start: Callable[[Client], None]) -> None:
-    """Have ``on_start`` see each later client once it has connected, but not a worker's.
+    """Call ``on_start`` with each new client once it has connected, except a worker's.
 
-    One that is connected already is left alone. Its scheduler may be a thread of this
-    process, which could not unpickle anything of ours until the import has ended.
+    A client that is connected already is left alone. Its scheduler may be a thread of
+    this process, which could not unpickle anything of ours until the import has ended.
     """
 
     def start(original: Any, client: Client, **settings: Any) -> None:
@@ -109,7 +118,7 @@ def watch_clients(on_start: Callable[[Client], None]) -> None:
 
 
 def intercept(server: Scheduler | Worker, op: str, handler: Any) -> Callable[..., Any]:
-    """Have ``handler`` take one of Dask's own messages. Returns the one that did."""
+    """Send Dask's stream message ``op`` to ``handler``. Returns the previous handler."""
     if op not in server.stream_handlers:
         raise refusal("distributed", f"its {type(server).__name__} has no {op} message")
     original, server.stream_handlers[op] = server.stream_handlers[op], handler
@@ -117,14 +126,14 @@ def intercept(server: Scheduler | Worker, op: str, handler: Any) -> Callable[...
 
 
 def intercept_replication(scheduler: Scheduler, handler: Any) -> Callable[..., Any]:
-    """Have ``handler`` ask workers to copy keys. Returns the method that did."""
+    """Replace the method that asks workers to copy keys. Returns the previous method."""
     original = scheduler.request_acquire_replicas
     scheduler.request_acquire_replicas = handler  # type: ignore[method-assign]
     return original
 
 
 def before_new_tasks(scheduler: Any, change: Callable[[Any, Any], Any]) -> None:
-    """Have the scheduler take in ``change(graph, wanted keys)`` for each graph."""
+    """Make the scheduler pass each new graph through ``change(graph, wanted_keys)``."""
     original = scheduler._generate_taskstates
 
     def generate(keys: Any, dsk: dict[Key, Any], **others: Any) -> Any:
@@ -135,7 +144,7 @@ def before_new_tasks(scheduler: Any, change: Callable[[Any, Any], Any]) -> None:
 
 @functools.cache
 def allow_cancelling(prefix: str) -> None:
-    """Keep workers from warning that such a task was still running as they closed."""
+    """Silence a closing worker's warning that a task with this ``prefix`` was running."""
 
     def is_news(record: logging.LogRecord) -> bool:
         text = record.getMessage()

@@ -35,9 +35,10 @@ broadcast_shapes, elemwise, handle_out = (
     core.handle_out,
 )
 should_delegate, vindex = core._should_delegate, core.Array._vindex
-#: As `entry_point` names them, the private methods that only pick chunks or entries.
+#: Dask's private methods that only pick chunks or entries, as `entry_point` names them.
 PICKING = {"Array._rebuild", "Array._vindex"}
-#: By module, the variable in which `compute` and `persist` have their scheduler.
+#: For each module, the local variable in which its `compute` and `persist` hold the
+#: scheduler.
 _SUBMITTERS = {"dask.base": "schedule", "distributed.client": "self"}
 
 
@@ -61,7 +62,11 @@ def stock(function: Any) -> Callable[..., Any]:
 
 
 def entry_point(frame: types.FrameType | None, package: str) -> str | None:
-    """The function by which ``package`` was entered, if ``frame`` is running in it."""
+    """The name of the outermost of the consecutive calls in ``package`` around ``frame``.
+
+    That is the function that outside code called. Returns None if ``frame`` isn't in the
+    package.
+    """
     name = None
     while frame and frame.f_globals.get("__name__", "").startswith(package):
         if frame.f_code.co_name not in ("wrapper", "__array_function__"):
@@ -81,7 +86,7 @@ def meta_of(array: Any) -> Any:
 
 
 def array_of(graph: Any, name: str, chunks: Any, meta: Any) -> core.Array:
-    """`Array`, without its checks and hooks, which would look at the graph."""
+    """Make an `Array` without Dask's checks and hooks, which would look at the graph."""
     array: Any = object.__new__(core.Array)
     array.dask, array._meta, array._cached_keys = graph, meta, None
     array._Array__name, array._Array__chunks = name, chunks
@@ -89,7 +94,7 @@ def array_of(graph: Any, name: str, chunks: Any, meta: Any) -> core.Array:
 
 
 def assign(array: Any, value: Any) -> None:
-    """Make one array stand for another, as ``out=`` does. Their sizes may be unknown."""
+    """Turn ``array`` into ``value`` in place, as ``out=`` does. Sizes may be unknown."""
     array.dask, array._meta = value.dask, value._meta
     array._name, array._chunks = value.name, value.chunks
 
@@ -99,7 +104,7 @@ def html_of(array: Any) -> str:
 
 
 def graph_holders(expr: Any) -> list[Any]:
-    """The parts of what `collections_to_expr` gives that have a graph, as ``hlg``."""
+    """The parts of a `collections_to_expr` result that hold a graph, in ``.hlg``."""
     parts = [expr] if type(expr) is HLGExpr else expr.operands
     return [part for part in parts if type(part) is HLGExpr]
 
@@ -109,10 +114,11 @@ def replace_graph(holder: Any, graph: HighLevelGraph) -> None:
 
 
 def submission(frame: types.FrameType) -> tuple[str, Client | None]:
-    """For a caller of `collections_to_expr`: "compute" or "persist", and with which client.
+    """Why `collections_to_expr` was called from ``frame``, and with which client.
 
-    There is no client for a local scheduler. The word is empty for any other caller, and
-    if tasks are to hold resources: ranks that did might wait for each other for ever.
+    The verb is "compute" or "persist". It is empty for any other caller, and also if the
+    tasks are to hold worker resources, since ranks that did might wait for each other for
+    ever. The client is None for a local scheduler.
     """
     verb, module = frame.f_code.co_name, frame.f_globals.get("__name__")
     if verb not in ("compute", "persist") or module not in _SUBMITTERS:
@@ -167,5 +173,5 @@ def running_clients() -> list[Client]:
 
 
 def is_asynchronous(client: Client) -> bool:
-    """Whether it was made so, or is being called from its own event loop."""
+    """Whether the client is asynchronous, or is being called from its own event loop."""
     return bool(client.asynchronous or client._asynchronous)

@@ -18,7 +18,7 @@ def has_own_find(fs: Any) -> bool:
 
 
 def numba_code(jitted: Any, signature: Any) -> bytes:
-    """Compile a function of ``numba.njit``. Gives what Numba's own cache would save."""
+    """Compile a ``numba.njit`` function, and return what Numba's own cache would save."""
     reduce = checked("numba.core.compiler:CompileResult._reduce")
     with checked("numba.core.compiler_lock:global_compiler_lock"):
         jitted.compile(signature)
@@ -27,6 +27,7 @@ def numba_code(jitted: Any, signature: Any) -> bytes:
 
 
 def load_numba_code(jitted: Any, code: bytes) -> None:
+    """Give a ``numba.njit`` function the compiled ``code`` from `numba_code`."""
     rebuild = checked("numba.core.compiler:CompileResult._rebuild")
     with checked("numba.core.compiler_lock:global_compiler_lock"):
         jitted.targetctx.refresh()

@@ -8,7 +8,10 @@ from distributed.comm.tcp import TCP
 
 
 def take_socket(comm: TCP) -> socket.socket:
-    """On the comm's event loop, with nothing under way. The comm is closed afterwards."""
+    """Detach and return the socket of ``comm``, and close the comm.
+
+    Call this on the comm's event loop, while no message is being read or written.
+    """
     stream = comm.stream
     if stream is None or stream.closed():
         raise ConnectionResetError("the connection has been closed")
@@ -19,7 +22,7 @@ def take_socket(comm: TCP) -> socket.socket:
             "IOStream has no socket, or doesn't write a short message at once"
         )
     stream.io_loop.remove_handler(taken)
-    stream.socket = socket.socket()  # for it to close instead
+    stream.socket = socket.socket()  # a dummy for the comm to close
     comm.abort()
     # Dask gives up on a peer that reads nothing for 30 s, but a rank may be busy that long.
     if hasattr(socket, "TCP_USER_TIMEOUT"):

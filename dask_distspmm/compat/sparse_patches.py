@@ -32,6 +32,7 @@ def cupyx_classes() -> tuple[type, ...]:
 
 
 def register_sparse_classes() -> None:
+    """Teach Dask the sizes of sparse chunks, and how to send and concatenate cupyx's."""
     # Dask remembers its choice for each class, so a base class would come too late.
     arrays = (scipy.sparse.csr_array, scipy.sparse.csc_array, scipy.sparse.coo_array)
     sizeof.register(
@@ -48,7 +49,7 @@ def register_sparse_classes() -> None:
     for kind in cupyx_classes():
         if kind.__name__.endswith("_array"):
             register_generic(kind, "cuda", cuda_serialize, cuda_deserialize)
-        # Dask's own gives COO for CSR side by side.
+        # Dask's own concatenation turns CSR chunks that lie side by side into COO.
         if kind.__name__.endswith("_array") or kind.__name__ == "csr_matrix":
             concatenate_lookup.register(kind, _concatenate)
     if cupyx_classes():
@@ -62,7 +63,11 @@ def _concatenate(chunks: Sequence[Any], axis: int = 0) -> Any:
 
 
 def _keep_spilled_headers() -> None:
-    """Dask takes a dictionary's keys out of a header, which dask-cuda then reads again."""
+    """Make dask-cuda hand out copies of a spilled chunk's header.
+
+    Dask's deserialization removes keys from the header, which dask-cuda reads again
+    later.
+    """
     try:
         importlib.import_module("dask_cuda")
     except ImportError:

@@ -1,7 +1,8 @@
 """What the package expects of other libraries, beyond their public interfaces.
 
-Importing this refuses a Dask or SciPy that differs, and says how. It comes first, so that
-a refusal leaves them as they were. An optional library is checked when it is first needed.
+Importing this module raises `ImportError` if Dask or SciPy differs, and says how. It is
+imported before any patch is applied, so that a refusal leaves those libraries unchanged.
+An optional library is checked when it is first needed.
 """
 
 from __future__ import annotations
@@ -18,8 +19,8 @@ import distributed
 from packaging.version import Version
 
 OLDEST = "2026.7.1"
-#: Each name, with its first parameters if they matter. Any other must be optional, unless
-#: they end in "...".
+#: Each name, with the names of its first parameters if they matter. Its further parameters
+#: must be optional, unless the list ends in "...".
 EXPECTED = {
     "dask._expr:HLGExpr.hlg": "",
     "dask._task_spec:convert_legacy_graph": "dsk",
@@ -73,7 +74,7 @@ def refusal(library: str, reason: str, advice: str = _ADVICE) -> ImportError:
 
 
 def checked(name: str) -> Any:
-    """What has one of the `EXPECTED` names. Raises `ImportError` if it has changed."""
+    """The object with one of the `EXPECTED` names. Raises `ImportError` if it changed."""
     expected, dotted = EXPECTED[name], name.replace(":", ".")
     library = dotted.partition(".")[0]
     try:
@@ -87,10 +88,13 @@ def checked(name: str) -> Any:
 
 
 def _takes(signature: inspect.Signature, expected: str) -> bool:
+    """Whether a signature starts with the ``expected`` parameters: see `EXPECTED`."""
     names, every = expected.removesuffix("...").split(), signature.parameters.values()
     named = [p for p in every if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
     found, others = [p.name for p in named[: len(names)]], named[len(names) :]
-    if any(p.kind is p.VAR_POSITIONAL for p in every):  # as another's wrapper has
+    if any(
+        p.kind is p.VAR_POSITIONAL for p in every
+    ):  # as in another library's wrapper
         names = names[: len(found)]
     are_optional = all(p.default is not p.empty for p in others)
     return found == names and (are_optional or expected.endswith("..."))
@@ -99,7 +103,7 @@ def _takes(signature: inspect.Signature, expected: str) -> bool:
 def wrap(name: str, wrapper: Any, if_async: Any = None) -> None:
     """Have a function or method call ``wrapper(original, *args, **kwargs)`` instead.
 
-    Where that is a coroutine function, ``if_async`` takes the place of ``wrapper``.
+    If the original is a coroutine function, ``if_async`` is called instead of ``wrapper``.
     """
     target = checked(name)
     original = getattr(target, "distspmm_original", target)  # if imported again

@@ -1,8 +1,10 @@
 """Match the cells of a field, or of a target, with those that a file of weights lists.
 
-Cells are told by their centres. The usual differences are tried first, since each takes
-only a pass: none at all, swapped dimensions, a reversed one, and longitudes that start
-elsewhere. Any other order is found by a search for each cell.
+Cells are matched by their centres. The usual differences in order are tried first, since
+each takes only one pass: none at all, swapped dimensions, a reversed dimension, and
+longitudes that start elsewhere. Any other order is found with a k-d tree.
+
+Here "given" refers to the user's data or target, and "listed" to the file of weights.
 """
 
 from __future__ import annotations
@@ -30,23 +32,27 @@ class _Coordinate(NamedTuple):
     name: Hashable
     #: 0 for a latitude and 1 for a longitude.
     axis: int
-    #: With the grid's dimensions, of length one where it doesn't vary.
+    #: It has all of the grid's dimensions, with length one along those where it doesn't
+    #: vary.
     values: np.ndarray
     units: str
 
 
 class _Comparison(NamedTuple):
-    """A latitude, a longitude or both, in degrees, with the file's."""
+    """A given latitude, longitude or both, beside the file's. All are in degrees."""
 
     given: tuple[_Coordinate, ...]
     listed: tuple[np.ndarray, np.ndarray]
     tolerance: float
-    #: Of the given cells, and of the file's grid if it says.
+    #: The shape of the given grid, and that of the file's grid if the file states it.
     shape: tuple[int, ...]
     listed_shape: tuple[int, ...] | None
 
     def agrees(self, cells: np.ndarray | None) -> bool:
-        """Whether the file lists the given cells in this order. None is their own."""
+        """Whether the file lists the given cells in the order ``cells``.
+
+        None stands for the order that they have.
+        """
         if cells is not None:
             step = cells.size // _SAMPLE + 1
             some = cells.flat[::step]
@@ -57,6 +63,7 @@ class _Comparison(NamedTuple):
         return not any(self.wrong(x, cells).any() for x in self.given)
 
     def wrong(self, x: _Coordinate, cells: np.ndarray | None) -> np.ndarray:
+        """A mask of the cells at which coordinate ``x`` differs from the file's."""
         if cells is None:
             return self.differs(x, x.values, self.listed[x.axis].reshape(self.shape))
         return self.differs(x, self.flat(x)[cells.ravel()], self.listed[x.axis])
@@ -65,7 +72,7 @@ class _Comparison(NamedTuple):
         return np.broadcast_to(x.values, self.shape).ravel()
 
     def differs(self, x: _Coordinate, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """NaN, which stands for a masked cell, contradicts nothing."""
+        """Where two sets of angles differ. NaN, a masked cell, agrees with anything."""
         gaps = a - b
         if x.axis:
             gaps -= 360 * np.rint(gaps / 360)
@@ -73,44 +80,54 @@ class _Comparison(NamedTuple):
 
 
 def cell_numbers(
-    grid: Grid, variables: Variables, sizes: Sizes, age: str
+    grid: Grid, variables: Variables, sizes: Sizes, old_or_new: str
 ) -> np.ndarray | None:
-    """For each cell along ``sizes``, its number in the weights; None if that is its place.
+    """The number in the weights of each cell of a grid, or None if the orders agree.
 
-    ``variables`` may have their latitudes and longitudes. Cells that aren't the grid's
-    are refused, in an error that calls it the "old" or the "new" one, by its ``age``.
+    The grid has the dimensions ``sizes``, and its latitudes and longitudes may be among
+    ``variables``. If it isn't the file's ``grid``, a `ValueError` calls it "old" or
+    "new", as ``old_or_new`` says.
     """
     shape, refusal = tuple(sizes.values()), None
     if grid.lat is not None and all(shape):
-        named = list(_comparisons(grid, shape, _named(variables, sizes)))
+        named = list(_comparisons(grid, shape, _lat_lon_coordinates(variables, sizes)))
         # A dimension's own coordinate may be anything, so it counts only if it agrees.
-        comparisons = named or [*_comparisons(grid, shape, _unnamed(variables, sizes))]
-        if _fits(grid.shape, shape) and any(x.agrees(None) for x in comparisons):
+        comparisons = named or [
+            *_comparisons(grid, shape, _dimension_coordinates(variables, sizes))
+        ]
+        if _shapes_agree(grid.shape, shape) and any(
+            x.agrees(None) for x in comparisons
+        ):
             return None
         for orders in (_usual_orders, _searched_order):
             for comparison in comparisons:
                 for cells in filter(comparison.agrees, orders(comparison)):
                     return _inverse(cells.ravel())
-        refusal = _contradiction(named[0]) if named else None
-    if not refusal and not _fits(grid.shape, shape):
+        refusal = _describe_mismatch(named[0]) if named else None
+    if not refusal and not _shapes_agree(grid.shape, shape):
         refusal = f"has the shape {grid.shape}, slowest dimension first. " + (
-            "Pass dims= in that order" if age == "old" else "Give the target that order"
+            "Pass dims= in that order"
+            if old_or_new == "old"
+            else "Give the target that order"
         )
     if refusal:
         raise ValueError(
-            f"the {age} grid {dict(sizes)} isn't that of the weights, whose file {refusal}"
+            f"the {old_or_new} grid {dict(sizes)} isn't that of the weights, "
+            f"whose file {refusal}"
         )
     return None
 
 
-def _fits(listed_shape: tuple[int, ...] | None, shape: tuple[int, ...]) -> bool:
-    """Either may be the other flattened."""
+def _shapes_agree(listed_shape: tuple[int, ...] | None, shape: tuple[int, ...]) -> bool:
+    """Whether two shapes may be one grid's. One of them may be flattened."""
     listed, given = ([n for n in own if n > 1] for own in (listed_shape or (), shape))
     return len(listed) != len(given) or listed == given
 
 
-def _named(variables: Variables, sizes: Sizes) -> list[tuple[_Coordinate, ...]]:
-    """Each latitude with each longitude, since a staggered grid has several."""
+def _lat_lon_coordinates(
+    variables: Variables, sizes: Sizes
+) -> list[tuple[_Coordinate, ...]]:
+    """Every pair of a latitude and a longitude, since a staggered grid has several."""
     found = [
         {
             name: x.isel({dim: 0 for dim in x.dims if dim not in sizes})  # such as time
@@ -128,7 +145,10 @@ def _named(variables: Variables, sizes: Sizes) -> list[tuple[_Coordinate, ...]]:
     return list(itertools.product(*coordinates)) if coordinates else []
 
 
-def _unnamed(variables: Variables, sizes: Sizes) -> list[tuple[_Coordinate, ...]]:
+def _dimension_coordinates(
+    variables: Variables, sizes: Sizes
+) -> list[tuple[_Coordinate, ...]]:
+    """Every pair of the dimensions' own coordinates, read as latitude and longitude."""
     dims = [d for d in sizes if d in variables and variables[d].dtype.kind in "iuf"]
     return [
         tuple(_coordinate(dim, axis, variables, sizes) for axis, dim in enumerate(pair))
@@ -148,7 +168,7 @@ def _coordinate(
 def _comparisons(
     grid: Grid, shape: tuple[int, ...], sets: list[tuple[_Coordinate, ...]]
 ) -> Iterator[_Comparison]:
-    """One for each reading of the units."""
+    """A comparison for each set of coordinates, and each possible reading of the units."""
     assert grid.lat is not None
     assert grid.lon is not None
     for factor in _to_degrees(grid.units.lower(), grid.lat, grid.lon) if sets else ():
@@ -162,7 +182,7 @@ def _comparisons(
 
 
 def _to_degrees(units: str, *angles: np.ndarray) -> list[float]:
-    """The factors that may give degrees. There is none for metres."""
+    """The possible factors from these ``units`` to degrees. For metres there are none."""
     if units.strip():
         return [1] * ("deg" in units) or [180 / math.pi] * ("rad" in units)
     is_small = not any((abs(x) > 2.001 * math.pi).any() for x in angles)
@@ -170,7 +190,11 @@ def _to_degrees(units: str, *angles: np.ndarray) -> list[float]:
 
 
 def _tolerance(lat: np.ndarray, lon: np.ndarray) -> float:
-    """A cell is no wider than the step to the next, nor than its share of the extent."""
+    """The degrees within which two centres agree, from an estimate of a cell's width.
+
+    A cell is no wider than the step to the next one, nor than its share of the grid's
+    extent.
+    """
     step = len(lat) // _SAMPLE + 1
     steps = np.maximum(*(abs(x[1::step] - x[:-1:step]) for x in (lat, lon)))
     if not len(steps := steps[steps > 0]):
@@ -181,9 +205,12 @@ def _tolerance(lat: np.ndarray, lon: np.ndarray) -> float:
 
 
 def _usual_orders(comparison: _Comparison) -> Iterator[np.ndarray]:
+    """The orders that swap or reverse dimensions, and that roll the longitudes."""
     own = np.arange(math.prod(comparison.shape)).reshape(comparison.shape)
     for axes in itertools.permutations(range(own.ndim)):
-        if not _fits(comparison.listed_shape, (turned := own.transpose(axes)).shape):
+        if not _shapes_agree(
+            comparison.listed_shape, (turned := own.transpose(axes)).shape
+        ):
             continue
         for steps in itertools.product((1, -1), repeat=own.ndim):
             cells = turned[tuple(slice(None, None, step) for step in steps)]
@@ -193,7 +220,7 @@ def _usual_orders(comparison: _Comparison) -> Iterator[np.ndarray]:
 
 
 def _shift(comparison: _Comparison, cells: np.ndarray) -> int:
-    """The roll that gives one of the file's cells its longitude."""
+    """How far to roll the last axis so that a middle cell gets the file's longitude."""
     lon, listed = comparison.given[-1], comparison.listed[1]
     if not lon.axis:
         return 0
@@ -205,7 +232,7 @@ def _shift(comparison: _Comparison, cells: np.ndarray) -> int:
 
 
 def _searched_order(comparison: _Comparison) -> Iterator[np.ndarray]:
-    """Each of the file's cells takes the nearest given one, unless two take the same."""
+    """Match each of the file's cells to the nearest given cell, if that is one-to-one."""
     from scipy.spatial import KDTree  # loaded on demand
 
     if len(comparison.given) < 2:
@@ -226,8 +253,12 @@ def _searched_order(comparison: _Comparison) -> Iterator[np.ndarray]:
         yield cells
 
 
-def _contradiction(comparison: _Comparison) -> str | None:
-    """Of the coordinate whose values are farthest from the file's, in any order."""
+def _describe_mismatch(comparison: _Comparison) -> str | None:
+    """The end of an error message that names a cell that differs; None if none does.
+
+    It speaks of the coordinate whose values are farthest from the file's, once both are
+    sorted.
+    """
     wrong = [(x, comparison.wrong(x, None).ravel()) for x in comparison.given]
     if not (wrong := [(x, cells) for x, cells in wrong if cells.any()]):
         return None

@@ -25,13 +25,13 @@ _CORNERS = r"(b|bnds|bounds|vertices|verts|corners?)"
 _BOUNDS = re.compile(
     rf"{_PREFIX}(lat|lon)(g?itude)?_{_CORNERS}|(grid_)?{_CORNERS}_(nav_)?(lat|lon).*|[xy]v"
 )
-#: Of cells' sizes, masks and neighbours.
+#: The names of variables that hold cells' sizes, masks and neighbours.
 _MEASURES = re.compile(
     r"(grid|cell|gridcell)_?areas?|area_?(cell[aor]?|[tuv])|[tu]area|d[xy][tu]|e[12][tuvf]"
     r"|(grid_i?|land_?|sea_?|ocean_?|land_?sea_?|[ituvf])mask|mask_(rho|psi|[uv])"
     r"|.*_(bnds|bounds)|area_?weights?|[xyz]cell|(cells|n?edges|vertices)oncell"
 )
-#: These are names of fields too, if they vary along anything but the grid.
+#: These describe the grid only if they vary along nothing else. Otherwise they are fields.
 _STATIC_MEASURES = ("area", "mask", "wet", "dx", "dy")
 _STANDARD_NAMES = {
     *("cell_area", "land_binary_mask", "sea_binary_mask", "grid_latitude"),
@@ -46,7 +46,7 @@ _GRID_ATTRIBUTES = (
 
 
 def positions(variables: Variables, axis: str) -> list[Hashable]:
-    """The names of those that may hold cells' latitudes, or longitudes; likeliest first."""
+    """The variables that may hold the cells' latitudes or longitudes, likeliest first."""
     corners = _referred_to(variables.values(), "bounds")
     found = [
         name
@@ -64,7 +64,7 @@ def units_of(variable: Any) -> str:
 
 
 def descriptions(variables: Variables, dims: Collection[Hashable]) -> set[Hashable]:
-    """The names of those that say where the cells along ``dims`` are, or what they are."""
+    """The names of the variables that describe the grid along ``dims``."""
     on_grid = {n: x for n, x in variables.items() if set(x.dims) & set(dims)}
     referred = _referred_to(on_grid.values(), *_REFERENCES) & set(on_grid)
     referred |= _referred_to(on_grid.values(), "grid_mapping", "mesh")
@@ -90,7 +90,7 @@ def descriptions(variables: Variables, dims: Collection[Hashable]) -> set[Hashab
 
 
 def field_attributes(variable: Any) -> dict[Hashable, Any]:
-    """Those that stay true on another grid."""
+    """The attributes of a field that stay true on another grid."""
     return {k: v for k, v in variable.attrs.items() if k not in _GRID_ATTRIBUTES}
 
 
@@ -110,7 +110,11 @@ def _is_static(variable: Any, dims: Collection[Hashable]) -> bool:
 
 
 def _referred_to(variables: Collection[Any], *attributes: str) -> set[Hashable]:
-    """xarray may keep the attributes in the encoding. A word with a colon is a role."""
+    """The variable names that these ``attributes`` of the ``variables`` mention.
+
+    xarray may keep the attributes in the encoding. A word that ends in a colon is a role,
+    as in "area: areacella".
+    """
     values = (
         str(notes.get(attribute) or "")
         for x in variables

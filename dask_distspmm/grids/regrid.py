@@ -1,4 +1,8 @@
-"""`regrid`: xarray's fields through a matrix of weights."""
+"""`regrid`: move xarray fields to another grid, by a product with a matrix of weights.
+
+`grid_variables` tells the fields from the variables that describe the grid, and
+`cell_order` matches the grid's cells with those of the weights.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +27,7 @@ from dask_distspmm.runtime.operands import Operand
 
 #: The dimension of the result if its grid isn't given.
 _CELL = "cell"
-#: Among a DataArray's variables, the name of its own, which is always regridded.
+#: The key of a DataArray's own values among its variables. They are always regridded.
 _ARRAY: Hashable = object()
 #: A grid's variables, and the length of each of its dimensions.
 _Cells = tuple[dict[Hashable, Any], dict[Hashable, int]]
@@ -47,19 +51,20 @@ def regrid(
     Parameters
     ----------
     data : xarray.DataArray or xarray.Dataset
-        In any chunks, with its dimensions in any order. Attributes stay, and so do
-        coordinates and variables that have none of ``dims``. Those that describe the old
-        grid are left out: its coordinates, bounds, cell areas, masks and projection, and
-        variables with only some of ``dims``. To regrid one of them, pass it alone.
+        It may have any chunks, and its dimensions in any order. Attributes are kept, and
+        so are coordinates and variables that have none of ``dims``. Variables that
+        describe the old grid are left out: its coordinates, bounds, cell areas, masks and
+        projection, and variables with only some of ``dims``. To regrid one of those, pass
+        it alone.
     weights : path, sparse matrix, or Dask array of sparse chunks
         A row for each new cell and a column for each old one, as ESMF, xESMF, SCRIP and
-        CDO write them. What `read` gives knows its file's grids, as the path does, and
-        keeps them through elementwise operations and `to_zarr`. `prepare` that if it
-        serves many times.
+        CDO write them. A matrix from `read` remembers the grids in its file, also through
+        elementwise operations and `to_zarr`. To use the same weights many times, read
+        them once and `prepare` the matrix.
     target : Dataset, DataArray or dict, optional
-        The new grid: coordinates with the names in ``dims``, or else a latitude and a
-        longitude, or else just those of the grid, slowest first. They may be
-        two-dimensional. Without it, the result has one dimension "cell".
+        The new grid. Its coordinates with the names in ``dims`` are used, or else its
+        latitude and longitude, or else all of its coordinates, slowest first. They may be
+        two-dimensional. Without a target, the result has one dimension, "cell".
     dims : name or names
         The old grid's dimensions. Unless the weights' file says otherwise, its cells are
         numbered in this order: the last one varies fastest.
@@ -72,8 +77,8 @@ def regrid(
     Returns
     -------
     xarray.DataArray or xarray.Dataset
-        With the new grid's dimensions last, in the target's order. Floating-point fields
-        keep their dtype, and others become floats.
+        The new grid's dimensions come last, in the target's order. Floating-point fields
+        keep their dtype, and other fields become floats.
 
     Examples
     --------
@@ -99,16 +104,16 @@ def regrid(
     if not 0 <= min_cover <= 1:
         raise ValueError(f"min_cover must be from 0 to 1, not {min_cover}")
     old = {name: data.sizes[name] for name in dims}
-    grid, sizes = _grid(xr, target, dims)
+    grid, sizes = _target_grid(xr, target, dims)
     W = _weights(weights, sizes, old)
     is_array = isinstance(data, xr.DataArray)
     variables = dict((data.coords if is_array else data).variables)
-    W = _in_order(W, (grid, sizes), (variables, old))
+    W = _reordered_weights(W, (grid, sizes), (variables, old))
     sizes = sizes or {_CELL: int(W.shape[0])}
     coords, fields = _carried_over(data, is_array, dims, (grid, sizes))
     mapped = None if skipna else _mapped_cells(W)
 
-    def moved(name: Hashable, field: Any) -> Any:
+    def regridded_field(name: Hashable, field: Any) -> Any:
         if field.dtype.kind not in "biufc":
             raise TypeError(f"{name!r} holds {field.dtype}, not numbers: drop it")
         field = field.transpose(..., *dims)
@@ -120,9 +125,11 @@ def regrid(
         return xr.Variable((*field.dims[: -len(dims)], *sizes), values, attributes)
 
     if is_array:
-        field = moved(data.name, data.variable)
+        field = regridded_field(data.name, data.variable)
         return xr.DataArray(field, coords | grid, name=data.name)
-    fields = {n: moved(n, x) if dims[0] in x.dims else x for n, x in fields.items()}
+    fields = {
+        n: regridded_field(n, x) if dims[0] in x.dims else x for n, x in fields.items()
+    }
     return xr.Dataset(fields, coords | grid, data.attrs)
 
 
@@ -152,8 +159,12 @@ def _carried_over(
     return coords, fields
 
 
-def _grid(xr: Any, target: Any, dims: Sequence[Hashable]) -> _Cells:
-    """The order of a dict or a DataArray is meant; that of a Dataset is an accident."""
+def _target_grid(xr: Any, target: Any, dims: Sequence[Hashable]) -> _Cells:
+    """The variables and the dimension sizes of the new grid.
+
+    A dict or a DataArray sets the order of the dimensions. A Dataset's order means
+    nothing.
+    """
     if target is None:
         return {}, {}
     order = target.dims if isinstance(target, xr.DataArray) else ()
@@ -181,20 +192,24 @@ def _grid(xr: Any, target: Any, dims: Sequence[Hashable]) -> _Cells:
 def _weights(
     weights: Any, new: Mapping[Hashable, int], old: Mapping[Hashable, int]
 ) -> da.Array:
+    """The weights as a Dask matrix, checked against the sizes of both grids."""
     height, width = math.prod(new.values()), math.prod(old.values())
     is_path = isinstance(weights, str | os.PathLike)
     W = _read(weights, height if new else None, width) if is_path else asarray(weights)
-    for axis, unit, age, sizes in ((1, "columns", "old", old), (0, "rows", "new", new)):
+    for axis, unit, old_or_new, sizes in (
+        (1, "columns", "old", old),
+        (0, "rows", "new", new),
+    ):
         if sizes and W.shape[axis] != math.prod(sizes.values()):
             raise ValueError(
-                f"the weights have {W.shape[axis]:,} {unit}, but the {age} "
+                f"the weights have {W.shape[axis]:,} {unit}, but the {old_or_new} "
                 f"grid {dict(sizes)} has {math.prod(sizes.values()):,} cells"
             )
     return W
 
 
-def _in_order(W: da.Array, new: _Cells, old: _Cells) -> da.Array:
-    """With its rows in the order of the target's cells, and its columns in the data's."""
+def _reordered_weights(W: da.Array, new: _Cells, old: _Cells) -> da.Array:
+    """W with its rows in the order of the target's cells, and its columns in the data's."""
     from dask_distspmm.grids.cell_order import cell_numbers
     from dask_distspmm.io.weights import grids_of  # loaded on demand
 
@@ -209,7 +224,7 @@ def _in_order(W: da.Array, new: _Cells, old: _Cells) -> da.Array:
 
 
 def _mapped_cells(W: da.Array) -> da.Array | None:
-    """A mask of the rows that have weights; None if W is at hand, and shows that all do."""
+    """A lazy mask of the rows that have weights; None if W is known to have them in all."""
     operand = Operand.of(W)
     chunks = map(operand.peek, operand.keys())
     if all(map(_has_full_rows, chunks)):
@@ -227,6 +242,7 @@ def _has_full_rows(chunk: Any) -> bool:
 
 
 def _blanked(values: Any, mapped: Any) -> Any:
+    """The values, with NaN in the cells that have no weights."""
     if mapped.all():
         return values
     xp = namespace(values)
@@ -234,7 +250,10 @@ def _blanked(values: Any, mapped: Any) -> Any:
 
 
 def _read(path: Any, height: int | None, width: int) -> da.Array:
-    """xESMF's files don't give their shape, and the last cells may have no weight."""
+    """Read a file of weights, and pad the matrix to the grids' sizes if it is smaller.
+
+    xESMF's files don't give their shape, and the last cells may have no weight.
+    """
     from dask_distspmm.io.read import read  # loaded on demand
 
     W = read(path)
@@ -256,7 +275,10 @@ def _read(path: Any, height: int | None, width: int) -> da.Array:
 
 
 def _regridded(W: da.Array, field: Any, axes: int, min_cover: float | None) -> da.Array:
-    """From the last ``axes`` to one axis of new cells."""
+    """Regrid an array, whose last ``axes`` dimensions become one axis of new cells.
+
+    With a ``min_cover``, missing values are skipped.
+    """
     dtype = floating(field.dtype)
     W = W.astype(dtype if W.dtype.kind == "c" else np.finfo(dtype).dtype)
     if not isinstance(field, da.Array):
@@ -275,8 +297,9 @@ def _regridded(W: da.Array, field: Any, axes: int, min_cover: float | None) -> d
 
 
 def _made_up(sums: Any, valid: Any, whole: Any, min_cover: float) -> Any:
+    """Scale the sums up for the missing values' weights; NaN below ``min_cover``."""
     with np.errstate(invalid="ignore", divide="ignore"):
         cover = valid / whole
-        # Rounding must not take a cell that is covered just enough.
+        # The margin keeps rounding from dropping a cell that is covered just enough.
         enough = (cover >= min_cover - 1e-6) & (cover > 0) & (whole != 0)
         return np.where(enough, sums / cover, np.nan).astype(sums.dtype)

@@ -1,1 +1,1 @@
-"""What graph neural networks need beside the product."""
+"""The operations that graph neural networks need besides the product: see `attention`."""

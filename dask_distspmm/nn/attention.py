@@ -1,4 +1,8 @@
-"""`sddmm` and `softmax`: new values in a matrix's pattern."""
+"""`sddmm` and `softmax`: the scores and weights of attention over a graph's edges.
+
+Both give new values to a matrix's stored entries. The lazy versions are here, and those
+for a rank's share inside `spmd` are in `runtime.spmd.weighted`.
+"""
 
 from __future__ import annotations
 
@@ -44,23 +48,26 @@ _DENSE_SCORES = (
 
 
 def sddmm(A: Any, X: Any, Y: Any) -> Any:
-    """``A[i, j] * (X[i] @ Y[j])`` for each stored entry of A, lazily.
+    """Compute ``A[i, j] * (X[i] @ Y[j])`` for each stored entry of A, lazily.
 
-    The rows of Y travel as they would for ``A @ Y``, and ``X @ Y.T`` is never made.
+    This is the sampled dense-dense matrix product. The rows of Y travel as they would for
+    ``A @ Y``, and the dense matrix ``X @ Y.T`` is never made.
 
     Parameters
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
-        Inside `spmd`, a rank's share. Then X and Y are its rows, and may be tensors.
+        Inside `spmd`, it may be a rank's share. X and Y are then that rank's rows, and
+        may be tensors.
     X, Y : dense matrices of equal width
-        With a row for each of A's rows, and for each of its columns. Inside `spmd` both
-        may have the shape (rows, heads, features). Each entry then has a score for each
-        head, and a product takes a dense operand with as many heads.
+        X has a row for each row of A, and Y a row for each column of A. Inside `spmd`
+        both may have the shape (rows, heads, features). Each entry then has a score for
+        each head, and a product takes a dense operand with as many heads.
 
     Returns
     -------
     dask.array.Array
-        In A's chunks and pattern, zeros too, so what was known of A stays known.
+        A matrix with A's chunks and stored entries, even where the value is zero. If A
+        is prepared, it keeps A's statistics.
 
     Examples
     --------
@@ -98,7 +105,10 @@ def _dense(x: Any, name: str) -> Any:
 
 
 def _in_rows(x: Any, rows: tuple[int, ...] | None) -> da.Array:
-    """Of full width. Without ``rows``, a Dask array keeps its own."""
+    """A dense matrix in chunks of full width, with the heights ``rows``.
+
+    If ``rows`` is None, a Dask array keeps the heights that it has.
+    """
     chunks = (rows, (x.shape[1],))
     if not isinstance(x, da.Array):
         # To name it by its hash would take longer than sddmm.
@@ -128,7 +138,7 @@ def _sddmm(A: da.Array, X: Any, Y: Any) -> da.Array:
 
 @dataclass(frozen=True, eq=False)
 class _Sampler:
-    """For a grid of blocks, each of which meets just one chunk of X and one of Y."""
+    """The task of `sddmm` for one block, if A has several block columns."""
 
     dtype: np.dtype[Any]
     form: Form
@@ -145,20 +155,22 @@ class _Sampler:
 
 
 def softmax(A: Any) -> Any:
-    """The softmax of each row, over its stored entries, lazily.
+    """Compute the softmax of each row, over its stored entries, lazily.
 
     An absent entry stays absent, and a stored zero counts as a score. The row's largest
-    score is subtracted first, so none is too large.
+    score is subtracted first, so large scores don't overflow.
 
     Parameters
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
-        Inside `spmd`, a rank's share, such as `sddmm` gives. Each head has its own softmax.
+        Inside `spmd`, it may be a rank's share, such as `sddmm` returns. Each head then
+        has its own softmax.
 
     Returns
     -------
     dask.array.Array
-        Of floats, in A's chunks and pattern, so what was known of A stays known.
+        A matrix of floats with A's chunks and stored entries. If A is prepared, it keeps
+        A's statistics.
 
     Examples
     --------

@@ -1,4 +1,8 @@
-"""The graph of an array that is a step of a chain. It is made only when it is looked at."""
+"""The graph of an array that is a step of a chain, and the way back to Dask's tasks.
+
+Such a graph is built only when something looks at it, so that recording a step takes the
+same time however long the chain is.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +24,17 @@ from dask_distspmm.runtime.configuration import going_back_to
 from dask_distspmm.runtime.layer import ProductLayer
 from dask_distspmm.runtime.matrix import NOT_OURS
 
-#: The longest list of inputs that every step of a chain may keep.
+#: The longest list of inputs that is cached on every step. Longer lists would make a
+#: chain's memory grow with the square of its length.
 _FEW_INPUTS = 32
 
 
 class ChainGraph(HighLevelGraph):
-    """That of a step's inputs, under a `ChainLayer`; or the step's own, if it has one."""
+    """A step's graph, whose layers are filled in on first use.
+
+    They are the layers of the chain's inputs with a `ChainLayer` on top, or Dask's own
+    layers if Dask has built the step.
+    """
 
     def __init__(self, step: Step) -> None:
         self.step = step
@@ -34,7 +43,9 @@ class ChainGraph(HighLevelGraph):
         if name not in ("layers", "dependencies", "key_dependencies"):
             raise AttributeError(name)
         graph = self.step.graph
-        vars(self).update(vars(_above_inputs(self.step) if graph is None else graph))
+        vars(self).update(
+            vars(_placeholder_graph(self.step) if graph is None else graph)
+        )
         return vars(self)[name]
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,25 +53,27 @@ class ChainGraph(HighLevelGraph):
 
 
 def step_of(x: Any) -> Step | None:
-    """Unless the array has since been assigned to."""
+    """The step that made array ``x``; None if there is none, or ``x`` was assigned to."""
     graph = x.dask if isinstance(x, da.Array) else None
     return (
         graph.step if type(graph) is ChainGraph and graph.step.name == x.name else None
     )
 
 
-def _above_inputs(step: Step) -> HighLevelGraph:
+def _placeholder_graph(step: Step) -> HighLevelGraph:
+    """The graphs of a step's inputs, with a `ChainLayer` for the step on top."""
     inputs = _inputs_of(step)
-    graph = merged(inputs.values())
+    graph = merged_graph(inputs.values())
     graph.layers[step.name] = ChainLayer(step)  # type: ignore[index]
     graph.dependencies[step.name] = set(inputs)  # type: ignore[index]
     return graph
 
 
 def _inputs_of(last: Step) -> dict[str, Step]:
-    """Oldest first. They are noted on the steps, so that a later search ends there.
+    """All inputs that a step depends on, by name, oldest first.
 
-    A long list is kept only on the last, or a long chain would hold many such lists.
+    They are cached on the steps, so that a later search can stop there. A list longer
+    than `_FEW_INPUTS` is cached only on the ``last`` step.
     """
     ends: dict[Step, dict[str, Step]] = {}
 
@@ -75,13 +88,16 @@ def _inputs_of(last: Step) -> dict[str, Step]:
         step.inputs = inputs if len(inputs) <= _FEW_INPUTS else None
     for step in steps:
         found |= {x.name: x for x in step.args if type(x) is Step and not x.operation}
-        step.inputs = _few_inputs_of(step)
+        step.inputs = _inputs_from_arguments(step)
     last.inputs = found
     return found
 
 
-def _few_inputs_of(step: Step) -> dict[str, Step] | None:
-    """From its arguments' lists. Most steps add nothing, and share one of those."""
+def _inputs_from_arguments(step: Step) -> dict[str, Step] | None:
+    """A step's inputs, from its arguments' cached lists; None if they are too many.
+
+    Most steps add no input, and so share one argument's list.
+    """
     found: dict[str, Step] = {}
     for x in step.args:
         if type(x) is Step:
@@ -92,8 +108,11 @@ def _few_inputs_of(step: Step) -> dict[str, Step] | None:
     return found if len(found) <= _FEW_INPUTS else None
 
 
-def merged(inputs: Collection[Step]) -> HighLevelGraph:
-    """A new graph with all of theirs. A later input's often has the earlier ones in it."""
+def merged_graph(inputs: Collection[Step]) -> HighLevelGraph:
+    """A new graph with the layers of all these inputs.
+
+    The latest are added first, since their graphs often contain the earlier ones.
+    """
     graph = HighLevelGraph({}, {})
     for step in reversed([*inputs]):
         if step.name not in graph.layers:
@@ -102,20 +121,21 @@ def merged(inputs: Collection[Step]) -> HighLevelGraph:
 
 
 def add_layers(graph: Any, array: da.Array) -> None:
-    """Add those of an array's layers that a graph lacks."""
+    """Add to ``graph`` the layers of ``array`` that it lacks."""
     graph.layers = array.dask.layers | graph.layers
     graph.dependencies = array.dask.dependencies | graph.dependencies
 
 
 class ChainLayer(Layer):
-    """Stands for all steps from some inputs to an array, until `submit` replaces it.
+    """A placeholder for all steps from a chain's inputs to one array.
 
-    If anything else asks for its tasks, they are the unfused ones.
+    `submit` replaces it. If any other code asks for its tasks, it builds the unfused
+    ones.
     """
 
     def __init__(self, step: Step) -> None:
         self.step, self.annotations = step, None
-        self.collection_annotations = notes_of(step)
+        self.collection_annotations = annotations_of(step)
         self.built: Layer | None = None
 
     def is_materialized(self) -> bool:
@@ -126,17 +146,21 @@ class ChainLayer(Layer):
 
     @property
     def tasks(self) -> Layer:
-        """Python 3.11's `cached_property` would hold one lock for all layers meanwhile."""
+        """The unfused tasks, which are built on first use.
+
+        This isn't a `cached_property`, which in Python 3.11 holds one lock for all
+        layers.
+        """
         if self.built is None:
             self.built = self._unfused()
         return self.built
 
     def _unfused(self) -> Layer:
-        step, inputs = self.step, merged(_inputs_of(self.step).values())
+        step, inputs = self.step, merged_graph(_inputs_of(self.step).values())
         steps = in_order([step], lambda step: step.graph is not None)
         array = unfused(steps, {}, [step.name])[step.name]
         layers = {k: v for k, v in array.dask.layers.items() if k not in inputs.layers}
-        tasks = ensure_dict(HighLevelGraph(layers, {})) | renaming(array, step.name)
+        tasks = ensure_dict(HighLevelGraph(layers, {})) | alias_tasks(array, step.name)
         built = ProductLayer(tasks, None, self.collection_annotations)
         built.annotations = None
         return built
@@ -159,8 +183,8 @@ class ChainLayer(Layer):
         return self.tasks.clone(keys | set(self.tasks), seed, bind_to)
 
 
-def notes_of(step: Step) -> dict[str, Any]:
-    """For a layer of a step's name: its chunks are dense, whatever they come of."""
+def annotations_of(step: Step) -> dict[str, Any]:
+    """The collection annotations of a step's layer. They mark it as dense, and not ours."""
     outline = step.outline
     return {
         "shape": outline.shape,
@@ -180,7 +204,10 @@ def chunk_indices(step: Step) -> Iterator[tuple[int, ...]]:
 def unfused(
     steps: Sequence[Step], made: Mapping[str, da.Array], wanted: Collection[str]
 ) -> dict[str, da.Array]:
-    """Have Dask build some steps after all. ``made`` has arrays for earlier ones."""
+    """Build Dask's usual tasks for ``steps``. Returns the ``wanted`` arrays by name.
+
+    ``made`` has the arrays of earlier steps.
+    """
     last = {x.name: step for step in steps for x in step.args if type(x) is Step}
     arrays: dict[str, da.Array] = {}
 
@@ -196,13 +223,14 @@ def unfused(
             arrays[step.name] = (
                 step.array() if is_built else step.operation.unfused(*args)
             )
-            for x in step.args:  # each of whose graphs is as long as the chain so far
+            # Drop arrays after their last use: each graph is as long as the chain so far.
+            for x in step.args:
                 if type(x) is Step and last[x.name] is step and x.name not in wanted:
                     arrays.pop(x.name, None)
     return {name: arrays[name] for name in wanted}
 
 
-def renaming(array: da.Array, name: str) -> dict[Key, Any]:
+def alias_tasks(array: da.Array, name: str) -> dict[Key, Any]:
     """Tasks that give an array's chunks under another name."""
     tasks: dict[Key, Any] = {}
     for index in np.ndindex(array.numblocks):
@@ -212,6 +240,6 @@ def renaming(array: da.Array, name: str) -> dict[Key, Any]:
 
 
 def as_written(step: Step) -> contextlib.AbstractContextManager[None]:
-    """This package's configuration as it was when a step was written."""
+    """A context that restores the ``distspmm`` configuration of when a step was written."""
     assert step.setting
     return going_back_to(step.setting.config)

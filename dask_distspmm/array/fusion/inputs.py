@@ -1,7 +1,8 @@
-"""The steps that stand for what a chain reads.
+"""The input steps of a chain: the matrices and dense arrays that it reads.
 
-A loop may make the same input again in every step, each time with a copy of its data. A
-chain keeps them all alive, so equal ones have to become one.
+A user's loop may make the same input again in every iteration, each time with a copy of
+its data. The chain would keep all the copies alive, so equal inputs are mapped to one
+step.
 """
 
 from __future__ import annotations
@@ -27,25 +28,28 @@ from dask_distspmm.runtime.layer import ProductLayer
 from dask_distspmm.runtime.operands import Operand
 
 _Steps = weakref.WeakValueDictionary[Hashable, Step]
-#: Those of living chains, by their graphs' identity and their name; and see `_only`.
+#: The input steps of live chains. Each is keyed by its graph's id and its name, and also by
+#: the key that `_deduplicated` finds equal arrays with.
 _matrices, _dense = _Steps(), _Steps()
-#: Those that were given as NumPy's or SciPy's arrays, by what is quick to tell of them.
-_given = _Steps()
-#: Names that tell a layer's values, unlike given ones: if it has inputs, and if not.
+#: The inputs that were given as NumPy or SciPy arrays, by a cheap fingerprint.
+_in_memory_inputs = _Steps()
+#: Layer names that are hashes, so that equal names mean equal values. The first pattern is
+#: for layers with dependencies, and the second for layers of data.
 _HASHED = re.compile(r".*-[0-9a-f]{32}")
 _OF_DATA = re.compile(r"(array|from-scipy)-[0-9a-f]{32}")
 
 
-def are_alive() -> bool:
+def any_chain_is_alive() -> bool:
     return bool(_matrices)
 
 
 def known_matrix(A: da.Array) -> Step | None:
+    """The step of this very array, if a live chain multiplies by it."""
     return _matrices.get((id(A.dask), A.name))
 
 
 def matrix(A: da.Array) -> Step:
-    """Of the matrix under any ``.T``."""
+    """The input step of a sparse matrix. For ``A.T``, it is A's."""
     if step := known_matrix(A):
         return step
     plain: Any = Operand.of(A).untransposed()[0]
@@ -53,14 +57,14 @@ def matrix(A: da.Array) -> Step:
     outline = Outline(plain.chunks, plain.shape, meta, plain.on_device, Place.ANY)
     step = Step(plain.name, outline, plain.graph)
     step.products = {}
-    step = _only(_matrices, A, step)
+    step = _deduplicated(_matrices, A, step)
     if A.name.startswith("from-scipy-") and A.npartitions == 1 and plain.known:
-        _given[A.shape, plain.known.footprints[0, 0].nnz] = step
+        _in_memory_inputs[A.shape, plain.known.footprints[0, 0].nnz] = step
     return step
 
 
 def dense(x: Any) -> Any:
-    """Of an array as it is now; None if a loop can't take it."""
+    """The input step of a dense array, or None if a loop can't take the array."""
     if type(x) is np.ndarray:
         return _of_numpy(x)
     if not isinstance(x, da.Array):
@@ -73,11 +77,11 @@ def dense(x: Any) -> Any:
     if operand.shows_sparse_chunks():
         return None
     graph = operand.graph.copy() if type(x.dask) is ChainGraph else operand.graph
-    return _only(_dense, x, Step(x.name, outline, graph))
+    return _deduplicated(_dense, x, Step(x.name, outline, graph))
 
 
-def _only(known: _Steps, x: da.Array, new: Step) -> Step:
-    """An earlier step for an array that equals x, or else the new one."""
+def _deduplicated(known: _Steps, x: da.Array, new: Step) -> Step:
+    """An earlier step whose array equals ``x``, or else the ``new`` step."""
     graph = new.graph
     assert graph is not None
     step = known.setdefault((x.name, x.chunks, x.dtype, _special_layers(graph)), new)
@@ -89,7 +93,10 @@ def _only(known: _Steps, x: da.Array, new: Step) -> Step:
 
 
 def _special_layers(graph: HighLevelGraph) -> frozenset[int]:
-    """The identity of those that aren't as any other of their name: persisted ones, say."""
+    """The ids of the layers that may differ from other layers of the same name.
+
+    Persisted layers do, for example, and so do layers that a user has named.
+    """
 
     def is_special(name: Any, layer: Layer) -> bool:
         if not (_HASHED if graph.dependencies[name] else _OF_DATA).fullmatch(str(name)):
@@ -103,20 +110,26 @@ def _special_layers(graph: HighLevelGraph) -> frozenset[int]:
 
 
 def _of_numpy(x: np.ndarray) -> Step | None:
-    """Comparing with the last one is far quicker than hashing."""
+    """The input step of a NumPy array.
+
+    The array is compared with the last one like it, which is far quicker than hashing it.
+    """
     if x.dtype.kind not in "biufc":
         return None
     key = (x.shape, x.dtype, x.flat[:: x.size // 64 + 1].tobytes())
-    if (step := _given.get(key)) and _have_equal_bits(x, _first_chunk(step)):
+    if (step := _in_memory_inputs.get(key)) and _have_equal_bits(x, _first_chunk(step)):
         return step
     if step := dense(da.asanyarray(x)):
-        _given[key] = step
+        _in_memory_inputs[key] = step
     return step
 
 
 def of_scipy(M: Any) -> da.Array:
-    """In one chunk. If a living chain has an equal matrix, it is that one's array."""
-    step = _given.get((M.shape, M.nnz)) if scipy.sparse.issparse(M) else None
+    """A sparse matrix as a Dask array of one chunk.
+
+    If a live chain has an equal matrix, that one's array is returned.
+    """
+    step = _in_memory_inputs.get((M.shape, M.nnz)) if scipy.sparse.issparse(M) else None
     if step and type(chunk := _first_chunk(step)) is csr_kind(M):
         block, names = host_block(M), ("indptr", "indices", "data")
         if all(_have_equal_bits(getattr(block, x), getattr(chunk, x)) for x in names):

@@ -1,4 +1,4 @@
-"""One chain as a loop: tell the selector of it, and build the tasks of the way it takes.
+"""Describe one chain to the selector, and build the tasks that run it as a loop.
 
 As in `Launch`, each chunk of a result depends on all ranks, though it reads only one::
 
@@ -60,19 +60,21 @@ def may_move_matrix(problem: Problem, options: Options) -> bool:
 
 
 def moves_matrix(product: Step) -> bool:
-    """It is asked as a product is written, and so prepares nothing."""
+    """Whether a single product is faster as a loop. Asking doesn't prepare the matrix."""
     loop = Loop([product], [product], {})
     return loop.select(loop.is_shared_out())[0] is not None
 
 
 class Loop:
+    """One chain on the current cluster: `choose` decides how, and `graph` builds it."""
+
     def __init__(
         self,
         steps: Sequence[Step],
         results: Sequence[Step],
         made: Mapping[str, da.Array],
     ) -> None:
-        """``made`` has arrays for earlier steps."""
+        """``made`` has the arrays of earlier steps that the chain reads."""
         setting, self.draft = steps[-1].setting, Draft(steps, results)
         assert setting
         self.options, self.on_device = setting.options, setting.on_device
@@ -100,17 +102,20 @@ class Loop:
         work = dict.fromkeys(self.matrices, 0.0)
         for hop, count in self.draft.hops.items():
             work[hop.matrix] += count * self.nnz[hop.matrix] * hop.dense.width
-        #: The matrices' keys, from that whose products take the longest.
+        #: The matrices' keys, sorted by the work of their products, largest first.
         self.by_work = sorted(work, key=lambda key: -work[key])
         plain = (A.untransposed()[0] for A in self.matrices.values())
         self.is_kept = all(map(is_prepared, plain))
         self.lengths = {outline.shape[0] for outline in self.draft.tiled}
-        #: Of its ranks' tasks.
+        #: The name of the ranks' tasks.
         self.name = f"{RANK}-{uuid.uuid4().hex}"
         self.order: arranged.Order | None = None
 
     def _nonzeros(self) -> dict[Any, float]:
-        """One that is yet to be made may have its parts' twice, as ``A + A.T`` does."""
+        """An estimate of each matrix's nonzeros.
+
+        A lazy matrix may have twice as many as its parts, as ``A + A.T`` does.
+        """
 
         def most(A: Operand) -> float:
             counts = (
@@ -126,7 +131,11 @@ class Loop:
         return all(shares.is_shared_out(A, ranks) for A in self.matrices.values())
 
     def choose(self) -> tuple[Way | None, dict[str, Choice]]:
-        """Matrices are prepared only if a loop pays. Then their rows can be counted."""
+        """The way to run the chain, or None for unfused, and the reasons.
+
+        Matrices are prepared only if a loop pays. The choice is then made again, with
+        exact counts of the rows that travel.
+        """
         if self.is_crowded_out:
             return None, {"fuse": Choice(False, "Too many other loops are under way.")}
         if self.is_shared_out():
@@ -198,7 +207,7 @@ class Loop:
     def _products(
         self, matrices: Mapping[Any, Operand], arrangement: Arrangement
     ) -> list[Products]:
-        """The rows that they move are known only of these ``matrices``."""
+        """Describe each kind of product. Its traffic is counted only in ``matrices``."""
         found, ranks = [], self.cluster.ranks
         for hop, count in self.draft.hops.items():
             A, rows = self.matrices[hop.matrix], np.zeros((ranks, ranks))
@@ -230,6 +239,7 @@ class Loop:
         }
 
     def _lone_traffic(self) -> np.ndarray | None:
+        """The bytes between workers if the chain's only product ran unfused, or None."""
         if sum(self.draft.hops.values()) > 1 or len(self.inputs) > 1:
             return None
         (hop,), (B,) = self.draft.hops, self.inputs.values()
@@ -241,7 +251,11 @@ class Loop:
         return decide(product, problem, self.options).plan.traffic
 
     def _owners(self, outline: Outline, step: Step | None = None) -> tuple[int, ...]:
-        """Each chunk is where it lies already, or else where its middle row usually is."""
+        """The rank of each chunk of a result, or of the input ``step``.
+
+        That is the rank that has the chunk already, or else the one that owns its middle
+        row.
+        """
         if step is None and outline.place is Place.WHOLE:
             return (0,) * int(np.prod([*map(len, outline.chunks)]))
         homes = self.homes[step.name] if step else {}
@@ -252,7 +266,10 @@ class Loop:
         )
 
     def _ends(self) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes of inputs and results on each rank, and what they usually move."""
+        """The bytes of inputs and results on each rank, and the bytes sent between ranks.
+
+        They are sent to turn Dask's chunks into the ranks' tiles, and back.
+        """
         ranks, draft = self.cluster.ranks, self.draft
         held, traffic = np.zeros(ranks), np.zeros((ranks, ranks))
         ends: list[Any] = [(x.outline, x) for x, is_tile in draft.inputs if is_tile]
@@ -275,7 +292,7 @@ class Loop:
         return held, traffic
 
     def _requests(self, way: Way) -> tuple[Arrangement, dict[Any, Request]]:
-        """For each matrix, or for its copy in the way's arrangement, which is made now."""
+        """The way's arrangement, and a request for each matrix. Any copy is made now."""
         arrangement, matrices = self.usual, self.matrices
         if way.is_renumbered and self.order:
             bounds = {**arrangement.bounds, **self.order.arrangement.bounds}
@@ -294,7 +311,7 @@ class Loop:
     def plan(
         self, way: Way, choices: Mapping[str, Choice], hop: Plan | None = None
     ) -> Plan:
-        """With the choices for a ``hop`` of the matrix that takes the longest."""
+        """The chain's `Plan`. ``hop`` is the plan of a product with the busiest matrix."""
         first = self.by_work[0]
         hop = hop or self._requests(way)[1][first].planned().plan
         height, width = self.matrices[first].shape
@@ -313,7 +330,7 @@ class Loop:
         )
 
     def _form(self, way: Way) -> Choice:
-        """Of the matrix that takes the longest, for its widest sums."""
+        """Which form the kernel gives the busiest matrix, for its widest product."""
         key, copies = self.by_work[0], max(len(way.groups), 1)
         sizes = [
             -(-hop.dense.width // copies) * self._dtype(hop).itemsize
@@ -332,7 +349,7 @@ class Loop:
         return computing_dtype(np.result_type(A.dtype, hop.dense.meta.dtype))
 
     def graph(self, way: Way, choices: Mapping[str, Choice]) -> HighLevelGraph:
-        """It has a layer for each result. Whatever is yet to be set up is made first."""
+        """The loop's graph, with a layer for each result. The matrices are set up now."""
         cluster, draft = self.cluster, self.draft
         arrangement, requests = self._requests(way)
         shared = [*map(shares.set_up, requests.values())]
@@ -370,7 +387,7 @@ class Loop:
         return graph
 
     def _chunks_by_rank(self, sources: list[Operand]) -> Iterator[list[Any]]:
-        """For each input and rank, its chunks by number. It adds to ``sources``."""
+        """For each input, each rank's chunks by number. Adds the input to ``sources``."""
         for step, is_tile in self.draft.inputs:
             array, ranks = self.inputs[step.name], range(self.cluster.ranks)
             if not is_tile and array.npartitions > 1:
@@ -384,7 +401,7 @@ class Loop:
             yield [by_label(own, own) for own in chunks]
 
     def _results(self, layer: Tasks, name: str) -> dict[str, dict[Key, Any]]:
-        """By each result's name, the tasks that take its chunks out of the ranks'."""
+        """For each result, the tasks that take its chunks from the ranks' outputs."""
         far, results = other_ranks(layer, name, self.cluster.ranks), {}
         for number, step in enumerate(self.draft.results):
             results[step.name] = tasks = Tasks(self.cluster)

@@ -1,7 +1,8 @@
-"""Which of Dask's functions can be a step of a loop, and what a rank then does.
+"""Which of Dask's functions can be a step of a loop, and what a rank does for each.
 
-Each function here takes its arguments' outlines, and gives an `Operation` or None. Dask
-itself says what the result's chunks and dtype are, once, for stand-ins of the arguments.
+`elementwise`, `astype`, `reduction`, `indexing` and `dense_product` take the outlines of
+their arguments. They return an `Operation`, or None if a loop can't run the call. The
+result's chunks and dtype come from Dask itself, which is run once on empty stand-ins.
 """
 
 from __future__ import annotations
@@ -28,9 +29,13 @@ from dask_distspmm.runtime.options import Options
 from dask_distspmm.runtime.spmd.chain import Apply, Inner, Multiply, Reduce, Ufunc
 
 TILES, WHOLE, COLUMNS, ANY = Place
-#: The most entries of what every rank has whole: an array that needn't be, the result of a
-#: reduction, and a dense matrix that multiplies tiles.
-_TINY, _FEW, _SMALL = 1 << 12, 1 << 16, 1 << 20
+# Every rank holds and computes a whole array in full, so its elements are limited.
+#: The limit for an array that could be divided into tiles instead.
+_MOST_REPLICATED = 1 << 12
+#: The limit for the result of a reduction, which all ranks exchange.
+_MOST_REDUCED = 1 << 16
+#: The limit for a dense matrix that multiplies tiles from the right.
+_MOST_IN_FACTOR = 1 << 20
 _UFUNCS: dict[Any, np.ufunc] = {
     operator.add: np.add,
     operator.sub: np.subtract,
@@ -39,13 +44,16 @@ _UFUNCS: dict[Any, np.ufunc] = {
     operator.neg: np.negative,
     operator.abs: np.absolute,
 }
-#: For each argument, its outline; or a constant's type, and a value that is like it.
+#: For each argument: an array's outline, or a constant's type and a representative value.
 Signature = Sequence[Outline | tuple[type, Any]]
-_remembered = functools.lru_cache(1024)
+_cached = functools.lru_cache(1024)
 
 
 def outline_if_plain(x: Any, place: Place) -> Outline | None:
-    """Of a Dask array of dense numbers, with up to two axes of known length."""
+    """The outline of a dense, numeric Dask array with up to two axes of known length.
+
+    Returns None for anything else.
+    """
     meta = dask_private.meta_of(x) if isinstance(x, da.Array) else None
     on_device = is_on_device(meta) and hasattr(meta, "strides")
     if not (type(meta) is np.ndarray or on_device) or x.ndim > 2 or not x.size > 0:
@@ -55,8 +63,11 @@ def outline_if_plain(x: Any, place: Place) -> Outline | None:
     return outline_of(x.chunks, x.dtype, on_device, place)
 
 
-def _tried(function: Callable[..., Any], signature: Signature) -> da.Array | None:
-    """What Dask makes of stand-ins. If it objects, it will say so of the real arrays."""
+def _dry_run(function: Callable[..., Any], signature: Signature) -> da.Array | None:
+    """Call a Dask function on empty stand-ins. Returns None unless it gives a new array.
+
+    An error is dropped here, since Dask raises it again for the real arrays.
+    """
 
     def stand_in(n: int, x: Outline) -> da.Array:
         graph = HighLevelGraph({f"stand-in-{n}": {}}, {f"stand-in-{n}": set()})
@@ -82,47 +93,50 @@ def _operation(
     return Operation(tokenize(result.name, result.chunks), outline, *rest, **keywords)
 
 
-def _local(
+def _local_operation(
     function: Callable[..., Any],
     unfused: Callable[..., Any],
     result: da.Array,
     signature: Sequence[Outline],
     place: Place,
 ) -> Operation:
-    """Of a first argument in that place, and perhaps a second, which is whole."""
+    """An operation that needs no communication.
+
+    Its first argument and its result are in ``place``. A second argument is whole.
+    """
     action, places = Apply(function, result.dtype), [place, WHOLE][: len(signature)]
     mixes = place is TILES and max(signature[0].size, result.size) > len(result)
     return _operation(result, place, action, places, unfused, mixes_columns=mixes)
 
 
 def is_library_function(x: Any) -> bool:
-    """Whether it is an operator, a ufunc or NumPy's, and so depends on nothing else."""
+    """Whether ``x`` is an operator, a ufunc or a NumPy function, and so has no state."""
     if isinstance(x, np.ufunc):
         return True
     is_named = callable(x) and hasattr(x, "__name__")
     return is_named and getattr(x, "__module__", None) in ("numpy", "_operator")
 
 
-@_remembered
+@_cached
 def elementwise(function: Callable[..., Any], *signature: Any) -> Operation | None:
-    return _each(
+    return _elementwise_operation(
         function, functools.partial(dask_private.elemwise, function), signature
     )
 
 
-@_remembered
+@_cached
 def astype(dtype: np.dtype[Any], x: Outline) -> Operation | None:
     cast = operator.methodcaller("astype", dtype)
-    return _each(cast, cast, [x])
+    return _elementwise_operation(cast, cast, [x])
 
 
-def _each(
+def _elementwise_operation(
     function: Callable[..., Any], unfused: Callable[..., Any], signature: Signature
 ) -> Operation | None:
-    if (result := _tried(unfused, signature)) is None:
+    if (result := _dry_run(unfused, signature)) is None:
         return None
     arrays = [x for x in signature if isinstance(x, Outline)]
-    most = max([_TINY, *(x.size for x in arrays if x.place is WHOLE)])
+    most = max([_MOST_REPLICATED, *(x.size for x in arrays if x.place is WHOLE)])
     is_small = result.size <= most and all(x.place is not TILES for x in arrays)
 
     def place_of(x: Any) -> Place | None:
@@ -145,61 +159,63 @@ def _each(
     return _operation(result, WHOLE if is_small else TILES, action, places, unfused)
 
 
-@_remembered
+@_cached
 def reduction(name: str, axis: Any, keepdims: bool, x: Outline) -> Operation | None:
     function = operator.methodcaller(name, axis=axis, keepdims=keepdims)
-    if (result := _tried(function, [x])) is None:
+    if (result := _dry_run(function, [x])) is None:
         return None
     ndim = len(x.shape)
     axes = np.lib.array_utils.normalize_axis_tuple(
         tuple(range(ndim)) if axis is None else axis, ndim
     )
     if x.place is WHOLE or 0 not in axes:
-        return _local(function, function, result, [x], x.place)
-    if result.size > _FEW:
+        return _local_operation(function, function, result, [x], x.place)
+    if result.size > _MOST_REDUCED:
         return None
     how = (x.shape[0], x.width, len(axes) == ndim, result.shape, result.dtype)
     return _operation(result, WHOLE, Reduce(name, *how), [TILES], function)
 
 
-@_remembered
+@_cached
 def indexing(parts: tuple[Any, ...], x: Outline) -> Operation | None:
-    """A slice is given as its start, stop and step, since it has no hash."""
+    """``x[parts]``. A slice is given as its start, stop and step, since it has no hash."""
     index = tuple(slice(*part) if type(part) is tuple else part for part in parts)
     function = operator.itemgetter(index)
-    if (result := _tried(function, [x])) is None:
+    if (result := _dry_run(function, [x])) is None:
         return None
     named = sum(part not in (None, ...) for part in parts)
     keeps_rows = index[0] == slice(None) or (index[0] is ... and named < len(x.shape))
     if x.place is TILES and not keeps_rows:
         return None
-    return _local(function, function, result, [x], x.place)
+    return _local_operation(function, function, result, [x], x.place)
 
 
-@_remembered
+@_cached
 def dense_product(
     function: Callable[..., Any], a: Outline, b: Outline, is_transposed: bool
 ) -> Operation | None:
     """``a @ b``, or ``a.T @ b``. Dask's ``function`` is `matmul`, or a dot product."""
     unfused = (lambda a, b: function(a.T, b)) if is_transposed else function
-    result = _tried(unfused, [a, b])
+    result = _dry_run(unfused, [a, b])
     dtype = np.result_type(a.meta.dtype, b.meta.dtype)
     if result is None or result.dtype != dtype or dtype.kind == "b":
         return None
     if is_transposed or len(a.shape) == 1:
-        if TILES in (a.place, b.place) and result.size <= _FEW:
+        if TILES in (a.place, b.place) and result.size <= _MOST_REDUCED:
             how = (Inner(dtype), [TILES, TILES], unfused)
             return _operation(result, WHOLE, *how, mixes_columns=True)
         local: Any = _transposed_times
-    elif a.place is TILES or (a.place is ANY and max(a.size, result.size) > _TINY):
-        if b.place is TILES or b.size > _SMALL:
+    elif a.place is TILES or (
+        a.place is ANY and max(a.size, result.size) > _MOST_REPLICATED
+    ):
+        if b.place is TILES or b.size > _MOST_IN_FACTOR:
             return None
-        return _local(operator.matmul, unfused, result, [a, b], TILES)
+        return _local_operation(operator.matmul, unfused, result, [a, b], TILES)
     else:
         local = operator.matmul
-    if TILES in (a.place, b.place) or max(a.size, b.size, result.size) > _FEW:
+    if TILES in (a.place, b.place) or max(a.size, b.size, result.size) > _MOST_REDUCED:
         return None
-    return _local(local, unfused, result, [a, b], WHOLE)
+    return _local_operation(local, unfused, result, [a, b], WHOLE)
 
 
 def _transposed_times(a: Any, b: Any) -> Any:
@@ -207,7 +223,7 @@ def _transposed_times(a: Any, b: Any) -> Any:
 
 
 def product(contraction: Contraction, options: Options) -> Operation:
-    """Of the matrix under any ``.T``, and a dense array whose rows it meets."""
+    """The operation of a sparse product, ``A @ X`` or ``A.T @ X``."""
     how = (contraction.transposed, contraction.semiring, options)
     result = outline_of(
         contraction.out_chunks, contraction.dtype, contraction.on_device, TILES

@@ -1,4 +1,4 @@
-"""For `dsp.plan` of a result: how its products would run, and what keeps them apart."""
+"""`dsp.plan` of a result: how its products would run, and why any of them don't fuse."""
 
 from __future__ import annotations
 
@@ -23,12 +23,16 @@ _NO_CHAIN = Choice(
     "Products fuse if they feed each other, and if A is in memory, as prepare makes it; "
     "but not with fuse=False, nor across out= or a change of options.",
 )
-#: How Dask names the layers of steps that fuse, apart from operators and ufuncs.
+#: The names of Dask's layers for steps that fuse, apart from operators and ufuncs.
 _FUSING = {"sum", "mean", "max", "min", "chunk", "astype", "where", "clip", "rechunk"}
 
 
 def plan_of(x: da.Array) -> Plan | None:
-    """The choices of its longest loop or first product, and the figures of all."""
+    """One plan for all products that ``x`` needs, or None if it needs none.
+
+    The figures are totals. The choices are those of the longest loop, or of the first
+    product.
+    """
     if not (plans := sorted(_plans(x), key=lambda each: -each.hops)):
         return None
     plan = total_plan(plans)
@@ -46,7 +50,7 @@ def plan_of(x: da.Array) -> Plan | None:
 
 
 def _plans(x: da.Array) -> list[Plan]:
-    """Of each loop that an array needs, and of each product that would run on its own."""
+    """The plan of each loop that ``x`` needs, and of each product that runs on its own."""
     lowering = Lowering(dask_private.graph_of(x).copy(), None)
     plans, made = dict(_product_plans(x.dask, _NO_CHAIN)), lowering.made
     for chain in lowering.chains():
@@ -70,8 +74,8 @@ def _product_plans(graph: HighLevelGraph, why: Choice) -> Iterator[tuple[str, Pl
 
 
 def _step_between(graph: HighLevelGraph) -> str:
-    """The name of one that comes between two products, and doesn't look as if it fuses."""
-    #: For each layer that comes of a product: such a step since then, if any.
+    """The name of an operation between two products that doesn't fuse, or ""."""
+    #: For each layer downstream of a product: the first such operation since, or "".
     after: dict[str, str] = {}
     for name in TopologicalSorter(graph.dependencies).static_order():
         layer = graph.layers.get(name)

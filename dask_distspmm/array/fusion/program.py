@@ -28,18 +28,24 @@ class Hop(NamedTuple):
     #: The matrix's name, and whether a rank needs the rows of its transpose.
     matrix: tuple[str, bool]
     transposed: bool
+    #: The dense operand.
     dense: Outline
 
 
 class Draft:
-    """A program before it is known where its inputs and results lie."""
+    """A chain's instructions, before it is known which ranks hold its inputs and results.
+
+    Each instruction is a "line", and a value is known by the number of the line that
+    makes it.
+    """
 
     def __init__(self, steps: Sequence[Step], results: Sequence[Step]) -> None:
         self.results = results
-        #: Each with whether the ranks have tiles of it, or else all of it.
+        #: The input steps, each with whether the ranks have tiles of it or all of it.
         self.inputs: list[tuple[Step, bool]] = []
-        #: Of each matrix, and how often each kind of product and each operation is used.
+        #: The step of each matrix, by `Hop.matrix`.
         self.matrices: dict[tuple[str, bool], Step] = {}
+        #: How often each kind of product, and each operation, is used.
         self.hops: dict[Hop, int] = {}
         self.operations: dict[Operation, int] = {}
         self.constants: list[Any] = []
@@ -74,9 +80,16 @@ class Draft:
     def _multiply_by(
         self, action: Multiply, name: str, dense: Outline
     ) -> tuple[Multiply, Hop]:
-        """Only a plain sum is made of the parts of rows that a transpose's ranks have."""
-        is_turned = action.transposed and not action.semiring.is_plain
-        key, transposed = (name, is_turned), action.transposed and not is_turned
+        """The action and the kind of hop for a product with the matrix ``name``.
+
+        ``A.T @ Y`` adds up partial rows from several ranks, which works only for a plain
+        sum. Any other reduction needs a copy of the transpose in row blocks.
+        """
+        needs_transposed_copy = action.transposed and not action.semiring.is_plain
+        key, transposed = (
+            (name, needs_transposed_copy),
+            action.transposed and not needs_transposed_copy,
+        )
         number = [*self.matrices, key].index(key)
         hop = Hop(key, transposed, dense)
         return Multiply(number, transposed, action.semiring), hop
@@ -89,6 +102,7 @@ class Draft:
         return number
 
     def _value(self, x: Any, place: Place | None) -> int:
+        """The number of argument ``x`` in this ``place``. Adds a line for it if needed."""
         if place is None:
             self.constants.append(x)
             return -len(self.constants)
@@ -101,17 +115,17 @@ class Draft:
 
     @functools.cached_property
     def tiled(self) -> set[Outline]:
-        """Of all that the ranks have tiles of."""
+        """The outlines of all values that are divided into tiles."""
         return {outline for _, _, outline in self.lines if outline}
 
     @property
     def summed(self) -> set[tuple[str, bool]]:
-        """The matrices that have a plain product."""
+        """The matrices that have an ordinary product, with no ``reduce=`` or the like."""
         return {hop.matrix for x, hop in self._products.values() if x.semiring.is_plain}
 
     @functools.cached_property
     def columns(self) -> int:
-        """How many there are to divide among copies of A."""
+        """How many dense columns can be divided among copies of A; 1 if none can."""
         widths = {outline.width for outline in self.tiled} - {1}
         mixes = any(operation.mixes_columns for operation in self.operations)
         return 1 if mixes or len(widths) != 1 else widths.pop()
@@ -127,7 +141,7 @@ class Draft:
         return spent
 
     @functools.cached_property
-    def _outs(self) -> list[int | None]:
+    def _reused_buffers(self) -> list[int | None]:
         """For each instruction, the value whose memory takes its result, if any."""
         lines = self.lines
         # A tile may be overwritten if it is new, and nothing may have kept a view of it.
@@ -142,23 +156,28 @@ class Draft:
             if type(action) is Ufunc:
                 own = (n for n in self._last_uses[line] if is_own[n])
                 outs[line] = next(
-                    (n for n in own if _are_alike(lines[n][2], outline)), None
+                    (n for n in own if _same_shape_and_dtype(lines[n][2], outline)),
+                    None,
                 )
         return outs
 
     @functools.cached_property
-    def _lasting(self) -> dict[int, int]:
-        """The ufuncs whose new memory outlasts their sweep, each with the sweep's first."""
+    def _outlasting_sweep(self) -> dict[int, int]:
+        """The lines whose newly allocated result outlasts their sweep.
+
+        A sweep is a series of ufuncs that runs on one block of rows at a time (see
+        `runtime.spmd.instructions`). Each line maps to the first line of its sweep.
+        """
         heights = [getattr(action, "height", None) for action, _, _ in self.lines]
         found = {}
         for height, lines in itertools.groupby(
             range(len(heights)), heights.__getitem__
         ):
             if height is not None:
-                #: For each of the sweep's values that is alive, the first in its memory.
+                #: For each live value of the sweep, the line that allocated its memory.
                 origins: dict[Any, int] = {}
                 for line in (sweep := [*lines]):
-                    out = self._outs[line]
+                    out = self._reused_buffers[line]
                     origins[line] = line if out is None else origins.get(out, out)
                     for n in self._last_uses[line]:
                         origins.pop(n, None)
@@ -166,38 +185,41 @@ class Draft:
         return found
 
     def peak_bytes(self) -> int:
-        """The most that all ranks' tiles take at once, without the inputs and results."""
+        """The most bytes in all ranks' tiles at once, apart from inputs and results."""
         sizes = [outline.nbytes if outline else 0 for _, _, outline in self.lines]
         changes = (
             size - sum([sizes[n] for n in spent])
             for size, spent in zip(sizes, [[], *self._last_uses], strict=False)
         )
         totals = [*itertools.accumulate(changes)]
-        # A sweep has all that it reads and all that it leaves at once.
+        # A sweep holds all of its arguments and all of its lasting results at once.
         starts = {
-            first: totals[first] - sizes[first] for first in self._lasting.values()
+            first: totals[first] - sizes[first]
+            for first in self._outlasting_sweep.values()
         }
-        for line, first in self._lasting.items():
+        for line, first in self._outlasting_sweep.items():
             starts[first] += sizes[line]
         return max([*totals, *starts.values()])
 
     def program(
         self, owners: Callable[[Outline, Step | None], tuple[int, ...]]
     ) -> Program:
-        """``owners`` gives the rank of each chunk of a result, or of an input's step."""
+        """The finished program. ``owners`` gives the ranks of an array's chunks."""
         first, instructions = len(self.constants), []
         for line, (action, args, _) in enumerate(self.lines):
             if type(action) is tuple:
-                action = self._end(owners, *action)
+                action = self._read_or_write(owners, *action)
             args = [n + first for n in args]
             spent = [n + first for n in self._last_uses[line]]
-            out = None if (n := self._outs[line]) is None else n + first
+            out = None if (n := self._reused_buffers[line]) is None else n + first
             instructions.append(
-                Instruction(action, args, spent, out, line in self._lasting)
+                Instruction(action, args, spent, out, line in self._outlasting_sweep)
             )
         return Program(self.constants[::-1], instructions)
 
-    def _end(self, owners: Callable[..., Any], kind: str, n: int) -> Read | Write:
+    def _read_or_write(
+        self, owners: Callable[..., Any], kind: str, n: int
+    ) -> Read | Write:
         if kind == "write":
             outline = self.results[n].outline
             chunking = Chunking(outline.chunks, owners(outline, None))
@@ -208,5 +230,5 @@ class Draft:
         return Read(n, chunking, outline.meta.dtype, outline.on_device)
 
 
-def _are_alike(a: Any, b: Any) -> bool:
+def _same_shape_and_dtype(a: Any, b: Any) -> bool:
     return a is b or (a.shape, a.meta.dtype) == (b.shape, b.meta.dtype)

@@ -1,4 +1,4 @@
-"""Notice a loop that computes an ever longer chain from its start, again and again."""
+"""Warn of a user's loop that recomputes an ever longer chain from its start."""
 
 from __future__ import annotations
 
@@ -6,19 +6,23 @@ import sys
 import warnings
 from collections.abc import Set
 
-#: So many computations in a row, each with all products of the last and more, are a loop.
+#: The warning comes after this many computations in a row, each with all products of the
+#: last one and more. A few in a row may just be someone exploring.
 _STREAK = 8
 _LIBRARIES = {"dask", "dask_distspmm", "distributed", "numpy", "xarray"}
 
 
 class _Last:
-    #: The names of the products that were computed, and how often they have grown.
+    #: The names of the products last computed, and how often in a row that set has grown.
     products: Set[str] = frozenset()
     streak = 0
 
 
 def note(products: Set[str]) -> None:
-    """Of one call of `compute`. The same again, or most of it, changes nothing."""
+    """Note the products of one call of `compute`, and warn if the streak is long enough.
+
+    Computing the same products again, or most of them, neither extends nor ends a streak.
+    """
     is_most = len(_Last.products) <= 2 * len(products)
     if not products or (is_most and products <= _Last.products):
         return
@@ -36,7 +40,7 @@ def note(products: Set[str]) -> None:
 
 
 def _callers_level() -> int:
-    """Of the user's line, which may be ``x.compute()``, ``float(x)`` or the like."""
+    """The ``stacklevel`` of the user's line, such as ``x.compute()`` or ``float(x)``."""
     level, frame = 1, sys._getframe(1)
     while (
         frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _LIBRARIES

@@ -1,7 +1,11 @@
-"""Note each product, and each step that follows from one, as it is written.
+"""Record each product, and each operation on its result, as a step of a chain.
 
 Dask takes most of a millisecond to build a step, and longer as the graph grows. A hop may
-take less than that to run. So from its second product on, a chain is only noted.
+take less than that to run. So from a chain's second product on, steps are only recorded,
+and get no tasks.
+
+`matmul` calls `product` for every sparse product. `dispatch` calls the functions in
+`STEPS` for other operations on a step's array.
 """
 
 from __future__ import annotations
@@ -31,33 +35,44 @@ from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.options import Options
 from dask_distspmm.runtime.resources import is_on
 
-#: A chain ends if its first product is followed by so many steps, and no second one.
+#: A chain ends if this many steps follow its first product without a second product. That
+#: bounds what recording costs a program that has no chain.
 _MOST_BUILT_STEPS = 64
-#: Under this name, a transpose keeps the step that it is of.
+#: The attribute in which the array ``x.T`` keeps the step ``x``, for `dense_product`.
 _TRANSPOSE = "distspmm_transposed"
 _NUMBERS = (bool, int, float, complex, type(None))
+#: The latest settings. Equal ones are one object, so that steps can compare them with
+#: ``is``.
 _settings: deque[Setting] = deque(maxlen=16)
 
 
 def is_recording() -> bool:
-    """Whether any chain is alive, and may be going on."""
-    return inputs.are_alive() and _is_on() and is_on("rewrite")
+    """Whether any chain is alive, so that more steps may be added to it."""
+    return inputs.any_chain_is_alive() and _may_skip_layers() and is_on("rewrite")
 
 
 def known_product(A: Any, B: Any) -> da.Array | None:
-    """``A @ B`` at once, if A has multiplied an array like B in B's chain."""
+    """A fast path for ``A @ B``, if A has multiplied an array like B in B's chain.
+
+    Returns None otherwise.
+    """
     if (step := step_of(B)) and (setting := step.setting) and isinstance(A, da.Array):
         matrix = inputs.known_matrix(A)
         operation = matrix and matrix.products.get((step.outline, setting))
-        if operation and setting.config == configuration() and _is_on():
-            return _noted(operation, (matrix, step), setting)
+        if operation and setting.config == configuration() and _may_skip_layers():
+            return _recorded_step(operation, (matrix, step), setting)
     return None
 
 
 def product(
     arrays: Sequence[da.Array], side: int, contraction: Contraction, options: Options
 ) -> da.Array:
-    """A lazy product, which may begin or extend a chain. ``side`` is the sparse one's."""
+    """A lazy sparse product, which may begin or extend a chain.
+
+    ``arrays[side]`` is the sparse operand. A product that can't be in a chain, or that
+    begins one, usually gets its tasks now. A product that extends a chain is only
+    recorded.
+    """
     A, B = arrays[side], arrays[1 - side]
     if not _may_chain(A, contraction, options):
         return build(contraction, options)
@@ -73,29 +88,30 @@ def product(
         is_usual = contraction.semiring.is_plain and options == Options.resolve({})
         if is_usual and contraction.transposed == (matrix.name != A.name):
             matrix.products[dense.outline, setting] = operation
-        return _noted(operation, args, setting)
+        return _recorded_step(operation, args, setting)
     builder = Builder(contraction, *assess(contraction, options), options)
     if loop.may_move_matrix(builder.problem, options):
-        noted = _noted(operation, args, setting)
-        if loop.moves_matrix(noted.dask.step):
-            return noted
-    return _built(builder.array(), operation, args, setting, 0)
+        recorded = _recorded_step(operation, args, setting)
+        if loop.moves_matrix(recorded.dask.step):
+            return recorded
+    return _built_step(builder.array(), operation, args, setting, 0)
 
 
 def _may_chain(A: da.Array, contraction: Contraction, options: Options) -> bool:
+    """Whether a product can be a step of a chain."""
     meets_rows = (contraction.dense_axis, contraction.out_axis) == (0, 0)
     return (
         meets_rows
         and all(length > 1 for length in A.shape)
         and options.chain.fuse is not False
         and options.wishes.placement != "hsdma"
-        and _is_on()
+        and _may_skip_layers()
         and bool(held_parts(Operand.of(A)))
     )
 
 
-def _is_on() -> bool:
-    """Annotations and plugins are meant for each layer, so Dask has to build them."""
+def _may_skip_layers() -> bool:
+    """False while annotations or array plugins are set, which must see every layer."""
     return not (dask.get_annotations() or dask.config.config.get("array_plugins"))
 
 
@@ -134,22 +150,20 @@ def reduction(
 
 
 def indexing(stock: Callable[..., Any], x: Any, index: Any) -> Any:
-    parts = tuple(
-        (i.start, i.stop, i.step)
-        if type(i) is slice
-        else i
-        if type(i) is not tuple
-        else ""
-        for i in (index if type(index) is tuple else (index,))
-    )
+    given = index if type(index) is tuple else (index,)
+    parts = tuple((i.start, i.stop, i.step) if type(i) is slice else i for i in given)
     numbers = (n for part in parts for n in (part if type(part) is tuple else [part]))
-    is_plain = parts and all(n is None or n is ... or type(n) is int for n in numbers)
+    is_plain = (
+        parts
+        and not any(type(i) is tuple for i in given)  # it would pass for a slice
+        and all(n is None or n is ... or type(n) is int for n in numbers)
+    )
     find = partial(operations.indexing, parts) if is_plain else None
     return _step(find, [x], partial(stock, x, index))
 
 
 def transpose(stock: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> Any:
-    """It is no step, but a product with it can be one."""
+    """Dask's own transpose. It isn't a step, but ``x.T @ y`` can be one."""
     result, step = stock(x, *args, **kwargs), step_of(x)
     if step and x.ndim < 2:
         return step.array(x.dask)
@@ -160,7 +174,7 @@ def transpose(stock: Callable[..., Any], x: Any, *args: Any, **kwargs: Any) -> A
     return result
 
 
-#: For `dispatch`: each takes Dask's own function, and then its arguments.
+#: The recorder for each Dask function. It takes Dask's own function, then the arguments.
 STEPS: dict[Any, Callable[..., Any]] = {
     dask_private.elemwise: elementwise,
     da.Array.astype: astype,
@@ -173,19 +187,23 @@ STEPS: dict[Any, Callable[..., Any]] = {
 def dense_product(
     function: Callable[..., Any], a: Any, b: Any, stock: Callable[[], Any]
 ) -> Any:
-    """``function`` multiplies a's last axis with b's first. ``stock`` builds that."""
-    name, under = getattr(a, "__dict__", {}).get(_TRANSPOSE, (None, None))
-    under = under if name and name == a.name else None
-    if under is None and getattr(a, "ndim", 0) == 2 and not step_of(a):
+    """A product of dense arrays, as a step of their chain if it can be one.
+
+    ``function`` contracts a's last axis with b's first. ``stock()`` builds Dask's own
+    result.
+    """
+    name, untransposed = getattr(a, "__dict__", {}).get(_TRANSPOSE, (None, None))
+    untransposed = untransposed if name and name == a.name else None
+    if untransposed is None and getattr(a, "ndim", 0) == 2 and not step_of(a):
         step = step_of(b)
-        under = a.T if step and step.outline.place is Place.TILES else None
+        untransposed = a.T if step and step.outline.place is Place.TILES else None
 
     def find(left: Any, right: Any) -> Operation | None:
         are_arrays = all(isinstance(x, Outline) and x.shape for x in (left, right))
-        how = (function, left, right, under is not None)
+        how = (function, left, right, untransposed is not None)
         return operations.dense_product(*how) if are_arrays else None
 
-    return _step(find, [a if under is None else under, b], stock)
+    return _step(find, [a if untransposed is None else untransposed, b], stock)
 
 
 def _step(
@@ -193,13 +211,14 @@ def _step(
     args: Sequence[Any],
     stock: Callable[[], Any],
 ) -> Any:
-    """The result as a step of its arguments' chain if it can be one, else as Dask's own.
+    """The result as a step of its arguments' chain if it can be one, or else ``stock()``.
 
-    ``find`` takes the arguments' signature.
+    ``find`` takes the arguments' `operations.Signature`, and returns their operation or
+    None.
     """
     steps = [*map(step_of, args)]
     setting = next((step.setting for step in steps if step), None)
-    if not (find and setting and _is_on()):
+    if not (find and setting and _may_skip_layers()):
         return stock()
     chained = [step for step in steps if step and step.setting is setting]
     operands: list[Any] = []
@@ -212,24 +231,27 @@ def _step(
                 signature.append((type(x), x))
                 continue
             step = inputs.dense(x)
-            # An input that comes of the chain itself has to wait for the chain's end.
+            # An input that is computed from the chain has to wait for the chain's end.
             if not step or any(each.name in step.graph.layers for each in chained):
                 return stock()
         operands.append(step)
         signature.append(step.outline)
-    operation = find(*_with_like_numbers(signature))
+    operation = find(*_with_representative_numbers(signature))
     if not operation or operation.result.on_device != setting.on_device:
         return stock()
     if any(step.graph is None for step in chained):
-        return _noted(operation, operands, setting)
+        return _recorded_step(operation, operands, setting)
     age = 1 + max(step.age for step in chained)
     if age > _MOST_BUILT_STEPS:
         return stock()
-    return _built(stock(), operation, operands, setting, age)
+    return _built_step(stock(), operation, operands, setting, age)
 
 
-def _with_like_numbers(signature: list[Any]) -> list[Any]:
-    """Each number as a 1 of its type, unless Dask may refuse it for its value."""
+def _with_representative_numbers(signature: list[Any]) -> list[Any]:
+    """Replace each number by a 1 of its type, so that more calls hit the cache.
+
+    An integer is kept if Dask may refuse it for its value, as in ``int8`` plus 1000.
+    """
     for n, x in enumerate(signature):
         if type(x) is tuple and x[1] is not None:
             matters = isinstance(x[1], int | np.integer) and (
@@ -243,8 +265,11 @@ def _with_like_numbers(signature: list[Any]) -> list[Any]:
 _ONE = np.float64(1)
 
 
-def _noted(operation: Operation, args: Sequence[Any], setting: Setting) -> da.Array:
-    words = [x.name if type(x) is Step else spelled(x) for x in args]
+def _recorded_step(
+    operation: Operation, args: Sequence[Any], setting: Setting
+) -> da.Array:
+    """The array of a new step that has no tasks."""
+    words = [x.name if type(x) is Step else exact_repr(x) for x in args]
     digest = blake2b(" ".join([operation.token, *words]).encode(), digest_size=16)
     name = f"{CHAINED}-{digest.hexdigest()}"
     step = Step(name, operation.result, None, operation, args, setting)
@@ -252,19 +277,21 @@ def _noted(operation: Operation, args: Sequence[Any], setting: Setting) -> da.Ar
 
 
 def is_number(x: Any) -> bool:
-    """None counts too, as a bound of ``clip`` or a slice."""
+    """Whether ``x`` is a scalar. None counts too, as a bound of ``clip`` or of a slice."""
     return type(x) in _NUMBERS or isinstance(x, np.number | np.bool_)
 
 
-def spelled(number: Any) -> str:
-    if isinstance(number, np.generic):  # whose repr goes by the options for printing
+def exact_repr(number: Any) -> str:
+    """A string that differs for any two different numbers."""
+    if isinstance(number, np.generic):  # whose repr depends on NumPy's print options
         return number.dtype.str + number.tobytes().hex()
     return repr(number)
 
 
-def _built(
+def _built_step(
     array: da.Array, operation: Operation, args: Any, setting: Setting, age: int
 ) -> da.Array:
+    """Make an array that already has its tasks a step of a chain too."""
     step = Step(array.name, operation.result, array.dask, operation, args, setting, age)
     array.dask = ChainGraph(step)
     return array

@@ -20,21 +20,22 @@ from dask_distspmm.runtime.spmd.chain import Action
 
 
 class Place(enum.IntEnum):
-    """How the ranks have an array."""
+    """How an array is distributed over the ranks."""
 
-    #: Each has some rows.
+    #: Each rank has some rows.
     TILES = 0
-    #: Each has all of it.
+    #: Each rank has the whole array.
     WHOLE = 1
-    #: Of an argument only: it is whole, but goes with the columns of the rank's tiles.
+    #: For arguments only: each rank has all of it, and uses the columns that its tiles
+    #: have.
     COLUMNS = 2
-    #: Of an input only: it is brought to wherever it is needed.
+    #: For inputs only: it is distributed in whichever way its steps need.
     ANY = 3
 
 
 @dataclass(frozen=True, eq=False)
 class Outline:
-    """An array without its values. Equal ones are usually one object: see `outline_of`."""
+    """An array without its values. `outline_of` usually makes equal ones one object."""
 
     chunks: tuple[tuple[int, ...], ...]
     shape: tuple[int, ...]
@@ -70,20 +71,21 @@ class Setting:
     """What all steps of a chain have in common."""
 
     options: Options
-    #: All under ``distspmm`` in Dask's configuration, as it was when they were written.
+    #: The ``distspmm`` section of Dask's configuration when the steps were written.
     config: dict[str, Any]
     on_device: bool
 
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """A function, for arguments of certain outlines. A loop uses a few again and again."""
+    """A function applied to arguments of certain outlines. Many steps share one."""
 
-    #: The same in every process.
+    #: A hash that is the same in every process.
     token: str
     result: Outline
-    #: What a rank does, and how it needs each argument: None for a constant or a matrix.
+    #: What a rank does.
     action: Action
+    #: The place in which a rank needs each argument; None for a constant or a matrix.
     places: Sequence[Place | None]
     #: Builds Dask's own tasks, from Dask arrays and constants.
     unfused: Callable[..., da.Array]
@@ -93,10 +95,11 @@ class Operation:
 
 
 class Step:
-    """An input has a ``graph`` and no ``operation``.
+    """One array of a chain: an input, or the result of an ``operation`` on ``args``.
 
-    Up to a chain's second product, steps have both: Dask builds them at once, so that a
-    program with one product is as it would be without chains.
+    An input has a ``graph`` and no ``operation``, and a recorded step the reverse. Up to
+    a chain's second product, steps have both: Dask builds them at once, so that a program
+    with one product runs as it would without chains.
     """
 
     __slots__ = (
@@ -116,16 +119,17 @@ class Step:
     ) -> None:
         self.name, self.outline, self.graph = name, outline, graph
         self.operation, self.args, self.setting = operation, args, setting
-        #: If it is built at once: the most steps between a product and it.
+        #: For a step that has a graph: the most steps between a product and this step.
         self.age = age
-        #: By name, the inputs that it comes of, if they have just been looked for.
+        #: A cache of the inputs that it depends on, by name: see `graphs._inputs_of`.
         self.inputs: dict[str, Step] | None = None
-        #: Of a matrix: its products' operations, by the dense outline and the setting.
+        #: For a matrix: its products' operations, by the dense outline and the setting.
         self.products: Any = None
-        #: Of an input: the latest graph that equals its own, for `invariants` to reuse.
+        #: For an input: the latest equal graph, which is kept alive for `invariants`.
         self.twin: HighLevelGraph | None = None
 
     def array(self, graph: HighLevelGraph | None = None) -> da.Array:
+        """The step as a Dask array, with its own graph or the given one."""
         outline, graph = self.outline, self.graph if graph is None else graph
         return dask_private.array_of(graph, self.name, outline.chunks, outline.meta)
 

@@ -1,9 +1,10 @@
-"""Replace the `ChainLayer`s of graphs that are about to run.
+"""Replace the `ChainLayer` placeholders by tasks, in graphs that are about to run.
 
-All arrays that are computed together are looked at together, so that one loop gives both a
-chain's result and whatever is wanted from along the way. A step that reads something made
-outside the chain, from the chain's own results, belongs to a later *stage*. The steps of
-one stage that hang together are one chain.
+All arrays that are computed together are looked at together, so that one loop gives both
+a chain's result and any intermediate values that are wanted.
+
+An operation that doesn't fuse may read a chain's result and feed later steps. Those steps
+then belong to a later *stage*. The connected steps of one stage are one chain.
 """
 
 from __future__ import annotations
@@ -31,19 +32,20 @@ from dask_distspmm.runtime.losses import check_held
 from dask_distspmm.runtime.resources import off_the_pool
 from dask_distspmm.runtime.spmd import claims
 
-#: If a stage has more chains, they take turns in one loop, rather than share the cores.
-_MOST = 4
+#: The most loops in one stage. With more chains than this, all go into one loop and take
+#: turns, rather than compete for the cores.
+_MOST_LOOPS = 4
 
 
 class _Chain(NamedTuple):
     stage: int
     steps: list[Step]
-    #: Those that the graph, or a later chain, reads.
+    #: The steps that the graph, or a later chain, reads.
     results: list[Step]
 
 
 def on_submit(*args: Any, **kwargs: Any) -> Any:
-    """Takes the place of `collections_to_expr`, by which Dask gathers graphs to run."""
+    """Replaces `collections_to_expr`, with which Dask gathers the graphs to run."""
     expr = dask_private.stock(dask_private.collections_to_expr)(*args, **kwargs)
     verb, client = dask_private.submission(sys._getframe(2))
     holders, others, products = [], [], set[str]()
@@ -71,9 +73,10 @@ def on_submit(*args: Any, **kwargs: Any) -> Any:
 
 
 def _needed_by(holder: Any, graph: HighLevelGraph) -> HighLevelGraph:
-    """Without other arrays' layers, and without the inputs of steps that are persisted.
+    """The part of ``graph`` that one of the submitted collections needs.
 
-    Dask wouldn't always cull them, and its scheduler fails on a known, needless key.
+    Other arrays' layers are dropped, and so are the inputs of persisted steps. Dask
+    wouldn't always cull them, and its scheduler fails on a known key that nothing needs.
     """
     layers, keys = holder.hlg.layers, flatten([holder.__dask_keys__()])
     names = {key[0] if type(key) is tuple else key for key in keys}
@@ -81,8 +84,10 @@ def _needed_by(holder: Any, graph: HighLevelGraph) -> HighLevelGraph:
 
 
 class Lowering:
+    """Turns the placeholders in one graph into loops, or into Dask's usual tasks."""
+
     def __init__(self, graph: HighLevelGraph, client: Client | None) -> None:
-        """It changes ``graph``. The ``client`` may hold some of the steps already."""
+        """``graph`` is changed in place. The ``client`` may hold some steps already."""
         self._graph: Any = graph
         self.client = client
         self.wanted = {
@@ -91,13 +96,16 @@ class Lowering:
         #: By a step's name, the array that later steps read in its place.
         self.made: dict[str, da.Array] = {}
         self.stages = self._stages() if len(self.wanted) > 1 else defaultdict(int)
-        self.steps = in_order(self.wanted.values(), self._is_given)
+        self.steps = in_order(self.wanted.values(), self._is_available)
 
     def products(self) -> Iterator[str]:
         return (x.name for x in self.steps if x.operation and x.operation.is_product)
 
     def _stages(self) -> dict[str, int]:
-        """Of each step. One that Dask has built is left to it if a later stage reads it."""
+        """The stage of each step, by name.
+
+        A step that has Dask's tasks keeps them if a later stage reads it.
+        """
         graph, stages = self._graph, dict[str, int]()
         #: By layer, the first stage that can read it.
         after: dict[str, int] = {}
@@ -118,7 +126,7 @@ class Lowering:
             after[name] = stages[name] + 1
         return stages
 
-    def _is_given(self, step: Step) -> bool:
+    def _is_available(self, step: Step) -> bool:
         """Whether a step has been persisted, or the graph has Dask's own tasks for it."""
         name = step.name
         if name in self.made:
@@ -138,9 +146,9 @@ class Lowering:
         return dask_private.held_futures(client, keys)
 
     def chains(self) -> list[_Chain]:
-        """In the order of their stages."""
+        """The graph's chains, in the order of their stages."""
         stages, needed = self.stages, set(self.wanted)
-        #: Each step points to another of its chain, and one of them to itself.
+        #: Union-find: each step points to another of its chain, and the root to itself.
         leaders: dict[str, str] = {}
 
         def leader(name: str) -> str:
@@ -162,17 +170,22 @@ class Lowering:
         found: dict[Any, _Chain] = {}
         for step in self.steps:
             stage = stages[step.name]
-            key = (stage, step.setting) if counts[stage] > _MOST else leader(step.name)
+            key = (
+                (stage, step.setting)
+                if counts[stage] > _MOST_LOOPS
+                else leader(step.name)
+            )
             chain = found.setdefault(key, _Chain(stage, [], []))
             chain.steps.append(step)
             chain.results.extend([step] * (step.name in needed))
         return sorted(found.values(), key=lambda chain: chain.stage)
 
     def graph(self, may_fuse: bool) -> Any:
+        """Replace every placeholder, and return the graph."""
         client, read = self.client, {*self._graph.layers, *self.made}
         for name in self.wanted.keys() & self.made.keys():
             self._replace(name, self.made[name].dask.layers[name], set())
-        #: By stage, the memory that its loops take; and their names.
+        #: The bytes that the loops of each stage take, and the names of all loops.
         taken, loops = defaultdict[int, float](float), []
         for chain in self.chains():
             way = None
@@ -192,22 +205,22 @@ class Lowering:
         return self._graph
 
     def _fuse(self, chain: _Chain, loop: Loop) -> Way | None:
-        """Make its results as one loop, if the selector finds a way that pays."""
+        """Build a chain's results as one loop, if the selector finds a way that pays."""
         with graphs.as_written(chain.steps[-1]), off_the_pool():
             way, choices = loop.choose()
             fused: Any = way and loop.graph(way, choices)
         for step in chain.results if way else ():
-            fused.layers[step.name].collection_annotations = graphs.notes_of(step)
+            fused.layers[step.name].collection_annotations = graphs.annotations_of(step)
             self.made[step.name] = step.array(fused)
         return way
 
     def _add(self, name: str, array: da.Array) -> None:
-        """The array that has been made for a step. Unfused, it has another name."""
+        """Add a step's array to the graph, with an alias if it has another name."""
         graphs.add_layers(self._graph, array)
         if array.name == name:
             self._replace(name, array.dask.layers[name], array.dask.dependencies[name])
         elif name in self.wanted:
-            layer = MaterializedLayer(graphs.renaming(array, name))
+            layer = MaterializedLayer(graphs.alias_tasks(array, name))
             self._replace(name, layer, {array.name})
 
     def _replace(self, name: str, layer: Any, dependencies: set[str]) -> None:
@@ -220,9 +233,9 @@ def loop_for(
     client: Client | None,
     layers: Container[str],
 ) -> Loop | None:
-    """None if there is nothing to choose, or if the workers are yet to come.
+    """A `Loop` for the chain; None if it can't gain by one, or there are no workers yet.
 
-    ``layers`` are the names of all that is computed with it.
+    ``layers`` has the names of all layers that are computed along with the chain.
     """
     products = [x for x in chain.steps if x.operation and x.operation.is_product]
     if not products:

@@ -1,4 +1,4 @@
-"""A product's tasks as they are made, and the layer that then holds them."""
+"""`Tasks` collects a product's tasks, and `ProductLayer` holds them in Dask's graph."""
 
 from __future__ import annotations
 
@@ -26,27 +26,28 @@ from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.records import Note
 
 Reader = TypeVar("Reader")
-#: For each reader and each input, before a directory takes fewer.
+#: With more graph edges than this for each reader and input, one directory task lists the
+#: far inputs instead.
 _EDGES = 16
 
 
 class Tasks(dict[Key, Any]):
-    #: Ends the names of the tasks that are this product's alone.
+    #: The suffix of the names of tasks that belong to this product alone.
     token = ""
-    #: Whether even a lone worker is named, so that what it caches is its own.
+    #: Whether tasks are pinned even on one worker, which they must be to use its cache.
     always_pins = False
 
     def __init__(self, cluster: ClusterState) -> None:
         self.cluster = cluster
         self.numbers = itertools.count()
-        #: Those that tasks read, by key. The graph has to hold them too.
+        #: The futures that tasks read, by key. The graph has to hold them too.
         self.futures: dict[Key, Future[Any]] = {}
 
     def key(self, step: str) -> Key:
         return (f"spmm-{step}-{self.token}", next(self.numbers))
 
     def held(self, future: Future[Any]) -> TaskRef:
-        """By its own key, which needs no task to rename it."""
+        """Refer to a future by its own key, which saves a task that renames it."""
         self.futures[future.key] = future
         return TaskRef(future.key)
 
@@ -58,7 +59,7 @@ class Tasks(dict[Key, Any]):
         *args: Any,
         **manner: Any,
     ) -> TaskRef:
-        """``manner`` has the fields of a `Pin`, after the worker."""
+        """Add a task pinned to ``worker``. ``manner`` has the other fields of its `Pin`."""
         cluster, pin = self.cluster, self.cluster.pin(worker)
         if self.always_pins and len(cluster.addresses) == 1 and not cluster.imagined:
             pin = Pin(cluster.addresses[0], 0)
@@ -86,7 +87,7 @@ class Tasks(dict[Key, Any]):
         labels: Mapping[Reader, Sequence[Label]],
         find: Callable[[Label], Any],
     ) -> TaskRef | None:
-        """None if the readers' own edges would be few enough."""
+        """Add a task that lists all far inputs; None if direct edges are few enough."""
         every = _every(labels)
         if sum(map(len, labels.values())) <= _EDGES * (len(labels) + len(every)):
             return None
@@ -110,10 +111,10 @@ class Tasks(dict[Key, Any]):
     def announce(
         self, name: str, plan: Plan, outlook: Outlook, digest: str, room: float
     ) -> None:
-        """Give the scheduler the plan for its report, and the result's tasks its name.
+        """Send the plan to the scheduler for the report, and label the result's tasks.
 
-        With no cluster yet, they carry the plan to whichever is going to run them.
-        They also carry the ``room`` for `spill`.
+        If there is no cluster yet, those tasks carry the plan itself. They also carry
+        ``room``, the memory that `spill` lets a local scheduler use.
         """
         cluster, note = (
             self.cluster,
@@ -134,7 +135,7 @@ def _every(labels: Mapping[Any, Sequence[Label]]) -> list[Label]:
 
 
 def by_label(labels: Iterable[Any], found: Mapping[Any, Any]) -> Task:
-    """A task to nest, which gives a dict of some values."""
+    """A nested task that gives a dict of the ``found`` values for some labels."""
     own = tuple(dict.fromkeys(labels))
     return Task(None, _labelled, own, *(found[label] for label in own))
 

@@ -32,7 +32,9 @@ from dask_distspmm.runtime.lazy.messages import Messages, PanelSpec, rows_of
 
 
 class Results(dict[JobId, Any]):
-    """Of a worker's jobs. Finished chunks count against its memory under their own keys."""
+    """A worker's results by job. Only partial sums count towards this object's size,
+    since finished chunks are counted under their own keys.
+    """
 
     def partial_bytes(self) -> int:
         return sum(r.values.nbytes for r in self.values() if isinstance(r, Partial))
@@ -40,7 +42,7 @@ class Results(dict[JobId, Any]):
 
 @dataclass(frozen=True, eq=False)
 class Order:
-    """All of a worker's task that is the same for every product of one plan."""
+    """The arguments of a worker's task that are the same for every product of one plan."""
 
     program: Program
     spec: PanelSpec
@@ -48,7 +50,7 @@ class Order:
     offsets: tuple[Sequence[int], ...]
     #: For each job, whether it makes a chunk of C rather than partial rows.
     finals: tuple[bool, ...]
-    #: Whether that lies in shared memory, for the next product to read it there.
+    #: Whether the chunk is made in shared memory, where the next product can read it.
     lends: bool
 
     def by_job(self, blocks: Iterable[Any]) -> list[list[Any]]:
@@ -128,7 +130,7 @@ def multiply(
 
 
 def _steps(order: Order, halo: HaloPlan, far: Far) -> Iterable[Step]:
-    """The program's, or where memory is short as many as its rows turn out to take."""
+    """The program's steps or, where memory is short, its rows cut into bounded steps."""
     program, spec = order.program, order.spec
     if not spec.step_rows or not program.audiences:
         return program.steps
@@ -149,7 +151,7 @@ def run_one(key: Key, *arguments: Any) -> Any:
 
 
 def add_up(name: str, total: SumTree, spec: PanelSpec, far: Far) -> Any:
-    """A chunk of C from the partial rows of several jobs, added where they lie first."""
+    """Add several jobs' partial rows into a chunk of C. Each holder adds its own first."""
     assert total.worker is not None
     messages = Messages(name, spec, total.worker, NO_HALO, far)
     with Fetcher(spec.nodes[total.worker]) as fetcher:

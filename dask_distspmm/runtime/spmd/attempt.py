@@ -237,7 +237,8 @@ class Attempt:
         return groups, Window(memory, node.index(self.rank), len(node))
 
     def finish(self, outline: bytes, fingerprints: Any, holder: str | None) -> None:
-        """The last collective. The rest goes to `Rendezvous` with the task's end.
+        """Run the last collective, and leave the arguments for `Rendezvous` in the
+        metadata.
 
         The ranks' results stay in memory for the client whose id is ``holder``, if any.
         """
@@ -321,7 +322,7 @@ class Attempt:
             self._start(give(first, list(history)))
 
     def open(self, peers: Sequence[int]) -> dict[int, Channel]:
-        """Of two ranks, the lower dials."""
+        """Open channels to peers. Of each pair of ranks, the lower dials."""
 
         def dialled(peer: int) -> Future[Channel]:
             (address, ticket), security = self.peers[peer], self.worker.connection_args

@@ -41,7 +41,8 @@ class Body(NamedTuple):
     #: For its report.
     name: str
     function: Callable[..., Any]
-    #: With None in the ``places`` of those that are cut to each rank's rows.
+    #: The arguments, with None at the ``places`` of those that are cut to each rank's
+    #: rows.
     args: Sequence[Any]
     places: Sequence[int]
     #: The names of the last ``args``, which are passed by keyword.
@@ -96,7 +97,7 @@ def _returned(
 def running(
     name: str, keys: Sequence[Key], matrices: Sequence[LocalMatrix]
 ) -> Iterator[Attempt]:
-    """Around a rank's work. It has some local matrices, under these keys."""
+    """The context of a rank's work, on the local ``matrices`` that have these ``keys``."""
     local, sizes = matrices[0], [each.grown_bytes() for each in matrices]
     with attempting(name, local) as attempt, keeping_freed_memory(), _freeing_locals():
         try:
@@ -175,7 +176,7 @@ def _run(body: Body, context: Context, tiles: Sequence[Any]) -> Any:
 
 
 def _without_tensors(result: Any) -> Any:
-    """Those with rows become arrays, to be joined. A number drops its history."""
+    """Turn returned tensors into arrays, which can be joined. Scalars are only detached."""
 
     def plain(x: Any) -> Any:
         return (

@@ -400,22 +400,28 @@ _SECONDS = st.sampled_from([0.0, 0.001, 0.03, 1.0, 20.0])
 _SHARES = st.sampled_from([(), (1, 1, 1), (9, 1, 1), (0, 0, 9)])
 
 
+def _some(kind, **fields):
+    """The other fields keep their defaults, which `st.builds` would replace."""
+    return st.fixed_dictionaries(fields).map(lambda given: kind(**given))
+
+
 @given(
     st.lists(st.builds(Times, *[_SECONDS] * 7), min_size=3, max_size=3),
     st.sampled_from(["product", "chain", "loop"]),
     st.sampled_from(["running", "finished", "cancelled"]),
     st.sampled_from([0, 1 << 10, 1 << 30]),
-    st.builds(
+    _some(
         Clues,
-        outlook=st.builds(
+        outlook=_some(
             Outlook,
-            _SHARES,
-            _SHARES,
+            rows=_SHARES,
+            nonzeros=_SHARES,
             is_prepared=st.booleans(),
             keeps_routes=st.booleans(),
         ),
         making=st.dictionaries(st.sampled_from(["A", "B", "inputs"]), _SECONDS),
         lazy=st.frozensets(st.sampled_from(["A", "B", "inputs"])),
+        awaited=st.sampled_from(["", "", "client", "workers"]),
         is_silent=st.booleans(),
     ),
 )

@@ -236,7 +236,7 @@ class _Timing:
 
     def _preparing(self) -> Finding:
         if self._lacks_memory():
-            return Finding("memory", "Reading what doesn't fit in memory", "memory")
+            return _SHORT_OF_MEMORY
         if self.is_loop:
             return Finding("preparing", "Setting the loop up")
         if self.clues.for_tiles > 0.5:
@@ -278,15 +278,21 @@ class _Timing:
 
     def _exchanging(self) -> Finding:
         measured = self.report.measured
+        # Rows that wait on disk are fetched too, even a worker's own.
+        if (measured.bytes_from_cache or 0) > measured.traffic.sum():
+            return _SHORT_OF_MEMORY
         if self.is_loop and self.has_small_messages:
             is_little = self.work.sum() < self.seconds / 2 and self._operands_fit()
             what = "Exchanging small messages and waiting for each other"
             return Finding("exchanging", what, "one_worker" if is_little else "")
-        what = "Waiting for rows from other workers"
-        if size := measured.bytes_between_nodes:
+        if self.has_small_messages:  # or the large ones have yet to arrive
+            what = "Waiting for rows from other workers"
+        elif size := measured.bytes_between_nodes:
             what = f"Exchanging {format_bytes(size)} between nodes"
-        elif size := measured.bytes_within_nodes:
-            what = f"Exchanging {format_bytes(size)} within nodes"
+        else:
+            what = (
+                f"Exchanging {format_bytes(measured.bytes_within_nodes)} within nodes"
+            )
         # A loop has chosen its own placement and order, by their predicted times.
         return Finding("exchanging", what, self.clues.outlook.fewer_rows)
 
@@ -354,6 +360,7 @@ class _Timing:
         return "", ""
 
 
+_SHORT_OF_MEMORY = Finding("memory", "Reading what doesn't fit in memory", "memory")
 _WAITS = {
     "workers": "Waiting for workers to start",
     "client": "Waiting for the client between hops",

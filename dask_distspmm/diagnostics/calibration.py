@@ -1,4 +1,4 @@
-"""`calibrate`: measure what the cost model needs, on the running cluster."""
+"""`calibrate`: time a running cluster's links, scheduler and kernels for the cost model."""
 
 from __future__ import annotations
 
@@ -26,25 +26,36 @@ from dask_distspmm.runtime.cluster.state import ClusterState, state_of
 from dask_distspmm.runtime.cluster.topology import Topology
 from dask_distspmm.runtime.resources import off_the_pool
 
+#: The matrix that is timed: its rows, the nonzeros of each, and how far they lie from the
+#: diagonal. A wide B of so many rows outgrows the caches, as real operands do.
 _ROWS, _PER_ROW, _REACH = 100_000, 16, 20_000
+#: Columns of B. The narrow product gives the cost of a nonzero, the wide one of a byte.
 _NARROW, _WIDE = 4, 128
+#: Empty tasks in a row, which time a round trip, and side by side, which time a task.
 _CHAIN, _CROWD = 12, 96
+#: A link is timed with ever larger messages, until one takes so many seconds that
+#: latency no longer matters.
 _FIRST_BYTES, _MOST_BYTES, _LONG_ENOUGH = 1 << 20, 64 << 20, 0.15
 
 
 @off_the_pool()
 def calibrate(client: Client) -> Topology:
-    """Measure the cluster's links, its scheduler and its workers, for the selector.
+    """Measure a cluster's links, scheduler and workers, so that plans fit it better.
 
     This takes a few seconds, in which the cluster should be idle. The scheduler keeps
-    the figures for every client's later products. They are those of host memory and of
-    the CPU: for products on GPUs, the speed of arithmetic stays a prediction, and NVLink
-    keeps its nominal rate.
+    the figures, and every client's later products use them. Only the CPUs and transfers
+    from host memory are measured. Products on GPUs still use nominal figures for the
+    GPU's speed and for NVLink.
+
+    Parameters
+    ----------
+    client : distributed.Client
+        A client of the cluster, which needs at least one worker.
 
     Returns
     -------
     Topology
-        With the measured figures. It can be given to `plan` without the cluster.
+        The cluster with its measured figures. `plan` accepts it even with no cluster.
 
     Examples
     --------
@@ -78,7 +89,10 @@ def calibrate(client: Client) -> Topology:
 def _scheduler_costs(
     client: Client, cluster: ClusterState
 ) -> tuple[float, float, float]:
-    """From graphs of tasks that do nothing: one, a chain, and many side by side."""
+    """The seconds to run a graph, to go from one task to the next, and for each task.
+
+    They are found from graphs of empty tasks: one alone, a chain, and many side by side.
+    """
 
     def seconds(length: int, chains: int) -> float:
         name, graph = f"calibrate-{uuid.uuid4().hex}", {}
@@ -105,6 +119,12 @@ def _scheduler_costs(
 def _worker_costs(
     client: Client, cluster: ClusterState
 ) -> tuple[float, float, float, float]:
+    """The kernels' speeds, in the order of `Speeds`.
+
+    These are the seconds for a nonzero and for a byte of B that it reads, the bytes packed
+    in a second, and the slowdown when all workers run at once.
+    """
+
     def run(addresses: Sequence[str], seconds: float) -> np.ndarray:
         futures = [
             client.submit(_time_kernels, seconds, workers=[address], pure=False)
@@ -128,7 +148,7 @@ def _worker_costs(
 
 
 def _time_kernels(seconds: float) -> list[float]:
-    """A narrow product, a wide one, and packing as many wide rows."""
+    """The mean seconds of a narrow product, of a wide one, and of packing the wide B."""
     rng, count = np.random.default_rng(0), _ROWS * _PER_ROW
     near = np.arange(count) // _PER_ROW + rng.integers(_REACH, size=count)
     indptr = np.arange(0, count + 1, _PER_ROW)
@@ -190,7 +210,7 @@ def _link(
 
 
 def _time_fetch(message: Elsewhere) -> float:
-    """As a product fetches, but never through shared memory, which costs only copying."""
+    """The seconds to fetch a message as a product would, but never by shared memory."""
     start = time.perf_counter()
     with contextlib.suppress(Lost):
         next(Fetcher().fetch([[message]]))

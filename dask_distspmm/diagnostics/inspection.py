@@ -33,18 +33,19 @@ from dask_distspmm.runtime.options import Options
 
 
 def plan(A: Any, B: Any = None, topology: Any = None, **options: Any) -> Plan:
-    """How ``matmul(A, B)`` would run, and what it would move. B is not computed.
+    """Say how ``matmul(A, B)`` would run and what it would move, without computing B.
 
-    Given just a lazy result of products, it is the plan of all of them, as one chain.
+    ``plan(x)``, for a lazy result ``x`` of products, covers all of them as one chain.
 
     Parameters
     ----------
     A, B : as for `matmul`
-        The sparse one is read, unless its statistics already tell all.
+        The sparse operand is read once, unless enough is known of it already.
     topology : Topology, optional
-        By default, that of the running cluster. For any other number of workers, this
-        is the plan after `prepare` and `place` there. A keeps its chunks if there is one
-        for each worker, and B keeps its own if ``placement`` is given.
+        The cluster to plan for, by default the running one. For another number of
+        workers, the plan assumes that `prepare` and `place` have been called there. A
+        then keeps its chunks if it has at least one for each worker, and B keeps its
+        chunks if ``placement`` is given.
     **options
         As for `matmul`.
 
@@ -103,6 +104,7 @@ def plan(A: Any, B: Any = None, topology: Any = None, **options: Any) -> Plan:
 
 
 def _of_a_result(x: Any) -> Plan:
+    """The plan of all the products that ``x`` has yet to compute."""
     if not isinstance(x, da.Array) or holds_sparse(x):
         raise TypeError("plan takes A and B, or else the dense result of some products")
     if not (found := plan_of(x)):
@@ -113,6 +115,7 @@ def _of_a_result(x: Any) -> Plan:
 
 
 def _imagined(product: Contraction, options: Options, cluster: ClusterState) -> Builder:
+    """The product as `prepare` and `place` would leave it on a cluster that isn't there."""
     workers = cluster.network.workers
     if product.sparse.ndim == 2 and math.prod(map(len, product.a_chunks)) < workers:
         blocks = rebalanced_for(product.sparse, cluster)
@@ -143,15 +146,21 @@ def _imagined(product: Contraction, options: Options, cluster: ClusterState) -> 
 
 
 def reports(client: Client) -> list[Report]:
-    """The last fifty products and loops that ran on a cluster, for any client, newest last.
+    """Report on the last fifty products and loops of a cluster, newest last.
+
+    Parameters
+    ----------
+    client : distributed.Client
+        A client of the cluster. The reports cover the work of every client.
 
     Returns
     -------
     list of Report
-        Each has a ``name`` and a ``state``, the `Plan` as ``planned``, and as
-        ``measured`` the same figures from the workers: ``bytes_between_nodes``,
+        Each has a ``name`` and a ``state``. Its ``planned`` is the `Plan`, and its
+        ``measured`` has what the workers counted: ``bytes_between_nodes``,
         ``bytes_within_nodes``, ``traffic``, ``n_tasks`` and ``seconds``. Its ``times``
-        say where each worker's seconds went, and its ``diagnosis`` what bounds it.
+        say where each worker's seconds went. Its ``diagnosis`` is a sentence on what
+        limited its speed.
 
     Examples
     --------

@@ -26,6 +26,9 @@ FLAGS = [
     "--remote-debugging-pipe",
     *(["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []),
 ]
+KEYS = {"Tab": 9, "Enter": 13, " ": 32, "End": 35, "Home": 36}
+KEYS |= {"ArrowUp": 38, "ArrowDown": 40}
+TYPED = {"Enter": "\r", " ": " "}
 
 
 @contextlib.contextmanager
@@ -56,6 +59,9 @@ class Tab:
         self.session = self.call("Target.attachToTarget", flatten=True, **target)
         for domain in ("Runtime", "Log", "Network"):
             self.call(f"{domain}.enable")
+        self.resize(width, height)
+
+    def resize(self, width, height):
         size = {"width": width, "height": height, "deviceScaleFactor": 1}
         self.call("Emulation.setDeviceMetricsOverride", mobile=False, **size)
 
@@ -80,6 +86,15 @@ class Tab:
                 {} if event == "mouseMoved" else {"button": "left", "clickCount": 1}
             )
             self.call("Input.dispatchMouseEvent", type=event, x=x, y=y, **buttons)
+
+    def press(self, *keys):
+        """Keys by their names in `KEYS`, each perhaps after ``Shift+``."""
+        for name in keys:
+            shift, _, key = name.rpartition("+")
+            event = {"key": key, "windowsVirtualKeyCode": KEYS[key]}
+            event |= {"modifiers": 8 * bool(shift), "text": TYPED.get(key, "")}
+            for kind in ("keyDown", "keyUp"):
+                self.call("Input.dispatchKeyEvent", type=kind, **event)
 
     def screenshot(self):
         return base64.b64decode(self.call("Page.captureScreenshot")["data"])

@@ -1,1 +1,1 @@
-"""Products made visible: the page and JSON on Dask's dashboard, and a plan's picture."""
+"""The page of sparse products on Dask's dashboard, and the same reports as JSON."""

@@ -8,8 +8,9 @@ from bokeh.models import ColumnDataSource, CustomJSTickFormatter, FixedTicker, R
 
 from dask_distspmm.diagnostics.reports.report import Report
 
-#: With more workers than this, there is room only for the first of each node.
+#: With more workers than this, there is room to label only the first of each node.
 MOST_LABELS = 16
+#: Longer names of workers are cut, or their labels would squeeze the chart.
 _LONGEST_NAME = 14
 _SECONDS = """
 const most = Math.max(...ticks.map(Math.abs))
@@ -32,7 +33,7 @@ def in_bytes() -> CustomJSTickFormatter:
 
 
 class WorkerAxis:
-    """By Dask's names, with a line between one node and the next."""
+    """An axis labelled with the workers' names, with a line between nodes."""
 
     def __init__(self, chart: Any, vertical: bool, label: str | None = None) -> None:
         self.range, self.ticker, self.vertical = Range1d(0, 1), FixedTicker(), vertical
@@ -70,5 +71,5 @@ class WorkerAxis:
 
 
 def _shortened(name: str) -> str:
-    """Names differ at their ends, as addresses do."""
+    """Keep the end of a long name, since that is where addresses differ."""
     return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"

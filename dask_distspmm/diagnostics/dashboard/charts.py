@@ -1,4 +1,4 @@
-"""The page's Bokeh charts. Each is made once, and then shown one report after another.
+"""The page's Bokeh charts. Each is made once, and then given one report after another.
 
 Users' text goes only into data sources, whose values Bokeh draws and shows as text.
 """
@@ -37,7 +37,7 @@ from dask_distspmm.diagnostics.reports.runs import MOST_SPANS
 from dask_distspmm.diagnostics.reports.times import MESSAGES, kind_of
 
 #: The top and bottom of a step's box, from the middle of its worker's row. Other
-#: threads make messages while a task multiplies, so those steps have a lane apart.
+#: threads make messages while a task multiplies, so those steps have their own lanes.
 _OWN_LANE = (-0.42, 0.02)
 _LANES = dict.fromkeys(MESSAGES, (0.06, 0.22)) | {"transfer": (0.26, 0.42)}
 _BARS = {"predicted": "#56b4e9", "measured": "#0072b2", "all-gather": "#aaaaaa"}
@@ -45,6 +45,8 @@ _TIERS = {"between nodes": "bytes_between_nodes", "within nodes": "bytes_within_
 
 
 class Chart:
+    """A Bokeh figure, with the data source that it draws."""
+
     def __init__(self, name: str, title: str, *columns: str, **settings: Any) -> None:
         defaults = {"height": 320, "sizing_mode": "stretch_width", "tools": ""}
         defaults |= {"toolbar_location": None, "visible": False, "min_border_right": 25}
@@ -53,20 +55,20 @@ class Chart:
         self.source = ColumnDataSource({c: [] for c in columns}, name=f"{name}-data")
 
     def suits(self, report: Report) -> bool:
-        """A chart with nothing to draw is hidden."""
+        """Whether the report has anything for this chart. If not, the page hides it."""
         raise NotImplementedError
 
     def show(self, report: Report, is_new: bool) -> None:
-        """``is_new`` unless this is a later report of the same run."""
+        """Draw a report. ``is_new`` is false if it updates the run already drawn."""
         raise NotImplementedError
 
-    def _tell(self, glyphs: Any, tips: dict[str, str], **settings: Any) -> None:
+    def _add_tooltips(self, glyphs: Any, tips: dict[str, str], **settings: Any) -> None:
         tool = HoverTool(tooltips=list(tips.items()), renderers=[glyphs], **settings)
         self.figure.add_tools(tool)
 
 
 def _height(report: Report) -> int:
-    """Of the upper charts, which a window of 720 lines still shows whole."""
+    """The upper charts' height in pixels, at most what a window of 720 shows whole."""
     return min(max(80 + 26 * len(report.workers), 220), 400)
 
 
@@ -86,7 +88,7 @@ class Split(Chart):
             line_color=None,
             source=self.source,
         )
-        self._tell(bars, {"worker": "@name", "spent": "@text"})
+        self._add_tooltips(bars, {"worker": "@name", "spent": "@text"})
         self.axis = WorkerAxis(self.figure, True)
 
     def suits(self, report: Report) -> bool:
@@ -135,14 +137,15 @@ class Timeline(Chart):
         )
         tips = {"step": "@step", "worker": "@name"}
         tips["seconds"] = "@start{0.0000} to @stop{0.0000}"
-        self._tell(boxes, tips, visible=False)
+        self._add_tooltips(boxes, tips, visible=False)
         self.axis = WorkerAxis(self.figure, True)
 
     def suits(self, report: Report) -> bool:
-        return bool(report.spans and report.begun)
+        # A loop records no steps, so its spans are at most a few stray transfers.
+        return report.kind != "loop" and bool(report.spans and report.begun)
 
     def show(self, report: Report, is_new: bool) -> None:
-        # As in `split`, what counts first is drawn on top.
+        # Where spans overlap, the kind that the time is counted as is drawn on top.
         spans = sorted(report.spans, key=lambda span: -kind_of(span.step))
         rows, begun = (
             np.array([span.worker for span in spans], float),
@@ -162,7 +165,7 @@ class Timeline(Chart):
             "step": [span.step for span in spans],
             "name": [report.names[span.worker] for span in spans],
         }
-        is_cut = len(spans) > MOST_SPANS / 2  # or may be: see `Report.spans`
+        is_cut = len(spans) > MOST_SPANS / 2  # a chain drops whole hops to fit
         self.figure.title.text = (
             "Timeline" + f" of the last {len(spans):,} steps" * is_cut
         )
@@ -177,7 +180,7 @@ class Timeline(Chart):
 
 
 class Hops(Chart):
-    """A loop's residual, or if it gives none the time of its hops."""
+    """A loop's residual by hop. If the loop reports none, the time of each hop."""
 
     def __init__(self) -> None:
         super().__init__(
@@ -185,7 +188,7 @@ class Hops(Chart):
         )
         self.figure.line("hop", "value", source=self.source)
         dots = self.figure.scatter("hop", "value", source=self.source)
-        self._tell(dots, {"hop": "@hop{0,0}", "value": "@value{0.00e+0}"})
+        self._add_tooltips(dots, {"hop": "@hop{0,0}", "value": "@value{0.00e+0}"})
         self.figure.xaxis.ticker.min_interval = 1
         self.figure.yaxis.formatter = CustomJSTickFormatter(
             code="return (+tick.toPrecision(3)).toExponential()"
@@ -211,7 +214,9 @@ class Traffic(Chart):
 
     def __init__(self) -> None:
         size = {"width": 420, "height": 370, "sizing_mode": "fixed"}
-        super().__init__("traffic", "Bytes measured, by node", "bytes", "size", **size)
+        super().__init__(
+            "traffic", "Bytes from worker to worker", "bytes", "size", **size
+        )
         self.figure.xgrid.visible = False
         self.colors = LinearColorMapper(Blues256[::-1], low=0, high=1)
         image = self.figure.image(
@@ -223,7 +228,9 @@ class Traffic(Chart):
             args={"names": []}, code="return names[Math.round(value)]"
         )
         tips = {"from": "$y{name}", "to": "$x{name}", "bytes": "@bytes{0,0}"}
-        self._tell(image, tips, formatters=dict.fromkeys(("$x", "$y"), self.names))
+        self._add_tooltips(
+            image, tips, formatters=dict.fromkeys(("$x", "$y"), self.names)
+        )
         scale = ColorBar(color_mapper=self.colors, width=10, formatter=in_bytes())
         scale.ticker = BasicTicker(base=2, mantissas=[1], min_interval=1)
         self.figure.add_layout(scale, "right")
@@ -245,12 +252,20 @@ class Traffic(Chart):
 
 
 class Tiers(Chart):
-    """Bytes over each tier: predicted, measured, and if all of B went everywhere."""
+    """Bytes between and within nodes: predicted, measured, and for an all-gather of B."""
 
     def __init__(self) -> None:
         self.range, self.bars = Range1d(0, 1), FactorRange()
         ranges = {"x_range": self.range, "y_range": self.bars, "height": 370}
-        super().__init__("tiers", "Bytes", "bar", "bytes", "color", "text", **ranges)
+        super().__init__(
+            "tiers",
+            "Bytes between and within nodes",
+            "bar",
+            "bytes",
+            "color",
+            "text",
+            **ranges,
+        )
         self.figure.xaxis.formatter = in_bytes()
         self.figure.xaxis.ticker.update(desired_num_ticks=3, base=2, mantissas=[1])
         self.figure.xaxis.ticker.min_interval = 1
@@ -259,7 +274,7 @@ class Tiers(Chart):
         )
         style = {"text_baseline": "middle", "text_font_size": "11px", "x_offset": 4}
         self.figure.text("bytes", "bar", "text", source=self.source, **style)
-        self._tell(bars, {"bytes": "@bytes{0,0}"})
+        self._add_tooltips(bars, {"bytes": "@bytes{0,0}"})
 
     def suits(self, report: Report) -> bool:
         return bool(report.measured.traffic.any() or report.planned.traffic.any())

@@ -1,25 +1,25 @@
-"""The page's HTML: the lists of entries and of hops, the heading, and the totals.
+"""The page's text as HTML: the welcome, the lists' rows, the heading and the legend.
 
-A row names its entry's number as the button goes down, so a click can't be lost to a list
-that is drawn again, nor land on another row. All of the users' text is escaped here.
+Names and errors come from users, so all text is escaped here or in `lists`.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from html import escape
 
 import numpy as np
 from dask.utils import format_time
 
+from dask_distspmm.diagnostics.dashboard.lists import Row, table
+from dask_distspmm.diagnostics.dashboard.plans import distinct_shapes, hop_range
 from dask_distspmm.diagnostics.reports.chains import Chain, runs_of
 from dask_distspmm.diagnostics.reports.report import Report
 from dask_distspmm.diagnostics.reports.runs import Loop, Run
-from dask_distspmm.plan.plan import shapes_of
 from dask_distspmm.runtime.records import Hop
 
-#: In the order in which they are drawn, with colours that the colour-blind can tell apart.
+#: The colour of each kind of time, in drawing order. The colour-blind can tell them apart.
 COLORS = {
     "waiting": "#f0e442",
     "compiling": "#cc79a7",
@@ -30,50 +30,46 @@ COLORS = {
     "idle": "#dddddd",
 }
 STYLE = """
-.bk-clearfix { display: block !important; }
-.list { width: 100%; border-collapse: collapse; font-size: 12px; white-space: nowrap; }
-.list th { position: sticky; top: 0; background: #f2f2f2; text-align: left; }
-.list th, .list td { padding: 2px 6px; }
-.list td { max-width: 19vw; overflow: hidden; text-overflow: ellipsis; }
-.list tr[data-number] { cursor: pointer; }
-.list tr[data-number]:hover { background: #eef6fc; }
-.list tr.shown { background: #d5e9f7; }
+h3 { margin: 10px 0 4px; font-size: 14px; }
+pre { margin: 10px 0; padding: 10px; background: #f2f2f2; white-space: pre-wrap; }
 .bad { color: #b00020; }
+.warning { color: #8a4b00; }
+.bound { margin-right: 6px; padding: 0 5px; border: 1px solid; border-radius: 3px; }
 .key { display: inline-block; margin-right: 12px; font-size: 12px; }
 .key i { display: inline-block; width: 10px; height: 10px; margin-right: 4px; }
 """
-#: The name of the model whose tags have the number of the chosen entry.
-CHOICE = "choice"
-_CHOOSE = (
-    "const row = event.target.closest('[data-number]'); if (row) Bokeh.documents[0]"
-    f".get_model_by_name('{CHOICE}').tags = [+row.dataset.number]"
-)
+#: The CSS class of each state that calls for attention.
+_TONES = {"failed": "bad", "not converged": "warning", "restarted": "warning"}
+_EXAMPLE = """\
+import numpy as np, scipy.sparse
+import dask_distspmm as dsp
+{connect}
+A = dsp.from_scipy(scipy.sparse.random_array((10_000, 10_000), density=1e-3, rng=0))
+C = dsp.matmul(A, np.ones((10_000, 16))).compute()"""
 
 
-def _table(columns: Sequence[str], rows: Iterable[str]) -> str:
-    head = "".join(f"<th>{column}</th>" for column in columns)
+def welcome(address: str) -> str:
+    """What to run for a first entry, on the scheduler at ``address``."""
+    where, connect = "in the Python session that has your Client", ""
+    if address.startswith("tcp://"):  # others need certificates, or the same process
+        where = "into Python"
+        connect = f'from distributed import Client\n\nclient = Client("{address}")'
     return (
-        f'<table class="list" onpointerdown="{_CHOOSE}">'
-        f"<tr>{head}</tr>{''.join(rows)}</table>"
+        "<b>No product has run yet.</b><p>This page shows where the time goes in each "
+        "product of a sparse and a dense array on this cluster, and in each solver or "
+        f"loop. To see one, paste this {where}:</p>"
+        f"<pre>{escape(_EXAMPLE.format(connect=connect))}</pre>"
     )
 
 
-def _row(
-    cells: Iterable[str],
-    number: int | None = None,
-    shown: bool = False,
-    bad: bool = False,
-) -> str:
-    classes = " ".join(["shown"] * shown + ["bad"] * bad)
-    link = "" if number is None else f' data-number="{number}"'
-    text = "".join(f"<td>{escape(cell)}</td>" for cell in cells)
-    return f'<tr class="{classes}"{link}>{text}</tr>'
-
-
-def _state(entry: Run | Chain) -> tuple[str, bool]:
-    """In words, and whether something has gone wrong."""
-    lost = any(run.lost for run in runs_of(entry))
-    return entry.stage + ", lost a worker" * lost, lost or entry.stage == "failed"
+def _state(entry: Run | Chain) -> tuple[str, str]:
+    """The entry's state in words, and the CSS class to show it with."""
+    state = entry.stage
+    if isinstance(entry, Loop) and entry.ended:  # its report may know more of its end
+        state = entry.report().state
+    if any(run.lost for run in runs_of(entry)) and state != "restarted":
+        return f"{state}, lost a worker", "bad"
+    return state, _TONES.get(state, "")
 
 
 def _title(entry: Run | Chain) -> str:
@@ -98,61 +94,65 @@ def _progress(entry: Run | Chain) -> str:
 
 
 def entries(found: Sequence[Run | Chain], shown: Run | Chain | None) -> str:
-    """Newest first."""
+    """The list of entries, newest first."""
     rows = []
     for entry in reversed(found):
-        state, bad = _state(entry)
+        state, tone = _state(entry)
         started = time.strftime("%H:%M:%S", time.localtime(entry.started))
         seconds = format_time(entry.seconds) if entry.begun else ""
-        cells = (started, _title(entry), state, _progress(entry), seconds)
-        rows.append(
-            _row((*cells, shapes_of(entry.plan)), entry.number, entry is shown, bad)
-        )
-    return _table(("started", "what", "state", "progress", "time", "shapes"), rows)
-
-
-def _numbers(first: int, last: int) -> str:
-    return f"{first:,}" if first == last else f"{first:,} to {last:,}"
+        shapes = distinct_shapes([run.plan for run in runs_of(entry)])
+        cells = (started, _title(entry), state, _progress(entry), seconds, shapes)
+        rows.append(Row(str(entry.number), cells, entry.number, entry is shown, tone))
+    columns = ("started", "what", "state", "progress", "time", "shapes")
+    return table("entries", columns, rows)
 
 
 def hops(entry: Run | Chain, shown: Run | Chain) -> str:
-    """The latest first, under one row for those at the end that haven't begun."""
-    if not isinstance(entry, Chain):
-        found = entry.hops()
-        has_residual = any(hop.residual is not None for hop in found)
-        columns = ("hop", "each took", "residual")[: 2 + has_residual]
-        rows = [_row(_loop_cells(hop)[: len(columns)]) for hop in reversed(found)]
-        return _table(columns, rows) if found else ""
-    runs, rows = entry.runs, []
+    """The list of the entry's hops, latest first, or nothing if it has no hops."""
+    if isinstance(entry, Chain):
+        return table("hops", ("hop", "state", "time"), _chain_rows(entry, shown))
+    if not (found := entry.hops()):
+        return ""
+    has_residual = any(hop.residual is not None for hop in found)
+    columns = ("hop", "each took", "residual")[: 2 + has_residual]
+    rows = [Row(str(hop.first), _loop_cells(hop)[: len(columns)]) for hop in found]
+    return table("hops", columns, rows[::-1])
+
+
+def _chain_rows(chain: Chain, shown: Run | Chain) -> list[Row]:
+    """A row for each hop that has begun, under one row for all that haven't."""
+    runs, rows = chain.runs, []
     begun = max((n for n, run in enumerate(runs, 1) if run.begun), default=0)
     if begun < len(runs):
-        rows.append(_row((_numbers(begun + 1, len(runs)), runs[-1].stage, "")))
+        rows.append(Row("rest", (hop_range(begun + 1, len(runs)), runs[-1].stage, "")))
     for n, run in reversed(list(enumerate(runs[:begun], 1))):
-        state, bad = _state(run)
-        seconds = format_time(run.seconds) if run.begun else ""
-        rows.append(_row((f"{n:,}", state, seconds), run.number, run is shown, bad))
-    return _table(("hop", "state", "time"), rows)
+        state, tone = _state(run)
+        cells = (f"{n:,}", state, format_time(run.seconds) if run.begun else "")
+        rows.append(Row(str(n), cells, run.number, run is shown, tone))
+    return rows
 
 
 def _loop_cells(hop: Hop) -> tuple[str, ...]:
     each = format_time(hop.seconds / (hop.last - hop.first + 1))
     residual = "" if hop.residual is None else f"{hop.residual:.2e}"
-    return _numbers(hop.first, hop.last), each, residual
+    return hop_range(hop.first, hop.last), each, residual
 
 
 def heading(entry: Run | Chain, shown: Run | Chain, report: Report) -> str:
+    """The title and state of what the charts show, over its bound and diagnosis."""
     title = _title(entry)
     if isinstance(entry, Chain) and isinstance(shown, Run):
         title = f"hop {entry.runs.index(shown) + 1:,} of {len(entry.runs):,}"
-    measured, (state, bad) = report.measured, _state(shown)
+    measured, (state, tone) = report.measured, _state(shown)
     facts = [state, format_time(measured.seconds)]
     if isinstance(shown, Loop):
         facts += [shown.text] * bool(shown.text)
     else:
         facts.append(f"{measured.n_tasks:,} tasks")
+    bound = report.bound and f'<span class="bound">{escape(report.bound)}</span>'
     return (
-        f'<b title="{escape(report.name)}">{escape(title)}</b>: {escape(", ".join(facts))}'
-        f'<div class="{"bad" * bad}">{escape(report.diagnosis)}</div>'
+        f'<div class="{tone}"><b title="{escape(report.name)}">{escape(title)}</b>: '
+        f"{escape(', '.join(facts))}<div>{bound}{escape(report.diagnosis)}</div></div>"
     )
 
 

@@ -1,4 +1,8 @@
-"""The Bokeh page: lists of recent entries and their hops, and the charts of one."""
+"""The Bokeh page: a list of recent entries, and the hops, charts and plan of one.
+
+An entry is a product, a chain of products or a loop. The page runs on the scheduler, and
+reads the history that `diagnostics.reports` keeps there.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from bokeh.document import Document
+from bokeh.events import DocumentReady
 from bokeh.layouts import column, row
 from bokeh.models import Button, ColumnDataSource, CustomJS, Div
 from distributed.dashboard.components import add_periodic_callback
@@ -15,7 +20,7 @@ from distributed.dashboard.scheduler import template_variables
 from distributed.scheduler import Scheduler
 from tornado.ioloop import IOLoop
 
-from dask_distspmm.diagnostics.dashboard import markup
+from dask_distspmm.diagnostics.dashboard import lists, markup
 from dask_distspmm.diagnostics.dashboard.charts import (
     Hops,
     Split,
@@ -23,16 +28,18 @@ from dask_distspmm.diagnostics.dashboard.charts import (
     Timeline,
     Traffic,
 )
+from dask_distspmm.diagnostics.dashboard.plans import plan_tables
 from dask_distspmm.diagnostics.reports.chains import Chain, runs_of
 from dask_distspmm.diagnostics.reports.plugin import Reports
 from dask_distspmm.diagnostics.reports.report import Report
 from dask_distspmm.diagnostics.reports.runs import Run
 
-_MILLISECONDS = 500
+#: As often as Dask's own pages are updated, and as a loop's ranks report.
+_UPDATE_MILLISECONDS = 500
 
 
 def mount(scheduler: Scheduler, prefix: str, name: str) -> None:
-    """Dask stops every application of its HTTP server when the scheduler closes."""
+    """Add the page to the dashboard and its menu. Dask stops it with the scheduler."""
     variables = template_variables(scheduler)
     application = BokehApplication({f"/{name}": _fill}, scheduler, prefix, variables)
     application.initialize(IOLoop.current())
@@ -44,18 +51,19 @@ def mount(scheduler: Scheduler, prefix: str, name: str) -> None:
 def _fill(scheduler: Scheduler, variables: dict[str, Any], document: Document) -> None:
     page = Page(scheduler)
     page.update()
-    add_periodic_callback(document, page, _MILLISECONDS)
+    add_periodic_callback(document, page, _UPDATE_MILLISECONDS)
     document.title = "Dask: Sparse products"
     document.add_root(page.root)
+    document.js_on_event(DocumentReady, page.script)
     document.template = env.get_template("simple.html")
     document.template_variables.update(variables)
     document.theme = BOKEH_THEME
 
 
 class Pace:
-    """Has a page wait for its browser, which would else fall ever further behind.
+    """Skips updates until the browser has caught up, so that no backlog builds up.
 
-    Each tick's number follows that tick's changes, and the browser sends it back.
+    After each update the page sends a number, which the browser echoes on arrival.
     """
 
     def __init__(self) -> None:
@@ -76,38 +84,44 @@ class Page:
     """What one browser tab sees. Only what has changed is sent again."""
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self.history = Reports.of(scheduler).history
-        #: What was clicked on, if anything, after the entry that it is or is part of.
+        self.scheduler, self.history = scheduler, Reports.of(scheduler).history
+        #: The entry that the user chose, and the chosen hop of it or else that entry again.
         self.chosen: tuple[Run | Chain, Run | Chain] | None = None
-        #: What is in the charts, and its report.
+        #: The entry or hop that the charts show, and its report.
         self.shown: Run | Chain | None = None
         self.report: Report | None = None
 
-        self.choice = ColumnDataSource(name=markup.CHOICE)
+        self.choice = ColumnDataSource(name="choice")
         self.choice.on_change("tags", self._choose)
         self.follow = Button(label="Follow the newest", disabled=True, name="follow")
         self.follow.on_click(lambda: self.choice.update(tags=[]))
-        self.entries, self.hops, self.heading, self.totals, self.plan = (
+        names = ("welcome", "entries", "hops", "heading", "totals", "plan")
+        self.welcome, self.entries, self.hops, self.heading, self.totals, self.plan = (
             Div(
                 name=name,
                 disable_math=True,
                 sizing_mode="stretch_width",
-                stylesheets=[markup.STYLE],
+                stylesheets=[markup.STYLE, lists.STYLE],
                 margin=(3, 5),
             )
-            for name in ("entries", "hops", "heading", "totals", "plan")
+            for name in names
         )
         for each in (self.entries, self.hops):
             each.update(height=140, styles={"overflow": "auto", "min-width": "0"})
         self.hops.update(sizing_mode="fixed", width=280)
-        self.heading.update(
-            text="No product has run yet.",
-            styles={"font-size": "14px", "min-width": "0"},
-        )
+        for each in (self.welcome, self.heading):
+            each.styles = {
+                "font-size": "14px",
+                "min-width": "0",
+                "overflow-wrap": "anywhere",
+            }
+        models = {"lists": [self.entries, self.hops], "choice": self.choice}
+        self.script = CustomJS(args=models, code=lists.SCRIPT)
         self.charts = (Split(), Timeline(), Hops(), Traffic(), Tiers())
         figures = [chart.figure for chart in self.charts]
         self.pace, wide = Pace(), {"sizing_mode": "stretch_width"}
         self.root = column(
+            self.welcome,
             row(self.entries, self.hops, **wide),
             row(self.heading, self.follow, **wide),
             self.totals,
@@ -122,7 +136,7 @@ class Page:
         self.pace.tick(self._refresh)
 
     def _choose(self, attr: str, old: list[Any], new: list[Any]) -> None:
-        """What is chosen stays, even when the scheduler has forgotten it."""
+        """Show the row that the browser names. It stays even if the history drops it."""
         entries = [*self.history.entries, *(self.chosen or ())[:1]]
         found = ((e, each) for e in entries for each in (e, *runs_of(e)))
         self.chosen = next((pair for pair in found if [pair[1].number] == new), None)
@@ -134,10 +148,16 @@ class Page:
             if isinstance(chain, Chain) and not chain.final:
                 chain.update()
         self.follow.disabled = not self.chosen
+        self.welcome.visible = not entries
+        self.entries.visible = self.follow.visible = bool(entries)
         if not entries:
+            self.welcome.text = markup.welcome(self.scheduler.address)
+            self.hops.visible = False
             return
         entry, shown = self.chosen or (entries[-1], entries[-1])
-        if isinstance(shown, Run):  # which may have become a hop since
+        if isinstance(
+            shown, Run
+        ):  # a lone product may since have become part of a chain
             entry = self.history.chains.get(shown, entry)
         report = shown.report()
         self.entries.text = markup.entries(entries, entry)
@@ -147,7 +167,9 @@ class Page:
             return
         is_new, self.shown, self.report = shown is not self.shown, shown, report
         self.totals.text = markup.totals(report)
-        self.plan.text = f"As planned: {report.planned._repr_html_()}"
+        self.plan.text = plan_tables(
+            report.planned, [run.plan for run in runs_of(shown)]
+        )
         for chart in self.charts:
             chart.figure.visible = chart.suits(report)
             if chart.figure.visible:

@@ -27,6 +27,8 @@ PAGE = "distspmm"
 
 
 class Dashboard(SchedulerPart):
+    """Adds the two addresses to the scheduler's HTTP server."""
+
     def start(self) -> None:
         scheduler = self.scheduler
         application, prefix = scheduler.http_application, _prefix(scheduler)
@@ -47,7 +49,10 @@ def _prefix(scheduler: Scheduler) -> str:
 
 
 def _mount_page(scheduler: Scheduler, prefix: str) -> bool:
-    """Only beside Dask's own Bokeh pages. No product fails for the sake of a page."""
+    """Mount the page if Dask's own Bokeh pages are there, and say whether it worked.
+
+    An error is only logged, since products must run without the page too.
+    """
     if not any(
         hasattr(a, "app_paths") for a in scheduler.http_application.applications
     ):
@@ -81,7 +86,7 @@ class _Json(web.RequestHandler):
             self.write("]}")
 
     async def _write_all(self, opening: str, reports: Iterable[Report]) -> None:
-        """One at a time, so that the scheduler gets on with its work in between."""
+        """Write the reports one by one, and let the scheduler work in between."""
         self.write(opening)
         for n, report in enumerate(reports):
             self.write(", " * bool(n) + json.dumps(record_of(report)))

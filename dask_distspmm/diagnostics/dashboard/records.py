@@ -9,6 +9,7 @@ from dask_distspmm.diagnostics.reports.report import Report
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.runtime.records import Hop
 
+#: The fields of a report that are plain values already.
 _AS_THEY_ARE = ("name", "kind", "state", "started", "begun", "progress")
 _OUTCOME = ("bound", "cure", "diagnosis", "error", "lost")
 
@@ -28,13 +29,13 @@ def record_of(report: Report) -> dict[str, Any]:
 
 
 def _hop(hop: Hop) -> dict[str, Any]:
-    """JSON has no number for a residual that has overflowed."""
+    """A hop as a dict. JSON has no NaN or infinity, so such a residual becomes None."""
     is_number = hop.residual is not None and math.isfinite(hop.residual)
     return hop._asdict() | {"residual": hop.residual if is_number else None}
 
 
 def all_gather(plan: Plan) -> dict[str, int]:
-    """What would move if every worker fetched all of B."""
+    """The bytes that would move if every worker fetched all of B."""
     network = plan.topology
     neighbours = network.same_node.sum(1) - 1
     return {

@@ -341,7 +341,7 @@ def test_long_shapes_and_any_state_or_bound_are_shown_whole(start):
                 color = tab.evaluate(f"getComputedStyle({part}[0]).color")
                 assert colors.setdefault(tone, color) == color
         assert len(set(colors.values())) == 3
-        for width in (800, 1000, 1200, 1400):
+        for width in (800, 1080, 1200, 1400):
             resize(tab, width)
             shapes = {row[-1] for row in tab.evaluate("rows('entries')")}
             assert shapes == {

@@ -26,7 +26,7 @@ STYLE = """
 .entries td:nth-child(2) { white-space: normal; overflow-wrap: anywhere; }
 .entries td:last-child, .hops td:nth-child(2) { white-space: pre-line; }
 /* A narrow list of entries gives the shapes a line of their own. */
-@container (max-width: 860px) {
+@container (max-width: 740px) {
     .entries tr { display: grid; grid-template-columns: 66px 9fr 7fr 6fr 78px; }
     .entries td { white-space: normal; }
     .entries td:last-child { grid-column: 2 / -1; padding-top: 0; }

@@ -32,6 +32,7 @@ COLORS = {
 STYLE = """
 h3 { margin: 10px 0 4px; font-size: 14px; }
 pre { margin: 10px 0; padding: 10px; background: #f2f2f2; white-space: pre-wrap; }
+section th, section td:nth-child(2) { white-space: nowrap; }
 .bad { color: #b00020; }
 .warning { color: #8a4b00; }
 .bound { margin-right: 6px; padding: 0 5px; border: 1px solid; border-radius: 3px; }
@@ -65,8 +66,6 @@ def welcome(address: str) -> str:
 def _state(entry: Run | Chain) -> tuple[str, str]:
     """The entry's state in words, and the CSS class to show it with."""
     state = entry.stage
-    if isinstance(entry, Loop) and entry.ended:  # its report may know more of its end
-        state = entry.report().state
     if any(run.lost for run in runs_of(entry)) and state != "restarted":
         return f"{state}, lost a worker", "bad"
     return state, _TONES.get(state, "")
@@ -121,13 +120,17 @@ def hops(entry: Run | Chain, shown: Run | Chain) -> str:
 
 def _chain_rows(chain: Chain, shown: Run | Chain) -> list[Row]:
     """A row for each hop that has begun, under one row for all that haven't."""
-    runs, rows = chain.runs, []
+    runs, records, rows = chain.runs, chain.hops(), []
     begun = max((n for n, run in enumerate(runs, 1) if run.begun), default=0)
     if begun < len(runs):
         rows.append(Row("rest", (hop_range(begun + 1, len(runs)), runs[-1].stage, "")))
     for n, run in reversed(list(enumerate(runs[:begun], 1))):
         state, tone = _state(run)
-        cells = (f"{n:,}", state, format_time(run.seconds) if run.begun else "")
+        cells = (
+            f"{n:,}",
+            state,
+            format_time(records[n - 1].seconds) if run.begun else "",
+        )
         rows.append(Row(str(n), cells, run.number, run is shown, tone))
     return rows
 

@@ -33,8 +33,10 @@ def plan_tables(whole: Plan, hops: Sequence[Plan]) -> str:
         groups[shapes_of(plan), plan.nnz, plan.topology.sizes, choices].append(number)
     if len(groups) <= 1:
         return _section("As planned", whole)
-    figures = (whole.topology, whole.traffic, whole.n_tasks, whole.seconds)
-    total = Figures(*figures, **total_usage([whole]))
+    usage = total_usage([whole])
+    total = Figures(
+        whole.topology, whole.traffic, whole.n_tasks, whole.seconds, **usage
+    )
     sections = [_section(f"As planned, for {whole.hops:,} hops in all", total)]
     for numbers in [*groups.values()][:_MOST_PLANS]:
         title = f"Hop{'s' * (len(numbers) > 1)} {_listed(numbers)}"

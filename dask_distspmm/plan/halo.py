@@ -76,7 +76,7 @@ def cut(
     blocks: list[Block] = []
     offsets: list[int] = []
     for job, own, at in jobs:
-        hosted = [backend(on_device).to_host(block) for block in own]
+        hosted = [block.to_host() for block in own]
         whole = _side_by_side(hosted, at, int(bounds[-1]))
         for n, entries in _grouped(_labels(whole.block.indices, bounds, by_tile)):
             found[n][job] = whole.select(entries)

@@ -58,7 +58,7 @@ GIVEN = "as given"
 ETHERNET = Link("Ethernet", 125e6, 1e-3)
 #: The default link between the workers of one host.
 LOOPBACK = Link("loopback", 1e9, 0.7e-3)
-#: Fitted to the times of four products on an H200, which docs/gpu.md has.
+#: Fitted to the times of four products on an H200, with another kernel than ours.
 GPU_SPEEDS = Speeds(
     nonzero=1e-11, nonzero_byte=1.1e-13, copy=1.5e12, copies_transfers=False
 )

@@ -139,6 +139,8 @@ class Plan(Figures):
     owners: tuple[int, ...]
     #: The number of products in a chain. The other figures are totals over all of them.
     hops: int = 1
+    #: The ``shape`` of each hop, if they differ. ``shape`` is then only one of them.
+    hop_shapes: tuple[tuple[float, float, float], ...] = ()
 
     @property
     def bytes_of_all_gather(self) -> int:
@@ -150,9 +152,10 @@ class Plan(Figures):
 
     def to_dict(self) -> dict[str, Any]:
         return {
-            "shape": [None if math.isnan(n) else int(n) for n in self.shape],
+            "shape": _plain_shape(self.shape),
             "nnz": self.nnz,
             "hops": self.hops,
+            "hop_shapes": [*map(_plain_shape, self.hop_shapes)],
             **super().to_dict(),
             "bytes_of_all_gather": self.bytes_of_all_gather,
             "exact": self.exact,
@@ -198,6 +201,10 @@ class Plan(Figures):
         return f"<div><b>{html.escape(title_of(self))}</b>{super()._repr_html_()}</div>"
 
 
+def _plain_shape(shape: Sequence[float]) -> list[int | None]:
+    return [None if math.isnan(n) else int(n) for n in shape]
+
+
 def total_usage(figures: Sequence[Figures]) -> dict[str, int | None]:
     found: dict[str, int | None] = {}
     for name in USAGE:
@@ -213,6 +220,9 @@ def total_plan(plans: Sequence[Plan]) -> Plan:
     plans = [plan for plan in plans if plan.topology.sizes == first.topology.sizes]
     counts = Counter(plans).items()
     totals: dict[str, Any] = total_usage(plans)
+    shapes = [x for plan in plans for x in plan.hop_shapes or [plan.shape] * plan.hops]
+    # By their text, since an unknown length is NaN, which equals nothing.
+    totals["hop_shapes"] = tuple(shapes) if len({*map(repr, set(shapes))}) > 1 else ()
     for name in ("traffic", "relocation", "holdings", "n_tasks", "seconds", "hops"):
         totals[name] = sum(count * getattr(plan, name) for plan, count in counts)
     return dataclasses.replace(first, exact=all(p.exact for p in plans), **totals)
@@ -226,8 +236,11 @@ def shapes_of(plan: Plan, nonzeros: str = "") -> str:
 def title_of(plan: Plan) -> str:
     nonzeros = "" if plan.nnz is None else f", {plan.nnz:,} nonzeros"
     workers, nodes = plan.topology.workers, plan.topology.nodes
+    hops = f"{plan.hops:,} " + (
+        "unlike hops, such as " if plan.hop_shapes else "hops of "
+    )
     return (
-        f"{f'{plan.hops:,} hops of ' * (plan.hops > 1)}"
+        f"{hops * (plan.hops > 1)}"
         f"{shapes_of(plan, nonzeros)} on {workers} "
         f"worker{'s' * (workers > 1)} in {nodes} node{'s' * (nodes > 1)}"
     )

@@ -185,6 +185,7 @@ def keep_freed_memory() -> None:
     if (
         is_due
         and "MALLOC_TRIM_THRESHOLD_" in os.environ
+        # So that what glibc keeps is a small part of the memory: from 2.5 GiB a worker.
         and spare_bytes() >= 4 * _TRIMMED_AT
     ):
         _renewed = time.monotonic()

@@ -14,9 +14,10 @@ import scipy.sparse as sp
 from distributed import Client, wait
 
 import dask_distspmm as dsp
+from dask_distspmm.diagnostics.reports.loops import Loop
 from dask_distspmm.diagnostics.reports.plugin import Reports
 from dask_distspmm.diagnostics.reports.report import Span
-from dask_distspmm.diagnostics.reports.runs import Loop, Run
+from dask_distspmm.diagnostics.reports.runs import Run
 from dask_distspmm.runtime.records import Hop, Note
 from tests.diagnostics import test_fused
 from tests.diagnostics.helpers import (
@@ -300,6 +301,21 @@ def test_a_chain_of_unlike_products_shows_each_shape_and_plan(start):
         updated(tab, lambda: says(tab, "hop 2 of 6"))
         (part,) = tab.evaluate(plans)
         assert "(100 x 60" in part
+
+
+def test_a_fused_chain_of_unlike_products_shows_each_shape(start):
+    client, x, A = start(), da.from_array(X, (25, -1)), dsp.prepare(M[:60] / 100)
+    with dask.config.set({"distspmm.fuse": True}):
+        for _ in range(10):
+            x = A.T @ (A @ x)
+        x.compute()
+    wide, tall = "(60 x 100) @ (100 x 4)", "(100 x 60) @ (60 x 4)"
+    with page(client) as tab:
+        (row,) = tab.evaluate("rows('entries')")
+        assert (row[1], row[-1]) == ("fused chain of 20 hops", f"{wide}\n{tall}")
+        assert says(tab, f"Hops 1, 3, …, 19: {wide}")
+        assert says(tab, f"Hops 2, 4, …, 20: {tall}")
+        assert says(tab, dsp.reports(client)[-1].planned.reasons["fuse"])
 
 
 def test_long_shapes_and_any_state_or_bound_are_shown_whole(start):

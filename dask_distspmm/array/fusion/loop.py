@@ -321,6 +321,7 @@ class Loop:
             shape=(height, width, max(x.dense.width for x in self.draft.hops)),
             nnz=int(self.nnz[first]),
             hops=sum(self.draft.hops.values()),
+            hop_shapes=self._hop_shapes(),
             traffic=way.traffic,
             n_tasks=self.cluster.ranks + chunks,
             seconds=way.seconds,
@@ -328,6 +329,17 @@ class Loop:
             choices={**choices, **hop.choices, "form": self._form(way)},
             exact=False,
         )
+
+    def _hop_shapes(self) -> tuple[tuple[float, float, float], ...]:
+        """The shape of each hop's product, or nothing if all are alike."""
+        shapes = {}
+        for hop in self.draft.hops:
+            rows, inner = self.matrices[hop.matrix].shape[
+                :: -1 if hop.transposed else 1
+            ]
+            shapes[hop] = (rows, inner, hop.dense.width)
+        are_alike = len({*shapes.values()}) == 1
+        return () if are_alike else tuple(shapes[hop] for hop in self.draft.hop_order)
 
     def _form(self, way: Way) -> Choice:
         """Which form the kernel gives the busiest matrix, for its widest product."""

@@ -48,6 +48,8 @@ class Draft:
         #: How often each kind of product, and each operation, is used.
         self.hops: dict[Hop, int] = {}
         self.operations: dict[Operation, int] = {}
+        #: The kind of each product, in the order in which they run.
+        self.hop_order: list[Hop] = []
         self.constants: list[Any] = []
         #: For each instruction: its action, the numbers of its arguments, and the outline
         #: of its result if that is a tile. Constants count from -1 down for now.
@@ -72,6 +74,7 @@ class Draft:
             action, hop = self._products[key]
             self.matrices.setdefault(hop.matrix, matrix)
             self.hops[hop] = self.hops.get(hop, 0) + 1
+            self.hop_order.append(hop)
             args = [self._value(dense, Place.TILES)]
         else:
             args = [*map(self._value, step.args, operation.places)]

@@ -15,8 +15,9 @@ from dask.utils import format_time
 from dask_distspmm.diagnostics.dashboard.lists import Row, table
 from dask_distspmm.diagnostics.dashboard.plans import distinct_shapes, hop_range
 from dask_distspmm.diagnostics.reports.chains import Chain, runs_of
+from dask_distspmm.diagnostics.reports.loops import Loop
 from dask_distspmm.diagnostics.reports.report import Report
-from dask_distspmm.diagnostics.reports.runs import Loop, Run
+from dask_distspmm.diagnostics.reports.runs import Run
 from dask_distspmm.runtime.records import Hop
 
 #: The colour of each kind of time, in drawing order. The colour-blind can tell them apart.

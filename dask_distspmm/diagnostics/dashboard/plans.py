@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from itertools import groupby, pairwise
@@ -18,7 +19,8 @@ _LONG_SERIES = 5
 
 def distinct_shapes(plans: Sequence[Plan]) -> str:
     """The plans' shapes as plain text, one on each line."""
-    shapes = [*dict.fromkeys(map(shapes_of, {p.shape: p for p in plans}.values()))]
+    found = {shape: plan for plan in plans for shape in plan.hop_shapes or [plan.shape]}
+    shapes = [*dict.fromkeys(_as_text(shape, plan) for shape, plan in found.items())]
     if len(shapes) > _MOST_SHAPES:
         hidden = len(shapes) - _MOST_SHAPES + 1
         shapes[-hidden:] = [f"and {hidden:,} other shapes"]
@@ -27,6 +29,8 @@ def distinct_shapes(plans: Sequence[Plan]) -> str:
 
 def plan_tables(whole: Plan, hops: Sequence[Plan]) -> str:
     """The HTML of the ``whole`` entry's plan, and of each distinct plan of its hops."""
+    if whole.hop_shapes and len(hops) <= 1:
+        return _fused_table(whole)
     groups: defaultdict[Hashable, list[int]] = defaultdict(list)
     for number, plan in enumerate(hops, 1):
         choices = tuple((name, str(c.value)) for name, c in plan.choices.items())
@@ -39,11 +43,32 @@ def plan_tables(whole: Plan, hops: Sequence[Plan]) -> str:
     )
     sections = [_section(f"As planned, for {whole.hops:,} hops in all", total)]
     for numbers in [*groups.values()][:_MOST_PLANS]:
-        title = f"Hop{'s' * (len(numbers) > 1)} {_listed(numbers)}"
-        sections.append(_section(title, total_plan([hops[n - 1] for n in numbers])))
+        plan = total_plan([hops[n - 1] for n in numbers])
+        sections.append(_section(_hops_named(numbers), plan))
     if (hidden := len(groups) - _MOST_PLANS) > 0:
         sections.append(f"<p>And {hidden:,} more. Choose a hop to see its plan.</p>")
     return "".join(sections)
+
+
+def _fused_table(plan: Plan) -> str:
+    """A fused chain has one plan, so its hops differ only in their shapes."""
+    groups = defaultdict(list)
+    for number, shape in enumerate(plan.hop_shapes, 1):
+        groups[shape].append(number)
+    lines = "".join(
+        f"<div><b>{_hops_named(numbers)}: {_as_text(shape, plan)}</b></div>"
+        for shape, numbers in groups.items()
+    )
+    table = Figures._repr_html_(plan)  # without the title, which names only one shape
+    return f"<section><h3>As planned, in one loop</h3>{lines}{table}</section>"
+
+
+def _as_text(shape: tuple[float, float, float], plan: Plan) -> str:
+    return shapes_of(dataclasses.replace(plan, shape=shape))
+
+
+def _hops_named(numbers: Sequence[int]) -> str:
+    return f"Hop{'s' * (len(numbers) > 1)} {_listed(numbers)}"
 
 
 def hop_range(first: int, last: int) -> str:

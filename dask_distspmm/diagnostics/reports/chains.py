@@ -13,11 +13,11 @@ import numpy as np
 
 from dask_distspmm.diagnostics.reports.diagnosis import Clues
 from dask_distspmm.diagnostics.reports.report import Report, Span
+from dask_distspmm.diagnostics.reports.roster import Roster
 from dask_distspmm.diagnostics.reports.runs import (
     MOST_SPANS,
     Entry,
     Run,
-    Workers,
     as_times,
     diagnosed,
 )
@@ -76,7 +76,7 @@ class Chain(Entry):
         self.update()
         runs = [run for run in self.runs if run.begun or run.done] or self.runs[:1]
         reports = [run.report() for run in runs]
-        workers = Workers(reports[0].workers, reports[0].measured.topology)
+        workers = Roster(reports[0].workers, reports[0].measured.topology)
         names = {w: n for r in reports for w, n in zip(r.workers, r.names, strict=True)}
         for address in names:
             workers.admit(address, runs[0].alive)

@@ -18,7 +18,8 @@ from dask_distspmm.comm.calls import RECORDS
 from dask_distspmm.diagnostics.reports.chains import History
 from dask_distspmm.diagnostics.reports.diagnosis import LATENCY
 from dask_distspmm.diagnostics.reports.inputs import ANY
-from dask_distspmm.diagnostics.reports.runs import Loop, Run, Steps
+from dask_distspmm.diagnostics.reports.loops import Loop
+from dask_distspmm.diagnostics.reports.runs import Run, Steps
 from dask_distspmm.diagnostics.reports.spans import open_span
 from dask_distspmm.diagnostics.reports.workers import COMPILED, TRANSFERRED, UNDER_WAY
 from dask_distspmm.runtime.cluster.names import ON_ROUTE, RANK, SAMPLE

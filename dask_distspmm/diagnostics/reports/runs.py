@@ -1,4 +1,4 @@
-"""A product or a loop as the scheduler follows it. All is kept by workers' addresses."""
+"""A product as the scheduler follows it. Its records are kept by workers' addresses."""
 
 from __future__ import annotations
 
@@ -8,39 +8,35 @@ import math
 import time
 from array import array
 from collections import Counter, defaultdict, deque
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from dask.typing import Key
-from distributed.comm import get_address_host
 
-from dask_distspmm.diagnostics.reports.diagnosis import Clues, diagnose, is_fused
+from dask_distspmm.diagnostics.reports.diagnosis import Clues, diagnose
 from dask_distspmm.diagnostics.reports.inputs import Inputs
 from dask_distspmm.diagnostics.reports.report import ENDINGS, Report, Span, Times
+from dask_distspmm.diagnostics.reports.roster import Roster
 from dask_distspmm.diagnostics.reports.times import (
     MESSAGES,
     TILES,
-    filled,
     kind_of,
     split,
 )
 from dask_distspmm.plan.network import Network
-from dask_distspmm.plan.outlook import Outlook
 from dask_distspmm.plan.plan import USAGE, Figures, Plan
 from dask_distspmm.runtime.records import (
-    IDLE,
     PREPARING,
     REPORT_SECONDS,
     WAITING,
     Hop,
     Note,
-    Sample,
 )
 
 MOST_SPANS = 4000
 #: Seconds after a worker's report for which it is taken to go on as it said.
-_FRESH = 2 * REPORT_SECONDS
+FRESH_SECONDS = 2 * REPORT_SECONDS
 #: The share of their memory in which workers can keep operands without spilling them.
 _ROOM = 0.5
 _numbers = itertools.count(1)
@@ -79,42 +75,6 @@ class Entry:
         raise NotImplementedError
 
 
-class Workers:
-    """Those of a run, node by node."""
-
-    def __init__(self, addresses: Sequence[str], network: Network) -> None:
-        self.planned = network
-        self.nodes = [
-            list(addresses[first : first + size])
-            for first, size in zip(network.firsts, network.sizes, strict=True)
-            if addresses
-        ]
-        #: In the order in which they became known.
-        self.known = {address: n for n, address in enumerate(addresses)}
-
-    def admit(self, address: str, alive: Container[str]) -> int:
-        """A worker that the plan doesn't know joins its host's most depleted node."""
-        if (number := self.known.get(address)) is not None:
-            return number
-        host, sizes = get_address_host(address), self.planned.sizes
-        vacancies = {
-            n: sum(sizes[n : n + 1]) - sum(member in alive for member in node)
-            for n, node in enumerate(self.nodes)
-            if host in map(get_address_host, node)
-        }
-        if vacancies:
-            self.nodes[max(vacancies, key=vacancies.__getitem__)].append(address)
-        else:
-            self.nodes.append([address])
-        return self.known.setdefault(address, len(self.known))
-
-    def numbered(self) -> tuple[dict[str, int], Network]:
-        network, sizes = self.planned, tuple(map(len, self.nodes))
-        if sizes != network.sizes:
-            network = Network(sizes, network.between, network.within, network.speeds)
-        return {w: n for n, w in enumerate(itertools.chain(*self.nodes))}, network
-
-
 class Steps(NamedTuple):
     """What a running task was doing at its worker's latest report."""
 
@@ -124,7 +84,7 @@ class Steps(NamedTuple):
     heard: float
 
     def until(self, now: float) -> list[tuple[str, str, float, float]]:
-        stop = min(now, self.heard + _FRESH)
+        stop = min(now, self.heard + FRESH_SECONDS)
         return [(self.worker, step, start, stop) for step, start in self.steps]
 
 
@@ -136,7 +96,7 @@ class Run(Entry):
     def __init__(self, name: str, note: Note, alive: Mapping[str, Any]) -> None:
         super().__init__()
         self.name, self.plan, self.alive = name, note.plan, alive
-        self.workers = Workers(note.workers, note.plan.topology)
+        self.workers = Roster(note.workers, note.plan.topology)
         self.names: dict[str, str] = {}
         for address in note.workers or sorted(alive):
             self.admit(address)
@@ -340,7 +300,7 @@ class Run(Entry):
 
     def _is_silent(self) -> bool:
         """Whether a worker has one of its tasks, and hasn't said lately what it does."""
-        since = time.time() - _FRESH
+        since = time.time() - FRESH_SECONDS
         heard = {x.worker for x in self.under_way.values() if x.heard > since}
         return any(
             address not in heard
@@ -373,123 +333,6 @@ class Run(Entry):
         addresses = list(self.workers.known)
         spans = [(addresses[n], "wait", *times) for n, _, *times in waits]
         return split(rows, count, begun, begun + seconds), spans
-
-
-class Loop(Run):
-    """A call of `spmd` or of a solver, or a fused chain. Its ranks time themselves."""
-
-    kind = "loop"
-
-    def __init__(self, name: str, note: Note, alive: Mapping[str, Any]) -> None:
-        super().__init__(name, note, alive)
-        self.serves, self.samples = note.serves, dict[int, Sample]()
-        #: Only then are its hops and its bytes known beforehand.
-        self.is_fused = is_fused(note.plan)
-        awaited = "caller" if note.serves else self.clues.awaited
-        self.clues = self.clues._replace(awaited=awaited, outlook=_shares(note.plan))
-        #: For each rank: when it was last heard of, and what a second had gone to since
-        #: the time before, by kind.
-        self.heard: dict[int, tuple[float, np.ndarray]] = {}
-
-    @property
-    def hop(self) -> int:
-        """The number of the latest that the first rank has begun, or 0."""
-        return max((hop.last for hop in self.hops()), default=0)
-
-    @property
-    def progress(self) -> float:
-        if self.ended or not self.is_fused:
-            return super().progress
-        return max(self.hop - 1, 0) / self.plan.hops
-
-    @property
-    def text(self) -> str:
-        """The first rank's latest word of progress."""
-        return self.samples[0].text if 0 in self.samples else ""
-
-    def sample(self, rank: int, sample: Sample) -> None:
-        before = self.samples[rank].seconds if rank in self.samples else 0
-        recent = np.subtract(sample.seconds, before).clip(0)
-        self.samples[rank], self.final = sample, None
-        self.heard[rank] = (time.time(), recent / (recent.sum() or 1))
-        if sample.shortfall:
-            self.ending = "convergence"
-            self.clues = self.clues._replace(shortfall=sample.shortfall)
-        self.admit(sample.address)
-        self.note("peak_memory", sample.memory)
-
-    def end(self, state: str) -> None:
-        closed = self.serves and state == "cancelled"
-        super().end("finished" if closed else state)
-
-    def _is_silent(self) -> bool:
-        since = time.time() - _FRESH
-        heard = sum(when > since for when, _ in self.heard.values())
-        return heard < self.plan.topology.workers
-
-    def hops(self) -> tuple[Hop, ...]:
-        if 0 not in self.samples or not self.samples[0].hops:
-            return ()
-        *past, last = self.samples[0].hops
-        return (*past, last._replace(state=self.state))
-
-    def planned(self, numbers: Mapping[str, int], network: Network) -> Plan:
-        """Unless fused, the rows of its halo plans times the width of each hop so far."""
-        if self.is_fused:
-            return self.plan
-        traffic = np.zeros((len(numbers),) * 2, "i8")
-        for sample in self.samples.values():
-            for receiver, size, _ in sample.traffic:
-                traffic[numbers[sample.address], numbers[receiver]] += size
-        none = np.zeros_like(traffic)
-        return dataclasses.replace(
-            self.plan,
-            topology=network,
-            traffic=traffic,
-            exact=True,
-            relocation=none,
-            holdings=none[0],
-        )
-
-    def report(self) -> Report:
-        if not self.final:
-            self.traffic.clear()
-            for sample in self.samples.values():
-                for receiver, _, size in sample.traffic:
-                    self.admit(receiver)
-                    self.send(sample.address, receiver, size)
-        report = super().report()
-        if self.serves and not self.ended:  # its caller has waited for every product
-            return dataclasses.replace(report, state="finished", progress=1.0)
-        return report
-
-    def _times(self, seconds: float) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
-        spent = np.zeros((len(self.workers.known), IDLE))
-        inputs, now = self.inputs, self.started + seconds
-        spent[:, WAITING] = max(
-            (now if inputs.unmade else inputs.arrived) - self.started, 0
-        )
-        for rank, sample in self.samples.items():
-            row, (heard, lately) = (
-                spent[self.workers.known[sample.address]],
-                self.heard[rank],
-            )
-            began = heard - sum(sample.seconds)
-            row[WAITING] = min(row[WAITING], max(began - self.started, 0))
-            row += sample.seconds
-            if self.state != "finished":  # so its last sample is yet to come
-                row += lately * min(max(now - heard, 0), _FRESH)
-        return filled(spent, seconds), []
-
-
-def _shares(plan: Plan) -> Outlook:
-    """Of a loop, whose plan has one tile for each rank."""
-    is_square = plan.shape[0] == plan.shape[1]
-    rows = np.diff(plan.tile_bounds).tolist() if is_square else ()
-    nonzeros = plan.density.sum(1).tolist() if plan.nnz is not None else ()
-    if not len(plan.density) == len(plan.tile_bounds) - 1 == plan.topology.workers:
-        return Outlook()
-    return Outlook(tuple(rows), tuple(nonzeros))
 
 
 def as_times(seconds: np.ndarray) -> tuple[Times, ...]:

@@ -22,7 +22,7 @@ _NAMES = {
     "blocks": ["to_block"],
     "memory": ["empty"],
     "teams": ["Team"],
-    "cpu.arrays": ["meta", "occupied_rows", "row_numbers", "synchronize", "to_host"],
+    "cpu.arrays": ["meta", "occupied_rows", "row_numbers", "synchronize"],
     "cpu.barrier": ["DISAGREED", "SLOT_BYTES", "arrive"],
     "cpu.bases": ["inner_products", "subtract_parts"],
     "cpu.bfloat16": ["narrow", "widen"],

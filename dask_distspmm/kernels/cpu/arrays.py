@@ -15,11 +15,6 @@ def meta(ndim: int, dtype: np.dtype[Any]) -> np.ndarray:
     return np.empty((0,) * ndim, dtype)
 
 
-def to_host(block: Block) -> Block:
-    """A block in NumPy arrays."""
-    return block
-
-
 def occupied_rows(blocks: Sequence[Block]) -> np.ndarray:
     """The rows in which any of some blocks, side by side, has an entry."""
     occupied = np.zeros(blocks[0].shape[0], bool)

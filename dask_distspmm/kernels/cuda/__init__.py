@@ -16,7 +16,6 @@ from dask_distspmm.kernels.cuda.arrays import (
     synchronize,
     to_block,
     to_device,
-    to_host,
     to_matrix,
 )
 from dask_distspmm.kernels.cuda.bases import inner_products, subtract_parts
@@ -101,7 +100,6 @@ __all__ = [
     "take_rows",
     "to_block",
     "to_device",
-    "to_host",
     "to_matrix",
     "weigh_rows",
     "widen",

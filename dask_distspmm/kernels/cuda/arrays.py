@@ -64,10 +64,6 @@ def to_block(chunk: Any, transposed: bool = False) -> Block:
     return block.moved(to_device)
 
 
-def to_host(block: Block) -> Block:
-    return block.to_host()
-
-
 def to_matrix(block: Block, is_matrix: bool) -> Any:
     """Convert a block to cupyx's ``csr_array``, or ``csr_matrix`` if ``is_matrix``.
 

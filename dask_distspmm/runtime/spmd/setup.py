@@ -164,7 +164,7 @@ def finished(futures: Sequence[Future[Any]]) -> dict[Key, Future[Any]]:
 
 def _planned(request: Request) -> Planned:
     """Ask the selector how a hop should run on this layout."""
-    A, layout, share_out, cluster, wishes, on_device, _ = request
+    A, layout, share_out, cluster, wishes, on_device, has_routes = request
     _, ranks, heights, prints = zip(*share_out().blocks, strict=True)
     network, itemsize = cluster.network, computing_dtype(A.dtype).itemsize
     problem = Problem(
@@ -198,7 +198,8 @@ def _planned(request: Request) -> Planned:
     form = explain_form(math.nan, blocks, ON_A_GPU if on_device else None)
     plan = dataclasses.replace(
         plan,
-        choices={**plan.choices, "form": form},
+        # They are all about products, so a loop that makes none has no choices.
+        choices={**plan.choices, "form": form} if has_routes else {},
         shape=(*plan.shape[:2], math.nan),
         nnz=sum(x.nnz for x in A.known.footprints.values()) if A.known else None,
         seconds=math.nan,

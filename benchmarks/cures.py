@@ -8,10 +8,12 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
 import statistics
 import sys
 import tempfile
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -23,12 +25,37 @@ from distributed import Client, wait
 from scipy.sparse.linalg import cg
 
 import dask_distspmm as dsp
+from benchmarks import bed
 
 ROWS, HOPS = 400_000, 40
-#: So that rows go through sockets.
-TWO_NODES = {"distspmm.topology": dsp.Topology(2, 1)}
 #: Builds one way of doing a case on a cluster, and gives the call that is timed.
 Way = Callable[[Client], Callable[[], Any]]
+
+
+def local(workers: int = 2, **options: Any) -> Client:
+    options |= {"dashboard_address": "127.0.0.1:0", "silence_logs": 50}
+    return Client(n_workers=workers, threads_per_worker=1, **options)
+
+
+def one_worker() -> Client:
+    return local(1)
+
+
+@contextlib.contextmanager
+def short_of_memory() -> Iterator[Client]:
+    with dask.config.set({"distspmm.memory": "400MiB"}), local() as client:
+        yield client
+
+
+@functools.cache
+def network() -> bed.Bed:
+    (nodes := bed.Bed(2)).limit(1000)
+    return nodes
+
+
+def two_nodes() -> contextlib.AbstractContextManager[Client]:
+    """Of one worker each, joined at 1 Gbit/s."""
+    return network().cluster(1)
 
 
 class Case(NamedTuple):
@@ -37,9 +64,8 @@ class Case(NamedTuple):
     slow: Way
     cured: Way
     expected: Callable[[], np.ndarray]
-    #: Of the slow way and of the cured one.
-    workers: tuple[int, int] = (2, 2)
-    settings: tuple[dict[str, Any], dict[str, Any]] = ({}, {})
+    #: For the slow way, and for the cured one.
+    clusters: tuple[Callable[[], Any], Callable[[], Any]] = (local, local)
 
 
 def random(rows: int = ROWS, per_row: int = 20) -> sp.csr_array:
@@ -277,7 +303,7 @@ CASES = [
         "Too little memory for B",
         *[_prepared(*_WIDE)] * 2,
         _product_of(*_WIDE),
-        settings=({"distspmm.memory": "400MiB"}, {}),
+        (short_of_memory, local),
     ),
     Case(
         "place",
@@ -285,7 +311,7 @@ CASES = [
         far_tiles(lambda B, A: ready(B)),
         far_tiles(lambda B, A: dsp.place(ready(B), A)),
         lambda: band()[::-1] @ dense(),
-        settings=(TWO_NODES, TWO_NODES),
+        (two_nodes, two_nodes),
     ),
     Case(
         "reorder",
@@ -293,7 +319,7 @@ CASES = [
         _prepared(shuffled, dense),
         reordered,
         _product_of(shuffled, dense),
-        settings=(TWO_NODES, TWO_NODES),
+        (two_nodes, two_nodes),
     ),
     Case(
         "chunks",
@@ -342,22 +368,12 @@ CASES = [
         "A tiny solve on two nodes",
         *[solved(by_our_cg)] * 2,
         solution,
-        (2, 1),
-        (TWO_NODES, {}),
+        (two_nodes, one_worker),
     ),
     Case(
         "cores", "One worker", *[_prepared(*_DENSER)] * 2, _product_of(*_DENSER), (1, 2)
     ),
 ]
-
-
-@contextlib.contextmanager
-def cluster(workers: int, settings: dict[str, Any], **options: Any) -> Iterator[Client]:
-    """Dask's memory manager is stopped, as it would move tiles between the runs."""
-    options |= {"threads_per_worker": 1, "dashboard_address": None}
-    with dask.config.set(settings), Client(n_workers=workers, **options) as client:
-        client.amm.stop()
-        yield client
 
 
 def timed(
@@ -378,14 +394,14 @@ def measure(case: Case, repeats: int) -> tuple[float, float, Any]:
     if case.cure == "again":
         with (
             tempfile.TemporaryDirectory() as empty,
-            cluster(2, {}, env={"NUMBA_CACHE_DIR": empty}) as client,
+            local(env={"NUMBA_CACHE_DIR": empty}) as client,
         ):
             run = case.slow(client)
             found = [timed(client, run, expected) for _ in range(2)]
         return found[0][0], found[1][0], found[0][1]
-    ways = (case.slow, case.cured)
-    for way, workers, settings in zip(ways, case.workers, case.settings, strict=True):
-        with cluster(workers, settings) as client:
+    for way, cluster in zip((case.slow, case.cured), case.clusters, strict=True):
+        with cluster() as client:
+            client.amm.stop()  # or it would move tiles between the runs
             run = way(client)
             _, *runs = (timed(client, run, expected) for _ in range(1 + repeats))
             found.append(
@@ -400,6 +416,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=[case.cure for case in CASES])
     parser.add_argument("--repeats", type=int, default=3)
     args, failures = parser.parse_args(), []
+    bed.enter()
+    network()  # which also brings up the loopback
+    warnings.filterwarnings("ignore", "Sending large graph")
     print("| Cure | Staged case | Before | After | Ratio |\n|---|---|--:|--:|--:|")
     for case in CASES:
         if args.only and case.cure not in args.only:

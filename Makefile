@@ -14,9 +14,9 @@ FOLDER = $(if $(MATRICES),--matrices "$(MATRICES)")
 PYTEST = $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 
 .PHONY: demo test test-slow test-gpuless test-lowest gpu-check lint wheel-check
-.PHONY: bench bench-chains bench-loops bench-solvers bench-nodes bench-release bench-traffic
+.PHONY: bench bench-all bench-chains bench-loops bench-solvers bench-nodes bench-release bench-traffic
 .PHONY: bench-gpu-host bench-gpu-scaling
-.PHONY: bench-cells bench-graphs bench-multigrid bench-nearest
+.PHONY: bench-cells bench-cures bench-graphs bench-multigrid bench-nearest
 .PHONY: bench-arrays bench-learning bench-ooc bench-reading bench-workflows chaos
 
 demo: $(VENV)/.base$(DASK)
@@ -70,8 +70,8 @@ bench-loops: $(VENV)/.bench$(DASK) $(PETSC)/bin/mpiexec
 		$(BIN)/python -m benchmarks.loops --petsc "$(PETSC)" --nodes $$nodes $(FOLDER) $(ARGS) || exit; \
 	done
 
-bench-multigrid: $(VENV)/.bench$(DASK) $(PETSC)/bin/mpiexec
-	$(BIN)/python -m benchmarks.multigrid --petsc "$(PETSC)" $(FOLDER) $(ARGS)
+bench-all bench-multigrid: bench-%: $(VENV)/.bench$(DASK) $(PETSC)/bin/mpiexec
+	$(BIN)/python -m benchmarks.$* --petsc "$(PETSC)" $(FOLDER) $(ARGS)
 
 bench-chains: $(VENV)/.bench$(DASK)
 	for nodes in $(NODES); do \
@@ -82,7 +82,7 @@ $(PETSC)/bin/mpiexec:
 	micromamba create -qy -p "$(abspath $(PETSC))" -c conda-forge \
 		python=3.11 petsc4py "petsc=*=real*" mpich scipy
 
-bench-cells bench-ooc bench-reading bench-workflows: bench-%: $(VENV)/.bench$(DASK)
+bench-cells bench-cures bench-ooc bench-reading bench-workflows: bench-%: $(VENV)/.bench$(DASK)
 	$(BIN)/python -m benchmarks.$* $(ARGS)
 
 chaos: $(VENV)/.base$(DASK)

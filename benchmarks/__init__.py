@@ -1,1 +1,1 @@
-"""Speed and memory measurements. Run them with ``make bench``."""
+"""Speed and memory measurements. docs/benchmarks.md has their commands."""

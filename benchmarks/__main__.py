@@ -13,6 +13,7 @@ from benchmarks import (
     products,
     scaling,
     startup,
+    walks,
 )
 
 PARTS = (
@@ -33,17 +34,20 @@ def main() -> None:
     option = parser.add_argument
     option("--parts", nargs="+", default=PARTS, choices=PARTS)
     option("--chunks", type=int, default=2, help="row chunks of the persisted operands")
+    option("--columns", type=int, nargs="+", help="of B: for kernel, prepared, cluster")
+    option("--coo", action="store_true", help="also time stock Dask on pydata's COO")
     args, chosen = command.start(parser)
-    if args.chunks < 1:
-        parser.error("--chunks must be at least 1")
+    if min(args.chunks, *args.columns or [1]) < 1:
+        parser.error("--chunks and --columns must be at least 1")
     if "kernel" in args.parts:
-        kernel.run(chosen, args.repeats)
+        kernel.run(chosen, args.repeats, args.columns)
     if "prepared" in args.parts:
-        prepared.run(chosen, args.repeats)
+        prepared.run(chosen, args.repeats, args.columns or walks.WIDTHS)
     if "startup" in args.parts:
         startup.run(args.repeats)
     if "cluster" in args.parts:
-        products.on_cluster(chosen, args.repeats, args.chunks)
+        for columns in args.columns or products.WIDTHS:
+            products.on_cluster(chosen, columns, args.repeats, args.chunks, args.coo)
     if "threads" in args.parts:
         products.on_threads(chosen, args.repeats, args.chunks)
     if "overhead" in args.parts:

@@ -16,16 +16,15 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-import dask
 import dask.array as da
 import numpy as np
 import scipy.sparse as sp
-from distributed import Client, wait
+from distributed import Client
 
 import dask_distspmm as dsp
 from benchmarks import command
 from benchmarks.products import two_workers
-from benchmarks.timing import Times, medians, operand, report
+from benchmarks.timing import Times, in_memory, operand, race, report, speedup, table
 
 OURS, SCIPY = "dask_distspmm", "SciPy"
 #: SciPy isn't given an A.T @ A of more multiplications than this: it would fill the memory.
@@ -57,15 +56,15 @@ CASES: dict[str, tuple[Callable[[Any], Any], ...]] = {
     ),
     "gram": (lambda A: A.T @ A,) * 2,
 }
-
-
-def persisted(expression: Callable[[Any], Any], A: da.Array) -> da.Array:
-    wait(result := expression(A).persist())
-    return result
+TITLES = {
+    "normalise": "`d = A.sum(axis=1) ** -0.5; d[:, None] * A * d`",
+    "variances": "`A.var(axis=0)`",
+    "gram": "`A.T @ A`",
+}
 
 
 def check(result: da.Array, expected: Any) -> None:
-    """Against SciPy in double precision. A sparse result by its product with a vector."""
+    """Compare with SciPy's result, or if that is sparse, their products with a vector."""
     if sp.issparse(expected):
         x = operand(expected.shape[1], 1, "f8")
         result, expected = result @ x, expected @ x
@@ -90,9 +89,15 @@ def measure(case: str, M: Any, client: Client, repeats: int) -> Times | str:
         except ValueError as error:
             return f"refused after {time.perf_counter() - began:.1f} s: {error}"
         return "too large to time SciPy on"
-    check(persisted(ours, A), spellings[0](M.astype("f8")))
+
+    def verify(name: str, result: Any) -> None:
+        if name == OURS:
+            check(result, spellings[0](M.astype("f8")))
+
     contenders = {str(n): lambda f=f: f(M) for n, f in enumerate(spellings)}
-    times = medians({OURS: lambda: persisted(ours, A), **contenders}, repeats, settle)
+    times = race(
+        {OURS: lambda: in_memory(ours(A)), **contenders}, verify, repeats, settle
+    )
     return {OURS: times.pop(OURS), SCIPY: min(times.values())}
 
 
@@ -101,8 +106,8 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     args, matrices = command.start(parser)
     warnings.filterwarnings("ignore", "divide by zero")
-    quiet = {"distributed.admin.large-graph-warning-threshold": "1GB"}
-    with dask.config.set(quiet), two_workers() as client:
+    rows = []
+    with two_workers() as client:
         client.run(warnings.filterwarnings, "ignore", "divide by zero")
         for case in args.cases:
             found = {
@@ -111,9 +116,11 @@ def main() -> None:
             }
             times = {name: x for name, x in found.items() if not isinstance(x, str)}
             if times:
-                report(case, times, [(OURS, SCIPY)])
+                report(case, times, [])
+                rows.append([TITLES[case], speedup(times.values(), OURS, SCIPY)])
             for name in found.keys() - times.keys():
                 print(f"  {name}: {found[name]}")
+    table(["Operation", "Against SciPy"], rows)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from distributed import Client
 
 _INSIDE = "DISTSPMM_BED"
 _HUB = "10.77.0.254"
-#: Goes before a command on a node, if that looks for its interfaces in /sys, as UCX does.
+#: A prefix for a node's command that looks for network interfaces in /sys, as UCX does.
 OWN_DEVICES = (
     "unshare",
     "--mount",
@@ -98,7 +98,7 @@ class Bed:
             _run(f"tc qdisc replace dev uplink root {queue}", *prefix)
 
     def bytes_sent(self) -> int:
-        """By all nodes so far, as their interfaces count them."""
+        """The bytes that all nodes have sent so far, as their interfaces count them."""
         links = json.loads(_run("ip -json -statistics link show type veth"))
         return sum(link["stats64"]["rx"]["bytes"] for link in links)
 

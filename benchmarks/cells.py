@@ -48,7 +48,7 @@ class Result(NamedTuple):
     peak: int
     variances: np.ndarray
     loadings: np.ndarray
-    #: Of the first cells.
+    #: The scores of the first `SAMPLE` cells.
     scores: np.ndarray
 
 
@@ -83,7 +83,7 @@ def generated(cells: int, genes: int, per_cell: float) -> Iterator[sp.csr_array]
 
 
 def write(path: Path, cells: int, genes: int, per_cell: float) -> int:
-    """As AnnData's X, uncompressed. Gives the nonzeros."""
+    """Write generated cells as AnnData's X, uncompressed, and return their nonzeros."""
     with h5py.File(path, "w") as file:
         group, ends = file.create_group("X"), [np.zeros(1, "i8")]
         group.attrs.update({"encoding-type": "csr_matrix", "shape": (cells, genes)})
@@ -144,7 +144,7 @@ def cells_in(path: Path) -> int:
 
 
 def check_by_scipy(path: Path, result: Result) -> None:
-    """That the loadings are eigenvectors of the correlations, and give the scores."""
+    """Check that the loadings are the correlations' eigenvectors, and give the scores."""
     cells, V = cells_in(path), result.loadings.astype("f8")
 
     def batches() -> Iterator[sp.csr_matrix]:
@@ -165,7 +165,7 @@ def check_by_scipy(path: Path, result: Result) -> None:
 
 
 def check_alike(result: Result, other: Result) -> None:
-    """The same variances, and the same leading component."""
+    """Check that both have the same variances and the same leading component."""
     np.testing.assert_allclose(result.variances, other.variances, rtol=1e-3)
     first = (abs(x.scores[:, 0]) for x in (result, other))
     np.testing.assert_allclose(*first, rtol=1e-2, atol=1e-2)

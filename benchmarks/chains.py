@@ -22,9 +22,9 @@ import scipy.sparse as sp
 
 import dask_distspmm as dsp
 from benchmarks import walks
-from benchmarks.matrices import graph
+from benchmarks.matrices import graph, walk
 from benchmarks.timing import Expected, Times, check, report
-from benchmarks.walks import CALL, PLAIN, Turn, walk
+from benchmarks.walks import CALL, PLAIN, Walk
 
 COLUMNS, DT = 16, 0.1
 AUTO = "auto"
@@ -37,11 +37,11 @@ FORCED: dict[str, dict[str, Any]] = {
 }
 #: A choice is not repeated if its first two runs take this many times the best so far.
 _HOPELESS = 3
-#: Times the tolerance of one product, since the rounding of norms and hops adds up.
+#: A loop's tolerance over that of one product, since the rounding of its steps adds up.
 _SLACK = 1e4
 
 Matrices = Mapping[str, sp.csr_array]
-#: Of a matrix, a start and the hops. The same code runs on Dask, `spmd` and SciPy.
+#: Takes a matrix, a start and the hops. The same code runs on Dask, `spmd` and SciPy.
 Loop = Callable[[Any, Any, int], Any]
 
 
@@ -136,12 +136,13 @@ def loops(matrices: Matrices, args: argparse.Namespace) -> None:
     print(f"\nIn all, on {args.nodes} node(s), {PLAIN} against {CALL}: {mean:.2f}x")
 
 
-def _median(turn: Turn, options: Mapping[str, Any], repeats: int, best: float) -> float:
+def _median(loop: Walk, options: Mapping[str, Any], repeats: int, best: float) -> float:
+    """Seconds for a hop with these options. ``best`` is the least of any so far."""
     with dask.config.set({f"distspmm.{k}": value for k, value in options.items()}):
-        warm_up, seconds = turn.seconds(), [turn.seconds()]
-        if min(warm_up, *seconds) <= _HOPELESS * best:
-            seconds += [turn.seconds() for _ in range(repeats - 1)]
-    return statistics.median(seconds)
+        warm_up, seconds = loop.seconds(), [loop.seconds()]
+        if min(warm_up, *seconds) <= _HOPELESS * best * loop.hops:
+            seconds += [loop.seconds() for _ in range(repeats - 1)]
+    return statistics.median(seconds) / loop.hops
 
 
 def selector(matrices: Matrices, args: argparse.Namespace) -> None:
@@ -152,11 +153,11 @@ def selector(matrices: Matrices, args: argparse.Namespace) -> None:
     for name, M in matrices.items():
         A = dsp.prepare(M := walk(M))
         for columns in args.columns:
-            turn = Turn.of(M, A, columns)
-            row = {AUTO: _median(turn, {}, args.repeats, math.inf)}
-            chosen = turn.choices()
+            loop = Walk.of(M, A, columns)
+            row = {AUTO: _median(loop, {}, args.repeats, math.inf)}
+            chosen = loop.choices()
             for choice, options in forced.items():
-                row[choice] = _median(turn, options, args.repeats, min(row.values()))
+                row[choice] = _median(loop, options, args.repeats, min(row.values()))
             ratios.append(row[AUTO] / min(row[choice] for choice in forced))
             times[columns][name] = row
             notes[columns][name] = f"auto/best {ratios[-1]:.2f}, {chosen}"
@@ -180,7 +181,8 @@ def building(matrices: Matrices, args: argparse.Namespace) -> None:
         del x  # only now, since freeing a chain is no part of building it
         return seconds
 
-    build(2)
+    expected = pagerank(walk(M), walks.last_column(M.shape[0], COLUMNS), 2)
+    check("PageRank", pagerank(A, walks.fresh_start(A, COLUMNS), 2)[:, -1], expected)
     rows = {}
     for hops in args.lengths:
         seconds = statistics.median(build(hops) for _ in range(args.repeats))

@@ -45,7 +45,7 @@ def exchanging(dask_scheduler: Any) -> bool:
 
 
 class Killer:
-    """Of one random worker, or of its whole node."""
+    """Kills one random worker, or both workers of its node."""
 
     def __init__(self, client: Client, rng: random.Random) -> None:
         client.wait_for_workers(WORKERS, timeout=PATIENCE)
@@ -116,7 +116,7 @@ def _walk(A: Any, X: np.ndarray, is_seeded: bool) -> tuple[Any, Any, float]:
 
 
 def loop(killer: Killer, M: Any, X: np.ndarray, rng: random.Random) -> str:
-    """Its results have to be of one run. Without a seed, lost ones may be refused."""
+    """A loop's results must all come from one run. Unseeded, a rerun may be refused."""
     is_seeded, nodes = rng.random() < 0.7, rng.choice([1, 2])
     A, B = dsp.prepare(M), da.from_array(X[:, :8], chunks=(len(X) // 8, -1))
     with dask.config.set({"distspmm.topology": dsp.Topology(nodes, WORKERS // nodes)}):
@@ -137,7 +137,7 @@ def loop(killer: Killer, M: Any, X: np.ndarray, rng: random.Random) -> str:
 
 
 def chain(killer: Killer, M: Any, X: np.ndarray, rng: random.Random) -> str:
-    """A fused one, with a result from along the way. The kill may come in its set-up."""
+    """A fused chain with an intermediate result. The kill may come in its set-up."""
     options = rng.choice([{}, {"copies": 2}, {"order": "metis"}, {"order": "keep"}])
     settings = {"topology": dsp.Topology(2, WORKERS // 2), "fuse": True, **options}
     A, X, hops = dsp.prepare(M), X[:, :8].astype("f8"), 5 * HOPS
@@ -163,7 +163,7 @@ def chain(killer: Killer, M: Any, X: np.ndarray, rng: random.Random) -> str:
 
 
 def updates(killer: Killer, M: Any, X: np.ndarray, rng: random.Random) -> str:
-    """Some crowd a few rows, so that the matrix is cut again, and some are lazy."""
+    """Some deltas crowd a few rows, so that A is cut again. Some deltas are lazy."""
     deltas, draw = [], np.random.default_rng(rng.getrandbits(32))
     for _ in range(count := rng.choice([3, 12, 30])):
         size, rows = (20_000, 1000) if rng.random() < 0.1 else (50, M.shape[0])
@@ -182,7 +182,7 @@ def updates(killer: Killer, M: Any, X: np.ndarray, rng: random.Random) -> str:
 
 
 def trial(client: Client, M: Any, X: np.ndarray, seed: int) -> str:
-    """What was done. Raises if the result is wrong or late."""
+    """Run one trial and describe it. Raises if the result is wrong or late."""
     killer = Killer(client, rng := random.Random(seed))
     done = (product, loop, product, updates, chain)[seed % 5](killer, M, X + seed, rng)
     killer.wait()
@@ -190,7 +190,7 @@ def trial(client: Client, M: Any, X: np.ndarray, seed: int) -> str:
 
 
 def leftovers(dask_worker: Any) -> int:
-    """A worker's keys, relayed messages and mapped segments."""
+    """The number of a worker's keys, relayed messages and mapped segments."""
     relayed = PullServer.running[dask_worker].shared
     maps = psutil.Process().memory_maps(grouped=False) if psutil.LINUX else []
     mapped = sum("memfd:distspmm" in region.path for region in maps)

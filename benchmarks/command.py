@@ -8,13 +8,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import dask
 from dask.system import CPU_COUNT
 
 from benchmarks import matrices
 
 
 def processor() -> str:
-    """Its name, and since a virtual machine may cut that short, its model and vectors."""
+    """The processor's name, model and vector instructions. A VM's name alone is vague."""
     listing = Path("/proc/cpuinfo")
     lines = listing.read_text().splitlines() if listing.exists() else []
     facts = {key.strip(): x.strip() for key, _, x in (n.partition(":") for n in lines)}
@@ -28,7 +29,7 @@ def processor() -> str:
 def start(
     parser: argparse.ArgumentParser, scale: int = 20, repeats: int = 5
 ) -> tuple[argparse.Namespace, dict[str, Any]]:
-    """The parsed arguments, and the matrices that they choose."""
+    """Parse the arguments, print the heading, and load the matrices that they choose."""
     option = parser.add_argument
     option(
         "--matrices", type=Path, metavar="FOLDER", help="scipy.sparse.save_npz files"
@@ -52,4 +53,6 @@ def start(
     names = ", ".join(f"{name} {version(name)}" for name in ("dask", "scipy", "numba"))
     print(f"{CPU_COUNT} cores of {processor()}, {names}")
     print("Ratios are geometric means over the matrices, with their range.")
+    # The benchmarks send whole matrices from the client on purpose.
+    dask.config.set({"distributed.admin.large-graph-warning-threshold": "2GB"})
     return args, chosen

@@ -7,12 +7,10 @@ own, so a crash or a hang costs only its line of the table. Then come the timing
 from __future__ import annotations
 
 import argparse
-import contextlib
 import importlib.util
 import json
 import os
 import shutil
-import signal
 import statistics
 import subprocess
 import sys
@@ -25,8 +23,8 @@ from typing import Any
 from benchmarks import gpu_workers
 from benchmarks.isolation import UCX_ENVIRONMENT, isolator
 from benchmarks.manual import code_of
+from benchmarks.processes import ROOT, run_limited
 
-ROOT = Path(__file__).parents[1]
 #: Time limits on a card.
 SUITE_SECONDS, EXAMPLE_SECONDS, KERNEL_SECONDS, CLUSTER_SECONDS = 250, 40, 120, 120
 #: A rehearsal runs its kernels on the CPU, so its limits are multiplied by this.
@@ -108,20 +106,10 @@ COMPARISONS = [
 
 
 def run(command: list[str], seconds: int, log: Path) -> tuple[str, str]:
-    """The verdict and the last line of output. Leaves no process behind."""
+    """Run a command, and return its verdict and its last line of output."""
     seconds *= REHEARSAL_SLOWDOWN if gpu_workers.REHEARSING in os.environ else 1
     with log.open("w") as output:
-        process = subprocess.Popen(
-            command, cwd=ROOT, stdout=output, stderr=output, start_new_session=True
-        )
-        try:
-            verdict = "FAILED" if process.wait(seconds) else "passed"
-        except subprocess.TimeoutExpired:
-            verdict = "TIMED OUT"
-        finally:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
+        verdict = run_limited(command, seconds, output)
     return verdict, (log.read_text().strip().splitlines() or [""])[-1][:70]
 
 

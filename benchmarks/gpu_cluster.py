@@ -20,12 +20,12 @@ from typing import Any
 import dask.array as da
 import numpy as np
 import scipy.sparse as sp
-from distributed import Client, futures_of, wait
+from distributed import Client, futures_of
 
 import dask_distspmm as dsp
 from benchmarks import gpu_workers
-from benchmarks.matrices import graph, load
-from benchmarks.timing import by_scipy, check, medians, operand
+from benchmarks.matrices import graph, load, walk
+from benchmarks.timing import by_scipy, check, in_memory, medians, operand
 from dask_distspmm.kernels.cuda.soundness import dropped
 from dask_distspmm.runtime.spmd.share import context_of
 
@@ -34,17 +34,11 @@ HOPS, COLUMNS, RTOL = 20, 128, 1e-8
 _CHECKED = 4
 
 
-def _persisted(x: da.Array) -> da.Array:
-    wait(x := x.persist())
-    return x
-
-
 class Case:
     """A square matrix as a random walk, and a system with its graph's Laplacian."""
 
     def __init__(self, M: sp.csr_array) -> None:
-        sums = np.maximum(abs(M).sum(1), np.finfo("f4").tiny)
-        self.walk = sp.csr_array(sp.diags_array(1 / sums) @ abs(M), dtype="f4")
+        self.walk = walk(M).astype("f4")
         self.X = operand(M.shape[1], COLUMNS)
         self.one_hop, self.all_hops = by_scipy(self.walk, self.X), self.X[:, :_CHECKED]
         for _ in range(HOPS):
@@ -73,11 +67,11 @@ class Timings:
     def __init__(self, client: Client, case: Case) -> None:
         self.client, self.case, self.workers = client, case, len(client.nthreads())
         self.A = dsp.prepare(dsp.to_gpu(case.walk))
-        self.B = _persisted(dsp.place(dsp.to_gpu(case.X), self.A))
+        self.B = in_memory(dsp.place(dsp.to_gpu(case.X), self.A))
 
     def product(self, **options: Any) -> float:
         def run() -> da.Array:
-            return _persisted(dsp.matmul(self.A, self.B, **options))
+            return in_memory(dsp.matmul(self.A, self.B, **options))
 
         check("a product", dsp.to_cpu(run()), self.case.one_hop)
         if self.workers > 1 and not self._report().measured.traffic.any():
@@ -96,7 +90,7 @@ class Timings:
             x = self.B
             for _ in range(HOPS):
                 x = dsp.matmul(self.A, x, fuse=True)
-            return _persisted(x)
+            return in_memory(x)
 
         check("the chain", dsp.to_cpu(run()[:, :_CHECKED]), self.case.all_hops)
         if self._report().kind != "loop":
@@ -105,7 +99,7 @@ class Timings:
 
     def solve(self) -> float:
         system, b = self.case.system, self.case.b
-        operands = dsp.prepare(dsp.to_gpu(system)), _persisted(dsp.to_gpu(b))
+        operands = dsp.prepare(dsp.to_gpu(system)), in_memory(dsp.to_gpu(b))
         run = partial(dsp.cg, *operands, rtol=RTOL)
         residual = system @ dsp.to_cpu(run()).compute() - b
         if not np.linalg.norm(residual) <= 2 * RTOL * np.linalg.norm(b):

@@ -28,7 +28,7 @@ HOPS, ROUNDS, GOAL_SECONDS = 500, 7, 0.3e-3
 
 
 class HostCost(NamedTuple):
-    """Of a hop, each on the rank where it is greatest."""
+    """What a hop costs the host. Each figure is the greatest over the ranks."""
 
     #: The CPU time of the whole worker process, as the median of some rounds.
     seconds: float
@@ -61,7 +61,7 @@ def _hops(A: Any, X: Any) -> tuple[Any, list[float]]:
 
 
 def measure(sizes: Sequence[int], move: str) -> HostCost:
-    """On nodes of so many ranks. The graph is small, since TCP does copy its bytes."""
+    """``sizes`` are the nodes' ranks. The graph is small, since TCP really copies it."""
     M = rmat(10)
     X = operand(M.shape[1], 16)
     local = {"dashboard_address": "127.0.0.1:0", "memory_limit": 0, "silence_logs": 50}

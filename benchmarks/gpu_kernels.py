@@ -43,7 +43,7 @@ def milliseconds(run: Callable[[], Any], repeats: int = 7, batch: int = 5) -> fl
 
 
 def bytes_per_millisecond(size: int) -> float:
-    """Read and written by the driver's own copy, between buffers that exist already."""
+    """The device's bandwidth: the reads and writes of a copy between existing buffers."""
     target, source = cupy.zeros(size, "u1"), cupy.zeros(size, "u1")
     runtime, stream = cupy.cuda.runtime, cupy.cuda.get_current_stream()
     how = (size, runtime.memcpyDeviceToDevice, stream.ptr)
@@ -53,7 +53,7 @@ def bytes_per_millisecond(size: int) -> float:
 
 
 def as_exchanged(block: Block, B: Any) -> list[Rows]:
-    """As one of two workers has them: its own tile, then the rows packed for it."""
+    """B as one of two workers gets it: its own tile, then the rows packed for it."""
     (total, width), half = B.shape, len(B) // 2
     layout, wanted = (
         TileFormat(0, (width,), B.dtype, True),

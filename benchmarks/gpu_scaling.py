@@ -23,7 +23,7 @@ from dask_distspmm.runtime.operands import Operand
 
 
 def plan_of_a_hop(scale: int, network: Network) -> dsp.Plan:
-    """For 128 float32 columns, for which every loop is priced."""
+    """The plan for 128 float32 columns, the width at which every loop is priced."""
     cluster = ClusterState.imagining(network)
     cut = rebalanced_for(Operand.of(dsp.from_scipy(rmat(scale))), cluster)
     blocks = da.Array(

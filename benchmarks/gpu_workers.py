@@ -17,13 +17,13 @@ REHEARSING = "DASK_CUDA_TEST_DISABLE_DEVICE_SPECIFIC"
 
 
 def visible_cards() -> list[str]:
-    """`gpu_check` lists them all in the environment."""
+    """The cards in ``CUDA_VISIBLE_DEVICES``, which `gpu_check` sets."""
     return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
 
 
 @contextlib.contextmanager
 def started(cards: Sequence[str], protocol: str, log: Path) -> Iterator[str]:
-    """A scheduler's file, with a worker for each of ``cards`` on its way. See `address`."""
+    """Start a scheduler and a worker for each card. Yields the file for `address`."""
     if not importlib.util.find_spec("dask_cuda"):
         sys.exit("dask-cuda isn't installed")
     with (
@@ -57,7 +57,7 @@ def started(cards: Sequence[str], protocol: str, log: Path) -> Iterator[str]:
 
 
 def address(file: str, workers: int, log: Path) -> str:
-    """The scheduler's, once it has so many workers. If it never has, prints the log."""
+    """The scheduler's address, once its workers have joined. Prints the log if not."""
     from distributed import Client
 
     try:

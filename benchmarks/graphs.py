@@ -1,8 +1,9 @@
 """`csgraph` on two workers, beside SciPy and beside NetworKit on two threads.
 
-Each of our calls is timed whole, on a prepared matrix. The others have their graphs built
-beforehand: for components NetworKit gets an undirected one, and the faster of its two
-algorithms counts. Paths start at the vertex with the most edges. Every answer is checked.
+Each of our calls is timed whole, on a prepared matrix. The first call on such a matrix
+also sets it up, and is timed apart. The others have their graphs built beforehand: for
+components NetworKit gets an undirected one, and the faster of its two algorithms counts.
+Paths start at the vertex with the most edges. Every contender's answer is checked.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import argparse
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -22,12 +24,17 @@ import scipy.sparse as sp
 import dask_distspmm as dsp
 from benchmarks import command
 from benchmarks.products import WORKERS, two_workers
-from benchmarks.timing import Times, medians, report
+from benchmarks.timing import Contenders, Times, Verify, once, race, side_by_side
 
-OURS, SCIPY, NETWORKIT, BEST = "dask_distspmm", "SciPy", "NetworKit", "the faster"
-AFRESH, PREVIOUS = "afresh", "previous="
-#: The most that PageRank's errors may add up to, and the share of edges that changes.
-ERROR, CHANGED = 1e-6, 1e-4
+OURS, FIRST, SCIPY, NETWORKIT = "Our later call", "Our first call", "SciPy", "NetworKit"
+#: The faster peer. The underscore keeps its row out of the table.
+BEST = "_best"
+AFRESH, PREVIOUS = "Afresh", "With `previous=`"
+SETTING_UP = ", first call"
+#: The most that PageRank's errors may add up to.
+ERROR = 1e-6
+#: The share of the edges that an update removes.
+CHANGED = 1e-4
 
 
 def _networkit(M: Any, directed: bool = True) -> Any:
@@ -42,45 +49,61 @@ def _pause() -> None:
     time.sleep(0.05)
 
 
-def _with_best(times: Times) -> Times:
-    return times | {BEST: min(times[SCIPY], times[NETWORKIT])}
+def _race(
+    M: Any, ours: Callable[[Any], Any], peers: Contenders, verify: Verify, repeats: int
+) -> Times:
+    """``ours`` takes the prepared matrix. Its first call is timed once, on a new one."""
+    times = race(
+        {OURS: partial(ours, dsp.prepare(M)), **peers}, verify, repeats, _pause
+    )
+    first = once(OURS, partial(ours, dsp.prepare(M)), verify)
+    return {FIRST: first, **times, BEST: min(times[peer] for peer in peers)}
 
 
-def components(M: Any, A: Any, repeats: int) -> Times:
-    G = _networkit(M, directed=False)
-    contenders = {
-        OURS: partial(dsp.csgraph.connected_components, A),
-        SCIPY: partial(sp.csgraph.connected_components, M),
+def components(M: Any, repeats: int) -> Times:
+    G = _networkit(exact := M.astype("f8"), directed=False)
+    peers = {
+        SCIPY: partial(sp.csgraph.connected_components, exact),
         NETWORKIT: lambda: nk.components.ConnectedComponents(G).run(),
         "parallel": lambda: nk.components.ParallelConnectedComponents(G).run(),
     }
-    (count, labels), expected, *others = (run() for run in contenders.values())
-    np.testing.assert_array_equal(labels.compute(), expected[1])
-    assert {count, *(x.numberOfComponents() for x in others)} == {expected[0]}
-    times = medians(contenders, repeats, _pause)
+    count, labels = peers[SCIPY]()
+
+    def verify(name: str, found: Any) -> None:
+        if name in (OURS, SCIPY):
+            np.testing.assert_equal(dask.compute(*found), (count, labels))
+        else:
+            np.testing.assert_equal(found.numberOfComponents(), count)
+
+    times = _race(M, dsp.csgraph.connected_components, peers, verify, repeats)
     times[NETWORKIT] = min(times[NETWORKIT], times.pop("parallel"))
-    return _with_best(times)
+    return times
 
 
-def paths(M: Any, A: Any, repeats: int) -> Times:
-    G, source = _networkit(M), int(np.diff(M.indptr).argmax())
-    contenders = {
-        OURS: partial(dsp.csgraph.shortest_path, A, source),
-        SCIPY: partial(sp.csgraph.dijkstra, M, indices=source),
+def paths(M: Any, repeats: int) -> Times:
+    G, source = _networkit(exact := M.astype("f8")), int(np.diff(M.indptr).argmax())
+    peers = {
+        SCIPY: partial(sp.csgraph.dijkstra, exact, indices=source),
         NETWORKIT: lambda: nk.distance.Dijkstra(G, source, False).run(),
     }
-    found, expected, other = (run() for run in contenders.values())
-    np.testing.assert_array_equal(found.compute(), expected)
-    np.testing.assert_allclose(
-        other.getDistances(), expected.clip(max=np.finfo("f8").max)
-    )
-    return _with_best(medians(contenders, repeats, _pause))
+    expected = peers[SCIPY]()
+
+    def verify(name: str, found: Any) -> None:
+        if name == NETWORKIT:  # which gives the largest float in place of infinity
+            finite = expected.clip(max=np.finfo("f8").max)
+            np.testing.assert_allclose(found.getDistances(), finite)
+        else:
+            np.testing.assert_array_equal(np.asarray(found), expected)
+
+    ours = partial(dsp.csgraph.shortest_path, indices=source)
+    return _race(M, ours, peers, verify, repeats)
 
 
-def pagerank(M: Any, A: Any, repeats: int) -> Times:
+def pagerank(M: Any, repeats: int) -> Times:
     """NetworKit gets the fewest iterations that are as accurate as `ERROR`."""
-    G, sums, size = _networkit(M), M.sum(axis=1), M.shape[0]
-    walk = sp.csr_array(M.T @ sp.diags_array(0.85 / np.where(sums, sums, 1)))
+    exact = M.astype("f8")
+    G, sums, size = _networkit(exact), exact.sum(axis=1), M.shape[0]
+    walk = sp.csr_array(exact.T @ sp.diags_array(0.85 / np.where(sums, sums, 1)))
     steps = [x := np.full(size, 1 / size)]
     for n in range(160):
         x = walk @ x
@@ -94,16 +117,18 @@ def pagerank(M: Any, A: Any, repeats: int) -> Times:
         ranks.maxIterations = enough
         return ranks.run()
 
-    contenders = {OURS: partial(dsp.csgraph.pagerank, A, tol=ERROR), NETWORKIT: theirs}
-    for found in contenders[OURS]().compute(), theirs().scores():
-        np.testing.assert_array_less(abs(found - x).sum(), 1.01 * ERROR)
-    return medians(contenders, repeats, _pause)
+    def verify(name: str, found: Any) -> None:
+        scores = found.compute() if name == OURS else found.scores()
+        np.testing.assert_array_less(abs(scores - x).sum(), 1.01 * ERROR)
+
+    ours = partial(dsp.csgraph.pagerank, tol=ERROR)
+    return _race(M, ours, {NETWORKIT: theirs}, verify, repeats)
 
 
-def updates(M: Any, _: Any, repeats: int) -> Times:
-    """Random edges of the graph come and go: `CHANGED` of them each way, in each turn.
+def updates(M: Any, repeats: int) -> Times:
+    """Shortest paths after each update, which removes edges and puts the last ones back.
 
-    A "first" call is the first on the updated matrix, and so sets it up.
+    The first call on an updated matrix also sets it up.
     """
     source, edges, count = int(np.diff(M.indptr).argmax()), M.tocoo(), 3 * repeats
     size, times = max(round(CHANGED * M.nnz), 1), defaultdict(list)
@@ -122,27 +147,31 @@ def updates(M: Any, _: Any, repeats: int) -> Times:
         return result
 
     absent, *batches = batches.reshape(-1, size)
-    A = dsp.update(M.astype("f4"), delta(absent, absent[:0]), how="set")
+    A = dsp.update(M, delta(absent, absent[:0]), how="set")
     search = partial(dsp.csgraph.shortest_path, indices=source)
     found = search(A)
     for gone in batches:
         previous, change, absent = (A, found), delta(gone, absent), gone
-        A = timed("update", dsp.update, A, change, how="set")
+        A = timed("`update` itself", dsp.update, A, change, how="set")
         twin = dsp.update(previous[0], change, how="set")
-        timed(f"first {AFRESH}", search, twin)
-        found = timed(f"first {PREVIOUS}", search, A, previous=previous)
-        timed(AFRESH, search, A)
-        timed(PREVIOUS, search, A, previous=previous)
+        others = [timed(AFRESH + SETTING_UP, search, twin)]
+        found = timed(PREVIOUS + SETTING_UP, search, A, previous=previous)
+        others.append(timed(AFRESH, search, A))
+        others.append(timed(PREVIOUS, search, A, previous=previous))
         expected = sp.csgraph.dijkstra(A.compute(), indices=source)
-        np.testing.assert_array_equal(found.compute(), expected)
+        for distances in dask.compute(found, *others):
+            np.testing.assert_array_equal(distances, expected)
     return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
+_PEERS = dict.fromkeys([FIRST, OURS], BEST), "Against the faster peer"
+_AFRESH = {PREVIOUS + x: AFRESH + x for x in ("", SETTING_UP)}, "Against afresh"
+#: Each with its table's title, the rows that are compared, and their column's heading.
 CASES = {
-    components: [(OURS, BEST)],
-    paths: [(OURS, BEST)],
-    pagerank: [(OURS, NETWORKIT)],
-    updates: [(PREVIOUS, AFRESH), (f"first {PREVIOUS}", f"first {AFRESH}")],
+    components: ("Components", *_PEERS),
+    paths: ("Shortest paths", *_PEERS),
+    pagerank: ("PageRank", *_PEERS),
+    updates: ("Paths after an update", *_AFRESH),
 }
 
 
@@ -150,22 +179,21 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.graphs", description=__doc__)
     names = [case.__name__ for case in CASES]
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
-    option = {"action": "store_true", "help": "random weights for the matrices' own"}
+    option = {"action": "store_true", "help": "replace the weights by random ones"}
     parser.add_argument("--reweigh", **option)
     args, matrices = command.start(parser)
     nk.setNumberOfThreads(WORKERS)
-    quiet = {"distributed.admin.large-graph-warning-threshold": "1GB"}
     times: Any = {case: {} for case in CASES if case.__name__ in args.cases}
-    with dask.config.set({**quiet, "distspmm.progress": False}), two_workers():
+    with dask.config.set({"distspmm.progress": False}), two_workers():
         for name, M in matrices.items():
             if M.shape[0] == M.shape[1]:
                 random = np.random.default_rng(0).random(M.nnz, "f4")
                 M.data = random if args.reweigh else abs(M.data)
-                A = dsp.prepare(M)
                 for case, rows in times.items():
-                    rows[name] = case(M.astype("f8"), A, args.repeats)
+                    rows[name] = case(M, args.repeats)
     for case, rows in times.items():
-        report(case.__name__, rows, CASES[case])
+        title, *comparison = CASES[case]
+        side_by_side(title, rows, *comparison)
 
 
 if __name__ == "__main__":

@@ -11,8 +11,8 @@ import struct
 import subprocess
 import sys
 
-#: What makes UCX reliable between processes on one machine. Its progress mode is left as
-#: users get it.
+#: Settings that make UCX reliable between processes on one machine. UCX's progress mode
+#: stays at its default, as users have it.
 UCX_ENVIRONMENT = {
     "UCX_MM_ERROR_HANDLING": "y",
     "UCX_TCP_CM_REUSEADDR": "y",
@@ -23,7 +23,7 @@ _SET_FLAGS, _UP = 0x8914, 1  # SIOCSIFFLAGS, IFF_UP
 
 @functools.cache
 def isolator() -> tuple[str, ...] | None:
-    """What to put before a command; None if no network namespace can be made."""
+    """The prefix that runs a command in a new network namespace, or None if none can."""
     flags = "-n" if os.geteuid() == 0 else "-rn"
     prefix = ("unshare", flags, sys.executable, __file__)
     if not shutil.which("unshare"):

@@ -3,26 +3,35 @@
 from __future__ import annotations
 
 import mmap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 
-from benchmarks.command import processor
 from benchmarks.mkl import library
-from benchmarks.timing import Times, by_scipy, medians, operand, race, report
+from benchmarks.timing import (
+    Times,
+    by_scipy,
+    medians,
+    operand,
+    race,
+    report,
+    speedup,
+    table,
+)
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block, to_block
 from dask_distspmm.kernels.rows import Rows, TileFormat
 
-#: The headline is over the first two.
-CASES = [(n, "f4") for n in (32, 128, 1, 3, 8, 50, 200)] + [(32, "f8"), (128, "f8")]
+#: B's columns and type.
+CASES = [(n, "f4") for n in (1, 3, 8, 32, 50, 128, 200)] + [(32, "f8"), (128, "f8")]
+#: Matrices of fewer nonzeros are summarised apart, since they fit in the caches.
+LARGE = 2_000_000
 
 
 def _mkl() -> Callable[..., Any] | None:
-    library()  # which says where it lies
+    library()  # which sets MKL_RT, for sparse_dot_mkl to find it
     try:
         from sparse_dot_mkl import dot_product_mkl, mkl_get_version
     except ImportError:
@@ -43,9 +52,12 @@ def _new_memory(shape: tuple[int, int], dtype: np.dtype[Any]) -> None:
     cpu.empty(shape, dtype).reshape(-1)[:: mmap.PAGESIZE // dtype.itemsize] = 0
 
 
-def run(matrices: Mapping[str, Any], repeats: int) -> None:
-    mkl, tables = _mkl(), {}
-    for columns, dtype in CASES:
+def run(
+    matrices: Mapping[str, Any], repeats: int, widths: Sequence[int] | None
+) -> None:
+    """``widths`` are float32 columns to time in place of `CASES`."""
+    mkl, cases = _mkl(), {}
+    for columns, dtype in [(n, "f4") for n in widths] if widths else CASES:
         times = {}
         for name, M in matrices.items():
             A, B = M.astype(dtype), operand(M.shape[1], columns, dtype)
@@ -60,17 +72,30 @@ def run(matrices: Mapping[str, Any], repeats: int) -> None:
             times[name] |= medians({"new memory alone": faults}, 1)
         title = f"Kernel, one thread, {columns} columns of {np.dtype(dtype)}"
         report(title, times, [("ours", "SciPy"), ("ours", "MKL")], 2)
-        tables[f"{columns}, {np.dtype(dtype)}"] = list(times.items())
-    first, second, *_ = tables.values()
-    _summary({"32 and 128, float32": first + second, **tables})
+        cases[f"{columns}, {np.dtype(dtype)}"] = times
+    _summary(matrices, cases, ["SciPy", "MKL"] if mkl else ["SciPy"])
 
 
-def _summary(tables: Mapping[str, list[tuple[str, Times]]]) -> None:
-    print(f"\nKernel, one thread of {processor()}: the geometric mean, and the lowest")
-    for columns, rows in tables.items():
-        cells = []
-        for peer in [peer for peer in ("SciPy", "MKL") if peer in rows[0][1]]:
-            ratios = [(times[peer] / times["ours"], name) for name, times in rows]
-            mean, (low, where) = geometric_mean(x for x, _ in ratios), min(ratios)
-            cells.append(f"{mean:.2f}x {peer} ({low:.2f}x, {where})".ljust(42))
-        print(f"  {columns:<21}{''.join(cells).rstrip()}", flush=True)
+def _summary(
+    matrices: Mapping[str, Any],
+    cases: Mapping[str, Mapping[str, Times]],
+    peers: Sequence[str],
+) -> None:
+    sizes = {
+        "Large": [name for name, M in matrices.items() if M.nnz >= LARGE],
+        "Small": [name for name, M in matrices.items() if M.nnz < LARGE],
+    }
+    columns = [(size, peer) for size, names in sizes.items() if names for peer in peers]
+    chosen = {case: [times] for case, times in cases.items()} | {"All": cases.values()}
+
+    def cell(case: str, size: str, peer: str) -> str:
+        rows = (times[name] for times in chosen[case] for name in sizes[size])
+        return speedup(rows, "ours", peer)
+
+    table(
+        [
+            "The kernel, by columns",
+            *(f"{size}, against {peer}" for size, peer in columns),
+        ],
+        [[case, *(cell(case, *column) for column in columns)] for case in chosen],
+    )

@@ -10,7 +10,9 @@ import itertools
 import statistics
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import dask
@@ -18,19 +20,31 @@ import dask.array as da
 import numpy as np
 import scipy.sparse as sp
 import torch
-from distributed import wait
 
 import dask_distspmm as dsp
 from benchmarks import command, training
+from benchmarks.matrices import banded
 from benchmarks.products import two_workers
-from benchmarks.timing import Times, by_scipy, check, medians, operand, report
+from benchmarks.timing import (
+    Times,
+    by_scipy,
+    in_memory,
+    operand,
+    race,
+    report,
+    rounded,
+    speedup,
+    table,
+)
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.rows import Rows
 
-OURS, TORCH, NO_TRANSPOSE = "dask_distspmm", "PyTorch", "no transposing"
-KERNEL = "its kernel"
-FEATURES, CLASSES, EPOCHS, UPDATES = 128, 16, 8, 200
+OURS, KERNEL, TORCH = "Ours", "Our kernel alone", "PyTorch"
+NO_TRANSPOSE = "PyTorch, told that A is symmetric"
+#: Ends the name of a contender's time for one epoch after the first.
+LATER = ", a later epoch"
+FEATURES, CLASSES, EPOCHS, UPDATES = 128, 16, 5, 200
 Matrices = dict[str, Any]
 
 
@@ -39,58 +53,77 @@ def as_tensor(M: Any) -> torch.Tensor:
     return torch.sparse_csr_tensor(*map(torch.from_numpy, arrays), M.shape)
 
 
-def persisted(array: da.Array) -> da.Array:
-    wait(array := array.persist())
-    return array
-
-
 def tiles(A: da.Array, X: np.ndarray) -> da.Array:
     rows = A.chunks[0] if len(X) == A.shape[0] else -(-len(X) // 2)
     return da.from_array(X, (rows, -1)).persist()
 
 
-def epoch(M: Any) -> Times:
+def _train(M: Any, repeats: int) -> Times:
+    """Whole calls. Each of ours is the first on a newly prepared matrix, and sets it up."""
     links = (M + M.T + sp.eye_array(M.shape[0]) != 0).astype("f4")
     factors = sp.diags_array(links.sum(axis=1) ** -0.5)
     M = sp.csr_array(factors @ links @ factors).sorted_indices()
     x = operand(M.shape[0], FEATURES) - 0.5
     y = np.random.default_rng(0).integers(CLASSES, size=len(x))
-    A, tensor = dsp.prepare(M), as_tensor(M)
-    data = (tiles(A, x), da.from_array(y), CLASSES, EPOCHS)
-    contenders = {
-        OURS: lambda: dsp.spmd(training.on_a_rank, A, *data, row_cost=50),
-        TORCH: lambda: training.by_pytorch(tensor, x, y, EPOCHS),
-        NO_TRANSPOSE: lambda: training.by_pytorch(
-            training.Symmetric(tensor), x, y, EPOCHS
-        ),
-    }
-    rounds = [{name: run() for name, run in contenders.items()} for _ in range(3)]
-    for runs in rounds:
-        np.testing.assert_allclose(runs[OURS][0], runs[TORCH][0], 1e-4)
-    return {name: statistics.median(r[name][1] for r in rounds) for name in contenders}
+    tensor, times = as_tensor(M), defaultdict(list)
+    for _ in range(repeats):
+        A, losses = dsp.prepare(M), {}
+        data = (A, in_memory(tiles(A, x)), da.from_array(y), CLASSES, EPOCHS)
+        contenders = {
+            OURS: partial(dsp.spmd, training.on_a_rank, *data, row_cost=50),
+            TORCH: partial(training.by_pytorch, tensor, x, y, EPOCHS),
+            NO_TRANSPOSE: partial(
+                training.by_pytorch, training.Symmetric(tensor), x, y, EPOCHS
+            ),
+        }
+        for name, run in contenders.items():
+            start = time.perf_counter()
+            losses[name], epoch = run()
+            times[name].append(time.perf_counter() - start)
+            times[name + LATER].append(epoch)
+        for name in OURS, NO_TRANSPOSE:
+            np.testing.assert_allclose(losses[name], losses[TORCH], 1e-4)
+    return {name: statistics.median(seconds) for name, seconds in times.items()}
 
 
 def epochs(matrices: Matrices, repeats: int) -> None:
     torch.set_num_threads(2)
+    square = {name: M for name, M in matrices.items() if M.shape[0] == M.shape[1]}
     with two_workers():
-        times = {n: epoch(M) for n, M in matrices.items() if M.shape[0] == M.shape[1]}
-    title = "An epoch of a GCN: 2 workers, and PyTorch on 2 threads"
-    report(title, times, [(OURS, TORCH), (OURS, NO_TRANSPOSE)])
+        _train(banded(20_000), 1)  # to import and compile
+        times = {name: _train(M, repeats) for name, M in square.items()}
+    rows = []
+    for who in OURS, TORCH, NO_TRANSPOSE:
+        ratio = "" if who == OURS else speedup(times.values(), OURS, who)
+        rows.append([who, *(rounded(1e3 * x[who]) for x in times.values()), ratio])
+    table([f"{EPOCHS} epochs, ms", *times, "Ours against it"], rows)
+    ratio = speedup(times.values(), OURS + LATER, TORCH + LATER)
+    print(f"- An epoch after the first, against PyTorch: {ratio}")
 
 
-def sampling(M: Any, width: int, repeats: int) -> Times:
+def sddmm(M: Any, width: int, repeats: int) -> Times:
     X, Y = (operand(length, width) for length in M.shape)
     A, block = dsp.prepare(M, -1), Block.of_valid_csr(M)
     ours, tensor = (A, tiles(A, X), da.from_array(Y, -1)), as_tensor(M)
     theirs = (tensor, torch.from_numpy(X), torch.from_numpy(Y).T)
+
+    def kernel() -> np.ndarray:
+        cpu.sample(block, 0, Rows.of(Y), X, values := M.data.copy())
+        return values
+
     contenders = {
         OURS: lambda: dsp.sddmm(*ours).persist(),
-        KERNEL: lambda: cpu.sample(block, 0, Rows.of(Y), X, M.data.copy()),
+        KERNEL: kernel,
         TORCH: lambda: torch.sparse.sampled_addmm(*theirs, beta=0),
     }
     expected = M.data * contenders[TORCH]().values().numpy()
-    np.testing.assert_allclose(contenders[OURS]().compute().data, expected, 1e-5)
-    return medians(contenders, repeats)
+
+    def verify(name: str, found: Any) -> None:
+        if name != TORCH:
+            values = found.compute().data if name == OURS else found
+            np.testing.assert_allclose(values, expected, 1e-5)
+
+    return race(contenders, verify, repeats)
 
 
 def reducing(M: Any, reduce: str, repeats: int) -> Times:
@@ -100,8 +133,7 @@ def reducing(M: Any, reduce: str, repeats: int) -> Times:
         OURS: lambda: dsp.matmul(A, B, reduce=reduce).persist(),
         TORCH: lambda: torch.sparse.mm(tensor, torch.from_numpy(X), reduce),
     }
-    check(reduce, contenders[OURS](), contenders[TORCH]().numpy())
-    return medians(contenders, repeats)
+    return race(contenders, contenders[TORCH]().numpy(), repeats)
 
 
 def on_one_thread(measure: Callable[..., Times], *cases: Any) -> Callable[..., None]:
@@ -140,10 +172,9 @@ def updating(M: Any, repeats: int) -> Times:
         raise AssertionError("the updated matrix isn't SciPy's")
     contenders = {}
     for name, matrix in {"updated": A, "fresh": dsp.prepare(M)}.items():
-        B = persisted(dsp.place(tiles(matrix, X), matrix))
-        contenders[name] = lambda A=matrix, B=B: persisted(A @ B)
-        check(name, contenders[name](), by_scipy(M, X))
-    products = medians(contenders, 2 * repeats, lambda: time.sleep(0.02))
+        B = in_memory(dsp.place(tiles(matrix, X), matrix))
+        contenders[name] = lambda A=matrix, B=B: in_memory(A @ B)
+    products = race(contenders, by_scipy(M, X), 2 * repeats, lambda: time.sleep(0.02))
     return {"update": statistics.median(seconds), **products}
 
 
@@ -156,7 +187,7 @@ def updates(matrices: Matrices, repeats: int) -> None:
 
 PARTS = {
     "epochs": epochs,
-    "sddmm": on_one_thread(sampling, 32, 128),
+    "sddmm": on_one_thread(sddmm, 32, 128),
     "reduce": on_one_thread(reducing, "mean", "max"),
     "updates": updates,
 }
@@ -169,9 +200,8 @@ def main() -> None:
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     args, matrices = command.start(parser, scale=18)
     warnings.filterwarnings("ignore", "Sparse (CSR|invariant)")
-    with dask.config.set({"distributed.admin.large-graph-warning-threshold": "2GB"}):
-        for part in args.parts:
-            PARTS[part](matrices, args.repeats)
+    for part in args.parts:
+        PARTS[part](matrices, args.repeats)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ from pathlib import Path
 
 
 def code_of(page: Path) -> list[str]:
-    """Its blocks of Python. Each may use what the earlier ones have made."""
+    """The page's blocks of Python. Each may use what the earlier ones have made."""
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 

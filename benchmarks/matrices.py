@@ -43,8 +43,16 @@ def counts(size: int, words: int = 50_000, per_row: int = 150) -> sp.csr_array:
 
 
 def graph(M: sp.csr_array) -> sp.csr_array:
-    """Undirected and unweighted."""
+    """The undirected, unweighted graph of M's nonzeros."""
     return sp.csr_array(abs(M) + abs(M.T) > 0, dtype="f8")
+
+
+def walk(M: sp.csr_array) -> sp.csr_array:
+    """A random walk on M, in float64: its absolute values, with rows that add up to 1."""
+    M = abs(sp.csr_array(M, dtype="f8"))
+    sums = M.sum(axis=1)
+    scaled = sp.diags_array(1 / np.where(sums, sums, 1)) @ M
+    return sp.csr_array(scaled).sorted_indices()
 
 
 def load(

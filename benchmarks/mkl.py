@@ -23,7 +23,7 @@ class _Description(ctypes.Structure):
 
 @functools.cache
 def library() -> Any:
-    """On one thread. None without the ``bench`` extra, which needs an x86 processor."""
+    """MKL, set to one thread. None without the ``bench`` extra, which needs x86."""
     os.environ["MKL_NUM_THREADS"] = "1"
     for path in Path(sys.prefix).glob("lib/libmkl_rt.so*"):
         os.environ.setdefault("MKL_RT", str(path))

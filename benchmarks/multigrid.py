@@ -1,8 +1,9 @@
 """`cg` with multigrid on two workers, beside PETSc's CG with GAMG on two ranks.
 
 The systems are a five-point Poisson grid, and the Laplacian of each matrix's graph with one
-vertex grounded. Each side starts from its matrix in memory, and stops at a true residual of
-1e-8. A first solve includes all set-up, on a newly prepared matrix. They take turns.
+vertex grounded. Both sides stop at a residual of 1e-8, and take turns. A first solve starts
+with each process holding its rows as SciPy's CSR. It counts `prepare` on our side, assembly
+on PETSc's, and all the set-up of both.
 """
 
 from __future__ import annotations
@@ -24,15 +25,16 @@ import dask
 import dask.array as da
 import numpy as np
 import scipy.sparse as sp
-from distributed import wait
+from distributed import get_client
 
 import dask_distspmm as dsp
 from benchmarks import command
 from benchmarks.matrices import graph
-from benchmarks.products import WORKERS, two_workers
-from benchmarks.timing import Times, operand, report
+from benchmarks.products import WORKERS, row_chunks, two_workers
+from benchmarks.timing import Times, in_memory, operand, side_by_side
 
-FIRST, SECOND, PETSC, AGAIN = "first", "second", "PETSc's first", "PETSc's second"
+FIRST, SECOND = "Our first solve", "Our second solve"
+PETSC_FIRST, PETSC_SECOND = "PETSc's first solve", "PETSc's second solve"
 RTOL = 1e-8
 
 
@@ -50,12 +52,15 @@ def grounded_laplacian(M: Any) -> Any:
 
 
 def ours(M: Any, b: np.ndarray) -> Times:
-    A, times = dsp.prepare(M), {}
-    wait(held := da.from_array(b, A.chunks[:1]).persist())
+    stored = row_chunks(M, WORKERS, sp.csr_array, get_client())
+    start = time.perf_counter()
+    A = dsp.prepare(stored)
+    times = {FIRST: time.perf_counter() - start, SECOND: 0.0}
+    held = in_memory(da.from_array(b, A.chunks[:1]))
     for name in FIRST, SECOND:
         start = time.perf_counter()
         x = dsp.cg(A, held, rtol=RTOL, preconditioner="amg")
-        times[name] = time.perf_counter() - start
+        times[name] += time.perf_counter() - start
         residual = np.linalg.norm(b - M @ x.compute()) / np.linalg.norm(b)
         np.testing.assert_array_less(residual, 1.1 * RTOL)
     return times
@@ -63,22 +68,15 @@ def ours(M: Any, b: np.ndarray) -> Times:
 
 def petsc(programs: Path, *files: str) -> tuple[Times, str]:
     script = Path(__file__).with_name("petsc_solve.py")
-    words = [
-        programs / "mpiexec",
-        "-n",
-        WORKERS,
-        programs / "python",
-        script,
-        *files,
-        RTOL,
-    ]
+    rank = [programs / "python", script, *files, RTOL]
+    words = [programs / "mpiexec", "-n", WORKERS, *rank]
     path = {"PATH": f"{programs}:{os.environ['PATH']}"}
     output = subprocess.check_output([*map(str, words)], env=os.environ | path)
     first, second, iterations, residual = map(float, output.split())
     # PETSc stops by its recurrence's residual, which rounding may leave below the true one.
     np.testing.assert_array_less(residual, 100 * RTOL)
     note = f"PETSc: {iterations:.0f} iterations, to {residual:.1e}"
-    return {PETSC: first, AGAIN: second}, note
+    return {PETSC_FIRST: first, PETSC_SECOND: second}, note
 
 
 def main() -> None:
@@ -93,10 +91,9 @@ def main() -> None:
         for name, M in matrices.items()
         if name.startswith("road") or name in args.only
     }
-    quiet = {"distributed.admin.large-graph-warning-threshold": "1GB"}
     times, notes, programs = {}, {}, args.petsc.absolute() / "bin"
     with (
-        dask.config.set({**quiet, "distspmm.progress": False}),
+        dask.config.set({"distspmm.progress": False}),
         two_workers(),
         tempfile.TemporaryDirectory() as folder,
     ):
@@ -110,8 +107,9 @@ def main() -> None:
                 for who, seconds in (ours(M, b) | theirs).items():
                     turns[who].append(seconds)
             times[name] = {who: statistics.median(x) for who, x in turns.items()}
-    ratios = [(FIRST, PETSC), (SECOND, PETSC), (SECOND, AGAIN)]
-    report("Conjugate gradients with multigrid", times, ratios, 0, notes)
+    peers = {FIRST: PETSC_FIRST, SECOND: PETSC_SECOND}
+    side_by_side("Multigrid", times, peers, "Against PETSc's")
+    print(*(f"- {name}, {note}" for name, note in notes.items()), sep="\n")
 
 
 if __name__ == "__main__":

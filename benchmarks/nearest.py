@@ -1,26 +1,26 @@
 """Each row's ten nearest, on 2 workers, beside sparse_dot_topn on 2 threads.
 
-Run as ``python -m benchmarks.nearest``. Each side starts from a TF-IDF matrix in its own
-memory, so each transposes it, and ends with the sorted values and places at the client.
+Run as ``python -m benchmarks.nearest``, on Linux. Each side starts from a TF-IDF matrix in
+its own memory, transposes it, and ends with the sorted values and places at the client.
 """
 
 from __future__ import annotations
 
 import argparse
-import resource
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import dask
 import dask.array as da
 import numpy as np
 import scipy.sparse as sp
-from distributed import Client
 from sparse_dot_topn import sp_matmul_topn
 
 import dask_distspmm as dsp
 from benchmarks.matrices import counts, load
-from benchmarks.timing import medians, report
+from benchmarks.products import two_workers
+from benchmarks.timing import peak_bytes, race, report
 
 OURS, PEER, K = "dask_distspmm", "sparse_dot_topn", 10
 #: For so many rows, SciPy checks that the values are those at the places.
@@ -50,9 +50,11 @@ def peer(T: sp.csr_matrix) -> sp.csr_matrix:
     return sp_matmul_topn(T, T.T.tocsr(), K, sort=True, n_threads=2)
 
 
-def check(
-    T: sp.csr_array, values: np.ndarray, places: np.ndarray, other: sp.csr_matrix
-) -> None:
+def check(T: sp.csr_array, other: sp.csr_matrix, name: str, found: Any) -> None:
+    """Compare our result with ``other``, which is the peer's, and some rows with SciPy."""
+    if name != OURS:
+        return
+    values, places = found
     expected = np.zeros_like(values)
     expected[np.arange(K) < np.diff(other.indptr)[:, None]] = other.data
     np.testing.assert_allclose(values, expected, atol=1e-4)
@@ -74,18 +76,17 @@ def main() -> None:
     if options.matrices:
         cases["bow_20news"] = load(options.matrices, ["bow_20news"], 1)["bow_20news"]
     times = {}
-    with Client(n_workers=2, threads_per_worker=1, dashboard_address=None) as client:
+    with two_workers() as client:
         for name, M in cases.items():
             T = tf_idf(M)
             runs = {
                 OURS: partial(ours, dsp.prepare(T)),
                 PEER: partial(peer, sp.csr_matrix(T)),
             }
-            check(T, *runs[OURS](), runs[PEER]())
-            times[name] = medians(runs, options.repeats)
-        peaks = client.run(lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+            times[name] = race(runs, partial(check, T, runs[PEER]()), options.repeats)
+        peaks = client.run(peak_bytes)
     report(f"The {K} nearest", times, [(OURS, PEER)], digits=0)
-    print(f"  the most memory in a worker: {max(peaks.values()) / 1024:.0f} MiB")
+    print(f"  the most memory in a worker: {max(peaks.values()) / 2**20:.0f} MiB")
 
 
 if __name__ == "__main__":

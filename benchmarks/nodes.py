@@ -19,6 +19,7 @@ from distributed import Client, Variable, futures_of, wait
 
 import dask_distspmm as dsp
 from benchmarks import bed, command, kernel
+from benchmarks.matrices import walk
 from benchmarks.products import (
     BEST,
     COLUMNS,
@@ -33,19 +34,25 @@ from benchmarks.timing import (
     Expected,
     Times,
     by_scipy,
+    check,
+    once,
     operand,
     race,
     report,
+    side_by_side,
 )
 from dask_distspmm.kernels.blocks import to_block
 
 NODES, WORKERS_PER_NODE, GIGABIT, HOPS = 2, 2, 1000, 10
 WORKERS = NODES * WORKERS_PER_NODE
-PARTS = ("bound", "ablation", "selector", "hops")
+FIRST = "Its first product with a newly prepared A"
 
 
 class Track:
-    """Operands are loaded, and results checked, with the limit lifted."""
+    """Times products on the limited network.
+
+    Operands are loaded, contenders warmed up and results checked with the limit lifted.
+    """
 
     def __init__(self, network: bed.Bed, client: Client, repeats: int) -> None:
         self.bed, self.client, self.repeats = network, client, repeats
@@ -60,9 +67,22 @@ class Track:
         self.bed.limit(None)
         settle(self.client)
         rest, limit = partial(settle, self.client), partial(self.bed.limit, rate)
-        return race(contenders, expected, self.repeats, rest, limit)
+        verify = partial(self._verify, expected, rate)
+        return race(contenders, verify, self.repeats, rest, limit)
+
+    def once(self, run: Callable[[], Any], expected: Any, rate: float) -> float:
+        self.bed.limit(rate)
+        return once("a first product", run, partial(self._verify, expected, rate))
+
+    def _verify(
+        self, expected: Any, rate: float | None, name: str, result: Any
+    ) -> None:
+        self.bed.limit(None)
+        check(name, result, expected)
+        self.bed.limit(rate)
 
     def counted(self, run: Callable[[], Any]) -> int:
+        """The bytes that the nodes' interfaces send during a call."""
         before = self.bed.bytes_sent()
         run()
         return self.bed.bytes_sent() - before
@@ -73,64 +93,56 @@ def ours(A: da.Array, B: da.Array, **options: Any) -> Callable[[], da.Array]:
 
 
 def ablation(track: Track, matrices: Mapping[str, Any]) -> None:
-    """With the selector's defaults: nothing is calibrated."""
+    """Add the schedule's ideas one by one. Nothing is calibrated."""
     times, lines = {}, []
     for name, M in matrices.items():
         X = operand(M.shape[1], COLUMNS)
-        stored, B = track.cut(M, sp.csr_matrix), track.cut(X)
-        dsp.prepare(stored)
-        start = time.perf_counter()
+        stored, B, expected = track.cut(M, sp.csr_matrix), track.cut(X), by_scipy(M, X)
         A = dsp.prepare(stored)
-        preparing = time.perf_counter() - start
         settle(track.client)  # which notes B's homes before `place` makes copies
-        placed = dsp.place(B, A)
-        wait(placed)
-        plain = {"granularity": "fine", "move": "rows", "steps": 2}
-        plain["placement"] = "keep"
-        contenders = {
-            **stock_forms(M, X, track.cut),
-            "rows": ours(A, B, stages=1, **plain),
-            "+stages": ours(A, B, stages=2, **plain),
-            "+HSDMA": ours(A, placed, stages=2, **plain),
-            "+selector": ours(A, placed, move="rows"),
-            "+sums": ours(A, placed),
-            "unplaced": ours(A, B),
-            "unplaced rows": ours(A, B, move="rows"),
+        wait(placed := dsp.place(B, A))
+        plain = {"granularity": "fine", "move": "rows", "steps": 2, "placement": "keep"}
+        variants = {
+            "Ours, sending only the needed rows": ours(A, B, stages=1, **plain),
+            "+ two stages": ours(A, B, stages=2, **plain),
+            "+ HSDMA, by `place`": ours(A, placed, stages=2, **plain),
+            "+ the selector": ours(A, placed, move="rows"),
+            "+ partial sums": ours(A, placed),
+            "Our default, without `place`": (default := ours(A, B)),
         }
-        times[name] = with_best_stock(track.race(contenders, by_scipy(M, X), GIGABIT))
-        for row, options in [("+selector", {"move": "rows"}), ("+sums", {})]:
-            planned = dsp.plan(A, placed, **options).bytes_between_nodes / 1e6
-            counted = track.counted(contenders[row]) / 1e6
-            lines.append(
-                f"  {name}, {row}: planned {planned:.2f}, counted {counted:.2f}"
-            )
-        print(f"{name} is done", file=sys.stderr)
-        ratio = preparing / times[name]["unplaced"]
+        row = track.race(stock_forms(M, X, track.cut) | variants, expected, GIGABIT)
+        planned, counted = dsp.plan(A, B).bytes_between_nodes, track.counted(default)
         lines.append(
-            f"  {name}: prepare takes {preparing:.2f} s, or {ratio:.1f} products"
+            f"- {name}: {planned / 1e6:.2f} MB planned, {counted / 1e6:.2f} counted"
         )
-    ratios = [(row, BEST) for row in contenders if "stock" not in row]
-    ratios += [(row, "stock, B in rows") for row in contenders if "stock" not in row]
-    ratios += [("+sums", "+selector"), ("unplaced", "unplaced rows")]
-    report(f"Ablation at 1 Gbit/s, {COLUMNS} columns", times, ratios)
-    print("MB between nodes, beside the interfaces' counters", *lines, sep="\n")
+        settle(track.client)
+        row[FIRST] = track.once(ours(dsp.prepare(stored), B), expected, GIGABIT)
+        times[name] = with_best_stock(row)
+        print(f"{name} is done", file=sys.stderr)
+    peers = dict.fromkeys([*variants, FIRST], BEST)
+    side_by_side("Two nodes of 2 workers", times, peers, "Against stock's fastest")
+    print("The default's bytes between nodes:", *lines, sep="\n")
 
 
 def _kernel_seconds(client: Client, A: da.Array, X: np.ndarray, repeats: int) -> float:
     """Until the last worker has multiplied its blocks by a B that it has already."""
 
-    def multiply(block: Any, B: np.ndarray, turn: str) -> float:
-        block, start = to_block(block), Variable(turn).get()
+    def multiply(chunk: Any, B: np.ndarray, turn: str, is_warm_up: bool) -> float:
+        block, start = to_block(chunk), Variable(turn).get()
         time.sleep(max(start - time.time(), 0))
-        kernel.product(block, B, spare=1 << 40)  # into the last round's memory
+        C = kernel.product(block, B, spare=1 << 40)  # into the last round's memory
+        if is_warm_up:
+            check("the kernel", C, by_scipy(chunk, B))
         return time.time() - start
 
     blocks, whole = futures_of(A), client.scatter(X, broadcast=True, hash=False)
     homes, seconds = client.who_has(blocks), []
-    for _ in range(repeats + 1):
+    for n in range(repeats + 1):
         turn = Variable()
         ends = [
-            client.submit(multiply, b, whole, turn.name, workers=homes[b.key][:1])
+            client.submit(
+                multiply, b, whole, turn.name, not n, workers=homes[b.key][:1]
+            )
             for b in blocks
         ]
         turn.set(time.time() + 0.2)
@@ -225,7 +237,7 @@ def selector(track: Track, matrices: Mapping[str, Any]) -> None:
 def hops(track: Track, matrices: Mapping[str, Any]) -> None:
     """On the first square matrix, with its rows scaled to add up to one."""
     name, M = next((name, M) for name, M in matrices.items() if len(set(M.shape)) == 1)
-    M = sp.csr_array(sp.diags_array(1 / abs(M).sum(1).clip(1e-9)) @ abs(M), dtype="f4")
+    M = walk(M).astype("f4")
     X = expected = operand(M.shape[1], COLUMNS)
     for _ in range(HOPS):
         expected = M @ expected
@@ -239,7 +251,7 @@ def hops(track: Track, matrices: Mapping[str, Any]) -> None:
     )
     A2 = dsp.prepare(A2)
     into, back = into.persist(), back.persist()
-    once = time.perf_counter() - start
+    reordering = time.perf_counter() - start
     A = dsp.prepare(stored)
 
     def chain(A: da.Array, X: da.Array) -> da.Array:
@@ -262,18 +274,21 @@ def hops(track: Track, matrices: Mapping[str, Any]) -> None:
         times,
         ratios,
     )
-    print(f"  reorder and prepare, once: {once:.1f} s")
+    print(f"  reorder and prepare, once: {reordering:.1f} s")
+
+
+PARTS = {part.__name__: part for part in (ablation, bound, selector, hops)}
 
 
 def main() -> None:
     bed.enter()
     parser = argparse.ArgumentParser("python -m benchmarks.nodes", description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=PARTS[:2], choices=PARTS)
+    parser.add_argument("--parts", nargs="+", default=["ablation"], choices=PARTS)
     args, matrices = command.start(parser)
     network = bed.Bed(NODES)
     for part in args.parts:
         with network.cluster(WORKERS_PER_NODE) as client:
-            globals()[part](Track(network, client, args.repeats), matrices)
+            PARTS[part](Track(network, client, args.repeats), matrices)
 
 
 if __name__ == "__main__":

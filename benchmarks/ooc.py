@@ -17,24 +17,26 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import dask
 import dask.array as da
 import numba
 import numpy as np
 import scipy.sparse as sp
+import zarr
 from dask.utils import parse_bytes
 from distributed import Client, KilledWorker, Status
 from distributed.deploy.subprocess import SubprocessCluster
 
 import dask_distspmm as dsp
 from benchmarks.matrices import rmat
-from benchmarks.timing import apart, peak_bytes
+from benchmarks.timing import apart, peak_bytes, rounded, table
 
-WORKERS, COLUMNS, CHUNK_ROWS, SAMPLES = 2, 192, 1 << 15, 24
+WORKERS, COLUMNS, CHUNK_ROWS = 2, 192, 1 << 15
 LIMIT, GIB = "1GiB", 1 << 30
-PARTS = ("defaults", "limit", "rmat", "mesh", "tall")
+#: The nonzeros in an average row of each square matrix.
+PER_ROW = {"rmat": 16, "mesh": 27}
 
 
 @numba.njit(nogil=True)
@@ -83,14 +85,17 @@ def _block(
     return sp.csr_array(entries, (CHUNK_ROWS, width))
 
 
-def generate(folder: Path, kind: str, rows: int, width: int, per_row: int) -> None:
+def generate(
+    folder: Path, kind: str, rows: int, width: int, per_row: int, keep_b: bool = False
+) -> None:
     chunks = ((CHUNK_ROWS,) * (rows // CHUNK_ROWS), (width,))
     meta = sp.csr_array((0, 0), dtype="f4")
     A = da.map_blocks(_block, kind, width, per_row, chunks=chunks, meta=meta)
     with cluster(None):
         shutil.rmtree(folder / "C.zarr", ignore_errors=True)
         dsp.to_zarr(A, folder / "A.zarr", overwrite=True)
-        generate_b(folder, width, CHUNK_ROWS)
+        if not keep_b:
+            generate_b(folder, width, CHUNK_ROWS)
 
 
 def generate_b(folder: Path, rows: int, chunks: Any) -> None:
@@ -149,8 +154,17 @@ def product(folder: Path, transposed: bool) -> da.Array:
     return (A.T if transposed else A) @ B
 
 
-def job(folder: Path, transposed: bool, limit: str | None) -> float:
-    """To be run apart, so that the peak of this process is this job's alone."""
+class Job(NamedTuple):
+    seconds: float
+    #: The most bytes that a worker had resident, and that the client had.
+    worker_peak: int
+    client_peak: int
+    #: The bytes read of A's and B's stores, over their size.
+    reads: float
+
+
+def job(folder: Path, transposed: bool, limit: str | None) -> Job:
+    """Multiply once. Run it `apart`, so that the client's peak is this job's alone."""
     label = "A.T @ Y" if transposed else "A @ B"
     shutil.rmtree(folder / "C.zarr", ignore_errors=True)
     with cluster(limit) as client:
@@ -175,24 +189,29 @@ def job(folder: Path, transposed: bool, limit: str | None) -> float:
         f"(planned {report.planned.bytes_from_cache / GIB:.1f})",
         flush=True,
     )
-    return seconds
+    return Job(seconds, max(peaks), peak_bytes(), sum(read) / inputs)
 
 
-def checked_job(folder: Path, transposed: bool = False) -> float:
-    seconds = apart(job, folder, transposed, LIMIT)
+def checked_job(
+    folder: Path, transposed: bool = False, limit: str | None = LIMIT
+) -> Job:
+    done: Job = apart(job, folder, transposed, limit)
     check(folder, transposed)
-    return float(seconds)
+    return done
 
 
-def show_sizes(folder: Path) -> None:
+def show_sizes(folder: Path) -> float:
+    """Print the size of A, B and C, and return it over that of the workers' memory."""
     arrays = ("A.zarr/data", "A.zarr/indices", "A.zarr/indptr", "B.zarr", "C.zarr")
     held = sum(da.from_zarr(folder / name).nbytes for name in arrays)
     on_disk = sum(stored(folder / f"{name}.zarr") for name in "ABC")
+    ratio = held / (WORKERS * parse_bytes(LIMIT))
     print(
         f"  A, B and C hold {held / GIB:.1f} GiB, {on_disk / GIB:.1f} on disk: "
-        f"{held / (WORKERS * parse_bytes(LIMIT)):.1f} times the workers' memory",
+        f"{ratio:.1f} times the workers' memory",
         flush=True,
     )
+    return ratio
 
 
 def killed(folder: Path) -> None:
@@ -209,45 +228,32 @@ def killed(folder: Path) -> None:
     check(folder, False)
 
 
-def _scipy_part(
-    block: Any, B: da.Array, top: int, rows: np.ndarray, transposed: bool
-) -> Any:
-    if transposed:
-        return block[:, rows].T.astype("f8") @ B[top : top + block.shape[0]]
-    inside = (rows >= top) & (rows < top + block.shape[0])
-    part, found = block[rows[inside] - top].astype("f8"), np.zeros((len(rows), COLUMNS))
-    used = np.unique(part.indices)
-    found[inside] = part[:, used] @ B.oindex[used] if len(used) else 0
-    return found
-
-
 def check(folder: Path, transposed: bool) -> None:
-    """Sampled rows of the stored result, against SciPy on each stored block."""
-    import zarr
+    """Check every row of the stored C: ``C @ v`` must be SciPy's ``A @ (B @ v)``.
 
-    A, B, C = (
-        dsp.read(folder / "A.zarr"),
-        *(zarr.open_array(folder / f"{n}.zarr") for n in "BC"),
-    )
-    rng = np.random.default_rng(2)
-    starts = rng.integers(C.shape[0] - SAMPLES, size=3)  # so that few blocks have any
-    rows = np.unique(starts[:, None] + np.arange(SAMPLES // 3))
-    tops = np.cumsum([0, *A.chunks[0]])
-    parts = [
-        dask.delayed(_scipy_part)(block, B, int(top), rows, transposed)
-        for block, top, bottom in zip(
-            A.to_delayed().ravel(), tops, tops[1:], strict=False
-        )
-        if transposed or ((rows >= top) & (rows < bottom)).any()
-    ]
-    with cluster(None):
-        expected = sum(dask.compute(*parts))
-        found = dask.delayed(lambda: C.oindex[rows])().compute()
-    assert np.count_nonzero(expected)
+    This is Freivalds's check, for a random v. It reads the stores with zarr alone.
+    """
+    v = 1 + np.random.default_rng(2).random(COLUMNS)
+    x, found = ((da.from_zarr(folder / f"{name}.zarr") @ v).compute() for name in "BC")
+    A = zarr.open_group(folder / "A.zarr", mode="r")
+    (height, width), indptr = A.attrs["shape"], A["indptr"][:]
+    expected = np.zeros(width if transposed else height)
+    for top in range(0, height, 8 * CHUNK_ROWS):
+        rows = slice(top, top + 8 * CHUNK_ROWS)
+        ends = indptr[rows.start : rows.stop + 1]
+        arrays = (A[name][ends[0] : ends[-1]] for name in ("data", "indices"))
+        block = sp.csr_array((*arrays, ends - ends[0]), (len(ends) - 1, width))
+        if transposed:
+            expected += block.T @ x[rows]
+        else:
+            expected[rows] = block @ x
+    if not expected.any():
+        raise AssertionError("the operands are empty")
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
 def stock(folder: Path, seconds: float = 90) -> None:
+    """Print what becomes of stock Dask on the same product."""
     with cluster(LIMIT) as client, dask.config.set({"distspmm.rewrite": False}):
         A = dsp.read(folder / "A.zarr").map_blocks(sp.csr_matrix)
         writing = A.dot(da.from_zarr(folder / "B.zarr")).to_zarr(
@@ -269,11 +275,11 @@ def stock(folder: Path, seconds: float = 90) -> None:
 
 
 def with_and_without_a_limit(folder: Path) -> None:
-    """In turn, since a time can differ by half from one minute to the next."""
+    """The two take turns, since a time can differ by half from one minute to the next."""
     seconds = [
-        [apart(job, folder, False, limit) for limit in (None, LIMIT)] for _ in range(3)
+        [checked_job(folder, False, limit).seconds for limit in (None, LIMIT)]
+        for _ in range(3)
     ]
-    check(folder, False)
     show_sizes(folder)
     free, limited = np.median(seconds, axis=0)
     print(f"  medians: {limited:.1f} s, {limited / free:.2f} times that with no limit")
@@ -297,16 +303,34 @@ def limit(folder: Path, scale: int) -> None:
     stock(folder)
 
 
-def growth(folder: Path, kind: str, scale: int) -> None:
-    per_row, seconds = {"rmat": 16, "mesh": 27}[kind], []
-    for factor in (1, 10):
-        rows = factor * CHUNK_ROWS * max(46 << scale >> 22, 1)
-        print(f"\n{kind}: {rows:,} rows of {per_row} nonzeros", flush=True)
-        generate(folder, kind, rows, rows, per_row)
-        seconds.append([checked_job(folder, each) for each in (False, True)])
-        show_sizes(folder)
-    ratios = " and ".join(f"{ratio:.1f}" for ratio in np.divide(*seconds[::-1]))
-    print(f"  ten times the rows took {ratios} times as long")
+def products(folder: Path, scale: int) -> None:
+    """The table of docs/benchmarks.md."""
+    rows, size = [], 1 << scale
+    for n, (kind, transposed) in enumerate([("rmat", False), ("mesh", True)]):
+        print(f"\n{kind}: {size:,} rows of {PER_ROW[kind]} nonzeros", flush=True)
+        generate(folder, kind, size, size, PER_ROW[kind], keep_b=n > 0)
+        done = checked_job(folder, transposed)
+        title = {"rmat": "R-MAT, `A @ B`", "mesh": "Mesh, `A.T @ B`"}[kind]
+        peaks = (f"{peak / 1e6:.0f}" for peak in (done.worker_peak, done.client_peak))
+        figures = map(rounded, (show_sizes(folder), done.seconds, done.reads))
+        rows.append([title, *figures, *peaks])
+    headings = ["Data over memory", "Seconds", "Times read"]
+    table(["Out of core", *headings, "Worker's peak, MB", "Client's peak, MB"], rows)
+
+
+def growth(folder: Path, scale: int) -> None:
+    for kind, per_row in PER_ROW.items():
+        seconds = []
+        for factor in (1, 10):
+            rows = factor * CHUNK_ROWS * max(46 << scale >> 22, 1)
+            print(f"\n{kind}: {rows:,} rows of {per_row} nonzeros", flush=True)
+            generate(folder, kind, rows, rows, per_row)
+            seconds.append(
+                [checked_job(folder, each).seconds for each in (False, True)]
+            )
+            show_sizes(folder)
+        ratios = " and ".join(f"{ratio:.1f}" for ratio in np.divide(*seconds[::-1]))
+        print(f"  ten times the rows took {ratios} times as long")
 
 
 def tall(folder: Path, scale: int) -> None:
@@ -317,9 +341,12 @@ def tall(folder: Path, scale: int) -> None:
         checked_job(folder)
 
 
+PARTS = {part.__name__: part for part in (products, defaults, limit, growth, tall)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.ooc", description=__doc__)
-    parser.add_argument("--parts", nargs="+", default=PARTS, choices=PARTS)
+    parser.add_argument("--parts", nargs="+", default=["products"], choices=PARTS)
     parser.add_argument(
         "--scale", type=int, default=22, choices=range(16, 27), help="log2 of the rows"
     )
@@ -327,13 +354,8 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as name:
         for part in args.parts:
-            if part in ("rmat", "mesh"):
-                growth(Path(name), part, args.scale)
-            else:
-                {"defaults": defaults, "limit": limit, "tall": tall}[part](
-                    Path(name), args.scale
-                )
-    print("\nSampled rows match SciPy.")
+            PARTS[part](Path(name), args.scale)
+    print("\nAll results match SciPy's.")
 
 
 if __name__ == "__main__":

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import statistics
+import operator
 import time
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import dask.array as da
 import numpy as np
@@ -13,49 +14,66 @@ import scipy.sparse as sp
 from distributed import wait
 
 import dask_distspmm as dsp
+from benchmarks.matrices import walk
 from benchmarks.products import WORKERS, row_chunks, settle, two_workers
-from benchmarks.timing import check, operand
+from benchmarks.timing import check, in_memory, operand, race, rounded, table
 
 ROWS, COLUMNS, HOPS = 1000, 16, 100
-Hop = Callable[[da.Array], da.Array]
 
 
-def _chain(hop: Hop, x: da.Array, hops: int) -> da.Array:
-    for _ in range(hops):
+def _repeated(hop: Callable[[Any], Any], x: Any) -> Any:
+    for _ in range(HOPS):
         x = hop(x)
-    wait(x := x.persist())
     return x
 
 
+def _spmd(function: Callable[..., Any], A: da.Array, B: da.Array) -> da.Array:
+    wait(C := dsp.spmd(function, A, B))
+    return C
+
+
+def _hops_alone(A: Any, X: np.ndarray) -> tuple[np.ndarray, float]:
+    """Under `spmd`: the result of `HOPS` hops, and the median seconds of one."""
+    seconds = []
+    for _ in range(11):
+        start = time.perf_counter()
+        result = _repeated(A.__matmul__, X)
+        seconds.append((time.perf_counter() - start) / HOPS)
+    return result, A.allreduce(float(np.median(seconds)), "max")
+
+
 def run(repeats: int) -> None:
-    """Both of A's row blocks need rows from both workers."""
-    M = sp.random_array((ROWS, ROWS), density=0.01, dtype="f4", format="csr", rng=0)
-    M = sp.csr_array(sp.diags_array(1 / M.sum(1).clip(1e-9)) @ M, dtype="f4")
-    X = operand(ROWS, COLUMNS)
-    print(f"\nOverhead: {M.nnz:,} nonzeros, {COLUMNS} columns, {WORKERS} workers")
+    """The matrix is random, so each worker needs rows of B from the other."""
+    M = walk(sp.random_array((ROWS, ROWS), density=0.01, rng=0))
+    X = operand(ROWS, COLUMNS, "f8")
+    one, many = M @ X, _repeated(M.dot, X)
     with two_workers() as client:
         A, B = dsp.prepare(M), row_chunks(X, WORKERS, np.array, client)
-        ours = partial(dsp.matmul, A, fuse=False)
-        for hops, rounds, name, other in [
-            (1, 20 * repeats, "b + 1", lambda b: b + 1),
-            (HOPS, repeats, "x - x[::-1]", lambda x: x - x[::-1]),
-        ]:
-            expected = X
-            for _ in range(hops):
-                expected = M @ expected
-            check("the product", _chain(ours, B, hops), expected)
-            times: list[list[float]] = [[], []]
-            for _ in range(rounds):
-                for hop, seconds in zip((ours, other), times, strict=True):
-                    settle(client)
-                    start = time.perf_counter()
-                    result = _chain(hop, B, hops)
-                    seconds.append((time.perf_counter() - start) / hops)
-                    del result
-            own, theirs = map(statistics.median, times)
-            what = "a product" if hops == 1 else f"a hop of {hops}"
-            print(
-                f"  {what}: {own * 1e3:.1f} ms, or {own / theirs:.2f} times "
-                f"the {theirs * 1e3:.1f} ms of {name}",
-                flush=True,
+
+        def chain(fuse: bool) -> da.Array:
+            return in_memory(_repeated(partial(dsp.matmul, A, fuse=fuse), B))
+
+        def timed(cases: dict[str, tuple[Any, np.ndarray]], rounds: int) -> list[Any]:
+            """Each case is a call and its right result."""
+            times = race(
+                {name: call for name, (call, _) in cases.items()},
+                lambda name, result: check(name, result, cases[name][1]),
+                rounds,
+                partial(settle, client),
             )
+            return [[name, rounded(1e3 * seconds)] for name, seconds in times.items()]
+
+        single = {
+            "Dask's own `B + 1`": (lambda: in_memory(B + 1), X + 1),
+            "`A @ B`": (lambda: in_memory(A @ B), one),
+            "`spmd` with one product": (partial(_spmd, operator.matmul, A, B), one),
+        }
+        chains = {
+            f"A plain loop of {HOPS} products": (partial(chain, True), many),
+            "The same with `fuse=False`": (partial(chain, False), many),
+        }
+        rows = timed(single, 10 * repeats) + timed(chains, repeats)
+        result, seconds = dsp.spmd(_hops_alone, A, B)
+        check("spmd", result, many)
+    rows.append(["Each further product under `spmd`", rounded(1e3 * seconds)])
+    table([f"With {M.nnz:,} nonzeros and {COLUMNS} columns", "ms"], rows)

@@ -3,6 +3,7 @@
 Between turns it sleeps on a socket, since a rank that waits in MPI would take a core.
 """
 
+import contextlib
 import sys
 import time
 from multiprocessing.connection import Client
@@ -14,46 +15,67 @@ from petsc4py import PETSc
 WORLD = PETSc.COMM_WORLD
 
 
-class Walk:
-    def __init__(self, path, bounds, columns):
-        start, stop = bounds[WORLD.rank : WORLD.rank + 2]
-        rows, size = sp.load_npz(path)[start:stop], (stop - start, bounds[-1])
-        csr = (rows.indptr, rows.indices, rows.data)
-        self.A = A = PETSc.Mat().createAIJ((size, size), csr=csr)
-        self.first = np.arange(start, stop)[:, None] % 7, np.arange(columns)
-        if columns == 1:
-            (self.x, self.y), self.multiply = A.createVecs(), A.mult
-        else:
-            self.x = PETSc.Mat().createDense((size, (PETSc.DECIDE, columns))).setUp()
-            self.x.assemble()
-            self.y, self.multiply = A.matMult(self.x), A.matMult
-            # Both become results of a product, so that either can be reused as one.
-            self.x.destroy()
-            self.x = A.matMult(self.y)
+def now():
+    WORLD.barrier()
+    return time.perf_counter()
 
-    def values(self):
-        is_vector = isinstance(self.x, PETSc.Vec)
-        return self.x.array[:, None] if is_vector else self.x.getDenseArray()
 
-    def turn(self, hops):
-        """Seconds for a hop, and the last column after all of them."""
-        np.add(*self.first, out=self.values())
-        WORLD.barrier()
-        start = time.perf_counter()
-        for _ in range(hops):
-            self.multiply(self.x, self.y)
-            self.x, self.y = self.y, self.x
-        WORLD.barrier()
-        return (time.perf_counter() - start) / hops, self.values()[:, -1].tobytes()
+def values(x):
+    return x.array[:, None] if isinstance(x, PETSc.Vec) else x.getDenseArray()
+
+
+def walk(path, bounds, columns, hops):
+    """The seconds of a first and of a later loop, and the last column of both results.
+
+    The first counts assembling the matrix from this rank's rows, and making the results.
+    """
+    top, bottom = bounds[WORLD.rank : WORLD.rank + 2]
+    rows, size = sp.load_npz(path)[top:bottom], (bottom - top, bounds[-1])
+    if columns == 1:
+        start = PETSc.Vec().createMPI(size)
+    else:
+        start = PETSc.Mat().createDense((size, (PETSc.DECIDE, columns))).setUp()
+        start.assemble()
+    # As `walks.first_rows`.
+    np.add(np.arange(top, bottom)[:, None] % 7, np.arange(columns), out=values(start))
+
+    began = now()
+    A = PETSc.Mat().createAIJ((size, size), csr=(rows.indptr, rows.indices, rows.data))
+    if columns == 1:
+        (x, y), multiply = A.createVecs(), A.mult
+        multiply(start, y)
+        multiply(y, x)
+    else:
+        # Only a matrix that a product has made can be reused as a product's result.
+        y, multiply = A.matMult(start), A.matMult
+        x = A.matMult(y)
+
+    def hop(count):
+        nonlocal x, y
+        for _ in range(count):
+            multiply(x, y)
+            x, y = y, x
+
+    hop(hops - 2)
+    first, first_column = now() - began, values(x)[:, -1].tobytes()
+
+    values(x)[:] = values(start)
+    began = now()
+    hop(hops)
+    later, later_column = now() - began, values(x)[:, -1].tobytes()
+
+    # Each result refers to its operand, and PETSc never frees two that form a cycle.
+    multiply(start, x)
+    for each in (y, x, start, A):
+        each.destroy()
+    return (first, later), (first_column, later_column)
 
 
 def main():
-    address, path, columns, *bounds = sys.argv[1:]
-    with Client(address) as parent:
-        walk = Walk(path, [int(bound) for bound in bounds], int(columns))
+    with Client(sys.argv[1]) as parent, contextlib.suppress(EOFError):
         parent.send(WORLD.rank)
-        while hops := parent.recv():
-            parent.send(walk.turn(hops))
+        while True:
+            parent.send(walk(*parent.recv()))
 
 
 if __name__ == "__main__":

@@ -2,30 +2,38 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
-from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
 import scipy.sparse as sp
 
 from benchmarks import mkl
-from benchmarks.command import processor
-from benchmarks.timing import Times, by_scipy, check, medians, operand, report
-from benchmarks.walks import WIDTHS, walk
+from benchmarks.matrices import walk
+from benchmarks.timing import (
+    Times,
+    by_scipy,
+    check,
+    medians,
+    operand,
+    report,
+    speedup,
+    table,
+)
 from dask_distspmm.kernels import cpu
 from dask_distspmm.kernels.blocks import Block, to_block
 from dask_distspmm.kernels.cpu.panels import Panels, panels_of
 
 OURS, ROWS, MKL, COPY, INSPECTING = "ours", "as CSR", "MKL", "copy", "inspecting"
+#: A's values and type. A walk's rows each have one value, which tuning stores only once.
+CASES = [("Random walks", "f4"), ("Random values", "f8")]
 
 
 def _with_values(M: sp.csr_array, values: str, dtype: str) -> sp.csr_array:
     A = M.copy()
     A.data = operand(M.nnz, 1, dtype)[:, 0]
-    if values == "random walks":
+    if values == "Random walks":
         A.data[:] = 1
         A = walk(A)
     arrays = (A.data.astype(dtype), A.indices.astype("i4"), A.indptr.astype("i4"))
@@ -33,6 +41,7 @@ def _with_values(M: sp.csr_array, values: str, dtype: str) -> sp.csr_array:
 
 
 def _used(block: Block, B: np.ndarray, out: np.ndarray, products: int) -> Any:
+    """The block after so many products. The second one tunes it."""
     form = cpu.Repeated(block, None, B.dtype, B.shape[1])
     for _ in range(products):
         form.times(B, out)
@@ -64,6 +73,7 @@ def _times(A: sp.csr_array, columns: int, repeats: int) -> tuple[Times, str]:
 
 
 def _note(times: Times, has_panels: bool) -> str:
+    """Each time over that of `COPY`, and how many products repay the tuning."""
     copies = (f"{times[x] / times[COPY]:.1f}" for x in (OURS, ROWS, MKL) if x in times)
     note, gain = f"in copies: {', '.join(copies)}", times[ROWS] - times[OURS]
     if not (cost := times[INSPECTING]):
@@ -73,27 +83,17 @@ def _note(times: Times, has_panels: bool) -> str:
     return f"{note}; inspecting takes {cost / times[ROWS]:.1f} products, {outcome}"
 
 
-def run(matrices: Mapping[str, Any], repeats: int) -> None:
-    tables = {}
-    kinds = ("random walks", "random values")
-    for dtype, values in itertools.product(("f4", "f8"), kinds):
+def run(matrices: Mapping[str, Any], repeats: int, widths: Sequence[int]) -> None:
+    rows, peers = [], [MKL, ROWS] if mkl.library() else [ROWS]
+    for values, dtype in CASES:
         given = {name: _with_values(M, values, dtype) for name, M in matrices.items()}
-        for columns in WIDTHS:
-            case = f"{values}, {columns} columns of {np.dtype(dtype)}"
-            times, notes = {}, {}
+        for columns in widths:
+            case, times, notes = f"{values}, {np.dtype(dtype)}", {}, {}
             for name, A in given.items():
                 times[name], notes[name] = _times(A, columns, repeats)
-            report(f"Prepared, {case}", times, [(OURS, ROWS), (OURS, MKL)], 2, notes)
-            tables[case] = times.values()
-    print(f"\nPrepared, one thread of {processor()}: the geometric mean, and the range")
-    for case, rows in tables.items():
-        cells = []
-        for a, b, unit in (
-            (MKL, OURS, "x MKL"),
-            (ROWS, OURS, "x CSR"),
-            (OURS, COPY, " copies"),
-        ):
-            if ratios := [times[a] / times[b] for times in rows if a in times]:
-                mean, low, high = geometric_mean(ratios), min(ratios), max(ratios)
-                cells.append(f"{mean:.2f}{unit} ({low:.2f} to {high:.2f})".ljust(30))
-        print(f"  {case:<40}{''.join(cells).rstrip()}", flush=True)
+            report(f"{case}, {columns} columns", times, [], 2, notes)
+            rows.append(
+                [case, columns, *(speedup(times.values(), OURS, x) for x in peers)]
+            )
+    headings = {MKL: "Against MKL", ROWS: "Against our untuned kernel"}
+    table(["The tuned kernel", "Columns", *map(headings.get, peers)], rows)

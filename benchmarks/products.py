@@ -16,12 +16,25 @@ import sparse
 from distributed import Client, wait
 
 import dask_distspmm as dsp
-from benchmarks.timing import Contenders, Times, by_scipy, operand, race, report
+from benchmarks.matrices import banded
+from benchmarks.timing import (
+    Contenders,
+    Times,
+    against,
+    by_scipy,
+    once,
+    operand,
+    race,
+    report,
+    side_by_side,
+)
 
 COLUMNS, WORKERS = 128, 2
 WIDTHS = (16, COLUMNS)
 #: For each matrix, whichever of stock Dask's forms is fastest.
-BEST = "best stock"
+BEST = "_best stock"
+PREPARED, UNPREPARED = "Ours, A prepared", "Ours, A not prepared"
+FIRST = "Ours, A not prepared, first product"
 
 
 def row_chunks(
@@ -48,6 +61,7 @@ def row_chunks(
 def persisted(
     multiply: Callable[..., da.Array], A: Any, B: Any, rewrite: bool
 ) -> da.Array:
+    """The product, in memory. Without ``rewrite``, it is stock Dask's own graph."""
     with dask.config.set({"distspmm.rewrite": rewrite}):
         C = multiply(A, B).persist()
     wait(C)
@@ -72,7 +86,7 @@ def settle(client: Client) -> None:
     time.sleep(0.03)
     client.run_on_scheduler(drop_copies)
     time.sleep(0.01)
-    client.run(int)
+    client.run(int)  # returns when the workers have handled the earlier messages
 
 
 def two_workers() -> Client:
@@ -85,44 +99,56 @@ def stock_forms(M: Any, X: np.ndarray, cut: Callable[..., da.Array]) -> Contende
     A, tiles = cut(M, convert=sp.csr_matrix), cut(X, convert=np.array)
     whole = cut(X, convert=np.array, parts=1)
     return {
-        "stock, B in rows": partial(persisted, da.dot, A, tiles, False),
-        "stock, B whole": partial(persisted, da.dot, A, whole, False),
+        "Stock Dask, B in row chunks": partial(persisted, da.dot, A, tiles, False),
+        "Stock Dask, B in one chunk": partial(persisted, da.dot, A, whole, False),
     }
 
 
 def with_best_stock(times: Times) -> Times:
-    return times | {BEST: min(t for name, t in times.items() if "stock" in name)}
+    return times | {BEST: min(t for name, t in times.items() if "Stock" in name)}
 
 
 def _race_on_cluster(
-    client: Client, M: Any, columns: int, parts: int, repeats: int
+    client: Client, M: Any, columns: int, parts: int, repeats: int, with_coo: bool
 ) -> Times:
-    X, cut = operand(M.shape[1], columns), partial(row_chunks, client=client)
-    B, A = cut(X, parts, np.array), cut(M, parts, sp.csr_matrix)
-    coo = cut(M, parts, sparse.COO.from_scipy_sparse)
-    contenders = {
-        "prepared": partial(persisted, da.matmul, dsp.prepare(A), B, True),
-        "unprepared": partial(persisted, da.matmul, A, B, True),
-        **stock_forms(M, X, partial(cut, parts=parts)),
-        "stock COO": partial(persisted, da.matmul, coo, cut(X, parts, np.array), False),
-    }
+    def cut(
+        x: Any, convert: Callable[[Any], Any] = np.array, parts: int = parts
+    ) -> Any:
+        return row_chunks(x, parts, convert, client)
+
+    # So that the first timed product doesn't import and compile.
+    small = cut(banded(20_000), sp.csr_matrix), cut(operand(20_000, columns))
+    persisted(da.matmul, *small, True)
+    X = operand(M.shape[1], columns)
+    A, B, verify = cut(M, sp.csr_matrix), cut(X), against(by_scipy(M, X))
+    unprepared = partial(persisted, da.matmul, A, B, True)
     settle(client)
-    times = race(contenders, by_scipy(M, X), repeats, partial(settle, client))
-    return with_best_stock(times)
-
-
-def on_cluster(matrices: Mapping[str, Any], repeats: int, parts: int) -> None:
-    for columns in WIDTHS:
-        times = {}
-        for name, M in matrices.items():
-            with two_workers() as client:
-                times[name] = _race_on_cluster(client, M, columns, parts, repeats)
-        ratios = [("prepared", other) for other in times[name] if "stock" in other]
-        report(
-            f"{WORKERS} worker processes, {columns} columns, {parts} row chunks",
-            times,
-            [*ratios, ("unprepared", BEST)],
+    first = once(FIRST, unprepared, verify)
+    contenders = {
+        UNPREPARED: unprepared,
+        PREPARED: partial(persisted, da.matmul, dsp.prepare(A), B, True),
+        **stock_forms(M, X, cut),
+    }
+    if with_coo:
+        coo = cut(M, sparse.COO.from_scipy_sparse)
+        contenders["Stock Dask, COO"] = partial(
+            persisted, da.matmul, coo, cut(X), False
         )
+    settle(client)
+    times = race(contenders, verify, repeats, partial(settle, client))
+    return with_best_stock({FIRST: first, **times})
+
+
+def on_cluster(
+    matrices: Mapping[str, Any], columns: int, repeats: int, parts: int, with_coo: bool
+) -> None:
+    times = {}
+    for name, M in matrices.items():
+        with two_workers() as client:
+            times[name] = _race_on_cluster(client, M, columns, parts, repeats, with_coo)
+    peers = dict.fromkeys([FIRST, UNPREPARED, PREPARED], BEST)
+    title = f"{WORKERS} workers, {columns} columns"
+    side_by_side(title, times, peers, "Against stock's fastest")
 
 
 def _on_threads(finish: Callable[..., Any], A: da.Array, B: da.Array) -> Any:

@@ -1,16 +1,14 @@
 """Read large text files on two workers, beside SciPy and pandas on one thread.
 
-Run as ``python -m benchmarks.reading``. Then a file several times larger is converted
-to a store by workers that can't hold it. The client is a process of its own that does
+Run as ``python -m benchmarks.reading``, on Linux. Then a file several times larger is
+converted to a store by workers that can't hold it. The client is a process that does
 nothing else, so that its peak memory is the reader's.
 """
 
 from __future__ import annotations
 
 import argparse
-import resource
 import statistics
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -23,14 +21,27 @@ import pyarrow as pa
 import pyarrow.csv
 import scipy.io
 import scipy.sparse as sp
-from distributed import Client, wait
+from distributed import Client
 from threadpoolctl import threadpool_limits
 
 import dask_distspmm as dsp
-from benchmarks.timing import apart, check, operand, report
+from benchmarks.timing import (
+    apart,
+    check,
+    in_memory,
+    operand,
+    peak_bytes,
+    report,
+    speedup,
+    table,
+)
 
 ORDERS = ("by column", "by row", "shuffled")
-FORMS = {"mtx": "mmread", "csv": "read_csv"}
+#: Each file's suffix, its format, and the peer that reads it.
+FORMS = {
+    "mtx": ("Matrix Market", "`scipy.io.mmread`"),
+    "csv": ("CSV", "`pandas.read_csv`"),
+}
 WORKERS = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": "127.0.0.1:0"}
 
 
@@ -55,23 +66,19 @@ def write(path: Path, entries: int, order: str, times: int = 1) -> np.ndarray:
             if path.suffix == ".mtx":
                 scipy.io.mmwrite(file, M)
                 continue
-            table = pa.table({"src": M.row, "dst": M.col, "weight": M.data})
-            pa.csv.write_csv(table, file, pa.csv.WriteOptions(include_header=not n))
+            edges = pa.table({"src": M.row, "dst": M.col, "weight": M.data})
+            pa.csv.write_csv(edges, file, pa.csv.WriteOptions(include_header=not n))
     return total
 
 
 def fingerprint(block: Any) -> np.ndarray:
+    """The product with a fixed random vector, by which matrices are compared."""
     return block @ operand(block.shape[1], 1, "f8")
 
 
 def fingerprints(A: Any) -> np.ndarray:
     chunks, meta = (A.chunks[0], 1), np.empty((0, 0))
     return A.map_blocks(fingerprint, chunks=chunks, meta=meta).compute()
-
-
-def peak_megabytes() -> float:
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
 
 
 def peer(path: Path) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
@@ -87,7 +94,7 @@ def race(path: Path, repeats: int) -> tuple[dict[str, float], np.ndarray]:
     seconds: dict[str, list[float]] = {"parsing": [], "to CSR": [], "read": []}
     theirs = fingerprint(convert(parse()))  # which also loads the library to be limited
     with Client(**WORKERS), threadpool_limits(1):
-        check("the peer", theirs, result := fingerprints(dsp.read(path)))
+        check("the peer", theirs, fingerprints(dsp.read(path)))
         for _ in range(repeats):
             time.sleep(0.5)  # for the workers to forget the last result
             start = time.perf_counter()
@@ -97,8 +104,10 @@ def race(path: Path, repeats: int) -> tuple[dict[str, float], np.ndarray]:
             seconds["to CSR"].append(time.perf_counter() - start)
             del parsed
             start = time.perf_counter()
-            wait(dsp.read(path).persist())
+            A = in_memory(dsp.read(path))
             seconds["read"].append(time.perf_counter() - start)
+            result = fingerprints(A)
+            del A
     return {name: statistics.median(times) for name, times in seconds.items()}, result
 
 
@@ -109,7 +118,7 @@ def converted(path: Path, limit: str) -> tuple[float, float, float, np.ndarray]:
         seconds = time.perf_counter() - start
         if set(client.nthreads()) != workers:
             raise AssertionError("a worker ran out of memory")
-        peaks = max(client.run(peak_megabytes).values()), peak_megabytes()
+        peaks = max(client.run(peak_bytes).values()) / 1e6, peak_bytes() / 1e6
         return seconds, *peaks, fingerprints(dsp.read(store))
 
 
@@ -121,7 +130,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--larger", type=int, default=5, help="times; 0 leaves it out")
     parser.add_argument("--memory-limit", default="1GiB", help="of each worker, then")
-    options = parser.parse_args()
+    options, rows = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         for form in options.forms:
             path, times = Path(folder, f"A.{form}"), {}
@@ -131,8 +140,10 @@ def main() -> None:
                 check("read", result, expected)
             size = f"{options.entries:,} entries, {path.stat().st_size / 1e6:.0f} MB"
             ratios = [("read", "to CSR"), ("read", "parsing")]
-            report(f"{FORMS[form]} on one thread, and read: {size}", times, ratios, 0)
+            report(f"{FORMS[form][0]}: {size}", times, ratios, 0)
+            rows.append([*FORMS[form], speedup(times.values(), "read", "to CSR")])
             path.unlink()
+        table(["`read` of", "Peer", "Against the peer"], rows)
         if options.larger:
             path = Path(folder, "larger.csv")
             expected = apart(write, path, options.entries, "shuffled", options.larger)

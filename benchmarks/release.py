@@ -34,7 +34,7 @@ _side: dict[str, Any] = {}
 
 
 def _start(root: str) -> None:
-    """With the package under ``root``, which the workers' path gets from this one."""
+    """Start a cluster on the package under ``root``. Workers inherit ``sys.path``."""
     sys.path.insert(0, root)
     import dask
 
@@ -54,7 +54,7 @@ def _stop() -> None:
 
 
 def _warm_up(M: Any, columns: int | None) -> Any:
-    """Gives singular values, or checks a product."""
+    """Set up what `_turn` times. Returns the singular values, or checks the product."""
     import dask.array as da
     import scipy.sparse as sp
 

@@ -8,13 +8,14 @@ import tracemalloc
 from functools import partial
 
 import dask.array as da
+import numpy as np
 import psutil
 import scipy.sparse as sp
-from distributed import Client, wait
 
 import dask_distspmm as dsp
 from benchmarks.matrices import banded
-from benchmarks.timing import apart, by_scipy, operand, race
+from benchmarks.products import two_workers
+from benchmarks.timing import apart, by_scipy, check, in_memory, operand, race
 
 BLOCKS = 1000
 
@@ -58,11 +59,10 @@ def building() -> None:
             C = A @ B
             seconds = time.perf_counter() - start
             print(f"  {where}, A {name}: {seconds:.2f} s, {len(C.dask):,} tasks")
+            check(name, C.blocks[0], M[:100] @ np.ones(B.shape))
 
     measure("no cluster")
-    with Client(
-        n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"
-    ) as client:
+    with two_workers() as client:
         start = time.perf_counter()
         dsp.reports(client)
         print(f"  installing the plugins, once: {time.perf_counter() - start:.2f} s")
@@ -75,7 +75,7 @@ def _resident() -> int:
 
 
 def loop(products: int = 500) -> None:
-    """Dask keeps a span and metrics of every computation, so its own is shown too."""
+    """Dask keeps a span and metrics of every computation, so stock Dask grows too."""
     for ours in (True, False):
         kind = "our" if ours else "stock Dask's dense"
         print(f"\nMB resident over {products} of {kind} products, each with a new B")
@@ -84,17 +84,18 @@ def loop(products: int = 500) -> None:
 
 def _loop(products: int, ours: bool) -> None:
     M = banded(20_000)
-    with Client(
-        n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"
-    ) as client:
+    with two_workers() as client:
         A = dsp.prepare(M) if ours else da.ones((8, M.shape[1]), chunks=(4, 5000))
         multiply = partial(dsp.matmul, granularity="fine", move="both")
         for n in range(1, products + 1):
             B = da.full((M.shape[1], 128), n, "f4", chunks=(5000, -1))
-            wait((multiply(A, B) if ours else A @ B).persist())
+            product = multiply(A, B) if ours else A @ B
+            in_memory(product)
             if n % 100 == 0:
                 sizes = [_resident(), *client.run(_resident).values()]
                 here, *workers = (f"{size / 1e6:.0f}" for size in sizes)
                 print(
                     f"  {n}: client and scheduler {here}, workers {', '.join(workers)}"
                 )
+        if ours:
+            check("the last product", product, by_scipy(M, B.compute()))

@@ -1,7 +1,7 @@
 """The solvers and `aslinearoperator` on two workers, beside SciPy on one core.
 
-Each of our calls is timed whole, on a prepared matrix. Both sides get the same tolerance
-and preconditioner, and every answer's residual is checked.
+Each of our calls is timed whole, on a prepared matrix that an earlier call has set up. Both
+sides get the same tolerance and preconditioner, and their answers' residuals are checked.
 """
 
 from __future__ import annotations
@@ -20,13 +20,21 @@ import dask.array as da
 import numpy as np
 import scipy.sparse as sp
 import scipy.sparse.linalg as sla
-from distributed import wait
 
 import dask_distspmm as dsp
 from benchmarks import command
-from benchmarks.matrices import graph
+from benchmarks.matrices import graph, walk
 from benchmarks.products import two_workers
-from benchmarks.timing import Times, by_scipy, medians, operand, race, report
+from benchmarks.timing import (
+    Times,
+    by_scipy,
+    in_memory,
+    operand,
+    race,
+    report,
+    speedup,
+    table,
+)
 
 OURS, SCIPY = "dask_distspmm", "SciPy"
 SIDES, RTOL, SHIFT, VECTORS = 4, 1e-8, 0.1, 16
@@ -37,8 +45,7 @@ LOOSE, DAMP, ONWARD = 1e-6, 0.05, 0.9
 def _system(M: Any, count: int) -> tuple[da.Array, np.ndarray, da.Array]:
     """M prepared; and random right-hand sides, here and on the workers."""
     A, B = dsp.prepare(M), operand(M.shape[0], count, "f8") - 0.5
-    wait(held := da.from_array(B, (A.chunks[0], -1)).persist())
-    return A, B, held
+    return A, B, in_memory(da.from_array(B, (A.chunks[0], -1)))
 
 
 def _by_jacobi(
@@ -51,13 +58,16 @@ def _by_jacobi(
         OURS: partial(ours, A, held, rtol=rtol),
         SCIPY: lambda: [theirs(M, b, rtol=rtol, M=jacobi)[0] for b in sides],
     }
-    for X in contenders[OURS]().compute(), np.transpose(contenders[SCIPY]()):
+
+    def verify(name: str, found: Any) -> None:
+        X = found.compute() if name == OURS else np.transpose(found)
         residuals = np.linalg.norm(B - M @ X, axis=0) / np.linalg.norm(B, axis=0)
         np.testing.assert_array_less(residuals, 1.01 * rtol)
-    return medians(contenders, repeats)
+
+    return race(contenders, verify, repeats)
 
 
-def _over(sums: np.ndarray) -> Any:
+def _reciprocals(sums: np.ndarray) -> Any:
     return sp.diags_array(1 / np.where(sums, sums, 1))
 
 
@@ -69,15 +79,15 @@ def cg(M: Any, repeats: int) -> Times:
 
 def gmres(M: Any, repeats: int, count: int) -> Times:
     """Both sides restart after 20 iterations."""
-    M = abs(M).astype("f8")
-    S = sp.csr_array(sp.eye_array(M.shape[0]) - ONWARD * _over(M.sum(axis=1)) @ M)
+    S = sp.csr_array(sp.eye_array(M.shape[0]) - ONWARD * walk(M))
     return _by_jacobi(S, count, dsp.gmres, sla.gmres, RTOL, repeats)
 
 
 def lsqr(M: Any, repeats: int, count: int) -> Times:
     """M is scaled to a norm of 1. SciPy gets the fewest iterations that meet our rule."""
     M = abs(M).astype("f8")
-    S = sp.csr_array(_over(M.sum(axis=1) ** 0.5) @ M @ _over(M.sum(axis=0) ** 0.5))
+    left, right = (_reciprocals(M.sum(axis=axis) ** 0.5) for axis in (1, 0))
+    S = sp.csr_array(left @ M @ right)
     A, B, held = _system(S, count)
     sides, columns = B.T.copy(), np.sqrt((S * S).sum(axis=0) + DAMP**2)
 
@@ -100,8 +110,12 @@ def lsqr(M: Any, repeats: int, count: int) -> Times:
         OURS: partial(dsp.lsqr, A, held, DAMP, rtol=LOOSE),
         SCIPY: partial(theirs, enough),
     }
-    assert are_right(contenders[OURS]().compute().T), "lsqr's answer is wrong"
-    return medians(contenders, repeats)
+
+    def verify(name: str, found: Any) -> None:
+        if not are_right(found.compute().T if name == OURS else found):
+            raise AssertionError(f"{name}'s least-squares solution is wrong")
+
+    return race(contenders, verify, repeats)
 
 
 def eigsh(M: Any, repeats: int) -> Times:
@@ -110,12 +124,15 @@ def eigsh(M: Any, repeats: int) -> Times:
         OURS: partial(dsp.eigsh, dsp.prepare(G), VECTORS),
         SCIPY: partial(sla.eigsh, G, VECTORS),
     }
-    found = [dask.compute(*run()) for run in contenders.values()]
-    for values, V in found:
+    expected = np.sort(abs(contenders[SCIPY]()[0]))
+
+    def verify(name: str, found: Any) -> None:
+        values, V = dask.compute(*found)
         residuals = np.linalg.norm(G @ V - V * values, axis=0)
         np.testing.assert_array_less(residuals, 1e-12 * abs(values).max())
-    np.testing.assert_allclose(*(np.sort(abs(w)) for w, _ in found), rtol=1e-10)
-    return medians(contenders, repeats)
+        np.testing.assert_allclose(np.sort(abs(values)), expected, rtol=1e-10)
+
+    return race(contenders, verify, repeats)
 
 
 def aslinearoperator(M: Any, repeats: int) -> Times:
@@ -125,20 +142,17 @@ def aslinearoperator(M: Any, repeats: int) -> Times:
     return race(contenders, by_scipy(M, x), 5 * repeats)
 
 
-#: Each with its title, how the names of the matrices that it takes begin, and its options.
-#: None stands for all square matrices.
+#: Each case's function, title, the prefixes of its matrices' names, and more arguments.
+#: In place of the prefixes, None stands for all square matrices.
 CASES = [
-    (cg, f"{SIDES} right-hand sides, Laplacian + {SHIFT}", ("road", "banded"), ()),
+    (cg, f"{SIDES} right-hand sides", ("road", "mesh", "banded"), ()),
     *(
-        (case, f"{count} right-hand side{'s' * (count > 1)}, {system}", None, (count,))
-        for case, system in [
-            (lsqr, f"normalised matrix, damp={DAMP}"),
-            (gmres, f"I - {ONWARD} * row-normalised matrix"),
-        ]
+        (case, f"{count} right-hand side{'s' * (count > 1)}", None, (count,))
+        for case in (lsqr, gmres)
         for count in (1, SIDES)
     ),
-    (eigsh, f"{VECTORS} vectors of the adjacency matrix", ("social", "rmat"), ()),
-    (aslinearoperator, "one vector", ("",), ()),
+    (eigsh, f"{VECTORS} vectors", ("social", "rmat"), ()),
+    (aslinearoperator, "one product with a vector", ("",), ()),
 ]
 
 
@@ -149,8 +163,8 @@ def main() -> None:
     names = [*dict.fromkeys(case.__name__ for case, *_ in CASES)]
     parser.add_argument("--cases", nargs="+", choices=names, default=names)
     args, matrices = command.start(parser, scale=17)
-    quiet = {"distributed.admin.large-graph-warning-threshold": "1GB"}
-    with dask.config.set({**quiet, "distspmm.progress": False}), two_workers():
+    rows = []
+    with dask.config.set({"distspmm.progress": False}), two_workers():
         for case, title, kinds, options in CASES:
             times = {
                 name: case(M, args.repeats, *options)
@@ -159,7 +173,9 @@ def main() -> None:
                 and (name.startswith(kinds) if kinds else M.shape[0] == M.shape[1])
             }
             if times:
-                report(f"{case.__name__}, {title}", times, [(OURS, SCIPY)], 2)
+                report(title := f"`{case.__name__}`, {title}", times, [], 2)
+                rows.append([title, speedup(times.values(), OURS, SCIPY)])
+    table(["Solver", "Against SciPy"], rows)
 
 
 if __name__ == "__main__":

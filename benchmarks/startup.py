@@ -9,6 +9,8 @@ import tempfile
 
 import numpy as np
 
+from benchmarks.timing import rounded, table
+
 _IMPORT = """
 import time
 start = time.perf_counter()
@@ -47,22 +49,19 @@ def _seconds(program: str, cache: str, *args: str) -> list[float]:
 
 
 def run(repeats: int) -> None:
-    print("\nStart-up, in seconds")
+    rows = []
     with tempfile.TemporaryDirectory() as cache:
         theirs, ours = np.median([_seconds(_IMPORT, cache) for _ in range(repeats)], 0)
-        print(
-            f"  importing dask.array and distributed: {theirs:.2f}, then ours: {ours:.2f}"
-        )
         for what, state, rounds in [
-            ("new workers, nothing compiled yet", "new", 1),
-            ("new workers", "new", repeats),
-            ("workers that have run a Dask array", "used", repeats),
+            ("New workers, nothing compiled yet", "new", 1),
+            ("New workers", "new", repeats),
+            ("Workers that have run a Dask array", "used", repeats),
         ]:
             times = [_seconds(_PRODUCTS, cache, state) for _ in range(rounds)]
-            stock, first, second, other = np.median(times, 0)
-            print(
-                f"  {what}: a first product {first:.2f}, the second {second:.2f}, "
-                f"one of another width {other:.2f}",
-                flush=True,
-            )
-        print(f"  that Dask array, on new workers: {stock:.2f}")
+            stock, *products = np.median(times, 0)
+            rows.append([what, *map(rounded, products)])
+    table(["Start-up, seconds", "First product", "Second", "Another width"], rows)
+    print(
+        f"- Importing dask.array and distributed: {theirs:.2f} s. Then ours: {ours:.2f} s"
+    )
+    print(f"- Stock Dask's first array on new workers: {stock:.2f} s")

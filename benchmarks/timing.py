@@ -5,20 +5,30 @@ from __future__ import annotations
 import multiprocessing
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import dask.array as da
 import numpy as np
+from distributed import wait
 
+#: Seconds, by the contender's name.
 Times = dict[str, float]
 Contenders = Mapping[str, Callable[[], Any]]
+#: Takes a contender's name and its result, and raises if the result is wrong.
+Verify = Callable[[str, Any], None]
 
 
 def operand(rows: int, columns: int, dtype: str = "f4") -> np.ndarray:
     return np.random.default_rng(4).random((rows, columns), np.dtype(dtype))
+
+
+def in_memory(array: da.Array) -> da.Array:
+    """Persist the array, and wait until it has been computed."""
+    wait(array := array.persist())
+    return array
 
 
 class Expected(NamedTuple):
@@ -34,7 +44,10 @@ def by_scipy(M: Any, X: np.ndarray) -> Expected:
 
 
 def check(name: str, result: Any, expected: Expected | np.ndarray) -> None:
-    """Allowing for SciPy's own rounding. Without sizes, the largest entry serves."""
+    """Raise unless the result is the expected one, allowing for SciPy's own rounding.
+
+    If ``expected`` is a plain array, errors are relative to its largest entry.
+    """
     if not isinstance(expected, Expected):
         largest = np.abs(expected).max(initial=0)
         expected = Expected(expected, np.broadcast_to(largest, expected.shape))
@@ -52,7 +65,7 @@ def check(name: str, result: Any, expected: Expected | np.ndarray) -> None:
 
 
 def apart(function: Callable[..., Any], *args: Any) -> Any:
-    """Call it in a new process."""
+    """Call the function in a new process."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *args).result()
 
@@ -63,40 +76,103 @@ def peak_bytes() -> int:
     return int(status.partition("VmHWM:")[2].split()[0]) * 1024
 
 
+def once(name: str, run: Callable[[], Any], verify: Verify) -> float:
+    """The seconds of one call, whose result is then checked."""
+    start = time.perf_counter()
+    result = run()
+    seconds = time.perf_counter() - start
+    verify(name, result)
+    return seconds
+
+
+def against(expected: Expected | np.ndarray) -> Verify:
+    return lambda name, result: check(name, result, expected)
+
+
 def race(
     contenders: Contenders,
-    expected: Expected | np.ndarray,
+    expected: Expected | np.ndarray | Verify,
     repeats: int,
     settle: Callable[[], None] = lambda: None,
     warmed_up: Callable[[], None] = lambda: None,
 ) -> Times:
-    """Median seconds. A first round warms up and is checked; then they take turns.
+    """Each contender's median seconds, after a round that warms up. See `medians`.
 
-    Quick contenders get more rounds, up to five times ``repeats`` within two seconds.
-    ``settle`` runs untimed after each result is dropped, and ``warmed_up`` once.
+    ``expected`` is the right result, or a function that checks one. ``warmed_up`` is
+    called once, before the first timed round.
     """
-    for name, run in contenders.items():
-        check(name, run(), expected)
+    for run in contenders.values():
+        run()
         settle()
     warmed_up()
-    return medians(contenders, repeats, settle)
+    verify = expected if callable(expected) else against(expected)
+    return medians(contenders, repeats, settle, verify)
 
 
 def medians(
-    contenders: Contenders, repeats: int, settle: Callable[[], None] = lambda: None
+    contenders: Contenders,
+    repeats: int,
+    settle: Callable[[], None] = lambda: None,
+    verify: Verify = lambda name, result: None,
 ) -> Times:
+    """Each contender's median seconds, over rounds in which they take turns.
+
+    There are ``repeats`` rounds, or up to five times as many within about two seconds.
+    ``settle`` runs untimed after each result is dropped. ``verify`` gets the results of
+    the last round, since a first call may run other code than the later ones do.
+    """
     times: dict[str, list[float]] = {name: [] for name in contenders}
     began = time.perf_counter()
-    for turn in range(5 * repeats):
-        if turn >= repeats and time.perf_counter() - began > 2:
-            break
+    for turn in range(1, 5 * repeats + 1):
+        is_late = time.perf_counter() - began > 2
+        is_last = turn == 5 * repeats or (turn >= repeats and is_late)
         for name, run in contenders.items():
-            start = time.perf_counter()
-            result = run()
-            times[name].append(time.perf_counter() - start)
-            del result
+            times[name].append(once(name, run, verify if is_last else lambda *_: None))
             settle()
+        if is_last:
+            break
     return {name: statistics.median(seconds) for name, seconds in times.items()}
+
+
+def rounded(x: float) -> str:
+    """To three digits, but with all of a whole part and at most two decimals."""
+    return f"{x:,.{(x < 99.95) + (x < 9.995)}f}"
+
+
+def speedup(rows: Iterable[Times], ours: str, other: str) -> str:
+    """The geometric mean of the other's time over ours, and its range over the rows."""
+    ratios = [times[other] / times[ours] for times in rows]
+    mean, low, high = map(
+        rounded, (statistics.geometric_mean(ratios), min(ratios), max(ratios))
+    )
+    return f"{mean}x ({low} to {high})" if len(ratios) > 1 else f"{mean}x"
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Print a table in Markdown, as docs/benchmarks.md has it."""
+    first, *others = (f"| {' | '.join(map(str, row))} |" for row in (header, *rows))
+    rule = "|---|" + "--:|" * (len(header) - 1)
+    print("", first, rule, *others, "", sep="\n", flush=True)
+
+
+def side_by_side(
+    title: str, times: Mapping[str, Times], peers: Mapping[str, str], heading: str
+) -> None:
+    """Print milliseconds, with a row for each contender and a column for each matrix.
+
+    ``peers`` maps each row of ours to the contender that the last column, which is named
+    ``heading``, compares it with. A peer whose name begins with "_" gets no row.
+    """
+    rows = [
+        [
+            name,
+            *(rounded(1e3 * each[name]) for each in times.values()),
+            speedup(times.values(), name, peers[name]) if name in peers else "",
+        ]
+        for name in next(iter(times.values()))
+        if not name.startswith("_")
+    ]
+    table([f"{title}, ms", *times, heading], rows)
 
 
 def report(
@@ -106,20 +182,18 @@ def report(
     digits: int = 1,
     notes: Mapping[str, str] | None = None,
 ) -> None:
-    """A table of milliseconds, then for each (ours, other) how much faster ours is.
+    """Print milliseconds with a row for each matrix, then each (ours, other) speed-up.
 
     ``notes`` has the text that ends each row.
     """
     names = list(next(iter(times.values())))
-    first = max(map(len, times)) + 2
-    print(f"\n{title}\n{'ms':<{first}}" + "".join(f"{n:>{len(n) + 7}}" for n in names))
-    for matrix, row in times.items():
-        cells = (f"{1e3 * row[n]:>{len(n) + 7}.{digits}f}" for n in names)
-        note = f"   {notes[matrix]}" if notes else ""
-        print(f"{matrix:<{first}}" + "".join(cells) + note)
+    rows = [
+        [matrix, *(f"{1e3 * row[name]:.{digits}f}" for name in names)]
+        + ([notes[matrix]] if notes else [])
+        for matrix, row in times.items()
+    ]
+    print(f"\n{title}")
+    table(["ms", *names, *(["Note"] if notes else [])], rows)
     for ours, other in ratios:
         if other in names:
-            each = [row[other] / row[ours] for row in times.values()]
-            mean = statistics.geometric_mean(each)
-            spread = f"{min(each):.2f} to {max(each):.2f}"
-            print(f"  {ours} against {other}: {mean:.2f}x ({spread})", flush=True)
+            print(f"- {ours} against {other}: {speedup(times.values(), ours, other)}")

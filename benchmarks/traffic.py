@@ -10,6 +10,10 @@ import dask.array as da
 
 import dask_distspmm as dsp
 from benchmarks import command
+from benchmarks.timing import table
+
+#: Matrices of more nonzeros aren't reordered, to save METIS's time.
+_MOST_REORDERED = 10**7
 
 
 def plan(
@@ -25,19 +29,18 @@ def main() -> None:
     )
     _, matrices = command.start(parser)
     topology, row = dsp.Topology(4, 4), 128 * 4
-    print(f"\nRows between 4 nodes of 4 workers\n{'':<22}", end="")
-    print("".join(f"{h:>12}" for h in ("all-gather", "rows", "both", "reordered")))
+    rows, options = [], {"stages": 2, "granularity": "fine"}
     for name, M in matrices.items():
-        options = {"stages": 2, "granularity": "fine"}
         plans = [plan(M, topology, move=move, **options) for move in ("rows", "both")]
-        if M.shape[0] == M.shape[1] and M.nnz < 10**7:
-            plans.append(
-                plan(dsp.reorder(M, topology)[0], topology, move="both", **options)
-            )
+        if M.shape[0] == M.shape[1] and M.nnz < _MOST_REORDERED:
+            reordered = dsp.reorder(M, topology)[0]
+            plans.append(plan(reordered, topology, move="both", **options))
         counts = [plans[0].bytes_of_all_gather, *(p.bytes_between_nodes for p in plans)]
-        print(f"{name:<22}" + "".join(f"{n // row:>12,}" for n in counts), flush=True)
+        rows.append([name, *(f"{n // row:,}" for n in counts), ""][:5])
+    ways = ["All-gather", "Needed rows", "With partial sums", "After `reorder`"]
+    table(["Rows between 4 nodes", *ways], rows)
 
-    print(f"\nPredictions for {name} on dgx-h100 nodes")
+    print(f"Predictions for {name} on dgx-h100 nodes")
     for nodes in (1, 8, 64):
         start = time.perf_counter()
         p = plan(M, dsp.Topology.preset("dgx-h100", nodes))

@@ -7,22 +7,22 @@ import contextlib
 import time
 import uuid
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
-import dask
 import dask.array as da
 import numpy as np
 import scipy.sparse as sp
-from distributed import get_client, wait
+from distributed import get_client
 
 import dask_distspmm as dsp
 from benchmarks import bed, command
 from benchmarks.products import two_workers
-from benchmarks.timing import check
+from benchmarks.timing import check, in_memory
 
 WIDTHS = (1, 16, 128)
 PLAIN, CALL = "plain Dask", "spmd"
-#: Multiply-adds in a turn, which has from 2 to 200 hops.
+#: The multiply-adds that a timed loop aims at, with no fewer than 2 hops and at most 200.
 _WORK = 3e8
 _MEGABITS = 1000
 
@@ -47,7 +47,6 @@ def arguments(
 @contextlib.contextmanager
 def cluster(nodes: int) -> Iterator[bed.Bed | None]:
     """Two workers, and the network between them if each has a node of its own."""
-    dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
     network = bed.Bed(nodes) if nodes > 1 else None
     with network.cluster(1) if network else two_workers():
         if network:
@@ -55,27 +54,19 @@ def cluster(nodes: int) -> Iterator[bed.Bed | None]:
         yield network
 
 
-def walk(M: Any) -> sp.csr_array:
-    M = abs(sp.csr_array(M, dtype="f8"))
-    sums = M.sum(axis=1)
-    return sp.csr_array(
-        sp.diags_array(1 / np.where(sums, sums, 1)) @ M
-    ).sorted_indices()
-
-
 def first_rows(start: int, stop: int, columns: int) -> np.ndarray:
-    """Some rows of the array that every loop starts from. One column is a vector."""
+    """Some rows of the start: the array that every loop begins with, or the vector."""
     first = np.arange(start, stop, dtype="f8") % 7
     return first if columns == 1 else first[:, None] + np.arange(columns)
 
 
 def last_column(rows: int, columns: int) -> np.ndarray:
-    """Of that array. Columns are independent, so SciPy need only follow this one."""
+    """The start's last column. Columns are independent, so SciPy follows only this."""
     return first_rows(0, rows, 1) + (columns - 1)
 
 
 def fresh_start(A: da.Array, columns: int) -> da.Array:
-    """That array, persisted beside A's blocks, under a name that no result has used."""
+    """The start, persisted beside A's blocks, under a name that no result has used."""
     bounds = np.cumsum([0, *A.chunks[0]]).tolist()
 
     def tile(block: Any, block_id: tuple[int, ...]) -> np.ndarray:
@@ -88,9 +79,8 @@ def fresh_start(A: da.Array, columns: int) -> da.Array:
         chunks=(A.chunks[0], *meta.shape[1:]),
         drop_axis=[1] if columns == 1 else [],
         meta=meta,
-    ).persist()
-    wait(start)
-    return start
+    )
+    return in_memory(start)
 
 
 def timed(
@@ -105,7 +95,7 @@ def timed(
     """
     start = fresh_start(A, columns)
     began = time.perf_counter()
-    wait(result := loop(start).persist())
+    result = in_memory(loop(start))
     seconds = time.perf_counter() - began
     inspect(result)
     del start, result
@@ -120,7 +110,7 @@ def _hop(A: Any, x: Any, hops: int) -> Any:
     return x
 
 
-class Turn(NamedTuple):
+class Walk(NamedTuple):
     """``x = A @ x``, for about the same work whatever the matrix and the width."""
 
     A: da.Array
@@ -130,16 +120,21 @@ class Turn(NamedTuple):
     expected: np.ndarray
 
     @classmethod
-    def of(cls, M: sp.csr_array, A: da.Array, columns: int) -> Turn:
+    def of(cls, M: sp.csr_array, A: da.Array, columns: int) -> Walk:
         hops = int(np.clip(_WORK / M.nnz / max(columns, 4), 2, 200))
         return cls(A, columns, hops, _hop(M, last_column(M.shape[0], columns), hops))
 
     def seconds(self) -> float:
-        """For a hop in plain Dask, building included."""
-        return timed(self._chain, self.A, self.columns, self._check) / self.hops
+        """The time of the whole loop in plain Dask, building included."""
+        return timed(self._chain, self.A, self.columns, self._check)
+
+    def seconds_under_spmd(self) -> float:
+        """The time of the same loop as one whole call of `spmd`."""
+        call = partial(dsp.spmd, _hop, self.A, hops=self.hops)
+        return timed(call, self.A, self.columns, self._check)
 
     def choices(self) -> str:
-        """What the selector chooses for it."""
+        """What the selector chooses for the loop."""
         chosen = dsp.plan(self._chain(fresh_start(self.A, self.columns))).choices
         return " ".join(
             f"{k}={chosen[k].value}" for k in ("fuse", "copies", "order") if k in chosen
@@ -149,4 +144,4 @@ class Turn(NamedTuple):
         return _hop(self.A, start, self.hops)
 
     def _check(self, x: da.Array) -> None:
-        check(PLAIN, x if x.ndim == 1 else x[:, -1], self.expected)
+        check("the loop", x if x.ndim == 1 else x[:, -1], self.expected)

@@ -29,28 +29,25 @@ from distributed import Client, wait
 
 import dask_distspmm as dsp
 from benchmarks.matrices import rmat
-from benchmarks.timing import race, report
+from benchmarks.products import two_workers
+from benchmarks.timing import in_memory, race, rounded, speedup, table
 
 OURS, STOCK = "dask_distspmm", "stock Dask"
 #: A name, the contenders, and the right answer.
 Case = tuple[str, dict[str, Callable[[], Any]], np.ndarray]
 HOPS, FEATURES, COMPONENTS = 4, 128, 50
-#: What every PCA must get each singular value within.
+#: The relative error that a PCA's singular values may have.
 ACCURACY = 1e-3
 
 
-def held(x: da.Array) -> da.Array:
-    wait(x := x.persist())
-    return x
-
-
 def cuts(indptr: np.ndarray, parts: int = 2) -> list[tuple[int, int]]:
+    """Ranges of rows with about equal nonzeros."""
     inner = indptr.searchsorted(np.linspace(0, indptr[-1], parts + 1)[1:-1])
     return list(itertools.pairwise([0, *inner.tolist(), len(indptr) - 1]))
 
 
-def normalised(table: pd.DataFrame, nodes: int) -> sp.csr_matrix:
-    u, v = table.src.to_numpy(), table.dst.to_numpy()
+def normalised(edges: pd.DataFrame, nodes: int) -> sp.csr_matrix:
+    u, v = edges.src.to_numpy(), edges.dst.to_numpy()
     ends = np.concatenate([u, v[u != v]]), np.concatenate([v, u[u != v]])
     A = sp.csr_matrix((np.ones(len(ends[0]), "f4"), ends), (nodes, nodes))
     d = np.maximum(A @ np.ones(nodes, "f4"), 1) ** -0.5
@@ -60,14 +57,16 @@ def normalised(table: pd.DataFrame, nodes: int) -> sp.csr_matrix:
 
 def propagation(folder: Path, scale: int) -> Iterator[Case]:
     graph, nodes, path = rmat(scale).tocoo(), 1 << scale, folder / "edges"
-    table = pd.DataFrame({"src": graph.row, "dst": graph.col}).sample(
+    edges = pd.DataFrame({"src": graph.row, "dst": graph.col}).sample(
         frac=1, random_state=0, ignore_index=True
     )
     path.mkdir()
-    for n, part in enumerate((table[::2], table[1::2])):
+    for n, part in enumerate((edges[::2], edges[1::2])):
         part.to_parquet(path / f"{n}.parquet", index=False)
     rng = da.random.default_rng(0)
-    features = held(rng.random((nodes, FEATURES), np.float32, chunks=(nodes // 2, -1)))
+    features = in_memory(
+        rng.random((nodes, FEATURES), np.float32, chunks=(nodes // 2, -1))
+    )
 
     def ours() -> da.Array:
         options = {"shape": (nodes, nodes), "symmetric": True, "dtype": "f4"}
@@ -76,7 +75,7 @@ def propagation(folder: Path, scale: int) -> Iterator[Case]:
         S, X = dsp.prepare(dsp.scale(A, rows=d, cols=d)), features
         for _ in range(HOPS):
             X = S @ X
-        return held(X)
+        return in_memory(X)
 
     def stock() -> da.Array:
         # Gathering the table is quicker than Dask's shuffle, while it fits.
@@ -90,12 +89,16 @@ def propagation(folder: Path, scale: int) -> Iterator[Case]:
         with dask.config.set({"distspmm.rewrite": False}):
             for _ in range(HOPS):
                 X = S.dot(X).map_blocks(np.asarray, meta=features._meta)
-        return held(X)
+        return in_memory(X)
 
-    M, expected = normalised(table, nodes).astype("f8"), features.compute()
+    M, expected = normalised(edges, nodes).astype("f8"), features.compute()
     for _ in range(HOPS):
         expected = (M @ expected).astype("f4")
-    yield "propagation", {OURS: ours, STOCK: stock}, expected
+    yield (
+        f"{HOPS} hops of {FEATURES} features on {nodes:,} vertices",
+        {OURS: ours, STOCK: stock},
+        expected,
+    )
 
 
 def write_cells(path: Path, cells: int, genes: int) -> sp.csr_array:
@@ -154,7 +157,7 @@ def pca_case(path: Path, cells: int, genes: int) -> Case:
         wait(dask.persist(*(project(b, V.astype("f4")) for b in blocks)))
 
     def by_power_iteration() -> np.ndarray:
-        """It is told the answer, so that it stops at the first pass that will do."""
+        """Subspace iteration. It knows the answer, and stops as soon as it is close."""
         blocks, m = opened()
         Z = np.random.default_rng(0).standard_normal((genes, 64))
         for _ in range(500):
@@ -180,7 +183,7 @@ def pca_case(path: Path, cells: int, genes: int) -> Case:
     def ours() -> np.ndarray:
         A = dsp.prepare(dsp.read(path))
         U, s, _ = dsp.svd(A, COMPONENTS, center=True, tol=ACCURACY**0.5)
-        held(U * s)
+        in_memory(U * s)
         return verdict(s.compute())
 
     def verdict(values: np.ndarray) -> np.ndarray:
@@ -198,7 +201,8 @@ def pca_case(path: Path, cells: int, genes: int) -> Case:
     expected = np.sqrt(np.sort(squares)[::-1])
     # The covariance matrix, which scanpy uses on Dask, wins while genes are few.
     stock = by_covariance if genes <= 4000 else by_power_iteration
-    return f"PCA, {genes:,} genes", {OURS: ours, STOCK: stock}, np.ones(1, "f4")
+    title = f"PCA of {cells:,} cells and {genes:,} genes"
+    return title, {OURS: ours, STOCK: stock}, np.ones(1, "f4")
 
 
 def regridding(folder: Path, scale: int) -> Iterator[Case]:
@@ -214,11 +218,11 @@ def regridding(folder: Path, scale: int) -> Iterator[Case]:
             values = values.astype("f8" if name == "S" else "i4")
             file.createVariable(name, values.dtype, ["n_s"])[:] = values
     shape, dims = (24, 10, W.shape[1]), ("time", "level", "cell")
-    field = held(da.random.default_rng(0).random(shape, chunks=(6, -1, -1)))
+    field = in_memory(da.random.default_rng(0).random(shape, chunks=(6, -1, -1)))
 
     def ours() -> da.Array:
         weights = xr.DataArray(dsp.prepare(dsp.read(path)), dims=("target", "cell"))
-        return held(xr.dot(xr.DataArray(field, dims=dims), weights).data)
+        return in_memory(xr.dot(xr.DataArray(field, dims=dims), weights).data)
 
     def load() -> sp.csr_matrix:
         with scipy.io.netcdf_file(path, mmap=False) as file:
@@ -232,13 +236,14 @@ def regridding(folder: Path, scale: int) -> Iterator[Case]:
         # All the weights go to every task, and the field can't be chunked in space.
         chunks = (*field.chunks[:2], W.shape[0])
         M = dask.delayed(load)()
-        return held(field.map_blocks(apply, M, chunks=chunks, meta=field._meta))
+        return in_memory(field.map_blocks(apply, M, chunks=chunks, meta=field._meta))
 
     def whole(run: Callable[[], da.Array]) -> Callable[[], da.Array]:
         return lambda: run().rechunk({2: -1})  # lazily, for `check` to compare by rows
 
     contenders = {OURS: whole(ours), STOCK: whole(stock)}
-    yield "regridding", contenders, apply(field.compute(), W.tocsr())
+    title = f"Regridding {shape[0] * shape[1]} fields of {shape[2]:,} cells"
+    yield title, contenders, apply(field.compute(), W.tocsr())
 
 
 WORKFLOWS = {"propagation": propagation, "pca": pca, "regridding": regridding}
@@ -251,9 +256,10 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=1)
     options = parser.parse_args()
     dask.config.set({"distributed.admin.large-graph-warning-threshold": "1GB"})
+    rows = []
     with (
         tempfile.TemporaryDirectory() as folder,
-        Client(n_workers=2, threads_per_worker=1, dashboard_address="127.0.0.1:0"),
+        two_workers(),
     ):
         for workflow in options.only:
             cases = WORKFLOWS[workflow](Path(folder), options.scale)
@@ -261,7 +267,9 @@ def main() -> None:
                 times = race(
                     contenders, expected, options.repeats, lambda: time.sleep(0.3)
                 )
-                report(f"{name}, on 2 workers", {"in all": times}, [(OURS, STOCK)])
+                seconds = (rounded(times[who]) for who in (OURS, STOCK))
+                rows.append([name, *seconds, speedup([times], OURS, STOCK)])
+    table(["Workflow, seconds", "Ours", "Stock Dask", "Against stock"], rows)
 
 
 if __name__ == "__main__":

@@ -37,7 +37,10 @@ PARTS: dict[str, tuple[str, str | None]] = {
     "workflows": ("workflows --scale 18 --repeats 3", None),
     "solvers": ("solvers --scale 14 --repeats 3", "mesh_wave social_enron"),
     "arrays": ("arrays --scale 14 --repeats 3", "road_ne mesh_wave social_enron"),
-    "reading": ("reading --entries 4000000 --repeats 3 --larger 0", None),
+    "reading": (
+        "reading --entries 4000000 --orders 'by column' --repeats 3 --larger 0",
+        None,
+    ),
     "traffic": ("traffic --scale 14", LARGE),
 }
 
@@ -45,7 +48,7 @@ PARTS: dict[str, tuple[str, str | None]] = {
 def command(name: str, matrices: Path | None, petsc: Path) -> list[str]:
     """Python's arguments for a part. Without ``matrices``, it generates its own."""
     line, files = PARTS[name]
-    module, *words = (str(petsc) if x == "PETSC" else x for x in line.split())
+    module, *words = (str(petsc) if x == "PETSC" else x for x in shlex.split(line))
     if matrices and files is not None:
         words += [
             "--matrices",

@@ -46,7 +46,7 @@ def main() -> None:
         type=float,
         nargs=2,
         default=[0.19, 0.41],
-        help="for a hop on one node and on several; by default those in docs/gpu.md",
+        help="for a hop on one node and on several; `make bench-gpu-host` measures them",
     )
     options = parser.parse_args()
     dgx = dsp.Topology.preset("dgx-h100", 1)

@@ -136,7 +136,8 @@ def medians(
 
 def rounded(x: float) -> str:
     """To three digits, but with all of a whole part and at most two decimals."""
-    return f"{x:,.{(x < 99.95) + (x < 9.995)}f}"
+    decimals = 2 if x < 9.995 else 1 if x < 99.95 else 0
+    return f"{x:,.{decimals}f}"
 
 
 def speedup(rows: Iterable[Times], ours: str, other: str) -> str:

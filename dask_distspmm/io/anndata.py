@@ -14,9 +14,9 @@ from dask.tokenize import tokenize
 
 from dask_distspmm.array.blockwise import Form
 from dask_distspmm.array.creation import block_lengths
-from dask_distspmm.io import absent
+from dask_distspmm.io import absent_chunks
 from dask_distspmm.io.compressed import read_compressed
-from dask_distspmm.io.hierarchy import Element
+from dask_distspmm.io.element import Element
 from dask_distspmm.io.in_use import protect
 from dask_distspmm.io.location import Location, damaged
 from dask_distspmm.io.sizes import Shape, check_entries, settled_shape
@@ -24,7 +24,7 @@ from dask_distspmm.io.store import is_store, open_store, verified
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.plan.cuts import spans
 
-_TOP = ("X", "raw/X", "raw.X", "matrix")
+_TOP_LEVEL_KEYS = ("X", "raw/X", "raw.X", "matrix")
 _GROUPS = ("layers", "obsp", "varp", "obsm", "varm")
 
 
@@ -36,8 +36,9 @@ def read_element(
     chunks: str | int,
     absent_are_zeros: bool,
 ) -> da.Array:
+    """The matrix at ``key`` in an HDF5 file or zarr store, as a lazy array."""
     with Element(file, is_zarr).open() as root:
-        key = _resolved(file, root, key)
+        key = _find_key(file, root, key)
         node = root[key] if key else root
         place, stored = file / key, None
         if is_zarr and is_store(node):
@@ -46,7 +47,7 @@ def read_element(
             settled_shape(file, stored.shape, shape or stored.shape)
             if chunks == "auto":
                 return stored
-        # A store's checksums tell of a lost chunk.
+        # In a store that `to_zarr` wrote, the checksums detect a lost chunk.
         is_whole = absent_are_zeros or stored is not None
         element = replace(Element.of(file, is_zarr, key), absent_are_zeros=is_whole)
         protect(element, place if is_zarr else file)
@@ -69,12 +70,12 @@ def read_element(
         name, folder = "data", place / "data"
         A = read_compressed(element, shape, encoding == "csc", chunks, confirmed)
     if is_zarr and not is_whole:
-        absent.check_listing(element, name, folder, values)
+        absent_chunks.check_listing(element, name, folder, values)
     return A
 
 
 def _encoding(node: Any) -> str | None:
-    """For a matrix, one of csr, csc and array."""
+    """How a node holds a matrix: "csr", "csc" or "array". None if it holds no matrix."""
     if hasattr(node, "dtype"):
         return "array" if len(node.shape) == 2 and node.dtype.kind in "biufc" else None
     name = node.attrs.get("encoding-type", node.attrs.get("h5sparse_format"))
@@ -85,7 +86,9 @@ def _encoding(node: Any) -> str | None:
     return "csc" if is_10x else None
 
 
-def _resolved(path: Location, root: Any, key: str | None) -> str:
+def _find_key(path: Location, root: Any, key: str | None) -> str:
+    """The full path of the matrix that ``key`` names, or of the file's main matrix."""
+
     def is_matrix(name: str) -> bool:
         return name in root and _encoding(root[name]) is not None
 
@@ -103,7 +106,9 @@ def _resolved(path: Location, root: Any, key: str | None) -> str:
     else:
         key = key.strip("/")
         wanted = [key, *(f"{group}/{key}" for group in _GROUPS[:3]), f"mod/{key}/X"]
-        wanted += {"raw": _TOP[1:3], "raw/X": _TOP[2:3]}.get(key, ())
+        wanted += {"raw": _TOP_LEVEL_KEYS[1:3], "raw/X": _TOP_LEVEL_KEYS[2:3]}.get(
+            key, ()
+        )
     found = [name for name in wanted if is_matrix(name)]
     if found and (len(found) == 1 or found[0] == wanted[0]):
         return found[0]
@@ -114,7 +119,9 @@ def _resolved(path: Location, root: Any, key: str | None) -> str:
     if key is None and "indptr" in root:
         raise damaged(path, "it lacks the attributes that are written last")
     grouped = (f"{g}/{name}" for g in _GROUPS if g in root for name in sorted(root[g]))
-    choices = list(filter(is_matrix, dict.fromkeys([*_TOP, *mains, *grouped, *root])))
+    choices = list(
+        filter(is_matrix, dict.fromkeys([*_TOP_LEVEL_KEYS, *mains, *grouped, *root]))
+    )
     raise ValueError(
         f"{path} has no matrix {wanted[0]!r}: "
         + (f"pass key=, one of {choices}" if choices else "it holds none at all")
@@ -139,5 +146,7 @@ def _from_dense(
 
 def _nonzeros(element: Element, start: int, stop: int, dtype: np.dtype[Any]) -> Any:
     with element.open() as array:
-        rows = absent.read_values(element, "the array", array, slice(start, stop))
+        rows = absent_chunks.read_values(
+            element, "the array", array, slice(start, stop)
+        )
     return scipy.sparse.csr_array(np.asarray(rows, dtype))

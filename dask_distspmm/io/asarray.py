@@ -1,4 +1,4 @@
-"""`asarray`: any matrix, in memory or in a file, as one of this package's arrays."""
+"""`asarray`: convert a matrix, in memory or in a file, to this package's Dask array."""
 
 from __future__ import annotations
 
@@ -19,13 +19,13 @@ _KINDS = (scipy.sparse.csr_array, scipy.sparse.csr_matrix)
 
 
 def asarray(X: Any, *, kind: Any = None) -> da.Array:
-    """Any matrix as one of this package's arrays, on which NumPy's functions work.
+    """Convert a matrix to a sparse Dask array on which NumPy's functions work.
 
     Parameters
     ----------
     X : sparse matrix, Dask array, backed AnnData matrix, or NumPy array
         Nothing is computed. A Dask array's chunks may be in any sparse format, whatever
-        its meta says; of dense ones the nonzeros are kept. A backed matrix, such as
+        its meta says. Dense chunks are made sparse. A backed matrix, such as
         ``read_h5ad(path, backed="r").X``, is read lazily from its file. An HDF5 file or
         zarr store that a Dask array reads is kept from being saved over, as by `read`.
     kind : scipy.sparse.csr_array or scipy.sparse.csr_matrix, optional
@@ -36,8 +36,8 @@ def asarray(X: Any, *, kind: Any = None) -> da.Array:
     Returns
     -------
     dask.array.Array
-        Without ``kind``, in a Dask array's own chunks, and ``X`` itself if this package
-        made it.
+        Without ``kind``, a Dask array keeps its chunk sizes, and an array that this
+        package made is returned as it is.
 
     Examples
     --------
@@ -67,7 +67,7 @@ def asarray(X: Any, *, kind: Any = None) -> da.Array:
 
 
 def _backed(group: Any) -> da.Array:
-    """Workers can't share an open file, so each opens it by its path."""
+    """Read a backed AnnData matrix by its path, since workers can't share an open file."""
     from dask_distspmm.io.read import read  # loaded on demand
 
     if hasattr(group, "file"):

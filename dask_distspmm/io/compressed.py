@@ -11,7 +11,7 @@ from dask.task_spec import Task
 from dask.tokenize import tokenize
 
 from dask_distspmm.array.creation import Profile, block_lengths
-from dask_distspmm.io import absent
+from dask_distspmm.io import absent_chunks
 from dask_distspmm.io.location import Holder, damaged
 from dask_distspmm.io.sizes import Shape, check_entries, check_rows
 from dask_distspmm.kernels.blocks import Block
@@ -21,13 +21,17 @@ from dask_distspmm.plan.statistics import sample_profile
 from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.matrix import ours
 
+#: Items of ``indptr`` that the client reads at a time: 32 MiB of them.
 _POINTERS_AT_A_TIME = 1 << 22
 
 
 def read_compressed(
     holder: Holder, shape: Shape, by_columns: bool, chunks: str | int, confirmed: bool
 ) -> da.Array:
-    """CSC stays CSC, in blocks of whole columns, since that is how it can be sliced."""
+    """A lazy array with a task for each block.
+
+    CSC stays CSC, in blocks of whole columns, since only those are slices of its arrays.
+    """
     major, minor = shape[::-1] if by_columns else shape
     with holder.open() as arrays:
         profile = checked_profile(holder, arrays, (major, minor), confirmed)
@@ -47,7 +51,10 @@ def read_compressed(
 def checked_profile(
     holder: Holder, arrays: Any, sides: Shape, confirmed: bool
 ) -> Profile:
-    """``confirmed`` is whether the number of rows is to be believed, however large."""
+    """Validate the arrays, and sample ``indptr`` for the nonzeros above each row.
+
+    ``confirmed`` skips the check that the number of rows is plausible.
+    """
     major, minor = sides
     for name in ("indptr", "indices", "data"):
         if name not in arrays or len(getattr(arrays[name], "shape", ())) != 1:
@@ -68,7 +75,7 @@ def checked_profile(
     rows, before = [], []
     for start in range(0, max(major, 1), _POINTERS_AT_A_TIME):
         span = slice(start, min(start + _POINTERS_AT_A_TIME, major) + 1)
-        pointers = absent.read_pointers(holder, arrays, span, minor)
+        pointers = absent_chunks.read_pointers(holder, arrays, span, minor)
         if (pointers[0] and not start) or (np.diff(pointers) < 0).any():
             raise damaged(holder, "indptr doesn't rise from 0")
         some, counts = sample_profile(pointers - pointers[0])
@@ -79,10 +86,12 @@ def checked_profile(
 
 def _load(holder: Holder, start: int, stop: int, minor: int, by_columns: bool) -> Any:
     with holder.open() as arrays:
-        indptr = absent.read_pointers(holder, arrays, slice(start, stop + 1), minor)
+        indptr = absent_chunks.read_pointers(
+            holder, arrays, slice(start, stop + 1), minor
+        )
         entries = slice(int(indptr[0]), int(indptr[-1]))
-        indices = absent.read_indices(holder, arrays["indices"], indptr, minor)
-        data = absent.read_values(holder, "data", arrays["data"], entries)
+        indices = absent_chunks.read_indices(holder, arrays["indices"], indptr, minor)
+        data = absent_chunks.read_values(holder, "data", arrays["data"], entries)
     indptr = indptr - indptr[0]
     if (np.diff(indptr) < 0).any() or not len(indices) == len(data) == indptr[-1]:
         raise damaged(holder, "it has changed since it was opened")

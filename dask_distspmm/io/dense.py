@@ -1,4 +1,4 @@
-"""Dense operands and results of the command: ``.npy`` files and zarr arrays."""
+"""Dense operands and results of the command line: ``.npy`` files and zarr arrays."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from dask.array.core import normalize_chunks
 from dask.tokenize import tokenize
 from dask.utils import parse_bytes
 
-from dask_distspmm.io.hierarchy import Element
+from dask_distspmm.io.element import Element
 from dask_distspmm.io.location import Location
 from dask_distspmm.io.optional import require
 
@@ -30,7 +30,7 @@ def on_disk(given: str | os.PathLike[str]) -> Location:
 
 
 def read_dense(given: str | os.PathLike[str], least_tiles: int = 1) -> da.Array:
-    """A vector or a matrix, lazily, in at least so many tiles if it is a ``.npy`` file."""
+    """Open a vector or matrix lazily. A ``.npy`` file gets ``least_tiles`` or more."""
     file = on_disk(given)
     path = Path(file.path)
     if not path.exists():
@@ -97,7 +97,10 @@ def storing(x: da.Array, path: Path, as_npy: bool) -> Any:
 
 
 class _NpyRows:
-    """Written and not mapped, since two machines would each write back a whole page."""
+    """A target for `da.store` that writes whole rows into a ``.npy`` file.
+
+    It doesn't map the file, since two machines would each write back a whole page.
+    """
 
     def __init__(self, path: Path, offset: int) -> None:
         self.path, self.offset = path, offset

@@ -1,7 +1,9 @@
-"""Write beside the destination and rename, so that nothing half written is ever there.
+"""Write beside the destination and then rename, so that no half-written result appears.
 
-The folder that is written in is named for its writer, so that the next one can tell whether
-that is alive: ``PATH.partial-HOST-PID-TIME-RANDOM``.
+The scratch folder is ``PATH.partial-HOST-PID-TIME-RANDOM``. From that name, a later
+writer can tell whether the folder's owner is still alive. Inside it, "new" is the result,
+"old" is the store that is being replaced, and "changing" marks that the copy into an
+object store has begun.
 """
 
 from __future__ import annotations
@@ -26,11 +28,12 @@ from dask_distspmm.runtime.resources import naming_a_full_disk
 #: After so many seconds, a writer on another host is taken for dead.
 _LONGEST_WRITE = 7 * 24 * 3600
 _WRITER = re.compile(r"(?:([0-9a-f]{8})-(\d{1,9})-(\d{1,12})-)?[0-9a-f]{12}")
-#: The writers of this process that are at work.
+#: The ids of the writes that are in progress in this process.
 _writers: set[str] = set()
 
 
 def check_free(place: Location, overwrite: bool, how: str = "overwrite=True") -> None:
+    """Refuse a destination that can't be written, or that exists and must be kept."""
     if place.is_http:
         raise ValueError(f"{place} is on a web server, which can only be read")
     if not place.is_local and has_magic(place.path):
@@ -53,14 +56,17 @@ def check_free(place: Location, overwrite: bool, how: str = "overwrite=True") ->
 
 
 def _check_groups_around(place: Location) -> None:
-    """They would go on describing what was there before, or not see the new member."""
+    """Refuse a destination inside a zarr group that would then be read wrongly.
+
+    Such a group would go on describing the old member, or would not list the new one.
+    """
     path = place.path.rstrip("/")
     while path := path.rpartition("/")[0]:
         group = Location(place.fs, path, path)
         try:
             if not group.is_zarr():
                 return
-            flaw = _flaw_as_a_parent(group)
+            flaw = _why_unfit_as_parent(group)
         except PermissionError:  # credentials may reach no higher than the destination
             return
         if flaw:
@@ -72,7 +78,7 @@ def _check_groups_around(place: Location) -> None:
             )
 
 
-def _flaw_as_a_parent(group: Location) -> str | None:
+def _why_unfit_as_parent(group: Location) -> str | None:
     if any((group / marker).exists() for marker in (".zgroup", ".zarray")):
         return "is in version 2 of zarr's format"
     try:
@@ -89,7 +95,7 @@ def _flaw_as_a_parent(group: Location) -> str | None:
 
 @contextlib.contextmanager
 def replacing(place: Location, overwrite: bool) -> Iterator[Location]:
-    """Give an empty folder. On success, its file or folder "new" is moved to ``place``."""
+    """Yield an empty folder. On success, move its entry "new" to ``place``."""
     if not place.is_http and (place.is_local or not has_magic(place.path)):
         _clear_leftovers(place)
     check_free(place, overwrite)
@@ -97,7 +103,7 @@ def replacing(place: Location, overwrite: bool) -> Iterator[Location]:
     scratch = _scratch(place, writer)
     new, old = scratch / "new", scratch / "old"
     advice = "nothing there has changed. Make room, or choose another disk"
-    # Whether ``place`` is between its two states, and whether it had a first.
+    # Whether ``place`` is half replaced, and whether it had contents to restore.
     is_changing = had_one = False
     _writers.add(writer)
     try:
@@ -140,7 +146,7 @@ def _digest(text: str) -> str:
 
 
 def _host() -> str:
-    """Stands for the processes whose ids this one sees. A container has its own."""
+    """An id for this host and PID namespace, since a container has its own PIDs."""
     space = Path("/proc/self/ns/pid")
     return _digest(f"{socket.gethostname()} {space.exists() and space.readlink()}")
 
@@ -197,7 +203,11 @@ def _is_unfinished(place: Location, scratch: Location) -> bool:
 
 
 def _discard(scratch: Location) -> None:
-    """So that a process killed meanwhile leaves no part of a store to be put back."""
+    """Remove a scratch folder.
+
+    First "changing" is removed and a local "old" renamed, so that a half-deleted store is
+    not restored if this process is killed.
+    """
     with contextlib.suppress(OSError):
         _remove(scratch / "changing")
         if scratch.is_local and (old := scratch / "old").exists():

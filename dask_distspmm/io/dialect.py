@@ -1,4 +1,4 @@
-"""How a line is spelled: its comments, its separator, and what counts as a number."""
+"""Detect a text file's dialect: its comments, its delimiter and its decimal mark."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from typing import NamedTuple
 from dask_distspmm.io.optional import parsing_python
 from dask_distspmm.io.text import Line
 
+#: The lines, or rows of a table, from which a dialect and the columns' roles are guessed.
 LINES_LOOKED_AT = 200
 # Python and Arrow both read these patterns.
-#: A spreadsheet's empty row too.
+#: A blank line, or a spreadsheet's row of empty cells.
 EMPTY = '^[\\s,;|"\xa0]*$'
 COMMENT = r'^\s*"*(#|%|//|```)'
 #: A comment's mark that may be part of a name: "#cats", but not "# cats".
@@ -30,12 +31,12 @@ _NUMBER = re.compile(NUMBER, re.I | re.ASCII)
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+")
 _TRAILING_COMMENT = re.compile(r"\s(#|%\s).*")
 _SEPARATORS = ("::", "\t", ";", "|", ",")
-#: A line with more is not split to be looked at.
+#: The characters of a line that are examined, which bounds the time on a huge line.
 _LONGEST = 1 << 12
 
 
 class Spelling(NamedTuple):
-    """The options of `read` for text. None leaves a matter to the file."""
+    """`read`'s options for text. One that is None is detected from the file."""
 
     delimiter: str | None = None
     decimal: str | None = None
@@ -43,14 +44,15 @@ class Spelling(NamedTuple):
     comments: bool | None = None
 
     def separator(self, found: Callable[[], str | None]) -> str | None:
+        """The delimiter that was given, or else ``found()``. None means any blanks."""
         return found() if self.delimiter is None else self.delimiter.strip(" ") or None
 
 
 class Head(NamedTuple):
-    """The start of a file."""
+    """The first lines of a file, with comments and data apart."""
 
     comments: list[Line]
-    #: The first that are neither comments nor empty.
+    #: Up to `LINES_LOOKED_AT` lines that are neither comments nor empty.
     lines: list[Line]
 
     @classmethod
@@ -73,15 +75,17 @@ class Head(NamedTuple):
 
     @property
     def is_all(self) -> bool:
+        """Whether these lines are the whole file."""
         return len(self.lines) < LINES_LOOKED_AT
 
 
 def shown(text: str) -> str:
+    """Quote a piece of text for an error message, shortened if it is long."""
     return repr(text if len(text) <= 60 else text[:57] + "...")
 
 
 def words(line: str) -> list[str]:
-    """Between separators of any kind."""
+    """Split a line at blanks, quotes and every common delimiter."""
     return re.findall(r'[^\s,;|"]+', line)
 
 
@@ -106,13 +110,13 @@ def without_comment(line: str) -> str:
 
 
 def is_numeric(field: str) -> bool:
-    """With either decimal mark."""
+    """Whether a field is a number, with a point or a comma as its decimal mark."""
     field = field.replace(",", ".").replace("\N{MINUS SIGN}", "-")
     return len(field) < _LONGEST and bool(_NUMBER.fullmatch(field))
 
 
 def is_word(field: str) -> bool:
-    """Neither a number, nor what may stand for a missing one."""
+    """Whether a field is neither a number nor a spelling of a missing value."""
     return not is_numeric(field) and (field.lower() or "na") not in MISSING
 
 
@@ -120,7 +124,7 @@ def is_tag(text: str) -> bool:
     return bool(re.match(TAG, text))
 
 
-def doubt(comment: str) -> str:
+def ambiguous_comment(comment: str) -> str:
     return (
         f"it is ambiguous whether {shown(comment)} is a comment: pass comments=True if "
         "so, or comments=False if every such line with the fields of an edge is one"
@@ -128,7 +132,7 @@ def doubt(comment: str) -> str:
 
 
 def delimiter_of(lines: list[str]) -> str | None:
-    """What separates the fields of some lines: whatever finds the most numbers."""
+    """The delimiter that splits these lines into the most numbers. None means blanks."""
     lines = [line[:_LONGEST] for line in lines]
 
     def numbers(delimiter: str | None) -> int:
@@ -153,7 +157,10 @@ def delimiter_of(lines: list[str]) -> str | None:
 
 
 def delimiter_among_names(lines: list[str]) -> str | None:
-    """Names may hold blanks or separators, so this goes by what every line has."""
+    """The delimiter of lines whose ids may be names. None means blanks.
+
+    A name may contain blanks or delimiters, so this picks one that every line has.
+    """
     lines = lines[min(len(lines) // 2, 4) :]  # below any title and header
     by_numbers = delimiter_of(lines)
     rows = [split(line, by_numbers) for line in lines]
@@ -181,7 +188,7 @@ def delimiter_among_names(lines: list[str]) -> str | None:
 
 
 def decimal_mark(fields: Iterable[str]) -> str:
-    """A comma if some value shows that it is no separator of thousands."""
+    """The decimal mark: a comma if some number's comma can't be grouping thousands."""
     commas = (f for f in fields if "," in f and not _GROUPED.fullmatch(f))
     return "," if any(map(is_numeric, commas)) else "."
 
@@ -193,7 +200,7 @@ def split_attributes(line: str, delimiter: str | None) -> tuple[list[str], str]:
 
 
 def weight_in(dictionary: str, key: str) -> str:
-    """1 for an edge that has none, as in networkx."""
+    """The weight in a networkx attribute dictionary, as text. It is "1" if absent."""
     found = attributes_of(dictionary) if key else {}
     found = {name.casefold(): value for name, value in found.items()} | found
     if key != "auto":
@@ -208,7 +215,10 @@ def weight_in(dictionary: str, key: str) -> str:
 
 
 def attributes_of(dictionary: str) -> dict[str, str]:
-    """Each value as it is spelled. Nothing is evaluated."""
+    """Parse a networkx attribute dictionary, keeping its values as text.
+
+    Nothing is evaluated.
+    """
     try:
         with parsing_python:
             tree = ast.parse(dictionary, mode="eval").body

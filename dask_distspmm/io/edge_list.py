@@ -12,12 +12,12 @@ from dask_distspmm.io import dialect
 from dask_distspmm.io.body import Body
 from dask_distspmm.io.dialect import Head, Spelling, is_numeric
 from dask_distspmm.io.edges import RELABEL, EdgeOptions
-from dask_distspmm.io.foreign import check_is_edge_list
 from dask_distspmm.io.formats import DIMACS_LINE, KONECT_LINE
-from dask_distspmm.io.heading import Table
+from dask_distspmm.io.header import Table
 from dask_distspmm.io.records import Field, RecordFormat
 from dask_distspmm.io.sizes import MOST_CLAIMED, Shape, settled_shape
 from dask_distspmm.io.text import Line, Text
+from dask_distspmm.io.unsupported import check_is_edge_list
 
 _ENDS = ("source id", "target id")
 _KONECT_SIZES = re.compile(r"%\s*(\d{1,18})\s+(\d{1,18})\s+(\d{1,18})\s*$")
@@ -30,34 +30,35 @@ _QUANTITY = re.compile(
 
 @dataclass(frozen=True)
 class EdgeList:
-    """A file, what `read` was told of it, and what its format and first lines add."""
+    """An edge list to read: the file, `read`'s options, and what its header says."""
 
     text: Text
-    #: As ``format=`` names it. If the user did, no count in the file is held against it.
+    #: The format, as ``format=`` names it.
     kind: str
-    is_vouched_for: bool
+    #: If the user named the format, a count of edges in the file is not enforced.
+    format_was_given: bool
     shape: Shape | None
     chunks: str | int
     spelling: Spelling
     options: EdgeOptions
-    #: The first id, and the least shape.
+    #: The lowest id, 0 or 1, and the smallest shape that the header allows.
     base: int = 0
     least: Shape = (0, 0)
-    #: A count of edges, and the line that gives it.
+    #: The number of edges that the header claims, and the line that claims it.
     promise: tuple[int, Line] | None = None
 
     def read(self) -> Any:
         if self.kind == "dimacs":
-            return _dimacs(self)
+            return _read_dimacs(self)
         head = Head.of(self.text.lines())
         if self.kind == "konect":
-            return _plain(_konect(self, head), head, as_it_stands=True)
-        if not self.is_vouched_for and self.spelling.header is None:
+            return _read_plain(_with_konect_header(self, head), head, trust_format=True)
+        if not self.format_was_given and self.spelling.header is None:
             check_is_edge_list(self.text, head)
-        return _plain(self, head, as_it_stands=self.is_vouched_for)
+        return _read_plain(self, head, trust_format=self.format_was_given)
 
     def fields(self, positions: list[int], names: list[Any]) -> tuple[Field, ...]:
-        """The source, the target and any weight, from their places among the columns."""
+        """The fields of the source, the target and any weight, at these positions."""
         fields, sides = [], self.shape or (MOST_CLAIMED, MOST_CLAIMED)
         limit = f", the limit without shape=. For any ids, {RELABEL}" * (not self.shape)
         for p, role, n in zip(positions[:2], _ENDS, sides, strict=True):
@@ -69,11 +70,11 @@ class EdgeList:
         return (*fields, *(Field(p, "weight") for p in positions[2:]))
 
     def matrix(self, start: int, layout: RecordFormat) -> Any:
-        """Of the lines from ``start`` on."""
+        """The matrix of the edges from byte ``start`` on."""
         options, shape = self.options, self.shape
         options.check_shape(shape)
         rules = options.rules(self.text, np.dtype("f8"))
-        if self.promise and not self.is_vouched_for:
+        if self.promise and not self.format_was_given:
             count, line = self.promise
             cure = f". If that count is wrong, pass format={self.kind!r}"
             rules = replace(rules, promise=(count, line.number), overruling=cure)
@@ -83,6 +84,7 @@ class EdgeList:
 
 
 def _table(file: EdgeList, head: Head, lines: list[str]) -> Table:
+    """Split the first lines into fields, detecting the delimiter if none was given."""
     spelling, has_names = file.spelling, file.options.relabel
     sniff = dialect.delimiter_among_names if has_names else dialect.delimiter_of
     try:
@@ -100,8 +102,12 @@ def _table(file: EdgeList, head: Head, lines: list[str]) -> Table:
     return Table(file.text, head, delimiter, rows, file.options)
 
 
-def _without_remarks(file: EdgeList) -> Head:
-    """With comments=False, only those lines are comments that are unlike the edges."""
+def _head_without_comments(file: EdgeList) -> Head:
+    """The file's head for ``comments=False``.
+
+    A line that begins like a comment then counts as one only if it lacks an edge's
+    fields.
+    """
     lines = Head.of(file.text.lines(), False).lines
     marked = [x for x in Head.of(lines, True).comments if not dialect.is_tag(x.text)]
     others = [x.text for x in lines if x not in marked]
@@ -127,7 +133,10 @@ def _without_remarks(file: EdgeList) -> Head:
 
 
 def _first_lines(file: EdgeList, head: Head) -> tuple[Table, bool]:
-    """And whether they end in networkx's dictionaries, which the table leaves out."""
+    """The first lines as a table, and whether they end in networkx's dictionaries.
+
+    The table leaves those dictionaries out.
+    """
     lines = [line.text for line in head.lines]
     if lines and lines[-1].endswith("}"):
         ends = [line.partition("{")[0] or line for line in lines]
@@ -140,36 +149,40 @@ def _first_lines(file: EdgeList, head: Head) -> tuple[Table, bool]:
     return _table(file, head, lines).with_blank_heading(file.spelling.header), False
 
 
-def _plain(file: EdgeList, head: Head, as_it_stands: bool) -> Any:
+def _read_plain(file: EdgeList, head: Head, trust_format: bool) -> Any:
+    """Work out the header and the columns from the first lines, and read the edges.
+
+    ``trust_format`` skips the checks that the file might be something else.
+    """
     text, spelling, options = file.text, file.spelling, file.options
     if spelling.comments:
         head = Head.of(text.lines(), True)
     elif spelling.comments is False:
-        head = _without_remarks(file)
+        head = _head_without_comments(file)
     table, has_dictionaries = _first_lines(file, head)
     delimiter, rows = table.delimiter, table.rows
-    first, names = table.heading(spelling.header, as_it_stands)
+    first, names = table.heading(spelling.header, trust_format)
     top = head.lines[first - 1].stop if 0 < first <= len(rows) else 0
     above = table.comments_above(first) if first < len(rows) else head.comments
-    file = replace(file, promise=file.promise or _snap(above))
-    # Those below any header may be edges too.
+    file = replace(file, promise=file.promise or _snap_edge_count(above))
+    # A line below the header that begins like a comment may be an edge.
     comments = [x for x in above if x.start >= top and spelling.comments is None]
     if first >= len(rows):
         for line in comments:
             name, *others = dialect.words(line.text)
             if dialect.is_tag(name) and others and not name.endswith(":"):
-                raise text.error(line.start, dialect.doubt(line.text))
+                raise text.error(line.start, dialect.ambiguous_comment(line.text))
         fields = file.fields([0, 1], [0, 1])
         layout = RecordFormat(delimiter, ".", 2, fields, spelling.comments)
         return file.matrix(head.lines[-1].stop if head.lines else 0, layout)
 
     start, body, attribute = head.lines[first].start, rows[first:], None
     if not (first or has_dictionaries):
-        names = table.with_index(names, as_it_stands)
+        names = table.with_index(names, trust_format)
     columns = [[row[n] for row in body if n < len(row)] for n in range(len(names))]
     try:
         if has_dictionaries:
-            attribute = _attribute(head.lines[first:], options)
+            attribute = _weight_attribute(head.lines[first:], options)
             names = [*names[:2], "weight"]
             options = replace(options, weight="weight")
             columns = [*columns[:2], []]
@@ -179,7 +192,7 @@ def _plain(file: EdgeList, head: Head, as_it_stands: bool) -> Any:
             lambda n: [_real(field) for field in columns[n]],
         )
     except ValueError as error:
-        raise text.error(start, f"{error}{_if_dense(body)}") from None
+        raise text.error(start, f"{error}{_dense_matrix_hint(body)}") from None
     if spelling.header is None and not options.relabel:
         table.check_above(first, positions, len(names))
     numbers = positions[2:] if options.relabel else positions
@@ -196,12 +209,13 @@ def _plain(file: EdgeList, head: Head, as_it_stands: bool) -> Any:
     ids = {*columns[positions[0]], *columns[positions[1]]}
     for line in comments:
         if layout.may_be_edge(line.text, lambda: ids, is_on_top=not first):
-            raise text.error(line.start, dialect.doubt(line.text))
+            raise text.error(line.start, dialect.ambiguous_comment(line.text))
     # With comments=False, the layout judges the lines between the header and the edges.
     return file.matrix(top if spelling.comments is False else start, layout)
 
 
-def _snap(comments: list[Line]) -> tuple[int, Line] | None:
+def _snap_edge_count(comments: list[Line]) -> tuple[int, Line] | None:
+    """The count in SNAP's comment "# Nodes: N Edges: M", with its line."""
     for line in comments:
         if sizes := _SNAP_SIZES.match(line.text.strip()):
             return int(sizes[1]), line
@@ -218,13 +232,13 @@ def _real(field: str) -> float:
     return float(field.replace(",", ".")) if is_real else np.nan
 
 
-def _if_dense(rows: list[list[str]]) -> str:
+def _dense_matrix_hint(rows: list[list[str]]) -> str:
     if len(rows[0]) < 5 and len(rows[0]) != len(rows):
         return ""
     return ". If the file is not edges but a dense matrix, load it with pandas.read_csv"
 
 
-def _attribute(lines: list[Line], options: EdgeOptions) -> str:
+def _weight_attribute(lines: list[Line], options: EdgeOptions) -> str:
     """Which key of networkx's dictionaries holds the weight, as `RecordFormat` takes it."""
     if options.weight is None:
         return ""
@@ -241,8 +255,11 @@ def _attribute(lines: list[Line], options: EdgeOptions) -> str:
     return wanted
 
 
-def _konect(file: EdgeList, head: Head) -> EdgeList:
-    """Ids count from 1. The columns are the ends, then any weight, then any time."""
+def _with_konect_header(file: EdgeList, head: Head) -> EdgeList:
+    """Apply what a KONECT file's first two comments say to the options.
+
+    Ids count from 1. The columns are the source, the target, any weight, and any time.
+    """
     text, options = file.text, file.options
     said = KONECT_LINE.match(head.comments[0].text) if head.comments else None
     if not said:
@@ -262,8 +279,11 @@ def _konect(file: EdgeList, head: Head) -> EdgeList:
     return file
 
 
-def _dimacs(file: EdgeList) -> Any:
-    """Ids count from 1. Arcs, "a", have a direction and a length; edges, "e", neither."""
+def _read_dimacs(file: EdgeList) -> Any:
+    """Read a DIMACS graph, whose ids count from 1.
+
+    Lines that begin with "a" are directed arcs, and those with "e" are undirected edges.
+    """
     text, options = file.text, file.options
     lines = Head.of(x for x in text.lines() if not re.match(r"\s*c\b", x.text)).lines
     if not lines or not (said := DIMACS_LINE.match(lines[0].text)):

@@ -1,4 +1,8 @@
-"""What every table of edges shares: its options, and which columns play which part."""
+"""Options for any table of edges, and finding its source, target and weight columns.
+
+Text files, Parquet and DataFrames all come through here. An edge's *ends* are its source
+and its target. Where a guess could be wrong, an error says what to pass.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +18,7 @@ from dask_distspmm.io.entries import Rules, Source
 from dask_distspmm.io.sizes import Shape
 
 RELABEL = "pass relabel=True to number the ids from 0"
+#: The usual names of the source and target columns, in order of preference.
 _ENDS = (
     ("source", "target"),
     ("source", "destination"),
@@ -32,7 +37,7 @@ _WEIGHTS = {"weight", "weights", "w", "wt", "value", "values", "val", "data"}
 _MEASURE = re.compile(
     r"weight|value|rating|score|count$|play|star|amount|cost|dist|freq|strength|prob|^\d+$"
 )
-#: The last word of a name, or else the first, that rules out ids.
+#: A column whose name ends in one of these words, or begins with "weight", holds no ids.
 _NO_IDS = re.compile(
     r"(^| )((weight|value|rating|score|count|cost|amount|distance)s?|dist|plays|stars|"
     r"freq(uency)?|prob(ability)?|strength|similarity)$|^weights? "
@@ -40,7 +45,8 @@ _NO_IDS = re.compile(
 #: What pandas, R and people call a table's own row numbers.
 _ROW_NUMBERS = {"", "unnamed0", "index", "id", "edge", "e"}
 _TIMES = {"timestamp", "ts", "unixts", "unixtime", "date", "datetime", "time", "year"}
-#: Days as YYYYMMDD; then 1980 to 2100 in seconds since 1970, and in their fractions.
+#: Ranges of numbers that look like times: dates as YYYYMMDD, and the years 1980 to 2100
+#: as Unix time in seconds, milliseconds, microseconds and nanoseconds.
 _CLOCKS = [
     (1900_01_01, 2100_12_31),
     *((3e8 * 1e3**n, 4.1e9 * 1e3**n) for n in range(4)),
@@ -49,6 +55,8 @@ _CLOCKS = [
 
 @dataclass(frozen=True)
 class EdgeOptions:
+    """The options that `read` and `from_edges` share. `from_edges` documents them."""
+
     source: Hashable | None = None
     target: Hashable | None = None
     weight: Hashable | None = "auto"
@@ -94,7 +102,7 @@ class EdgeOptions:
         is_text: bool = False,
         least: Shape = (0, 0),
     ) -> Any:
-        """What `read` and `from_edges` return."""
+        """Build the matrix. With ``relabel``, return the matrix and its ids."""
         if not self.relabel:
             square, cure = not self.bipartite, f"{RELABEL}, or "
             return source.array(shape, chunks, square=square, least=least, cure=cure)
@@ -110,10 +118,10 @@ class EdgeOptions:
         sample: Callable[[int], Any],
         index: int = 0,
     ) -> list[int]:
-        """Of the source, the target and any weight.
+        """The positions of the source, the target and any weight among the columns.
 
-        Unnamed columns are numbered. ``sample`` gives some numbers of a column. The last
-        ``index`` columns are what pandas shows in front, as the index.
+        A column with no name has its number in ``names``. ``sample(n)`` gives some values
+        of column n. The last ``index`` names are the levels of pandas' index.
         """
         if len(names) < 2:
             raise ValueError(f"edges need two columns, but there is only {list(names)}")
@@ -123,44 +131,48 @@ class EdgeOptions:
         elif found := named_ends(names[:own]) or named_ends(names):
             ends = found
         else:
-            ends = self._first_two(names, numeric, own)
+            ends = self._guess_ends(names, numeric, own)
             numbers = (n for n in ends if self.relabel and n < own and numeric[n])
             reals = [names[n] for n in numbers if _has_fractions(sample(n))]
             _check_ends(names, ends, reals)
         if self.weight != "auto" or "auto" in names:
             weights = [] if self.weight is None else [_position(self.weight, names)]
         else:
-            weights = self._weights(names, numeric, ends, sample, own)
+            weights = self._guess_weight(names, numeric, ends, sample, own)
         if len({*ends, *weights}) < len(ends + weights):
             raise ValueError("the source, target and weight must be different columns")
         return ends + weights
 
-    def _first_two(
+    def _guess_ends(
         self, names: Sequence[Any], numeric: Sequence[bool], own: int
     ) -> list[int]:
-        """An index gives ends only if the other columns may not."""
+        """Pick the source and target when neither options nor names identify them.
+
+        The first ``own`` names are columns, and the rest are levels of the index. The
+        index is used only if the columns can't supply both ends.
+        """
         order = [n for n in range(own) if names[n] not in ("", "Unnamed: 0") or own < 3]
         if self.weight not in ("auto", None) and len(order) > 2:
             order.remove(_position(self.weight, names))
-        is_weighted = bool(order) and _plain(names[order[-1]]) in _WEIGHTS
-        index = [n for n in range(own, len(names)) if not _numbers_rows(names[n])]
+        is_weighted = bool(order) and _normalised(names[order[-1]]) in _WEIGHTS
+        index = [n for n in range(own, len(names)) if not _is_row_number(names[n])]
         if len(order) - is_weighted < 2 and (index or own < 2):
             order, index = (index or list(range(own, len(names)))) + order, []
         index = [
             n
             for n in index
             if (numeric[n] or self.relabel)
-            and _plain(names[n]) not in (*_TIMES, "level0", "level1")
+            and _normalised(names[n]) not in (*_TIMES, "level0", "level1")
         ]
         if len(order) < 2:
             order = list(range(own))
-        if len(order) == 3 and is_weighted and not _numbers_rows(names[order[0]]):
+        if len(order) == 3 and is_weighted and not _is_row_number(names[order[0]]):
             return order[:2]
         if (len(order) == 2 and not index) or isinstance(names[order[0]], int):
             return order[:2]
         examples: list[str] = []
         for reading in [index + order, order] if index else [order]:
-            likely = [n for n in reading if not _numbers_rows(names[n])]
+            likely = [n for n in reading if not _is_row_number(names[n])]
             likely.sort(key=lambda n: _is_weight(names[n]))
             source, target, *others = likely if len(likely) > 1 else reading
             if not examples:
@@ -170,7 +182,7 @@ class EdgeOptions:
             example = f"source={names[source]!r}, target={names[target]!r}"
             if self.weight == "auto":
                 numbers = (names[n] for n in others if numeric[n])
-                untimed = (name for name in numbers if _plain(name) not in _TIMES)
+                untimed = (name for name in numbers if _normalised(name) not in _TIMES)
                 example += f", weight={next(untimed, None)!r}"
             examples.append(example)
         raise ValueError(
@@ -179,7 +191,7 @@ class EdgeOptions:
             "is right"
         )
 
-    def _weights(
+    def _guess_weight(
         self,
         names: Sequence[Any],
         numeric: Sequence[bool],
@@ -187,8 +199,9 @@ class EdgeOptions:
         sample: Callable[[int], Any],
         own: int,
     ) -> list[int]:
+        """For ``weight="auto"``: a list of the weight's position, or an empty one."""
         others = [n for n, name in enumerate(names) if n not in ends and name != ""]
-        named = [n for n in others if _plain(names[n]) in _WEIGHTS]
+        named = [n for n in others if _normalised(names[n]) in _WEIGHTS]
         if len(named) == 1:
             return named
         others = [n for n in others if n < own]
@@ -200,10 +213,10 @@ class EdgeOptions:
                 )
             if self.source is None:
                 return others
-        numbers = [n for n in others if numeric[n] and not _numbers_rows(names[n])]
+        numbers = [n for n in others if numeric[n] and not _is_row_number(names[n])]
         doubtful = [names[n] for n in named or numbers]
-        untimed = [name for name in doubtful if _plain(name) not in _TIMES]
-        measures = [name for name in untimed if _MEASURE.search(_plain(name))]
+        untimed = [name for name in doubtful if _normalised(name) not in _TIMES]
+        measures = [name for name in untimed if _MEASURE.search(_normalised(name))]
         doubt = "it is ambiguous whether the edges are weighted: pass weight="
         if untimed:
             doubt += f"{(measures or untimed)[0]!r} or another column, or weight=None"
@@ -222,18 +235,21 @@ def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
         raise ValueError(f"{name} must be {listed} or {choices[-1]!r}, not {value!r}")
 
 
-def _plain(name: Any) -> str:
-    """'FromNodeId' and 'from_id' as 'from'."""
+def _normalised(name: Any) -> str:
+    """A column's name without case, punctuation or "id": 'FromNodeId' gives 'from'."""
     letters = re.sub(r"[\W_]", "", str(name).casefold())
     return re.sub(r"(?<=.)(node|vertex)?(ids?|idx|index)?$", "", letters, count=1)
 
 
-def _numbers_rows(name: Any) -> bool:
-    return _plain(name) in _ROW_NUMBERS
+def _is_row_number(name: Any) -> bool:
+    return _normalised(name) in _ROW_NUMBERS
 
 
 def _is_weight(name: Any) -> bool:
-    """'edge_weight', 'playCount' and 'Cost (EUR)', but not 'account' or 'value_id'."""
+    """Whether a column is named like a weight.
+
+    'edge_weight', 'playCount' and 'Cost (EUR)' are, but 'account' and 'value_id' are not.
+    """
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|[(\[].*", " ", str(name))
     words = " ".join(re.findall(r"[^\W_]+", spaced.casefold()))
     return words in _WEIGHTS or bool(_NO_IDS.search(words))
@@ -263,8 +279,8 @@ def _check_ends(names: Sequence[Any], ends: list[int], reals: list[Any]) -> None
 
 def _end_named(name: Any) -> int | None:
     """0 for a word that means a source, and 1 for a target."""
-    pairs = (pair for pair in _ENDS if _plain(name) in pair and len(pair[0]) > 1)
-    return next((pair.index(_plain(name)) for pair in pairs), None)
+    pairs = (pair for pair in _ENDS if _normalised(name) in pair and len(pair[0]) > 1)
+    return next((pair.index(_normalised(name)) for pair in pairs), None)
 
 
 def names_columns(words: Sequence[str]) -> bool:
@@ -281,7 +297,8 @@ def are_times(values: Any) -> bool:
 
 
 def named_ends(names: Sequence[Any]) -> list[int] | None:
-    plain = [_plain(name) for name in names]
+    """The positions of a usual pair of names, such as "src" and "dst", if there is one."""
+    plain = [_normalised(name) for name in names]
     for pair in _ENDS:
         if all(plain.count(name) == 1 for name in pair):
             return [plain.index(name) for name in pair]

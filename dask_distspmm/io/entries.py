@@ -1,15 +1,16 @@
-"""Entries in any order, as CSR blocks of rows with about equal nonzeros.
+"""Sort entries that come in any order into CSR blocks of about equal nonzeros.
 
-A source is some pieces, each a task that gives entries a batch at a time. The cuts come
-from a `Summary` of each piece. Every piece is split among the blocks that it touches::
+A `Source` is a list of *pieces*, each a task that yields entries a batch at a time. A
+first pass makes a `Summary` of each piece, from which the blocks' rows are chosen. The
+second pass splits each piece into *shares*, one for each block that it touches::
 
     piece 0 - split -+-- block 0
                      X
     piece 1 - split -+-- block 1
 
-A summary made by reading the piece says which rows those are, so a source in row order
-streams, block by block. One in any other order has to be held until it is all read: in
-memory if that is roomy, and otherwise on disk, by Dask's shuffle.
+A summary says which rows its piece covers, so a source in row order streams, block by
+block. A source in any other order has to be held until it is all read: in memory if it
+fits, and otherwise on disk, by Dask's shuffle.
 """
 
 from __future__ import annotations
@@ -46,13 +47,16 @@ from dask_distspmm.runtime.cluster.state import ClusterState, cluster_state
 from dask_distspmm.runtime.graphs import on_top, run_all
 from dask_distspmm.runtime.operands import Operand
 
-#: A source of fewer bytes is read at once.
+#: A source of fewer bytes is read at once on the client, so its errors come at once.
 SMALL_BYTES = 4 << 20
+#: The most bytes that one task reads, which is Dask's default size for a chunk.
 LARGEST_PIECE = 128 << 20
-#: Two indices and a value, in a binary file.
+#: The assumed size of an entry in a binary file: two indices and a value.
 ENTRY_BYTES = 16
-#: The most shares of pieces that become tasks, unless the source is in row order.
+#: Each share is a task, so an unordered source with more of them goes through the
+#: shuffle.
 MOST_SHARES = 1 << 13
+#: The row indices that a `Summary` keeps as its sample of a piece.
 _SAMPLES = 1 << 12
 #: For up to so many blocks, a pass over a batch for each is quicker than sorting it.
 _FEW_BLOCKS = 8
@@ -62,7 +66,7 @@ LineCounts = tuple[int, int, int]
 
 
 class Entries(NamedTuple):
-    """Indices count from 0, and are not negative."""
+    """A batch of entries in COO form. Indices count from 0, and are not negative."""
 
     rows: np.ndarray
     columns: np.ndarray
@@ -95,40 +99,45 @@ def pooled(length: int, dtype: np.dtype[Any]) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Rules:
-    """What a source's entries stand for, and must add up to."""
+    """How to interpret a source's entries, and how many its header says there are."""
 
     source: str
     dtype: np.dtype[Any]
-    #: What becomes of entries in one place: "sum", "max", or "refuse".
+    #: What becomes of entries with the same row and column: "sum", "max", or "refuse".
     duplicates: str = "sum"
     symmetry: str = "general"
     #: Whether a symmetry means that only one triangle is listed.
     one_triangle: bool = False
     self_loops: bool | str = True
-    #: The lines that a header promises, and its own line's number.
+    #: The number of entries that a header claims, and the header's line number.
     promise: tuple[int, int] | None = None
-    #: If only a comment does so, how to overrule it. More lines are then no error.
+    #: Set if the claim is only a comment's: advice on how to ignore it, for the error.
+    #: More entries than claimed are then allowed.
     overruling: str = ""
 
     def applied(self, batch: Entries) -> tuple[list[Entries], LineCounts]:
+        """Drop self-loops and add mirrored entries as needed, and count the lines."""
         rows, columns, _ = batch
         below = above = 0
         if self.one_triangle:
             below, above = int((rows > columns).sum()), int((rows < columns).sum())
-        batches, tally = [batch], (len(rows), below, above)
+        batches, line_counts = [batch], (len(rows), below, above)
         if self.self_loops and self.symmetry == "general":
-            return batches, tally
+            return batches, line_counts
         rows, columns, values = off = batch.take(np.flatnonzero(rows != columns))
         batches = batches if self.self_loops else [off]
         if self.symmetry != "general":
             if self.symmetry != "symmetric":
                 values = values.conj() if self.symmetry == "hermitian" else -values
             batches.append(Entries(columns, rows, values))
-        return batches, tally
+        return batches, line_counts
 
-    def judge(self, tallies: Iterable[LineCounts]) -> str:
-        """Check the count, and say what to do with duplicates."""
-        lines, below, above = _total(tallies)
+    def check_counts(self, all_line_counts: Iterable[LineCounts]) -> str:
+        """Check the lines read against the header, and return the rule for duplicates.
+
+        The rule is "refuse" if a file that should list one triangle has entries in both.
+        """
+        lines, below, above = _sum_line_counts(all_line_counts)
         promised, header = self.promise or (lines, 0)
         said = f"line {header} promises {promised:,}"
         if lines < promised:
@@ -140,29 +149,31 @@ class Rules:
         return "refuse" if below and above else self.duplicates
 
 
-def _total(tallies: Iterable[LineCounts]) -> LineCounts:
-    lines, below, above = map(sum, zip((0, 0, 0), *tallies, strict=True))
+def _sum_line_counts(all_line_counts: Iterable[LineCounts]) -> LineCounts:
+    lines, below, above = map(sum, zip((0, 0, 0), *all_line_counts, strict=True))
     return lines, below, above
 
 
 @dataclass(frozen=True)
 class Summary:
-    #: The rows of some entries, which stand for ``count`` of them.
+    """What the first pass learns of one piece."""
+
+    #: The row indices of a random sample of the piece's ``count`` entries.
     sample: np.ndarray
     count: int
     #: The least row, and one past the greatest row and column; None if not known.
     extent: tuple[int, int, int] | None = None
-    tally: LineCounts = (0, 0, 0)
+    line_counts: LineCounts = (0, 0, 0)
 
     @classmethod
     def of(cls, piece: Iterable[Entries], rules: Rules) -> Summary:
-        rng, tallies = np.random.default_rng(0), []
+        rng, all_line_counts = np.random.default_rng(0), []
         samples, counts, low, high, wide = [], [], np.inf, 0, 0
         for listed in piece:
-            batches, tally = rules.applied(listed)
-            tallies.append(tally)
+            batches, line_counts = rules.applied(listed)
+            all_line_counts.append(line_counts)
             # A node that has only a loop is still there when the loop is dropped.
-            for rows, columns, _ in (listed, *batches[1:]) if tally[0] else ():
+            for rows, columns, _ in (listed, *batches[1:]) if line_counts[0] else ():
                 low = min(low, rows.min(initial=listed.rows[0]))
                 high = max(high, int(rows.max(initial=0)) + 1)
                 wide = max(wide, int(columns.max(initial=0)) + 1)
@@ -174,20 +185,22 @@ class Summary:
             which = rng.choice(len(counts), _SAMPLES, p=np.divide(counts, sum(counts)))
             sample = np.stack(samples)[which, np.arange(_SAMPLES)]
         extent = (int(min(low, high)), high, wide)
-        return cls(sample, sum(counts), extent, _total(tallies))
+        return cls(sample, sum(counts), extent, _sum_line_counts(all_line_counts))
 
 
 @dataclass(frozen=True)
 class Source:
+    """Entries that have yet to be read, in pieces."""
+
     rules: Rules
-    #: Names the pieces' contents.
+    #: Identifies the pieces' contents in task keys.
     token: str
     #: Each gives an iterable of `Entries`, and may read the chunks of ``inputs``.
     pieces: Sequence[Task]
     inputs: Sequence[Operand] = ()
     #: Whether to read it now and here, so that errors come at once.
     is_small: bool = False
-    #: Summaries that spare a first reading, for a source whose shape is known.
+    #: Estimated summaries that replace the first pass. They need the shape to be known.
     guesses: Sequence[Summary] | None = None
 
     def array(
@@ -199,7 +212,11 @@ class Source:
         least: Shape = (0, 0),
         cure: str = "",
     ) -> da.Array:
-        """With no shape, it is the smallest that holds the entries, and at ``least``."""
+        """The entries as a Dask array of CSR blocks.
+
+        With no ``shape``, it is the smallest that holds the entries and is at least
+        ``least``. ``cure`` is advice for the error if that shape is implausibly large.
+        """
         rules = self.rules
         if self.is_small:
             pieces = [list(task()) for task in self.pieces]
@@ -210,21 +227,23 @@ class Source:
             summaries = run_all(name, tasks, *self.inputs)
         else:
             summaries = self.guesses
-        verdict = None
+        duplicates_rule = None
         if all(summary.extent for summary in summaries):
-            verdict = rules.judge(summary.tally for summary in summaries)
+            duplicates_rule = rules.check_counts(
+                summary.line_counts for summary in summaries
+            )
             shape = shape or self._implied_shape(summaries, square, least, cure)
         assert shape is not None
         if self.is_small and shape[0] <= TALLEST_BLOCK:
             (share,) = _split(itertools.chain(*pieces), np.array([0, shape[0]]), rules)
-            return from_scipy(_block([share], 0, shape, rules, verdict), chunks)
+            return from_scipy(_block([share], 0, shape, rules, duplicates_rule), chunks)
         profile, cluster = _profile(summaries, shape[0]), cluster_state()
         itemsize = rules.dtype.itemsize
-        # A block is then made beside copies of its shares.
+        # Smaller blocks, since each is then built beside copies of its shares.
         if chunks == "auto" and not fits(int(profile[1][-1]), rules.dtype, cluster):
             itemsize += 2 * (8 + itemsize)
         lengths = block_lengths(profile, itemsize, chunks, cluster)
-        return self._in_blocks(summaries, lengths, shape[1], verdict, cluster)
+        return self._in_blocks(summaries, lengths, shape[1], duplicates_rule, cluster)
 
     def _implied_shape(
         self, summaries: Sequence[Summary], square: bool, least: Shape, cure: str
@@ -237,7 +256,7 @@ class Source:
             )
         claimed = (max(rows, columns),) * 2 if square else (rows, columns)
         source = f"{self.rules.source}, by its largest id,"
-        check_rows(source, claimed[0], sum(s.tally[0] for s in summaries), cure)
+        check_rows(source, claimed[0], sum(s.line_counts[0] for s in summaries), cure)
         return settled_shape(source, claimed, None, cure)
 
     def _in_blocks(
@@ -245,10 +264,11 @@ class Source:
         summaries: Sequence[Summary],
         lengths: tuple[int, ...],
         width: int,
-        verdict: str | None,
+        duplicates_rule: str | None,
         cluster: ClusterState,
     ) -> da.Array:
-        token = tokenize(self.token, self.rules, lengths, width, verdict)
+        """Build the graph that splits the pieces into blocks of ``lengths`` rows."""
+        token = tokenize(self.token, self.rules, lengths, width, duplicates_rule)
         name, tops = f"read-block-{token}", np.cumsum([0, *lengths])
         touched = {}
         for p, summary in enumerate(summaries):
@@ -261,7 +281,9 @@ class Source:
             for p, own in touched.items()
         }
         count = sum(map(len, touched.values()))
-        streams = verdict is not None and count <= len(touched) * 2 + len(lengths)
+        streams = duplicates_rule is not None and count <= len(touched) * 2 + len(
+            lengths
+        )
         entries = sum(summary.count for summary in summaries)
         can_wait = count <= MOST_SHARES and fits(entries, self.rules.dtype, cluster)
         layer: dict[Any, Any] = {}
@@ -272,7 +294,7 @@ class Source:
             shares = [[] for _ in lengths]
             for p, blocks in touched.items():
                 key: Any = (f"read-split-{token}", p)
-                # Where every block waits for every piece, Dask's queue is uneven.
+                # If every block needs every piece, Dask spreads the pieces unevenly.
                 worker = p * len(cluster.addresses) // len(self.pieces)
                 pin = None if streams else cluster.pin(worker)
                 call = splits[p]
@@ -283,7 +305,7 @@ class Source:
                     shares[i].append(TaskRef(part))
             shares = [List(*parts) for parts in shares]
         for i, (top, bottom) in enumerate(spans(lengths)):
-            arguments = (top, (bottom - top, width), self.rules, verdict)
+            arguments = (top, (bottom - top, width), self.rules, duplicates_rule)
             layer[name, i, 0] = Task((name, i, 0), _block, shares[i], *arguments)
         chunks = (lengths, (width,))
         return Form(self.rules.dtype).array(name, layer, chunks, *self.inputs)
@@ -291,25 +313,27 @@ class Source:
     def _shuffled(
         self, token: str, splits: dict[int, Any], touched: dict[int, range], count: int
     ) -> tuple[dict[Any, Any], list[Task]]:
-        """A graph, and what gives each block its shares.
+        """A graph that shuffles the shares, and a task that fetches each block's.
 
-        A row of the table is a whole share, which Dask moves three times as fast as it
-        does an entry to a row.
+        Each row of the shuffled table is a whole pickled share. Dask moves that three
+        times as fast as a table with a row for each entry.
         """
         import dask.dataframe as dd
 
         name = f"read-split-{token}"
         layer = {
-            (name, p): Task((name, p), _packed, Task(None, *call), p, touched[p])
+            (name, p): Task(
+                (name, p), _shares_to_table, Task(None, *call), p, touched[p]
+            )
             for p, call in splits.items()
         }
         graph = dict(on_top(name, layer, *self.inputs))
-        meta, unknown = _packed([], 0, range(0)), (None,) * (len(layer) + 1)
+        meta, unknown = _shares_to_table([], 0, range(0)), (None,) * (len(layer) + 1)
         with dask.config.set({"dataframe.convert-string": False}):
             table = dd.from_graph(graph, meta, unknown, list(layer), "read-shares")
             table = table.set_index("block", divisions=[*range(count), count - 1])
             parts = table.to_delayed()
-        shares = [Task(None, _unpacked, TaskRef(part.key)) for part in parts]
+        shares = [Task(None, _shares_from_table, TaskRef(part.key)) for part in parts]
         return dict(parts[0].dask), shares
 
 
@@ -319,18 +343,22 @@ def _room(cluster: ClusterState) -> float:
 
 
 def fits(entries: int, dtype: np.dtype[Any], cluster: ClusterState) -> bool:
-    """Whether so many can wait in memory, beside the blocks that are made of them."""
+    """Whether this many entries fit in the cluster's memory beside their blocks."""
     room = _room(cluster) * cluster.ranks
     return entries * (8 + dtype.itemsize) < room / 3
 
 
 def piece_bytes(cluster: ClusterState) -> int:
-    """Entries may outweigh their text, and a shuffle holds a few copies of them."""
+    """The bytes of a file that one task reads: a sixteenth of a thread's memory.
+
+    Entries may be larger than their text, and a shuffle holds a few copies of them.
+    """
     threads = cluster.threads_per_worker if cluster.addresses else CPU_COUNT
     return int(min(max(_room(cluster) / threads / 16, SMALL_BYTES), LARGEST_PIECE))
 
 
 def _profile(summaries: Sequence[Summary], height: int) -> Profile:
+    """Estimate the number of entries above each sampled row."""
     rows = np.concatenate([np.empty(0, "i8"), *(s.sample for s in summaries)])
     weights = np.repeat(
         [s.count / max(len(s.sample), 1) for s in summaries],
@@ -342,25 +370,26 @@ def _profile(summaries: Sequence[Summary], height: int) -> Profile:
     return bounds, above[rows[order].searchsorted(bounds)]
 
 
-#: A piece's entries in one block, and the whole piece's tally.
+#: A piece's entries in one block, and the line counts of the whole piece.
 _Share = tuple[list[Entries], LineCounts]
 
 
 def _split(piece: Iterable[Entries], bounds: np.ndarray, rules: Rules) -> list[_Share]:
     """A piece's share of each block between ``bounds``."""
     shares: list[list[Entries]] = [[] for _ in bounds[1:]]
-    tallies = []
+    all_line_counts = []
     for listed in piece:
-        batches, tally = rules.applied(listed)
-        tallies.append(tally)
+        batches, line_counts = rules.applied(listed)
+        all_line_counts.append(line_counts)
         for batch in batches:
-            for i, part in _parts(batch, bounds, rules.source):
+            for i, part in _split_batch(batch, bounds, rules.source):
                 shares[i].append(part)
-    total = _total(tallies)
+    total = _sum_line_counts(all_line_counts)
     return [(share, total) for share in shares]
 
 
-def _parts(batch: Entries, bounds: np.ndarray, source: str) -> Iterator[Any]:
+def _split_batch(batch: Entries, bounds: np.ndarray, source: str) -> Iterator[Any]:
+    """Yield a block's number and its entries, for the blocks that a batch touches."""
     if not len(rows := batch.rows):
         return
     first, last = bounds.searchsorted([rows.min(), rows.max()], "right") - 1
@@ -385,23 +414,33 @@ def _parts(batch: Entries, bounds: np.ndarray, source: str) -> Iterator[Any]:
                 yield first + i, batch.take(order[a:b])
 
 
-def _packed(shares: list[_Share], piece: int, blocks: range) -> Any:
+def _shares_to_table(shares: list[_Share], piece: int, blocks: range) -> Any:
     import pandas as pd
 
     packed = pd.Series([pickle.dumps(share) for share in shares], dtype=object)
     return pd.DataFrame({"block": np.array(blocks, "i8"), "piece": piece, "x": packed})
 
 
-def _unpacked(table: Any) -> list[_Share]:
-    """In the source's order, so that duplicates add up to the same bits every time."""
+def _shares_from_table(table: Any) -> list[_Share]:
+    """A block's shares in the source's order, so that duplicates always sum alike."""
     return [pickle.loads(share) for share in table.sort_values("piece").x]
 
 
 def _block(
-    shares: Sequence[_Share], top: int, shape: Shape, rules: Rules, verdict: str | None
+    shares: Sequence[_Share],
+    top: int,
+    shape: Shape,
+    rules: Rules,
+    duplicates_rule: str | None,
 ) -> Any:
-    """With no verdict, every piece has a share here."""
-    verdict = verdict or rules.judge(tally for _, tally in shares)
+    """Assemble the CSR block whose first row is ``top`` from its shares.
+
+    ``duplicates_rule`` is None if there was no first pass. Every piece then has a share
+    here, so the line counts are checked here.
+    """
+    duplicates_rule = duplicates_rule or rules.check_counts(
+        line_counts for _, line_counts in shares
+    )
     batches = [batch for share, _ in shares for batch in share]
     if rules.self_loops == "add":
         looped = (batch.rows[batch.rows == batch.columns] for batch in batches)
@@ -414,12 +453,12 @@ def _block(
     )
     rows -= top
     block = scipy.sparse.coo_array((values, (rows, columns)), shape).tocsr()
-    if verdict == "sum" or block.nnz == len(values):
+    if duplicates_rule == "sum" or block.nnz == len(values):
         return block
     order = np.lexsort((columns, rows))
     rows, columns = rows[order], columns[order]
     is_first = np.append(True, (np.diff(rows) != 0) | (np.diff(columns) != 0))
-    if verdict == "refuse":
+    if duplicates_rule == "refuse":
         n = is_first.argmin()
         raise ValueError(
             f"{rules.source} is ambiguous: it has a symmetry, so it should list one "

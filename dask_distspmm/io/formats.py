@@ -1,4 +1,7 @@
-"""Tell a file's format by what it says of itself, and by its name only to doubt it."""
+"""Identify a file's format from its contents.
+
+The file's name is used only to refuse contents that contradict it.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,10 @@ from typing import IO, Any, NamedTuple
 
 import fsspec
 
-from dask_distspmm.io import dialect, foreign
-from dask_distspmm.io.hierarchy import Element
+from dask_distspmm.io import dialect, unsupported
+from dask_distspmm.io.element import Element
 from dask_distspmm.io.in_use import protect
-from dask_distspmm.io.location import ZARR_MARKERS, Location, naming_damage
+from dask_distspmm.io.location import ZARR_MARKERS, Location, damaged, naming_damage
 from dask_distspmm.io.optional import require
 from dask_distspmm.io.text import COMPRESSIONS, START, Line, Text
 from dask_distspmm.io.weights import variables_of
@@ -32,7 +35,8 @@ KONECT_LINE = re.compile(r"\s*%\s*(sym|asym|bip)(\s+\w+)?[\s,;]*$", re.I)
 DIMACS_LINE = re.compile(r"\s*p\s+(sp|edges?|col)\s+(\d{1,18})\s+(\d{1,18})\s*$")
 PARQUET_SUFFIXES = (".parquet", ".parq", ".pq")
 _BINARY = {"npz": NPZ, "h5ad": HDF5, "h5": HDF5, "parquet": PARQUET, "nc": NETCDF_3}
-#: These keep files that are no longer part of the table.
+#: Table formats, by the path of their log. Their folders keep Parquet files that are no
+#: longer part of the table, so reading every file would be wrong.
 _TABLE_LOGS = {
     r"_delta_log/": "a Delta Lake table",
     r"_spark_metadata/": "the output of a Spark stream",
@@ -42,6 +46,8 @@ _TABLE_LOGS = {
 
 
 class Identity(NamedTuple):
+    """A file's format, and its `Text` if the format is text."""
+
     kind: str
     #: What to read, which may lie inside what was given.
     file: Location
@@ -53,6 +59,7 @@ def identify(
     options: Mapping[str, Any] | None = None,
     named: str | None = None,
 ) -> Identity:
+    """Find a file's format. ``options`` is ``storage_options``, ``named`` is ``format``."""
     file = Location.of(given, options)
     if file.is_folder():
         if file.is_zarr():
@@ -70,19 +77,19 @@ def identify(
         return Identity(PARQUET, file)
     if re.match(rb"CDF[\1\2\5]", start):
         return Identity(NETCDF_3, file)
-    # A program may put a block of its own in front.
+    # HDF5's signature may follow a user block of 512 bytes times a power of two.
     offsets = (0, *(512 << n for n in range(7)))
     if any(start.startswith(b"\x89HDF\r\n\x1a\n", offset) for offset in offsets):
-        foreign.check_signature(file, start[:128] if start[:1] == b"M" else b"")
+        unsupported.check_signature(file, start[:128] if start[:1] == b"M" else b"")
         with Element(file, False).open() as root:
             if "biom-format" in str(root.attrs.get("format-url")):
-                raise foreign.refusal(file, "a BIOM table")
+                raise unsupported.refusal(file, "a BIOM table")
             return Identity(NETCDF_4 if variables_of(root) else HDF5, file)
     name = os.fspath(given) if file.is_local else file.name
     suffixes = [suffix.lower() for suffix in PurePath(name).suffixes]
     expected = _BINARY.get(suffixes[-1][1:]) if suffixes else None
     if expected or b"\0" in start[:512]:
-        foreign.check_signature(file, start)
+        unsupported.check_signature(file, start)
     if expected:
         raise ValueError(f"{file} is truncated, or is not {expected} as its name says")
     compressions = (c for magic, c in COMPRESSIONS.items() if start.startswith(magic))
@@ -95,7 +102,7 @@ def _of_text(text: Text, suffixes: list[str], named: str | None) -> Identity:
         return Identity(NAMED[named], text.file, text)
     if not is_binary and find_banner(text):
         return Identity(MATRIX_MARKET, text.file, text)
-    foreign.check_signature(text, text.start)
+    unsupported.check_signature(text, text.start)
     if is_binary:
         raise ValueError(
             f"{text} is not text in UTF-8, nor one of the binary formats that can be "
@@ -118,7 +125,7 @@ def _of_text(text: Text, suffixes: list[str], named: str | None) -> Identity:
 
 
 def find_banner(text: Text) -> Line | None:
-    """Comments or a title may precede it, but no entry."""
+    """Find the Matrix Market banner. Comments or a title may precede it, but no entry."""
     for line in itertools.islice(text.lines(), dialect.LINES_LOOKED_AT):
         if BANNER.match(line.text):
             return line
@@ -130,7 +137,7 @@ def find_banner(text: Text) -> Line | None:
 
 @dataclass
 class _Archive:
-    """For fsspec's zip file system, which opens it again wherever it is unpickled."""
+    """A picklable zip file for fsspec, which opens it again wherever it is unpickled."""
 
     file: Location
 
@@ -152,9 +159,9 @@ def _of_zip(file: Location, named: str | None) -> Identity:
     if any(name.endswith(".npy") for name in names):
         return Identity(NPZ, file)
     if any(name.endswith("/data.pkl") for name in names):
-        raise foreign.refusal(file, "a PyTorch file")
+        raise unsupported.refusal(file, "a PyTorch file")
     if {"[Content_Types].xml", "content.xml"} & set(names):
-        raise foreign.refusal(file, "a spreadsheet")
+        raise unsupported.refusal(file, "a spreadsheet")
     names = [name for name in names if not re.search("^__MACOSX/|/$", name)]
     if markers := [n for n in names if n.rpartition("/")[2] in ZARR_MARKERS]:
         with naming_damage(file):
@@ -175,11 +182,11 @@ def _of_folder(folder: Location) -> Identity:
     names = list(folder.files())
     for pattern, table in _TABLE_LOGS.items():
         if any(re.search(f"(^|/){pattern}", name) for name in names):
-            raise foreign.refusal(folder, table)
+            raise unsupported.refusal(folder, table)
     if any(name.lower().endswith(PARQUET_SUFFIXES) for name in names):
         return Identity(PARQUET, folder)
     if folder.path.endswith(".zarr") or any(n.startswith("indptr/") for n in names):
-        raise ValueError(f"{folder} is truncated or inconsistent: it has no zarr.json")
+        raise damaged(folder, "it has no zarr.json")
     raise ValueError(
         f"{folder} is a folder, but not a zarr store, nor one with Parquet files or a "
         "matrix.mtx"

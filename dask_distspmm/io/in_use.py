@@ -5,7 +5,7 @@ saving over an array's own source would lose both. A file is in use while a task
 reads it is alive in this process, or a live future descends from one: a cluster that
 loses a worker runs such tasks again.
 
-h5py and zarr are asked to check, from the first time that a file of theirs is held.
+h5py and zarr are patched to check this, once one of their files is first protected.
 Holding the HDF5 file open would make h5py refuse by itself, but this process would then
 see stale contents if another rewrote the file, and a writer in another would empty it
 before failing to get the lock.
@@ -40,8 +40,9 @@ from dask_distspmm.compat.supported import wrap
 from dask_distspmm.io.location import Location
 from dask_distspmm.io.optional import require
 
-#: How often the scheduler is asked before its tasks are assumed to read the file.
-_ASKINGS = 50
+#: How often the scheduler is asked, 0.1 s apart, before its tasks are assumed to read the
+#: file.
+_SCHEDULER_ATTEMPTS = 50
 _HOLDING = "hold-sources"
 _ADVICE = (
     "Save to another path and rename that, or first compute the arrays and delete the "
@@ -51,26 +52,31 @@ _ADVICE = (
 
 @dataclass(frozen=True)
 class _Use:
+    """A file, or a folder in a store, that some array reads."""
+
     place: Location
     address: str
-    #: A file of it as it was opened. Once that has changed, there is nothing to protect.
+    #: One of its files, as it was when opened. Once that changes, protection ends.
     witness: Location
     inode: tuple[int, int] | None
     library: str
-    #: Stands for the address and version, and so shows in a pickled task what it reads.
+    #: A token of the address and version. A pickled task that reads the file contains it.
     mark: str
 
 
 @dataclass(eq=False)
 class _Hold:
-    """Keeps a file while it lives. So does a copy, unless that is a cluster's own."""
+    """Protects a file for as long as this object lives.
+
+    An unpickled copy protects it too, except on a scheduler or a worker.
+    """
 
     use: _Use
 
     def __post_init__(self) -> None:
-        watch = _watch_zarr if self.use.library == "zarr" else _watch_h5py
+        patch = _patch_zarr if self.use.library == "zarr" else _patch_h5py
         with _lock:
-            watch()
+            patch()
             _, holds = _uses.setdefault(self.use.mark, (self.use, weakref.WeakSet()))
             holds.add(self)
 
@@ -89,7 +95,7 @@ _lock = threading.Lock()
 
 
 def _is_called_by_a_cluster() -> bool:
-    """A scheduler or a worker, which keeps tasks for longer than their arrays live."""
+    """Whether the caller is a scheduler or worker, where tasks outlive their arrays."""
     frames = traceback.walk_stack(sys._getframe())
     modules = {str(frame.f_globals.get("__name__")) for frame, _ in frames}
     return "distributed.client" not in modules and any(
@@ -98,10 +104,10 @@ def _is_called_by_a_cluster() -> bool:
 
 
 def protect(reader: object, place: Location, library: str | None = None) -> None:
-    """Keep a file, or a folder in a store, while ``reader`` or a copy of it lives.
+    """Protect a file, or a folder in a store, while ``reader`` or a copy of it lives.
 
-    ``reader`` is something that every task which reads it holds. A file must have been
-    `opened`, and is taken for HDF5 unless another ``library`` is named.
+    ``reader`` is an object that every task which reads the file refers to. A file must
+    have been `opened`, and is taken for HDF5 unless another ``library`` is named.
     """
     vars(reader)["_hold"] = _hold(place, library)
 
@@ -116,13 +122,13 @@ def _hold(place: Location, library: str | None = None) -> _Hold | None:
     for other, (use, _) in list(_uses.items()):
         if use.address == address and other != mark:
             _uses.pop(other, None)
-    # Copies, since the reader may be the very object.
+    # Copied, since ``place`` may be the reader, which `_uses` must not keep alive.
     place, witness = replace(place), replace(witness)
     return _Hold(_Use(place, address, witness, _inode(place), library or "h5py", mark))
 
 
 def holding_sources(A: da.Array) -> da.Array:
-    """The same array, which keeps the HDF5 files and zarr stores in its graph."""
+    """An equal array that protects the HDF5 files and zarr stores in A's graph."""
     graph, holds, nodes = dask_private.graph_of(A), {}, dict[int, Any]()
     names, seen = list(A.__dask_layers__()), set()
     while names:
@@ -145,6 +151,8 @@ def holding_sources(A: da.Array) -> da.Array:
 
 @dataclass(frozen=True, eq=False)
 class _Holding:
+    """The identity function on chunks, which carries holds into an array's graph."""
+
     holds: tuple[_Hold, ...]
     keeps_pattern = True
 
@@ -157,7 +165,7 @@ def _library_of(x: Any) -> str:
 
 
 def _nodes_in(x: Any) -> Iterator[Any]:
-    """The paths of HDF5 files, and the arrays and groups of h5py and zarr."""
+    """Yield the HDF5 paths, and h5py's and zarr's objects, in a part of a graph."""
     parts: Any = ()
     if isinstance(x, Blockwise):
         parts = (x.task, *(value for value, index in x.indices if index is None))
@@ -207,7 +215,10 @@ def _hold_of(node: Any) -> _Hold | None:
 def check_unused(
     target: Location, advice: str = _ADVICE, may_be_the_matrix: bool = False
 ) -> None:
-    """``may_be_the_matrix`` lets a folder pass that is read, and holds nothing else."""
+    """Raise `PermissionError` if overwriting ``target`` would destroy an array's source.
+
+    With ``may_be_the_matrix``, a store that holds only the matrix may be replaced.
+    """
     address, inode = f"{target.address()}/", _inode(target)
     for use, holds in list(_uses.values()):
         name = f"{use.address}/"
@@ -231,7 +242,7 @@ def check_unused(
 
 
 def _inode(place: Location) -> tuple[int, int] | None:
-    """It tells a hard link, or another case on a disk that ignores that."""
+    """The device and inode, which match across hard links and case-insensitive names."""
     with contextlib.suppress(OSError):
         if place.is_local and (stat := os.stat(place.path)).st_ino:
             return stat.st_dev, stat.st_ino
@@ -239,12 +250,14 @@ def _inode(place: Location) -> tuple[int, int] | None:
 
 
 def _has_futures(use: _Use) -> bool:
-    """A persisted array keeps no task in this process."""
+    """Whether a live future depends on the file. A persisted array has no tasks here."""
     clients = dask_private.running_clients()
-    return any(client.futures and _descends(client, use.mark) for client in clients)
+    return any(
+        client.futures and _has_future_reading(client, use.mark) for client in clients
+    )
 
 
-def _descends(client: Any, mark: str) -> bool:
+def _has_future_reading(client: Any, mark: str) -> bool:
     if dask_private.is_asynchronous(client):
         return True  # its loop may be waiting for this very call
 
@@ -252,7 +265,7 @@ def _descends(client: Any, mark: str) -> bool:
         # A future that is deleted is released by a callback, which comes before this.
         return {key: state.status for key, state in list(client.futures.items())}
 
-    for _ in range(_ASKINGS):
+    for _ in range(_SCHEDULER_ATTEMPTS):
         live = client.sync(statuses)
         keys = [key for key, status in live.items() if status != "cancelled"]
         pending = [key for key, status in live.items() if status == "pending"]
@@ -266,7 +279,10 @@ def _descends(client: Any, mark: str) -> bool:
 def _may_read(
     keys: list[Any], pending: list[Any], mark: bytes, dask_scheduler: Any
 ) -> bool | None:
-    """None if the question has overtaken a graph."""
+    """On the scheduler: whether ``keys`` or their ancestors read the marked file.
+
+    It returns None if the graph of a pending key hasn't arrived yet.
+    """
     tasks = dask_scheduler.tasks
     if not all(key in tasks for key in pending):
         return None
@@ -282,8 +298,11 @@ def _may_read(
     return False
 
 
-def _before(name: str, target: Callable[..., Location | None]) -> None:
-    """``target`` takes the method's arguments, and gives what the call would empty."""
+def _check_before(name: str, target: Callable[..., Location | None]) -> None:
+    """Patch the method ``name`` to call `check_unused` first.
+
+    ``target`` takes the method's arguments, and returns what the call would overwrite.
+    """
 
     def checked(method: Any, *args: Any, **kwargs: Any) -> Any:
         if place := target(*args, **kwargs):
@@ -304,16 +323,16 @@ def _on_disk(path: Any, mode: str | None) -> Location | None:
 
 
 @functools.cache
-def _watch_h5py() -> None:
+def _patch_h5py() -> None:
     def opened(self: Any, name: Any = None, mode: str = "r", *_: Any, **__: Any) -> Any:
         return _on_disk(name, mode)
 
     require("h5py", "reading HDF5")
-    _before("h5py:File.__init__", opened)
+    _check_before("h5py:File.__init__", opened)
 
 
 @functools.cache
-def _watch_zarr() -> None:
+def _patch_zarr() -> None:
     def local(self: Any, prefix: str = "") -> Any:
         return _on_disk(self.root / prefix, "w")
 
@@ -324,6 +343,6 @@ def _watch_zarr() -> None:
         return _on_disk(path, mode)
 
     for name in ("delete_dir", "clear"):
-        _before(f"zarr.storage:LocalStore.{name}", local)
-        _before(f"zarr.storage:FsspecStore.{name}", remote)
-    _before("zarr.storage:ZipStore.__init__", zipped)
+        _check_before(f"zarr.storage:LocalStore.{name}", local)
+        _check_before(f"zarr.storage:FsspecStore.{name}", remote)
+    _check_before("zarr.storage:ZipStore.__init__", zipped)

@@ -22,22 +22,26 @@ from dask_distspmm.io.retry import (
     retried,
 )
 
-#: Of a binary file that can't be read in parts, and so is held whole.
+#: The limit on a binary file that can't seek, and so has to be read whole into memory.
 LARGEST_HELD = 1 << 30
-#: What file systems call the mark of a file's version.
+#: The keys under which fsspec's file systems report a file's version.
 _VERSIONS = ("mtime", "ETag", "etag", "Last-Modified", "LastModified", "CRC", "created")
 ZARR_MARKERS = ("zarr.json", ".zgroup", ".zarray")
 
 
 @dataclass(frozen=True)
 class Location:
-    """Its ``repr`` goes into keys, so that a cluster never serves an older file's data."""
+    """A path on an fsspec file system.
+
+    Its ``repr`` includes the file's size and version, and goes into task keys. So a
+    cluster never serves data from an older version of the file.
+    """
 
     fs: Any = field(repr=False)
     path: str
-    #: For messages.
+    #: The path as messages show it, without credentials.
     name: str
-    #: Of a file that has been `opened`. A server may keep the size to itself.
+    #: Size and version are set by `opened`. A server may not report the size.
     size: int | None = None
     version: str | None = None
     seeks: bool = True
@@ -77,7 +81,7 @@ class Location:
         return "http" in self.fs.protocol
 
     def address(self) -> str:
-        """The same for every spelling of the path."""
+        """A canonical name, which is the same for every spelling of the path."""
         if self.is_local:
             return os.path.realpath(self.path)
         protocol = self.fs.protocol
@@ -91,7 +95,7 @@ class Location:
         return any(self.fs.isfile((self / marker).path) for marker in ZARR_MARKERS)
 
     def metadata(self) -> Location:
-        """Of a group or an array in a store: a file that changes if that is rewritten."""
+        """The metadata file of this zarr group or array, which changes on a rewrite."""
         markers = (self / marker for marker in ZARR_MARKERS)
         return next(filter(Location.exists, markers)).opened()
 
@@ -105,7 +109,7 @@ class Location:
         return self.is_zarr()
 
     def files(self) -> dict[str, Location]:
-        """All that lie below a folder, by their paths from it. A server may list none."""
+        """All files below this folder, by relative path. A web server lists none."""
         self.fs.invalidate_cache()
         found = {} if self.is_http else files_below(self.fs, self.path)
         files: dict[str, Location] = {}
@@ -122,7 +126,7 @@ class Location:
         return replace(self, size=info.get("size"), version=version)
 
     def opened(self) -> Location:
-        """A file as it is now. Every later use checks that it is still so."""
+        """A copy that records the file's size and version, for `check` to compare."""
         self.fs.invalidate_cache()
         try:
             info = self.fs.info(self.path)
@@ -149,6 +153,7 @@ class Location:
         return True
 
     def check(self) -> None:
+        """Raise an error if the file is gone, or has changed since it was `opened`."""
         if self.version is None:
             return
         self.fs.invalidate_cache()
@@ -162,13 +167,13 @@ class Location:
             raise ValueError(f"{self} has changed since it was opened: read it again")
 
     def stream(self) -> IO[bytes]:
-        """To be read from its start onwards."""
+        """Open the file for reading from start to end."""
         self.check()
         how = {"block_size": 0} if self.is_http and not self.seeks else {}
         return self.fs.open(self.path, "rb", **how)
 
     def open(self) -> IO[bytes]:
-        """To be read anywhere."""
+        """Open the file for random access. One that can't seek is read into memory."""
         if self.seeks:
             return self.stream()
         if (self.size or 0) > LARGEST_HELD:
@@ -180,7 +185,10 @@ class Location:
             return io.BytesIO(file.read())
 
     def store(self) -> Any:
-        """For zarr, which itself would remake the file system from JSON, and may fail."""
+        """This folder as a zarr store.
+
+        Given only the URL, zarr would rebuild the file system from JSON, which may fail.
+        """
         if self.is_local:
             return Path(self.path)
         if self.is_http and "?" in self.path:
@@ -200,7 +208,7 @@ class Location:
 
 @dataclass(frozen=True)
 class Stored:
-    """An array that lies in a file as it would in memory, to be read in slices."""
+    """An uncompressed array at some offset in a file, to be read in slices."""
 
     file: Location
     dtype: np.dtype[Any]
@@ -218,11 +226,14 @@ class Stored:
 
 
 class Holder(Protocol):
-    """Of a matrix's arrays. Its ``repr`` names the contents; ``str`` is for messages."""
+    """A file or group that holds a matrix's CSR or CSC arrays.
+
+    Its ``repr`` identifies the contents in task keys, and its ``str`` is for messages.
+    """
 
     @property
     def size(self) -> float:
-        """The bytes that hold the arrays, at most."""
+        """An upper bound on the arrays' size on disk, in bytes."""
 
     @property
     def absent_are_zeros(self) -> bool: ...
@@ -236,7 +247,7 @@ def damaged(what: object, damage: object) -> ValueError:
 
 
 def check_reached(error: Exception) -> None:
-    """Raise the server's failure, if a library has made ``error`` of one."""
+    """If ``error`` was caused by a server's failure or refusal, raise that instead."""
     for cause in causes(error):
         if isinstance(cause, Unreachable | PermissionError):
             raise cause from None
@@ -244,7 +255,7 @@ def check_reached(error: Exception) -> None:
 
 @contextlib.contextmanager
 def naming_damage(file: Location) -> Iterator[None]:
-    """Each library and codec has errors of its own for bytes that make no sense."""
+    """Turn any library's error about unreadable bytes into `damaged`'s `ValueError`."""
     try:
         yield
     except (

@@ -1,4 +1,4 @@
-"""What a store says of itself: its cuts, and each block's footprint and checksum.
+"""The metadata of a `to_zarr` store: its chunks, and each block's footprint and checksum.
 
 docs/formats.md describes the layout. Every later release must read it as it is.
 """
@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from dask_distspmm.io.hierarchy import Element
+from dask_distspmm.io.element import Element
 from dask_distspmm.io.location import Location, check_reached, damaged
 from dask_distspmm.io.weights import Grid
 from dask_distspmm.kernels.checks import index_dtype
@@ -35,7 +35,7 @@ _SIDES = ("new", "old")
 class Manifest:
     chunks: tuple[tuple[int, ...], tuple[int, ...]]
     dtype: np.dtype[Any]
-    #: In row-major order.
+    #: Both are by block index, in row-major order.
     footprints: Mapping[tuple[int, int], Footprint]
     checksums: Mapping[tuple[int, int], int]
 
@@ -96,7 +96,7 @@ class Manifest:
 
 
 def write_grids(root: Any, grids: Sequence[Grid]) -> None:
-    """After the manifest. A store of any other matrix has no note of grids."""
+    """Store the grids of regridding weights, if any. Call it after `Manifest.write`."""
     if all(shape is None and lat is None for shape, lat, _, _ in grids):
         return
     note: dict[str, Any] = {"sha256": _grids_digest(grids)}
@@ -138,7 +138,7 @@ def _grids_digest(grids: Sequence[Grid]) -> str:
         digest.update(json.dumps([shape, units]).encode())
         for angles in (lat, lon):
             if angles is not None:
-                # NaN has many spellings, of which zarr may keep another.
+                # NaN has many bit patterns, and zarr may read back a different one.
                 digest.update(_little(np.where(np.isnan(angles), np.inf, angles)).data)
     return digest.hexdigest()
 
@@ -146,7 +146,7 @@ def _grids_digest(grids: Sequence[Grid]) -> str:
 def checksum(
     indptr: np.ndarray, indices: Iterable[Any], data: Iterable[Any], width: int
 ) -> int:
-    """Of a block, whose indices and data may come a piece at a time."""
+    """The CRC-32 of a block, whose indices and data may come a piece at a time."""
     total = zlib.crc32(_little(indptr.astype("i8", copy=False)).data)
     narrowed = (piece.astype(index_dtype(width), copy=False) for piece in indices)
     for values in itertools.chain(narrowed, data):

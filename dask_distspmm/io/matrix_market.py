@@ -1,4 +1,4 @@
-"""Matrix Market files, as NIST's report defines them and as people save them."""
+"""Read Matrix Market files, including ones that a spreadsheet or editor has altered."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from dask_distspmm.io.sizes import MOST_ENTRIES, Shape, settled_shape
 from dask_distspmm.io.text import Line, Text
 
 _REAL = (Field(0, "value"),)
+#: For each value of the banner's "field": the dtype, and the fields of a value.
 _FIELDS = {
     "real": ("f8", _REAL),
     "double": ("f8", _REAL),
@@ -80,6 +81,7 @@ def read_matrix_market(
 
 
 def _qualifiers(text: Text, banner: Line) -> tuple[str, str, str]:
+    """The format, field and symmetry that the banner names."""
     at, said = banner.start, words(BANNER.sub(r"\1", banner.text).lower())
     if said[:1] == ["vector"]:
         raise text.error(at, "this file holds a vector object, and a matrix is needed")
@@ -123,12 +125,15 @@ def _sizes(
 
 
 def _nonzeros(body: Body, height: int, promised: int) -> Iterator[Entries]:
-    """The array format lists every value by columns; with a symmetry, one triangle."""
+    """Yield the nonzeros of a file in the dense "array" format.
+
+    It lists every value, column by column, or one triangle if it has a symmetry.
+    """
     text, rules, count = body.text, body.rules, 0
     gap = int(rules.symmetry == "skew-symmetric")
     if rules.one_triangle:
         if text.is_shorter_than(height - 1):
-            rules.judge([])
+            rules.check_counts([])
         starts = np.concatenate([[0], np.arange(height - gap, 0, -1).cumsum()])
     for window in text.windows(body.start):
         parts = body.layout.parse(text, *window)
@@ -142,4 +147,4 @@ def _nonzeros(body: Body, height: int, promised: int) -> Iterator[Entries]:
         else:
             columns, rows = np.divmod(places, max(height, 1))
         yield Entries.of(rows, columns, values[values != 0])
-    rules.judge([(count, 0, 0)])
+    rules.check_counts([(count, 0, 0)])

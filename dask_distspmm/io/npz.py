@@ -18,22 +18,26 @@ from dask.tokenize import tokenize
 from dask_distspmm.io import entries
 from dask_distspmm.io.compressed import checked_profile, read_compressed
 from dask_distspmm.io.entries import Entries, Rules, Source, Summary
-from dask_distspmm.io.foreign import refusal
 from dask_distspmm.io.location import Location, Stored, damaged, naming_damage
 from dask_distspmm.io.optional import parsing_python
 from dask_distspmm.io.sizes import Shape, check_rows, settled_shape
+from dask_distspmm.io.unsupported import refusal
 from dask_distspmm.kernels.checks import computing_dtype
 
 #: Deflate shrinks nothing by more than this.
 _MOST_COMPRESSION = 1032
 _INDEX_ARRAYS = ("indices", "indptr", "offsets", "row", "col", "coords")
-#: The datasets of graph learning keep CSR arrays under names that begin like this.
+#: Graph-learning data sets store square CSR matrices under these prefixes, with no
+#: format.
 _GRAPH_PREFIXES = ("adj", "attr", "labels")
 
 
 @dataclass(frozen=True)
 class _Archive:
-    """The arrays whose names begin with ``prefix``. Uncompressed ones have an offset."""
+    """The arrays of an ``.npz`` file whose names begin with ``prefix``.
+
+    A member's ``offset`` is 0 if it is compressed, and so can't be read in slices.
+    """
 
     file: Location
     prefix: str
@@ -70,7 +74,7 @@ def read_npz(
         archive = _Archive(file, prefix, dict(_members(file, raw, zipped, prefix)))
     members, is_confirmed = archive.members, shape is not None
     shape = settled_shape(file, archive.load("shape")[0], shape)
-    form = _form(archive, shape)
+    form = _sparse_format(archive, shape)
     if members["data"].dtype.kind not in "biufc":
         raise damaged(file, f"its data are {members['data'].dtype}, not numbers")
     if form == "dia" and not is_confirmed:
@@ -95,6 +99,7 @@ def read_npz(
 
 
 def _prefix(file: Location, names: list[str], key: str | None) -> str:
+    """The prefix of the array names of the matrix that ``key`` selects."""
     if "fill_value" in names:
         raise refusal(file, "an array of pydata sparse")
     starts = (name.removesuffix("data") for name in names if name.endswith("data"))
@@ -112,7 +117,7 @@ def _prefix(file: Location, names: list[str], key: str | None) -> str:
     return found[key or ""]
 
 
-def _form(archive: _Archive, shape: Shape) -> str:
+def _sparse_format(archive: _Archive, shape: Shape) -> str:
     if "format" in archive.members:
         with naming_damage(archive.file):
             form = str(archive.load("format")[0].astype("U"))
@@ -132,6 +137,7 @@ def _form(archive: _Archive, shape: Shape) -> str:
 def _members(
     file: Location, raw: Any, zipped: zipfile.ZipFile, prefix: str
 ) -> Iterator[tuple[str, Stored]]:
+    """Yield each of the matrix's arrays by name, reading only its header."""
     for name in ("format", "shape", "data", *_INDEX_ARRAYS):
         if f"{prefix}{name}.npy" not in zipped.namelist():
             continue

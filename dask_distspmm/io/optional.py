@@ -22,7 +22,7 @@ def require(module: str, purpose: str) -> Any:
 
 
 class ImportsOnArrival:
-    """For a task's argument: unpickling it imports the library that the task will use.
+    """Base class of a task's argument: unpickling it imports the task's library.
 
     Otherwise the task's thread might be importing a package while the worker unpickles
     another task that names one of its modules, and then both imports can fail.

@@ -31,6 +31,7 @@ from dask_distspmm.runtime.cluster.state import cluster_state
 _HIDDEN = re.compile(r"(^|/)(\.|_[^=/]*(/|$))")
 _UNNAMED = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _WHOLE = re.compile(r"0|-?[1-9][0-9]{0,19}")
+#: Rows converted to pandas at a time, which bounds the temporary copies.
 _ROWS_AT_A_TIME = 1 << 20
 
 
@@ -42,13 +43,14 @@ class _Part:
     #: The folders, as KEY=VALUE, that give its rows the columns that it lacks.
     folders: tuple[str, ...]
     groups: list[int]
-    #: The rows above it in the file, and its own.
+    #: The number of the file's rows before this part, and in it.
     above: int
     length: int
-    #: An index that pandas described and didn't store: its name, start and step.
+    #: The name, start and step of a named ``RangeIndex``, which pandas doesn't store.
     counted: tuple[str, int, int] | None
 
     def frames(self, schema: Any, names: list[str]) -> Iterator[Any]:
+        """Yield the columns ``names`` as pandas DataFrames, a batch of rows at a time."""
         name, start, step = self.counted or (None, 0, 1)
         stored, top = [n for n in names if n != name], self.above
         with self.file.open() as raw, naming_damage(self.file):
@@ -74,7 +76,7 @@ def read_parquet(
 ) -> Any:
     schema, parts = _parts(given)
     with naming_damage(given):
-        keys = _keys(parts, schema)
+        keys = _partition_fields(parts, schema)
         described = (schema.pandas_metadata or {}).get("index_columns", ())
         levels = [name for name in described if name in schema.names]
         if counted := next((part.counted for part in parts if part.counted), None):
@@ -113,8 +115,8 @@ def read_parquet(
     return options.matrix(edges, shape, chunks)
 
 
-def _keys(parts: list[_Part], schema: Any) -> list[Any]:
-    """A field for each key of the partitions, of a type that keeps every value exact.
+def _partition_fields(parts: list[_Part], schema: Any) -> list[Any]:
+    """A field for each Hive partition key, of a type that keeps every value exact.
 
     Arrow's own choice would take 007 for the number 7.
     """
@@ -136,7 +138,7 @@ def _keys(parts: list[_Part], schema: Any) -> list[Any]:
 
 
 def _with_ids_alike(schema: Any, ends: list[str], keys: set[str]) -> Any:
-    """If one end is text, then so is the other's key, though it has only digits."""
+    """If one end of the edges is text, read a partition key for the other as text too."""
     # The name of a dictionary's type holds that of its values.
     if not any("string" in str(schema.field(name).type) for name in ends):
         return schema
@@ -144,7 +146,7 @@ def _with_ids_alike(schema: Any, ends: list[str], keys: set[str]) -> Any:
 
 
 def _without_decimals(field: Any) -> Any:
-    """pandas would make objects of them."""
+    """Read a decimal column as floats or integers, since pandas would make objects."""
     if not pa.types.is_decimal(field.type):
         return field
     return field.with_type(pa.float64() if field.type.scale else pa.int64())
@@ -174,6 +176,7 @@ def _files(given: Location) -> dict[str, Location]:
 
 
 def _parts(given: Location) -> tuple[Any, list[_Part]]:
+    """The files' common schema, and their row groups gathered into one part per task."""
     most = entries.piece_bytes(cluster_state()) // entries.ENTRY_BYTES
     schemas, parts = [], []
     for name, file in _files(given).items():
@@ -181,7 +184,7 @@ def _parts(given: Location) -> tuple[Any, list[_Part]]:
             fragment = _fragment(raw)
             schemas.append(schema := fragment.physical_schema)
             lengths = [group.num_rows for group in fragment.row_groups]
-            counted = _counted(schema, sum(lengths))
+            counted = _range_index(schema, sum(lengths))
         pairs = re.findall(r"(([^/=]+)=[^/]*)/", name)
         folders = tuple(pair for pair, key in pairs if unquote(key) not in schema.names)
         check_entries(file, sum(lengths), np.inf)
@@ -196,7 +199,7 @@ def _parts(given: Location) -> tuple[Any, list[_Part]]:
         return pa.unify_schemas(schemas, promote_options="permissive"), parts
 
 
-def _counted(schema: Any, length: int) -> tuple[str, int, int] | None:
+def _range_index(schema: Any, length: int) -> tuple[str, int, int] | None:
     for index in (schema.pandas_metadata or {}).get("index_columns", ()):
         if not isinstance(index, dict) or index["name"] in (None, *schema.names):
             continue

@@ -1,4 +1,4 @@
-"""`read`: tell a file's format, and hand it to that format's module."""
+"""`read`: identify a file's format, and hand the file to that format's module."""
 
 from __future__ import annotations
 
@@ -42,31 +42,32 @@ def read(
 ) -> Any:
     """Open a sparse matrix lazily, in blocks of about equal nonzeros.
 
-    The format is told from the contents: Matrix Market or an edge list as text, plain
-    or compressed; Parquet; SciPy ``.npz``; ``.h5ad``; a zarr store of AnnData's or of
-    `to_zarr`; regridding weights. Large files are read by the workers, each time the
-    result is computed: for repeated use, see `prepare` and `to_zarr`. While the result
-    or an array made from it lives, even a persisted one, h5py and zarr refuse to save
-    over its file.
+    The format is detected from the contents. It may be Matrix Market or an edge list,
+    plain or compressed; Parquet; SciPy's ``.npz``; ``.h5ad``; a zarr store written by
+    AnnData or `to_zarr`; or regridding weights in NetCDF.
+
+    The workers read a large file each time the result is computed. For repeated use, see
+    `prepare` and `to_zarr`. While the result or an array made from it exists, even a
+    persisted one, h5py and zarr refuse to save over its file.
 
     Parameters
     ----------
     path : str or path
-        Of a file, a store, or a folder of Parquet files or of 10x's; or a URL that
-        fsspec knows. The workers must see it too.
+        A file, a zarr store, a folder of Parquet files, or a 10x folder. It may be a URL
+        that fsspec knows. The workers must be able to open it too.
     key : str, optional
-        Which of several matrices in a file. For AnnData: "X", the default, "raw/X",
-        "layers/counts", "obsp/distances". The last part alone will do.
+        Which matrix to read from a file that has several. For AnnData the default is "X",
+        and others are named like "raw/X", "layers/counts" or just "counts".
     shape : (int, int), optional
-        For a file that doesn't give it, where the default is the least that holds the
-        entries: square, for edges. A file that does give it must agree.
+        The matrix's shape. If the file states one, they must agree. Otherwise the default
+        is the smallest that holds the entries, and is square for an edge list.
     chunks : "auto", str or int
         Rows are cut by nonzeros, as in `from_scipy`; an integer is rows per block.
     source, target, weight, symmetric, duplicates, relabel, bipartite, self_loops
         For edge lists, as in `from_edges`.
     format : {"edges", "mtx", "konect", "dimacs"}, optional
-        Of text that doesn't show it. An edge list is then read as it stands, whatever
-        count of edges it claims.
+        The format of a text file, if it can't be detected. Any count of edges that an
+        edge list claims is then ignored.
     delimiter : str, optional
         What separates the fields of text; " " for any blanks.
     decimal : {".", ","}, optional
@@ -74,19 +75,20 @@ def read(
     header : bool, optional
         Whether an edge list's first line, comments aside, names the columns.
     comments : bool, optional
-        Whether an edge list's lines that begin with #, % or // are comments. The
-        lines usually show this and the three above; if they don't, an error asks.
+        Whether an edge list's lines that begin with #, % or // are comments. This
+        and the three options above are usually detected. If not, an error asks for them.
     absent_chunks : {"refuse", "zeros"}
-        zarr doesn't write a chunk of zeros, so in AnnData's stores that looks like a
-        chunk that was lost. Pass "zeros" for a store that is known to be whole.
+        zarr doesn't write a chunk of zeros, so in an AnnData store such a chunk looks
+        like a lost one. Pass "zeros" if you know that the store is complete.
     storage_options : dict, optional
-        For the file system of a URL, such as credentials. They travel to the workers.
+        Options for a URL's file system, such as credentials. They are sent to the workers.
 
     Returns
     -------
     dask.array.Array
-        Of ``csr_array`` chunks; or ``csc_array``, cut by columns, where a file can only
-        be sliced that way. With ``relabel=True``, that and the ids, as in `from_edges`.
+        Its chunks are ``csr_array``, or ``csc_array`` of whole columns if the file can
+        only be sliced that way. With ``relabel=True`` the result is the pair
+        ``(A, ids)``, as in `from_edges`.
 
     Raises
     ------

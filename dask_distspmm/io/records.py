@@ -1,4 +1,4 @@
-"""Lines of fields as arrays. Arrow parses the numbers; a line is wholly read or refused.
+"""Parse lines of delimited fields into arrays, with Arrow. A malformed line is refused.
 
 A batch of ordinary lines goes through Arrow's CSV reader, if need be after its padding is
 taken out. Any other batch is taken line by line, in Arrow's string functions, which is
@@ -25,20 +25,23 @@ from dask_distspmm.io.dialect import shown
 from dask_distspmm.io.edges import RELABEL, named_ends
 from dask_distspmm.io.text import Text, decoded
 
-#: What makes a line of names other than plain fields between separators.
+#: Comment marks, a byte order mark, a replacement character and DOS's end-of-file mark.
+#: Arrow's CSV reader would take them as part of a name, so they force the slow path.
 _MARKS = (b"#", b"%", b"//", b"```", b"\xef\xbb\xbf", b"\xef\xbf\xbd", b"\x1a")
 _HEXADECIMAL = re.compile(rb"0[xX]")
 
 
 class Field(NamedTuple):
+    """A column to read: where it is in the line, and what it may hold."""
+
     position: int
     name: str
-    #: The range of a whole number; None for a real one, or a label.
+    #: The range of an integer field. None for a float or a label.
     least: int | None = None
     most: int | None = None
-    #: Said of a number that is too large.
+    #: Text for the error about a number that is out of range.
     limit: str = ""
-    #: For an id that is taken as it is spelled: its column's heading, or "".
+    #: Set for an id that will be relabelled: its column's heading, or "" if it has none.
     label: str | None = None
 
     @property
@@ -66,9 +69,10 @@ class RecordFormat:
     #: How many fields there are, of which only ``fields`` are read.
     count: int
     fields: tuple[Field, ...]
-    #: As for `read`.
+    #: `read`'s option of this name.
     comments: bool | None = None
-    #: In networkx's lists, the key of the weight: "" for none, "auto" if none has shown.
+    #: The key of the weight in networkx's dictionaries: "" to ignore weights, "auto" if
+    #: the first lines had none. None if the lines have no dictionaries.
     attribute: str | None = None
     #: In DIMACS, the letter before each edge. A comment has "c" there.
     letter: str = ""
@@ -80,10 +84,10 @@ class RecordFormat:
         return any(field.label is not None for field in self.fields)
 
     def parse(self, text: Text, position: int, view: memoryview) -> list[np.ndarray]:
-        """An array for each of ``fields``, from some whole lines."""
+        """Parse whole lines, from byte ``position``, into an array for each field."""
         if self.attribute is None and (columns := self._as_csv(view)):
             return columns
-        plainer = self._made_plain(batch := bytes(view))
+        plainer = self._simplified(batch := bytes(view))
         if plainer != batch and (columns := self._as_csv(memoryview(plainer))):
             return columns
         whole = decoded(batch).replace("\r\n", "\n").replace("\r", "\n")
@@ -98,8 +102,8 @@ class RecordFormat:
             above = batch.splitlines(keepends=True)[: kept[bad.args[0]]]
             raise text.error(position + sum(map(len, above)), bad.args[1]) from None
 
-    def _made_plain(self, batch: bytes) -> bytes:
-        """Without padding, or without dictionaries that hold only a weight."""
+    def _simplified(self, batch: bytes) -> bytes:
+        """Strip padding, or dictionaries of only a weight, for `_as_csv` to retry."""
         if self.attribute in ("auto", "weight"):
             full = batch.replace(b"{}", b"{'weight': 1}")
             counts = {full.count(mark) for mark in (b"\n", b"{'weight': ", b"}\n")}
@@ -113,7 +117,7 @@ class RecordFormat:
         return data[~is_blank].tobytes().replace(b" \n", b"\n").replace(b" \r", b"\r")
 
     def _as_csv(self, view: memoryview) -> list[np.ndarray] | None:
-        """None unless every line is ordinary."""
+        """The fast path, by Arrow's CSV reader. None unless every line is ordinary."""
         start = bytes(view[:256])
         mark = self.delimiter or ("\t" if b"\t" in start else " ")
         if len(mark) > 1 or self.letter:
@@ -151,11 +155,12 @@ class RecordFormat:
                 batch.count(b'"') % 2 or len(table) != len(batch.splitlines())
             ):
                 return None
-            return self._arrays([_whole(column) for column in table.columns])
+            return self._arrays([_single_array(column) for column in table.columns])
         except (pa.ArrowInvalid, _BadLine):
             return None
 
     def _are_blank(self, lines: Any) -> np.ndarray:
+        """A mask of the lines to skip: empty ones and comments."""
         blank = _matches(lines, dialect.EMPTY)
         comments = _matches(lines, r"^\s*c(\s|$)" if self.letter else dialect.COMMENT)
         if self.comments is False:
@@ -171,7 +176,7 @@ class RecordFormat:
             )
             for n in np.flatnonzero(comments):
                 if self.may_be_edge(line := lines[n].as_py(), ids):
-                    raise _BadLine(n, dialect.doubt(line))
+                    raise _BadLine(n, dialect.ambiguous_comment(line))
         return blank | comments
 
     def _fields_of_comment(self, line: str) -> list[str] | None:
@@ -181,7 +186,7 @@ class RecordFormat:
             return None
 
     def _is_no_edge(self, line: str) -> bool:
-        """Whether it has too few fields or too many, or words in place of numbers."""
+        """Whether a line has the wrong number of fields, or words in place of numbers."""
         if not (found := self._fields_of_comment(line)):
             return True
         if self.attribute is not None:
@@ -192,10 +197,10 @@ class RecordFormat:
     def may_be_edge(
         self, comment: str, ids: Callable[[], Container[str]], is_on_top: bool = False
     ) -> bool:
-        """Whether a line that begins as a comment has what the edges have.
+        """Whether a line that begins like a comment could be an edge.
 
-        ``ids`` gives those of the lines nearby. Above the first edge, a comment may
-        be a header.
+        ``ids()`` returns the ids of the lines nearby. ``is_on_top`` says that the line is
+        above the first edge, where a comment may be a header.
         """
         if not (found := self._fields_of_comment(comment)):
             return False
@@ -225,7 +230,7 @@ class RecordFormat:
         """For each line, a list of ``count`` strings."""
         if self.letter:
             cause = f"should begin with {self.letter!r}, like the edges"
-            _refuse(~_matches(lines, rf"^\s*{self.letter}\s"), lines, "", cause)
+            _refuse_where(~_matches(lines, rf"^\s*{self.letter}\s"), lines, "", cause)
         if self.delimiter:
             trimmed = pc.ascii_rtrim(lines, self.delimiter + " ")
             rows = pc.split_pattern(trimmed, self.delimiter)
@@ -245,6 +250,7 @@ class RecordFormat:
         return rows.take(odd.argsort(kind="stable").argsort())
 
     def _fields(self, line: str) -> list[str]:
+        """Split one irregular line in Python, into exactly ``count`` fields."""
         if self.attribute is not None:
             ends, attributes = dialect.split_attributes(line, self.delimiter)
             weight = dialect.weight_in(attributes, self.attribute)
@@ -281,14 +287,16 @@ class RecordFormat:
         for column, field in zip(columns, self.fields, strict=True):
             if pa.types.is_string(column.type):
                 column = pc.utf8_trim_whitespace(column)
-                _refuse(pc.equal(column, ""), None, field.name, "is missing")
+                _refuse_where(pc.equal(column, ""), None, field.name, "is missing")
             if field.label is None:
                 arrays.append(self._numbers(column, field))
             else:
                 arrays.append(_labels(column, field))
                 headings.append(pc.equal(column, field.label))
         if headings:
-            _refuse(pc.and_(*headings), None, "header", "is repeated here: delete it")
+            _refuse_where(
+                pc.and_(*headings), None, "header", "is repeated here: delete it"
+            )
         return arrays
 
     def _numbers(self, column: Any, field: Field) -> np.ndarray:
@@ -300,7 +308,7 @@ class RecordFormat:
         try:
             values = _cast(column, field.type).to_numpy()
         except pa.ArrowInvalid:
-            values = self._respelled(column, spelled, field)
+            values = self._parse_unusual_numbers(column, spelled, field)
         if field.least is None or field.most is None or not len(values):
             return values
         if not field.least <= int(values.min()) <= int(values.max()) <= field.most:
@@ -312,8 +320,10 @@ class RecordFormat:
             )
         return values.astype(field.type.to_pandas_dtype(), copy=False)
 
-    def _respelled(self, column: Any, spelled: Any, field: Field) -> np.ndarray:
-        """Numbers as Fortran writes them, and whole ones that are written as reals."""
+    def _parse_unusual_numbers(
+        self, column: Any, spelled: Any, field: Field
+    ) -> np.ndarray:
+        """Parse what Arrow can't: Fortran's exponents, and integers written as floats."""
         column = pc.ascii_lower(pc.replace_substring(column, "\N{MINUS SIGN}", "-"))
         column = pc.replace_substring(column, "d", "e")
         try:
@@ -321,14 +331,14 @@ class RecordFormat:
         except pa.ArrowInvalid:
             if (wrong := ~_matches(column, f"^({dialect.NUMBER})$")).any():
                 cause = self._advice(spelled[wrong.argmax()].as_py(), field)
-                _refuse(wrong, spelled, field.name, f"is not a number{cause}")
+                _refuse_where(wrong, spelled, field.name, f"is not a number{cause}")
             column = pc.replace_substring_regex(column, r"(\d)([+-]\d{3})$", r"\1e\2")
             reals = _cast(column, pa.float64()).to_numpy()
         if field.most is None:
             return reals
         cause = "is not a whole number" + self._advice("", field)
         is_whole = np.isfinite(reals) & (reals == reals.round())
-        _refuse(~is_whole, spelled, field.name, cause)
+        _refuse_where(~is_whole, spelled, field.name, cause)
         if not (rounded := abs(reals) >= 2**53).any():
             return reals.astype("i8")
         exact = np.where(rounded, 0, reals).astype("i8").astype(object)
@@ -343,7 +353,7 @@ class RecordFormat:
         return f": if it is a name, {RELABEL}" if field.name.endswith(" id") else ""
 
 
-def _whole(column: Any) -> Any:
+def _single_array(column: Any) -> Any:
     return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
 
 
@@ -356,7 +366,7 @@ def _matches(strings: Any, pattern: str) -> np.ndarray:
     return np.array(pc.match_substring_regex(strings, pattern), bool)
 
 
-def _refuse(wrong: Any, strings: Any, name: str, cause: str) -> None:
+def _refuse_where(wrong: Any, strings: Any, name: str, cause: str) -> None:
     if (wrong := np.asarray(wrong)).any():
         at = int(wrong.argmax())
         found = "" if strings is None else f"{shown(strings[at].as_py())} "
@@ -364,7 +374,10 @@ def _refuse(wrong: Any, strings: Any, name: str, cause: str) -> None:
 
 
 def _labels(column: Any, field: Field) -> np.ndarray:
-    """Integers if that loses nothing of their spelling, since they are quicker."""
+    """Ids to relabel: integers if they convert back to the same text, else strings.
+
+    Integers are quicker to sort and look up.
+    """
     try:
         numbers = _cast(column, pa.int64())
         if numbers.cast(pa.string()).equals(column):
@@ -372,6 +385,6 @@ def _labels(column: Any, field: Field) -> np.ndarray:
     except pa.ArrowInvalid:
         pass
     cause = "is not UTF-8: save the file in that encoding"
-    _refuse(pc.match_substring(column, "\ufffd"), column, field.name, cause)
+    _refuse_where(pc.match_substring(column, "\ufffd"), column, field.name, cause)
     names = column.dictionary_encode()  # so that equal names share one object
     return names.dictionary.to_numpy(zero_copy_only=False)[names.indices.to_numpy()]

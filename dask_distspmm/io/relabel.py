@@ -1,7 +1,7 @@
 """Number ids of any kind from 0, in sorted order.
 
-The edges stay where they are. Each piece gives its distinct ids, those are merged in a
-tree, and each piece then looks its own up in the result, of which a worker has one copy.
+The edges are not shuffled. Each piece finds its distinct ids, and a tree of tasks merges
+them into one table. Each piece then looks its ids up in its worker's copy of that table.
 """
 
 from __future__ import annotations
@@ -25,16 +25,18 @@ from dask_distspmm.io.entries import Entries, Source
 from dask_distspmm.runtime.graphs import Result, on_top
 from dask_distspmm.runtime.operands import Operand
 
-#: More ids than this are found again whenever the matrix is computed.
+#: Up to this many ids are embedded in the array's graph. More would bloat it, so they are
+#: found again whenever the matrix is computed.
 MOST_IN_GRAPH = 1 << 18
-#: With a zero in front, it is a code and not a number. NumPy and R write the last form.
+#: An integer, also as NumPy and R write one (1e+05). With a leading zero, an id is text.
 _WHOLE = re.compile(r"-?(0|[1-9]\d{0,38})(\.0*)?|-?\d(\.\d+)?e\+\d\d", re.ASCII)
-#: An index makes its hash table when it is first used, which isn't safe among threads.
+#: A pandas index builds its hash table on first use, which isn't thread-safe.
 _hashing = threading.Lock()
 
 #: The distinct ids, in one array, or in one for the rows and one for the columns.
 _Sides = list[np.ndarray]
-#: For each side: the ids as they are found, sorted; the number of each; the ids by number.
+#: For each side: an index of the ids as spelled, sorted; the number of each spelling, or
+#: None if that is its position; and the ids in the order of their numbers.
 _Numbering = list[tuple[Any, np.ndarray | None, np.ndarray]]
 
 
@@ -61,7 +63,7 @@ def relabelled(
         last = tree(own, lambda ids, key: added(key, _merged, ids, is_text), (name,))
         added(name, _numbering, last, *how)
         graph = on_top(name, layer, *inputs)
-        # Held while the source is surveyed. The array mustn't depend on one client's data.
+        # Persisted only for the first pass, since the array mustn't depend on a future.
         held = Result(name, graph).persist()
         numbering = held.compute()
         if sum(len(found) for found, *_ in numbering) <= MOST_IN_GRAPH:
@@ -72,7 +74,7 @@ def relabelled(
     sides = [ids.copy() for *_, ids in numbering]
     if not len(sides[0]):
         raise ValueError(f"{source.rules.source} has no entries, and so no ids")
-    pieces = [Task(None, _numbered, piece, known) for piece in source.pieces]
+    pieces = [Task(None, _renumber_piece, piece, known) for piece in source.pieces]
     numbered = dataclasses.replace(source, token=token, pieces=pieces, inputs=inputs)
     return numbered.array((len(sides[0]), len(sides[-1])), chunks), sides
 
@@ -126,13 +128,15 @@ def _is_whole(spelled: str) -> bool:
     return bool(_WHOLE.fullmatch(spelled)) and Decimal(spelled) == int(Decimal(spelled))
 
 
-def _numbered(piece: Iterable[Entries], numbering: _Numbering) -> Iterator[Entries]:
+def _renumber_piece(
+    piece: Iterable[Entries], numbering: _Numbering
+) -> Iterator[Entries]:
     for batch in piece:
-        rows, columns = (_numbers(batch[n], *numbering[-n][:2]) for n in (0, 1))
+        rows, columns = (_look_up(batch[n], *numbering[-n][:2]) for n in (0, 1))
         yield Entries.of(rows, columns, batch.values)
 
 
-def _numbers(ids: np.ndarray, found: Any, numbers: Any) -> np.ndarray:
+def _look_up(ids: np.ndarray, found: Any, numbers: Any) -> np.ndarray:
     if found.dtype == object:
         ids = _as_objects(ids, isinstance(found[0], str))
     with _hashing:

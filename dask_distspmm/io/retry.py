@@ -1,4 +1,4 @@
-"""A remote file system whose passing errors are retried, and whose lasting ones are named.
+"""Wrap a remote file system, to retry transient errors and report lasting ones clearly.
 
 fsspec's HTTP file system never retries, and reports any failure of ``info`` as a missing
 file. ``exists`` and its kin answer False on any failure, in most file systems. To a reader
@@ -21,11 +21,12 @@ from dask_distspmm.compat.other_private import has_own_find
 
 _T = TypeVar("_T")
 
-#: The most seconds before each further attempt.
+#: The longest wait before each retry, in seconds. Each wait is jittered down to half.
 DELAYS = (0.1, 0.3, 1.0, 2.0, 4.0)
+#: The parts of a URL that messages leave out: the user and password, and the query.
 SECRETS = re.compile(r"(?<=://)[^/@]*:[^/@]*@|\?.*")
-#: What a second attempt would only repeat.
-_ANSWERS = (
+#: Errors that a retry would only repeat.
+_PERMANENT_ERRORS = (
     FileExistsError,
     FileNotFoundError,
     ImportError,
@@ -38,8 +39,9 @@ _ANSWERS = (
     TypeError,
     ValueError,
 )
-#: Request Timeout and Too Many Requests. Other statuses pass only from 500 on.
+#: Request Timeout and Too Many Requests, the only statuses below 500 that are retried.
 _BUSY = (408, 429)
+#: Bytes read and dropped at a time, to resume on a server that serves no ranges.
 _SKIPPED_AT_A_TIME = 1 << 20
 
 
@@ -54,6 +56,7 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def retried(path: object, call: Callable[[], _T]) -> _T:
+    """Return ``call()``, retrying transient errors. Raise `Unreachable` if they last."""
     attempts = 0
     while True:
         try:
@@ -61,18 +64,18 @@ def retried(path: object, call: Callable[[], _T]) -> _T:
         except Exception as error:
             is_wrapped = isinstance(error, FileNotFoundError) and error.__cause__
             cause = error.__cause__ if is_wrapped else error
-            # As aiohttp has it. The file systems of object stores raise OSErrors.
+            # aiohttp's errors have a status. Object stores raise plain OSErrors.
             status = getattr(cause, "status", None)
             if isinstance(status, int):
-                may_pass = status in _BUSY or status >= 500
-                is_answer = not may_pass and isinstance(error, _ANSWERS)
+                is_transient = status in _BUSY or status >= 500
+                is_permanent = not is_transient and isinstance(error, _PERMANENT_ERRORS)
             else:
-                may_pass = not is_wrapped or _is_of_network(cause)
-                is_answer = not may_pass or _is_answer(cause)
-            if is_answer:
+                is_transient = not is_wrapped or _is_of_network(cause)
+                is_permanent = not is_transient or _is_permanent(cause)
+            if is_permanent:
                 raise
             reason = f"{type(cause).__name__}: {cause}"
-        if not may_pass or attempts == len(DELAYS):
+        if not is_transient or attempts == len(DELAYS):
             # With no chained cause, since aiohttp's errors can't be pickled.
             tries = f", in {attempts + 1} attempts" * bool(attempts)
             where, why = (SECRETS.sub("", str(text)) for text in (path, reason))
@@ -85,15 +88,16 @@ def _is_of_network(error: Any) -> bool:
     return isinstance(error, OSError) or type(error).__module__.startswith("aiohttp")
 
 
-def _is_answer(error: Any) -> bool:
+def _is_permanent(error: Any) -> bool:
     is_full = getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-    return is_full or isinstance(error, (Unreachable, *_ANSWERS))
+    return is_full or isinstance(error, (Unreachable, *_PERMANENT_ERRORS))
 
 
 def files_below(fs: Any, path: str) -> dict[str, Any]:
-    """fsspec's general ``find`` passes over a folder that it fails to list.
+    """The details of every file below ``path``, by name.
 
-    An object store has one of its own, which takes fewer requests.
+    fsspec's general ``find`` skips a folder that it fails to list, so this walks the tree
+    itself. An object store's own ``find`` is used, since that takes fewer requests.
     """
     inner = fs.inner if isinstance(fs, RetryingFileSystem) else fs
     if has_own_find(inner):
@@ -120,7 +124,7 @@ def _retrying(name: str) -> Callable[..., Any]:
 
 
 class RetryingFileSystem:
-    """Stands in for one of fsspec's, in the calls that this package and zarr make."""
+    """Wraps an fsspec file system, for the calls that this package and zarr make."""
 
     def __init__(self, inner: Any) -> None:
         self.inner = inner
@@ -175,7 +179,7 @@ class RetryingFileSystem:
 
 
 class _File(io.RawIOBase):
-    """After a failure it is opened again, at the place that the reading had come to."""
+    """A remote file that is reopened at the same position after a failed read."""
 
     def __init__(self, path: str, opener: Callable[[], Any]) -> None:
         self._path, self._opener, self._position = path, opener, 0
@@ -210,7 +214,7 @@ class _File(io.RawIOBase):
             with contextlib.suppress(OSError):
                 file.close()
 
-    def _some(self, size: int) -> bytes:
+    def _read_once(self, size: int) -> bytes:
         try:
             data = self._opened().read(size)
         except Exception:
@@ -221,7 +225,7 @@ class _File(io.RawIOBase):
 
     def read(self, size: int | None = -1) -> bytes:
         left, parts = -1 if size is None else size, []
-        while left and (part := self._retried(partial(self._some, left))):
+        while left and (part := self._retried(partial(self._read_once, left))):
             parts.append(part)
             left = max(left - len(part), -1)
         return b"".join(parts)
@@ -252,7 +256,7 @@ class _File(io.RawIOBase):
         super().close()
 
     def __exit__(self, *_: Any) -> None:
-        """A library may have taken the failure for damage, or for a missing part."""
+        """Raise any failed read again, which a library may have taken for bad data."""
         self.close()
         if self._failure:
             raise self._failure from None

@@ -1,8 +1,9 @@
-"""What AnnData needs to save our arrays, and the dense ones that are made from them.
+"""A wrapper of `da.store`, so that AnnData can save arrays that live on a cluster.
 
-It writes a dense one with ``da.store(..., scheduler="threads")``, since an HDF5 file can't
-be sent to workers. Local threads can't read a cluster's chunks, so Dask fails with "Missing
-dependency". Here the cluster computes the array, and the threads fetch it chunk by chunk.
+AnnData writes a dense array with ``da.store(..., scheduler="threads")``, since an HDF5
+file can't be sent to workers. Local threads can't read a cluster's chunks, so Dask fails
+with "Missing dependency". Here the cluster computes the array, and the threads fetch it
+chunk by chunk.
 """
 
 from __future__ import annotations
@@ -38,6 +39,7 @@ def _futures(x: Any) -> list[Any]:
 
 
 def _fetched(x: Any) -> Any:
+    """Persist ``x`` on its cluster, and return an array whose tasks fetch the chunks."""
     if not (inputs := _futures(x)):
         return x
     futures = {f.key: f for f in futures_of(inputs[0].client.persist(x))}

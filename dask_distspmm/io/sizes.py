@@ -1,4 +1,4 @@
-"""A matrix's shape, from what its file claims and its user says."""
+"""Check the shape and the counts that a file claims, before memory is spent on them."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ import numpy as np
 
 Shape = tuple[int, int]
 
-#: The most rows or columns that a file is believed to have, and that a user is.
+#: The most rows or columns that a file may claim, and that ``shape=`` may give.
 MOST_CLAIMED, MOST_GIVEN = 2**32, 2**40
+#: The most entries that a file may claim. Even at 8 bytes each, they fill 128 TiB.
 MOST_ENTRIES = 2**44
-#: So many rows or entries are believed of any file: their pointers take 128 MiB.
+#: Any file may claim this many rows or entries: their row pointers take 128 MiB.
 FREELY_CLAIMED = 2**25
-#: Beyond that, a file needs an entry for so many rows, and a byte for so many entries.
+#: Beyond that, the most rows for each entry, and the most entries for each byte on disk.
 ROWS_PER_ENTRY, ENTRIES_PER_BYTE = 64, 1024
 
 
@@ -55,7 +56,7 @@ def settled_shape(
 
 
 def check_rows(source: object, rows: int, entries: int, cure: str = "") -> None:
-    """Every row costs memory, so a few entries must not call for billions of rows."""
+    """Refuse a huge number of rows with few entries, since even empty rows cost memory."""
     if rows > max(FREELY_CLAIMED, ROWS_PER_ENTRY * entries):
         raise ValueError(
             f"{source} has {rows:,} rows for at most {entries:,} entries, over the limit "
@@ -65,7 +66,10 @@ def check_rows(source: object, rows: int, entries: int, cure: str = "") -> None:
 
 
 def check_entries(source: object, entries: int, size: float) -> None:
-    """HDF5 and zarr let a file declare arrays that it never wrote."""
+    """Refuse more entries than ``size`` bytes could hold.
+
+    HDF5 and zarr let a file declare arrays that it never wrote.
+    """
     if entries > min(max(FREELY_CLAIMED, ENTRIES_PER_BYTE * size), MOST_ENTRIES):
         raise ValueError(
             f"{source} claims {entries:,} entries, over the limit of {MOST_ENTRIES:,} "

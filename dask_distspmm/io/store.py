@@ -44,7 +44,7 @@ def open_store(path: Location, root: Any) -> da.Array:
     layer = {}
     for (i, j), footprint in manifest.footprints.items():
         expected = (entries[i], footprint.nnz, manifest.checksums[i, j])
-        place = _Place(path, manifest.dtype, tops[i], lefts[j], *expected)
+        place = _StoredBlock(path, manifest.dtype, tops[i], lefts[j], *expected)
         layer[name, i, j] = Task((name, i, j), _load, place)
     blocks = MatrixLayer(layer, Matrix(manifest.footprints, counts_only=name))
     A = Form(manifest.dtype).array(name, blocks, manifest.chunks)
@@ -54,7 +54,10 @@ def open_store(path: Location, root: Any) -> da.Array:
 
 
 def verified(A: da.Array, stored: da.Array) -> da.Array:
-    """Other row blocks of a store, each after the checksums of those that it overlaps."""
+    """Make each block of A wait for the checksums of the stored blocks that it overlaps.
+
+    A is the same matrix as ``stored``, read in other blocks of rows.
+    """
     if A.chunks == stored.chunks:
         return stored
     name = f"read-zarr-{tokenize(A.name, stored.name)}"
@@ -67,11 +70,13 @@ def verified(A: da.Array, stored: da.Array) -> da.Array:
         before = (
             checks[n, j].ref() for n, _ in pieces for j in range(stored.numblocks[1])
         )
-        layer[name, i, 0] = Task((name, i, 0), _first, A.dask[A.name, i, 0], *before)
+        layer[name, i, 0] = Task(
+            (name, i, 0), _after_checks, A.dask[A.name, i, 0], *before
+        )
     return with_grids_of(stored, Form.of(A).array(name, layer, A.chunks))
 
 
-def _first(block: Any, *checks: None) -> Any:
+def _after_checks(block: Any, *checks: None) -> Any:
     return block
 
 
@@ -100,7 +105,7 @@ def _checked_manifest(path: Location, root: Any) -> Manifest:
         length = manifest.shape[0] + 1 if name == "indptr" else nnz
         if array.shape != (length,):
             raise damaged(path, f"{name} has shape {array.shape}, but had {(length,)}")
-        # A web server lists nothing. The checksums will tell.
+        # A web server lists no files, so there only the checksums detect a lost chunk.
         is_listed = length and not path.is_http
         if is_listed and (lost := array.nchunks - array.nchunks_initialized):
             raise damaged(path, f"{name} lacks {lost} of its {array.nchunks} chunks")
@@ -108,14 +113,14 @@ def _checked_manifest(path: Location, root: Any) -> Manifest:
 
 
 @dataclass(frozen=True)
-class _Place(ImportsOnArrival):
+class _StoredBlock(ImportsOnArrival):
     """Where a block lies in a store, and what should be found there."""
 
     path: Location
     dtype: np.dtype[Any]
     rows: tuple[int, int]
     columns: tuple[int, int]
-    #: Of the whole block row.
+    #: The start and stop of the whole block row's entries in ``indices`` and ``data``.
     entries: tuple[int, int]
     nnz: int
     checksum: int
@@ -151,7 +156,7 @@ class _Place(ImportsOnArrival):
         return np.asarray(values)
 
 
-def _load(place: _Place) -> Any:
+def _load(place: _StoredBlock) -> Any:
     (top, bottom), (left, right) = place.rows, place.columns
     shape, total = (bottom - top, right - left), place.entries[1] - place.entries[0]
     if total and not place.nnz:
@@ -170,8 +175,11 @@ def _load(place: _Place) -> Any:
     return block.to_scipy()
 
 
-def _verify(place: _Place) -> None:
-    """A block of whole rows, which may be too large to hold, is read a window at a time."""
+def _verify(place: _StoredBlock) -> None:
+    """Check a block against its checksum.
+
+    A block of whole rows may be too large to hold, so it is read a window at a time.
+    """
     (top, bottom), (first, last), left = place.rows, place.entries, place.columns[0]
     if place.nnz != last - first:
         _load(place)
@@ -183,12 +191,14 @@ def _verify(place: _Place) -> None:
     place.compare(indptr, indices, data)
 
 
-def _entries(place: _Place, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+def _entries(
+    place: _StoredBlock, start: int, stop: int
+) -> tuple[np.ndarray, np.ndarray]:
     return place.read("indices", start, stop), place.read("data", start, stop)
 
 
-def _filtered(place: _Place, indptr: np.ndarray, shape: tuple[int, int]) -> Block:
-    """One block's share of a block row, which may be too large to hold."""
+def _filtered(place: _StoredBlock, indptr: np.ndarray, shape: tuple[int, int]) -> Block:
+    """Pick one block's columns out of its block row, reading a window at a time."""
     first, (left, right) = place.entries[0], place.columns
     pointers, columns, values = np.zeros(len(indptr), "i8"), [], []
     for start, stop in place.windows():

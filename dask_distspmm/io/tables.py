@@ -38,7 +38,7 @@ def from_edges(
     dtype: Any = None,
     chunks: str | int = "auto",
 ) -> Any:
-    """The matrix of a table of edges: ``A[source, target] = weight``.
+    """Build a sparse matrix from a table of edges: ``A[source, target] = weight``.
 
     A Dask table is never gathered on one machine. Its partitions are computed now, to
     find the shape and the cuts, and again with the result; persist it if it is costly
@@ -50,8 +50,8 @@ def from_edges(
         Ids are whole numbers that count from 0, unless they are relabelled. A named
         index counts among the columns.
     source, target : column name or number, optional
-        By default those with the usual names, such as "src" and "dst", or else the
-        only two besides a weight. A column that looks like a weight is never guessed
+        The default is the columns with the usual names, such as "src" and "dst", or else
+        the only two besides a weight. A column that looks like a weight is never guessed
         to hold ids.
     weight : column name or number, None or "auto"
         None gives every edge the weight 1. "auto" takes a column named like "weight"
@@ -59,7 +59,7 @@ def from_edges(
     shape : (int, int), optional
         By default square, of the largest id plus one.
     symmetric : bool
-        Whether each edge also leads back. A loop is still counted once.
+        Whether to add the reverse of each edge. A self-loop is still counted once.
     duplicates : {"sum", "max"}
         What becomes of repeated edges. Use "max" to symmetrise a table that lists some
         edges both ways.
@@ -81,7 +81,7 @@ def from_edges(
     Returns
     -------
     A : dask.array.Array
-        Of ``csr_array`` chunks.
+        The matrix, in ``csr_array`` chunks.
     ids : numpy.ndarray
         Only with ``relabel=True``: ``ids[i]`` is the id of row and column ``i``. If
         ``bipartite``, a pair of arrays, for the rows and for the columns.
@@ -156,7 +156,7 @@ def _piece(table: Any, places: list[int], chosen: Columns) -> list[Entries]:
 
 @dataclass(frozen=True)
 class Columns:
-    """Those of a typed table that make the edges."""
+    """The columns of a DataFrame or Parquet file that hold the edges."""
 
     positions: list[int]
     rules: Rules
@@ -174,7 +174,7 @@ class Columns:
         options: EdgeOptions,
         dtype: Any = None,
     ) -> Columns:
-        """From the names and pandas' types of the columns, and of the index."""
+        """Choose the columns. ``columns`` and ``index`` are lists of (name, dtype)."""
         names = [name for name, _ in columns]
         index = [] if [name for name, _ in index] == [None] else index
         both = columns + index
@@ -204,7 +204,7 @@ class Columns:
         return cls(positions, rules, shape, options.relabel)
 
     def entries(self, columns: list[Any]) -> Entries:
-        """From a pandas Series for each of ``positions``."""
+        """Validate and convert a pandas Series for each of ``positions``."""
         dtype = self.rules.dtype
 
         def refuse(n: int, wrong: Any, cause: str) -> None:
@@ -239,7 +239,7 @@ class Columns:
 
 
 class NotNumbers(TypeError, ValueError):
-    """Of a table, it is the wrong type; of a file, the wrong contents."""
+    """A column isn't numeric: a `TypeError` for `from_edges`, a `ValueError` for `read`."""
 
 
 def _number_type(kind: Any) -> np.dtype[Any] | None:

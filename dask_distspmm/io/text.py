@@ -1,4 +1,4 @@
-"""A text file as UTF-8 bytes in whole lines, however it is compressed."""
+"""Read a text file as batches of whole lines in UTF-8, however it is compressed."""
 
 from __future__ import annotations
 
@@ -14,8 +14,9 @@ from dask_distspmm.io.location import Location, naming_damage
 
 #: Bytes parsed at a time.
 WINDOW = 8 << 20
-#: Bytes from which a format is told.
+#: The first bytes of a file, from which its format is detected.
 START = 1 << 16
+#: A longer line is refused, so that a file with no line ends isn't gathered in memory.
 LONGEST_LINE = 16 << 20
 COMPRESSIONS = {b"\x1f\x8b": "gzip", b"BZh": "bz2", b"\xfd7zXZ": "xz"}
 _LINE_END = re.compile(rb"[\n\r]")
@@ -30,13 +31,13 @@ class Line(NamedTuple):
 
 @dataclass(frozen=True)
 class Text:
-    """Positions count the bytes of the text as `windows` gives it."""
+    """A text file. Positions count its bytes after decompression and decoding to UTF-8."""
 
     file: Location
     compression: str | None
-    #: Of a zip archive.
+    #: The file's name inside a zip archive, if it is in one.
     member: str | None = None
-    #: Whether the bytes are the file's own, so that tasks can start anywhere in them.
+    #: Whether positions are offsets in the file itself, so that a task can seek to them.
     is_seekable: bool = False
     start: bytes = field(default=b"", repr=False)
 
@@ -68,7 +69,10 @@ class Text:
                 yield text.encode(errors="surrogateescape")
 
     def _chunks(self, size: int, offset: int = 0) -> Iterator[bytes | bytearray]:
-        """Each may overwrite the last, since new memory costs as much as the reading."""
+        """Yield the text's bytes in one reused buffer, if the file is seekable.
+
+        Fresh memory for each chunk would cost as much as the reading.
+        """
         if not self.is_seekable:
             yield from self._decoded(size)
             return
@@ -79,6 +83,7 @@ class Text:
                 yield buffer if length == len(buffer) else buffer[:length]
 
     def _batches(self, size: int, position: int) -> Iterator[tuple[int, memoryview]]:
+        """Yield runs of whole lines, each with its position."""
         rest = b""
         for chunk in self._chunks(size, position):
             view, end = memoryview(chunk), chunk.rfind(b"\n") + 1
@@ -127,7 +132,10 @@ class Text:
         return all((total := total + len(c)) < size for c in self._chunks(START))
 
     def error(self, position: int, cause: str) -> ValueError:
-        """Lines are counted only now, since a task doesn't know how many precede it."""
+        """An error that names the line at ``position``.
+
+        Lines are counted only now, since a task doesn't know how many precede its own.
+        """
         line, ended = 1, b""
         for chunk in self._chunks(WINDOW):
             part = bytes(chunk[:position])
@@ -140,12 +148,12 @@ class Text:
 
 
 def _line_start(batch: memoryview, least: int) -> int:
-    """Of the first line that begins at ``least`` or later."""
+    """The offset of the first line that begins at ``least`` or later."""
     if least <= 0:
         return 0
     return end.end() if (end := _LINE_END.search(batch, least - 1)) else len(batch)
 
 
 def decoded(line: bytes) -> str:
-    """Without byte order marks, or the end-of-file mark of DOS and the like at its end."""
+    """Decode a line, dropping byte order marks, its line end and DOS's end-of-file mark."""
     return line.decode(errors="replace").replace("\ufeff", "").rstrip("\r\n\x1a")

@@ -1,7 +1,7 @@
 """Regridding weights in NetCDF, from ESMF and xESMF, or from SCRIP and CDO.
 
 Both list, counting from 1, a target cell, a source cell and a weight for each link. Most
-files also describe the two grids, which `regrid` holds its arguments against.
+files also describe the two grids, against which `regrid` checks its arguments.
 """
 
 from __future__ import annotations
@@ -19,15 +19,16 @@ from dask.task_spec import Task
 from dask.tokenize import tokenize
 
 from dask_distspmm.io import entries
+from dask_distspmm.io.element import Element
 from dask_distspmm.io.entries import Entries, Rules, Source
-from dask_distspmm.io.hierarchy import Element
 from dask_distspmm.io.location import Location, damaged, naming_damage
 from dask_distspmm.io.sizes import MOST_GIVEN, Shape, check_entries, settled_shape
 from dask_distspmm.kernels.checks import computing_dtype
 from dask_distspmm.runtime.cluster.state import cluster_state
 from dask_distspmm.runtime.matrix import grids_reader
 
-#: The variables of the links, and the dimensions of the matrix.
+#: For ESMF and for SCRIP: the variables of the row, column and weight of each link, and
+#: the dimensions that give the matrix's shape.
 _CONVENTIONS = {
     ("row", "col", "S"): ("n_b", "n_a"),
     ("dst_address", "src_address", "remap_matrix"): ("dst_grid_size", "src_grid_size"),
@@ -46,7 +47,7 @@ _FEW_CELLS = 1 << 20
 
 
 class Grid(NamedTuple):
-    """What a file says of one of its grids. None is what it doesn't say."""
+    """One of the two grids of a weights file. A field is None if the file lacks it."""
 
     #: The slowest dimension first.
     shape: tuple[int, ...] | None = None
@@ -61,16 +62,18 @@ class _Contents(NamedTuple):
     #: The lengths of the dimensions.
     lengths: Mapping[str, Any]
     method: str
-    #: Of the variables that hold latitudes.
+    #: The "units" attribute of each variable of latitudes.
     units: Mapping[str, Any]
 
 
 def variables_of(file: Any) -> tuple[str, str, str] | None:
+    """The names of a file's row, column and weight variables, if it holds weights."""
     return next((v for v in _CONVENTIONS if all(name in file for name in v)), None)
 
 
 @contextlib.contextmanager
 def _opened(file: Location, classic: bool) -> Iterator[_Contents]:
+    """Open a weights file: NetCDF-3 by SciPy if ``classic``, else NetCDF-4 by h5py."""
     latitudes = [names[0] for sides in _CENTRES.values() for names in sides]
     if not classic:
         with Element(file, False).open() as root:
@@ -98,7 +101,7 @@ def _opened(file: Location, classic: bool) -> Iterator[_Contents]:
             method = str(getattr(nc, "map_method", ""))
             yield _Contents(variables, nc.dimensions, method, units)
         finally:
-            # It warns that views of the file remain. Only copies are kept of them.
+            # SciPy warns that views of the file remain, but callers keep only copies.
             nc.variables.clear()
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
                 nc.close()
@@ -150,6 +153,7 @@ def read_weights(
 
 
 def with_grids(W: da.Array, read: Callable[[], Any], is_small: bool) -> da.Array:
+    """Attach ``read``, which returns W's two grids, to W's graph for `grids_of`."""
     if is_small and sum(W.shape) < _FEW_CELLS:  # then they don't need the file again
         read = partial(tuple, read())
     W.dask.layers[W.name].grids = read

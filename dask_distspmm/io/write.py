@@ -1,7 +1,7 @@
 """`to_zarr`: a sparse matrix into a store, in parallel and in bounded memory.
 
-Where a block's entries go depends on how many lie above it, which a lazy matrix doesn't
-tell. So each block is first set down in files of its own, as soon as it is computed.
+Where a block's entries go depends on how many lie above it, which isn't known for a lazy
+matrix. So each block is first *staged* in files of its own, as soon as it is computed.
 Then each task fills whole chunks of the store from those files: no chunk has two
 writers, no block waits in memory for another, and the matrix is computed once.
 """
@@ -34,9 +34,11 @@ from dask_distspmm.plan.statistics import Footprint
 from dask_distspmm.runtime.graphs import run_all
 from dask_distspmm.runtime.operands import Operand
 
-#: A zarr chunk is a sixteenth of a block row, so that little is read twice, within these.
+#: Bounds on the items in a zarr chunk. Between them, a chunk is about a sixteenth of a
+#: block row, so that neighbouring blocks read little twice.
 _SHORTEST_CHUNK, _LONGEST_CHUNK = 1 << 14, 1 << 20
-#: Entries, or rows, that one task copies into the store.
+#: Entries, or rows, that one task copies into the store. It is a multiple of every chunk
+#: length, so no chunk has two writers.
 _SPAN = 1 << 22
 #: A file by which a worker knows that it sees the client's folder.
 _MARK = "shared"
@@ -51,29 +53,30 @@ def to_zarr(
 ) -> None:
     """Store a sparse matrix, so that `read` opens it at once and in the same chunks.
 
-    The store is a zarr group in AnnData's CSR encoding, with the statistics that a
-    product is planned by, and the grids of regridding weights.
+    The store is a zarr group in AnnData's CSR encoding, with the statistics that
+    products are planned from. A matrix of regridding weights keeps its grids.
 
-    It appears at ``path`` only once it is complete. Blocks until then; the matrix is
-    computed once, a few blocks at a time. What a killed writer left beside ``path`` is
-    cleared first, and a store that it had moved aside is put back.
+    The matrix is computed once, a few blocks at a time. The store appears at ``path``,
+    and this call returns, only when it is complete. If an earlier writer was killed, its
+    scratch folder is cleared first, and any store that it had moved aside is put back.
 
     Parameters
     ----------
     A : Dask array of sparse chunks, or a sparse matrix in memory
-        In any chunks, whose sizes may be unknown. Blocks of whole rows read fastest.
+        It may have any chunks, even of unknown sizes. Whole rows are read back fastest.
     path : str or path
-        On a file system that the workers share, or a URL that fsspec can write to.
+        A path on a file system that the workers share, or a URL that fsspec can write to.
     overwrite : bool
-        Whether to replace a store that is there, even the one that ``A`` is read from;
-        but not an HDF5 file, or a store with more than the matrix, that is still read.
+        Whether to replace a store that is there, even the one that ``A`` is read from.
+        An HDF5 file, or a store that holds more than the matrix, is not replaced while
+        an array still reads it.
     storage_options : dict, optional
-        For the file system of a URL, such as credentials. They travel to the workers.
+        Options for a URL's file system, such as credentials. They are sent to the workers.
 
     Raises
     ------
     OSError
-        If the disk fills up. What was at ``path`` is then as it was.
+        If the disk fills up. Whatever was at ``path`` is then unchanged.
     ValueError
         If ``path`` is inside a zarr group of version 2, or with consolidated metadata.
 
@@ -93,12 +96,12 @@ def to_zarr(
     source, blocks = checked_blocks(Operand.of(A))
     place, grids = Location.of(path, storage_options), grids_of(A)
     if overwrite:
-        _check_spares_source(A, place)
+        _check_source_survives(A, place)
     with replacing(place, overwrite) as folder:
         store = folder / "new"
         folder.fs.pipe_file((folder / _MARK).path, b"")
         tasks = [
-            Task(None, _set_down, block, dtype, folder, index)
+            Task(None, _stage_block, block, dtype, folder, index)
             for index, block in blocks.items()
         ]
         found = run_all(f"to-zarr-block-{token}", tasks, source)
@@ -106,7 +109,7 @@ def to_zarr(
         manifest = _manifest(written, dtype)
         root = zarr.create_group(store.store(), zarr_format=3)
         _create_arrays(root, manifest)
-        run_all(f"to-zarr-copy-{token}", list(_copies(manifest, written, store)))
+        run_all(f"to-zarr-copy-{token}", list(_copy_tasks(manifest, written, store)))
         manifest.write(root)
         write_grids(root, grids)
         # Last, so that not even AnnData takes what a killed process left for a matrix.
@@ -114,7 +117,8 @@ def to_zarr(
         root.attrs.update({**encoding, "shape": list(manifest.shape)})
 
 
-def _check_spares_source(A: Any, place: Location) -> None:
+def _check_source_survives(A: Any, place: Location) -> None:
+    """Refuse to replace a file that is still read and holds more than the matrix."""
     held = holding_sources(A)
     advice = (
         f"to_zarr would replace all of {place} by the matrix alone, without any obs, "
@@ -124,8 +128,8 @@ def _check_spares_source(A: Any, place: Location) -> None:
     del held
 
 
-class _Written(NamedTuple):
-    """A block that has been set down."""
+class _StagedBlock(NamedTuple):
+    """A block that has been written to scratch files."""
 
     shape: tuple[int, int]
     footprint: Footprint
@@ -134,9 +138,9 @@ class _Written(NamedTuple):
     arrays: list[Stored]
 
 
-def _set_down(
+def _stage_block(
     block: Block, dtype: np.dtype[Any], folder: Location, index: tuple[int, int]
-) -> _Written:
+) -> _StagedBlock:
     folder.fs.invalidate_cache()
     if not (folder / _MARK).exists():
         raise FileNotFoundError(
@@ -155,10 +159,10 @@ def _set_down(
         arrays.append(Stored(file, values.dtype, values.shape))
     footprint = Footprint.of(block.indptr, block.indices, block.shape[1])
     crc = checksum(block.indptr, [block.indices], [block.data], block.shape[1])
-    return _Written(block.shape, footprint, crc, arrays)
+    return _StagedBlock(block.shape, footprint, crc, arrays)
 
 
-def _manifest(blocks: dict[Any, _Written], dtype: np.dtype[Any]) -> Manifest:
+def _manifest(blocks: dict[Any, _StagedBlock], dtype: np.dtype[Any]) -> Manifest:
     rows = tuple(block.shape[0] for (_, j), block in blocks.items() if j == 0)
     columns = tuple(block.shape[1] for (i, _), block in blocks.items() if i == 0)
     for (i, j), block in blocks.items():
@@ -192,7 +196,7 @@ def _create_arrays(root: Any, manifest: Manifest) -> None:
 
 @dataclass(frozen=True)
 class _BlockRow(ImportsOnArrival):
-    """A row of blocks that have been set down."""
+    """A row of staged blocks."""
 
     height: int
     width: int
@@ -229,9 +233,10 @@ class _BlockRow(ImportsOnArrival):
 _Parts = Sequence[tuple[_BlockRow, int, int]]
 
 
-def _copies(
-    manifest: Manifest, written: dict[Any, _Written], store: Location
+def _copy_tasks(
+    manifest: Manifest, written: dict[Any, _StagedBlock], store: Location
 ) -> Iterator[Task]:
+    """Yield tasks that each copy one `_SPAN` of entries or pointers into the store."""
     rows, columns = manifest.chunks
     *lefts, width = [0, *itertools.accumulate(columns)]
     above, block_rows = manifest.entry_bounds(), []

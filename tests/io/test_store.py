@@ -93,7 +93,7 @@ def test_columns_and_entries_past_32_bits(path, monkeypatch):
     block = sp.csr_array(([2.0], ([1], [5])), (2, 9))
     entries = (2**32, 2**32 + 1)
     total = store.checksum(block.indptr, [block.indices], [block.data], 9)
-    place = store._Place(at, block.dtype, (0, 2), (0, 9), entries, 1, total)
+    place = store._StoredBlock(at, block.dtype, (0, 2), (0, 9), entries, 1, total)
     assert (store._load(place) != block).nnz == 0
 
 

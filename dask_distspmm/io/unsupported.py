@@ -1,4 +1,7 @@
-"""Formats that aren't read here, and files that would pass for an edge list but aren't."""
+"""Recognise files that `read` doesn't support, and say how to load each.
+
+Some of them, such as METIS graphs, would otherwise be misread as edge lists.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ def _networkx(function: str) -> str:
     return _loading(f"networkx.to_scipy_sparse_array(networkx.{function}(path))")
 
 
-#: What to do with each.
+#: For each format, how to load it.
 ADVICE = {
     "a MATLAB file": _loading("scipy.io.loadmat(path)[name]"),
     "a MATLAB 7.3 file": _loading(
@@ -68,6 +71,7 @@ ADVICE = {
     "a web page or other XML": "is this the address of the file itself?",
     "a pointer of Git LFS": "fetch the file with `git lfs pull`",
 }
+#: For each format, a pattern that matches the start of its files. The first match wins.
 _SIGNATURES = {
     "a MATLAB 7.3 file": rb"MATLAB 7\.3",
     "a MATLAB file": rb"MATLAB \d\.\d MAT",
@@ -149,6 +153,7 @@ def _numbers(line: str) -> list[str]:
 
 
 def _lines_below(text: Text, head: Head, most: int) -> int:
+    """Count the lines of numbers after the first, stopping once there are over ``most``."""
     count = 0
     for _, batch in text.windows(head.lines[0].stop):
         count += len(re.findall(rb'(?:^|[\n\r])[ \t"]*\d', batch))
@@ -158,7 +163,11 @@ def _lines_below(text: Text, head: Head, most: int) -> int:
 
 
 def _is_metis(head: Head, sizes: list[int]) -> bool:
-    """After "nodes edges [flags [node weights]]", line i lists node i's neighbours."""
+    """Whether the first lines form a METIS graph.
+
+    After the header "nodes edges [flags [node weights]]", line i lists node i's
+    neighbours.
+    """
     nodes, edges, flags, weights = sizes + [0, 1][len(sizes) - 2 :]
     if flags not in (0, 1, 10, 11, 100, 101, 110, 111) or not edges:
         return False

@@ -1,4 +1,4 @@
-"""A place in an HDF5 file or a zarr store, which any worker can open."""
+"""`Element`: a group or array in an HDF5 file or zarr store, which any worker can open."""
 
 from __future__ import annotations
 
@@ -25,11 +25,12 @@ class Element(ImportsOnArrival):
     file: Location
     is_zarr: bool
     key: str = ""
-    #: In a store, the element's newest known file, whose change shows that it is rewritten.
+    #: In a zarr store, the element's newest file. If that changes, it has been rewritten.
     newest: Location | None = None
-    #: Stands for all its files' versions, or is new each time if they can't be listed.
+    #: A token of its files' versions, for task keys. It is random if they can't be
+    #: listed.
     version: str = ""
-    #: The bytes that hold it, at most.
+    #: An upper bound on its size on disk, in bytes.
     size: float = math.inf
     #: Whether the user vouches that no chunk is lost.
     absent_are_zeros: bool = False

@@ -1,4 +1,4 @@
-"""Chunks that a zarr store lacks.
+"""Tell whether a chunk that a zarr store lacks was lost, or held only zeros.
 
 zarr doesn't write a chunk that holds only its fill value, which for AnnData is 0. So a
 chunk that was lost, as in an interrupted copy, would read as zeros.
@@ -16,7 +16,7 @@ import numpy as np
 from dask_distspmm.io.location import ZARR_MARKERS, Holder, Location, damaged
 
 
-def doubt(what: object, name: str) -> ValueError:
+def _maybe_lost(what: object, name: str) -> ValueError:
     return ValueError(
         f"in {what}, {name} lacks a chunk, which either is lost or held only zeros, since "
         "zarr doesn't write those. If the store is known to be whole, pass "
@@ -30,39 +30,39 @@ def _lost(what: object, name: str) -> ValueError:
 
 
 def check_listing(what: object, name: str, folder: Location, array: Any) -> None:
-    """Tells at once of a chunk that is a file, wherever files can be listed."""
+    """Refuse an array that has fewer files than chunks, if its folder can be listed."""
     if not (files := folder.files()):
         return
     sides = zip(array.shape, array.shards or array.chunks, strict=True)
     needed = math.prod(math.ceil(length / step) for length, step in sides)
     if len(files.keys() - {*ZARR_MARKERS, ".zattrs"}) < needed:
-        raise doubt(what, name)
+        raise _maybe_lost(what, name)
 
 
 def read_rows(array: Any, start: int, stop: int) -> tuple[np.ndarray, list[slice]]:
-    """``array[start:stop]``, and which of its rows lie in absent chunks.
+    """``array[start:stop]``, and the slices of it that lie in absent chunks.
 
-    The array is read with an odd fill value, which shows such chunks at no cost, also
-    inside a shard and on a server that lists nothing. Only where a chunk begins with
-    that value is it read again with the true one.
+    The array is read with an unlikely fill value, the marker. That shows absent chunks at
+    no extra cost, even inside a shard or on a server that lists no files. The rows are
+    read again with the true fill value only if a chunk begins with the marker.
     """
     if not hasattr(array, "store_path") or start >= stop:  # HDF5 or NumPy
         return np.asarray(array[start:stop]), []
     import zarr
 
-    odd = np.array(113).astype(array.dtype)[()]
-    odd = np.zeros_like(odd)[()] if odd == array.fill_value else odd
-    metadata = dataclasses.replace(array.metadata, fill_value=odd)
-    marking = zarr.Array(zarr.AsyncArray(metadata, array.store_path))
-    values, step = np.asarray(marking[start:stop]), array.chunks[0]
+    marker = np.array(113).astype(array.dtype)[()]
+    marker = np.zeros_like(marker)[()] if marker == array.fill_value else marker
+    metadata = dataclasses.replace(array.metadata, fill_value=marker)
+    with_marker = zarr.Array(zarr.AsyncArray(metadata, array.store_path))
+    values, step = np.asarray(with_marker[start:stop]), array.chunks[0]
     tops = [0, *range(step - start % step, len(values), step)]
     corners: Any = (tops, *(slice(None, None, width) for width in array.chunks[1:]))
-    if not (values[corners] == odd).any():
+    if not (values[corners] == marker).any():
         return values, []
-    true = np.asarray(array[start:stop])
-    differ = (values[corners] == odd) & (true[corners] != odd)
+    actual = np.asarray(array[start:stop])
+    differ = (values[corners] == marker) & (actual[corners] != marker)
     spans = itertools.starmap(slice, itertools.pairwise([*tops, len(values)]))
-    return true, list(itertools.compress(spans, differ.reshape(len(tops), -1).any(1)))
+    return actual, list(itertools.compress(spans, differ.reshape(len(tops), -1).any(1)))
 
 
 def read_values(holder: Holder, name: str, array: Any, span: slice) -> np.ndarray:
@@ -70,21 +70,24 @@ def read_values(holder: Holder, name: str, array: Any, span: slice) -> np.ndarra
         return np.asarray(array[span])
     values, absent = read_rows(array, span.start, span.stop)
     if absent:
-        raise doubt(holder, name)
+        raise _maybe_lost(holder, name)
     return values
 
 
 def read_indices(holder: Holder, array: Any, indptr: Any, minor: int) -> np.ndarray:
-    """A row has column 0 once at most, so most lost chunks can't pass for zeros."""
+    """The column indices of the rows that ``indptr`` describes.
+
+    A row holds column 0 at most once, so most lost chunks can't pass for zeros.
+    """
     start = int(indptr[0])
     indices, absent = read_rows(array, start, int(indptr[-1]))
     for span in absent:
         inside = np.clip(indptr - start, span.start, span.stop)
         if minor > 1 and np.diff(inside).max() > 1:
             raise _lost(holder, "indices")
-    # With no chunk at all, it is a matrix that uses only its first column.
+    # An array with no chunk at all belongs to a matrix that uses only column 0.
     if absent and minor > 1 and not holder.absent_are_zeros and _has_a_chunk(array):
-        raise doubt(holder, "indices")
+        raise _maybe_lost(holder, "indices")
     return indices
 
 
@@ -94,7 +97,7 @@ def _has_a_chunk(array: Any) -> bool:
 
 
 def read_pointers(holder: Holder, arrays: Any, span: slice, minor: int) -> np.ndarray:
-    """Pointers never fall, so only those of the first rows may be zeros."""
+    """A slice of ``indptr``. It never decreases, so only its first chunks can be zeros."""
     array, count = arrays["indptr"], arrays["data"].shape[0]
     pointers, absent = read_rows(array, span.start, span.stop)
     for rows in absent:
@@ -105,5 +108,5 @@ def read_pointers(holder: Holder, arrays: Any, span: slice, minor: int) -> np.nd
         if (following := pointers[rows.stop :][:1].sum()) > minor:
             raise _lost(holder, "indptr")
         if following and not holder.absent_are_zeros:
-            raise doubt(holder, "indptr")
+            raise _maybe_lost(holder, "indptr")
     return pointers.astype("i8", copy=False)

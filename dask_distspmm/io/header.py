@@ -1,4 +1,11 @@
-"""Where an edge list's edges begin, and what its columns are called."""
+"""Find where an edge list's edges begin, and what its columns are called.
+
+The first lines may be a title, a header or edges. pandas and R add to the doubt, since by
+default they write row numbers as a first column, and pandas names columns 0, 1, 2. These
+heuristics look for each writer's habits, and raise an error that says what to pass where
+two readings remain. ``trust_format`` means that the format is known, by ``format=`` or a
+KONECT header, which skips some of those errors.
+"""
 
 from __future__ import annotations
 
@@ -18,10 +25,12 @@ from dask_distspmm.io.edges import (
 )
 from dask_distspmm.io.text import Line, Text
 
-#: A title or a row of units may have as many fields as the header.
+#: The most lines above the edges that may be as wide as an edge: the header, and a title
+#: or a row of units.
 _HEADER_LINES = 2
+#: The header is looked for among this many first lines.
 _TITLE_LINES = 10
-#: Lines that it takes to show a habit of their writer's, from a strong or a weak sign.
+#: How many lines must show a pattern before it is believed: more for weaker evidence.
 _SOME, _SEVERAL, _MANY = 4, 8, 20
 _SETTLE = "pass header=True if it is a header, or header=False if it is an edge"
 _INDEX = (
@@ -47,7 +56,10 @@ class Table(NamedTuple):
         return self.text.error(line.start, cause.replace("{}", shown(line.text)))
 
     def with_blank_heading(self, header: bool | None) -> Table:
-        """pandas' index has an empty heading, which between blanks is only an indent."""
+        """Restore the empty heading of pandas' index, in a file separated by blanks.
+
+        In such a file the empty heading looks like an indent.
+        """
         if self.delimiter or header is False or len(self.rows) < 2:
             return self
         (top, *lines), (names, *rows) = self.head.lines, self.rows
@@ -62,15 +74,15 @@ class Table(NamedTuple):
         head = self.head._replace(lines=[top._replace(text=f'""{top.text}'), *lines])
         return self._replace(head=head, rows=[["", *names], *rows])
 
-    def heading(self, header: bool | None, as_it_stands: bool) -> tuple[int, list[Any]]:
-        """The first row that is an edge, and the names; a column without is numbered."""
+    def heading(self, header: bool | None, trust_format: bool) -> tuple[int, list[Any]]:
+        """The index of the first edge, and the columns' names, or numbers if unnamed."""
         rows, has_names = self.rows, self.options.relabel
         numbers = [row for row in rows if sum(map(is_numeric, row)) > 1]
         below = rows[min(len(rows) // 2, 4) :]
         widths = Counter(map(len, below if has_names or header else numbers))
         width = max(widths, key=widths.__getitem__, default=2)
         top = 0 if header else self._below_title(width)
-        if self._is_pandas_header(top, width, header, as_it_stands):
+        if self._is_pandas_header(top, width, header, trust_format):
             return top + 1, ["" if name == "" else int(name) for name in rows[top]]
         if header is not None:
             first = int(header)
@@ -89,9 +101,9 @@ class Table(NamedTuple):
         return 0
 
     def _is_pandas_header(
-        self, at: int, width: int, header: bool | None, as_it_stands: bool
+        self, at: int, width: int, header: bool | None, trust_format: bool
     ) -> bool:
-        """Unless it is told otherwise, pandas calls the columns 0, 1, 2."""
+        """Whether row ``at`` is pandas' default header "0, 1, 2" and not an edge."""
         if header is False:
             return False
         top, *below = self.rows[at:] or [[]]
@@ -104,11 +116,11 @@ class Table(NamedTuple):
         for n, column in enumerate(zip(*below, strict=False)):
             if any(field.lstrip("-").isdecimal() for field in column):
                 continue
-            # The writer of these would have made an edge's 2 into 2.0.
+            # In a column of floats, an edge's 2 would have been written as 2.0.
             is_typed = any(field.endswith((".0", ",0")) for field in column)
             if len(column) >= (_MANY if not is_typed else 1 if n < 2 else _SOME):
                 return True
-        if as_it_stands or not self._may_be_by_pandas(at, below):
+        if trust_format or not self._may_be_by_pandas(at, below):
             return False
         # Graphs that are published with blanks or comments often begin with "0 1".
         if not self.delimiter or self.comments_above(at):
@@ -118,8 +130,13 @@ class Table(NamedTuple):
         cause = f"{{}} is ambiguous, since pandas names columns so: {_SETTLE}"
         raise self.error(at, cause)
 
-    def with_index(self, names: list[Any], as_it_stands: bool) -> list[Any]:
-        """With no header, pandas' index or R's row names stand where the sources would."""
+    def with_index(self, names: list[Any], trust_format: bool) -> list[Any]:
+        """The names of a file with no header, whose first column may be row numbers.
+
+        Such a column, pandas' index or R's row names, stands where the sources would. It
+        gets the name "" if the user chose the ends, and may otherwise be refused as
+        ambiguous.
+        """
         rows, options = self.rows, self.options
         if names != list(range(max(len(names), 3))) or not all(
             row and re.fullmatch(r"\d{1,18}", row[0]) for row in rows
@@ -135,7 +152,7 @@ class Table(NamedTuple):
         )
         weight = f"weight={3 if len(names) > 3 else None}"
         if options.source is None:
-            if not as_it_stands and (is_numbered or (rises and len(index) >= _SEVERAL)):
+            if not trust_format and (is_numbered or (rises and len(index) >= _SEVERAL)):
                 self._check_is_no_index(weight, is_quoted, counts and index[0] == 0)
         elif is_numbered:
             return ["", *names[1:]]  # so it is not taken for a weight
@@ -145,6 +162,7 @@ class Table(NamedTuple):
         return names
 
     def _check_is_no_index(self, weight: str, is_quoted: bool, is_range: bool) -> None:
+        """Refuse a rising first column if the next two could also be the ends."""
         rows = self.rows
         if any(len(row) < 3 or "" in row[:3] for row in rows) or not (
             is_quoted or self._may_be_by_pandas(1, [row[:3] for row in rows])
@@ -172,7 +190,11 @@ class Table(NamedTuple):
         raise self.error(0, cause)
 
     def _may_be_by_pandas(self, n: int, body: list[list[str]]) -> bool:
-        """It pads no field, comments on none, and writes 7.0 beside 2.5, never 7."""
+        """Whether pandas could have written row ``n`` and ``body``.
+
+        pandas pads no field, puts no header in a comment, and writes 7.0 beside 2.5,
+        never 7.
+        """
         mark = self.delimiter or " "
         line = self.head.lines[n].text.replace('"', "").rstrip(mark)
         comments = (dialect.words(x.text.lstrip("#%/")) for x in self.comments_above(n))
@@ -192,7 +214,7 @@ class Table(NamedTuple):
         return [x for x in self.head.comments if x.start < self.head.lines[n].start]
 
     def _has_numbers_for_ids(self, width: int) -> bool:
-        """Then relabelling changes nothing in how the first lines are understood."""
+        """Whether the ids are numbers, so the header is found as without ``relabel``."""
         first = next((n for n, r in enumerate(self.rows) if _is_edge(r, width)), None)
         above = self.rows[:first]
         if first is None or any(map(is_numeric, _ends(above))):
@@ -212,6 +234,10 @@ class Table(NamedTuple):
         return len(rows)
 
     def _first_among_names(self, width: int) -> int:
+        """The index of the first edge, where ids are names and so look like a header.
+
+        A name that occurs again in another line is taken for a node's.
+        """
         rows = self.rows
         tagged = (x.text for x in self.head.comments if dialect.is_tag(x.text))
         tags = [r for r in map(dialect.words, tagged) if len(r) == width]
@@ -252,7 +278,7 @@ class Table(NamedTuple):
         raise self.error(0, f"{{}} is ambiguous: {_SETTLE}")
 
     def _names(self, first: int, width: int, is_told: bool) -> list[Any]:
-        """From a header, or a comment that is plainly one."""
+        """The columns' names, from a header or from a comment that is plainly one."""
         above, comments = self.head.lines[:first], self.comments_above(first)
         marks = dict.fromkeys((self.delimiter, "\t", ",", ";", None))
         for line in [*above[::-1], *comments[::-1]]:
@@ -261,7 +287,7 @@ class Table(NamedTuple):
                 if len(names) == width and names_columns(names):
                     return names
                 if named_ends(names) and line in above:
-                    return self._fitted(first, line, names, width)
+                    return self._fit_header(first, line, names, width)
         # R quotes a header, and gives its row names no heading.
         if above and len(self.rows[first - 1]) == width - 1 > 1:
             is_quoted = above[-1].text[0] == self.head.lines[first].text[0] == '"'
@@ -277,10 +303,10 @@ class Table(NamedTuple):
         counted = [row[:1] for row in self.rows[first:]]
         return counted == [[str(n + 1)] for n in range(max(len(counted), 3))]
 
-    def _fitted(
+    def _fit_header(
         self, first: int, line: Line, names: list[str], width: int
     ) -> list[Any]:
-        """A header that isn't as wide as the edges."""
+        """The columns' names, from a header that is wider or narrower than the edges."""
         if len(names) == width - 1:
             source, target = named_ends(names) or (0, 1)
             if isinstance(self.options.source, int):
@@ -302,7 +328,7 @@ class Table(NamedTuple):
         raise self.text.error(line.start, cause)
 
     def check_above(self, first: int, positions: list[int], width: int) -> None:
-        """A title or a header is passed over, but not what may be a broken edge."""
+        """Refuse to skip a line above the first edge if it may be a broken edge."""
         alike, ends = 0, positions[:2]
         for n, row in enumerate(self.rows[:first]):
             alike += len(row) == width
@@ -321,6 +347,7 @@ class Table(NamedTuple):
 
 
 def _ends(rows: list[list[str]]) -> list[str]:
+    """The first two fields of every row, in one list."""
     return [field for row in rows for field in row[:2]]
 
 

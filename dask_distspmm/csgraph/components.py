@@ -1,7 +1,8 @@
-"""`connected_components`: each rank joins the ends of its own edges, then they merge.
+"""`connected_components`: union-find on each rank's edges, then a merge of the forests.
 
-A rank's forest has all vertices. In each round it takes in that of the rank twice as far
-away as before. So after log2(ranks) rounds all have the answer, however long the paths are.
+Each rank's forest has all the vertices. In each round it merges the forest of a rank
+twice as far away as before. So after log2(ranks) rounds every rank has the answer,
+however long the graph's paths are.
 """
 
 from __future__ import annotations
@@ -24,23 +25,25 @@ from dask_distspmm.runtime.records import MULTIPLYING
 from dask_distspmm.runtime.spmd.share import Share
 
 _NAME = "connected_components"
-#: A rank's own forest, another's, and both on their way.
+#: The forests that a rank holds at its peak: its own, another's, and both in transit.
 _FORESTS = 4
 
 
 def connected_components(
     A: Any, directed: bool = True, connection: str = "weak", *, previous: Any = None
 ) -> tuple[int, da.Array]:
-    """The sets of vertices that are joined by edges, whichever way those point.
+    """Find the sets of vertices that are joined by edges, whichever way those point.
 
-    These are SciPy's weak components, with the same labels. It isn't lazy.
+    These are SciPy's weak components, with the same labels. This call is not lazy.
 
     Parameters
     ----------
-    A : Dask array of sparse chunks, or a sparse matrix in memory
-        Square. Every stored entry is an edge, even a zero.
+    A : Dask array of sparse or dense chunks, or a sparse matrix in memory
+        The square adjacency matrix. In a sparse chunk every stored entry is an edge, even
+        a zero. In a dense chunk the edges are the finite nonzeros, as in SciPy.
     directed, connection : optional
-        As in SciPy, but strong components are refused. So they change no result.
+        These are accepted as in SciPy, but only weak components can be found. Asking for
+        the strong components of a directed graph is an error.
     previous : (matrix, result), optional
         A matrix that A was `update`d from, and what this function returned for it. Only
         the components that have lost an edge are then searched again.
@@ -48,8 +51,10 @@ def connected_components(
     Returns
     -------
     count : int
+        The number of components.
     labels : dask.array.Array
-        Persisted. Components are numbered from 0, in the order of their lowest vertices.
+        Each vertex's component, persisted. Components are numbered from 0, in the order
+        of their lowest vertices.
 
     Examples
     --------
@@ -99,12 +104,15 @@ def _components(A: Share, start: earlier.Start | None) -> tuple[int, Any]:
 def _repaired(
     graph: Graph, own_labels: np.ndarray, changes: Changes
 ) -> tuple[np.ndarray, np.ndarray]:
-    """The forest of what still holds and of the new edges; and the rows to search again."""
-    labels, (tails, heads) = graph.share(own_labels), changes
+    """A starting forest after an update, and a mask of the rows to search again.
+
+    The forest has the old components that lost no edge, joined by the new edges.
+    """
+    labels, (tails, heads) = graph.allgather(own_labels), changes
     positions, is_gone = graph.entries_at(tails, heads)
     is_gone &= (labels[tails] == labels[heads]) & (tails != heads)
     is_kept = np.ones(labels.max(initial=-1) + 1, bool)
-    is_kept[graph.share(labels[tails[is_gone]])] = False
+    is_kept[graph.allgather(labels[tails[is_gone]])] = False
     forest = cpu.forest_of(labels, is_kept)
     cpu.join_pairs(graph.tails(positions), graph.block.indices[positions], forest)
     return forest, ~is_kept[own_labels]

@@ -1,4 +1,7 @@
-"""`Graph`: the edges out of a rank's vertices, and its messages to other ranks."""
+"""`Graph`: the edges out of a rank's vertices, and its messages to other ranks.
+
+An edge goes from its *tail*, the row of its entry, to its *head*, the column.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,7 @@ from dask_distspmm.runtime.spmd.share import Context, Share, context_of, kept_by
 
 
 class _Edges:
-    """The form that a `LocalMatrix` keeps."""
+    """A rank's edges in one CSR block, cached with a prepared matrix."""
 
     def __init__(self, block: Block) -> None:
         self.block, self.nbytes = block, block.nbytes
@@ -39,7 +42,10 @@ class _Edges:
 
 
 class Graph:
-    """On the host, even if A is on a GPU. Vertices have their numbers in all of A."""
+    """A rank's rows of A as a graph, with vertices numbered as in all of A.
+
+    It is on the host, even if A is on a GPU.
+    """
 
     def __init__(self, A: Share, both_ways: bool = False) -> None:
         """A collective. With ``both_ways``, each edge is there in reverse too."""
@@ -52,8 +58,11 @@ class Graph:
         self.bounds = np.array(context.local.layout.rows)
 
     def entries_at(self, tails: np.ndarray, heads: np.ndarray) -> tuple[Any, Any]:
-        """Of some pairs of vertices: the positions of this rank's edges between them, and
-        whether each pair is one that this rank would have, but has no edge."""
+        """Look up the edges ``tails[n] -> heads[n]`` on this rank.
+
+        It returns the positions of those that are stored here, and a mask of the pairs
+        whose tail is this rank's but which have no edge.
+        """
         own, block = self.owns(tails), self.block
         places = (tails[own] - self.own.start, heads[own])
         positions, is_stored = cpu.entries_at(block.indptr, block.indices, *places)
@@ -64,7 +73,7 @@ class Graph:
         return (self.own.start <= vertices) & (vertices < self.own.stop)
 
     def tails(self, positions: np.ndarray) -> np.ndarray:
-        """The vertex out of which each of these edges goes."""
+        """The tail of the edge at each position in this rank's block."""
         indptr = self.block.indptr
         rows = indptr.searchsorted(positions.astype(indptr.dtype), "right")
         return rows + (self.own.start - 1)
@@ -72,25 +81,30 @@ class Graph:
     def send(
         self, parts: Sequence[np.ndarray], *counts: int
     ) -> tuple[np.ndarray, list[int]]:
-        """A collective: see `all_to_all`. What comes is joined, in the order of ranks."""
+        """Send ``parts[r]`` to rank r, and sum each of ``counts``. A collective.
+
+        It returns the parts received, joined in the order of ranks, and the sums.
+        """
         context, what = self.context, "is sending a graph's messages"
         before = context.watch.switch(EXCHANGING)
         found, totals = all_to_all(context.comm, what, parts, counts)
         context.watch.switch(before)
         return np.concatenate(found), totals
 
-    def deliver(self, rows: np.ndarray, *counts: int) -> tuple[np.ndarray, list[int]]:
-        """`send` each row to the rank that owns the vertex with which it begins."""
+    def send_to_owners(
+        self, rows: np.ndarray, *counts: int
+    ) -> tuple[np.ndarray, list[int]]:
+        """`send` each row to the rank that owns the vertex in the row's first column."""
         rows, ends = cpu.by_owner(rows, self.bounds)
         spans = itertools.pairwise(ends.tolist())
         return self.send([rows[start:stop] for start, stop in spans], *counts)
 
-    def share(self, x: np.ndarray) -> np.ndarray:
-        """`send` it to every rank."""
+    def allgather(self, x: np.ndarray) -> np.ndarray:
+        """Every rank's ``x``, joined in the order of ranks. A collective."""
         return self.send([x] * (len(self.bounds) - 1))[0]
 
     def result(self, x: np.ndarray) -> Any:
-        """Where A is."""
+        """Move ``x`` to A's device."""
         return mover(self.context.local.on_device)(x)
 
 
@@ -110,7 +124,7 @@ def _edges(context: Context, both_ways: bool) -> _Edges:
 
 
 def adjacency(A: da.Array) -> da.Array:
-    """In sparse chunks. As in SciPy, a dense chunk's edges are its finite nonzeros."""
+    """A in sparse chunks. As in SciPy, a dense chunk's edges are its finite nonzeros."""
     if Operand.of(A).untransposed()[0].known:
         return A
     if not holds_sparse(A):
@@ -131,7 +145,7 @@ def check_real(A: Any, function: str) -> None:
 
 
 def check_weights(least: Any, function: str, cure: str) -> None:
-    """By the ``least`` of a rank's, which is NaN if any is."""
+    """Refuse negative or NaN weights. ``least`` is their minimum on this rank."""
     if not least >= 0:
         raise ValueError(
             f"{function} can't use negative weights or NaN, but an edge has the weight "

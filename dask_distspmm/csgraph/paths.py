@@ -1,9 +1,9 @@
-"""`shortest_path`: Dijkstra's algorithm on each rank, with offers to the others' vertices.
+"""`shortest_path`: Dijkstra's algorithm on each rank, in rounds of messages.
 
-In each round a rank settles vertices of its own, nearest first, and then sends what it can
-offer to other ranks' vertices. An offer may undercut what its receiver has settled, which
-is then settled again. So a round's budget of work grows while that is rare, as when
-few edges are cut, and falls when it isn't.
+In each round a rank settles vertices of its own, nearest first. It then sends *offers*,
+which are tentative distances, to the owners of their neighbours. An offer may be shorter
+than a distance that was already settled, and then that work is done again. So a round's
+budget of work grows while that is rare, as when few edges are cut, and falls otherwise.
 
 Each vertex remembers its parent. After an update, the vertices below a changed edge of that
 tree are reset, as in KickStarter (Vora et al., ASPLOS 2017). The search goes on from the
@@ -30,11 +30,13 @@ from dask_distspmm.runtime.records import MULTIPLYING
 from dask_distspmm.runtime.spmd.share import Share
 
 _NAME = "shortest_path"
-#: Edges in a round. The least take about twice as long as its messages on one host.
+#: Bounds on the edges followed in a round. The fewest take about twice as long as the
+#: round's messages on one host.
 _LEAST_BUDGET, _MOST_BUDGET = 1 << 13, 1 << 20
 #: The budget falls if more than this share of a round's work has to be done again.
 _WASTE = 0.1
-#: Edges in a round of resetting, and the share of the graph past which it starts afresh.
+#: The edges followed in a round of resetting, and the fraction of the graph that may be
+#: reset before it is quicker to start afresh.
 _RESET_BUDGET, _MOST_RESET = 1 << 16, 0.25
 #: For each vertex of the graph on each rank: a distance, a parent, and room in the queue.
 _VERTEX_BYTES = 40
@@ -50,12 +52,13 @@ def shortest_path(
 ) -> da.Array:
     """The length of the shortest path from each of some sources to every vertex.
 
-    The values are those of SciPy's function of this name. It isn't lazy.
+    The values are those of SciPy's function of this name. This call is not lazy.
 
     Parameters
     ----------
-    A : Dask array of sparse chunks, or a sparse matrix in memory
-        Square. A stored ``A[i, j]`` is the length of the edge from i to j, even if zero.
+    A : Dask array of sparse or dense chunks, or a sparse matrix in memory
+        The square matrix of lengths. A stored ``A[i, j]`` is the length of the edge from i
+        to j, even if zero. In a dense chunk the edges are the finite nonzeros.
     indices : int or sequence of int, optional
         The sources: by default all vertices. They are searched one after another.
     directed : bool
@@ -70,13 +73,14 @@ def shortest_path(
     Returns
     -------
     dask.array.Array
-        In float64, with infinity where there is no path. A vector for one source, and a
-        row for each of a sequence.
+        The distances in float64, with infinity where there is no path. It is a vector if
+        ``indices`` is an int, and otherwise has a row for each source.
 
     Raises
     ------
     ValueError
-        If a weight is negative or NaN, a source isn't a vertex, or it doesn't fit.
+        If a weight is negative or NaN, a source isn't a vertex, or the search doesn't fit
+        in memory.
 
     Examples
     --------
@@ -147,7 +151,7 @@ def _search(
     changes = changes.both_ways() if changes and not directed else changes
     for n, source in enumerate(sources.reshape(-1).tolist()):
         A.progress(f"{_NAME}: source {n + 1} of {sources.size}")
-        if not (old and changes and search.go_on(old[0][:, n], old[1][:, n], changes)):
+        if not (old and changes and search.resume(old[0][:, n], old[1][:, n], changes)):
             search.begin(source)
         found[0][:, n], found[1][:, n] = search.best[A.rows], search.parents[A.rows]
     distances, parents = (x.reshape(len(x), *sources.shape) for x in found)
@@ -155,14 +159,14 @@ def _search(
 
 
 class _Search:
-    """A rank's part. See `kernels.cpu.paths` for its arrays, and for what an offer is."""
+    """One rank's part of a search. `kernels.cpu.paths` describes its arrays and offers."""
 
     def __init__(self, graph: Graph, unweighted: bool) -> None:
         self.graph, block = graph, graph.block
         self.weights = np.zeros(0, "f4") if unweighted else block.data
         self.edges = (block.indptr, block.indices, self.weights, graph.own.start)
-        #: What the vertex with the most edges takes of a budget.
-        self.dearest = graph.edges.longest_row + cpu.VERTEX_COST
+        #: The budget that it takes to settle this rank's vertex with the most edges.
+        self.largest_cost = graph.edges.longest_row + cpu.VERTEX_COST
         self.best = np.empty(graph.size)
         self.parents = np.empty(graph.size, index_dtype(graph.size))
         self.queue = [np.empty((2, 0), x.dtype) for x in (self.best, self.parents)]
@@ -173,8 +177,8 @@ class _Search:
         offers = np.array([[source, -1, 0.0]])
         self._settle(offers[self.graph.owns(offers[:, 0])])
 
-    def go_on(self, distances: Any, parents: Any, changes: Changes) -> bool:
-        """False if so much depended on the changes that it is quicker to `begin`."""
+    def resume(self, distances: Any, parents: Any, changes: Changes) -> bool:
+        """Repair an earlier search after ``changes``. False if `begin` would be quicker."""
         graph, best = self.graph, self.best
         best[: graph.own.start] = best[graph.own.stop :] = np.inf
         best[graph.own], self.parents[graph.own] = distances, parents
@@ -190,29 +194,32 @@ class _Search:
             heads = lost[best[lost] < np.inf]
             offers.append(np.column_stack([heads, self.parents[heads], best[heads]]))
             best[heads] = np.inf  # until their owners take the offers
-        self._settle(graph.deliver(np.concatenate(offers))[0])
+        self._settle(graph.send_to_owners(np.concatenate(offers))[0])
         return True
 
     def _reset(self, changes: Changes) -> np.ndarray | None:
-        """Gives all vertices whose paths took a changed edge; None if they are too many."""
+        """Reset and return vertices whose paths took a changed edge; None if too many."""
         graph, block = self.graph, self.graph.block
         state = (block.indptr, block.indices, graph.own.start, self.best, self.parents)
         inbox = np.column_stack(changes[::-1])[graph.owns(changes.columns)].astype("f8")
         lost = np.empty(block.shape[0], self.parents.dtype)
         spare = int(_MOST_RESET * (block.nnz + cpu.VERTEX_COST * len(lost)))
-        self._make_room(budget := _RESET_BUDGET + self.dearest, 0)
+        self._make_room(budget := _RESET_BUDGET + self.largest_cost, 0)
         done = count = 0
         while True:
             how = (inbox, self.outbox, lost, done, count, budget)
             done, count, sent, spent = cpu.reset(*state, *how)
             counts = (sent + count - done, spare := spare - spent)
-            inbox, (pending, all_spare) = graph.deliver(self.outbox[:sent], *counts)
+            inbox, (pending, all_spare) = graph.send_to_owners(
+                self.outbox[:sent], *counts
+            )
             if all_spare + _LEAST_BUDGET < 0:
                 return None
             if not pending:
-                return graph.share(lost[:count])
+                return graph.allgather(lost[:count])
 
     def _settle(self, inbox: np.ndarray) -> None:
+        """Run rounds, from the offers in ``inbox``, until no rank has work left."""
         graph, watch = self.graph, self.graph.context.watch
         state, queued, budget, saved = np.zeros(4), 0, _LEAST_BUDGET, 0
         while True:
@@ -220,9 +227,12 @@ class _Search:
             self._make_room(budget + saved, queued + len(inbox))
             arrays = (self.best, self.parents, inbox, self.outbox, *self.queue, state)
             sent, queued, *work = cpu.settle(*self.edges, *arrays, budget + saved)
-            # A rank saves up for a long row, which would be dear to follow in every round.
-            saved = min(budget + saved - work[0], self.dearest) if queued else 0
-            inbox, totals = graph.deliver(self.outbox[:sent], sent + queued, *work)
+            # Unspent budget carries over, so that a long row is followed only once it is
+            # paid for, and not in every round.
+            saved = min(budget + saved - work[0], self.largest_cost) if queued else 0
+            inbox, totals = graph.send_to_owners(
+                self.outbox[:sent], sent + queued, *work
+            )
             pending, spent, wasted = totals
             if not pending:
                 return

@@ -1,4 +1,4 @@
-"""``previous=``: what a result remembers, and what a later call gets of that.
+"""``previous=``: start a graph algorithm from its result for an earlier matrix.
 
 The earlier answer is only a head start, so the new tasks don't depend on it in Dask's
 sense: each rank looks for its part on its own worker, and if any is missing, all start
@@ -23,22 +23,25 @@ from dask_distspmm.runtime.spmd.share import Share, context_of
 
 
 class _Answer(NamedTuple):
-    #: The names of the result, which changes if that is assigned to, and of its matrix.
+    """What `remember` attaches to a result."""
+
+    #: The Dask names of the result and of its matrix. Assigning to the result renames it.
     name: str
     matrix: str
     #: The function, and those of its arguments that have to stay the same.
     question: Hashable
-    #: For each array that the ranks returned, its chunks or their futures.
+    #: For each array that the ranks returned, its chunks or their futures; and each
+    #: rank's number of rows.
     arrays: Sequence[Sequence[Any]]
     heights: tuple[int, ...]
 
 
 class Start(NamedTuple):
-    """For the ranks."""
+    """What the ranks need to start from an earlier result."""
 
-    #: None if they aren't known.
+    #: The entries that changed between the two matrices, or None if they aren't known.
     changes: Changes | None
-    #: As an `_Answer`'s, with keys for futures.
+    #: As in `_Answer`, but with keys in place of futures.
     arrays: Sequence[Sequence[Any]]
     heights: tuple[int, ...]
 
@@ -54,6 +57,7 @@ def remember(
 
 
 def pair(previous: Any) -> tuple[Any, Any]:
+    """Validate ``previous``, and return its matrix and its result."""
     is_pair = isinstance(previous, tuple | list) and len(previous) == 2
     if not (
         is_pair and (holds_sparse(previous[0]) or isinstance(previous[0], da.Array))
@@ -68,7 +72,10 @@ def pair(previous: Any) -> tuple[Any, Any]:
 def start_from(
     old: Any, result: Any, A: da.Array, question: Hashable, shape: tuple[int, ...]
 ) -> Start | None:
-    """None if ``result`` is a copy, such as a NumPy array, which remembers nothing."""
+    """Check that ``result`` answers ``question`` for ``old``, and return its `Start`.
+
+    It returns None if ``result`` is a copy, such as a NumPy array, with no `_Answer`.
+    """
     old = square(old, "previous=")
     changes = changes_between(Operand.of(old), Operand.of(A))
     if not holds_sparse(old):  # `update` has made edges of any dense infinities
@@ -97,7 +104,7 @@ def start_from(
 
 
 def repair_from(old: Any, result: Any, *about: Any) -> Start | None:
-    """`start_from`, for a search that has to know the changes and trust the result."""
+    """`start_from`, for a search that needs the exact changes and the original result."""
     if (start := start_from(old, result, *about)) is None:
         warnings.warn(
             "the search starts afresh, since the result in previous is a copy or has been "
@@ -109,7 +116,7 @@ def repair_from(old: Any, result: Any, *about: Any) -> Start | None:
 
 
 def own_parts(start: Start | None, A: Share) -> list[Any] | None:
-    """A collective: this rank's rows of each array, if all ranks have theirs."""
+    """This rank's rows of each earlier array, if every rank has its own. A collective."""
     context = context_of(A)
     if not start or start.heights != tuple(np.diff(context.local.layout.rows)):
         return None

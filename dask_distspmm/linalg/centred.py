@@ -1,9 +1,10 @@
-"""A matrix less its column means, which is dense and so is never formed.
+"""Multiply by a matrix minus its column means, without forming that dense matrix.
 
 With ``m`` the row of means, ``(A - m) X = A X - m X`` and
-``(A - m)' Y = A' Y - m' sum(Y)``. Each is one sparse product and a small correction.
-Factors for the columns, if there are any, scale the rows of that X and of that result.
-`Centred` builds them as Dask graphs, and `CentredShare` makes them on a rank.
+``(A - m)' Y = A' Y - m' sum(Y)``. Each is one sparse product and a small correction. If
+the columns are also scaled, their factors multiply the rows of X in the first and of the
+result in the second. `Centred` builds these products as Dask graphs, and `CentredShare`
+computes them on a rank.
 """
 
 from __future__ import annotations
@@ -18,23 +19,23 @@ import numpy as np
 from dask_distspmm.array.matmul import matmul
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.backends import mover, namespace, on_host
-from dask_distspmm.linalg.spaces import precise
+from dask_distspmm.linalg.spaces import double_of
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
 
 @dataclass(frozen=True, eq=False)
 class Centred:
     stored: da.Array
-    #: Those of the columns, before any transposing; None if the matrix is taken as it is.
+    #: The means of the columns of ``stored``, or None if it isn't centred.
     means: np.ndarray | None
-    #: What the columns are multiplied by after that, if anything.
+    #: The factors that multiply the centred columns, or None.
     factors: np.ndarray | None = None
-    #: If so, it is the rows that are centred, which is done by centring X or the result.
+    #: Whether this is the transpose. Products then centre X or the result instead.
     is_transposed: bool = False
 
     @classmethod
     def of(cls, A: da.Array, center: bool, dtype: np.dtype[Any]) -> Centred:
-        """The means are found in ``dtype``."""
+        """Compute A's column means now, in ``dtype``, if ``center``."""
         if not center:
             return cls(A, None)
         ones = da.ones(A.shape[0], chunks=(A.chunks[0],), dtype=dtype)
@@ -53,9 +54,9 @@ class Centred:
         return replace(self, is_transposed=not self.is_transposed)
 
     def times(self, X: np.ndarray) -> da.Array:
-        """Lazily, for some columns on the host."""
+        """The lazy product with X, a NumPy matrix."""
         if self.means is not None and self.is_transposed:
-            X = X - X.mean(axis=0, dtype=precise(X.dtype)).astype(X.dtype)
+            X = X - X.mean(axis=0, dtype=double_of(X.dtype)).astype(X.dtype)
         if not self.is_transposed:
             X = _scaled(X, self.factors)
         lengths = self.stored.chunks[not self.is_transposed]
@@ -65,7 +66,7 @@ class Centred:
             return self._rows_scaled(Y)
         if self.means is None:
             return Y
-        shift = (self.means @ X.astype(precise(X.dtype))).astype(Y.dtype)
+        shift = (self.means @ X.astype(double_of(X.dtype))).astype(Y.dtype)
         return Y.map_blocks(_less, shift, meta=dask_private.meta_of(Y))
 
     def _rows_scaled(self, Y: da.Array) -> da.Array:
@@ -76,26 +77,26 @@ class Centred:
         return da.blockwise(_scaled, "ij", Y, "ij", factors, "i", meta=meta)
 
     def normal(self, X: np.ndarray) -> np.ndarray:
-        """``A' A X``, now, in one pass over A."""
+        """Compute ``A' A X`` in one pass over A."""
         Y = self.times(X)
         Y = Y.conj() if Y.dtype.kind == "c" else Y
         if self.is_transposed:
             (result,) = computed(matmul(self.stored, self._rows_scaled(Y)))
             if self.means is not None:
-                result = result - result.mean(axis=0, dtype=precise(result.dtype))
+                result = result - result.mean(axis=0, dtype=double_of(result.dtype))
             return np.conj(result)
         Z = matmul(self.stored.T, Y)
         if self.means is None:
             (result,) = computed(Z)
         else:
-            result, sums = computed(Z, Y.sum(axis=0, dtype=precise(Y.dtype)))
+            result, sums = computed(Z, Y.sum(axis=0, dtype=double_of(Y.dtype)))
             result = result - np.outer(self.means, sums)
         return np.conj(_scaled(result, self.factors))
 
     def gram(self, X: np.ndarray) -> np.ndarray:
-        """``(A X)' (A X)``, now, in double precision."""
+        """Compute ``(A X)' (A X)`` in double precision."""
         Y, k = self.times(X), X.shape[1]
-        meta = dask_private.meta_of(Y).astype(precise(Y.dtype))[None]
+        meta = dask_private.meta_of(Y).astype(double_of(Y.dtype))[None]
         grams = Y.map_blocks(_gram, chunks=(1, k, k), new_axis=2, meta=meta)
         return computed(grams.sum(axis=0))[0]
 
@@ -118,7 +119,7 @@ class CentredShare:
 
     @classmethod
     def given(cls, A: Share, means: np.ndarray | None, factors: Any) -> CentredShare:
-        """From whole vectors on the host."""
+        """Take this rank's part of ``means`` and ``factors``, which are whole vectors."""
         put = mover(context_of(A).local.on_device)
         own = (None if x is None else put(x[A.columns]) for x in (means, factors))
         return cls(A, next(own), next(own))
@@ -128,7 +129,7 @@ class CentredShare:
         return replace(self, is_transposed=not self.is_transposed)
 
     def times(self, X: Any) -> Any:
-        A, means, wide = self.stored, self.means, precise(X.dtype)
+        A, means, wide = self.stored, self.means, double_of(X.dtype)
         if self.is_transposed:
             if means is not None:
                 sums = A.allreduce(X.sum(axis=0, dtype=wide))
@@ -150,7 +151,7 @@ class CentredShare:
 
 
 def computed(*arrays: Any) -> list[np.ndarray]:
-    """Together, and on the host."""
+    """Compute Dask arrays together, and return them as NumPy arrays."""
     return [*map(on_host, dask.compute(*arrays))]
 
 
@@ -166,5 +167,5 @@ def _less(chunk: Any, row: np.ndarray) -> Any:
 
 
 def _gram(chunk: Any) -> Any:
-    chunk = chunk.astype(precise(chunk.dtype), copy=False)
+    chunk = chunk.astype(double_of(chunk.dtype), copy=False)
     return ((np.conj(chunk) if chunk.dtype.kind == "c" else chunk).T @ chunk)[None]

@@ -1,8 +1,8 @@
 """`cg`: conjugate gradients under `spmd`, for many right-hand sides at once.
 
-Each column has its own coefficients, and rests once it has converged. They share each pass
-over A, and each of an iteration's two reductions. If memory is short, the columns are
-solved a batch at a time.
+Each column has its own coefficients, and stops changing once it has converged. The columns
+share each pass over A, and each of an iteration's two reductions. If memory is short, they
+are solved a batch at a time.
 """
 
 from __future__ import annotations
@@ -20,8 +20,8 @@ from dask_distspmm.linalg.spaces import SYMMETRY_VECTORS, check_symmetric
 from dask_distspmm.linalg.systems import (
     SCALED_SLACK,
     Batches,
-    Columns,
     Method,
+    MultiVector,
     Outcome,
     Preconditioner,
     Settings,
@@ -35,9 +35,10 @@ from dask_distspmm.linalg.systems import (
 )
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
-#: Its other vectors are those of the diagonal and the check of symmetry.
+#: ``other_vectors`` counts the diagonal's vectors and those of the check for symmetry.
 _METHOD = Method("cg", 8, vectors=9, other_vectors=12, random_vectors=SYMMETRY_VECTORS)
-#: Iterations see only the plain residual, so to lower the other they aim this much lower.
+#: Iterations track only the plain residual. To bring the row-scaled residual to its goal,
+#: they lower the plain one by this factor more than seems needed.
 _AIM = 16
 
 
@@ -53,34 +54,36 @@ def cg(
 ) -> da.Array:
     """Solve ``A X = B`` for a symmetric, or Hermitian, positive definite A.
 
-    It iterates now, under `spmd`, until ``|b - A x| <= max(rtol * |b|, atol)`` for each
-    column. That residual is computed afresh at the end, so it can be relied on. So
-    that a few huge rows can't hide the others, the same must hold within a factor of 100
-    with each row divided by its diagonal entry.
+    This call is not lazy. It runs conjugate gradients on the workers until
+    ``|b - A x| <= max(rtol * |b|, atol)`` for each column, and recomputes that residual
+    from A at the end. The test must also hold, within a factor of 100, with each row
+    divided by its diagonal entry, so that a few huge rows can't hide the others' errors.
 
-    It may work on a renumbered copy of A, unseen: see the option ``order``.
+    The solver may reorder a copy of A so that less data travels: see the option ``order``.
+    The result is always in A's own order.
 
     Parameters
     ----------
-    A : Dask array of sparse chunks, or a sparse matrix in memory
-        A semidefinite one will do if there is a solution.
+    A : Dask array of sparse or dense chunks, or a sparse matrix in memory
+        A may be semidefinite if the system has a solution.
     B : Dask or NumPy array
         A vector, or one right-hand side in each column.
     x0 : Dask or NumPy array, optional
         A first guess, of B's shape.
     rtol, atol : float
+        The relative and absolute tolerances of the residual.
     maxiter : int, optional
-        Ten times A's size by default.
+        The most iterations. The default is ten times the number of A's rows.
     preconditioner : "jacobi", "amg" or None
         "jacobi" scales by A's diagonal. "amg" is algebraic multigrid, which takes far
         fewer iterations on grids, meshes and Laplacians. It needs PyAMG, and one worker
-        that can hold all of A 15 times. A prepared matrix keeps its levels.
+        with memory for 15 times all of A. A prepared matrix keeps the multigrid levels.
 
     Returns
     -------
     dask.array.Array
-        Persisted, and of B's shape. It comes with a `RuntimeWarning` if the tolerance
-        was not met in ``maxiter`` iterations, or if rounding doesn't allow it.
+        X, persisted and of B's shape. A `RuntimeWarning` is given if the tolerance was
+        not met in ``maxiter`` iterations, or if rounding doesn't allow it.
 
     Raises
     ------
@@ -116,7 +119,7 @@ def _solve(
     weights = space.put(inverses, np.dtype("f8"))
     scales = row_scales(A, space, sizes)
 
-    def improve(B: Columns, X: Columns, atol: np.ndarray) -> Outcome:
+    def improve(B: MultiVector, X: MultiVector, atol: np.ndarray) -> Outcome:
         solver = _Solver(A, B, X, weights, cycle, scales, settings.rtol, atol)
         return solver.run(settings.maxiter)
 
@@ -135,9 +138,10 @@ class _Solver:
         rtol: float,
         atol: np.ndarray,
     ) -> None:
-        """The preconditioner is ``weights``, which the kernels apply, or a ``cycle``.
+        """The preconditioner is the diagonal ``weights``, or a multigrid ``cycle``.
 
-        ``scales`` makes all rows' diagonal entries alike; None if they are already.
+        ``scales`` has a factor for each row that evens out the diagonal, or is None if
+        the diagonal is even enough.
         """
         self.cycle = cycle
         self.A, self.B, self.X, self.weights, self.scales = A, B, X, weights, scales
@@ -146,13 +150,13 @@ class _Solver:
         self.norms, self.atol = np.where(norms, norms, 1), atol
         self.goals = np.maximum(rtol * norms, atol)
         self.eps, self.iterations = float(np.finfo(X.dtype).eps), 0
-        #: A column that breaks down below this has only met A's own rounding.
+        #: A breakdown at a residual below this is due to rounding, not an indefinite A.
         self.near = max(self.eps, np.finfo(floating(A.dtype)).eps) ** (1 / 3) * norms
-        #: The columns that have run away, or met a direction that curves the wrong way.
+        #: The columns that have diverged, or met a direction of the wrong curvature.
         self.broken = np.zeros(len(norms), bool)
 
     def run(self, most: int) -> Outcome:
-        """Rounding makes the residual drift, so it starts over from the true one."""
+        """Iterate, and restart from the true residual, since the updated one drifts."""
         before = np.full(len(self.norms), np.inf)
         while True:
             R, zeros = self.B - self.A @ self.X, np.zeros(len(before))
@@ -169,7 +173,7 @@ class _Solver:
                     "dsp.lsqr for the best fit if it is singular"
                 )
             if self.scales is not None:
-                scaled = self._scaled(R) * (residuals > self.atol)
+                scaled = self._scaled_residuals(R) * (residuals > self.atol)
                 errors = np.maximum(scaled, residuals)
             if (is_hidden := (errors > residuals) & (errors > goals)).any():
                 # Huge rows make up the norm. Their rounding would hide the other rows.
@@ -184,18 +188,19 @@ class _Solver:
             before = errors
             self._iterate(R, residuals, goals, rho, active, most)
 
-    def _scaled(self, R: Any) -> np.ndarray:
-        """The residuals with all rows scaled alike, in the units of the goals."""
+    def _scaled_residuals(self, R: Any) -> np.ndarray:
+        """The norms of the row-scaled residuals, in the units of ``goals``."""
         sides = column_norms(self.A, self.B * self.scales)
         shares = column_norms(self.A, R * self.scales) / np.where(sides, sides, np.inf)
         return shares * self.norms / SCALED_SLACK
 
     def _step_residual(self, R: Any, Q: Any, alpha: np.ndarray) -> tuple[Any, Any]:
+        """``R -= alpha * Q``. Return R's column norms, and CG's rho for each column."""
         sums = self.A.allreduce(self.kernels.step_residual(R, Q, alpha, self.weights))
         return np.sqrt(sums[0]), sums[1]
 
-    def _cycled(self, R: Any, rho: np.ndarray) -> tuple[Any, np.ndarray]:
-        """R after the cycle, if there is one, and its inner products with R."""
+    def _precondition(self, R: Any, rho: np.ndarray) -> tuple[Any, np.ndarray]:
+        """Apply any multigrid cycle to R. Return the result Z, and the new rho, R'Z."""
         if not self.cycle:
             return R, rho
         Z = self.cycle(R)
@@ -214,10 +219,10 @@ class _Solver:
         signs, zeros = None, np.zeros(len(rho))
         goals = np.maximum(goals, self.eps * residuals)
         P = namespace(R).zeros(R.shape, R.dtype)
-        # Past its best, a singular system's iterate runs away. So columns are kept, when
-        # their residuals are about to rise from a new low.
+        # On a singular system the iterate diverges after its best point. So a column is
+        # saved whenever its residual rises from a new low.
         kept, lows = {}, np.full(len(rho), np.inf)
-        Z, rho = self._cycled(R, rho)
+        Z, rho = self._precondition(R, rho)
         kernels.step_direction(X, P, Z, zeros, zeros, self.weights)
         while active.any() and self.iterations < most:
             Q = A @ P
@@ -234,7 +239,7 @@ class _Solver:
             for n in np.flatnonzero(rises_from_a_low).tolist():
                 kept[n], lows[n] = X[:, n].copy(), before[n]
             active &= ~(residuals <= goals)
-            Z, new = self._cycled(R, new) if active.any() else (R, new)
+            Z, new = self._precondition(R, new) if active.any() else (R, new)
             beta, rho = np.divide(new, rho, out=zeros.copy(), where=active), new
             kernels.step_direction(X, P, Z, alpha, beta, self.weights)
             worst = (residuals / self.norms).max()

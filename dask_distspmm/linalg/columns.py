@@ -1,7 +1,8 @@
 """The means and standard deviations of a matrix's columns, for ``svd(scale=True)``.
 
-One pass gives them. A column that varies little beside its mean takes a second, with that
-mean taken off. The differences are exact, so a constant column comes out as just that.
+One pass gives both. A column that varies little beside its mean loses digits that way, so
+it gets a second pass with the mean subtracted. Those differences are exact, so a constant
+column gets a deviation of exactly 0.
 """
 
 from __future__ import annotations
@@ -21,28 +22,30 @@ from dask_distspmm.array.reductions import spread, total
 from dask_distspmm.compat import dask_private
 from dask_distspmm.kernels.backends import namespace
 from dask_distspmm.linalg.centred import computed
-from dask_distspmm.linalg.spaces import precise
+from dask_distspmm.linalg.spaces import double_of
 
-#: A column is looked at again if its deviation is less than this share of its mean.
+#: A column gets the second pass if its deviation is less than this fraction of its mean.
 _STEADY = 1e-2
 #: Below this, the squares of a column's differences may underflow.
 _TINY = 1e-130
 
 
-class Columns(NamedTuple):
-    """In double precision, on the host."""
+class ColumnMoments(NamedTuple):
+    """Each column's mean and standard deviation, in double precision on the host."""
 
     means: np.ndarray
     #: With ``ddof=1``. Exactly 0 for a constant column.
     deviations: np.ndarray
 
     @classmethod
-    def of(cls, A: da.Array) -> Columns:
+    def of(cls, A: da.Array) -> ColumnMoments:
         return cls.refined(A, *_moments(_as_multiplied(A)))
 
     @classmethod
-    def refined(cls, A: da.Array, means: np.ndarray, variances: np.ndarray) -> Columns:
-        """From estimates, with ``ddof=0``, in which large means may have cancelled."""
+    def refined(
+        cls, A: da.Array, means: np.ndarray, variances: np.ndarray
+    ) -> ColumnMoments:
+        """Correct first estimates, with ``ddof=0``, by a second pass where needed."""
         height, deviations = A.shape[0], np.sqrt(variances.clip(0))
         sizes = np.maximum(abs(means), deviations)
         if (is_lost := ~np.isfinite(sizes) | ((sizes > 0) & (sizes < _TINY))).any():
@@ -66,17 +69,20 @@ class Columns(NamedTuple):
         return cls(means, deviations * (height / max(height - 1, 1)) ** 0.5)
 
     def factors(self, center: bool) -> np.ndarray:
-        """What each is multiplied by. Centring leaves nothing of a constant column."""
+        """Each column's 1 / deviation. A constant column gets 1, or 0 if centred."""
         constant = np.full(len(self.means), 0.0 if center else 1.0)
         return np.divide(1, self.deviations, out=constant, where=self.deviations > 0)
 
     def sizes(self, center: bool) -> np.ndarray:
-        """Of a typical entry of each, once it is multiplied."""
+        """The root mean square entry of each column, after scaling."""
         return np.hypot(abs(self.means), self.deviations) * self.factors(center)
 
 
 def _as_multiplied(A: da.Array) -> da.Array:
-    """Products add duplicates as floats, where a reduction's would saturate or wrap."""
+    """Cast integers and bools to float64, so that duplicates add up as in a product.
+
+    In their own dtype, the sums would saturate or wrap.
+    """
     if A.dtype.kind in "biu":
         cast = operator.methodcaller("astype", "f8")
         A = A.map_blocks(cast, meta=cast(dask_private.meta_of(A)))
@@ -84,8 +90,8 @@ def _as_multiplied(A: da.Array) -> da.Array:
 
 
 def _moments(A: da.Array, *others: da.Array) -> list[np.ndarray]:
-    """Means and variances, and anything else that the same pass can give."""
-    dtype = precise(A.dtype)
+    """Compute the columns' means and variances, and ``others`` in the same pass."""
+    dtype = double_of(A.dtype)
     if not futures_of(A):
         # With one reader, A's tasks are fused as in the next pass: see `runtime.graphs`.
         A = mapped("moments", identity, dask_private.meta_of(A), A)

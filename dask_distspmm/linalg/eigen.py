@@ -1,4 +1,4 @@
-"""`eigsh`: some eigenvalues of a symmetric matrix, by a `Search` under `spmd`."""
+"""`eigsh`: some eigenvalues of a symmetric matrix, by an `EigshSearch` under `spmd`."""
 
 from __future__ import annotations
 
@@ -15,8 +15,13 @@ from dask_distspmm.array.solver_order import Solve
 from dask_distspmm.array.spmd import run_loop
 from dask_distspmm.kernels.checks import computing_dtype, floating
 from dask_distspmm.linalg.budget import RankBudget
-from dask_distspmm.linalg.eigenpairs import FIRST_WIDTH, RANKINGS, Wanted, shapes
-from dask_distspmm.linalg.eigensearch import Search
+from dask_distspmm.linalg.eigenpairs import (
+    FIRST_WIDTH,
+    RANKINGS,
+    EigshRequest,
+    basis_sizes,
+)
+from dask_distspmm.linalg.eigensearch import EigshSearch
 from dask_distspmm.linalg.spaces import SYMMETRY_VECTORS, Space, check_symmetric
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
@@ -33,37 +38,41 @@ def eigsh(
 ) -> Any:
     """``k`` eigenvalues of a symmetric, or Hermitian, matrix, and their vectors.
 
-    It iterates now, under `spmd`. A repeated eigenvalue is given as often as it occurs.
-    Each value is judged by its own residual, so small ones are right beside huge entries.
-    That may take float64 and further runs; if even those fail, a `RuntimeWarning` says so.
+    This call is not lazy: it runs block Lanczos on the workers. A repeated eigenvalue is
+    returned as often as it occurs. Each value is checked by its own residual, so small
+    values are accurate even if A has huge entries. That may take float64 and further runs.
+    If those fail too, a `RuntimeWarning` says so.
 
-    It may work on a renumbered copy of A, unseen: see the option ``order``.
+    The solver may reorder a copy of A so that less data travels: see the option ``order``.
+    The result is always in A's own order.
 
     Parameters
     ----------
-    A : Dask array of sparse chunks, or a sparse matrix in memory
+    A : Dask array of sparse or dense chunks, or a sparse matrix in memory
     k : int
-        From 1 to A's size.
+        The number of eigenvalues, from 1 to the number of A's rows.
     which : {"LM", "SM", "LA", "SA", "BE"}
-        The largest or smallest in magnitude; the largest or smallest; or half from each
-        end, and an odd one from the top. Values inside the spectrum converge slowly.
+        "LM" and "SM" are the largest and smallest in magnitude, and "LA" and "SA" the
+        largest and smallest with their signs. "BE" takes half from each end, and one more
+        from the top if k is odd. Values inside the spectrum converge slowly.
     tol : float
-        It stops once ``|A v - w v| <= tol * |w|`` for each pair, and no better value can
-        have been missed by more than ``tol``. The default goes on until only rounding is
-        left.
+        The search stops once ``|A v - w v| <= tol * |w|`` for each pair, and no better
+        value can have been missed by more than ``tol``. The default, 0, means machine
+        precision.
     maxiter : int, optional
-        Restarts, ten times A's size by default. After so many it gives what it has, with
-        a `RuntimeWarning`.
+        The most restarts, by default ten times the number of A's rows. After that, the
+        best result so far is returned with a `RuntimeWarning`.
     return_eigenvectors : bool
+        If False, only ``values`` is returned.
     seed : int, numpy.random.Generator or None
-        Of the random start. None draws another at each call.
+        The seed of the random starting vectors. None gives new ones at each call.
 
     Returns
     -------
     values : numpy.ndarray
-        Ascending.
+        The eigenvalues, in ascending order.
     vectors : dask.array.Array
-        Persisted, with one in each column.
+        Persisted, with an eigenvector in each column.
 
     Raises
     ------
@@ -91,12 +100,18 @@ def eigsh(
         raise ValueError("tol must be at least 0, and maxiter at least 1")
     entropy = int(np.random.default_rng(seed).integers(2**63))
     dtype = computing_dtype(floating(A.dtype))
-    fastest, *_, smallest = shapes(k, FIRST_WIDTH)
+    fastest, *_, smallest = basis_sizes(k, FIRST_WIDTH)
     basis_bytes = min(smallest.room, size) * size * dtype.itemsize
     needs = Needs(False, dtype.itemsize, basis_bytes)
-    how = (Wanted(k, which, tol, most), dtype, entropy, room_of(A), return_eigenvectors)
+    how = (
+        EigshRequest(k, which, tol, most),
+        dtype,
+        entropy,
+        room_of(A),
+        return_eigenvectors,
+    )
     ends = SYMMETRY_VECTORS + FIRST_WIDTH + k * return_eigenvectors
-    held = fastest.holding(k, size, dtype, 0).vectors
+    held = fastest.memory_use(k, size, dtype, 0).vectors
     solve = Solve(most * fastest.room // FIRST_WIDTH, FIRST_WIDTH, ends, held)
     # A row's entry in each vector of the basis takes about as long as a nonzero.
     vectors, [values, doubt] = run_loop(
@@ -109,7 +124,7 @@ def eigsh(
 
 def _solve(
     A: Share,
-    wanted: Wanted,
+    wanted: EigshRequest,
     dtype: np.dtype[Any],
     seed: int,
     room: float,
@@ -118,7 +133,7 @@ def _solve(
     space = Space.of(A, dtype, seed)
     check_symmetric(A, space, "eigsh")
     budget = RankBudget("eigsh", "lower k, or use more workers", room, A)
-    pairs, doubt = Search(A, space, budget, wanted).run()
+    pairs, doubt = EigshSearch(A, space, budget, wanted).run()
     context_of(A).watch.shortfall = doubt
     values, vectors = pairs.at(pairs.values.argsort(kind="stable"))
     values = values.astype(np.finfo(dtype).dtype)

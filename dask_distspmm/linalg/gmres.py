@@ -1,8 +1,8 @@
 """`gmres`: restarted GMRES under `spmd`, for many right-hand sides at once.
 
-Each column has its own basis, and rests once it has converged. They share each product,
-and an iteration's two reductions. The preconditioner is on the right, so the residual that
-it lowers is the true one.
+Each column has its own basis, and stops changing once it has converged. The columns share
+each product, and an iteration's two reductions. Preconditioning is on the right, so the
+residual that is minimised is the true one.
 
 An iteration reads a basis twice, for classical Gram-Schmidt. The first reading also gives
 the last vector's inner products with the others. Knowing by how much the basis falls short
@@ -21,12 +21,12 @@ import numpy as np
 from dask_distspmm.array.blockwise import square
 from dask_distspmm.kernels.backends import backend, namespace
 from dask_distspmm.linalg.magnitudes import diagonal, row_sizes
-from dask_distspmm.linalg.spaces import Space, precise
+from dask_distspmm.linalg.spaces import Space, double_of
 from dask_distspmm.linalg.systems import (
     SCALED_SLACK,
     Batches,
-    Columns,
     Method,
+    MultiVector,
     Outcome,
     Preconditioner,
     Settings,
@@ -34,7 +34,7 @@ from dask_distspmm.linalg.systems import (
     check_residuals,
     column_norms,
     jacobi_weights,
-    matrix_unit,
+    matrix_scale,
     multigrid,
     preconditioned,
     quotients,
@@ -43,11 +43,13 @@ from dask_distspmm.linalg.systems import (
 )
 from dask_distspmm.runtime.spmd.share import Share, kept_by_all
 
-#: Vectors for each column of a batch, besides its basis; and those of the diagonal.
+#: Vectors held for each column of a batch besides its basis, and for the diagonal.
 _VECTORS, _OTHER_VECTORS = 9, 10
-#: A column stagnates if so many cycles leave more than this share of its residual.
+#: A column has stagnated if this many cycles leave more than this fraction of its
+#: residual.
 _PATIENCE, _STAGNANT = 10, 0.99
-#: In roundings of a product: a new vector this short takes a second pass; and this is zero.
+#: In units of ``eps`` times the product's norm: a new basis vector shorter than the first
+#: is orthogonalised again, and one shorter than the second counts as zero.
 _CANCELLED, _NOISE = 1000, 8
 _CURE = "use fewer right-hand sides, a lower restart, or more workers"
 
@@ -65,23 +67,27 @@ def gmres(
 ) -> da.Array:
     """Solve ``A X = B`` for any square A.
 
-    It iterates now, under `spmd`, until ``|b - A x| <= max(rtol * |b|, atol)`` for each
-    column. That residual is computed afresh at each restart and at the end, so it can be
-    relied on. So that a few huge rows can't hide the others, the same must hold within a
-    factor of 100 with each row divided by the sum of its magnitudes.
+    This call is not lazy. It runs restarted GMRES on the workers until
+    ``|b - A x| <= max(rtol * |b|, atol)`` for each column, and recomputes that residual
+    from A at each restart and at the end. The test must also hold, within a factor of 100,
+    with each row divided by the sum of its magnitudes, so that a few huge rows can't hide
+    the others' errors.
 
-    It may work on a renumbered copy of A, unseen: see the option ``order``.
+    The solver may reorder a copy of A so that less data travels: see the option ``order``.
+    The result is always in A's own order.
 
     Parameters
     ----------
-    A : Dask array of sparse chunks, or a sparse matrix in memory
+    A : Dask array of sparse or dense chunks, or a sparse matrix in memory
     B : Dask or NumPy array
         A vector, or one right-hand side in each column.
     x0 : Dask or NumPy array, optional
         A first guess, of B's shape.
     rtol, atol : float
+        The relative and absolute tolerances of the residual.
     restart : int
-        The iterations in a cycle. Each keeps one more vector for each right-hand side.
+        The iterations between restarts. Each keeps one more vector for each right-hand
+        side.
     maxiter : int, optional
         The most iterations in all, each of which is one product. SciPy's counts cycles
         instead. By default it is ``10 * restart`` times A's size.
@@ -91,9 +97,9 @@ def gmres(
     Returns
     -------
     dask.array.Array
-        Persisted, and of B's shape. It comes with a `RuntimeWarning` if the tolerance was
+        X, persisted and of B's shape. A `RuntimeWarning` is given if the tolerance was
         not met in ``maxiter`` iterations, if rounding doesn't allow it, or if the residual
-        stagnates: a cycle gains nothing, or ten gain less than 1%. So it does for a
+        stagnates: a cycle gains nothing, or ten gain less than 1%. That happens for a
         singular system with no solution, which `lsqr` can fit.
 
     Raises
@@ -132,7 +138,7 @@ def _solve(
     restart: int,
     preconditioner: str | None,
 ) -> tuple[Any, list[Outcome]]:
-    unit, cycle = matrix_unit(A, "gmres"), multigrid(A, settings, preconditioner)
+    unit, cycle = matrix_scale(A, "gmres"), multigrid(A, settings, preconditioner)
     batches = Batches(A, B, x0, settings, cycle.nbytes if cycle else 0)
     space, sizes = batches.space, kept_by_all(A, row_sizes, lambda: row_sizes(A))
     apply, gain = (lambda R: R), unit
@@ -144,7 +150,7 @@ def _solve(
 
 def _jacobi(A: Share, space: Space, sizes: np.ndarray, unit: float) -> Preconditioner:
     def inverses() -> Any:
-        entries = diagonal(A, precise(A.dtype))
+        entries = diagonal(A, double_of(A.dtype))
         rounding = np.maximum(_NOISE * space.eps * sizes, np.finfo(kind).tiny)
         entries[abs(entries) < rounding] = 0
         return space.put(jacobi_weights(entries, unit), kind)
@@ -152,7 +158,7 @@ def _jacobi(A: Share, space: Space, sizes: np.ndarray, unit: float) -> Precondit
     kind = space.dtype if A.dtype.kind == "c" else np.finfo(space.dtype).dtype
     weights = kept_by_all(A, (_jacobi, kind), inverses)
 
-    def apply(R: Columns) -> Columns:
+    def apply(R: MultiVector) -> MultiVector:
         backend(space.on_device).weigh_rows(R, R, weights)
         return R
 
@@ -170,28 +176,31 @@ class _Solver:
         restart: int,
         settings: Settings,
     ) -> None:
-        """``A @ apply(R)`` is very roughly ``gain`` times as large as R.
+        """``apply`` is the preconditioner. ``A @ apply(R)`` is roughly ``gain`` times R.
 
-        ``scales`` is as `row_scales` gives it.
+        ``scales`` is the result of `row_scales`.
         """
         self.A, self.space, self.apply, self.gain = A, space, apply, gain
         self.restart, self.rtol, self.most = restart, settings.rtol, settings.maxiter
         self.kernels, self.iterations, self.scales = backend(space.on_device), 0, scales
-        #: What multiplies each entry of the residual, if anything does.
-        self.weights: Columns | None = None
+        #: Factors for the residual's entries while the row-scaled residual is minimised.
+        self.weights: MultiVector | None = None
 
-    def run(self, B: Columns, X: Columns, atol: np.ndarray) -> Outcome:
+    def run(self, B: MultiVector, X: MultiVector, atol: np.ndarray) -> Outcome:
         norms, self.iterations, self.weights = column_norms(self.A, B), 0, None
         goals = np.maximum(self.rtol * norms, atol)
-        residuals = self._lower(B, X, goals, norms)
+        residuals = self._lower_residuals(B, X, goals, norms)
         may_hide = (residuals > atol) & (residuals <= goals)
         if self.scales is not None and may_hide.any():
-            # Huge rows may make up the norm. This one bounds it, and the scaled one too.
+            # Huge rows may dominate the norm. This weighted norm bounds both the plain
+            # residual and the row-scaled one.
             sides = SCALED_SLACK * column_norms(self.A, B * self.scales)
             factors = self.space.put(quotients(norms, sides), np.dtype("f8"))
             weights = namespace(B).maximum(self.scales * factors, 1)
             self.weights = self.space.put(weights, np.finfo(B.dtype).dtype)
-            weighted = self._lower(B, X, np.where(may_hide, goals, np.inf), norms)
+            weighted = self._lower_residuals(
+                B, X, np.where(may_hide, goals, np.inf), norms
+            )
             residuals = np.where(may_hide, weighted, residuals)
         unmet, cure = quotients(residuals, norms)[residuals > goals], None
         if (unmet > self.space.eps**0.5).any():
@@ -204,10 +213,10 @@ class _Solver:
         is_scaled = bool((may_hide & (residuals > goals)).any())
         return Outcome(self.iterations, unmet.tolist(), cure, is_scaled)
 
-    def _lower(
-        self, B: Columns, X: Columns, goals: np.ndarray, norms: np.ndarray
+    def _lower_residuals(
+        self, B: MultiVector, X: MultiVector, goals: np.ndarray, norms: np.ndarray
     ) -> np.ndarray:
-        """Improve X by cycles, until they meet the goals or stall. Gives the residuals."""
+        """Improve X by cycles until it meets the goals or stalls. Return the residuals."""
         R, residuals = self._residual(B, X)
         check_residuals(residuals)
         bases = self.kernels.empty((len(norms), self.restart + 1, len(B)), X.dtype)
@@ -226,35 +235,38 @@ class _Solver:
             history.append(residuals)
         return residuals
 
-    def _residual(self, B: Columns, X: Columns) -> tuple[Columns, np.ndarray]:
+    def _residual(
+        self, B: MultiVector, X: MultiVector
+    ) -> tuple[MultiVector, np.ndarray]:
         R, ones = self.A @ X, np.ones(B.shape[1])
         squares = self.kernels.recur(R, B, ones, -ones)
         if self.weights is not None:
             squares = self.kernels.column_dots(self._weighted(R), R)
         return R, np.sqrt(self.A.allreduce(squares))
 
-    def _weighted(self, R: Columns) -> Columns:
-        """In place."""
+    def _weighted(self, R: MultiVector) -> MultiVector:
+        """Multiply R by the weights, if any, in place."""
         return R if self.weights is None else np.multiply(R, self.weights, out=R)
 
-    def _step(self, W: Columns) -> Columns:
+    def _step(self, W: MultiVector) -> MultiVector:
         """The change of X that is meant to take W off the weighted residual."""
         return self.apply(W if self.weights is None else W / self.weights)
 
     def _cycle(
         self,
         bases: Any,
-        W: Columns,
+        W: MultiVector,
         residuals: np.ndarray,
         active: np.ndarray,
         goals: np.ndarray,
         norms: np.ndarray,
-    ) -> Columns:
-        """From the residual in W, the best step, before the preconditioner."""
+    ) -> MultiVector:
+        """One Arnoldi cycle from the residual W. Return the unpreconditioned step."""
         count, size, eps = len(active), self.restart + 1, self.space.eps
-        # For each column: Arnoldi's Hessenberg matrix; a vector that is orthogonal to that
-        # matrix's columns, whose norm is the residual's fall; and the basis's own products.
-        H, overlaps = np.zeros((2, count, size, size), precise(W.dtype))
+        # For each column: H is Arnoldi's Hessenberg matrix, and `overlaps` has the basis
+        # vectors' inner products. `null` is H's left null vector, whose norm is the
+        # factor by which the residual has fallen.
+        H, overlaps = np.zeros((2, count, size, size), double_of(W.dtype))
         null, lengths = np.eye(size, dtype=H.dtype)[[0] * count], np.ones((count, size))
         steps, goals = np.zeros(count, int), np.maximum(goals, eps * residuals)
         first = quotients(active, residuals)
@@ -266,7 +278,7 @@ class _Solver:
             active = active & np.isfinite(new)
             H[active, :j, j - 1], H[active, j, j - 1] = h[active], new[active]
             steps += active
-            active &= new > _NOISE * eps * _norms(h)  # or the basis holds all there is
+            active &= new > _NOISE * eps * _norms(h)  # else the Krylov space has ended
             lengths[active, j] = new[active]
             null[active, j] = -(null[:, :j] * h).sum(axis=1)[active] / new[active]
             estimates = residuals / _norms(null) * active
@@ -281,22 +293,24 @@ class _Solver:
             side = residuals[n] * np.eye(j + 1)[0]
             Y[n, :j] = np.linalg.lstsq(H[n, : j + 1, :j], side, _NOISE * eps)[0]
         W.fill(0)
-        parts = -self.space.agreed(Y) / lengths / self.gain
+        parts = -self.space.broadcast(Y) / lengths / self.gain
         self.kernels.extend_bases(bases, steps, W, np.zeros(count), parts)
         return W
 
     def _orthogonalise(
         self,
         bases: Any,
-        W: Columns,
+        W: MultiVector,
         j: int,
         active: np.ndarray,
         lengths: np.ndarray,
         overlaps: np.ndarray,
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Make W, the image of vector ``j - 1``, vector j. Gives its parts and its norm.
+        """Turn W, the product of vector ``j - 1``, into vector j of the basis.
 
-        ``lengths`` are the vectors' norms. All else is as if they were normalised.
+        It returns W's coefficients along the earlier vectors, and the new vector's norm.
+        The stored vectors have the norms ``lengths``, but all coefficients are for unit
+        vectors.
         """
         A, kernels, counts = self.A, self.kernels, np.where(active, j, -1)
         lengths, overlaps = lengths[:, :j], overlaps[:, :j, :j]

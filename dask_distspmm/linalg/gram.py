@@ -1,9 +1,9 @@
 """The leading singular vectors of a matrix with few columns, from ``A' A`` itself.
 
 One pass makes that small dense matrix and the columns' sums, in float64. Centring and
-scaling are then done to it, and LAPACK finds its eigenvectors. A `Search` needs ten or
-twenty passes for the same. But this can't see values that are far below the largest, or
-below the means. It then gives nothing, and the search takes over.
+scaling are applied to it, and LAPACK finds its eigenvectors. An `SvdSearch` needs ten or
+twenty passes for the same. But rounding here hides values that are far below the largest,
+or below the means, and then the search takes over.
 """
 
 from __future__ import annotations
@@ -25,22 +25,24 @@ from dask_distspmm.array.shares import room_of
 from dask_distspmm.kernels.backends import on_host
 from dask_distspmm.kernels.gram import gram_and_sums
 from dask_distspmm.linalg.centred import computed
-from dask_distspmm.linalg.columns import Columns
-from dask_distspmm.linalg.singular import Found, Wanted, shapes
+from dask_distspmm.linalg.columns import ColumnMoments
+from dask_distspmm.linalg.singular import SvdRequest, SvdResult, basis_sizes
 from dask_distspmm.runtime.cluster.state import cluster_state
 from dask_distspmm.runtime.graphs import on_top
 from dask_distspmm.runtime.operands import Operand
 from dask_distspmm.runtime.resources import team_of_the_caller
 
-#: The most columns: for each vector in a block of the search's, and in all.
+#: The Gram matrix costs the square of the columns, so they are limited: for each vector
+#: in a block of the search that it replaces, and in all.
 _COLUMNS_PER_VECTOR, _MOST_COLUMNS = 48, 4096
-#: The fewest rows for each column: in the matrix, and in one task.
+#: The fewest rows for each column, in the matrix and in one task. With fewer, making and
+#: adding the dense matrices would outweigh reading A.
 _TALL, _TASK_ROWS = 8, 4
-#: Gram matrices that a process must have room for, and that one task adds up.
+#: How many Gram matrices a process must have room for, and how many one task adds up.
 _COPIES, _FAN_IN = 12, 4
-#: More of them for each further task that it runs at the same time.
+#: Room for this many more is needed for each further task that runs at the same time.
 _TASK_COPIES = 3
-#: The share of a square that rounding may take, unless the matrix's own type takes more.
+#: The relative error allowed in a squared value, unless ``eps`` of A's dtype is larger.
 _ACCURACY = 1e-8
 #: The longer side's vectors are made in float32 if their residuals then stay below this.
 _SINGLE_ACCURACY = 1e-4
@@ -49,7 +51,7 @@ _SINGLE_ACCURACY = 1e-4
 def is_narrow(A: da.Array, k: int, client_room: float) -> bool:
     """Whether the Gram matrix fits, and is likely to cost less than a search."""
     height, width = A.shape
-    most = min(_COLUMNS_PER_VECTOR * shapes(k, width)[0].width, _MOST_COLUMNS)
+    most = min(_COLUMNS_PER_VECTOR * basis_sizes(k, width)[0].width, _MOST_COLUMNS)
     if A.numblocks[1] > 1 or A.dtype.kind == "c" or width > min(most, height / _TALL):
         return False
     size, copies = 8 * width**2, _COPIES + _TASK_COPIES * (_tasks_at_once(A) - 1)
@@ -57,7 +59,7 @@ def is_narrow(A: da.Array, k: int, client_room: float) -> bool:
 
 
 def _tasks_at_once(A: da.Array) -> int:
-    """In one process."""
+    """How many of A's blocks one process may work on at the same time."""
     cluster = cluster_state(futures_of(A))
     if cluster.client:
         return min(cluster.threads_per_worker, A.npartitions)
@@ -70,7 +72,7 @@ class Gram(NamedTuple):
     squares: np.ndarray
     means: np.ndarray
     height: int
-    #: What rounding may have taken from each of those, as a share of its terms.
+    #: The relative rounding error of ``squares`` and ``means``.
     noise: float
 
     @classmethod
@@ -80,13 +82,13 @@ class Gram(NamedTuple):
         noise = float(np.finfo("f8").eps * longest**0.5)
         return cls(np.triu(total[:-1]) / height, total[-1] / height, height, noise)
 
-    def columns(self, A: da.Array) -> Columns:
+    def columns(self, A: da.Array) -> ColumnMoments:
         with np.errstate(over="ignore", invalid="ignore"):
             variances = self.squares.diagonal() - self.means**2
-        return Columns.refined(A, self.means, variances)
+        return ColumnMoments.refined(A, self.means, variances)
 
-    def solved(self, wanted: Wanted) -> tuple[np.ndarray, Any, Found] | None:
-        """What `Search.run` gives, or None if rounding could spoil it."""
+    def solved(self, wanted: SvdRequest) -> tuple[np.ndarray, Any, SvdResult] | None:
+        """The same result as `SvdSearch.run`, or None if rounding could spoil it."""
         import scipy.linalg
 
         width, k, factors = len(self.means), wanted.k, wanted.factors
@@ -114,12 +116,15 @@ class Gram(NamedTuple):
         is_clear = eps * largest <= _SINGLE_ACCURACY * squares[0]
         is_in_range = eps**4 < values[-1] and values[0] < eps**-4
         dtype = wanted.dtype if is_clear and is_in_range else V.dtype
-        found = Found(values, np.eye(k), "")
+        found = SvdResult(values, np.eye(k), "")
         return V[:, ::-1].astype(dtype), means if wanted.center else None, found
 
 
 def _gram_and_sums(A: da.Array) -> da.Array:
-    """Short blocks share a task, since each task makes a whole Gram matrix."""
+    """A lazy ``A' A``, with the column sums as one more row.
+
+    Short blocks share a task, since each task makes a whole Gram matrix.
+    """
     source, blocks = checked_blocks(Operand.of(A), dense_too=True)
     width, name = A.shape[1], f"gram-{uuid.uuid4().hex}"
     windows = np.cumsum([0, *A.chunks[0]]) // (_TASK_ROWS * width)

@@ -16,23 +16,25 @@ import scipy.sparse as sp
 
 from dask_distspmm.plan.room import check_fits
 
-#: What building takes at its peak for each nonzero and each row of A, in numbers of the
-#: solution's precision with their indices.
+#: The peak memory of the setup, in copies of A in double precision.
 _COPIES = 15
 #: PyAMG's indices have 32 bits.
 MOST_NONZEROS = 2**31 - 1
-#: A level with so few rows is inverted, and a row interpolates from at most so many others.
+#: A level of at most this many rows is inverted. A row interpolates from at most this
+#: many coarse rows, which limits fill-in.
 _COARSEST, _WIDEST = 150, 4
-#: An entry is a strong connection if it is this share of the largest beside it.
+#: An entry is a strong connection if it is this fraction of its row's largest
+#: off-diagonal entry. This is the usual threshold.
 _STRONG = 0.25
-#: Ruge and Stüben's second pass is vital where rows have so few strong connections. Where
-#: they have more it gains little, and its time grows with their square.
+#: Ruge and Stüben's second pass is used up to this many strong connections a row, where
+#: it is vital. With more it gains little, and its time grows with their square.
 _THIN = 12
-#: Levels end where they would have so many times A's nonzeros together.
+#: The limit on the operator complexity: all levels' nonzeros divided by A's.
 _MOST_COMPLEXITY = 5
-#: Over the sum of a row's magnitudes, any weight below 2 converges for a definite matrix.
+#: The smoother's weight, which is divided by the sum of a row's magnitudes. Any weight
+#: below 2 converges for a definite matrix.
 _DAMPING = 1.5
-#: So many roundings of the entries that a number was summed from count as zero.
+#: A sum counts as zero if it is below this many ``eps`` of its terms.
 _NOISE = 50
 _CURE = 'use preconditioner="jacobi"'
 
@@ -48,7 +50,7 @@ class Level(NamedTuple):
 
 class Hierarchy(NamedTuple):
     levels: list[Level]
-    #: About the inverse of the matrix below the last level.
+    #: An approximate inverse of the coarsest matrix, which is below the last level.
     bottom: Any
 
 
@@ -73,10 +75,10 @@ def check_size(nnz: int, rows: int, dtype: np.dtype[Any], room: float) -> None:
 
 
 def hierarchy_of(A: Any, eps: float) -> Hierarchy:
-    """A is CSR in double precision, whose entries have been rounded to ``eps``."""
+    """Coarsen A, a CSR matrix in double precision whose entries are good to ``eps``."""
     levels, sizes, spare = list[Level](), abs(A.diagonal()), _MOST_COMPLEXITY * A.nnz
-    # `sizes` is the diagonal as it would be if nothing cancelled. Beside it, the diagonal
-    # of a component of a singular matrix that has shrunk to one row is only rounding.
+    # `sizes` is the diagonal as it would be if no terms cancelled. A singular component
+    # that has shrunk to one row has a diagonal entry of mere rounding beside that.
     while A.shape[0] > _COARSEST:
         diagonal, spare = A.diagonal(), spare - A.nnz
         weights = _weights(A, diagonal, _NOISE * eps * sizes)
@@ -95,7 +97,7 @@ def _with_values(A: Any, values: np.ndarray) -> Any:
 
 
 def _weights(A: Any, diagonal: np.ndarray, noise: np.ndarray) -> np.ndarray:
-    """Jacobi's, damped by each row's magnitudes (Baker et al.'s l1 smoother)."""
+    """The weights of Baker et al.'s l1-Jacobi smoother."""
     totals = _with_values(A, abs(A.data)) @ np.ones(A.shape[1])
     divisors = np.maximum(totals / _DAMPING, abs(diagonal))
     divisors[totals <= noise] = np.inf
@@ -103,6 +105,7 @@ def _weights(A: Any, diagonal: np.ndarray, noise: np.ndarray) -> np.ndarray:
 
 
 def _interpolation(A: Any, diagonal: np.ndarray) -> tuple[Any, np.ndarray]:
+    """The interpolation matrix P, and a mask of the coarse rows."""
     from pyamg.classical import interpolate, split
     from pyamg.strength import classical_strength_of_connection
 
@@ -118,7 +121,7 @@ def _interpolation(A: Any, diagonal: np.ndarray) -> tuple[Any, np.ndarray]:
 
 
 def _truncated(P: Any) -> Any:
-    """Each row keeps its largest entries, and the sum of their magnitudes."""
+    """Keep each row's `_WIDEST` largest entries, rescaled to the same absolute sum."""
     counts = np.diff(P.indptr)
     if not len(wide := np.flatnonzero(counts > _WIDEST)):
         return P
@@ -141,7 +144,7 @@ def _galerkin(A: Any, P: Any, most: int) -> Any:
     terms = np.diff(P.indptr).astype("i8") @ np.diff(AP.indptr)
     if terms <= most:
         return R @ AP
-    # Many terms add up, but it isn't known how many. So it is made a slab at a time.
+    # The terms only bound the nonzeros, so multiply a slab of rows at a time and count.
     slabs, cuts = [], np.linspace(0, R.shape[0], 2 + 2 * terms // most).astype(int)
     for start, stop in itertools.pairwise(cuts):
         slabs.append(R[start:stop] @ AP)
@@ -151,7 +154,7 @@ def _galerkin(A: Any, P: Any, most: int) -> Any:
 
 
 def _inverse(A: np.ndarray, sizes: np.ndarray, noise: float) -> Any:
-    """Without the directions in which it is singular."""
+    """The pseudo-inverse of the coarsest matrix, after scaling it by ``sizes``."""
     scales = 1 / np.sqrt(np.where(sizes, sizes, sizes.max(initial=0) or 1))
     U, s, Vt = np.linalg.svd(scales[:, None] * A * scales)
     kept = s > noise

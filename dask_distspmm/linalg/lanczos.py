@@ -1,12 +1,12 @@
 """Block Lanczos with thick restarts, for `eigsh` and `svd`.
 
-A block of vectors is multiplied by a symmetric operator. What that adds to the basis so
-far, made orthonormal, is the next block. The best vectors in the basis are the
-eigenvectors of the operator's small projection onto it, and what each still gets wrong
-lies in the next block. A full basis is cut down to its best vectors.
+Each step multiplies a block of vectors by a symmetric operator, and orthonormalises the
+product against the basis to get the next block. The Ritz vectors are the eigenvectors of
+the operator's small projection onto the basis, and their residuals lie in the next block.
+A restart cuts a full basis down to its best Ritz vectors.
 
 Rounding blurs every value by about ``eps`` times the largest. To see smaller ones, the
-largest eigenvectors are *locked*, and a new run works at right angles to them.
+largest eigenvectors are *locked*, and a new run works orthogonally to them (deflation).
 """
 
 from __future__ import annotations
@@ -16,15 +16,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_distspmm.linalg.spaces import Space, precise
+from dask_distspmm.linalg.spaces import Space, double_of
 
 Operator = Callable[[Any], Any]
 
 #: One round of `orthonormal` is enough if it magnifies rounding errors less than this.
 _HARMLESS = 16
-#: How often a random start may be so poor in an eigenvector that `may_hide` overlooks it.
+#: The accepted chance that a random start has so little of an eigenvector that
+#: `may_have_missed` overlooks it.
 _BAD_LUCK = 1e-3
-#: Numbers that `may_hide` keeps. In a longer run, every value has had time to show.
+#: The most numbers kept for `may_have_missed`. In a longer run, every value has had time
+#: to appear.
 _MOST_HISTORY = 1 << 20
 
 
@@ -33,15 +35,16 @@ class Ritz(NamedTuple):
     values: np.ndarray
     #: In each row, a Ritz vector's coordinates in the basis.
     ritz_vectors: np.ndarray
-    #: The norms of their residuals, but for rounding.
+    #: The norms of their residuals, as they would be in exact arithmetic.
     errors: np.ndarray
 
 
 class _Cycle(NamedTuple):
-    """The Ritz vectors at some moment since the last restart."""
+    """What `Lanczos.may_have_missed` needs of the Ritz vectors of one restart cycle."""
 
     values: np.ndarray
-    #: Their residuals along the next block, and their parts along the cycle's first.
+    #: Their residuals in the next block's coordinates, and their components along the
+    #: cycle's first block.
     residuals: np.ndarray
     origins: np.ndarray
 
@@ -50,22 +53,24 @@ class Lanczos:
     def __init__(
         self, space: Space, operator: Operator, start: Any, room: int, locked: Any
     ) -> None:
-        """``operator`` takes and gives vectors as columns. ``room`` is the basis's."""
+        """``operator`` maps columns to columns. The basis holds ``room`` vectors."""
         self.space, self.operator = space, operator
         self.dimension = space.length - len(locked)
         self.room = room if room + len(start) < self.dimension else self.dimension
         self.held = space.empty(len(locked) + self.room)
         self.locked, self.basis = self.held[: len(locked)], self.held[len(locked) :]
         self.locked[:] = locked
-        self.projection = np.zeros((self.room, self.room), precise(space.dtype))
+        self.projection = np.zeros((self.room, self.room), double_of(space.dtype))
         self.next = orthonormal(space, start[: self.dimension], self.locked)[0]
         self.size, self.width = 0, len(self.next)
         #: The residual block of the Lanczos recurrence, in the coordinates of `next`. It
         #: is carried along, since measuring it would put rounding under the residuals.
         self.coupling = np.zeros((self.width, 0))
-        #: About the operator's norm; and in its units, the next block's least length.
+        #: An estimate of the operator's norm, and the residual block's smallest singular
+        #: value in that unit.
         self.scale = self.shortest = 0.0
-        #: One for each restart; and where in the basis the block after the last one is.
+        #: A record of each past cycle, and where this cycle's first block is in the
+        #: basis.
         self.cycles: list[_Cycle] = []
         self.first = slice(0, self.width)
 
@@ -78,12 +83,12 @@ class Lanczos:
         return self.size + len(self.next) > self.room or self.is_complete
 
     def extend(self) -> bool:
-        """One product. False if it isn't finite."""
+        """Add the next block to the basis, by one product. False if that isn't finite."""
         space, new = self.space, slice(self.size, self.size + len(self.next))
         recent = slice(new.start - self.coupling.shape[1], new.stop)
         self.basis[new], self.size, self.next = self.next, new.stop, self.basis[:0]
         block = self._image(self.basis[new])
-        parts = space.remove(self.basis[recent], block)
+        parts = space.project_out(self.basis[recent], block)
         if not np.isfinite(parts).all():
             return False
         self.projection[: new.start, new] = 0
@@ -105,16 +110,16 @@ class Lanczos:
         return True
 
     def _image(self, block: Any) -> Any:
-        return self._unlocked(self.space.image(self.operator, block))
+        return self._unlocked(self.space.apply_to(self.operator, block))
 
     def _unlocked(self, block: Any) -> Any:
-        """Twice, since the parts along the locked vectors may dwarf the rest."""
-        return self.space.without(self.locked, block, times=2)
+        """Project out the locked vectors: twice, since those parts may dwarf the rest."""
+        return self.space.orthogonalise(self.locked, block, times=2)
 
     def ritz(self) -> Ritz:
         values, axes = self.space.eigh(self.projection[: self.size, : self.size])
         errors = np.linalg.norm(self._coupling_of(axes.T) / self.scale, axis=0)
-        return Ritz(values, axes.T, self.space.agreed(errors * self.scale))
+        return Ritz(values, axes.T, self.space.broadcast(errors * self.scale))
 
     def _coupling_of(self, ritz_vectors: np.ndarray) -> np.ndarray:
         return self.coupling @ ritz_vectors[:, self.size - self.coupling.shape[1] :].T
@@ -123,19 +128,19 @@ class Lanczos:
         return self._unlocked(self.space.put(ritz_vectors) @ self.basis[: self.size])
 
     def to_lock(self, values: np.ndarray, ritz_vectors: np.ndarray) -> Any:
-        """The vectors of some of the largest values, after one more product.
+        """The Ritz vectors of some of the largest values, polished by one more product.
 
-        A sum of the basis has errors of ``eps`` in every entry. The product shrinks those
-        of the small entries, which a much larger value would otherwise magnify.
+        A combination of basis vectors has an error of ``eps`` in every entry. The product
+        shrinks the errors of the small entries, which a much larger value would magnify.
         """
         vectors = self.vectors(ritz_vectors)
         block = self._image(vectors * self.space.put(1 / values[:, None]))
         if not self.space.norms(block - vectors).sum() < 0.1:  # it is mostly rounding
             return vectors
-        return self.space.straightened(block)
+        return self.space.cholesky_qr(block)
 
     def restart(self, ritz: Ritz, kept: np.ndarray) -> None:
-        """``kept`` has the places in ``ritz`` of the vectors that stay."""
+        """Shrink the basis to the Ritz vectors with the indices ``kept``."""
         if not self._is_long:
             self.cycles.append(self._cycle(ritz))
         self.basis[: len(kept)] = self.vectors(ritz.ritz_vectors[kept])
@@ -151,7 +156,7 @@ class Lanczos:
         origins = ritz.ritz_vectors[:, self.first].conj()
         return _Cycle(ritz.values, self._coupling_of(ritz.ritz_vectors), origins)
 
-    def may_hide(self, ritz: Ritz, points: np.ndarray) -> bool:
+    def may_have_missed(self, ritz: Ritz, points: np.ndarray) -> bool:
         """Whether one of ``points`` could be an eigenvalue that hasn't shown yet.
 
         Small residuals prove that the values found are eigenvalues, but not that none
@@ -174,16 +179,16 @@ class Lanczos:
         if np.isfinite(bounds).all():
             largest = np.linalg.norm(bounds, 2, axis=(1, 2)).max()
         least = (2 * gammaincinv(self.width / 2, _BAD_LUCK) / self.dimension) ** 0.5
-        return bool(self.space.agreed(np.float64(largest > least)))
+        return bool(self.space.broadcast(np.float64(largest > least)))
 
 
 def gaps(
     values: np.ndarray, margins: np.ndarray, low: float, high: float
 ) -> np.ndarray:
-    """Points from ``low`` to ``high`` that are more than its margin from every value.
+    """Points from ``low`` to ``high`` that lie outside every value's margin.
 
-    They are the ends and the middles of such stretches. Next to a value is where
-    `Lanczos.may_hide` can rule out the least.
+    They are the ends and the middles of the gaps. The ends matter most, since
+    `Lanczos.may_have_missed` can rule out the least next to a value.
     """
     ends = np.sort(np.r_[values - 1.01 * margins, values + 1.01 * margins])
     points = np.r_[ends, (ends[1:] + ends[:-1]) / 2]
@@ -191,36 +196,36 @@ def gaps(
     return points[is_clear & (low <= points) & (points <= high)]
 
 
-def layer(dtype: np.dtype[Any]) -> float:
-    """Values down to this share of the largest have vectors that are fit to be locked."""
+def lockable_ratio(dtype: np.dtype[Any]) -> float:
+    """A vector is accurate enough to lock if its value is this fraction of the largest."""
     return float(np.finfo(dtype).eps) ** 0.25
 
 
 def orthonormal(
     space: Space, block: Any, basis: Any, expected: float = 0
 ) -> tuple[Any, np.ndarray, float]:
-    """As many vectors, orthonormal, that add to ``basis`` all that ``block`` would.
+    """Orthonormalise ``block`` against ``basis`` and within itself, overwriting it.
 
-    The block is overwritten. Also gives what it adds, in the coordinates of those vectors,
-    and the least length of that. Going through the Gram matrix is many times faster than
-    QR. Each round takes out the rounding of the one before, and random vectors stand in
-    for any that are only that.
+    It returns the new vectors Q; the factor R, such that Q R is the block's part outside
+    the basis; and R's smallest singular value. It works through the Gram matrix, which is
+    many times faster than Householder QR. Each round removes the rounding error of the
+    one before, and a random vector replaces any that was only rounding.
 
-    Most parts are too small to matter, given the length that the rest is ``expected`` to
-    have. Leaving them in spares reading most of the basis again.
+    ``expected`` is a guess at that singular value. Components along the basis that are
+    negligible beside it are left in, which saves reading most of the basis again.
     """
     eps, factor, shortest = space.eps, np.eye(len(block)), 0.0
     if not len(block):
         return block, factor, shortest
     for turn in range(64):
-        parts = space.remove(basis, block, _HARMLESS * eps * expected)
+        parts = space.project_out(basis, block, _HARMLESS * eps * expected)
         weights, axes = space.eigh(space.gram(block))
         lengths = np.sqrt(weights.clip(max(1e-14 * weights[-1], 1e-64)))
         block = space.put((axes / lengths).T) @ block
         factor = (axes * lengths).conj().T @ factor
         lost = 0 if weights[-1] > 1e-50 else len(block)
         if turn > 1 and weights[0] < 1e-4 and not lost:
-            shares = space.agreed(abs(factor).max(axis=1))
+            shares = space.broadcast(abs(factor).max(axis=1))
             is_rounding = (weights < 1e-4) & (shares <= eps * shares.max())
             lost = int(is_rounding.cumprod().sum())
         shortest = shortest or float(lengths[0])

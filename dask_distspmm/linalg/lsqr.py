@@ -20,22 +20,23 @@ from dask_distspmm.linalg.magnitudes import column_squares
 from dask_distspmm.linalg.systems import (
     SCALED_SLACK,
     Batches,
-    Columns,
     Method,
+    MultiVector,
     Outcome,
     Settings,
     System,
     check_residuals,
     column_norms,
-    matrix_unit,
+    matrix_scale,
     quotients,
 )
 from dask_distspmm.runtime.spmd.share import Share, context_of
 
 _METHOD = Method("lsqr", 4, vectors=9, other_vectors=8, images=7, both_ways=True)
-#: Below so many roundings, a recurrence would go on to fit the rounding itself.
+#: A column stops once ``A^H r`` is within this many ``eps``, or it would fit rounding
+#: error.
 _ROUNDINGS = 4
-#: ``A^H r`` can't be computed afresh to much less than so many roundings of b.
+#: ``A^H r`` can't be recomputed to much less than this many ``eps`` times the norm of b.
 _NOISE = 1000
 
 
@@ -51,29 +52,30 @@ def lsqr(
 ) -> da.Array:
     """Minimise ``|b - A x|**2 + damp**2 * |x|**2``, for each column b of B.
 
-    It iterates now, under `spmd`, until the residual r is small,
-    ``|r| <= max(rtol * |b|, atol)``, or is at right angles to A's columns,
-    ``|(A^H r) / column norms| <= rtol * |r|``. Both are computed afresh at the end. With
+    This call is not lazy. It runs LSQR on the workers until the residual r is small,
+    ``|r| <= max(rtol * |b|, atol)``, or is orthogonal to A's columns,
+    ``|(A^H r) / column norms| <= rtol * |r|``. Both are recomputed from A at the end. With
     damping, A stands for ``[A; damp * I]``, and b for ``[b; 0]``.
 
-    So that a huge column can't hide the others, the first test is stricter by as much as
-    the columns' norms differ by over a factor of 100, as far as rounding allows. If A
-    is ill-conditioned, it iterates further, until the smallest singular value met so far
-    bounds the error in ``A x`` by ``sqrt(rtol) * |r|``. Still, columns that depend on each
-    other to within about ``100 * rtol`` may count as dependent, and then x can be far from
-    the exact one. If such differences matter, lower ``rtol`` and use float64.
+    If the norms of A's columns differ by more than a factor of 100, the first test is
+    tightened by the excess, as far as rounding allows, so that a huge column can't hide
+    the others. If A is ill-conditioned, the solver goes on until the smallest singular
+    value met so far bounds the error in ``A x`` by ``sqrt(rtol) * |r|``. Still, columns
+    that are dependent to within about ``100 * rtol`` may count as dependent, and then x
+    can be far from the exact solution. If that matters, lower ``rtol`` and use float64.
 
     Parameters
     ----------
-    A : Dask array of sparse chunks, or a sparse matrix in memory
-        Of any shape and rank.
+    A : Dask array of sparse or dense chunks, or a sparse matrix in memory
+        A may have any shape and rank.
     B : Dask or NumPy array
         A vector, or one right-hand side in each column.
     damp : float
+        The weight of the penalty on x, as in ridge regression. 0 is plain least squares.
     x0 : Dask or NumPy array, optional
         A first guess. Unlike in SciPy, damping still pulls towards zero. If there are many
-        solutions you get the nearest to it, which by default is the shortest. But a
-        right-hand side of zeros always gives zeros.
+        solutions you get the one nearest to ``x0``, or the shortest if there is no ``x0``.
+        A right-hand side of zeros always gives zeros.
     rtol : float, optional
         By default 1e-8, or 1e-5 in single precision. If r is too small for rounding to
         show its angle, the second test passes once only rounding is left.
@@ -86,7 +88,7 @@ def lsqr(
     Returns
     -------
     dask.array.Array
-        Persisted, with a row for each column of A. It comes with a `RuntimeWarning` if the
+        X, persisted, with a row for each column of A. A `RuntimeWarning` is given if the
         tolerance was not met in ``maxiter`` iterations, or if rounding doesn't allow it.
 
     Raises
@@ -119,7 +121,7 @@ def _solve(
     A: Share, B: Any, x0: Any, settings: Settings, damp: float
 ) -> tuple[Any, list[Outcome]]:
     batches = Batches(A, B, x0, settings, held=8 * A.shape[1])  # for `column_squares`
-    unit = max(matrix_unit(A, "lsqr"), damp)
+    unit = max(matrix_scale(A, "lsqr"), damp)
     squares = column_squares(A, unit)
     sizes = on_host(squares)
     sizes = np.sqrt(sizes[sizes > 0] + (damp / unit) ** 2)
@@ -140,9 +142,10 @@ class _Solver:
         strictness: float,
         settings: Settings,
     ) -> None:
-        """It works on ``A / unit``, whose squared column norms are ``1 / weights``.
+        """The solver works on ``A / unit``, whose squared column norms are ``1 / weights``.
 
-        It aims at a residual of ``strictness * rtol``, which is less if those differ much.
+        It aims at a relative residual of ``strictness * rtol``. ``strictness`` is below 1
+        if the column norms differ much.
         """
         self.A, self.damp, self.unit, self.weights = A, damp / unit, unit, weights
         self.rtol, self.most = settings.rtol, settings.maxiter
@@ -151,8 +154,8 @@ class _Solver:
         self.strictness = min(max(strictness, floor), 1)
         self.kernels = backend(context_of(A).local.on_device)
 
-    def run(self, B: Columns, X: Columns, atol: np.ndarray) -> Outcome:
-        """Rounding makes the estimates drift, so it starts over from the true residual."""
+    def run(self, B: MultiVector, X: MultiVector, atol: np.ndarray) -> Outcome:
+        """Iterate, and restart from the true residual, since the estimates drift."""
         norms, self.iterations = column_norms(self.A, B), 0
         goals = np.maximum(self.strictness * self.rtol * norms, atol)
         lows = np.full((2, len(atol)), np.inf)
@@ -179,15 +182,22 @@ class _Solver:
             lows = np.minimum(lows, errors)
             self._iterate(X, U, V, alpha, residuals, active, goals, norms)
 
-    def _forward(self, U: Any, V: Columns, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """``U = a * (A @ V) + b * U``, in both of its parts. Gives norms."""
+    def _forward(
+        self, U: Any, V: MultiVector, a: np.ndarray, b: np.ndarray
+    ) -> np.ndarray:
+        """``U = a * (A @ V) + b * U``, in both of U's parts. Return U's column norms."""
         squares = self.kernels.recur(U[0], self.A @ V, a / self.unit, b)
         if self.damp:
             squares += self.kernels.recur(U[1], V, a * self.damp, b)
         return np.sqrt(self.A.allreduce(squares))
 
-    def _backward(self, V: Columns, U: Any, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        """``V = a * (A^H @ U) + b * V``. Gives norms: plain, and over A's column norms."""
+    def _backward(
+        self, V: MultiVector, U: Any, a: np.ndarray, b: np.ndarray
+    ) -> np.ndarray:
+        """``V = a * (A^H @ U) + b * V``.
+
+        It returns V's column norms: plain, and with each row divided by A's column norm.
+        """
         A = self.A
         Q = (A.T @ U[0].conj()).conj() if A.dtype.kind == "c" else A.T @ U[0]
         lower = U[1] if self.damp else Q
@@ -197,9 +207,9 @@ class _Solver:
 
     def _iterate(
         self,
-        X: Columns,
+        X: MultiVector,
         U: Any,
-        V: Columns,
+        V: MultiVector,
         alpha: np.ndarray,
         beta: np.ndarray,
         active: np.ndarray,
@@ -219,7 +229,7 @@ class _Solver:
         self.kernels.advance(X, W, V, np.array([zeros, quotients(1, alpha), zeros]))
         while active.any() and self.iterations < self.most:
             self.iterations += 1
-            back = -quotients(alpha * active, beta)  # a column at rest becomes zeros
+            back = -quotients(alpha * active, beta)  # zero for a finished column
             beta = self._forward(U, V, quotients(active, alpha), back)
             back = -quotients(beta, alpha)
             alpha, scaled = self._backward(V, U, quotients(1, beta), back)

@@ -1,7 +1,8 @@
-"""How large a matrix's numbers are, which tells a small value from one that is zero.
+"""Measure a matrix's entries, rows and columns, for the solvers' scaling and tests.
 
-Beside one huge entry, every other value of a matrix looks like rounding. So a value counts
-as zero only if it is also far below the matrix's *modest* numbers: its lowest tenth.
+Beside one huge entry, every other value of a matrix looks like rounding. So a value
+counts as zero only if it is also far below the *low decile* of the matrix's numbers: the
+size that a tenth of them don't exceed.
 """
 
 from __future__ import annotations
@@ -27,9 +28,12 @@ _BATCH = 1 << 18
 
 
 class Magnitudes(NamedTuple):
-    """Of some nonzero numbers, as powers of two. Both are 0 if there are none."""
+    """The low decile and the largest of some nonzero numbers, as powers of two.
 
-    modest: float
+    Both are 0 if there are no nonzero numbers.
+    """
+
+    low_decile: float
     largest: float
 
     @classmethod
@@ -41,7 +45,7 @@ class Magnitudes(NamedTuple):
 
     @classmethod
     def of(cls, A: da.Array | Share) -> Magnitudes:
-        """Of its entries, in one pass. For a share, it is a collective."""
+        """Measure A's entries in one pass. For a `Share`, this is a collective."""
         if isinstance(A, Share):
             counts = A.allreduce(sum(map(_counts_in, context_of(A).blocks)))
         else:
@@ -50,13 +54,13 @@ class Magnitudes(NamedTuple):
 
     @classmethod
     def of_numbers(cls, A: Share | None, numbers: np.ndarray) -> Magnitudes:
-        """With a share it is a collective, of all ranks' ``numbers``."""
+        """Measure ``numbers``. With a `Share`, this is a collective over all ranks."""
         counts = _counts(numbers)
         return cls.of_counts(counts if A is None else A.allreduce(counts))
 
 
 def diagonal(A: Share, dtype: DTypeLike = "f8") -> np.ndarray:
-    """This rank's stretch of it: only the real part, unless ``dtype`` is complex."""
+    """This rank's part of A's diagonal: the real part, unless ``dtype`` is complex."""
     parts, top = [np.zeros(0)], A.rows.start
     for block in context_of(A).blocks:
         parts += [block.to_scipy().diagonal(top)] if block.shape[0] else []
@@ -70,7 +74,7 @@ def diagonal(A: Share, dtype: DTypeLike = "f8") -> np.ndarray:
 def column_squares(A: Share, unit: float) -> Any:
     """The squared norm of each of this rank's columns of ``A / unit``. A collective.
 
-    They are where the vectors are. Partial sums travel as those of ``A.T @ Y`` do.
+    The result is on A's device. Partial sums travel as those of ``A.T @ Y`` do.
     """
     context, sums = context_of(A), np.zeros(A.shape[1])
     local = context.local
@@ -118,7 +122,7 @@ def _counts_in(block: Block) -> np.ndarray:
 
 
 def _counts(numbers: np.ndarray) -> np.ndarray:
-    """How many have each binary exponent."""
+    """A histogram of the binary exponents of the nonzero numbers."""
     counts = np.zeros(2 * _EXPONENTS, "i8")
     for start in range(0, len(numbers), _BATCH):
         sizes = _sizes(numbers[start : start + _BATCH])

@@ -21,52 +21,55 @@ from dask_distspmm.kernels.backends import backend, mover
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.checks import floating
 from dask_distspmm.linalg import hierarchy
-from dask_distspmm.linalg.spaces import precise
+from dask_distspmm.linalg.spaces import double_of
 from dask_distspmm.plan import halo
 from dask_distspmm.plan.layout import Layout
 from dask_distspmm.runtime.local import LocalMatrix, stacked
 from dask_distspmm.runtime.resources import spare_bytes
 from dask_distspmm.runtime.spmd.share import Context, Share, context_of, kept_by_all
 
-#: With fewer nonzeros for each rank, a level's products take less than their messages.
+#: A level with fewer nonzeros for each rank goes to rank 0, since its messages would take
+#: longer than its products.
 _LEAST_SHARED = 10_000
 #: What a cycle holds for each column, over all levels, in vectors as long as A.
 CYCLE_VECTORS = 8
 
 
 class _Rows(NamedTuple):
-    """A rank's, of one matrix."""
+    """One rank's rows of one matrix of the hierarchy."""
 
     block: Block
     layout: Layout
 
 
 class _Levels:
-    """What a rank keeps with the prepared matrix. Making it is a collective."""
+    """A rank's part of the hierarchy, kept with A. Making it is a collective."""
 
     def __init__(self, A: Share, dtype: np.dtype[Any], room: float) -> None:
         context = context_of(A)
         nnz = A.allreduce(sum(block.nnz for block in context.blocks))
         hierarchy.check_size(int(nnz), A.shape[1], A.dtype, room)
         A.progress("building the levels of multigrid")
-        rows, weights = _handed_out(context, dtype)
-        #: The smoother's, for each level.
+        rows, weights = _build_and_scatter(context, dtype)
+        #: The smoother's weights, for each level.
         self.weights = [*map(mover(context.local.on_device), weights)]
-        #: Each level's P and the next one's A in turn, and the bottom for the last A.
-        self.matrices = [*zip(_locals(context, rows), rows, strict=True)]
+        #: In order: P0, A1, P1, A2, ..., with the coarsest inverse in place of the last
+        #: A.
+        self.matrices = [*zip(_local_matrices(context, rows), rows, strict=True)]
         sizes = (sys.getsizeof(x) + own.block.nbytes for x, own in self.matrices)
         self.frozen_bytes = sum(sizes) + sum(x.nbytes for x in weights)
 
     @property
     def nbytes(self) -> int:
-        """With the kernels' forms, which are made on first use."""
+        """The bytes held, counting the kernels' copies that are made on first use."""
         forms = (max(x.grown_bytes(), rows.block.nbytes) for x, rows in self.matrices)
         return int(self.frozen_bytes + sum(forms))
 
 
-def _handed_out(
+def _build_and_scatter(
     context: Context, dtype: np.dtype[Any]
 ) -> tuple[list[_Rows], list[np.ndarray]]:
+    """Gather A on rank 0, build the hierarchy there, and return this rank's part."""
     comm, local = context.comm, context.local
     parts: list[Any] = [None] * comm.count
     parts[0] = [block.to_host() for block in context.blocks]
@@ -82,15 +85,17 @@ def _handed_out(
         del parts
         eps = float(np.finfo(floating(local.dtype)).eps)
         eps = max(eps, float(np.finfo(dtype).eps))
-        matrix = algebra.cast(whole, precise(local.dtype)).to_scipy()
-        parts = _cut(hierarchy.hierarchy_of(matrix, eps), local.layout.rows, dtype)
+        matrix = algebra.cast(whole, double_of(local.dtype)).to_scipy()
+        parts = _split_among_ranks(
+            hierarchy.hierarchy_of(matrix, eps), local.layout.rows, dtype
+        )
     return objects_to_all(comm, "is handing out the levels of multigrid", parts)[0]
 
 
-def _cut(
+def _split_among_ranks(
     built: hierarchy.Hierarchy, bounds: tuple[int, ...], dtype: np.dtype[Any]
 ) -> list[tuple[list[_Rows], list[np.ndarray]]]:
-    """For each rank."""
+    """For each rank: its rows of every matrix, and of every level's weights."""
     ranks, real = len(bounds) - 1, np.finfo(dtype).dtype
     parts: list[Any] = [([], []) for _ in range(ranks)]
 
@@ -119,8 +124,8 @@ def _cut(
     return parts
 
 
-def _locals(context: Context, matrices: Sequence[_Rows]) -> list[LocalMatrix]:
-    """A collective."""
+def _local_matrices(context: Context, matrices: Sequence[_Rows]) -> list[LocalMatrix]:
+    """Plan each matrix's halo, and make its `LocalMatrix`. A collective."""
     comm, local = context.comm, context.local
     own = [halo.needs([x.block], [0], x.block.shape[1], False) for x in matrices]
     needs = objects_to_all(comm, "is planning multigrid's halos", [own] * comm.count)
@@ -143,7 +148,7 @@ class Multigrid:
     """
 
     def __init__(self, A: Share, dtype: np.dtype[Any], room: float) -> None:
-        """The first rank may fill ``room`` bytes of the host, the first time."""
+        """``room`` is the host memory that rank 0 may use to build the hierarchy."""
         make = functools.partial(_Levels, A, dtype, room)
         kept, context = kept_by_all(A, (Multigrid, dtype), make), context_of(A)
         *shares, self.bottom = [
@@ -158,7 +163,7 @@ class Multigrid:
         self.spare = spare_bytes()
 
     def __call__(self, B: Any, depth: int = 0) -> Any:
-        """About ``inv(A) @ B``, for a matrix B in C order."""
+        """An approximation of ``inv(A) @ B``, for a matrix B in C order."""
         if depth == len(self.levels):
             return self.bottom @ B
         A, weights, P, R = self.levels[depth]

@@ -14,7 +14,7 @@ from dask_distspmm.array.shares import room_in_a_loop, room_of, shared_out
 from dask_distspmm.kernels.checks import floating
 from dask_distspmm.linalg.budget import TASK_COPIES
 from dask_distspmm.linalg.centred import Centred, CentredShare, computed
-from dask_distspmm.linalg.spaces import precise
+from dask_distspmm.linalg.spaces import double_of
 from dask_distspmm.plan.room import check_fits
 from dask_distspmm.runtime.spmd.open_loop import OpenLoop
 from dask_distspmm.runtime.spmd.share import Share
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from scipy.sparse.linalg import LinearOperator
 
 
-#: Of some columns with A, or if told so with its transpose.
+#: ``product(X, transposed)`` is ``A @ X``, or ``A.T @ X`` if ``transposed``.
 _Product = Callable[[np.ndarray, bool], np.ndarray]
 
 
@@ -37,14 +37,14 @@ def aslinearoperator(A: Any, center: bool = False) -> LinearOperator:
 
     Parameters
     ----------
-    A : Dask array of sparse chunks, or a sparse matrix in memory
+    A : Dask array of sparse or dense chunks, or a sparse matrix in memory
     center : bool
-        Whether the operator is A less each column's mean.
+        Whether the operator is A minus each column's mean.
 
     Returns
     -------
     scipy.sparse.linalg.LinearOperator
-        Of A's dtype, or float64 for bool and integers.
+        It has A's dtype, or float64 for bool and integers.
 
     Raises
     ------
@@ -66,7 +66,7 @@ def aslinearoperator(A: Any, center: bool = False) -> LinearOperator:
     check_sizes(A)
     dtype = floating(A.dtype)
     # SciPy's solvers bring vectors in double precision.
-    itemsize = precise(dtype).itemsize
+    itemsize = double_of(dtype).itemsize
     column = TASK_COPIES * max(A.shape) * itemsize
     needs = Needs(True, itemsize, column)
     if (room := room_in_a_loop(A, needs)) >= 0:
@@ -76,7 +76,7 @@ def aslinearoperator(A: Any, center: bool = False) -> LinearOperator:
     else:
         room, cure = room_of(A), "use A @ X on Dask arrays"
         check_fits("aslinearoperator", "copies of one vector", column, room, cure)
-        product = functools.partial(_by_graph, Centred.of(A, center, precise(dtype)))
+        product = functools.partial(_by_graph, Centred.of(A, center, double_of(dtype)))
     times = functools.partial(_times, product, dtype, room / max(column, 1))
     forward, backward = functools.partial(times, False), functools.partial(times, True)
     return LinearOperator(
@@ -97,7 +97,7 @@ def _times(
 def _in_batches(
     product: _Product, most: float, X: np.ndarray, transposed: bool
 ) -> np.ndarray:
-    """The workers have room for ``most`` columns in double precision, and at least one."""
+    """Multiply X in batches of ``most`` columns, counted in float64."""
     if X.shape[1] <= (most := max(most * min(8 / X.itemsize, 1), 1)):
         return product(X, transposed)
     batches = np.array_split(X, -(-X.shape[1] // int(most)), axis=1)
@@ -113,5 +113,6 @@ def _by_loop(loop: OpenLoop, X: np.ndarray, transposed: bool) -> np.ndarray:
 
 
 def _service(center: bool, A: Share) -> Callable[[str, Any], Any]:
-    matrix = CentredShare.of(A, center, precise(floating(A.dtype)))
+    """On a rank: the function that answers `_by_loop`'s requests."""
+    matrix = CentredShare.of(A, center, double_of(floating(A.dtype)))
     return lambda which, X: (matrix.T if which == "A.T" else matrix).times(X)

@@ -1,4 +1,4 @@
-"""`sum` and `mean`, for any array of sparse chunks."""
+"""`sum` and `mean` of a sparse matrix, whoever made its Dask array."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ def sum(A: Any, axis: Any = None, *, keepdims: bool = False) -> da.Array:
 
     Parameters
     ----------
-    A : Dask array of sparse chunks, or a sparse matrix in memory
+    A : Dask array of sparse or dense chunks, or a sparse matrix in memory
     axis : int or None
         0 for each column's sum, 1 for each row's, None for the total.
     keepdims : bool
@@ -41,7 +41,7 @@ def mean(A: Any, axis: Any = None, *, keepdims: bool = False) -> da.Array:
 
     Parameters
     ----------
-    A : Dask array of sparse chunks, or a sparse matrix in memory
+    A : Dask array of sparse or dense chunks, or a sparse matrix in memory
     axis : int or None
         0 for each column's mean, 1 for each row's, None for the mean of all.
     keepdims : bool

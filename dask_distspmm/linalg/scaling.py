@@ -18,18 +18,18 @@ def scale(A: Any, rows: Any = None, cols: Any = None) -> da.Array:
     """``diag(rows) @ A @ diag(cols)``, lazily and sparse.
 
     Only stored entries are multiplied, so the infinite ``1 / degree`` of an empty row
-    does no harm. What was known of A's pattern stays known.
+    does no harm. Known statistics of A's pattern carry over to the result.
 
     Parameters
     ----------
-    A : Dask array of sparse chunks, or a sparse matrix in memory
+    A : Dask array of sparse or dense chunks, or a sparse matrix in memory
     rows, cols : number or vector, optional
-        A factor for each row, or column: a Dask array in any chunks, or in memory.
+        A factor for each row, or each column. A vector may be a Dask array in any chunks.
 
     Returns
     -------
     dask.array.Array
-        Of CSR chunks, cut as A is.
+        The scaled matrix, in CSR chunks of the same sizes as A's.
 
     Examples
     --------

@@ -19,29 +19,31 @@ from dask_distspmm.array.spmd import dense_argument, run_loop
 from dask_distspmm.kernels.backends import backend, namespace, on_host
 from dask_distspmm.kernels.checks import computing_dtype, floating
 from dask_distspmm.linalg import hierarchy
-from dask_distspmm.linalg.budget import Holding, RankBudget
+from dask_distspmm.linalg.budget import MemoryUse, RankBudget
 from dask_distspmm.linalg.multigrid import CYCLE_VECTORS, Multigrid
 from dask_distspmm.linalg.spaces import Space
 from dask_distspmm.runtime.spmd.share import Share, context_of, kept_by_all
 
 #: A C-ordered NumPy or CuPy matrix: a rank's rows, with a column for each right-hand side.
-Columns = Any
-#: ``apply(R)`` is about ``inv(A) @ R``, and linear in each column. It is a collective.
-#: That of `gmres` may overwrite R.
-Preconditioner = Callable[[Columns], Columns]
+MultiVector = Any
+#: ``apply(R)`` approximates ``inv(A) @ R``, and is linear in each column. It is a
+#: collective. The one that `gmres` uses may overwrite R.
+Preconditioner = Callable[[MultiVector], MultiVector]
 
 
-#: With all rows scaled alike, a residual may be this much over rtol.
+#: With all rows scaled to the same size, the residual may be this many times ``rtol``.
+#: Rows that differ by less than this factor need no such check.
 SCALED_SLACK = 100
 
 
 class Method(NamedTuple):
-    """What a solver costs."""
+    """A solver's name and its costs, for planning and for the memory budget."""
 
     name: str
-    #: An iteration's passes over a row of the vectors take as long as so many nonzeros.
+    #: The cost of an iteration's work on one row of the vectors, in nonzeros of a
+    #: product.
     row_cost: float
-    #: Vectors as long as X: for each column of a batch, and whatever the batch.
+    #: The number of vectors as long as X: for each column of a batch, and once for all.
     vectors: int
     other_vectors: int
     #: Vectors as long as B, for each column, where B's length may differ from X's.
@@ -49,21 +51,22 @@ class Method(NamedTuple):
     #: Whether it multiplies by A's transpose too.
     both_ways: bool = False
     random_vectors: int = 0
-    #: What the caller can change if they don't fit.
+    #: What the caller can change if the vectors don't fit in memory.
     cure: str = "use fewer right-hand sides, or more workers"
-    #: Whether it takes too few iterations to repay another order of A's rows.
+    #: Whether it takes too few iterations for renumbering A to pay off.
     is_brief: bool = False
 
 
 class Outcome(NamedTuple):
-    """Of one batch."""
+    """How the solve of one batch of right-hand sides ended."""
 
     iterations: int
     #: The relative residual of each column that hasn't converged.
     residuals: list[float]
     #: Why it stopped, and the cure, if not for ``maxiter`` or rounding.
     cure: str | None = None
-    #: Whether a residual is one that has been scaled, so that huge entries hide nothing.
+    #: Whether some of ``residuals`` are of the scaled system, in which huge entries hide
+    #: none.
     is_scaled: bool = False
 
 
@@ -82,7 +85,7 @@ class Settings:
 
 
 class System(NamedTuple):
-    """Operands that fit each other."""
+    """The operands of ``A X = B``, with their shapes checked."""
 
     A: da.Array
     B: da.Array
@@ -103,7 +106,7 @@ class System(NamedTuple):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """Of the solution."""
+        """The solution's dtype."""
         dtype = np.result_type(*(x.dtype for x in self if x is not None))
         return computing_dtype(floating(dtype))
 
@@ -185,7 +188,7 @@ def _count(B: Any) -> int:
 
 
 def preconditioned(method: Method, preconditioner: Any) -> Method:
-    """With what a preconditioner adds, once its name has been checked."""
+    """Check the preconditioner's name, and add its costs to ``method``."""
     is_name = isinstance(preconditioner, str | None)
     if not (is_name and preconditioner in ("jacobi", "amg", None)):
         raise ValueError(
@@ -198,7 +201,7 @@ def preconditioned(method: Method, preconditioner: Any) -> Method:
 
 
 def multigrid(A: Share, settings: Settings, name: str | None) -> Multigrid | None:
-    """If that is the preconditioner. A collective."""
+    """A `Multigrid` if ``name`` is "amg", else None. A collective."""
     return Multigrid(A, settings.dtype, settings.host_room) if name == "amg" else None
 
 
@@ -208,7 +211,10 @@ def jacobi_weights(entries: np.ndarray, missing: float = 1) -> np.ndarray:
 
 
 def row_scales(A: Share, space: Space, sizes: np.ndarray) -> Any:
-    """A column that makes all rows' ``sizes`` alike; None if they are. A collective."""
+    """A column of factors that even out the rows' ``sizes``. A collective.
+
+    It returns None if the sizes are already within `SCALED_SLACK` of each other.
+    """
     least = A.allreduce(sizes[sizes > 0].min(initial=np.inf), "min")
     if A.allreduce(sizes.max(initial=0), "max") <= SCALED_SLACK * least:
         return None
@@ -220,8 +226,8 @@ def check_residuals(residuals: np.ndarray) -> None:
         raise ValueError("B or x0 holds NaN or infinity, or x0 is far too large")
 
 
-def column_norms(A: Share, R: Columns) -> np.ndarray:
-    """A collective."""
+def column_norms(A: Share, R: MultiVector) -> np.ndarray:
+    """The norm of each column of R, over all ranks. A collective."""
     return np.sqrt(
         A.allreduce(backend(context_of(A).local.on_device).column_dots(R, R))
     )
@@ -249,17 +255,18 @@ class Batches:
         widths = [max(-(-count // 2**n), 1) for n in range(count.bit_length() + 1)]
         vectors = count + method.other_vectors
         options = [
-            Holding(dtype, vectors + method.vectors * w, method.images * w, w)
+            MemoryUse(dtype, vectors + method.vectors * w, method.images * w, w)
             for w in widths
         ]
         self.width = widths[budget.choice(options)]
 
     def solve(
-        self, improve: Callable[[Columns, Columns, np.ndarray], Outcome]
+        self, improve: Callable[[MultiVector, MultiVector, np.ndarray], Outcome]
     ) -> tuple[Any, list[Outcome]]:
-        """``improve(B, X, atol)`` turns a batch's first guess into its solution, in place.
+        """Solve batch by batch. ``improve(B, X, atol)`` updates the guess X in place.
 
-        Each column is in units of its largest entry, whose square might be out of range.
+        Each column is first divided by about its largest entry, so that its squares stay
+        in range.
         """
         A, space, count, dtype = self.A, self.space, _count(self.B), self.space.dtype
         B, length = self.B.reshape(len(self.B), count), A.columns.stop - A.columns.start
@@ -283,7 +290,7 @@ class Batches:
         return result.reshape(length, *self.B.shape[1:]), outcomes
 
 
-def matrix_unit(A: Share, function: str) -> float:
+def matrix_scale(A: Share, function: str) -> float:
     """A power of two near A's largest entry, or 1 if all are zero. A collective."""
     largest = kept_by_all(A, _largest_entry, lambda: _largest_entry(A))
     if not np.isfinite(largest):
@@ -301,5 +308,5 @@ def _largest_entry(A: Share) -> np.float64:
 
 
 def _power_of_two(sizes: Any, dtype: np.dtype[Any]) -> Any:
-    """The next one down, unless its inverse would be out of range."""
+    """Round down to a power of two, but not so low that its inverse overflows."""
     return np.ldexp(1.0, np.frexp(sizes)[1].clip(np.finfo(dtype).minexp + 2) - 1)

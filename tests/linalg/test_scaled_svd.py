@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import dask_distspmm as dsp
 from dask_distspmm.kernels.blocks import Block
 from dask_distspmm.kernels.gram import gram_and_sums
-from dask_distspmm.linalg.columns import Columns
+from dask_distspmm.linalg.columns import ColumnMoments
 from dask_distspmm.linalg.gram import Gram, is_narrow
 from tests.helpers import chunked, dense, get, lazily, matrix
 
@@ -108,7 +108,7 @@ def test_large_means_and_any_units(
 
 
 @pytest.mark.usefixtures("backend")
-@pytest.mark.parametrize("find", [Columns.of, lambda A: Gram.of(A).columns(A)])
+@pytest.mark.parametrize("find", [ColumnMoments.of, lambda A: Gram.of(A).columns(A)])
 def test_deviations_keep_their_digits(find):
     D = np.full((30_001, 5), [0.1, 1e9 / 7, 1e15, 1 / 3, 7.7])
     D[:, 2] += np.arange(len(D)) % 3

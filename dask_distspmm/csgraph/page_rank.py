@@ -21,7 +21,8 @@ from dask_distspmm.kernels.checks import is_pandas
 from dask_distspmm.runtime.spmd.share import Share, context_of, kept_by_all
 
 _NAME, _VECTORS = "pagerank", 6
-#: A rank over a greater sum of weights would lose its digits.
+#: The limit on a vertex's sum of weights, and its inverse: beyond it, the vertex's
+#: PageRank divided by the sum would lose digits.
 _HUGE = 1e280
 
 
@@ -33,29 +34,31 @@ def pagerank(
     *,
     previous: Any = None,
 ) -> da.Array:
-    """The share of its time that a random walk spends at each vertex, as in networkx.
+    """Compute each vertex's PageRank, as networkx defines it.
 
-    It isn't lazy: it iterates on the workers, and returns when they are done.
+    That is the fraction of its time that a random walk spends at the vertex. This call is
+    not lazy: it iterates on the workers, and returns when they are done.
 
     Parameters
     ----------
-    A : Dask array of sparse chunks, or a sparse matrix in memory
-        Square. The walk leaves i for j with a chance in proportion to ``A[i, j]``.
+    A : Dask array of sparse or dense chunks, or a sparse matrix in memory
+        The square matrix of weights. The walk goes from i to j with a probability in
+        proportion to ``A[i, j]``. In a dense chunk the edges are the finite nonzeros.
     alpha : float
-        The chance that it takes an edge, from 0 to less than 1. Otherwise it jumps, as it
-        always does from a vertex with no way out.
+        The probability that the walk follows an edge, from 0 to less than 1. Otherwise it
+        jumps to a random vertex, as it always does from a vertex with no outgoing edge.
     personalization : vector, or dict or Series by vertex, optional
-        In proportion to the chance that a jump lands on each vertex. Even by default.
+        Weights for where a jump lands. By default all vertices are equally likely.
     tol : float
-        The most that the errors of all vertices may add up to. That is stricter than
-        networkx, which allows a change of so much for each vertex.
+        A bound on the sum of all vertices' errors. That is stricter than networkx, which
+        allows an average change of ``tol`` for each vertex.
     previous : (matrix, result), optional
-        A matrix that A was `update`d from, and its ranks, to start from.
+        A matrix that A was `update`d from, and its PageRank, from which to start.
 
     Returns
     -------
     dask.array.Array
-        Persisted, in float64. It sums to 1.
+        The PageRank of each vertex, persisted and in float64. The values sum to 1.
 
     Examples
     --------
@@ -113,15 +116,17 @@ def _iterate(
     A: Share, alpha: float, tol: float, jumps: Any, x: Any, start: earlier.Start | None
 ) -> Any:
     put, size = mover(context_of(A).local.on_device), A.shape[1]
-    shares = put(alpha * kept_by_all(A, _Chances, lambda: _Chances(A)).of_a_unit)
+    shares = put(
+        alpha * kept_by_all(A, _InverseOutWeights, lambda: _InverseOutWeights(A)).values
+    )
     if jumps is None:
         jumps = 1 / max(size, 1)
     else:
-        jumps = put(_chances(A, jumps, "personalization"))
+        jumps = put(_distribution(A, jumps, "personalization"))
     if parts := earlier.own_parts(start, A):
         x = put(on_host(parts[0])).copy()
     elif x is not None:
-        x = put(_chances(A, x, "the result in previous"))
+        x = put(_distribution(A, x, "the result in previous"))
     else:
         x = namespace(shares).zeros(len(shares)) + jumps
     # Each step leaves at most alpha of the error, which starts at 2 or less.
@@ -139,8 +144,8 @@ def _iterate(
     return x
 
 
-class _Chances:
-    """The form that a `LocalMatrix` keeps."""
+class _InverseOutWeights:
+    """One over each vertex's sum of outgoing weights, cached with a prepared matrix."""
 
     def __init__(self, A: Share) -> None:
         sums = []
@@ -155,13 +160,16 @@ class _Chances:
                 f"the weights out of vertex {A.rows.start + is_odd.argmax()} add up to "
                 f"{totals[is_odd][0]}, which {_NAME} can't divide by: scale A's rows"
             )
-        #: For each own vertex, the chance that an edge of weight 1 is taken.
-        self.of_a_unit = np.divide(1, totals, out=totals, where=totals > 0)
-        self.nbytes = self.of_a_unit.nbytes
+        #: For each of this rank's vertices. It is 0 for a vertex with no outgoing weight.
+        self.values = np.divide(1, totals, out=totals, where=totals > 0)
+        self.nbytes = self.values.nbytes
 
 
-def _chances(A: Share, x: Any, name: str) -> np.ndarray:
-    """A collective: this rank's part of a vector or of `_by_vertex`, whose sum is 1."""
+def _distribution(A: Share, x: Any, name: str) -> np.ndarray:
+    """This rank's part of ``x``, scaled to sum to 1 over all ranks. A collective.
+
+    ``x`` is a vector, or the pair of arrays that `_by_vertex` returns.
+    """
     if isinstance(x, tuple):
         (vertices, values), x = x, np.zeros(A.shape[0])
         own = (A.rows.start <= vertices) & (vertices < A.rows.stop)

@@ -258,5 +258,8 @@ class _File(io.RawIOBase):
     def __exit__(self, *_: Any) -> None:
         """Raise any failed read again, which a library may have taken for bad data."""
         self.close()
-        if self._failure:
-            raise self._failure from None
+        # The error's traceback may hold an HDF5 object that holds this file. Python can't
+        # collect that cycle, and h5py would crash on freeing the object at exit.
+        failure, self._failure = self._failure, None
+        if failure:
+            raise failure from None

@@ -7,6 +7,8 @@ import pickle
 import shutil
 import socket
 import struct
+import subprocess
+import sys
 
 import anndata
 import fsspec
@@ -92,6 +94,28 @@ def test_a_lasting_error_is_named_wherever_it_begins(large, served, name):
             ) as caught:
                 dsp.read(f"{url}/{name}", storage_options=KEY).compute()
             assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_python_exits_cleanly_after_h5py_failed_to_open_a_file():
+    script = """
+import io, h5py
+from dask_distspmm.io import retry
+
+class Failing(io.BytesIO):
+    def read(self, size):
+        raise TimeoutError
+
+retry.DELAYS = ()
+try:
+    with retry._File("A.h5ad", lambda: Failing(bytes(4096))) as raw:
+        h5py.File(raw, "r")
+except ConnectionError:
+    print("failed")
+"""
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (0, "failed\n"), done.stderr
 
 
 @pytest.mark.parametrize("status", [403, 503])

@@ -23,8 +23,8 @@ SMALL_GRAPHS = "web_cnr2000 mesh_wave chem_bayer10 social_enron social_tolokers"
 PARTS: dict[str, tuple[str, str | None]] = {
     "products": ("__main__ --parts cluster --columns 128 --repeats 3", LARGE),
     "nodes": ("nodes --scale 18 --repeats 3", LARGE),
-    "loops": ("loops --petsc PETSC --columns 1 16 --repeats 3", WALKS),
-    "loops-nodes": ("loops --petsc PETSC --columns 1 16 --repeats 3 --nodes 2", WALKS),
+    "loops": ("loops --petsc PETSC --repeats 3", WALKS),
+    "loops-nodes": ("loops --petsc PETSC --repeats 3 --nodes 2", WALKS),
     "kernel": ("__main__ --parts kernel --columns 1 32 128 --repeats 3", ""),
     "prepared": ("__main__ --parts prepared --scale 18 --repeats 3", LARGE),
     "graphs": ("graphs --repeats 3", GRAPHS),

@@ -21,11 +21,13 @@ import dask
 import dask.array as da
 import numpy as np
 import scipy.sparse as sp
-from distributed import Client, wait
+from distributed import Client
 from scipy.sparse.linalg import cg
 
 import dask_distspmm as dsp
 from benchmarks import bed
+from benchmarks.products import row_chunks, settle
+from benchmarks.timing import in_memory
 
 ROWS, HOPS = 400_000, 40
 #: Builds one way of doing a case on a cluster, and gives the call that is timed.
@@ -53,9 +55,9 @@ def network() -> bed.Bed:
     return nodes
 
 
-def two_nodes() -> contextlib.AbstractContextManager[Client]:
-    """Of one worker each, joined at 1 Gbit/s."""
-    return network().cluster(1)
+def two_nodes(workers_each: int = 1) -> contextlib.AbstractContextManager[Client]:
+    """Joined at 1 Gbit/s."""
+    return network().cluster(workers_each)
 
 
 class Case(NamedTuple):
@@ -93,17 +95,12 @@ def dense(rows: int = ROWS, columns: int = 64) -> np.ndarray:
     return np.random.default_rng(1).random((rows, columns))
 
 
-def ready(x: da.Array) -> da.Array:
-    wait(x := x.persist())
-    return x
-
-
 def placed(X: np.ndarray, A: da.Array) -> da.Array:
-    return ready(dsp.place(da.from_array(X, (len(X) // 2, *X.shape[1:])), A))
+    return in_memory(dsp.place(da.from_array(X, (len(X) // 2, *X.shape[1:])), A))
 
 
 def product(A: da.Array, B: da.Array) -> Callable[[], da.Array]:
-    return lambda: ready(A @ B)
+    return lambda: in_memory(A @ B)
 
 
 def prepared(M: sp.csr_array, X: np.ndarray) -> Callable[[], da.Array]:
@@ -119,7 +116,7 @@ def slowly(chunk: Any) -> Any:
 def slow_a(make: Callable[[da.Array], da.Array]) -> Way:
     def way(client: Client) -> Callable[[], Any]:
         A = dsp.from_scipy(random(50_000), 25_000)
-        B = ready(da.from_array(dense(50_000), (25_000, -1)))
+        B = in_memory(da.from_array(dense(50_000), (25_000, -1)))
         return product(make(A.map_blocks(slowly, meta=A._meta)), B)
 
     return way
@@ -143,22 +140,16 @@ def transposed(make: Callable[[da.Array], da.Array]) -> Way:
 
 
 def in_equal_rows(client: Client) -> Callable[[], Any]:
-    M = top_heavy()
-    halves = zip(
-        (M[: ROWS // 2], M[ROWS // 2 :]), sorted(client.nthreads()), strict=True
-    )
-    blocks = [client.scatter([half], [worker])[0] for half, worker in halves]
-    layer = {("halves", n, 0): block for n, block in enumerate(blocks)}
-    A = da.Array(layer, "halves", ((ROWS // 2,) * 2, (ROWS,)), meta=M[:0, :0])
-    return product(A, ready(da.from_array(dense(), (ROWS // 2, -1))))
+    A = row_chunks(top_heavy(), 2, sp.csr_array, client)
+    return product(A, row_chunks(dense(), 2, np.array, client))
 
 
 def far_tiles(make: Callable[[da.Array, da.Array], da.Array]) -> Way:
     """Each worker has the half of B that the other needs."""
 
     def way(client: Client) -> Callable[[], Any]:
-        A = dsp.prepare(band()[::-1])
-        return product(A, make(placed(dense(), dsp.prepare(band())) + 0, A))
+        A = dsp.prepare(row_chunks(band()[::-1], 2, sp.csr_array, client))
+        return product(A, in_memory(make(row_chunks(dense(), 2, np.array, client), A)))
 
     return way
 
@@ -196,7 +187,7 @@ def hops(A: Any, x: Any, step: Callable[[Any], Any] = lambda x: x) -> Any:
 def chain(run: Callable[[da.Array, da.Array], da.Array]) -> Way:
     def way(client: Client) -> Callable[[], Any]:
         x = placed(dense(20_000, 4), A := dsp.prepare(band(20_000)))
-        return lambda: ready(run(A, x))
+        return lambda: in_memory(run(A, x))
 
     return way
 
@@ -288,7 +279,7 @@ CASES = [
         "persist",
         "A B that is slow to read",
         slow_b(lambda B: B),
-        slow_b(ready),
+        slow_b(in_memory),
         _product_of(*_SMALL),
     ),
     Case(
@@ -308,8 +299,8 @@ CASES = [
     Case(
         "place",
         "B's tiles on the wrong nodes",
-        far_tiles(lambda B, A: ready(B)),
-        far_tiles(lambda B, A: dsp.place(ready(B), A)),
+        far_tiles(lambda B, A: B),
+        far_tiles(dsp.place),
         lambda: band()[::-1] @ dense(),
         (two_nodes, two_nodes),
     ),
@@ -331,7 +322,7 @@ CASES = [
     Case(
         "together",
         "Each hop persisted in turn",
-        chain(lambda A, x: hops(A, x, ready)),
+        chain(lambda A, x: hops(A, x, in_memory)),
         chain(hops),
         lambda: hops(band(20_000), dense(20_000, 4)),
     ),
@@ -368,7 +359,7 @@ CASES = [
         "A tiny solve on two nodes",
         *[solved(by_our_cg)] * 2,
         solution,
-        (two_nodes, one_worker),
+        (lambda: two_nodes(2), one_worker),
     ),
     Case(
         "cores", "One worker", *[_prepared(*_DENSER)] * 2, _product_of(*_DENSER), (1, 2)
@@ -380,7 +371,7 @@ def timed(
     client: Client, run: Callable[[], Any], expected: np.ndarray
 ) -> tuple[float, Any]:
     """The seconds of one run, and its report."""
-    time.sleep(0.1)  # for the workers to drop the last result
+    settle(client)
     start = time.perf_counter()
     result = run()
     seconds, report = time.perf_counter() - start, dsp.reports(client)[-1]
@@ -401,9 +392,9 @@ def measure(case: Case, repeats: int) -> tuple[float, float, Any]:
         return found[0][0], found[1][0], found[0][1]
     for way, cluster in zip((case.slow, case.cured), case.clusters, strict=True):
         with cluster() as client:
-            client.amm.stop()  # or it would move tiles between the runs
             run = way(client)
-            _, *runs = (timed(client, run, expected) for _ in range(1 + repeats))
+            # The first run compiles, and the second tunes a prepared matrix.
+            _, _, *runs = (timed(client, run, expected) for _ in range(2 + repeats))
             found.append(
                 (statistics.median(seconds for seconds, _ in runs), runs[-1][1])
             )

@@ -28,7 +28,7 @@ from benchmarks.products import (
     settle,
     two_workers,
 )
-from benchmarks.timing import operand
+from benchmarks.timing import by_scipy, check, operand
 from dask_distspmm.comm.pull import Fetcher
 from dask_distspmm.diagnostics.reports.plugin import Reports
 from dask_distspmm.diagnostics.reports.workers import Watching
@@ -55,7 +55,7 @@ def _timed(
 def _time_hooks() -> None:
     hooks = {
         Reports: ("update_graph", "transition", "log_event"),
-        Watching: ("transition",),
+        Watching: ("transition", "_report"),
         Fetcher: ("__exit__",),
         Attempt: ("sample",),
     }
@@ -99,8 +99,7 @@ def _hops(A: Any) -> list[float]:
         Stopwatch, "switch", autospec=True, side_effect=Stopwatch.switch
     ) as switch:
         A @ x
-    calls = "watch.begin_hop(); watch.row_bytes[1] += 4"
-    calls += "; watch.switch(0)" * (switch.call_count - 1)
+    calls = "watch.begin_hop()" + "; watch.switch(0)" * (switch.call_count - 1)
     timer = timeit.Timer(calls, globals={"watch": Stopwatch()})
     watching = float(np.median(timer.repeat(5, 10_000))) / 10_000
     first = A.allreduce(timeit.timeit(lambda: A @ x, number=10) / 10, "max")
@@ -119,6 +118,7 @@ def run(matrices: Mapping[str, Any], repeats: int) -> None:
             B = row_chunks(operand(M.shape[1], COLUMNS), WORKERS, np.array, client)
             product = partial(persisted, da.matmul, A, B, True)
             shares = [_share(client, product)[0] for _ in range(repeats + 1)]
+            check(name, product(), by_scipy(M, B.compute()))
             loop = partial(dsp.spmd, _hops, A)
             loops = [_share(client, loop) for _ in range(repeats + 1)]
             of_hops = [share + watch / hop for share, (hop, watch) in loops]

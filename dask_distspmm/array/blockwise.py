@@ -1,6 +1,6 @@
 """Helpers that the operations on sparse Dask arrays share.
 
-`as_matrix`, `adopted` and `checked` validate an argument. `map_chunks`, `mapped` and
+`as_matrix`, `as_our_matrix` and `checked` validate an argument. `map_chunks`, `mapped` and
 `revalued` apply a function to every chunk. `Form` converts between a chunk, which may be
 in any sparse format, and the `Block` that kernels take.
 """
@@ -135,7 +135,7 @@ def meta_or_self(x: Any) -> Any:
     return dask_private.meta_of(x) if isinstance(x, da.Array) else x
 
 
-def adopted(A: Any, function: str) -> da.Array:
+def as_our_matrix(A: Any, function: str) -> da.Array:
     """The matrix argument of the public ``function``, as one of our arrays, checked."""
     A = as_matrix(A, function)
     return checked(A) if is_ours(A) else converted(A)

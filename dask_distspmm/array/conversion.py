@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 
 from dask_distspmm.array import elementwise
-from dask_distspmm.array.blockwise import Form, adopted, dense, holds_sparse
+from dask_distspmm.array.blockwise import Form, as_our_matrix, dense, holds_sparse
 from dask_distspmm.kernels.backends import namespace
 from dask_distspmm.runtime.matrix import is_ours, with_grids_of
 from dask_distspmm.runtime.operands import Operand
@@ -44,7 +44,7 @@ def to_dense(A: Any) -> da.Array:
     looks_dense = isinstance(A, da.Array) and not holds_sparse(A)
     if looks_dense and not (A.ndim == 2 and Operand.of(A).may_hide_sparse_chunks()):
         return A
-    matrix = A if is_ours(A) and A.ndim == 1 else adopted(A, "to_dense")
+    matrix = A if is_ours(A) and A.ndim == 1 else as_our_matrix(A, "to_dense")
     return with_grids_of(A, dense(matrix))
 
 
@@ -82,7 +82,7 @@ def map_entries(A: Any, f: Callable[..., Any], *, dtype: Any = None) -> Any:
         raise TypeError(f"map_entries takes a function, not {type(f).__name__}")
     if isinstance(A, Share):
         return weighted.map_entries(A, f, dtype)
-    A = with_grids_of(A, adopted(A, "map_entries"))
+    A = with_grids_of(A, as_our_matrix(A, "map_entries"))
     if dtype is None:
         xp = namespace(Form.of(A).dense_meta(1))
         try:

@@ -26,7 +26,7 @@ from dask_distspmm.array.blockwise import (
     FAN_IN,
     Form,
     Slices,
-    adopted,
+    as_our_matrix,
     dense,
     entry_coordinates,
     holds_sparse,
@@ -158,7 +158,9 @@ def apply(
     # The result takes the chunks of a Dask operand, preferably of one in whole rows.
     lazy = [x for x in whole if isinstance(x, da.Array)] or whole
     lazy = [x for x in lazy if not is_from_diags(x)] or lazy
-    lead = adopted(min(lazy, key=lambda x: getattr(x, "numblocks", (1, 1))[1]), step)
+    lead = as_our_matrix(
+        min(lazy, key=lambda x: getattr(x, "numblocks", (1, 1))[1]), step
+    )
     for x in operands:
         is_dense = isinstance(x, da.Array) and not holds_sparse(x)
         if is_dense and x.ndim == 2 and 1 not in x.shape:
@@ -360,14 +362,14 @@ def _cut_like(lead: da.Array, x: Any, step: str) -> da.Array:
     """A sparse operand as one of our arrays, in the chunks of ``lead``."""
     if is_sparse(x) and not np.isnan(lead.shape).any():
         return from_scipy(x, lead.chunks)
-    x = adopted(x, step)
+    x = as_our_matrix(x, step)
     _check_can_align(lead.chunks, x.chunks)
     return rechunked(x, lead.chunks)
 
 
 def _broadcast_to(lead: da.Array, x: Any) -> da.Array:
     """An operand as a dense Dask array, chunked like ``lead`` on the axes it has."""
-    x = dense(adopted(x, "broadcasting")) if holds_sparse(x) else x
+    x = dense(as_our_matrix(x, "broadcasting")) if holds_sparse(x) else x
     chunks = tuple(
         (1,) if length == 1 else lengths
         for length, lengths in zip(x.shape, lead.chunks[2 - x.ndim :], strict=True)
@@ -402,7 +404,7 @@ def _check_can_align(wanted: Any, given: Any) -> None:
 
 def _densified(x: Any, like: da.Array) -> da.Array:
     """A sparse operand made dense in the chunks of ``like``. Its own may be too large."""
-    x = adopted(x, "to_dense")
+    x = as_our_matrix(x, "to_dense")
     return dense(rechunked(x, like.chunks) if x.shape == like.shape else x)
 
 

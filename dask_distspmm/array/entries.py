@@ -13,7 +13,7 @@ from dask.tokenize import tokenize
 from dask_distspmm.array.blockwise import (
     Form,
     Slices,
-    adopted,
+    as_our_matrix,
     check_dense,
     check_sizes,
     dense,
@@ -82,7 +82,7 @@ def to_edges(A: Any) -> Any:
     """
     import dask.dataframe as dd  # which takes long to import
 
-    A = adopted(A, "to_edges")
+    A = as_our_matrix(A, "to_edges")
     check_held(A.dask.layers.values())
     form = Form.of(A)._replace(on_device=False)
     name, graph = map_chunks("to-edges", partial(_table, form), A, slices_of(A))

@@ -26,7 +26,7 @@ from dask.typing import Key
 
 from dask_distspmm.array.blockwise import (
     Form,
-    adopted,
+    as_our_matrix,
     check_sizes,
     checked_blocks,
     oriented,
@@ -227,7 +227,7 @@ def concatenate(
         raise TypeError(refusal("concatenate with axis=None"))
     axis = np.lib.array_utils.normalize_axis_index(axis, 2)
     given = (da.asarray(x) if isinstance(x, np.ndarray | list) else x for x in seq)
-    arrays = [adopted(x, "concatenate") for x in given]
+    arrays = [as_our_matrix(x, "concatenate") for x in given]
     form, across = Form.of(*arrays), arrays[0].chunks[1 - axis]
     for x in arrays:
         if not allow_unknown_chunksizes:

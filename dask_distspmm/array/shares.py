@@ -169,10 +169,10 @@ def _shares(A: Operand, layout: Layout, cluster: ClusterState) -> Shares:
 
 def room_of(A: da.Array) -> float:
     """The bytes that a loop on A may fill on each rank."""
-    return rooms_of(A)[0]
+    return device_and_host_room(A)[0]
 
 
-def rooms_of(A: da.Array) -> tuple[float, float]:
+def device_and_host_room(A: da.Array) -> tuple[float, float]:
     """`room_of`, and the room in host memory, which differs if A is on GPUs."""
     operand = Operand.of(A)
     room = functools.partial(loop_memory.rank_room, _cluster_state(operand))

@@ -22,7 +22,7 @@ from dask.task_spec import List, Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
 
-from dask_distspmm.array.blockwise import FAN_IN, Form, adopted, check_sizes, tree
+from dask_distspmm.array.blockwise import FAN_IN, Form, as_our_matrix, check_sizes, tree
 from dask_distspmm.array.elementwise import elementwise
 from dask_distspmm.array.entries import is_from_diags
 from dask_distspmm.array.rechunk import rechunked
@@ -56,10 +56,12 @@ def sparse_product(a: Any, b: Any, options: Options) -> da.Array:
     """The lazy product of two sparse matrices, which are Dask arrays or in memory."""
     check_lengths((a, b), (1, 0))
     if _is_diagonal(b) and not math.isnan(a.shape[1]):
-        return elementwise(np.multiply, adopted(a, "matmul"), b.diagonal())
+        return elementwise(np.multiply, as_our_matrix(a, "matmul"), b.diagonal())
     if _is_diagonal(a) and not math.isnan(b.shape[0]):
-        return elementwise(np.multiply, adopted(b, "matmul"), a.diagonal()[:, None])
-    L, R = adopted(a, "matmul"), adopted(b, "matmul")
+        return elementwise(
+            np.multiply, as_our_matrix(b, "matmul"), a.diagonal()[:, None]
+        )
+    L, R = as_our_matrix(a, "matmul"), as_our_matrix(b, "matmul")
     check_sizes(L, (1,))
     check_sizes(R, (0,))
     form = Form.of(L, R) if isinstance(a, da.Array) else Form.of(R, L)

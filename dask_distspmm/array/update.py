@@ -23,7 +23,7 @@ from dask.task_spec import Task, TaskRef
 from dask.typing import Key
 from distributed import Future, futures_of, get_worker
 
-from dask_distspmm.array.blockwise import Form, adopted, as_matrix, holds_sparse
+from dask_distspmm.array.blockwise import Form, as_matrix, as_our_matrix, holds_sparse
 from dask_distspmm.array.creation import block_bounds
 from dask_distspmm.array.prepare import (
     fits_a_worker,
@@ -185,7 +185,7 @@ class _Change:
     def _parts(self, delta: Any) -> dict[int, Any]:
         """The delta's `_Entries`, or a task for them, for each block that may change."""
         if isinstance(delta, da.Array):
-            delta = rechunked(adopted(delta, "update"), self.A.chunks)
+            delta = rechunked(as_our_matrix(delta, "update"), self.A.chunks)
             graph = da.optimize(delta.__dask_graph__(), delta.__dask_keys__())
             self.graph.update(dask_private.convert_legacy_graph(graph))
             chunks = (TaskRef((delta.name, i, 0)) for i in range(delta.numblocks[0]))

@@ -469,15 +469,15 @@ class Fetcher:
 
     def __init__(self, node: int | None = None) -> None:
         self.node, self.pending = node, deque[Future[Any]]()
-        self.exchange: PullServer | None = None
+        self.server: PullServer | None = None
         with contextlib.suppress(ValueError):
             worker = get_worker()
-            self.exchange = PullServer.running.get(worker)
+            self.server = PullServer.running.get(worker)
             self.key = worker.get_current_task()
             self.task = worker.state.tasks.get(self.key)
-        notes = self.exchange and self.task and self.task.annotations
+        notes = self.server and self.task and self.task.annotations
         self.trace = _Trace((notes or {}).get(STAMP, ""))
-        self.looked = self.exchange.now() if self.exchange else 0.0
+        self.looked = self.server.now() if self.server else 0.0
         #: The step that the task is in, and when that began.
         self.step: tuple[str, float] | None = None
         self.draining = threading.Lock()
@@ -485,8 +485,8 @@ class Fetcher:
     def __enter__(self) -> Fetcher:
         self.outer = _trace.get()
         _trace.set(self.trace)
-        if self.exchange and self.task and self.node is not None:
-            worker, self.exchange.fetchers[self.key] = self.exchange.worker, self
+        if self.server and self.task and self.node is not None:
+            worker, self.server.fetchers[self.key] = self.server.worker, self
             # Until now the task has been checking the blocks that are its arguments.
             began = (self.task.start_time or clock()) + worker.scheduler_delay
             if self.looked - began > _MEMORY_CHECK_SECONDS:
@@ -506,23 +506,23 @@ class Fetcher:
         _trace.set(self.outer)
         for future in self.pending:
             future.cancel()
-        if self.exchange and self.task:
-            if self.exchange.fetchers.get(self.key) is self:
-                del self.exchange.fetchers[self.key]
+        if self.server and self.task:
+            if self.server.fetchers.get(self.key) is self:
+                del self.server.fetchers[self.key]
             earlier = self.task.metadata.get(RECORDS)
             records = (pickle.loads(earlier) if earlier else []) + self.drain()
             self.task.metadata[RECORDS] = pickle.dumps(records)
-        if self.exchange and error:
-            self.exchange.collect_soon()
-        if self.exchange and isinstance(error, Lost | CancelledError):
-            name, counts = (self.trace.stamp, self.key), self.exchange.tries
+        if self.server and error:
+            self.server.collect_soon()
+        if self.server and isinstance(error, Lost | CancelledError):
+            name, counts = (self.trace.stamp, self.key), self.server.tries
             counts[name] = tries = counts.get(name, 0) + 1
             if tries >= _MOST_TRIES and not self._is_unwanted():
                 why = f"a product has failed to get its rows {tries} times: {error}"
                 raise ConnectionError(why) from None
             logger.info("%s has to run again: %s", self.key, error)
             entry = error.entry if isinstance(error, Lost) else None
-            self.exchange.worker.log_event(STALE, {"key": self.key, "entry": entry})
+            self.server.worker.log_event(STALE, {"key": self.key, "entry": entry})
             # Give the scheduler time to hear of the loss.
             time.sleep(_POLL * min(tries, _MOST_TRIES))
             raise Reschedule() from None
@@ -530,12 +530,12 @@ class Fetcher:
     @contextlib.contextmanager
     def timed(self, step: str) -> Iterator[None]:
         """Record the time of a step for the report, and now and then the memory."""
-        start = self.exchange.now() if self.exchange else 0
+        start = self.server.now() if self.server else 0
         self.step = (step, start)
         yield
         self.step = None
-        if self.exchange:
-            worker, stop = self.exchange.worker, self.exchange.now()
+        if self.server:
+            worker, stop = self.server.worker, self.server.now()
             self.trace.records.append((worker.address, step, start, stop, "", 0))
             if stop - self.looked > _MEMORY_CHECK_SECONDS:
                 self.looked = stop
@@ -547,22 +547,22 @@ class Fetcher:
         If ``paced``, a step is fetched only once the one before it has been taken.
         """
         named: dict[Hashable, Any] = {}
-        if not (exchange := self.exchange) and not paced:
+        if not (server := self.server) and not paced:
             return (evaluate_locally(calls, named) for calls in steps)
         window, waiting = asyncio.Semaphore(_STEPS_IN_FLIGHT), deque(steps)
 
-        async def arrive(exchange: PullServer, calls: list[Any]) -> Any:
+        async def arrive(server: PullServer, calls: list[Any]) -> Any:
             async with window:
-                return await exchange.value(calls, self.node, self.trace)
+                return await server.value(calls, self.node, self.trace)
 
         def start(calls: list[Any]) -> Future[Any]:
-            if exchange is None:
+            if server is None:
                 helper = ThreadPoolExecutor(1, "distspmm-ahead")
                 future = helper.submit(evaluate_locally, calls, named)
                 helper.shutdown(wait=False)
-            elif has_calls(calls := self._mapped(exchange, calls)):
+            elif has_calls(calls := self._mapped(server, calls)):
                 future = asyncio.run_coroutine_threadsafe(
-                    arrive(exchange, calls), exchange.loop
+                    arrive(server, calls), server.loop
                 )
             else:
                 (future := Future()).set_result(calls)
@@ -588,25 +588,25 @@ class Fetcher:
         Nothing is posted if ``key`` isn't the running task's, as when a user's task
         computes a product inside itself.
         """
-        is_result = self.exchange and self.key == key
+        is_result = self.server and self.key == key
         if is_result and self.task and (posted := shared_memory.post(chunk)):
             self.task.metadata[POSTED] = posted
 
-    def _mapped(self, exchange: PullServer, x: Any) -> Any:
+    def _mapped(self, server: PullServer, x: Any) -> Any:
         """Replace requests for a neighbour's posted tiles by the tiles, mapped directly."""
         if type(x) is list:
-            return [self._mapped(exchange, item) for item in x]
+            return [self._mapped(server, item) for item in x]
         if not (isinstance(x, Call) and x.step == "lend" and x.node == self.node):
             return x
-        start, (tiles, *others) = exchange.now(), x.args
-        if not (sender := exchange.peer(x)) or not exchange.may_map():
+        start, (tiles, *others) = server.now(), x.args
+        if not (sender := server.peer(x)) or not server.may_map():
             return x
         try:
             value = x.function([*map(shared_memory.opened, tiles)], *others)
         except shared_memory.Unmappable:
             return x
-        what = ("transfer", start, exchange.now(), sender, row_bytes(value))
-        self.trace.records.append((exchange.worker.address, *what))
+        what = ("transfer", start, server.now(), sender, row_bytes(value))
+        self.trace.records.append((server.worker.address, *what))
         return value
 
     def check_wanted(self) -> None:
@@ -616,8 +616,8 @@ class Fetcher:
     def _is_unwanted(self) -> str:
         """The reason why the task should stop waiting, or an empty string."""
         closing = (Status.closing, Status.closed, Status.failed)
-        if self.exchange and self.exchange.worker.status in closing:
+        if self.server and self.server.worker.status in closing:
             return "its worker is closing"
-        if self.exchange and self.task and self.task.state in ("cancelled", "resumed"):
+        if self.server and self.task and self.task.state in ("cancelled", "resumed"):
             return "it has been cancelled"
         return ""

@@ -21,7 +21,7 @@ from dask_distspmm.kernels.rows import Rows, TileFormat
 from dask_distspmm.kernels.rowsets import RowSet
 from dask_distspmm.plan.network import Link, Speeds
 from dask_distspmm.runtime.cluster.pins import pinned_task
-from dask_distspmm.runtime.cluster.plugins import teach
+from dask_distspmm.runtime.cluster.plugins import record_facts
 from dask_distspmm.runtime.cluster.state import ClusterState, state_of
 from dask_distspmm.runtime.cluster.topology import Topology
 from dask_distspmm.runtime.resources import off_the_pool
@@ -82,7 +82,7 @@ def calibrate(client: Client) -> Topology:
         pairs = [(w, network.counterpart(w, node)) for w, node in enumerate(after)]
         rate, latency = _link(client, cluster, pairs)
         facts["between"] = Link("measured", rate * max(network.sizes), latency)
-    teach(client, facts)
+    record_facts(client, facts)
     return Topology.from_client(client)
 
 

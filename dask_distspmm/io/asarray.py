@@ -9,7 +9,7 @@ import dask.array as da
 import numpy as np
 import scipy.sparse
 
-from dask_distspmm.array.blockwise import Form, adopted
+from dask_distspmm.array.blockwise import Form, as_our_matrix
 from dask_distspmm.array.rechunk import in_form, in_whole_rows
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.checks import is_sparse
@@ -55,7 +55,7 @@ def asarray(X: Any, *, kind: Any = None) -> da.Array:
         X = _backed(X.group)
     elif isinstance(X, np.ndarray) or (is_on_device(X) and not is_sparse(X)):
         X = da.asanyarray(X.view(np.ndarray) if isinstance(X, np.matrix) else X)
-    A = with_grids_of(X, adopted(X, "asarray"))
+    A = with_grids_of(X, as_our_matrix(X, "asarray"))
     if isinstance(X, da.Array) and {"h5py", "zarr"} & sys.modules.keys():
         from dask_distspmm.io.in_use import holding_sources  # loaded on demand
 

@@ -16,7 +16,7 @@ import numpy as np
 from distributed import futures_of
 from tlz import identity
 
-from dask_distspmm.array.blockwise import adopted, mapped
+from dask_distspmm.array.blockwise import as_our_matrix, mapped
 from dask_distspmm.array.elementwise import map_entries
 from dask_distspmm.array.reductions import spread, total
 from dask_distspmm.compat import dask_private
@@ -86,7 +86,7 @@ def _as_multiplied(A: da.Array) -> da.Array:
     if A.dtype.kind in "biu":
         cast = operator.methodcaller("astype", "f8")
         A = A.map_blocks(cast, meta=cast(dask_private.meta_of(A)))
-    return adopted(A, "svd")
+    return as_our_matrix(A, "svd")
 
 
 def _moments(A: da.Array, *others: da.Array) -> list[np.ndarray]:

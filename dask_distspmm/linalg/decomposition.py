@@ -15,7 +15,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.array.blockwise import adopted, as_matrix, check_sizes
+from dask_distspmm.array.blockwise import as_matrix, as_our_matrix, check_sizes
 from dask_distspmm.array.loop_memory import Needs
 from dask_distspmm.array.shares import room_in_a_loop, room_of
 from dask_distspmm.array.spmd import run_loop
@@ -192,7 +192,7 @@ def _in_short_chunks(A: da.Array, row_bytes: int) -> da.Array:
     if max(A.chunks[axis]) <= most:
         return A
     lengths = split_lengths(A.chunks[axis], lambda _: max(int(most), 1))
-    return adopted(A, "svd").rechunk({axis: lengths})
+    return as_our_matrix(A, "svd").rechunk({axis: lengths})
 
 
 def _complete_basis(U: da.Array, rank: int) -> da.Array:

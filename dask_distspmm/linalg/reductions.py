@@ -6,7 +6,7 @@ from typing import Any
 
 import dask.array as da
 
-from dask_distspmm.array.blockwise import adopted
+from dask_distspmm.array.blockwise import as_our_matrix
 from dask_distspmm.array.reductions import total
 
 
@@ -33,7 +33,7 @@ def sum(A: Any, axis: Any = None, *, keepdims: bool = False) -> da.Array:
     >>> dsp.sum(scipy.sparse.csr_array([[1, 2], [0, 4]]), axis=1).compute()
     array([3, 4])
     """
-    return total("sum", adopted(A, "sum"), axis, keepdims=keepdims)
+    return total("sum", as_our_matrix(A, "sum"), axis, keepdims=keepdims)
 
 
 def mean(A: Any, axis: Any = None, *, keepdims: bool = False) -> da.Array:
@@ -59,4 +59,4 @@ def mean(A: Any, axis: Any = None, *, keepdims: bool = False) -> da.Array:
     >>> dsp.mean(scipy.sparse.csr_array([[1, 2], [0, 4]]), axis=0).compute()
     array([0.5, 3. ])
     """
-    return total("mean", adopted(A, "mean"), axis, keepdims=keepdims)
+    return total("mean", as_our_matrix(A, "mean"), axis, keepdims=keepdims)

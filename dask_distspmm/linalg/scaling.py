@@ -8,7 +8,7 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from dask_distspmm.array.blockwise import adopted, check_sizes, meta_or_self
+from dask_distspmm.array.blockwise import as_our_matrix, check_sizes, meta_or_self
 from dask_distspmm.array.elementwise import apply
 from dask_distspmm.kernels.backends import is_on_device
 from dask_distspmm.kernels.checks import check_values, computing_dtype
@@ -40,7 +40,7 @@ def scale(A: Any, rows: Any = None, cols: Any = None) -> da.Array:
     array([[0.25, 0.75],
            [0.  , 1.  ]])
     """
-    A = adopted(A, "scale")
+    A = as_our_matrix(A, "scale")
     both = (_factors(A, axis, given) for axis, given in enumerate((rows, cols)))
     factors = [f for f in both if f is not None]
     dtype = np.result_type(A.dtype, *(getattr(f, "dtype", f) for f in factors))

@@ -13,7 +13,7 @@ import dask.array as da
 import numpy as np
 
 from dask_distspmm.array.loop_memory import ARGUMENT_COPIES, Needs
-from dask_distspmm.array.shares import rooms_of
+from dask_distspmm.array.shares import device_and_host_room
 from dask_distspmm.array.solver_order import Solve
 from dask_distspmm.array.spmd import dense_argument, run_loop
 from dask_distspmm.kernels.backends import backend, namespace, on_host
@@ -123,7 +123,7 @@ class System(NamedTuple):
         (A, B, x0), dtype, most = self, self.dtype, whole_number(maxiter, "maxiter")
         if not (rtol >= 0 and atol >= 0 and most >= 1):
             raise ValueError("rtol and atol must be at least 0, and maxiter at least 1")
-        settings = Settings(method, dtype, rtol, atol, most, *rooms_of(A))
+        settings = Settings(method, dtype, rtol, atol, most, *device_and_host_room(A))
         args = (B, x0, settings, *options)
         count, given = _count(B), 1 + (x0 is not None)
         needs = Needs(

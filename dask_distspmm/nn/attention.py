@@ -16,7 +16,7 @@ from dask.tokenize import tokenize
 
 from dask_distspmm.array.blockwise import (
     Form,
-    adopted,
+    as_our_matrix,
     check_dense,
     check_sizes,
     holds_sparse,
@@ -80,7 +80,7 @@ def sddmm(A: Any, X: Any, Y: Any) -> Any:
     """
     if isinstance(A, Share):
         return weighted.sddmm(A, X, Y)
-    check_sizes(A := adopted(A, "sddmm"))
+    check_sizes(A := as_our_matrix(A, "sddmm"))
     X, Y = _dense(X, "X"), _dense(Y, "Y")
     weighted.check_factors(X, Y)
     sides = ("X", X, A.shape[0], "rows"), ("Y", Y, A.shape[1], "columns")
@@ -186,7 +186,7 @@ def softmax(A: Any) -> Any:
         if not Operand.of(A).may_hide_sparse_chunks():
             raise TypeError(_DENSE_SCORES)
         A = A.map_blocks(_sparse_scores, meta=dask_private.meta_of(A))
-    A = adopted(A, "softmax")
+    A = as_our_matrix(A, "softmax")
     form = Form.of(A, dtype=softmax_dtype(A.dtype))
     if A.numblocks[1] == 1:
         return revalued("softmax", _softmax, form, A)

@@ -26,7 +26,7 @@ def option(name: str, default: Any) -> Any:
 
 
 @contextlib.contextmanager
-def going_back_to(earlier: dict[str, Any]) -> Iterator[None]:
+def overridden(earlier: dict[str, Any]) -> Iterator[None]:
     """In this thread alone, use ``earlier``, a saved copy of `configuration`."""
     token = _override.set(earlier)
     try:

@@ -15,7 +15,7 @@ import dask_distspmm as dsp
 from dask_distspmm.diagnostics import calibration
 from dask_distspmm.plan.network import rated
 from dask_distspmm.runtime.cluster import hardware
-from dask_distspmm.runtime.cluster.plugins import teach
+from dask_distspmm.runtime.cluster.plugins import record_facts
 from dask_distspmm.runtime.cluster.state import state_of
 from dask_distspmm.runtime.cluster.topology import Worker, group, parse
 from tests.helpers import chunked, dense, matrix
@@ -218,7 +218,7 @@ def test_what_is_known_of_devices_outlasts_calibrating(monkeypatch):
         for worker in client.cluster.workers.values():
             worker.monitor.gpu_memory_total = 80 << 30
         worker.data.device_buffer = SimpleNamespace(n=40 << 30)
-        teach(client, {"devices": NVLINK})
+        record_facts(client, {"devices": NVLINK})
         assert dsp.calibrate(client).within == NVLINK
         assert state_of(client).network.within == ("measured", 2e9, 1e-3)
         on_devices = state_of(client, on_device=True)

@@ -20,7 +20,7 @@ from dask.utils import ensure_dict, typename
 from dask_distspmm.array.fusion.steps import Step, in_order
 from dask_distspmm.comm.calls import itself
 from dask_distspmm.runtime.cluster.pins import pinned_task
-from dask_distspmm.runtime.configuration import going_back_to
+from dask_distspmm.runtime.configuration import overridden
 from dask_distspmm.runtime.layer import ProductLayer
 from dask_distspmm.runtime.matrix import NOT_OURS
 
@@ -242,4 +242,4 @@ def alias_tasks(array: da.Array, name: str) -> dict[Key, Any]:
 def as_written(step: Step) -> contextlib.AbstractContextManager[None]:
     """A context that restores the ``distspmm`` configuration of when a step was written."""
     assert step.setting
-    return going_back_to(step.setting.config)
+    return overridden(step.setting.config)

@@ -48,6 +48,8 @@ _UNEVEN, _BEHIND = 1.5, 0.25
 _MORE = 1.25
 #: An input is to blame if its tasks took this share of the wait, and of all inputs' tasks.
 _OF_THE_WAIT, _OF_THE_INPUTS = 0.3, 2 / 3
+#: One worker is predicted to be quicker if all ranks' work is under this share of the time.
+_ALONE = 0.8
 #: For each worker and hop, the tasks that count as many.
 _MANY_TASKS = 20
 #: A loop takes about as long to start as a few lazy hops, so it pays only from so many.
@@ -198,6 +200,10 @@ class _Timing:
         )
         times[IDLE] += times[idle].sum()
         times[idle] = 0
+        measured = self.report.measured
+        # Rows that wait on disk are fetched as messages are, even a worker's own.
+        if (measured.bytes_from_cache or 0) > measured.traffic.sum():
+            times[[PREPARING, EXCHANGING]] = times[PREPARING] + times[EXCHANGING], 0
         return times
 
     def _cause(self, kind: int, seconds: float) -> Finding | None:
@@ -236,7 +242,7 @@ class _Timing:
 
     def _preparing(self) -> Finding:
         if self._lacks_memory():
-            return _SHORT_OF_MEMORY
+            return Finding("memory", "Reading what doesn't fit in memory", "memory")
         if self.is_loop:
             return Finding("preparing", "Setting the loop up")
         if self.clues.for_tiles > 0.5:
@@ -278,11 +284,8 @@ class _Timing:
 
     def _exchanging(self) -> Finding:
         measured = self.report.measured
-        # Rows that wait on disk are fetched too, even a worker's own.
-        if (measured.bytes_from_cache or 0) > measured.traffic.sum():
-            return _SHORT_OF_MEMORY
         if self.is_loop and self.has_small_messages:
-            is_little = self.work.sum() < self.seconds / 2 and self._operands_fit()
+            is_little = self.work.sum() < _ALONE * self.seconds and self._operands_fit()
             what = "Exchanging small messages and waiting for each other"
             return Finding("exchanging", what, "one_worker" if is_little else "")
         if self.has_small_messages:  # or the large ones have yet to arrive
@@ -360,7 +363,6 @@ class _Timing:
         return "", ""
 
 
-_SHORT_OF_MEMORY = Finding("memory", "Reading what doesn't fit in memory", "memory")
 _WAITS = {
     "workers": "Waiting for workers to start",
     "client": "Waiting for the client between hops",

@@ -57,7 +57,7 @@ def announce(client: Client, name: str, note: Note) -> None:
         _announced[client] = recent | {name: now}
 
 
-def teach(
+def record_facts(
     client: Client, facts: Mapping[str, Sequence[Any]], keys: Sequence[Key] = ()
 ) -> Any:
     """Add ``facts`` to `Census.known` on the scheduler, and return the cluster's state."""

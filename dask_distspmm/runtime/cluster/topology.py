@@ -23,7 +23,7 @@ from dask_distspmm.plan.network import (
     rated,
 )
 from dask_distspmm.runtime.cluster import hardware
-from dask_distspmm.runtime.cluster.plugins import ask, teach
+from dask_distspmm.runtime.cluster.plugins import ask, record_facts
 from dask_distspmm.runtime.configuration import option
 
 #: For each preset: GPUs in a node, and nominal bytes/s per GPU of NVLink and InfiniBand.
@@ -199,13 +199,15 @@ def query_topology(
     if first.startswith("ucx") and "probed" not in answer["known"]:
         with contextlib.suppress(OSError):
             (found,) = client.run(hardware.between_nodes, workers=[first]).values()
-            answer = teach(client, {**found, **answer["known"], "probed": ()}, keys)
+            answer = record_facts(
+                client, {**found, **answer["known"], "probed": ()}, keys
+            )
     new = [
         worker[0] for worker in answer["workers"] if worker[0] not in answer["known"]
     ]
     if on_device and new:
         with contextlib.suppress(OSError):
-            answer = teach(
+            answer = record_facts(
                 client, client.run(hardware.device_memory, workers=new), keys
             )
     workers = {worker[0]: Worker(*worker) for worker in answer["workers"]}
@@ -215,7 +217,7 @@ def query_topology(
         # the product itself will report such an error
         with contextlib.suppress(OSError, ImportError):
             found = hardware.between_devices(client, *pair) | {"probed devices": ()}
-            answer["known"] = teach(client, found)["known"]
+            answer["known"] = record_facts(client, found)["known"]
     network = merged_topology(
         list(map(len, nodes)), setting, answer["known"], on_device
     )

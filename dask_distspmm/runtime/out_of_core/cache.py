@@ -159,11 +159,9 @@ def opened(x: Any, mapped: bool = False) -> Any:
 def _from_its_home(kept: Kept) -> Any:
     """Fetch the value of a `Kept` that Dask has moved away from its cache's worker."""
     assert kept.home
-    exchange = PullServer.running[current_worker()]
+    server = PullServer.running[current_worker()]
     call = Call("", _mapped_here, (kept.name,), (kept.home,))
-    return asyncio.run_coroutine_threadsafe(
-        exchange.alone(call), exchange.loop
-    ).result()
+    return asyncio.run_coroutine_threadsafe(server.alone(call), server.loop).result()
 
 
 def _mapped_here(name: str) -> Any:

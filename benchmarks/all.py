@@ -34,6 +34,8 @@ PARTS: dict[str, tuple[str, str | None]] = {
     "overhead": ("__main__ --parts overhead startup --scale 8 --repeats 3", None),
     "cures": ("cures", None),
     "measuring": ("__main__ --parts measuring --scale 14 --repeats 3", "mesh_wave"),
+    "cells": ("cells --scanpy-cells 200000", None),
+    "nearest": ("nearest", ""),
     "workflows": ("workflows --scale 18 --repeats 3", None),
     "solvers": ("solvers --scale 14 --repeats 3", "mesh_wave social_enron"),
     "arrays": ("arrays --scale 14 --repeats 3", "road_ne mesh_wave social_enron"),

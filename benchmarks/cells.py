@@ -23,7 +23,7 @@ import scipy.sparse as sp
 from distributed import Client, wait
 
 import dask_distspmm as dsp
-from benchmarks.timing import apart, peak_bytes
+from benchmarks.timing import apart, peak_bytes, table
 from benchmarks.workflows import load_rows
 
 OURS, LIMIT, GIB = "dask_distspmm", 2 << 30, 1 << 30
@@ -179,22 +179,24 @@ def compare(
     write(few, min(cells, 10 * genes), genes, per_cell)
     nonzeros = write(path, cells, genes, per_cell)
     print(f"\n{cells:,} cells, {genes:,} genes, {nonzeros:,} nonzeros", flush=True)
-    first = None
+    first, rows = None, []
     for way in ways:
         if way == OURS:
             result = apart(by_us, path, few, options.components)
             check_by_scipy(path, result)
-            line = f"{OURS}: {result.seconds:.1f} s, a worker's peak"
         else:
             result = apart(by_scanpy, path, few, options.components, way)
-            line = f"scanpy, {way}: {result.seconds:.1f} s, peak"
-        line += f" {result.peak / GIB:.2f} GiB"
+        ratio = ""
         if first:
             check_alike(result, first)
-            if ways[0] == OURS:
-                line += f"; {OURS} against it: {result.seconds / first.seconds:.2f}x"
+            ratio = f"{result.seconds / first.seconds:.1f}x" * (ways[0] == OURS)
         first = first or result
-        print(f"  {line}", flush=True)
+        name = "Ours" if way == OURS else f"scanpy, {way}"
+        rows.append([name, f"{result.seconds:.1f}", f"{result.peak / GIB:.2f}", ratio])
+    table(
+        [f"{cells:,} cells", "Seconds", "A process's peak, GiB", "Ours against it"],
+        rows,
+    )
 
 
 def main() -> None:

@@ -20,9 +20,9 @@ from sparse_dot_topn import sp_matmul_topn
 import dask_distspmm as dsp
 from benchmarks.matrices import counts, load
 from benchmarks.products import two_workers
-from benchmarks.timing import peak_bytes, race, report
+from benchmarks.timing import peak_bytes, race, side_by_side
 
-OURS, PEER, K = "dask_distspmm", "sparse_dot_topn", 10
+OURS, PEER, K = "Ours", "`sparse_dot_topn`", 10
 #: For so many rows, SciPy checks that the values are those at the places.
 _CHECKED = 200
 
@@ -85,7 +85,7 @@ def main() -> None:
             }
             times[name] = race(runs, partial(check, T, runs[PEER]()), options.repeats)
         peaks = client.run(peak_bytes)
-    report(f"The {K} nearest", times, [(OURS, PEER)], digits=0)
+    side_by_side(f"The {K} nearest", times, {OURS: PEER}, f"Against {PEER}")
     print(f"  the most memory in a worker: {max(peaks.values()) / 2**20:.0f} MiB")
 
 

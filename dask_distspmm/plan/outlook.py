@@ -89,9 +89,15 @@ def _fewer_rows(problem: Problem, shares: dict[int, list[Index]], plan: Plan) ->
     demand = demand_of(dataclasses.replace(problem, tile_lengths=lengths), shares)
     is_remote = owners != np.arange(workers)[:, None]
     rows = (demand.by_worker * is_remote).sum()
-    size = rows * problem.row_bytes * problem.panels
-    if problem.b_is_held and not problem.placed and size <= _LEFT_BY_PLACE * moved:
-        return "place"
+    if problem.b_is_held and not problem.placed and plan.owners:
+        # Whole tiles may travel in either layout, so compare just the rows that are needed.
+        row_bytes = problem.row_bytes * problem.panels
+        are_remote = np.array(plan.owners) != np.arange(workers)[:, None]
+        needed = (demand_of(problem, shares).by_worker * are_remote).sum() * row_bytes
+        if rows * row_bytes <= _LEFT_BY_PLACE * min(
+            needed + plan.relocation.sum(), moved
+        ):
+            return "place"
     nonzeros = demand.nonzeros.sum(1)
     at_random = (is_remote @ np.array(lengths)) @ -np.expm1(-nonzeros / width)
     is_scattered = rows >= _LIKE_RANDOM * at_random

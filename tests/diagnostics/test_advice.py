@@ -25,7 +25,7 @@ from dask_distspmm.diagnostics.reports.diagnosis import Clues, diagnose
 from dask_distspmm.diagnostics.reports.plugin import Reports
 from dask_distspmm.diagnostics.reports.report import Report, Times
 from dask_distspmm.kernels import compile_time
-from dask_distspmm.plan.outlook import Outlook
+from dask_distspmm.plan.outlook import SMALL_EXCHANGE, Outlook
 from dask_distspmm.plan.plan import Figures
 from dask_distspmm.runtime.lazy import steps
 from dask_distspmm.runtime.records import Hop
@@ -221,8 +221,9 @@ def test_a_restart_is_no_cancel(client, monkeypatch, hops):
     x = x.persist()
     until(lambda: len(dsp.reports(client)) == 1 + hops)
     assert "restart" not in latest(client).diagnosis + listed(client)
-    threading.Timer(0.3, GATE.set).start()  # a worker waits for its thread to close
+    (timer := threading.Timer(0.3, GATE.set)).start()  # a worker waits for its thread
     client.restart(wait_for_workers=False)
+    timer.join()  # or it would open the next test's gate
     report = latest(client).chain or latest(client)
     assert (report.state, report.bound) == ("cancelled", "restart")
     assert report.diagnosis == "It was ended by a restart of the cluster."
@@ -289,6 +290,23 @@ def test_reorder_is_named_only_for_an_order_that_is_no_use(client, monkeypatch):
     assert latest(client).measured.traffic.sum() < before / 2
 
 
+@pytest.mark.parametrize("topology", [dsp.Topology(1, 4), dsp.Topology(2, 2)], ids=repr)
+@pytest.mark.parametrize("case", ["dense at random", "sparse but reordered"])
+def test_neither_is_named_where_many_rows_must_move_anyway(start, topology, case):
+    pytest.importorskip("pymetis", reason="reorder needs pymetis")
+    with dask.config.set({"distspmm.topology": topology}):
+        client, matrix = start(dashboard=False), M
+        if case == "sparse but reordered":
+            matrix = dsp.reorder(sp.random_array((N, N), density=3 / N, rng=0))[0]
+        A = dsp.prepare(matrix)
+        B = dsp.place(da.from_array(dense((N, 64)), (N // 4, -1)), A)
+        wait(B := (B + 0).persist())  # as good as placed, though nothing says so
+        wait((A @ B).persist())
+    run = Reports.of(client.cluster.scheduler).history.recent[-1]
+    assert run.plan.traffic.sum() > 4 * SMALL_EXCHANGE
+    assert run.clues.outlook.fewer_rows == ""
+
+
 def test_a_loop_is_compiling_before_that_has_ended(client, monkeypatch, meanwhile):
     A, b = dsp.prepare(BAND), dense((N,))
     dsp.cg(A, b, rtol=0.1)
@@ -339,6 +357,50 @@ def test_a_slice_is_why_one_worker_works(client, monkeypatch):
     for report in (running, ended(client)):
         assert report.diagnosis.endswith("needs only 1 of the result's 3 chunks.")
         assert not report.cure
+
+
+@pytest.mark.parametrize("cause", ["a slice", "few blocks"])
+def test_more_cores_are_no_cure_beside_an_idle_worker(client, monkeypatch, cause):
+    A, B = ready(M)
+    if cause == "few blocks":
+        wait(A := dsp.from_scipy(M, N // 2).persist())
+        warm_up(A, B)
+    earlier = len(dsp.reports(client))
+    gate(monkeypatch, steps, "multiply")
+    C = dsp.matmul(A, B, move="rows")
+    C = (C.blocks[:2] if cause == "a slice" else C).persist()
+    running = watch(client, earlier, "imbalance", ("", "multiplying"))
+    GATE.set()
+    wait(C)
+    for report in (running, ended(client)):
+        assert report.diagnosis.startswith("Only 2 of 3 workers have work, since")
+        assert report.cure == ("" if cause == "a slice" else "balance")
+
+
+def test_products_that_share_a_slow_input_both_wait_for_it(client):
+    (A, _), (other, _) = ready(M), ready(BAND)
+    B = da.ones((N, 16), chunks=(N // 3, -1))
+    B = B.map_blocks(_behind_the_gate, meta=B._meta)
+    results = dask.persist(A @ B, other @ B)
+    watch(client, 2, "waiting")
+    GATE.set()
+    wait(results)
+    for report in dsp.reports(client)[2:]:
+        assert report.diagnosis.startswith("Waiting for B")
+        assert report.cure == "persist"
+
+
+def test_a_loop_names_the_worker_that_it_waits_for(client, meanwhile):
+    A = dsp.prepare(BAND)
+    dsp.spmd(lambda A: 0, A)
+    hog = client.submit(_behind_the_gate, 0, workers="b")
+    until(lambda: any(hog.key in keys for keys in client.processing().values()))
+    call = meanwhile(dsp.spmd, lambda A: 0, A)
+    running = watch(client, 1, "waiting")
+    GATE.set()
+    call.result()
+    for report in (running, ended(client)):
+        assert report.diagnosis.startswith("Waiting for worker b to join the loop")
 
 
 def _with_heavy_top():
@@ -418,6 +480,7 @@ def _some(kind, **fields):
             nonzeros=_SHARES,
             is_prepared=st.booleans(),
             keeps_routes=st.booleans(),
+            fewer_rows=st.sampled_from(["", "place", "reorder"]),
         ),
         making=st.dictionaries(st.sampled_from(["A", "B", "inputs"]), _SECONDS),
         lazy=st.frozensets(st.sampled_from(["A", "B", "inputs"])),
@@ -441,7 +504,7 @@ def test_any_times_give_a_sentence_whose_cure_is_not_in_use(
     bound, sentence, cure = diagnose(report, clues)
     assert sentence[0].isupper()
     assert sentence.endswith(".")
-    assert cure not in ("place", "reorder")  # which the outlook has not predicted
+    assert cure not in {"place", "reorder"} - {clues.outlook.fewer_rows}
     if cure in ("prepare", "balance") and "A" not in clues.lazy:
         outlook = clues.outlook
         assert not (outlook.is_prepared if cure == "balance" else outlook.keeps_routes)

@@ -131,6 +131,7 @@ def test_a_restart_cancels(client):
     A, B = operands()
     C = (A @ B).persist()
     under_way(client)
-    threading.Timer(0.3, GATE.set).start()  # a worker waits for its thread to close
+    (timer := threading.Timer(0.3, GATE.set)).start()  # a worker waits for its thread
     client.restart(wait_for_workers=False)
+    timer.join()  # or it would open the next test's gate
     assert [(r.name, r.state) for r in dsp.reports(client)] == [(C.name, "cancelled")]

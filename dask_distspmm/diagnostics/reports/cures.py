@@ -4,7 +4,7 @@
 CURES = {
     "again": "a worker does that once, so the next run will be quicker",
     "prepare": "if {operand} is used again, dsp.prepare({operand}) does that only once",
-    "balance": "dsp.prepare({operand}) gives each worker as many",
+    "balance": "dsp.prepare({operand}) shares A out evenly",
     "persist": "if an input is used again, persist it, so that it is made only once",
     "memory": "give the workers enough memory to keep their operands",
     "place": "if B is used again, dsp.place(B, A) puts its rows where they are needed",

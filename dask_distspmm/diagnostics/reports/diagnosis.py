@@ -20,6 +20,7 @@ from dask.utils import format_bytes, format_time
 from dask_distspmm.diagnostics.reports.cures import CURES
 from dask_distspmm.diagnostics.reports.inputs import ANY
 from dask_distspmm.diagnostics.reports.report import Report
+from dask_distspmm.plan.cuts import LEAST_NONZEROS
 from dask_distspmm.plan.outlook import SMALL_EXCHANGE, Outlook
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.runtime.records import (
@@ -46,6 +47,8 @@ _BOUND, _BOUND_SO_FAR = 0.4, 0.5
 _UNEVEN, _BEHIND = 1.5, 0.25
 #: So many times the others' rows or nonzeros are taken for the cause of that.
 _MORE = 1.25
+#: A worker with less than this share of the most work has hardly any.
+_HARDLY = 0.05
 #: An input is to blame if its tasks took this share of the wait, and of all inputs' tasks.
 _OF_THE_WAIT, _OF_THE_INPUTS = 0.3, 2 / 3
 #: One worker is predicted to be quicker if all ranks' work is under this share of the time.
@@ -148,6 +151,7 @@ class _Timing:
         self.is_finished = report.state == "finished"
         self.times = np.array(report.times).reshape(-1, IDLE + 1)
         self.work = self.times[:, [MULTIPLYING, PREPARING, OTHER]].sum(1)
+        self.idle_workers = int((self.work < _HARDLY * self.work.max(initial=0)).sum())
         begun = [h for h in report.hops if h.state not in ("waiting", "not run")]
         self.hops = max([1, *(hop.last for hop in begun)])
         received = report.measured.traffic.sum(0).max(initial=0)
@@ -162,11 +166,7 @@ class _Timing:
             return Finding("", "No verdict yet")
         if self.report.state == "cancelled":
             return Finding("", "It was cancelled before there was a verdict")
-        return Finding(
-            "",
-            "No verdict: most of the time went to nothing that is measured, as when "
-            "workers are new or the machine is busy",
-        )
+        return Finding("", "No verdict: the measurements don't show what took the time")
 
     def _bound(self) -> Finding | None:
         times = self.times
@@ -176,17 +176,29 @@ class _Timing:
         kind = int(own.argmax())
         lead = self._lead()
         if lead and (kind in (MULTIPLYING, OTHER) or lead > own[kind]):
-            return self._imbalance(lead)
-        share = own[kind] / self.seconds
+            return self._imbalance()
+        share, found = own[kind] / self.seconds, None
+        if late := self._late_rank():
+            share, found = late
         if share < (_BOUND if self.is_finished else _BOUND_SO_FAR):
             mixed = f"No one kind of work takes even {_BOUND:.0%} of the time"
             return Finding("mixed", mixed) if self.is_finished else None
-        if not (found := self._cause(kind, own[kind])):
+        if not (found := found or self._cause(kind, own[kind])):
             return None
         when = {"running": " so far", "cancelled": " until it was cancelled"}
         tense = "took" if self.report.state == "cancelled" else "takes"
         amount = f"{tense} {share:.0%} of the time{when.get(self.report.state, '')}"
         return found._replace(text=f"{found.text} {amount}")
+
+    def _late_rank(self) -> tuple[float, Finding] | None:
+        """If most of a loop's time went to waiting for one rank to start: that share."""
+        if not self.is_loop or self.clues.awaited or self.seconds < _LEAST_SECONDS:
+            return None
+        waits = self.times[:, WAITING]
+        late = int(waits.argmin())
+        share = (_of_the_others(waits, late) - waits[late]) / self.seconds
+        what = f"Waiting for worker {self.report.names[late]} to join the loop"
+        return (share, Finding("waiting", what)) if share >= _BOUND_SO_FAR else None
 
     def _explained(self, times: np.ndarray) -> np.ndarray:
         """A worker's times, with waits that are brief or have no known cause as idle."""
@@ -225,9 +237,9 @@ class _Timing:
         return Finding("other", "Running other tasks", "elsewhere")
 
     def _more_cores(self) -> str:
-        """Not if a GPU multiplies, nor for so little work that more workers cost more."""
-        is_long = self.seconds > _PER_HOP
-        return "cores" if is_long and not self.plan.topology.speeds.are_gpus else ""
+        """Not on GPUs, beside idle workers, or for less work than more workers cost."""
+        helps = self.seconds > _PER_HOP and not self.idle_workers
+        return "cores" if helps and not self.plan.topology.speeds.are_gpus else ""
 
     def _lacks_memory(self) -> bool:
         report = self.report
@@ -322,30 +334,42 @@ class _Timing:
         if self.clues.is_silent or _chosen(self.plan, "copies") not in (None, 1):
             return 0
         usual = _of_the_others(self.work, int(self.work.argmax()))
+        usual = self.work.min() if self.idle_workers else usual
         lead = float(self.work.max() - usual)
         return lead if lead > max(_BEHIND * self.seconds, (_UNEVEN - 1) * usual) else 0
 
-    def _imbalance(self, lead: float) -> Finding:
-        worker, most = int(self.work.argmax()), float(self.work.max())
-        others = f"for {format_time(most - lead)}" if most > lead else "not at all"
+    def _imbalance(self) -> Finding:
+        worker, most = int(self.work.argmax()), format_time(self.work.max())
+        is_cancelled, count = self.report.state == "cancelled", len(self.work)
         why, cure = self._why_behind(worker)
-        verb = "worked" if self.report.state == "cancelled" else "works"
-        text = f"Worker {self.report.names[worker]} {verb} for {format_time(most)}"
-        when = " until it was cancelled" * (self.report.state == "cancelled")
-        return Finding("imbalance", f"{text} and the others {others}{when}{why}", cure)
+        if 1 < (working := count - self.idle_workers) < count:
+            text = f"Only {working} of {count} workers {'had' if is_cancelled else 'have'} work"
+        else:
+            others = f"for {format_time(_of_the_others(self.work, worker))}"
+            others = "hardly at all" if self.idle_workers else others
+            verb = "worked" if is_cancelled else "works"
+            text = f"Worker {self.report.names[worker]} {verb} for {most} and the others {others}"
+        when = " until it was cancelled" * is_cancelled
+        return Finding("imbalance", text + when + why, cure)
 
     def _why_behind(self, worker: int) -> tuple[str, str]:
         """The end of the sentence, and the cure."""
         clues, outlook = self.clues, self.clues.outlook
         is_other = self.times[worker, OTHER] > self.work[worker] / 2
         if is_other and not self.is_loop:
-            return ", since it is busy with other tasks", "elsewhere"
+            return ", most of it on other tasks", "elsewhere"
         if clues.chunks < outlook.chunks:
             part = f"{clues.chunks:,} of the result's {outlook.chunks:,} chunks"
             return f", since the graph needs only {part}", ""
         # Shares are numbered as the plan's workers are.
         if self.report.measured.topology.sizes != self.plan.topology.sizes:
             return "", ""
+        if outlook.rows and not all(outlook.rows):
+            is_large = sum(outlook.nonzeros) >= LEAST_NONZEROS * len(outlook.rows)
+            helps = is_large and not outlook.is_prepared and self._operands_fit()
+            return ", since some have none of A's blocks", "balance" if helps else ""
+        if self.idle_workers and len(self.work) - self.idle_workers > 1:
+            return "", ""  # what follows is about a single worker
         if not is_other and (share := _larger_share(outlook.nonzeros, worker)):
             helps = not outlook.is_prepared and self._operands_fit()
             return (

@@ -117,10 +117,8 @@ class Loop(Run):
 
     def _times(self, seconds: float) -> tuple[np.ndarray, list[tuple[Any, ...]]]:
         spent = np.zeros((len(self.workers.known), IDLE))
-        inputs, now = self.inputs, self.started + seconds
-        spent[:, WAITING] = max(
-            (now if inputs.unmade else inputs.arrived) - self.started, 0
-        )
+        now = self.started + seconds
+        spent[:, WAITING] = max(min(self.inputs.awaited_until(), now) - self.started, 0)
         for rank, sample in self.samples.items():
             row, (heard, lately) = (
                 spent[self.workers.known[sample.address]],

@@ -22,7 +22,7 @@ from dask_distspmm.diagnostics.reports.loops import Loop
 from dask_distspmm.diagnostics.reports.runs import Run, Steps
 from dask_distspmm.diagnostics.reports.spans import open_span
 from dask_distspmm.diagnostics.reports.workers import COMPILED, TRANSFERRED, UNDER_WAY
-from dask_distspmm.runtime.cluster.names import ON_ROUTE, RANK, SAMPLE
+from dask_distspmm.runtime.cluster.names import ON_ROUTE, RANK, READERS, SAMPLE
 from dask_distspmm.runtime.cluster.pins import call_of
 from dask_distspmm.runtime.parts import SchedulerPart
 from dask_distspmm.runtime.records import Note
@@ -145,6 +145,7 @@ class Reports(SchedulerPart):
         hops = [other for other in sources if other.kind == "product"]
         if hops:  # its B is new for each hop, so persisting it would gain nothing
             run.inputs.lazy &= {"A"}
+            run.inputs.shared.clear()  # the first hop has waited for those
         for other in hops:
             if other.number < run.number:
                 run.follow(other)
@@ -154,15 +155,22 @@ class Reports(SchedulerPart):
         """Note a task's dependency, if that is a chunk of an operand yet to be made."""
         call = call_of(source.run_spec)
         is_result = bool(call and call.note) and source.group.name != name
-        if source.state in ("memory", "erred") or (
-            _is_ours(source, run) and not is_result
-        ):
+        if source.state in ("memory", "erred"):
             return
-        if self.readers.get(source.key, run) is not run:
-            return
+        is_inner = _is_ours(source, run) and not is_result
         operand = "A" if task.prefix.name in _READ_A else "B"
-        operand = ANY if run.kind == "loop" else operand
-        run.inputs.unmade.add(source.key)
+        if is_inner:
+            operand = "B" if source.prefix.name in READERS else "A"
+        elif run.kind == "loop":
+            operand = ANY
+        # Only the first run that needs a task follows it, and later ones ask that run.
+        first = (self.pending if is_inner else self.readers).get(source.key, run)
+        if first is not run and not is_result:
+            run.inputs.shared[operand] = first.inputs
+            run.inputs.lazy |= first.inputs.lazy & {operand, ANY}
+        if first is not run or is_inner:
+            return
+        run.inputs.unmade[source.key] = operand
         if source.state == "released":
             run.inputs.lazy |= {operand, ANY}
             if not isinstance(source.run_spec, DataNode):

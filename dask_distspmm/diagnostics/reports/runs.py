@@ -319,9 +319,7 @@ class Run(Entry):
         opened = [(known[w], kind_of(step), *t) for w, step, *t in self._open_spans()]
         rows = np.append(self.intervals, opened).reshape(-1, 4)
         # A worker waits until the last input exists, unless it has ended before that.
-        until = np.full(
-            count, begun + seconds if self.inputs.unmade else self.inputs.arrived
-        )
+        until = np.full(count, min(self.inputs.awaited_until(), begun + seconds))
         if self.state == "finished":
             last = np.full(count, -math.inf)
             np.maximum.at(last, rows[:, 0].astype(int), rows[:, 3])

@@ -21,9 +21,12 @@ class Progress:
     def __enter__(self) -> Progress:
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, error: object, *_: object) -> None:
         if self.in_place and self.width:  # the line would soon be out of date
             print(end="\r" + " " * self.width + "\r", file=sys.stderr, flush=True)
+        elif self.width and error is None:  # or a log would seem to stop halfway
+            seconds = time.monotonic() - self.began
+            print(f"[{seconds:.0f} s] done", file=sys.stderr, flush=True)
 
     def is_due(self) -> bool:
         return time.monotonic() >= self.due

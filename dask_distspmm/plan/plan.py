@@ -191,8 +191,9 @@ class Plan(Figures):
 
     def _lines(self) -> list[tuple[str, str, str]]:
         *figures, (name, seconds, _) = super()._lines()
+        note = "" if math.isnan(self.seconds) else "predicted"
         choices = [(k, str(c.value), c.reason) for k, c in self.choices.items()]
-        return [*figures, (name, seconds, "predicted"), *choices]
+        return [*figures, (name, seconds, note), *choices]
 
     def __repr__(self) -> str:
         return f"{title_of(self)}\n{super().__repr__()}"
@@ -230,7 +231,9 @@ def total_plan(plans: Sequence[Plan]) -> Plan:
 
 def shapes_of(plan: Plan, nonzeros: str = "") -> str:
     rows, inner, columns = ("?" if math.isnan(n) else f"{n:,.0f}" for n in plan.shape)
-    return f"({rows} x {inner}{nonzeros}) @ ({inner} x {columns})"
+    matrix = f"({rows} x {inner}{nonzeros})"
+    # A solver or `spmd` multiplies by operands of any width.
+    return matrix if columns == "?" != inner else f"{matrix} @ ({inner} x {columns})"
 
 
 def title_of(plan: Plan) -> str:

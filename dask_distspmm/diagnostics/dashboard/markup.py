@@ -150,7 +150,7 @@ def heading(entry: Run | Chain, shown: Run | Chain, report: Report) -> str:
     measured, (state, tone) = report.measured, _state(shown)
     facts = [state, format_time(measured.seconds)]
     if isinstance(shown, Loop):
-        facts += [shown.text] * bool(shown.text)
+        facts += [shown.text.removeprefix(f"{shown.name}: ")] * bool(shown.text)
     else:
         facts.append(f"{measured.n_tasks:,} tasks")
     bound = report.bound and f'<span class="bound">{escape(report.bound)}</span>'

@@ -6,7 +6,7 @@ CURES = {
     "prepare": "if {operand} is used again, dsp.prepare({operand}) does that only once",
     "balance": "dsp.prepare({operand}) shares A out evenly",
     "persist": "if an input is used again, persist it, so that it is made only once",
-    "memory": "give the workers enough memory to keep their operands",
+    "memory": "give the workers more memory, or raise distspmm.memory if you have set it",
     "place": "if B is used again, dsp.place(B, A) puts its rows where they are needed",
     "reorder": "A's rows are in no useful order, so dsp.reorder(A) would move fewer",
     "chunks": "use fewer, larger chunks",

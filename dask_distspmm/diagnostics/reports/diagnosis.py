@@ -45,6 +45,8 @@ _LEAST_SECONDS = 1.0
 _BOUND, _BOUND_SO_FAR = 0.4, 0.5
 #: A worker is behind with so many times the others' work, and this share of the time more.
 _UNEVEN, _BEHIND = 1.5, 0.25
+#: Seconds by which workers may differ just because of when the system ran them.
+_NOISE = 0.05
 #: So many times the others' rows or nonzeros are taken for the cause of that.
 _MORE = 1.25
 #: A worker with less than this share of the most work has hardly any.
@@ -52,7 +54,7 @@ _HARDLY = 0.05
 #: An input is to blame if its tasks took this share of the wait, and of all inputs' tasks.
 _OF_THE_WAIT, _OF_THE_INPUTS = 0.3, 2 / 3
 #: One worker is predicted to be quicker if all ranks' work is under this share of the time.
-_ALONE = 0.8
+_ALONE = 0.6
 #: For each worker and hop, the tasks that count as many.
 _MANY_TASKS = 20
 #: A loop takes about as long to start as a few lazy hops, so it pays only from so many.
@@ -147,7 +149,6 @@ class _Timing:
         self.report, self.clues = report, clues
         self.plan, self.seconds = report.planned, report.measured.seconds
         self.is_loop = report.kind == "loop"
-        # An open operator's report is finished, though it goes on growing.
         self.is_finished = report.state == "finished"
         self.times = np.array(report.times).reshape(-1, IDLE + 1)
         self.work = self.times[:, [MULTIPLYING, PREPARING, OTHER]].sum(1)
@@ -176,7 +177,9 @@ class _Timing:
         kind = int(own.argmax())
         lead = self._lead()
         if lead and (kind in (MULTIPLYING, OTHER) or lead > own[kind]):
-            return self._imbalance()
+            # Workers report at different moments, so a smaller lead may be only that.
+            is_sure = self.is_finished or lead > _LEAST_SECONDS
+            return self._imbalance() if is_sure else None
         share, found = own[kind] / self.seconds, None
         if late := self._late_rank():
             share, found = late
@@ -277,6 +280,7 @@ class _Timing:
         cure = "prepare" if slowest == "A" else "persist"
         helps = blamed <= clues.lazy and self._operands_fit()
         what = {"A": clues.outlook.operand, "B": "B", ANY: "the inputs"}[slowest]
+        what = "each hop's B" if (what, self.report.kind) == ("B", "chain") else what
         return Finding(
             "waiting", f"Waiting for {what} to be made", cure if helps else ""
         )
@@ -318,7 +322,10 @@ class _Timing:
             return None
         if tasks > _MANY_TASKS * starts * len(self.times):
             cure = "" if self._lacks_memory() else "chunks"
-            return Finding("scheduling", f"Scheduling {tasks:,} tasks", cure)
+            what = f"Scheduling its {self.report.measured.n_tasks:,} tasks"
+            if inputs := self.clues.input_tasks:
+                what += f", and {inputs:,} that make its inputs,"
+            return Finding("scheduling", what, cure)
         if self.is_loop:
             return Finding("scheduling", "Starting and ending so short a loop")
         if hops == 1:
@@ -336,19 +343,24 @@ class _Timing:
         usual = _of_the_others(self.work, int(self.work.argmax()))
         usual = self.work.min() if self.idle_workers else usual
         lead = float(self.work.max() - usual)
-        return lead if lead > max(_BEHIND * self.seconds, (_UNEVEN - 1) * usual) else 0
+        least = max(_BEHIND * self.seconds, (_UNEVEN - 1) * usual, _NOISE)
+        return lead if lead > least else 0
 
     def _imbalance(self) -> Finding:
         worker, most = int(self.work.argmax()), format_time(self.work.max())
         is_cancelled, count = self.report.state == "cancelled", len(self.work)
         why, cure = self._why_behind(worker)
         if 1 < (working := count - self.idle_workers) < count:
-            text = f"Only {working} of {count} workers {'had' if is_cancelled else 'have'} work"
+            verb = "had" if is_cancelled else "have"
+            text = f"Only {working} of {count} workers {verb} work"
         else:
             others = f"for {format_time(_of_the_others(self.work, worker))}"
             others = "hardly at all" if self.idle_workers else others
-            verb = "worked" if is_cancelled else "works"
-            text = f"Worker {self.report.names[worker]} {verb} for {most} and the others {others}"
+            name, verb = (
+                self.report.names[worker],
+                "worked" if is_cancelled else "works",
+            )
+            text = f"Worker {name} {verb} for {most} and the others {others}"
         when = " until it was cancelled" * is_cancelled
         return Finding("imbalance", text + when + why, cure)
 

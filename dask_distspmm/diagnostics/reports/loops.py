@@ -11,7 +11,7 @@ import numpy as np
 
 from dask_distspmm.diagnostics.reports.diagnosis import is_fused
 from dask_distspmm.diagnostics.reports.report import Report
-from dask_distspmm.diagnostics.reports.runs import FRESH_SECONDS, Run
+from dask_distspmm.diagnostics.reports.runs import FRESH_SECONDS, Run, diagnosed
 from dask_distspmm.diagnostics.reports.times import (
     filled,
 )
@@ -112,7 +112,8 @@ class Loop(Run):
                     self.send(sample.address, receiver, size)
         report = super().report()
         if self.serves and not self.ended:  # its caller has waited for every product
-            return dataclasses.replace(report, state="finished", progress=1.0)
+            report = dataclasses.replace(report, state="finished", progress=1.0)
+            return diagnosed(report, self.clues_now())
         return report
 
     def _times(self, seconds: float) -> tuple[np.ndarray, list[tuple[Any, ...]]]:

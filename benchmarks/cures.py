@@ -51,13 +51,13 @@ def short_of_memory() -> Iterator[Client]:
 
 @functools.cache
 def network() -> bed.Bed:
-    (nodes := bed.Bed(2)).limit(1000)
-    return nodes
+    return bed.Bed(2)
 
 
-def two_nodes(workers_each: int = 1) -> contextlib.AbstractContextManager[Client]:
-    """Joined at 1 Gbit/s."""
-    return network().cluster(workers_each)
+def two_nodes(megabits: float = 1000) -> contextlib.AbstractContextManager[Client]:
+    """Of one worker each, and joined at this rate."""
+    network().limit(megabits)
+    return network().cluster(1)
 
 
 class Case(NamedTuple):
@@ -190,6 +190,11 @@ def chain(run: Callable[[da.Array, da.Array], da.Array]) -> Way:
         return lambda: in_memory(run(A, x))
 
     return way
+
+
+def tiny_loop(client: Client) -> Callable[[], Any]:
+    x = placed(dense(2000, 4), A := dsp.prepare(random(2000, 8)))
+    return lambda: dsp.spmd(hops, A, x)
 
 
 def unfusable(x: da.Array) -> da.Array:
@@ -356,13 +361,18 @@ CASES = [
     ),
     Case(
         "one_worker",
-        "A tiny solve on two nodes",
-        *[solved(by_our_cg)] * 2,
-        solution,
-        (lambda: two_nodes(2), one_worker),
+        "A tiny loop over a link of 10 Mbit/s",
+        tiny_loop,
+        tiny_loop,
+        lambda: hops(random(2000, 8), dense(2000, 4)),
+        (lambda: two_nodes(10), one_worker),
     ),
     Case(
-        "cores", "One worker", *[_prepared(*_DENSER)] * 2, _product_of(*_DENSER), (1, 2)
+        "cores",
+        "One worker",
+        *[_prepared(*_DENSER)] * 2,
+        _product_of(*_DENSER),
+        (one_worker, local),
     ),
 ]
 
@@ -374,7 +384,9 @@ def timed(
     settle(client)
     start = time.perf_counter()
     result = run()
-    seconds, report = time.perf_counter() - start, dsp.reports(client)[-1]
+    seconds = time.perf_counter() - start
+    time.sleep(0.3)  # for a closed operator's ranks to stop, and say what they did
+    report = dsp.reports(client)[-1]
     np.testing.assert_allclose(np.asarray(result), expected, rtol=1e-7, atol=1e-9)
     return seconds, report.chain or report
 

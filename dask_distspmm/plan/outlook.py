@@ -7,11 +7,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from dask_distspmm.plan.demand import demand_of
+from dask_distspmm.plan.demand import Demand, demand_of
+from dask_distspmm.plan.hsdma import hsdma
 from dask_distspmm.plan.plan import Plan
 from dask_distspmm.plan.problem import Index, Problem
 from dask_distspmm.plan.schedule import Schedule
@@ -25,6 +26,9 @@ _LIKE_RANDOM = 0.85
 #: With up to so many nonzeros a row, METIS saves a fifth even of a random graph's rows.
 #: It often saves more on denser graphs, but nothing short of running it tells on which.
 _FEW_NONZEROS = 5
+
+#: Each worker's blocks.
+Shares = dict[int, list[Index]]
 
 
 class Outlook(NamedTuple):
@@ -49,7 +53,7 @@ def outlook_of(
     transposed: bool,
     is_prepared: bool,
 ) -> Outlook:
-    shares: dict[int, list[Index]] = defaultdict(list)
+    shares: Shares = defaultdict(list)
     for jobs in schedule.block_rows.values():
         for job in jobs:
             if job.worker is not None:
@@ -69,37 +73,57 @@ def outlook_of(
     )
 
 
-def _fewer_rows(problem: Problem, shares: dict[int, list[Index]], plan: Plan) -> str:
-    """Judges by one of the layouts that `place` tries, so it errs on the safe side.
-
-    That layout cuts B as the result is cut if A is square, and else into equal shares.
-    """
-    workers, moved = problem.network.workers, plan.traffic.sum()
-    if not (problem.footprints and shares and moved > SMALL_EXCHANGE * workers):
+def _fewer_rows(problem: Problem, shares: Shares, plan: Plan) -> str:
+    if not (problem.footprints and shares and plan.owners):
         return ""
+    if plan.traffic.sum() <= SMALL_EXCHANGE * problem.network.workers:
+        return ""
+    if (
+        problem.b_is_held
+        and not problem.placed
+        and _is_misplaced(problem, shares, plan)
+    ):
+        return "place"
+    return "reorder" if _is_disordered(problem, shares) else ""
+
+
+def _is_misplaced(problem: Problem, shares: Shares, plan: Plan) -> bool:
+    """Judges by a cruder layout than `place` finds, so it errs on the safe side.
+
+    Whole tiles may travel in either layout, so just the rows that are needed count.
+    """
+    network, width = problem.network, int(problem.tile_bounds[-1])
+
+    def remote_bytes(demand: Demand, owners: Any) -> float:
+        is_remote = np.array(owners) != np.arange(network.workers)[:, None]
+        rows = (demand.by_worker * is_remote).sum()
+        return float(rows * problem.row_bytes * problem.panels)
+
+    now = remote_bytes(demand_of(problem, shares), plan.owners) + plan.relocation.sum()
+    lengths = np.diff(np.arange(network.workers + 1) * width // network.workers)
+    cut = dataclasses.replace(problem, tile_lengths=tuple(lengths.tolist()))
+    demand = demand_of(cut, shares)
+    then = remote_bytes(demand, hsdma(demand.by_worker, demand.by_node, network))
+    return bool(then <= _LEFT_BY_PLACE * min(now, plan.traffic.sum()))
+
+
+def _is_disordered(problem: Problem, shares: Shares) -> bool:
+    """Whether A is very sparse, and workers need as many rows as in a random order."""
     width = int(problem.tile_bounds[-1])
-    is_square = sum(problem.row_lengths) == width and not problem.summed
-    if is_square:
-        lengths = problem.row_lengths
-        owner_of = {i: worker for worker, blocks in shares.items() for i, _ in blocks}
-        owners = np.array([owner_of[i] for i in range(len(lengths))])
-    else:
-        owners = np.arange(workers)
-        lengths = tuple(np.diff(np.arange(workers + 1) * width // workers).tolist())
-    demand = demand_of(dataclasses.replace(problem, tile_lengths=lengths), shares)
-    is_remote = owners != np.arange(workers)[:, None]
-    rows = (demand.by_worker * is_remote).sum()
-    if problem.b_is_held and not problem.placed and plan.owners:
-        # Whole tiles may travel in either layout, so compare just the rows that are needed.
-        row_bytes = problem.row_bytes * problem.panels
-        are_remote = np.array(plan.owners) != np.arange(workers)[:, None]
-        needed = (demand_of(problem, shares).by_worker * are_remote).sum() * row_bytes
-        if rows * row_bytes <= _LEFT_BY_PLACE * min(
-            needed + plan.relocation.sum(), moved
-        ):
-            return "place"
+    if sum(problem.row_lengths) != width or problem.summed:
+        return False
+    demand = demand_of(
+        dataclasses.replace(problem, tile_lengths=problem.row_lengths), shares
+    )
     nonzeros = demand.nonzeros.sum(1)
-    at_random = (is_remote @ np.array(lengths)) @ -np.expm1(-nonzeros / width)
-    is_scattered = rows >= _LIKE_RANDOM * at_random
-    is_sparse = nonzeros.sum() <= _FEW_NONZEROS * width
-    return "reorder" if is_square and is_scattered and is_sparse else ""
+    at_random = np.outer(-np.expm1(-nonzeros / width), problem.row_lengths)
+    needed = demand.by_worker
+    is_remote = np.ones(needed.shape, bool)
+    for worker, blocks in shares.items():
+        is_remote[worker, [i for i, _ in blocks]] = False
+    # A worker's own rows count too, or a band far off the diagonal would look random.
+    is_scattered = all(
+        needed[part].sum() >= _LIKE_RANDOM * at_random[part].sum()
+        for part in (is_remote, ~is_remote)
+    )
+    return bool(is_scattered and nonzeros.sum() <= _FEW_NONZEROS * width)

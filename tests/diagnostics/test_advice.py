@@ -271,6 +271,15 @@ def test_place_is_named_only_for_a_b_that_is_misplaced(client, monkeypatch):
     assert latest(client).measured.traffic.sum() < before / 2
 
 
+def predicted(client, A, B):
+    """The cure that a product would name, if exchanging took its time."""
+    wait(B)
+    wait((A @ B).persist())
+    return (
+        Reports.of(client.cluster.scheduler).history.recent[-1].clues.outlook.fewer_rows
+    )
+
+
 def _misplaced(client):
     """A band, and a B that lies wholly on one worker."""
     (tile,) = client.scatter([dense((N, 64))], sorted(client.nthreads())[:1])
@@ -290,7 +299,9 @@ def test_reorder_is_named_only_for_an_order_that_is_no_use(client, monkeypatch):
     assert latest(client).measured.traffic.sum() < before / 2
 
 
-@pytest.mark.parametrize("topology", [dsp.Topology(1, 4), dsp.Topology(2, 2)], ids=repr)
+@pytest.mark.parametrize(
+    "topology", [dsp.Topology(1, 4), dsp.Topology(2, 2)], ids=["one node", "two nodes"]
+)
 @pytest.mark.parametrize("case", ["dense at random", "sparse but reordered"])
 def test_neither_is_named_where_many_rows_must_move_anyway(start, topology, case):
     pytest.importorskip("pymetis", reason="reorder needs pymetis")
@@ -301,10 +312,29 @@ def test_neither_is_named_where_many_rows_must_move_anyway(start, topology, case
         A = dsp.prepare(matrix)
         B = dsp.place(da.from_array(dense((N, 64)), (N // 4, -1)), A)
         wait(B := (B + 0).persist())  # as good as placed, though nothing says so
-        wait((A @ B).persist())
-    run = Reports.of(client.cluster.scheduler).history.recent[-1]
-    assert run.plan.traffic.sum() > 4 * SMALL_EXCHANGE
-    assert run.clues.outlook.fewer_rows == ""
+        assert predicted(client, A, B) == ""
+    assert latest(client).planned.traffic.sum() > 4 * SMALL_EXCHANGE
+
+
+def test_a_band_far_off_the_diagonal_is_misplaced_and_not_disordered(client):
+    A, tiles = dsp.prepare(BAND[::-1]), np.split(dense((N, 64)), 3)
+    homes = zip(tiles, sorted(client.nthreads()), strict=True)
+    tiles = [client.scatter([tile], [home])[0] for tile, home in homes]
+    B = da.concatenate(
+        [da.from_delayed(dask.delayed(x), (N // 3, 64), "f8") for x in tiles]
+    )
+    wait(B := B.persist())
+    assert predicted(client, A, B) == "place"
+    assert predicted(client, A, dsp.place(B, A)) == ""
+
+
+def test_a_short_use_of_an_operator_is_reported_once_it_is_closed(client):
+    operator = dsp.aslinearoperator(dsp.prepare(BAND))
+    for _ in range(3):
+        operator @ dense((N,))
+    del operator
+    until(lambda: not Reports.of(client.cluster.scheduler).running)
+    until(lambda: [hop.last for hop in latest(client).hops[-1:]] == [3])
 
 
 def test_a_loop_is_compiling_before_that_has_ended(client, monkeypatch, meanwhile):

@@ -50,8 +50,7 @@ class WorkerAxis:
         else:
             chart.x_range = self.range
             chart.vspan(x="at", **style)
-            chart.xaxis.major_label_orientation = "vertical"
-        axis = chart.yaxis[0] if vertical else chart.xaxis[0]
+        self.axis = axis = chart.yaxis[0] if vertical else chart.xaxis[0]
         axis.update(ticker=self.ticker, axis_label=label, formatter=self.names)
 
     def show(self, report: Report) -> None:
@@ -64,6 +63,9 @@ class WorkerAxis:
             start=ends[0], end=ends[1], reset_start=ends[0], reset_end=ends[1]
         )
         self.names.args = {"names": [*map(_shortened, report.names)]}
+        if not self.vertical:
+            is_short = max(map(len, report.names), default=0) <= 2
+            self.axis.major_label_orientation = "horizontal" if is_short else "vertical"
         few = count <= MOST_LABELS or network.nodes == 1
         ticks = list(range(count)) if few else network.firsts
         self.ticker.ticks = ticks[:: -(-len(ticks) // MOST_LABELS)]

@@ -190,6 +190,7 @@ class Hops(Chart):
         dots = self.figure.scatter("hop", "value", source=self.source)
         self._add_tooltips(dots, {"hop": "@hop{0,0}", "value": "@value{0.00e+0}"})
         self.figure.xaxis.ticker.min_interval = 1
+        self.figure.yaxis.minor_tick_line_color = None  # they crowd on a short range
         self.figure.yaxis.formatter = CustomJSTickFormatter(
             code="return (+tick.toPrecision(3)).toExponential()"
         )

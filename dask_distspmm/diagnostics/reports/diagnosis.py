@@ -190,7 +190,10 @@ class _Timing:
             return None
         when = {"running": " so far", "cancelled": " until it was cancelled"}
         tense = "took" if self.report.state == "cancelled" else "takes"
-        amount = f"{tense} {share:.0%} of the time{when.get(self.report.state, '')}"
+        # The page's legend has the workers' average, which mustn't seem to contradict this.
+        is_typical = late or abs(times[:, kind].mean() / self.seconds - share) < 0.02
+        whose = "the" if is_typical or kind == IDLE else "the busiest worker's"
+        amount = f"{tense} {share:.0%} of {whose} time{when.get(self.report.state, '')}"
         return found._replace(text=f"{found.text} {amount}")
 
     def _late_rank(self) -> tuple[float, Finding] | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import pickle
 import time
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -58,6 +59,10 @@ class Reports(SchedulerPart):
         self.makers: dict[str, Run] = {}
         #: Of each worker's latest task: its run if it has one, and when it ended.
         self.latest: dict[str, tuple[Run | None, float]] = {}
+        #: By the key of a rank, operators that are closed. Their last samples come later.
+        self.closed: weakref.WeakValueDictionary[Key, Loop] = (
+            weakref.WeakValueDictionary()
+        )
         #: By name, each `Note`, pickled. The latest stays, however large it is.
         self.notes: zict.LRU[str, bytes] = zict.LRU(
             _MOST_PLAN_BYTES,
@@ -322,7 +327,8 @@ class Reports(SchedulerPart):
                 if run.begun and run.kind == "product":
                     run.spend(msg["worker"], "compile", msg["start"], msg["stop"])
         elif topic == SAMPLE:
-            loop = self.pending.get((msg["name"], msg["rank"]))
+            key = (msg["name"], msg["rank"])
+            loop = self.pending.get(key) or self.closed.get(key)
             if isinstance(loop, Loop):
                 loop.sample(msg["rank"], pickle.loads(msg["sample"]))
 
@@ -363,6 +369,8 @@ class Reports(SchedulerPart):
         for key in run.keys:
             if self.pending.get(key) is run:
                 del self.pending[key]
+            if isinstance(run, Loop) and run.serves:
+                self.closed[key] = run
         for key in run.inputs.operands:
             del self.readers[key]
             self.read.discard(key)

@@ -127,6 +127,11 @@ def test_svd_has_its_name_and_residuals_and_an_operator_is_finished(client):
     assert (report.name, report.state) == ("operator", "finished")
 
 
+def test_a_loop_that_makes_no_product_shows_no_choices(client):
+    count, _ = dsp.csgraph.connected_components(dsp.prepare(path(40)))
+    assert (count, dsp.reports(client)[-1].planned.choices) == (1, {})
+
+
 def test_a_solve_is_one_entry_with_its_residuals(client):
     L, b = path(400), np.arange(400.0)
     x = dsp.cg(L, b, rtol=1e-9).compute()

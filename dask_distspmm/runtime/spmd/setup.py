@@ -233,7 +233,7 @@ def _made(request: Request) -> Setup:
         for rank in own
     }
     far = layer.far(layer.key("covers"), labels, lambda x: halos[int(x[0])][x[1]])
-    overlaps = plan.choices["steps"].value > 1 and network.nodes > 1
+    overlaps = has_routes and plan.choices["steps"].value > 1 and network.nodes > 1
     # Without shared memory, rows travel inside a node too. A GPU's kernel always
     # overlaps.
     overlaps |= not problem.shares_memory and wishes.steps != 1

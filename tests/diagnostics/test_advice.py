@@ -34,6 +34,8 @@ from tests.diagnostics.helpers import GATE, gated_chain
 from tests.helpers import dense
 from tests.waiting import until
 
+#: Each case has to last seconds, for the workers to report on it.
+pytestmark = pytest.mark.slow
 N = 30_000
 M = sp.random_array((N, N), density=3e-4, rng=0, format="csr")
 BAND = sp.diags_array([-1.0, 2.0001, -1.0], offsets=[-1, 0, 1], shape=(N, N)).tocsr()
@@ -358,7 +360,6 @@ def test_a_product_is_compiling_before_that_has_ended(client, monkeypatch):
     assert [r.cure for r in (running, ended(client))] == ["again"] * 2
 
 
-@pytest.mark.slow
 def test_the_first_cg_on_new_workers(tmp_path):
     settings = {"n_workers": 3, "threads_per_worker": 1, "dashboard_address": None}
     with (
@@ -473,7 +474,13 @@ def test_a_lost_worker_marks_only_the_hop_that_it_was_lost_in(start):
         )
     )
     workers = client.cluster.workers.values()
-    idle = next(w for w in workers if not w.state.executing)
+
+    def is_at_the_gate(worker):
+        keys = [task.key for task in worker.state.executing.copy()]
+        return any("gated" in key[0] and key[1] == 3 for key in keys)
+
+    until(lambda: any(map(is_at_the_gate, workers)))
+    idle = next(worker for worker in workers if not is_at_the_gate(worker))
     client.sync(idle.close)
     GATE.set()
     wait(x)

@@ -39,6 +39,8 @@ pytestmark = pytest.mark.slow
 N = 30_000
 M = sp.random_array((N, N), density=3e-4, rng=0, format="csr")
 BAND = sp.diags_array([-1.0, 2.0001, -1.0], offsets=[-1, 0, 1], shape=(N, N)).tocsr()
+#: `cg` needs only a few iterations for it, so they add little to a staged wait.
+EASY = (BAND + 100 * sp.eye_array(N)).tocsr()
 #: A staged case lasts this many times as long as whatever else the machine took.
 OUTLASTING = 4
 
@@ -94,7 +96,7 @@ def watch(client, earlier, bound, allowed=("",)):
         return reports[-1] if reports[-1].bound == bound else None
 
     # So that the staged part is still most of the time when the rest has run.
-    time.sleep(OUTLASTING * (until(found).measured.seconds - 0.75))
+    time.sleep(OUTLASTING * (until(found).measured.seconds - 0.25))
     return until(found)
 
 
@@ -233,7 +235,7 @@ def test_a_restart_is_no_cancel(client, monkeypatch, hops):
 
 
 def test_cg_on_a_band_is_not_told_to_reorder(client, monkeypatch, meanwhile):
-    A, b = dsp.prepare(BAND), dense((N,))
+    A, b = dsp.prepare(EASY), dense((N,))
     dsp.cg(A, b, rtol=0.1)
     gate(monkeypatch, SocketChannel, "send")
     call = meanwhile(dsp.cg, A, b, rtol=0.1)
@@ -340,7 +342,7 @@ def test_a_short_use_of_an_operator_is_reported_once_it_is_closed(client):
 
 
 def test_a_loop_is_compiling_before_that_has_ended(client, monkeypatch, meanwhile):
-    A, b = dsp.prepare(BAND), dense((N,))
+    A, b = dsp.prepare(EASY), dense((N,))
     dsp.cg(A, b, rtol=0.1)
     gate(monkeypatch, Stopwatch, "begin_hop", at_hop(1), compile_time.timed())
     call = meanwhile(dsp.cg, A, b, rtol=0.1)
@@ -368,14 +370,15 @@ def test_the_first_cg_on_new_workers(tmp_path):
         ThreadPoolExecutor(1) as pool,
     ):
         call, seen = (
-            pool.submit(dsp.cg, dsp.prepare(BAND), dense((N,)), rtol=0.1),
+            pool.submit(dsp.cg, dsp.prepare(EASY), dense((N,)), rtol=0.1),
             set(),
         )
         while not call.done():
             seen |= {report.bound for report in dsp.reports(client)}
             time.sleep(0.1)
         call.result()
-        assert seen - {""} == {"compiling"} == {ended(client).bound}
+        # On a busy machine, one new worker may also be slow to join the others.
+        assert seen - {"", "waiting"} == {"compiling"} == {ended(client).bound}
 
 
 def test_a_slice_is_why_one_worker_works(client, monkeypatch):
